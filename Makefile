@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo lint test test-real test-gpu bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: install
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --ignore tests/real --ignore tests/gpu
+
+test-real: install
+	$(BIN)/pytest -q -rs tests/real
+
+test-gpu: install
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -rs tests/gpu
+
+bench: install
+	$(BIN)/python -m tests.benchmarks.skills $(BENCH_FLAGS)

@@ -1,0 +1,1 @@
+"""The agentmem command: flags, progress, tables and exit codes."""

@@ -1,0 +1,58 @@
+"""agentmem eval"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from agentmem_cli.console import Reporter, emit_json, emit_table
+from agentmem_cli.inputs import read_input
+from agentmem_cli.options import Answering, Common, flag, with_groups
+from agentmem_compilers.models.settings import require_range
+from agentmem_compilers.progress import Note
+from agentmem_stores.atomic import write_file
+from agentmem_stores.errors import GateError, InputError
+from agentmem_stores.sources.questions import SCORED_QUESTION
+
+EXAMPLE = "agentmem eval --input tests.jsonl --skills lib --min-gain 0.3 --max-loss 0.1"
+
+
+@with_groups
+def command(
+    *,
+    input: Annotated[Path, flag("--input", "Question records with `answers`, `pattern` or `forbid`.")],
+    min_gain: Annotated[float | None, flag("--min-gain", "Exit 3 unless memory beats none and wrong by this.")] = None,
+    max_loss: Annotated[float | None, flag("--max-loss", "Exit 3 if memory trails text or --baseline by more.")] = None,
+    baseline: Annotated[Path | None, flag("--baseline", "An earlier result of eval --json.")] = None,
+    report: Annotated[Path | None, flag("--report", "Write a report: JSON for .json, otherwise Markdown.")] = None,
+    answering: Answering,
+    common: Common,
+) -> None:
+    """Score a memory beside three controls: none, text and wrong."""
+    from agentmem_compilers.agent.setup import open_agent
+    from agentmem_compilers.workflows.evaluate import evaluate, read_baseline
+    from agentmem_compilers.workflows.report import full_record, markdown_report, score_table
+
+    require_range("--min-gain", min_gain, -1, 1)
+    require_range("--max-loss", max_loss, -1, 1)
+    if report and (report.is_dir() or report.resolve() == input.resolve()):
+        raise InputError(f"--report {report} must name a file of its own")
+    settings = answering.settings(common)
+    with Reporter(common.quiet) as reporter:
+        records = read_input(input, SCORED_QUESTION, common, reporter)
+        earlier = read_baseline(baseline, records.items) if baseline else None
+        with open_agent(settings, reporter, records.items) as agent:
+            evaluation = evaluate(agent, records.items, reporter)
+        answers = evaluation.conditions["memory"].answers
+        if answering.skills and (bare := sum(not answer.sources for answer in answers)):
+            reporter(Note(f"no skill fits {bare} of {len(answers)} question(s); --skill NAME applies one anyway", True))
+    failed = evaluation.failed_gates(min_gain, max_loss, earlier)
+    if common.json:
+        emit_json(evaluation.summary() | {"failed_gates": failed, "skipped": records.skipped})
+    else:
+        emit_table(*score_table(evaluation))
+    if report:
+        is_json = report.suffix.lower() == ".json"
+        text = json.dumps(full_record(evaluation, failed), indent=2) if is_json else markdown_report(evaluation, failed)
+        write_file(report, text.encode())
+    if failed:
+        raise GateError("; ".join(failed))

@@ -1,0 +1,67 @@
+"""agentmem inspect"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from agentmem_cli.console import Reporter, emit, emit_json, emit_table
+from agentmem_cli.inputs import read_input
+from agentmem_cli.options import Common, flag, with_groups
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.kinds import KINDS
+
+EXAMPLE = "agentmem inspect lib\nagentmem inspect questions.csv --records question"
+
+
+@with_groups
+def command(
+    *,
+    path: Annotated[Path, Argument(help="A library, an artifact file, or with --records a file of records.")],
+    records: Annotated[
+        str | None, flag("--records", f"Show how a file is read as one of: {', '.join(KINDS)}.", "KIND")
+    ] = None,
+    common: Common,
+) -> None:
+    """Show what an artifact holds, without loading a model."""
+    from agentmem_stores.describe import describe
+
+    if records:
+        _show_records(path, records, common)
+    elif common.json:
+        emit_json(describe(path))
+    else:
+        _show(describe(path))
+
+
+def _show_records(path: Path, kind: str, common: Common) -> None:
+    if kind not in KINDS:
+        raise InputError(f"--records must be one of {', '.join(KINDS)}, not {kind!r}")
+    read = read_input(path, KINDS[kind], common, Reporter(common.quiet))
+    if common.json:
+        emit_json({"records": [asdict(item) for item in read.items], "skipped": read.skipped})
+    else:
+        for item in read.items:
+            emit(json.dumps({name: value for name, value in asdict(item).items() if value}, ensure_ascii=False))
+
+
+def _show(description: dict[str, Any]) -> None:
+    skills = description.pop("skills", None)
+    for name, value in description.items():
+        shown = ", ".join(f"{key} {part}" for key, part in value.items()) if isinstance(value, dict) else value
+        emit(f"{name}: {'none' if shown is None else shown}")
+    if skills:
+        rows = [
+            (
+                skill["name"],
+                f"{skill['bytes']:,}",
+                f"{skill['fidelity']:.2f}",
+                skill.get("text_tokens", "-") if skill["has_source"] else "unavailable",
+                "ignored as text" if skill.get("ignored_as_text") else ", ".join(skill.get("lost_values", ())) or "-",
+            )
+            for skill in skills
+        ]
+        emit("")
+        emit_table(("skill", "bytes", "fidelity", "tokens as text", "lost"), rows)

@@ -1,0 +1,31 @@
+"""agentmem verify"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from agentmem_cli.console import Reporter, emit, emit_json
+from agentmem_cli.options import Common, with_groups
+from agentmem_compilers.progress import Note
+from agentmem_stores.errors import ArtifactError
+
+EXAMPLE = "agentmem verify lib --model HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@with_groups
+def command(*, path: Annotated[Path, Argument(help="A library or an artifact file.")], common: Common) -> None:
+    """Check an artifact's checksums, and that it was made for --model and --encoder if given."""
+    from agentmem_compilers.models.locate import locate
+    from agentmem_stores.describe import verify
+
+    named = {"model": common.model, "encoder": common.encoder}
+    verdict = verify(path, {role: locate(name).identity for role, name in named.items() if name})
+    for warning in verdict.warnings:
+        Reporter(common.quiet)(Note(warning, warning=True))
+    if common.json:
+        emit_json({"path": path, "ok": not verdict.problems, **vars(verdict)})
+    if verdict.problems:
+        raise ArtifactError("; ".join(verdict.problems))
+    if not common.json:
+        emit(f"{path}: ok, {verdict.files} artifact file(s) checked")

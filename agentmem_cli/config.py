@@ -1,0 +1,56 @@
+"""agentmem.yaml: defaults for flags. Top-level keys serve every command that has the flag; a command's section wins."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.tables import field_name
+from agentmem_stores.sources.text import load_yaml, read_text
+
+DEFAULT_FILE = Path("agentmem.yaml")
+_MAX_BYTES = 2**20
+_PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline"}
+_MODEL_FLAGS = {"model", "encoder"}
+
+
+def apply_config(context: typer.Context, path: Path | None) -> Path | None:
+    """The callback of --config, which runs before any other flag is read. Returns the file in use."""
+    if path is None and not (path := DEFAULT_FILE).is_file():
+        return None
+    loaded = load_yaml(read_text(path, limit=_MAX_BYTES), str(path))[0] or {}
+    root: Any = context.find_root().command
+    flags = {field_name(name): _flags(command) for name, command in root.commands.items()}
+    shared = _settings(loaded, {*flags, *(flag for own in flags.values() for flag in own)}, str(path))
+    sections = {name: _settings(shared.pop(name, {}), own, f"{path}, under {name}") for name, own in flags.items()}
+    current = field_name(context.info_name or "")
+    chosen = {flag: value for flag, value in (shared | sections[current]).items() if flag in flags[current]}
+    context.default_map = {flags[current][flag]: _resolved(flag, value, path) for flag, value in chosen.items()}
+    return path
+
+
+def _flags(command: Any) -> dict[str, str]:
+    """Each flag, spelled as a key, and its parameter's name."""
+    options = ((parameter.opts[0], parameter.name) for parameter in command.params)
+    return {field_name(flag[2:]): name for flag, name in options if flag.startswith("--") and flag != "--config"}
+
+
+def _settings(loaded: object, known: Iterable[str], where: str) -> dict[str, Any]:
+    if not isinstance(loaded, dict):
+        raise InputError(f"{where}: expected `flag: value` lines")
+    settings = {field_name(key).lstrip("_"): value for key, value in loaded.items() if value is not None}
+    for key in settings.keys() - set(known):
+        close = difflib.get_close_matches(key, list(known), 1)
+        raise InputError(f"{where}: there is no setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
+    return settings
+
+
+def _resolved(flag: str, value: object, file: Path) -> str:
+    """Paths in the file are relative to the file."""
+    if not isinstance(value, str):
+        raise InputError(f"{file}: {flag} takes one value, not a list or a section")
+    beside = file.parent / Path(value).expanduser() if flag in _PATH_FLAGS | _MODEL_FLAGS and value != "-" else None
+    return str(beside) if beside and (flag in _PATH_FLAGS or beside.is_dir()) else value

@@ -1,0 +1,94 @@
+"""The entry point: the list of commands, and the one place where errors become exit codes."""
+
+import errno
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from agentmem_cli.commands import ask, compile_skill, doctor, eval, inspect, verify
+from agentmem_cli.console import say
+from agentmem_stores.errors import AgentmemError, GateError, ModelError
+
+BAD_INPUT, GATE_FAILED, MODEL_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 4, 130, 141
+
+# Libraries read these when they are imported. A user's own setting wins.
+_QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+app = typer.Typer(
+    name="agentmem",
+    help="Compile and manage memories for LLM agents.",
+    epilog='Example:\n\n\b\nagentmem compile-skill skills/ --out lib\nagentmem ask "Where is my order?" --skills lib',
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _module in (compile_skill, ask, eval, inspect, verify, doctor):
+    _name = _module.__name__.rpartition(".")[2].replace("_", "-")
+    app.command(_name, epilog=f"Example:\n\n\b\n{_module.EXAMPLE}")(_module.command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    if show_version:
+        typer.echo(f"agentmem {version('agentmem-cli')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help(), err=True)
+        raise typer.Exit(BAD_INPUT)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit code. Only a bug of ours escapes as an exception."""
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("agentmem", list(arguments)) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message()} (see --help)", BAD_INPUT)
+    except AgentmemError as error:
+        codes = {GateError: GATE_FAILED, ModelError: MODEL_FAILED}
+        return _fail(str(error), next((code for kind, code in codes.items() if isinstance(error, kind)), BAD_INPUT))
+    except BrokenPipeError:  # the reader of our output, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    except OSError as error:
+        advice = "; free some space and run this again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        return _fail(f"{error.filename or 'cannot read or write'}: {error.strerror or error}{advice}", BAD_INPUT)
+    except KeyboardInterrupt:
+        say("interrupted; a build resumes where it stopped when run again")
+        return INTERRUPTED
+    return 0
+
+
+def main() -> None:
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    code = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # already reported; Python's own last flush would print it again and change the exit code
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(code)
+
+
+def _fail(message: str, code: int) -> int:
+    say("error: " + " ".join(message.splitlines()))
+    return code

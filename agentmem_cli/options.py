@@ -1,0 +1,121 @@
+"""Flags that several commands share, in groups.
+
+A command names a group by annotating a parameter with the group's dataclass; `with_groups` shows its fields to typer.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from agentmem_cli.config import apply_config
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_stores.errors import InputError
+
+if TYPE_CHECKING:
+    from agentmem_compilers.agent.setup import AgentSettings
+
+
+def flag(name: str, help: str, metavar: str | None = None) -> Any:
+    return Option(name, help=help, metavar=metavar)
+
+
+@dataclass(frozen=True)
+class Common:
+    """Every command takes these, so that a Makefile can pass the same flags to all."""
+
+    model: Annotated[str | None, flag("--model", "Hub id or folder. Default: the artifact's, or by device.")] = None
+    encoder: Annotated[str | None, flag("--encoder", "Sentence encoder, likewise.")] = None
+    base_url: Annotated[str | None, flag("--base-url", "OpenAI-compatible server that has --model.", "URL")] = None
+    device: Annotated[str, flag("--device", "auto, cuda, cuda:N, mps or cpu.")] = "auto"
+    dtype: Annotated[str, flag("--dtype", "auto, fp32, bf16 or fp16.")] = "auto"
+    trust_remote_code: Annotated[bool, flag("--trust-remote-code", "Run code that ships with the model.")] = False
+    seed: Annotated[int, flag("--seed", "Seed of training and sampling.")] = 0
+    encoding: Annotated[str, flag("--encoding", "Encoding of input files that have no BOM.")] = "utf-8"
+    skip_bad: Annotated[bool, flag("--skip-bad", "Leave out bad records, list them, and go on.")] = False
+    json: Annotated[bool, flag("--json", "Print JSON.")] = False
+    quiet: Annotated[bool, flag("--quiet", "Print only data, warnings and errors.")] = False
+    config: Annotated[
+        Path | None,
+        Option("--config", help="Defaults for flags. Default: agentmem.yaml.", is_eager=True, callback=apply_config),
+    ] = None
+
+    def models(self, allow_model_mismatch: bool = False) -> ModelSettings:
+        return ModelSettings(
+            self.model,
+            self.encoder,
+            self.base_url,
+            self.device,
+            self.dtype,
+            allow_model_mismatch,
+            self.trust_remote_code,
+        )
+
+
+@dataclass(frozen=True)
+class Build:
+    force: Annotated[bool, flag("--force", "Build again even if nothing changed.")] = False
+    check: Annotated[bool, flag("--check", "Write nothing; exit 3 if the output is stale.")] = False
+    stamp: Annotated[Path | None, flag("--stamp", "File for Make, written only on success.")] = None
+    depfile: Annotated[Path | None, flag("--depfile", "Make rule that lists every file and folder read.")] = None
+
+
+@dataclass(frozen=True)
+class Answering:
+    skills: Annotated[Path | None, flag("--skills", "Skill library; picks a skill, or none, by similarity.")] = None
+    skill: Annotated[str | None, flag("--skill", "Use this skill instead of picking one.", "NAME")] = None
+    as_text: Annotated[bool, flag("--as-text", "Put the skill in the prompt instead.")] = False
+    system: Annotated[str, flag("--system", "System instruction.")] = DEFAULT_SYSTEM
+    max_new_tokens: Annotated[int, flag("--max-new-tokens", "Longest reply.")] = 256
+    temperature: Annotated[float, flag("--temperature", "0 is greedy.")] = 0.0
+    batch_size: Annotated[int, flag("--batch-size", "Questions at once; lower it if memory runs out.")] = 16
+    allow_model_mismatch: Annotated[
+        bool, flag("--allow-model-mismatch", "Serve a converted or quantised copy of the artifact's model.")
+    ] = False
+
+    def settings(self, common: Common) -> "AgentSettings":
+        from agentmem_compilers.agent.setup import AgentSettings
+        from agentmem_compilers.models.writer import Decoding
+
+        return AgentSettings(
+            skills=self.skills,
+            skill=self.skill,
+            as_text=self.as_text,
+            system=valid_text(self.system, "--system"),
+            decoding=Decoding(self.max_new_tokens, self.temperature, common.seed, self.batch_size),
+            models=common.models(self.allow_model_mismatch),
+        )
+
+
+def valid_text(text: str, name: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} has bytes that are not valid text in this locale") from error
+    return text
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace each dataclass parameter by its fields, and build the dataclass again for the call."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
+    flat = [p for p in parameters if p.name not in groups]
+    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+
+    @functools.wraps(command)
+    def call(**values: Any) -> None:
+        built = {
+            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **built)
+
+    vars(call)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    call.__annotations__ = {p.name: p.annotation for p in flat}
+    return call

@@ -1,0 +1,1 @@
+"""Puts the chosen memories together for an answer."""

@@ -1,0 +1,98 @@
+"""One model answering with any mix of memories."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Memory, Request, with_text
+from agentmem_compilers.models.writer import Decoding, Writer
+from agentmem_compilers.progress import Progress, Step, silent
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.questions import Question
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` holds `skill`, if one was used."""
+
+    question: Question
+    text: str
+    labels: Mapping[str, str]
+    sources: tuple[str, ...]
+    prompt_tokens: int
+    new_tokens: int
+    truncated: bool
+    seconds: float
+
+    def record(self) -> dict[str, Any]:
+        """As `ask --json` prints it. The question's unknown fields pass through."""
+        own = {
+            "id": self.question.id,
+            "question": self.question.text,
+            "answer": self.text,
+            "skill": None,
+            **self.labels,
+            "sources": list(self.sources),
+            "prompt_tokens": self.prompt_tokens,
+            "new_tokens": self.new_tokens,
+            "truncated": self.truncated,
+            "seconds": self.seconds,
+        }
+        return own | {name: value for name, value in self.question.extra.items() if name not in own}
+
+
+@dataclass(frozen=True)
+class Agent:
+    writer: Writer
+    memories: Sequence[Memory] = ()
+    system: str = DEFAULT_SYSTEM
+    decoding: Decoding = Decoding()  # noqa: RUF009 (frozen, so sharing it is safe)
+
+    def ask(self, question: str | Question, on_text: Callable[[str], None] | None = None) -> Answer:
+        """Answer one question; `on_text` receives the reply as it is written."""
+        return next(self._answers([Question.of(question) if isinstance(question, str) else question], on_text))
+
+    def ask_all(
+        self, questions: Sequence[Question], progress: Progress = silent, label: str = "answering"
+    ) -> Iterator[Answer]:
+        """Answer in batches, in order. Every question is checked before the first is answered."""
+        progress(Step(label, 0, len(questions)))
+        for done, answer in enumerate(self._answers(questions, None), 1):
+            progress(Step(label, done, len(questions)))
+            yield answer
+
+    def _answers(self, questions: Sequence[Question], on_text: Callable[[str], None] | None) -> Iterator[Answer]:
+        if not questions:
+            return
+        started = time.perf_counter()
+        bare = [Request.of(question.messages, self.system) for question in questions]
+        by_memory = [memory.contribute(bare, questions) for memory in self.memories]
+        parts = [[contributions[row] for contributions in by_memory] for row in range(len(questions))]
+        requests = [_combine(request, own) for request, own in zip(bare, parts, strict=True)]
+        for question, request in zip(questions, requests, strict=True):
+            try:
+                self.writer.check(request)
+            except InputError as error:
+                raise InputError(f"question {question.id}: {error}") from error
+        preparing = (time.perf_counter() - started) / len(questions)
+        for start in range(0, len(questions), self.decoding.batch_size):
+            started = time.perf_counter()
+            replies = self.writer.write(requests[start : start + self.decoding.batch_size], self.decoding, on_text)
+            seconds = preparing + (time.perf_counter() - started) / len(replies)
+            for row, reply in enumerate(replies, start):
+                labels = {key: value for part in parts[row] for key, value in part.labels.items()}
+                sources = tuple(source for part in parts[row] for source in part.sources)
+                counts = (reply.prompt_tokens, reply.new_tokens, reply.truncated)
+                yield Answer(questions[row], reply.text, labels, sources, *counts, seconds)
+
+
+def _combine(request: Request, parts: Sequence[Contribution]) -> Request:
+    for part in parts:
+        request = replace(
+            request,
+            system=with_text(request.system, part.text) if part.text else request.system,
+            soft_tokens=request.soft_tokens + ((part.soft_tokens,) if part.soft_tokens is not None else ()),
+            hooks=request.hooks + part.hooks,
+        )
+    return request

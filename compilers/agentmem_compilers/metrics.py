@@ -1,0 +1,49 @@
+"""Scores of replies, and their intervals."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+
+_Z_95 = 1.959964
+# A number stays whole, so that 18 is not found in 18.5 or -18. Scripts without spaces count by character.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*(?![^\W_{_UNSPACED}])|[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_ARTICLES = {"a", "an", "the"}
+
+
+def words(text: str) -> list[str]:
+    """Lower-case words and numbers, without punctuation, thousands commas or trailing decimal zeros."""
+    found = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return [re.sub(r"(?<=\d),(?=\d{3}\b)|\.0+$|(?<=\.\d)0+$", "", word) for word in found]
+
+
+def contains_answer(reply: str, answers: Sequence[str]) -> bool:
+    """Whether the reply holds one of the answers as whole words."""
+    said = words(reply)
+    for answer in answers:
+        wanted = words(answer)
+        if not wanted:  # symbols alone
+            if answer in reply:
+                return True
+            continue
+        ignored = _ARTICLES if set(wanted) - _ARTICLES else set()
+        haystack, needle = (" ".join(word for word in text if word not in ignored) for text in (said, wanted))
+        if f" {needle} " in f" {haystack} ":
+            return True
+    return False
+
+
+def repetition(reply: str) -> float:
+    """The share of three-word runs that already occurred in the reply."""
+    said = words(reply)
+    runs = list(zip(said, said[1:], said[2:], strict=False))
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
+    """The 95 % interval of a rate."""
+    rate, spread = successes / trials, _Z_95**2 / trials
+    centre = (rate + spread / 2) / (1 + spread)
+    margin = math.sqrt(spread * rate * (1 - rate) + spread**2 / 4) / (1 + spread)
+    return max(0.0, centre - margin), min(1.0, centre + margin)

@@ -1,0 +1,198 @@
+"""A frozen Hugging Face language model, reached only through its public forward call and hooks."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agentmem_compilers.models.chat import ChatFormat, shared_length
+from agentmem_compilers.models.kv import BatchCache, Past, truncated
+from agentmem_compilers.models.memory import Hook, LayerEdits, Request
+from agentmem_compilers.models.writer import without_thinking
+from agentmem_stores.errors import InputError, ModelError
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.identity import ModelIdentity
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_PREFIX_TOKENS_KEPT = 16_384
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The first `shared` tokens are computed once for all prompts that start with them.
+
+    `soft_tokens` [T, D] replace the embeddings of the placeholders that start at `soft_start`.
+    """
+
+    tokens: list[int]
+    shared: int = 0
+    hooks: tuple[Hook, ...] = ()
+    soft_tokens: Tensor | None = None
+    soft_start: int = 0
+
+
+class Decoder:
+    def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity) -> None:
+        self.model, self.identity = model.eval().requires_grad_(False), identity
+        self.chat = ChatFormat(tokenizer)
+        config = model.config.get_text_config()
+        if other := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+            raise ModelError(f"{identity.name} has {min(other)} layers; only full and sliding attention are supported")
+        self._body = model.get_decoder()
+        self.layers = _find_layers(self._body, config.num_hidden_layers, identity.name)
+        self.width: int = config.hidden_size
+        self.context: int = context_length(config, tokenizer)
+        self.embeddings: nn.Embedding = model.get_input_embeddings()
+        self.device, self.dtype = self.embeddings.weight.device, self.embeddings.weight.dtype
+        declared = model.generation_config.eos_token_id
+        self.stop_tokens = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+        # Gemma caps its logits, Cohere multiplies them and Granite divides them, all outside the output head.
+        self._logit_scale = getattr(config, "logit_scale", 1.0) / getattr(config, "logits_scaling", 1.0)
+        # transformers 5.27 renamed this argument.
+        self._cache_name = "cache" if "cache" in inspect.signature(self._body.forward).parameters else "past_key_values"
+        self._prefixes: OrderedDict[tuple[int, ...], Past] = OrderedDict()
+
+    @property
+    def cache_key(self) -> str:
+        return content_hash(self.identity.fingerprint, self.chat.cache_key, str(self.dtype), self.device.type)
+
+    def prompt(self, request: Request) -> Prompt:
+        """Tokenize a request, and refuse it if it leaves no room for a reply."""
+        soft = torch.cat(request.soft_tokens) if request.soft_tokens else None
+        if soft is None:
+            tokens = before = self.chat.encode(request.system, request.turns)
+        else:
+            before, after = self.chat.encode_around_soft_tokens(request.system, request.turns)
+            tokens = before + [0] * len(soft) + after
+        if len(tokens) >= self.context:
+            raise InputError(
+                f"the prompt has {len(tokens):,} tokens but the context of {self.identity.name} holds "
+                f"{self.context:,}, reply included; shorten it"
+            )
+        shared = min(shared_length(before, self.chat.prefix(request.system)), len(tokens) - 1)
+        return Prompt(tokens, shared, request.hooks, soft, len(before))
+
+    def prefill(self, prompts: Sequence[Prompt], edits: Sequence[LayerEdits] = ()) -> tuple[Tensor, BatchCache]:
+        """Run whole prompts, right-aligned. Returns final hidden states [B, T, D] that cover all unshared tokens.
+
+        `edits` apply to this pass alone: a shared prefix must not see them.
+        """
+        width = max(len(prompt.tokens) - prompt.shared for prompt in prompts)
+        # A row with fewer tokens of its own repeats the end of its prefix, where padding would leave a hole.
+        cached = [max(0, len(prompt.tokens) - width) for prompt in prompts]
+        pasts = [
+            truncated(self._prefix(prompt), count) if count else []
+            for prompt, count in zip(prompts, cached, strict=True)
+        ]
+        tokens, mask = self.pad([prompt.tokens[count:] for prompt, count in zip(prompts, cached, strict=True)], "left")
+        embedded = self.embeddings(tokens)  # [B, T, D]
+        for row, prompt in enumerate(prompts):
+            if prompt.soft_tokens is not None:
+                start = width - len(prompt.tokens) + prompt.soft_start
+                embedded[row, start : start + len(prompt.soft_tokens)] = prompt.soft_tokens
+        cache = BatchCache(pasts, self.device)
+        with self.editing(*edits):
+            return self.run(embedded, mask, cache), cache
+
+    def run(self, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
+        """Append input embeddings [B, T, D] to the cache; return the final hidden states [B, T, D]."""
+        positions = cache.extend(mask)
+        output = self._body(
+            inputs_embeds=embedded,
+            attention_mask=cache.mask,
+            position_ids=positions,
+            use_cache=True,
+            **{self._cache_name: cache.layers},
+        )
+        hidden: Tensor = output.last_hidden_state
+        return hidden.to(self.device)
+
+    def run_from(self, layer: int, hidden: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
+        """Like `run`, given the hidden states [B, T, D] that enter `layer`. The layers under it do not run."""
+        skipped = list(self.layers)[:layer]
+        try:
+            for number in range(layer):
+                self.layers[number] = _Skipped(skipped[number])
+            with self.editing({layer: lambda _: hidden}, first=True):
+                return self.run(hidden.to(self.device), mask, cache)
+        finally:
+            for number, original in enumerate(skipped):
+                self.layers[number] = original
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[..., D] to fp32 [..., V]. Call it only on the positions that matter: the head is the largest matrix."""
+        logits: Tensor = self.model.get_output_embeddings()(hidden).float().to(self.device)
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
+        return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+
+    @contextmanager
+    def editing(self, *edits: LayerEdits, first: bool = False) -> Iterator[None]:
+        """Change what enters some layers, until the block ends."""
+        with ExitStack() as hooks:
+            for layer, edit in (item for by_layer in edits for item in by_layer.items()):
+                hooks.enter_context(self.layers[layer].register_forward_pre_hook(partial(_edit, edit), prepend=first))
+            yield
+
+    def text(self, reply: Sequence[int]) -> str:
+        """A reply's tokens as the text that a user sees."""
+        return without_thinking(self.chat.decode([token for token in reply if token not in self.stop_tokens]))
+
+    def pad(self, rows: Sequence[Sequence[int]], side: str) -> tuple[Tensor, Tensor]:
+        """Tokens and their mask, both [B, T]."""
+        tokens = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, -1, side).to(self.device)
+        return tokens.clamp(min=0), tokens >= 0
+
+    def layer_device(self, layer: int) -> torch.device:
+        device = next(self.layers[layer].parameters()).device
+        return self.device if device.type == "meta" else device  # offloaded layers run on the main device
+
+    def forget_prefixes(self, keep_tokens: int = 0) -> None:
+        """Free the prefixes used least recently."""
+        while sum(map(len, self._prefixes)) > keep_tokens:
+            self._prefixes.popitem(last=False)
+
+    def _prefix(self, prompt: Prompt) -> Past:
+        key = tuple(prompt.tokens[: prompt.shared])
+        if key not in self._prefixes:
+            self.forget_prefixes(_PREFIX_TOKENS_KEPT)
+            with torch.no_grad():
+                self._prefixes[key] = self.prefill([Prompt(list(key))])[1].past(0, len(key))
+        self._prefixes.move_to_end(key)
+        return self._prefixes[key]
+
+
+def context_length(config: Any, tokenizer: Any) -> int:
+    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length)
+
+
+class _Skipped(nn.Module):
+    """Stands in for a layer whose output is already known. Models read attributes off their layers, so it has them."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self.__dict__["_original"] = original
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_original"], name)
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return hidden
+
+
+def _edit(edit: Callable[[Tensor], Tensor], module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (edit(args[0]), *args[1:])
+
+
+def _find_layers(body: nn.Module, count: int, name: str) -> nn.ModuleList:
+    for module in body.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise ModelError(f"{name} has no list of {count} layers to attach to; use a decoder-only transformer")

@@ -1,0 +1,111 @@
+"""Choosing a device, a precision and default models; taking turns on a GPU; running out of memory."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from filelock import BaseFileLock, FileLock, Timeout
+
+from agentmem_compilers.progress import Note, Progress
+from agentmem_stores.errors import ModelError
+
+GPU_DEFAULTS = ("Qwen/Qwen3-4B", "Qwen/Qwen3-Embedding-0.6B")
+SMALL_DEFAULTS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
+_GPU_DEFAULTS_BYTES = 14 * 2**30  # 9.2 GB of bf16 weights, and room to train
+_WEIGHTS_SHARE_OF_CARD = 0.8
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`cards` are the GPUs in use; with more than one, the model's layers are spread over them."""
+
+    device: torch.device
+    dtype: torch.dtype
+    cards: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        where = f"{len(self.cards)} GPUs" if len(self.cards) > 1 else str(self.device)
+        return f"{where}, {next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)}"
+
+
+def choose_device(name: str) -> torch.device:
+    """CUDA first, then MPS, then the CPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)
+        if device.index >= torch.cuda.device_count():
+            raise ModelError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; run `agentmem doctor`")
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise ModelError("--device mps: torch finds no Apple GPU; run `agentmem doctor`")
+    return device
+
+
+def choose_dtype(name: str, device: torch.device, *, training: bool = False) -> torch.dtype:
+    """bf16 on a GPU that has it. A CPU answers in fp32, where batching changes no reply, and trains in native bf16."""
+    if name != "auto":
+        return _DTYPES[name]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    native_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if training and native_bf16 else torch.float32
+
+
+def place(device_name: str, dtype_name: str, weight_bytes: int, *, training: bool = False) -> Placement:
+    """One card if the weights fit it or the user named it; otherwise all cards."""
+    device = choose_device(device_name)
+    dtype = choose_dtype(dtype_name, device, training=training)
+    if device.type != "cuda":
+        return Placement(device, dtype)
+    # Checkpoints mostly hold two bytes a value.
+    fits = weight_bytes * dtype.itemsize / 2 <= _WEIGHTS_SHARE_OF_CARD * _card_bytes(device)
+    cards = (device.index,) if fits or ":" in device_name else tuple(range(torch.cuda.device_count()))
+    return Placement(device, dtype, cards)
+
+
+def default_models(device_name: str) -> tuple[str, str]:
+    """The model and the encoder to use when neither the user nor an artifact names them."""
+    device = choose_device(device_name)
+    return GPU_DEFAULTS if device.type == "cuda" and _card_bytes(device) >= _GPU_DEFAULTS_BYTES else SMALL_DEFAULTS
+
+
+@contextmanager
+def gpu_turn(cards: tuple[int, ...], progress: Progress) -> Iterator[None]:
+    """Wait until no other agentmem job uses these cards. A fixed order rules out deadlock."""
+    with ExitStack() as held:
+        for uuid in sorted(str(torch.cuda.get_device_properties(card).uuid) for card in cards):
+            lock = _card_lock(uuid)
+            try:
+                held.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                progress(Note(f"waiting for another agentmem job to leave GPU {uuid}"))
+                held.enter_context(lock.acquire())
+        yield
+
+
+@contextmanager
+def out_of_memory_advice(advice: str) -> Iterator[None]:
+    """Turn running out of memory, on any device, into an error that says what to change."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # Only CUDA has an exception class for it; MPS and the CPU allocator raise RuntimeError.
+        said = "out of memory" in str(error) or "allocate memory" in str(error)
+        if said or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise ModelError(f"out of memory; {advice}") from error
+        raise
+
+
+def _card_bytes(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+@cache  # one object a card, so that a process which holds the lock can take it again
+def _card_lock(uuid: str) -> BaseFileLock:
+    return FileLock(Path(tempfile.gettempdir()) / f"agentmem-gpu-{uuid}.lock", mode=0o666, thread_local=False)

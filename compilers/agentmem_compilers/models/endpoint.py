@@ -1,0 +1,80 @@
+"""A model behind an OpenAI-compatible server, as a `Writer`."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.writer import Decoding, Reply, without_thinking
+from agentmem_stores.errors import InputError, ModelError, first_line
+from agentmem_stores.hashing import content_hash
+
+_MAX_CONCURRENT = 16
+
+
+class Endpoint:
+    """Retries are the client library's. The key is read from OPENAI_API_KEY and goes nowhere but to the server."""
+
+    def __init__(self, base_url: str, model: str) -> None:
+        self._key = os.environ.get("OPENAI_API_KEY")
+        self._client = openai.OpenAI(base_url=base_url, api_key=self._key or "none")
+        self.model, self.host = model, urlsplit(base_url).netloc.rpartition("@")[2]
+        self.cache_key = content_hash(base_url, model)
+        self._limit_name = "max_tokens"
+
+    def check(self, request: Request) -> None:
+        if request.hooks or request.soft_tokens:
+            raise InputError("a compiled memory needs a local model; drop --base-url or add --as-text")
+
+    def write(
+        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
+    ) -> list[Reply]:
+        try:
+            with ThreadPoolExecutor(_MAX_CONCURRENT) as pool:
+                return list(pool.map(lambda request: self._reply(request, decoding, on_text), requests))
+        except openai.OpenAIError as error:
+            said = first_line(error).replace(self._key, "***") if self._key else first_line(error)
+            raise ModelError(f"{self.model} at {self.host} failed: {said}") from error
+        except (AttributeError, IndexError, TypeError, ValueError) as error:  # the client does not validate replies
+            raise ModelError(f"{self.host} did not send a chat completion; does --base-url end in /v1?") from error
+
+    def _reply(self, request: Request, decoding: Decoding, on_text: Callable[[str], None] | None) -> Reply:
+        self.check(request)
+        if on_text:
+            text, finish, usage = self._stream(request, decoding, on_text)
+        else:
+            response = self._create(request, decoding)
+            choice, usage = response.choices[0], response.usage
+            text, finish = choice.message.content or "", choice.finish_reason
+        counts = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
+        return Reply(without_thinking(text), *counts, truncated=finish in ("length", None))
+
+    def _stream(self, request: Request, decoding: Decoding, on_text: Callable[[str], None]) -> tuple[str, Any, Any]:
+        text, shown, finish, usage = "", 0, None, None
+        for chunk in self._create(request, decoding, stream=True, stream_options={"include_usage": True}):
+            usage = chunk.usage or usage
+            for choice in chunk.choices:
+                text, finish = text + (choice.delta.content or ""), choice.finish_reason or finish
+            if not "<think>".startswith(text.strip()) and (new := without_thinking(text)[shown:]):
+                on_text(new)
+                shown += len(new)
+        return text, finish, usage
+
+    def _create(self, request: Request, decoding: Decoding, **options: Any) -> Any:
+        messages: list[Any] = [{"role": "system", "content": request.system}, *map(vars, request.turns)]
+        limit_name = self._limit_name
+        arguments = {limit_name: decoding.max_new_tokens, "temperature": decoding.temperature, **options}
+        try:
+            return self._client.chat.completions.create(
+                model=self.model, messages=messages, seed=decoding.seed, **arguments
+            )
+        except openai.BadRequestError as error:
+            # Ollama knows only the old name, and some hosted models only the new one.
+            if limit_name != "max_tokens" or "max_completion_tokens" not in str(error):
+                raise
+            self._limit_name = "max_completion_tokens"
+            return self._create(request, decoding, **options)

@@ -1,0 +1,118 @@
+"""Batched decoding. In fp32, a batch gives the same replies as its rows one by one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from agentmem_compilers.models.chat import shared_length
+from agentmem_compilers.models.decoder import Decoder, Prompt
+from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.memory import LayerEdits, Request
+from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_stores.hashing import content_hash
+
+_WORTH_SHARING_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class DecodedStep:
+    """One new token for each row that is still writing, and the logits [B, V] that chose them."""
+
+    rows: list[int]
+    tokens: list[int]
+    logits: Tensor
+
+
+@torch.no_grad()
+def decode(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[DecodedStep]:
+    """Yield each step, stop tokens included. A finished row leaves the batch."""
+    rows = list(range(len(prompts)))
+    limits = [min(decoding.max_new_tokens, decoder.context - len(prompt.tokens)) for prompt in prompts]
+    # Seeded by content, so that a sampled reply does not depend on its neighbours in the batch.
+    seeds = [int(content_hash(decoding.seed, prompt.tokens)[:15], 16) for prompt in prompts]
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    edits = _edits(prompts)
+    at_last_token = [{layer: partial(_edit_last, edit) for layer, edit in by_layer.items()} for by_layer in edits]
+    hidden, cache = decoder.prefill(prompts, at_last_token)
+    for written in range(1, max(limits) + 1):
+        logits = decoder.logits(hidden[:, -1])  # [B, V]
+        chosen = _choose(logits, decoding.temperature, [generators[row] for row in rows])  # [B]
+        tokens = chosen.tolist()
+        yield DecodedStep(rows, tokens, logits)
+        going = [i for i, row in enumerate(rows) if tokens[i] not in decoder.stop_tokens and written < limits[row]]
+        if not going:
+            return
+        if len(going) < len(rows):
+            kept = torch.tensor(going, device=decoder.device)
+            rows, chosen = [rows[i] for i in going], chosen[kept]
+            cache.keep(kept)
+            edits = _edits([prompts[row] for row in rows])
+        with decoder.editing(*edits):
+            hidden = decoder.run(decoder.embeddings(chosen[:, None]), cache.mask.new_ones(len(rows), 1), cache)
+
+
+def _choose(logits: Tensor, temperature: float, generators: Sequence[torch.Generator]) -> Tensor:
+    if not temperature:
+        return logits.argmax(dim=-1)
+    cumulative = (logits / temperature).softmax(dim=-1).cumsum(dim=-1)  # [B, V]
+    draws = torch.stack([torch.rand(1, generator=generator) for generator in generators]).to(logits.device)  # [B, 1]
+    return torch.searchsorted(cumulative, draws * cumulative[:, -1:]).squeeze(1)
+
+
+def _edits(prompts: Sequence[Prompt]) -> list[LayerEdits]:
+    states = [{hook.source: hook.state for hook in prompt.hooks} for prompt in prompts]
+    sources = dict.fromkeys(source for row in states for source in row)
+    return [source.edits([row.get(source) for row in states]) for source in sources]
+
+
+def _edit_last(edit: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    return torch.cat([hidden[:, :-1], edit(hidden[:, -1:])], dim=1)
+
+
+def _share_common_start(prompts: list[Prompt]) -> list[Prompt]:
+    """Turns that a whole batch has in common, such as examples, are computed once like the system instruction."""
+    if len(prompts) == 1:
+        return prompts
+    ends = [len(p.tokens) - 1 if p.soft_tokens is None else p.soft_start for p in prompts]
+    common = min(*ends, *(shared_length(prompts[0].tokens, prompt.tokens) for prompt in prompts))
+    return [replace(p, shared=common) if common > p.shared + _WORTH_SHARING_TOKENS else p for p in prompts]
+
+
+class LocalWriter:
+    """A decoder as a `Writer`."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+
+    @property
+    def cache_key(self) -> str:
+        return self.decoder.cache_key
+
+    def check(self, request: Request) -> None:
+        self.decoder.prompt(request)
+
+    def write(
+        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
+    ) -> list[Reply]:
+        prompts = _share_common_start([self.decoder.prompt(request) for request in requests])
+        written: list[list[int]] = [[] for _ in prompts]
+        shown = 0
+        with out_of_memory_advice("lower --batch-size or --max-new-tokens"):
+            for step in decode(self.decoder, prompts, decoding):
+                for row, token in zip(step.rows, step.tokens, strict=True):
+                    written[row].append(token)
+                # A character may span tokens; wait until it is whole.
+                if on_text and len(text := self.decoder.text(written[0]).rstrip("\ufffd")) > shown:
+                    on_text(text[shown:])
+                    shown = len(text)
+        if on_text and (rest := self.decoder.text(written[0])[shown:]):
+            on_text(rest)
+        return [
+            Reply(
+                self.decoder.text(tokens), len(prompt.tokens), len(tokens), tokens[-1] not in self.decoder.stop_tokens
+            )
+            for prompt, tokens in zip(prompts, written, strict=True)
+        ]

@@ -1,0 +1,89 @@
+"""The key-value cache of a batch whose rows have different pasts.
+
+Padding is always on the left of a row's past, never inside it, so sliding windows count real tokens only.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer
+
+Past = list[tuple[Tensor, Tensor]]
+"""One row's keys and values by layer, each [H, T, E]."""
+
+_GROWTH_TOKENS = 64
+
+
+class _GrowingLayer(DynamicLayer):
+    """Appends in place. The stock layer copies its whole contents for every token."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._room: list[Tensor] = []  # keys and values [B, H, capacity, E]
+        self._length = 0
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start, self._length = self._length, self._length + key_states.shape[2]
+        if not self._room or self._length > self._room[0].shape[2]:
+            capacity = self._length + max(_GROWTH_TOKENS, self._length // 4)
+            larger = [new.new_empty(*new.shape[:2], capacity, new.shape[3]) for new in (key_states, value_states)]
+            for room, old in zip(larger, self._room, strict=False):
+                room[:, :, :start] = old[:, :, :start]
+            self._room = larger
+        for room, new in zip(self._room, (key_states, value_states), strict=True):
+            room[:, :, start : self._length] = new
+        return self._expose()
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._room = [room[indices.to(room.device)] for room in self._room]
+        self._expose()
+
+    def _expose(self) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = (room[:, :, : self._length] for room in self._room)
+        self.is_initialized = True
+        return self.keys, self.values
+
+
+class BatchCache:
+    """A transformers cache, and the mask [B, T] that says which of its columns are real."""
+
+    def __init__(self, pasts: Sequence[Past], device: torch.device) -> None:
+        """`pasts` has one entry a row; an empty one is a row with no past."""
+        self.layers = Cache(layer_class_to_replicate=_GrowingLayer)
+        lengths = torch.tensor([past[0][0].shape[1] if past else 0 for past in pasts])
+        width = int(lengths.max())
+        self.mask = (torch.arange(width) >= width - lengths[:, None]).to(device)
+        for layer, example in enumerate(pasts[int(lengths.argmax())] if width else []):
+            stacked = [part.new_zeros(len(pasts), *part.shape) for part in example]  # [B, H, T, E]
+            for row, past in enumerate(pasts):
+                for batch, part in zip(stacked, past[layer] if past else (), strict=False):
+                    batch[row, :, width - part.shape[1] :] = part
+            self.layers.update(stacked[0], stacked[1], layer)
+
+    def extend(self, mask: Tensor) -> Tensor:
+        """Add columns [B, T] and return their positions. Padding takes up no position."""
+        self.mask = torch.cat([self.mask, mask], dim=1)
+        return (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -mask.shape[1] :]
+
+    def keep(self, rows: Tensor) -> None:
+        """Drop every other row."""
+        self.mask = self.mask[rows]
+        self.layers.batch_select_indices(rows)
+
+    def past(self, row: int, tokens: int, first_layer: int = 0) -> Past:
+        """A copy of a row's first `tokens` real tokens. Layers below `first_layer` keep only their length."""
+        start = int(self.mask[row].int().argmax())
+        past = []
+        for number, layer in enumerate(self.layers.layers):
+            assert isinstance(layer, _GrowingLayer) and layer.keys is not None and layer.values is not None
+            size = None if number >= first_layer else 1
+            keys, values = (part[row, :size, start : start + tokens, :size] for part in (layer.keys, layer.values))
+            past.append((keys.clone(), values.clone()))
+        return past
+
+
+def truncated(past: Past, tokens: int) -> Past:
+    """A view of the first `tokens` tokens."""
+    return [(keys[:, :tokens], values[:, :tokens]) for keys, values in past] if tokens else []

@@ -1,0 +1,61 @@
+"""From a hub id or a folder to files on disk and an identity, without importing torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentmem_stores.errors import ModelError, first_line
+from agentmem_stores.identity import ModelIdentity, fingerprint_weights, weight_files
+
+# No pickled weights, and none of the other formats that many repositories carry beside the safetensors.
+_WANTED = ["*.json", "model*.safetensors", "*/model.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """`location` finds the model again: a hub id, or an absolute path."""
+
+    location: str
+    folder: Path
+    identity: ModelIdentity
+
+
+def find_on_disk(name: str) -> ModelFiles | None:
+    """The model, if it is a folder or already downloaded. Never touches the network."""
+    if Path(name).is_dir():
+        folder = Path(name).resolve()
+        return ModelFiles(str(folder), folder, ModelIdentity(folder.name, fingerprint_weights(folder)))
+    if name.startswith((".", "/", "~")):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # not a hub id
+        return None
+    if not isinstance(config, str) or not _is_complete(folder := Path(config).parent):
+        return None
+    return ModelFiles(name, folder, ModelIdentity(name, fingerprint_weights(folder)))
+
+
+def locate(name: str) -> ModelFiles:
+    """The model's files, downloaded if need be."""
+    if files := find_on_disk(name):
+        return files
+    if name.startswith((".", "/", "~")):
+        raise ModelError(f"model folder {name} not found; name its new place with --model or --encoder")
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_WANTED))
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        raise ModelError(f"{name} is not a folder, and the hub did not supply it: {first_line(error)}") from error
+    return ModelFiles(name, folder, ModelIdentity(name, fingerprint_weights(folder)))
+
+
+def _is_complete(folder: Path) -> bool:
+    """False after an interrupted download, which `locate` then resumes."""
+    weights = weight_files(folder)
+    if not weights or not (folder / "tokenizer_config.json").exists():
+        return False
+    _, sharded, shards = weights[0].stem.rpartition("-of-")
+    return not sharded or len(weights) == int(shards)

@@ -1,0 +1,81 @@
+"""The protocol through which every kind of memory meets the agent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.questions import Question
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DEFAULT_SYSTEM = "You are a helpful assistant."
+
+LayerEdits = Mapping[int, Callable[["Tensor"], "Tensor"]]
+"""By layer number, a change to the hidden states [B, T, D] that enter the layer."""
+
+
+class HookSource(Protocol):
+    def edits(self, states: Sequence[Any | None]) -> LayerEdits:
+        """The edits for a batch, from each row's `Hook.state`. A row with None must stay unchanged."""
+
+
+@dataclass(frozen=True)
+class Hook:
+    """One row's use of a source. It acts on the last prompt token and on every token of the reply."""
+
+    source: HookSource
+    state: Any
+
+
+@dataclass(frozen=True)
+class Request:
+    """A conversation for a model to continue.
+
+    `soft_tokens` are runs of input embeddings, each [T, D], that go at the start of the last turn.
+    """
+
+    turns: tuple[Message, ...]
+    system: str = DEFAULT_SYSTEM
+    soft_tokens: tuple[Tensor, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+
+    @classmethod
+    def of(cls, messages: Sequence[Message], system: str = DEFAULT_SYSTEM) -> Request:
+        """A conversation's own system turns take the place of `system`."""
+        own = "\n\n".join(message.content for message in messages if message.role == "system")
+        return cls(tuple(message for message in messages if message.role != "system"), own or system)
+
+    @property
+    def question(self) -> str:
+        return self.turns[-1].content
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """What one memory adds to one answer. `labels` become keys of the answer, such as `skill`."""
+
+    text: str = ""
+    soft_tokens: Tensor | None = None
+    hooks: tuple[Hook, ...] = ()
+    sources: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+class Memory(Protocol):
+    def prepare(self, questions: Sequence[Question] | None) -> None:
+        """Refuse questions that cannot be served, then load what they need. None stands for any question."""
+
+    def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
+        """One contribution a request. Its question may hold more, such as the name of a skill to use."""
+
+    def control(self, condition: str, questions: Sequence[Question]) -> Memory | None:
+        """This memory as the `text` or `wrong` control for these questions; None if that is unavailable."""
+
+
+def with_text(system: str, text: str) -> str:
+    """The one place that decides where a memory's text goes, so that training and answering agree."""
+    return f"{system}\n\n{text}".strip()

@@ -1,0 +1,99 @@
+"""The models of one job: chosen once, checked against the artifacts in use, loaded on first need."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agentmem_compilers.models.locate import ModelFiles, locate
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.errors import InputError
+from agentmem_stores.identity import ModelIdentity
+
+if TYPE_CHECKING:
+    from agentmem_compilers.models.decoder import Decoder
+    from agentmem_compilers.models.encoder import Encoder
+    from agentmem_compilers.models.writer import Writer
+
+ROLES = ("model", "encoder")
+
+
+@dataclass(frozen=True)
+class Need:
+    """An artifact's claim on the `model` or the `encoder`, and where that was last found."""
+
+    role: str
+    identity: ModelIdentity
+    location: str
+    artifact: Path
+
+
+class Runtime(ExitStack):
+    """Use it in a `with` block, whose end frees the GPU for other jobs."""
+
+    def __init__(self, settings: ModelSettings, progress: Progress = silent, *, training: bool = False) -> None:
+        super().__init__()
+        self.settings, self.progress, self._training = settings, progress, training
+        self._needs: list[Need] = []
+        self._files: dict[str, ModelFiles] = {}
+
+    def add_need(self, need: Need) -> None:
+        """The artifact supplies the default for that role, and any other model is refused."""
+        self._needs.append(need)
+        if need.role in self._files:
+            self._check(need, self._files[need.role])
+
+    def files(self, role: str) -> ModelFiles:
+        """Find the `model` or the `encoder`, downloading but not loading it."""
+        if role not in self._files:
+            needs = [need for need in self._needs if need.role == role]
+            name = getattr(self.settings, role) or next((need.location for need in needs), None)
+            if name is None:
+                from agentmem_compilers.models.device import default_models
+
+                name = default_models(self.settings.device)[ROLES.index(role)]
+                self.progress(Note(f"no --{role} given; using {name}"))
+            files = locate(name)
+            for need in needs:
+                self._check(need, files)
+            self._files[role] = files
+        return self._files[role]
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        if self.settings.base_url:
+            raise InputError("this needs the model's hidden states, which no server gives; drop --base-url")
+        files = self.files("model")
+        from agentmem_compilers.models.loading import open_decoder
+
+        return self.enter_context(open_decoder(files, self.settings, self.progress, training=self._training))
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        files = self.files("encoder")
+        from agentmem_compilers.models.encoder import Encoder
+
+        return Encoder(files, self.settings, self.progress)
+
+    @cached_property
+    def writer(self) -> Writer:
+        if self.settings.base_url and self.settings.model:
+            from agentmem_compilers.models.endpoint import Endpoint
+
+            endpoint = Endpoint(self.settings.base_url, self.settings.model)
+            self.progress(Note(f"model: {endpoint.model} at {endpoint.host}"))
+            return endpoint
+        decoder = self.decoder
+        from agentmem_compilers.models.generate import LocalWriter
+
+        return LocalWriter(decoder)
+
+    def _check(self, need: Need, files: ModelFiles) -> None:
+        if not self.settings.allow_model_mismatch:
+            need.identity.require(files.identity, need.artifact, need.role)
+        elif need.identity.fingerprint != files.identity.fingerprint:
+            self.progress(Note(f"{need.artifact} was made for {need.identity}, not {files.identity}", warning=True))

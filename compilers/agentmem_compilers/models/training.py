@@ -1,0 +1,124 @@
+"""The one training loop."""
+
+import json
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from agentmem_compilers.progress import Note, Progress, Step, silent
+from agentmem_stores.cache import CHECKPOINTS, Cache
+from agentmem_stores.errors import ModelError
+
+_CHECKPOINT_SECONDS = 20
+_WARMUP_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """`key` hashes everything that decides the result; a checkpoint is resumed only under the same key."""
+
+    key: str
+    label: str
+    steps: int
+    accumulate: int = 1
+
+
+def train(
+    module: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_of_batch: Callable[[int], Tensor],
+    plan: TrainingPlan,
+    progress: Progress = silent,
+) -> None:
+    """Train `module` in place, in fp32 beside a frozen model of any precision.
+
+    `loss_of_batch(n)` must depend on `n` and the weights alone. Then a resumed run ends exactly where an
+    uninterrupted one would, and processes share the batches without a data loader.
+    """
+    accelerator = Accelerator(device_placement=False)
+    checkpoints = Cache(CHECKPOINTS)
+    peak_rates = [group["lr"] for group in optimizer.param_groups]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    first_step = 0
+    if saved := checkpoints.get(plan.key):
+        first_step = _restore(saved, module, optimizer)
+        progress(Note(f"{plan.label}: resuming at step {first_step} of {plan.steps}"))
+    saved_at = time.monotonic()
+    with _deferred_interrupt() as interrupted:
+        for step in range(first_step, plan.steps):
+            for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
+                group["lr"] = peak * _rate_factor(step, plan.steps)
+            optimizer.zero_grad()
+            for part in range(plan.accumulate):
+                batch = (step * plan.accumulate + part) * accelerator.num_processes + accelerator.process_index
+                accelerator.backward(loss_of_batch(batch) / plan.accumulate)
+            if accelerator.num_processes > 1:
+                for parameter in parameters:
+                    parameter.grad = accelerator.reduce(parameter.grad, "mean")
+            if not accelerator.clip_grad_norm_(parameters, 1.0).isfinite():
+                raise ModelError(f"{plan.label}: gradients overflowed; use --dtype fp32 or a lower --learning-rate")
+            optimizer.step()
+            progress(Step(plan.label, step + 1, plan.steps))
+            stopping = interrupted.is_set()
+            if accelerator.is_main_process and (stopping or time.monotonic() - saved_at > _CHECKPOINT_SECONDS):
+                checkpoints.put(plan.key, _snapshot(step + 1, module, optimizer))
+                saved_at = time.monotonic()
+            if stopping:
+                raise KeyboardInterrupt
+    # The caller removes this once its artifact is stored, so that a failure before then repeats no step.
+    if accelerator.is_main_process:
+        checkpoints.put(plan.key, _snapshot(plan.steps, module, optimizer))
+
+
+def _rate_factor(step: int, steps: int) -> float:
+    """A linear warm-up, then a cosine to a twentieth."""
+    warmup = min(1.0, (step + 1) / (_WARMUP_SHARE * steps))
+    return warmup * (0.525 + 0.475 * math.cos(math.pi * step / steps))
+
+
+def _snapshot(step: int, module: nn.Module, optimizer: torch.optim.Optimizer) -> bytes:
+    tensors = {json.dumps(["module", name]): value for name, value in module.state_dict().items()}
+    for number, state in optimizer.state_dict()["state"].items():
+        tensors |= {json.dumps(["optimizer", number, name]): value for name, value in state.items()}
+    return safetensors.torch.save({"step": torch.tensor(step), **tensors})
+
+
+def _restore(saved: bytes, module: nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    tensors = safetensors.torch.load(saved)
+    step = int(tensors.pop("step"))
+    weights: dict[str, Tensor] = {}
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, value in tensors.items():
+        owner, *path = json.loads(key)
+        (weights if owner == "module" else state.setdefault(path[0], {}))[path[-1]] = value
+    module.load_state_dict(weights)
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    return step
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event, so that the step can finish and be saved. The second one stops at once."""
+    interrupted = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield interrupted
+        return
+
+    def defer(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, previous)
+
+    previous = signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,71 @@
+"""One interface for a model that writes text, local or behind a URL, and its cache."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Protocol
+
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.settings import require_range
+from agentmem_stores.cache import Cache
+from agentmem_stores.hashing import content_hash
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Greedy at temperature 0."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    seed: int = 0
+    batch_size: int = 16
+
+    def __post_init__(self) -> None:
+        require_range("--max-new-tokens", self.max_new_tokens, 1, 1_000_000)
+        require_range("--temperature", self.temperature, 0, 10)
+        require_range("--seed", self.seed, 0, 2**32 - 1)
+        require_range("--batch-size", self.batch_size, 1, 4096)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`truncated` means that a token limit ended the reply."""
+
+    text: str
+    prompt_tokens: int
+    new_tokens: int
+    truncated: bool
+
+
+class Writer(Protocol):
+    @property
+    def cache_key(self) -> str:
+        """Changes whenever the same request could get another reply."""
+
+    def check(self, request: Request) -> None:
+        """Raise InputError if the request is known not to fit the model."""
+
+    def write(
+        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
+    ) -> list[Reply]:
+        """Answer one batch. With a single request, `on_text` receives the reply piece by piece."""
+
+
+def write_cached(writer: Writer, requests: Sequence[Request], decoding: Decoding) -> Iterator[Reply]:
+    """Answer text-only requests in order. A batch is the unit of caching, so a cache never changes a result."""
+    cache = Cache("replies")
+    for start in range(0, len(requests), decoding.batch_size):
+        batch = requests[start : start + decoding.batch_size]
+        key = content_hash(writer.cache_key, [asdict(request) for request in batch], asdict(decoding))
+        if (stored := cache.get(key)) is None:
+            stored = json.dumps([asdict(reply) for reply in writer.write(batch, decoding)]).encode()
+            cache.put(key, stored)
+        yield from (Reply(**fields) for fields in json.loads(stored))
+
+
+def without_thinking(text: str) -> str:
+    """The reply after any reasoning block. An unclosed block means that no reply was reached."""
+    text = text.strip()
+    if text.startswith("<think>"):
+        return text.partition("</think>")[2].strip()
+    return text

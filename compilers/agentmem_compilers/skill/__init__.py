@@ -1,0 +1,1 @@
+"""SkillMem: a skill as a small matrix that a frozen model reads by cross-attention."""

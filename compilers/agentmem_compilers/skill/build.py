@@ -1,0 +1,97 @@
+"""Building a skill library: compile what is stale, apply the gate, and commit everything at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from agentmem_compilers.models.runtime import ROLES, Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Progress, silent
+from agentmem_compilers.skill.output import Output, commit_output
+from agentmem_compilers.skill.plan import Plan, plan_build
+from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_stores.errors import GateError
+from agentmem_stores.skill_file import CompiledSkill
+from agentmem_stores.skill_library import skill_path
+
+
+@dataclass(frozen=True)
+class SkillResult:
+    """`status` is compiled, unchanged, or unwritten when a gate failed. `report` has the other measurements."""
+
+    name: str
+    path: Path
+    bytes: int
+    fidelity: float
+    status: str
+    uncompiled: tuple[str, ...]
+    report: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    skills: list[SkillResult]
+    pruned: list[str]
+    skipped: list[str]
+
+
+class FidelityError(GateError):
+    """A skill is under `min_fidelity`. The library was left as it was; `result` has the figures."""
+
+    def __init__(self, message: str, result: BuildResult) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def compile_skills(settings: CompileSettings, progress: Progress = silent) -> BuildResult:
+    """Bring the library at `settings.out` up to date. If nothing changed, no model is loaded."""
+    return run_plan(plan_build(settings, progress), progress)
+
+
+def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
+    """Carry out a plan. On any error, the library stays as it was."""
+    if plan.conflict and not plan.settings.force:
+        raise plan.conflict
+    output = Output()
+    if plan.stale:
+        with Runtime(_models(plan), progress, training=True) as runtime:
+            runtime.files("model")  # a missing model is reported before torch is imported
+            from agentmem_compilers.skill.produce import produce
+
+            output = produce(plan, runtime)
+    require_fidelity(replace(_result(plan, output, "unwritten"), pruned=[]), plan.settings.min_fidelity)
+    commit_output(plan, output)
+    return _result(plan, output, "compiled")
+
+
+def current_result(plan: Plan) -> BuildResult:
+    """The skills that the plan leaves as they are."""
+    stale = {job.name for job in plan.stale}
+    current = [job for job in plan.given if job.name not in stale]
+    return _result(replace(plan, given=current, stale=[], pruned=[]), Output(), "")
+
+
+def require_fidelity(result: BuildResult, least: float | None) -> None:
+    if weak := [f"{skill.name} {skill.fidelity:.3f}" for skill in result.skills if skill.fidelity < (least or 0)]:
+        raise FidelityError(f"under --min-fidelity {least}: {', '.join(weak)}; the library was not changed", result)
+
+
+def _models(plan: Plan) -> ModelSettings:
+    """The library supplies the models that the user did not name. The plan has already compared identities."""
+    models = plan.settings.models
+    model, encoder = (getattr(models, role) or plan.library.location(role) for role in ROLES)
+    return replace(models, model=model, encoder=encoder)
+
+
+def _result(plan: Plan, output: Output, new_status: str) -> BuildResult:
+    results = []
+    for name, job in {job.name: job for job in plan.given + plan.stale}.items():
+        is_new = name in output.skills
+        skill: CompiledSkill = output.skills[name] if is_new else plan.library.skills[name]
+        report = output.reports[name] if is_new else plan.library.report(name)
+        path, status = plan.settings.out / skill_path(name), new_status if is_new else "unchanged"
+        results.append(
+            SkillResult(name, path, skill.artifact.size, skill.fidelity, status, job.source.uncompiled, report)
+        )
+    return BuildResult(results, plan.pruned, plan.skipped)

@@ -1,0 +1,58 @@
+"""Training memories against a reader, and the reader with them when asked."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.progress import Progress
+from agentmem_compilers.skill.loss import skill_loss
+from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader
+from agentmem_compilers.skill.student import Example, score
+
+_START_SCALE = 0.5
+_READER_RATE = 3e-4
+_LENGTH_JITTER = 0.3
+
+
+def fit_memories(
+    decoder: Decoder,
+    reader: Reader,
+    skills: Sequence[Sequence[Example]],
+    plan: TrainingPlan,
+    progress: Progress,
+    *,
+    batch_size: int,
+    learning_rate: float,
+    seed: int,
+    train_reader: bool = False,
+) -> list[Tensor]:
+    """One memory [S, M] for each skill's examples. Every step takes one batch of every skill."""
+    start = torch.randn(SLOTS, MEMORY_WIDTH, generator=torch.Generator().manual_seed(seed)) * _START_SCALE
+    memories = nn.ParameterList(start.clone().to(decoder.device) for _ in skills)
+    trained = nn.ModuleList([memories])
+    groups = [{"params": list(memories), "lr": learning_rate}]
+    if train_reader:
+        trained.append(reader.requires_grad_(True))
+        groups.append({"params": list(reader.parameters()), "lr": _READER_RATE})
+
+    def loss_of_batch(number: int) -> Tensor:
+        turn, skill = divmod(number, len(skills))
+        return skill_loss(score(decoder, reader, memories[skill], _batch(skills[skill], turn, batch_size, seed)))
+
+    train(trained, torch.optim.Adam(groups, betas=(0.9, 0.95)), loss_of_batch, plan, progress)
+    reader.requires_grad_(False)
+    return [memory.detach() for memory in memories]
+
+
+def _batch(examples: Sequence[Example], number: int, size: int, seed: int) -> Sequence[Example]:
+    """Each epoch regroups the examples into batches of similar length, so that little is spent on padding."""
+    starts = list(range(0, len(examples), size))
+    epoch, index = divmod(number, len(starts))
+    shuffler = random.Random(f"{seed}:{epoch}")
+    by_length = sorted(examples, key=lambda e: len(e.hidden) * shuffler.uniform(1 - _LENGTH_JITTER, 1 + _LENGTH_JITTER))
+    shuffler.shuffle(starts)
+    return by_length[starts[index] : starts[index] + size]

@@ -1,0 +1,65 @@
+"""Retrieval keys: which questions call for a skill."""
+
+from collections.abc import Sequence
+from functools import cache, cached_property
+
+import numpy as np
+
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.skill.prompts import everyday_prompts
+from agentmem_stores.artifact import Array
+from agentmem_stores.skill_file import MAX_KEY_WIDTH
+
+_DESCRIPTION_SHARE = 0.3
+_DEVIATIONS = 3.5
+_SHARE_OF_TYPICAL = 0.45
+
+
+class KeySpace:
+    """Unit vectors for questions, from the encoder or from the model's own mean hidden state."""
+
+    def __init__(self, runtime: Runtime, use_encoder: bool) -> None:
+        self._runtime, self._use_encoder = runtime, use_encoder
+
+    def load(self) -> None:
+        """Load the model behind the keys now, so that no answer's time includes it."""
+        self.embed(["ready"])
+
+    def embed(self, texts: Sequence[str]) -> Array:
+        """[N, at most 1,024]."""
+        if self._use_encoder:
+            vectors = self._runtime.encoder.queries(texts)
+        else:
+            from agentmem_compilers.models.pooling import mean_hidden_states
+
+            vectors = mean_hidden_states(self._runtime.decoder, texts, self._runtime.progress)
+        return _unit(vectors @ _projection(vectors.shape[1]) if vectors.shape[1] > MAX_KEY_WIDTH else vectors)
+
+    def key(self, description: str, prompts: Sequence[str]) -> tuple[Array, float]:
+        """The direction from everyday questions to this skill's, and the cosine at which the skill applies.
+
+        That cosine lies well clear of everyday questions, and no lower than part of the way to the skill's own.
+        """
+        own = self.embed([description, *(prompts or [description])])
+        centre = _DESCRIPTION_SHARE * own[0] + (1 - _DESCRIPTION_SHARE) * own[1:].mean(axis=0)
+        key = _unit(centre - self._everyday.mean(axis=0))
+        everyday = self._everyday @ key
+        usual = np.median(everyday)
+        deviation = 1.4826 * np.median(np.abs(everyday - usual))  # unmoved by the few that share the skill's topic
+        margin = max(_DEVIATIONS * deviation, _SHARE_OF_TYPICAL * (np.median(own[1:] @ key) - usual))
+        return key, float(usual + margin)
+
+    @cached_property
+    def _everyday(self) -> Array:
+        return self.embed(everyday_prompts())
+
+
+@cache
+def _projection(width: int) -> Array:
+    """A fixed random projection, which nearly keeps cosines."""
+    return np.random.RandomState(0).standard_normal((width, MAX_KEY_WIDTH)).astype(np.float32)
+
+
+def _unit(vectors: Array) -> Array:
+    unit: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return unit

@@ -1,0 +1,85 @@
+"""A build's finished files, and putting them into a library that other builds may have changed meanwhile."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentmem_compilers.skill.plan import Plan
+from agentmem_stores.artifact import Artifact
+from agentmem_stores.cache import CHECKPOINTS, Cache
+from agentmem_stores.errors import ArtifactError
+from agentmem_stores.skill_file import CompiledSkill, reader_id
+from agentmem_stores.skill_library import (
+    LOCATIONS,
+    ORIGIN,
+    PROMPTS,
+    READER,
+    REPORT,
+    SkillLibrary,
+    changing,
+    source_path,
+)
+
+
+@dataclass
+class Output:
+    """`files` are by path in the library. `reader` is the one that `skills` were compiled against."""
+
+    files: dict[str, bytes] = field(default_factory=dict)
+    reader: Artifact | None = None
+    skills: dict[str, CompiledSkill] = field(default_factory=dict)
+    reports: dict[str, dict[str, Any]] = field(default_factory=dict)
+    locations: dict[str, str] = field(default_factory=dict)
+    checkpoints: set[str] = field(default_factory=set)
+
+
+def commit_output(plan: Plan, output: Output) -> None:
+    """Write nothing at all if the library already holds exactly this."""
+    files = output.files | _source_files(plan, output)
+    if output.locations:
+        files[LOCATIONS] = _json(output.locations)
+    if not files and not plan.pruned:
+        return
+    with changing(plan.settings.out) as change:
+        if output.reader:
+            _require_compatible(plan, output.reader, change.current)
+            if change.current.reader and not plan.new_reader:
+                files.pop(READER, None)  # a parallel build wrote the same one first
+        for name in plan.pruned:
+            change.remove_skill(name)
+        change.removed += [source_path(job.name, PROMPTS) for job in plan.stale + plan.given if not job.prompts]
+        change.files = files
+    for key in output.checkpoints:
+        Cache(CHECKPOINTS).remove(key)
+
+
+def _source_files(plan: Plan, output: Output) -> dict[str, bytes]:
+    """Also for unchanged skills: one that was copied in gains its source, and one that moved, its new origin."""
+    files = {}
+    for job in plan.given + plan.stale:
+        wanted = dict(job.files)
+        if job.origin:
+            wanted[ORIGIN] = _json({"path": job.origin})
+        if job.name in output.skills:
+            wanted[REPORT] = _json(output.reports[job.name] | {"checksum": output.skills[job.name].checksum})
+        stored = {} if job.name in output.skills else plan.library.sources.get(job.name, {})
+        files |= {source_path(job.name, name): data for name, data in wanted.items() if stored.get(name) != data}
+    return files
+
+
+def _require_compatible(plan: Plan, reader: Artifact, current: SkillLibrary) -> None:
+    """A new reader would orphan a skill added meanwhile; and a reader replaced meanwhile would orphan ours."""
+    if plan.new_reader:
+        compatible = _checksums(current) == _checksums(plan.library)
+    else:
+        compatible = reader_id(current.reader) == reader_id(reader) if current.reader else plan.library.reader is None
+    if not compatible:
+        raise ArtifactError(f"another build changed the reader or skills of {current.path} meanwhile; run this again")
+
+
+def _checksums(library: SkillLibrary) -> dict[str, str | None]:
+    return {name: library.skills[name].checksum if name in library.skills else None for name in library.names}
+
+
+def _json(value: object) -> bytes:
+    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()

@@ -1,0 +1,104 @@
+"""What a build has to do, worked out from the sources and the library alone. No model is loaded here."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentmem_compilers.models.locate import find_on_disk, locate
+from agentmem_compilers.models.runtime import ROLES
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.skill.job import Job, given_jobs, stored_job
+from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_stores.errors import ArtifactError, TooNewError
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.skill_library import READER, SkillLibrary, open_library
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`stale` are to be compiled; with `new_reader`, they are all of the library's skills.
+
+    `conflict` is why the library cannot be built on as it is; only `force` overrides it.
+    """
+
+    settings: CompileSettings
+    library: SkillLibrary
+    given: list[Job]
+    stale: list[Job]
+    pruned: list[str]
+    new_reader: bool
+    conflict: ArtifactError | None
+    read: list[Path] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    @property
+    def uses_encoder(self) -> bool:
+        if self.settings.keys:
+            return self.settings.keys == "encoder"
+        return self.library.reader is None or self.library.identity("encoder") is not None
+
+
+def plan_build(settings: CompileSettings, progress: Progress = silent) -> Plan:
+    """Read and check every input, and compare it by content with the library. Writes nothing."""
+    given, read, skipped = given_jobs(settings, progress)
+    library = open_library(settings.out, missing_ok=True)
+    names = {job.name for job in given}
+    pruned = [name for name in library.names if settings.prune and name not in names and _is_gone(library, name, given)]
+    others = [name for name in library.names if name not in names and name not in pruned]
+    conflict = _conflict(settings, library, names)
+    everything = given
+    new_reader = conflict is not None and not isinstance(conflict, TooNewError)
+    if settings.train_reader or (new_reader and settings.force):
+        everything = given + [stored_job(library, name, settings) for name in others]
+    if settings.train_reader:
+        trained_on = library.reader and library.reader.manifest.get("trained_on")
+        outdated = any(not _is_current(library, job) for job in everything)
+        new_reader = new_reader or settings.force or outdated or trained_on != joint_hash(everything)
+    stale = everything if new_reader else [job for job in given if settings.force or not _is_current(library, job)]
+    for name, problem in library.problems.items():
+        if name != READER and name not in pruned and not conflict:
+            progress(Note(f"{problem}{' (compiling it now)' if name in names else ''}", warning=True))
+    for job in stale:
+        origin = library.origin(job.name)
+        if job.origin and origin and origin.exists() and not origin.samefile(job.source.path):
+            progress(
+                Note(f"{job.source.path} replaces the skill {job.name} made from {os.path.normpath(origin)}", True)
+            )
+    return Plan(settings, library, given, stale, pruned, new_reader, conflict, read, skipped)
+
+
+def joint_hash(jobs: list[Job]) -> str:
+    """What a trained reader was trained on."""
+    return content_hash(sorted(job.inputs_hash for job in jobs))
+
+
+def _is_current(library: SkillLibrary, job: Job) -> bool:
+    skill = library.skills.get(job.name)
+    return skill is not None and skill.inputs_hash == job.inputs_hash
+
+
+def _is_gone(library: SkillLibrary, name: str, given: list[Job]) -> bool:
+    """Its file no longer exists, or now holds a skill of another name. A skill that was copied in has no source to lose."""
+    if (origin := library.origin(name)) is None:
+        return False
+    return not origin.exists() or any(job.origin and origin.samefile(job.source.path) for job in given)
+
+
+def _conflict(settings: CompileSettings, library: SkillLibrary, names: set[str]) -> ArtifactError | None:
+    if problem := library.problems.get(READER):
+        return ArtifactError(f"{problem} with --force")
+    if library.reader is not None:
+        kind = "encoder" if library.identity("encoder") else "model"
+        if settings.keys not in (None, kind):
+            return ArtifactError(f"{library.path} has --keys {kind}; rebuild it with --force to change that")
+    for role in ROLES:
+        if (identity := library.identity(role)) is None:
+            continue
+        name = getattr(settings.models, role) or library.location(role) or identity.name
+        # A fresh CI machine with a cached library need not download a model to learn that nothing changed.
+        files = find_on_disk(name) if name == library.location(role) else locate(name)
+        try:
+            identity.require(files.identity if files else identity, library.path, role)
+        except ArtifactError as error:
+            return error
+    return next((error for name in names if isinstance(error := library.problems.get(name), TooNewError)), None)

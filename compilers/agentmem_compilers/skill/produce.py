@@ -1,0 +1,88 @@
+"""The part of a build that needs the model: from a plan to the bytes of its files."""
+
+from typing import Any
+
+from agentmem_compilers.models.loading import load_chat
+from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.skill.compiler import SkillCompiler, Trained
+from agentmem_compilers.skill.keys import KeySpace
+from agentmem_compilers.skill.output import Output
+from agentmem_compilers.skill.plan import Plan, joint_hash
+from agentmem_compilers.skill.prompts import LONGEST_SYSTEM
+from agentmem_compilers.skill.reader import load_reader, random_reader, reader_layers
+from agentmem_stores.artifact import Array, Artifact, decode_artifact
+from agentmem_stores.errors import InputError
+from agentmem_stores.skill_file import encode_reader, encode_skill, reader_id, skill_of
+from agentmem_stores.skill_library import READER, skill_path, source_hash
+from agentmem_stores.sources.messages import Message
+
+_WRITTEN_PROMPT_TOKENS = 48
+
+
+def produce(plan: Plan, runtime: Runtime) -> Output:
+    settings, output = plan.settings, Output()
+    _check_lengths(plan, runtime)
+    roles = ("model", "encoder") if plan.uses_encoder else ("model",)
+    output.locations = {role: runtime.files(role).location for role in roles}
+    decoder, keys = runtime.decoder, KeySpace(runtime, plan.uses_encoder)
+    keys.load()
+
+    def reader_file(tensors: dict[str, Array], trained_on: str | None) -> Artifact:
+        identities = {role: runtime.files(role).identity for role in roles}
+        output.files[READER] = encode_reader(tensors, identities, trained_on)
+        return decode_artifact(output.files[READER], settings.out / READER)
+
+    artifact = plan.library.reader
+    if plan.new_reader or artifact is None:
+        artifact = reader_file(random_reader(decoder.width, reader_layers(len(decoder.layers))), None)
+    reader = load_reader(artifact, decoder)
+    compiler = SkillCompiler(runtime, reader, reader_id(artifact), settings.recipe(decoder.device.type == "cuda"))
+    if settings.train_reader:
+        trained = compiler.compile(sorted(plan.stale, key=lambda job: job.name), train_reader=True)
+        artifact = reader_file(reader.export(), joint_hash(plan.stale))
+    else:
+        trained = [one for job in plan.stale for one in compiler.compile([job])]
+    output.reader = artifact
+    for one in trained:
+        _add_skill(output, one, keys, artifact, plan)
+    return output
+
+
+def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifact, plan: Plan) -> None:
+    job, path = trained.job, skill_path(trained.job.name)
+    report: dict[str, Any] = dict(trained.report)
+    key, threshold = keys.key(job.source.description, trained.topical_prompts)
+    output.files[path] = encode_skill(
+        job.name,
+        trained.memory,
+        key,
+        reader,
+        threshold=threshold,
+        fidelity=report.pop("fidelity"),
+        source_hash=source_hash(job.files),
+        inputs_hash=job.inputs_hash,
+    )
+    output.skills[job.name] = skill_of(decode_artifact(output.files[path], plan.settings.out / path))
+    output.reports[job.name] = report
+    output.checkpoints.add(trained.checkpoint)
+
+
+def _check_lengths(plan: Plan, runtime: Runtime) -> None:
+    """Refuse a skill or a prompt that cannot fit, from the tokenizer alone."""
+    files = runtime.files("model")
+    chat, context = load_chat(files, runtime.settings)
+    for job in plan.stale:
+        system = with_text(LONGEST_SYSTEM, job.source.body)
+        if (needed := len(chat.encode(system, [Message("user", "?")])) + _WRITTEN_PROMPT_TOKENS) >= context:
+            raise InputError(
+                f"{job.source.path}: the skill and a question need {needed:,} tokens, but the context of "
+                f"{files.identity.name} holds {context:,}; shorten or split the skill"
+            )
+        for question in job.prompts:
+            request = Request.of(question.messages, LONGEST_SYSTEM)
+            if (needed := len(chat.encode(with_text(request.system, job.source.body), request.turns))) >= context:
+                raise InputError(
+                    f"prompt {question.id} and the skill {job.name} need {needed:,} tokens, but the context of "
+                    f"{files.identity.name} holds {context:,}; shorten or remove the prompt"
+                )

@@ -1,0 +1,100 @@
+"""The prompts that a skill is trained and measured on: the user's, or written by the model."""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import cycle, islice
+
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request
+from agentmem_compilers.models.writer import Decoding, Writer, write_cached
+from agentmem_compilers.progress import Progress, Step
+from agentmem_compilers.skill.values import exact_values
+from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.questions import Question
+from agentmem_stores.sources.skills import SkillSource
+
+_HELD_OUT_SHARE = 0.15
+_WRITTEN_TOKENS = 32
+# Training under several system instructions keeps a skill working under one that it has never seen.
+_SYSTEMS = (
+    DEFAULT_SYSTEM,
+    "You are a careful assistant who answers questions.",
+    DEFAULT_SYSTEM,
+    "Help the user with their request.",
+    DEFAULT_SYSTEM,
+    "You are an AI agent working for a small company. Be accurate.",
+)
+LONGEST_SYSTEM = max(_SYSTEMS, key=len)
+_OPENINGS = ("How", "What", "Can", "I", "My", "Where", "Please", "When", "Why", "Is", "Which", "Who")
+_WRITER_SYSTEM = "You invent messages that people send to an assistant. Reply with one short, specific message."
+_WRITER_SHOTS = (
+    ("Books tables at restaurants and changes bookings.", "Can", "Can you move my Friday dinner to 8 pm?"),
+    ("Helps with houseplants: watering, light and pests.", "My", "My fern has brown tips. Am I watering too much?"),
+    ("Writes SQL queries for reports.", "How", "How do I count last month's orders by country?"),
+)
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    """`topical` are the texts that stand for the skill in its retrieval key."""
+
+    training: list[Question]
+    held_out: list[Question]
+    topical: list[str]
+
+
+def everyday_prompts() -> list[str]:
+    """Questions on no topic in particular."""
+    return files(__package__).joinpath("everyday.txt").read_text("utf-8").splitlines()
+
+
+def split_prompts(questions: Sequence[Question], topical: Sequence[Question], limit: int, seed: int) -> PromptSet:
+    """Keep at most `limit`, and hold some out. The questions must be distinct, so that the two sides share none."""
+    kept = random.Random(seed).sample(list(questions), min(limit, len(questions)))
+    held = max(1, round(_HELD_OUT_SHARE * len(kept)))
+    return PromptSet(kept[held:], kept[:held], [question.text for question in topical[:limit]])
+
+
+def requests_for(questions: Sequence[Question]) -> list[Request]:
+    return [Request.of(question.messages, system) for question, system in zip(questions, cycle(_SYSTEMS))]
+
+
+def write_prompts(
+    writer: Writer, skill: SkillSource, count: int, seed: int, batch_size: int, progress: Progress
+) -> PromptSet:
+    """Half come from the model, given the description or a rule with an exact value; the rest are everyday ones.
+
+    The everyday ones teach a format or a tone on the subjects that its description does not mention.
+    """
+    rules = dict.fromkeys(value.line for value in exact_values(skill.body))
+    topics = [topic for rule in rules for topic in (skill.description, f"{skill.description} {rule}")]
+    shots = [
+        turn for job, opening, message in _WRITER_SHOTS for turn in (_task(job, opening), Message("assistant", message))
+    ]
+    shuffler = random.Random(seed)
+    requests = [
+        # The number makes every request, and so its sample, different.
+        Request((*shots, _task(topic, shuffler.choice(_OPENINGS), number)), _WRITER_SYSTEM)
+        for number, topic in enumerate(islice(cycle(topics or [skill.description]), count // 2))
+    ]
+    written: dict[str, Question] = {}
+    label = f"{skill.name}: writing prompts"
+    progress(Step(label, 0, len(requests)))
+    for done, reply in enumerate(write_cached(writer, requests, Decoding(_WRITTEN_TOKENS, 0.9, seed, batch_size)), 1):
+        # A reply that ran into the limit is kept up to its last whole sentence.
+        text = reply.text.partition("\n")[0]
+        text = (re.sub(r"[^.?!]*$", "", text) if reply.truncated else text).strip(' "')
+        if len(text) > 5:
+            written.setdefault(text.casefold(), Question.of(text, f"written-{done}"))
+        progress(Step(label, done, len(requests)))
+    everyday = [text for text in everyday_prompts() if text.casefold() not in written]
+    filler = shuffler.sample(everyday, min(len(everyday), count - len(written)))
+    questions = [*written.values(), *(Question.of(text, f"everyday-{n}") for n, text in enumerate(filler, 1))]
+    return split_prompts(questions, list(written.values()), count, seed)
+
+
+def _task(job: str, opening: str, number: int | None = None) -> Message:
+    which = "a message" if number is None else f"message {number + 1}"
+    return Message("user", f'The assistant\'s job: {job}\nWrite {which} from a user. Start with "{opening}".')

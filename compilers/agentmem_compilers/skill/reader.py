@@ -1,0 +1,123 @@
+"""The reader: cross-attention from a frozen model's hidden states to a skill's memory. All skills share one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.memory import LayerEdits
+from agentmem_stores.artifact import Array, Artifact
+from agentmem_stores.errors import ArtifactError
+
+SLOTS, MEMORY_WIDTH, HEADS = 24, 256, 4
+_OUTPUT_GAIN, _ROLE_GAIN = 0.25, 0.2
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one layer needs for a batch. It depends on the skill and the role alone, so it is computed once."""
+
+    keys: Tensor  # [B, H, S, E]
+    values: Tensor  # [B, H, S, E]
+    role: Tensor  # [B, 1, D]
+
+
+class ReaderLayer(nn.Module):
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.role_gain = nn.Parameter(weights["role_gain"])  # [D]
+        self.query = nn.Parameter(weights["query"])  # [D, H, E]
+        self.key = nn.Parameter(weights["key"])  # [M, H, E]
+        self.value = nn.Parameter(weights["value"])  # [M, H, E]
+        self.gate = nn.Parameter(weights["gate"])  # [H * E, 1]
+        self.output = nn.Parameter(weights["output"])  # [H * E, D]
+
+    def prepare(self, memory: Tensor, role: Tensor) -> Reading:
+        """`memory` is [B, S, M] and `role` is [B, D]."""
+        memory, role = memory.to(self.key.device), role.to(self.key.device)
+        keys, values = (torch.einsum("bsm,mhe->bhse", memory, weight) for weight in (self.key, self.value))
+        return Reading(keys, values, (role * self.role_gain)[:, None])
+
+    def forward(self, reading: Reading, hidden: Tensor) -> Tensor:
+        """Add what `hidden` [B, T, D] reads from the memory. A memory of zeros adds exactly nothing."""
+        states = hidden.to(self.query.device, torch.float32)
+        size = (states.square().mean(dim=-1, keepdim=True) + 1e-12).sqrt()  # [B, T, 1]
+        queries = ((states / size + reading.role) @ self.query.flatten(1)).unflatten(-1, self.query.shape[1:])
+        scores = queries.transpose(1, 2) @ reading.keys.mT / math.sqrt(queries.shape[-1])  # [B, H, T, S]
+        read = (scores.softmax(dim=-1) @ reading.values).transpose(1, 2).flatten(2)  # [B, T, H * E]
+        return hidden + (torch.sigmoid(read @ self.gate) * size * (read @ self.output)).to(hidden)
+
+
+class Reader(nn.Module):
+    """Its tensors are named LAYER.PART, after the model's layer whose input they edit."""
+
+    def __init__(self, tensors: Mapping[str, Array], decoder: Decoder) -> None:
+        super().__init__()
+        self.by_layer: dict[int, ReaderLayer] = {}
+        for layer in sorted({int(name.partition(".")[0]) for name in tensors}):
+            own = {name.partition(".")[2]: array for name, array in tensors.items() if name.startswith(f"{layer}.")}
+            module = ReaderLayer({part: torch.tensor(array, dtype=torch.float32) for part, array in own.items()})
+            self.by_layer[layer] = module.to(decoder.layer_device(layer))
+            self.add_module(str(layer), module)
+        self.first_layer = min(self.by_layer)
+        self.requires_grad_(False)
+
+    def prepare(self, memory: Tensor, role: Tensor) -> dict[int, Reading]:
+        return {layer: module.prepare(memory, role) for layer, module in self.by_layer.items()}
+
+    def edits(self, readings: Mapping[int, Reading]) -> LayerEdits:
+        return {layer: partial(module, readings[layer]) for layer, module in self.by_layer.items()}
+
+    def round_as_stored(self) -> None:
+        """So that what is measured is what the file will hold."""
+        for parameter in self.parameters():
+            parameter.copy_(parameter.half())
+
+    def export(self) -> dict[str, Array]:
+        return {name: value.cpu().half().numpy() for name, value in self.state_dict().items()}
+
+
+def load_reader(artifact: Artifact, decoder: Decoder) -> Reader:
+    """Refuses a model of another shape, which even --allow-model-mismatch cannot serve."""
+    for name, tensor in artifact.tensors.items():
+        layer, _, part = name.partition(".")
+        if int(layer) >= len(decoder.layers) or (part == "query" and len(tensor) != decoder.width):
+            raise ArtifactError(f"{artifact.path} does not fit the width and depth of {decoder.identity.name}")
+    return Reader(artifact.tensors, decoder)
+
+
+def reader_layers(depth: int) -> list[int]:
+    """Four layers over the upper half. The lower half never sees the memory, so training runs it only once."""
+    return sorted({depth * eighths // 8 for eighths in (4, 5, 6, 7)})
+
+
+def random_reader(width: int, layers: Sequence[int]) -> dict[str, Array]:
+    """The fixed reader. It is the same on every machine, so a skill file works in any library for its model."""
+    random = np.random.RandomState(0)  # the one NumPy generator whose stream is frozen across versions
+    per_head = (HEADS, MEMORY_WIDTH // HEADS)
+    tensors: dict[str, Array] = {}
+    for layer in layers:
+        for part, shape, gain in (
+            ("query", (width, *per_head), 1.0),
+            ("key", (MEMORY_WIDTH, *per_head), 1.0),
+            ("value", (MEMORY_WIDTH, *per_head), 1.0),
+            ("gate", (MEMORY_WIDTH, 1), 1.0),
+            ("output", (MEMORY_WIDTH, width), _OUTPUT_GAIN),
+        ):
+            tensors[f"{layer}.{part}"] = (random.standard_normal(shape) * gain / math.sqrt(shape[0])).astype(np.float16)
+        tensors[f"{layer}.role_gain"] = np.full(width, _ROLE_GAIN, np.float16)
+    return tensors
+
+
+def role_vector(decoder: Decoder, system: str) -> Tensor:
+    """[D]: the system instruction's mean token embedding, less the vocabulary's mean, at unit RMS."""
+    if not (tokens := decoder.chat.encode_text(system)):
+        return torch.zeros(decoder.width, device=decoder.device)
+    table = decoder.embeddings.weight  # [V, D]
+    centred = table[tokens].float().mean(dim=0) - table[:: max(1, len(table) // 1024)].float().mean(dim=0)
+    return nn.functional.rms_norm(centred, centred.shape, eps=1e-12)

@@ -1,0 +1,137 @@
+"""Scoring a memory beside its controls, on the same questions."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from agentmem_compilers.agent.agent import Agent, Answer
+from agentmem_compilers.metrics import contains_answer, repetition, wilson_interval
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.errors import InputError
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.questions import Question
+from agentmem_stores.sources.text import read_text
+
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Condition:
+    """All questions answered one way. A reply passes if it is both correct and in the required form."""
+
+    answers: Sequence[Answer]
+
+    @property
+    def passed(self) -> list[bool]:
+        return [_is_correct(a) is not False and _is_followed(a) is not False for a in self.answers]
+
+    @property
+    def score(self) -> float:
+        return fmean(self.passed)
+
+    def summary(self) -> dict[str, Any]:
+        """`tokens` (of the prompt), `new_tokens` and `seconds` are means for one question."""
+        return {
+            "score": self.score,
+            "interval": list(wilson_interval(sum(self.passed), len(self.answers))),
+            "tokens": fmean(answer.prompt_tokens for answer in self.answers),
+            "seconds": fmean(answer.seconds for answer in self.answers),
+            "new_tokens": fmean(answer.new_tokens for answer in self.answers),
+            "followed": _rate([_is_followed(answer) for answer in self.answers]),
+            "correct": _rate([_is_correct(answer) for answer in self.answers]),
+            "repetition": fmean(repetition(answer.text) for answer in self.answers),
+            "truncated": sum(answer.truncated for answer in self.answers),
+        }
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`conditions` has `none`, `text`, `memory` and `wrong`, less those in `unavailable`."""
+
+    questions: Sequence[Question]
+    conditions: Mapping[str, Condition]
+    unavailable: Sequence[str]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "questions": len(self.questions),
+            "questions_hash": questions_hash(self.questions),
+            "conditions": {name: condition.summary() for name, condition in self.conditions.items()},
+            "unavailable": list(self.unavailable),
+        }
+
+    def failed_gates(
+        self, min_gain: float | None = None, max_loss: float | None = None, baseline: float | None = None
+    ) -> list[str]:
+        """One sentence for each gate that `memory` fails. A gate with nothing to compare with fails too."""
+        scores = {name: condition.score for name, condition in self.conditions.items()}
+        memory, failed = scores["memory"], []
+        for control in ("none", "wrong") if min_gain is not None else ():
+            if min_gain is not None and memory - scores[control] < min_gain - _ROUNDING:
+                failed.append(f"memory {memory:.3f} is not {min_gain} above {control} {scores[control]:.3f}")
+        references = {
+            name: s for name, s in (("text", scores.get("text")), ("the baseline", baseline)) if s is not None
+        }
+        if max_loss is not None and not references:
+            failed.append("--max-loss has nothing to compare with: text is unavailable and there is no --baseline")
+        for name, score in references.items():
+            if score - memory > (max_loss or 0.0) + _ROUNDING and (max_loss is not None or name != "text"):
+                failed.append(f"memory {memory:.3f} is more than {max_loss or 0} below {name} {score:.3f}")
+        return failed
+
+
+def evaluate(agent: Agent, questions: Sequence[Question], progress: Progress = silent) -> Evaluation:
+    """Answer with no memory, with its knowledge as text, with the memory itself, and with the wrong one."""
+    if not questions or not all(question.is_scorable for question in questions):
+        raise InputError("an evaluation needs questions, each with answers, a pattern or forbid to score a reply by")
+    conditions, unavailable = {}, []
+    for name in ("none", "text", "memory", "wrong"):
+        memories = [] if name == "none" else agent.memories
+        if name in ("text", "wrong"):
+            controls = [memory.control(name, questions) for memory in memories]
+            if len(memories := [control for control in controls if control]) < len(controls):
+                unavailable.append(name)
+                progress(Note(f"the {name} control is unavailable: a memory in use lacks its source", warning=True))
+                continue
+        if name != "none" and not agent.memories:  # the bare model, four times over
+            conditions[name] = conditions["none"]
+        else:
+            conditions[name] = Condition(list(replace(agent, memories=memories).ask_all(questions, progress, name)))
+    return Evaluation(questions, conditions, unavailable)
+
+
+def questions_hash(questions: Sequence[Question]) -> str:
+    return content_hash(
+        sorted(content_hash([vars(m) for m in q.messages], q.answers, q.pattern, q.forbid) for q in questions)
+    )
+
+
+def read_baseline(path: Path, questions: Sequence[Question]) -> float:
+    """The `memory` score in an earlier result of `eval --json`, which must be for the same questions."""
+    try:
+        earlier = json.loads(read_text(path))
+        score = float(earlier["conditions"]["memory"]["score"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"--baseline {path} is not the output of `agentmem eval --json`") from error
+    if not 0 <= score <= 1:
+        raise InputError(f"--baseline {path} has a score of {score}, which is not from 0 to 1")
+    if earlier.get("questions_hash") not in (None, questions_hash(questions)):
+        raise InputError(f"--baseline {path} was measured on other questions; measure it again on these")
+    return score
+
+
+def _is_correct(answer: Answer) -> bool | None:
+    return contains_answer(answer.text, answer.question.answers) if answer.question.answers else None
+
+
+def _is_followed(answer: Answer) -> bool | None:
+    question = answer.question
+    return question.is_followed_by(answer.text) if question.pattern or question.forbid else None
+
+
+def _rate(outcomes: Sequence[bool | None]) -> float | None:
+    known = [outcome for outcome in outcomes if outcome is not None]
+    return fmean(known) if known else None

@@ -1,0 +1,1 @@
+"""Sources and artifacts on disk. Nothing here imports torch."""

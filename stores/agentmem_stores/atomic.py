@@ -1,0 +1,110 @@
+"""Writes that happen whole or not at all: one file, or several files of one folder."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from agentmem_stores.errors import ArtifactError
+
+LOCK, STAGING, COMMIT = ".lock", ".staging", ".commit"
+_JOURNAL = "journal.json"
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Replace `path` in one step, so that a reader sees the old bytes or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        _write_to_disk(temporary, data)
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock, after finishing any commit whose process was killed."""
+    if not os.access(folder, os.W_OK):
+        if (folder / COMMIT / _JOURNAL).exists():
+            raise ArtifactError(f"{folder} holds an unfinished write; make it writable and run `agentmem verify` on it")
+        yield
+        return
+    with FileLock(folder / LOCK):
+        _apply(folder)
+        yield
+
+
+def commit(folder: Path, files: Mapping[str, bytes], remove: Iterable[str] = ()) -> None:
+    """Write and remove several files as one change. The caller holds `locked(folder)`.
+
+    All bytes go to a staging folder first. Renaming that folder is the moment of commitment; what follows is only
+    renames, which the next holder of the lock completes if this process dies.
+    """
+    staging = folder / STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir()
+        for number, data in enumerate(files.values()):
+            _write_to_disk(staging / str(number), data)
+        journal = {"write": list(files), "remove": [name for name in remove if name not in files]}
+        _write_to_disk(staging / _JOURNAL, json.dumps(journal).encode())
+        for name in files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        staging.rename(folder / COMMIT)
+    except OSError as error:
+        for name in files:
+            _remove_empty_parents(folder, folder / name)
+        raise OSError(error.errno, error.strerror, str(folder)) from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    _apply(folder)
+
+
+def _apply(folder: Path) -> None:
+    committed = folder / COMMIT
+    if not committed.exists():
+        return
+    if (committed / _JOURNAL).exists():
+        writes, removals = _read_journal(folder)
+        for number, target in enumerate(writes):
+            if (committed / str(number)).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                (committed / str(number)).replace(target)
+        for target in removals:
+            target.unlink(missing_ok=True)
+            _remove_empty_parents(folder, target)
+    shutil.rmtree(committed)
+
+
+def _read_journal(folder: Path) -> tuple[list[Path], list[Path]]:
+    path = folder / COMMIT / _JOURNAL
+    try:
+        journal = json.loads(path.read_bytes())
+        writes, removals = ([folder / name for name in journal[key]] for key in ("write", "remove"))
+    except (ValueError, KeyError, TypeError) as error:
+        raise ArtifactError(f"{path} is damaged; remove {path.parent} and rebuild") from error
+    # A folder may come from someone else's archive, so its journal is not trusted.
+    if not all(target.parent.resolve().is_relative_to(folder.resolve()) for target in writes + removals):
+        raise ArtifactError(f"{path} names a file outside {folder}; remove {path.parent} and rebuild")
+    return writes, removals
+
+
+def _remove_empty_parents(folder: Path, path: Path) -> None:
+    with suppress(OSError):
+        for parent in path.relative_to(folder).parents[:-1]:
+            (folder / parent).rmdir()
+
+
+def _write_to_disk(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

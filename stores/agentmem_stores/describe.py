@@ -1,0 +1,97 @@
+"""Describing and verifying whatever artifact is at a path."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from agentmem_stores.artifact import Artifact, read_artifact
+from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.skill_file import skill_of
+from agentmem_stores.skill_library import SkillLibrary, open_library
+from agentmem_stores.sources.records import SUFFIXES
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A problem makes the artifact unusable; a warning only limits it."""
+
+    files: int = 0
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """JSON-ready facts about a library or one artifact file. Raises ArtifactError if it is damaged."""
+    if _is_folder(path):
+        return _describe_library(open_library(path).require_sound())
+    artifact = _read_file(path)
+    shapes = {name: f"{array.dtype} {list(array.shape)}" for name, array in sorted(artifact.tensors.items())}
+    return {"path": str(path), "bytes": artifact.size, **artifact.manifest, "tensors": shapes}
+
+
+def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Verdict:
+    """Read every byte against its checksum. `models` has the `model` and `encoder` that it should be made for."""
+    if _is_folder(path):
+        library = open_library(path)
+        artifact, sourceless = library.reader, [name for name in library.skills if not library.source(name)]
+        verdict = Verdict(
+            len(library.names) + 1,
+            [str(problem) for problem in library.problems.values()],
+            [f"the source of {name} is missing or was edited, so its text is unavailable" for name in sourceless],
+        )
+    else:
+        try:
+            artifact, verdict = _read_file(path), Verdict(1)
+        except ArtifactError as error:
+            return Verdict(1, [str(error)])
+    for role, given in (models or {}).items():
+        try:
+            if artifact and artifact.manifest.get(role):
+                artifact.identity(role).require(given, path, role)
+        except ArtifactError as error:
+            verdict.problems.append(str(error))
+    return verdict
+
+
+def _is_folder(path: Path) -> bool:
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    return path.is_dir()
+
+
+def _read_file(path: Path) -> Artifact:
+    if path.suffix.lower() in (*SUFFIXES, ".md"):
+        raise InputError(f"{path} is a source, not an artifact; `inspect --records KIND` shows how records are read")
+    artifact = read_artifact(path)
+    if artifact.manifest["kind"] == "skill":
+        skill_of(artifact)
+    return artifact
+
+
+def _describe_library(library: SkillLibrary) -> dict[str, Any]:
+    reader = library.reader
+    assert reader is not None
+    skills = [
+        {
+            **library.report(name),
+            "name": name,
+            "path": str(skill.artifact.path),
+            "bytes": skill.artifact.size,
+            "fidelity": skill.fidelity,
+            "threshold": skill.threshold,
+            "has_source": (source := library.source(name)) is not None,
+            "description": source and source.description,
+        }
+        for name, skill in library.skills.items()
+    ]
+    return {
+        "path": str(library.path),
+        "kind": "skill-library",
+        "format": reader.manifest["format"],
+        "model": reader.manifest.get("model"),
+        "encoder": reader.manifest.get("encoder"),
+        "reader": {"bytes": reader.size, "trained": reader.manifest.get("trained_on") is not None},
+        "skills": skills,
+    }

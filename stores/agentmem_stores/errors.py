@@ -1,0 +1,30 @@
+"""The errors that are a user's to fix. Each is one line that names the cause and the next step."""
+
+
+class AgentmemError(Exception):
+    """Base of every expected failure."""
+
+
+class InputError(AgentmemError):
+    """A bad flag, setting or source file."""
+
+
+class ArtifactError(AgentmemError):
+    """An artifact that is damaged, too new, or made for another model."""
+
+
+class TooNewError(ArtifactError):
+    """An artifact from a later release."""
+
+
+class GateError(AgentmemError):
+    """A quality gate failed, or an output is stale."""
+
+
+class ModelError(AgentmemError):
+    """A model or endpoint is missing, unreachable or out of memory."""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

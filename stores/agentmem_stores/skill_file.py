@@ -1,0 +1,115 @@
+"""One compiled skill: its memory, its retrieval key and a manifest, in at most 9,600 bytes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from agentmem_stores.artifact import Array, Artifact, encode_artifact, read_artifact
+from agentmem_stores.errors import ArtifactError
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.sources.skills import is_skill_name
+
+MAX_BYTES = 9_600
+MAX_KEY_WIDTH = 1_024
+_MAX_MODEL_NAME = 64
+
+
+@dataclass(frozen=True)
+class CompiledSkill:
+    """A question whose cosine with `key` reaches `threshold` calls for this skill."""
+
+    artifact: Artifact
+    name: str
+    memory: Array  # [S, M]
+    key: Array
+    threshold: float
+    fidelity: float
+    source_hash: str
+    inputs_hash: str
+
+    @property
+    def checksum(self) -> str:
+        return self.artifact.checksum
+
+    def require_reader(self, reader: Artifact) -> None:
+        """Refuse a skill that was compiled for another library's model, encoder or reader."""
+        path, own, wanted = self.artifact.path, self.artifact.identity("model"), reader.identity("model")
+        if own.fingerprint != wanted.fingerprint:
+            raise ArtifactError(f"{path} was made for the model {own}, but its library is for {wanted}; recompile it")
+        if self.artifact.field("reader", str) != reader_id(reader):
+            raise ArtifactError(f"{path} was made for another reader or encoder than {reader.path}; recompile it")
+
+
+def reader_id(reader: Artifact) -> str:
+    """Covers the weights, the model and the encoder, but not the names under which those two were loaded."""
+    return reader.field("id", str)
+
+
+def encode_reader(tensors: Mapping[str, Array], models: Mapping[str, ModelIdentity], trained_on: str | None) -> bytes:
+    """`models` has the `model`, and the `encoder` unless keys come from the model itself."""
+    fingerprints = {role: identity.fingerprint for role, identity in models.items()}
+    own_id = content_hash(fingerprints, sorted(tensors), *(tensors[name].tobytes() for name in sorted(tensors)))
+    fields = {role: vars(identity) for role, identity in models.items()}
+    return encode_artifact("skill-reader", {**fields, "id": own_id, "trained_on": trained_on}, tensors)
+
+
+def encode_skill(
+    name: str,
+    memory: Array,
+    key: Array,
+    reader: Artifact,
+    *,
+    threshold: float,
+    fidelity: float,
+    source_hash: str,
+    inputs_hash: str,
+) -> bytes:
+    model = reader.identity("model")
+    label = model.name.encode("ascii", "replace").decode().replace("\\", "?").replace('"', "?")[-_MAX_MODEL_NAME:]
+    fields = {
+        "name": name,
+        "model": vars(ModelIdentity(label, model.fingerprint)),
+        "reader": reader_id(reader),
+        "threshold": round(float(threshold), 4),
+        "fidelity": round(float(fidelity), 4),
+        "source": source_hash,
+        "inputs": inputs_hash,
+    }
+    levels, scales = quantize(memory)
+    data = encode_artifact("skill", fields, {"memory": levels, "scales": scales, "key": key.astype(np.float16)})
+    assert len(data) <= MAX_BYTES, f"{name} takes {len(data)} bytes"
+    return data
+
+
+def read_skill(path: Path) -> CompiledSkill:
+    return skill_of(read_artifact(path, "skill"))
+
+
+def skill_of(artifact: Artifact) -> CompiledSkill:
+    levels, scales, name = artifact.tensor("memory", 2), artifact.tensor("scales", 1), artifact.field("name", str)
+    if len(levels) != len(scales) or not is_skill_name(name):
+        raise artifact.damaged("its parts do not agree")
+    return CompiledSkill(
+        artifact,
+        name,
+        dequantize(levels, scales),
+        artifact.tensor("key", 1),
+        artifact.field("threshold", float),
+        artifact.field("fidelity", float),
+        artifact.field("source", str),
+        artifact.field("inputs", str),
+    )
+
+
+def quantize(memory: Array) -> tuple[Array, Array]:
+    """int8 [S, M] and one fp16 scale a slot: twice the slots that fp16 would fit in the file."""
+    scales = np.maximum(np.abs(memory).max(axis=1) / 127, 1e-4).astype(np.float16)
+    return np.round(memory / scales[:, None]).clip(-127, 127).astype(np.int8), scales
+
+
+def dequantize(levels: Array, scales: Array) -> Array:
+    memory: Array = levels.astype(np.float32) * scales[:, None].astype(np.float32)
+    return memory

@@ -1,0 +1,205 @@
+"""A skill library: skills/NAME.safetensors, reader.safetensors, sources/NAME/ and a derived index."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agentmem_stores import atomic
+from agentmem_stores.artifact import Artifact, read_artifact
+from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.skill_file import CompiledSkill, read_skill
+from agentmem_stores.sources.skills import SkillSource, is_skill_name, parse_skill
+
+READER, LOCATIONS, INDEX = "reader.safetensors", "locations.json", "index.faiss"
+TEXT, PROMPTS, REPORT, ORIGIN = "SKILL.md", "prompts.jsonl", "report.json", "origin.json"
+"""The files of sources/NAME/."""
+
+
+@dataclass(frozen=True)
+class SkillLibrary:
+    """A library as it was at one moment. Only sound skills are in `skills`; `problems` says what ails the rest."""
+
+    path: Path
+    reader: Artifact | None = None
+    skills: dict[str, CompiledSkill] = field(default_factory=dict)
+    sources: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    locations: dict[str, str] = field(default_factory=dict)
+    problems: dict[str, ArtifactError] = field(default_factory=dict)
+
+    def require_sound(self) -> "SkillLibrary":
+        if self.problems:
+            raise next(iter(self.problems.values()))
+        if not self.skills:
+            raise ArtifactError(f"{self.path} holds no skills; add some with `agentmem compile-skill`")
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        """Every skill, sound or not."""
+        return sorted({*self.skills, *self.problems} - {READER})
+
+    def identity(self, role: str) -> ModelIdentity | None:
+        """The `model`, or the `encoder`; the latter is None where keys come from the model itself."""
+        artifact = self.reader
+        return artifact.identity(role) if artifact and artifact.manifest.get(role) else None
+
+    def location(self, role: str) -> str | None:
+        """The hub id or folder from which to load the `model` or `encoder`."""
+        identity = self.identity(role)
+        return self.locations.get(role, identity.name if identity else None)
+
+    def source_file(self, name: str, file: str) -> bytes | None:
+        """A file of sources/NAME/, provided that the skill was compiled from that very source."""
+        files, skill = self.sources.get(name, {}), self.skills.get(name)
+        return files.get(file) if skill and skill.source_hash == source_hash(files) else None
+
+    def source(self, name: str) -> SkillSource | None:
+        """None for a skill file that was copied in without its source."""
+        text = self.source_file(name, TEXT)
+        return None if text is None else parse_skill(text.decode(), self.path / source_path(name, TEXT))
+
+    def report(self, name: str) -> dict[str, Any]:
+        """What was measured when the skill was compiled; empty if that was not kept."""
+        report = _json_object(self.source_file(name, REPORT))
+        return report if report.pop("checksum", None) == self.skills[name].checksum else {}
+
+    def origin(self, name: str) -> Path | None:
+        """The file that a skill was compiled from; None if it came from stdin or was copied in."""
+        relative = _json_object(self.sources.get(name, {}).get(ORIGIN)).get("path")
+        return self.path.resolve() / relative if isinstance(relative, str) else None
+
+
+def skill_path(name: str) -> str:
+    return f"skills/{name}.safetensors"
+
+
+def source_path(name: str, file: str) -> str:
+    return f"sources/{name}/{file}"
+
+
+def source_hash(files: Mapping[str, bytes]) -> str:
+    return content_hash(files.get(TEXT, b""), files.get(PROMPTS, b""))
+
+
+def is_library(path: Path) -> bool:
+    return (path / READER).exists() or (path / atomic.COMMIT).exists() or any(path.glob(skill_path("*")))
+
+
+def open_library(path: Path, *, missing_ok: bool = False) -> SkillLibrary:
+    """Read a whole library under its lock. `missing_ok` is for builds: a place for a new library reads as empty."""
+    if is_library(path):
+        with atomic.locked(path):
+            return _snapshot(path)
+    if not missing_ok:
+        raise InputError(f"{path} is not a skill library; make one with `agentmem compile-skill SOURCE --out {path}`")
+    if not next(place for place in (path, *path.absolute().parents) if place.exists()).is_dir():
+        raise InputError(f"--out {path} must be a folder, but a file is in the way")
+    # Only a library's own sources/ may be written over.
+    if not (path / atomic.LOCK).exists() and any(path.glob("sources/*")):
+        raise InputError(f"--out {path} is not a skill library, yet has a sources folder; choose another folder")
+    return SkillLibrary(path)
+
+
+class LibraryChange:
+    """Files to write and remove together. `current` is the library as it is now, under the lock."""
+
+    def __init__(self, current: SkillLibrary) -> None:
+        self.current = current
+        self.files: dict[str, bytes] = {}
+        self.removed: list[str] = []
+
+    def remove_skill(self, name: str) -> None:
+        self.removed += [skill_path(name), *(source_path(name, file) for file in (TEXT, PROMPTS, REPORT, ORIGIN))]
+
+
+@contextmanager
+def changing(path: Path) -> Iterator[LibraryChange]:
+    """Lock the library; when the block ends without an error, commit its change and renew the index."""
+    path.mkdir(parents=True, exist_ok=True)
+    with atomic.locked(path):
+        change = LibraryChange(_snapshot(path))
+        yield change
+        atomic.commit(path, change.files, change.removed)
+        if skills := list(_snapshot(path).skills.values()):
+            with suppress(OSError):  # derived: a stale index is noticed, and rebuilt in memory
+                atomic.write_file(path / INDEX, _index_bytes(skills))
+        else:
+            (path / INDEX).unlink(missing_ok=True)
+
+
+def load_index(library: SkillLibrary) -> Any:
+    """A FAISS index of the skills' keys, in the order of `library.skills`."""
+    import faiss
+
+    skills = list(library.skills.values())
+    with suppress(OSError):
+        stored = (library.path / INDEX).read_bytes()
+        if stored[:32] == _index_stamp(skills, stored[32:]):
+            return faiss.deserialize_index(np.frombuffer(stored[32:], np.uint8))
+    return _build_index(skills)
+
+
+def _build_index(skills: Sequence[CompiledSkill]) -> Any:
+    import faiss
+
+    index = faiss.IndexFlatIP(len(skills[0].key))
+    index.add(np.stack([skill.key for skill in skills]).astype(np.float32))
+    return index
+
+
+def _index_bytes(skills: Sequence[CompiledSkill]) -> bytes:
+    import faiss
+
+    data: bytes = faiss.serialize_index(_build_index(skills)).tobytes()
+    return _index_stamp(skills, data) + data
+
+
+def _index_stamp(skills: Sequence[CompiledSkill], data: bytes) -> bytes:
+    """Ties an index to the skills that it was built from and to its own bytes."""
+    return content_hash([skill.checksum for skill in skills], data).encode()
+
+
+def _snapshot(path: Path) -> SkillLibrary:
+    problems: dict[str, ArtifactError] = {}
+    skills: dict[str, CompiledSkill] = {}
+    sources: dict[str, dict[str, bytes]] = {}
+    files = sorted(file for file in path.glob(skill_path("*")) if not file.name.startswith("."))
+    reader = None
+    try:
+        if files and not (path / READER).exists():
+            raise ArtifactError(f"{path / READER} is missing; restore it or build the library again")
+        if (path / READER).exists():
+            reader = read_artifact(path / READER, "skill-reader")
+    except ArtifactError as error:
+        problems[READER] = error
+    for file in files:
+        name = file.stem
+        if is_skill_name(name):
+            kept = (path / source_path(name, part) for part in (TEXT, PROMPTS, REPORT, ORIGIN))
+            sources[name] = {part.name: part.read_bytes() for part in kept if part.is_file()}
+        try:
+            skill = read_skill(file)
+            if skill.name != name:
+                raise ArtifactError(f"{file} holds the skill {skill.name}; name it {skill.name}.safetensors")
+            if reader:
+                skill.require_reader(reader)
+            skills[name] = skill
+        except ArtifactError as error:
+            problems[name] = error
+    locations = _json_object((path / LOCATIONS).read_bytes() if (path / LOCATIONS).exists() else None)
+    return SkillLibrary(path, reader, skills, sources, {k: str(v) for k, v in locations.items()}, problems)
+
+
+def _json_object(data: bytes | None) -> dict[str, Any]:
+    """For files that only add convenience, where a damaged one counts as missing."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(data or b"{}"), dict):
+            return value
+    return {}

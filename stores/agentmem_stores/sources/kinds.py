@@ -1,0 +1,123 @@
+"""The record kinds other than questions, and the table of all kinds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.questions import QUESTION
+from agentmem_stores.sources.records import RecordKind
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    id: str | None
+    title: str | None
+    scope: str | None
+    extra: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fact:
+    """`valid_from` is ISO 8601 in UTC, so it sorts as text."""
+
+    text: str
+    id: str | None
+    question: str | None
+    answers: tuple[str, ...]
+    paraphrases: tuple[str, ...]
+    subject: str | None
+    relation: str | None
+    valid_from: str | None
+    scope: str | None
+    extra: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    title: str
+    text: str
+    extra: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Hop:
+    """`paragraph` indexes the task's paragraphs."""
+
+    question: str
+    paragraph: int
+    extra: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    question: str
+    answers: tuple[str, ...]
+    paragraphs: tuple[Paragraph, ...]
+    decomposition: tuple[Hop, ...]
+    extra: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PoolModel:
+    id: str
+    description: str | None
+    base_url: str | None
+    extra: dict[str, Any]
+
+
+def _document(fields: Fields, number: int) -> Document:
+    optional = fields.optional
+    return Document(fields.text("text"), optional("id"), optional("title"), optional("scope"), fields.extra)
+
+
+def _fact(fields: Fields, number: int) -> Fact:
+    return Fact(
+        text=fields.text("text"),
+        answers=fields.texts("answers") + fields.texts("answer"),
+        paraphrases=fields.texts("paraphrases"),
+        valid_from=fields.moment("valid_from"),
+        extra=fields.extra,
+        **{name: fields.optional(name) for name in ("id", "question", "subject", "relation", "scope")},
+    )
+
+
+def _task(fields: Fields, number: int) -> Task:
+    answers = fields.texts("answers") + fields.texts("answer")
+    paragraphs = tuple(
+        Paragraph(part.optional("title") or "", part.text("text"), part.extra)
+        for part in fields.records("paragraphs", ("title", "text"))
+    )
+    if not answers or not paragraphs:
+        raise fields.error("paragraphs" if answers else "answers", "is missing or empty")
+    hops = []
+    for hop in fields.records("decomposition", ("question", "paragraph")):
+        if not (index := hop.text("paragraph")).isdecimal() or int(index) >= len(paragraphs):
+            raise hop.error("paragraph", f"must be from 0 to {len(paragraphs) - 1}, not {index}")
+        hops.append(Hop(hop.text("question"), int(index), hop.extra))
+    identifier = fields.optional("id") or str(number)
+    return Task(identifier, fields.text("question"), answers, paragraphs, tuple(hops), fields.extra)
+
+
+def _pool_model(fields: Fields, number: int) -> PoolModel:
+    return PoolModel(fields.text("id"), fields.optional("description"), fields.optional("base_url"), fields.extra)
+
+
+DOCUMENT = RecordKind("document", ("text",), ("id", "title", "scope"), _document)
+FACT = RecordKind(
+    "fact",
+    ("text",),
+    ("id", "question", "answers", "answer", "paraphrases", "subject", "relation", "valid_from", "scope"),
+    _fact,
+)
+TASK = RecordKind("task", ("question",), ("id", "answers", "answer", "paragraphs", "decomposition"), _task)
+POOL_MODEL = RecordKind("model", ("id",), ("description", "base_url"), _pool_model)
+
+KINDS: dict[str, RecordKind[Any]] = {
+    "question": QUESTION,
+    "document": DOCUMENT,
+    "fact": FACT,
+    "task": TASK,
+    "pool": POOL_MODEL,
+}

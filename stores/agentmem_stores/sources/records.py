@@ -1,0 +1,152 @@
+"""Files of records: JSON Lines, a JSON array, YAML, CSV, TSV, or text with one record a line."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.tables import field_name, has_header, table_rows
+from agentmem_stores.sources.text import decode_json, display_name, load_yaml, read_text
+
+T = TypeVar("T")
+Rows = Iterator[tuple[int, object]]
+"""Raw records by line. One that could not be parsed is a ValueError."""
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".yaml", ".yml", ".csv", ".tsv", ".txt")
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class RecordKind(Generic[T]):
+    """A record has at least one of the `main` fields; a bare line of text fills the first.
+
+    `build` also gets the record's number in its file, which serves as an id.
+    """
+
+    name: str
+    main: tuple[str, ...]
+    other: tuple[str, ...]
+    build: Callable[[Fields, int], T]
+
+
+@dataclass(frozen=True)
+class Records(Generic[T]):
+    """`places` has FILE:LINE for each item. `skipped` lists bad records; `notes`, other text that was passed over."""
+
+    items: list[T] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_records(path: Path, kind: RecordKind[T], *, encoding: str = "utf-8", skip_bad: bool = False) -> Records[T]:
+    """Read every record. The first bad one raises InputError, unless `skip_bad` lists it and goes on."""
+    return parse_records(read_text(path, encoding), path, kind, skip_bad=skip_bad)
+
+
+def parse_records(text: str, path: Path, kind: RecordKind[T], *, skip_bad: bool = False) -> Records[T]:
+    """Like `read_records`, given the text of the file at `path`."""
+    name, records = display_name(path), Records[T]()
+    known = kind.main + kind.other
+    rows = _rows(text, name, path.suffix.lower(), kind, records.notes) if text.strip() else iter(())
+    for number, (line, raw) in enumerate(rows, 1):
+        try:
+            if isinstance(raw, ValueError):
+                raise raw
+            records.items.append(
+                kind.build(Fields({kind.main[0]: raw} if isinstance(raw, str) else raw, known), number)
+            )
+            records.places.append(f"{name}:{line}")
+        except ValueError as error:
+            if not skip_bad:
+                raise InputError(f"{name}:{line}: {error}") from error
+            records.skipped.append(f"{name}:{line}: {error}")
+    if not records.items:
+        why = f"; the first bad one is {records.skipped[0]}" if records.skipped else ""
+        raise InputError(f"{name} holds no {kind.name} records{why}")
+    return records
+
+
+def _rows(text: str, name: str, suffix: str, kind: RecordKind[Any], notes: list[str]) -> Rows:
+    if suffix not in SUFFIXES:
+        suffix = _suffix_by_content(text, kind)
+    if suffix == ".txt":
+        return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    if suffix in (".csv", ".tsv"):
+        return table_rows(text, name, kind.main, kind.main + kind.other, notes)
+    if suffix in (".yaml", ".yml"):
+        value, lines = load_yaml(text, name)
+        rows: Rows = zip(lines, value, strict=True) if isinstance(value, list) else iter([(1, value)])
+    else:
+        rows = _json_array(text, name) if text.lstrip().startswith("[") else _json_lines(text)
+    return (row for line, value in rows for row in _unwrapped(line, value, kind))
+
+
+def _suffix_by_content(text: str, kind: RecordKind[Any]) -> str:
+    """For stdin and other files whose name does not tell."""
+    start = text.lstrip()[:200]
+    if re.match(r'\{|\[\s*[{"\]]', start):
+        return ".json"
+    if re.match(rf"---\n|(- +)?({'|'.join((*kind.main, 'id', kind.name + 's'))}):\s", start, re.IGNORECASE):
+        return ".yaml"
+    return ".csv" if has_header(text, kind.main) else ".txt"
+
+
+def _unwrapped(line: int, value: object, kind: RecordKind[Any]) -> Rows:
+    """Records often sit under one key, as in `models: [...]`."""
+    if isinstance(value, dict) and len(value) == 1:
+        ((key, inner),) = value.items()
+        if isinstance(inner, list) and field_name(key) not in kind.main + kind.other:
+            return ((line, item) for item in inner)
+    return iter([(line, value)])
+
+
+def _json_lines(text: str) -> Rows:
+    """Values one after another, usually one a line. After a broken one, reading goes on at the next line."""
+    lines = text.split("\n")
+    start = 0
+    for number, line in enumerate(lines, 1):
+        if number <= start or not line.strip():
+            continue
+        if line.rstrip() == "{":  # pretty-printed, so it closes on a line that is not indented
+            start = next((i for i in range(number, len(lines)) if lines[i][:1] == "}"), len(lines) - 1) + 1
+            line = "\n".join(lines[number - 1 : start])
+        try:
+            value, end = decode_json(line := line.strip())
+            yield number, value if line[end:].strip() in ("", ",") else ValueError("broken JSON: text after the record")
+        except ValueError as error:
+            yield number, _broken(error)
+
+
+def _json_array(text: str, name: str) -> Rows:
+    position, line, counted = text.index("[") + 1, 1, 0
+    while True:
+        position = _after_space(text, position)
+        line, counted = line + text.count("\n", counted, position), position
+        if text[position : position + 1] == "]":
+            break
+        try:
+            value, position = decode_json(text, position)
+        except ValueError as error:
+            raise InputError(f"{name}:{getattr(error, 'lineno', line)}: {_broken(error)}") from error
+        yield line, value
+        position = _after_space(text, position)
+        if text[position : position + 1] not in (",", "]"):
+            raise InputError(f"{name}:{line}: broken JSON: no comma or closing bracket after this record")
+        position += text[position] == ","
+    if text[position + 1 :].strip():
+        raise InputError(f"{name}:{line}: broken JSON: text after the closing bracket")
+
+
+def _after_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def _broken(error: ValueError) -> ValueError:
+    detail = f"{error.msg} (column {error.colno})" if isinstance(error, json.JSONDecodeError) else error
+    return ValueError(f"broken JSON: {detail}")

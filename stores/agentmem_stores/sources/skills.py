@@ -1,0 +1,179 @@
+"""Skill sources: Agent Skills folders, plain Markdown or text files, and folders of either."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.records import SUFFIXES
+from agentmem_stores.sources.text import STDIN, display_name, load_yaml, read_text
+
+MAX_SKILL_BYTES = 2**20
+MAX_NAME, MAX_DESCRIPTION = 64, 1024  # from the Agent Skills specification
+_MAX_FOLDER_DEPTH = 16
+_SKILL_SUFFIXES = (".md", ".markdown", ".txt")
+_NOT_SKILLS = {"readme", "license", "licence", "notice", "changelog", "contributing", "requirements", "prompts"}
+_NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
+_FRONT_MATTER = re.compile(r"(\s*)---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class SkillSource:
+    """`uncompiled` names the bundled scripts, references and assets, which no compiled skill holds."""
+
+    name: str
+    description: str
+    body: str
+    path: Path
+    prompts_file: Path | None = None
+    uncompiled: tuple[str, ...] = ()
+
+    def markdown(self) -> str:
+        """A SKILL.md that reads back as this name, description and body."""
+        fields = {"name": self.name, "description": self.description}
+        return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---\n\n{self.body}\n"
+
+
+@dataclass(frozen=True)
+class FoundSkills:
+    """`read` has every file and folder that was looked at; `ignored`, the files that are no skill's."""
+
+    skills: list[SkillSource] = field(default_factory=list)
+    read: list[Path] = field(default_factory=list)
+    ignored: list[Path] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+def find_skills(
+    paths: Sequence[Path], *, encoding: str = "utf-8", skip_bad: bool = False, exclude: Sequence[Path] = ()
+) -> FoundSkills:
+    """Read all skills at or under `paths`, but for those in `exclude`."""
+    found, by_name = FoundSkills(), dict[str, SkillSource]()
+    seen = {path.resolve() for path in exclude}
+    for file in (file for path in paths for file in _skill_files(path, found, seen, 0)):
+        try:
+            skill = _with_neighbours(parse_skill(read_text(file, encoding, MAX_SKILL_BYTES), file), found)
+        except InputError as error:
+            if not skip_bad:
+                raise
+            found.skipped.append(str(error))
+            continue
+        if (other := by_name.setdefault(skill.name, skill)) is not skill:
+            raise InputError(f"{other.path} and {file} are both named {skill.name}; rename one")
+        found.skills.append(skill)
+    if not found.skills:
+        why = found.skipped[0] if found.skipped else "expected SKILL.md, or .md or .txt files"
+        raise InputError(f"no skills in {', '.join(map(str, paths))}: {why}")
+    return found
+
+
+def is_skill_name(name: str) -> bool:
+    """Lowercase letters and digits with single hyphens between them, which is also safe as a file name."""
+    return (
+        len(name) <= MAX_NAME
+        and len(name.encode()) <= 2 * MAX_NAME
+        and name == name.lower()
+        and bool(_NAME.fullmatch(name))
+    )
+
+
+def parse_skill(text: str, path: Path) -> SkillSource:
+    """Without front matter, the name comes from the file and the description from the opening of the text."""
+    where, fields, body = display_name(path), dict[str, object](), text
+    if match := _FRONT_MATTER.match(text):
+        loaded, _ = load_yaml(match[2], where, match[1].count("\n") + 2)
+        if not isinstance(loaded, dict | None):
+            raise InputError(f"{where}: the front matter must be `key: value` lines")
+        fields = {key.strip().lower(): value for key, value in (loaded or {}).items()}
+        body = text[match.end() :]
+    elif re.match(r"\s*---[ \t]*\n", text):
+        raise InputError(f"{where}:1: the front matter is never closed; end it with a line of ---")
+    if not (body := body.strip()):
+        raise InputError(f"{where}: the skill is empty; write its instructions in it, under any front matter")
+    name, description = fields.get("name") or _name_from(path), fields.get("description") or _opening(body)
+    if (
+        not isinstance(name, str)
+        or not isinstance(description, str)
+        or re.search("[\ud800-\udfff]", name + description)
+    ):
+        raise InputError(f"{where}: name and description must be text; put them in quotes")
+    # Spelling that people type is forgiven; anything that could be a path is not.
+    if not is_skill_name(slug := re.sub(r"[\s_]+", "-", unicodedata.normalize("NFC", name).strip().lower())):
+        raise InputError(
+            f"{where}: the name {name[:80]!r} must be 1 to {MAX_NAME} letters, digits and single hyphens; "
+            "set `name:` in the front matter"
+        )
+    if len(description := " ".join(description.split())) > MAX_DESCRIPTION:
+        raise InputError(f"{where}: the description has {len(description):,} characters; the limit is 1,024")
+    return SkillSource(slug, description, body, path)
+
+
+def _name_from(path: Path) -> str:
+    stem = path.absolute().parent.resolve().name if _is_skill_md(path) else path.stem
+    return "-".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFC", stem)))
+
+
+def _opening(body: str) -> str:
+    return " ".join(re.sub(r"(?m)^#+ ", "", body[:MAX_DESCRIPTION]).split()[:50])
+
+
+def _is_skill_md(path: Path) -> bool:
+    return path.name.lower() == "skill.md"
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__pycache__", "__MACOSX")))
+
+
+def _skill_files(path: Path, found: FoundSkills, seen: set[Path], depth: int) -> Iterator[Path]:
+    if path == STDIN:
+        yield path
+        return
+    if not path.exists():
+        raise InputError(f"{path} does not exist" + (" (a broken link)" if path.is_symlink() else ""))
+    if path.resolve() in seen:  # given twice, excluded, or a link back up
+        return
+    seen.add(path.resolve())
+    if not path.is_dir():
+        found.read.append(path)
+        yield path
+        return
+    if depth > _MAX_FOLDER_DEPTH:
+        raise InputError(f"{path} is more than {_MAX_FOLDER_DEPTH} folders deep; name the skills' folder itself")
+    found.read.append(path)
+    entries = _entries(path)
+    for entry in [entry for entry in entries if _is_skill_md(entry)] or entries:
+        stem = entry.stem.lower()
+        is_prompts = stem == "prompts" or stem.endswith(".prompts")
+        is_skill = entry.suffix.lower() in _SKILL_SUFFIXES and stem not in _NOT_SKILLS and not is_prompts
+        if entry.is_dir() or is_skill:
+            yield from _skill_files(entry, found, seen, depth + 1)
+        elif not stem.endswith(".prompts"):
+            found.ignored.append(entry)
+
+
+def _with_neighbours(skill: SkillSource, found: FoundSkills) -> SkillSource:
+    """Add the prompts file beside the skill, and what else its folder bundles."""
+    if skill.path == STDIN:
+        return skill
+    folder, owns_folder = skill.path.parent, _is_skill_md(skill.path)
+    stem = "prompts" if owns_folder else f"{skill.path.stem.lower()}.prompts"
+    prompts = [entry for entry in _entries(folder) if entry.stem.lower() == stem and entry.suffix.lower() in SUFFIXES]
+    if len(prompts) > 1:
+        raise InputError(f"{folder} has both {prompts[0].name} and {prompts[1].name}; keep one prompts file")
+    bundled: list[Path] = []
+    if owns_folder:
+        found.read.append(folder)
+        for parent, folders, files in os.walk(folder):
+            folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+            if (Path(parent) / "reader.safetensors").exists():  # a library built inside the skill's folder
+                folders.clear()
+                continue
+            bundled += [Path(parent, name) for name in files if not name.startswith(".")]
+    others = sorted(path.relative_to(folder).as_posix() for path in bundled if path not in (skill.path, *prompts))
+    return SkillSource(skill.name, skill.description, skill.body, skill.path, next(iter(prompts), None), tuple(others))

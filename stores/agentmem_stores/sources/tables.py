@@ -1,0 +1,82 @@
+"""CSV and TSV as spreadsheets save them: any of the usual separators, empty rows, a title above the header."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+from agentmem_stores.errors import InputError
+
+_SEPARATORS = ",\t;|"
+_MAX_TITLE_ROWS = 50
+_MAX_CELL_CHARACTERS = 2**28
+
+
+def field_name(name: str) -> str:
+    """Case and surrounding spaces do not count, and `Doc IDs` is `doc_ids`."""
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def has_header(text: str, wanted: Collection[str]) -> bool:
+    """Whether the first line is a header that names one of the wanted columns."""
+    first = text.lstrip().partition("\n")[0]
+    return any(field_name(cell.strip('"')) in wanted for cell in re.split(f"[{_SEPARATORS}]", first))
+
+
+def table_rows(
+    text: str, name: str, wanted: Collection[str], known: Collection[str], skipped: list[str]
+) -> Iterator[tuple[int, dict[str, str] | ValueError]]:
+    """Each row under the header, with its line. Lines above the header are described in `skipped`."""
+    csv.field_size_limit(_MAX_CELL_CHARACTERS)
+    lines = io.StringIO(text).readlines()
+    header_at, separator = _find_header(lines, name, wanted, known, "\t" if name.lower().endswith(".tsv") else ",")
+    if any(line.strip(_SEPARATORS + " \n") and not line.startswith("sep=") for line in lines[:header_at]):
+        skipped.append(f"{name}: the header is on line {header_at + 1}; the text above it was read as a title")
+    # Tab-separated files are often written with no quoting at all, so that a quote in them is just a character.
+    rows = _split(lines[header_at:], separator, csv.QUOTE_MINIMAL)
+    if separator == "\t" and any(isinstance(cells, ValueError) for _, cells in rows):
+        rows = _split(lines[header_at:], separator, csv.QUOTE_NONE)
+    header = rows[0][1]
+    if isinstance(header, ValueError):
+        raise InputError(f"{name}:{header_at + 1}: {header}")
+    columns = [field_name(cell) for cell in header]
+    if repeated := [column for column in known if columns.count(column) > 1]:
+        raise InputError(f"{name}:{header_at + 1}: the column {repeated[0]} appears twice")
+    # Spreadsheets leave the header of an index column empty; other unknown columns keep their own names.
+    titles = [
+        cell.strip() if cell.strip() and columns.count(column) == 1 else f"{cell.strip() or 'column'} {number}"
+        for number, (cell, column) in enumerate(zip(header, columns, strict=True), 1)
+    ]
+    for offset, cells in rows[1:]:
+        line = header_at + offset
+        if isinstance(cells, ValueError):
+            yield line, cells
+        elif any(cell.strip() for cell in cells[len(titles) :]):
+            yield line, ValueError(f"{len(cells)} cells under {len(titles)} columns; quote text that has {separator!r}")
+        elif any(cell.strip() for cell in cells) and cells != header:
+            yield line, {title: cell for title, cell in zip(titles, cells, strict=False) if cell.strip()}
+
+
+def _find_header(
+    lines: list[str], name: str, wanted: Collection[str], known: Collection[str], usual: str
+) -> tuple[int, str]:
+    """The first line that names a wanted column, and the separator under which it names the most known ones."""
+    for number, line in enumerate(islice(lines, _MAX_TITLE_ROWS)):
+        readings = {
+            s: [field_name(cell) for cell in next(csv.reader([line], delimiter=s))] for s in usual + _SEPARATORS
+        }
+        if fitting := [separator for separator, names in readings.items() if set(names) & set(wanted)]:
+            return number, max(fitting, key=lambda separator: len(set(readings[separator]) & set(known)))
+    raise InputError(f"{name}: no header row with a column named {' or '.join(wanted)}")
+
+
+def _split(lines: list[str], separator: str, quoting: int) -> list[tuple[int, list[str] | ValueError]]:
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)  # type: ignore[arg-type]
+    rows: list[tuple[int, list[str] | ValueError]] = []
+    while (line := reader.line_num + 1) <= len(lines):
+        try:
+            rows.append((line, next(reader)))
+        except csv.Error as error:
+            rows.append((line, ValueError(f"broken quoting on lines {line} to {reader.line_num} ({error})")))
+    return rows
