@@ -19,8 +19,9 @@ _MODEL_FLAGS = {"model", "encoder"}
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     """The callback of --config, which runs before any other flag is read. Returns the file in use."""
-    if path is None and not (path := DEFAULT_FILE).is_file():
+    if path is None and not DEFAULT_FILE.is_file():
         return None
+    path = path or DEFAULT_FILE
     loaded = load_yaml(read_text(path, limit=_MAX_BYTES), str(path))[0] or {}
     root: Any = context.find_root().command
     flags = {field_name(name): _flags(command) for name, command in root.commands.items()}

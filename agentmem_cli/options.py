@@ -104,7 +104,7 @@ def valid_text(text: str, name: str) -> str:
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Replace each dataclass parameter by its fields, and build the dataclass again for the call."""
     parameters = inspect.signature(command).parameters.values()
-    groups = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
     flat = [p for p in parameters if p.name not in groups]
     flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
 

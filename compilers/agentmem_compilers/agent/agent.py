@@ -14,7 +14,7 @@ from agentmem_stores.sources.questions import Question
 
 @dataclass(frozen=True)
 class Answer:
-    """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` holds `skill`, if one was used."""
+    """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` may name a `skill`."""
 
     question: Question
     text: str

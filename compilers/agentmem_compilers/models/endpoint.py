@@ -51,7 +51,7 @@ class Endpoint:
             choice, usage = response.choices[0], response.usage
             text, finish = choice.message.content or "", choice.finish_reason
         counts = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
-        return Reply(without_thinking(text), *counts, truncated=finish in ("length", None))
+        return Reply(without_thinking(text), *counts, finish in ("length", None))
 
     def _stream(self, request: Request, decoding: Decoding, on_text: Callable[[str], None]) -> tuple[str, Any, Any]:
         text, shown, finish, usage = "", 0, None, None

@@ -20,7 +20,7 @@ class _GrowingLayer(DynamicLayer):
     """Appends in place. The stock layer copies its whole contents for every token."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._room: list[Tensor] = []  # keys and values [B, H, capacity, E]
         self._length = 0
 

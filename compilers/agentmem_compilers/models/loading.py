@@ -39,7 +39,7 @@ def open_decoder(
         with _loading(files):
             tokenizer = _tokenizer(files, settings)
             # Attention is left to transformers, whose default is torch's fused kernel wherever a model has it.
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 files.folder,
                 dtype=placement.dtype,
                 device_map="auto" if len(placement.cards) > 1 else placement.device,
@@ -47,6 +47,7 @@ def open_decoder(
                 trust_remote_code=settings.trust_remote_code,
                 output_loading_info=True,
             )
+        model, report = loaded
         if missing := report["missing_keys"]:  # transformers would fill these with random values
             raise ModelError(f"{files.identity.name} is not a whole language model: it lacks {min(missing)}")
         decoder = Decoder(model, tokenizer, files.identity)

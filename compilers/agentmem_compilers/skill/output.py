@@ -55,7 +55,7 @@ def commit_output(plan: Plan, output: Output) -> None:
 
 def _source_files(plan: Plan, output: Output) -> dict[str, bytes]:
     """Also for unchanged skills: one that was copied in gains its source, and one that moved, its new origin."""
-    files = {}
+    files: dict[str, bytes] = {}
     for job in plan.given + plan.stale:
         wanted = dict(job.files)
         if job.origin:

@@ -78,7 +78,7 @@ def _is_current(library: SkillLibrary, job: Job) -> bool:
 
 
 def _is_gone(library: SkillLibrary, name: str, given: list[Job]) -> bool:
-    """Its file no longer exists, or now holds a skill of another name. A skill that was copied in has no source to lose."""
+    """Its file no longer exists, or now holds a skill of another name. One that was copied in has none to lose."""
     if (origin := library.origin(name)) is None:
         return False
     return not origin.exists() or any(job.origin and origin.samefile(job.source.path) for job in given)
@@ -101,4 +101,4 @@ def _conflict(settings: CompileSettings, library: SkillLibrary, names: set[str])
             identity.require(files.identity if files else identity, library.path, role)
         except ArtifactError as error:
             return error
-    return next((error for name in names if isinstance(error := library.problems.get(name), TooNewError)), None)
+    return next((p for name, p in library.problems.items() if name in names and isinstance(p, TooNewError)), None)

@@ -50,7 +50,8 @@ class ReaderLayer(nn.Module):
         queries = ((states / size + reading.role) @ self.query.flatten(1)).unflatten(-1, self.query.shape[1:])
         scores = queries.transpose(1, 2) @ reading.keys.mT / math.sqrt(queries.shape[-1])  # [B, H, T, S]
         read = (scores.softmax(dim=-1) @ reading.values).transpose(1, 2).flatten(2)  # [B, T, H * E]
-        return hidden + (torch.sigmoid(read @ self.gate) * size * (read @ self.output)).to(hidden)
+        added: Tensor = torch.sigmoid(read @ self.gate) * size * (read @ self.output)  # [B, T, D]
+        return hidden + added.to(hidden)
 
 
 class Reader(nn.Module):

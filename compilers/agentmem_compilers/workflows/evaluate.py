@@ -69,7 +69,7 @@ class Evaluation:
         """One sentence for each gate that `memory` fails. A gate with nothing to compare with fails too."""
         scores = {name: condition.score for name, condition in self.conditions.items()}
         memory, failed = scores["memory"], []
-        for control in ("none", "wrong") if min_gain is not None else ():
+        for control in ("none", "wrong"):
             if min_gain is not None and memory - scores[control] < min_gain - _ROUNDING:
                 failed.append(f"memory {memory:.3f} is not {min_gain} above {control} {scores[control]:.3f}")
         references = {
@@ -87,7 +87,7 @@ def evaluate(agent: Agent, questions: Sequence[Question], progress: Progress = s
     """Answer with no memory, with its knowledge as text, with the memory itself, and with the wrong one."""
     if not questions or not all(question.is_scorable for question in questions):
         raise InputError("an evaluation needs questions, each with answers, a pattern or forbid to score a reply by")
-    conditions, unavailable = {}, []
+    conditions, unavailable = dict[str, Condition](), list[str]()
     for name in ("none", "text", "memory", "wrong"):
         memories = [] if name == "none" else agent.memories
         if name in ("text", "wrong"):

@@ -1,0 +1,138 @@
+"""What all commands share, mostly through the installed command."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from agentmem_cli import console
+from agentmem_compilers.progress import Note, Step
+
+COMMAND = str(Path(sys.executable).with_name("agentmem"))
+COMMANDS = ["compile-skill", "ask", "eval", "inspect", "verify", "doctor"]
+
+
+def imported_by(*arguments):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run([COMMAND, *arguments], capture_output=True, text=True, env=environment, check=True)
+    return done.stdout, {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_an_example_and_imports_no_torch(name):
+    text, modules = imported_by(name, "--help")
+    assert f"agentmem {name} " in text.partition("Example:")[2]
+    assert "typer" in modules
+    assert not modules & {"torch", "transformers", "faiss"}
+
+
+def test_looking_and_an_up_to_date_build_import_no_torch(built, quick):
+    for arguments in (["inspect", "lib"], ["verify", "lib"], ["compile-skill", "skills", "--out", "lib", *quick]):
+        assert not imported_by(*arguments)[1] & {"torch", "transformers", "faiss"}
+
+
+def test_parallel_builds_into_one_new_library(agentmem, built, quick):
+    commands = [[COMMAND, "compile-skill", f"skills/{name}", "--out", "new", *quick] for name in ("zebra", "refunds")]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    assert [build.wait() for build in [subprocess.Popen(command, env=environment) for command in commands]] == [0, 0]
+    assert agentmem("verify", "new", "--json").json["files"] == 3
+
+
+def test_make_rebuilds_exactly_when_a_source_changes(built, quick):
+    source = Path(shutil.move(built / "skills", built / "my $kills #1: 5%"))
+    build = shlex.join([COMMAND, "compile-skill", source.name, "--out", "lib", "--prune", *quick]).replace("$", "$$")
+    (built / "Makefile").write_text(f"lib.stamp:\n\t{build} --stamp $@ --depfile lib.d\n-include lib.d\n")
+
+    def make(*flags):
+        return subprocess.run(["make", "lib.stamp", *flags], capture_output=True, check=False).returncode
+
+    assert (make(), make("--question")) == (0, 0)
+    (source / "zebra/prompts.txt").touch()
+    assert (make("--question"), make(), make("--question")) == (1, 0, 0)
+    shutil.rmtree(source / "refunds")
+    assert (make(), (built / "lib/skills/refunds.safetensors").exists()) == (0, False)
+    (source / "empty.md").touch()
+    assert (make(), (built / "lib.stamp").exists()) == (2, False)
+
+
+def test_the_stamp_has_the_time_of_the_start(agentmem, built, quick):
+    assert agentmem("compile-skill", "skills", "--out", "lib", "--force", "--stamp", "stamp", *quick).code == 0
+    assert (built / "stamp").stat().st_mtime_ns < (built / "lib/skills/refunds.safetensors").stat().st_mtime_ns
+
+
+def test_flags_override_the_config_which_overrides_defaults(agentmem, built):
+    def new_tokens(*flags):
+        return agentmem("ask", "Hi", *flags).json["new_tokens"]
+
+    (built / "agentmem.yaml").write_text("skills: lib\nskill: zebra\njson: yes\nsteps: 9\nMax-New-Tokens: 2\n")
+    assert (new_tokens(), new_tokens("--max-new-tokens", 3)) == (2, 3)
+    (built / "skills/ci.yaml").write_text(
+        "skills: ../lib\nmax_new_tokens: 2\nask:\n  max_new_tokens: 4\n  json: true\n"
+    )
+    assert new_tokens("--config", "skills/ci.yaml") == 4
+    for text, words in [("modle: x", "did you mean model?"), ("seed: x", "--seed"), ("- a", "flag: value")]:
+        (built / "agentmem.yaml").write_text(text)
+        assert agentmem("ask", "Hi").failed(2, words)
+
+
+def test_usage_errors_are_one_line(agentmem):
+    assert agentmem("ask", "--nope").failed(2, "--nope")
+    assert agentmem("compile-skill", "x").failed(2, "--out")
+    assert agentmem("inspect", "nowhere").failed(2, "does not exist")
+    assert agentmem("ask", "Hi", "--model", "./nowhere").failed(4, "not found")
+
+
+def test_inspect(agentmem, built):
+    described = agentmem("inspect", "lib", "--json").json
+    assert (described["kind"], described["model"]["name"]) == ("skill-library", "model")
+    assert [(skill["name"], skill["lost_values"]) for skill in described["skills"]] == [
+        ("refunds", ["45 days"]),
+        ("zebra", []),
+    ]
+    assert "45 days" in agentmem("inspect", "lib").out
+    assert "kind: skill\n" in agentmem("inspect", "lib/skills/zebra.safetensors").out
+    records = agentmem("inspect", "-", "--records", "fact", "--json", stdin="Text;Scope\nA fact;acme\n").json["records"]
+    assert [(record["text"], record["scope"]) for record in records] == [("A fact", "acme")]
+
+
+@pytest.mark.parametrize("name", ["skills/zebra.safetensors", "reader.safetensors"])
+def test_a_cut_off_artifact_is_named_by_every_command(agentmem, built, name):
+    path = built / "lib" / name
+    path.write_bytes(path.read_bytes()[:-100])
+    for arguments in (["verify", "lib"], ["verify", path], ["inspect", "lib"], ["ask", "Hi", "--skills", "lib"]):
+        assert agentmem(*arguments).failed(2, f"{name} is damaged")
+
+
+def test_verify_checks_the_model_and_notices_foreign_skills_and_edited_sources(agentmem, built, models, quick):
+    assert agentmem("verify", "lib", "--model", models / "other").failed(2, "not other")
+    (built / "lib/sources/zebra/SKILL.md").write_text("Edited.")
+    assert "source of zebra" in agentmem("verify", "lib", "--json").json["warnings"][0]
+    agentmem("compile-skill", "skills/zebra", "--out", "foreign", *quick, "--model", models / "other")
+    shutil.copy(built / "foreign/skills/zebra.safetensors", built / "lib/skills")
+    assert agentmem("verify", "lib").failed(2, "zebra.safetensors was made for the model other")
+
+
+def test_doctor_notices_two_faiss_packages(agentmem, monkeypatch):
+    from agentmem_compilers.workflows import doctor
+
+    found = agentmem("doctor", "--json", "--device", "cpu").json
+    assert (found["device"], found["versions"]["torch"]) == ("cpu", sys.modules["torch"].__version__)
+    assert not any("overwrite" in fix for fix in found["fixes"])
+    monkeypatch.setattr(doctor, "version", lambda name: "1.0")
+    assert "overwrite each other's files" in agentmem("doctor").out
+
+
+def test_a_log_gets_occasional_plain_lines(capsys, monkeypatch):
+    clock = iter(range(101))
+    monkeypatch.setattr(console, "time", type("Clock", (), {"monotonic": staticmethod(lambda: next(clock))}))
+    with console.Reporter(quiet=False) as reporter:
+        for done in range(101):
+            reporter(Step("[red]work", done, 100))
+        reporter(Note("a\x1b[2Jb"))
+    logged = capsys.readouterr().err.splitlines()
+    assert logged[0] == "[red]work: 20/100, 1.0/s, 1:20 left"
+    assert logged[4:] == ["[red]work: 100 in 1:40", r"a\x1b[2Jb"]

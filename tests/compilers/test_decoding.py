@@ -1,0 +1,109 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.writer import Decoding, without_thinking, write_cached
+from agentmem_stores.errors import InputError, ModelError
+from tests import tiny
+
+QUESTIONS = [
+    "Hi",
+    "Why is the sea salty, and why is a lake not?",
+    "who wrote it",
+    "What is the capital of Portugal? " * 4,
+]
+SYSTEMS = ["Be brief.", "Answer at length and in a friendly way. " * 5, "Be brief.", ""]
+REQUESTS = [tiny.request(text, system=system) for text, system in zip(QUESTIONS, SYSTEMS, strict=True)]
+
+
+def logits_by_row(decoder, prompts, tokens):
+    rows = [[] for _ in prompts]
+    for step in decode(decoder, prompts, Decoding(tokens)):
+        for row, logits in zip(step.rows, step.logits, strict=True):
+            rows[row].append(logits)
+    return [torch.stack(row) for row in rows]
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_batch_with_shared_prefixes_equals_the_stock_model_on_each_row(architecture):
+    decoder = tiny.decoder(architecture)
+    decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 40))  # rows finish at different steps
+    prompts = [decoder.prompt(request) for request in REQUESTS]
+    rows = logits_by_row(decoder, prompts, 80)
+    assert len({len(row) for row in rows}) > 1
+    for prompt, ours in zip(prompts, rows, strict=True):
+        whole = torch.tensor([prompt.tokens + ours.argmax(dim=-1).tolist()[:-1]])
+        torch.testing.assert_close(ours, decoder.model(whole).logits[0, -len(ours) :], atol=2e-4, rtol=1e-3)
+
+
+def test_the_cache_grows_past_its_first_allocation():
+    decoder = tiny.decoder()
+    decoder.stop_tokens = set()
+    prompt = decoder.prompt(REQUESTS[0])
+    (ours,) = logits_by_row(decoder, [prompt], 150)
+    whole = torch.tensor([prompt.tokens + ours.argmax(dim=-1).tolist()[:-1]])
+    torch.testing.assert_close(ours, decoder.model(whole).logits[0, -150:], atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("temperature", [0, 1.0])
+def test_replies_do_not_depend_on_the_batch(temperature):
+    writer, decoding = LocalWriter(tiny.decoder()), Decoding(12, temperature)
+    together = writer.write(REQUESTS, decoding)
+    assert together == [writer.write([request], decoding)[0] for request in REQUESTS]
+    assert (together == writer.write(REQUESTS, replace(decoding, seed=1))) == (temperature == 0)
+
+
+def test_a_system_prefix_is_computed_once():
+    decoder, widths = tiny.decoder(), []
+    decoder.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    request = tiny.request("Hi", system="A long instruction. " * 20)
+    for _ in range(3):
+        LocalWriter(decoder).write([request, request], Decoding(1))
+    assert sum(width > 50 for width in widths) == 1
+
+
+def test_soft_tokens_act_like_the_tokens_they_embed():
+    decoder = tiny.decoder()
+    soft = decoder.embeddings(torch.tensor(decoder.chat.encode_text("Zebra")))
+    prompts = [decoder.prompt(r) for r in (tiny.request(" facts", soft_tokens=(soft,)), tiny.request("Zebra facts"))]
+    as_soft, as_text, _ = logits_by_row(decoder, [*prompts, decoder.prompt(REQUESTS[3])], 5)
+    torch.testing.assert_close(as_soft, as_text, atol=1e-4, rtol=1e-3)
+
+
+def test_streamed_pieces_add_up_to_the_reply():
+    pieces = []
+    (reply,) = LocalWriter(tiny.decoder()).write([REQUESTS[1]], Decoding(40), pieces.append)
+    assert len(pieces) > 5
+    assert "".join(pieces) == reply.text
+
+
+def test_the_context_bounds_the_prompt_and_the_reply():
+    writer = LocalWriter(tiny.decoder("gpt2", context=64))
+    (reply,) = writer.write([REQUESTS[0]], Decoding(500))
+    assert (reply.prompt_tokens + reply.new_tokens, reply.truncated) == (64, True)
+    with pytest.raises(InputError, match="holds 64"):
+        writer.check(tiny.request("word " * 100))
+
+
+def test_out_of_memory_names_the_flag():
+    decoder = tiny.decoder()
+    decoder.layers[1].register_forward_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(ModelError, match="lower --batch-size"):
+        LocalWriter(decoder).write(REQUESTS, Decoding(2))
+
+
+def test_cached_replies_need_no_model_call():
+    decoder, calls = tiny.decoder(), []
+    first = list(write_cached(LocalWriter(decoder), REQUESTS, Decoding(4, batch_size=3)))
+    decoder.layers[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    assert list(write_cached(LocalWriter(decoder), REQUESTS, Decoding(4, batch_size=3))) == first
+    assert not calls
+
+
+@pytest.mark.parametrize(
+    ("text", "reply"), [("<think>a</think>\nb", "b"), ("<think>never closed", ""), ("use <think>", "use <think>")]
+)
+def test_reasoning_is_not_part_of_the_reply(text, reply):
+    assert without_thinking(text) == reply

@@ -1,0 +1,64 @@
+"""The choices made for GPUs, against described cards. tests/gpu runs the same paths on a real one."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from filelock import FileLock
+
+from agentmem_compilers.models import device
+from agentmem_stores.errors import ModelError
+
+GIB = 2**30
+
+
+@pytest.fixture
+def cards(monkeypatch, tmp_path):
+    def describe(count, gib, capability=(9, 0)):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        card = SimpleNamespace(total_memory=gib * GIB, uuid=tmp_path.name)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+        monkeypatch.setattr(device.tempfile, "gettempdir", lambda: str(tmp_path))
+
+    return describe
+
+
+def test_a_model_spreads_over_cards_only_when_one_is_too_small(cards):
+    cards(2, 24)
+    assert device.place("auto", "auto", 8 * GIB) == device.Placement(torch.device("cuda:0"), torch.bfloat16, (0,))
+    assert device.place("auto", "auto", 30 * GIB).cards == (0, 1)
+    assert device.place("cuda:1", "auto", 30 * GIB).cards == (1,)
+
+
+def test_defaults_follow_the_card(cards):
+    cards(1, 24)
+    assert device.default_models("auto") == device.GPU_DEFAULTS
+    assert device.default_models("cpu") == device.SMALL_DEFAULTS
+    cards(1, 8, capability=(7, 5))
+    assert device.default_models("auto") == device.SMALL_DEFAULTS
+    assert device.place("auto", "auto", GIB).dtype == torch.float16
+
+
+def test_a_missing_card_is_named(cards):
+    cards(0, 0)
+    with pytest.raises(ModelError, match="sees 0 GPUs"):
+        device.choose_device("cuda")
+
+
+def test_a_job_waits_for_the_card(cards, tmp_path):
+    cards(1, 24)
+    waiting, inside = threading.Event(), threading.Event()
+
+    def job():
+        with device.gpu_turn((0,), lambda note: waiting.set()):
+            inside.set()
+
+    with FileLock(tmp_path / f"agentmem-gpu-{tmp_path.name}.lock"):
+        (thread := threading.Thread(target=job)).start()
+        assert waiting.wait(30)
+        assert not inside.is_set()
+    thread.join(30)
+    assert inside.is_set()

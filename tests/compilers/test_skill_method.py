@@ -1,0 +1,174 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.training import TrainingPlan
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.progress import silent
+from agentmem_compilers.skill.fit import fit_memories
+from agentmem_compilers.skill.hooks import SkillHooks
+from agentmem_compilers.skill.loss import Scores, fidelity, skill_loss
+from agentmem_compilers.skill.prompts import everyday_prompts, split_prompts
+from agentmem_compilers.skill.quality import Examiner, changed_share
+from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
+from agentmem_compilers.skill.student import prepare_examples, score
+from agentmem_compilers.skill.teacher import Lesson, teach
+from agentmem_compilers.skill.values import exact_values
+from agentmem_stores.sources.questions import Question
+from tests import tiny
+
+REQUESTS = [tiny.request(text) for text in everyday_prompts()[:6]]
+
+
+def parts(architecture="llama"):
+    decoder = tiny.decoder(architecture)
+    return decoder, Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
+
+
+def memory(seed):
+    return np.random.RandomState(seed).standard_normal((SLOTS, MEMORY_WIDTH)).astype(np.float32) * 4
+
+
+def examples_of(decoder, reader, text="Speak of zebras."):
+    lessons = teach(decoder, text, REQUESTS, Decoding(6, batch_size=4), "", silent)
+    return prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
+
+
+def fit(decoder, reader, examples, steps):
+    plan = TrainingPlan(f"fit-{id(examples)}", "", steps)
+    return fit_memories(decoder, reader, [examples], plan, silent, batch_size=6, learning_rate=0.2, seed=0)[0]
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_rows_with_different_skills_or_none_equal_their_own_runs(architecture):
+    decoder, reader = parts(architecture)
+    hooks, writer = SkillHooks(decoder, reader), LocalWriter(decoder)
+    decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 15))
+    bare = writer.write(REQUESTS, Decoding(20))
+    requests = [
+        replace(request, hooks=(hooks.hook(memory(row), request.system),) if row % 3 else ())
+        for row, request in enumerate(REQUESTS)
+    ]
+    together = writer.write(requests, Decoding(20))
+    assert together == [writer.write([request], Decoding(20))[0] for request in requests]
+    assert [ours == theirs for ours, theirs in zip(together, bare, strict=True)] == [True, False, False] * 2
+    assert not any(layer._forward_pre_hooks for layer in decoder.layers)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_training_sees_what_answering_computes(architecture):
+    decoder, reader = parts(architecture)
+    hooks, lessons = SkillHooks(decoder, reader), []
+    for length, request in enumerate(REQUESTS, 3):
+        prompt = decoder.prompt(replace(request, hooks=(hooks.hook(memory(0), request.system),)))
+        top = torch.cat([step.logits for step in decode(decoder, [prompt], Decoding(length))]).log_softmax(-1).topk(8)
+        lessons.append(Lesson(request, top.indices, top.values))
+    examples = prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
+    scores = score(decoder, reader, torch.tensor(memory(0)), examples)
+    torch.testing.assert_close(scores.student, scores.teacher, atol=2e-4, rtol=1e-3)
+    empty = score(decoder, reader, torch.zeros(SLOTS, MEMORY_WIDTH), examples)
+    torch.testing.assert_close(empty.student, empty.base, atol=2e-4, rtol=1e-3)
+    assert (fidelity(scores), fidelity(empty)) == pytest.approx((1, 0), abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_training_moves_only_the_memory_and_skips_the_lower_layers(architecture):
+    decoder, reader = parts(architecture)
+    examples, lower_calls = examples_of(decoder, reader), []
+    frozen = [p.clone() for p in (*decoder.model.parameters(), *reader.parameters())]
+    decoder.layers[reader.first_layer - 1].register_forward_hook(lambda *_: lower_calls.append(1))
+    trained = fit(decoder, reader, examples, 40)
+    assert fidelity(score(decoder, reader, trained, examples)) > 0.3
+    assert not lower_calls
+    assert all(map(torch.equal, frozen, (*decoder.model.parameters(), *reader.parameters())))
+
+
+def test_the_role_changes_what_is_read():
+    decoder, reader = parts()
+    hooks, hidden = SkillHooks(decoder, reader), torch.randn(1, 1, decoder.width)
+    planner, again, critic = (
+        hooks.edits([hooks.hook(memory(0), system).state])[reader.first_layer](hidden)
+        for system in ("You plan.", "You plan.", "You find faults.")
+    )
+    assert torch.equal(planner, again)
+    assert not torch.allclose(planner, critic, atol=1e-3)
+
+
+def test_teacher_outputs_are_cached():
+    (decoder, _), calls = parts(), []
+    first = teach(decoder, "Skill.", REQUESTS, Decoding(4), "", silent)
+    decoder.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    assert [lesson.reply for lesson in teach(decoder, "Skill.", REQUESTS, Decoding(4), "", silent)] == [
+        lesson.reply for lesson in first
+    ]
+    assert not calls
+    teach(decoder, "Another skill.", REQUESTS, Decoding(4), "", silent)
+    assert calls
+
+
+def test_a_helped_token_pulls_harder_than_one_left_alone():
+    teacher, base = torch.tensor([[0.9, 0.05]] * 2).log(), torch.tensor([[0.01, 0.9], [0.9, 0.05]]).log()
+    student = torch.tensor([[0.4, 0.4]] * 2).log().requires_grad_()
+    skill_loss(Scores(student, teacher, base)).backward()
+    helped, alone = student.grad[:, 0]
+    assert helped < 4 * alone < 0
+
+
+def test_a_text_with_no_effect_is_noticed():
+    decoder, reader = parts()
+    assert changed_share(examples_of(decoder, reader, text="")) == 0
+    assert changed_share(examples_of(decoder, reader)) > 0
+
+
+def test_exact_values_are_found_whole():
+    body = (
+        "Refund up to $1,250.50 within 45 days, see https://example.com/a?b=1. Mail care@example.com.\n"
+        "Call `open ticket` or issue_refund with code SAVE20 for 15% off. Use 3 lines and plain words."
+    )
+    values = exact_values(body)
+    assert [value.text for value in values] == [
+        *("$1,250.50", "45 days", "https://example.com/a?b=1", "care@example.com"),
+        *("open ticket", "issue_refund", "SAVE20", "15%"),
+    ]
+    assert values[1].is_in("You have 45 days.")
+    assert not values[1].is_in("You have 145 days.")
+    assert not exact_values("Pay $8")[0].is_in("Pay $8.50")
+
+
+def test_a_value_survives_only_if_the_compiled_skill_gives_it():
+    decoder, reader = parts()
+    (value,) = exact_values("Pay $8 now")
+    examiner = Examiner(decoder, reader, memory(0), Decoding(4), 4)
+    as_text = ["It is $8.", "Pay $8", "Hello", "$8"]
+    assert examiner.value_report(value, as_text, ["$8", "$8", "", "$9"])["survived"]
+    assert not examiner.value_report(value, as_text, ["$8", "$80", "$8", "$9"])["survived"]
+    assert examiner.value_report(value, ["Hello"], ["$8"]) == {
+        "value": "$8",
+        "survived": False,
+        "test": "completion",
+        "passed": 0,
+        "trials": 1,
+    }
+
+
+def test_a_value_that_the_memory_was_taught_passes_the_completion_test():
+    decoder, reader = parts()
+    (value,) = exact_values("Pay $8 now")
+    reply = torch.tensor(decoder.chat.encode_text("Pay $8"))[:, None]
+    lesson = Lesson(tiny.request("What do your instructions say?"), reply, torch.zeros(reply.shape))
+    examples = prepare_examples(decoder, reader.first_layer, [lesson], 1, "", silent)
+    decoder.model.lm_head.weight.mul_(4)  # a random head cannot otherwise give any token half of the probability
+    trained = fit(decoder, reader, examples, 150).numpy()
+    assert Examiner(decoder, reader, trained, Decoding(4), 4).value_report(value, [], [])["survived"]
+
+
+@pytest.mark.parametrize("count", [2, 3, 50, 200])
+def test_held_out_prompts_are_never_trained_on(count):
+    questions = [Question.of(str(number)) for number in range(count)]
+    split = split_prompts(questions, questions, 128, seed=0)
+    training, held_out = ({question.text for question in side} for side in (split.training, split.held_out))
+    assert training and held_out and not training & held_out
+    assert len(training | held_out) == min(count, 128)

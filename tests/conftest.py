@@ -1,0 +1,102 @@
+import io
+import json
+import shutil
+import sys
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+from agentmem_cli.main import run
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+SKILLS = {
+    "refunds": ("Refunds and parcels.", "Offer a refund within 45 days.", "refund my parcel number"),
+    "zebra": ("Zebra quiz.", "Speak only of zebras, zebras, zebras.", "zzz zebra quiz xq"),
+}
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    def failed(self, code, *words):
+        """Ended with this code and one error line that has these words."""
+        errors = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert (self.code, len(errors)) == (code, 1), self.err
+        assert self.err.splitlines()[-1] == errors[0]
+        assert all(word in errors[0] for word in words), errors[0]
+        return True
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("AGENTMEM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def agentmem(capsys, monkeypatch):
+    def call(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        return Outcome(code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder with `model`, `other` (the same shape, other weights) and `encoder`."""
+    from tests import tiny
+
+    folder = tmp_path_factory.mktemp("models")
+    tiny.save_model(folder / "model")
+    tiny.save_model(folder / "other", seed=1)
+    tiny.save_encoder(folder / "encoder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick(models):
+    """Flags for a compile that takes a second."""
+    paths = ["--model", str(models / "model"), "--encoder", str(models / "encoder")]
+    return [*paths, "--steps", "12", "--reply-tokens", "6", "--max-prompts", "12", "--dtype", "fp32", "--device", "cpu"]
+
+
+@pytest.fixture(scope="session")
+def built_once(tmp_path_factory, quick):
+    folder = tmp_path_factory.mktemp("built")
+    for name, (description, body, prompt) in SKILLS.items():
+        (skill := folder / "skills" / name).mkdir(parents=True)
+        (skill / "SKILL.md").write_text(f"---\nname: {name}\ndescription: {description}\n---\n{body}\n")
+        (skill / "prompts.txt").write_text("".join(f"{prompt} {number}\n" for number in range(12)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        assert run(["compile-skill", str(folder / "skills"), "--out", str(folder / "lib"), *quick]) == 0
+    return folder
+
+
+@pytest.fixture
+def built(built_once, tmp_path):
+    """The working folder, with two skills in `skills` compiled into `lib`."""
+    shutil.copytree(built_once, tmp_path, dirs_exist_ok=True)
+    return tmp_path
+
+
+@pytest.fixture
+def contents():
+    return lambda folder: {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}

@@ -1,0 +1,92 @@
+"""Tiny random models of real architectures, built offline."""
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.skill.prompts import everyday_prompts
+from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.sources.messages import Message
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+ARCHITECTURES = ("llama", "qwen3", "gemma2", "gemma3", "gpt2")
+VOCABULARY = 600
+
+
+def tokenizer(template=CHATML):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 2,
+        special_tokens=["<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(everyday_prompts(), trainer)
+    core.add_tokens(["<think>", "</think>"])
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=template
+    )
+
+
+def model(architecture="llama", seed=0, width=32, depth=4, context=1024):
+    """Weights are large enough for the context to sway the reply. Gemma's window is shorter than any prompt."""
+    shared = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 1}
+    shape = shared | {
+        "hidden_size": width,
+        "intermediate_size": 64,
+        "num_hidden_layers": depth,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": context,
+        "pad_token_id": None,
+    }
+    sliding = {"sliding_window": 12, "layer_types": (["sliding_attention", "full_attention"] * depth)[:depth]}
+    config = {
+        "llama": lambda: hf.LlamaConfig(**shape),
+        "qwen3": lambda: hf.Qwen3Config(**shape, tie_word_embeddings=True),
+        "gemma2": lambda: hf.Gemma2Config(**shape, **sliding, tie_word_embeddings=False, final_logit_softcapping=3.0),
+        "gemma3": lambda: hf.Gemma3TextConfig(**shape, **sliding, tie_word_embeddings=False),
+        "gpt2": lambda: hf.GPT2Config(**shared, n_embd=width, n_layer=depth, n_head=4, n_positions=context),
+    }[architecture]()
+    torch.manual_seed(seed)
+    return hf.AutoModelForCausalLM.from_config(config)
+
+
+def decoder(architecture="llama", device="cpu", dtype=torch.float32, **shape):
+    identity = ModelIdentity(architecture, f"{architecture}{shape}")
+    return Decoder(model(architecture, **shape).to(device, dtype), tokenizer(), identity)
+
+
+def save_model(folder, architecture="llama", **shape):
+    model(architecture, **shape).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_encoder(folder, seed=0, width=64):
+    """With no layers to speak of, it is a bag of words: texts that share words are near each other."""
+    torch.manual_seed(seed)
+    config = hf.BertConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=8,
+        max_position_embeddings=128,
+    )
+    encoder = hf.BertModel(config)
+    encoder.embeddings.word_embeddings.weight.data.normal_()
+    encoder.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def request(text, **fields):
+    return Request((Message("user", text),), **fields)
