@@ -29,7 +29,7 @@ def logits_by_row(decoder, prompts, tokens):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_a_batch_with_shared_prefixes_equals_the_stock_model_on_each_row(architecture):
     decoder = tiny.decoder(architecture)
-    decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 40))  # rows finish at different steps
+    decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 11))  # rows finish at different steps
     prompts = [decoder.prompt(request) for request in REQUESTS]
     rows = logits_by_row(decoder, prompts, 80)
     assert len({len(row) for row in rows}) > 1

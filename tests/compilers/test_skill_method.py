@@ -8,16 +8,16 @@ from agentmem_compilers.models.generate import LocalWriter, decode
 from agentmem_compilers.models.training import TrainingPlan
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import silent
+from agentmem_compilers.skill.course import hold_out
 from agentmem_compilers.skill.fit import fit_memories
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.loss import Scores, fidelity, skill_loss
-from agentmem_compilers.skill.prompts import everyday_prompts, split_prompts
+from agentmem_compilers.skill.prompts import everyday_prompts
 from agentmem_compilers.skill.quality import Examiner, changed_share
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
 from agentmem_compilers.skill.student import prepare_examples, score
 from agentmem_compilers.skill.teacher import Lesson, teach
 from agentmem_compilers.skill.values import exact_values
-from agentmem_stores.sources.questions import Question
 from tests import tiny
 
 REQUESTS = [tiny.request(text) for text in everyday_prompts()[:6]]
@@ -46,7 +46,7 @@ def fit(decoder, reader, examples, steps):
 def test_rows_with_different_skills_or_none_equal_their_own_runs(architecture):
     decoder, reader = parts(architecture)
     hooks, writer = SkillHooks(decoder, reader), LocalWriter(decoder)
-    decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 15))
+    decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 23))
     bare = writer.write(REQUESTS, Decoding(20))
     requests = [
         replace(request, hooks=(hooks.hook(memory(row), request.system),) if row % 3 else ())
@@ -166,9 +166,10 @@ def test_a_value_that_the_memory_was_taught_passes_the_completion_test():
 
 
 @pytest.mark.parametrize("count", [2, 3, 50, 200])
-def test_held_out_prompts_are_never_trained_on(count):
-    questions = [Question.of(str(number)) for number in range(count)]
-    split = split_prompts(questions, questions, 128, seed=0)
-    training, held_out = ({question.text for question in side} for side in (split.training, split.held_out))
-    assert training and held_out and not training & held_out
-    assert len(training | held_out) == min(count, 128)
+def test_some_replies_are_held_out_and_most_are_not(count):
+    assert 1 <= len(hold_out(["Pay $8"] * count, exact_values("$8"))) <= count / 2
+
+
+def test_a_rare_value_is_on_both_sides_of_the_split():
+    replies = ["Hello"] * 96 + ["Pay $8"] * 4
+    assert hold_out(replies, exact_values("$8")) == {*range(14), 96}

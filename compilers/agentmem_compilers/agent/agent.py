@@ -59,7 +59,8 @@ class Agent:
         """Answer in batches, in order. Every question is checked before the first is answered."""
         progress(Step(label, 0, len(questions)))
         for done, answer in enumerate(self._answers(questions, None), 1):
-            progress(Step(label, done, len(questions)))
+            if done % self.decoding.batch_size == 0 or done == len(questions):
+                progress(Step(label, done, len(questions)))
             yield answer
 
     def _answers(self, questions: Sequence[Question], on_text: Callable[[str], None] | None) -> Iterator[Answer]:

@@ -6,12 +6,12 @@ from functools import cache, cached_property
 import numpy as np
 
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.skill.prompts import everyday_prompts
+from agentmem_compilers.skill.prompts import errand_prompts, everyday_prompts
 from agentmem_stores.artifact import Array
 from agentmem_stores.skill_file import MAX_KEY_WIDTH
 
 _DESCRIPTION_SHARE = 0.3
-_DEVIATIONS = 3.5
+_DEVIATIONS = 3.25
 _SHARE_OF_TYPICAL = 0.45
 
 
@@ -51,7 +51,7 @@ class KeySpace:
 
     @cached_property
     def _everyday(self) -> Array:
-        return self.embed(everyday_prompts())
+        return self.embed(everyday_prompts() + errand_prompts())
 
 
 @cache

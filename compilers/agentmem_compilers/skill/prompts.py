@@ -10,12 +10,12 @@ from itertools import cycle, islice
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request
 from agentmem_compilers.models.writer import Decoding, Writer, write_cached
 from agentmem_compilers.progress import Progress, Step
+from agentmem_compilers.skill.settings import Recipe
 from agentmem_compilers.skill.values import exact_values
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.skills import SkillSource
 
-_HELD_OUT_SHARE = 0.15
 _WRITTEN_TOKENS = 32
 # Training under several system instructions keeps a skill working under one that it has never seen.
 _SYSTEMS = (
@@ -27,21 +27,20 @@ _SYSTEMS = (
     "You are an AI agent working for a small company. Be accurate.",
 )
 LONGEST_SYSTEM = max(_SYSTEMS, key=len)
-_OPENINGS = ("How", "What", "Can", "I", "My", "Where", "Please", "When", "Why", "Is", "Which", "Who")
+_OPENINGS = ("How", "What", "Can", "I", "My", "Where", "Please", "When", "Why", "Which", "Show", "Make", "Find", "Give")
 _WRITER_SYSTEM = "You invent messages that people send to an assistant. Reply with one short, specific message."
 _WRITER_SHOTS = (
     ("Books tables at restaurants and changes bookings.", "Can", "Can you move my Friday dinner to 8 pm?"),
     ("Helps with houseplants: watering, light and pests.", "My", "My fern has brown tips. Am I watering too much?"),
-    ("Writes SQL queries for reports.", "How", "How do I count last month's orders by country?"),
+    ("Writes SQL queries for reports.", "Count", "Count last month's orders by country."),
 )
 
 
 @dataclass(frozen=True)
 class PromptSet:
-    """`topical` are the texts that stand for the skill in its retrieval key."""
+    """`questions` are distinct and shuffled. `topical` are the texts that stand for the skill in its retrieval key."""
 
-    training: list[Question]
-    held_out: list[Question]
+    questions: list[Question]
     topical: list[str]
 
 
@@ -50,11 +49,22 @@ def everyday_prompts() -> list[str]:
     return files(__package__).joinpath("everyday.txt").read_text("utf-8").splitlines()
 
 
-def split_prompts(questions: Sequence[Question], topical: Sequence[Question], limit: int, seed: int) -> PromptSet:
-    """Keep at most `limit`, and hold some out. The questions must be distinct, so that the two sides share none."""
-    kept = random.Random(seed).sample(list(questions), min(limit, len(questions)))
-    held = max(1, round(_HELD_OUT_SHARE * len(kept)))
-    return PromptSet(kept[held:], kept[:held], [question.text for question in topical[:limit]])
+def errand_prompts() -> list[str]:
+    """Requests about the user's own affairs, which sound like a support skill's without being on its topic."""
+    return files(__package__).joinpath("errands.txt").read_text("utf-8").splitlines()
+
+
+def prompts_for(
+    skill: SkillSource, given: Sequence[Question], writer: Writer, recipe: Recipe, progress: Progress
+) -> PromptSet:
+    if given:
+        kept = _sample(given, recipe.max_prompts, recipe.seed)
+        return PromptSet(kept, [question.text for question in kept])
+    return write_prompts(writer, skill, recipe.max_prompts, recipe.seed, recipe.decoded_rows, progress)
+
+
+def _sample(questions: Sequence[Question], limit: int, seed: int) -> list[Question]:
+    return random.Random(seed).sample(list(questions), min(limit, len(questions)))
 
 
 def requests_for(questions: Sequence[Question]) -> list[Request]:
@@ -88,11 +98,12 @@ def write_prompts(
         text = (re.sub(r"[^.?!]*$", "", text) if reply.truncated else text).strip(' "')
         if len(text) > 5:
             written.setdefault(text.casefold(), Question.of(text, f"written-{done}"))
-        progress(Step(label, done, len(requests)))
+        if done % batch_size == 0 or done == len(requests):
+            progress(Step(label, done, len(requests)))
     everyday = [text for text in everyday_prompts() if text.casefold() not in written]
     filler = shuffler.sample(everyday, min(len(everyday), count - len(written)))
     questions = [*written.values(), *(Question.of(text, f"everyday-{n}") for n, text in enumerate(filler, 1))]
-    return split_prompts(questions, list(written.values()), count, seed)
+    return PromptSet(_sample(questions, count, seed), [question.text for question in written.values()])
 
 
 def _task(job: str, opening: str, number: int | None = None) -> Message:

@@ -22,9 +22,14 @@ class Recipe:
     learning_rate: float = 0.1
     seed: int = 0
 
+    @property
+    def decoded_rows(self) -> int:
+        """Decoding keeps no gradients, so its batches are larger. One flag still lowers both."""
+        return min(16 * self.batch_size, 4096)
+
 
 _GPU_RECIPE = Recipe(steps=300, batch_size=8, max_prompts=256, reply_tokens=128)
-_SMALL_RECIPE = Recipe(steps=160, batch_size=4, max_prompts=128, reply_tokens=64)
+_SMALL_RECIPE = Recipe(steps=150, batch_size=4, max_prompts=128, reply_tokens=48)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,7 @@ def full_record(evaluation: Evaluation, failed_gates: Sequence[str]) -> dict[str
 
 def markdown_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
     bare, memory = evaluation.conditions["none"], evaluation.conditions["memory"]
-    parts = ["# Evaluation", f"{len(evaluation.questions)} questions.", _table(*score_table(evaluation))]
+    parts = ["# Evaluation", f"{len(evaluation.questions)} questions.", markdown_table(*score_table(evaluation))]
     parts += [f"**Gate failed:** {gate}" for gate in failed_gates]
     outcomes = list(zip(bare.passed, memory.passed, strict=True))
     for title, outcome in (("Broken", (True, False)), ("Still failing", (False, False)), ("Fixed", (False, True))):
@@ -46,11 +46,11 @@ def markdown_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
             texts = [(evaluation.questions[i].text, bare.answers[i].text, memory.answers[i].text) for i in rows]
             shown = f", first {_MAX_LISTED} shown" if len(rows) > _MAX_LISTED else ""
             cells = [[_literal(text) for text in row] for row in texts[:_MAX_LISTED]]
-            parts += [f"## {title} ({len(rows)}{shown})", _table(("question", "none", "memory"), cells)]
+            parts += [f"## {title} ({len(rows)}{shown})", markdown_table(("question", "none", "memory"), cells)]
     return "\n\n".join(parts) + "\n"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 

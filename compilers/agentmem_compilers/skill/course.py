@@ -1,0 +1,69 @@
+"""What one skill is trained and measured on: its prompts, answered with the skill as text, and split in two."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.skill.job import Job
+from agentmem_compilers.skill.prompts import prompts_for, requests_for
+from agentmem_compilers.skill.settings import MIN_PROMPTS, Recipe
+from agentmem_compilers.skill.student import Example, prepare_examples
+from agentmem_compilers.skill.teacher import teach
+from agentmem_compilers.skill.values import ExactValue, exact_values
+
+_CACHED_TOKENS_PER_TRAINED_ROW = 6_000
+_HELD_OUT_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Course:
+    """`followed_share` is how often the text skill passed its prompts' own checks, if they have any."""
+
+    job: Job
+    examples: list[Example]
+    training: list[Example]
+    held_out: list[Example]
+    followed_share: float | None
+    topical_prompts: list[str]
+    decoding: Decoding
+
+
+def prepare_course(runtime: Runtime, job: Job, first_layer: int, recipe: Recipe) -> Course:
+    decoder, progress, body = runtime.decoder, runtime.progress, job.source.body
+    prompts = prompts_for(job.source, job.prompts, runtime.writer, recipe, progress)
+    questions = prompts.questions
+    # Every row holds the skill's keys and values, so a long skill gets smaller batches.
+    longest = max(len(decoder.chat.encode(body, question.messages)) for question in questions)
+    fitting = _CACHED_TOKENS_PER_TRAINED_ROW * recipe.batch_size // (longest + recipe.reply_tokens)
+    decoding = Decoding(recipe.reply_tokens, batch_size=max(1, min(recipe.decoded_rows, fitting)))
+    lessons = teach(decoder, body, requests_for(questions), decoding, f"{job.name}: replies with the text", progress)
+    label = f"{job.name}: scores without it"
+    examples = prepare_examples(decoder, first_layer, lessons, 2 * recipe.batch_size, label, progress)
+
+    replies = [decoder.text(lesson.reply) for lesson in lessons]
+    followed = [question.is_followed_by(reply) for question, reply in zip(questions, replies, strict=True)]
+    checked = [ok for question, ok in zip(questions, followed, strict=True) if question.pattern or question.forbid]
+    # A reply that breaks its prompt's own pattern would teach the skill's misses.
+    usable = [row for row, ok in enumerate(followed) if ok or sum(followed) < MIN_PROMPTS]
+    held = hold_out([replies[row] for row in usable], exact_values(body))
+    return Course(
+        job,
+        examples,
+        training=[examples[row] for index, row in enumerate(usable) if index not in held],
+        held_out=[examples[row] for index, row in enumerate(usable) if index in held],
+        followed_share=sum(checked) / len(checked) if checked else None,
+        topical_prompts=prompts.topical,
+        decoding=decoding,
+    )
+
+
+def hold_out(replies: Sequence[str], values: Sequence[ExactValue]) -> set[int]:
+    """Which of some shuffled replies to keep from training. Each exact value gets its share, so that it is tested."""
+    count, held = max(1, round(_HELD_OUT_SHARE * len(replies))), set[int]()
+    for value in values:
+        giving = [row for row, reply in enumerate(replies) if value.is_in(reply)]
+        if len(giving) > 2 and len(held) < count:
+            held.update(giving[: max(1, int(_HELD_OUT_SHARE * len(giving)))])
+    rest = [row for row in range(len(replies)) if row not in held]
+    return held | set(rest[: max(0, count - len(held))])

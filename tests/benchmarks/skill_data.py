@@ -1,0 +1,48 @@
+"""Held-out questions for the example skills, and the rule by which a reply follows each skill."""
+
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+from agentmem_stores.sources.questions import QUESTION, Question
+from agentmem_stores.sources.records import read_records
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SKILLS = EXAMPLES / "skills"
+TOPICAL = ("shop-support", "check-arithmetic", "shell-command")
+# Skills for any question, which are measured on Natural Questions: a pattern, and what is forbidden.
+GENERAL = {
+    "json-answer": (r'^\{\s*"answer":\s*("([^"\\\n]|\\.)+"|-?\d+(\.\d+)?)\s*\}$', None),
+    "bullet-points": (r"^(- .+(\n|$))+(-\s*)?$", None),
+    "formal-letter": (r"^Dear reader,\s+.+\s+Kind regards\.?$", None),
+    "french": (
+        r"(?i)\b(le|la|les|est|de|des|du|un|une|il|en|été|et|sont)\b|\b[lcd]'",
+        r"\b(is|was|are|were|has|by|with|from|that)\b",
+    ),
+}
+NAMES = (*GENERAL, *TOPICAL)
+_HELD_OUT, _UNRELATED = 60, 200
+_TUNING_ROWS = 1000  # the first rows of each public file are for trying things out, and never measured on
+
+
+def held_out(name, data):
+    if name in TOPICAL:
+        return read_records(EXAMPLES / "questions" / f"{name}.jsonl", QUESTION).items
+    pattern, forbid = GENERAL[name]
+    return [replace(question, pattern=pattern, forbid=forbid) for question in _natural_questions(data)[:_HELD_OUT]]
+
+
+def unrelated(data):
+    """CLINC150's requests, less the intents that an example skill rightly answers, and Natural Questions."""
+    rows = [json.loads(line) for line in (data / "clinc150/clinc150.jsonl").read_text("utf-8").splitlines()]
+    texts = [row["text"] for row in rows if row["intent"] not in ("calculator", "order_status", "order")]
+    random.Random(0).shuffle(texts)
+    return {
+        "CLINC150": [Question.of(text) for text in texts[_TUNING_ROWS:][:_UNRELATED]],
+        "Natural Questions": _natural_questions(data)[:_UNRELATED],
+    }
+
+
+def _natural_questions(data):
+    return read_records(data / "prompts/nq_open.jsonl", QUESTION).items[_TUNING_ROWS:]

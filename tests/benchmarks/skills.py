@@ -1,0 +1,153 @@
+"""`make bench`: every figure for skills in docs/benchmarks.md, from one run.
+
+Finished parts are kept in the output folder, so a stopped run goes on where it was. Delete the folder to start anew.
+"""
+
+import argparse
+import json
+import os
+import platform
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.models.generate import decode
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.progress import silent
+from agentmem_compilers.skill.job import stored_job
+from agentmem_compilers.skill.keys import KeySpace
+from agentmem_compilers.skill.memory import SkillMemory
+from agentmem_compilers.skill.prompts import prompts_for
+from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.workflows.evaluate import Condition, evaluate
+from agentmem_compilers.workflows.report import full_record
+from agentmem_stores.skill_library import open_library
+from tests.benchmarks import skill_data
+from tests.benchmarks.skill_tables import tables
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+UNSEEN_SYSTEM = "You run the front desk of a town museum. Stay courteous with every visitor."
+REPLY_TOKENS, TIMED_TOKENS, TIMED_ROUNDS = 48, 24, 4
+
+
+def compile_skill(name, library, model):
+    """Through the installed command, as a user would."""
+    command = [sys.executable, "-m", "agentmem_cli", "compile-skill", skill_data.SKILLS / name, "--out", library]
+    figures = {}
+    for key in ("seconds", "seconds_again"):
+        started = time.perf_counter()
+        done = subprocess.run([*command, "--model", model, "--json"], stdout=subprocess.PIPE, check=True)
+        figures[key] = time.perf_counter() - started
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return json.loads(done.stdout)["skills"][0] | figures | {"peak_bytes_so_far": peak}
+
+
+def adherence(agent, questions):
+    """The four conditions of `eval`, then text and memory again under a system prompt that training never saw."""
+    record = full_record(evaluate(agent, questions), [])
+    as_text = [memory.control("text", questions) for memory in agent.memories]
+    for name, memories in (("text", as_text), ("memory", agent.memories)):
+        answers = list(replace(agent, memories=memories, system=UNSEEN_SYSTEM).ask_all(questions))
+        record["conditions"][f"{name}, new system"] = Condition(answers).summary()
+    return record
+
+
+def selection(library, data, models):
+    """The same skills keyed both ways. Each kind of key goes through the library's own `pick`."""
+    topical = [(name, q) for name in skill_data.TOPICAL for q in skill_data.held_out(name, data)]
+    unrelated = skill_data.unrelated(data)
+    results = {}
+    with Runtime(models, training=True) as runtime:
+        settings = CompileSettings(sources=[], out=library.path)
+        for kind in ("encoder", "model"):
+            keyed = library
+            if kind == "model":
+                keys, skills = KeySpace(runtime, use_encoder=False), {}
+                recipe = settings.recipe(runtime.decoder.device.type == "cuda")
+                for name, skill in library.skills.items():
+                    job = stored_job(library, name, settings)
+                    prompts = prompts_for(job.source, job.prompts, runtime.writer, recipe, silent)
+                    key, threshold = keys.key(job.source.description, prompts.topical)
+                    skills[name] = replace(skill, key=key, threshold=threshold)
+                reader = replace(library.reader, manifest=library.reader.manifest | {"encoder": None})
+                keyed = replace(library, path=library.path / "no-stored-index", reader=reader, skills=skills)
+            memory = SkillMemory(keyed, runtime)
+            picks = memory.pick([question for _, question in topical])
+            results[kind] = {
+                "right": sum(pick == name for pick, (name, _) in zip(picks, topical, strict=True)),
+                "topical": len(topical),
+                "none": {source: [memory.pick(own).count(None), len(own)] for source, own in unrelated.items()},
+            }
+    return results
+
+
+def time_per_token(agent, question):
+    """Bare and compiled take turns token by token, so that a change in the machine's speed hits both alike."""
+    decoder, request = agent.writer.decoder, Request.of(question.messages)
+    decoder.stop_tokens = set()
+    (contribution,) = agent.memories[0].contribute([request], [question])
+    prompts = {"bare": decoder.prompt(request), "compiled": decoder.prompt(replace(request, hooks=contribution.hooks))}
+    results = {}
+    for rows in (1, 16):
+        seconds = {name: [] for name in prompts}
+        for _ in range(TIMED_ROUNDS):
+            runs = {
+                name: decode(decoder, [prompt] * rows, Decoding(TIMED_TOKENS + 1)) for name, prompt in prompts.items()
+            }
+            for token in range(TIMED_TOKENS + 1):
+                for name in sorted(runs, reverse=token % 2 == 1):
+                    started = time.perf_counter()
+                    next(runs[name])
+                    seconds[name] += [time.perf_counter() - started] if token else []
+        results[rows] = {name: median(times) for name, times in seconds.items()} | {"tokens": len(seconds["bare"])}
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--dtype", default="auto", help="of the adherence runs")
+    options = parser.parse_args()
+    if not (data := os.environ.get("AGENTMEM_DATA")):
+        print("skipped: set AGENTMEM_DATA to the folder with prompts/nq_open.jsonl and clinc150/clinc150.jsonl")
+        return
+    os.environ["AGENTMEM_CACHE"] = str(options.out / "cache")  # compile times start from an empty cache
+    path, data, saved = options.out / "lib", Path(data), options.out / "results.json"
+    results = json.loads(saved.read_text()) if saved.exists() else {}
+
+    def measure(key, run):
+        if key not in results:
+            print(f"measuring {key}", file=sys.stderr)
+            results[key] = run()
+            saved.write_text(json.dumps(results, indent=1))
+
+    def with_agent(name, dtype, run):
+        decoding, models = Decoding(REPLY_TOKENS, batch_size=64), ModelSettings(dtype=dtype)
+        with open_agent(AgentSettings(skills=path, skill=name, decoding=decoding, models=models)) as agent:
+            return run(agent, skill_data.held_out(name, data))
+
+    for name in skill_data.NAMES:
+        measure(f"compile {name}", lambda name=name: compile_skill(name, path, options.model))
+    measure("selection", lambda: selection(open_library(path), data, ModelSettings()))
+    for name in skill_data.NAMES:
+        measure(f"adherence {name}", lambda name=name: with_agent(name, options.dtype, adherence))
+    measure(
+        "speed", lambda: with_agent(skill_data.NAMES[0], "auto", lambda a, questions: time_per_token(a, questions[0]))
+    )
+    print(f"{options.model}, {platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    print(tables(results))
+
+
+if __name__ == "__main__":
+    main()
