@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from agentmem_stores.errors import ArtifactError
+from agentmem_stores.errors import ArtifactError, InputError
 
 LOCK, STAGING, COMMIT = ".lock", ".staging", ".commit"
 _JOURNAL = "journal.json"
@@ -29,10 +29,23 @@ def write_file(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def require_writable(folder: Path) -> None:
+    """Refuse, before any work, a folder that cannot be written or made."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"cannot write to {folder}: {nearest} is a file")
+    if not _is_writable(nearest):
+        raise InputError(f"cannot write to {folder}: {nearest} is read-only")
+
+
+def _is_writable(folder: Path) -> bool:
+    return all(os.access(path, os.W_OK) for path in (folder, folder / LOCK) if path.exists())
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder's lock, after finishing any commit whose process was killed."""
-    if not os.access(folder, os.W_OK):
+    """Hold the folder's lock, after finishing any commit whose process was killed. A read-only folder needs none."""
+    if not _is_writable(folder):
         if (folder / COMMIT / _JOURNAL).exists():
             raise ArtifactError(f"{folder} holds an unfinished write; make it writable and run `agentmem verify` on it")
         yield

@@ -99,8 +99,6 @@ def open_library(path: Path, *, missing_ok: bool = False) -> SkillLibrary:
             return _snapshot(path)
     if not missing_ok:
         raise InputError(f"{path} is not a skill library; make one with `agentmem compile-skill SOURCE --out {path}`")
-    if not next(place for place in (path, *path.absolute().parents) if place.exists()).is_dir():
-        raise InputError(f"--out {path} must be a folder, but a file is in the way")
     # Only a library's own sources/ may be written over.
     if not (path / atomic.LOCK).exists() and any(path.glob("sources/*")):
         raise InputError(f"--out {path} is not a skill library, yet has a sources folder; choose another folder")
@@ -122,6 +120,7 @@ class LibraryChange:
 @contextmanager
 def changing(path: Path) -> Iterator[LibraryChange]:
     """Lock the library; when the block ends without an error, commit its change and renew the index."""
+    atomic.require_writable(path)
     path.mkdir(parents=True, exist_ok=True)
     with atomic.locked(path):
         change = LibraryChange(_snapshot(path))

@@ -166,6 +166,14 @@ def test_another_model_needs_force_and_then_takes_every_skill_along(agentmem, bu
     assert agentmem("verify", "lib", "--model", models / "other").code == 0
 
 
+def test_a_place_that_cannot_hold_a_library_is_refused_before_any_work(build, built):
+    (built / "project/sources/zebra").mkdir(parents=True)
+    for out, words in (("lib/reader.safetensors/x", "is a file"), ("project", "not a skill library")):
+        outcome = build(out=out)
+        assert outcome.failed(2, words)
+        assert outcome.err.count("\n") == 1
+
+
 def test_a_build_repairs_damaged_files(build, built):
     before = tensor_files("lib")
     (built / "lib/skills/zebra.safetensors").write_bytes(before["zebra.safetensors"][:500])

@@ -1,4 +1,9 @@
+import os
 import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +13,7 @@ from agentmem_compilers.progress import Note
 from agentmem_stores.errors import ModelError
 
 
-def fit(key, interrupt_at=None, scale=1.0):
+def fit(key, interrupt_at=None, scale=1.0, accumulate=2):
     torch.manual_seed(0)
     module, batches, notes = torch.nn.Linear(3, 1), [], []
 
@@ -20,7 +25,7 @@ def fit(key, interrupt_at=None, scale=1.0):
         return scale * (module(inputs) - inputs.sum(dim=1, keepdim=True)).square().mean()
 
     optimizer = torch.optim.Adam(module.parameters(), lr=0.2)
-    train(module, optimizer, loss, TrainingPlan(key, "fit", steps=40, accumulate=2), notes.append)
+    train(module, optimizer, loss, TrainingPlan(key, "fit", steps=40, accumulate=accumulate), notes.append)
     return module.weight.detach(), batches, [note.text for note in notes if isinstance(note, Note)]
 
 
@@ -41,3 +46,21 @@ def test_ctrl_c_finishes_the_step_and_a_rerun_ends_where_one_run_would():
 def test_an_overflow_stops_training():
     with pytest.raises(ModelError, match="--dtype fp32"):
         fit("a", scale=float("inf"))
+
+
+def test_two_processes_share_the_batches_and_end_where_one_would():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | group | {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, __file__]
+    ranks = [subprocess.Popen(command, env=environment | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
+    assert [rank.wait(120) for rank in ranks] == [0, 0]
+    for rank in (0, 1):
+        weights, batches = torch.load(Path(f"rank-{rank}"))
+        assert batches == list(range(rank, 80, 2))
+        torch.testing.assert_close(weights, fit(f"one-{rank}")[0])
+
+
+if __name__ == "__main__":
+    torch.save(fit("two", accumulate=1)[:2], f"rank-{os.environ['RANK']}")

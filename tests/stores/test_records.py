@@ -21,6 +21,7 @@ SAVED = {
     "array.jsonl": json.dumps(ROWS),
     "a.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"questions": ROWS}, indent=2),
+    "loose.json": '{"questions": [\n' + ",\n".join(map(json.dumps, ROWS)) + "]}",
     "pretty.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "a.yaml": "- question: Café, or tea?\n  answer: no\n- Question: Price?\n  answers: [6.50]\n",
     "a.csv": 'question,answer\n"Café, or tea?",no\nPrice?,6.50\n',
@@ -104,13 +105,20 @@ def test_a_bad_record_is_named_by_file_line_and_field(name, text, message):
 
 
 def test_skip_bad_lists_what_it_left_out_and_keeps_ids_stable():
-    read = parse('{"question": "a"}\n{oops\n{"question": "c", "Team": 7}', skip_bad=True)
-    assert [(q.id, q.extra) for q in read.items] == [("1", {}), ("3", {"Team": 7})]
+    read = parse('{"question": "a"}\n{\n{"question": "c", "Team": 7.5}', skip_bad=True)
+    assert [(q.id, q.extra) for q in read.items] == [("1", {}), ("3", {"Team": 7.5})]
     assert [line.split(": ")[0] for line in read.skipped] == ["a.jsonl:2"]
 
 
 def test_a_text_file_has_one_prompt_a_line():
     assert [q.text for q in parse('question\n\n{"a", b}\n', "a.txt").items] == ["question", '{"a", b}']
+
+
+def test_a_single_column_needs_no_quotes():
+    assert [q.text for q in parse('Prompt\nTea, or coffee?\n"a; ""b"""\n', "a.csv").items] == [
+        "Tea, or coffee?",
+        'a; "b"',
+    ]
 
 
 def test_a_conversation_keeps_its_turns_and_sets_its_last_reply_aside():

@@ -50,8 +50,8 @@ class Endpoint:
             response = self._create(request, decoding)
             choice, usage = response.choices[0], response.usage
             text, finish = choice.message.content or "", choice.finish_reason
-        counts = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
-        return Reply(without_thinking(text), *counts, finish in ("length", None))
+        prompt_tokens, new_tokens = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
+        return Reply(without_thinking(text), prompt_tokens, new_tokens, truncated=finish in ("length", None))
 
     def _stream(self, request: Request, decoding: Decoding, on_text: Callable[[str], None]) -> tuple[str, Any, Any]:
         text, shown, finish, usage = "", 0, None, None

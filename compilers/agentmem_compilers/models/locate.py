@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ModelError, first_line
 from agentmem_stores.identity import ModelIdentity, fingerprint_weights, weight_files
 
@@ -37,7 +38,7 @@ def find_on_disk(name: str) -> ModelFiles | None:
     return ModelFiles(name, folder, ModelIdentity(name, fingerprint_weights(folder)))
 
 
-def locate(name: str) -> ModelFiles:
+def locate(name: str, progress: Progress = silent) -> ModelFiles:
     """The model's files, downloaded if need be."""
     if files := find_on_disk(name):
         return files
@@ -45,6 +46,7 @@ def locate(name: str) -> ModelFiles:
         raise ModelError(f"model folder {name} not found; name its new place with --model or --encoder")
     from huggingface_hub import snapshot_download
 
+    progress(Note(f"fetching {name} from the hub"))
     try:
         folder = Path(snapshot_download(name, allow_patterns=_WANTED))
     except Exception as error:  # the hub client lets its HTTP library's errors through

@@ -57,7 +57,7 @@ class Runtime(ExitStack):
 
                 name = default_models(self.settings.device)[ROLES.index(role)]
                 self.progress(Note(f"no --{role} given; using {name}"))
-            files = locate(name)
+            files = locate(name, self.progress)
             for need in needs:
                 self._check(need, files)
             self._files[role] = files

@@ -44,7 +44,7 @@ def train(
     `loss_of_batch(n)` must depend on `n` and the weights alone. Then a resumed run ends exactly where an
     uninterrupted one would, and processes share the batches without a data loader.
     """
-    accelerator = Accelerator(device_placement=False)
+    accelerator = Accelerator(device_placement=False, mixed_precision="no")
     checkpoints = Cache(CHECKPOINTS)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -63,7 +63,8 @@ def train(
                 accelerator.backward(loss_of_batch(batch) / plan.accumulate)
             if accelerator.num_processes > 1:
                 for parameter in parameters:
-                    parameter.grad = accelerator.reduce(parameter.grad, "mean")
+                    own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    parameter.grad = accelerator.reduce(own, "mean")
             if not accelerator.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise ModelError(f"{plan.label}: gradients overflowed; use --dtype fp32 or a lower --learning-rate")
             optimizer.step()

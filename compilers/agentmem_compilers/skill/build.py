@@ -11,6 +11,7 @@ from agentmem_compilers.progress import Progress, silent
 from agentmem_compilers.skill.output import Output, commit_output
 from agentmem_compilers.skill.plan import Plan, plan_build
 from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import GateError
 from agentmem_stores.skill_file import CompiledSkill
 from agentmem_stores.skill_library import skill_path
@@ -55,6 +56,7 @@ def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
         raise plan.conflict
     output = Output()
     if plan.stale:
+        require_writable(plan.settings.out)
         with Runtime(_models(plan), progress, training=True) as runtime:
             runtime.files("model")  # a missing model is reported before torch is imported
             from agentmem_compilers.skill.produce import produce

@@ -74,7 +74,10 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
         progress(Note(note))
     for line in skipped:
         progress(Note(f"skipped {line}", warning=True))
-    return jobs, [path for path in dict.fromkeys([*found.read, *prompt_files]) if path != STDIN], skipped
+    # A folder that also receives the build's own files would be newer than every stamp.
+    busy = (Path.cwd(), settings.out.resolve().parent)
+    searched = [folder for folder in dict.fromkeys(found.searched) if folder.resolve() not in busy]
+    return jobs, [path for path in dict.fromkeys([*found.read, *searched, *prompt_files]) if path != STDIN], skipped
 
 
 def stored_job(library: SkillLibrary, name: str, settings: CompileSettings) -> Job:

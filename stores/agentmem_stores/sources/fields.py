@@ -84,7 +84,7 @@ class Fields:
         return value if isinstance(value, list) else [value]
 
     def _as_text(self, value: object, name: str) -> str:
-        if not isinstance(value, str | int):
+        if not isinstance(value, str | int | float):
             raise self.error(name, f"must be text, not {_kind(value)}")
         return str(value).lower() if isinstance(value, bool) else str(value)
 

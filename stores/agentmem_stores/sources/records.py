@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -107,14 +108,20 @@ def _unwrapped(line: int, value: object, kind: RecordKind[Any]) -> Rows:
 
 def _json_lines(text: str) -> Rows:
     """Values one after another, usually one a line. After a broken one, reading goes on at the next line."""
+    with suppress(ValueError):  # one value, however it is laid out
+        value, end = decode_json(text, first := _after_space(text, 0))
+        if _after_space(text, end) == len(text):
+            yield text.count("\n", 0, first) + 1, value
+            return
     lines = text.split("\n")
     start = 0
     for number, line in enumerate(lines, 1):
         if number <= start or not line.strip():
             continue
         if line.rstrip() == "{":  # pretty-printed, so it closes on a line that is not indented
-            start = next((i for i in range(number, len(lines)) if lines[i][:1] == "}"), len(lines) - 1) + 1
-            line = "\n".join(lines[number - 1 : start])
+            last = next((i for i in range(number, len(lines)) if lines[i][:1].strip()), None)
+            if last is not None and lines[last][0] == "}":
+                line, start = "\n".join(lines[number - 1 : last + 1]), last + 1
         try:
             value, end = decode_json(line := line.strip())
             yield number, value if line[end:].strip() in ("", ",") else ValueError("broken JSON: text after the record")

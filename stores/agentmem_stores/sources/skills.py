@@ -3,8 +3,9 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import yaml
@@ -41,10 +42,14 @@ class SkillSource:
 
 @dataclass(frozen=True)
 class FoundSkills:
-    """`read` has every file and folder that was looked at; `ignored`, the files that are no skill's."""
+    """`read` has the skills' files and folders; `searched`, folders in which only a prompts file was looked for.
+
+    `ignored` has the files that are no skill's.
+    """
 
     skills: list[SkillSource] = field(default_factory=list)
     read: list[Path] = field(default_factory=list)
+    searched: list[Path] = field(default_factory=list)
     ignored: list[Path] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
@@ -54,10 +59,11 @@ def find_skills(
 ) -> FoundSkills:
     """Read all skills at or under `paths`, but for those in `exclude`."""
     found, by_name = FoundSkills(), dict[str, SkillSource]()
+    record_files = cache(_record_files)  # a folder of many skills is listed once
     seen = {path.resolve() for path in exclude}
     for file in (file for path in paths for file in _skill_files(path, found, seen, 0)):
         try:
-            skill = _with_neighbours(parse_skill(read_text(file, encoding, MAX_SKILL_BYTES), file), found)
+            skill = _with_neighbours(parse_skill(read_text(file, encoding, MAX_SKILL_BYTES), file), record_files)
         except InputError as error:
             if not skip_bad:
                 raise
@@ -66,6 +72,8 @@ def find_skills(
         if (other := by_name.setdefault(skill.name, skill)) is not skill:
             raise InputError(f"{other.path} and {file} are both named {skill.name}; rename one")
         found.skills.append(skill)
+        if file != STDIN:
+            (found.read if _is_skill_md(file) else found.searched).append(file.parent)
     if not found.skills:
         why = found.skipped[0] if found.skipped else "expected SKILL.md, or .md or .txt files"
         raise InputError(f"no skills in {', '.join(map(str, paths))}: {why}")
@@ -157,18 +165,26 @@ def _skill_files(path: Path, found: FoundSkills, seen: set[Path], depth: int) ->
             found.ignored.append(entry)
 
 
-def _with_neighbours(skill: SkillSource, found: FoundSkills) -> SkillSource:
+def _record_files(folder: Path) -> dict[str, list[Path]]:
+    """By lower-case stem."""
+    by_stem: dict[str, list[Path]] = {}
+    for entry in _entries(folder):
+        if entry.suffix.lower() in SUFFIXES:
+            by_stem.setdefault(entry.stem.lower(), []).append(entry)
+    return by_stem
+
+
+def _with_neighbours(skill: SkillSource, record_files: Callable[[Path], dict[str, list[Path]]]) -> SkillSource:
     """Add the prompts file beside the skill, and what else its folder bundles."""
     if skill.path == STDIN:
         return skill
     folder, owns_folder = skill.path.parent, _is_skill_md(skill.path)
     stem = "prompts" if owns_folder else f"{skill.path.stem.lower()}.prompts"
-    prompts = [entry for entry in _entries(folder) if entry.stem.lower() == stem and entry.suffix.lower() in SUFFIXES]
+    prompts = record_files(folder).get(stem, [])
     if len(prompts) > 1:
         raise InputError(f"{folder} has both {prompts[0].name} and {prompts[1].name}; keep one prompts file")
     bundled: list[Path] = []
     if owns_folder:
-        found.read.append(folder)
         for parent, folders, files in os.walk(folder):
             folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
             if (Path(parent) / "reader.safetensors").exists():  # a library built inside the skill's folder

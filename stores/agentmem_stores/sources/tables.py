@@ -9,6 +9,7 @@ from itertools import islice
 from agentmem_stores.errors import InputError
 
 _SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\0"  # never in the text
 _MAX_TITLE_ROWS = 50
 _MAX_CELL_CHARACTERS = 2**28
 
@@ -30,12 +31,13 @@ def table_rows(
     """Each row under the header, with its line. Lines above the header are described in `skipped`."""
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     lines = io.StringIO(text).readlines()
-    header_at, separator = _find_header(lines, name, wanted, known, "\t" if name.lower().endswith(".tsv") else ",")
+    usual = "\t" if name.lower().endswith(".tsv") else ","
+    header_at, separator = _find_header(lines, name, wanted, known, usual)
     if any(line.strip(_SEPARATORS + " \n") and not line.startswith("sep=") for line in lines[:header_at]):
         skipped.append(f"{name}: the header is on line {header_at + 1}; the text above it was read as a title")
     # Tab-separated files are often written with no quoting at all, so that a quote in them is just a character.
     rows = _split(lines[header_at:], separator, csv.QUOTE_MINIMAL)
-    if separator == "\t" and any(isinstance(cells, ValueError) for _, cells in rows):
+    if "\t" in (separator, usual) and any(isinstance(cells, ValueError) for _, cells in rows):
         rows = _split(lines[header_at:], separator, csv.QUOTE_NONE)
     header = rows[0][1]
     if isinstance(header, ValueError):
@@ -67,6 +69,8 @@ def _find_header(
             s: [field_name(cell) for cell in next(csv.reader([line], delimiter=s))] for s in usual + _SEPARATORS
         }
         if fitting := [separator for separator, names in readings.items() if set(names) & set(wanted)]:
+            if all(len(names) == 1 for names in readings.values()):
+                return number, _NO_SEPARATOR  # one column, so a comma in a cell is just a comma
             return number, max(fitting, key=lambda separator: len(set(readings[separator]) & set(known)))
     raise InputError(f"{name}: no header row with a column named {' or '.join(wanted)}")
 

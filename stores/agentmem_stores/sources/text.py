@@ -57,8 +57,17 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-# Decimals stay as they were typed: 6.50 must not become 6.5 in an expected answer.
-_JSON = json.JSONDecoder(object_pairs_hook=_object, parse_float=str, parse_constant=lambda _: None)
+class TypedDecimal(float):
+    """A number that remembers its spelling: as an id or an expected answer, 6.50 must not become 6.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_object, parse_float=TypedDecimal, parse_constant=lambda _: None)
 
 
 def load_yaml(text: str, name: str, first_line_number: int = 1) -> tuple[Any, list[int]]:
@@ -78,7 +87,8 @@ def load_yaml(text: str, name: str, first_line_number: int = 1) -> tuple[Any, li
         value = _plain(root, [len(text) + _MAX_ALIASED_VALUES], 0)
     except yaml.MarkedYAMLError as error:
         line = first_line_number + (error.problem_mark.line if error.problem_mark else 0)
-        raise InputError(f"{name}:{line}: broken YAML: {error.problem}") from error
+        advice = "; put text that has a colon in quotes" if "mapping values" in str(error.problem) else ""
+        raise InputError(f"{name}:{line}: broken YAML: {error.problem}{advice}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{name}: broken YAML: {first_line(error)}") from error
     items = root.value if isinstance(root, yaml.SequenceNode) else []

@@ -1,0 +1,77 @@
+"""CUDA against the CPU, on random weights. Needs no network and no FAISS."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from agentmem_compilers.models import device
+from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.loading import open_decoder
+from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.training import TrainingPlan
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.progress import silent
+from agentmem_compilers.skill.fit import fit_memories
+from agentmem_compilers.skill.hooks import SkillHooks
+from agentmem_compilers.skill.loss import fidelity
+from agentmem_compilers.skill.prompts import everyday_prompts
+from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
+from agentmem_compilers.skill.student import prepare_examples, score
+from agentmem_compilers.skill.teacher import teach
+from agentmem_stores.errors import ModelError
+from tests import tiny
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+REQUESTS = [tiny.request(text) for text in everyday_prompts()[:6]]
+
+
+def reader_for(decoder):
+    return Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
+
+
+def skilled_logits(decoder):
+    hooks = SkillHooks(decoder, reader_for(decoder))
+    memory = np.random.RandomState(0).standard_normal((SLOTS, MEMORY_WIDTH)).astype(np.float32)
+    prompts = [decoder.prompt(replace(r, hooks=(hooks.hook(memory, r.system),))) for r in REQUESTS]
+    return torch.cat([step.logits.cpu() for step in decode(decoder, prompts, Decoding(4))])
+
+
+def trained_fidelity(decoder):
+    reader, lessons = reader_for(decoder), teach(decoder, "Speak of zebras.", REQUESTS, Decoding(6), "", silent)
+    examples = prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
+    plan = TrainingPlan("gpu", "", 40)
+    (memory,) = fit_memories(decoder, reader, [examples], plan, silent, batch_size=6, learning_rate=0.2, seed=0)
+    with torch.no_grad():
+        return fidelity(score(decoder, reader, memory, examples))
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_decoding_with_a_skill_equals_the_cpu(architecture):
+    on_gpu, on_cpu = (skilled_logits(tiny.decoder(architecture, place)) for place in ("cuda", "cpu"))
+    torch.testing.assert_close(on_gpu, on_cpu, atol=2e-3, rtol=1e-2)
+
+
+def test_the_default_is_fused_half_precision_and_it_trains(models):
+    with open_decoder(locate(str(models / "model")), ModelSettings(), training=True) as decoder:
+        assert (decoder.device.type, decoder.dtype.itemsize) == ("cuda", 2)
+        assert decoder.model.config._attn_implementation == "sdpa"
+        assert trained_fidelity(decoder) > 0.3
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_model_spread_over_cards_answers_and_trains(models, monkeypatch):
+    monkeypatch.setattr(device, "_WEIGHTS_SHARE_OF_CARD", 0)
+    with open_decoder(locate(str(models / "model")), ModelSettings(dtype="fp32")) as decoder:
+        assert len({parameter.device for parameter in decoder.model.parameters()}) > 1
+        torch.testing.assert_close(skilled_logits(decoder), skilled_logits(tiny.decoder()), atol=2e-3, rtol=1e-2)
+        assert trained_fidelity(decoder) > 0.3
+
+
+def test_out_of_memory_names_the_flag():
+    decoder = tiny.decoder(device="cuda")
+    decoder.layers[1].register_forward_pre_hook(lambda *_: torch.empty(2**44, dtype=torch.uint8, device="cuda"))
+    with pytest.raises(ModelError, match="lower --batch-size"):
+        LocalWriter(decoder).write(REQUESTS, Decoding(2))
