@@ -19,8 +19,8 @@ def make_target(build: Build, out: Path) -> Iterator[list[Path]]:
     The stamp gets the time of the start, so that a source edited during the build is still newer than it.
     """
     for path in filter(None, (build.stamp, build.depfile)):
-        if path.is_dir():
-            raise InputError(f"{path} is a folder; --stamp and --depfile name files")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a plain file, which --stamp and --depfile must name")
     read: list[Path] = []
     started = time.time_ns()
     if build.stamp and not build.check:

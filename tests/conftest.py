@@ -74,7 +74,9 @@ def models(tmp_path_factory):
 def quick(models):
     """Flags for a compile that takes a second."""
     paths = ["--model", str(models / "model"), "--encoder", str(models / "encoder")]
-    return [*paths, "--steps", "12", "--reply-tokens", "6", "--max-prompts", "12", "--dtype", "fp32", "--device", "cpu"]
+    # The high rate makes a memory strong enough to change every reply of a random model.
+    recipe = ["--steps", "12", "--reply-tokens", "6", "--max-prompts", "12", "--learning-rate", "2"]
+    return [*paths, *recipe, "--dtype", "fp32", "--device", "cpu"]
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,9 @@ EXAMPLE = "agentmem compile-skill skills/ --out lib --min-fidelity 0.6"
 @with_groups
 def command(
     *,
-    sources: Annotated[list[Path], Argument(help="Skill folders, .md or .txt files, folders of either, or -.")],
+    sources: Annotated[
+        list[Path], Argument(metavar="SOURCE...", help="Skill folders, .md or .txt files, folders of either, or -.")
+    ],
     out: Annotated[Path, flag("--out", "The skill library to create or add to.")],
     prompts: Annotated[Path | None, flag("--prompts", "Question records to train on.")] = None,
     train_reader: Annotated[bool, flag("--train-reader", "Train the reader with all the library's skills.")] = False,

@@ -9,9 +9,9 @@ from agentmem_cli.inputs import read_input
 from agentmem_cli.options import Answering, Common, flag, with_groups
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note
-from agentmem_stores.atomic import write_file
 from agentmem_stores.errors import GateError, InputError
 from agentmem_stores.sources.questions import SCORED_QUESTION
+from agentmem_stores.sources.text import STDIN
 
 EXAMPLE = "agentmem eval --input tests.jsonl --skills lib --min-gain 0.3 --max-loss 0.1"
 
@@ -34,7 +34,7 @@ def command(
 
     require_range("--min-gain", min_gain, -1, 1)
     require_range("--max-loss", max_loss, -1, 1)
-    if report and (report.is_dir() or report.resolve() == input.resolve()):
+    if report and (report == STDIN or report.is_dir() or report.resolve() == input.resolve()):
         raise InputError(f"--report {report} must name a file of its own")
     settings = answering.settings(common)
     with Reporter(common.quiet) as reporter:
@@ -53,6 +53,7 @@ def command(
     if report:
         is_json = report.suffix.lower() == ".json"
         text = json.dumps(full_record(evaluation, failed), indent=2) if is_json else markdown_report(evaluation, failed)
-        write_file(report, text.encode())
+        report.parent.mkdir(parents=True, exist_ok=True)
+        report.write_text(text, "utf-8")  # in place: it may be a pipe, or a CI runner's own file
     if failed:
         raise GateError("; ".join(failed))

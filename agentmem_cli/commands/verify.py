@@ -15,7 +15,10 @@ EXAMPLE = "agentmem verify lib --model HuggingFaceTB/SmolLM2-360M-Instruct"
 
 @with_groups
 def command(*, path: Annotated[Path, Argument(help="A library or an artifact file.")], common: Common) -> None:
-    """Check an artifact's checksums, and that it was made for --model and --encoder if given."""
+    """Check an artifact's checksums.
+
+    Given --model or --encoder, also check that it was made for them.
+    """
     from agentmem_compilers.models.locate import locate
     from agentmem_stores.describe import verify
 

@@ -5,13 +5,14 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+from agentmem_stores.sources.kinds import FACT
 from agentmem_stores.sources.questions import QUESTION, Question
 from agentmem_stores.sources.records import read_records
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SKILLS = EXAMPLES / "skills"
 TOPICAL = ("shop-support", "check-arithmetic", "shell-command")
-# Skills for any question, which are measured on Natural Questions: a pattern, and what is forbidden.
+# Skills for any question, which are measured on public questions: a pattern, and what is forbidden.
 GENERAL = {
     "json-answer": (r'^\{\s*"answer":\s*("([^"\\\n]|\\.)+"|-?\d+(\.\d+)?)\s*\}$', None),
     "bullet-points": (r"^(- .+(\n|$))+(-\s*)?$", None),
@@ -22,15 +23,16 @@ GENERAL = {
     ),
 }
 NAMES = (*GENERAL, *TOPICAL)
-_HELD_OUT, _UNRELATED = 60, 200
-_TUNING_ROWS = 1000  # the first rows of each public file are for trying things out, and never measured on
+_PER_SOURCE, _UNRELATED = 32, 300
+_TUNING_ROWS, _TUNING_FACTS = 2000, 100  # the first rows of each file are for trying things out, never measured on
 
 
 def held_out(name, data):
     if name in TOPICAL:
         return read_records(EXAMPLES / "questions" / f"{name}.jsonl", QUESTION).items
     pattern, forbid = GENERAL[name]
-    return [replace(question, pattern=pattern, forbid=forbid) for question in _natural_questions(data)[:_HELD_OUT]]
+    questions = _natural_questions(data)[:_PER_SOURCE] + _easy_facts(data)[:_PER_SOURCE]
+    return [replace(question, pattern=pattern, forbid=forbid) for question in questions]
 
 
 def unrelated(data):
@@ -46,3 +48,11 @@ def unrelated(data):
 
 def _natural_questions(data):
     return read_records(data / "prompts/nq_open.jsonl", QUESTION).items[_TUNING_ROWS:]
+
+
+def _easy_facts(data):
+    """A small model knows too few Natural Questions for a loss of correctness to show."""
+    facts = read_records(data / "facts/pararel.jsonl", FACT).items
+    known = [fact for fact in facts if fact.relation in ("capital", "official language")]
+    random.Random(0).shuffle(known)
+    return [replace(Question.of(fact.question, fact.id), answers=fact.answers) for fact in known[_TUNING_FACTS:]]

@@ -52,18 +52,11 @@ def _quality(conditions):
 
 
 def _selection(results):
-    sources = list(results["selection"]["encoder"]["none"])
     rows = [
-        (
-            kind,
-            *(
-                f"{hits}/{n} ({_percent(hits / n)} %)"
-                for hits, n in [(own["right"], own["topical"]), *own["none"].values()]
-            ),
-        )
+        (kind, *(f"{hits}/{count} ({_percent(hits / count)} %)" for hits, count in own.values()))
         for kind, own in results["selection"].items()
     ]
-    return ("keys", "right skill", *(f"no skill, {source}" for source in sources)), rows
+    return ("keys", *results["selection"]["encoder"]), rows
 
 
 def _cost(results):

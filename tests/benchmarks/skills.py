@@ -26,7 +26,7 @@ from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.job import stored_job
 from agentmem_compilers.skill.keys import KeySpace
-from agentmem_compilers.skill.memory import SkillMemory
+from agentmem_compilers.skill.memory import SkillMemory, require_models
 from agentmem_compilers.skill.prompts import prompts_for
 from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_compilers.workflows.evaluate import Condition, evaluate
@@ -36,7 +36,7 @@ from tests.benchmarks import skill_data
 from tests.benchmarks.skill_tables import tables
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-UNSEEN_SYSTEM = "You run the front desk of a town museum. Stay courteous with every visitor."
+UNSEEN_SYSTEM = "You assist the staff of a large hospital pharmacy. Remain calm and professional."
 REPLY_TOKENS, TIMED_TOKENS, TIMED_ROUNDS = 48, 24, 4
 
 
@@ -62,33 +62,44 @@ def adherence(agent, questions):
     return record
 
 
-def selection(library, data, models):
-    """The same skills keyed both ways. Each kind of key goes through the library's own `pick`."""
-    topical = [(name, q) for name in skill_data.TOPICAL for q in skill_data.held_out(name, data)]
-    unrelated = skill_data.unrelated(data)
+def selection(library, data):
+    """The library as built; then with its general skills pickable too; then keyed by the model."""
+    topical = [(name, question) for name in skill_data.TOPICAL for question in skill_data.held_out(name, data)]
     results = {}
-    with Runtime(models, training=True) as runtime:
-        settings = CompileSettings(sources=[], out=library.path)
-        for kind in ("encoder", "model"):
-            keyed = library
-            if kind == "model":
-                keys, skills = KeySpace(runtime, use_encoder=False), {}
-                recipe = settings.recipe(runtime.decoder.device.type == "cuda")
-                for name, skill in library.skills.items():
-                    job = stored_job(library, name, settings)
-                    prompts = prompts_for(job.source, job.prompts, runtime.writer, recipe, silent)
-                    key, threshold = keys.key(job.source.description, prompts.topical)
-                    skills[name] = replace(skill, key=key, threshold=threshold)
-                reader = replace(library.reader, manifest=library.reader.manifest | {"encoder": None})
-                keyed = replace(library, path=library.path / "no-stored-index", reader=reader, skills=skills)
+    with Runtime(ModelSettings(), training=True) as runtime:
+        require_models(library, runtime)
+        for kind, keyed in {
+            "encoder": library,
+            "encoder, all seven pickable": keyed_again(library, runtime, use_encoder=True, all_pickable=True),
+            "model": keyed_again(library, runtime, use_encoder=False, all_pickable=False),
+        }.items():
             memory = SkillMemory(keyed, runtime)
             picks = memory.pick([question for _, question in topical])
             results[kind] = {
-                "right": sum(pick == name for pick, (name, _) in zip(picks, topical, strict=True)),
-                "topical": len(topical),
-                "none": {source: [memory.pick(own).count(None), len(own)] for source, own in unrelated.items()},
+                "right skill": [
+                    sum(pick == name for pick, (name, _) in zip(picks, topical, strict=True)),
+                    len(topical),
+                ],
+                "another skill": [
+                    sum(pick not in (None, name) for pick, (name, _) in zip(picks, topical, strict=True)),
+                    len(topical),
+                ],
             }
+            for source, questions in skill_data.unrelated(data).items():
+                results[kind][f"none, {source}"] = [memory.pick(questions).count(None), len(questions)]
     return results
+
+
+def keyed_again(library, runtime, use_encoder, all_pickable):
+    settings = CompileSettings(sources=[], out=library.path)
+    keys, recipe, skills = KeySpace(runtime, use_encoder), settings.recipe(runtime.decoder.device.type == "cuda"), {}
+    for name, skill in library.skills.items():
+        job = stored_job(library, name, settings)
+        prompts = prompts_for(job.source, job.prompts, runtime.writer, recipe, silent)
+        key, threshold = keys.key(replace(job.source, pickable=all_pickable or job.source.pickable), prompts.topical)
+        skills[name] = replace(skill, key=key, threshold=threshold)
+    reader = replace(library.reader, manifest=library.reader.manifest | ({} if use_encoder else {"encoder": None}))
+    return replace(library, path=library.path / "no-stored-index", reader=reader, skills=skills)
 
 
 def time_per_token(agent, question):
@@ -120,7 +131,7 @@ def main():
     parser.add_argument("--dtype", default="auto", help="of the adherence runs")
     options = parser.parse_args()
     if not (data := os.environ.get("AGENTMEM_DATA")):
-        print("skipped: set AGENTMEM_DATA to the folder with prompts/nq_open.jsonl and clinc150/clinc150.jsonl")
+        print("skipped: set AGENTMEM_DATA to the folder with prompts/, facts/ and clinc150/")
         return
     os.environ["AGENTMEM_CACHE"] = str(options.out / "cache")  # compile times start from an empty cache
     path, data, saved = options.out / "lib", Path(data), options.out / "results.json"
@@ -139,7 +150,7 @@ def main():
 
     for name in skill_data.NAMES:
         measure(f"compile {name}", lambda name=name: compile_skill(name, path, options.model))
-    measure("selection", lambda: selection(open_library(path), data, ModelSettings()))
+    measure("selection", lambda: selection(open_library(path), data))
     for name in skill_data.NAMES:
         measure(f"adherence {name}", lambda name=name: with_agent(name, options.dtype, adherence))
     measure(

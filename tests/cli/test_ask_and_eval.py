@@ -30,6 +30,13 @@ def test_a_skill_is_picked_by_similarity_or_not_at_all(ask, agentmem, models):
     assert "cut short by --max-new-tokens 8" in bare.err
 
 
+def test_a_skill_marked_never_is_used_only_by_name(ask, agentmem, built, quick):
+    source = built / "skills/zebra/SKILL.md"
+    source.write_text(source.read_text().replace("---\n", "---\nmetadata:\n  agentmem-pick: Never\n", 1))
+    assert agentmem("compile-skill", "skills", "--out", "lib", *quick).code == 0
+    assert [ask(ZEBRA, "--json", *more).json["skill"] for more in ([], ["--skill", "zebra"])] == [None, "zebra"]
+
+
 def test_each_row_may_name_its_skill_and_keeps_its_own_fields(ask):
     records = [{"question": UNRELATED, "skill": name, "ticket": 7} for name in ("zebra", "refunds")]
     rows = ask("--input", "-", "--json", stdin=lines(*records)).rows

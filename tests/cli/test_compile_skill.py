@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from agentmem_compilers.progress import Step
 from agentmem_compilers.skill.build import compile_skills, run_plan
 from agentmem_compilers.skill.plan import plan_build
 from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_stores.artifact import FORMATS
 from agentmem_stores.errors import ArtifactError
 from tests import tiny
 
@@ -26,7 +28,14 @@ def build(agentmem, quick):
 def settings(models):
     chosen = ModelSettings(str(models / "model"), str(models / "encoder"), device="cpu", dtype="fp32")
     return lambda source, out, **more: CompileSettings(
-        sources=[Path(source)], out=Path(out), steps=12, reply_tokens=6, max_prompts=12, models=chosen, **more
+        sources=[Path(source)],
+        out=Path(out),
+        steps=12,
+        reply_tokens=6,
+        max_prompts=12,
+        learning_rate=2.0,
+        models=chosen,
+        **more,
     )
 
 
@@ -164,6 +173,22 @@ def test_another_model_needs_force_and_then_takes_every_skill_along(agentmem, bu
     assert contents(built / "lib") == before
     assert len(statuses(build("--model", models / "other", "--force", "--json", sources="skills/zebra"))) == 2
     assert agentmem("verify", "lib", "--model", models / "other").code == 0
+
+
+def test_a_model_that_changed_after_planning_is_refused(built, settings, models):
+    plan = plan_build(settings("skills", "lib", seed=1))
+    swapped = replace(plan.settings, models=replace(plan.settings.models, model=str(models / "other")))
+    with pytest.raises(ArtifactError, match="not other"):
+        run_plan(replace(plan, settings=swapped))
+
+
+def test_a_later_releases_files_are_not_written_over(build, built, contents, monkeypatch):
+    before = contents(built / "lib")
+    for kind in FORMATS:
+        with monkeypatch.context() as earlier:
+            earlier.setitem(FORMATS, kind, 0)
+            assert build().failed(2, "upgrade agentmem")
+    assert contents(built / "lib") == before
 
 
 def test_a_place_that_cannot_hold_a_library_is_refused_before_any_work(build, built):

@@ -46,10 +46,10 @@ def fit(decoder, reader, examples, steps):
 def test_rows_with_different_skills_or_none_equal_their_own_runs(architecture):
     decoder, reader = parts(architecture)
     hooks, writer = SkillHooks(decoder, reader), LocalWriter(decoder)
-    decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 23))
+    decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 23))  # rows leave the batch at different steps
     bare = writer.write(REQUESTS, Decoding(20))
     requests = [
-        replace(request, hooks=(hooks.hook(memory(row), request.system),) if row % 3 else ())
+        replace(request, hooks=(hooks.hook(4 * memory(row), request.system),) if row % 3 else ())
         for row, request in enumerate(REQUESTS)
     ]
     together = writer.write(requests, Decoding(20))

@@ -27,6 +27,7 @@ SAVED = {
     "a.csv": 'question,answer\n"Café, or tea?",no\nPrice?,6.50\n',
     "excel.CSV": "sep=;\nMy questions;;\n;;\n Question ;ANSWER;\nCafé, or tea?;no;\n;;\nPrice?;6.50;\n",
     "pandas.csv": 'question,answers\n"Café, or tea?",[\'no\']\nPrice?,"[""6.50""]"\n',
+    "pasted.jsonl": "```json\n" + "\n".join(map(json.dumps, ROWS)) + "\n```\n",
     "a.tsv": "question\tanswer\nCafé, or tea?\tno\nPrice?\t6.50\n",
     "piped-table": "question\tanswer\nCafé, or tea?\tno\nPrice?\t6.50\n",
     "piped-json": json.dumps(ROWS),

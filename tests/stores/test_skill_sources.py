@@ -37,9 +37,9 @@ def test_a_folder_of_many(tmp_path):
     assert [path.name for path in found.ignored] == ["README.md"]
 
 
-@given(st.text(st.characters(exclude_categories=["Cs"]), max_size=80), st.text(max_size=80))
-def test_the_stored_copy_reads_back_the_same(description, body):
-    skill = SkillSource("1e3", " ".join(f"x{description}".split()), f"---\n{body}.", Path("SKILL.md"))
+@given(st.text(st.characters(exclude_categories=["Cs"]), max_size=80), st.text(max_size=80), st.booleans())
+def test_the_stored_copy_reads_back_the_same(description, body, pickable):
+    skill = SkillSource("1e3", " ".join(f"x{description}".split()), f"---\n{body}.", Path("SKILL.md"), pickable)
     assert parse_skill(skill.markdown(), skill.path) == skill
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Progress, silent
+from agentmem_compilers.skill.memory import require_models
 from agentmem_compilers.skill.output import Output, commit_output
 from agentmem_compilers.skill.plan import Plan, plan_build
 from agentmem_compilers.skill.settings import CompileSettings
@@ -58,6 +59,8 @@ def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
     if plan.stale:
         require_writable(plan.settings.out)
         with Runtime(_models(plan), progress, training=True) as runtime:
+            if not plan.new_reader:  # the plan could not check a model that was yet to be downloaded
+                require_models(plan.library, runtime)
             runtime.files("model")  # a missing model is reported before torch is imported
             from agentmem_compilers.skill.produce import produce
 
@@ -80,10 +83,10 @@ def require_fidelity(result: BuildResult, least: float | None) -> None:
 
 
 def _models(plan: Plan) -> ModelSettings:
-    """The library supplies the models that the user did not name. The plan has already compared identities."""
+    """The library supplies the models that the user did not name."""
     models = plan.settings.models
     model, encoder = (getattr(models, role) or plan.library.location(role) for role in ROLES)
-    return replace(models, model=model, encoder=encoder)
+    return replace(models, model=model, encoder=encoder, allow_model_mismatch=False)
 
 
 def _result(plan: Plan, output: Output, new_status: str) -> BuildResult:

@@ -9,10 +9,12 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.prompts import errand_prompts, everyday_prompts
 from agentmem_stores.artifact import Array
 from agentmem_stores.skill_file import MAX_KEY_WIDTH
+from agentmem_stores.sources.skills import SkillSource
 
-_DESCRIPTION_SHARE = 0.3
+_DESCRIPTION_SHARE = 0.15
 _DEVIATIONS = 3.25
 _SHARE_OF_TYPICAL = 0.45
+_ABOVE_ANY_COSINE = 2.0
 
 
 class KeySpace:
@@ -35,19 +37,19 @@ class KeySpace:
             vectors = mean_hidden_states(self._runtime.decoder, texts, self._runtime.progress)
         return _unit(vectors @ _projection(vectors.shape[1]) if vectors.shape[1] > MAX_KEY_WIDTH else vectors)
 
-    def key(self, description: str, prompts: Sequence[str]) -> tuple[Array, float]:
+    def key(self, skill: SkillSource, prompts: Sequence[str]) -> tuple[Array, float]:
         """The direction from everyday questions to this skill's, and the cosine at which the skill applies.
 
         That cosine lies well clear of everyday questions, and no lower than part of the way to the skill's own.
         """
-        own = self.embed([description, *(prompts or [description])])
+        own = self.embed([skill.description, *(prompts or [skill.description])])
         centre = _DESCRIPTION_SHARE * own[0] + (1 - _DESCRIPTION_SHARE) * own[1:].mean(axis=0)
         key = _unit(centre - self._everyday.mean(axis=0))
         everyday = self._everyday @ key
         usual = np.median(everyday)
         deviation = 1.4826 * np.median(np.abs(everyday - usual))  # unmoved by the few that share the skill's topic
         margin = max(_DEVIATIONS * deviation, _SHARE_OF_TYPICAL * (np.median(own[1:] @ key) - usual))
-        return key, float(usual + margin)
+        return key, float(usual + margin) if skill.pickable else _ABOVE_ANY_COSINE
 
     @cached_property
     def _everyday(self) -> Array:

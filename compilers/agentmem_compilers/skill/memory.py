@@ -24,6 +24,13 @@ _DECOY_TEXT = "When the user asks about tides, say that high water comes twice a
 _SHORTLIST = 32
 
 
+def require_models(library: SkillLibrary, runtime: Runtime) -> None:
+    """Make the library's model and encoder the runtime's defaults, and the only ones that it accepts."""
+    for role in ROLES:
+        if (identity := library.identity(role)) and (location := library.location(role)):
+            runtime.add_need(Need(role, identity, location, library.path))
+
+
 class SkillMemory:
     """A question's own `skill` field comes first, then `skill`, then similarity."""
 
@@ -33,9 +40,7 @@ class SkillMemory:
         self._keys = KeySpace(runtime, use_encoder=library.identity("encoder") is not None)
         if runtime.settings.base_url and not as_text:
             raise InputError("a compiled skill needs a local model; drop --base-url or add --as-text")
-        for role in ROLES:
-            if (identity := library.identity(role)) and (location := library.location(role)):
-                runtime.add_need(Need(role, identity, location, library.path))
+        require_models(library, runtime)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
         named = {self._skill} | {question.skill for question in questions or ()}

@@ -47,7 +47,8 @@ def commit_output(plan: Plan, output: Output) -> None:
                 files.pop(READER, None)  # a parallel build wrote the same one first
         for name in plan.pruned:
             change.remove_skill(name)
-        change.removed += [source_path(job.name, PROMPTS) for job in plan.stale + plan.given if not job.prompts]
+        change.removed += [source_path(job.name, PROMPTS) for job in plan.stale if not job.prompts]
+        change.removed += [source_path(job.name, ORIGIN) for job in plan.given if job.origin is None]
         change.files = files
     for key in output.checkpoints:
         Cache(CHECKPOINTS).remove(key)

@@ -47,7 +47,7 @@ def plan_build(settings: CompileSettings, progress: Progress = silent) -> Plan:
     others = [name for name in library.names if name not in names and name not in pruned]
     conflict = _conflict(settings, library, names)
     everything = given
-    new_reader = conflict is not None and not isinstance(conflict, TooNewError)
+    new_reader = READER in library.problems or (conflict is not None and not isinstance(conflict, TooNewError))
     if settings.train_reader or (new_reader and settings.force):
         everything = given + [stored_job(library, name, settings) for name in others]
     if settings.train_reader:
@@ -86,7 +86,7 @@ def _is_gone(library: SkillLibrary, name: str, given: list[Job]) -> bool:
 
 def _conflict(settings: CompileSettings, library: SkillLibrary, names: set[str]) -> ArtifactError | None:
     if problem := library.problems.get(READER):
-        return ArtifactError(f"{problem} with --force")
+        return problem if isinstance(problem, TooNewError) else ArtifactError(f"{problem} with --force")
     if library.reader is not None:
         kind = "encoder" if library.identity("encoder") else "model"
         if settings.keys not in (None, kind):

@@ -52,7 +52,7 @@ def produce(plan: Plan, runtime: Runtime) -> Output:
 def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifact, plan: Plan) -> None:
     job, path = trained.job, skill_path(trained.job.name)
     report: dict[str, Any] = dict(trained.report)
-    key, threshold = keys.key(job.source.description, trained.topical_prompts)
+    key, threshold = keys.key(job.source, trained.topical_prompts)
     output.files[path] = encode_skill(
         job.name,
         trained.memory,

@@ -21,10 +21,13 @@ _WRITTEN_TOKENS = 32
 _SYSTEMS = (
     DEFAULT_SYSTEM,
     "You are a careful assistant who answers questions.",
+    "You work for a travel agency. Keep customers happy.",
     DEFAULT_SYSTEM,
     "Help the user with their request.",
+    "Act as a patient tutor for students of all ages.",
     DEFAULT_SYSTEM,
-    "You are an AI agent working for a small company. Be accurate.",
+    "You are an AI agent inside a company's internal tools. Be accurate.",
+    "You are the voice of a friendly neighbourhood radio station.",
 )
 LONGEST_SYSTEM = max(_SYSTEMS, key=len)
 _OPENINGS = ("How", "What", "Can", "I", "My", "Where", "Please", "When", "Why", "Which", "Show", "Make", "Find", "Give")

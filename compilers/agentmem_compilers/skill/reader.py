@@ -15,7 +15,7 @@ from agentmem_stores.artifact import Array, Artifact
 from agentmem_stores.errors import ArtifactError
 
 SLOTS, MEMORY_WIDTH, HEADS = 24, 256, 4
-_OUTPUT_GAIN, _ROLE_GAIN = 0.25, 0.2
+_OUTPUT_GAIN, _ROLE_GAIN = 0.25, 0.1
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ Rows = Iterator[tuple[int, object]]
 """Raw records by line. One that could not be parsed is a ValueError."""
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".yaml", ".yml", ".csv", ".tsv", ".txt")
+_FENCED = re.compile(r"(\s*```\w*\n)(.*\n)```", re.DOTALL)
 _SPACE = re.compile(r"\s*")
 
 
@@ -52,6 +53,8 @@ def read_records(path: Path, kind: RecordKind[T], *, encoding: str = "utf-8", sk
 def parse_records(text: str, path: Path, kind: RecordKind[T], *, skip_bad: bool = False) -> Records[T]:
     """Like `read_records`, given the text of the file at `path`."""
     name, records = display_name(path), Records[T]()
+    if fenced := _FENCED.fullmatch(text.rstrip()):  # as pasted from a chat; blank lines keep the numbering
+        text = "\n" * fenced[1].count("\n") + fenced[2]
     known = kind.main + kind.other
     rows = _rows(text, name, path.suffix.lower(), kind, records.notes) if text.strip() else iter(())
     for number, (line, raw) in enumerate(rows, 1):

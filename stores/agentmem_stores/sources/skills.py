@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -19,24 +19,31 @@ MAX_NAME, MAX_DESCRIPTION = 64, 1024  # from the Agent Skills specification
 _MAX_FOLDER_DEPTH = 16
 _SKILL_SUFFIXES = (".md", ".markdown", ".txt")
 _NOT_SKILLS = {"readme", "license", "licence", "notice", "changelog", "contributing", "requirements", "prompts"}
+_PICK = "agentmem-pick"
 _NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
 _FRONT_MATTER = re.compile(r"(\s*)---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class SkillSource:
-    """`uncompiled` names the bundled scripts, references and assets, which no compiled skill holds."""
+    """`uncompiled` names the bundled scripts, references and assets, which no compiled skill holds.
+
+    A skill that is not `pickable` applies only where it is named.
+    """
 
     name: str
     description: str
     body: str
     path: Path
+    pickable: bool = True
     prompts_file: Path | None = None
     uncompiled: tuple[str, ...] = ()
 
     def markdown(self) -> str:
-        """A SKILL.md that reads back as this name, description and body."""
-        fields = {"name": self.name, "description": self.description}
+        """A SKILL.md that reads back as this skill."""
+        fields: dict[str, object] = {"name": self.name, "description": self.description}
+        if not self.pickable:
+            fields["metadata"] = {_PICK: "never"}
         return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---\n\n{self.body}\n"
 
 
@@ -118,7 +125,11 @@ def parse_skill(text: str, path: Path) -> SkillSource:
         )
     if len(description := " ".join(description.split())) > MAX_DESCRIPTION:
         raise InputError(f"{where}: the description has {len(description):,} characters; the limit is 1,024")
-    return SkillSource(slug, description, body, path)
+    metadata = fields.get("metadata")
+    pick = str(metadata.get(_PICK, "auto")).strip().lower() if isinstance(metadata, dict) else "auto"
+    if pick not in ("auto", "never"):
+        raise InputError(f"{where}: metadata {_PICK} must be auto or never, not {pick[:80]!r}")
+    return SkillSource(slug, description, body, path, pickable=pick == "auto")
 
 
 def _name_from(path: Path) -> str:
@@ -192,4 +203,4 @@ def _with_neighbours(skill: SkillSource, record_files: Callable[[Path], dict[str
                 continue
             bundled += [Path(parent, name) for name in files if not name.startswith(".")]
     others = sorted(path.relative_to(folder).as_posix() for path in bundled if path not in (skill.path, *prompts))
-    return SkillSource(skill.name, skill.description, skill.body, skill.path, next(iter(prompts), None), tuple(others))
+    return replace(skill, prompts_file=next(iter(prompts), None), uncompiled=tuple(others))
