@@ -13,8 +13,8 @@ from agentmem_stores.sources.text import load_yaml, read_text
 
 DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
-_PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline"}
-_MODEL_FLAGS = {"model", "encoder"}
+_PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
+_MODEL_FLAGS = {"model", "encoder", "from"}
 
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -28,6 +28,8 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     shared = _settings(loaded, {*flags, *(flag for own in flags.values() for flag in own)}, str(path))
     sections = {name: _settings(shared.pop(name, {}), own, f"{path}, under {name}") for name, own in flags.items()}
     current = field_name(context.info_name or "")
+    if current == "forget":  # a default meant for reading must never choose what is erased
+        shared.pop("scope", None)
     chosen = {flag: value for flag, value in (shared | sections[current]).items() if flag in flags[current]}
     context.default_map = {flags[current][flag]: _resolved(flag, value, path) for flag, value in chosen.items()}
     return path
@@ -49,9 +51,11 @@ def _settings(loaded: object, known: Iterable[str], where: str) -> dict[str, Any
     return settings
 
 
-def _resolved(flag: str, value: object, file: Path) -> str:
+def _resolved(flag: str, value: object, file: Path) -> str | list[str]:
     """Paths in the file are relative to the file."""
+    if flag == "where":
+        return [str(item) for item in (value if isinstance(value, list) else [value])]
     if not isinstance(value, str):
         raise InputError(f"{file}: {flag} takes one value, not a list or a section")
     beside = file.parent / Path(value).expanduser() if flag in _PATH_FLAGS | _MODEL_FLAGS and value != "-" else None
-    return str(beside) if beside and (flag in _PATH_FLAGS or beside.is_dir()) else value
+    return str(beside) if beside and (flag in _PATH_FLAGS or beside.exists()) else value

@@ -10,7 +10,18 @@ from typing import Annotated
 
 import typer
 
-from agentmem_cli.commands import ask, compile_skill, doctor, eval, inspect, verify
+from agentmem_cli.commands import (
+    ask,
+    build_memorilla,
+    compile_skill,
+    doctor,
+    encode_docs,
+    eval,
+    forget,
+    inspect,
+    search,
+    verify,
+)
 from agentmem_cli.console import say
 from agentmem_stores.errors import AgentmemError, GateError, ModelError
 
@@ -33,7 +44,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (compile_skill, ask, eval, inspect, verify, doctor):
+for _module in (compile_skill, encode_docs, build_memorilla, search, forget, ask, eval, inspect, verify, doctor):
     _name = _module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(_name, epilog=f"Example:\n\n\b\n{_module.EXAMPLE}")(_module.command)
 

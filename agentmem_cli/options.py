@@ -20,6 +20,7 @@ from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
     from agentmem_compilers.agent.setup import AgentSettings
+    from agentmem_stores.collection.records import View
 
 
 def flag(name: str, help: str, metavar: str | None = None) -> Any:
@@ -67,10 +68,35 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Viewing:
+    scope: Annotated[str | None, flag("--scope", "See this scope's records besides those with none.", "NAME")] = None
+    all_scopes: Annotated[bool, flag("--all-scopes", "See the records of every scope.")] = False
+    where: Annotated[list[str] | None, flag("--where", "Only records with this field; repeatable.", "NAME=VALUE")] = (
+        None
+    )
+
+    def view(self) -> "View":
+        from agentmem_stores.collection.records import View
+
+        parts = [valid_text(text, "--where").partition("=") for text in self.where or ()]
+        if not all(name.strip() and sign for name, sign, _ in parts):
+            raise InputError("--where takes NAME=VALUE")
+        scope = self.scope and valid_text(self.scope, "--scope")
+        return View(scope, self.all_scopes, tuple((name, value) for name, _, value in parts))
+
+
+@dataclass(frozen=True)
 class Answering:
     skills: Annotated[Path | None, flag("--skills", "Skill library; picks a skill, or none, by similarity.")] = None
     skill: Annotated[str | None, flag("--skill", "Use this skill instead of picking one.", "NAME")] = None
     as_text: Annotated[bool, flag("--as-text", "Put the skill in the prompt instead.")] = False
+    docs: Annotated[Path | None, flag("--docs", "Document store to answer from.")] = None
+    memorilla: Annotated[Path | None, flag("--memorilla", "Module that reads the store as soft tokens.")] = None
+    mode: Annotated[str | None, flag("--mode", "rag, soft, hybrid or full. Default: hybrid with a module.")] = None
+    passages: Annotated[int, flag("--passages", "Passages given as text.")] = 3
+    memory_tokens: Annotated[int | None, flag("--memory-tokens", "Most tokens of passages a question.")] = None
+    shortlist: Annotated[int | None, flag("--shortlist", "Passages the module reads; 0 is all.")] = None
+    token_price: Annotated[float | None, flag("--token-price", "Accuracy that hybrid trades for a token.")] = None
     system: Annotated[str, flag("--system", "System instruction.")] = DEFAULT_SYSTEM
     max_new_tokens: Annotated[int, flag("--max-new-tokens", "Longest reply.")] = 256
     temperature: Annotated[float, flag("--temperature", "0 is greedy.")] = 0.0
@@ -79,8 +105,9 @@ class Answering:
         bool, flag("--allow-model-mismatch", "Serve a converted or quantised copy of the artifact's model.")
     ] = False
 
-    def settings(self, common: Common) -> "AgentSettings":
+    def settings(self, common: Common, viewing: Viewing) -> "AgentSettings":
         from agentmem_compilers.agent.setup import AgentSettings
+        from agentmem_compilers.memorilla.settings import DocumentSettings
         from agentmem_compilers.models.writer import Decoding
 
         return AgentSettings(
@@ -90,6 +117,16 @@ class Answering:
             system=valid_text(self.system, "--system"),
             decoding=Decoding(self.max_new_tokens, self.temperature, common.seed, self.batch_size),
             models=common.models(self.allow_model_mismatch),
+            docs=self.docs,
+            memorilla=self.memorilla,
+            documents=DocumentSettings(
+                mode=self.mode,
+                passages=self.passages,
+                memory_tokens=self.memory_tokens,
+                shortlist=self.shortlist,
+                token_price=DocumentSettings.token_price if self.token_price is None else self.token_price,
+            ),
+            view=viewing.view(),
         )
 
 

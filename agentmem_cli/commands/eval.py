@@ -6,7 +6,7 @@ from typing import Annotated
 
 from agentmem_cli.console import Reporter, emit_json, emit_table
 from agentmem_cli.inputs import read_input
-from agentmem_cli.options import Answering, Common, flag, with_groups
+from agentmem_cli.options import Answering, Common, Viewing, flag, with_groups
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import GateError, InputError
@@ -24,7 +24,9 @@ def command(
     max_loss: Annotated[float | None, flag("--max-loss", "Exit 3 if memory trails text or --baseline by more.")] = None,
     baseline: Annotated[Path | None, flag("--baseline", "An earlier result of eval --json.")] = None,
     report: Annotated[Path | None, flag("--report", "Write a report: JSON for .json, otherwise Markdown.")] = None,
+    controls_only: Annotated[bool, flag("--controls-only", "Leave out other modes and baselines.")] = False,
     answering: Answering,
+    viewing: Viewing,
     common: Common,
 ) -> None:
     """Score a memory beside three controls: none, text and wrong."""
@@ -36,14 +38,14 @@ def command(
     require_range("--max-loss", max_loss, -1, 1)
     if report and (report == STDIN or report.is_dir() or report.resolve() == input.resolve()):
         raise InputError(f"--report {report} must name a file of its own")
-    settings = answering.settings(common)
+    settings = answering.settings(common, viewing)
     with Reporter(common.quiet) as reporter:
         records = read_input(input, SCORED_QUESTION, common, reporter)
         earlier = read_baseline(baseline, records.items) if baseline else None
         with open_agent(settings, reporter, records.items) as agent:
-            evaluation = evaluate(agent, records.items, reporter)
+            evaluation = evaluate(agent, records.items, reporter, baselines=not controls_only)
         answers = evaluation.conditions["memory"].answers
-        if answering.skills and (bare := sum(not answer.sources for answer in answers)):
+        if answering.skills and (bare := sum("skill" not in answer.labels for answer in answers)):
             reporter(Note(f"no skill fits {bare} of {len(answers)} question(s); --skill NAME applies one anyway", True))
     failed = evaluation.failed_gates(min_gain, max_loss, earlier)
     if common.json:

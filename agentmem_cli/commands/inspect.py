@@ -19,10 +19,11 @@ EXAMPLE = "agentmem inspect lib\nagentmem inspect questions.csv --records questi
 @with_groups
 def command(
     *,
-    path: Annotated[Path, Argument(help="A library, an artifact file, or with --records a file of records.")],
+    path: Annotated[Path, Argument(help="A library, a store, an artifact file, or with --records a file of records.")],
     records: Annotated[
         str | None, flag("--records", f"Show how a file is read as one of: {', '.join(KINDS)}.", "KIND")
     ] = None,
+    ids: Annotated[bool, flag("--ids", "List a store's records: id, scope and source.")] = False,
     common: Common,
 ) -> None:
     """Show what an artifact holds, without loading a model."""
@@ -30,10 +31,23 @@ def command(
 
     if records:
         _show_records(path, records, common)
+    elif ids:
+        _show_ids(path, common)
     elif common.json:
         emit_json(describe(path))
     else:
         _show(describe(path))
+
+
+def _show_ids(path: Path, common: Common) -> None:
+    from agentmem_stores.collection.reading import Collection
+
+    with Collection(path) as store:
+        rows = [{"id": r.id, "scope": r.scope or None, "source": r.source} for r in store.records()]
+    if common.json:
+        emit_json({"records": rows})
+    else:
+        emit_table(("id", "scope", "source"), [[value or "-" for value in row.values()] for row in rows])
 
 
 def _show_records(path: Path, kind: str, common: Common) -> None:
@@ -49,6 +63,10 @@ def _show_records(path: Path, kind: str, common: Common) -> None:
 
 def _show(description: dict[str, Any]) -> None:
     skills = description.pop("skills", None)
+    if description["kind"] == "memorilla":
+        description["tensors"] = len(description["tensors"])
+        control = description["report"].pop("control", {})
+        description["held-out scores"] = {name: f"{own['score']:.2f}" for name, own in control.items()}
     for name, value in description.items():
         shown = ", ".join(f"{key} {part}" for key, part in value.items()) if isinstance(value, dict) else value
         emit(f"{name}: {'none' if shown is None else shown}")

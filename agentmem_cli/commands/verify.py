@@ -14,7 +14,7 @@ EXAMPLE = "agentmem verify lib --model HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @with_groups
-def command(*, path: Annotated[Path, Argument(help="A library or an artifact file.")], common: Common) -> None:
+def command(*, path: Annotated[Path, Argument(help="A library, a store or an artifact file.")], common: Common) -> None:
     """Check an artifact's checksums.
 
     Given --model or --encoder, also check that it was made for them.

@@ -17,7 +17,7 @@ from agentmem_stores.identity import ModelIdentity
 Array = NDArray[Any]
 T = TypeVar("T")
 
-FORMATS = {"skill": 1, "skill-reader": 1}
+FORMATS = {"skill": 1, "skill-reader": 1, "document-store": 1, "vectors": 1, "memorilla": 1}
 """The newest format version of each kind that this release reads and writes."""
 
 _KEY = "agentmem"
@@ -70,6 +70,12 @@ def read_artifact(path: Path, kind: str | None = None) -> Artifact:
         manifest = _manifest(file.read(8 + _MAX_HEADER_BYTES), path, kind)  # refuses a model's weights unread
         file.seek(0)
         return _with_tensors(file.read(), path, manifest)
+
+
+def is_safetensors(path: Path) -> bool:
+    """By the first bytes alone, so a damaged file may be one too."""
+    with path.open("rb") as file:
+        return file.read(10)[8:] == b'{"'
 
 
 def decode_artifact(data: bytes, path: Path) -> Artifact:

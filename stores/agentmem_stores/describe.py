@@ -6,6 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_stores.artifact import Artifact, read_artifact
+from agentmem_stores.collection.checking import check_collection, describe_collection
+from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.collection.shards import SHARDS
+from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.skill_file import skill_of
@@ -23,7 +28,10 @@ class Verdict:
 
 
 def describe(path: Path) -> dict[str, Any]:
-    """JSON-ready facts about a library or one artifact file. Raises ArtifactError if it is damaged."""
+    """JSON-ready facts about a library, a store or one artifact file. Raises ArtifactError if it is damaged."""
+    if (path / DATABASE).exists():
+        with Collection(path) as collection:
+            return describe_collection(collection)
     if _is_folder(path):
         return _describe_library(open_library(path).require_sound())
     artifact = _read_file(path)
@@ -33,6 +41,8 @@ def describe(path: Path) -> dict[str, Any]:
 
 def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Verdict:
     """Read every byte against its checksum. `models` has the `model` and `encoder` that it should be made for."""
+    if (path / DATABASE).exists():
+        return _verify_collection(path, (models or {}).get("encoder"))
     if _is_folder(path):
         library = open_library(path)
         artifact, sourceless = library.reader, [name for name in library.skills if not library.source(name)]
@@ -55,9 +65,21 @@ def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Ver
     return verdict
 
 
+def _verify_collection(path: Path, encoder: ModelIdentity | None) -> Verdict:
+    try:
+        with Collection(path) as collection:
+            if encoder:
+                collection.space.encoder.require(encoder, path, "encoder")
+            return Verdict(*check_collection(collection))
+    except ArtifactError as error:
+        return Verdict(1, [str(error)])
+
+
 def _is_folder(path: Path) -> bool:
     if not path.exists():
         raise InputError(f"{path} does not exist")
+    if (path / SHARDS).is_dir():
+        require_vacant(path)  # says that a store has lost its database
     return path.is_dir()
 
 

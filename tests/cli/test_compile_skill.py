@@ -184,7 +184,7 @@ def test_a_model_that_changed_after_planning_is_refused(built, settings, models)
 
 def test_a_later_releases_files_are_not_written_over(build, built, contents, monkeypatch):
     before = contents(built / "lib")
-    for kind in FORMATS:
+    for kind in ("skill", "skill-reader"):
         with monkeypatch.context() as earlier:
             earlier.setitem(FORMATS, kind, 0)
             assert build().failed(2, "upgrade agentmem")

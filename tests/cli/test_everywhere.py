@@ -13,7 +13,10 @@ from agentmem_cli import console
 from agentmem_compilers.progress import Note, Step
 
 COMMAND = str(Path(sys.executable).with_name("agentmem"))
-COMMANDS = ["compile-skill", "ask", "eval", "inspect", "verify", "doctor"]
+COMMANDS = [
+    *("compile-skill", "encode-docs", "build-memorilla", "search", "forget"),
+    *("ask", "eval", "inspect", "verify", "doctor"),
+]
 
 
 def imported_by(*arguments):
@@ -74,7 +77,7 @@ def test_flags_override_the_config_which_overrides_defaults(agentmem, built):
         "skills: ../lib\nmax_new_tokens: 2\nask:\n  max_new_tokens: 4\n  json: true\n"
     )
     assert new_tokens("--config", "skills/ci.yaml") == 4
-    for text, words in [("modle: x", "did you mean model?"), ("seed: x", "--seed"), ("- a", "flag: value")]:
+    for text, words in [("modell: x", "did you mean model?"), ("seed: x", "--seed"), ("- a", "flag: value")]:
         (built / "agentmem.yaml").write_text(text)
         assert agentmem("ask", "Hi").failed(2, words)
 

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Memory, Request, with_text
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Memory, Request, combine
 from agentmem_compilers.models.writer import Decoding, Writer
 from agentmem_compilers.progress import Progress, Step, silent
 from agentmem_stores.errors import InputError
@@ -14,11 +14,11 @@ from agentmem_stores.sources.questions import Question
 
 @dataclass(frozen=True)
 class Answer:
-    """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` may name a `skill`."""
+    """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` come from the memories."""
 
     question: Question
     text: str
-    labels: Mapping[str, str]
+    labels: Mapping[str, Any]
     sources: tuple[str, ...]
     prompt_tokens: int
     new_tokens: int
@@ -70,7 +70,7 @@ class Agent:
         bare = [Request.of(question.messages, self.system) for question in questions]
         by_memory = [memory.contribute(bare, questions) for memory in self.memories]
         parts = [[contributions[row] for contributions in by_memory] for row in range(len(questions))]
-        requests = [_combine(request, own) for request, own in zip(bare, parts, strict=True)]
+        requests = [combine(request, own) for request, own in zip(bare, parts, strict=True)]
         for question, request in zip(questions, requests, strict=True):
             try:
                 self.writer.check(request)
@@ -86,14 +86,3 @@ class Agent:
                 sources = tuple(source for part in parts[row] for source in part.sources)
                 counts = (reply.prompt_tokens, reply.new_tokens, reply.truncated)
                 yield Answer(questions[row], reply.text, labels, sources, *counts, seconds)
-
-
-def _combine(request: Request, parts: Sequence[Contribution]) -> Request:
-    for part in parts:
-        request = replace(
-            request,
-            system=with_text(request.system, part.text) if part.text else request.system,
-            soft_tokens=request.soft_tokens + ((part.soft_tokens,) if part.soft_tokens is not None else ()),
-            hooks=request.hooks + part.hooks,
-        )
-    return request

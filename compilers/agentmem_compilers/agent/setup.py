@@ -6,12 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentmem_compilers.agent.agent import Agent
+from agentmem_compilers.memorilla.memory import DocumentMemory, open_module
+from agentmem_compilers.memorilla.settings import DocumentSettings
+from agentmem_compilers.memorilla.shape import read_module
+from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Memory
+from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import Progress, silent
 from agentmem_compilers.skill.memory import SkillMemory
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 from agentmem_stores.skill_library import open_library
 from agentmem_stores.sources.questions import Question
@@ -27,10 +34,20 @@ class AgentSettings:
     system: str = DEFAULT_SYSTEM
     decoding: Decoding = field(default_factory=Decoding)
     models: ModelSettings = field(default_factory=ModelSettings)
+    docs: Path | None = None
+    memorilla: Path | None = None
+    documents: DocumentSettings = field(default_factory=DocumentSettings)
+    view: View = field(default_factory=View)
 
     def __post_init__(self) -> None:
         if (self.skill or self.as_text) and not self.skills:
             raise InputError(f"{'--skill' if self.skill else '--as-text'} needs --skills, the library to take it from")
+        if not self.docs and (self.memorilla or self.documents.mode):
+            raise InputError(f"{'--memorilla' if self.memorilla else '--mode'} needs --docs, the store to read")
+        if self.documents.mode in ("soft", "hybrid") and not self.memorilla:
+            raise InputError(f"--mode {self.documents.mode} needs --memorilla; make a module with build-memorilla")
+        if self.models.base_url and self.memorilla:
+            raise InputError("--memorilla needs a local model; drop it or --base-url")
 
 
 @contextmanager
@@ -46,6 +63,14 @@ def open_agent(
         if settings.skills:
             library = open_library(settings.skills).require_sound()
             memories.append(SkillMemory(library, runtime, skill=settings.skill, as_text=settings.as_text))
+        if settings.docs:
+            retriever = Retriever(runtime.enter_context(Collection(settings.docs, DOCUMENT_STORE)), runtime)
+            module = open_module(read_module(settings.memorilla), retriever) if settings.memorilla else None
+            mode = settings.documents.mode or ("hybrid" if module else "rag")
+            reply_tokens = settings.decoding.max_new_tokens
+            memories.append(
+                DocumentMemory(retriever, module, mode, settings.documents, settings.view, reply_tokens=reply_tokens)
+            )
         for memory in memories:
             memory.prepare(questions)
         yield Agent(runtime.writer, memories, settings.system, settings.decoding)

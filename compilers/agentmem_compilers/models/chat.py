@@ -41,10 +41,15 @@ class ChatFormat:
         """The prompt, up to where the assistant starts to write."""
         return self._tokenize(self._text(system, turns))
 
-    def encode_around_soft_tokens(self, system: str, turns: Sequence[Message]) -> tuple[list[int], list[int]]:
-        """The prompt before and after the start of the last turn's content."""
-        marked = [*turns[:-1], Message(turns[-1].role, _SOFT + turns[-1].content)]
-        before, _, after = self._text(system, marked).partition(_SOFT)
+    def encode_around_soft_tokens(
+        self, system: str, turns: Sequence[Message], frame: tuple[str, str] | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The prompt before and after the start of the last turn's content, or the middle of a frame after `system`."""
+        if frame:
+            system += _SOFT.join(frame)
+        else:
+            turns = [*turns[:-1], Message(turns[-1].role, _SOFT + turns[-1].content)]
+        before, _, after = self._text(system, turns).partition(_SOFT)
         return self._tokenize(before), self._tokenize(after)
 
     def encode_text(self, text: str) -> list[int]:
@@ -55,6 +60,11 @@ class ChatFormat:
         """The tokens that all prompts with this system instruction start with."""
         one, other = (self.encode(system, [Message("user", word)]) for word in ("a", "?"))
         return one[: shared_length(one, other)]
+
+    def closing(self) -> list[int]:
+        """What the template puts after an assistant's reply."""
+        text = self._render([Message("user", "u"), Message("assistant", _SOFT), Message("user", "u")])
+        return self._tokenize(text.partition(_SOFT)[2])
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -63,13 +63,18 @@ class Decoder:
     def cache_key(self) -> str:
         return content_hash(self.identity.fingerprint, self.chat.cache_key, str(self.dtype), self.device.type)
 
+    @cached_property
+    def end_of_turn(self) -> list[int]:
+        """The stop token that the template ends a reply with, for training; empty if the model has none."""
+        return [*(token for token in self.chat.closing() if token in self.stop_tokens), *sorted(self.stop_tokens)][:1]
+
     def prompt(self, request: Request) -> Prompt:
         """Tokenize a request, and refuse it if it leaves no room for a reply."""
         soft = torch.cat(request.soft_tokens) if request.soft_tokens else None
         if soft is None:
             tokens = before = self.chat.encode(request.system, request.turns)
         else:
-            before, after = self.chat.encode_around_soft_tokens(request.system, request.turns)
+            before, after = self.chat.encode_around_soft_tokens(request.system, request.turns, request.soft_frame)
             tokens = before + [0] * len(soft) + after
         if len(tokens) >= self.context:
             raise InputError(

@@ -1,6 +1,7 @@
 """A sentence encoder that cuts no text silently."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,33 +15,77 @@ from agentmem_stores.errors import ModelError, first_line
 
 
 class Encoder:
-    """Texts to unit vectors [N, width], with the encoder's own query and document prompts."""
+    """Texts to unit vectors [N, width]. A `prompt` of None is the encoder's own for queries or for documents."""
 
     def __init__(self, files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> None:
         from sentence_transformers import SentenceTransformer
 
         self._progress = progress
         # Beside an endpoint, no decoder is loaded and so no turn on the GPU is held.
-        device = "cpu" if settings.base_url else str(choose_device(settings.device))
-        progress(Note(f"encoder: {files.identity.name} on {device}"))
+        self.device = choose_device("cpu" if settings.base_url else settings.device)
+        progress(Note(f"encoder: {files.identity.name} on {self.device}"))
         try:
             with out_of_memory_advice("use a smaller --encoder"):
                 self._model = SentenceTransformer(
-                    str(files.folder), device=device, trust_remote_code=settings.trust_remote_code
+                    str(files.folder), device=str(self.device), trust_remote_code=settings.trust_remote_code
                 )
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"cannot load {files.identity.name} as an encoder: {first_line(error)}") from error
+        self.limit: int = self._model.max_seq_length or 2**31
+        self.query_prompt = self._own_prompt("query")
+        self.document_prompt = self._own_prompt("document", "passage", "corpus")
 
-    def queries(self, texts: Sequence[str]) -> Array:
-        return self._encode(self._model.encode_query, texts)
+    @cached_property
+    def width(self) -> int:
+        return int(self.queries(["width"]).shape[1])
 
-    def documents(self, texts: Sequence[str]) -> Array:
-        return self._encode(self._model.encode_document, texts)
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A copy for counting. The encoder's own truncates and pads, and so would make any text seem to fit."""
+        from tokenizers import Tokenizer
 
-    def _encode(self, encode: Callable[..., Any], texts: Sequence[str]) -> Array:
-        limit = self._model.max_seq_length
-        lengths = map(len, self._model.tokenizer(list(texts), verbose=False)["input_ids"])
-        if limit and (cut := sum(length > limit for length in lengths)):
-            self._progress(Note(f"the encoder read only the first {limit} tokens of {cut} text(s)", warning=True))
-        with out_of_memory_advice("use a smaller --encoder"):
-            return np.asarray(encode(list(texts), normalize_embeddings=True, show_progress_bar=False), np.float32)
+        own = self._model.tokenizer
+        copy = Tokenizer.from_str(getattr(own, "backend_tokenizer", own).to_str())
+        copy.no_truncation()
+        copy.no_padding()
+        return copy
+
+    def count(self, texts: Sequence[str]) -> list[int]:
+        """Tokens of each text, without the special ones around it."""
+        return [len(encoded) for encoded in self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def room(self, prompt: str) -> int:
+        """How many tokens of text fit after this prompt."""
+        return self.limit - len(self.tokenizer.encode(prompt))
+
+    def queries(self, texts: Sequence[str], prompt: str | None = None) -> Array:
+        prompt = self.query_prompt if prompt is None else prompt
+        self._report_cuts(texts, prompt)
+        return self._encode(self._model.encode_query, texts, prompt, 32)
+
+    def documents(self, texts: Sequence[str], prompt: str | None = None) -> Array:
+        prompt = self.document_prompt if prompt is None else prompt
+        self._report_cuts(texts, prompt)
+        return self.fitted_documents(texts, prompt, 32)
+
+    def fitted_documents(self, texts: Sequence[str], prompt: str, batch_size: int) -> Array:
+        """For texts that are known to fit."""
+        return self._encode(self._model.encode_document, texts, prompt, batch_size)
+
+    def _own_prompt(self, *names: str) -> str:
+        return next(filter(None, map(self._model.prompts.get, (*names, self._model.default_prompt_name or ""))), "")
+
+    def _report_cuts(self, texts: Sequence[str], prompt: str) -> None:
+        room = self.room(prompt)
+        if cut := sum(length > room for length in self.count(texts)):
+            self._progress(Note(f"the encoder read only the first {self.limit} tokens of {cut} text(s)", warning=True))
+
+    def _encode(self, encode: Callable[..., Any], texts: Sequence[str], prompt: str, batch_size: int) -> Array:
+        with out_of_memory_advice("lower --batch-size or use a smaller --encoder"):
+            vectors = np.asarray(
+                encode(list(texts), prompt=prompt, batch_size=batch_size, show_progress_bar=False), np.float32
+            )
+        if not np.isfinite(vectors).all():
+            raise ModelError("the encoder gave values that are not finite; use another --encoder or --device")
+        unit: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+        return unit

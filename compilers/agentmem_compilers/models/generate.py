@@ -15,6 +15,7 @@ from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_stores.hashing import content_hash
 
 _WORTH_SHARING_TOKENS = 16
+_GPU_BATCH_TOKENS, _SMALL_BATCH_TOKENS, _PADDING_TOLERATED = 131_072, 16_384, 96
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,21 @@ def _share_common_start(prompts: list[Prompt]) -> list[Prompt]:
     return [replace(p, shared=common) if common > p.shared + _WORTH_SHARING_TOKENS else p for p in prompts]
 
 
+def _groups(prompts: Sequence[Prompt], on_gpu: bool) -> list[list[int]]:
+    """The rows that decode together. Long prompts go few at a time; off the GPU, padding costs as much as text."""
+    own = [len(prompt.tokens) - prompt.shared for prompt in prompts]
+    groups: list[list[int]] = [[]]
+    longest = 0
+    for row in sorted(range(len(prompts)), key=own.__getitem__):
+        longest = max(longest, len(prompts[row].tokens))
+        is_full = (len(groups[-1]) + 1) * longest > (_GPU_BATCH_TOKENS if on_gpu else _SMALL_BATCH_TOKENS)
+        if groups[-1] and (is_full or (not on_gpu and own[row] > 1.25 * own[groups[-1][0]] + _PADDING_TOLERATED)):
+            groups.append([])
+            longest = len(prompts[row].tokens)
+        groups[-1].append(row)
+    return [sorted(group) for group in groups]
+
+
 class LocalWriter:
     """A decoder as a `Writer`."""
 
@@ -101,13 +117,14 @@ class LocalWriter:
         written: list[list[int]] = [[] for _ in prompts]
         shown = 0
         with out_of_memory_advice("lower --batch-size or --max-new-tokens"):
-            for step in decode(self.decoder, prompts, decoding):
-                for row, token in zip(step.rows, step.tokens, strict=True):
-                    written[row].append(token)
-                # A character may span tokens; wait until it is whole.
-                if on_text and len(text := self.decoder.text(written[0]).rstrip("\ufffd")) > shown:
-                    on_text(text[shown:])
-                    shown = len(text)
+            for group in _groups(prompts, self.decoder.device.type == "cuda"):
+                for step in decode(self.decoder, [prompts[row] for row in group], decoding):
+                    for row, token in zip(step.rows, step.tokens, strict=True):
+                        written[group[row]].append(token)
+                    # A character may span tokens; wait until it is whole.
+                    if on_text and len(text := self.decoder.text(written[0]).rstrip("\ufffd")) > shown:
+                        on_text(text[shown:])
+                        shown = len(text)
         if on_text and (rest := self.decoder.text(written[0])[shown:]):
             on_text(rest)
         return [

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
+_CONTEXT = "Context:\n{context}\n\nAnswer from the context. {question}"
 
 LayerEdits = Mapping[int, Callable[["Tensor"], "Tensor"]]
 """By layer number, a change to the hidden states [B, T, D] that enter the layer."""
@@ -35,13 +36,15 @@ class Hook:
 class Request:
     """A conversation for a model to continue.
 
-    `soft_tokens` are runs of input embeddings, each [T, D], that go at the start of the last turn.
+    `soft_tokens` are runs of input embeddings, each [T, D], that go at the start of the last turn. With a
+    `soft_frame`, they go at the end of the system instruction instead, between its two texts.
     """
 
     turns: tuple[Message, ...]
     system: str = DEFAULT_SYSTEM
     soft_tokens: tuple[Tensor, ...] = ()
     hooks: tuple[Hook, ...] = ()
+    soft_frame: tuple[str, str] | None = None
 
     @classmethod
     def of(cls, messages: Sequence[Message], system: str = DEFAULT_SYSTEM) -> Request:
@@ -56,13 +59,18 @@ class Request:
 
 @dataclass(frozen=True)
 class Contribution:
-    """What one memory adds to one answer. `labels` become keys of the answer, such as `skill`."""
+    """What one memory adds to one answer. `labels` become keys of the answer, such as `skill`.
+
+    `text` is an instruction, and joins the system's. `context` is material to answer from, and precedes the question.
+    """
 
     text: str = ""
     soft_tokens: Tensor | None = None
     hooks: tuple[Hook, ...] = ()
     sources: tuple[str, ...] = ()
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    context: str = ""
+    soft_frame: tuple[str, str] | None = None
 
 
 class Memory(Protocol):
@@ -74,6 +82,38 @@ class Memory(Protocol):
 
     def control(self, condition: str, questions: Sequence[Question]) -> Memory | None:
         """This memory as the `text` or `wrong` control for these questions; None if that is unavailable."""
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """Other ways to use one memory, by name; None is unavailable. An oracle may pick among `choices`."""
+
+    memories: Mapping[str, Memory | None]
+    choices: tuple[str, ...] = ()
+
+
+@runtime_checkable
+class HasBaselines(Protocol):
+    def baselines(self, questions: Sequence[Question]) -> Baselines:
+        """What an evaluation shows beside the three controls."""
+
+
+def combine(request: Request, parts: Sequence[Contribution]) -> Request:
+    """The request with what each memory adds to it."""
+    for part in parts:
+        request = replace(
+            request,
+            system=with_text(request.system, part.text) if part.text else request.system,
+            soft_tokens=request.soft_tokens + ((part.soft_tokens,) if part.soft_tokens is not None else ()),
+            hooks=request.hooks + part.hooks,
+            soft_frame=request.soft_frame or part.soft_frame,
+        )
+    context = "\n\n".join(part.context for part in parts if part.context)
+    return replace(request, turns=with_context(request.turns, context)) if context else request
+
+
+def with_context(turns: Sequence[Message], context: str) -> tuple[Message, ...]:
+    return (*turns[:-1], Message(turns[-1].role, _CONTEXT.format(context=context, question=turns[-1].content)))
 
 
 def with_text(system: str, text: str) -> str:

@@ -75,8 +75,11 @@ class Runtime(ExitStack):
     @cached_property
     def encoder(self) -> Encoder:
         files = self.files("encoder")
+        from agentmem_compilers.models.device import choose_device, gpu_turn
         from agentmem_compilers.models.encoder import Encoder
 
+        if not self.settings.base_url and (device := choose_device(self.settings.device)).type == "cuda":
+            self.enter_context(gpu_turn((device.index,), self.progress))
         return Encoder(files, self.settings, self.progress)
 
     @cached_property

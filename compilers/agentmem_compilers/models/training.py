@@ -18,7 +18,7 @@ from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.errors import ModelError
 
-_CHECKPOINT_SECONDS = 20
+_CHECKPOINT_SECONDS, _SAVING_SHARE = 20, 0.05
 _WARMUP_SHARE = 0.05
 
 
@@ -52,7 +52,7 @@ def train(
     if saved := checkpoints.get(plan.key):
         first_step = _restore(saved, module, optimizer)
         progress(Note(f"{plan.label}: resuming at step {first_step} of {plan.steps}"))
-    saved_at = time.monotonic()
+    due = time.monotonic() + _CHECKPOINT_SECONDS
     with _deferred_interrupt() as interrupted:
         for step in range(first_step, plan.steps):
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
@@ -70,9 +70,10 @@ def train(
             optimizer.step()
             progress(Step(plan.label, step + 1, plan.steps))
             stopping = interrupted.is_set()
-            if accelerator.is_main_process and (stopping or time.monotonic() - saved_at > _CHECKPOINT_SECONDS):
+            if accelerator.is_main_process and (stopping or time.monotonic() > due):
+                started = time.monotonic()
                 checkpoints.put(plan.key, _snapshot(step + 1, module, optimizer))
-                saved_at = time.monotonic()
+                due = started + max(_CHECKPOINT_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
             if stopping:
                 raise KeyboardInterrupt
     # The caller removes this once its artifact is stored, so that a failure before then repeats no step.

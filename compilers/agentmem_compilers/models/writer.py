@@ -51,9 +51,11 @@ class Writer(Protocol):
         """Answer one batch. With a single request, `on_text` receives the reply piece by piece."""
 
 
-def write_cached(writer: Writer, requests: Sequence[Request], decoding: Decoding) -> Iterator[Reply]:
+def write_cached(
+    writer: Writer, requests: Sequence[Request], decoding: Decoding, cache: Cache | None = None
+) -> Iterator[Reply]:
     """Answer text-only requests in order. A batch is the unit of caching, so a cache never changes a result."""
-    cache = Cache("replies")
+    cache = cache or Cache("replies")
     for start in range(0, len(requests), decoding.batch_size):
         batch = requests[start : start + decoding.batch_size]
         key = content_hash(writer.cache_key, [asdict(request) for request in batch], asdict(decoding))

@@ -9,6 +9,7 @@ from typing import Any
 
 from agentmem_compilers.agent.agent import Agent, Answer
 from agentmem_compilers.metrics import contains_answer, repetition, wilson_interval
+from agentmem_compilers.models.memory import HasBaselines, Memory
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
@@ -49,17 +50,20 @@ class Condition:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`conditions` has `none`, `text`, `memory` and `wrong`, less those in `unavailable`."""
+    """`conditions` has `none`, `text`, `memory` and `wrong`, then any baselines, less those in `unavailable`."""
 
     questions: Sequence[Question]
     conditions: Mapping[str, Condition]
     unavailable: Sequence[str]
 
     def summary(self) -> dict[str, Any]:
+        conditions = {name: condition.summary() for name, condition in self.conditions.items()}
+        for figures in conditions.values():
+            figures["memory_tokens"] = figures["tokens"] - conditions["none"]["tokens"]
         return {
             "questions": len(self.questions),
             "questions_hash": questions_hash(self.questions),
-            "conditions": {name: condition.summary() for name, condition in self.conditions.items()},
+            "conditions": conditions,
             "unavailable": list(self.unavailable),
         }
 
@@ -83,24 +87,47 @@ class Evaluation:
         return failed
 
 
-def evaluate(agent: Agent, questions: Sequence[Question], progress: Progress = silent) -> Evaluation:
-    """Answer with no memory, with its knowledge as text, with the memory itself, and with the wrong one."""
+def evaluate(
+    agent: Agent, questions: Sequence[Question], progress: Progress = silent, *, baselines: bool = True
+) -> Evaluation:
+    """Answer with no memory, with its knowledge as text, with the memory itself, and with the wrong one.
+
+    With `baselines`, also in every other way that a memory offers, and as an oracle that picks among those.
+    """
     if not questions or not all(question.is_scorable for question in questions):
         raise InputError("an evaluation needs questions, each with answers, a pattern or forbid to score a reply by")
+    own, choices = list(agent.memories), tuple[str, ...]()
+    text, wrong = ([memory.control(name, questions) for memory in own] for name in ("text", "wrong"))
+    mixes: dict[str, Sequence[Memory | None]] = {"none": [], "text": text, "memory": own, "wrong": wrong}
+    for place, memory in enumerate(own):
+        if baselines and isinstance(memory, HasBaselines):
+            offered = memory.baselines(questions)
+            mixes |= {name: [*own[:place], other, *own[place + 1 :]] for name, other in offered.memories.items()}
+            choices = offered.choices or choices
     conditions, unavailable = dict[str, Condition](), list[str]()
-    for name in ("none", "text", "memory", "wrong"):
-        memories = [] if name == "none" else agent.memories
-        if name in ("text", "wrong"):
-            controls = [memory.control(name, questions) for memory in memories]
-            if len(memories := [control for control in controls if control]) < len(controls):
-                unavailable.append(name)
-                progress(Note(f"the {name} control is unavailable: a memory in use lacks its source", warning=True))
-                continue
-        if name != "none" and not agent.memories:  # the bare model, four times over
-            conditions[name] = conditions["none"]
+    for name, mix in mixes.items():
+        if None in mix:
+            unavailable.append(name)
+            why = (
+                "a memory in use lacks its source"
+                if name in ("text", "wrong")
+                else "it is not known to fit the context"
+            )
+            progress(Note(f"the {name} condition is unavailable: {why}", warning=name in ("text", "wrong")))
+        elif same := next((earlier for earlier in conditions if mixes[earlier] == mix), None):
+            conditions[name] = conditions[same]
         else:
-            conditions[name] = Condition(list(replace(agent, memories=memories).ask_all(questions, progress, name)))
+            answers = replace(agent, memories=list(filter(None, mix))).ask_all(questions, progress, name)
+            conditions[name] = Condition(list(answers))
+    if choices:
+        conditions["oracle"] = oracle([conditions[name] for name in choices])
     return Evaluation(questions, conditions, unavailable)
+
+
+def oracle(choices: Sequence[Condition]) -> Condition:
+    """For each question, the shortest prompt that passes. It sees the answers, so it is a bound and not a method."""
+    rows = zip(*(zip(choice.passed, choice.answers, strict=True) for choice in choices), strict=True)
+    return Condition([min(row, key=lambda own: (not own[0], own[1].prompt_tokens))[1] for row in rows])
 
 
 def questions_hash(questions: Sequence[Question]) -> str:

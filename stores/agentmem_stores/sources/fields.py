@@ -36,6 +36,13 @@ class Fields:
     def error(self, name: str, problem: str) -> ValueError:
         return ValueError(f"field {self._prefix}{name} {problem}")
 
+    def widened(self, known: Collection[str]) -> "Fields":
+        """The same record, with more of its fields known by name."""
+        return Fields(self._values | self.extra, [*self._values, *known], self._prefix)
+
+    def raw(self, name: str) -> Any:
+        return self._values.get(name)
+
     def has(self, name: str) -> bool:
         value = self._values.get(name)
         return bool(value.strip()) if isinstance(value, str) else value not in (None, [])

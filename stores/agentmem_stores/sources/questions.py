@@ -21,6 +21,7 @@ class Question:
     doc_ids: tuple[str, ...] = ()
     skill: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    scope: str | None = None
 
     @classmethod
     def of(cls, text: str, id: str = "1") -> "Question":
@@ -59,6 +60,7 @@ def _question(fields: Fields, number: int) -> Question:
         doc_ids=fields.texts("doc_ids"),
         skill=fields.optional("skill"),
         extra=reference | fields.extra,
+        scope=fields.optional("scope"),
     )
 
 
@@ -94,7 +96,18 @@ def _scored_question(fields: Fields, number: int) -> Question:
 QUESTION = RecordKind(
     "question",
     ("question", "prompt", "messages"),
-    ("id", "answers", "answer", "pattern", "forbid", "doc_ids", "skill"),
+    ("id", "answers", "answer", "pattern", "forbid", "doc_ids", "skill", "scope"),
     _question,
 )
 SCORED_QUESTION = replace(QUESTION, build=_scored_question)
+
+
+def _query(fields: Fields, number: int) -> Question:
+    if not fields.has("query"):
+        return _question(fields, number)
+    return replace(
+        Question.of(fields.text("query"), fields.optional("id") or str(number)), scope=fields.optional("scope")
+    )
+
+
+QUERY = replace(QUESTION, main=(*QUESTION.main, "query"), build=_query)

@@ -5,13 +5,23 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.tables import field_name, has_header, table_rows
-from agentmem_stores.sources.text import decode_json, display_name, load_yaml, read_text
+from agentmem_stores.sources.text import (
+    MAX_FILE_BYTES,
+    decode_json,
+    decode_pieces,
+    decode_text,
+    display_name,
+    load_yaml,
+    read_bytes,
+    read_text,
+)
 
 T = TypeVar("T")
 Rows = Iterator[tuple[int, object]]
@@ -19,6 +29,7 @@ Rows = Iterator[tuple[int, object]]
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".yaml", ".yml", ".csv", ".tsv", ".txt")
 _FENCED = re.compile(r"(\s*```\w*\n)(.*\n)```", re.DOTALL)
+_BLOCK_BYTES = 2**20
 _SPACE = re.compile(r"\s*")
 
 
@@ -52,27 +63,73 @@ def read_records(path: Path, kind: RecordKind[T], *, encoding: str = "utf-8", sk
 
 def parse_records(text: str, path: Path, kind: RecordKind[T], *, skip_bad: bool = False) -> Records[T]:
     """Like `read_records`, given the text of the file at `path`."""
-    name, records = display_name(path), Records[T]()
-    if fenced := _FENCED.fullmatch(text.rstrip()):  # as pasted from a chat; blank lines keep the numbering
-        text = "\n" * fenced[1].count("\n") + fenced[2]
-    known = kind.main + kind.other
-    rows = _rows(text, name, path.suffix.lower(), kind, records.notes) if text.strip() else iter(())
+    records = Records[T]()
+    for line, item in _built(_rows_of_text(text, path, kind, records.notes), path, kind, records, skip_bad):
+        records.items.append(item)
+        records.places.append(f"{display_name(path)}:{line}")
+    return records
+
+
+def stream_records(
+    path: Path, kind: RecordKind[T], found: Records[T], *, encoding: str, skip_bad: bool, data: bytes | None = None
+) -> Iterator[tuple[int, T]]:
+    """Each record with its line, keeping none; `found` gets what was left out. `data` stands in for the file.
+
+    A large JSON Lines file is read a block at a time, and may be of any size.
+    """
+    if data is None and _is_large_json_lines(path):
+        rows = (row for line, value in _json_blocks(path, encoding) for row in _unwrapped(line, value, kind))
+        return _built(rows, path, kind, found, skip_bad)
+    text = decode_text(read_bytes(path) if data is None else data, display_name(path), encoding)
+    return _built(_rows_of_text(text, path, kind, found.notes), path, kind, found, skip_bad)
+
+
+def _built(rows: Rows, path: Path, kind: RecordKind[T], found: Records[T], skip_bad: bool) -> Iterator[tuple[int, T]]:
+    name, known, skipped_before, any_good = display_name(path), kind.main + kind.other, len(found.skipped), False
     for number, (line, raw) in enumerate(rows, 1):
         try:
             if isinstance(raw, ValueError):
                 raise raw
-            records.items.append(
-                kind.build(Fields({kind.main[0]: raw} if isinstance(raw, str) else raw, known), number)
-            )
-            records.places.append(f"{name}:{line}")
+            item = kind.build(Fields({kind.main[0]: raw} if isinstance(raw, str) else raw, known), number)
         except ValueError as error:
             if not skip_bad:
                 raise InputError(f"{name}:{line}: {error}") from error
-            records.skipped.append(f"{name}:{line}: {error}")
-    if not records.items:
-        why = f"; the first bad one is {records.skipped[0]}" if records.skipped else ""
+            found.skipped.append(f"{name}:{line}: {error}")
+        else:
+            any_good = True
+            yield line, item
+    if not any_good:
+        why = f"; the first bad one is {found.skipped[skipped_before]}" if found.skipped[skipped_before:] else ""
         raise InputError(f"{name} holds no {kind.name} records{why}")
-    return records
+
+
+def _rows_of_text(text: str, path: Path, kind: RecordKind[Any], notes: list[str]) -> Rows:
+    if fenced := _FENCED.fullmatch(text.rstrip()):  # as pasted from a chat; blank lines keep the numbering
+        text = "\n" * fenced[1].count("\n") + fenced[2]
+    return _rows(text, display_name(path), path.suffix.lower(), kind, notes) if text.strip() else iter(())
+
+
+def _is_large_json_lines(path: Path) -> bool:
+    if path.suffix.lower() not in (".jsonl", ".ndjson") or not path.is_file() or path.stat().st_size <= _BLOCK_BYTES:
+        return False
+    with path.open("rb") as file:
+        return file.read(64).lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
+
+
+def _json_blocks(path: Path, encoding: str) -> Rows:
+    """A block ends where a line starts a new record."""
+    rest, lines_before = "", 0
+    with path.open("rb") as file:
+        for piece in chain(decode_pieces(iter(lambda: file.read(_BLOCK_BYTES), b""), str(path), encoding), [None]):
+            rest += piece or ""
+            end = len(rest) if piece is None else rest.rfind("\n{", -len(piece) - 1) + 1
+            block, rest = rest[:end].replace("\r\n", "\n").replace("\r", "\n"), rest[end:]
+            if len(rest) > MAX_FILE_BYTES:
+                raise InputError(
+                    f"{path}:{lines_before + 1}: a record is over the limit of {MAX_FILE_BYTES // 2**20} MiB"
+                )
+            yield from ((lines_before + line, value) for line, value in _json_lines(block))
+            lines_before += block.count("\n")
 
 
 def _rows(text: str, name: str, suffix: str, kind: RecordKind[Any], notes: list[str]) -> Rows:

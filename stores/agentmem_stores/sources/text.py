@@ -3,6 +3,7 @@
 import codecs
 import json
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +24,41 @@ def display_name(path: Path) -> str:
 
 def read_text(path: Path, encoding: str = "utf-8", limit: int = MAX_FILE_BYTES) -> str:
     """The file's text with \\n line ends. `-` is stdin. A byte order mark overrides `encoding`."""
+    return decode_text(read_bytes(path, limit), display_name(path), encoding)
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
     name = display_name(path)
     try:
-        codec = webencodings.lookup(encoding) or webencodings.Encoding(encoding, codecs.lookup(encoding))
         with sys.stdin.buffer if path == STDIN else path.open("rb") as file:
             data = file.read(limit + 1)
-        if len(data) > limit:
-            raise InputError(f"{name} is larger than the limit of {limit // 2**20} MiB; split it")
-        text: str = webencodings.decode(data, codec, errors="strict")[0]
-    except LookupError as error:
-        raise InputError(f"--encoding {encoding!r} is unknown; try utf-8, cp1252 or shift_jis") from error
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from error
+    if len(data) > limit:
+        raise InputError(f"{name} is larger than the limit of {limit // 2**20} MiB; split it")
+    return data
+
+
+def decode_text(data: bytes, name: str, encoding: str = "utf-8") -> str:
+    return "".join(decode_pieces([data], name, encoding)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_pieces(pieces: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
+    """Text as its bytes arrive, with line ends as they are."""
+    line = 1
+    try:
+        codec = webencodings.lookup(encoding) or webencodings.Encoding(encoding, codecs.lookup(encoding))
+        "".encode(codec.codec_info.name)  # refuses codecs that are not for text, such as hex
+        for text in webencodings.iter_decode(pieces, codec, errors="strict")[0]:
+            if "\0" in text:
+                raise InputError(f"{name} holds NUL bytes; if it is text, name its encoding, as in --encoding utf-16le")
+            line += text.count("\n")
+            yield text
+    except LookupError as error:
+        raise InputError(f"--encoding {encoding!r} is unknown; try utf-8, cp1252 or shift_jis") from error
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line += error.object.count(b"\n", 0, error.start)
         raise InputError(f"{name}:{line}: not {error.encoding} text; name its encoding with --encoding") from error
-    if "\0" in text:
-        raise InputError(f"{name} holds NUL bytes; if it is text, name its encoding, as in --encoding utf-16le")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decode_json(text: str, start: int = 0) -> tuple[Any, int]:

@@ -1,0 +1,101 @@
+"""agentmem build-memorilla"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from agentmem_cli.console import Reporter, emit, emit_json, emit_table
+from agentmem_cli.make import make_target
+from agentmem_cli.options import Build, Common, flag, with_groups
+from agentmem_compilers.progress import Note
+
+if TYPE_CHECKING:
+    from agentmem_compilers.memorilla.build import ModuleResult
+
+EXAMPLE = (
+    "agentmem build-memorilla docs --out module.safetensors --qa questions.jsonl\n"
+    "agentmem build-memorilla docs --out module.safetensors --from memorilla/Memorilla-Qwen3-8B/stage3"
+    " --model Qwen/Qwen3-8B"
+)
+
+
+@with_groups
+def command(
+    *,
+    store: Annotated[Path, Argument(help="A document store.")],
+    out: Annotated[Path, flag("--out", "The module's file.")],
+    qa: Annotated[Path | None, flag("--qa", "Question records with answers. Default: made from the documents.")] = None,
+    start: Annotated[
+        str | None, flag("--from", "An earlier module, or a published checkpoint: a folder or hub id.", "CHECKPOINT")
+    ] = None,
+    min_gain: Annotated[float | None, flag("--min-gain", "Exit 3 unless right documents beat wrong by this.")] = None,
+    soft_tokens: Annotated[int | None, flag("--soft-tokens", "Tokens that the module writes. Default: 16.")] = None,
+    variant: Annotated[str | None, flag("--variant", "slots (default), self-attention or retrieval-init.")] = None,
+    cosine_weight: Annotated[float | None, flag("--cosine-weight", "Of the prior. Default: 30; the paper: 0.")] = None,
+    shortlist: Annotated[int | None, flag("--shortlist", "Passages read a question; 0 is all. Default: 32.")] = None,
+    warm_steps: Annotated[int | None, flag("--warm-steps", "Steps without the model. Default: by device.")] = None,
+    steps: Annotated[int | None, flag("--steps", "Steps through the model. Default: by device.")] = None,
+    batch_size: Annotated[int | None, flag("--batch-size", "Questions a step; lower it if memory runs out.")] = None,
+    learning_rate: Annotated[float | None, flag("--learning-rate", "Peak rate of --steps.")] = None,
+    held_out: Annotated[int | None, flag("--held-out", "Most questions kept for the control and the chooser.")] = None,
+    written_questions: Annotated[int | None, flag("--written-questions", "Without --qa, how many to write.")] = None,
+    answer_tokens: Annotated[int | None, flag("--answer-tokens", "Longest answer to train and measure on.")] = None,
+    build: Build,
+    common: Common,
+) -> None:
+    """Train or import a module that reads documents as soft tokens."""
+    from agentmem_compilers.memorilla.build import GainError, build_module
+    from agentmem_compilers.memorilla.settings import ModuleSettings
+
+    with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+        settings = ModuleSettings(
+            store=store,
+            out=out,
+            qa=qa,
+            start=start,
+            force=build.force and not build.check,
+            min_gain=min_gain,
+            steps=steps,
+            warm_steps=warm_steps,
+            batch_size=batch_size,
+            held_out=held_out,
+            written_questions=written_questions,
+            answer_tokens=answer_tokens,
+            learning_rate=learning_rate,
+            shortlist=shortlist,
+            soft_tokens=soft_tokens,
+            variant=variant,
+            cosine_weight=cosine_weight,
+            seed=common.seed,
+            encoding=common.encoding,
+            skip_bad=common.skip_bad,
+            models=common.models(),
+        )
+        try:
+            result = build_module(settings, reporter, check=build.check)
+        except GainError as error:
+            _show(error.result, common, reporter)
+            raise
+        read += [*result.read, *filter(None, [common.config])]
+        _show(result, common, reporter)
+
+
+def _show(result: "ModuleResult", common: Common, reporter: Reporter) -> None:
+    report = result.report
+    if report["ignores_documents"]:
+        soft, wrong = (report["control"][name]["score"] for name in ("soft", "wrong"))
+        scores = f"{soft:.2f} with the right ones and {wrong:.2f} with wrong ones, on {report['held_out']} question(s)"
+        reporter(Note(f"the module ignores its documents, as far as can be told: {scores}; avoid --mode soft", True))
+    if not report["has_chooser"]:
+        reporter(Note("too few held-out questions to fit a chooser, so hybrid gives soft tokens and passages together"))
+    if common.json:
+        own = {name: value for name, value in vars(result).items() if name not in ("report", "read")}
+        emit_json(own | dict(report))
+        return
+    emit(f"{result.path}: {result.status}, {result.parameters:,} parameters, {result.bytes:,} bytes\n")
+    rows = [
+        (name, f"{own['score']:.2f}", "{:.2f}-{:.2f}".format(*own["interval"]))
+        for name, own in report["control"].items()
+    ]
+    emit_table((f"held out ({report['held_out']})", "score", "95% interval"), rows)

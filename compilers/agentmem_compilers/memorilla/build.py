@@ -1,0 +1,82 @@
+"""Building a module: train it if it is stale, apply the gate, and write it in one step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from agentmem_compilers.memorilla import store as document_store
+from agentmem_compilers.memorilla.plan import Plan, plan_module
+from agentmem_compilers.memorilla.settings import ModuleSettings
+from agentmem_compilers.models.retriever import Retriever
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.progress import Progress, silent
+from agentmem_stores.artifact import Artifact, decode_artifact
+from agentmem_stores.atomic import require_writable, write_file
+from agentmem_stores.cache import CHECKPOINTS, Cache
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.errors import GateError
+
+
+@dataclass(frozen=True)
+class ModuleResult:
+    """`status` is built, unchanged, or unwritten when the gate failed. `report` has the held-out measurements."""
+
+    path: Path
+    parameters: int
+    bytes: int
+    status: str
+    report: Mapping[str, Any]
+    skipped: list[str]
+    read: list[Path]
+
+
+class GainError(GateError):
+    """The module is under `min_gain`. Nothing was written; `result` has the figures."""
+
+    def __init__(self, message: str, result: ModuleResult) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def build_module(settings: ModuleSettings, progress: Progress = silent, *, check: bool = False) -> ModuleResult:
+    """Bring `settings.out` up to date. If nothing changed, no model is loaded. With `check`, stale is a GateError."""
+    with Collection(settings.store, document_store.KIND) as store:
+        plan = plan_module(settings, store, progress)
+        if plan.current and not plan.is_stale:
+            return _gated(plan, plan.current.artifact, "unchanged")
+        if check:
+            reason = plan.conflict or ("its inputs changed" if plan.current else "it is missing")
+            raise GateError(f"{settings.out} is stale: {reason}")
+        if plan.conflict and not settings.force:
+            raise plan.conflict
+        require_writable(settings.out.parent)
+        model = settings.models.model or (plan.current.location("model") if plan.current and not plan.earlier else None)
+        with Runtime(
+            replace(settings.models, model=model, allow_model_mismatch=False), progress, training=True
+        ) as runtime:
+            retriever = Retriever(store, runtime)
+            if plan.earlier:
+                plan.earlier.require_models(runtime)
+            runtime.files("encoder")  # a missing model is reported before torch is imported
+            runtime.files("model")
+            from agentmem_compilers.memorilla.produce import produce
+
+            data, checkpoints = produce(plan, retriever)
+    result = _gated(plan, decode_artifact(data, settings.out), "unwritten")
+    write_file(settings.out, data)
+    for key in checkpoints:
+        Cache(CHECKPOINTS).remove(key)
+    return replace(result, status="built")
+
+
+def _gated(plan: Plan, artifact: Artifact, status: str) -> ModuleResult:
+    report, least = artifact.field("report", dict), plan.settings.min_gain
+    parameters = artifact.field("parameters", int)
+    result = ModuleResult(plan.settings.out, parameters, artifact.size, status, report, plan.skipped, plan.read)
+    soft, wrong = (report["control"][name]["score"] for name in ("soft", "wrong"))
+    if least is not None and soft - wrong < least - 1e-9:
+        raise GainError(
+            f"soft {soft:.3f} is not {least} above wrong {wrong:.3f}; {result.path} was not changed", result
+        )
+    return result

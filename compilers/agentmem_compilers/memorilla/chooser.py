@@ -1,0 +1,82 @@
+"""The hybrid's chooser: for each question, the cheapest way of remembering that is likely to be right.
+
+For each way, a logistic regression predicts a right answer from how the search went. The choice maximises that
+probability minus a price for each memory token.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.reading import Hit
+
+WAYS = ("soft", "passage", "rag")
+"""Soft tokens, the best passage as text, or several passages."""
+
+DEFAULT_TOKEN_PRICE = 0.0001
+MIN_QUESTIONS = 16
+_PENALTY, _INTERCEPT_PENALTY, _NEWTON_STEPS = 4.0, 0.1, 25
+_LENGTH, _LENGTH_MARGIN = 0, math.log(1.5)
+
+
+def features(hits: Sequence[Hit], attention: Sequence[float], grounding: float) -> list[float]:
+    best, second = hits[0], hits[min(1, len(hits) - 1)]
+    nearest_other = max((hit.cosine for hit in hits[1:]), default=best.cosine)
+    length = math.log(1 + best.passage.tokens)
+    return [length, best.cosine, best.cosine - nearest_other, best.score - second.score, max(attention), grounding]
+
+
+@dataclass(frozen=True)
+class Chooser:
+    """`weights` [ways, F + 1] apply to standardised features and a constant. The others are [F]."""
+
+    mean: Array
+    spread: Array
+    highest: Array
+    weights: Array
+
+    @classmethod
+    def fit(cls, rows: Array, correct: Array) -> "Chooser":
+        """From features [Q, F], and whether each way was right [Q, ways]."""
+        mean, spread = rows.mean(axis=0), np.maximum(rows.std(axis=0), 0.02)
+        inputs = _with_constant((rows - mean) / spread)
+        return cls(mean, spread, rows.max(axis=0), np.stack([_regress(inputs, column) for column in correct.T]))
+
+    def choose(self, row: Sequence[float], tokens: Sequence[int], token_price: float) -> str:
+        """`tokens` is what each way would cost."""
+        # A passage longer than any that it was fitted on holds more than the soft tokens were seen to carry.
+        if row[_LENGTH] > self.highest[_LENGTH] + _LENGTH_MARGIN:
+            return "rag"
+        standard = np.clip((np.array([row]) - self.mean) / self.spread, -3, 3)
+        chances = _sigmoid(self.weights @ _with_constant(standard)[0])
+        return WAYS[int(np.argmax(chances - token_price * np.array(tokens)))]
+
+    def tensors(self) -> dict[str, Array]:
+        return {f"chooser.{name}": array.astype(np.float32) for name, array in vars(self).items()}
+
+    @classmethod
+    def stored(cls, tensors: Mapping[str, Array]) -> "Chooser | None":
+        own = {name.removeprefix("chooser."): array for name, array in tensors.items() if name.startswith("chooser.")}
+        return cls(**own) if own else None
+
+
+def _regress(inputs: Array, outcomes: Array) -> Array:
+    penalty = np.diag([_PENALTY] * (inputs.shape[1] - 1) + [_INTERCEPT_PENALTY])
+    weights = np.zeros(inputs.shape[1])
+    for _ in range(_NEWTON_STEPS):
+        chances = _sigmoid(inputs @ weights)
+        curvature = (inputs.T * chances * (1 - chances)) @ inputs + penalty
+        weights -= np.linalg.solve(curvature, inputs.T @ (chances - outcomes) + penalty @ weights)
+    return weights
+
+
+def _with_constant(rows: Array) -> Array:
+    return np.column_stack([rows, np.ones(len(rows))])
+
+
+def _sigmoid(values: Array) -> Array:
+    chances: Array = 0.5 * (1 + np.tanh(values / 2))
+    return chances

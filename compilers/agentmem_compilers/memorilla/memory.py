@@ -1,0 +1,148 @@
+"""A document store as a `Memory`: passages as text, soft tokens, or the chooser's pick for each question."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from agentmem_compilers.memorilla.chooser import WAYS, Chooser
+from agentmem_compilers.memorilla.passages import Context, as_context
+from agentmem_compilers.memorilla.recall import Finder, Module, Recall
+from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile
+from agentmem_compilers.models.memory import Baselines, Contribution, Request, with_context
+from agentmem_compilers.models.retriever import Retriever
+from agentmem_compilers.progress import Note
+from agentmem_stores.collection.records import Passage
+from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.sources.questions import Question
+
+if TYPE_CHECKING:
+    from agentmem_compilers.memorilla.soft import SoftReader
+
+_QUESTIONS_A_READ, _REPLY_SHARE, _SEAM_TOKENS = 64, 4, 4
+
+
+@dataclass(frozen=True)
+class DocumentMemory(Finder):
+    """Passages leave room in the context for `reply_tokens`."""
+
+    reply_tokens: int = 0
+
+    def prepare(self, questions: Sequence[Question] | None) -> None:
+        runtime = self.retriever.runtime
+        self.retriever.check(self._views(questions) if questions is not None else [self.view])
+        runtime.files("encoder")
+        if not runtime.settings.base_url:
+            runtime.files("model")
+        _ = runtime.writer  # first, so that GPUs are taken in one order
+        self.retriever.load()
+        if self.module and self.mode in ("soft", "hybrid"):
+            self.module.reader()
+
+    def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
+        contributions, cut = [], 0
+        for start in range(0, len(questions), _QUESTIONS_A_READ):
+            part = slice(start, start + _QUESTIONS_A_READ)
+            for request, recall in zip(requests[part], self.recall(questions[part]), strict=True):
+                contribution, was_cut = self._contribution(request, recall)
+                contributions.append(contribution)
+                cut += was_cut
+        if cut:
+            limit = "--memory-tokens or the model's context" if self.settings.memory_tokens else "the model's context"
+            self.retriever.runtime.progress(Note(f"the passages of {cut} question(s) were cut to fit {limit}", True))
+        return contributions
+
+    def control(self, condition: str, questions: Sequence[Question]) -> DocumentMemory:
+        return replace(self, wrong=True) if condition == "wrong" else replace(self, mode="rag")
+
+    def baselines(self, questions: Sequence[Question]) -> Baselines:
+        """Every mode, and as the oracle's choices, the ways that the chooser has."""
+        modes = ["rag", "passage", "soft", "hybrid"] if self.module else ["rag"]
+        memories: dict[str, DocumentMemory | None] = {mode: replace(self, mode=mode) for mode in modes}
+        memories["full"] = replace(self, mode="full") if self._all_fits(questions) else None
+        return Baselines(memories, WAYS if self.module else ())
+
+    def _contribution(self, request: Request, recall: Recall) -> tuple[Contribution, bool]:
+        """Also returns whether text was cut."""
+        way, soft_tokens = self.mode, recall.soft_tokens
+        if not recall.passages and soft_tokens is None:
+            return Contribution(labels={"mode": None, "citations": []}), False
+        contexts: dict[str, Context] = {}
+        if way != "soft":
+            budget = self._budget(request, 0 if soft_tokens is None else len(soft_tokens))
+            counts = {"passage": 1, "rag": None} if way == "hybrid" else {way: 1 if way == "passage" else None}
+            contexts = {name: self._context(recall.passages[:count], budget) for name, count in counts.items()}
+        if way == "hybrid" and self.module and self.module.chooser and soft_tokens is not None:
+            costs = [len(soft_tokens), contexts["passage"].tokens, contexts["rag"].tokens]
+            way = self.module.chooser.choose(recall.features, costs, self.settings.token_price)
+        context = contexts.get("rag" if way == "hybrid" else way)  # with no chooser, hybrid is both at once
+        used = context.passages if context else recall.read
+        is_soft = self.module is not None and way in ("soft", "hybrid")
+        contribution = Contribution(
+            context=context.text if context else "",
+            soft_tokens=soft_tokens if is_soft else None,
+            soft_frame=LAYOUTS[self.module.usage.layout] if self.module and is_soft else None,
+            sources=tuple(dict.fromkeys(passage.id for passage in used)),
+            labels={"mode": way, "citations": [passage.source for passage in used]},
+        )
+        return contribution, bool(context and context.was_cut)
+
+    def _context(self, passages: Sequence[Passage], budget: int | None) -> Context:
+        if self.mode != "full":
+            return as_context(passages, self._count, budget)
+        context = as_context(passages, self._count)
+        if budget is not None and context.tokens > budget:
+            raise InputError(f"--mode full needs {context.tokens:,} tokens, but there is room for {budget:,}; use rag")
+        return context
+
+    def _count(self, text: str) -> int:
+        """A server does not share its tokenizer, so the encoder's stands in."""
+        runtime = self.retriever.runtime
+        return (
+            runtime.encoder.count([text])[0]
+            if runtime.settings.base_url
+            else len(runtime.decoder.chat.encode_text(text))
+        )
+
+    def _budget(self, request: Request, soft_tokens: int) -> int | None:
+        runtime, chosen = self.retriever.runtime, self.settings.memory_tokens
+        if runtime.settings.base_url:
+            return chosen
+        decoder = runtime.decoder
+        taken = len(decoder.chat.encode(request.system, with_context(request.turns, " "))) + soft_tokens + _SEAM_TOKENS
+        room = max(0, decoder.context - taken - min(self.reply_tokens, decoder.context // _REPLY_SHARE))
+        return min(room, chosen or room)
+
+    def _all_fits(self, questions: Sequence[Question]) -> bool:
+        runtime, collection = self.retriever.runtime, self.retriever.collection
+        views = self._views(questions)
+        # A server's context is unknown. The encoder's count rules out a large store without reading it.
+        if runtime.settings.base_url or max(map(collection.tokens, set(views))) > 2 * runtime.decoder.context:
+            return False
+        try:
+            replace(self, mode="full").contribute([Request.of(question.messages) for question in questions], questions)
+        except InputError:
+            return False
+        return True
+
+
+def open_module(file: ModuleFile, retriever: Retriever) -> Module:
+    """Check a module against the store and the models, leaving its weights for later."""
+    runtime, path = retriever.runtime, file.artifact.path
+    file.usage.require_store(retriever.collection, file.shape, str(path))
+    if not runtime.settings.allow_model_mismatch:
+        file.artifact.identity("encoder").require(retriever.collection.space.encoder, path, "encoder")
+    file.require_models(runtime)
+
+    @cache
+    def reader() -> SoftReader:
+        from agentmem_compilers.memorilla.soft import SoftReader
+        from agentmem_compilers.memorilla.weights import load_module
+
+        if (width := runtime.decoder.width) != file.shape.model_width:
+            raise ArtifactError(f"{path} writes tokens of width {file.shape.model_width}, but the model's is {width}")
+        return SoftReader(load_module(file), runtime.decoder)
+
+    return Module(reader, file.usage, Chooser.stored(file.artifact.tensors))

@@ -1,0 +1,115 @@
+"""The module: documents and a question in, a fixed number of soft tokens out."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from agentmem_compilers.memorilla.shape import Shape
+
+
+@dataclass(frozen=True)
+class Reading:
+    soft_tokens: Tensor  # [B, S, D]
+    attention: Tensor  # [B, N], each document's share, averaged over slots, heads and blocks
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        width, self._heads = shape.encoder_width, shape.heads
+        self.query, self.key_value, self.output = (nn.Linear(width, n * width) for n in (1, 2, 1))
+        self.dropout = nn.Dropout(shape.dropout)
+        for weight in (self.query.weight, self.key_value.weight):  # Xavier for the three as one matrix
+            nn.init.uniform_(weight, -math.sqrt(1.5 / width), math.sqrt(1.5 / width))
+        for linear in (self.query, self.key_value, self.output):
+            nn.init.zeros_(linear.bias)
+
+    def forward(self, asking: Tensor, entries: Tensor, bias: Tensor | float) -> tuple[Tensor, Tensor]:
+        """`asking` [B, T, W] attends to `key_value`'s output [B, N, 2W], with `bias` [B, 1, 1, N] on the scores."""
+        queries, keys, values = (
+            part.unflatten(-1, (self._heads, -1)).transpose(1, 2)  # [B, H, T or N, E]
+            for part in (self.query(asking), *entries.chunk(2, dim=-1))
+        )
+        weights = (queries @ keys.mT / math.sqrt(keys.shape[-1]) + bias).softmax(dim=-1)  # [B, H, T, N]
+        return self.output((self.dropout(weights) @ values).transpose(1, 2).flatten(2)), weights
+
+
+class Block(nn.Module):
+    """Attention and a feed-forward network, each with its norm. The module decides how they are wired."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        width = shape.encoder_width
+        self.attention, self.attention_norm = Attention(shape), nn.LayerNorm(width)
+        self.up, self.down, self.feed_norm = (
+            nn.Linear(width, 4 * width),
+            nn.Linear(4 * width, width),
+            nn.LayerNorm(width),
+        )
+
+
+class Memorilla(nn.Module):
+    """With a `cosine_weight` of 0 and an `output_scale` of 1, this is the published module."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape, width = shape, shape.encoder_width
+        if not shape.retrieval_init:
+            bound = math.sqrt(6 / (width * (shape.slots + 1)))
+            self.slots = nn.Parameter(torch.empty(shape.slots, width).uniform_(-bound, bound))
+        self.question_attention, self.question_norm = Attention(shape), nn.LayerNorm(width)
+        self.document_layers = nn.ModuleList(Block(shape) for _ in range(shape.document_layers))
+        self.document_norm = nn.LayerNorm(width)
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.blocks))
+        self.output_norm, self.output = nn.LayerNorm(width), nn.Linear(width, shape.model_width)
+        self.dropout = nn.Dropout(shape.dropout)
+        nn.init.xavier_uniform_(self.output.weight)
+
+    def entries(self, documents: Tensor, padding: Tensor) -> Tensor:
+        """Keys and values [B, N, L, 2W] of documents [B, N, W]. Without document layers, each stands alone."""
+        drop, hidden = self.dropout, _hiding(padding, documents)
+        for layer in _blocks(self.document_layers):
+            attended, _ = layer.attention(documents, layer.attention.key_value(documents), hidden)
+            documents = layer.attention_norm(documents + drop(attended))
+            documents = layer.feed_norm(documents + drop(layer.down(drop(layer.up(documents).relu()))))
+        normed = self.document_norm(documents)
+        return torch.stack([block.attention.key_value(normed) for block in _blocks(self.blocks)], dim=2)
+
+    def forward(self, documents: Tensor, question: Tensor, padding: Tensor, entries: Tensor | None = None) -> Reading:
+        """`documents` [B, N, W], `question` [B, W]; `padding` [B, N] is True where there is no document."""
+        if padding.all(dim=1).any():
+            raise ValueError("every row needs at least one document")
+        entries = self.entries(documents, padding) if entries is None else entries
+        cosines = functional.cosine_similarity(documents, question[:, None], dim=-1)  # [B, N]
+        bias = self.shape.cosine_weight * cosines[:, None, None] + _hiding(padding, documents)
+
+        slots = (
+            self._nearest(documents, cosines, padding)
+            if self.shape.retrieval_init
+            else self.slots.expand(len(question), -1, -1)
+        )
+        asked, _ = self.question_attention(slots, self.question_attention.key_value(question[:, None]), 0.0)
+        slots, shares, drop = self.question_norm(slots + asked), [], self.dropout  # [B, S, W]
+        for number, block in enumerate(_blocks(self.blocks)):
+            read, weights = block.attention(block.attention_norm(slots), entries[:, :, number], bias)
+            slots = slots + drop(read)
+            slots = slots + drop(block.down(drop(functional.gelu(block.up(block.feed_norm(slots))))))
+            shares.append(weights.mean(dim=(1, 2)))
+        return Reading(self.shape.output_scale * self.output(self.output_norm(slots)), torch.stack(shares).mean(dim=0))
+
+    def _nearest(self, documents: Tensor, cosines: Tensor, padding: Tensor) -> Tensor:
+        """The S documents nearest to the question, best first, then zeros."""
+        order = cosines.masked_fill(padding, -math.inf).topk(min(self.shape.slots, cosines.shape[1])).indices
+        nearest = documents.masked_fill(padding[..., None], 0).take_along_dim(order[..., None], dim=1)
+        return functional.pad(nearest, (0, 0, 0, self.shape.slots - nearest.shape[1]))
+
+
+def _hiding(padding: Tensor, like: Tensor) -> Tensor:
+    return like.new_zeros(padding.shape).masked_fill(padding, -math.inf)[:, None, None]  # [B, 1, 1, N]
+
+
+def _blocks(modules: nn.ModuleList) -> list[Block]:
+    return [module for module in modules if isinstance(module, Block)]

@@ -1,0 +1,116 @@
+"""Whether a module is stale. Every input is checked here, before a model loads."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentmem_compilers.memorilla.examples import read_qa
+from agentmem_compilers.memorilla.settings import ModuleSettings
+from agentmem_compilers.memorilla.shape import ModuleFile, read_module
+from agentmem_compilers.models.locate import find_on_disk, locate
+from agentmem_compilers.models.runtime import ROLES
+from agentmem_compilers.progress import Note, Progress
+from agentmem_stores.artifact import is_safetensors
+from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.errors import ArtifactError, InputError, ModelError, TooNewError, first_line
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.questions import Question
+from agentmem_stores.sources.text import STDIN
+
+_WEIGHTS, _CONFIG = "memory.pt", "config.json"
+
+
+@dataclass
+class Plan:
+    """It starts from `earlier`, a module of ours, from `published` weights, or anew. `out` holds `current`."""
+
+    settings: ModuleSettings
+    questions: list[Question] | None = None
+    earlier: ModuleFile | None = None
+    published: Path | None = None
+    current: ModuleFile | None = None
+    conflict: ArtifactError | None = None
+    inputs: str = ""
+    read: list[Path] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    @property
+    def is_stale(self) -> bool:
+        is_current = self.current is not None and self.current.artifact.manifest.get("inputs") == self.inputs
+        return not is_current or self.settings.force or self.conflict is not None
+
+
+def plan_module(settings: ModuleSettings, store: Collection, progress: Progress) -> Plan:
+    if not store.count():
+        raise InputError(f"{store.path} is empty; add to it with `agentmem encode-docs`")
+    plan, start = Plan(settings, read=[store.path / DATABASE]), None
+    if settings.qa:
+        records = read_qa(settings, store, progress)
+        plan.questions, plan.skipped = records.items, records.skipped
+        plan.read += [settings.qa] if settings.qa != STDIN else []
+    if settings.start:
+        path = _find_start(settings.start, progress)
+        if path.resolve() == settings.out.resolve():
+            raise InputError("--from and --out are one file; give each stage a file of its own")
+        if is_safetensors(path):
+            plan.earlier, files = read_module(path), [path]
+        else:
+            plan.published, files = path, [file for file in (path, path.with_name(_CONFIG)) if file.exists()]
+        plan.read += files
+        start = [_file_hash(file) for file in files]
+    asked = [([vars(m) for m in q.messages], q.answers, q.doc_ids, q.scope) for q in plan.questions or ()]
+    plan.inputs = content_hash(store.content_hash(), store.space.query_prompt, asked, start, settings.chosen())
+    _read_current(plan)
+    return plan
+
+
+def _read_current(plan: Plan) -> None:
+    out, models = plan.settings.out, plan.settings.models
+    if not out.exists():
+        return
+    if not out.is_file() or (out.stat().st_size and not is_safetensors(out)):
+        raise InputError(f"--out {out} exists and is not a module; name a file, such as module.safetensors")
+    try:
+        plan.current = read_module(out)
+        for role in ROLES:
+            given = getattr(models, role)
+            if files := locate(given) if given else find_on_disk(plan.current.location(role)):
+                plan.current.artifact.identity(role).require(files.identity, out, role)
+    except TooNewError:
+        raise
+    except ArtifactError as error:
+        plan.conflict = error
+
+
+def _find_start(name: str, progress: Progress) -> Path:
+    """A file, a folder, or OWNER/REPOSITORY/SUBFOLDER on the hub."""
+    if (path := Path(name)).exists():
+        if path.is_dir() and not (path / _WEIGHTS).is_file():
+            stages = ", ".join(str(found.parent) for found in sorted(path.glob(f"*/{_WEIGHTS}")))
+            raise InputError(f"--from {name} has no {_WEIGHTS}" + (f"; choose one of {stages}" if stages else ""))
+        return path / _WEIGHTS if path.is_dir() else path
+    parts = name.split("/")
+    if len(parts) < 2 or name.startswith((".", "/", "~")) or Path(parts[0]).exists():
+        raise InputError(f"--from {name} does not exist")
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    repository, wanted = "/".join(parts[:2]), ["/".join([*parts[2:], file]) for file in (_WEIGHTS, _CONFIG)]
+    try:
+        cached = [try_to_load_from_cache(repository, file) for file in wanted]
+        if all(isinstance(file, str) for file in cached):
+            return Path(str(cached[0]))
+        progress(Note(f"fetching {name} from the hub"))
+        path = Path(snapshot_download(repository, allow_patterns=wanted)) / wanted[0]
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        raise ModelError(
+            f"--from {name} is not a folder, and the hub did not supply it: {first_line(error)}"
+        ) from error
+    if not path.is_file():
+        raise ModelError(f"{repository} has no {wanted[0]}; add the subfolder, as in {repository}/stage3")
+    return path
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

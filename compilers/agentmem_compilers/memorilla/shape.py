@@ -1,0 +1,99 @@
+"""A module's sizes and its file, without torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agentmem_compilers.models.runtime import ROLES, Need, Runtime
+from agentmem_stores.artifact import Artifact, read_artifact
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.errors import ArtifactError, InputError
+
+KIND = "memorilla"
+LAYOUTS: Mapping[str, tuple[str, str] | None] = {"question": None, "system": ("\nMemory", "Memory")}
+"""Where soft tokens go: before the question, or, as published, at the end of the system message between two texts."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`retrieval_init` starts the slots from the nearest documents. `output_scale` multiplies the soft tokens."""
+
+    encoder_width: int
+    model_width: int
+    slots: int = 16
+    heads: int = 8
+    document_layers: int = 0
+    blocks: int = 2
+    dropout: float = 0.1
+    retrieval_init: bool = False
+    cosine_weight: float = 0.0
+    output_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        sizes = (self.encoder_width, self.model_width, self.slots, self.heads, self.blocks, self.document_layers + 1)
+        if not all(isinstance(size, int) and size > 0 for size in sizes) or not 0 <= self.dropout < 1:
+            raise ValueError("its sizes must be positive whole numbers")
+        if max(self.blocks, self.document_layers) > 64 or self.slots > 4096:
+            raise ValueError("it has over 64 layers or 4,096 soft tokens")
+        if self.encoder_width % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide the width {self.encoder_width}")
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a module was trained, and so must be used. A `shortlist` of 0 is every document."""
+
+    layout: str
+    shortlist: int
+    query_prompted: bool
+    document_prompt: str
+
+    def require_store(self, store: Collection, shape: Shape, module: str) -> None:
+        """Refuse a store whose vectors the module was not trained on."""
+        if shape.encoder_width != store.space.width:
+            widths = f"{shape.encoder_width}, but those of {store.path} have {store.space.width}"
+            raise ArtifactError(f"{module} reads vectors of width {widths}; encode with the module's own --encoder")
+        if self.document_prompt != store.space.document_prompt:
+            remedy = "in a new store, without" if self.document_prompt else "with --force"
+            raise ArtifactError(
+                f"{module} was trained with the document prompt {self.document_prompt!r}, but {store.path} has "
+                f"{store.space.document_prompt!r}; encode the documents {remedy} --no-encoder-prompts"
+            )
+
+
+@dataclass(frozen=True)
+class ModuleFile:
+    artifact: Artifact
+    shape: Shape
+    usage: Usage
+
+    @property
+    def report(self) -> dict[str, Any]:
+        return self.artifact.field("report", dict)
+
+    def location(self, role: str) -> str:
+        """A hub id, or a folder, which is stored as a path from the module so that the file has no absolute one."""
+        stored = str(self.artifact.field("locations", dict).get(role))
+        return os.path.normpath(self.artifact.path.resolve().parent / stored) if stored.startswith(".") else stored
+
+    def require_models(self, runtime: Runtime) -> None:
+        for role in ROLES:
+            runtime.add_need(Need(role, self.artifact.identity(role), self.location(role), self.artifact.path))
+
+
+def stored_location(location: str, module: Path) -> str:
+    return "./" + os.path.relpath(location, module.resolve().parent) if Path(location).is_absolute() else location
+
+
+def read_module(path: Path) -> ModuleFile:
+    if not path.is_file():
+        raise InputError(f"{path} is not a module file; make one with `agentmem build-memorilla STORE --out {path}`")
+    artifact = read_artifact(path, KIND)
+    try:
+        usage = Usage(**artifact.field("usage", dict))
+        LAYOUTS[usage.layout]
+        return ModuleFile(artifact, Shape(**artifact.field("shape", dict)), usage)
+    except (TypeError, ValueError, KeyError) as error:
+        raise artifact.damaged(f"its manifest does not describe a module: {error}") from error

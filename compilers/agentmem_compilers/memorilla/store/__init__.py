@@ -1,0 +1,3 @@
+"""`encode-docs`: from files to a document store."""
+
+KIND = "document-store"

@@ -1,0 +1,42 @@
+"""The id of a file that is one document: the same from any working folder, and never another file's."""
+
+import os
+from pathlib import Path
+
+from agentmem_compilers.memorilla.store.spool import Spool
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.text import STDIN
+
+
+def portable(name: str) -> str:
+    """A file name as text, even where its bytes are not UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def origin_of(path: Path, store: Path) -> str:
+    """The way from the store to a source, so that the two can move together. Empty for stdin."""
+    return "" if path == STDIN else portable(Path(os.path.relpath(path.resolve(), store.resolve())).as_posix())
+
+
+def file_id(
+    path: Path, name: str, origin: str, scope: str, hash: str, out: Path, spool: Spool, store: Collection | None
+) -> str:
+    """The id that the file already has. Otherwise `name`, after as many parent folders as make it unique."""
+    parts = [portable(part) for part in Path(os.path.abspath(path)).parts[1:]]  # noqa: PTH100 (keeps links' names)
+    longer = ("/".join(parts[-count:]) for count in range(name.count("/") + 2, len(parts) + 1))
+    ids = [f"{scope}/{own}" if scope else own for own in (name, *longer)]
+    ids = [id for id in ids if not spool.seen(id)]
+    if store:
+        sql = "SELECT id FROM records WHERE origin = ? AND scope = ? AND source IN (id, substr(id, ?))"
+        known = store.database.column(sql, origin, scope, len(scope) + 2)
+        stored = {id: store.record(id) for id in ids}
+        # A stored document whose file is no longer there has moved here. One with the same bytes surely has.
+        free = [
+            id for id, record in stored.items() if not (record and record.origin and (out / record.origin).exists())
+        ]
+        same = [id for id, record in stored.items() if record and record.hash == hash]
+        ids = [id for id in known if not spool.seen(id)] + same + free
+    if not ids:
+        raise InputError(f"{path}: other documents have every id that this file could take; rename it")
+    return ids[0]

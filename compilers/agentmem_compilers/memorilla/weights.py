@@ -1,0 +1,112 @@
+"""Modules from stored weights: our own files, and the authors' published checkpoints."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agentmem_compilers.memorilla.module import Memorilla
+from agentmem_compilers.memorilla.shape import ModuleFile, Shape
+from agentmem_stores.errors import ArtifactError, first_line
+
+_CONFIG = {
+    "embedding_dim": "encoder_width",
+    "output_dim": "model_width",
+    "num_memories": "slots",
+    "num_heads": "heads",
+    "num_self_attn_layers": "document_layers",
+    "num_cross_attn_layers": "blocks",
+    "dropout": "dropout",
+    "retrieval_init": "retrieval_init",
+}
+_NAMES = {
+    r"^memory_queries": "slots",
+    r"^query_cond_attn": "question_attention",
+    r"^query_cond_norm": "question_norm",
+    r"^doc_norm": "document_norm",
+    r"^layer_norm": "output_norm",
+    r"^memory_projection": "output",
+    r"^cross_attn_layers\.(\d+)": r"blocks.\1.attention",
+    r"^cross_attn_norms\.(\d+)": r"blocks.\1.attention_norm",
+    r"^ffn_norms\.(\d+)": r"blocks.\1.feed_norm",
+    r"^ffn_layers\.(\d+)\.0": r"blocks.\1.up",
+    r"^ffn_layers\.(\d+)\.3": r"blocks.\1.down",
+    r"^encoder\.layers": "document_layers",
+    r"\.self_attn\.": ".attention.",
+    r"\.linear1\.": ".up.",
+    r"\.linear2\.": ".down.",
+    r"\.norm1\.": ".attention_norm.",
+    r"\.norm2\.": ".feed_norm.",
+    r"\.out_proj\.": ".output.",
+}
+
+
+def load_module(file: ModuleFile) -> Memorilla:
+    tensors = {name: torch.tensor(array) for name, array in file.artifact.tensors.items() if "chooser." not in name}
+    try:
+        return _filled(file.shape, tensors)
+    except ValueError as error:
+        raise file.artifact.damaged(str(error)) from error
+
+
+def load_published(weights: Path) -> Memorilla:
+    """From `memory.pt`, and `config.json` if it is beside it. Only tensors are loaded; no code in the file runs."""
+    try:
+        stored = torch.load(weights, map_location="cpu", weights_only=True)
+    except Exception as error:  # unpickling a damaged file can raise anything
+        raise ArtifactError(f"{weights} is damaged, or holds more than weights and so is not loaded") from error
+    try:
+        tensors = _renamed(_unwrapped(stored))
+        config = weights.with_name("config.json")
+        stated = json.loads(config.read_bytes()) if config.exists() else {}
+        if unknown := stated.keys() - _CONFIG.keys():
+            raise ValueError(f"config.json has the unknown key {min(unknown)}")
+        return _filled(Shape(**_sizes(tensors) | {_CONFIG[key]: value for key, value in stated.items()}), tensors)
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+        raise ArtifactError(f"{weights} is not a Memorilla checkpoint: {reason}") from error
+
+
+def _unwrapped(stored: Any) -> dict[str, Tensor]:
+    """Training wrappers add prefixes, and a whole model's checkpoint has the module under `memory.`."""
+    tensors = dict(stored.get("state_dict", stored))
+    while tensors and all(re.match(r"(module|_orig_mod)\.", name) for name in tensors):
+        tensors = {name.partition(".")[2]: value for name, value in tensors.items()}
+    return {name[7:]: value for name, value in tensors.items() if name.startswith("memory.")} or tensors
+
+
+def _renamed(published: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, value in published.items():
+        for theirs, ours in _NAMES.items():
+            name = re.sub(theirs, ours, name)
+        if ".in_proj_" in name:  # the rows of queries, keys and values, stacked
+            tensors[name.replace("in_proj_", "query.")] = value[: len(value) // 3]
+            tensors[name.replace("in_proj_", "key_value.")] = value[len(value) // 3 :]
+        else:
+            tensors[name] = value[0] if name == "slots" else value
+    return tensors
+
+
+def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    model_width, encoder_width = tensors["output.weight"].shape
+    sizes = {"encoder_width": encoder_width, "model_width": model_width, "retrieval_init": "slots" not in tensors}
+    for part in ("blocks", "document_layers"):
+        sizes[part] = len({name.split(".")[1] for name in tensors if name.startswith(f"{part}.")})
+    return sizes | ({"slots": len(tensors["slots"])} if "slots" in tensors else {})
+
+
+def _filled(shape: Shape, tensors: Mapping[str, Tensor]) -> Memorilla:
+    with torch.device("meta"):
+        module = Memorilla(shape)
+    expected = {name: value.shape for name, value in module.state_dict().items()}
+    if wrong := dict(expected.items() ^ {name: value.shape for name, value in tensors.items()}.items()):
+        raise ValueError(f"the tensor {min(wrong)} is missing, unexpected or of another size")
+    if not all(value.isfinite().all() for value in tensors.values()):
+        raise ValueError("it has values that are not finite")
+    module.load_state_dict({name: value.to(torch.float32, copy=True) for name, value in tensors.items()}, assign=True)
+    return module.eval().requires_grad_(False)

@@ -1,0 +1,98 @@
+"""A collection with its encoder: from texts to passages."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from agentmem_compilers.models.runtime import Need, Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.reading import WORD_WEIGHT, Collection, Hit
+from agentmem_stores.collection.records import Passage, View
+from agentmem_stores.errors import ArtifactError, InputError
+
+T = TypeVar("T")
+_SHARED = View()
+
+
+class Retriever:
+    """Each text comes with its own view, so that one batch can serve several scopes."""
+
+    def __init__(self, collection: Collection, runtime: Runtime) -> None:
+        if not collection.count():
+            raise InputError(f"{collection.path} is empty; add to it with `agentmem encode-docs`")
+        self.collection, self.runtime = collection, runtime
+        runtime.add_need(Need("encoder", collection.space.encoder, collection.space.location, collection.path))
+
+    def check(self, views: Sequence[View]) -> None:
+        """Warn of views in which nothing can be found."""
+        for view in dict.fromkeys(views):
+            if self.collection.count(view):
+                continue
+            if view.where:
+                why = "none that is in sight matches --where"
+            else:
+                why = (
+                    f"none has the scope {view.scope!r}"
+                    if view.scope
+                    else "all have a scope; give --scope or --all-scopes"
+                )
+            self.runtime.progress(Note(f"no record of {self.collection.path} can be found: {why}", warning=True))
+
+    def load(self) -> None:
+        """Load the encoder and the index now, so that no answer's time includes them."""
+        encoder, space = self.runtime.encoder, self.collection.space
+        if encoder.width != space.width:
+            raise ArtifactError(f"{self.collection.path} has vectors of width {space.width}, not {encoder.width}")
+        self.collection.gpu = encoder.device.index if encoder.device.type == "cuda" else None
+        if self.collection.index().was_rebuilt:
+            self.runtime.progress(Note(f"rebuilt the index of {self.collection.path}, which was missing or damaged"))
+
+    def embed(self, texts: Sequence[str], *, prompted: bool = True) -> Array:
+        prompt = self.collection.space.query_prompt if prompted else ""
+        return self.runtime.encoder.queries([text.strip() for text in texts], prompt)
+
+    def search(
+        self,
+        texts: Sequence[str],
+        count: int,
+        views: View | Sequence[View] = _SHARED,
+        word_weight: float = WORD_WEIGHT,
+        vectors: Array | None = None,
+    ) -> list[list[Hit]]:
+        """The best passages for each text, by meaning and by words. `vectors` saves embedding the texts again."""
+        queries = self.embed(texts) if vectors is None else vectors
+        return self._by_view(
+            [views] * len(texts) if isinstance(views, View) else views,
+            lambda rows, view: self.collection.search(
+                [texts[i] for i in rows], queries[rows], count, view, word_weight
+            ),
+        )
+
+    def nearest(self, vectors: Array, count: int, views: Sequence[View]) -> list[list[Passage]]:
+        """By cosine alone."""
+        return self._by_view(views, lambda rows, view: self.collection.nearest(vectors[rows], count, view))
+
+    def _by_view(self, views: Sequence[View], find: Callable[[list[int], View], list[T]]) -> list[T]:
+        rows_of: dict[View, list[int]] = {}
+        for row, view in enumerate(views):
+            rows_of.setdefault(view, []).append(row)
+        found: dict[int, T] = {}
+        with self.collection.reading():
+            for view, rows in rows_of.items():
+                found.update(zip(rows, find(rows, view), strict=True))
+        return [found[row] for row in range(len(views))]
+
+
+@contextmanager
+def open_retriever(
+    path: Path, models: ModelSettings | None = None, progress: Progress = silent, views: Sequence[View] = ()
+) -> Iterator[Retriever]:
+    """Check the store and the `views` to come, then load its encoder."""
+    with Collection(path) as collection, Runtime(models or ModelSettings(), progress) as runtime:
+        retriever = Retriever(collection, runtime)
+        retriever.check(views)
+        retriever.load()
+        yield retriever

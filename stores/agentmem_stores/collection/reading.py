@@ -1,0 +1,200 @@
+"""Reading and searching a collection."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from filelock import FileLock
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.atomic import LOCK
+from agentmem_stores.cache import Cache
+from agentmem_stores.collection.database import DATABASE, Database
+from agentmem_stores.collection.index import VectorIndex
+from agentmem_stores.collection.records import Chunk, Passage, Record, View
+from agentmem_stores.collection.words import match_expression
+from agentmem_stores.errors import ArtifactError, InputError
+
+WORD_WEIGHT = 0.5
+_CANDIDATES = 50
+_PASSAGES = """
+SELECT chunks.key, vector, vectors.hash, id, title, scope, source || place, text, tokens FROM chunks
+CROSS JOIN records ON records.key = record CROSS JOIN vectors ON vectors.key = vector
+"""
+_RECORDS = "SELECT id, hash, title, scope, metadata, source, origin FROM records"
+LISTED = "IN (SELECT value FROM json_each(?))"
+"""Takes a JSON list, which has no limit on its length as parameters do."""
+
+
+@dataclass(frozen=True)
+class Hit:
+    """`score` mixes `cosine` with BM25 as a share of the query's best."""
+
+    passage: Passage
+    score: float
+    cosine: float
+
+    def record(self) -> dict[str, Any]:
+        """As `search --json` prints it."""
+        passage = self.passage
+        own = {"id": passage.id, "text": passage.text, "score": self.score, "source": passage.source}
+        return own | {"cosine": self.cosine, "title": passage.title or None, "scope": passage.scope or None}
+
+
+class Collection:
+    """Each call sees one whole state; `reading` extends that over several. Close it, or use it in a `with` block."""
+
+    def __init__(self, path: Path, kind: str | None = None) -> None:
+        if not (path / DATABASE).is_file():
+            raise InputError(f"{path} is not a store; make one with `agentmem encode-docs PATH --out {path}`")
+        self.path, self.database = path, Database(path)
+        if kind and self.database.kind != kind:
+            self.close()
+            raise ArtifactError(f"{path} is a {self.database.kind}, not a {kind}")
+        self.space = self.database.space
+        self.gpu: int | None = None
+        self.reading = self.database.transaction
+        self._index: VectorIndex | None = None
+        self._allowed: tuple[View, Array | None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.database.connection.close()
+
+    @property
+    def cache(self) -> Cache:
+        """For model outputs that derive from the records. Erasing any record empties it."""
+        return Cache("store-" + hashlib.sha256(self.database.setting("id", str).encode()).hexdigest()[:32])
+
+    def count(self, view: View | None = None) -> int:
+        """How many records there are, in all or in a view."""
+        condition, values = (view or View(all_scopes=True)).condition()
+        return int(self.database.value(f"SELECT count(*) FROM records WHERE {condition}", *values))
+
+    def record(self, id: str) -> Record | None:
+        return next(map(_record, self.database.run(f"{_RECORDS} WHERE id = ?", id)), None)
+
+    def records(self) -> Iterator[Record]:
+        return map(_record, self.database.each(f"{_RECORDS} ORDER BY id"))
+
+    def chunks(self, id: str) -> list[Chunk]:
+        sql = """SELECT text, place, tokens, vectors.hash FROM records JOIN chunks ON record = records.key
+                 JOIN vectors ON vectors.key = vector WHERE id = ? ORDER BY chunks.key"""
+        return [Chunk(*row) for row in self.database.run(sql, id)]
+
+    def content_hash(self) -> str:
+        """Equal for stores with the same records and chunks, whatever order they arrived in."""
+        digest = hashlib.sha256(self.space.encoder.fingerprint.encode() + self.space.document_prompt.encode())
+        sql = """SELECT id, scope, vectors.hash FROM records JOIN chunks ON record = records.key
+                 JOIN vectors ON vectors.key = vector ORDER BY id, chunks.key"""
+        for row in self.database.each(sql):
+            digest.update(json.dumps(row).encode())
+        return digest.hexdigest()[:32]
+
+    def keys(self, view: View) -> list[int]:
+        """Of every passage in the view, ordered by record id."""
+        condition, values = view.condition()
+        sql = f"SELECT chunks.key FROM records JOIN chunks ON record = records.key WHERE {condition} ORDER BY id, 1"
+        return self.database.column(sql, *values)
+
+    def tokens(self, view: View) -> int:
+        """Of every passage in the view, as the encoder counts them."""
+        condition, values = view.condition()
+        sql = f"SELECT total(tokens) FROM records JOIN chunks ON record = records.key WHERE {condition}"
+        return int(self.database.value(sql, *values))
+
+    def passages(self, keys: Sequence[int]) -> list[Passage]:
+        rows = {row[0]: row for row in self.database.run(f"{_PASSAGES} WHERE chunks.key {LISTED}", json.dumps(keys))}
+        return [Passage(*rows[key]) for key in keys if key in rows]
+
+    def passages_of(self, ids: Sequence[str]) -> list[Passage]:
+        sql = f"SELECT chunks.key FROM records JOIN chunks ON record = records.key WHERE id {LISTED} ORDER BY id, 1"
+        with self.reading():
+            return self.passages(self.database.column(sql, json.dumps(ids)))
+
+    def vectors(self, passages: Sequence[Passage]) -> Array:
+        """[N, width]. Call it in the same `reading` block that found the passages."""
+        with self.reading():
+            return self.index().vectors([passage.vector for passage in passages])
+
+    def nearest(self, queries: Array, count: int, view: View) -> list[list[Passage]]:
+        """For queries [B, width], the passages of the view by cosine alone, nearest first."""
+        condition, values = view.condition()
+        # Of equal texts, which share a vector, no more than `count` can be wanted.
+        sql = f"""SELECT chunks.key FROM json_each(?) AS found CROSS JOIN chunks ON vector = found.value
+                  CROSS JOIN records ON records.key = record WHERE {condition} ORDER BY found.key, id LIMIT ?"""
+        with self.reading():
+            found = self.index().nearest(queries, count, self._allowed_vectors(view))
+            return [self.passages(self.database.column(sql, json.dumps(keys), *values, count)) for keys in found]
+
+    def search(
+        self, texts: Sequence[str], queries: Array, count: int, view: View, word_weight: float = WORD_WEIGHT
+    ) -> list[list[Hit]]:
+        """The best passages of the view, by meaning and by words. `queries` [B, width] are the vectors of `texts`.
+
+        Scores are mixed rather than ranks, so that one rare word outweighs a shuffle among near-identical texts.
+        """
+        results, candidates = [], max(count, _CANDIDATES)
+        with self.reading():
+            for text, query, near in zip(texts, queries, self.nearest(queries, candidates, view), strict=True):
+                by_words = self._bm25(text, candidates, view) if word_weight else {}
+                found = near + self.passages(sorted(by_words.keys() - {passage.key for passage in near}))
+                best = max(by_words.values(), default=1.0)
+                hits = [
+                    Hit(passage, (1 - word_weight) * cosine + word_weight * by_words.get(passage.key, 0) / best, cosine)
+                    for passage, cosine in zip(found, (self.vectors(found) @ query).tolist(), strict=True)
+                ]
+                results.append(sorted(hits, key=lambda hit: (-hit.score, hit.passage.id))[:count])
+        return results
+
+    def index(self) -> VectorIndex:
+        """Loaded on first need, and again after a write."""
+        with self.reading():
+            if self._index is None or self._index.generation != self.database.generation:
+                if (self.database.space.encoder, self.database.space.document_prompt) != (
+                    self.space.encoder,
+                    self.space.document_prompt,
+                ):
+                    raise ArtifactError(f"{self.path} was encoded anew while it was open; open it again")
+                self._index, self._allowed = VectorIndex(self.database, self.gpu), None
+                if self._index.was_rebuilt:
+                    # Left in memory if the folder is read-only, or if a writer is at work.
+                    with suppress(OSError), FileLock(self.path / LOCK, timeout=0):
+                        self._index.save(self.database)
+            return self._index
+
+    def _allowed_vectors(self, view: View) -> Array | None:
+        """None if the view hides nothing."""
+        if self._allowed is None or self._allowed[0] != view:
+            scoped = not view.all_scopes and self.database.value("SELECT 1 FROM records WHERE scope > '' LIMIT 1")
+            condition, values = view.condition()
+            sql = f"SELECT vector FROM records JOIN chunks ON record = records.key WHERE {condition}"
+            self._allowed = (
+                view,
+                np.array(self.database.column(sql, *values), np.int64) if scoped or view.where else None,
+            )
+        return self._allowed[1]
+
+    def _bm25(self, text: str, count: int, view: View) -> dict[int, float]:
+        if not (expression := match_expression(text)):
+            return {}
+        condition, values = view.condition()
+        joins = "CROSS JOIN chunks ON chunks.key = words.rowid CROSS JOIN records ON records.key = record"
+        if self._allowed_vectors(view) is None:
+            joins, condition, values = "", "1", []
+        sql = f"SELECT words.rowid, -bm25(words) FROM words {joins} WHERE words MATCH ? AND {condition}"
+        return dict(self.database.run(f"{sql} ORDER BY 2 DESC LIMIT ?", expression, *values, count))
+
+
+def _record(row: Sequence[Any]) -> Record:
+    return Record(row[0], row[1], row[2], row[3], json.loads(row[4]), row[5], row[6])

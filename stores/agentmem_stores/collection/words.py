@@ -1,0 +1,29 @@
+"""Text for FTS5, in which nothing that a user types is syntax."""
+
+import re
+import unicodedata
+
+MAX_QUERY_TERMS = 256
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
+_PUNCTUATION = re.compile(r"[\x00-/:-@\[-`{-\x7f\u2000-\u206f\u3000-\u303f]+")
+
+
+def spaced(text: str) -> str | None:
+    """The text as it is indexed, or None if that is the text itself.
+
+    FTS5 splits neither ligatures nor scripts that are written without spaces.
+    """
+    if text.isascii():
+        return None
+    changed = _UNSPACED.sub(lambda run: f" {' '.join(run[0])} ", unicodedata.normalize("NFKC", text))
+    return None if changed == text else changed
+
+
+def match_expression(query: str) -> str:
+    """Any of the query's words. A code such as AB-12 also counts whole, and an unspaced script by pairs."""
+    query = unicodedata.normalize("NFKC", query).lower()
+    terms = [" ".join(run[i : i + 2]) for run in _UNSPACED.findall(query) for i in range(max(1, len(run) - 1))]
+    for word in _UNSPACED.sub(" ", query).split():
+        parts = [part for part in _PUNCTUATION.split(word) if part]
+        terms += [*parts, " ".join(parts)]
+    return " OR ".join(f'"{term}"' for term in list(dict.fromkeys(filter(None, terms)))[:MAX_QUERY_TERMS])

@@ -1,0 +1,192 @@
+"""Changing a collection. Vectors go in batch by batch, unseen; one transaction then makes the records visible."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.atomic import LOCK, require_writable
+from agentmem_stores.collection import shards
+from agentmem_stores.collection.database import DATABASE, create_database, sqlite_errors
+from agentmem_stores.collection.index import INDEX, renew_index
+from agentmem_stores.collection.reading import LISTED, Collection
+from agentmem_stores.collection.records import Chunk, Record, Space, comparable
+from agentmem_stores.collection.words import spaced
+from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.sources.tables import field_name
+
+REBUILD = ".rebuild"
+_UNUSED_SHARE_KEPT = 0.5
+
+
+@contextmanager
+def write_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """One writer at a time. Readers do not take it."""
+    require_writable(path)
+    path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path / LOCK)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        on_wait()
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def require_vacant(path: Path) -> None:
+    """Refuse to start a store where it would take over other files."""
+    if (path / shards.SHARDS).exists() and (path / LOCK).exists():
+        raise ArtifactError(f"{path / DATABASE} is missing; restore it, or remove {path} and build it again")
+    if taken := [name for name in (shards.SHARDS, INDEX) if (path / name).exists()]:
+        raise InputError(f"--out {path} is not a store, yet has {taken[0]}; choose another folder")
+
+
+class CollectionWriter(Collection):
+    """The caller holds `write_lock`."""
+
+    def __init__(self, path: Path, kind: str | None = None) -> None:
+        super().__init__(path, kind)
+        if self.database.value("SELECT 1 FROM settings WHERE name = 'erasing'"):
+            self._finish_erasing()
+        shards.remove_unlisted_files(self.database)
+
+    @classmethod
+    def create(cls, path: Path, kind: str, space: Space, settings: Mapping[str, Any]) -> "CollectionWriter":
+        create_database(path, kind, space, settings)
+        return cls(path, kind)
+
+    def known_vectors(self, hashes: Sequence[str]) -> set[str]:
+        return set(self.database.column(f"SELECT hash FROM vectors WHERE hash {LISTED}", json.dumps(hashes)))
+
+    def add_vectors(self, hashes: Sequence[str], vectors: Array) -> None:
+        """Keep vectors [N, width] for chunks to come. A job that is killed later finds them again."""
+        database = self.database
+        with database.transaction(write=True):
+            first = (database.value("SELECT seq FROM sqlite_sequence WHERE name = 'vectors'") or 0) + 1
+            name = shards.write_shard(database, np.arange(first, first + len(hashes)), vectors)
+            rows = ((key, hash, name) for key, hash in enumerate(hashes, first))
+            database.connection.executemany("INSERT INTO vectors VALUES (?, ?, ?)", rows)
+
+    def commit(
+        self,
+        put: Iterable[tuple[Record, Sequence[Chunk]]] = (),
+        erase: Sequence[str] = (),
+        moved: Iterable[tuple[str, str, str]] = (),
+        location: str | None = None,
+    ) -> None:
+        """Add or replace records, whose vectors are stored already, and erase others by id, all as one change.
+
+        `moved` has the new (source, origin) and the id of otherwise unchanged records. `location` is the encoder's.
+        """
+        database = self.database
+        with database.transaction(write=True):
+            self._delete(erase)
+            self._put(put)
+            database.connection.executemany("UPDATE records SET source = ?, origin = ? WHERE id = ?", moved)
+            if location:
+                database.set("space", asdict(replace(self.space, location=location)))
+            shards.rewrite_shards(database, shards.wasteful_shards(database, 0 if erase else _UNUSED_SHARE_KEPT))
+            if erase:
+                # Deleting from FTS5 only adds a marker, and leaves the words on disk.
+                database.run("INSERT INTO words (words) VALUES ('rebuild')")
+                database.set("erasing", True)
+        if erase:
+            self._finish_erasing()
+        shards.remove_unlisted_files(database)
+        renew_index(database)
+
+    def become(self, rebuilt: "CollectionWriter") -> None:
+        """Take over the contents of the collection that was built in this one's `REBUILD` folder."""
+        (self.path / shards.SHARDS).mkdir(exist_ok=True)
+        for name in rebuilt.database.column("SELECT name FROM shards"):
+            shutil.copyfile(
+                shards.shard_path(rebuilt.path, name), partial := self.path / shards.SHARDS / f".{name}.tmp"
+            )
+            partial.replace(shards.shard_path(self.path, name))
+        rebuilt.database.set("generation", self.database.generation + 1)
+        rebuilt.database.set("id", self.database.setting("id", str))
+        rebuilt.database.set("erasing", True)  # the old contents go as thoroughly as an erased record
+        with sqlite_errors(self.path):
+            rebuilt.database.connection.backup(self.database.connection)
+        rebuilt.close()
+        self.space = rebuilt.space
+        self._finish_erasing()
+        renew_index(self.database)
+
+    def _put(self, records: Iterable[tuple[Record, Sequence[Chunk]]]) -> None:
+        execute = self.database.connection.execute
+        last_chunk = self.database.value("SELECT coalesce(max(key), 0) FROM chunks")
+        key, chunk_key = self.database.value("SELECT coalesce(max(key), 0) FROM records"), last_chunk
+        for record, chunks in records:
+            if execute("SELECT 1 FROM records WHERE id = ?", (record.id,)).fetchone():
+                self._delete([record.id])
+            key += 1
+            own = (record.id, record.hash, record.title, record.scope, json.dumps(record.metadata))
+            execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (key, *own, record.source, record.origin))
+            for name, value in _filterable(record):
+                execute("INSERT INTO fields VALUES (?, ?, ?)", (key, name, value))
+            for chunk in chunks:
+                chunk_key += 1
+                indexed = spaced(f"{record.title} {chunk.text}")
+                execute(
+                    "INSERT INTO chunks VALUES (?, ?, (SELECT key FROM vectors WHERE hash = ?), ?, ?, ?, ?)",
+                    (chunk_key, key, chunk.hash, chunk.tokens, chunk.place, chunk.text, indexed),
+                )
+        execute("INSERT INTO words (rowid, text) SELECT key, text FROM searchable WHERE key > ?", (last_chunk,))
+
+    def _delete(self, ids: Sequence[str]) -> None:
+        keys, listed = f"(SELECT key FROM records WHERE id {LISTED})", json.dumps(ids)
+        for sql in (
+            f"INSERT INTO words (words, rowid, text) SELECT 'delete', key, text FROM searchable WHERE record IN {keys}",
+            f"DELETE FROM chunks WHERE record IN {keys}",
+            f"DELETE FROM fields WHERE record IN {keys}",
+            f"DELETE FROM records WHERE id {LISTED}",
+        ):
+            self.database.run(sql, listed)
+
+    def _finish_erasing(self) -> None:
+        """Remove every other copy. If this is cut short, the next writer does it again."""
+        (self.path / INDEX).unlink(missing_ok=True)
+        shards.remove_unlisted_files(self.database)
+        for folder in (self.path / REBUILD, self.cache.folder):
+            if folder.exists():
+                shutil.rmtree(folder)
+        self.database.run("VACUUM")  # secure_delete misses copies that moving rows between pages left behind
+        self.database.run("DELETE FROM settings WHERE name = 'erasing'")
+
+
+def _filterable(record: Record) -> Iterator[tuple[str, str]]:
+    """A list gives one value for each of its items."""
+    for name, values in [*record.metadata.items(), ("title", record.title or None)]:
+        for value in values if isinstance(values, list) else [values]:
+            if value is not None and not isinstance(value, dict | list):
+                yield field_name(name), comparable(value)
+
+
+def forget(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> list[str]:
+    """Erase the records with these ids, or all of a scope, from every file of the store. Returns their ids.
+
+    Given both, the ids must be in that scope. If anything is not found, nothing is erased.
+    """
+    if not ids and not scope:
+        raise InputError("give the ids to forget, or --scope NAME")
+    Collection(path).close()  # before the lock, which would make the folder
+    with write_lock(path), CollectionWriter(path) as writer:
+        if ids:
+            found = {id: writer.record(id) for id in ids}
+            if absent := [id for id, record in found.items() if record is None or scope not in (None, record.scope)]:
+                where = f"the scope {scope!r} of {path}" if scope is not None else path
+                raise InputError(f"{where} has no record {', '.join(map(repr, absent[:10]))}; nothing was removed")
+            erased = list(found)
+        elif not (erased := writer.database.column("SELECT id FROM records WHERE scope = ? ORDER BY id", scope)):
+            raise InputError(f"{path} has no record in the scope {scope!r}; nothing was removed")
+        writer.commit(erase=erased)
+    return erased

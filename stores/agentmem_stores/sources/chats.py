@@ -1,0 +1,87 @@
+"""Chat histories as sections: one for each exchange, with its date in the text, since vectors have no order."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.sections import Section
+
+TURN_LISTS = ("messages", "conversations", "chat_messages")
+SPEAKER = ("role", "from", "sender", "speaker")
+CONTENT = ("content", "value", "text")
+DATE = ("date", "timestamp", "created_at", "create_time")
+_ASSISTANT = {"assistant", "gpt", "ai", "bot", "model", "tool", "function"}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """`omitted` counts parts that are not text, such as images and tool calls."""
+
+    speaker: str
+    text: str
+    date: str | None
+    omitted: int
+
+
+def read_turn(fields: Fields) -> Turn:
+    speaker = fields.text(next(filter(fields.has, SPEAKER), "role"))
+    content: object = next((fields.raw(name) for name in CONTENT if fields.has(name)), [])
+    parts = [part.get("text") if isinstance(part, dict) else part for part in _as_list(content)]
+    texts = [str(part) for part in parts if isinstance(part, str | int | float)]
+    omitted = len(parts) - len(texts) + bool(fields.extra.get("tool_calls"))
+    return Turn("user" if speaker.lower() == "human" else speaker, "\n".join(texts).strip(), read_date(fields), omitted)
+
+
+def read_turns(fields: Fields) -> list[Turn]:
+    """From a list of turns, or from the tree of a ChatGPT export."""
+    known = SPEAKER + CONTENT + DATE
+    if name := next(filter(fields.has, TURN_LISTS), None):
+        return [read_turn(turn) for turn in fields.records(name, known)]
+    try:
+        return [read_turn(Fields(turn, known)) for turn in _tree_turns(fields.raw("mapping"))]
+    except (AttributeError, KeyError, TypeError) as error:
+        raise fields.error("mapping", "is not the tree of a ChatGPT export") from error
+
+
+def read_date(fields: Fields) -> str | None:
+    """Seconds since 1970 become a day; any other spelling stays as it was written."""
+    if (text := next(filter(None, map(fields.optional, DATE)), None)) is None:
+        return None
+    with suppress(ValueError, OverflowError, OSError):
+        if (seconds := float(text)) > 1e8:
+            return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC).date().isoformat()
+    return text
+
+
+def chat_sections(turns: Iterable[Turn], date: str | None = None) -> list[Section]:
+    """An assistant's turn stays with the turn that it answers."""
+    exchanges: list[tuple[int, list[str]]] = []
+    for number, turn in enumerate(turns, 1):
+        if not turn.text:
+            continue
+        if exchanges and turn.speaker.lower() in _ASSISTANT:
+            exchanges[-1][1].append(f"{turn.speaker}: {turn.text}")
+        else:
+            when = f"[{turn.date or date}] " if turn.date or date else ""
+            exchanges.append((number, [f"{when}{turn.speaker}: {turn.text}"]))
+    return [Section.at("\n".join(lines), f"#turn={number}") for number, lines in exchanges]
+
+
+def _tree_turns(nodes: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Every branch, so that an edited or regenerated turn is kept too."""
+    waiting, seen = [key for key, node in nodes.items() if node.get("parent") not in nodes][::-1], set()
+    while waiting:
+        if (key := waiting.pop()) in seen or key not in nodes:
+            continue
+        seen.add(key)
+        waiting += reversed(nodes[key].get("children") or [])
+        if message := nodes[key].get("message"):
+            content = message["content"].get("parts") or [message["content"]]
+            yield {"role": message["author"]["role"], "content": content, "date": message.get("create_time")}
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]

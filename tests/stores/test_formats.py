@@ -1,0 +1,24 @@
+"""What an earlier release stored still opens, and still means the same. Never regenerate these files."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from agentmem_stores.artifact import FORMATS
+
+STORED = Path(__file__).parents[1] / "formats"
+
+
+@pytest.mark.parametrize("version", range(1, FORMATS["skill"] + 1))
+def test_a_stored_skill_library(agentmem, tmp_path, version):
+    shutil.copytree(STORED / f"skill-{version}", tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    verdict = agentmem("verify", "lib", "--model", "model", "--json").json
+    assert (verdict["ok"], verdict["warnings"]) == (True, [])
+    for flags, answer in expected["answers"].items():
+        ask = ["ask", expected["question"], "--model", "model", "--max-new-tokens", 8, "--dtype", "fp32"]
+        assert agentmem(*ask, *flags.split(), "--json").json["answer"] == answer
+    assert len(set(expected["answers"].values())) == len(expected["answers"])
+    assert agentmem("compile-skill", "lib/sources/zebra", "--out", "lib", "--check", *expected["flags"]).code == 0
