@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo lint test test-real test-gpu bench
+.PHONY: install demo lint test test-real test-gpu bench bench-skills bench-documents
+.NOTPARALLEL:
 
 install: $(INSTALLED)
 
@@ -30,5 +31,7 @@ test-real: install
 test-gpu: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -rs tests/gpu
 
-bench: install
-	$(BIN)/python -m tests.benchmarks.skills $(BENCH_FLAGS)
+bench: bench-skills bench-documents
+
+bench-skills bench-documents: install
+	$(BIN)/python -m tests.benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)

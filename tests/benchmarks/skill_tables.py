@@ -1,23 +1,18 @@
-"""The benchmark's results as Markdown, each target beside its verdict."""
+"""The skill benchmark's results as tables, each target beside its verdict."""
 
-from agentmem_compilers.workflows.report import markdown_table
+from tests.benchmarks.harness import percent
 from tests.benchmarks.skill_data import NAMES
 
 
 def tables(results):
     conditions = {name: results[f"adherence {name}"]["conditions"] for name in NAMES}
-    parts = (
+    return (
         _following(results, conditions),
         _quality(conditions),
         _selection(results),
         _cost(results),
         _speed(results),
     )
-    return "\n\n".join(markdown_table(header, [list(map(str, row)) for row in rows]) for header, rows in parts)
-
-
-def _percent(rate):
-    return "-" if rate is None else f"{100 * rate:.0f}"
 
 
 def _following(results, conditions):
@@ -28,7 +23,7 @@ def _following(results, conditions):
         met = "met" if all(memory >= 0.9 * text for text, memory in pairs) else "missed"
         rates = (rate["none"], rate["wrong"], *pairs[0], *pairs[1])
         count = results[f"adherence {name}"]["questions"]
-        rows.append((name, count, *map(_percent, rates), met if rate["text"] >= 0.6 else "text under 60"))
+        rows.append((name, count, *map(percent, rates), met if rate["text"] >= 0.6 else "text under 60"))
     return (
         "skill",
         "n",
@@ -46,14 +41,14 @@ def _quality(conditions):
     def triple(own, key, show):
         return " / ".join(show(own[condition][key]) for condition in ("none", "text", "memory"))
 
-    shown = {"correct": _percent, "repetition": "{:.3f}".format, "truncated": str, "tokens": "{:.0f}".format}
+    shown = {"correct": percent, "repetition": "{:.3f}".format, "truncated": str, "tokens": "{:.0f}".format}
     rows = [(name, *(triple(own, key, show) for key, show in shown.items())) for name, own in conditions.items()]
     return ("none / text / compiled", "correct, %", "repetition", "cut short", "prompt tokens"), rows
 
 
 def _selection(results):
     rows = [
-        (kind, *(f"{hits}/{count} ({_percent(hits / count)} %)" for hits, count in own.values()))
+        (kind, *(f"{hits}/{count} ({percent(hits / count)} %)" for hits, count in own.values()))
         for kind, own in results["selection"].items()
     ]
     return ("keys", *results["selection"]["encoder"]), rows
@@ -65,7 +60,7 @@ def _cost(results):
         own = results[f"compile {name}"]
         kept = f"{len(own['values']) - len(own['lost_values'])}/{len(own['values'])}" if own["values"] else "-"
         fidelity = f"{own['fidelity']:.2f} ({own['held_out_prompts']})"
-        times = f"{own['seconds']:.0f}", f"{own['seconds_again']:.1f}", f"{own['peak_bytes_so_far'] / 1e9:.1f}"
+        times = f"{own['seconds']:.0f}", f"{own['seconds_again']:.1f}", f"{own['peak_bytes'] / 1e9:.1f}"
         rows.append((name, own["prompts_from"], f"{own['bytes']:,}", fidelity, kept, *times))
     return (
         "skill",
@@ -75,7 +70,7 @@ def _cost(results):
         "values kept",
         "compile, s",
         "again, s",
-        "peak so far, GB",
+        "peak, GB",
     ), rows
 
 

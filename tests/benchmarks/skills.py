@@ -1,21 +1,8 @@
-"""`make bench`: every figure for skills in docs/benchmarks.md, from one run.
+"""Every figure for skills in docs/benchmarks.md, from one run."""
 
-Finished parts are kept in the output folder, so a stopped run goes on where it was. Delete the folder to start anew.
-"""
-
-import argparse
-import json
-import os
-import platform
-import resource
-import subprocess
-import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
-
-import torch
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
 from agentmem_compilers.models.generate import decode
@@ -33,6 +20,7 @@ from agentmem_compilers.workflows.evaluate import Condition, evaluate
 from agentmem_compilers.workflows.report import full_record
 from agentmem_stores.skill_library import open_library
 from tests.benchmarks import skill_data
+from tests.benchmarks.harness import Bench, agentmem
 from tests.benchmarks.skill_tables import tables
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -41,15 +29,11 @@ REPLY_TOKENS, TIMED_TOKENS, TIMED_ROUNDS = 48, 24, 4
 
 
 def compile_skill(name, library, model):
-    """Through the installed command, as a user would."""
-    command = [sys.executable, "-m", "agentmem_cli", "compile-skill", skill_data.SKILLS / name, "--out", library]
-    figures = {}
-    for key in ("seconds", "seconds_again"):
-        started = time.perf_counter()
-        done = subprocess.run([*command, "--model", model, "--json"], stdout=subprocess.PIPE, check=True)
-        figures[key] = time.perf_counter() - started
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return json.loads(done.stdout)["skills"][0] | figures | {"peak_bytes_so_far": peak}
+    first, again = (
+        agentmem("compile-skill", skill_data.SKILLS / name, "--out", library, "--model", model) for _ in "12"
+    )
+    figures = {"seconds": first.seconds, "seconds_again": again.seconds, "peak_bytes": first.peak_bytes}
+    return first.printed["skills"][0] | figures
 
 
 def adherence(agent, questions):
@@ -102,11 +86,11 @@ def keyed_again(library, runtime, use_encoder, all_pickable):
     return replace(library, path=library.path / "no-stored-index", reader=reader, skills=skills)
 
 
-def time_per_token(agent, question):
+def time_per_token(agent, questions):
     """Bare and compiled take turns token by token, so that a change in the machine's speed hits both alike."""
-    decoder, request = agent.writer.decoder, Request.of(question.messages)
+    decoder, request = agent.writer.decoder, Request.of(questions[0].messages)
     decoder.stop_tokens = set()
-    (contribution,) = agent.memories[0].contribute([request], [question])
+    (contribution,) = agent.memories[0].contribute([request], questions[:1])
     prompts = {"bare": decoder.prompt(request), "compiled": decoder.prompt(replace(request, hooks=contribution.hooks))}
     results = {}
     for rows in (1, 16):
@@ -125,39 +109,21 @@ def time_per_token(agent, question):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--dtype", default="auto", help="of the adherence runs")
-    options = parser.parse_args()
-    if not (data := os.environ.get("AGENTMEM_DATA")):
-        print("skipped: set AGENTMEM_DATA to the folder with prompts/, facts/ and clinc150/")
-        return
-    os.environ["AGENTMEM_CACHE"] = str(options.out / "cache")  # compile times start from an empty cache
-    path, data, saved = options.out / "lib", Path(data), options.out / "results.json"
-    results = json.loads(saved.read_text()) if saved.exists() else {}
-
-    def measure(key, run):
-        if key not in results:
-            print(f"measuring {key}", file=sys.stderr)
-            results[key] = run()
-            saved.write_text(json.dumps(results, indent=1))
+    bench = Bench("skills", MODEL)
+    library = bench.out / "lib"
 
     def with_agent(name, dtype, run):
         decoding, models = Decoding(REPLY_TOKENS, batch_size=64), ModelSettings(dtype=dtype)
-        with open_agent(AgentSettings(skills=path, skill=name, decoding=decoding, models=models)) as agent:
-            return run(agent, skill_data.held_out(name, data))
+        with open_agent(AgentSettings(skills=library, skill=name, decoding=decoding, models=models)) as agent:
+            return run(agent, skill_data.held_out(name, bench.data))
 
     for name in skill_data.NAMES:
-        measure(f"compile {name}", lambda name=name: compile_skill(name, path, options.model))
-    measure("selection", lambda: selection(open_library(path), data))
+        bench.measure(f"compile {name}", compile_skill, name, library, bench.model)
+    bench.measure("selection", selection, open_library(library), bench.data)
     for name in skill_data.NAMES:
-        measure(f"adherence {name}", lambda name=name: with_agent(name, options.dtype, adherence))
-    measure(
-        "speed", lambda: with_agent(skill_data.NAMES[0], "auto", lambda a, questions: time_per_token(a, questions[0]))
-    )
-    print(f"{options.model}, {platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print(tables(results))
+        bench.measure(f"adherence {name}", with_agent, name, bench.dtype, adherence)
+    bench.measure("speed", with_agent, skill_data.NAMES[0], "auto", time_per_token)
+    bench.show(tables(bench.results))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,75 @@
+"""What the benchmarks share. Finished parts are kept in the output folder, so a stopped run goes on where it was."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from agentmem_compilers.workflows.report import markdown_table
+
+# The peak of a forked child starts at its parent's, so a small process stands between us and the one measured.
+_WATCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
+
+
+class Bench:
+    def __init__(self, name, model):
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--out", type=Path, default=Path("build/bench"), help="delete it to start anew")
+        parser.add_argument("--model", default=model)
+        parser.add_argument("--dtype", default="auto", help="of the accuracy runs; timed ones use the default")
+        options = parser.parse_args()
+        if not (data := os.environ.get("AGENTMEM_DATA")):
+            print("skipped: set AGENTMEM_DATA to the folder of public data that docs/benchmarks.md describes")
+            sys.exit()
+        self.data, self.model, self.dtype, self.out = Path(data), options.model, options.dtype, options.out / name
+        self.out.mkdir(parents=True, exist_ok=True)
+        os.environ["AGENTMEM_CACHE"] = str(self.out / "cache")  # build times start from an empty cache
+        self._saved = self.out / "results.json"
+        self.results = json.loads(self._saved.read_text()) if self._saved.exists() else {}
+
+    def measure(self, key, function, *arguments):
+        if key not in self.results:
+            print(f"measuring {key}", file=sys.stderr)
+            self.results[key] = json.loads(json.dumps(function(*arguments)))
+            self._saved.write_text(json.dumps(self.results, indent=1))
+        return self.results[key]
+
+    def show(self, tables):
+        print(f"{self.model}, {platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+        for header, rows in tables:
+            print("\n" + markdown_table(header, [list(map(str, row)) for row in rows]))
+
+
+@dataclass
+class Run:
+    printed: dict
+    seconds: float
+    peak_bytes: int
+
+
+def run_python(*arguments):
+    """A new process that prints one JSON object."""
+    started = time.perf_counter()
+    command = [sys.executable, "-c", _WATCHER, sys.executable, *map(str, arguments)]
+    printed, peak = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.strip().rsplit(b"\n", 1)
+    return Run(json.loads(printed), time.perf_counter() - started, int(peak))
+
+
+def agentmem(*arguments):
+    """The command, as a user would run it."""
+    return run_python("-m", "agentmem_cli", *arguments, "--json")
+
+
+def percent(rate):
+    return "-" if rate is None else f"{100 * rate:.0f}"

@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+
+from agentmem_cli.main import run
+from tests import samples
+
+ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
+FACTS = [(f"{animal} {place}", place) for animal in ANIMALS for place in ("north", "south", "east")]
+
+
+@pytest.fixture
+def encode(agentmem, models):
+    return lambda *arguments, out="docs", **options: agentmem(
+        "encode-docs", "--out", out, "--encoder", models / "encoder", "--json", *arguments, **options
+    )
+
+
+@pytest.fixture
+def search(agentmem):
+    return lambda query, *flags, store="docs": agentmem("search", store, query, "--json", *flags).json["hits"]
+
+
+@pytest.fixture
+def write(tmp_path):
+    return lambda name, content: samples.write(tmp_path / name, content)
+
+
+@pytest.fixture(scope="session")
+def brief(models):
+    """Flags for a module that takes a second to build."""
+    recipe = ["--steps", "3", "--warm-steps", "3", "--answer-tokens", "3", "--written-questions", "4"]
+    return ["--model", str(models / "model"), *recipe, "--dtype", "fp32", "--device", "cpu"]
+
+
+@pytest.fixture(scope="session")
+def trained_once(tmp_path_factory, models, brief):
+    folder = tmp_path_factory.mktemp("trained")
+    samples.write(folder / "zoo.jsonl", [{"id": id, "text": f"The {id} pen opens at six."} for id, _ in FACTS])
+    questions = [
+        {"question": f"{opening} the {id} pen?", "answer": answer, "doc_ids": [id]}
+        for id, answer in FACTS
+        for opening in ("Where is", "Which is", "Find", "Name")
+    ]
+    samples.write(folder / "qa.jsonl", questions)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.chdir(folder)
+        assert run(["encode-docs", "zoo.jsonl", "--out", "docs", "--encoder", str(models / "encoder")]) == 0
+        assert run(["build-memorilla", "docs", "--out", "module.safetensors", "--qa", "qa.jsonl", *brief]) == 0
+    return folder
+
+
+@pytest.fixture
+def trained(trained_once, tmp_path):
+    """The working folder, with `zoo.jsonl` encoded into `docs`, and `module.safetensors` trained on `qa.jsonl`."""
+    shutil.copytree(trained_once, tmp_path, dirs_exist_ok=True)
+    return tmp_path

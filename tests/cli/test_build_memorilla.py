@@ -1,0 +1,95 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from agentmem_compilers.memorilla.shape import read_module
+from agentmem_compilers.models.runtime import Runtime
+from tests import tiny
+
+
+@pytest.fixture
+def build(agentmem, trained, brief):
+    return lambda *flags, out="module.safetensors", store="docs": agentmem(
+        "build-memorilla", store, "--out", out, *brief, "--json", *flags
+    )
+
+
+def weights(name):
+    return read_module(Path(name)).artifact.tensors["output.weight"]
+
+
+def test_a_build_ends_with_the_control_and_warns_of_a_module_that_ignores_its_documents(agentmem, build):
+    outcome = build("--qa", "qa.jsonl", out="new.safetensors")
+    assert set(outcome.json["control"]) == {"soft", "wrong", "passage", "rag"}
+    assert (outcome.json["held_out"], outcome.json["trained_on"]) == (20, {"given": 76})
+    assert (outcome.json["ignores_documents"], "ignores its documents" in outcome.err) == (True, True)
+    assert Path("new.safetensors").read_bytes() == Path("module.safetensors").read_bytes()
+    assert agentmem("inspect", "new.safetensors", "--json").json["parameters"] == outcome.json["parameters"]
+    assert "held-out scores: " in agentmem("inspect", "new.safetensors").out
+
+
+def test_only_a_changed_input_makes_it_stale(build, encode, write, monkeypatch):
+    monkeypatch.setattr(Runtime, "decoder", property(lambda _: pytest.fail("a model was loaded")))
+    assert build("--qa", "qa.jsonl").json["status"] == "unchanged"
+    assert build("--qa", "qa.jsonl", "--steps", 4, "--check").failed(3, "stale")
+    encode(write("new.md", "A new note"))
+    assert build("--qa", "qa.jsonl", "--check").failed(3, "stale")
+
+
+def test_a_failed_gate_leaves_the_old_module(build):
+    before = Path("module.safetensors").read_bytes()
+    assert build("--qa", "qa.jsonl", "--seed", 1, "--min-gain", 0.5).failed(3, "above wrong")
+    assert Path("module.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("variant", ["slots", "self-attention", "retrieval-init"])
+def test_each_variant_trains_on_documents_alone(agentmem, build, variant):
+    outcome = build("--variant", variant, "--soft-tokens", 5)
+    assert outcome.json["trained_on"]["restated"] == outcome.json["trained_on"]["blank"] == 20
+    ask = ["ask", "Hi", "--max-new-tokens", 1, "--json", "--docs", "docs", "--memorilla", "module.safetensors"]
+    answer = agentmem(*ask).json  # too few questions for a chooser
+    assert (answer["mode"], len(answer["sources"])) == ("hybrid", 3)
+
+
+def test_a_stage_continues_from_an_earlier_module(agentmem, trained):
+    stage = ["build-memorilla", "docs", "--qa", "qa.jsonl", "--from", "module.safetensors", "--answer-tokens", 3]
+    assert agentmem(*stage, "--out", "second", "--steps", 2).code == 0
+    assert 0 < np.abs(weights("second") - weights("module.safetensors")).max() < 1e-3
+    assert agentmem(*stage, "--out", "module.safetensors").failed(2, "one file")
+
+
+def test_a_published_checkpoint_is_imported_with_its_layout(agentmem, encode, trained, monkeypatch):
+    if not (data := os.environ.get("AGENTMEM_DATA")):
+        pytest.skip("AGENTMEM_DATA is not set")
+    published = Path(data) / "memorilla-tiny"
+    model, encoder = tiny.save_model(trained / "wide", width=48), tiny.save_encoder(trained / "narrow", width=32)
+    encode("zoo.jsonl", "--encoder", encoder, out="theirs")
+    flags = ["--out", "imported", "--model", model, "--answer-tokens", 2, "--written-questions", 0, "--json"]
+    assert agentmem("build-memorilla", "docs", "--from", published, *flags).failed(2, "width 32")
+    assert agentmem("build-memorilla", "theirs", "--from", published, *flags).json["trained_on"] == {}
+    file = read_module(Path("imported"))
+    assert (file.usage.layout, file.usage.query_prompted, file.shape.cosine_weight) == ("system", False, 0)
+    ask = ["ask", "Hi", "--max-new-tokens", 1, "--docs", "theirs", "--memorilla", "imported", "--mode", "soft"]
+    assert agentmem(*ask, "--json").json["mode"] == "soft"
+
+    repository = trained / "hub/models--owner--name"
+    (repository / "snapshots/abc").mkdir(parents=True)
+    (repository / "snapshots/abc/stage3").symlink_to(published)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("abc")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(trained / "hub"))
+    assert agentmem("build-memorilla", "theirs", "--from", "owner/name/stage3", *flags).json["status"] == "unchanged"
+
+
+def test_bad_input_is_refused_before_a_model_loads(build, write, models, monkeypatch):
+    monkeypatch.setattr(Runtime, "decoder", property(lambda _: pytest.fail("a model was loaded")))
+    unknown, unanswered = {"question": "a", "answer": "b", "doc_ids": ["typo"]}, {"question": "a"}
+    assert build("--qa", write("a.jsonl", [unknown])).failed(2, "a.jsonl:1", "'typo'")
+    assert build("--qa", write("a.jsonl", [unanswered])).failed(2, "a.jsonl:1", "answers")
+    assert build("--from", "./missing").failed(2, "does not exist")
+    assert build("--model", models / "other").failed(2, "other")
+    assert build("--variant", "x").failed(2, "--variant")
+    assert build(out="qa.jsonl").failed(2, "not a module")
+    assert build(store="zoo.jsonl").failed(2, "not a store")
