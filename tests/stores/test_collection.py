@@ -87,7 +87,7 @@ def test_a_removed_vector_takes_no_place_and_shifts_no_id(tmp_path):
 def test_forgetting_leaves_no_text_word_field_or_vector_on_disk(tmp_path):
     store, secret = tmp_path / "s", "Quizzically the vault opens with 4417xq"
     put(store, {f"n{i}": f"note number {i} " * 40 for i in range(300)})
-    put(store, {"privatekey": "An earlier wording, zyzzyva"}, "acmecorp")
+    put(store, {"privatekey": "An earlier wording, zyzzyva", "second": "another"}, "acmecorp")
     put(store, {"privatekey": secret, "second": "another"}, "acmecorp", owner="wombatson")
     put(store, {f"m{i}": f"later note {i}" for i in range(300)})
     with Collection(store) as collection:
@@ -124,7 +124,7 @@ def test_forgetting_is_all_or_nothing_and_stays_in_its_scope(tmp_path):
 
 def test_filters_apply_before_ranking(tmp_path):
     put(store := tmp_path / "s", {f"n{i}": f"invoice {i}" for i in range(200)}, "x", year=2025)
-    put(store, {"far": "nothing alike"}, "x", **{"Year": 2026, "tags": ["Paid", "EU"]})
+    put(store, {"far": "nothing alike"}, "x", **{"Year": 2026.0, "tags": ["Paid", "EU"]})
     put(store, {"other": "invoice"}, "y", year=2026)
     for where in ((("year", "2026"),), ((" TAGS", "paid"), ("tags", "eu"))):
         assert found(store, "invoice", view=View("x", where=where)) == ["far"]

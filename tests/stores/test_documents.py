@@ -80,6 +80,7 @@ def test_a_docx_keeps_its_tables(read):
         ("a.bin", bytes(range(1, 128)), "binary"),
         ("a.md", "Café".encode("cp1252"), "--encoding"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "a.jsonl:2"),
+        ("a.jsonl", '{"text": "a", "id": "a\\u0000b"}', "NUL"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -120,7 +121,7 @@ CHATS = {
     "openai": {"date": DAY, "messages": [{"role": r, "content": [{"type": "text", "text": t}]} for r, t in TURNS]},
     "sharegpt": {"date": DAY, "conversations": [{"from": r.replace("user", "human"), "value": t} for r, t in TURNS]},
     "claude": [{"uuid": "c", "chat_messages": [{"sender": r, "text": t, "created_at": DAY} for r, t in TURNS]}],
-    "turns": [{"Speaker": r, "Text": t, "Date": DAY} for r, t in TURNS],
+    "turns": [{"Speaker": r, "Content": t, "Date": DAY} for r, t in TURNS],
     "chatgpt": {
         "mapping": {
             "c": node(*TURNS[2], "b"),

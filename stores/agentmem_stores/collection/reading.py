@@ -132,7 +132,8 @@ class Collection:
         condition, values = view.condition()
         # Of equal texts, which share a vector, no more than `count` can be wanted.
         sql = f"""SELECT chunks.key FROM json_each(?) AS found CROSS JOIN chunks ON vector = found.value
-                  CROSS JOIN records ON records.key = record WHERE {condition} ORDER BY found.key, id LIMIT ?"""
+                  CROSS JOIN records ON records.key = record WHERE {condition}
+                  ORDER BY found.key, records.id LIMIT ?"""
         with self.reading():
             found = self.index().nearest(queries, count, self._allowed_vectors(view))
             return [self.passages(self.database.column(sql, json.dumps(keys), *values, count)) for keys in found]

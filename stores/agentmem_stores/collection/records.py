@@ -1,5 +1,6 @@
 """What a collection holds, and which part of it a reader may see."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,4 +92,4 @@ class View:
 
 def comparable(value: object) -> str:
     """Filters compare as text, so that a number from JSON equals the same number from a table."""
-    return str(value).strip().casefold()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip().casefold())

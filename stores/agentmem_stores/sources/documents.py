@@ -107,7 +107,8 @@ def _sections(data: bytes, name: str, suffix: str, encoding: str, findings: Find
 
 def _entry(fields: Fields, number: int) -> _Entry:
     for name in ("id", "uuid", "title", "scope"):
-        fields.optional(name)  # a wrong type is this record's fault
+        if "\0" in (fields.optional(name) or ""):  # SQLite's JSON functions would end the text there
+            raise fields.error(name, "has a NUL character")
     if any(map(fields.has, (*chats.TURN_LISTS, "mapping"))):
         chats.read_date(fields.widened(chats.DATE))
         return _Entry(fields, fields.optional("text"), chats.read_turns(fields), False)
