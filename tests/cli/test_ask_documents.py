@@ -78,7 +78,7 @@ def test_the_wrong_control_of_a_store_of_one_is_a_decoy(ask, encode, write):
 
 def test_documents_and_a_skill_work_together(ask, built):
     answer = ask(QUESTION, *MODULE, "--mode", "soft", "--skills", "lib", "--skill", "zebra").json
-    assert (answer["skill"], answer["sources"][0]) == ("zebra", "zebra north")
+    assert answer["sources"][:2] == ["skill:zebra", "zebra north"]
     assert answer["answer"] != ask(QUESTION, *MODULE, "--mode", "soft").json["answer"]
 
 

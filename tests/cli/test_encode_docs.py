@@ -28,7 +28,7 @@ def notes(count, prefix="n"):
 
 
 def test_every_format_is_found_with_its_place(encode, search, write):
-    write("in/a.md", "# Plans\n\n" + "Some filler words here.\n\n" * 60 + "# Zebra\n\nIt has stripes.")
+    write("in/a.md", "# Plans\n\n" + "Some filler words here.\n\n" * 60 + "# Zebra\n\n" + "Stripes. " * 19)
     write("in/sub/b.pdf", samples.pdf("A cover", "The quail nests"))
     write("in/c.html", "<html>\n<p>A jaguar swims</p>")
     write("in/d.docx", samples.docx("The viper hides"))

@@ -40,7 +40,10 @@ def encoder(models):
 )
 def test_chunks_fit_the_encoder_and_hold_all_of_the_text(encoder, text, title, prompt, is_markdown):
     (chunks,) = Chunker(encoder, prompt, 256).split([(title, [Section.by_lines(text, is_markdown=is_markdown)])])
-    assert all(len(encoder.tokenizer.encode(prompt + encoded)) <= encoder.limit for _, encoded in chunks)
+    for _, encoded in chunks:  # as the library wraps it, which for this encoder is in a chat template
+        assert encoded in encoder.tokenizer.decode(
+            encoder._model.preprocess([encoded], prompt)["input_ids"][0].tolist()
+        )
     assert "".join("".join(chunk.text for chunk, _ in chunks).split()) == "".join(text.split())
     lines = text.split("\n")
     assert all(chunk.text.split("\n")[0].strip() in lines[int(chunk.place[1:]) - 1] for chunk, _ in chunks)
@@ -52,8 +55,8 @@ def test_an_encoder_s_own_prompts_are_used_and_a_cut_is_reported(models, tmp_pat
     config = tmp_path / "prompted/config_sentence_transformers.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"prompts": {"query": "q: ", "passage": "p: "}}))
     prompted = Encoder(locate(str(tmp_path / "prompted")), ModelSettings(device="cpu"), (notes := []).append)
-    np.testing.assert_allclose(prompted.queries(["fox"]), encoder.queries(["q: fox"]), atol=1e-6)
-    np.testing.assert_allclose(prompted.documents(["fox"]), encoder.queries(["p: fox"]), atol=1e-6)
+    np.testing.assert_allclose(prompted.queries(["fox"]), encoder.queries(["fox"], "q: "), atol=1e-6)
+    np.testing.assert_allclose(prompted.documents(["fox"]), encoder.queries(["fox"], "p: "), atol=1e-6)
     np.testing.assert_allclose(prompted.documents(["fox"], ""), encoder.queries(["fox"]), atol=1e-6)
     prompted.queries(["short", "long " * 200])
     assert "only the first 128 tokens of 1 text" in notes[-1].text

@@ -186,7 +186,7 @@ def test_the_warm_start_runs_no_decoder_and_spells_the_answer():
     decoder.layers[0].register_forward_pre_hook(lambda *_: pytest.fail("the decoder ran"))
     fit_module(module, decoder, course, replace(RECIPE, steps=0, warm_steps=300), "warm", silent)
     first = module(*course.inputs(course.lessons)).soft_tokens[:, 0]
-    assert (first @ decoder.embeddings.weight.T).argmax(dim=1).tolist() == list(range(100, 106))
+    assert torch.cdist(first, decoder.embeddings.weight).argmin(dim=1).tolist() == list(range(100, 106))
 
 
 def test_the_chooser_pays_for_text_only_where_soft_tokens_fail():

@@ -22,3 +22,22 @@ def test_a_stored_skill_library(agentmem, tmp_path, version):
         assert agentmem(*ask, *flags.split(), "--json").json["answer"] == answer
     assert len(set(expected["answers"].values())) == len(expected["answers"])
     assert agentmem("compile-skill", "lib/sources/zebra", "--out", "lib", "--check", *expected["flags"]).code == 0
+
+
+@pytest.mark.parametrize("version", range(1, max(FORMATS[k] for k in ("document-store", "vectors", "memorilla")) + 1))
+def test_a_stored_document_store_and_module(agentmem, tmp_path, version):
+    shutil.copytree(STORED / f"documents-{version}", tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    models = ["--model", STORED / "skill-1/model", "--encoder", "encoder", "--dtype", "fp32", "--json"]
+    for path in ("store", "module.safetensors"):
+        verdict = agentmem("verify", path, *models).json
+        assert (verdict["ok"], verdict["warnings"]) == (True, [])
+    for flags, hits in expected["hits"].items():
+        found = agentmem("search", "store", expected["question"], *models, *flags.split()).json["hits"]
+        assert [[hit["id"], hit["source"], hit["text"]] for hit in found] == hits
+    for mode, answer in expected["answers"].items():
+        memory = ["--docs", "store", "--memorilla", "module.safetensors", "--mode", mode]
+        assert agentmem("ask", expected["question"], *memory, *models, "--max-new-tokens", 8).json["answer"] == answer
+    assert agentmem("encode-docs", "sources", "--out", "store", *models).json["unchanged"] == 4
+    assert agentmem("encode-docs", "-", "--out", "store", *models, stdin="More.").json["added"] == 1
+    assert agentmem("forget", "store", "zebra", "--json").json["removed"] == 1

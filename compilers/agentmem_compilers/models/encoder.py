@@ -32,6 +32,7 @@ class Encoder:
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"cannot load {files.identity.name} as an encoder: {first_line(error)}") from error
         self.limit: int = self._model.max_seq_length or 2**31
+        self._rooms: dict[str, int] = {}
         self.query_prompt = self._own_prompt("query")
         self.document_prompt = self._own_prompt("document", "passage", "corpus")
 
@@ -55,8 +56,11 @@ class Encoder:
         return [len(encoded) for encoded in self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def room(self, prompt: str) -> int:
-        """How many tokens of text fit after this prompt."""
-        return self.limit - len(self.tokenizer.encode(prompt))
+        """How many tokens of text fit beside this prompt, the special tokens, and any chat template around them."""
+        if prompt not in self._rooms:
+            wrapped = self._model.preprocess(["a"], prompt=prompt)["input_ids"].numel()
+            self._rooms[prompt] = self.limit - wrapped + self.count(["a"])[0]
+        return self._rooms[prompt]
 
     def queries(self, texts: Sequence[str], prompt: str | None = None) -> Array:
         prompt = self.query_prompt if prompt is None else prompt
