@@ -1,14 +1,16 @@
 """Every figure for documents in docs/benchmarks.md, from one run."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
 from agentmem_compilers.memorilla.settings import DocumentSettings
+from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.retriever import open_retriever
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.workflows.evaluate import Condition, evaluate
 from agentmem_stores.collection.reading import WORD_WEIGHT
+from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import read_records
 from tests.benchmarks import document_data as data
@@ -18,6 +20,25 @@ from tests.benchmarks.harness import Bench, agentmem
 
 MODEL, REPLY_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
 RAG_BUDGETS, TOKEN_PRICES = (16, 48, 192), (0, 0.001, 0.003)
+
+
+@dataclass
+class Remembering:
+    """A writer that answers each prompt once. Hybrid's prompts are those of the other modes."""
+
+    writer: LocalWriter
+    replies: dict
+
+    def check(self, request):
+        self.writer.check(request)
+
+    def write(self, requests, decoding, on_text=None):
+        keys = [
+            (r.turns, *(content_hash(part.float().cpu().numpy().tobytes()) for part in r.soft_tokens)) for r in requests
+        ]
+        if new := {key: request for key, request in zip(keys, requests, strict=True) if key not in self.replies}:
+            self.replies.update(zip(new, self.writer.write(list(new.values()), decoding), strict=True))
+        return [self.replies[key] for key in keys]
 
 
 def prepared(bench, source, part):
@@ -38,7 +59,7 @@ def build(bench, name, source, *flags):
     return run.printed | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
 
 
-def with_agent(bench, name, source, run):
+def with_agent(bench, name, source, run, replies):
     store, questions = prepared(bench, source, "test")
     decoding, models = (
         Decoding(REPLY_TOKENS, batch_size=8 if source is data.chats else 32),
@@ -47,12 +68,16 @@ def with_agent(bench, name, source, run):
     questions = read_records(questions, QUESTION).items
     settings = AgentSettings(docs=store, memorilla=bench.out / name, decoding=decoding, models=models)
     with open_agent(settings, questions=questions) as agent:
-        return {"questions": len(questions), "conditions": run(agent, questions)}
+        return {
+            "questions": len(questions),
+            "conditions": run(replace(agent, writer=Remembering(agent.writer, replies)), questions),
+        }
 
 
 def figures(condition):
     modes = [answer.labels.get("mode") for answer in condition.answers]
-    return condition.summary() | {"passed": condition.passed, "modes": {m: modes.count(m) for m in set(modes) if m}}
+    timeless = {name: value for name, value in condition.summary().items() if name != "seconds"}
+    return timeless | {"passed": condition.passed, "modes": {m: modes.count(m) for m in set(modes) if m}}
 
 
 def asked(agent, questions, mode, wrong=False, **settings):
@@ -96,7 +121,7 @@ def search(bench):
 
 
 def main():
-    bench = Bench("documents", MODEL)
+    bench, replies = Bench("documents", MODEL), {}
     bench.measure("search", search, bench)
     for name, source, flags, runs in (
         ("reassigned", data.reassigned, (), [all_modes]),
@@ -107,7 +132,7 @@ def main():
     ):
         bench.measure(f"build {name}", build, bench, name, source, *flags)
         for run in runs:
-            bench.measure(f"{run.__name__} {name}", with_agent, bench, name, source, run)
+            bench.measure(f"{run.__name__} {name}", with_agent, bench, name, source, run, replies)
     bench.measure("encoding", speed.encoding, bench.out, bench.out / "squad")
     bench.measure("growth", speed.growth, bench.out)
     bench.measure("answering", speed.answering, bench.out, bench.out / "reassigned")
