@@ -210,3 +210,4 @@ def test_a_context_fits_its_budget_and_names_only_what_it_holds(budget):
     context = as_context(passages, lambda text: len(text.split()), budget)
     assert (context.tokens, context.was_cut) == (min(budget, 6), budget < 6)
     assert [passage.id for passage in context.passages] == sorted(set(context.text.split()))
+    assert context.text.split() == sorted("aaabbc"[:budget], reverse=True)

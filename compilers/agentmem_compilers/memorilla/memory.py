@@ -92,7 +92,7 @@ class DocumentMemory(Finder):
     def _context(self, passages: Sequence[Passage], budget: int | None) -> Context:
         if self.mode != "full":
             return as_context(passages, self._count, budget)
-        context = as_context(passages, self._count)
+        context = as_context(passages, self._count, ranked=False)
         if budget is not None and context.tokens > budget:
             raise InputError(f"--mode full needs {context.tokens:,} tokens, but there is room for {budget:,}; use rag")
         return context

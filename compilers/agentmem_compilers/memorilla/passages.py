@@ -20,13 +20,25 @@ class Context:
     was_cut: bool
 
 
-def as_context(passages: Sequence[Passage], count: Callable[[str], int], budget: int | None = None) -> Context:
-    """The passages in order. If they exceed `budget` tokens, the text ends at the last word that fits."""
+def as_context(
+    passages: Sequence[Passage], count: Callable[[str], int], budget: int | None = None, *, ranked: bool = True
+) -> Context:
+    """If the passages exceed `budget` tokens, they end at the last word that fits.
+
+    `ranked` ones are written best last, beside the question, where a small model heeds them most.
+    """
     texts = [f"{passage.title}: {passage.text}" if passage.title else passage.text for passage in passages]
-    text = _BETWEEN.join(texts)
+
+    def joined(number: int, end: int | None = None) -> str:
+        """Up to the character `end` of the passage `number`."""
+        kept = [*texts[:number], texts[number][:end]]
+        return _BETWEEN.join(reversed(kept) if ranked else kept)
+
+    text = joined(len(texts) - 1) if texts else ""
     if (tokens := count(text)) <= (tokens if budget is None else budget):
         return Context(text, passages, tokens, False)
-    ends = [0, *(word.end() for word in re.finditer(r"\S{1,24}", text))]
-    end = ends[max(0, bisect_right(ends, budget or 0, key=lambda end: count(text[:end])) - 1)]
-    kept = [passage for i, passage in enumerate(passages) if len(_BETWEEN.join([*texts[:i], ""])) < end]
-    return Context(text[:end], kept, count(text[:end]), True)
+    ends = [(number, word.end()) for number, own in enumerate(texts) for word in re.finditer(r"\S{1,24}", own)]
+    if not (fitting := bisect_right(ends, budget or 0, key=lambda end: count(joined(*end)))):
+        return Context("", [], 0, True)
+    number, end = ends[fitting - 1]
+    return Context(text := joined(number, end), passages[: number + 1], count(text), True)
