@@ -41,7 +41,8 @@ def test_a_skill_from_its_description_alone_works_under_a_new_system_prompt(inst
     memory = ["--skills", library[0], "--skill", "json-answer", "--system", "You help pupils with homework."]
     (result,), _ = installed("eval", "--input", "-", *memory, "--max-new-tokens", 16, stdin=json.dumps(records))
     conditions = result["conditions"]
-    assert conditions["memory"]["score"] >= 0.7
+    assert conditions["memory"]["followed"] >= 0.9
+    assert conditions["memory"]["correct"] >= 0.4  # it answers, and does not only fill in the form
     assert max(conditions["none"]["score"], conditions["wrong"]["score"]) <= 0.1
     assert conditions["memory"]["tokens"] < conditions["text"]["tokens"] / 3
 
@@ -56,9 +57,9 @@ def test_the_topical_skill_is_picked_and_a_batch_equals_single_answers(installed
 
 
 def test_a_skill_that_the_model_ignores_as_text_is_reported(installed, tmp_path):
-    (tmp_path / "latin.md").write_text("Write every reply in Latin.")
+    (tmp_path / "no-e.md").write_text("Never use the letter e.")
     (built,), said = installed(
-        "compile-skill", tmp_path / "latin.md", "--out", tmp_path / "lib", "--model", SMALLER, *SHORT, "--steps", 2
+        "compile-skill", tmp_path / "no-e.md", "--out", tmp_path / "lib", "--model", SMALLER, *SHORT, "--steps", 2
     )
     assert built["skills"][0]["ignored_as_text"]
     assert "even as text" in said
