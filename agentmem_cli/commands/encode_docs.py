@@ -32,9 +32,8 @@ def command(
     chunk_tokens: Annotated[
         int | None, flag("--chunk-tokens", "Longest chunk. Default: 256, or the encoder's limit.")
     ] = None,
-    no_encoder_prompts: Annotated[
-        bool, flag("--no-encoder-prompts", "Leave out the encoder's query and document prompts.")
-    ] = False,
+    query_prompt: Annotated[str | None, flag("--query-prompt", "Before a query. Default: the encoder's own.")] = None,
+    document_prompt: Annotated[str | None, flag("--document-prompt", "Before a chunk, likewise.")] = None,
     batch_size: Annotated[int | None, flag("--batch-size", "Chunks at once; lower it if memory runs out.")] = None,
     build: Build,
     common: Common,
@@ -51,7 +50,8 @@ def command(
             force=build.force and not build.check,
             scope=scope and valid_text(scope, "--scope"),
             chunk_tokens=chunk_tokens,
-            encoder_prompts=False if no_encoder_prompts else None,
+            query_prompt=query_prompt and valid_text(query_prompt, "--query-prompt"),
+            document_prompt=document_prompt and valid_text(document_prompt, "--document-prompt"),
             batch_size=batch_size,
             encoding=common.encoding,
             skip_bad=common.skip_bad,

@@ -79,6 +79,24 @@ def test_records_without_ids_survive_reordering(encode, search, write):
     assert search("zebra")[0]["source"] == "a.csv:4"
 
 
+def test_replacing_another_file_s_record_is_reported(encode, write):
+    encode(write("a.csv", "id,text\n1,zebra\n"))
+    assert "replace" not in encode(write("a.csv", "id,text\n1,viper\n")).err
+    assert "1 record(s) replace another file's" in encode(write("b.csv", "id,text\n1,quail\n")).err
+
+
+def test_a_store_keeps_its_prompts_and_a_module_refuses_others(agentmem, encode, search, trained):
+    assert encode("zoo.jsonl", "--document-prompt", "p: ").failed(2, "--document-prompt ''", "--force")
+    query = "The zebra north pen opens at six."
+    assert counts(encode("zoo.jsonl", "--document-prompt", "p: ", "--force"))[4] == 24
+    assert search(query)[0]["cosine"] < 0.99
+    encode("zoo.jsonl", "--query-prompt", "p: ", "--force")
+    assert search(query)[0]["cosine"] == pytest.approx(1)
+    assert agentmem("ask", "Hi", "--docs", "docs", "--memorilla", "module.safetensors").failed(
+        2, "--document-prompt ''"
+    )
+
+
 def test_pruning_most_of_a_store_needs_force(agentmem, encode, write):
     encode(write("all.jsonl", notes(10)))
     write("all.jsonl", notes(2))

@@ -25,7 +25,7 @@ def as_context(
 ) -> Context:
     """If the passages exceed `budget` tokens, they end at the last word that fits.
 
-    `ranked` ones are written best last, beside the question, where a small model heeds them most.
+    `ranked` ones are written best last, so that the best stands beside the question.
     """
     texts = [f"{passage.title}: {passage.text}" if passage.title else passage.text for passage in passages]
 

@@ -56,10 +56,9 @@ class Usage:
             widths = f"{shape.encoder_width}, but those of {store.path} have {store.space.width}"
             raise ArtifactError(f"{module} reads vectors of width {widths}; encode with the module's own --encoder")
         if self.document_prompt != store.space.document_prompt:
-            remedy = "in a new store, without" if self.document_prompt else "with --force"
             raise ArtifactError(
-                f"{module} was trained with the document prompt {self.document_prompt!r}, but {store.path} has "
-                f"{store.space.document_prompt!r}; encode the documents {remedy} --no-encoder-prompts"
+                f"{module} was trained with another document prompt than {store.path} has; "
+                f"run encode-docs with --force --document-prompt {self.document_prompt!r}"
             )
 
 

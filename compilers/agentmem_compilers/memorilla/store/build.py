@@ -125,14 +125,14 @@ def _write(plan: Plan, runtime: Runtime) -> EncodeResult:
 
 
 def _recipe(plan: Plan, runtime: Runtime, old: CollectionWriter | None = None) -> tuple[Space, dict[str, Any]]:
-    """The vector space and the settings of a new store."""
-    recipe: dict[str, Any] = {"chunk_tokens": DEFAULT_CHUNK_TOKENS, "encoder_prompts": True}
-    for name, default in recipe.items():
-        chosen = getattr(plan.settings, name)
-        recipe[name] = chosen if chosen is not None else old.database.setting(name, int) if old else default
-    files, encoder = runtime.files("encoder"), runtime.encoder
-    prompts = (encoder.query_prompt, encoder.document_prompt) if recipe["encoder_prompts"] else ("", "")
-    return Space(files.identity, files.location, encoder.width, *prompts), recipe
+    """The vector space and the settings of a new store. Prompts carry over only with their encoder."""
+    settings, files, encoder = plan.settings, runtime.files("encoder"), runtime.encoder
+    own = old.space if old and old.space.encoder.fingerprint == files.identity.fingerprint else encoder
+    query_prompt = own.query_prompt if settings.query_prompt is None else settings.query_prompt
+    document_prompt = own.document_prompt if settings.document_prompt is None else settings.document_prompt
+    chunk_tokens = settings.chunk_tokens or (old.database.setting("chunk_tokens", int) if old else DEFAULT_CHUNK_TOKENS)
+    space = Space(files.identity, files.location, encoder.width, query_prompt, document_prompt)
+    return space, {"chunk_tokens": chunk_tokens}
 
 
 def _spool_stored(plan: Plan, store: CollectionWriter) -> None:

@@ -86,11 +86,13 @@ def _conflict(store: Collection, settings: EncodeSettings) -> AgentmemError | No
         require_shards(store)
     except ArtifactError as error:
         return error
-    for name, kind in (("chunk_tokens", int), ("encoder_prompts", bool)):
-        if getattr(settings, name) not in (None, stored := store.database.setting(name, kind)):
-            return ArtifactError(
-                f"{store.path} was made with {name.replace('_', '-')} {stored}; --force encodes it anew"
-            )
+    for flag, chosen, stored in (
+        ("--chunk-tokens", settings.chunk_tokens, store.database.setting("chunk_tokens", int)),
+        ("--query-prompt", settings.query_prompt, store.space.query_prompt),
+        ("--document-prompt", settings.document_prompt, store.space.document_prompt),
+    ):
+        if chosen not in (None, stored):
+            return ArtifactError(f"{store.path} was made with {flag} {stored!r}; --force encodes it anew")
     return None
 
 
@@ -98,6 +100,7 @@ class _Comparison:
     def __init__(self, plan: Plan, store: Collection | None, progress: Progress) -> None:
         self._plan, self._settings, self._store, self._progress = plan, plan.settings, store, progress
         self._skipped_any = False
+        self._taken_over, self._first_taken_over = 0, ""
 
     def run(self, stdin: bytes | None, outputs: tuple[Path, ...]) -> None:
         plan, settings = self._plan, self._settings
@@ -113,6 +116,8 @@ class _Comparison:
         self._progress(Step("reading files", len(listing.files), len(listing.files)))
         if not plan.added + plan.updated + plan.unchanged:
             raise InputError(f"no document with readable text in {', '.join(map(display_name, settings.paths))}")
+        if self._taken_over:
+            self._warn(f"{self._taken_over} record(s) replace another file's of the same id: {self._first_taken_over}")
         if self._store:
             self._find_gone(self._store)
 
@@ -176,6 +181,9 @@ class _Comparison:
         elif (sections := document.sections()) and any(section.text.strip() for section in sections):
             plan.spool.add(record, sections)
             plan.added, plan.updated = plan.added + (not stored), plan.updated + bool(stored)
+            if stored and document.id and stored.origin != record.origin and stored.hash != record.hash:
+                self._taken_over += 1
+                self._first_taken_over = self._first_taken_over or f"first {record.id!r}, from {stored.source}"
         else:
             findings.warnings.append(f"{place} has no readable text")
             return

@@ -20,7 +20,8 @@ class EncodeSettings:
     force: bool = False
     scope: str | None = None
     chunk_tokens: int | None = None
-    encoder_prompts: bool | None = None
+    query_prompt: str | None = None
+    document_prompt: str | None = None
     batch_size: int | None = None
     encoding: str = "utf-8"
     skip_bad: bool = False
