@@ -126,7 +126,6 @@ def main():
     for name, source, flags, runs in (
         ("reassigned", data.reassigned, (), [all_modes]),
         ("mix", data.mix, (), [trade_offs]),
-        ("squad", data.squad, (), [all_modes]),
         ("chats", data.chats, (), [all_modes, by_shortlist]),
         ("chats-no-prior", data.chats, ("--cosine-weight", 0), [by_shortlist]),
     ):
@@ -136,6 +135,7 @@ def main():
     bench.measure("encoding", speed.encoding, bench.out, bench.out / "squad")
     bench.measure("growth", speed.growth, bench.out)
     bench.measure("answering", speed.answering, bench.out, bench.out / "reassigned")
+    bench.measure("all_modes squad", with_agent, bench, "mix", data.squad, all_modes, replies)
     bench.show(tables(bench.results))
     plot(bench.results["trade_offs mix"], bench.out / "hybrid.svg")
 
