@@ -9,7 +9,7 @@ _MODES = ("none", "wrong", "soft", "passage", "rag", "full", "hybrid", "oracle")
 
 def tables(results):
     mix = results["trade_offs mix"]
-    sets = {name: results[f"all_modes {name}"] for name in ("reassigned", "squad", "chats")} | {"mix": mix}
+    sets = {name: results[f"all_modes {name}"] for name in ("reassigned", "chats")}
     return [
         _modes(sets),
         _trade_offs(mix),
@@ -38,7 +38,7 @@ def _modes(sets):
 def _trade_offs(mix):
     conditions, half = mix["conditions"], mix["questions"] // 2
     rows = []
-    for name in ("hybrid", "soft", "rag", "rag, hybrid's tokens", "oracle"):
+    for name in ("none", "wrong", "soft", "passage", "rag", "rag, hybrid's tokens", "hybrid", "oracle"):
         passed = conditions[name]["passed"]
         differences = [ours - theirs for ours, theirs in zip(conditions["hybrid"]["passed"], passed, strict=True)]
         rates = map(percent, (fmean(passed), fmean(passed[:half]), fmean(passed[half:])))
@@ -112,12 +112,12 @@ def plot(mix, path):
     from matplotlib.figure import Figure
 
     axes = (figure := Figure(figsize=(6, 3.6), layout="constrained")).subplots()
-    for mode, style in (("rag", "o-"), ("hybrid", "s-"), ("soft", "^"), ("oracle", "*")):
+    for mode, style in (("rag", "o-"), ("hybrid", "s-"), ("passage", "D"), ("soft", "^"), ("oracle", "*")):
         own = {name: figures for name, figures in mix["conditions"].items() if name.partition(",")[0] == mode}
         points = sorted((_memory_tokens(mix, name), 100 * figures["score"]) for name, figures in own.items())
         axes.plot(*zip(*points, strict=True), style, label=mode)
     axes.set(xlabel="mean memory tokens a question", ylabel=f"% right, of {mix['questions']}", xlim=0, ylim=(0, 100))
-    axes.legend(ncols=4, loc="upper center")
+    axes.legend(ncols=5, loc="upper center", fontsize="small")
     axes.grid(alpha=0.3)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "plot"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

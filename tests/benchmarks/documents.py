@@ -135,7 +135,6 @@ def main():
     bench.measure("encoding", speed.encoding, bench.out, bench.out / "squad")
     bench.measure("growth", speed.growth, bench.out)
     bench.measure("answering", speed.answering, bench.out, bench.out / "reassigned")
-    bench.measure("all_modes squad", with_agent, bench, "mix", data.squad, all_modes, replies)
     bench.show(tables(bench.results))
     plot(bench.results["trade_offs mix"], bench.out / "hybrid.svg")
 
