@@ -1,8 +1,10 @@
 import io
 import json
+import os
 import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,6 +13,8 @@ from agentmem_cli.main import run
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+_DATA = os.environ.get("AGENTMEM_DATA") and Path(os.environ["AGENTMEM_DATA"]).resolve()
 
 SKILLS = {
     "refunds": ("Refunds and parcels.", "Offer a refund within 45 days.", "refund my parcel number"),
@@ -102,3 +106,10 @@ def built(built_once, tmp_path):
 @pytest.fixture
 def contents():
     return lambda folder: {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+@pytest.fixture(scope="session")
+def trajectories():
+    if not _DATA:
+        pytest.skip("set AGENTMEM_DATA to the folder of public data that docs/benchmarks.md describes")
+    return _DATA / "trajectories"

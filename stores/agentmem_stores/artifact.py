@@ -17,7 +17,15 @@ from agentmem_stores.identity import ModelIdentity
 Array = NDArray[Any]
 T = TypeVar("T")
 
-FORMATS = {"skill": 1, "skill-reader": 1, "document-store": 1, "vectors": 1, "memorilla": 1}
+FORMATS = {
+    "skill": 1,
+    "skill-reader": 1,
+    "document-store": 1,
+    "vectors": 1,
+    "memorilla": 1,
+    "guideline-store": 1,
+    "guideline-index": 1,
+}
 """The newest format version of each kind that this release reads and writes."""
 
 _KEY = "agentmem"

@@ -1,0 +1,1 @@
+"""Agents' logs: one small reader a format, and one episode type."""

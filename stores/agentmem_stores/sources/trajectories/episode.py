@@ -1,0 +1,147 @@
+"""One run of an agent, whatever format it was logged in."""
+
+import json
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentmem_stores.sources.trajectories.failures import reads_as_failure
+
+SUCCESS, FAILURE, UNKNOWN, INFRASTRUCTURE = OUTCOMES = ("success", "failure", "unknown", "infrastructure")
+USER, SAY, CALL = "user", "say", "call"
+
+
+@dataclass
+class Step:
+    """A user's turn, the agent's words, or a call with its result.
+
+    `flagged` is the log's own mark of an error. A `fenced` call was written as a block of code in the agent's text.
+    """
+
+    kind: str
+    text: str = ""
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    result: str | None = None
+    failed: bool = False
+    flagged: bool = False
+    exit_code: int | None = None
+    fenced: bool = False
+
+
+@dataclass
+class Episode:
+    """`task_id` and `trial` are the log's own; a task id is unique within its `domain`. `status` is how the run ended.
+
+    `names` are what a file of outcomes may call the run. `instructions` are what the agent was told beside its task.
+    """
+
+    format: str = ""
+    task: str = ""
+    steps: list[Step] = field(default_factory=list)
+    outcome: str = UNKNOWN
+    task_id: str = ""
+    trial: str = ""
+    domain: str = ""
+    status: str = ""
+    instructions: str = ""
+    names: list[str] = field(default_factory=list)
+    line: int = 1
+
+    @property
+    def tool_calls(self) -> list[Step]:
+        return [step for step in self.steps if step.kind == CALL and not step.fenced and step.name]
+
+
+class Transcript:
+    """Builds an episode from events in order. Ids may repeat, so a result goes to the oldest call that awaits it."""
+
+    def __init__(self, format: str) -> None:
+        self.episode = Episode(format)
+        self._waiting: defaultdict[str, deque[Step]] = defaultdict(deque)
+
+    def system(self, text: str) -> None:
+        if text.strip() not in self.episode.instructions:
+            self.episode.instructions = f"{self.episode.instructions}\n{text}".strip()
+
+    def user(self, text: str) -> None:
+        """The first is the task, which some converters repeat."""
+        if not self.episode.task:
+            self.episode.task = text.strip()
+        elif text.strip() not in ("", self.episode.task):
+            self.episode.steps.append(Step(USER, text.strip()))
+
+    def say(self, text: str) -> None:
+        if text.strip():
+            self.episode.steps.append(Step(SAY, text.strip()))
+
+    def call(self, name: object, arguments: object, id: object = None, *, fenced: bool = False) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError("a tool call has no name")
+        self.episode.steps.append(step := Step(CALL, name=name, arguments=named_arguments(arguments), fenced=fenced))
+        self._waiting[label(id)].append(step)
+
+    def result(self, content: object, id: object = None, *, flagged: object = False, exit_code: object = None) -> None:
+        """With no id, it answers the oldest of the latest calls. One that answers no call is a step with no name."""
+        waiting = self._waiting[label(id)]
+        while waiting and waiting[0].result is not None:
+            waiting.popleft()
+        step = waiting.popleft() if waiting and label(id) else self._latest_unanswered()
+        if step is None:
+            self.episode.steps.append(step := Step(CALL))
+        step.result, step.flagged = text_of(content).replace("\r\n", "\n"), flagged is True
+        step.exit_code = exit_code if type(exit_code) is int else None
+        step.failed = step.flagged or (reads_as_failure(step.result) if step.exit_code is None else step.exit_code != 0)
+
+    def _latest_unanswered(self) -> Step | None:
+        found = None
+        for step in reversed(self.episode.steps):
+            if step.kind != CALL or step.result is not None:
+                break
+            found = step
+        return found
+
+
+def text_of(content: object) -> str:
+    """A string, or the text among parts. Images and other blobs are left out."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(isinstance(part, str) or _is_part(part) for part in content):
+        texts = (part if isinstance(part, str) else part.get("text", part.get("content")) for part in content)
+        return "\n".join(text for text in texts if isinstance(text, str))
+    return json.dumps(content, ensure_ascii=False)
+
+
+def _is_part(part: object) -> bool:
+    return isinstance(part, dict) and ("text" in part or str(part.get("type")).startswith(_PART_TYPES))
+
+
+_PART_TYPES = ("text", "image", "input_", "output_", "document", "file", "refusal", "tool_", "function_", "thinking")
+
+
+def named_arguments(arguments: object) -> dict[str, Any]:
+    """Most formats hold them as a JSON string, which a model may have got wrong."""
+    if isinstance(value := parsed(arguments), dict):
+        return value
+    return {} if value in (None, "") else {"input": value}
+
+
+def parsed(value: object) -> Any:
+    """The value of a JSON string; anything else as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def label(value: object) -> str:
+    """An id as text. Zero is an id."""
+    return "" if value is None else str(value)
+
+
+def outcome_of(reward: object) -> str:
+    """Only a full reward is a success."""
+    if isinstance(value := parsed(reward), int | float) and not (isinstance(value, float) and math.isnan(value)):
+        return SUCCESS if value >= 1 - 1e-6 else FAILURE
+    return UNKNOWN

@@ -1,0 +1,166 @@
+"""From a log file to its episodes, one at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.text import display_name
+from agentmem_stores.sources.trajectories import formats, openinference, otel_genai
+from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, UNKNOWN, Episode, label, outcome_of
+from agentmem_stores.sources.trajectories.failures import is_breakdown
+from agentmem_stores.sources.trajectories.json_stream import END_OF_LIST, Broken, json_values
+from agentmem_stores.sources.trajectories.spans import Span, is_envelope, is_span, spans_in
+
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
+MAX_STEPS = 100_000
+_MAX_UNKNOWN_VALUES = 10_000
+_WRAPPERS = ("simulations", "episodes", "trajectories", "results", "runs", "data")
+
+
+@dataclass
+class LogReader:
+    """`skipped` gets what was left out. A bad record raises InputError unless `skip_bad`; an unfinished line never."""
+
+    encoding: str = "utf-8"
+    skip_bad: bool = False
+    skipped: list[str] = field(default_factory=list)
+
+    def read(self, path: Path, file: BinaryIO | None = None) -> Iterator[Episode]:
+        """`file` stands in for the path's own contents."""
+        if file is None:
+            with path.open("rb") as own:
+                yield from self.read(path, own)
+            return
+        try:
+            yield from _Log(self, path).episodes(file)
+        except InputError as error:
+            if not self.skip_bad:
+                raise
+            self.skipped.append(str(error))
+
+
+class _Log:
+    """Records are episodes at once. Loose events wait for the end of their list or file, and spans for the file's."""
+
+    def __init__(self, reader: LogReader, path: Path) -> None:
+        self._reader, self._path, self._name = reader, path, display_name(path)
+        self._events: list[tuple[int, object]] = []
+        self._traces: dict[str, tuple[int, list[Span]]] = {}
+        self._has_records = self._has_events = False
+
+    def episodes(self, file: BinaryIO) -> Iterator[Episode]:
+        is_empty = True
+        for line, value in json_values(file, self._name, self._reader.encoding):
+            if not isinstance(value, Broken):
+                yield from self._guarded(line, self._finish_events if value is END_OF_LIST else self._add, line, value)
+            elif value.is_last_line and (not is_empty or self._path.suffix.lower() in (".jsonl", ".ndjson")):
+                self._reader.skipped.append(f"{self._name}:{line}: the last line is unfinished, so it was left out")
+            elif is_empty and "Expecting value" in value.reason and self._path.suffix.lower() not in SUFFIXES:
+                raise self._unknown(line, "it is not JSON")
+            else:
+                self._bad(line, value.reason)
+            is_empty = False
+        yield from self._guarded(self._events[0][0] if self._events else 1, self._finish_events)
+        for line, spans in self._traces.values():
+            yield from self._guarded(line, self._finish_trace, line, spans)
+        if is_empty:
+            self._reader.skipped.append(f"{self._name}: the file is empty")
+
+    def _guarded(self, line: int, read: Callable[..., Iterator[Episode]], *arguments: object) -> Iterator[Episode]:
+        """Readers assume their format's shape, and a record of another shape ends up here."""
+        try:
+            yield from read(*arguments)
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+            reasons = {
+                KeyError: f"field {error} is missing",
+                ValueError: str(error),
+                RecursionError: "nested too deeply",
+            }
+            self._bad(line, reasons.get(type(error), f"a field has the wrong type ({error})"))
+
+    def _add(self, line: int, value: object) -> Iterator[Episode]:
+        if isinstance(value, list) and (found := formats.events_as_record(value)):
+            yield self._episode(line, *found)
+        elif isinstance(value, dict) and (read := formats.record_reader(value)):
+            self._has_records = True
+            yield self._episode(line, read, value)
+        elif isinstance(value, dict) and (is_envelope(value) or is_span(value)):
+            for span in spans_in(value):
+                self._traces.setdefault(span.trace, (line, []))[1].append(span)
+        elif isinstance(value, dict) and (records := _wrapped(value)):
+            for record in records:
+                yield from self._guarded(line, self._add, line, record)
+        else:
+            self._events.append((line, value))
+            self._has_events = self._has_events or formats.events_as_record([value]) is not None
+            if not self._has_events and len(self._events) > _MAX_UNKNOWN_VALUES and not self._has_records:
+                raise self._unknown(self._events[0][0], _fields(self._events[0][1]))
+
+    def _finish_events(self, *_: object) -> Iterator[Episode]:
+        events, self._events = self._events, []
+        if not events:
+            return
+        if found := formats.events_as_record([value for _, value in events]):
+            yield self._episode(events[0][0], *found)
+        elif self._has_records or self._traces:
+            for line, value in events:
+                self._bad(line, f"this record is not an episode: {_fields(value)}")
+        elif any(isinstance(v, dict) and ("sessionId" in v or "leafUuid" in v or "snapshot" in v) for _, v in events):
+            self._reader.skipped.append(f"{self._name}: a transcript with no messages yet")
+        else:
+            raise self._unknown(events[0][0], _fields(events[0][1]))
+
+    def _finish_trace(self, line: int, spans: list[Span]) -> Iterator[Episode]:
+        spans.sort(key=lambda span: span.start)
+        is_openinference = any(openinference.KIND in span.attributes for span in spans)
+        episode = (openinference if is_openinference else otel_genai).read(spans)
+        if episode.task or episode.steps:
+            yield self._episode(line, lambda _: episode, {"id": spans[0].trace})
+        else:
+            self._reader.skipped.append(
+                f"{self._name}:{line}: the trace {spans[0].trace} has no messages or tool spans"
+            )
+
+    def _episode(self, line: int, read: formats.Reader, record: dict[str, Any]) -> Episode:
+        episode = read(record)
+        if len(episode.steps) > MAX_STEPS:
+            raise ValueError(f"an episode is over the limit of {MAX_STEPS:,} steps")
+        fields = (own if isinstance(own := record.get("metadata"), dict) else {}) | record
+        episode.line, episode.trial = line, label(fields.get("trial"))
+        episode.task_id = label(fields.get("task_id", fields.get("instance_id")))
+        episode.names += [label(fields[name]) for name in ("id", "session_id", "run_id") if name in fields]
+        if episode.outcome == UNKNOWN:
+            episode.outcome = outcome_of(
+                next((fields[n] for n in ("reward", "success", "resolved") if n in fields), None)
+            )
+        if episode.outcome != SUCCESS and is_breakdown(episode.status):
+            episode.outcome = INFRASTRUCTURE
+        return episode
+
+    def _bad(self, line: int, reason: str) -> None:
+        if not self._reader.skip_bad:
+            raise InputError(f"{self._name}:{line}: {reason}")
+        self._reader.skipped.append(f"{self._name}:{line}: {reason}")
+
+    def _unknown(self, line: int, reason: str) -> InputError:
+        if "resolved_ids" in reason or "total_instances" in reason:
+            return InputError(f"{self._name} is a SWE-bench report, not a log; give it as --outcomes")
+        return InputError(f"{self._name}:{line}: unknown log format: {reason}; known are {', '.join(formats.NAMES)}")
+
+
+def _wrapped(record: dict[str, Any]) -> list[Any]:
+    """Episodes under one key, as tau2 has its simulations."""
+    inner = next((record[name] for name in _WRAPPERS if isinstance(record.get(name), list)), [])
+    if not any(isinstance(item, dict) and formats.record_reader(item) for item in inner):
+        return []
+    info = record.get("info") if isinstance(record.get("info"), dict) else None
+    domain = ((info or {}).get("environment_info") or {}).get("domain_name")
+    return [{"domain": domain} | item if isinstance(item, dict) else item for item in inner]
+
+
+def _fields(value: object) -> str:
+    if isinstance(value, dict):
+        return f"it has the fields {', '.join(ascii(name)[1:-1][:40] for name in list(value)[:6]) or 'none'}"
+    return "it has no named fields"

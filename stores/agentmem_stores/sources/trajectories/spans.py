@@ -1,0 +1,93 @@
+"""Spans out of their envelopes: flat lists, OTLP, Tempo, Jaeger and Phoenix tables."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from agentmem_stores.sources.trajectories.episode import label
+
+ENVELOPES = ("resourceSpans", "batches", "scopeSpans", "instrumentationLibrarySpans", "spans")
+_KEPT = (
+    "gen_ai.",
+    "gcp.vertex.agent.tool_",
+    "openinference.",
+    "llm.input_m",
+    "llm.output_m",
+    "tool.",
+    "input.",
+    "output.",
+)
+
+
+@dataclass(frozen=True)
+class Span:
+    """`error` is None unless the span failed."""
+
+    trace: str
+    name: str
+    start: tuple[int, str]
+    attributes: dict[str, Any]
+    error: str | None
+
+
+def is_span(item: dict[str, Any]) -> bool:
+    has_id = any(name in item for name in ("span_id", "spanId", "spanID", "context.span_id", "context"))
+    return has_id and any(name == "tags" or name.startswith("attributes") for name in item)
+
+
+def is_envelope(item: dict[str, Any]) -> bool:
+    traces = item.get("data")
+    is_jaeger = isinstance(traces, list) and any(isinstance(trace, dict) and "spans" in trace for trace in traces)
+    return is_jaeger or any(isinstance(item.get(name), list) for name in ENVELOPES)
+
+
+def spans_in(item: dict[str, Any]) -> Iterator[Span]:
+    if not is_envelope(item):
+        yield _span(item)
+        return
+    for name in (*ENVELOPES, "data"):
+        for inner in item.get(name) or ():
+            if name == "spans" or is_envelope(inner):
+                yield from spans_in(inner)
+
+
+def numbered(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
+    """The items of a list that was flattened to `prefix.N.name`."""
+    items: dict[int, dict[str, Any]] = {}
+    for key, value in attributes.items():
+        if key.startswith(prefix) and (match := re.fullmatch(r"\.(\d{1,9})\.(.+)", key[len(prefix) :])):
+            items.setdefault(int(match[1]), {})[match[2]] = value
+    return [items[number] for number in sorted(items)]
+
+
+def _span(item: dict[str, Any]) -> Span:
+    attributes = _attributes(item.get("attributes") or item.get("tags") or {})
+    attributes |= {key.removeprefix("attributes."): v for key, v in item.items() if key.startswith("attributes.")}
+    fields = (item.get("context") or {}) | item
+    trace = _first(fields, "trace_id", "traceId", "traceID", "context.trace_id")
+    start = label(_first(fields, "start_time", "startTimeUnixNano", "startTime"))
+    status = own if isinstance(own := item.get("status"), dict) else {"code": own or item.get("status_code")}
+    code = label(_first(status, "code", "status_code") or attributes.get("otel.status_code")).upper()
+    failed = code.endswith("ERROR") or code == "2" or attributes.get("error") is True or "error.type" in attributes
+    events = (_attributes(event.get("attributes") or {}) for event in item.get("events") or ())
+    raised = next(filter(None, (event.get("exception.message") for event in events)), None)
+    said = _first(status, "message", "description") or attributes.get("otel.status_description")
+    return Span(
+        f"{trace:032x}" if isinstance(trace, int) else label(trace),
+        label(_first(item, "name", "operationName")),
+        (int(start) if start.isdecimal() else 0, start),
+        {key: value for key, value in attributes.items() if key.startswith(_KEPT) and value is not None},
+        label(raised or said or attributes.get("error.type")) if failed or raised else None,
+    )
+
+
+def _attributes(given: Any) -> dict[str, Any]:
+    if isinstance(given, dict):
+        return dict(given)
+    values = ((pair["key"], pair.get("value")) for pair in given)
+    return {key: next(iter(value.values()), None) if isinstance(value, dict) else value for key, value in values}
+
+
+def _first(fields: dict[str, Any], *names: str) -> Any:
+    return next((fields[name] for name in names if fields.get(name) is not None), None)
