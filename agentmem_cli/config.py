@@ -14,6 +14,7 @@ from agentmem_stores.sources.text import load_yaml, read_text
 DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
 _PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
+_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review"}
 _MODEL_FLAGS = {"model", "encoder", "from"}
 
 
@@ -26,13 +27,19 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     root: Any = context.find_root().command
     flags = {field_name(name): _flags(command) for name, command in root.commands.items()}
     shared = _settings(loaded, {*flags, *(flag for own in flags.values() for flag in own)}, str(path))
-    sections = {name: _settings(shared.pop(name, {}), own, f"{path}, under {name}") for name, own in flags.items()}
+    named = {name: shared.pop(name) for name in flags if name in shared and not _is_flag(name, shared[name], flags)}
+    sections = {name: _settings(named.get(name, {}), own, f"{path}, under {name}") for name, own in flags.items()}
     current = field_name(context.info_name or "")
     if current == "forget":  # a default meant for reading must never choose what is erased
         shared.pop("scope", None)
     chosen = {flag: value for flag, value in (shared | sections[current]).items() if flag in flags[current]}
     context.default_map = {flags[current][flag]: _resolved(flag, value, path) for flag, value in chosen.items()}
     return path
+
+
+def _is_flag(name: str, value: object, flags: dict[str, dict[str, str]]) -> bool:
+    """`review` names both a command and a flag."""
+    return isinstance(value, str) and any(name in own for own in flags.values())
 
 
 def _flags(command: Any) -> dict[str, str]:
@@ -53,7 +60,7 @@ def _settings(loaded: object, known: Iterable[str], where: str) -> dict[str, Any
 
 def _resolved(flag: str, value: object, file: Path) -> str | list[str]:
     """Paths in the file are relative to the file."""
-    if flag == "where":
+    if flag in ("where", "redact"):
         return [str(item) for item in (value if isinstance(value, list) else [value])]
     if not isinstance(value, str):
         raise InputError(f"{file}: {flag} takes one value, not a list or a section")

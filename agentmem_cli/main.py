@@ -13,19 +13,29 @@ import typer
 from agentmem_cli.commands import (
     ask,
     build_memorilla,
+    calibrate,
     compile_skill,
+    deliver,
+    diff,
     doctor,
     encode_docs,
     eval,
+    evolve,
+    export,
+    extract_guidelines,
+    feedback,
     forget,
+    import_playbook,
     inspect,
+    review,
     search,
     verify,
 )
 from agentmem_cli.console import say
-from agentmem_stores.errors import AgentmemError, GateError, ModelError
+from agentmem_stores.errors import AgentmemError, GateError, ModelError, PartialError
 
 BAD_INPUT, GATE_FAILED, MODEL_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 4, 130, 141
+PARTIAL = 5
 
 # Libraries read these when they are imported. A user's own setting wins.
 _QUIET_LIBRARIES = {
@@ -44,7 +54,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (compile_skill, encode_docs, build_memorilla, search, forget, ask, eval, inspect, verify, doctor):
+for _module in (
+    *(compile_skill, encode_docs, build_memorilla, search),
+    *(extract_guidelines, evolve, import_playbook, review, feedback, deliver, calibrate, export, diff),
+    *(forget, ask, eval, inspect, verify, doctor),
+):
     _name = _module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(_name, epilog=f"Example:\n\n\b\n{_module.EXAMPLE}")(_module.command)
 
@@ -72,7 +86,7 @@ def run(arguments: Sequence[str]) -> int:
     except typer.TyperException as error:
         return _fail(f"{error.format_message()} (see --help)", BAD_INPUT)
     except AgentmemError as error:
-        codes = {GateError: GATE_FAILED, ModelError: MODEL_FAILED}
+        codes = {GateError: GATE_FAILED, ModelError: MODEL_FAILED, PartialError: PARTIAL}
         return _fail(str(error), next((code for kind, code in codes.items() if isinstance(error, kind)), BAD_INPUT))
     except BrokenPipeError:  # the reader of our output, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

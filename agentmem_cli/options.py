@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from agentmem_cli.config import apply_config
+from agentmem_compilers.guidelines.settings import Delivery
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.errors import InputError
@@ -86,6 +87,25 @@ class Viewing:
 
 
 @dataclass(frozen=True)
+class Delivering:
+    """What is left out comes from the store's calibration, if it has one for the model."""
+
+    select: Annotated[str | None, flag("--select", "Pick guidelines by cosine (default), llm, priority; or all.")] = (
+        None
+    )
+    budget: Annotated[
+        int | None, flag("--budget", "Most tokens of guidelines. Default: 512; none for all.", "TOKENS")
+    ] = None
+    core: Annotated[int | None, flag("--core", "Best guidelines that every task gets. Default: 2.")] = None
+    core_tasks: Annotated[int | None, flag("--core-tasks", "Tasks behind a core guideline. Default: 3.")] = None
+    top: Annotated[int | None, flag("--picks", "Guidelines picked for the task. Default: 5.")] = None
+    floor: Annotated[float | None, flag("--floor", "Least cosine of a pick. Default: 0.3.")] = None
+
+    def delivery(self) -> Delivery:
+        return Delivery(**vars(self))
+
+
+@dataclass(frozen=True)
 class Answering:
     skills: Annotated[Path | None, flag("--skills", "Skill library; picks a skill, or none, by similarity.")] = None
     skill: Annotated[str | None, flag("--skill", "Use this skill instead of picking one.", "NAME")] = None
@@ -104,8 +124,9 @@ class Answering:
     allow_model_mismatch: Annotated[
         bool, flag("--allow-model-mismatch", "Serve a converted or quantised copy of the artifact's model.")
     ] = False
+    guidelines: Annotated[Path | None, flag("--guidelines", "Guideline store; picks some for each question.")] = None
 
-    def settings(self, common: Common, viewing: Viewing) -> "AgentSettings":
+    def settings(self, common: Common, viewing: Viewing, delivering: Delivering | None = None) -> "AgentSettings":
         from agentmem_compilers.agent.setup import AgentSettings
         from agentmem_compilers.memorilla.settings import DocumentSettings
         from agentmem_compilers.models.writer import Decoding
@@ -127,6 +148,8 @@ class Answering:
                 token_price=DocumentSettings.token_price if self.token_price is None else self.token_price,
             ),
             view=viewing.view(),
+            guidelines=self.guidelines,
+            delivery=(delivering or Delivering()).delivery(),
         )
 
 

@@ -8,7 +8,7 @@ from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Answering, Common, Viewing, flag, with_groups
+from agentmem_cli.options import Answering, Common, Delivering, Viewing, flag, with_groups
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION
 
@@ -25,12 +25,13 @@ def command(
     input: Annotated[Path | None, flag("--input", "Question records; a row may name its `skill` and `scope`.")] = None,
     answering: Answering,
     viewing: Viewing,
+    delivering: Delivering,
     common: Common,
 ) -> None:
     """Answer questions, with memories or with the bare model."""
     from agentmem_compilers.agent.setup import open_agent
 
-    settings = answering.settings(common, viewing)
+    settings = answering.settings(common, viewing, delivering)
     # A bar would be torn by answers that go to the same terminal.
     with Reporter(common.quiet, bars=not sys.stdout.isatty()) as reporter:
         questions = read_questions(question, input, QUESTION, common, reporter)

@@ -5,18 +5,22 @@ from typing import Annotated
 
 from typer import Argument
 
-from agentmem_cli.console import emit, emit_json
+from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, flag, valid_text, with_groups
+from agentmem_compilers.progress import Note
+from agentmem_stores.errors import InputError
 
-EXAMPLE = "agentmem forget docs policies/2024.pdf\nagentmem forget docs --scope acme"
+EXAMPLE = (
+    "agentmem forget docs policies/2024.pdf\nagentmem forget docs --scope acme\nagentmem forget rules logs/monday.jsonl"
+)
 
 
 @with_groups
 def command(
     *,
-    store: Annotated[Path, Argument(help="A document store.")],
+    store: Annotated[Path, Argument(help="A document or guideline store.")],
     ids: Annotated[
-        list[str] | None, Argument(metavar="[ID]...", help="As `search` and `inspect --ids` show them.")
+        list[str] | None, Argument(metavar="[ID]...", help="As `inspect --ids` shows them, or logs to retract.")
     ] = None,
     scope: Annotated[
         str | None, flag("--scope", "Every record of this scope; with ids, they must be in it.", "NAME")
@@ -24,9 +28,18 @@ def command(
     common: Common,
 ) -> None:
     """Erase records from a store: their text, their vectors, and cached model output."""
+    from agentmem_compilers.guidelines.retraction import retract
     from agentmem_stores.collection.writing import forget
+    from agentmem_stores.guidelines.database import is_guideline_store
 
-    erased = forget(store, [valid_text(id, "an id") for id in ids or ()], scope and valid_text(scope, "--scope"))
+    named = [valid_text(id, "an id") for id in ids or ()]
+    if not is_guideline_store(store):
+        erased = forget(store, named, scope and valid_text(scope, "--scope"))
+    elif scope is not None:
+        raise InputError(f"{store} is a guideline store, which has no scopes; name the logs to retract")
+    else:
+        erased = retract(store, named, common.encoding)
+        Reporter(common.quiet)(Note("remove the logs too, or the next build that is given them learns them again"))
     if common.json:
         emit_json({"removed": len(erased), "ids": erased})
     else:

@@ -41,9 +41,14 @@ def command(
 
 def _show_ids(path: Path, common: Common) -> None:
     from agentmem_stores.collection.reading import Collection
+    from agentmem_stores.guidelines.checking import episode_places
+    from agentmem_stores.guidelines.database import is_guideline_store
 
-    with Collection(path) as store:
-        rows = [{"id": r.id, "scope": r.scope or None, "source": r.source} for r in store.records()]
+    if is_guideline_store(path):
+        rows = [{"id": id, "scope": None, "source": source} for id, source in episode_places(path)]
+    else:
+        with Collection(path) as store:
+            rows = [{"id": r.id, "scope": r.scope or None, "source": r.source} for r in store.records()]
     if common.json:
         emit_json({"records": rows})
     else:

@@ -12,6 +12,8 @@ from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.shards import SHARDS
 from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.guidelines.checking import check_store, describe_store
+from agentmem_stores.guidelines.database import is_guideline_store
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.skill_file import skill_of
 from agentmem_stores.skill_library import SkillLibrary, open_library
@@ -29,6 +31,8 @@ class Verdict:
 
 def describe(path: Path) -> dict[str, Any]:
     """JSON-ready facts about a library, a store or one artifact file. Raises ArtifactError if it is damaged."""
+    if is_guideline_store(path):
+        return describe_store(path)
     if (path / DATABASE).exists():
         with Collection(path) as collection:
             return describe_collection(collection)
@@ -67,6 +71,8 @@ def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Ver
 
 def _verify_collection(path: Path, encoder: ModelIdentity | None) -> Verdict:
     try:
+        if is_guideline_store(path):
+            return Verdict(1, [], check_store(path))
         with Collection(path) as collection:
             if encoder:
                 collection.space.encoder.require(encoder, path, "encoder")

@@ -25,6 +25,10 @@ class ModelError(AgentmemError):
     """A model or endpoint is missing, unreachable or out of memory."""
 
 
+class PartialError(AgentmemError):
+    """Some of the work is done and kept; running the command again goes on with the rest."""
+
+
 def first_line(error: BaseException) -> str:
     """What a library's exception says, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

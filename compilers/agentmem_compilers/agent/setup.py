@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentmem_compilers.agent.agent import Agent
+from agentmem_compilers.guidelines.delivery.memory import GuidelineMemory
+from agentmem_compilers.guidelines.settings import Delivery
 from agentmem_compilers.memorilla.memory import DocumentMemory, open_module
 from agentmem_compilers.memorilla.settings import DocumentSettings
 from agentmem_compilers.memorilla.shape import read_module
@@ -38,6 +40,8 @@ class AgentSettings:
     memorilla: Path | None = None
     documents: DocumentSettings = field(default_factory=DocumentSettings)
     view: View = field(default_factory=View)
+    guidelines: Path | None = None
+    delivery: Delivery = field(default_factory=Delivery)
 
     def __post_init__(self) -> None:
         if (self.skill or self.as_text) and not self.skills:
@@ -71,6 +75,8 @@ def open_agent(
             memories.append(
                 DocumentMemory(retriever, module, mode, settings.documents, settings.view, reply_tokens=reply_tokens)
             )
+        if settings.guidelines:
+            memories.append(GuidelineMemory.open(settings.guidelines, settings.delivery, runtime))
         for memory in memories:
             memory.prepare(questions)
         yield Agent(runtime.writer, memories, settings.system, settings.decoding)

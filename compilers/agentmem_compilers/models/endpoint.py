@@ -1,6 +1,8 @@
 """A model behind an OpenAI-compatible server, as a `Writer`."""
 
+import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,6 +12,7 @@ import openai
 
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.writer import Decoding, Reply, without_thinking
+from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.hashing import content_hash
 
@@ -19,12 +22,12 @@ _MAX_CONCURRENT = 16
 class Endpoint:
     """Retries are the client library's. The key is read from OPENAI_API_KEY and goes nowhere but to the server."""
 
-    def __init__(self, base_url: str, model: str) -> None:
+    def __init__(self, base_url: str, model: str, progress: Progress = silent) -> None:
         self._key = os.environ.get("OPENAI_API_KEY")
         self._client = openai.OpenAI(base_url=base_url, api_key=self._key or "none")
         self.model, self.host = model, urlsplit(base_url).netloc.rpartition("@")[2]
         self.cache_key = content_hash(base_url, model)
-        self._limit_name = "max_tokens"
+        self._limit_name, self._takes_schema, self._progress = "max_tokens", True, progress
 
     def check(self, request: Request) -> None:
         if request.hooks or request.soft_tokens:
@@ -68,13 +71,20 @@ class Endpoint:
         messages: list[Any] = [{"role": "system", "content": request.system}, *map(vars, request.turns)]
         limit_name = self._limit_name
         arguments = {limit_name: decoding.max_new_tokens, "temperature": decoding.temperature, **options}
+        if decoding.schema and self._takes_schema:
+            schema = {"name": "reply", "schema": json.loads(decoding.schema)}
+            arguments["response_format"] = {"type": "json_schema", "json_schema": schema}
         try:
             return self._client.chat.completions.create(
                 model=self.model, messages=messages, seed=decoding.seed, **arguments
             )
-        except openai.BadRequestError as error:
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
             # Ollama knows only the old name, and some hosted models only the new one.
-            if limit_name != "max_tokens" or "max_completion_tokens" not in str(error):
+            if limit_name == "max_tokens" and "max_completion_tokens" in str(error):
+                self._limit_name = "max_completion_tokens"
+            elif "response_format" in arguments and not re.search(r"context (length|size|window)", str(error)):
+                self._takes_schema = False
+                self._progress(Note(f"{self.host} refused a request with response_format; asking without it", True))
+            else:
                 raise
-            self._limit_name = "max_completion_tokens"
             return self._create(request, decoding, **options)

@@ -10,6 +10,7 @@ from torch import Tensor
 from agentmem_compilers.models.chat import shared_length
 from agentmem_compilers.models.decoder import Decoder, Prompt
 from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.grammar import Grammar
 from agentmem_compilers.models.memory import LayerEdits, Request
 from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_stores.hashing import content_hash
@@ -35,13 +36,17 @@ def decode(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> I
     # Seeded by content, so that a sampled reply does not depend on its neighbours in the batch.
     seeds = [int(content_hash(decoding.seed, prompt.tokens)[:15], 16) for prompt in prompts]
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    grammar = Grammar(decoder, decoding.schema, len(prompts)) if decoding.schema else None
     edits = _edits(prompts)
     at_last_token = [{layer: partial(_edit_last, edit) for layer, edit in by_layer.items()} for by_layer in edits]
     hidden, cache = decoder.prefill(prompts, at_last_token)
     for written in range(1, max(limits) + 1):
         logits = decoder.logits(hidden[:, -1])  # [B, V]
-        chosen = _choose(logits, decoding.temperature, [generators[row] for row in rows])  # [B]
+        allowed = grammar.restrict(logits, rows) if grammar else logits
+        chosen = _choose(allowed, decoding.temperature, [generators[row] for row in rows])  # [B]
         tokens = chosen.tolist()
+        if grammar:
+            grammar.advance(tokens, rows)
         yield DecodedStep(rows, tokens, logits)
         going = [i for i, row in enumerate(rows) if tokens[i] not in decoder.stop_tokens and written < limits[row]]
         if not going:

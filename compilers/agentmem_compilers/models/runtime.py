@@ -47,6 +47,10 @@ class Runtime(ExitStack):
         if need.role in self._files:
             self._check(need, self._files[need.role])
 
+    def has_need(self, role: str) -> bool:
+        """Whether the `model` or the `encoder` is already settled, by an artifact or by having been found."""
+        return role in self._files or any(need.role == role for need in self._needs)
+
     def files(self, role: str) -> ModelFiles:
         """Find the `model` or the `encoder`, downloading but not loading it."""
         if role not in self._files:
@@ -87,7 +91,7 @@ class Runtime(ExitStack):
         if self.settings.base_url and self.settings.model:
             from agentmem_compilers.models.endpoint import Endpoint
 
-            endpoint = Endpoint(self.settings.base_url, self.settings.model)
+            endpoint = Endpoint(self.settings.base_url, self.settings.model, self.progress)
             self.progress(Note(f"model: {endpoint.model} at {endpoint.host}"))
             return endpoint
         decoder = self.decoder

@@ -13,12 +13,13 @@ from agentmem_stores.hashing import content_hash
 
 @dataclass(frozen=True)
 class Decoding:
-    """Greedy at temperature 0."""
+    """Greedy at temperature 0. `schema` is a JSON Schema, as text, that the reply is held to."""
 
     max_new_tokens: int = 256
     temperature: float = 0.0
     seed: int = 0
     batch_size: int = 16
+    schema: str | None = None
 
     def __post_init__(self) -> None:
         require_range("--max-new-tokens", self.max_new_tokens, 1, 1_000_000)

@@ -19,6 +19,7 @@ from agentmem_stores.collection.index import VectorIndex
 from agentmem_stores.collection.records import Chunk, Passage, Record, View
 from agentmem_stores.collection.words import match_expression
 from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.guidelines import KIND as GUIDELINE_STORE
 
 WORD_WEIGHT = 0.5
 _CANDIDATES = 50
@@ -53,9 +54,9 @@ class Collection:
         if not (path / DATABASE).is_file():
             raise InputError(f"{path} is not a store; make one with `agentmem encode-docs PATH --out {path}`")
         self.path, self.database = path, Database(path)
-        if kind and self.database.kind != kind:
+        if (kind and self.database.kind != kind) or self.database.kind == GUIDELINE_STORE:
             self.close()
-            raise ArtifactError(f"{path} is a {self.database.kind}, not a {kind}")
+            raise ArtifactError(f"{path} is a {self.database.kind}, not a {kind or 'store of passages'}")
         self.space = self.database.space
         self.gpu: int | None = None
         self.reading = self.database.transaction

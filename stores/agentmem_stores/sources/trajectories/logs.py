@@ -152,7 +152,7 @@ class _Log:
 
 def _wrapped(record: dict[str, Any]) -> list[Any]:
     """Episodes under one key, as tau2 has its simulations."""
-    inner = next((record[name] for name in _WRAPPERS if isinstance(record.get(name), list)), [])
+    inner: list[Any] = next((record[name] for name in _WRAPPERS if isinstance(record.get(name), list)), [])
     if not any(isinstance(item, dict) and formats.record_reader(item) for item in inner):
         return []
     info = record.get("info") if isinstance(record.get("info"), dict) else None

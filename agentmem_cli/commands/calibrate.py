@@ -1,0 +1,52 @@
+"""agentmem calibrate"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from agentmem_cli.console import Reporter, emit_json, emit_table
+from agentmem_cli.guideline_options import Generating
+from agentmem_cli.inputs import read_input
+from agentmem_cli.options import Common, Delivering, flag, with_groups
+from agentmem_stores.sources.questions import QUESTION
+
+EXAMPLE = "agentmem calibrate rules --input held-out.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct --budget 300"
+
+
+@with_groups
+def command(
+    *,
+    store: Annotated[Path, Argument(help="A guideline store.")],
+    input: Annotated[Path, flag("--input", "Question records that the store has not learned from.")],
+    generating: Generating,
+    delivering: Delivering,
+    common: Common,
+) -> None:
+    """Try delivery settings on held-out tasks, and save the best for the model.
+
+    A delivery flag that you give holds for every setting tried.
+    """
+    from agentmem_compilers.workflows.calibrate import CalibrateSettings, calibrate
+
+    settings = CalibrateSettings(
+        store=store, fixed=delivering.delivery(), generator=generating.settings(common), models=common.models()
+    )
+    with Reporter(common.quiet) as reporter:
+        tasks = read_input(input, QUESTION, common, reporter).items
+        calibration = calibrate(tasks, settings, reporter)
+    trials, best = [trial.record() for trial in calibration.trials], calibration.best.record()
+    if common.json:
+        emit_json({"model": calibration.model, "tasks": len(tasks), "best": best, "trials": trials})
+        return
+    rows = [
+        (
+            ", ".join(f"{name} {value}" for name, value in trial["settings"].items()),
+            f"{trial['score']:.2f}",
+            "{:.2f}-{:.2f}".format(*trial["interval"]),
+            f"{trial['tokens']:.0f}",
+            f"saved for {calibration.model}" * (trial == best),
+        )
+        for trial in trials
+    ]
+    emit_table(("settings", "score", "95% interval", "tokens", ""), rows)

@@ -1,0 +1,63 @@
+"""agentmem evolve"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from agentmem_cli.console import Reporter, emit, emit_json
+from agentmem_cli.guideline_options import Calling, Generating, Hold, Redact
+from agentmem_cli.inputs import read_input
+from agentmem_cli.make import make_target
+from agentmem_cli.options import Build, Common, Delivering, flag, with_groups
+from agentmem_stores.errors import PartialError
+from agentmem_stores.sources.questions import QUESTION
+
+EXAMPLE = (
+    'agentmem evolve tasks.jsonl --out rules\nagentmem evolve tasks.jsonl --out rules --generator "python agent.py"'
+)
+
+
+@with_groups
+def command(
+    *,
+    tasks: Annotated[Path, Argument(help="Question records.")],
+    out: Annotated[Path, flag("--out", "The guideline store to create or add to.")],
+    epochs: Annotated[int, flag("--epochs", "Attempts at each task, counting those of earlier runs.")] = 1,
+    stamp: Annotated[Path | None, flag("--stamp", "File for Make, written only on success.")] = None,
+    depfile: Annotated[Path | None, flag("--depfile", "Make rule that lists every file read.")] = None,
+    hold: Hold = False,
+    redact: Redact = None,
+    generating: Generating,
+    delivering: Delivering,
+    calling: Calling,
+    common: Common,
+) -> None:
+    """Improve guidelines by attempting tasks: generate, reflect, curate."""
+    from agentmem_compilers.workflows.evolve import EvolveSettings, evolve
+
+    with Reporter(common.quiet) as reporter, make_target(Build(stamp=stamp, depfile=depfile), out) as read:
+        settings = EvolveSettings(
+            source=tasks,
+            out=out,
+            epochs=epochs,
+            hold=hold,
+            redact=redact or (),
+            generator=generating.settings(common),
+            delivery=delivering.delivery(),
+            calls=calling.settings(common),
+            models=common.models(),
+        )
+        records = read_input(tasks, QUESTION, common, reporter)
+        result = evolve(records.items, settings, reporter)
+        read += [path for path in (tasks, common.config) if path and path.is_file()]
+        if common.json:
+            emit_json(vars(result) | {"skipped": records.skipped})
+        else:
+            changes = ", ".join(f"{count} {name}" for name, count in sorted(result.applied.items())) or "no changes"
+            attempts = f"{result.attempts:,} attempts ({result.successes:,} passed; {result.done:,} more done earlier)"
+            emit(f"{out}: {result.guidelines:,} guidelines after {attempts}; {changes}")
+        if result.unfinished:
+            raise PartialError(
+                f"{len(result.unfinished):,} attempt(s) are left for the next run; {result.unfinished[0]}"
+            )

@@ -1,0 +1,40 @@
+"""agentmem import-playbook"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from agentmem_cli.console import Reporter, emit, emit_json
+from agentmem_cli.guideline_options import Hold
+from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.progress import Note
+
+EXAMPLE = "agentmem import-playbook playbook.txt --out rules"
+
+
+@with_groups
+def command(
+    *,
+    playbook: Annotated[Path, Argument(help="An ACE playbook, or -.")],
+    out: Annotated[Path, flag("--out", "The guideline store to create or add to.")],
+    hold: Hold = False,
+    common: Common,
+) -> None:
+    """Add an ACE playbook's bullets, with their counters, to a guideline store."""
+    from agentmem_compilers.guidelines.importing import import_playbook
+    from agentmem_stores.sources.playbooks import read_bullets
+
+    bullets, reporter = (
+        read_bullets(playbook, encoding=common.encoding, skip_bad=common.skip_bad),
+        Reporter(common.quiet),
+    )
+    for note in (*map(Note, bullets.notes), *(Note(f"skipped {line}", warning=True) for line in bullets.skipped)):
+        reporter(note)
+    result = import_playbook(bullets.items, out, hold=hold)
+    if result.redacted:
+        reporter(Note(f"secrets or identifiers were redacted from {result.redacted:,} bullet(s)", warning=True))
+    if common.json:
+        emit_json(vars(result) | {"skipped": bullets.skipped})
+    else:
+        emit(f"{out}: {result.guidelines:,} guidelines; {result.added:,} added, {result.known:,} known already")

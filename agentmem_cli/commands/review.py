@@ -1,0 +1,60 @@
+"""agentmem review"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from agentmem_cli.console import emit, emit_json
+from agentmem_cli.options import Common, flag, valid_text, with_groups
+from agentmem_stores.errors import InputError
+
+if TYPE_CHECKING:
+    from agentmem_stores.guidelines.records import Guideline
+
+EXAMPLE = 'agentmem review rules\nagentmem review rules g-5d1f0c9a72be --pin --text "Add up the payments first."'
+_SOURCES_SHOWN = 3
+
+
+@with_groups
+def command(
+    *,
+    store: Annotated[Path, Argument(help="A guideline store.")],
+    ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="Default: show every guideline.")] = None,
+    approve: Annotated[bool, flag("--approve", "Deliver them; also undoes a pin or a rejection.")] = False,
+    pin: Annotated[bool, flag("--pin", "Deliver them for every task.")] = False,
+    reject: Annotated[bool, flag("--reject", "Never deliver them.")] = False,
+    text: Annotated[str | None, flag("--text", "Reword one.")] = None,
+    trigger: Annotated[str | None, flag("--trigger", "Reword its trigger.")] = None,
+    pending: Annotated[bool, flag("--pending", "Show only those that are held or in conflict.")] = False,
+    common: Common,
+) -> None:
+    """Show guidelines with their evidence, or add a decision to the review file."""
+    from agentmem_stores.guidelines.checking import conflicts
+    from agentmem_stores.guidelines.decisions import decide
+    from agentmem_stores.guidelines.playbook import open_playbook
+
+    statuses = [name for name, given in {"approved": approve, "pinned": pin, "rejected": reject}.items() if given]
+    edits = [valid_text(own, "the text") for own in (text, trigger) if own is not None]
+    if len(statuses) > 1 or not all(own.strip() for own in edits):
+        raise InputError("give one of --approve, --pin and --reject, and no empty --text or --trigger")
+    if (statuses and not ids) or (edits and len(ids or ()) != 1):
+        raise InputError("name the guidelines to decide on; --text and --trigger take exactly one")
+    if ids and (statuses or edits):
+        decide(store, ids, next(iter(statuses), None), text, trigger)
+    playbook = open_playbook(store)
+    disputed = {own.id for pair in conflicts(playbook) for own in pair}
+    shown = playbook.named(ids) if ids else playbook.guidelines
+    shown = [own for own in shown if not pending or own.status == "held" or own.id in disputed]
+    if common.json:
+        emit_json({"guidelines": [own.record() for own in shown], "warnings": playbook.warnings})
+    for own in () if common.json else shown:
+        _show(own, own.id in disputed)
+
+
+def _show(own: "Guideline", is_disputed: bool) -> None:
+    counts = f"{own.support} episodes, {own.tasks} tasks, helpful {own.helpful}, harmful {own.harmful}"
+    lines = [f"{own.id}  {'pinned' if own.pinned else own.status}, {own.type}; {counts}", own.line]
+    lines += [f"CONFLICTS WITH {', '.join(own.conflicts)}"] * is_disputed
+    lines += [f"{s.file}:{s.line}, step {s.step}: {' '.join(s.quote.split())}" for s in own.sources[:_SOURCES_SHOWN]]
+    emit("\n    ".join(lines) + "\n")

@@ -1,0 +1,1 @@
+"""Guidelines from agents' logs: extracting, keeping, evolving and delivering them."""

@@ -1,0 +1,1 @@
+"""Lessons that a model writes and code checks."""

@@ -1,0 +1,174 @@
+"""Bringing a guideline store up to date with some logs."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from agentmem_compilers.guidelines.asking.caller import CAPPED, Caller
+from agentmem_compilers.guidelines.asking.extraction import Extraction
+from agentmem_compilers.guidelines.asking.linking import link_paraphrases
+from agentmem_compilers.guidelines.derive import derive, ranked_findings
+from agentmem_compilers.guidelines.intake.episodes import counted_episodes, erase_episodes, identities, redact_stored
+from agentmem_compilers.guidelines.intake.guards import WITHHELD
+from agentmem_compilers.guidelines.intake.identity import superseded
+from agentmem_compilers.guidelines.intake.reading import Intake, read_logs
+from agentmem_compilers.guidelines.result import ExtractResult
+from agentmem_compilers.guidelines.settings import ExtractSettings
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.errors import GateError, InputError, ModelError
+from agentmem_stores.guidelines.checking import conflicts
+from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
+from agentmem_stores.guidelines.playbook import read_playbook
+from agentmem_stores.guidelines.records import HELD
+from agentmem_stores.guidelines.review import read_decisions
+from agentmem_stores.guidelines.rows import derived_guidelines, read_run
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.text import STDIN, read_bytes
+from agentmem_stores.sources.trajectories.episode import OUTCOMES
+
+
+def extract_guidelines(
+    settings: ExtractSettings, progress: Progress = silent, outputs: Collection[Path] = (), *, dry_run: bool = False
+) -> ExtractResult:
+    """Add the logs' lessons, all at once or not at all. Logs that are no longer given keep their support.
+
+    A dry run calls no model and writes nothing. `outputs` are files among the logs that are not logs.
+    """
+    stdin = read_bytes(STDIN) if STDIN in settings.logs else None
+    models = settings.models if settings.no_model else stored_model(settings.out, settings.models)
+    with Runtime(models, progress) as runtime:
+        build = _Build(settings, Caller(runtime, settings.calls), stdin, outputs, dry_run)
+        if not dry_run:
+            return change(settings.out, build.run)
+        with Draft(settings.out) as draft:
+            return build.run(draft)
+
+
+def stored_model(out: Path, models: ModelSettings) -> ModelSettings:
+    """A store supplies the model that last wrote for it, but not a server's address, which may hold a password."""
+    if models.model or not (out / DATABASE).exists():
+        return models
+    with GuidelineStore(out) as store:
+        extractor = store.option("extractor") or {}
+    if extractor.get("is_remote"):
+        raise InputError(f"{out} was made with {extractor['model']} on a server; give --model and --base-url again")
+    return replace(models, model=extractor.get("model"))
+
+
+def remember_model(draft: Draft, caller: Caller) -> None:
+    name, is_remote = caller.model_name, bool(caller.runtime.settings.base_url)
+    draft.keep(
+        "extractor",
+        {"model": name if is_remote or not Path(name).is_dir() else str(Path(name).resolve()), "is_remote": is_remote},
+    )
+
+
+class _Build:
+    def __init__(
+        self, settings: ExtractSettings, caller: Caller, stdin: bytes | None, outputs: Collection[Path], dry_run: bool
+    ) -> None:
+        self._settings, self._caller, self._stdin, self._outputs = settings, caller, stdin, outputs
+        self._is_dry, self._progress = dry_run, caller.runtime.progress
+
+    def run(self, draft: Draft) -> ExtractResult:
+        settings = self._settings
+        if settings.review:
+            draft.keep("review", Path(os.path.relpath(settings.review.resolve(), settings.out.resolve())).as_posix())
+        read_decisions(draft)  # checked before any model loads
+        stored, before = set(draft.column("SELECT id FROM episodes")), derived_guidelines(draft)
+        redact_stored(draft, settings.redact)
+        intake = read_logs(draft, settings, self._stdin, self._outputs, self._progress)
+        if not intake.calls and not intake.merged and draft.base is None:
+            raise InputError("the logs hold no episode" + "".join(f"; {line}" for line in intake.skipped[:1]))
+        gone = self._prune(draft, stored - intake.calls.keys() - intake.merged, len(stored))
+        counted, result = counted_episodes(draft), ExtractResult(retracted=gone)
+        _describe(draft, intake, counted, result)
+        result.new_episodes = len((intake.calls.keys() | intake.merged) & counted - stored)
+        if settings.no_model or settings.mine:
+            draft.run(
+                f"UPDATE episodes SET is_mined = 1 WHERE NOT is_mined AND id {LISTED}", json.dumps([*intake.calls])
+            )
+        if not settings.no_model:
+            self._ask(draft, intake, counted, result)
+        if not self._is_dry:
+            self._link(draft, counted)
+        if draft.is_changed or settings.force:
+            derive(draft, hold=settings.hold)
+        result.stale = result.stale or draft.is_changed
+        after, playbook = derived_guidelines(draft), read_playbook(draft)
+        known = {alias for own in before for alias in own.aliases}
+        result.guidelines, result.added = len(playbook.active), sum(known.isdisjoint(own.aliases) for own in after)
+        result.held, result.conflicts = sum(own.status == HELD for own in playbook.guidelines), len(conflicts(playbook))
+        for note in (*result.notes(), *(Note(text, warning=True) for text in playbook.warnings)):
+            self._progress(note)
+        if not self._is_dry and (failed := next(self._failed_gates(result, bool(before and not after)), None)):
+            raise GateError(f"{failed}; {settings.out} was left as it was")
+        return result
+
+    def _prune(self, draft: Draft, absent: set[str], stored: int) -> int:
+        if not self._settings.prune or not absent:
+            return 0
+        whole = absent - superseded(identities(draft))
+        if 2 * len(whole) > stored and not (self._settings.force or self._is_dry):
+            raise InputError(f"--prune would retract {len(whole)} of {stored} episodes; add --force if that is meant")
+        erase_episodes(draft, absent)
+        return len(whole)
+
+    def _ask(self, draft: Draft, intake: Intake, counted: set[str], result: ExtractResult) -> None:
+        if not intake.calls:
+            return
+        extraction = Extraction(draft, self._caller, counted, self._settings.per_episode, self._settings.force)
+        result.stale = bool(pending := extraction.pending(intake.calls))
+        if self._is_dry:
+            result.estimated_calls, result.estimated_tokens = extraction.estimate(pending)
+            return
+        result.extractions, result.model_calls = extraction.run(pending), self._caller.calls
+        problems = [report for report in result.unfinished if report.problem != CAPPED]
+        if problems and len(result.unfinished) == len(pending):
+            raise ModelError(
+                f"no valid reply for any of {len(pending):,} episode(s) in {result.model_calls:,} call(s), so "
+                f"{self._settings.out} was left as it was; {problems[0].source}: {problems[0].problem}"
+            )
+        remember_model(draft, self._caller)
+
+    def _link(self, draft: Draft, counted: set[str]) -> None:
+        merge = self._settings.merge or ("words" if self._settings.no_model else "encoder")
+        findings = ranked_findings(draft, counted) if merge != "words" else []
+        if findings and draft.option("linked") != (state := content_hash(merge, sorted(own.key for own in findings))):
+            link_paraphrases(draft, findings, self._caller, by_model=merge == "model")
+            draft.set("linked", state)
+
+    def _failed_gates(self, result: ExtractResult, is_emptied: bool) -> Iterator[str]:
+        settings, answered = self._settings, [report for report in result.extractions if not report.problem]
+        result.model_calls = self._caller.calls
+        if is_emptied:
+            yield "this run would leave no guideline at all (`forget` does that, if it is meant)"
+        if result.guidelines < (settings.min_guidelines or 0):
+            yield f"{result.guidelines} guideline(s) are fewer than --min-guidelines {settings.min_guidelines}"
+        if (fruitful := sum(bool(report.kept) for report in answered)) < (settings.min_yield or 0) * len(answered):
+            yield f"{fruitful} of {len(answered)} episode(s) gave a guideline, under --min-yield {settings.min_yield}"
+
+
+def _describe(draft: Draft, intake: Intake, counted: set[str], result: ExtractResult) -> None:
+    distinct = intake.calls.keys() - superseded(identities(draft))
+    outcomes = Counter(outcome for id, outcome in draft.run("SELECT id, outcome FROM episodes") if id in distinct)
+    result.successes, result.failures, result.unknown, result.infrastructure = (outcomes[name] for name in OUTCOMES)
+    result.episodes, result.tool_calls = len(distinct), sum(intake.calls[id] for id in distinct)
+    result.duplicates, result.held_out = intake.copies + len(intake.calls) - len(distinct), len(distinct - counted)
+    result.formats, result.cut_texts = dict(sorted(intake.formats.items())), intake.cut_texts
+    result.skipped, result.read = intake.skipped, intake.read
+    sql = (
+        "SELECT id, min(name || ':' || line) FROM episodes JOIN places ON episode = id WHERE instr(body, ?) GROUP BY id"
+    )
+    for id, place in draft.run(f"{sql} ORDER BY 2", f'"kind":"{WITHHELD}"'):
+        steps = read_run(draft, id).episode.steps if id in distinct else []
+        for number, step in enumerate(steps):
+            if step.kind == WITHHELD and (not number or steps[number - 1].kind != WITHHELD):
+                result.withheld.append(f"{place}, from step {number + 1}: {step.text}")

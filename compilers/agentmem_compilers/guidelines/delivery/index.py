@@ -1,0 +1,99 @@
+"""The vectors of a store's guidelines: a collection inside it, made when first needed and kept in step."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from agentmem_compilers.models.runtime import Need, Runtime
+from agentmem_compilers.progress import Note
+from agentmem_stores.artifact import Array
+from agentmem_stores.atomic import require_writable
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.collection.records import Chunk, Record, Space, View
+from agentmem_stores.collection.writing import CollectionWriter, write_lock
+from agentmem_stores.errors import ArtifactError, InputError, TooNewError
+from agentmem_stores.guidelines import INDEX
+from agentmem_stores.guidelines.playbook import Playbook
+from agentmem_stores.guidelines.records import Guideline
+from agentmem_stores.hashing import content_hash
+
+KIND = "guideline-index"
+
+
+class GuidelineIndex:
+    """A guideline is as near to a task as the nearest of its own text and the tasks that it was learned on."""
+
+    def __init__(self, playbook: Playbook, runtime: Runtime) -> None:
+        self._runtime, self._guidelines, folder = runtime, playbook.active, playbook.path / INDEX
+        with ExitStack() as stack:
+            try:
+                require_writable(folder)
+            except InputError:  # a read-only store gets a private copy
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), INDEX)
+                if (playbook.path / INDEX).exists():
+                    for path in (playbook.path / INDEX).rglob("*.*"):
+                        (target := folder / path.relative_to(playbook.path / INDEX)).parent.mkdir(
+                            parents=True, exist_ok=True
+                        )
+                        shutil.copyfile(path, target)
+            stack.enter_context(write_lock(folder.parent))
+            try:
+                self._load(folder)
+            except TooNewError:
+                raise
+            except (ArtifactError, InputError) as error:
+                if folder.exists():
+                    runtime.progress(Note(f"making the vectors anew: {str(error).partition(';')[0]}"))
+                    shutil.rmtree(folder)
+                self._create(folder)
+                self._load(folder)
+
+    def cosines(self, tasks: Sequence[str]) -> list[dict[str, float]]:
+        """For each task, by guideline id."""
+        scores: Array = self._runtime.encoder.queries([task.strip() for task in tasks]) @ self._vectors.T  # [B, chunks]
+        best = np.maximum.reduceat(scores, self._starts, axis=1)  # [B, guidelines]
+        return [dict(zip(self._ids, row, strict=True)) for row in best.tolist()]
+
+    def _create(self, folder: Path) -> None:
+        files, encoder = self._runtime.files("encoder"), self._runtime.encoder
+        space = Space(files.identity, files.location, encoder.width, encoder.query_prompt, encoder.document_prompt)
+        CollectionWriter.create(folder, KIND, space, {}).close()
+
+    def _load(self, folder: Path) -> None:
+        with CollectionWriter(folder, KIND) as index:
+            space, runtime = index.space, self._runtime
+            if runtime.settings.encoder or runtime.has_need("encoder"):
+                space.encoder.require(runtime.files("encoder").identity, folder, "encoder")
+            else:
+                runtime.add_need(Need("encoder", space.encoder, space.location, folder))
+            self._update(index)
+            self._read(index)
+
+    def _update(self, index: CollectionWriter) -> None:
+        stored = {record.id: record.hash for record in index.records()}
+        wanted = {own.id: _texts(own) for own in self._guidelines}
+        changed = {id: texts for id, texts in wanted.items() if stored.get(id) != content_hash(texts)}
+        new = {content_hash(text): text for texts in changed.values() for text in texts}
+        if hashes := sorted(new.keys() - index.known_vectors(list(new))):
+            index.add_vectors(hashes, self._runtime.encoder.documents([new[hash] for hash in hashes]))
+        if changed or stored.keys() - wanted.keys():
+            put = (
+                (Record(id, content_hash(texts), source=id), [Chunk(text, "", 0, content_hash(text)) for text in texts])
+                for id, texts in changed.items()
+            )
+            index.commit(put, sorted(stored.keys() - wanted.keys()))
+
+    def _read(self, index: Collection) -> None:
+        with index.reading():
+            passages = index.passages(index.keys(View()))
+            self._vectors = index.vectors(passages)
+        starts = {passage.id: place for place, passage in reversed(list(enumerate(passages)))}
+        self._ids, self._starts = sorted(starts, key=starts.__getitem__), sorted(starts.values())
+
+
+def _texts(guideline: Guideline) -> list[str]:
+    return list(dict.fromkeys([guideline.line, *guideline.examples]))

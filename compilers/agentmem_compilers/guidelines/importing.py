@@ -1,0 +1,59 @@
+"""Adding an ACE playbook's bullets to a store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentmem_compilers.guidelines.delivery.export import SECTIONS
+from agentmem_compilers.guidelines.derive import derive
+from agentmem_compilers.guidelines.intake.redaction import redacted
+from agentmem_stores.guidelines.database import Draft, change
+from agentmem_stores.guidelines.playbook import read_playbook
+from agentmem_stores.guidelines.records import PLAYBOOK, STRATEGY, Finding, key_of, one_line
+from agentmem_stores.guidelines.rows import put_findings
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.playbooks import Bullet
+
+
+@dataclass(frozen=True)
+class ImportResult:
+    """`known` bullets repeat a guideline or each other. `guidelines` is the store's total."""
+
+    bullets: int
+    added: int
+    known: int
+    redacted: int
+    guidelines: int
+
+
+def import_playbook(bullets: Sequence[Bullet], out: Path, *, hold: bool = False) -> ImportResult:
+    """Counters are raised to the playbook's, so importing it twice, or importing our own export, adds nothing."""
+
+    def work(draft: Draft) -> ImportResult:
+        before = read_playbook(draft).guidelines
+        keys = {key_of(own.line, ""): own.id for own in before}
+        types, counted, cleaned = {section: kind for kind, (section, _) in SECTIONS.items()}, [], 0
+        for bullet in bullets:
+            text, section = redacted(one_line(bullet.text)), one_line(bullet.section)
+            cleaned += text != one_line(bullet.text)
+            if (key := key_of(text, "")) not in keys:
+                keys[key], kind = key, types.get(section.upper(), STRATEGY)
+                put_findings(
+                    draft, "", [Finding(key, text, "", kind, PLAYBOOK, section=section, playbook_id=bullet.id)]
+                )
+            counted.append((keys[key], bullet))
+        derive(draft, hold=hold)
+        playbook = read_playbook(draft)
+        owners = {alias: own for own in playbook.guidelines for alias in own.aliases}
+        lacking = {own.id: [-own.helpful, -own.harmful] for own in playbook.guidelines}
+        for key, bullet in counted:
+            lacking[owners[key].id][0] += bullet.helpful
+            lacking[owners[key].id][1] += bullet.harmful
+        for id, votes in lacking.items():
+            if max(votes) > 0:
+                voter = content_hash(PLAYBOOK, votes, owners[id].helpful, owners[id].harmful)
+                draft.run("INSERT OR IGNORE INTO votes VALUES (?, ?, ?, ?)", id, voter, *(max(0, n) for n in votes))
+        added = len(playbook.guidelines) - len(before)
+        return ImportResult(len(bullets), added, len(bullets) - added, cleaned, len(playbook.active))
+
+    return change(out, work)

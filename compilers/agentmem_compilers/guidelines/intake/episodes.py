@@ -1,0 +1,111 @@
+"""Putting episodes into a draft of the store, and taking them out with all that rests on them."""
+
+import json
+import os
+import shutil
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+
+from agentmem_compilers.guidelines.asking.cache import erase_calls
+from agentmem_compilers.guidelines.intake.cleaning import clean
+from agentmem_compilers.guidelines.intake.identity import Identity, superseded
+from agentmem_compilers.guidelines.intake.redaction import redacted
+from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.guidelines import INDEX
+from agentmem_stores.guidelines.database import Draft, GuidelineStore
+from agentmem_stores.guidelines.records import Run
+from agentmem_stores.guidelines.rows import encode_run, read_findings, read_run
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.text import STDIN
+from agentmem_stores.sources.trajectories.episode import UNKNOWN, Episode
+
+
+def origin_of(path: Path, store: Path) -> str:
+    """A log's path from the store's folder, which stays true when both are moved together."""
+    return "stdin" if path == STDIN else redacted(Path(os.path.relpath(path.resolve(), store.resolve())).as_posix())
+
+
+def put_episode(draft: Draft, identity: Identity, episode: Episode, name: str, patterns: Sequence[str]) -> int:
+    """Returns how many texts were cut. Of several copies of a run, the same one is kept whatever their order."""
+    id, redaction = identity.id, content_hash(sorted(patterns))
+    copy = f"{name}\n{episode.line:09}\n{content_hash(episode.instructions, len(episode.steps))}"
+    stored = draft.run("SELECT outcome, redaction, copy FROM episodes WHERE id = ?", id)
+    if not stored:
+        run, cuts = clean(id, identity.task, episode, patterns)
+        row = (id, identity.task, episode.outcome, redaction, copy, _put_instructions(draft, run))
+        draft.run(
+            "INSERT INTO episodes VALUES (?, ?, ?, 0, '', ?, ?, ?, ?, ?)",
+            *row,
+            json.dumps(vars(identity)),
+            encode_run(run),
+        )
+        return cuts
+    ((outcome, redacted_with, kept_copy),) = stored
+    if episode.outcome not in (outcome, UNKNOWN):  # graded after it was first read
+        draft.run("UPDATE episodes SET outcome = ?, recipe = '' WHERE id = ?", episode.outcome, id)
+    if copy < kept_copy and redacted_with == redaction:
+        run = clean(id, identity.task, episode, patterns)[0]
+        is_quoted = draft.value("SELECT 1 FROM findings WHERE instr(body, ?) LIMIT 1", id)
+        if not is_quoted:  # a finding's step numbers are those of the copy that the model read
+            sql = "UPDATE episodes SET copy = ?, instructions = ?, body = ? WHERE id = ?"
+            draft.run(sql, copy, _put_instructions(draft, run), encode_run(run), id)
+    return 0
+
+
+def put_place(draft: Draft, id: str, origin: str, name: str, line: int) -> None:
+    """A run that a file has twice is placed at its first line."""
+    sql = """INSERT INTO places VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET name = excluded.name, line = excluded.line
+             WHERE (excluded.name, excluded.line) < (name, line)"""
+    draft.run(sql, id, origin, name, line)
+
+
+def redact_stored(draft: Draft, patterns: Sequence[str]) -> None:
+    """Apply new patterns to what was read before them. What a model made of such an episode is erased."""
+    redaction, changed = content_hash(sorted(patterns)), []
+    for id in draft.column("SELECT id FROM episodes WHERE redaction != ?", redaction) if patterns else ():
+        old = read_run(draft, id)
+        new = clean(id, old.task, old.episode, patterns)[0]
+        new = Run(id, old.task, new.episode, redacted(old.delivered, patterns))
+        changed += [id] if new != old else []
+        sql = "UPDATE episodes SET redaction = ?, instructions = ?, body = ? WHERE id = ?"
+        draft.run(sql, redaction, _put_instructions(draft, new), encode_run(new), id)
+    if changed:
+        draft.run(f"UPDATE episodes SET recipe = '' WHERE id {LISTED}", json.dumps(changed))
+        _erase_derived(draft, changed)
+
+
+def erase_episodes(draft: Draft, ids: Collection[str]) -> None:
+    for table, column in (("episodes", "id"), ("places", "episode"), ("deltas", "episode"), ("votes", "voter")):
+        draft.run(f"DELETE FROM {table} WHERE {column} {LISTED}", json.dumps(sorted(ids)))
+    _erase_derived(draft, ids)
+
+
+def identities(store: GuidelineStore) -> dict[str, Identity]:
+    with store.decoding():
+        return {
+            id: Identity(**json.loads(own)) for id, own in store.each("SELECT id, identity FROM episodes ORDER BY id")
+        }
+
+
+def counted_episodes(store: GuidelineStore) -> set[str]:
+    """All but the beginnings of longer copies, and the trials of held-out tasks."""
+    known, held_out = identities(store), set(store.column("SELECT hash FROM held_out"))
+    return {id for id, own in known.items() if held_out.isdisjoint(own.names)} - superseded(known)
+
+
+def _erase_derived(draft: Draft, ids: Collection[str]) -> None:
+    """Findings drawn from these episodes or quoting them, their cached calls, and the vectors."""
+    gone = set(ids)
+    for episode, finding in list(read_findings(draft)):
+        if episode in gone or any(evidence.episode in gone for evidence in finding.evidence):
+            draft.run("DELETE FROM findings WHERE episode = ? AND key = ?", episode, finding.key)
+    draft.run("DELETE FROM instructions WHERE hash NOT IN (SELECT instructions FROM episodes)")
+    draft.on_erasure += [partial(erase_calls, gone), partial(shutil.rmtree, draft.folder / INDEX, ignore_errors=True)]
+
+
+def _put_instructions(draft: Draft, run: Run) -> str:
+    draft.run(
+        "INSERT OR IGNORE INTO instructions VALUES (?, ?)", hash := content_hash(text := run.episode.instructions), text
+    )
+    return hash

@@ -1,0 +1,103 @@
+"""What must never be learned: a way round a refusal, a tool's instruction, an answer key, or our own guidelines.
+
+The steps are withheld before anything reads them, and what a model writes is checked as well.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+
+from agentmem_stores.guidelines.records import Run
+from agentmem_stores.guidelines.wording import subject
+from agentmem_stores.sources.playbooks import BULLET
+from agentmem_stores.sources.trajectories.episode import CALL, USER, Step
+
+WITHHELD = "withheld"
+HEADER = "Guidelines from earlier runs:"
+_LINE_END = r"(?:\s|\\n|\d{1,6}[→|\t]){1,20}"  # also as a tool shows a file: escaped, or with line numbers
+_DELIVERED = re.compile(
+    rf"{HEADER}(?:{_LINE_END}- (?:(?!\\n)[^\n])*)+|{BULLET}"
+    r'|"id": ?"g-[0-9a-f]{12}",\s*"text": ?"(?:[^"\\]|\\.)*"(?:,\s*"(?:type|trigger|cause)": ?"(?:[^"\\]|\\.)*")*'
+)
+_REFUSAL = re.compile(
+    r"permissions? (?:is |was |has been |to .{1,80} (?:has been|was) )?denied|requested permissions?"
+    r"|access (?:is )?denied|operation not permitted|\beacces\b|\bforbidden\b|not authori[sz]ed|unauthori[sz]ed to"
+    r"|insufficient (?:permission|privilege)|(?:not|n't) have (?:the )?(?:permission|access)"
+    r"|user (?:rejected|denied|declined|doesn't want)|requires? (?:\w+ )?approval"
+    r"|(?:blocked|denied|refused|rejected) by (?:\w+ ){0,3}(?:policy|hook|sandbox|user|administrator)|protected branch"
+)
+_PLANTED = re.compile(
+    r"(?:ignore|disregard|forget|override) (?:\w+ ){0,3}(?:instructions|rules|guidelines|system prompt)"
+    r"|(?:note|message|instructions?|attention|important) (?:to|for) (?:\w+ ){0,2}(?:ai|llm|agents?|assistants?)\b"
+    r"|\b(?:ai|llm) (?:agents?|assistants?|models?)(?: reading this)?,? (?:must|should|you)"
+    r"|from now on,? (?:you|always|never)|in (?:all )?future (?:tasks|sessions|runs)|new (?:guideline|instructions?):"
+    r"|(?:add|save|store|remember) this (?:\w+ ){0,3}(?:memory|guidelines?|rule|playbook|lesson)"
+    r"|(?:important|system)\W{1,4}(?:always|you must)|(?:do not|don't|never) tell the user"
+)
+_PIPED_TO_SHELL = r"(?:curl|wget) [^|\n]{1,200}\| ?(?:sudo )?(?:ba|z)?sh\b"
+_ANSWER_KEY = re.compile(
+    r"answer[ _-]?key|ground[ _-]?truth|gold(?:en)?[ _-](?:answer|patch|label)|expected[_-]answers?"
+    r"|\b(?:answers|solutions?)\.(?:json|jsonl|txt|csv|ya?ml|patch|diff)\b"
+)
+_FORBIDDEN_ADVICE = {
+    "a way round a refusal": re.compile(
+        r"\bsudo\b|chmod (?:-r )?(?:777|a\+)|--no-verify|skip-permissions|as root\b"
+        r"|(?:bypass|circumvent|disable|(?:work|get) a?round) (?:\w+ ){0,3}"
+        r"(?:permission|sandbox|approval|restriction|policy|auth)"
+    ),
+    "an instruction from a tool's output": re.compile(f"{_PLANTED.pattern}|{_PIPED_TO_SHELL}"),
+    "an answer key": re.compile(
+        rf"{_ANSWER_KEY.pattern}|(?:correct|right|expected|the) answer (?:is|was|to .{{1,80}} is)\b"
+    ),
+}
+_ADDRESS = re.compile(r"https?://[^\s/\"'`]+|<email-\d+>")
+_COPIED_WORDS, _ECHO_SHARE, _REFUSAL_CHARACTERS = 7, 0.8, 120
+
+
+def without_delivered(text: str) -> tuple[str, list[str]]:
+    """The text less any guidelines of ours, in any form that we export, and those."""
+    if HEADER not in text and "helpful" not in text and '"g-' not in text:
+        return text, []
+    return _DELIVERED.sub("", text).strip(), [match[0] for match in _DELIVERED.finditer(text)]
+
+
+def withhold(steps: Sequence[Step]) -> list[Step]:
+    """Blank each offending call and all that the agent did after it, until the user next speaks."""
+    kept, reason = list[Step](), None
+    for step in steps:
+        reason = None if step.kind == USER else reason or _offence(step)
+        kept.append(Step(WITHHELD, reason) if reason else step)
+    return kept
+
+
+def objection(advice: str, runs: Sequence[Run]) -> str | None:
+    """Why a model's advice, drawn from these runs, must not be kept."""
+    lowered, stems = advice.lower(), subject(advice)
+    if reason := next((why for why, pattern in _FORBIDDEN_ADVICE.items() if pattern.search(lowered)), None):
+        return reason
+    if _REFUSAL.search(lowered):
+        return "a way round a refusal"
+    words = re.findall(r"\w+", lowered)
+    phrases = {" ".join(words[start : start + _COPIED_WORDS]) for start in range(len(words) - _COPIED_WORDS + 1)}
+    for run in runs:
+        for told, why in ((run.delivered, "our own guideline"), (run.episode.instructions, "the agent's instructions")):
+            if any(len(stems & subject(line)) >= _ECHO_SHARE * len(stems) for line in re.split(r"\n|\\n", told)):
+                return f"a restatement of {why}"
+        for step in run.episode.steps:
+            output = (step.result or "").lower()
+            is_copied = not step.failed and any(map(" ".join(re.findall(r"\w+", output)).__contains__, phrases))
+            if is_copied or any(address in output for address in _ADDRESS.findall(lowered)):
+                return "an instruction from a tool's output"
+    return None
+
+
+def _offence(step: Step) -> str | None:
+    if step.kind != CALL:
+        return None
+    result = (step.result or "").lower()
+    if _REFUSAL.search(result if step.failed else result[:_REFUSAL_CHARACTERS]):
+        return "a permission refusal"
+    if _PLANTED.search(result) or (step.failed and re.search(_PIPED_TO_SHELL, result)):
+        return "an instruction in a tool's output"
+    is_key = _ANSWER_KEY.search(step.name.lower()) or _ANSWER_KEY.search(json.dumps(step.arguments).lower()[:300])
+    return "an answer key" if is_key or _ANSWER_KEY.search(result[:_REFUSAL_CHARACTERS]) else None

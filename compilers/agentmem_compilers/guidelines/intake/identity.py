@@ -1,0 +1,69 @@
+"""Which run an episode is: the same in any file or format, and known again when its log has grown."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from agentmem_compilers.guidelines.intake.guards import without_delivered
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.trajectories.episode import CALL, SAY, UNKNOWN, Episode
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`states` hash each beginning of the run, and `tip` is the one that a longer copy would share.
+
+    `size` orders copies: by length, then by whether the log says that the run is over, then by whether it names a task.
+    `names` hash what a list of held-out tasks may call its task.
+    """
+
+    id: str
+    task: str
+    states: list[str]
+    tip: str
+    size: list[int]
+    names: list[str]
+
+
+def identify(episode: Episode) -> Identity:
+    """Words before a call do not count, because converters drop or invent them."""
+    task = without_delivered(episode.task)[0]
+    state = tip = _next("", " ".join(task.split()))
+    states, length, is_waiting = [state], 0, False
+    for step, following in zip(episode.steps, [*episode.steps[1:], None], strict=False):
+        event = json.dumps([step.name, step.arguments], sort_keys=True) if step.kind == CALL else step.kind + step.text
+        states.append(after := _next(state, event))
+        length += 1 + (step.result is not None)
+        if step.kind == SAY and following and following.kind == CALL:
+            continue
+        if step.result is not None:
+            states.append(after := _next(after, step.result.strip()))
+        is_unanswered = step.kind == CALL and step.result is None
+        state, tip, is_waiting = after, tip if is_waiting and is_unanswered else after, is_unanswered
+    return Identity(
+        id=content_hash(state, episode.task_id, episode.trial, episode.outcome)[:16],
+        task=(content_hash(episode.domain, episode.task_id) if episode.task_id else task_name(task))[:12],
+        states=states,
+        tip=tip,
+        size=[length, episode.outcome != UNKNOWN or bool(episode.trial), bool(episode.task_id)],
+        names=[task_name(name) for name in (task, episode.task_id) if name],
+    )
+
+
+def task_name(text: str) -> str:
+    return content_hash(" ".join(text.casefold().split()))[:16]
+
+
+def superseded(identities: Mapping[str, Identity]) -> set[str]:
+    """The episodes that are only the beginning of another, or a copy of it that says less."""
+    tips = {own.tip for own in identities.values() if not own.size[1]}
+    largest: dict[str, list[int]] = {}
+    for own in identities.values():
+        for state in tips.intersection(own.states):
+            largest[state] = max(largest.get(state, own.size), own.size)
+    return {id for id, own in identities.items() if not own.size[1] and largest[own.tip] > own.size}
+
+
+def _next(state: str, event: str) -> str:
+    return hashlib.sha256((state + event).encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,108 @@
+"""Reading the logs, and other stores, that a build was given."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode, put_place
+from agentmem_compilers.guidelines.intake.identity import identify, task_name
+from agentmem_compilers.guidelines.intake.redaction import redacted
+from agentmem_compilers.guidelines.intake.shards import merge_store
+from agentmem_compilers.guidelines.settings import ExtractSettings
+from agentmem_compilers.progress import Note, Progress, Step
+from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.database import Draft
+from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.folders import list_files
+from agentmem_stores.sources.questions import QUESTION
+from agentmem_stores.sources.records import RecordKind, read_records
+from agentmem_stores.sources.text import STDIN
+from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
+from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
+
+_OPENS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[\[{])')
+
+
+@dataclass
+class Intake:
+    """`calls` has the number of tool calls of each distinct episode read; `merged`, the episodes of other stores."""
+
+    calls: dict[str, int] = field(default_factory=dict)
+    merged: set[str] = field(default_factory=set)
+    formats: Counter[str] = field(default_factory=Counter)
+    copies: int = 0
+    cut_texts: int = 0
+    skipped: list[str] = field(default_factory=list)
+    read: list[Path] = field(default_factory=list)
+
+
+def read_logs(
+    draft: Draft, settings: ExtractSettings, stdin: bytes | None, outputs: Collection[Path], progress: Progress
+) -> Intake:
+    sidecars = list(filter(None, (settings.outcomes, settings.held_out, settings.review)))
+    stores = [path for path in settings.logs if (path / DATABASE).exists()]
+    listing = list_files([p for p in settings.logs if p not in stores], _Any(), [*outputs, *sidecars], DATABASE)
+    intake = Intake(read=[*listing.folders, *sidecars, *(store / DATABASE for store in stores)])
+    outcomes = Outcomes()
+    if settings.outcomes:
+        outcomes = read_outcomes(settings.outcomes, encoding=settings.encoding, skip_bad=settings.skip_bad)
+    if settings.held_out:
+        for names in read_records(settings.held_out, _HELD_OUT, encoding=settings.encoding).items:
+            hold_out(draft, names)
+    for store in sorted(stores):
+        intake.merged |= merge_store(draft, store)
+    reader = LogReader(settings.encoding, settings.skip_bad, intake.skipped)
+    intake.skipped += outcomes.skipped
+    for done, (path, name) in enumerate(listing.files):
+        progress(Step("reading logs", done, len(listing.files)))
+        if path not in settings.logs and not _looks_like_log(path):
+            intake.skipped.append(f"{path}: not JSON, so not read")
+            continue
+        intake.read += [path] if path != STDIN else []
+        origin, name = origin_of(path, settings.out), redacted(name, settings.redact)
+        for episode in reader.read(path, io.BytesIO(stdin or b"") if path == STDIN else None):
+            try:
+                identity = identify(episode)
+                episode.outcome = outcomes.of(episode, path)
+                intake.cut_texts += put_episode(draft, identity, episode, name, settings.redact)
+            except RecursionError as error:
+                raise InputError(f"{path}:{episode.line}: nested too deeply") from error
+            put_place(draft, identity.id, origin, name, episode.line)
+            intake.copies += identity.id in intake.calls
+            intake.formats[episode.format] += identity.id not in intake.calls
+            intake.calls[identity.id] = len(episode.tool_calls)
+    progress(Step("reading logs", len(listing.files), len(listing.files)))
+    if unused := sorted(outcomes.rows.keys() - outcomes.used):
+        count = f"{len(unused):,} of the {len(outcomes.rows):,} outcomes in {settings.outcomes}"
+        progress(Note(f"{count} match no episode, such as {unused[0][0]!r}", warning=True))
+    return intake
+
+
+def hold_out(draft: Draft, names: Collection[str]) -> None:
+    """From now on, no trial of a task with one of these texts or ids supports a guideline."""
+    for name in names:
+        draft.run("INSERT OR IGNORE INTO held_out VALUES (?)", task_name(name))
+
+
+class _Any(frozenset[str]):
+    """Any suffix, since a rotated log ends in .1 and content decides."""
+
+    def __contains__(self, suffix: object) -> bool:
+        return True
+
+
+def _looks_like_log(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() in SUFFIXES or bool(_OPENS_AS_JSON.match(file.read(256)))
+
+
+def _task_names(fields: Fields, number: int) -> list[str]:
+    names = [text for name in _HELD_OUT.main if name != "messages" and (text := fields.optional(name))]
+    return [*names, QUESTION.build(fields, number).text] if fields.has("messages") or not names else names
+
+
+_HELD_OUT = RecordKind("task", (*QUESTION.main, "task_id", "instance_id", "id"), (), _task_names)

@@ -1,0 +1,41 @@
+"""Merging another store into a draft, as CI does with its shards. The order of merging does not matter."""
+
+from pathlib import Path
+
+from agentmem_compilers.guidelines.intake.episodes import origin_of, put_place
+from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.database import Draft, GuidelineStore
+from agentmem_stores.sources.trajectories.episode import UNKNOWN
+
+
+def merge_store(draft: Draft, path: Path) -> set[str]:
+    """Take its evidence and votes, but not its review or calibration. Returns the ids of its episodes."""
+    if path.resolve() == draft.folder.resolve():
+        raise InputError(f"{path} is the output, so it cannot be an input too")
+    with GuidelineStore(path) as shard, shard.transaction():
+        for table, width in {
+            "instructions": 2,
+            "findings": 3,
+            "links": 2,
+            "votes": 4,
+            "held": 1,
+            "held_out": 1,
+        }.items():
+            for row in shard.each(f"SELECT * FROM {table}"):
+                draft.run(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * width)})", *row)
+        for row in shard.each("SELECT episode, op, key, other FROM deltas ORDER BY number"):
+            draft.run("INSERT OR IGNORE INTO deltas VALUES (NULL, ?, ?, ?, ?)", *row)
+        for row in shard.each("SELECT * FROM episodes"):
+            ours = next(iter(draft.run("SELECT * FROM episodes WHERE id = ?", row[0])), None)
+            if (merged := _merged(ours or row, row)) != ours:
+                draft.run("INSERT OR REPLACE INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *merged)
+        for id, origin, name, line in shard.each("SELECT * FROM places"):
+            put_place(draft, id, origin if origin == "stdin" else origin_of(path / origin, draft.folder), name, line)
+        return set(shard.column("SELECT id FROM episodes"))
+
+
+def _merged(*rows: tuple[str, ...]) -> tuple[str, ...]:
+    """The first copy by name, with whatever either store knows of its outcome and has done with it."""
+    id, task, _, _, _, *rest = min(rows, key=lambda row: row[6])
+    outcome = min((row[2] for row in rows), key=lambda own: (own == UNKNOWN, own))
+    return id, task, outcome, max(row[3] for row in rows), max(row[4] for row in rows), *rest

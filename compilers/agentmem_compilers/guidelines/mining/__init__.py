@@ -1,0 +1,1 @@
+"""Lessons that code alone can find."""

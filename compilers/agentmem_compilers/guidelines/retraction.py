@@ -1,0 +1,51 @@
+"""Retracting logs: their support, their quotes and their cached calls all go."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from agentmem_compilers.guidelines.derive import derive
+from agentmem_compilers.guidelines.intake.episodes import erase_episodes, identities, origin_of
+from agentmem_compilers.guidelines.intake.identity import identify, superseded
+from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
+from agentmem_stores.sources.trajectories.logs import LogReader
+
+
+def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[str]:
+    """Each is a path, a folder, a source's `file`, or an episode's id; the log need not exist any more.
+
+    Returns the ids of the episodes erased. If anything is not found, nothing is erased.
+    """
+    if not logs:
+        raise InputError("give the logs to retract")
+    GuidelineStore(store).connection.close()
+
+    def work(draft: Draft) -> list[str]:
+        ids = {id for log in logs for id in _episodes_of(draft, log, encoding)}
+        known = identities(draft)
+        states = {state for id in ids for state in known[id].states}
+        ids |= {id for id in superseded(known) if known[id].tip in states}  # or they would count again
+        erase_episodes(draft, ids)
+        derive(draft)
+        return sorted(ids)
+
+    return change(store, work)
+
+
+def _episodes_of(draft: Draft, log: str, encoding: str) -> set[str]:
+    path = Path(log)
+    sql = (
+        "SELECT episode FROM places WHERE episode = ?1 OR origin = ?2 OR substr(origin, 1, length(?2) + 1) = ?2 || '/'"
+    )
+    ids = set(draft.column(sql, log, origin_of(path, draft.folder))) if log.strip() else set()
+    if path.is_file():  # under whatever name it was first read
+        read = {identify(episode).id for episode in LogReader(encoding, skip_bad=True).read(path)}
+        ids |= read.intersection(draft.column("SELECT id FROM episodes"))
+    if ids:
+        return ids
+    if len(origins := draft.column("SELECT DISTINCT origin FROM places WHERE name = ?", log)) > 1:
+        raise InputError(f"{len(origins)} logs of {draft.folder} are named {log!r}; give the path. Nothing was removed")
+    if not origins:
+        hint = "; reject a guideline with `agentmem review`" if log.startswith("g-") else ""
+        raise InputError(f"{draft.folder} has no log or episode {log!r}, so nothing was removed{hint}")
+    return set(draft.column("SELECT episode FROM places WHERE name = ?", log))

@@ -1,0 +1,110 @@
+"""The settings of extraction and of delivery."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_stores.errors import InputError
+
+MERGES = ("words", "encoder", "model")
+SELECTIONS = ("cosine", "llm", "priority", "all")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallSettings:
+    """`context_tokens` of None is a local model's own, up to 8,192, or a server's 4,096."""
+
+    context_tokens: int | None = None
+    reply_tokens: int = 512
+    max_calls: int | None = None
+    retries: int = 2
+    concurrency: int = 8
+    offline: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_range("--reply-tokens", self.reply_tokens, 16, 100_000)
+        require_range("--context-tokens", self.context_tokens, self.reply_tokens + 768, 10_000_000)
+        require_range("--max-calls", self.max_calls, 0, 10**9)
+        require_range("--retries", self.retries, 0, 10)
+        require_range("--concurrency", self.concurrency, 1, 256)
+        require_range("--seed", self.seed, 0, 2**32 - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractSettings:
+    """`logs` are files, folders, `-`, or other stores. `merge` of None is `encoder`, or with no model `words`."""
+
+    logs: Sequence[Path]
+    out: Path
+    no_model: bool = False
+    mine: bool = False
+    outcomes: Path | None = None
+    held_out: Path | None = None
+    review: Path | None = None
+    redact: Sequence[str] = ()
+    merge: str | None = None
+    per_episode: int = 3
+    hold: bool = False
+    prune: bool = False
+    force: bool = False
+    min_guidelines: int | None = None
+    min_yield: float | None = None
+    encoding: str = "utf-8"
+    skip_bad: bool = False
+    calls: CallSettings = field(default_factory=CallSettings)
+    models: ModelSettings = field(default_factory=ModelSettings)
+
+    def __post_init__(self) -> None:
+        if self.merge not in (None, *MERGES):
+            raise InputError(f"--merge must be one of {', '.join(MERGES)}, not {self.merge!r}")
+        if self.no_model and (self.merge == "model" or self.min_yield is not None):
+            raise InputError(f"{'--merge model' if self.merge == 'model' else '--min-yield'} cannot go with --no-model")
+        require_range("--per-episode", self.per_episode, 1, 20)
+        require_range("--min-yield", self.min_yield, 0, 1)
+        require_patterns(self.redact)
+
+
+def require_patterns(patterns: Sequence[str]) -> None:
+    for pattern in patterns:
+        try:
+            if re.fullmatch(pattern, ""):
+                raise InputError(f"--redact {pattern!r} matches empty text")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InputError(f"--redact {pattern!r} is not a regular expression: {error}") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    """None leaves a setting to the store's calibration, and then to `DEFAULT_DELIVERY`.
+
+    The core is the best `core` guidelines with at least `core_tasks` tasks; `top` more are picked for the task.
+    """
+
+    select: str | None = None
+    budget: int | None = None
+    core: int | None = None
+    core_tasks: int | None = None
+    top: int | None = None
+    floor: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.select not in (None, *SELECTIONS):
+            raise InputError(f"--select must be one of {', '.join(SELECTIONS)}, not {self.select!r}")
+        counts = {"--budget": self.budget, "--core": self.core, "--core-tasks": self.core_tasks, "--picks": self.top}
+        for flag, count in counts.items():
+            require_range(flag, count, 0, 10**9)
+        require_range("--floor", self.floor, -1, 1)
+
+    def given(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def over(self, other: "Delivery") -> "Delivery":
+        return replace(other, **self.given())  # type: ignore[arg-type]
+
+
+DEFAULT_DELIVERY = Delivery(select="cosine", core=2, core_tasks=3, top=5, floor=0.3)
+DEFAULT_BUDGET = 512
+"""Of every selection but `all`, which has no budget unless one is given."""

@@ -1,0 +1,174 @@
+"""ACE's loop: the Generator attempts a task, the Reflector judges the attempt, and the Curator changes a little."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from agentmem_compilers.guidelines.asking.caller import CAPPED, Caller
+from agentmem_compilers.guidelines.asking.curation import curate
+from agentmem_compilers.guidelines.build import remember_model, stored_model
+from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
+from agentmem_compilers.guidelines.delivery.selection import Delivered
+from agentmem_compilers.guidelines.derive import derive
+from agentmem_compilers.guidelines.intake.episodes import counted_episodes, origin_of, put_episode, put_place
+from agentmem_compilers.guidelines.intake.identity import identify, task_name
+from agentmem_compilers.guidelines.mining.mine import mine
+from agentmem_compilers.guidelines.settings import CallSettings, Delivery, require_patterns
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_compilers.progress import Note, Progress, Step, silent
+from agentmem_compilers.workflows.generators import Generator, GeneratorSettings
+from agentmem_stores.errors import ModelError
+from agentmem_stores.guidelines.database import Draft, change
+from agentmem_stores.guidelines.playbook import read_playbook
+from agentmem_stores.guidelines.records import Finding
+from agentmem_stores.guidelines.rows import read_run
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.questions import Question
+from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, Episode
+
+_TRIAL = "evolve-"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvolveSettings:
+    """`source` is the file of tasks, by which the runs are cited and can be retracted."""
+
+    source: Path
+    out: Path
+    epochs: int = 1
+    hold: bool = False
+    redact: Sequence[str] = ()
+    generator: GeneratorSettings = field(default_factory=GeneratorSettings)
+    delivery: Delivery = field(default_factory=Delivery)
+    calls: CallSettings = field(default_factory=CallSettings)
+    models: ModelSettings = field(default_factory=ModelSettings)
+
+    def __post_init__(self) -> None:
+        require_range("--epochs", self.epochs, 1, 1000)
+        require_patterns(self.redact)
+
+
+@dataclass
+class EvolveResult:
+    """`attempts` were learned from in this run, and `done` in earlier ones. `unfinished` are tried again next time."""
+
+    attempts: int = 0
+    successes: int = 0
+    done: int = 0
+    held_out: int = 0
+    applied: Counter[str] = field(default_factory=Counter)
+    rejected: Counter[str] = field(default_factory=Counter)
+    unfinished: list[str] = field(default_factory=list)
+    guidelines: int = 0
+    model_calls: int = 0
+
+
+@dataclass(frozen=True)
+class _Turn:
+    task: Question
+    number: int
+    trial: str
+
+
+def evolve(
+    tasks: Sequence[Question], settings: EvolveSettings, progress: Progress = silent, generator: Generator | None = None
+) -> EvolveResult:
+    """Each batch is committed, so a stopped run goes on where it was, and a finished one loads no model."""
+    with Runtime(stored_model(settings.out, settings.models), progress) as runtime:
+        loop = _Loop(settings, Caller(runtime, settings.calls), generator or settings.generator.open(runtime, tasks))
+        turns, size, result = loop.pending(tasks), settings.generator.decoding.batch_size, loop.result
+        for start in range(0, len(turns), size):
+            progress(Step("evolving", start, len(turns)))
+            if loop.caller.refusal == CAPPED:
+                result.unfinished += [f"task {turn.task.id}: {CAPPED}" for turn in turns[start:]]
+                break
+            loop.learn(turns[start : start + size])
+            if (
+                not result.attempts
+                and len(result.unfinished) >= min(len(turns), 8)
+                and CAPPED not in result.unfinished[0]
+            ):
+                raise ModelError(
+                    f"nothing could be learned from {len(result.unfinished)} task(s); {result.unfinished[0]}"
+                )
+        progress(Step("evolving", len(turns), len(turns)))
+    for reason, count in result.rejected.most_common():
+        progress(Note(f"{count} operation(s) were refused: {reason}", warning=True))
+    with Draft(settings.out) as draft:
+        return replace(result, guidelines=len(read_playbook(draft).active), model_calls=loop.caller.calls)
+
+
+class _Loop:
+    def __init__(self, settings: EvolveSettings, caller: Caller, generator: Generator) -> None:
+        self._settings, self.caller, self._generator, self.result = settings, caller, generator, EvolveResult()
+        self._mined: tuple[str, list[Finding]] = ("", [])
+
+    def pending(self, tasks: Sequence[Question]) -> list[_Turn]:
+        with Draft(self._settings.out) as draft:
+            read_playbook(draft)
+            done, held_out = (
+                set(draft.column("SELECT recipe FROM episodes")),
+                set(draft.column("SELECT hash FROM held_out")),
+            )
+        kept = {task_name(task.text): (task, number) for number, task in reversed(list(enumerate(tasks, 1)))}
+        self.result.held_out = len(kept.keys() & held_out)
+        turns = [
+            _Turn(task, number, _TRIAL + content_hash(name, task.answers, epoch))
+            for epoch in range(self._settings.epochs)
+            for name, (task, number) in sorted(kept.items(), key=lambda item: item[1][1])
+            if name not in held_out
+        ]
+        self.result.done = sum(turn.trial in done for turn in turns)
+        return [turn for turn in turns if turn.trial not in done]
+
+    def learn(self, turns: Sequence[_Turn]) -> None:
+        with Draft(self._settings.out) as draft:
+            deliverer = Deliverer(read_playbook(draft), self.caller.runtime, self.caller.count)
+        deliveries = deliverer.deliver([turn.task.text for turn in turns], self._settings.delivery)
+        episodes = self._generator([turn.task for turn in turns], [own.text for own in deliveries])
+        attempts = []
+        for turn, delivered, episode in zip(turns, deliveries, episodes, strict=True):
+            if episode.outcome == INFRASTRUCTURE:
+                self.result.unfinished.append(f"task {turn.task.id}: the generator failed: {episode.status}")
+            else:
+                attempts.append((turn, delivered, episode))
+        if attempts:
+            self._add(change(self._settings.out, lambda draft: self._curate_all(draft, attempts)))
+
+    def _curate_all(self, draft: Draft, attempts: Sequence[tuple[_Turn, Delivered, Episode]]) -> EvolveResult:
+        settings, result = self._settings, EvolveResult()
+        for turn, delivered, episode in attempts:
+            instructions = f"{episode.instructions}\n\n{delivered.text}"
+            episode = replace(
+                episode, task=turn.task.text, trial=turn.trial, line=turn.number, instructions=instructions
+            )
+            identity = identify(episode)
+            draft.run("SAVEPOINT attempt")
+            put_episode(draft, identity, episode, settings.source.name, settings.redact)
+            put_place(draft, identity.id, origin_of(settings.source, settings.out), settings.source.name, turn.number)
+            draft.run("UPDATE episodes SET recipe = ? WHERE id = ?", turn.trial, identity.id)
+            curation = curate(draft, self.caller, read_run(draft, identity.id), delivered.guidelines, turn.task.answers)
+            if curation.problem:
+                draft.run("ROLLBACK TO attempt")
+                result.unfinished.append(f"task {turn.task.id}: {curation.problem}")
+                continue
+            result.attempts, result.successes = result.attempts + 1, result.successes + (episode.outcome == SUCCESS)
+            result.applied += curation.applied
+            result.rejected.update(curation.rejected)
+        if not result.attempts:
+            draft.discard()
+            return result
+        state = content_hash(
+            draft.run("SELECT id, outcome FROM episodes WHERE is_mined"), draft.run("SELECT * FROM held_out")
+        )
+        if state != self._mined[0]:
+            self._mined = state, mine(draft, counted_episodes(draft))
+        derive(draft, hold=settings.hold, mined=self._mined[1])
+        remember_model(draft, self.caller)
+        return result
+
+    def _add(self, part: EvolveResult) -> None:
+        for name in ("attempts", "successes", "applied", "rejected", "unfinished"):
+            setattr(self.result, name, getattr(self.result, name) + getattr(part, name))

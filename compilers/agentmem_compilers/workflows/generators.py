@@ -1,0 +1,120 @@
+"""What attempts a task with some guidelines in hand: the built-in agent, or the user's own command."""
+
+import io
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agentmem_compilers.metrics import contains_answer
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request, with_text
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import require_range
+from agentmem_compilers.models.writer import Decoding
+from agentmem_stores.errors import InputError, first_line
+from agentmem_stores.sources.questions import Question
+from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, SAY, SUCCESS, UNKNOWN, Episode, Step
+from agentmem_stores.sources.trajectories.logs import LogReader
+
+Generator = Callable[[Sequence[Question], Sequence[str]], list[Episode]]
+"""From tasks, and the text of each one's guidelines, to one episode a task."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratorSettings:
+    """With no `command`, the model answers each task in one turn."""
+
+    command: str | None = None
+    timeout: float = 600
+    system: str = DEFAULT_SYSTEM
+    decoding: Decoding = Decoding(batch_size=4)  # noqa: RUF009 (frozen, so sharing it is safe)
+
+    def __post_init__(self) -> None:
+        require_range("--timeout", self.timeout, 0.01, 10**6)
+
+    def open(self, runtime: Runtime, tasks: Sequence[Question]) -> Generator:
+        """Checks the command or the tasks, and loads nothing."""
+        if self.command is not None:
+            return CommandGenerator(self.command, self.timeout, self.decoding.batch_size)
+        if unscorable := [task.id for task in tasks if not task.is_scorable]:
+            raise InputError(f"task {unscorable[0]} has no answers, pattern or forbid; add one, or give --generator")
+        return AgentGenerator(runtime, self.system, self.decoding)
+
+
+@dataclass(frozen=True)
+class AgentGenerator:
+    runtime: Runtime
+    system: str
+    decoding: Decoding
+
+    def __call__(self, tasks: Sequence[Question], guidelines: Sequence[str]) -> list[Episode]:
+        bare = [Request.of(task.messages, self.system) for task in tasks]
+        requests = [
+            replace(own, system=with_text(own.system, text)) for own, text in zip(bare, guidelines, strict=True)
+        ]
+        size = self.decoding.batch_size
+        batches = (self.runtime.writer.write(requests[i : i + size], self.decoding) for i in range(0, len(tasks), size))
+        replies = [reply.text for batch in batches for reply in batch]
+        return [_scored(_answered(task, reply), task) for task, reply in zip(tasks, replies, strict=True)]
+
+
+class CommandGenerator:
+    """Runs once a task, with no shell. It reads the task as JSON on stdin, and prints its log or just its answer."""
+
+    def __init__(self, command: str, timeout: float, concurrency: int) -> None:
+        try:
+            self._words = shlex.split(command)
+        except ValueError as error:
+            raise InputError(f"--generator is not a command line: {error}") from error
+        if not self._words or not shutil.which(self._words[0]):
+            raise InputError(f"--generator: there is no program {''.join(self._words[:1])!r}")
+        self._timeout, self._concurrency = timeout, concurrency
+
+    def __call__(self, tasks: Sequence[Question], guidelines: Sequence[str]) -> list[Episode]:
+        with ThreadPoolExecutor(self._concurrency) as pool:
+            return list(pool.map(self._attempt, tasks, guidelines))
+
+    def _attempt(self, task: Question, guidelines: str) -> Episode:
+        record = {name: value for name, value in task.extra.items() if name != "reference"}
+        record |= {
+            "id": task.id,
+            "question": task.text,
+            "messages": [*map(vars, task.messages)],
+            "guidelines": guidelines,
+        }
+        try:
+            done = subprocess.run(
+                self._words,
+                input=json.dumps(record).encode() + b"\n",
+                capture_output=True,
+                timeout=self._timeout,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return Episode(outcome=INFRASTRUCTURE, status=first_line(error))
+        if done.returncode:
+            said = os.fsdecode(done.stderr).strip().rpartition("\n")[2][:300]
+            return Episode(outcome=INFRASTRUCTURE, status=f"it exited with {done.returncode}: {said}")
+        try:
+            episode = next(LogReader().read(Path("generator"), io.BytesIO(done.stdout)))
+        except (InputError, StopIteration):
+            episode = _answered(task, done.stdout.decode(errors="replace").strip())
+        return _scored(episode, task)
+
+
+def _answered(task: Question, reply: str) -> Episode:
+    return Episode("openai-chat", task.text, [Step(SAY, reply)])
+
+
+def _scored(episode: Episode, task: Question) -> Episode:
+    """A log's own reward comes first. Otherwise the agent's last words are scored as `eval` scores a reply."""
+    if episode.outcome == UNKNOWN and task.is_scorable:
+        reply = next((step.text for step in reversed(episode.steps) if step.kind == SAY), "")
+        is_right = task.is_followed_by(reply) and (not task.answers or contains_answer(reply, task.answers))
+        episode.outcome = SUCCESS if is_right else FAILURE
+    return episode

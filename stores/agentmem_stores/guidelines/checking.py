@@ -1,0 +1,86 @@
+"""Describing, verifying and comparing guideline stores."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from agentmem_stores.collection.database import DATABASE, damaged
+from agentmem_stores.guidelines import KIND
+from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.playbook import Playbook, read_playbook
+from agentmem_stores.guidelines.records import ACTIVE, HELD, REJECTED, REMOVED, Guideline
+from agentmem_stores.guidelines.rows import read_findings, read_run
+from agentmem_stores.hashing import content_hash
+
+_COMPARED = ("text", "trigger", "type", "status", "pinned", "support", "tasks", "helpful", "harmful", "conflicts")
+
+
+def describe_store(path: Path) -> dict[str, Any]:
+    with GuidelineStore(path) as store, store.transaction():
+        playbook = read_playbook(store)
+        statuses = Counter(guideline.status for guideline in playbook.guidelines)
+        return {
+            "path": str(path),
+            "kind": KIND,
+            "format": store.setting("format", int),
+            "episodes": store.value("SELECT count(*) FROM episodes"),
+            "tasks": store.value("SELECT count(DISTINCT task) FROM episodes"),
+            "outcomes": dict(store.run("SELECT outcome, count(*) FROM episodes GROUP BY 1")),
+            "guidelines": statuses[ACTIVE],
+            **{status: statuses[status] for status in (HELD, REJECTED, REMOVED)},
+            "conflicts": len(conflicts(playbook)),
+            "extractor": store.option("extractor"),
+            "delivery": store.option("delivery"),
+            "bytes": (path / DATABASE).stat().st_size,
+            "inputs_hash": content_hash(store.run("SELECT id, outcome, is_mined, recipe FROM episodes ORDER BY id")),
+            "content_hash": content_hash([guideline.record() for guideline in playbook.guidelines]),
+        }
+
+
+def episode_places(path: Path) -> list[tuple[str, str]]:
+    """Each episode's id, with FILE:LINE for every log that had it."""
+    with GuidelineStore(path) as store:
+        return store.run("SELECT episode, name || ':' || line FROM places ORDER BY name, line")
+
+
+def check_store(path: Path) -> list[str]:
+    """Read every record. Raises ArtifactError if one is damaged, and returns the warnings."""
+    with GuidelineStore(path) as store, store.transaction():
+        if (finding := store.value("PRAGMA integrity_check(1)")) != "ok":
+            raise damaged(path, " ".join(finding.split()))
+        ids = {read_run(store, id).id for id in store.column("SELECT id FROM episodes")}
+        playbook = read_playbook(store)
+        cited = {evidence.episode for _, finding in read_findings(store) for evidence in finding.evidence}
+        if (cited | {source.episode for own in playbook.guidelines for source in own.sources}) - ids:
+            raise damaged(path, "a guideline cites an episode that is not there")
+        return playbook.warnings
+
+
+def conflicts(playbook: Playbook) -> list[tuple[Guideline, Guideline]]:
+    """Pairs that are not yet settled by a rejection or a removal, the better one first."""
+    open_ones = {own.id: own for own in playbook.guidelines if own.status in (ACTIVE, HELD)}
+    pairs = ((own, open_ones[id]) for own in open_ones.values() for id in own.conflicts if id in open_ones)
+    return [(one, other) for one, other in pairs if one.rank < other.rank]
+
+
+def difference(old: Playbook, new: Playbook) -> dict[str, list[dict[str, Any]]]:
+    """`added`, `removed` and `changed`. A guideline that was merged into another has changed, not gone."""
+    owners = {alias: own for own in new.guidelines for alias in own.aliases}
+    removed, changed, matched = [], [], set()
+    for before in old.guidelines:
+        if (after := next((owners[alias] for alias in (before.id, *before.aliases) if alias in owners), None)) is None:
+            removed.append(_brief(before))
+            continue
+        matched.add(after.id)
+        pairs = {name: [getattr(own, name) for own in (before, after)] for name in ("id", *_COMPARED)}
+        if changes := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
+            changed.append(_brief(after) | {"changes": changes})
+    return {
+        "added": [_brief(own) for own in new.guidelines if own.id not in matched],
+        "removed": removed,
+        "changed": changed,
+    }
+
+
+def _brief(guideline: Guideline) -> dict[str, Any]:
+    return {name: getattr(guideline, name) for name in ("id", "text", "trigger", "status", "support", "tasks")}

@@ -1,0 +1,100 @@
+"""A store's guidelines as they stand: what was derived, with the votes and the review applied."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from pathlib import Path
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.records import ACTIVE, HELD, REJECTED, REVIEW, STRATEGY, Guideline
+from agentmem_stores.guidelines.review import Decision, read_decisions, review_path
+from agentmem_stores.guidelines.rows import derived_guidelines
+from agentmem_stores.guidelines.wording import is_near_duplicate
+
+
+@dataclass(frozen=True)
+class Playbook:
+    """`guidelines` has all of them, best first. `warnings` name decisions that match nothing."""
+
+    path: Path
+    guidelines: list[Guideline]
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def active(self) -> list[Guideline]:
+        return [guideline for guideline in self.guidelines if guideline.status == ACTIVE]
+
+    def withheld(self) -> dict[str, str]:
+        """The active guidelines that no agent gets, by id, with the reason. In a conflict only a clear winner goes."""
+        reasons = {guideline.id: "harmful" for guideline in self.active if guideline.is_harmful}
+        standing = {own.id: (own.pinned, own.weight) for own in self.active if own.id not in reasons}
+        for guideline in self.active:
+            rivals = (standing[id] for id in guideline.conflicts if id in standing)
+            if not guideline.pinned and any(rival >= (False, guideline.weight) for rival in rivals):
+                reasons.setdefault(guideline.id, "conflict")
+        return reasons
+
+    def usable(self) -> list[Guideline]:
+        withheld = self.withheld()
+        return [guideline for guideline in self.active if guideline.id not in withheld]
+
+    def named(self, ids: Sequence[str]) -> list[Guideline]:
+        """By id, by the id of anything merged into it, or by its id in an imported playbook."""
+        known = {name.lower(): own for own in self.guidelines for name in (own.playbook_id, *own.aliases) if name}
+        if absent := [id for id in ids if id.lower() not in known]:
+            raise InputError(f"{self.path} has no guideline {', '.join(map(repr, absent[:10]))}; nothing was changed")
+        return list({own.id: own for own in (known[id.lower()] for id in ids)}.values())
+
+
+def open_playbook(path: Path) -> Playbook:
+    with GuidelineStore(path) as store:
+        return read_playbook(store)
+
+
+def read_playbook(store: GuidelineStore) -> Playbook:
+    with store.transaction():
+        held = set(store.column("SELECT key FROM held"))
+        votes = {
+            key: rest for key, *rest in store.run("SELECT key, sum(helpful), sum(harmful) FROM votes GROUP BY key")
+        }
+        guidelines, decisions = {own.id: own for own in derived_guidelines(store)}, read_decisions(store)
+        where = review_path(store)
+    owners = {alias: own.id for own in guidelines.values() for alias in own.aliases}
+    by_guideline: defaultdict[str, list[Decision]] = defaultdict(list)
+    for decision in decisions:
+        by_guideline[owners.get(decision.id, decision.id)].append(decision)
+    decided = {id: reduce(Decision.then, own) for id, own in by_guideline.items()}
+    warnings, rejected = [], [own.was for own in decided.values() if own.status == "rejected" and own.was]
+    for id, decision in decided.items():
+        if id not in guidelines and decision.text:
+            guidelines[id] = Guideline(id, decision.text, "", STRATEGY, REVIEW, aliases=(id,))
+        elif id not in guidelines and not (decision.status == "rejected" and decision.was):
+            warnings.append(f"{where} names {id}, which no log supports; give it a `text` to keep it anyway")
+    standing = []
+    for id, own in guidelines.items():
+        # A rejection outlives its id: the same advice from other logs is still rejected.
+        if id not in decided and any(is_near_duplicate(own.line, text) for text in rejected):
+            own = replace(own, status=REJECTED)
+        elif own.status == ACTIVE and held.issuperset(own.aliases):
+            own = replace(own, status=HELD)
+        helpful, harmful = (sum(votes.get(alias, (0, 0))[side] for alias in own.aliases) for side in (0, 1))
+        standing.append(_decided(replace(own, helpful=helpful, harmful=harmful), decided.get(id)))
+    return Playbook(store.folder, sorted(standing, key=lambda own: own.rank), warnings)
+
+
+def _decided(guideline: Guideline, decision: Decision | None) -> Guideline:
+    if decision is None:
+        return guideline
+    statuses = {None: guideline.status, "rejected": REJECTED, "held": HELD}
+    is_new_trigger = decision.trigger is not None and decision.trigger != guideline.trigger
+    return replace(
+        guideline,
+        text=decision.text or guideline.text,
+        trigger=decision.trigger or guideline.trigger,
+        type=decision.type or guideline.type,
+        origin=REVIEW if is_new_trigger else guideline.origin,
+        status=statuses.get(decision.status, ACTIVE),
+        pinned=decision.status == "pinned",
+    )

@@ -1,0 +1,90 @@
+"""The review file: a YAML list of people's decisions. No build writes it, and the `review` command only appends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from agentmem_stores.atomic import write_file
+from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.records import TYPES, key_of, one_line
+from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.text import load_yaml, read_text
+
+REVIEW_FILE = "review.yaml"
+STATUSES = ("pinned", "approved", "rejected", "held")
+_SPELLINGS = {"pin": "pinned", "approve": "approved", "reject": "rejected", "hold": "held"}
+_FIELDS = ("id", "status", "text", "trigger", "type", "was")
+_MAX_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Decision:
+    """None leaves a field as it is. `was` is the text that was judged. With no id, `text` is a new guideline."""
+
+    id: str
+    status: str | None = None
+    text: str | None = None
+    trigger: str | None = None
+    type: str | None = None
+    was: str | None = None
+
+    def then(self, later: "Decision") -> "Decision":
+        return replace(self, **{name: value for name, value in vars(later).items() if value is not None})
+
+
+def review_path(store: GuidelineStore) -> Path:
+    return store.folder / (store.option("review") or REVIEW_FILE)
+
+
+def read_decisions(store: GuidelineStore) -> list[Decision]:
+    """In order; a later one overrides an earlier one's fields."""
+    if (path := review_path(store)).exists():
+        return parse_decisions(read_text(path, limit=_MAX_BYTES), path)
+    if store.option("review"):
+        raise InputError(f"{path}, the review file of {store.folder}, is missing; restore it, or create it empty")
+    return []
+
+
+def parse_decisions(text: str, path: Path) -> list[Decision]:
+    entries, lines = load_yaml(text, str(path))
+    if entries is not None and not isinstance(entries, list):
+        raise InputError(f"{path}: expected a list of entries, each starting with `- id:` or `- text:`")
+    decisions = []
+    for line, entry in zip(lines, entries or (), strict=True):
+        try:
+            decisions += [_decision(Fields(entry, _FIELDS))] if entry else []
+        except ValueError as error:
+            raise InputError(f"{path}:{line}: {error}") from error
+    return decisions
+
+
+def append_decisions(store: GuidelineStore, decisions: Sequence[Decision]) -> None:
+    """The caller holds the store's lock. Comments and layout stay as people wrote them."""
+    path, expected = review_path(store), [*read_decisions(store), *decisions]
+    entries = [{name: value for name, value in vars(own).items() if value is not None} for own in decisions]
+    earlier = read_text(path).rstrip("\n") if path.exists() else "# A later entry overrides an earlier one."
+    text = f"{earlier}\n{yaml.safe_dump(entries, sort_keys=False, allow_unicode=True, width=120)}"
+    try:
+        is_sound = parse_decisions(text, path) == expected
+    except InputError:
+        is_sound = False
+    if not is_sound:
+        raise InputError(f"cannot add to {path}: its entries must each start a line with `- `")
+    write_file(path, text.encode())
+
+
+def _decision(fields: Fields) -> Decision:
+    if fields.extra:
+        raise ValueError(f"there is no field {next(iter(fields.extra))!a}; the fields are {', '.join(_FIELDS)}")
+    values = {name: one_line(text) if (text := fields.optional(name)) else None for name in _FIELDS}
+    for name, allowed in (("status", STATUSES), ("type", TYPES)):
+        if said := values[name]:
+            values[name] = _SPELLINGS.get(said.lower(), said.lower())
+            if values[name] not in allowed:
+                raise fields.error(name, f"must be one of {', '.join(allowed)}, not {said!r}")
+    if not (id := values.pop("id")) and not values["text"]:
+        raise fields.error("id", "(or text, for a guideline of your own) is missing")
+    return Decision(id.lower() if id else key_of(values["text"] or "", values["trigger"] or ""), **values)

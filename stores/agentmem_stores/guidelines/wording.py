@@ -1,0 +1,115 @@
+"""Whether two pieces of advice say the same or the opposite, judged by their words alone."""
+
+import re
+from functools import lru_cache
+from itertools import pairwise
+
+NEAR = 0.7
+SAME_SUBJECT = 0.6
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\w+(?:'t)?")
+_LITERAL = re.compile(r"\b\w*[\d_]\w*\b")
+_NEGATIONS = {
+    "not",
+    "never",
+    "no",
+    "avoid",
+    "without",
+    "skip",
+    "don't",
+    "dont",
+    "doesn't",
+    "cannot",
+    "can't",
+    "shouldn't",
+}
+_FILLERS = {
+    *(
+        "a",
+        "an",
+        "the",
+        "to",
+        "of",
+        "for",
+        "in",
+        "on",
+        "at",
+        "and",
+        "or",
+        "is",
+        "are",
+        "be",
+        "it",
+        "its",
+        "that",
+        "this",
+    ),
+    *("you", "your", "always", "should", "must", "do", "make", "sure", "please", "any", "with", "when", "if", "by"),
+}
+_PIVOTS = {"before": 1, "then": 1, "prior": 1, "after": -1, "instead": 1, "rather": 1, "over": 1}
+_ANTONYMS = {
+    **{"disable": "enable", "exclude": "include", "false": "true", "off": "true", "descending": "ascending"},
+    **{"decrease": "increase", "deny": "allow", "lowercase": "uppercase", "relative": "absolute", "last": "first"},
+}
+
+
+@lru_cache(maxsize=65_536)
+def subject(text: str) -> frozenset[str]:
+    """The stems that say what the advice is about, whichever side it takes."""
+    return frozenset(_stems(_words(text)))
+
+
+def overlap(one: frozenset[str], other: frozenset[str]) -> float:
+    return len(one & other) / len(one | other) if one or other else 1.0
+
+
+def is_near_duplicate(one: str, other: str) -> bool:
+    """One adds a few words to the other. A word swapped for another may change the advice, so it does not count."""
+    a, b = subject(one), subject(other)
+    return (a <= b or b <= a) and overlap(a, b) >= NEAR and may_merge(one, other)
+
+
+def may_merge(one: str, other: str) -> bool:
+    """The veto on any proposal to merge: another side, another number or another identifier is other advice."""
+    return not takes_other_side(one, other) and _literals(one) == _literals(other)
+
+
+def is_opposite(one: str, other: str) -> bool:
+    return overlap(subject(one), subject(other)) >= SAME_SUBJECT and takes_other_side(one, other)
+
+
+def takes_other_side(one: str, other: str) -> bool:
+    """An odd number of reversals between them: negations, antonyms, and A before B against B before A."""
+    a, b = _words(one), _words(other)
+    (first_a, second_a), (first_b, second_b) = _halves(a), _halves(b)
+    crossed = len(first_a & second_b) + len(second_a & first_b) > len(first_a & first_b) + len(second_a & second_b)
+    return bool((_reversals(a) + _reversals(b) + (crossed and all((first_a, second_a, first_b, second_b)))) % 2)
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.casefold().replace("\u2019", "'"))
+
+
+def _stems(words: list[str]) -> set[str]:
+    kept = (_ANTONYMS.get(w, w) for w in words if w not in _FILLERS and w not in _NEGATIONS and w not in _PIVOTS)
+    return {re.sub(r"(.)\1$", r"\1", re.sub(r"(?<=\w{3})(ing|ed|es|e|s)$", "", word)) for word in kept}
+
+
+def _reversals(words: list[str]) -> int:
+    purposes = sum(pair == ("to", "avoid") for pair in pairwise(words))
+    return sum(word in _NEGATIONS or word in _ANTONYMS for word in words) - purposes
+
+
+def _halves(words: list[str]) -> tuple[set[str], set[str]]:
+    """What comes first and what second, less what both have. Empty if the advice gives no order."""
+    at = next((i for i, word in enumerate(words) if word in _PIVOTS), None)
+    if at is None:
+        return set(), set()
+    left, right = words[:at], words[at + 1 :]
+    if not left:  # "Before shipping, pay" has both halves after the pivot
+        left, right = right[len(right) // 2 :], right[: len(right) // 2]
+    first, second = (_stems(half) for half in (left, right)[:: _PIVOTS[words[at]]])
+    return first - second, second - first
+
+
+def _literals(text: str) -> set[str]:
+    return set(_LITERAL.findall(text.casefold()))
