@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from agentmem_cli.main import run
-from tests import samples
+from tests import logs, mock_server, samples
 
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
 FACTS = [(f"{animal} {place}", place) for animal in ANIMALS for place in ("north", "south", "east")]
@@ -24,6 +24,33 @@ def search(agentmem):
 @pytest.fixture
 def write(tmp_path):
     return lambda name, content: samples.write(tmp_path / name, content)
+
+
+@pytest.fixture
+def server():
+    with mock_server.serving() as server:
+        yield server
+
+
+@pytest.fixture
+def mine(agentmem):
+    return lambda *arguments, out="rules", **options: agentmem(
+        "extract-guidelines", "--no-model", "--out", out, "--json", *arguments, **options
+    )
+
+
+@pytest.fixture
+def exported(agentmem):
+    return lambda *flags, store="rules": agentmem("export", store, *flags).json
+
+
+@pytest.fixture
+def rules(mine, write, exported):
+    """`logs` mined into `rules`. Returns the ids of the lesson on shipping (3 tasks) and on printing (1)."""
+    write("logs/ship.jsonl", [logs.shipping(order) for order in (1, 2, 3)])
+    write("logs/print.jsonl", [logs.printing(7)])
+    assert mine("logs").code == 0
+    return [guideline["id"] for guideline in exported()]
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,17 @@ from agentmem_compilers.progress import Note, Step
 COMMAND = str(Path(sys.executable).with_name("agentmem"))
 COMMANDS = [
     *("compile-skill", "encode-docs", "build-memorilla", "search", "forget"),
+    *(
+        "extract-guidelines",
+        "evolve",
+        "import-playbook",
+        "review",
+        "feedback",
+        "deliver",
+        "calibrate",
+        "export",
+        "diff",
+    ),
     *("ask", "eval", "inspect", "verify", "doctor"),
 ]
 

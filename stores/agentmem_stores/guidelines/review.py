@@ -36,7 +36,9 @@ class Decision:
 
 
 def review_path(store: GuidelineStore) -> Path:
-    return store.folder / (store.option("review") or REVIEW_FILE)
+    """Resolved, since the way there may lead through a store's folder that is yet to be made."""
+    own = store.option("review")
+    return (store.folder / own).resolve() if own else store.folder / REVIEW_FILE
 
 
 def read_decisions(store: GuidelineStore) -> list[Decision]:

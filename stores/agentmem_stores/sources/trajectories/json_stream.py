@@ -50,8 +50,8 @@ def json_values(file: BinaryIO, name: str, encoding: str) -> Iterator[tuple[int,
 def _blocks(file: BinaryIO) -> Iterator[bytes]:
     block = file.read(_BLOCK_BYTES)
     while following := file.read(_BLOCK_BYTES):
-        yield block
-        block = following
+        yield block[:-3]
+        block = block[-3:] + following
     yield block[:-3] + _HALF_A_CHARACTER.sub(b"", block[-3:])  # a writer may be in the middle of one
 
 

@@ -1,0 +1,91 @@
+"""ACE's loop against scripted replies, and calibration against a scripted agent."""
+
+import shlex
+import sys
+
+import pytest
+
+from tests.logs import PAY_FIRST
+
+ADD = {"op": "add", "numbers": [], "type": "strategy", "trigger": "asked for a colour", "text": "Look at the sky."}
+AGENT = """
+import json, sys
+task = json.load(sys.stdin)
+assert "answers" not in task
+print("paid" if "`pay`" in task["guidelines"] else "no")
+"""
+
+
+@pytest.fixture
+def evolve(agentmem, server, write):
+    """The agent is right only with a guideline about the sky. The Reflector and Curator say what a test sets."""
+
+    def script(body):
+        system = body["messages"][0]["content"]
+        if "You review one attempt" in system:
+            return {"diagnosis": f"Guess {len(server.seen)}.", "insight": "Look.", "tags": server.tags}
+        return {"operations": server.operations} if "You keep a playbook" in system else "blue" * ("sky" in system)
+
+    write("tasks.jsonl", [{"question": f"What colour is thing {name}?", "answer": "blue"} for name in "ab"])
+    server.script, server.tags, server.operations = script, [{"number": 1, "tag": "helpful"}], [ADD]
+    flags = ["--out", "rules", "--select", "all", "--batch-size", 1, "--json", *server.flags]
+    return lambda *more: agentmem("evolve", "tasks.jsonl", *flags, *more)
+
+
+@pytest.fixture
+def generator(write):
+    return ["--generator", shlex.join([sys.executable, str(write("agent.py", AGENT))])]
+
+
+def test_a_lesson_from_one_task_is_used_and_counted_on_the_next(evolve, exported, server):
+    result = evolve().json
+    assert (result["attempts"], result["successes"], result["applied"]) == (2, 1, {"add": 1, "helpful": 1})
+    assert [(own["text"], own["support"], own["helpful"]) for own in exported()] == [("Look at the sky.", 1, 1)]
+    assert (evolve().json["done"], len(server.seen)) == (2, 6)
+
+
+def test_deltas_are_small_and_keep_their_sources(rules, evolve, exported, server, write):
+    def apply(*operations):
+        write("tasks.jsonl", [{"question": f"Which colour, number {len(server.seen)}?", "answer": "blue"}])
+        server.tags, server.operations = [], [ADD | own for own in operations]
+        result = evolve().json
+        return result["applied"], " ".join(result["rejected"])
+
+    assert "cannot outweigh" in apply({"op": "remove", "numbers": [1]})[1]
+    assert "wrong number" in apply({"op": "merge", "numbers": [1, 1, 99]})[1]
+    assert "answer key" in apply({"text": "The correct answer is blue."})[1]
+    assert apply({"op": "update", "numbers": [1], "text": "Pay, and then ship."}) == ({"update": 1}, "")
+    assert (exported()[0]["text"], exported()[0]["support"]) == ("Pay, and then ship.", 3)
+    assert "opposite" in apply({"op": "update", "numbers": [1], "text": "Ship, and then pay."})[1]
+    assert apply({"op": "merge", "numbers": [1, 2], "text": "Prepare each call."}) == ({"merge": 1}, "")
+    assert [(own["text"], own["support"]) for own in exported()] == [("Prepare each call.", 4)]
+    assert "over the limit" in apply(*[{}] * 4)[1]
+    assert apply({"op": "remove", "numbers": [2]}) == ({"remove": 1}, "")
+    assert [own["status"] for own in exported("--all")] == ["active", "removed"]
+
+
+def test_a_capped_run_goes_on_where_it_was(evolve):
+    assert evolve("--max-calls", 3).failed(5, "1 attempt(s)")
+    assert [evolve().json[name] for name in ("attempts", "done")] == [1, 2]
+
+
+def test_a_generator_that_breaks_teaches_nothing(rules, evolve, generator, write, exported):
+    before = exported()
+    write("agent.py", "raise SystemExit('no disk')")
+    assert evolve(*generator).failed(4, "exited with 1: no disk")
+    assert evolve("--generator", "nowhere-to-be-found").failed(2, "no program")
+    assert exported() == before
+
+
+def test_calibration_saves_the_cheapest_best_and_holds_its_tasks_out(rules, agentmem, generator, models, write, mine):
+    def calibrate(order):
+        write("tasks.jsonl", [{"question": f"Ship order A{order}.", "answer": "paid"}])
+        return agentmem(
+            "calibrate", "rules", "--input", "tasks.jsonl", *generator, "--encoder", models / "encoder", "--json"
+        )
+
+    assert calibrate(1).failed(2, "learned from 1 of these tasks")
+    result = calibrate(8).json
+    assert (result["trials"][0]["score"], result["best"]["score"], result["best"]["settings"]["top"]) == (0, 1, 1)
+    assert PAY_FIRST not in agentmem("deliver", "rules", "Print page 8 for the zebra quiz.").out
+    assert mine("-", stdin='{"messages": [{"role": "user", "content": "Ship order A8."}]}').json["held_out"] == 1
