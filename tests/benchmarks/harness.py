@@ -17,8 +17,9 @@ from agentmem_compilers.workflows.report import markdown_table
 # The peak of a forked child starts at its parent's, so a small process stands between us and the one measured.
 _WATCHER = """
 import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
+code = subprocess.run(sys.argv[1:]).returncode
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+sys.exit(code)
 """
 
 
@@ -58,17 +59,20 @@ class Run:
     peak_bytes: int
 
 
-def run_python(*arguments):
-    """A new process that prints one JSON object."""
+def run_python(*arguments, partial=False):
+    """A new process that prints one JSON value. With `partial`, it may exit 5."""
     started = time.perf_counter()
     command = [sys.executable, "-c", _WATCHER, sys.executable, *map(str, arguments)]
-    printed, peak = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.strip().rsplit(b"\n", 1)
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    if not (partial and done.returncode == 5):
+        done.check_returncode()
+    printed, peak = done.stdout.strip().rsplit(b"\n", 1)
     return Run(json.loads(printed), time.perf_counter() - started, int(peak))
 
 
-def agentmem(*arguments):
+def agentmem(*arguments, partial=False):
     """The command, as a user would run it."""
-    return run_python("-m", "agentmem_cli", *arguments, "--json")
+    return run_python("-m", "agentmem_cli", *arguments, "--json", partial=partial)
 
 
 def percent(rate):

@@ -8,42 +8,15 @@ NEAR = 0.7
 SAME_SUBJECT = 0.6
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\w+(?:'t)?")
 _LITERAL = re.compile(r"\b\w*[\d_]\w*\b")
+_QUOTED = re.compile(r'"[^"]*"')
 _NEGATIONS = {
-    "not",
-    "never",
-    "no",
-    "avoid",
-    "without",
-    "skip",
-    "don't",
-    "dont",
-    "doesn't",
-    "cannot",
-    "can't",
-    "shouldn't",
+    *("not", "never", "no", "avoid", "without", "skip"),
+    *("don't", "dont", "doesn't", "cannot", "can't", "shouldn't"),
 }
 _FILLERS = {
-    *(
-        "a",
-        "an",
-        "the",
-        "to",
-        "of",
-        "for",
-        "in",
-        "on",
-        "at",
-        "and",
-        "or",
-        "is",
-        "are",
-        "be",
-        "it",
-        "its",
-        "that",
-        "this",
-    ),
-    *("you", "your", "always", "should", "must", "do", "make", "sure", "please", "any", "with", "when", "if", "by"),
+    *("a", "an", "the", "to", "of", "for", "in", "on", "at", "and", "or", "is", "are", "be", "it", "its", "that"),
+    *("this", "you", "your", "always", "should", "must", "do", "make", "sure", "please", "any", "with", "when"),
+    *("if", "by"),
 }
 _PIVOTS = {"before": 1, "then": 1, "prior": 1, "after": -1, "instead": 1, "rather": 1, "over": 1}
 _ANTONYMS = {
@@ -79,7 +52,7 @@ def is_opposite(one: str, other: str) -> bool:
 
 def takes_other_side(one: str, other: str) -> bool:
     """An odd number of reversals between them: negations, antonyms, and A before B against B before A."""
-    a, b = _words(one), _words(other)
+    a, b = (_words(_QUOTED.sub(" ", text)) for text in (one, other))  # a quoted error's "not" is no advice
     (first_a, second_a), (first_b, second_b) = _halves(a), _halves(b)
     crossed = len(first_a & second_b) + len(second_a & first_b) > len(first_a & first_b) + len(second_a & second_b)
     return bool((_reversals(a) + _reversals(b) + (crossed and all((first_a, second_a, first_b, second_b)))) % 2)

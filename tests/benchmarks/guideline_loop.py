@@ -1,0 +1,63 @@
+"""The closed loop in examples/depot: run a model, extract from its logs, and run tasks that it never saw."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.workflows.calibrate import CalibrateSettings, calibrate
+from agentmem_stores.sources.questions import QUESTION
+from agentmem_stores.sources.records import read_records
+from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS, Episode
+from tests.benchmarks.document_data import write_records
+from tests.benchmarks.harness import agentmem
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples/depot"))
+import agent as depot_agent
+import depot
+
+
+def settings_of(bench, store=None):
+    return AgentSettings(guidelines=store, models=ModelSettings(bench.model, dtype=bench.dtype))
+
+
+def training_logs(bench):
+    with open_agent(settings_of(bench)) as agent:
+        tasks = depot.tasks("train")
+        return depot_agent.attempt(agent.writer, tasks, [""] * len(tasks))
+
+
+def extracted(bench, logs, name, *flags):
+    log = write_records(bench.out / "depot.jsonl", logs)
+    result = agentmem("extract-guidelines", log, "--out", bench.out / name, *flags).printed
+    return result | {"texts": [own["text"] for own in agentmem("export", bench.out / name).printed]}
+
+
+def calibrated(bench, name):
+    """On the tuning tasks."""
+    tasks = read_records(write_records(bench.out / "tuning.jsonl", depot.tasks("tuning")), QUESTION).items
+    with open_agent(settings_of(bench)) as agent:
+
+        def generator(questions, guidelines):
+            records = [own.extra | {"id": own.id, "question": own.text} for own in questions]
+            logs = depot_agent.attempt(agent.writer, records, guidelines, retries=False)
+            return [Episode(outcome=SUCCESS if log["reward"] else FAILURE) for log in logs]
+
+        settings = CalibrateSettings(store=bench.out / name, models=settings_of(bench).models)
+        calibration = calibrate(tasks, settings, generator=generator)
+    return {"best": calibration.best.record(), "trials": [trial.record() for trial in calibration.trials]}
+
+
+def tested(bench, name, condition, delivery):
+    """`condition` is `none`, `memory`, or one of `eval`'s controls."""
+    tasks = depot.tasks("test")
+    with open_agent(replace(settings_of(bench, bench.out / name), delivery=delivery)) as agent:
+        memory = agent.memories[0] if condition == "memory" else agent.memories[0].control(condition, [])
+        texts = [""] * len(tasks) if condition == "none" else depot_agent.guidelines_for(memory, tasks)
+        logs = depot_agent.attempt(agent.writer, tasks, texts, retries=False)
+        tokens = fmean(map(memory.deliverer.count, texts))
+    passed = [log["reward"] for log in logs]
+    failing = sorted({task["tool"] for task, own in zip(tasks, passed, strict=True) if not own})
+    return {"passed": passed, "tokens": tokens, "failing": failing}

@@ -1,0 +1,88 @@
+"""Every figure for guidelines in docs/benchmarks.md."""
+
+import json
+import random
+import shutil
+
+from agentmem_compilers.guidelines.settings import DEFAULT_DELIVERY, Delivery
+from tests.benchmarks import guideline_loop as loop
+from tests.benchmarks.document_data import write_records
+from tests.benchmarks.guideline_tables import tables
+from tests.benchmarks.harness import Bench, agentmem
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+FLIGHT_ERROR, REPEATS, SAMPLE = "not available on date", 20, 24
+
+
+def tau_episodes(bench):
+    return json.loads((bench.data / "trajectories/tau-bench-full/gpt-4o-airline.json").read_text())
+
+
+def variant(episode, number, **fields):
+    """A distinct run: another trial, in which the customer opens with other words."""
+    system, opening, *rest = episode["traj"]
+    opening = opening | {"content": f"{opening['content']} (Call {number}.)"}
+    return {"task_id": episode["task_id"], "reward": episode["reward"], "trial": 100 + number} | {
+        "traj": [system, opening, *rest],
+        **fields,
+    }
+
+
+def mined(bench, name, episodes):
+    shutil.rmtree(store := bench.out / name, ignore_errors=True)
+    log = write_records(bench.out / f"{name}.jsonl", episodes)
+    run = agentmem("extract-guidelines", log, "--out", store, "--no-model")
+    kept = [{key: own[key] for key in ("text", "support", "tasks")} for own in agentmem("export", store).printed]
+    return {"episodes": run.printed["episodes"], "seconds": run.seconds, "peak_bytes": run.peak_bytes, "kept": kept}
+
+
+def with_repeats(bench):
+    """The flight error is repeated in the task that has it most."""
+    episodes = tau_episodes(bench)
+    worst = max(episodes, key=lambda episode: json.dumps(episode["traj"]).count(FLIGHT_ERROR))
+    return mined(bench, "repeated", [*episodes, *(variant(worst, number) for number in range(REPEATS))])
+
+
+def scaled(bench, count):
+    """The 200 episodes again and again, each round under new task ids."""
+    episodes = tau_episodes(bench)
+    rounds = ((number, own) for number in range(count // len(episodes)) for own in episodes)
+    copies = (variant(own, 4 * n + own["trial"], task_id=f"{n}-{own['task_id']}") for n, own in rounds)
+    return mined(bench, "scaled", copies) | {"kept": None}
+
+
+def by_model(bench):
+    """A seeded sample, then the same with one log more."""
+    *sample, last = random.Random(0).sample(tau_episodes(bench), SAMPLE + 1)
+    shutil.rmtree(store := bench.out / "written", ignore_errors=True)
+    extract = ["extract-guidelines", "--out", store, *model_flags(bench), "--context-tokens", 3072]
+    first = agentmem(*extract, log := write_records(bench.out / "sample.jsonl", sample), partial=True)
+    kept = agentmem("export", store).printed
+    second = agentmem(*extract, log, write_records(bench.out / "last.jsonl", [last]), partial=True)
+    return first.printed | {"seconds": first.seconds, "kept": kept, "one more": second.printed["extractions"]}
+
+
+def model_flags(bench):
+    return ["--model", bench.model, "--dtype", bench.dtype]
+
+
+def main():
+    bench = Bench("guidelines", MODEL)
+    bench.measure("tau", mined, bench, "tau", tau_episodes(bench))
+    bench.measure("repeated", with_repeats, bench)
+    bench.measure("scale", lambda: [scaled(bench, count) for count in (1000, 10_000)])
+    logs = bench.measure("depot logs", loop.training_logs, bench)
+    for name, flags in (("mined", ["--no-model"]), ("model-written", [*model_flags(bench), "--per-episode", 1])):
+        bench.measure(f"depot {name}", loop.extracted, bench, logs, name, *flags)
+        bench.measure(f"calibration {name}", loop.calibrated, bench, name)
+        bench.measure(f"test {name}, calibrated", loop.tested, bench, name, "memory", Delivery())
+        bench.measure(f"test {name}, whole playbook", loop.tested, bench, name, "text", Delivery())
+    bench.measure("test mined, default delivery", loop.tested, bench, "mined", "memory", DEFAULT_DELIVERY)
+    bench.measure("test irrelevant", loop.tested, bench, "mined", "wrong", Delivery())
+    bench.measure("test none", loop.tested, bench, "mined", "none", Delivery())
+    bench.measure("by model", by_model, bench)
+    bench.show(tables(bench.results, FLIGHT_ERROR))
+
+
+if __name__ == "__main__":
+    main()
