@@ -14,7 +14,7 @@ from pathlib import Path
 import depot
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.sources.messages import Message
@@ -23,22 +23,30 @@ from agentmem_stores.sources.questions import Question
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SYSTEM = f"""You run a parcel depot with these tools:
 {depot.MANUAL}
-Reply with one tool call and nothing else, as in wash_truck(truck="7"). If a call is refused, correct it."""
+wash_truck(truck="..."): wash a truck
+Reply with one tool call and nothing else. If a call is refused, correct it."""
+EXAMPLES = (
+    Message("user", "Wash truck 7."),
+    Message("assistant", 'wash_truck(truck="7")'),
+    Message("user", "Truck 12 is dirty."),
+    Message("assistant", 'wash_truck(truck="12")'),
+)
 DECODING = Decoding(max_new_tokens=32, batch_size=32)
 
 
 def attempt(writer, tasks, guidelines, *, retries=True):
     """One log a task. Without `retries`, a task ends at its first refusal, which already settles its reward."""
     shifts = [depot.Shift(task) for task in tasks]
-    systems = [with_text(SYSTEM, text) for text in guidelines]
-    turns = [[Message("user", task["question"])] for task in tasks]
-    logs = [[{"role": "system", "content": s}, vars(own[0])] for s, own in zip(systems, turns, strict=True)]
+    # A small model follows guidelines far better beside the task than in the system instruction.
+    asked = [f"{text}\n\n{task['question']}".strip() for task, text in zip(tasks, guidelines, strict=True)]
+    turns = [[*EXAMPLES, Message("user", text)] for text in asked]
+    logs = [[{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}] for text in asked]
     for _ in range(depot.MAX_CALLS):
         rows = [row for row, shift in enumerate(shifts) if not shift.is_done and (retries or not shift.refusals)]
-        rows.sort(key=systems.__getitem__)  # a batch computes a shared system instruction once
+        rows.sort(key=guidelines.__getitem__)  # a batch computes the start that its prompts share once
         for start in range(0, len(rows), DECODING.batch_size):
             batch = rows[start : start + DECODING.batch_size]
-            replies = writer.write([Request(tuple(turns[row]), systems[row]) for row in batch], DECODING)
+            replies = writer.write([Request(tuple(turns[row]), SYSTEM) for row in batch], DECODING)
             for row, reply in zip(batch, replies, strict=True):
                 name, arguments = depot.parse_call(reply.text) or ("unreadable", {})
                 result = shifts[row].call(name, arguments)

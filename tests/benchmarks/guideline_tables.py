@@ -28,8 +28,12 @@ def _ranks(results, flight_error):
 
 def _scale(runs):
     rows = [
-        (f"{run['episodes']:,}", f"{run['seconds']:.1f}", f"{run['seconds'] / runs[0]['seconds']:.1f}")
-        + (f"{run['peak_bytes'] / 1e6:,.0f}",)
+        (
+            f"{run['episodes']:,}",
+            f"{run['seconds']:.1f}",
+            f"{run['seconds'] / runs[0]['seconds']:.1f}",
+            f"{run['peak_bytes'] / 1e6:,.0f}",
+        )
         for run in runs
     ]
     return ("episodes", "seconds", "ratio", "peak, MB"), rows
