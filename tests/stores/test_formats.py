@@ -41,3 +41,19 @@ def test_a_stored_document_store_and_module(agentmem, tmp_path, version):
     assert agentmem("encode-docs", "sources", "--out", "store", *models).json["unchanged"] == 4
     assert agentmem("encode-docs", "-", "--out", "store", *models, stdin="More.").json["added"] == 1
     assert agentmem("forget", "store", "zebra", "--json").json["removed"] == 1
+
+
+@pytest.mark.parametrize("version", range(1, max(FORMATS["guideline-store"], FORMATS["guideline-index"]) + 1))
+def test_a_stored_guideline_store(agentmem, tmp_path, version):
+    """It holds mined, model-written, curated and imported guidelines, a pin, votes, vectors and a calibration."""
+    shutil.copytree(STORED / f"guidelines-{version}", tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    verdict = agentmem("verify", "rules", "--json").json
+    assert (verdict["ok"], verdict["warnings"]) == (True, [])
+    delivered = agentmem("deliver", "rules", expected["task"], "--encoder", STORED / "documents-1/encoder", "--json")
+    assert delivered.json == expected["delivered"] and "anew" not in delivered.err
+    assert agentmem("export", "rules", "--all").json == expected["guidelines"]
+    agentmem("extract-guidelines", "logs/ship.jsonl", "--out", "rules", "--no-model", "--force")
+    assert agentmem("export", "rules", "--all").json == expected["guidelines"]
+    assert agentmem("forget", "rules", "logs/more.jsonl").code == 0
+    assert [own["origin"] for own in agentmem("export", "rules").json] == ["mined", "mined", "playbook", "curator"]
