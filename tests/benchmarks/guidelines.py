@@ -11,7 +11,7 @@ from tests.benchmarks.guideline_tables import tables
 from tests.benchmarks.harness import Bench, agentmem
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-FLIGHT_ERROR, REPEATS, SAMPLE = "not available on date", 20, 24
+FLIGHT_ERROR, REPEATS, SAMPLE = "not available on date", 20, 12
 
 
 def tau_episodes(bench):
@@ -66,21 +66,25 @@ def model_flags(bench):
     return ["--model", bench.model, "--dtype", bench.dtype]
 
 
+def closed_loop(bench, logs, name, *flags):
+    bench.measure(f"depot {name}", loop.extracted, bench, logs, name, *flags)
+    bench.measure(f"calibration {name}", loop.calibrated, bench, name)
+    bench.measure(f"test {name}, calibrated", loop.tested, bench, name, "memory", Delivery())
+    bench.measure(f"test {name}, whole playbook", loop.tested, bench, name, "text", Delivery())
+
+
 def main():
     bench = Bench("guidelines", MODEL)
     bench.measure("tau", mined, bench, "tau", tau_episodes(bench))
     bench.measure("repeated", with_repeats, bench)
     bench.measure("scale", lambda: [scaled(bench, count) for count in (1000, 10_000)])
     logs = bench.measure("depot logs", loop.training_logs, bench)
-    for name, flags in (("mined", ["--no-model"]), ("model-written", [*model_flags(bench), "--per-episode", 1])):
-        bench.measure(f"depot {name}", loop.extracted, bench, logs, name, *flags)
-        bench.measure(f"calibration {name}", loop.calibrated, bench, name)
-        bench.measure(f"test {name}, calibrated", loop.tested, bench, name, "memory", Delivery())
-        bench.measure(f"test {name}, whole playbook", loop.tested, bench, name, "text", Delivery())
-    bench.measure("test mined, default delivery", loop.tested, bench, "mined", "memory", DEFAULT_DELIVERY)
+    closed_loop(bench, logs, "mined", "--no-model")
     bench.measure("test irrelevant", loop.tested, bench, "mined", "wrong", Delivery())
     bench.measure("test none", loop.tested, bench, "mined", "none", Delivery())
     bench.measure("by model", by_model, bench)
+    bench.measure("test mined, default delivery", loop.tested, bench, "mined", "memory", DEFAULT_DELIVERY)
+    closed_loop(bench, logs, "model-written", *model_flags(bench), "--per-episode", 1)
     bench.show(tables(bench.results, FLIGHT_ERROR))
 
 

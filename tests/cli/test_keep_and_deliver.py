@@ -67,7 +67,7 @@ def test_a_core_plus_picks_above_the_floor(rules, deliver, tmp_path):
     ship, page = rules
     assert not (tmp_path / "rules/index").exists()
     for select in ("cosine", "priority"):
-        picking = ["--select", select, "--floor", 0.9]
+        picking = ["--select", select, "--floor", 0.6]
         assert deliver("Print page 8 for the zebra quiz.", *picking)["guidelines"] == [ship, page]
         assert deliver("Print page 8 for the zebra quiz.", *picking, "--core", 0)["guidelines"] == [page]
         assert deliver("fix a Python import", *picking, "--core", 0)["text"] == ""

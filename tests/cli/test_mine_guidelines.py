@@ -26,6 +26,11 @@ def test_an_error_and_its_fix_become_advice_with_its_sources(rules, exported):
     assert 'pass `tray="upper"`' in second["text"]
 
 
+def test_an_argument_that_is_a_word_of_the_message_does_not_split_the_lesson(mine, write, exported):
+    mine(write("log.jsonl", [shipping(1), shipping(2), chat("Ship it.", ("ship", {"order": "order"}, logs.UNPAID))]))
+    assert [(own["text"], own["support"]) for own in exported()] == [(PAY_FIRST, 3)]
+
+
 def test_trials_are_compared_but_not_with_unknown_outcomes_or_breakdowns(mine, write, exported):
     look, refund = ("get_policy", {}, "no refunds"), ("refund", {}, "done")
     trials = [chat("Refund me.", look, "No.", task_id=1, trial=0), chat("Refund me.", refund, task_id=1, trial=1)]

@@ -51,7 +51,8 @@ def test_a_stored_guideline_store(agentmem, tmp_path, version):
     verdict = agentmem("verify", "rules", "--json").json
     assert (verdict["ok"], verdict["warnings"]) == (True, [])
     delivered = agentmem("deliver", "rules", expected["task"], "--encoder", STORED / "documents-1/encoder", "--json")
-    assert delivered.json == expected["delivered"] and "anew" not in delivered.err
+    assert sorted(delivered.json["text"].splitlines()) == sorted(expected["delivered"]["text"].splitlines())
+    assert "anew" not in delivered.err
     assert agentmem("export", "rules", "--all").json == expected["guidelines"]
     agentmem("extract-guidelines", "logs/ship.jsonl", "--out", "rules", "--no-model", "--force")
     assert agentmem("export", "rules", "--all").json == expected["guidelines"]

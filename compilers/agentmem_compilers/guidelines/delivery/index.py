@@ -25,7 +25,10 @@ KIND = "guideline-index"
 
 
 class GuidelineIndex:
-    """A guideline is as near to a task as the nearest of its own text and the tasks that it was learned on."""
+    """Relevance is the mean of two cosines: with a guideline's text, and with the nearest of that text and its tasks.
+
+    Tasks alone cannot tell apart two lessons that were learned on the same task.
+    """
 
     def __init__(self, playbook: Playbook, runtime: Runtime) -> None:
         self._runtime, self._guidelines, folder = runtime, playbook.active, playbook.path / INDEX
@@ -56,7 +59,8 @@ class GuidelineIndex:
         """For each task, by guideline id."""
         scores: Array = self._runtime.encoder.queries([task.strip() for task in tasks]) @ self._vectors.T  # [B, chunks]
         best = np.maximum.reduceat(scores, self._starts, axis=1)  # [B, guidelines]
-        return [dict(zip(self._ids, row, strict=True)) for row in best.tolist()]
+        relevance = (best + scores[:, self._starts]) / 2  # a guideline's own text is its first chunk
+        return [dict(zip(self._ids, row, strict=True)) for row in relevance.tolist()]
 
     def _create(self, folder: Path) -> None:
         files, encoder = self._runtime.files("encoder"), self._runtime.encoder
