@@ -92,17 +92,18 @@ def test_the_budget_holds_for_a_core_of_300(mine, write, deliver):
 
 
 def test_the_vectors_follow_edits_and_retractions_and_mend_themselves(rules, agentmem, deliver, models, tmp_path):
-    def nearest(task):
-        return deliver(task, "--core", 0, "--floor", 0.9)["guidelines"]
+    def nearest(task, floor=0.9):
+        return deliver(task, "--core", 0, "--floor", floor)["guidelines"]
 
     assert nearest("xq xq xq xq") == []
     agentmem("review", "rules", rules[0], "--text", "xq xq xq xq")
     assert nearest("xq xq xq xq") == rules[:1]
     (tmp_path / "rules/index/store.sqlite").write_bytes(b"damaged")
     assert nearest("xq xq xq xq") == rules[:1]
+    assert rules[1] in nearest("Print page 7 for the zebra quiz.", floor=0)
     agentmem("forget", "rules", "logs/print.jsonl")
     assert not samples.holders(tmp_path / "rules", b"zebra")
-    assert nearest("Print page 7 for the zebra quiz.") == []
+    assert rules[1] not in nearest("Print page 7 for the zebra quiz.", floor=0)
 
 
 def test_ask_and_eval_use_guidelines(rules, agentmem, server, models, write):

@@ -14,7 +14,6 @@ from agentmem_compilers.models.locate import locate
 from tests import logs, samples
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEPOT = Path(__file__).parents[2] / "examples/depot/agent.py"
 
 
 @pytest.fixture
@@ -74,5 +73,6 @@ def test_the_client_against_a_real_server(installed, agentmem, served):
     )
     samples.write(Path("log.jsonl"), [logs.shipping(1)])
     done = agentmem("extract-guidelines", "log.jsonl", "--out", "rules", *served, "--json", "--retries", 0)
-    print(done)
-    assert done.json["model_calls"] == 1
+    (report,) = done.json["extractions"]
+    # This server does not enforce the schema, so the small model's reply may be unusable. The exit code must say so.
+    assert (report["calls"], done.code) == (1, 5 if report["problem"] else 0)
