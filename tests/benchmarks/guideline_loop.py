@@ -1,7 +1,6 @@
 """The closed loop in examples/depot: run a model, extract from its logs, and run tasks that it never saw."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -18,6 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples/depot"))
 import agent as depot_agent
 import depot
 
+STORE = "mined"
+
 
 def settings_of(bench, store=None):
     return AgentSettings(guidelines=store, models=ModelSettings(bench.model, dtype=bench.dtype))
@@ -29,13 +30,13 @@ def training_logs(bench):
         return depot_agent.attempt(agent.writer, tasks, [""] * len(tasks))
 
 
-def extracted(bench, logs, name, *flags):
+def extracted(bench, logs):
     log = write_records(bench.out / "depot.jsonl", logs)
-    result = agentmem("extract-guidelines", log, "--out", bench.out / name, *flags).printed
-    return result | {"texts": [own["text"] for own in agentmem("export", bench.out / name).printed]}
+    result = agentmem("extract-guidelines", log, "--out", bench.out / STORE, "--no-model").printed
+    return result | {"texts": [own["text"] for own in agentmem("export", bench.out / STORE).printed]}
 
 
-def calibrated(bench, name):
+def calibrated(bench):
     """On the tuning tasks."""
     tasks = read_records(write_records(bench.out / "tuning.jsonl", depot.tasks("tuning")), QUESTION).items
     with open_agent(settings_of(bench)) as agent:
@@ -45,15 +46,15 @@ def calibrated(bench, name):
             logs = depot_agent.attempt(agent.writer, records, guidelines, retries=False)
             return [Episode(outcome=SUCCESS if log["reward"] else FAILURE) for log in logs]
 
-        settings = CalibrateSettings(store=bench.out / name, models=settings_of(bench).models)
+        settings = CalibrateSettings(store=bench.out / STORE, models=settings_of(bench).models)
         calibration = calibrate(tasks, settings, generator=generator)
     return {"best": calibration.best.record(), "trials": [trial.record() for trial in calibration.trials]}
 
 
-def tested(bench, name, condition, delivery):
+def tested(bench, condition):
     """`condition` is `none`, `memory`, or one of `eval`'s controls."""
     tasks = depot.tasks("test")
-    with open_agent(replace(settings_of(bench, bench.out / name), delivery=delivery)) as agent:
+    with open_agent(settings_of(bench, bench.out / STORE)) as agent:
         memory = agent.memories[0] if condition == "memory" else agent.memories[0].control(condition, [])
         texts = [""] * len(tasks) if condition == "none" else depot_agent.guidelines_for(memory, tasks)
         logs = depot_agent.attempt(agent.writer, tasks, texts, retries=False)

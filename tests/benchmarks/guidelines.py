@@ -4,7 +4,6 @@ import json
 import random
 import shutil
 
-from agentmem_compilers.guidelines.settings import DEFAULT_DELIVERY, Delivery
 from tests.benchmarks import guideline_loop as loop
 from tests.benchmarks.document_data import write_records
 from tests.benchmarks.guideline_tables import tables
@@ -12,6 +11,7 @@ from tests.benchmarks.harness import Bench, agentmem
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FLIGHT_ERROR, REPEATS, SAMPLE = "not available on date", 20, 12
+CONDITIONS = {"mined, calibrated": "memory", "mined, whole playbook": "text", "irrelevant": "wrong", "none": "none"}
 
 
 def tau_episodes(bench):
@@ -55,22 +55,12 @@ def by_model(bench):
     """A seeded sample, then the same with one log more."""
     *sample, last = random.Random(0).sample(tau_episodes(bench), SAMPLE + 1)
     shutil.rmtree(store := bench.out / "written", ignore_errors=True)
-    extract = ["extract-guidelines", "--out", store, *model_flags(bench), "--context-tokens", 3072]
+    model = ["--model", bench.model, "--dtype", bench.dtype, "--context-tokens", 3072]
+    extract = ["extract-guidelines", "--out", store, *model]
     first = agentmem(*extract, log := write_records(bench.out / "sample.jsonl", sample), partial=True)
     kept = agentmem("export", store).printed
     second = agentmem(*extract, log, write_records(bench.out / "last.jsonl", [last]), partial=True)
     return first.printed | {"seconds": first.seconds, "kept": kept, "one more": second.printed["extractions"]}
-
-
-def model_flags(bench):
-    return ["--model", bench.model, "--dtype", bench.dtype]
-
-
-def closed_loop(bench, logs, name, *flags):
-    bench.measure(f"depot {name}", loop.extracted, bench, logs, name, *flags)
-    bench.measure(f"calibration {name}", loop.calibrated, bench, name)
-    bench.measure(f"test {name}, calibrated", loop.tested, bench, name, "memory", Delivery())
-    bench.measure(f"test {name}, whole playbook", loop.tested, bench, name, "text", Delivery())
 
 
 def main():
@@ -79,12 +69,11 @@ def main():
     bench.measure("repeated", with_repeats, bench)
     bench.measure("scale", lambda: [scaled(bench, count) for count in (1000, 10_000)])
     logs = bench.measure("depot logs", loop.training_logs, bench)
-    closed_loop(bench, logs, "mined", "--no-model")
-    bench.measure("test irrelevant", loop.tested, bench, "mined", "wrong", Delivery())
-    bench.measure("test none", loop.tested, bench, "mined", "none", Delivery())
+    bench.measure("depot mined", loop.extracted, bench, logs)
+    bench.measure("calibration mined", loop.calibrated, bench)
+    for name, condition in CONDITIONS.items():
+        bench.measure(f"test {name}", loop.tested, bench, condition)
     bench.measure("by model", by_model, bench)
-    bench.measure("test mined, default delivery", loop.tested, bench, "mined", "memory", DEFAULT_DELIVERY)
-    closed_loop(bench, logs, "model-written", *model_flags(bench), "--per-episode", 1)
     bench.show(tables(bench.results, FLIGHT_ERROR))
 
 

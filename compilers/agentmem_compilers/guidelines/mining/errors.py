@@ -65,7 +65,7 @@ class ErrorMiner:
         # An argument that happens to be a word of the message gives one error a second signature.
         owners = {(own, action): e for (_, action), e in sorted(self._errors.items()) if e.fixes for own in e.messages}
         for (signature, action), error in sorted(self._errors.items()):
-            if not error.fixes and len(error.messages) == 1 and (owner := owners.get((*error.messages, action))):
+            if not error.fixes and len(error.messages) == 1 and (owner := owners.get((min(error.messages), action))):
                 owner.evidence = self._errors.pop((signature, action)).evidence | owner.evidence
                 owner.tasks |= error.tasks
         for (signature, action), error in self._errors.items():
