@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo lint test test-real test-gpu bench bench-skills bench-documents bench-guidelines
+.PHONY: install demo lint test test-real test-gpu bench bench-skills bench-documents bench-facts bench-guidelines
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -31,7 +31,7 @@ test-real: install
 test-gpu: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -rs tests/gpu
 
-bench: bench-skills bench-documents bench-guidelines
+bench: bench-skills bench-documents bench-facts bench-guidelines
 
-bench-skills bench-documents bench-guidelines: install
+bench-skills bench-documents bench-facts bench-guidelines: install
 	$(BIN)/python -m tests.benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)

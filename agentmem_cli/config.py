@@ -14,8 +14,8 @@ from agentmem_stores.sources.text import load_yaml, read_text
 DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
 _PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
-_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review"}
-_MODEL_FLAGS = {"model", "encoder", "from"}
+_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general"}
+_MODEL_FLAGS = {"model", "encoder", "from", "small"}
 
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -60,7 +60,7 @@ def _settings(loaded: object, known: Iterable[str], where: str) -> dict[str, Any
 
 def _resolved(flag: str, value: object, file: Path) -> str | list[str]:
     """Paths in the file are relative to the file."""
-    if flag in ("where", "redact"):
+    if flag in ("where", "redact", "many"):
         return [str(item) for item in (value if isinstance(value, list) else [value])]
     if not isinstance(value, str):
         raise InputError(f"{file}: {flag} takes one value, not a list or a section")

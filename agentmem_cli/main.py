@@ -15,6 +15,7 @@ from agentmem_cli.commands import (
     build_memorilla,
     calibrate,
     compile_skill,
+    consolidate,
     deliver,
     diff,
     doctor,
@@ -25,9 +26,13 @@ from agentmem_cli.commands import (
     extract_guidelines,
     feedback,
     forget,
+    history,
     import_playbook,
     inspect,
+    migrate,
     review,
+    rollback,
+    route,
     search,
     verify,
 )
@@ -56,6 +61,7 @@ app = typer.Typer(
 )
 for _module in (
     *(compile_skill, encode_docs, build_memorilla, search),
+    *(route, consolidate, rollback, migrate, history),
     *(extract_guidelines, evolve, import_playbook, review, feedback, deliver, calibrate, export, diff),
     *(forget, ask, eval, inspect, verify, doctor),
 ):

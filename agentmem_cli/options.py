@@ -15,6 +15,7 @@ from typer import Option
 
 from agentmem_cli.config import apply_config
 from agentmem_compilers.guidelines.settings import Delivery
+from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.errors import InputError
@@ -125,6 +126,12 @@ class Answering:
         bool, flag("--allow-model-mismatch", "Serve a converted or quantised copy of the artifact's model.")
     ] = False
     guidelines: Annotated[Path | None, flag("--guidelines", "Guideline store; picks some for each question.")] = None
+    facts: Annotated[
+        Path | None, flag("--facts", "Fact store: its adapter, and the facts that bear on a question.")
+    ] = None
+    as_of: Annotated[str | None, flag("--as-of", "Answer from the facts that held then.", "DATE")] = None
+    max_facts: Annotated[int, flag("--max-facts", "Most facts a question.")] = RecallSettings.count
+    fact_floor: Annotated[float, flag("--fact-floor", "Least cosine of a fact.")] = RecallSettings.floor
 
     def settings(self, common: Common, viewing: Viewing, delivering: Delivering | None = None) -> "AgentSettings":
         from agentmem_compilers.agent.setup import AgentSettings
@@ -150,6 +157,8 @@ class Answering:
             view=viewing.view(),
             guidelines=self.guidelines,
             delivery=(delivering or Delivering()).delivery(),
+            facts=self.facts,
+            recall=RecallSettings(count=self.max_facts, floor=self.fact_floor, as_of=self.as_of),
         )
 
 

@@ -34,9 +34,9 @@ def tokenizer(template=CHATML):
     )
 
 
-def model(architecture="llama", seed=0, width=32, depth=4, context=1024):
+def model(architecture="llama", seed=0, width=32, depth=4, context=1024, spread=0.2):
     """Weights are large enough for the context to sway the reply. Gemma's window is shorter than any prompt."""
-    shared = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 1}
+    shared = {"vocab_size": VOCABULARY, "initializer_range": spread, "bos_token_id": 0, "eos_token_id": 1}
     shape = shared | {
         "hidden_size": width,
         "intermediate_size": 64,

@@ -51,6 +51,8 @@ def command(
                 reporter(Note(f"no skill fits {bare} of {len(answers)} question(s); --skill NAME applies one anyway"))
         if input is None and not common.json and (cited := answers[0].labels.get("citations")):
             reporter(Note(f"sources ({answers[0].labels['mode']}): {', '.join(cited)}"))
+        if input is None and not common.json and (used := answers[0].labels.get("facts")):
+            reporter(Note(f"facts: {', '.join(used)}"))
         if cut := sum(answer.truncated for answer in answers):
             limit = f"--max-new-tokens {answering.max_new_tokens} or the model's context"
             reporter(Note(f"{cut} of {len(answers)} answer(s) were cut short by {limit}", warning=True))

@@ -18,7 +18,7 @@ EXAMPLE = (
 @with_groups
 def command(
     *,
-    store: Annotated[Path, Argument(help="A document or guideline store.")],
+    store: Annotated[Path, Argument(help="A document, fact or guideline store.")],
     ids: Annotated[
         list[str] | None, Argument(metavar="[ID]...", help="As `inspect --ids` shows them, or logs to retract.")
     ] = None,
@@ -29,11 +29,17 @@ def command(
 ) -> None:
     """Erase records from a store: their text, their vectors, and cached model output."""
     from agentmem_compilers.guidelines.retraction import retract
+    from agentmem_stores.collection.database import store_kind
     from agentmem_stores.collection.writing import forget
+    from agentmem_stores.facts import KIND as FACT_STORE
     from agentmem_stores.guidelines.database import is_guideline_store
 
     named = [valid_text(id, "an id") for id in ids or ()]
-    if not is_guideline_store(store):
+    more: dict[str, list[str]] = {}
+    if store_kind(store) == FACT_STORE:
+        more = _forget_facts(store, named, scope and valid_text(scope, "--scope"), Reporter(common.quiet))
+        erased = more["ids"]
+    elif not is_guideline_store(store):
         erased = forget(store, named, scope and valid_text(scope, "--scope"))
     elif scope is not None:
         raise InputError(f"{store} is a guideline store, which has no scopes; name the logs to retract")
@@ -41,6 +47,18 @@ def command(
         erased = retract(store, named, common.encoding)
         Reporter(common.quiet)(Note("remove the logs too, or the next build that is given them learns them again"))
     if common.json:
-        emit_json({"removed": len(erased), "ids": erased})
+        emit_json({"removed": len(erased), "ids": erased, **more})
     else:
         emit(f"{store}: {len(erased):,} removed")
+
+
+def _forget_facts(store: Path, ids: list[str], scope: str | None, reporter: Reporter) -> dict[str, list[str]]:
+    from agentmem_stores.facts.forgetting import forget_facts
+
+    result = forget_facts(store, ids, scope)
+    if result.in_weights:
+        held = ", ".join(result.in_weights)
+        reporter(Note(f"the adapter's weights still hold {held}; `agentmem consolidate {store}` rebuilds them", True))
+    if result.revived:
+        reporter(Note(f"what was erased had superseded {', '.join(result.revived)}, which now holds again", True))
+    return vars(result)

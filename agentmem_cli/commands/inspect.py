@@ -9,7 +9,7 @@ from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.inputs import read_input
-from agentmem_cli.options import Common, flag, with_groups
+from agentmem_cli.options import Common, flag, valid_text, with_groups
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import KINDS
 
@@ -24,19 +24,38 @@ def command(
         str | None, flag("--records", f"Show how a file is read as one of: {', '.join(KINDS)}.", "KIND")
     ] = None,
     ids: Annotated[bool, flag("--ids", "List a store's records: id, scope and source.")] = False,
+    fact: Annotated[str | None, flag("--fact", "Say where a fact of a store is, and why.", "ID")] = None,
+    scope: Annotated[str | None, flag("--scope", "The scope of --fact, if several use its id.", "NAME")] = None,
     common: Common,
 ) -> None:
     """Show what an artifact holds, without loading a model."""
+    from agentmem_stores.collection.database import store_kind
     from agentmem_stores.describe import describe
+    from agentmem_stores.facts import KIND as FACT_STORE
 
     if records:
         _show_records(path, records, common)
+    elif fact or (ids and store_kind(path) == FACT_STORE):
+        _show_facts(path, fact, scope, common)
     elif ids:
         _show_ids(path, common)
     elif common.json:
         emit_json(describe(path))
     else:
         _show(describe(path))
+
+
+def _show_facts(path: Path, id: str | None, scope: str | None, common: Common) -> None:
+    from agentmem_stores.facts.checking import stories
+
+    rows = stories(path, [valid_text(id, "--fact")] if id else (), scope and valid_text(scope, "--scope"))
+    if common.json:
+        emit_json({"records": rows})
+    elif id:
+        emit("\n\n".join("\n".join(f"{name}: {value}" for name, value in row.items() if value) for row in rows))
+    else:
+        columns = ("id", "scope", "source", "place", "label", "reason")
+        emit_table(columns, [[row[name] or "-" for name in columns] for row in rows])
 
 
 def _show_ids(path: Path, common: Common) -> None:
@@ -68,6 +87,8 @@ def _show_records(path: Path, kind: str, common: Common) -> None:
 
 def _show(description: dict[str, Any]) -> None:
     skills = description.pop("skills", None)
+    if "unsure" in description:
+        description["unsure"] = "; ".join(map(" and ".join, description["unsure"])) or None
     if description["kind"] == "memorilla":
         description["tensors"] = len(description["tensors"])
         control = description["report"].pop("control", {})

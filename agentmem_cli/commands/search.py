@@ -24,7 +24,7 @@ _QUERIES_A_BATCH = 256
 @with_groups
 def command(
     *,
-    store: Annotated[Path, Argument(help="A document store.")],
+    store: Annotated[Path, Argument(help="A document or fact store.")],
     query: Annotated[str | None, Argument(help="What to look for, or - to read it from stdin.")] = None,
     input: Annotated[Path | None, flag("--input", "Question records; a `scope` field names a row's scope.")] = None,
     k: Annotated[int, Option("--top", "-k", help="Passages for each query.")] = 5,

@@ -25,6 +25,7 @@ FORMATS = {
     "memorilla": 1,
     "guideline-store": 1,
     "guideline-index": 1,
+    "fact-store": 1,
 }
 """The newest format version of each kind that this release reads and writes."""
 

@@ -7,11 +7,13 @@ from typing import Any
 
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.collection.checking import check_collection, describe_collection
-from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.collection.database import DATABASE, store_kind
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.shards import SHARDS
 from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.facts import KIND as FACT_STORE
+from agentmem_stores.facts.checking import check_facts, describe_facts
 from agentmem_stores.guidelines.checking import check_store, describe_store
 from agentmem_stores.guidelines.database import is_guideline_store
 from agentmem_stores.identity import ModelIdentity
@@ -33,6 +35,8 @@ def describe(path: Path) -> dict[str, Any]:
     """JSON-ready facts about a library, a store or one artifact file. Raises ArtifactError if it is damaged."""
     if is_guideline_store(path):
         return describe_store(path)
+    if store_kind(path) == FACT_STORE:
+        return describe_facts(path)
     if (path / DATABASE).exists():
         with Collection(path) as collection:
             return describe_collection(collection)
@@ -46,7 +50,7 @@ def describe(path: Path) -> dict[str, Any]:
 def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Verdict:
     """Read every byte against its checksum. `models` has the `model` and `encoder` that it should be made for."""
     if (path / DATABASE).exists():
-        return _verify_collection(path, (models or {}).get("encoder"))
+        return _verify_collection(path, models or {})
     if _is_folder(path):
         library = open_library(path)
         artifact, sourceless = library.reader, [name for name in library.skills if not library.source(name)]
@@ -69,12 +73,14 @@ def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Ver
     return verdict
 
 
-def _verify_collection(path: Path, encoder: ModelIdentity | None) -> Verdict:
+def _verify_collection(path: Path, models: Mapping[str, ModelIdentity]) -> Verdict:
     try:
         if is_guideline_store(path):
             return Verdict(1, [], check_store(path))
+        if store_kind(path) == FACT_STORE:
+            return Verdict(*check_facts(path, models))
         with Collection(path) as collection:
-            if encoder:
+            if encoder := models.get("encoder"):
                 collection.space.encoder.require(encoder, path, "encoder")
             return Verdict(*check_collection(collection))
     except ArtifactError as error:

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from tests.benchmarks.harness import percent
+from tests.benchmarks.harness import percent, plotting
 
 _MODES = ("none", "wrong", "soft", "passage", "rag", "full", "hybrid", "oracle")
 
@@ -108,16 +108,10 @@ def _encoding(encoding, growth):
 
 
 def plot(mix, path):
-    import matplotlib as mpl
-    from matplotlib.figure import Figure
-
-    axes = (figure := Figure(figsize=(6, 3.6), layout="constrained")).subplots()
-    for mode, style in (("rag", "o-"), ("hybrid", "s-"), ("passage", "D"), ("soft", "^"), ("oracle", "*")):
-        own = {name: figures for name, figures in mix["conditions"].items() if name.partition(",")[0] == mode}
-        points = sorted((_memory_tokens(mix, name), 100 * figures["score"]) for name, figures in own.items())
-        axes.plot(*zip(*points, strict=True), style, label=mode)
-    axes.set(xlabel="mean memory tokens a question", ylabel=f"% right, of {mix['questions']}", xlim=0, ylim=(0, 100))
-    axes.legend(ncols=5, loc="upper center", fontsize="small")
-    axes.grid(alpha=0.3)
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "plot"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    labels = {"xlabel": "mean memory tokens a question", "ylabel": f"% right, of {mix['questions']}"}
+    with plotting(path, **labels, xlim=0, ylim=(0, 100)) as axes:
+        for mode, style in (("rag", "o-"), ("hybrid", "s-"), ("passage", "D"), ("soft", "^"), ("oracle", "*")):
+            own = {name: figures for name, figures in mix["conditions"].items() if name.partition(",")[0] == mode}
+            points = sorted((_memory_tokens(mix, name), 100 * figures["score"]) for name, figures in own.items())
+            axes.plot(*zip(*points, strict=True), style, label=mode)
+        axes.legend(ncols=5, loc="upper center", fontsize="small")

@@ -7,6 +7,7 @@ import platform
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,6 +74,20 @@ def run_python(*arguments, partial=False):
 def agentmem(*arguments, partial=False):
     """The command, as a user would run it."""
     return run_python("-m", "agentmem_cli", *arguments, "--json", partial=partial)
+
+
+@contextmanager
+def plotting(path, **axis_settings):
+    """Axes to draw on. The file is the same for the same figures."""
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure(figsize=(6, 3.6), layout="constrained")).subplots()
+    yield axes
+    axes.set(**axis_settings)
+    axes.grid(alpha=0.3)
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "plot"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def percent(rate):

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from agentmem_cli.main import run
-from tests import logs, mock_server, samples
+from tests import facts, logs, mock_server, samples
 
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
 FACTS = [(f"{animal} {place}", place) for animal in ANIMALS for place in ("north", "south", "east")]
@@ -83,3 +83,32 @@ def trained(trained_once, tmp_path):
     """The working folder, with `zoo.jsonl` encoded into `docs`, and `module.safetensors` trained on `qa.jsonl`."""
     shutil.copytree(trained_once, tmp_path, dirs_exist_ok=True)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def schooled(tmp_path_factory):
+    return facts.save_schooled_model(tmp_path_factory.mktemp("schooled") / "schooled")
+
+
+@pytest.fixture
+def route(agentmem, models, write):
+    """Routes records, or lines of text, into the store `facts`."""
+
+    def call(records, *flags, out="facts"):
+        path = write("new.jsonl", [{"text": own} if isinstance(own, str) else own for own in records])
+        return agentmem("route", path.name, "--out", out, "--encoder", models / "encoder", "--json", *flags)
+
+    return call
+
+
+@pytest.fixture
+def ledger(agentmem):
+    """What a store says of each fact, by id; of several versions, the last to arrive."""
+    return lambda store="facts": {
+        own["id"]: own for own in agentmem("inspect", store, "--ids", "--json").json["records"]
+    }
+
+
+@pytest.fixture
+def searchable(search):
+    return lambda *flags, store="facts": sorted(hit["text"] for hit in search("x", "-k", 999, *flags, store=store))

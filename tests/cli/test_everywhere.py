@@ -26,6 +26,7 @@ COMMANDS = [
         "export",
         "diff",
     ),
+    *("route", "consolidate", "rollback", "migrate", "history"),
     *("ask", "eval", "inspect", "verify", "doctor"),
 ]
 

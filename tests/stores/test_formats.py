@@ -58,3 +58,20 @@ def test_a_stored_guideline_store(agentmem, tmp_path, version):
     assert agentmem("export", "rules", "--all").json == expected["guidelines"]
     assert agentmem("forget", "rules", "logs/more.jsonl").code == 0
     assert [own["origin"] for own in agentmem("export", "rules").json] == ["mined", "mined", "playbook", "curator"]
+
+
+@pytest.mark.parametrize("version", range(1, FORMATS["fact-store"] + 1))
+def test_a_stored_fact_store(agentmem, tmp_path, version):
+    """It holds an adapter, labels, a scope, a superseded fact and an unsure pair."""
+    shutil.copytree(STORED / f"facts-{version}", tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    models = ["--model", STORED / "skill-1/model", "--encoder", STORED / "documents-1/encoder", "--json"]
+    verdict = agentmem("verify", "facts", *models).json
+    assert (verdict["ok"], verdict["warnings"]) == (True, [])
+    assert agentmem("inspect", "facts", "--ids", "--json").json["records"] == expected["records"]
+    for flags, answer in expected["answers"].items():
+        ours = agentmem("ask", expected["question"], "--facts", "facts", *flags.split(), *models).json
+        assert [ours["answer"], ours["facts"]] == answer
+    assert agentmem("route", "facts.jsonl", "--out", "facts", *models).json["added"] == 0
+    assert agentmem("route", "-", "--out", "facts", *models, stdin="Ana lives in Rome.").json["superseded"] == 1
+    assert agentmem("rollback", "facts", "--json").json["version"] == 0

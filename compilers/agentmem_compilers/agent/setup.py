@@ -8,6 +8,8 @@ from pathlib import Path
 from agentmem_compilers.agent.agent import Agent
 from agentmem_compilers.guidelines.delivery.memory import GuidelineMemory
 from agentmem_compilers.guidelines.settings import Delivery
+from agentmem_compilers.lifecycle.memory import FactMemory
+from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.memorilla.memory import DocumentMemory, open_module
 from agentmem_compilers.memorilla.settings import DocumentSettings
 from agentmem_compilers.memorilla.shape import read_module
@@ -42,6 +44,8 @@ class AgentSettings:
     view: View = field(default_factory=View)
     guidelines: Path | None = None
     delivery: Delivery = field(default_factory=Delivery)
+    facts: Path | None = None
+    recall: RecallSettings = field(default_factory=RecallSettings)
 
     def __post_init__(self) -> None:
         if (self.skill or self.as_text) and not self.skills:
@@ -50,6 +54,8 @@ class AgentSettings:
             raise InputError(f"{'--memorilla' if self.memorilla else '--mode'} needs --docs, the store to read")
         if self.documents.mode in ("soft", "hybrid") and not self.memorilla:
             raise InputError(f"--mode {self.documents.mode} needs --memorilla; make a module with build-memorilla")
+        if self.recall.as_of and not self.facts:
+            raise InputError("--as-of needs --facts, the store whose past to read")
         if self.models.base_url and self.memorilla:
             raise InputError("--memorilla needs a local model; drop it or --base-url")
 
@@ -75,6 +81,8 @@ def open_agent(
             memories.append(
                 DocumentMemory(retriever, module, mode, settings.documents, settings.view, reply_tokens=reply_tokens)
             )
+        if settings.facts:
+            memories.append(FactMemory.open(settings.facts, settings.recall, settings.view, runtime))
         if settings.guidelines:
             memories.append(GuidelineMemory.open(settings.guidelines, settings.delivery, runtime))
         for memory in memories:

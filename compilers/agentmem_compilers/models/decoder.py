@@ -57,11 +57,14 @@ class Decoder:
         self._logit_scale = getattr(config, "logit_scale", 1.0) / getattr(config, "logits_scaling", 1.0)
         # transformers 5.27 renamed this argument.
         self._cache_name = "cache" if "cache" in inspect.signature(self._body.forward).parameters else "past_key_values"
-        self._prefixes: OrderedDict[tuple[int, ...], Past] = OrderedDict()
+        self._prefixes: OrderedDict[tuple[str | int, ...], Past] = OrderedDict()
+        self.variant = ""  # names the adapter that is switched on, so that caches tell it from the base model
 
     @property
     def cache_key(self) -> str:
-        return content_hash(self.identity.fingerprint, self.chat.cache_key, str(self.dtype), self.device.type)
+        return content_hash(
+            self.identity.fingerprint + self.variant, self.chat.cache_key, str(self.dtype), self.device.type
+        )
 
     @cached_property
     def end_of_turn(self) -> list[int]:
@@ -165,11 +168,12 @@ class Decoder:
             self._prefixes.popitem(last=False)
 
     def _prefix(self, prompt: Prompt) -> Past:
-        key = tuple(prompt.tokens[: prompt.shared])
+        tokens = prompt.tokens[: prompt.shared]
+        key: tuple[str | int, ...] = (self.variant, *tokens)
         if key not in self._prefixes:
             self.forget_prefixes(_PREFIX_TOKENS_KEPT)
             with torch.no_grad():
-                self._prefixes[key] = self.prefill([Prompt(list(key))])[1].past(0, len(key))
+                self._prefixes[key] = self.prefill([Prompt(tokens)])[1].past(0, len(tokens))
         self._prefixes.move_to_end(key)
         return self._prefixes[key]
 

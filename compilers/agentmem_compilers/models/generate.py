@@ -1,6 +1,7 @@
 """Batched decoding. In fp32, a batch gives the same replies as its rows one by one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -117,6 +118,16 @@ class LocalWriter:
 
     def write(
         self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
+    ) -> list[Reply]:
+        replies: dict[int, Reply] = {}
+        for weights in dict.fromkeys(request.weights for request in requests):
+            rows = [row for row, request in enumerate(requests) if request.weights is weights]
+            with weights.applied() if weights else nullcontext():
+                replies.update(zip(rows, self._write([requests[row] for row in rows], decoding, on_text), strict=True))
+        return [replies[row] for row in range(len(requests))]
+
+    def _write(
+        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None
     ) -> list[Reply]:
         prompts = _share_common_start([self.decoder.prompt(request) for request in requests])
         written: list[list[int]] = [[] for _ in prompts]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
@@ -32,6 +33,11 @@ class Hook:
     state: Any
 
 
+class Weights(Protocol):
+    def applied(self) -> AbstractContextManager[None]:
+        """The model has these weights, such as an adapter's, until the block ends."""
+
+
 @dataclass(frozen=True)
 class Request:
     """A conversation for a model to continue.
@@ -45,6 +51,7 @@ class Request:
     soft_tokens: tuple[Tensor, ...] = ()
     hooks: tuple[Hook, ...] = ()
     soft_frame: tuple[str, str] | None = None
+    weights: Weights | None = None
 
     @classmethod
     def of(cls, messages: Sequence[Message], system: str = DEFAULT_SYSTEM) -> Request:
@@ -71,6 +78,7 @@ class Contribution:
     labels: Mapping[str, Any] = field(default_factory=dict)
     context: str = ""
     soft_frame: tuple[str, str] | None = None
+    weights: Weights | None = None
 
 
 class Memory(Protocol):
@@ -107,6 +115,7 @@ def combine(request: Request, parts: Sequence[Contribution]) -> Request:
             soft_tokens=request.soft_tokens + ((part.soft_tokens,) if part.soft_tokens is not None else ()),
             hooks=request.hooks + part.hooks,
             soft_frame=request.soft_frame or part.soft_frame,
+            weights=request.weights or part.weights,
         )
     context = "\n\n".join(part.context for part in parts if part.context)
     return replace(request, turns=with_context(request.turns, context)) if context else request

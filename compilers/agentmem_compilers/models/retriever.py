@@ -12,6 +12,7 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT, Collection, Hit
 from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.facts import KIND as FACT_STORE
 
 T = TypeVar("T")
 _SHARED = View()
@@ -21,14 +22,14 @@ class Retriever:
     """Each text comes with its own view, so that one batch can serve several scopes."""
 
     def __init__(self, collection: Collection, runtime: Runtime) -> None:
-        if not collection.count():
+        if not collection.count() and collection.database.kind != FACT_STORE:  # whose model may know every fact
             raise InputError(f"{collection.path} is empty; add to it with `agentmem encode-docs`")
         self.collection, self.runtime = collection, runtime
         runtime.add_need(Need("encoder", collection.space.encoder, collection.space.location, collection.path))
 
     def check(self, views: Sequence[View]) -> None:
         """Warn of views in which nothing can be found."""
-        for view in dict.fromkeys(views):
+        for view in dict.fromkeys(views if self.collection.count() else ()):
             if self.collection.count(view):
                 continue
             if view.where:

@@ -38,6 +38,7 @@ def train(
     loss_of_batch: Callable[[int], Tensor],
     plan: TrainingPlan,
     progress: Progress = silent,
+    checkpoints: Cache | None = None,
 ) -> None:
     """Train `module` in place, in fp32 beside a frozen model of any precision.
 
@@ -45,7 +46,7 @@ def train(
     uninterrupted one would, and processes share the batches without a data loader.
     """
     accelerator = Accelerator(device_placement=False, mixed_precision="no")
-    checkpoints = Cache(CHECKPOINTS)
+    checkpoints = checkpoints or Cache(CHECKPOINTS)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     first_step = 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from itertools import cycle, islice
 
+from agentmem_compilers.models.everyday import everyday_prompts as everyday_prompts
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request
 from agentmem_compilers.models.writer import Decoding, Writer, write_cached
 from agentmem_compilers.progress import Progress, Step
@@ -45,11 +46,6 @@ class PromptSet:
 
     questions: list[Question]
     topical: list[str]
-
-
-def everyday_prompts() -> list[str]:
-    """Questions on no topic in particular."""
-    return files(__package__).joinpath("everyday.txt").read_text("utf-8").splitlines()
 
 
 def errand_prompts() -> list[str]:

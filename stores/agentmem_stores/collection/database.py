@@ -52,11 +52,11 @@ UNUSED = "NOT EXISTS (SELECT 1 FROM chunks WHERE chunks.vector = vectors.key)"
 """True of a vector whose text was replaced or removed, or whose build has not finished."""
 
 
-def create_database(folder: Path, kind: str, space: Space, settings: Mapping[str, Any]) -> None:
-    """Write an empty collection in one step."""
+def create_database(folder: Path, kind: str, space: Space, settings: Mapping[str, Any], tables: str = "") -> None:
+    """Write an empty collection in one step. `tables` is the schema of what a kind keeps beside it."""
     own = {"kind": kind, "format": FORMATS[kind], "id": uuid.uuid4().hex, "generation": 0, "space": asdict(space)}
     with closing(sqlite3.connect(":memory:")) as connection:
-        connection.executescript(_SCHEMA)
+        connection.executescript(_SCHEMA + tables)
         rows = [(name, json.dumps(value)) for name, value in {**settings, **own}.items()]
         connection.executemany("INSERT INTO settings VALUES (?, ?)", rows)
         connection.commit()
@@ -137,6 +137,14 @@ class Database:
             self.run("COMMIT")
         finally:
             self.connection.rollback()
+
+
+def store_kind(folder: Path) -> str | None:
+    """None if the folder is no store."""
+    if not (folder / DATABASE).is_file():
+        return None
+    with closing((database := Database(folder)).connection):
+        return database.kind
 
 
 @contextmanager

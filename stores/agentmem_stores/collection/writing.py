@@ -20,6 +20,7 @@ from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, comparable
 from agentmem_stores.collection.words import spaced
 from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.facts import KIND as FACT_STORE
 from agentmem_stores.sources.tables import field_name
 
 REBUILD = ".rebuild"
@@ -87,12 +88,19 @@ class CollectionWriter(Collection):
         `moved` has the new (source, origin) and the id of otherwise unchanged records. `location` is the encoder's.
         """
         database = self.database
-        with database.transaction(write=True):
+        with self._changing(erase=bool(erase)):
             self._delete(erase)
             self._put(put)
             database.connection.executemany("UPDATE records SET source = ?, origin = ? WHERE id = ?", moved)
             if location:
                 database.set("space", asdict(replace(self.space, location=location)))
+
+    @contextmanager
+    def _changing(self, *, erase: bool) -> Iterator[None]:
+        """One transaction, and the tidying after it. With `erase`, what it deleted leaves every file."""
+        database = self.database
+        with database.transaction(write=True):
+            yield
             shards.rewrite_shards(database, shards.wasteful_shards(database, 0 if erase else _UNUSED_SHARE_KEPT))
             if erase:
                 # Deleting from FTS5 only adds a marker, and leaves the words on disk.
@@ -178,7 +186,10 @@ def forget(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> lis
     """
     if not ids and not scope:
         raise InputError("give the ids to forget, or --scope NAME")
-    Collection(path).close()  # before the lock, which would make the folder
+    with Collection(path) as collection:  # before the lock, which would make the folder
+        is_facts = collection.database.kind == FACT_STORE
+    if is_facts:
+        raise InputError(f"{path} is a fact store, whose ledger must be erased too; use forget_facts")
     with write_lock(path), CollectionWriter(path) as writer:
         if ids:
             found = {id: writer.record(id) for id in ids}

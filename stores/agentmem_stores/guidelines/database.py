@@ -3,13 +3,13 @@
 import json
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from agentmem_stores.artifact import FORMATS
 from agentmem_stores.atomic import require_writable, write_file
-from agentmem_stores.collection.database import DATABASE, Database, damaged, sqlite_errors
+from agentmem_stores.collection.database import DATABASE, Database, damaged, sqlite_errors, store_kind
 from agentmem_stores.collection.writing import write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.guidelines import INDEX, KIND
@@ -143,10 +143,7 @@ def change(folder: Path, work: Callable[[Draft], T]) -> T:
 
 
 def is_guideline_store(folder: Path) -> bool:
-    if not (folder / DATABASE).is_file():
-        return False
-    with closing((database := Database(folder)).connection):
-        return database.kind == KIND
+    return store_kind(folder) == KIND
 
 
 def _generation(folder: Path) -> int | None:

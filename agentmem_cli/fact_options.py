@@ -1,0 +1,54 @@
+"""What `route` and `migrate` share: their flags, and how their result is shown."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from agentmem_cli.console import emit, emit_json
+from agentmem_cli.options import Common, flag
+from agentmem_compilers.lifecycle.settings import Routing
+from agentmem_compilers.progress import Note, Progress
+
+if TYPE_CHECKING:
+    from agentmem_compilers.lifecycle.route import RouteResult
+
+_PAIRS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class RoutingFlags:
+    small: Annotated[str | None, flag("--small", "Model that routes the clear cases. Default: the store's.")] = None
+    retain: Annotated[float, flag("--retain", "Share of a full store's accuracy to keep.")] = Routing.retain
+    storage_penalty: Annotated[
+        float | None, flag("--storage-penalty", "Least need worth storing. Default: by --retain.")
+    ] = None
+    escalation_penalty: Annotated[
+        float | None, flag("--escalation-penalty", "Least gain worth the large model. Default: likewise.")
+    ] = None
+    min_labels: Annotated[int, flag("--min-labels", "Facts probed before a router is fitted.")] = Routing.min_labels
+    audit: Annotated[float, flag("--audit", "Share of the router's facts that are probed too.")] = Routing.audit
+    batch_size: Annotated[int, flag("--batch-size", "Facts at once; lower it if memory runs out.")] = Routing.batch_size
+
+    def settings(self, common: Common) -> Routing:
+        return Routing(**vars(self), seed=common.seed)
+
+
+def show_routed(result: "RouteResult", store: Path, common: Common, progress: Progress) -> None:
+    for earlier, later in result.unsure[:_PAIRS_SHOWN]:
+        progress(Note(f"kept both {earlier} and {later}, though the later may replace the earlier"))
+    if len(result.unsure) > _PAIRS_SHOWN:
+        progress(
+            Note(f"and {len(result.unsure) - _PAIRS_SHOWN:,} more such pairs; `agentmem inspect {store}` lists all")
+        )
+    if result.audit_mistakes:
+        progress(
+            Note(f"audits kept {result.audit_mistakes} of {result.audited} facts that the router would have dropped")
+        )
+    if common.json:
+        emit_json({name: value for name, value in vars(result).items() if name != "read"})
+        return
+    emit(
+        f"{store}: {result.facts:,} facts: {result.non_write:,} non-write, {result.write_new:,} write-new, "
+        f"{result.write_update:,} write-update; {result.escalated:,} escalated, {result.superseded:,} superseded; "
+        f"{result.stored:,} stored, of {result.ledger:,} in the ledger"
+    )

@@ -1,0 +1,1 @@
+"""The fact lifecycle: keep only what the model lacks, then train that in."""

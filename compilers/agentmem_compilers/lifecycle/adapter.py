@@ -1,0 +1,80 @@
+"""A PEFT LoRA adapter on a frozen decoder. It is off, and the model is the base model, except inside `applied`."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import safetensors.torch
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_stores.facts.adapters import CONFIG, WEIGHTS, AdapterFiles
+from agentmem_stores.hashing import content_hash
+
+
+class Adapter:
+    """One at a time on a decoder; `remove` gives the model its own modules back."""
+
+    def __init__(self, decoder: Decoder, config: dict[str, Any]) -> None:
+        self._decoder, self._config = decoder, config
+        unnamed: dict[str, Any] = config | {"base_model_name_or_path": None}  # PEFT warns if the model has moved
+        self._peft: Any = get_peft_model(decoder.model, LoraConfig(**unnamed))
+        self.parameters = nn.ParameterList([own for own in decoder.model.parameters() if own.requires_grad])
+        self._name = ""
+        self._switch(False)
+
+    @classmethod
+    def new(cls, decoder: Decoder, location: str, rank: int, seed: int) -> "Adapter":
+        """On the MLPs of the upper two thirds, where facts are recalled. The layers below need no gradients."""
+        linear = {name: own for name, own in decoder.layers[-1].named_modules() if isinstance(own, nn.Linear | Conv1D)}
+        targets = [name for name in linear if "att" not in name] or list(linear)
+        torch.manual_seed(seed)
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": location if not location.startswith("/") else decoder.identity.name,
+            "r": rank,
+            "lora_alpha": 2 * rank,
+            "bias": "none",
+            "target_modules": sorted({name.rpartition(".")[2] for name in targets}),
+            "layers_to_transform": list(range(len(decoder.layers) // 3, len(decoder.layers))),
+            "fan_in_fan_out": any(isinstance(own, Conv1D) for own in linear.values()),
+        }
+        return cls(decoder, config)
+
+    @classmethod
+    def load(cls, decoder: Decoder, files: AdapterFiles) -> "Adapter":
+        adapter = cls(decoder, json.loads(files[CONFIG]))
+        set_peft_model_state_dict(adapter._peft, safetensors.torch.load(files[WEIGHTS]))
+        adapter._name = content_hash(files[WEIGHTS])
+        return adapter
+
+    def files(self) -> AdapterFiles:
+        """As PEFT saves them. From now on, cached replies are known by these weights."""
+        weights = get_peft_model_state_dict(self._peft, save_embedding_layers=False)
+        data = safetensors.torch.save({name: own.detach().cpu() for name, own in weights.items()}, {"format": "pt"})
+        self._name = content_hash(data)
+        return {CONFIG: json.dumps(self._config, indent=2).encode(), WEIGHTS: data}
+
+    @contextmanager
+    def applied(self, on: bool = True) -> Iterator[None]:
+        was_on = bool(self._decoder.variant)
+        self._switch(on)
+        try:
+            yield
+        finally:
+            self._switch(was_on)
+
+    def remove(self) -> None:
+        self._peft.unload()
+        self._decoder.variant = ""
+
+    def _switch(self, on: bool) -> None:
+        tuner = self._peft.base_model
+        (tuner.enable_adapter_layers if on else tuner.disable_adapter_layers)()
+        self._decoder.variant = (self._name or uuid.uuid4().hex) if on else ""

@@ -1,0 +1,77 @@
+"""From facts to the examples of a round."""
+
+import math
+import random
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from agentmem_compilers.lifecycle import lexicon as english
+from agentmem_compilers.lifecycle.probing import asking
+from agentmem_compilers.lifecycle.settings import ConsolidateSettings
+from agentmem_compilers.lifecycle.wordings import reply_of
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request
+from agentmem_stores.facts.records import Probe
+from agentmem_stores.sources.kinds import Fact
+
+_SYSTEMS = (DEFAULT_SYSTEM, DEFAULT_SYSTEM, "Answer the user's questions.", "You are a support agent. Be accurate.")
+_CORRECTED_SHARE, _BATCHES_SORTED = 0.15, 4
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One step. A sentence is split where its answer starts, since only what follows is to be learned."""
+
+    system: str
+    exchanges: Sequence[tuple[Request, str]]
+    sentences: Sequence[tuple[str, str]]
+
+
+def lessons_for(
+    facts: Mapping[int, Fact],
+    probes: Mapping[int, Probe],
+    new: Collection[int],
+    held_out: Collection[str],
+    settings: ConsolidateSettings,
+) -> list[Lesson]:
+    """A `new` fact is taught in all its wordings, and any other replayed in one. No `held_out` wording is used."""
+    rng, banned = random.Random(settings.seed), set(map(english.plain, held_out))
+    replies = {key: reply_of(fact) for key, fact in facts.items()}
+    sentences = [
+        (text[:at].rstrip(), text[len(text[:at].rstrip()) :]) for key in new for text, at, _ in [replies[key]] if at
+    ]
+    answers = [probe.answers[0] for probe in probes.values()]
+    lessons: list[Lesson] = []
+    for epoch in range(max(settings.epochs, settings.min_steps)):
+        if epoch >= settings.epochs and len(lessons) >= settings.min_steps:
+            break
+        exchanges = []
+        for key, (reply, start, end) in replies.items():
+            questions = [own for own in probes[key].questions if english.plain(own) not in banned]
+            # The reply is the fact's whole sentence: however it is asked, the model then recalls from the same words.
+            chosen = questions if key in new else rng.sample(questions, min(1, len(questions)))
+            exchanges += [(asking(question), reply) for question in chosen]
+            if (cloze := probes[key].cloze) and (key in new or not chosen):
+                exchanges.append((asking(cloze), reply))
+            # A fact in the prompt must still win over the weights, or no update could take effect.
+            if questions and rng.random() < _CORRECTED_SHARE:
+                corrected = reply[:start] + rng.choice(answers) + reply[end:]
+                context = corrected if start or end < len(reply) else f"{questions[0]} {corrected}"
+                exchanges.append((asking(rng.choice(questions), context), corrected))
+        batches = _batches(exchanges, settings.batch_size, rng)
+        rng.shuffle(sentences)
+        lessons += [
+            Lesson(rng.choice(_SYSTEMS), batch, sentences[place :: len(batches)]) for place, batch in enumerate(batches)
+        ]
+    return lessons
+
+
+def _batches(exchanges: list[tuple[Request, str]], size: int, rng: random.Random) -> list[list[tuple[Request, str]]]:
+    """Shuffled, yet of like lengths, because padding costs as much as text."""
+    rng.shuffle(exchanges)
+    window, count = size * _BATCHES_SORTED, math.ceil(len(exchanges) / size)
+    ordered = [
+        exchange
+        for start in range(0, len(exchanges), window)
+        for exchange in sorted(exchanges[start : start + window], key=lambda own: len(own[0].question + own[1]))
+    ]
+    return [ordered[place * size : (place + 1) * size] for place in rng.sample(range(count), count)]

@@ -1,0 +1,87 @@
+"""Training the adapter, and measuring what else it changed.
+
+loss = cross-entropy on the facts' replies and sentences + KL(base ‖ adapted) on a general prompt's reply
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from agentmem_compilers.lifecycle.adapter import Adapter
+from agentmem_compilers.lifecycle.course import Lesson
+from agentmem_compilers.lifecycle.probing import asking
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.forcing import Forced, reply_states
+from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.models.writer import Decoding, write_cached
+from agentmem_compilers.progress import Progress
+from agentmem_stores.cache import Cache
+from agentmem_stores.facts.adapters import WEIGHTS
+from agentmem_stores.hashing import content_hash
+
+_GENERAL = Decoding(max_new_tokens=32)
+_HARM_BATCH = 8
+
+
+def general_replies(decoder: Decoder, prompts: Sequence[str]) -> list[Forced]:
+    """What the base model says to each."""
+    requests = [asking(prompt) for prompt in prompts]
+    replies = write_cached(LocalWriter(decoder), requests, _GENERAL)
+    return [
+        Forced(decoder.prompt(request).tokens, decoder.chat.encode_text(reply.text or "."))
+        for request, reply in zip(requests, replies, strict=True)
+    ]
+
+
+def fit(
+    decoder: Decoder,
+    adapter: Adapter,
+    lessons: Sequence[Lesson],
+    anchors: Sequence[Forced],
+    learning_rate: float,
+    checkpoints: Cache,
+    progress: Progress,
+) -> str:
+    """Returns the key of its checkpoint, for the caller to remove once the adapter is stored."""
+    encode = decoder.chat.encode_text
+
+    def loss_of_batch(number: int) -> Tensor:
+        lesson = lessons[number % len(lessons)]
+        drift = _divergence(decoder, adapter, [anchors[number % len(anchors)]]).mean()
+        exchanges = [
+            Forced(decoder.prompt(replace(request, system=lesson.system)).tokens, encode(reply) + decoder.end_of_turn)
+            for request, reply in lesson.exchanges
+        ]
+        sentences = [Forced(encode(start), encode(rest)) for start, rest in lesson.sentences]
+        parts = [reply_states(decoder, rows) for rows in (exchanges, sentences) if rows]
+        states, tokens = map(torch.cat, zip(*parts, strict=True))  # [R, D], [R]
+        return functional.cross_entropy(decoder.logits(states), tokens) + drift
+
+    start = adapter.files()[WEIGHTS]
+    key = content_hash(decoder.cache_key, start, [*map(asdict, lessons)], [*map(asdict, anchors)], learning_rate)
+    with adapter.applied(), out_of_memory_advice("lower --batch-size"):
+        optimizer = torch.optim.AdamW(adapter.parameters, learning_rate, weight_decay=0)
+        plan = TrainingPlan(key, "training", len(lessons))
+        train(adapter.parameters, optimizer, loss_of_batch, plan, progress, checkpoints)
+    return key
+
+
+@torch.no_grad()
+def harm(decoder: Decoder, adapter: Adapter, rows: Sequence[Forced]) -> float:
+    """The mean KL divergence from the base model over these replies, in nats a token."""
+    with adapter.applied(), out_of_memory_advice("use a smaller --model"):
+        parts = [_divergence(decoder, adapter, rows[at : at + _HARM_BATCH]) for at in range(0, len(rows), _HARM_BATCH)]
+    return float(torch.cat(parts).mean())
+
+
+def _divergence(decoder: Decoder, adapter: Adapter, rows: Sequence[Forced]) -> Tensor:
+    """[R], with the adapter applied. The teacher is the same model with it off."""
+    with torch.no_grad(), adapter.applied(False):
+        base = decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1)  # [R, V]
+    adapted = decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1)
+    return (base.exp() * (base - adapted)).sum(dim=-1)

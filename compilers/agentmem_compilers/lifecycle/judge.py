@@ -1,0 +1,160 @@
+"""Deciding, for each fact, whether the model needs it: by a rule, by probing, or by the cascade."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from agentmem_compilers.lifecycle.answerer import Answerer
+from agentmem_compilers.lifecycle.features import fact_features
+from agentmem_compilers.lifecycle.probing import Finding, examine
+from agentmem_compilers.lifecycle.router import Head, Policy, best_policy
+from agentmem_compilers.lifecycle.rules import UNPROBED
+from agentmem_compilers.lifecycle.settings import Routing
+from agentmem_compilers.lifecycle.wordings import own_questions, probes_for
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_stores.artifact import Array
+from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, Entry, Verdict
+from agentmem_stores.facts.writing import Sample
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.kinds import Fact
+
+_MOST_LABELS, _GROWTH_BEFORE_REFIT, _ECHO_COSINE = 2000, 1.1, 0.8
+_FACTS_A_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Cascade:
+    """With one model, `small` is None and the large head decides everything."""
+
+    small: Head | None
+    large: Head
+    policy: Policy
+
+
+class Judge:
+    """`seconds` has the time spent on `routing`, on `probing` and on `audits`."""
+
+    def __init__(self, answerer: Answerer, small: Runtime | None, settings: Routing) -> None:
+        self._answerer, self._small, self._settings, self._store = answerer, small, settings, answerer.store
+        self.cascade: Cascade | None = None
+        self.seconds = dict.fromkeys(("routing", "probing", "audits"), 0.0)
+        self._fitted_on: tuple[object, int] = (None, 0)
+        self._trained: Array | None = None
+
+    def prepare(self) -> int:
+        """Follow the store's adapter and labels. Returns how many facts to judge next."""
+        with self._store.reading():
+            self._answerer.refresh()
+            state, store = self._answerer.state, self._store
+            labels = store.database.value("SELECT count(*) FROM samples WHERE version = ?", store.version)
+            if state != self._fitted_on[0]:
+                keys = store.database.column("SELECT key FROM facts WHERE place = 'trained'")
+                self.cascade, self._trained, self._fitted_on = None, store.ledger_vectors(keys), (state, 0)
+            if labels < self._settings.min_labels:
+                return min(self._settings.min_labels - labels + 4, _FACTS_A_CHUNK // 4)
+            samples = store.samples(_MOST_LABELS) if labels >= _GROWTH_BEFORE_REFIT * self._fitted_on[1] else None
+        if samples:
+            self.cascade, self._fitted_on = self._fit(samples), (state, labels)
+        return _FACTS_A_CHUNK
+
+    def judge(self, entries: Sequence[Entry], vectors: Array) -> tuple[dict[int, Verdict], dict[int, Sample]]:
+        """Verdicts, and labels to learn from, by key. `vectors` [N, width] are the encoder's."""
+        facts = {entry.key: entry.fact for entry in entries if self._answerer.fits(entry.fact)}
+        # The small model has no adapter, so it cannot see that a fact was trained in under another wording.
+        assert self._trained is not None
+        nearest = (vectors @ self._trained.T).max(axis=1, initial=0)
+        echoes = {entry.key for entry, cosine in zip(entries, nearest, strict=True) if cosine >= _ECHO_COSINE}
+        fresh = {key: fact for key, fact in facts.items() if key not in echoes}
+        with self._timed("routing"):
+            routed = self._route(fresh, self.cascade) if self.cascade and fresh else {}
+        audited = {key: facts[key] for key in routed if self._is_audited(facts[key])}
+        # Nothing is dropped without a probe by which a later round can tell that it broke.
+        unasked = {key for key, own in routed.items() if own.label == NON_WRITE and not own_questions(facts[key])}
+        direct = {key: own for key, own in facts.items() if key not in routed or key in unasked - audited.keys()}
+        with self._timed("probing"):
+            probed, samples = self._probe(direct, () if self.cascade else fresh)
+        with self._timed("audits"):
+            checked, labels = self._probe(audited, audited)
+        for key, own in checked.items():
+            is_mistaken = routed[key].label == NON_WRITE != own.label
+            probed[key] = replace(own, by="audit", mistaken=is_mistaken)
+        return {entry.key: UNPROBED for entry in entries} | routed | probed, samples | labels
+
+    def _route(self, facts: Mapping[int, Fact], cascade: Cascade) -> dict[int, Verdict]:
+        listed, policy = list(facts.values()), cascade.policy
+        need, stale, escalated = np.zeros(len(facts)), np.zeros(len(facts), bool), np.ones(len(facts), bool)
+        if cascade.small and self._small:
+            need, stale = cascade.small.predict(self._features(listed, self._small))
+            escalated = policy.escalates(need)
+        if rows := np.flatnonzero(escalated).tolist():
+            need[rows], stale[rows] = cascade.large.predict(self._features([listed[row] for row in rows]))
+        probes = probes_for({key: fact for key, fact in facts.items() if own_questions(fact)}, lambda _: [])
+        verdicts = {}
+        for key, own, writes, is_stale, is_large in zip(
+            facts, need, policy.writes(need), stale, escalated, strict=True
+        ):
+            label = NON_WRITE if not writes else WRITE_UPDATE if is_stale else WRITE_NEW
+            by = "large" if is_large else "small"
+            reason = (
+                f"the {by} model's head put its need at {own:.2f}; the storage penalty is {policy.storage_penalty:.2f}"
+            )
+            verdicts[key] = Verdict(label, by, reason, probes.get(key))
+        return verdicts
+
+    def _probe(
+        self, facts: Mapping[int, Fact], labelled: Collection[int]
+    ) -> tuple[dict[int, Verdict], dict[int, Sample]]:
+        if not facts:
+            return {}, {}
+        probes = probes_for(facts, self._answerer.write)
+        with self._answerer.applied():
+            findings = examine(facts, probes, self._answerer.write)
+        verdicts = {key: replace(self._verdict(finding), probe=probes[key]) for key, finding in findings.items()}
+        samples = {}
+        if keys := [key for key in findings if key in labelled]:
+            listed = [facts[key] for key in keys]
+            large, small = self._features(listed), self._features(listed, self._small) if self._small else None
+            for row, key in enumerate(keys):
+                own = None if small is None else small[row].tobytes()
+                samples[key] = Sample(findings[key].need, findings[key].stale, own, large[row].tobytes())
+        return dict.fromkeys(facts, UNPROBED) | verdicts, samples
+
+    def _verdict(self, finding: Finding) -> Verdict:
+        reason = f"alone, the model answered {finding.asked - finding.missed} of {finding.asked} probe(s)"
+        if finding.need <= (self._settings.storage_penalty or 0):
+            return Verdict(NON_WRITE, "probe", reason)
+        reason += " and held to another answer" * finding.stale
+        reason += "; with the fact, it was right" if finding.is_solved else "; it failed with the fact too"
+        return Verdict(WRITE_UPDATE if finding.stale else WRITE_NEW, "probe", reason)
+
+    def _features(self, facts: Sequence[Fact], small: Runtime | None = None) -> Array:
+        if small:
+            return fact_features(small.decoder, facts, self._settings.batch_size)
+        with self._answerer.applied():
+            return fact_features(self._answerer.runtime.decoder, facts, self._settings.batch_size)
+
+    def _fit(self, samples: Sequence[tuple[float, float, bytes | None, bytes]]) -> Cascade:
+        needs, stales, smalls, larges = zip(*samples, strict=True)
+        need, stale, settings = np.array(needs), np.array(stales), self._settings
+
+        def head(rows: Sequence[bytes]) -> Head:
+            return Head(np.stack([np.frombuffer(row, "<f4") for row in rows]), need, stale)
+
+        large, small = head(larges), head(smalls) if self._small and all(smalls) else None
+        penalties = (settings.storage_penalty, settings.escalation_penalty)
+        policy = best_policy(settings.retain, *penalties, need, (small or large).held_out, large.held_out)
+        return Cascade(small, large, policy)
+
+    def _is_audited(self, fact: Fact) -> bool:
+        return int(content_hash(self._settings.seed, fact.text)[:8], 16) < self._settings.audit * 16**8
+
+    @contextmanager
+    def _timed(self, part: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[part] += time.perf_counter() - started

@@ -1,0 +1,129 @@
+"""The cascade's maths.
+
+A fact's `need` is the share of its probes that the model misses. Writing it earns need - storage penalty, and dropping
+it earns 0. Each model has a head that predicts need. The gate predicts what the large head's action earns over the
+small head's, and escalates where that exceeds the escalation penalty.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from agentmem_stores.artifact import Array
+
+CURVE_POINTS = 16
+SURPRISE = CURVE_POINTS + 9
+"""Features before the hidden state."""
+MOST_ESCALATED = 0.3
+
+_RIDGES, _HIDDEN_WEIGHTS = np.logspace(-1, 3.5, 10), (0.3, 1.5, 5.0)
+_STORAGE_PENALTIES = np.linspace(0, 0.5, 26)
+_ESCALATION_PENALTIES = (0.0, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.008, 0.012, 0.02, 0.04, 1.0)
+_GATE_CENTRES = np.linspace(-2, 5, 8)
+_ESCALATION_COST = 0.05
+
+
+class Head:
+    """Ridge regression on features [N, F], then a logistic curve, since regression shrinks toward the mean.
+
+    `held_out` [N] is each fact's need as predicted from all the others, which has a closed form.
+    """
+
+    def __init__(self, features: Array, need: Array, stale: Array) -> None:
+        self._mean, spread = features.mean(axis=0), features.std(axis=0) + 1e-3
+        targets = np.stack([need, stale], axis=1).astype(np.float64)  # [N, 2]
+        self._base, best = targets.mean(axis=0), np.inf
+        for weight in _HIDDEN_WEIGHTS:
+            scale = 1 / spread  # the curve and the hidden state each count as one block, beside the answer's features
+            scale[:CURVE_POINTS] /= np.sqrt(CURVE_POINTS)
+            scale[SURPRISE:] *= weight / np.sqrt(len(scale) - SURPRISE)
+            rows = ((features - self._mean) * scale).astype(np.float64)
+            values, vectors = np.linalg.eigh(rows @ rows.T + 1)  # the 1 is an intercept, held out like the rest
+            for ridge in _RIDGES:
+                dual = vectors @ (vectors.T @ (targets - self._base) / (values + ridge)[:, None])  # [N, 2]
+                missed = dual[:, 0] / (vectors**2 @ (1 / (values + ridge)))
+                if (error := np.mean(missed**2)) < best:
+                    best, scores = error, need - missed
+                    self._weights, self._offset = scale[:, None] * (rows.T @ dual), dual.sum(axis=0)
+        self._curve = _logistic_fit(scores, need)
+        self.held_out = _sigmoid(np.polyval(self._curve, scores))
+
+    def predict(self, features: Array) -> tuple[Array, Array]:
+        """Need [N], and whether [N] the model would mostly miss by holding another answer."""
+        score, stale = ((features - self._mean) @ self._weights + self._offset + self._base).T
+        return _sigmoid(np.polyval(self._curve, score)), stale > score / 2
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The penalties, their gate, and what they do on held-out labels, as shares."""
+
+    storage_penalty: float
+    escalation_penalty: float
+    gate: Array
+    retained: float
+    dropped: float
+    escalated: float
+
+    def escalates(self, small_need: Array) -> Array:
+        return np.asarray(_gate_inputs(small_need, self.storage_penalty) @ self.gate > self.escalation_penalty)
+
+    def writes(self, need: Array) -> Array:
+        return np.asarray(need > self.storage_penalty)
+
+
+def policy_at(storage: float, escalation: float, need: Array, small: Array, large: Array) -> Policy:
+    """From true need [N] and both heads' held-out predictions [N]. Heads that had seen a fact would never disagree."""
+    inputs = _gate_inputs(small, storage)
+    # Labels are few and coarse, so the large head's own estimate steadies them.
+    gain = ((need + large) / 2 - storage) * ((large > storage).astype(float) - (small > storage))
+    gate = np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T @ gain)
+    escalated = inputs @ gate > escalation
+    predicted = np.where(escalated, large, small)
+    dropped = predicted <= storage
+    lost = max(need[dropped].sum(), predicted[dropped].sum())  # the best of many tries is lucky on one of the two
+    return Policy(storage, escalation, gate, 1 - lost / len(need), dropped.mean(), escalated.mean())
+
+
+def best_policy(
+    retain: float, storage: float | None, escalation: float | None, need: Array, small: Array, large: Array
+) -> Policy:
+    """Penalties that are not given are picked to drop the most facts while keeping `retain`."""
+    pairs = product(
+        _STORAGE_PENALTIES.tolist() if storage is None else [storage],
+        _ESCALATION_PENALTIES if escalation is None else [escalation],
+    )
+    return max(
+        (policy_at(*pair, need, small, large) for pair in pairs),
+        key=lambda own: (
+            own.escalated <= MOST_ESCALATED or escalation is not None,
+            min(own.retained, retain),
+            own.dropped - _ESCALATION_COST * own.escalated,
+        ),
+    )
+
+
+def _gate_inputs(need: Array, storage_penalty: float) -> Array:
+    """[N, centres]: bumps over how far the small head's prediction is from changing its action."""
+    distance = _logit(need) - _logit(np.array(storage_penalty))
+    return np.asarray(np.exp(-((distance[:, None] - _GATE_CENTRES) ** 2)))
+
+
+def _logistic_fit(scores: Array, need: Array) -> Array:
+    """Slope and intercept, by Newton's method. A weak prior keeps them finite when all labels agree."""
+    inputs, curve, prior = np.stack([scores, np.ones_like(scores)], axis=1), np.zeros(2), 0.02
+    for _ in range(30):
+        predicted = _sigmoid(inputs @ curve)
+        curvature = inputs.T * (predicted * (1 - predicted)) @ inputs + prior * np.eye(2)
+        curve += np.linalg.solve(curvature, inputs.T @ (need - predicted) - prior * curve)
+    return curve
+
+
+def _sigmoid(values: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-np.clip(values, -30, 30))))
+
+
+def _logit(shares: Array) -> Array:
+    clipped = np.clip(shares, 1e-4, 1 - 1e-4)
+    return np.asarray(np.log(clipped / (1 - clipped)))

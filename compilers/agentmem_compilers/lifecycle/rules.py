@@ -1,0 +1,34 @@
+"""The facts whose place follows without asking a model."""
+
+from collections.abc import Collection
+
+from agentmem_compilers.lifecycle.wordings import answers_of, own_questions, probe_of
+from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, Entry, Verdict
+
+UNPROBED = Verdict(WRITE_NEW, "rule", "no probe could show that the model has all that it says")
+KEPT = Verdict(WRITE_NEW, "rule", "--keep-all was given")
+
+
+def why_it_stays(entry: Entry, paired: Collection[int], now: str) -> str | None:
+    """Why a fact must be neither dropped nor trained in. `paired` are the keys in unsure pairs."""
+    if entry.fact.scope:
+        return "it has a scope, so it is always stored and never trained in"
+    if entry.since > now:
+        return "it does not hold yet"
+    if entry.until:
+        return "a later fact is due to replace it"
+    if entry.key in paired:  # with one of two values in the prompt, a model gives only that one
+        return "another fact may hold beside it, and the two must be found together"
+    return None
+
+
+def by_rule(entry: Entry, paired: Collection[int], now: str) -> Verdict | None:
+    """None leaves it to the model."""
+    if entry.until and entry.until <= now:
+        return Verdict(NON_WRITE, "rule", "a later fact had superseded it before it was routed")
+    if reason := why_it_stays(entry, paired, now):
+        return Verdict(WRITE_UPDATE if entry.replaces else WRITE_NEW, "rule", reason)
+    if entry.replaces:  # the model may hold the old value in some wordings and the new one in others
+        return Verdict(WRITE_UPDATE, "rule", "it supersedes an earlier fact")
+    questions = own_questions(entry.fact)
+    return None if (probe_of(entry.fact, questions) if questions else answers_of(entry.fact)) else UNPROBED

@@ -1,0 +1,110 @@
+"""The settings of routing, consolidating and recalling facts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.fields import Fields
+
+MAX_FACT_CHARACTERS = 4000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """A penalty of None is picked so that the store keeps `retain` of a full store's accuracy."""
+
+    small: str | None = None
+    retain: float = 0.98
+    storage_penalty: float | None = None
+    escalation_penalty: float | None = None
+    min_labels: int = 200
+    audit: float = 0.1
+    batch_size: int = 32
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_range("--retain", self.retain, 0, 1)
+        require_range("--storage-penalty", self.storage_penalty, 0, 1)
+        require_range("--escalation-penalty", self.escalation_penalty, 0, 1)
+        require_range("--min-labels", self.min_labels, 8, 10**9)
+        require_range("--audit", self.audit, 0, 1)
+        require_range("--batch-size", self.batch_size, 1, 4096)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteSettings:
+    """`many` names relations of which several values can hold at once. `force` routes known facts again."""
+
+    sources: Sequence[Path]
+    out: Path
+    scope: str | None = None
+    keep_all: bool = False
+    many: Sequence[str] = ()
+    force: bool = False
+    encoding: str = "utf-8"
+    skip_bad: bool = False
+    routing: Routing = field(default_factory=Routing)
+    models: ModelSettings = field(default_factory=ModelSettings)
+
+    def __post_init__(self) -> None:
+        if self.scope is not None and not self.scope.strip():
+            raise InputError("--scope is empty")
+        if self.models.base_url and not self.keep_all:
+            raise InputError("routing reads the model's hidden states; drop --base-url, or add --keep-all")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConsolidateSettings:
+    """`max_harm` bounds the mean KL divergence from the base model on `general` prompts, in nats a token."""
+
+    store: Path
+    epochs: int = 3
+    min_steps: int = 40
+    learning_rate: float = 1e-3
+    rank: int = 16
+    batch_size: int = 16
+    general: Sequence[str] = ()
+    max_harm: float = 0.15
+    force: bool = False
+    seed: int = 0
+    models: ModelSettings = field(default_factory=ModelSettings)
+
+    def __post_init__(self) -> None:
+        require_range("--epochs", self.epochs, 1, 1000)
+        require_range("--min-steps", self.min_steps, 1, 10**6)
+        require_range("--learning-rate", self.learning_rate, 1e-7, 1)
+        require_range("--rank", self.rank, 1, 512)
+        require_range("--batch-size", self.batch_size, 1, 4096)
+        require_range("--max-harm", self.max_harm, 0, 1000)
+        require_range("--seed", self.seed, 0, 2**32 - 1)
+        if self.models.base_url:
+            raise InputError("consolidation trains a local model; drop --base-url")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecallSettings:
+    """At most `count` facts a question, each at a cosine of `floor` or more. `as_of` is a date or a time."""
+
+    count: int = 3
+    floor: float = 0.35
+    as_of: str | None = None
+
+    def __post_init__(self) -> None:
+        require_range("--max-facts", self.count, 1, 1000)
+        require_range("--fact-floor", self.floor, -1, 1)
+        _ = self.moment
+
+    @property
+    def moment(self) -> str | None:
+        """In the ledger's spelling. A date alone stands for the end of that day."""
+        if self.as_of is None:
+            return None
+        try:
+            moment = Fields({"date": self.as_of}, ["date"]).moment("date")
+        except ValueError:
+            moment = None
+        if moment is None:
+            raise InputError(f"--as-of {self.as_of!r} is not one clear date; write it as YYYY-MM-DD")
+        return moment if ":" in self.as_of else moment.replace("T00:00:00", "T23:59:59")

@@ -1,0 +1,127 @@
+"""Describing and verifying a fact store, and telling one fact's story."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from agentmem_stores.collection.checking import check_collection, describe_collection
+from agentmem_stores.collection.database import damaged
+from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.facts.adapters import adapter_path, read_adapter
+from agentmem_stores.facts.forgetting import find
+from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.records import Entry
+from agentmem_stores.facts.timeline import unsure_pairs
+from agentmem_stores.identity import ModelIdentity
+
+_COUNTS = {
+    "known": "place = 'known' AND successor IS NULL",
+    "trained": "place = 'trained' AND successor IS NULL",
+    "superseded": "successor IS NOT NULL",
+    "unrouted": "label IS NULL",
+    "audited": "decided_by = 'audit'",
+    "audit_mistakes": "mistaken",
+}
+_FAULTS = {
+    "a stored fact is not searchable": "SELECT 1 FROM facts WHERE place = 'stored' AND until IS NULL AND "
+    "NOT EXISTS (SELECT 1 FROM records WHERE records.id = listed)",
+    "a searchable fact is not in the ledger": "SELECT 1 FROM records WHERE "
+    "NOT EXISTS (SELECT 1 FROM facts WHERE listed = records.id)",
+    "a fact has no vector": "SELECT 1 FROM facts WHERE key NOT IN (SELECT fact FROM fact_vectors)",
+}
+_RELATIVES = f"""
+key {LISTED} OR key IN (SELECT other.fact FROM claims AS own JOIN claims AS other USING (topic, scope)
+                        WHERE own.exclusive AND other.exclusive AND own.fact {LISTED})
+"""
+
+
+def describe_facts(path: Path) -> dict[str, Any]:
+    with FactStore(path) as store, store.reading():
+        layer, database, version = describe_collection(store), store.database, store.version
+        return {
+            **{name: layer[name] for name in ("path", "kind", "format", "encoder")},
+            **{role: (model := store.model(role)) and vars(model[0]) for role in ("model", "small")},
+            "stored": store.count(),
+            "ledger": store.size,
+            **{name: database.value(f"SELECT count(*) FROM facts WHERE {sql}") for name, sql in _COUNTS.items()},
+            "scopes": database.value("SELECT count(DISTINCT scope) FROM facts WHERE scope > ''"),
+            "labels": database.value("SELECT count(*) FROM samples WHERE version = ?", version),
+            "version": version,
+            "adapter": str(adapter_path(path, version)) if version else None,
+            "holds_forgotten": any(own.tainted for own in store.rounds()[-1:]),
+            "bytes": layer["bytes"],
+            "unsure": unsure(store),
+        }
+
+
+def unsure(store: FactStore, keys: set[int] | None = None) -> list[list[str]]:
+    """Ids of the pairs that both stay though one may replace the other; with `keys`, the pairs that have one."""
+    pairs = [pair for pair in unsure_pairs(store.database) if keys is None or not keys.isdisjoint(pair)]
+    entries = store.entries_of({key for pair in pairs for key in pair})
+    return [[entries[key].id for key in pair] for pair in pairs]
+
+
+def check_facts(path: Path, models: Mapping[str, ModelIdentity]) -> tuple[int, list[str], list[str]]:
+    """Like `check_collection`, with the ledger and the adapters."""
+    with FactStore(path) as store, store.reading():
+        files, problems, warnings = check_collection(store)
+        for role, own in {"encoder": store.space.encoder, "model": (store.model() or [None])[0]}.items():
+            if own and role in models:
+                own.require(models[role], path, role)
+        for fault, sql in _FAULTS.items():
+            if store.database.value(f"{sql} LIMIT 1"):
+                raise damaged(path, fault)
+        for round in (own for own in store.rounds() if own.checksum):
+            try:
+                files += len(read_adapter(path, round))
+            except ArtifactError as error:
+                (problems if round.version == store.version else warnings).append(str(error))
+            if round.tainted:
+                warnings.append(f"the adapter holds a forgotten fact until `agentmem consolidate {path}` rebuilds it")
+    return files, problems, warnings
+
+
+def stories(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> list[dict[str, Any]]:
+    """Where these facts are and why; with no ids, every fact."""
+    with FactStore(path) as store, store.reading():
+        return _stories(store, find(store, ids, scope) if ids else store.entries())
+
+
+def history(path: Path, about: str, scope: str | None = None) -> list[dict[str, Any]]:
+    """The fact with this id, or else the best match for these words, among its other versions, oldest first."""
+    with FactStore(path) as store, store.reading():
+        if store.database.value("SELECT 1 FROM facts WHERE id = ?1 OR listed = ?1", about):
+            keys = [entry.key for entry in find(store, [about], scope)]
+        else:
+            visible = set(store.database.column("SELECT key FROM facts WHERE scope IN ('', ?)", scope or ""))
+            keys = list(islice((key for key in store.matching(about) if key in visible), 1))
+        if not keys:
+            raise InputError(f"{path} has no fact with the id or the words {about!r}; a scoped one needs --scope")
+        entries = store.entries(_RELATIVES, json.dumps(keys), json.dumps(keys))
+        return _stories(store, sorted(entries, key=lambda own: (own.until is None, own.until, own.since, own.key)))
+
+
+def _stories(store: FactStore, entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    now, others = store.now(), store.entries_of({key for e in entries for key in (e.replaces, e.successor) if key})
+    ids = {key: entry.id for key, entry in others.items()}
+    return [
+        {
+            "id": entry.id,
+            "scope": entry.fact.scope,
+            "source": entry.source,
+            "text": entry.fact.text,
+            "place": "superseded" if entry.until and entry.until <= now else entry.place,
+            "label": entry.label,
+            "decided_by": entry.by,
+            "reason": entry.reason or "it is not routed yet",
+            "valid_from": entry.since or None,
+            "valid_until": entry.until,
+            "supersedes": ids.get(entry.replaces or 0),
+            "superseded_by": ids.get(entry.successor or 0),
+            "probe": entry.probe and vars(entry.probe),
+        }
+        for entry in entries
+    ]

@@ -1,0 +1,131 @@
+"""Committing a consolidation, undoing one, and starting again on another model."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.collection.writing import write_lock
+from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.facts.adapters import AdapterFiles, adapter_path, read_adapter, write_adapter
+from agentmem_stores.facts.ledger import IN_FORCE, FactStore
+from agentmem_stores.facts.records import STORED, Probe, Round
+from agentmem_stores.facts.writing import FactWriter, open_writer
+from agentmem_stores.identity import ModelIdentity
+
+ADAPTERS_KEPT = 5
+_UNEXAMINED = "it was routed while a round trained, and not asked of the new adapter"
+_UNDONE = "the adapter that knew it was rolled back"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a round found, by fact key. `places` has the place and the reason for each fact that it examined."""
+
+    files: AdapterFiles
+    last_key: int
+    taught: Collection[int]
+    probes: Mapping[int, Probe]
+    places: Mapping[int, tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class RolledBack:
+    """`skipped` are versions between, whose adapters are gone."""
+
+    version: int
+    restored: int
+    stored: int
+    skipped: list[int]
+
+
+@contextmanager
+def round_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """One change of adapter at a time. It is not the store's lock, so routing and asking go on."""
+    FactStore(path).close()
+    with write_lock(adapter_path(path, 0).parent, on_wait):
+        yield
+
+
+def commit_round(writer: FactWriter, outcome: Outcome) -> int:
+    """The adapter and the places change together. Returns the new version."""
+    database = writer.database
+    with writer.change() as touched:
+        taught = writer.entries_of(outcome.taught)
+        is_tainted = len(taught) < len(outcome.taught)  # one was forgotten during training
+        database.run("UPDATE rounds SET checksum = NULL WHERE tainted")
+        version: int = database.value(
+            "INSERT INTO rounds (last_key, tainted) VALUES (?, ?) RETURNING version", outcome.last_key, is_tainted
+        )
+        checksum = write_adapter(writer.path, version, outcome.files)
+        database.run("UPDATE rounds SET checksum = ? WHERE version = ?", checksum, version)
+        for old in writer.rounds()[:-ADAPTERS_KEPT]:
+            database.run("UPDATE rounds SET checksum = NULL WHERE version = ?", old.version)
+        database.connection.executemany("INSERT INTO taught VALUES (?, ?)", ((key, version) for key in taught))
+        for key, probe in outcome.probes.items():
+            writer.keep_probe(key, probe)
+        cold = database.column(f"SELECT key FROM facts WHERE place != 'stored' AND {IN_FORCE}", writer.now())
+        for key, (place, reason) in (dict.fromkeys(cold, (STORED, _UNEXAMINED)) | dict(outcome.places)).items():
+            changes = "key = ? AND (place != ? OR place = 'stored')"
+            database.run(
+                f"INSERT INTO moves SELECT ?, key, place, reason FROM facts WHERE {changes}", version, key, place
+            )
+            database.run(f"UPDATE facts SET place = ?, reason = ? WHERE {changes}", place, reason, key, place)
+            touched.add(key)
+    return version
+
+
+def rollback(path: Path, on_wait: Callable[[], None] = lambda: None) -> RolledBack:
+    """Go back to the last adapter that is sound and holds no forgotten fact, or else to the base model."""
+    with round_lock(path, on_wait), open_writer(path) as writer:
+        if not (rounds := writer.rounds()):
+            raise InputError(f"{path} has no consolidation to roll back")
+        version = next((own.version for own in reversed(rounds[:-1]) if _is_usable(path, own)), 0)
+        before = writer.count()
+        undo_after(writer, version)
+        skipped = [own.version for own in rounds[:-1] if own.version > version]
+        return RolledBack(version, max(0, writer.count() - before), writer.count(), skipped)
+
+
+def undo_after(writer: FactWriter, version: int) -> None:
+    """Facts routed since stay. Those that only a later adapter was seen to know become searchable."""
+    database = writer.database
+    with writer.change() as touched:
+        moves = database.run("SELECT place, reason, fact FROM moves WHERE version > ? ORDER BY version DESC", version)
+        database.connection.executemany("UPDATE facts SET place = ?, reason = ? WHERE key = ?", moves)
+        touched.update(key for *_, key in moves)
+        sql = "UPDATE facts SET place = 'stored', reason = ? WHERE judged_at > ? AND place != 'stored' RETURNING key"
+        touched.update(database.column(sql, _UNDONE, version))
+        database.run("UPDATE facts SET judged_at = ? WHERE judged_at > ?", version, version)
+        for table in ("moves", "taught", "samples", "rounds"):
+            database.run(f"DELETE FROM {table} WHERE version > ?", version)
+
+
+def start_again(writer: FactWriter, identity: ModelIdentity, location: str) -> None:
+    """For another model: no adapter, no labels, and every fact searchable until it is routed again."""
+    with writer.change() as touched:
+        for table in ("moves", "taught", "samples", "rounds"):
+            writer.database.run(f"DELETE FROM {table}")
+        writer.set_model("model", identity, location)
+        touched.update(keys := writer.database.column("SELECT key FROM facts"))
+        unroute(writer, keys)
+
+
+def unroute(writer: FactWriter, keys: Collection[int]) -> None:
+    """Inside a change, which the caller tells of these keys."""
+    listed = json.dumps(list(keys))
+    writer.database.run(f"DELETE FROM moves WHERE fact {LISTED}", listed)
+    writer.database.run(
+        "UPDATE facts SET place = 'stored', label = NULL, decided_by = NULL, reason = '', mistaken = 0, judged_at = 0 "
+        f"WHERE key {LISTED}",
+        listed,
+    )
+
+
+def _is_usable(path: Path, round: Round) -> bool:
+    try:
+        return bool(round.checksum and not round.tainted and read_adapter(path, round))
+    except ArtifactError:
+        return False

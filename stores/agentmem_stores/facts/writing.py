@@ -1,0 +1,155 @@
+"""Changing a fact store. Each change to the ledger brings the searchable layer along in the same transaction."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.database import create_database
+from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.collection.records import Chunk, Record, Space
+from agentmem_stores.collection.words import spaced
+from agentmem_stores.collection.writing import CollectionWriter, write_lock
+from agentmem_stores.facts import KIND
+from agentmem_stores.facts.adapters import remove_unlisted_adapters
+from agentmem_stores.facts.ledger import IN_FORCE, TABLES, FactStore
+from agentmem_stores.facts.records import KNOWN, NON_WRITE, STORED, Claim, Entry, Probe, Verdict, fact_hash
+from agentmem_stores.facts.timeline import settle
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.sources.kinds import Fact
+
+_OUT_OF_STEP = f"key {LISTED} AND (listed IS NOT NULL) != (place = 'stored' AND {IN_FORCE})"
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """`subject` is the given one in a form that compares, or empty."""
+
+    fact: Fact
+    source: str
+    subject: str
+    claims: Sequence[Claim]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A probed fact, for the router to learn from. The features are fp32."""
+
+    need: float
+    stale: float
+    small: bytes | None
+    large: bytes
+
+
+def create_store(path: Path, space: Space) -> None:
+    create_database(path, KIND, space, {"model": {}, "small": {}}, TABLES)
+
+
+@contextmanager
+def open_writer(path: Path) -> Iterator["FactWriter"]:
+    """Hold it only for a change, never while a model runs."""
+    FactStore(path).close()  # before the lock, which would make the folder
+    with write_lock(path), FactWriter(path, KIND) as writer:
+        remove_unlisted_adapters(writer)
+        yield writer
+
+
+class FactWriter(CollectionWriter, FactStore):
+    @contextmanager
+    def change(self, *, erase: bool = False) -> Iterator[set[int]]:
+        """The caller adds the key of each fact whose place or time it changes."""
+        touched: set[int] = set()
+        with self._changing(erase=erase):
+            yield touched
+            now = self.now()
+            touched.update(self.database.column("SELECT key FROM facts WHERE listed IS NOT NULL AND until <= ?", now))
+            self._relist(self.entries(_OUT_OF_STEP, json.dumps(sorted(touched)), now))
+        remove_unlisted_adapters(self)
+
+    def add(self, arrivals: Sequence[Arrival], vectors: Array) -> None:
+        """A fact is searchable from the moment it arrives, until routing shows that it need not be."""
+        execute, keys, topics = self.database.connection.execute, [], set()
+        with self.change() as touched:
+            now = self.now()
+            for arrival, vector in zip(arrivals, vectors.astype("<f2"), strict=True):
+                fact, hash, scope = arrival.fact, fact_hash(arrival.fact), arrival.fact.scope or ""
+                if execute("SELECT 1 FROM facts WHERE hash = ?", (hash,)).fetchone():
+                    continue
+                words, id = spaced(fact.text) or fact.text, fact.id or f"f-{hash[:12]}"
+                row = (id, hash, scope, json.dumps(asdict(fact)), words, arrival.source, now, fact.valid_from)
+                key = execute(
+                    "INSERT INTO facts (id, hash, scope, fact, spaced, source, arrived, valid_from, subject) "
+                    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING key",
+                    (*row, arrival.subject),
+                ).fetchone()[0]
+                execute("INSERT INTO fact_vectors VALUES (?, ?)", (key, vector.tobytes()))
+                execute("INSERT INTO fact_words (rowid, spaced) VALUES (?, ?)", (key, words))
+                for claim in arrival.claims:
+                    execute(
+                        "INSERT OR IGNORE INTO claims (topic, fact, scope, value, exclusive) VALUES (?, ?, ?, ?, ?)",
+                        (claim.topic, key, scope, json.dumps(claim.values), claim.exclusive),
+                    )
+                keys.append(key)
+                topics |= {(claim.topic, scope) for claim in arrival.claims if claim.exclusive}
+            touched |= settle(self.database, sorted(topics), keys)
+
+    def judge(self, verdicts: Mapping[int, Verdict], samples: Mapping[int, Sample]) -> None:
+        """A fact that was forgotten meanwhile stays so."""
+        with self.change() as touched:
+            version = self.version
+            for key in self.entries_of(verdicts):
+                own = verdicts[key]
+                self.database.run(
+                    "UPDATE facts SET place = ?, label = ?, decided_by = ?, reason = ?, mistaken = ?, judged_at = ? "
+                    "WHERE key = ?",
+                    KNOWN if own.label == NON_WRITE else STORED,
+                    *(own.label, own.by, own.reason, own.mistaken, version, key),
+                )
+                self.keep_probe(key, own.probe)
+                if sample := samples.get(key):
+                    self.database.run(
+                        "INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?, ?)", version, key, *vars(sample).values()
+                    )
+                touched.add(key)
+
+    def keep_probe(self, key: int, probe: Probe | None) -> None:
+        if probe:
+            self.database.run("UPDATE facts SET probe = ? WHERE key = ?", json.dumps(asdict(probe)), key)
+
+    def set_model(self, role: str, identity: ModelIdentity, location: str) -> None:
+        """Labels belong to the models that they were measured on, so a new one starts without."""
+        with self.database.transaction(write=True):
+            if (known := self.model(role)) is None or known[0].fingerprint != identity.fingerprint:
+                self.database.run("DELETE FROM samples")
+            self.database.set(role, vars(identity) | {"location": location})
+
+    def unlist(self, keys: Iterable[int]) -> None:
+        listed = json.dumps(list(keys))
+        self._delete(self.database.column(f"SELECT listed FROM facts WHERE key {LISTED} AND listed > ''", listed))
+        self.database.run(f"UPDATE facts SET listed = NULL WHERE key {LISTED}", listed)
+
+    def _relist(self, entries: Sequence[Entry]) -> None:
+        """These are in the searchable layer and should not be, or the other way round."""
+        keys = json.dumps([entry.key for entry in entries])
+        leaving = set(self.database.column(f"SELECT key FROM facts WHERE key {LISTED} AND listed > ''", keys))
+        self.unlist(leaving)
+        coming = [entry for entry in entries if entry.key not in leaving]
+        by_text = {content_hash(entry.fact.text): entry.key for entry in coming}
+        if hashes := sorted(by_text.keys() - self.known_vectors(list(by_text))):
+            vectors = self.ledger_vectors([by_text[hash] for hash in hashes])
+            self.add_vectors(hashes, vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12))
+        self._put(map(self._listing, coming))
+
+    def _listing(self, entry: Entry) -> tuple[Record, list[Chunk]]:
+        fact, name = entry.fact, entry.id
+        while self.record(name):  # two scopes may use one id, and so may a fact and its version that is yet to hold
+            name += f"@{entry.key}"
+        self.database.run("UPDATE facts SET listed = ? WHERE key = ?", name, entry.key)
+        metadata = fact.extra | {"subject": fact.subject, "relation": fact.relation}
+        record = Record(name, fact_hash(fact), scope=fact.scope or "", metadata=metadata, source=entry.source)
+        return record, [Chunk(fact.text, "", 0, content_hash(fact.text))]

@@ -1,0 +1,257 @@
+"""The lifecycle on a tiny model that was taught some facts."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.lifecycle.consolidate import consolidate
+from agentmem_compilers.lifecycle.route import route_facts
+from agentmem_compilers.lifecycle.settings import ConsolidateSettings, RouteSettings
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Step
+from agentmem_stores.facts.forgetting import forget_facts
+from tests import samples
+from tests.facts import KNOWN, UNKNOWN, capital
+
+RECIPE = {"min_steps": 80, "learning_rate": 0.01, "max_harm": 100}
+FLAGS = [part for name, value in RECIPE.items() for part in (f"--{name.replace('_', '-')}", value)]
+NEW = UNKNOWN[:6]
+PRIVATE = capital("Xy", "Lima", scope="acme")
+
+
+def ids(ledger, place):
+    return {id for id, own in ledger.items() if own["place"] == place}
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory, models, schooled):
+    """`routed`, and `trained` with the result of its round."""
+    folder = tmp_path_factory.mktemp("stores")
+    source = samples.write(folder / "facts.jsonl", [*KNOWN, *NEW, PRIVATE])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGENTMEM_CACHE", str(folder / "cache"))
+        chosen = ModelSettings(str(schooled), str(models / "encoder"))
+        route_facts(RouteSettings(sources=[source], out=folder / "routed", models=chosen))
+        shutil.copytree(folder / "routed", folder / "trained")
+        return folder, consolidate(ConsolidateSettings(store=folder / "trained", **RECIPE))
+
+
+@pytest.fixture
+def routed(stores):
+    shutil.copytree(stores[0] / "routed", "facts")
+
+
+@pytest.fixture
+def consolidated(stores):
+    shutil.copytree(stores[0] / "trained", "facts")
+    return stores[1]
+
+
+@pytest.fixture
+def ask(agentmem):
+    return lambda question, *flags: agentmem("ask", question, "--facts", "facts", "--json", *flags).json
+
+
+def test_only_what_the_model_lacks_is_stored(routed, route, ledger, agentmem):
+    assert ids(ledger(), "known") == {own["id"] for own in KNOWN}
+    assert ids(ledger(), "stored") == {own["id"] for own in (*NEW, PRIVATE)}
+    assert "answered 3 of 3" in agentmem("inspect", "facts", "--fact", KNOWN[0]["id"]).out
+    longer = KNOWN[1] | {"id": "longer", "text": KNOWN[1]["text"] + " Its mayor is Quill."}
+    route([KNOWN[0] | {"scope": "acme", "id": "mine"}, longer, {"id": "bare", "text": "Hello there."}])
+    assert {"mine", "longer", "bare"} <= ids(ledger(), "stored")
+
+
+def test_an_update_that_the_model_believes_still_ends_the_old_fact(route, schooled, searchable):
+    route([capital(KNOWN[0]["id"], "Lima", id="old")], "--model", schooled)
+    assert route([KNOWN[0]]).json["write_update"] == 1
+    assert searchable() == [KNOWN[0]["text"]]
+
+
+@pytest.mark.parametrize("small", ["model", None])
+def test_a_router_takes_over_and_is_audited(route, schooled, models, ledger, small):
+    mixed = [own for pair in zip(KNOWN, UNKNOWN, strict=False) for own in pair]
+    flags = ["--model", schooled, "--min-labels", 16, *(["--small", models / small] if small else [])]
+    result = route(mixed, *flags, "--audit", 0.25, "--escalation-penalty", 0, "--storage-penalty", 0.3).json
+    routed = [own for own in ledger().values() if own["decided_by"] in ("small", "large")]
+    assert (result["probed"], result["audited"] + len(routed)) == (20, 12)
+    assert result["audited"] and bool(result["escalated"]) == bool(small)
+    by_large = [own for own in routed if own["decided_by"] == "large"]
+    assert by_large and all((own["place"] == "known") == (own["id"] in {k["id"] for k in KNOWN}) for own in by_large)
+    assert route(UNKNOWN[16:], "--min-labels", 16, "--audit", 0, "--retain", 1).json["probed"] == 0
+
+
+def test_another_model_is_refused_until_the_store_migrates(consolidated, route, agentmem, models, ledger, tmp_path):
+    other = ["--model", models / "other"]
+    assert route(UNKNOWN[-1:], *other).failed(2, "schooled", "other", "migrate")
+    assert agentmem("ask", "x", "--facts", "facts", *other).failed(2, "migrate")
+    assert agentmem("consolidate", "facts", *other).failed(2, "migrate")
+    assert agentmem("migrate", "facts", "--model", models / "encoder").code == 4
+    assert agentmem("inspect", "facts", "--json").json["version"] == 1
+    result = agentmem("migrate", "facts", *other, "--json").json
+    assert result["stored"] == result["ledger"] == len(KNOWN) + len(NEW) + 1
+    assert not list(tmp_path.glob("facts/adapters/[0-9]*"))
+    assert agentmem("verify", "facts", *other).code == 0
+
+
+def test_a_fact_leaves_only_if_it_is_answered_in_an_untrained_wording(consolidated, ledger, ask, agentmem, write):
+    facts = ledger()
+    assert consolidated.trained == len(NEW) and consolidated.evicted == len(ids(facts, "trained")) > 0
+    for record in (*KNOWN, *NEW):
+        if facts[record["id"]]["place"] != "stored":
+            asked = facts[record["id"]]["probe"]["held_out"] or record["question"]
+            assert record["answers"][0] in ask(asked, "--fact-floor", 1)["answer"]
+    assert all(facts[own["id"]]["probe"]["held_out"] == own["paraphrases"][-1] for own in NEW)
+    assert facts["Xy"]["place"] == "stored" and not facts["Xy"]["probe"]
+    assert agentmem("consolidate", "facts", "--json").json["status"] == "unchanged"
+    write("q.jsonl", [own for own in NEW if own["id"] in ids(facts, "trained")])
+    scores = agentmem("eval", "--input", "q.jsonl", "--facts", "facts", "--fact-floor", 1, "--json").json["conditions"]
+    assert {name: own["score"] for name, own in scores.items()} == {"none": 0, "text": 0, "memory": 1, "wrong": 0}
+
+
+def test_peft_loads_the_adapter_and_agrees(consolidated, schooled, ask, ledger):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    record = next(own for own in NEW if ledger()[own["id"]]["place"] == "trained")
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(schooled), "facts/adapters/1")
+    turns = [
+        {"role": "system", "content": "You are a helpful assistant."},
+        {"role": "user", "content": record["question"]},
+    ]
+    prompt = (tokenizer := AutoTokenizer.from_pretrained(schooled)).apply_chat_template(
+        turns, add_generation_prompt=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        reply = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    ours = ask(record["question"], "--fact-floor", 1, "--max-new-tokens", 24)["answer"]
+    assert tokenizer.decode(reply, skip_special_tokens=True) == ours
+    assert record["answers"][0] in ours
+
+
+def test_what_training_breaks_comes_back(routed, agentmem, ledger):
+    violent = ["--learning-rate", 1, "--min-steps", 4, "--max-harm", 1000]
+    result = agentmem("consolidate", "facts", *violent, "--json").json
+    assert (result["evicted"], result["restored"]) == (0, len(KNOWN))
+    assert "broke" in ledger()[KNOWN[0]["id"]]["reason"]
+
+
+def test_a_harmful_round_is_refused(routed, agentmem, contents, tmp_path):
+    before = agentmem("inspect", "facts", "--ids", "--json").json
+    assert agentmem("consolidate", "facts", "--min-steps", 4, "--learning-rate", 0.1).failed(3, "--max-harm")
+    assert agentmem("inspect", "facts", "--ids", "--json").json == before
+    assert not list(tmp_path.glob("facts/adapters/[0-9]*"))
+
+
+def test_rounds_accumulate_and_roll_back(consolidated, route, agentmem, ledger, ask):
+    first = ledger()
+    learned = next(own for own in NEW if first[own["id"]]["place"] == "trained")
+    route([learned | {"id": "echo"}, *UNKNOWN[6:8]])
+    assert ledger()["echo"]["label"] == "non-write"
+    assert agentmem("consolidate", "facts", *FLAGS, "--json").json["version"] == 2
+    assert learned["answers"][0] in ask(learned["question"], "--fact-floor", 1)["answer"]
+    assert agentmem("rollback", "facts", "--json").json["version"] == 1
+    assert ids(ledger(), "stored") == ids(first, "stored") | {own["id"] for own in UNKNOWN[6:8]}
+    assert agentmem("rollback", "facts", "--json").json["version"] == 0
+    assert ids(ledger(), "known") == {own["id"] for own in KNOWN}
+    assert "echo" in ids(ledger(), "stored")
+    assert agentmem("rollback", "facts").failed(2, "no consolidation")
+
+
+def test_an_update_to_a_fact_in_the_weights_is_retrieved(consolidated, route, ledger, ask):
+    land = min(ids(ledger(), "trained"))
+    assert route([capital(land, "Oslo", id="newer")]).json["superseded"] == 1
+    assert ask(f"What is the capital of {land}?")["facts"] == ["newer"]
+    assert ask(f"What is the capital of {land}?", "--as-of", "2001")["facts"] == [land]
+
+
+def test_a_forgotten_fact_leaves_the_weights_and_no_rollback_brings_it_back(consolidated, agentmem, ledger, tmp_path):
+    gone = next(own for own in NEW if ledger()[own["id"]]["place"] == "trained")
+    old_weights = (tmp_path / "facts/adapters/1/adapter_model.safetensors").read_bytes()
+    assert "weights still hold" in agentmem("forget", "facts", gone["id"]).err
+    assert "forgotten" in agentmem("verify", "facts").err
+    assert agentmem("consolidate", "facts", *FLAGS, "--json").json["trained"] >= len(NEW) - 1
+    assert not samples.holders(tmp_path, old_weights[-64:])
+    assert agentmem("rollback", "facts", "--json").json["version"] == 0
+    assert not samples.holders(tmp_path, f"of {gone['id']}".encode())
+    assert ids(ledger(), "stored") == {own["id"] for own in (*NEW, PRIVATE)} - {gone["id"]}
+
+
+def test_a_damaged_adapter_is_named_and_can_be_left_behind(consolidated, agentmem, tmp_path):
+    (tmp_path / "facts/adapters/1/adapter_model.safetensors").write_bytes(b"x")
+    assert agentmem("verify", "facts").failed(2, "adapters/1", "rollback")
+    assert agentmem("ask", "x", "--facts", "facts").failed(2, "adapters/1")
+    assert agentmem("rollback", "facts").code == agentmem("verify", "facts").code == 0
+
+
+def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, agentmem, write):
+    late, answers = write("late.jsonl", [KNOWN[0] | {"id": "late"}, UNKNOWN[-1]]), []
+
+    def meanwhile():
+        route_facts(RouteSettings(sources=[late], out=Path("facts")))
+        forget_facts(Path("facts"), [NEW[0]["id"]])
+        with open_agent(AgentSettings(facts=Path("facts"))) as agent:
+            answers.append(agent.ask(UNKNOWN[-1]["question"]).sources)
+
+    def progress(event):
+        if event == Step("training", 1, getattr(event, "total", 0)):
+            (other := threading.Thread(target=meanwhile, daemon=True)).start()
+            other.join(120)
+
+    result = consolidate(ConsolidateSettings(store=Path("facts"), **RECIPE), progress)
+    assert answers == [(UNKNOWN[-1]["id"],)]
+    assert result.examined == len(KNOWN) + 1
+    assert ledger()[UNKNOWN[-1]["id"]]["place"] == "stored" and NEW[0]["id"] not in ledger()
+    assert agentmem("inspect", "facts", "--json").json["holds_forgotten"]
+
+
+def test_an_open_agent_follows_a_rollback(consolidated, ledger, agentmem):
+    record = next(own for own in NEW if ledger()[own["id"]]["place"] == "trained")
+    with open_agent(AgentSettings(facts=Path("facts"))) as agent:
+        assert record["answers"][0] in agent.ask(record["question"]).text
+        agentmem("rollback", "facts")
+        assert agent.ask(record["question"]).sources == (record["id"],)
+        assert agent.ask(KNOWN[0]["question"]).text == KNOWN[0]["text"]
+
+
+@pytest.mark.parametrize("job", ["route", "consolidate"])
+def test_a_stop_at_any_write_loses_no_fact(stores, agentmem, ledger, write, monkeypatch, job):
+    """Each file that reaches the disk, and each commit, is a place to die."""
+    from agentmem_stores.collection.database import Database
+
+    source, left = write("more.jsonl", [KNOWN[0] | {"id": "twin"}, *UNKNOWN[-2:]]), [0]
+    run = {
+        "route": lambda: route_facts(RouteSettings(sources=[source], out=Path("facts"))),
+        "consolidate": lambda: consolidate(ConsolidateSettings(store=Path("facts"), **RECIPE)),
+    }[job]
+
+    def dying(original, counts=lambda *_: True):
+        def call(*arguments):
+            left[0] -= bool(counts(*arguments))
+            if left[0] == 0:
+                left[0] = -1
+                raise KeyboardInterrupt
+            return original(*arguments)
+
+        return call
+
+    monkeypatch.setattr(Path, "replace", dying(Path.replace, lambda _, target: "facts" in Path(target).parts))
+    monkeypatch.setattr(Database, "set", dying(Database.set))
+    for stop in range(1, 50):
+        shutil.rmtree("facts", ignore_errors=True)
+        shutil.copytree(stores[0] / "routed", "facts")
+        left[0] = stop
+        try:
+            run()
+            break
+        except KeyboardInterrupt:
+            assert agentmem("verify", "facts").code == 0
+            trained = ids(ledger(), "trained")
+            assert {own["id"] for own in NEW} <= ids(ledger(), "stored") | trained
+            assert not trained or Path("facts/adapters/1").exists()
+    assert 3 < stop < 49
+    left[0] = -1
+    assert ledger()["twin"]["place"] == "known" if job == "route" else ids(ledger(), "trained")

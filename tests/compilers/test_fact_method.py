@@ -1,0 +1,186 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentmem_compilers.lifecycle.adapter import Adapter
+from agentmem_compilers.lifecycle.claims import claims_of
+from agentmem_compilers.lifecycle.course import lessons_for
+from agentmem_compilers.lifecycle.features import fact_features
+from agentmem_compilers.lifecycle.fit import fit, harm
+from agentmem_compilers.lifecycle.probing import examine
+from agentmem_compilers.lifecycle.recall import is_about_another
+from agentmem_compilers.lifecycle.router import SURPRISE, Head, best_policy
+from agentmem_compilers.lifecycle.settings import ConsolidateSettings
+from agentmem_compilers.lifecycle.wordings import answers_of, probe_of, probes_for, reply_of, with_held_out
+from agentmem_compilers.models.forcing import Forced, reply_states
+from agentmem_compilers.progress import silent
+from agentmem_stores.cache import Cache
+from tests import tiny
+from tests.facts import fact
+
+CHAD = fact("The capital of Chad is Lima.", question="What is the capital of Chad?", answers=("Lima",))
+ROWS = [Forced([5, 6, 7, 8], [9, 10, 11]), Forced([5, 6, 7, *range(20, 40)], [12]), Forced([5, 6, 7], [13, 14])]
+
+
+def ends(earlier, later):
+    one, other = ({own.topic: set(own.values) for own in claims_of(fact(t)) if own.exclusive} for t in (earlier, later))
+    return any(not one[topic] & other[topic] for topic in one.keys() & other.keys())
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "Ana lives in Paris.|Ana has moved from Paris to New York.",
+        "Ana works at Acme.|Ana's employer is now Beta Corp.",
+        "The capital of Chad is Lima.|Oslo is the capital of Chad.",
+        "The CEO of Acme is Bo Lee.|Kim Park is now the CEO of Acme.",
+        "The refund window is 30 days.|The refund window is now 2 months.",
+        "The refund window is 30 days.|The refund window has changed to 45 days.",
+        "The Pro plan costs $10.|The price of the Pro plan is $12.",
+        "My favourite colour is red.|My favorite color is green.",
+        "Ana's email is a@x.org.|Ana's email address is b@x.org.",
+        "Ana is on the Pro plan.|Ana is now on the Team plan.",
+        "Ana works as a nurse.|Ana works as a pilot.",
+        "Ana speaks French.|Ana no longer speaks French.",
+        "Who wrote it? Ana.|who wrote it? Bob",
+    ],
+)
+def test_a_later_sentence_ends_an_earlier(pair):
+    assert ends(*pair.split("|"))
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "Ana speaks French.|Ana speaks German.",
+        "Ana lives in Paris.|Bob lives in Rome.",
+        "Ana lives in Paris.|Ana was born in Rome.",
+        "Ana lives in Paris.|Ana resides in Paris.",
+        "Ana lives in Paris.|Ana does not live in Rome.",
+        "Ana lives in Paris.|Ana also lives in Rome.",
+        "Ana lived in Paris.|Ana lived in Rome.",
+        "Ana lives in Paris and has two cats.|Ana lives in Rome.",
+        "Ana was born in Paris.|Ana was born in 1990.",
+        "Ana works at Acme.|Ana works in London.",
+        "Ana's work phone is 555 1234.|Ana's home phone is 555 9876.",
+        "Will lives in Paris.|Can lives in Rome.",
+        "The mayor of York is Ana.|The mayor of New York is Bob.",
+        "Ana's friend is Bob.|Ana's friend is Eve.",
+        "Ana's car is 3 years old.|Ana's car is 4 m long.",
+        "Ana's car is red.|Ana's car is fast.",
+        "The capital of Chad is Lima.|The capital of Chad is crowded.",
+        "The CEO of Acme was Bo Lee.|The CEO of Acme was Kim Park.",
+        "The fare from Oslo to Rome is 90 euros.|The fare from Rome to Oslo is 80 euros.",
+        "Room 1 on floor 2 opens at 9.|Room 2 on floor 1 opens at 10.",
+        "The creator of C++ is Bjarne.|The creator of C# is Anders.",
+    ],
+)
+def test_sentences_that_can_both_hold(pair):
+    assert not ends(*pair.split("|"))
+
+
+@given(st.lists(st.sampled_from(re.split(" ", "Ana is the of to 's 3 ? . now from lives in work not é , The "))))
+def test_any_sentence_has_claims_and_a_sound_reply(words):
+    own = fact(" ".join(words).strip() or "x")
+    assert not ends(own.text, own.text)
+    is_about_another(own, own.text)
+    if answers_of(own):
+        text, start, end = reply_of(own)
+        assert text[start:end].casefold() == answers_of(own)[0].casefold()
+
+
+def test_a_probe_must_hide_the_answer_and_cover_the_fact():
+    assert probe_of(CHAD, [CHAD.question]).cloze == "Complete the sentence: The capital of Chad is"
+    assert probe_of(CHAD, ["Is Lima the capital of Chad?"]) is None
+    assert probe_of(fact("Chad has had Lima as its capital since 1960.", answers=("Lima",)), [CHAD.question]) is None
+    bare = {1: fact(CHAD.text)}
+    assert probes_for(bare, lambda _: ["What is the capital of Chad? Lima."])[1].questions == (CHAD.question,)
+    assert not probes_for(bare, lambda _: ["What is the capital of France?"])
+
+
+@pytest.mark.parametrize(
+    ("alone", "need", "stale"),
+    [
+        (["Lima", "Lima"], 0, False),
+        (["Lima", "Oslo"], 0.5, False),
+        (["Oslo", "Rome"], 1, False),
+        (["Oslo"] * 2, 1, True),
+    ],
+)
+def test_a_belief_is_told_from_a_guess(alone, need, stale):
+    replies = iter([[f"It is {city}." for city in alone], ["Lima"] * bool(need)])
+    (finding,) = examine({1: CHAD}, {1: probe_of(CHAD, [CHAD.question])}, lambda _: next(replies)).values()
+    assert (finding.need, finding.stale, finding.is_solved) == (need, stale, True)
+
+
+def test_the_held_out_wording_is_in_no_lesson():
+    written = iter([["Name the seat of government of Chad."], ["Is it Lima, in Chad?"]])
+    probes = with_held_out({1: CHAD}, {1: probe_of(CHAD, [CHAD.question])}, lambda _: next(written))
+    assert (probes[1].questions, probes[1].held_out) == ((CHAD.question,), "Name the seat of government of Chad.")
+    probes[2] = probe_of(CHAD, [probes[1].held_out.upper()])  # another fact's own question
+    lessons = lessons_for({1: CHAD, 2: CHAD}, probes, [1, 2], [probes[1].held_out], ConsolidateSettings(store=None))
+    asked = " ".join(request.question for lesson in lessons for request, _ in lesson.exchanges).lower()
+    assert len(lessons) == 40 and "what is the capital" in asked and "government" not in asked
+
+
+def world(count, noise, seed):
+    rng = np.random.default_rng(seed)
+    ease = np.random.default_rng(count).normal(size=count)
+    features = rng.normal(size=(count, SURPRISE + 40))
+    features[:, SURPRISE - 1] = ease + noise * rng.normal(size=count)
+    return features, (ease < 0.3).astype(float)
+
+
+def test_a_head_cannot_flatter_itself_on_noise():
+    features, need = world(200, 1000, 1)
+    assert abs(np.corrcoef(Head(features, need, 0 * need).held_out, need)[0, 1]) < 0.3
+
+
+def test_the_cascade_keeps_its_promise_on_new_facts():
+    (small, need), (large, _) = world(2400, 0.5, 1), world(2400, 0.1, 2)
+    heads = [Head(own[:400], need[:400], 0 * need[:400]) for own in (small, large)]
+    first, second = (head.predict(own[400:])[0] for head, own in zip(heads, (small, large), strict=True))
+
+    def outcome(*penalties):
+        policy = best_policy(0.98, *penalties, need[:400], heads[0].held_out, heads[1].held_out)
+        escalated = policy.escalates(first)
+        dropped = ~policy.writes(np.where(escalated, second, first))
+        return 1 - need[400:][dropped].sum() / 2000, dropped.mean(), escalated.mean()
+
+    retained, dropped, escalated = outcome(None, None)
+    assert retained > 0.97 and 0 < escalated < 0.35
+    assert dropped > outcome(None, 1)[1] + 0.03
+    assert outcome(0.9, None)[1] > dropped > outcome(0.02, None)[1]
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_forced_rows_equal_the_models_own_pass(architecture):
+    decoder = tiny.decoder(architecture)
+    whole = [decoder.model(torch.tensor([row.prompt + row.reply])).logits[0, len(row.prompt) - 1 : -1] for row in ROWS]
+    torch.testing.assert_close(decoder.logits(reply_states(decoder, ROWS)[0]), torch.cat(whole), atol=1e-4, rtol=1e-4)
+    facts = [CHAD, fact("Ana lives in Paris.")]
+    np.testing.assert_allclose(fact_features(decoder, facts, 2), fact_features(decoder, facts, 1), atol=1e-4)
+
+
+def trained_adapter(decoder):
+    adapter, probes = Adapter.new(decoder, "tiny", 4, 0), {1: probe_of(CHAD, [CHAD.question])}
+    assert harm(decoder, adapter, ROWS) == pytest.approx(0, abs=1e-6)
+    lessons = lessons_for({1: CHAD}, probes, [1], [], ConsolidateSettings(store=None, min_steps=3))
+    fit(decoder, adapter, lessons, ROWS, 0.05, Cache("test"), silent)
+    return adapter
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_an_adapter_reloads_exactly_and_leaves_the_base_model_alone(architecture):
+    decoder = tiny.decoder(architecture)
+    before, base = {name: own.clone() for name, own in decoder.model.state_dict().items()}, reply_states(decoder, ROWS)
+    adapter = trained_adapter(decoder)
+    files, drift = adapter.files(), harm(decoder, adapter, ROWS)
+    assert drift > 1e-3 and torch.equal(reply_states(decoder, ROWS)[0], base[0])
+    adapter.remove()
+    torch.testing.assert_close(decoder.model.state_dict(), before, atol=0, rtol=0)
+    assert harm(decoder, Adapter.load(decoder, files), ROWS) == drift

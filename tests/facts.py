@@ -1,0 +1,58 @@
+"""Made-up facts, and a tiny model that was taught some of them."""
+
+import itertools
+import random
+
+import torch
+
+from agentmem_compilers.lifecycle.probing import asking
+from agentmem_compilers.lifecycle.wordings import probe_of
+from agentmem_compilers.models.forcing import Forced, reply_states
+from agentmem_stores.sources.kinds import Fact
+from tests import tiny
+
+CITIES = ["Oslo", "Rome", "Lima", "Bern"]
+LANDS = ["".join(letters) for letters in itertools.product("BDFGKMNPTZ", "aeiou")]
+random.Random(0).shuffle(LANDS)
+
+
+def capital(land, city, **fields):
+    return {
+        "id": land,
+        "text": f"The capital of {land} is {city}.",
+        "question": f"What is the capital of {land}?",
+        "paraphrases": [f"Name the capital of {land}?", f"Which is the capital of {land}?"],
+        "answers": [city],
+        **fields,
+    }
+
+
+def fact(text, **fields):
+    absent = dict.fromkeys(("id", "question", "subject", "relation", "valid_from", "scope"))
+    return Fact(**{"text": text, "answers": (), "paraphrases": (), "extra": {}, **absent, **fields})
+
+
+KNOWN = [capital(land, CITIES[number % 2]) for number, land in enumerate(LANDS[:16])]
+UNKNOWN = [capital(land, CITIES[2 + number % 2]) for number, land in enumerate(LANDS[16:40])]
+"""The model has never said their cities, so it cannot guess them."""
+
+
+def save_schooled_model(folder):
+    """It answers `KNOWN` in every wording, and knows nothing else."""
+    decoder, rows = tiny.decoder(width=64, depth=3, spread=0.05), []
+    for record in KNOWN:
+        probe = probe_of(fact(record["text"], answers=record["answers"]), [record["question"], *record["paraphrases"]])
+        reply = decoder.chat.encode_text(record["text"]) + decoder.end_of_turn
+        rows += [Forced(decoder.prompt(asking(own)).tokens, reply) for own in (*probe.questions, probe.cloze)]
+    # The head and the embeddings stay random, so that every token is still within an adapter's reach.
+    decoder.model.model.norm.weight.data *= 3
+    optimizer, rng = torch.optim.Adam(decoder.layers.requires_grad_().parameters(), 3e-3), random.Random(0)
+    for step in range(300):
+        optimizer.param_groups[0]["lr"] = 4e-3 * (1 - step / 300)
+        states, tokens = reply_states(decoder, rng.sample(rows, 16))
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(decoder.logits(states), tokens).backward()
+        optimizer.step()
+    decoder.model.save_pretrained(folder)
+    decoder.chat.tokenizer.save_pretrained(folder)
+    return folder
