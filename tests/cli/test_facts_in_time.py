@@ -91,6 +91,11 @@ def test_a_scope_sees_and_supersedes_only_its_own(keep, searchable, recalled, ag
     assert searchable("--all-scopes") == [window(30), window(45)]
 
 
+def test_a_scope_hides_no_shared_fact_just_for_having_its_id(keep, recalled):
+    keep([{"id": 1, "text": "Ana speaks Thai."}, {"id": 1, "text": "Ana speaks French.", "scope": "a"}])
+    assert recalled("What does Ana speak?", "--scope", "a") == ["1", "1"]
+
+
 def test_facts_about_others_stay_out_of_the_prompt(keep, recalled):
     keep([{"id": name, "text": f"The capital of {name} County is Chicago."} for name in ("Cook", "Lake")])
     assert recalled("What is the capital of Cook County?") == recalled("capital of cook county") == ["Cook"]

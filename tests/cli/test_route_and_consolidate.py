@@ -139,6 +139,14 @@ def test_what_training_breaks_comes_back(routed, agentmem, ledger):
     assert "broke" in ledger()[KNOWN[0]["id"]]["reason"]
 
 
+def test_facts_that_cannot_be_probed_are_tried_once(route, agentmem, schooled):
+    route(["Hello there."], "--model", schooled)
+    assert agentmem("consolidate", "facts", "--check").code == 3
+    result = agentmem("consolidate", "facts", "--json").json
+    assert (result["unprobed"], result["stored"], result["version"]) == (1, 1, 0)
+    assert agentmem("consolidate", "facts", "--check").code == 0
+
+
 def test_a_harmful_round_is_refused(routed, agentmem, contents, tmp_path):
     before = agentmem("inspect", "facts", "--ids", "--json").json
     assert agentmem("consolidate", "facts", "--min-steps", 4, "--learning-rate", 0.1).failed(3, "--max-harm")
@@ -206,6 +214,7 @@ def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, age
     assert result.examined == len(KNOWN) + 1
     assert ledger()[UNKNOWN[-1]["id"]]["place"] == "stored" and NEW[0]["id"] not in ledger()
     assert agentmem("inspect", "facts", "--json").json["holds_forgotten"]
+    assert not samples.holders(Path("cache"), NEW[0]["text"].encode())
 
 
 def test_an_open_agent_follows_a_rollback(consolidated, ledger, agentmem):

@@ -21,7 +21,7 @@ def claims_of(fact: Fact, many: Sequence[str] = ()) -> list[Claim]:
     denied = [word.removesuffix("s") for word in english.content(english.NEGATION.sub(" ", fact.text))]
     claims = [_claim("said", denied, values=(str(is_denial),))] if denied else []
     if fact.id:
-        claims.append(_claim("id", fact.id, values=(fact_hash(fact),)))
+        claims.append(Claim(id_topic(fact), (fact_hash(fact),)))
     if fact.subject and fact.relation:
         relation = english.bag(fact.relation.replace("_", " ")) or english.plain(fact.relation)
         claims.append(_claim("relation", english.plain(fact.subject), relation, values=values, exclusive=is_single))
@@ -30,6 +30,10 @@ def claims_of(fact: Fact, many: Sequence[str] = ()) -> list[Claim]:
     if statement:
         claims += _sentence_claims(statement, (_value(statement.value), *values), is_single)
     return claims
+
+
+def id_topic(fact: Fact) -> str:
+    return content_hash("id", fact.id)
 
 
 def _sentence_claims(statement: Statement, values: tuple[str, ...], is_single: bool) -> list[Claim]:

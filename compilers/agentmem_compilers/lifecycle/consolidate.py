@@ -50,8 +50,7 @@ class ConsolidateResult:
 def is_due(path: Path) -> bool:
     """Whether a fact awaits its first round, or the adapter holds a forgotten one. It loads no model."""
     with FactStore(path) as store, store.reading():
-        rounds = store.rounds()
-        seen = rounds[-1].last_key if rounds else 0
+        seen = max([store.database.setting("unteachable_to", int), *(own.last_key for own in store.rounds())])
         return _is_tainted(store) or any(own.key > seen and own.place == STORED for own in _teachable(store))
 
 
@@ -75,12 +74,14 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
         if wanted:
             answerer.check()
             answerer.claim()
-        if probes := _probes(answerer, wanted):
-            result = _round(answerer, settings, entries, probes, last_key, is_rebuilt)
+        probes = _probes(answerer, wanted) if wanted else {}
+        if probes and (result := _round(answerer, settings, entries, probes, last_key, is_rebuilt)):
             return replace(result, unprobed=len(wanted) - len(probes))
-        if is_rebuilt:
-            with open_writer(store.path) as writer:
+        with open_writer(store.path) as writer:
+            if is_rebuilt:
                 undo_after(writer, 0)
+            else:  # so that the same facts do not load the model again
+                writer.database.set("unteachable_to", last_key)
         return replace(_result(store, "emptied" if is_rebuilt else "unchanged"), unprobed=len(wanted))
 
 
@@ -91,7 +92,8 @@ def _round(
     new: Mapping[int, Probe],
     last_key: int,
     is_rebuilt: bool,
-) -> ConsolidateResult:
+) -> ConsolidateResult | None:
+    """None if there is nothing to train on."""
     from agentmem_compilers.lifecycle.adapter import Adapter
     from agentmem_compilers.lifecycle.fit import fit, general_replies, harm
 
@@ -101,7 +103,7 @@ def _round(
     all_probes = [*(entry.probe for entry in entries if entry.probe), *new.values()]
     lessons = lessons_for(facts, probes, new, [own.held_out for own in all_probes if own.held_out], settings)
     if not lessons:
-        return _result(store, "unchanged")
+        return None
     prompts = random.Random(0).sample(everyday_prompts(), _ANCHORS + _GENERAL_TESTS)
     anchors = general_replies(
         decoder, [own for own in prompts[:_ANCHORS] if own not in settings.general][: len(lessons)]

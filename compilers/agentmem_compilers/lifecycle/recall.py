@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 
 from agentmem_compilers.lifecycle import lexicon as english
+from agentmem_compilers.lifecycle.claims import id_topic
 from agentmem_compilers.lifecycle.sentences import answered, parse
 from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.retriever import Retriever
@@ -57,9 +58,10 @@ def relevant(
         for own, cosine in candidates
         if cosine >= settings.floor and not is_about_another(own.fact, question)
     ]
-    taken = {topic for own, _ in kept if own.fact.scope for topic in store.exclusive_topics(own.key)}
-    if taken:
-        kept = [(own, c) for own, c in kept if own.fact.scope or not taken & store.exclusive_topics(own.key)]
+    if any(own.fact.scope for own, _ in kept):
+        topics = {own.key: store.exclusive_topics(own.key) - {id_topic(own.fact)} for own, _ in kept}
+        taken = {topic for own, _ in kept if own.fact.scope for topic in topics[own.key]}
+        kept = [(own, cosine) for own, cosine in kept if own.fact.scope or not taken & topics[own.key]]
     kept.sort(key=lambda own: (-own[1], -own[0].key))
     return [own for own, cosine in kept if cosine >= kept[0][1] - _BEHIND_THE_BEST][: settings.count]
 

@@ -50,7 +50,8 @@ def parse(text: str) -> Statement | None:
     if start is None:
         links = english.PREPOSITIONS | english.ARTICLES | english.CHANGE
         start = next((at for at in range(verb + 1, len(words)) if words[at] not in links), len(words) - 1)
-        start = max([start, *(at + 1 for at in range(start, min(start + 3, len(words) - 1)) if words[at] in links)])
+        if words[start].endswith("ed") and start + 2 < len(words) and words[start + 1] in links:  # is employed as
+            start = next(at for at in range(start + 1, len(words)) if words[at] not in links or at + 1 == len(words))
     end = len(words)
     if _kind(words[start]) == NAME:
         end = max(at + 1 for at in range(start, end) if english.is_name(words[at]))

@@ -53,7 +53,8 @@ def commit_round(writer: FactWriter, outcome: Outcome) -> int:
     """The adapter and the places change together. Returns the new version."""
     database = writer.database
     with writer.change() as touched:
-        taught = writer.entries_of(outcome.taught)
+        writer.surviving(outcome.places)
+        taught = writer.surviving(outcome.taught)
         is_tainted = len(taught) < len(outcome.taught)  # one was forgotten during training
         database.run("UPDATE rounds SET checksum = NULL WHERE tainted")
         version: int = database.value(
@@ -98,6 +99,7 @@ def undo_after(writer: FactWriter, version: int) -> None:
         touched.update(key for *_, key in moves)
         sql = "UPDATE facts SET place = 'stored', reason = ? WHERE judged_at > ? AND place != 'stored' RETURNING key"
         touched.update(database.column(sql, _UNDONE, version))
+        database.set("unteachable_to", 0)
         database.run("UPDATE facts SET judged_at = ? WHERE judged_at > ?", version, version)
         for table in ("moves", "taught", "samples", "rounds"):
             database.run(f"DELETE FROM {table} WHERE version > ?", version)
@@ -109,6 +111,7 @@ def start_again(writer: FactWriter, identity: ModelIdentity, location: str) -> N
         for table in ("moves", "taught", "samples", "rounds"):
             writer.database.run(f"DELETE FROM {table}")
         writer.set_model("model", identity, location)
+        writer.database.set("unteachable_to", 0)
         touched.update(keys := writer.database.column("SELECT key FROM facts"))
         unroute(writer, keys)
 

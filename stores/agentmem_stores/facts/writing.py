@@ -1,7 +1,8 @@
 """Changing a fact store. Each change to the ledger brings the searchable layer along in the same transaction."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -47,7 +48,7 @@ class Sample:
 
 
 def create_store(path: Path, space: Space) -> None:
-    create_database(path, KIND, space, {"model": {}, "small": {}}, TABLES)
+    create_database(path, KIND, space, {"model": {}, "small": {}, "unteachable_to": 0}, TABLES)
 
 
 @contextmanager
@@ -102,7 +103,7 @@ class FactWriter(CollectionWriter, FactStore):
         """A fact that was forgotten meanwhile stays so."""
         with self.change() as touched:
             version = self.version
-            for key in self.entries_of(verdicts):
+            for key in self.surviving(verdicts):
                 own = verdicts[key]
                 self.database.run(
                     "UPDATE facts SET place = ?, label = ?, decided_by = ?, reason = ?, mistaken = ?, judged_at = ? "
@@ -116,6 +117,13 @@ class FactWriter(CollectionWriter, FactStore):
                         "INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?, ?)", version, key, *vars(sample).values()
                     )
                 touched.add(key)
+
+    def surviving(self, keys: Collection[int]) -> list[int]:
+        """Of facts that a model has just worked on. If one was forgotten meanwhile, its replies are erased too."""
+        found = self.database.column(f"SELECT key FROM facts WHERE key {LISTED}", json.dumps(list(keys)))
+        if len(found) < len(keys):
+            shutil.rmtree(self.cache.folder, ignore_errors=True)
+        return found
 
     def keep_probe(self, key: int, probe: Probe | None) -> None:
         if probe:
