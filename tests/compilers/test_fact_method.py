@@ -127,6 +127,11 @@ def test_the_held_out_wording_is_in_no_lesson():
     assert len(lessons) == 40 and "what is the capital" in asked and "government" not in asked
 
 
+def test_a_statement_is_no_rewording():
+    probes = {1: probe_of(CHAD, [CHAD.question])}
+    assert with_held_out({1: CHAD}, probes, lambda _: ["The capital of Chad is a large city."])[1].questions == ()
+
+
 def world(count, noise, seed):
     rng = np.random.default_rng(seed)
     ease = np.random.default_rng(count).normal(size=count)

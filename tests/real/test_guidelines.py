@@ -1,6 +1,7 @@
 """Guidelines through the installed command, with real small models and a real server on loopback."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def test_picks_follow_the_task_and_an_unrelated_one_gets_none(installed, rules):
         return installed("deliver", "rules", task)[0][0]["text"]
 
     assert text("Send order B77 out to the customer.").splitlines()[1:] == [f"- {logs.PAY_FIRST}"]
-    assert text("Fix a Python import.") == ""
+    assert text("Will it rain in Lisbon tomorrow?") == ""
 
 
 def test_the_estimate_of_tokens_errs_high(installed, rules):
@@ -73,6 +74,8 @@ def test_the_client_against_a_real_server(installed, agentmem, served):
     )
     samples.write(Path("log.jsonl"), [logs.shipping(1)])
     done = agentmem("extract-guidelines", "log.jsonl", "--out", "rules", *served, "--json", "--retries", 0)
-    (report,) = done.json["extractions"]
-    # This server does not enforce the schema, so the small model's reply may be unusable. The exit code must say so.
-    assert (report["calls"], done.code) == (1, 5 if report["problem"] else 0)
+    # This server does not enforce the schema, so the small model's reply may be unusable. The run must then say so.
+    if done.code:
+        assert done.code == 4 and re.search("no valid reply.*(JSON|field|cut off)", done.err), done.err
+    else:
+        assert (done.json["model_calls"], done.json["unfinished"]) == (1, 0)

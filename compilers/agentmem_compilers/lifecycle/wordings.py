@@ -39,6 +39,7 @@ _EXAMPLES = (
     ),
 )
 _GUESSABLE = {"yes", "no", "true", "false"}
+_REQUEST = re.compile(r"\?$|^(?:Name|Tell|Give|State|List|Identify|Provide|Find|Please|I would like|I'd like|I want)\b")
 _WORDS_UNASKED, _PROBES, _MOST_QUESTIONS = 4, 3, 8
 
 
@@ -126,7 +127,9 @@ def with_held_out(
 
 
 def _is_rewording(line: str, others: Sequence[str], answers: Sequence[str]) -> bool:
-    """It has the first wording's names and no others, gives nothing away, and is not one of the rest."""
+    """It asks, has the first wording's names and no others, gives nothing away, and is not one of the rest."""
+    if not _REQUEST.search(line):  # small models often answer in place of rewording
+        return False
     words, first = english.content(line), others[0]
     has_its_names = english.names(first, first=False) <= set(words)
     adds_names = english.names(line, first=False) - set(english.content(first))
