@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import fmean
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-SKILL, LIBRARY = "json-answer", "build/demo"
-QUESTIONS = ["What is the capital of Kenya?", "Which gas do plants take in?", "Who wrote Moby-Dick?"]
+SKILL, LIBRARY = "shell-command", "build/demo"
+QUESTIONS = ["Make a new folder called reports.", "Delete the file old.log.", "Rename draft.txt to final.txt."]
 
 
 def agentmem(*arguments: str, stdin: str = "") -> list[dict]:
@@ -35,7 +35,7 @@ def main() -> None:
         tokens, seconds = (fmean(answer[key] for answer in answers) for key in ("prompt_tokens", "seconds"))
         print(f"\n{way}: {tokens:.0f} prompt tokens and {seconds:.1f} s a question")
         for answer in answers:
-            print(f"  {answer['question']:<31}{' '.join(answer['answer'].split())}", flush=True)
+            print(f"  {answer['question']:<35}{' '.join(answer['answer'].split())}", flush=True)
 
 
 if __name__ == "__main__":
