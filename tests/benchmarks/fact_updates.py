@@ -58,7 +58,7 @@ def changed(record, answer):
 
 
 def updates(bench):
-    zsre = [own for own in records(bench, "zsre") if own["update"]["answers"] != own["answers"]][:PAIRS]
+    zsre = [own for own in records(bench, "zsre") if own.get("update", own)["answers"] != own["answers"]][:PAIRS]
     edits = [(stripped(own), stripped(own) | own["update"], own["paraphrases"][0]) for own in zsre]
     pairs = with_another_answer([own for own in stream(bench) if own["relation_id"] != SPOKEN][:PAIRS])
 
