@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Small models gain little from a second thread, so two files of tests run at once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 .PHONY: install demo lint test test-real test-gpu bench bench-skills bench-documents bench-facts bench-guidelines
 .NOTPARALLEL:
@@ -23,10 +25,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --ignore tests/real --ignore tests/gpu
+	HF_HUB_OFFLINE=1 $(PYTEST) --ignore tests/real --ignore tests/gpu
 
 test-real: install
-	$(BIN)/pytest -q -rs tests/real
+	$(PYTEST) -rs tests/real
 
 test-gpu: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -rs tests/gpu

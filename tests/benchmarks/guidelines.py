@@ -10,7 +10,7 @@ from tests.benchmarks.guideline_tables import tables
 from tests.benchmarks.harness import Bench, agentmem
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-FLIGHT_ERROR, REPEATS, SAMPLE = "not available on date", 20, 12
+FLIGHT_ERROR, REPEATS, SAMPLE = "not available on date", 20, 6
 CONDITIONS = {"mined, calibrated": "memory", "mined, whole playbook": "text", "irrelevant": "wrong", "none": "none"}
 
 

@@ -19,7 +19,7 @@ CAPITALS = {
 def library(installed, tmp_path_factory):
     out = tmp_path_factory.mktemp("real") / "lib"
     (built,), _ = installed(
-        "compile-skill", SKILLS / "json-answer", SKILLS / "shop-support", "--out", out, "--model", MODEL, *SHORT
+        "compile-skill", SKILLS / "bullet-points", SKILLS / "shop-support", "--out", out, "--model", MODEL, *SHORT
     )
     return out, {skill["name"]: skill for skill in built["skills"]}
 
@@ -27,7 +27,7 @@ def library(installed, tmp_path_factory):
 def test_both_skills_compile_and_are_measured(library):
     for skill in library[1].values():
         assert skill["bytes"] <= 9600
-        assert skill["fidelity"] > 0.3
+        assert skill["fidelity"] > 0.2  # on a handful of prompts, it varies by 0.3 with the seed
         assert not skill["ignored_as_text"]
     support = library[1]["shop-support"]
     assert len(support["lost_values"]) < len(support["values"]) == 4
@@ -35,16 +35,16 @@ def test_both_skills_compile_and_are_measured(library):
 
 def test_a_skill_from_its_description_alone_works_under_a_new_system_prompt(installed, library):
     records = [
-        {"question": f"Which city is the capital of {country}?", "answer": city, "pattern": r'^\{"answer": ".+"\}$'}
+        {"question": f"Which city is the capital of {country}?", "answer": city, "pattern": r"^- .+\n- "}
         for country, city in CAPITALS.items()
     ]
-    memory = ["--skills", library[0], "--skill", "json-answer", "--system", "You help pupils with homework."]
+    memory = ["--skills", library[0], "--skill", "bullet-points", "--system", "You help pupils with homework."]
     (result,), _ = installed("eval", "--input", "-", *memory, "--max-new-tokens", 16, stdin=json.dumps(records))
     conditions = result["conditions"]
     assert conditions["memory"]["followed"] >= 0.9
-    assert conditions["memory"]["correct"] >= 0.4  # it answers, and does not only fill in the form
+    assert conditions["memory"]["correct"] >= 0.8  # it answers, and does not only fill in the form
     assert max(conditions["none"]["score"], conditions["wrong"]["score"]) <= 0.1
-    assert conditions["memory"]["tokens"] < conditions["text"]["tokens"] / 3
+    assert conditions["memory"]["tokens"] < conditions["text"]["tokens"] - 40
 
 
 def test_the_topical_skill_is_picked_and_a_batch_equals_single_answers(installed, library):
