@@ -20,7 +20,7 @@ from agentmem_stores.facts.adapters import adapter_path
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore
 from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, Entry, Probe
 from agentmem_stores.facts.rounds import Outcome, commit_round, round_lock, undo_after
-from agentmem_stores.facts.timeline import unsure_pairs
+from agentmem_stores.facts.timeline import paired_keys
 from agentmem_stores.facts.writing import open_writer
 
 _ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 64
@@ -51,7 +51,7 @@ def is_due(path: Path) -> bool:
     """Whether a fact awaits its first round, or the adapter holds a forgotten one. It loads no model."""
     with FactStore(path) as store, store.reading():
         seen = max([store.database.setting("unteachable_to", int), *(own.last_key for own in store.rounds())])
-        return _is_tainted(store) or any(own.key > seen and own.place == STORED for own in _teachable(store))
+        return store.holds_forgotten or any(own.key > seen and own.place == STORED for own in _teachable(store))
 
 
 def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> ConsolidateResult:
@@ -68,7 +68,7 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
         if not (settings.force or is_due(store.path)):
             return _result(store, "unchanged")
         with store.reading():
-            entries, is_rebuilt = _teachable(store), _is_tainted(store)
+            entries, is_rebuilt = _teachable(store), store.holds_forgotten
             last_key = store.database.value("SELECT coalesce(max(key), 0) FROM facts")
         wanted = [own for own in entries if own.place == STORED or (is_rebuilt and own.place == TRAINED)]
         if wanted:
@@ -145,7 +145,7 @@ def _round(
 
 
 def _teachable(store: FactStore) -> list[Entry]:
-    paired, now = {key for pair in unsure_pairs(store.database) for key in pair}, store.now()
+    paired, now = paired_keys(store.database), store.now()
     return [own for own in store.entries("until IS NULL AND scope = ''") if not why_it_stays(own, paired, now)]
 
 
@@ -177,10 +177,6 @@ def _place(missed: Mapping[str, str], passing: str, was_cold: bool) -> tuple[str
         return passing, "it was trained in, and the model answers it in a wording that it was not trained on"
     what = "a consolidation broke it" if was_cold else "it was trained on"
     return STORED, f"{what}, and the model misses {next(iter(missed))!r}"
-
-
-def _is_tainted(store: FactStore) -> bool:
-    return any(own.tainted for own in store.rounds()[-1:])
 
 
 def _result(store: FactStore, status: str) -> ConsolidateResult:

@@ -51,7 +51,7 @@ class Judge:
         with self._store.reading():
             self._answerer.refresh()
             state, store = self._answerer.state, self._store
-            labels = store.database.value("SELECT count(*) FROM samples WHERE version = ?", store.version)
+            labels = store.label_count
             if state != self._fitted_on[0]:
                 keys = store.database.column("SELECT key FROM facts WHERE place = 'trained'")
                 self.cascade, self._trained, self._fitted_on = None, store.ledger_vectors(keys), (state, 0)

@@ -26,7 +26,7 @@ from agentmem_stores.facts.checking import unsure
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE
 from agentmem_stores.facts.rounds import round_lock, start_again, unroute
-from agentmem_stores.facts.timeline import unsure_pairs
+from agentmem_stores.facts.timeline import paired_keys
 from agentmem_stores.facts.writing import create_store, open_writer
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def _route_pending(answerer: Answerer, routing: Routing, kept: Collection[int] |
     store = answerer.store
     if not (pending := store.entries("label IS NULL")):
         return None
-    paired, now = {key for pair in unsure_pairs(store.database) for key in pair}, store.now()
+    paired, now = paired_keys(store.database), store.now()
     cold = store.database.column(
         f"SELECT key FROM facts WHERE place != 'stored' AND key {LISTED}", json.dumps([*paired])
     )

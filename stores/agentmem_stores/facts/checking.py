@@ -48,10 +48,10 @@ def describe_facts(path: Path) -> dict[str, Any]:
             "ledger": store.size,
             **{name: database.value(f"SELECT count(*) FROM facts WHERE {sql}") for name, sql in _COUNTS.items()},
             "scopes": database.value("SELECT count(DISTINCT scope) FROM facts WHERE scope > ''"),
-            "labels": database.value("SELECT count(*) FROM samples WHERE version = ?", version),
+            "labels": store.label_count,
             "version": version,
             "adapter": str(adapter_path(path, version)) if version else None,
-            "holds_forgotten": any(own.tainted for own in store.rounds()[-1:]),
+            "holds_forgotten": store.holds_forgotten,
             "bytes": layer["bytes"],
             "unsure": unsure(store),
         }

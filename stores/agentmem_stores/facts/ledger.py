@@ -96,6 +96,16 @@ class FactStore(Collection):
             return self.version, model[0].fingerprint if model else None
 
     @property
+    def holds_forgotten(self) -> bool:
+        """Whether the adapter in use was trained on a fact that has been erased since."""
+        return any(own.tainted for own in self.rounds()[-1:])
+
+    @property
+    def label_count(self) -> int:
+        """Probed facts that a router can learn from, under the adapter in use."""
+        return int(self.database.value("SELECT count(*) FROM samples WHERE version = ?", self.version))
+
+    @property
     def size(self) -> int:
         return int(self.database.value("SELECT count(*) FROM facts"))
 

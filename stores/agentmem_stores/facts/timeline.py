@@ -92,6 +92,11 @@ def unsure_pairs(database: Database) -> list[tuple[int, int]]:
     return sorted(pairs)
 
 
+def paired_keys(database: Database) -> set[int]:
+    """Of every fact that is in an unsure pair."""
+    return {key for pair in unsure_pairs(database) for key in pair}
+
+
 def _by_subject(members: list[Member]) -> Iterator[list[Member]]:
     """The same question about two subjects that the user tells apart is two topics."""
     if len({member.subject for member in members} - {""}) < 2:
