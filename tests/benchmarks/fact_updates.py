@@ -3,7 +3,7 @@
 import random
 import shutil
 
-from agentmem_compilers.lifecycle.recall import from_layer, relevant
+from agentmem_compilers.lifecycle.recall import from_layer, relevant, respelled
 from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
@@ -35,7 +35,10 @@ def retrieval(bench, triples, *, late=False):
         retriever, settings = Retriever(store, runtime), RecallSettings()
         views = [View()] * len(questions)
         found = from_layer(store, retriever, questions, retriever.embed(questions), views, settings.count)
-        given = [{own.id for own in relevant(store, *pair, settings)} for pair in zip(questions, found, strict=True)]
+        given = [
+            {entry.id for entry in relevant(store, respelled(store, retriever, question, own), own, settings)}
+            for question, own in zip(questions, found, strict=True)
+        ]
     described = agentmem("inspect", path).printed
     return {
         "pairs": len(triples),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentmem_compilers.lifecycle.answerer import Answerer
-from agentmem_compilers.lifecycle.recall import from_layer, from_ledger, relevant
+from agentmem_compilers.lifecycle.recall import from_layer, from_ledger, relevant, respelled
 from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.memory import Contribution, Request
 from agentmem_compilers.models.retriever import Retriever
@@ -75,7 +75,10 @@ class FactMemory:
                 found = from_layer(store, self.retriever, texts, vectors, views, count)
             else:
                 found = from_ledger(store, texts, vectors, views, count, moment)
-            chosen = [relevant(store, text, own, self.settings) for text, own in zip(texts, found, strict=True)]
+            chosen = [
+                relevant(store, respelled(store, self.retriever, text, own), own, self.settings)
+                for text, own in zip(texts, found, strict=True)
+            ]
             if self.way == WRONG:
                 visible = {view: store.visible(view, moment) for view in set(views)}
                 rows = zip(texts, views, chosen, strict=True)

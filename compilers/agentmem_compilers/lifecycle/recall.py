@@ -1,7 +1,9 @@
 """Finding the facts that bear on a question, and no others."""
 
 import json
+import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from itertools import islice
 
 import numpy as np
@@ -19,6 +21,7 @@ from agentmem_stores.facts.records import Entry
 from agentmem_stores.sources.kinds import Fact
 
 _CANDIDATES, _BEHIND_THE_BEST = 20, 0.2
+_SPELLED_ALIKE, _LONG_WORD = 0.8, re.compile(r"\b[^\W\d_]{5,40}\b")
 
 
 def from_layer(
@@ -47,6 +50,23 @@ def from_ledger(
             near += islice((key for key in store.matching(texts[place]) if key in rows), count + _CANDIDATES)
             found[place] = [(own, float(cosines[rows[key]])) for key, own in store.entries_of(near).items()]
     return found
+
+
+def respelled(store: FactStore, retriever: Retriever, question: str, candidates: Sequence[tuple[Entry, float]]) -> str:
+    """The question, with each misspelled name as a candidate spells it.
+
+    A word that the ledger or the encoder's vocabulary has is meant as it is: Iceland is no slip for Ireland.
+    """
+    spellings = [word for own, _ in candidates for word in _LONG_WORD.findall(own.fact.text) if english.is_name(word)]
+
+    def mend(match: re.Match[str]) -> str:
+        word = match[0]
+        if not english.is_name(word) or word in spellings or retriever.runtime.encoder.count([f" {word}"]) == [1]:
+            return word
+        alike = get_close_matches(word, spellings, 1, _SPELLED_ALIKE)
+        return alike[0] if alike and not list(store.matching(word)) else word
+
+    return _LONG_WORD.sub(mend, question)
 
 
 def relevant(
