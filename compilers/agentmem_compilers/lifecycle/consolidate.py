@@ -169,7 +169,10 @@ def _replayed(entries: Sequence[Entry], new: Mapping[int, Probe], seed: int) -> 
 
 
 def _exam(probe: Probe) -> list[str]:
-    return [probe.held_out, *probe.questions[:1]] if probe.held_out else routing_wordings(probe)
+    if not probe.held_out:
+        return routing_wordings(probe)
+    # A model that can only recite the fact's sentence often fails when it is asked for less.
+    return [probe.held_out, *probe.questions[:1], f"Answer in a few words: {probe.held_out}"]
 
 
 def _place(missed: Mapping[str, str], passing: str, was_cold: bool) -> tuple[str, str]:
