@@ -15,7 +15,7 @@ DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
 _PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
 _PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general"}
-_MODEL_FLAGS = {"model", "encoder", "from", "small"}
+_NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer"}
 
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -60,9 +60,10 @@ def _settings(loaded: object, known: Iterable[str], where: str) -> dict[str, Any
 
 def _resolved(flag: str, value: object, file: Path) -> str | list[str]:
     """Paths in the file are relative to the file."""
-    if flag in ("where", "redact", "many"):
+    if flag in ("where", "redact", "many", "skill"):
         return [str(item) for item in (value if isinstance(value, list) else [value])]
     if not isinstance(value, str):
         raise InputError(f"{file}: {flag} takes one value, not a list or a section")
-    beside = file.parent / Path(value).expanduser() if flag in _PATH_FLAGS | _MODEL_FLAGS and value != "-" else None
+    may_be_path = flag in _PATH_FLAGS | _NAME_OR_PATH_FLAGS and value != "-"
+    beside = file.parent / Path(value).expanduser() if may_be_path else None
     return str(beside) if beside and (flag in _PATH_FLAGS or beside.exists()) else value

@@ -30,6 +30,7 @@ from agentmem_cli.commands import (
     import_playbook,
     inspect,
     migrate,
+    mine_skills,
     review,
     rollback,
     route,
@@ -37,6 +38,7 @@ from agentmem_cli.commands import (
     verify,
 )
 from agentmem_cli.console import say
+from agentmem_compilers.team.settings import KINDS as TEAM_KINDS
 from agentmem_stores.errors import AgentmemError, GateError, ModelError, PartialError
 
 BAD_INPUT, GATE_FAILED, MODEL_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 4, 130, 141
@@ -60,7 +62,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _module in (
-    *(compile_skill, encode_docs, build_memorilla, search),
+    *(compile_skill, mine_skills, encode_docs, build_memorilla, search),
     *(route, consolidate, rollback, migrate, history),
     *(extract_guidelines, evolve, import_playbook, review, feedback, deliver, calibrate, export, diff),
     *(forget, ask, eval, inspect, verify, doctor),
@@ -85,7 +87,7 @@ def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code. Only a bug of ours escapes as an exception."""
     command = typer.main.get_command(app)
     try:
-        with command.make_context("agentmem", list(arguments)) as context:
+        with command.make_context("agentmem", _with_team_kind(list(arguments))) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
@@ -104,6 +106,17 @@ def run(arguments: Sequence[str]) -> int:
         say("interrupted; a build resumes where it stopped when run again")
         return INTERRUPTED
     return 0
+
+
+def _with_team_kind(arguments: list[str]) -> list[str]:
+    """Only a latent team can be trained through, so `compile-skill --team` needs no value. Typer has no such flags."""
+    if arguments[:1] != ["compile-skill"]:
+        return arguments
+    following = [*arguments[1:], ""]
+    return [
+        "--team=latent" if own == "--team" and after.lower() not in TEAM_KINDS else own
+        for own, after in zip(arguments, following, strict=True)
+    ]
 
 
 def main() -> None:

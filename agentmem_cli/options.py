@@ -18,6 +18,7 @@ from agentmem_compilers.guidelines.settings import Delivery
 from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM
 from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.team.settings import BUILT_IN, TeamSettings, roles_named
 from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
@@ -107,9 +108,33 @@ class Delivering:
 
 
 @dataclass(frozen=True)
+class Teaming:
+    team: Annotated[str | None, flag("--team", "latent: roles pass hidden states. text: they pass notes.")] = None
+    roles: Annotated[str | None, flag("--roles", "sequential (default), hierarchical, or a YAML file.")] = None
+    latent_steps: Annotated[int, flag("--latent-steps", "Steps of each silent role.")] = TeamSettings.latent_steps
+    role_tokens: Annotated[int, flag("--role-tokens", "Longest note in a text team.")] = TeamSettings.role_tokens
+    no_realign: Annotated[bool, flag("--no-realign", "Only rescale hidden states before they are fed back.")] = False
+    system_once: Annotated[bool, flag("--system-once", "Give system and skill text to the first role only.")] = False
+
+    @property
+    def files(self) -> list[Path]:
+        return [Path(self.roles)] if self.roles and self.roles.lower() not in BUILT_IN else []
+
+    def settings(self, common: Common) -> TeamSettings | None:
+        if self.team is None:
+            if self.roles:
+                raise InputError("--roles needs --team latent or --team text")
+            return None
+        roles = roles_named(self.roles or "sequential", common.encoding)
+        return TeamSettings(
+            self.team.lower(), roles, self.latent_steps, self.role_tokens, not self.no_realign, self.system_once
+        )
+
+
+@dataclass(frozen=True)
 class Answering:
     skills: Annotated[Path | None, flag("--skills", "Skill library; picks a skill, or none, by similarity.")] = None
-    skill: Annotated[str | None, flag("--skill", "Use this skill instead of picking one.", "NAME")] = None
+    skill: Annotated[list[str] | None, flag("--skill", "Use this skill instead of picking; repeatable.", "NAME")] = None
     as_text: Annotated[bool, flag("--as-text", "Put the skill in the prompt instead.")] = False
     docs: Annotated[Path | None, flag("--docs", "Document store to answer from.")] = None
     memorilla: Annotated[Path | None, flag("--memorilla", "Module that reads the store as soft tokens.")] = None
@@ -132,15 +157,19 @@ class Answering:
     as_of: Annotated[str | None, flag("--as-of", "Answer from the facts that held then.", "DATE")] = None
     max_facts: Annotated[int, flag("--max-facts", "Most facts a question.")] = RecallSettings.count
     fact_floor: Annotated[float, flag("--fact-floor", "Least cosine of a fact.")] = RecallSettings.floor
+    max_skills: Annotated[int, flag("--max-skills", "Most skills picked, besides those always on.")] = 1
 
-    def settings(self, common: Common, viewing: Viewing, delivering: Delivering | None = None) -> "AgentSettings":
+    def settings(
+        self, common: Common, viewing: Viewing, delivering: Delivering | None = None, teaming: Teaming | None = None
+    ) -> "AgentSettings":
         from agentmem_compilers.agent.setup import AgentSettings
         from agentmem_compilers.memorilla.settings import DocumentSettings
         from agentmem_compilers.models.writer import Decoding
 
         return AgentSettings(
             skills=self.skills,
-            skill=self.skill,
+            skill=self.skill if isinstance(self.skill, str) else ",".join(self.skill or ()) or None,
+            max_skills=self.max_skills,
             as_text=self.as_text,
             system=valid_text(self.system, "--system"),
             decoding=Decoding(self.max_new_tokens, self.temperature, common.seed, self.batch_size),
@@ -159,6 +188,7 @@ class Answering:
             delivery=(delivering or Delivering()).delivery(),
             facts=self.facts,
             recall=RecallSettings(count=self.max_facts, floor=self.fact_floor, as_of=self.as_of),
+            team=teaming.settings(common) if teaming else None,
         )
 
 

@@ -34,7 +34,7 @@ def tokenizer(template=CHATML):
     )
 
 
-def model(architecture="llama", seed=0, width=32, depth=4, context=1024, spread=0.2):
+def model(architecture="llama", seed=0, width=32, depth=4, context=1024, spread=0.2, tied=None):
     """Weights are large enough for the context to sway the reply. Gemma's window is shorter than any prompt."""
     shared = {"vocab_size": VOCABULARY, "initializer_range": spread, "bos_token_id": 0, "eos_token_id": 1}
     shape = shared | {
@@ -53,8 +53,11 @@ def model(architecture="llama", seed=0, width=32, depth=4, context=1024, spread=
         "qwen3": lambda: hf.Qwen3Config(**shape, tie_word_embeddings=True),
         "gemma2": lambda: hf.Gemma2Config(**shape, **sliding, tie_word_embeddings=False, final_logit_softcapping=3.0),
         "gemma3": lambda: hf.Gemma3TextConfig(**shape, **sliding, tie_word_embeddings=False),
+        "mistral": lambda: hf.MistralConfig(**shape, sliding_window=12),
         "gpt2": lambda: hf.GPT2Config(**shared, n_embd=width, n_layer=depth, n_head=4, n_positions=context),
     }[architecture]()
+    if tied is not None:
+        config.tie_word_embeddings = tied
     torch.manual_seed(seed)
     return hf.AutoModelForCausalLM.from_config(config)
 

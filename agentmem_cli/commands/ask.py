@@ -8,7 +8,7 @@ from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Answering, Common, Delivering, Viewing, flag, with_groups
+from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, with_groups
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION
 
@@ -26,12 +26,13 @@ def command(
     answering: Answering,
     viewing: Viewing,
     delivering: Delivering,
+    teaming: Teaming,
     common: Common,
 ) -> None:
     """Answer questions, with memories or with the bare model."""
     from agentmem_compilers.agent.setup import open_agent
 
-    settings = answering.settings(common, viewing, delivering)
+    settings = answering.settings(common, viewing, delivering, teaming)
     # A bar would be torn by answers that go to the same terminal.
     with Reporter(common.quiet, bars=not sys.stdout.isatty()) as reporter:
         questions = read_questions(question, input, QUESTION, common, reporter)
@@ -45,8 +46,8 @@ def command(
                     answers.append(answer)
                     _print(answer, common.json, labelled=input is not None)
         if answering.skills and not answering.skill:
-            if input is None and (picked := answers[0].labels.get("skill")):
-                reporter(Note(f"skill: {picked}"))
+            if input is None and (picked := answers[0].labels.get("skills")):
+                reporter(Note(f"skill: {', '.join(picked)}"))
             if bare := sum("skill" not in answer.labels for answer in answers):
                 reporter(Note(f"no skill fits {bare} of {len(answers)} question(s); --skill NAME applies one anyway"))
         if input is None and not common.json and (cited := answers[0].labels.get("citations")):
@@ -62,7 +63,7 @@ def _print(answer: "Answer", as_json: bool, *, labelled: bool) -> None:
     if as_json:
         emit_json(answer.record())
     elif labelled:
-        skill = f" ({answer.labels['skill']})" if "skill" in answer.labels else ""
+        skill = f" ({', '.join(answer.labels['skills'])})" if "skill" in answer.labels else ""
         cited = f"sources: {', '.join(places)}\n" if (places := answer.labels.get("citations")) else ""
         emit(f"[{answer.question.id}] {answer.question.text}{skill}\n{answer.text}\n{cited}")
     else:

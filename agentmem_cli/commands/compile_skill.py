@@ -7,13 +7,13 @@ from typer import Argument
 
 from agentmem_cli.console import Reporter, emit_json, emit_table
 from agentmem_cli.make import make_target
-from agentmem_cli.options import Build, Common, flag, with_groups
+from agentmem_cli.options import Build, Common, Teaming, flag, with_groups
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_stores.errors import GateError
 
 if TYPE_CHECKING:
-    from agentmem_compilers.skill.build import BuildResult
+    from agentmem_compilers.skill.build import BuildResult, SkillResult
     from agentmem_compilers.skill.plan import Plan
 
 EXAMPLE = "agentmem compile-skill skills/ --out lib --min-fidelity 0.6"
@@ -36,6 +36,9 @@ def command(
     max_prompts: Annotated[int | None, flag("--max-prompts", "Prompts to use or write for each skill.")] = None,
     reply_tokens: Annotated[int | None, flag("--reply-tokens", "Longest reply to train on.")] = None,
     learning_rate: Annotated[float | None, flag("--learning-rate", "Peak rate for the memory.")] = None,
+    form: Annotated[str, flag("--form", "compiled, hybrid (what fails stays text), or auto: hybrid if long.")] = "auto",
+    team_steps: Annotated[int | None, flag("--team-steps", "Steps through the team. Default: a fifth more.")] = None,
+    teaming: Teaming,
     build: Build,
     common: Common,
 ) -> None:
@@ -44,6 +47,10 @@ def command(
     from agentmem_compilers.skill.plan import plan_build
 
     with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+        team = teaming.settings(common)
+        if team and team.kind == "text":  # from a config file that all commands share
+            reporter(Note("a text team's roles are single agents, so the skill is compiled as for one"))
+            team = None
         settings = CompileSettings(
             sources=sources,
             out=out,
@@ -62,9 +69,12 @@ def command(
             encoding=common.encoding,
             skip_bad=common.skip_bad,
             models=common.models(),
+            form=form,
+            team=team,
+            team_steps=team_steps,
         )
         plan = plan_build(settings, reporter)
-        read += [*plan.read, *filter(None, [common.config])]
+        read += [*plan.read, *teaming.files, *filter(None, [common.config])]
         if build.check:
             _check(plan, common, reporter)
             return
@@ -94,13 +104,24 @@ def _show(result: "BuildResult", common: Common, reporter: Reporter) -> None:
             reporter(Note(f"{skill.name}: the model mostly ignores this skill even as text, {advice}", warning=True))
         if lost := skill.report.get("lost_values"):
             reporter(Note(f"{skill.name}: exact values that did not survive: {', '.join(lost)}", warning=True))
+        if team := skill.report.get("team"):
+            figures = f"{team['fidelity']:.2f}, from {team['fidelity_before']:.2f} before training in it"
+            reporter(Note(f"{skill.name}: fidelity in the team is {figures}"))
     for name in result.pruned:
         reporter(Note(f"{name}: pruned, because its source is gone"))
     if common.json:
         emit_json(_as_json(result))
     else:
-        rows = [(s.name, s.status, f"{s.bytes:,}", f"{s.fidelity:.2f}", s.path) for s in result.skills]
-        emit_table(("skill", "status", "bytes", "fidelity", "path"), rows)
+        rows = [
+            (s.name, s.status, f"{s.bytes:,}", f"{s.fidelity:.2f}", s.path, s.report.get("form", "compiled"), _saved(s))
+            for s in result.skills
+        ]
+        emit_table(("skill", "status", "bytes", "fidelity", "path", "form", "tokens saved"), rows)
+
+
+def _saved(skill: "SkillResult") -> str:
+    whole = skill.report.get("text_tokens")
+    return f"{skill.report.get('tokens_saved', whole):,} of {whole:,}" if whole else "-"
 
 
 def _as_json(result: "BuildResult") -> dict[str, object]:

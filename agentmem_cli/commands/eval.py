@@ -6,7 +6,7 @@ from typing import Annotated
 
 from agentmem_cli.console import Reporter, emit_json, emit_table
 from agentmem_cli.inputs import read_input
-from agentmem_cli.options import Answering, Common, Delivering, Viewing, flag, with_groups
+from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, with_groups
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import GateError, InputError
@@ -28,6 +28,7 @@ def command(
     answering: Answering,
     viewing: Viewing,
     delivering: Delivering,
+    teaming: Teaming,
     common: Common,
 ) -> None:
     """Score a memory beside three controls: none, text and wrong."""
@@ -39,7 +40,7 @@ def command(
     require_range("--max-loss", max_loss, -1, 1)
     if report and (report == STDIN or report.is_dir() or report.resolve() == input.resolve()):
         raise InputError(f"--report {report} must name a file of its own")
-    settings = answering.settings(common, viewing, delivering)
+    settings = answering.settings(common, viewing, delivering, teaming)
     with Reporter(common.quiet) as reporter:
         records = read_input(input, SCORED_QUESTION, common, reporter)
         earlier = read_baseline(baseline, records.items) if baseline else None

@@ -104,8 +104,9 @@ def _show(description: dict[str, Any]) -> None:
                 f"{skill['fidelity']:.2f}",
                 skill.get("text_tokens", "-") if skill["has_source"] else "unavailable",
                 "ignored as text" if skill.get("ignored_as_text") else ", ".join(skill.get("lost_values", ())) or "-",
+                skill["form"],
             )
             for skill in skills
         ]
         emit("")
-        emit_table(("skill", "bytes", "fidelity", "tokens as text", "lost"), rows)
+        emit_table(("skill", "bytes", "fidelity", "tokens as text", "lost", "form"), rows)

@@ -18,7 +18,8 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 FORMATS = {
-    "skill": 1,
+    "skill": 2,
+    "skill-text": 1,
     "skill-reader": 1,
     "document-store": 1,
     "vectors": 1,
@@ -65,9 +66,9 @@ class Artifact:
         return _damaged(self.path, reason)
 
 
-def encode_artifact(kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Array]) -> bytes:
+def encode_artifact(kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Array], version: int = 0) -> bytes:
     """The same arguments always give the same bytes: safetensors orders several metadata keys at random."""
-    manifest = {**fields, "kind": kind, "format": FORMATS[kind]}
+    manifest = {**fields, "kind": kind, "format": version or FORMATS[kind]}
     manifest["checksum"] = _checksum(manifest, tensors)
     contiguous = {name: array.copy(order="C") for name, array in tensors.items()}
     return safetensors.numpy.save(contiguous, {_KEY: canonical_json(manifest)})

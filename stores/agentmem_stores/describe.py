@@ -55,7 +55,7 @@ def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Ver
         library = open_library(path)
         artifact, sourceless = library.reader, [name for name in library.skills if not library.source(name)]
         verdict = Verdict(
-            len(library.names) + 1,
+            len(library.names) + len(library.texts) + 1,
             [str(problem) for problem in library.problems.values()],
             [f"the source of {name} is missing or was edited, so its text is unavailable" for name in sourceless],
         )
@@ -115,6 +115,7 @@ def _describe_library(library: SkillLibrary) -> dict[str, Any]:
             "bytes": skill.artifact.size,
             "fidelity": skill.fidelity,
             "threshold": skill.threshold,
+            "form": "hybrid" if name in library.texts else "compiled",
             "has_source": (source := library.source(name)) is not None,
             "description": source and source.description,
         }

@@ -19,7 +19,10 @@ _MAX_MODEL_NAME = 64
 
 @dataclass(frozen=True)
 class CompiledSkill:
-    """A question whose cosine with `key` reaches `threshold` calls for this skill."""
+    """A question whose cosine with `key` reaches `threshold` calls for this skill.
+
+    A hybrid skill is not whole without the text file that has `text_checksum`.
+    """
 
     artifact: Artifact
     name: str
@@ -33,6 +36,14 @@ class CompiledSkill:
     @property
     def checksum(self) -> str:
         return self.artifact.checksum
+
+    @property
+    def text_checksum(self) -> str | None:
+        return self.artifact.manifest.get("text")
+
+    @property
+    def is_always_on(self) -> bool:
+        return self.threshold < -1
 
     def require_reader(self, reader: Artifact) -> None:
         """Refuse a skill that was compiled for another library's model, encoder or reader."""
@@ -66,6 +77,7 @@ def encode_skill(
     fidelity: float,
     source_hash: str,
     inputs_hash: str,
+    text_checksum: str | None = None,
 ) -> bytes:
     model = reader.identity("model")
     label = model.name.encode("ascii", "replace").decode().replace("\\", "?").replace('"', "?")[-_MAX_MODEL_NAME:]
@@ -77,9 +89,11 @@ def encode_skill(
         "fidelity": round(float(fidelity), 4),
         "source": source_hash,
         "inputs": inputs_hash,
-    }
+    } | ({"text": text_checksum} if text_checksum else {})
     levels, scales = quantize(memory)
-    data = encode_artifact("skill", fields, {"memory": levels, "scales": scales, "key": key.astype(np.float16)})
+    tensors = {"memory": levels, "scales": scales, "key": key.astype(np.float16)}
+    # A release that knows no text must refuse a hybrid skill, and can read any other.
+    data = encode_artifact("skill", fields, tensors, 2 if text_checksum else 1)
     assert len(data) <= MAX_BYTES, f"{name} takes {len(data)} bytes"
     return data
 

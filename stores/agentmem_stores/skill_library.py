@@ -1,9 +1,9 @@
-"""A skill library: skills/NAME.safetensors, reader.safetensors, sources/NAME/ and a derived index."""
+"""A skill library: skills/ and texts/ with a file for each NAME, the reader, sources/NAME/ and a derived index."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,14 @@ from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.skill_file import CompiledSkill, read_skill
+from agentmem_stores.skill_text import KIND as SKILL_TEXT
+from agentmem_stores.skill_text import SkillText, text_of
 from agentmem_stores.sources.skills import SkillSource, is_skill_name, parse_skill
 
 READER, LOCATIONS, INDEX = "reader.safetensors", "locations.json", "index.faiss"
 TEXT, PROMPTS, REPORT, ORIGIN = "SKILL.md", "prompts.jsonl", "report.json", "origin.json"
-"""The files of sources/NAME/."""
+REFERENCES = "references.json"
+_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, REPORT, ORIGIN)  # of sources/NAME/
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class SkillLibrary:
     sources: dict[str, dict[str, bytes]] = field(default_factory=dict)
     locations: dict[str, str] = field(default_factory=dict)
     problems: dict[str, ArtifactError] = field(default_factory=dict)
+    texts: dict[str, SkillText] = field(default_factory=dict)
 
     def require_sound(self) -> "SkillLibrary":
         if self.problems:
@@ -62,8 +66,10 @@ class SkillLibrary:
 
     def source(self, name: str) -> SkillSource | None:
         """None for a skill file that was copied in without its source."""
-        text = self.source_file(name, TEXT)
-        return None if text is None else parse_skill(text.decode(), self.path / source_path(name, TEXT))
+        if (text := self.source_file(name, TEXT)) is None:
+            return None
+        references = tuple(_json_object(self.source_file(name, REFERENCES)).items())
+        return replace(parse_skill(text.decode(), self.path / source_path(name, TEXT)), references=references)
 
     def report(self, name: str) -> dict[str, Any]:
         """What was measured when the skill was compiled; empty if that was not kept."""
@@ -80,12 +86,16 @@ def skill_path(name: str) -> str:
     return f"skills/{name}.safetensors"
 
 
+def text_path(name: str) -> str:
+    return f"texts/{name}.safetensors"
+
+
 def source_path(name: str, file: str) -> str:
     return f"sources/{name}/{file}"
 
 
 def source_hash(files: Mapping[str, bytes]) -> str:
-    return content_hash(files.get(TEXT, b""), files.get(PROMPTS, b""))
+    return content_hash(files.get(TEXT, b""), files.get(PROMPTS, b""), *filter(None, [files.get(REFERENCES)]))
 
 
 def is_library(path: Path) -> bool:
@@ -114,7 +124,7 @@ class LibraryChange:
         self.removed: list[str] = []
 
     def remove_skill(self, name: str) -> None:
-        self.removed += [skill_path(name), *(source_path(name, file) for file in (TEXT, PROMPTS, REPORT, ORIGIN))]
+        self.removed += [skill_path(name), text_path(name), *(source_path(name, file) for file in _SOURCE_FILES)]
 
 
 @contextmanager
@@ -169,6 +179,7 @@ def _snapshot(path: Path) -> SkillLibrary:
     problems: dict[str, ArtifactError] = {}
     skills: dict[str, CompiledSkill] = {}
     sources: dict[str, dict[str, bytes]] = {}
+    texts: dict[str, SkillText] = {}
     files = sorted(file for file in path.glob(skill_path("*")) if not file.name.startswith("."))
     reader = None
     try:
@@ -181,7 +192,7 @@ def _snapshot(path: Path) -> SkillLibrary:
     for file in files:
         name = file.stem
         if is_skill_name(name):
-            kept = (path / source_path(name, part) for part in (TEXT, PROMPTS, REPORT, ORIGIN))
+            kept = (path / source_path(name, part) for part in _SOURCE_FILES)
             sources[name] = {part.name: part.read_bytes() for part in kept if part.is_file()}
         try:
             skill = read_skill(file)
@@ -189,11 +200,21 @@ def _snapshot(path: Path) -> SkillLibrary:
                 raise ArtifactError(f"{file} holds the skill {skill.name}; name it {skill.name}.safetensors")
             if reader:
                 skill.require_reader(reader)
+            if skill.text_checksum:
+                texts[name] = _text_beside(skill, path / text_path(name))
             skills[name] = skill
         except ArtifactError as error:
             problems[name] = error
     locations = _json_object((path / LOCATIONS).read_bytes() if (path / LOCATIONS).exists() else None)
-    return SkillLibrary(path, reader, skills, sources, {k: str(v) for k, v in locations.items()}, problems)
+    return SkillLibrary(path, reader, skills, sources, {k: str(v) for k, v in locations.items()}, problems, texts)
+
+
+def _text_beside(skill: CompiledSkill, path: Path) -> SkillText:
+    artifact = read_artifact(path, SKILL_TEXT) if path.is_file() else None
+    if artifact is None or artifact.checksum != skill.text_checksum:
+        fault = "is from another build" if artifact else "is missing"
+        raise ArtifactError(f"{skill.name} keeps a part as text, but {path} {fault}; copy both files, or recompile it")
+    return text_of(artifact)
 
 
 def _json_object(data: bytes | None) -> dict[str, Any]:

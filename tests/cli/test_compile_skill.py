@@ -158,7 +158,7 @@ def test_a_bad_skill_changes_nothing(build, built, contents, text, words):
     before = contents(built / "lib")
     (built / "skills/bad.md").write_text(text)
     for out in ("lib", "new"):
-        outcome = build("--force", out=out)
+        outcome = build("--force", "--form", "compiled", out=out)
         assert outcome.failed(2, words)
         assert outcome.err.count("\n") == 1
     assert contents(built / "lib") == before

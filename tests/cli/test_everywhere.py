@@ -14,7 +14,7 @@ from agentmem_compilers.progress import Note, Step
 
 COMMAND = str(Path(sys.executable).with_name("agentmem"))
 COMMANDS = [
-    *("compile-skill", "encode-docs", "build-memorilla", "search", "forget"),
+    *("compile-skill", "mine-skills", "encode-docs", "build-memorilla", "search", "forget"),
     *(
         "extract-guidelines",
         "evolve",

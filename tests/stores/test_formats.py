@@ -11,8 +11,9 @@ from agentmem_stores.artifact import FORMATS
 STORED = Path(__file__).parents[1] / "formats"
 
 
-@pytest.mark.parametrize("version", range(1, FORMATS["skill"] + 1))
+@pytest.mark.parametrize("version", range(1, max(FORMATS["skill"], FORMATS["skill-text"]) + 1))
 def test_a_stored_skill_library(agentmem, tmp_path, version):
+    shutil.copytree(STORED / "skill-1/model", tmp_path / "model")
     shutil.copytree(STORED / f"skill-{version}", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
     verdict = agentmem("verify", "lib", "--model", "model", "--json").json

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Memory, Request, combine
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Memory, Request, combine
 from agentmem_compilers.models.writer import Decoding, Writer
 from agentmem_compilers.progress import Progress, Step, silent
 from agentmem_stores.errors import InputError
@@ -63,10 +63,8 @@ class Agent:
                 progress(Step(label, done, len(questions)))
             yield answer
 
-    def _answers(self, questions: Sequence[Question], on_text: Callable[[str], None] | None) -> Iterator[Answer]:
-        if not questions:
-            return
-        started = time.perf_counter()
+    def prepare(self, questions: Sequence[Question]) -> tuple[list[Request], list[list[Contribution]]]:
+        """Each question's request, and what each memory added to it. Refuses one that does not fit the model."""
         bare = [Request.of(question.messages, self.system) for question in questions]
         by_memory = [memory.contribute(bare, questions) for memory in self.memories]
         parts = [[contributions[row] for contributions in by_memory] for row in range(len(questions))]
@@ -76,6 +74,13 @@ class Agent:
                 self.writer.check(request)
             except InputError as error:
                 raise InputError(f"question {question.id}: {error}") from error
+        return requests, parts
+
+    def _answers(self, questions: Sequence[Question], on_text: Callable[[str], None] | None) -> Iterator[Answer]:
+        if not questions:
+            return
+        started = time.perf_counter()
+        requests, parts = self.prepare(questions)
         preparing = (time.perf_counter() - started) / len(questions)
         for start in range(0, len(questions), self.decoding.batch_size):
             started = time.perf_counter()
@@ -83,6 +88,7 @@ class Agent:
             seconds = preparing + (time.perf_counter() - started) / len(replies)
             for row, reply in enumerate(replies, start):
                 labels = {key: value for part in parts[row] for key, value in part.labels.items()}
+                labels |= {key: own for key in ("latent_steps", "notes") if (own := getattr(reply, key)) is not None}
                 sources = tuple(source for part in parts[row] for source in part.sources)
                 counts = (reply.prompt_tokens, reply.new_tokens, reply.truncated)
                 yield Answer(questions[row], reply.text, labels, sources, *counts, seconds)

@@ -17,10 +17,12 @@ from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Memory
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import Progress, silent
 from agentmem_compilers.skill.memory import SkillMemory
+from agentmem_compilers.team.forming import form_team
+from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
@@ -46,8 +48,11 @@ class AgentSettings:
     delivery: Delivery = field(default_factory=Delivery)
     facts: Path | None = None
     recall: RecallSettings = field(default_factory=RecallSettings)
+    team: TeamSettings | None = None
+    max_skills: int = 1
 
     def __post_init__(self) -> None:
+        require_range("--max-skills", self.max_skills, 1, 16)
         if (self.skill or self.as_text) and not self.skills:
             raise InputError(f"{'--skill' if self.skill else '--as-text'} needs --skills, the library to take it from")
         if not self.docs and (self.memorilla or self.documents.mode):
@@ -58,6 +63,8 @@ class AgentSettings:
             raise InputError("--as-of needs --facts, the store whose past to read")
         if self.models.base_url and self.memorilla:
             raise InputError("--memorilla needs a local model; drop it or --base-url")
+        if self.models.base_url and self.team and self.team.kind == "latent":
+            raise InputError("--team latent needs a local model; drop --base-url or use --team text")
 
 
 @contextmanager
@@ -72,7 +79,9 @@ def open_agent(
         memories: list[Memory] = []
         if settings.skills:
             library = open_library(settings.skills).require_sound()
-            memories.append(SkillMemory(library, runtime, skill=settings.skill, as_text=settings.as_text))
+            memories.append(
+                SkillMemory(library, runtime, skill=settings.skill, as_text=settings.as_text, most=settings.max_skills)
+            )
         if settings.docs:
             retriever = Retriever(runtime.enter_context(Collection(settings.docs, DOCUMENT_STORE)), runtime)
             module = open_module(read_module(settings.memorilla), retriever) if settings.memorilla else None
@@ -87,4 +96,5 @@ def open_agent(
             memories.append(GuidelineMemory.open(settings.guidelines, settings.delivery, runtime))
         for memory in memories:
             memory.prepare(questions)
-        yield Agent(runtime.writer, memories, settings.system, settings.decoding)
+        team = settings.team and form_team(runtime, settings.team, settings.decoding.max_new_tokens)
+        yield Agent(team or runtime.writer, memories, settings.system, settings.decoding)

@@ -87,7 +87,12 @@ class Decoder:
         shared = min(shared_length(before, self.chat.prefix(request.system)), len(tokens) - 1)
         return Prompt(tokens, shared, request.hooks, soft, len(before))
 
-    def prefill(self, prompts: Sequence[Prompt], edits: Sequence[LayerEdits] = ()) -> tuple[Tensor, BatchCache]:
+    def prefill(
+        self,
+        prompts: Sequence[Prompt],
+        edits: Sequence[LayerEdits] = (),
+        new_cache: Callable[[Sequence[Past]], BatchCache] | None = None,
+    ) -> tuple[Tensor, BatchCache]:
         """Run whole prompts, right-aligned. Returns final hidden states [B, T, D] that cover all unshared tokens.
 
         `edits` apply to this pass alone: a shared prefix must not see them.
@@ -99,22 +104,26 @@ class Decoder:
             truncated(self._prefix(prompt), count) if count else []
             for prompt, count in zip(prompts, cached, strict=True)
         ]
-        tokens, mask = self.pad([prompt.tokens[count:] for prompt, count in zip(prompts, cached, strict=True)], "left")
+        cache = new_cache(pasts) if new_cache else BatchCache(pasts, self.device)
+        with self.editing(*edits):
+            return self.run(*self.embed(prompts, width), cache), cache
+
+    def embed(self, prompts: Sequence[Prompt], last: int = 0) -> tuple[Tensor, Tensor]:
+        """Input embeddings [B, T, D], right-aligned, and their mask: of the `last` tokens, or else of all."""
+        tokens, mask = self.pad([prompt.tokens[-last:] for prompt in prompts], "left")
         embedded = self.embeddings(tokens)  # [B, T, D]
         for row, prompt in enumerate(prompts):
             if prompt.soft_tokens is not None:
-                start = width - len(prompt.tokens) + prompt.soft_start
+                start = tokens.shape[1] - len(prompt.tokens) + prompt.soft_start
                 embedded[row, start : start + len(prompt.soft_tokens)] = prompt.soft_tokens
-        cache = BatchCache(pasts, self.device)
-        with self.editing(*edits):
-            return self.run(embedded, mask, cache), cache
+        return embedded, mask
 
     def run(self, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
         """Append input embeddings [B, T, D] to the cache; return the final hidden states [B, T, D]."""
         positions = cache.extend(mask)
         output = self._body(
             inputs_embeds=embedded,
-            attention_mask=cache.mask,
+            attention_mask=cache.attention(mask.shape[1]),
             position_ids=positions,
             use_cache=True,
             **{self._cache_name: cache.layers},

@@ -1,6 +1,6 @@
 """Batched decoding. In fp32, a batch gives the same replies as its rows one by one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +12,7 @@ from agentmem_compilers.models.chat import shared_length
 from agentmem_compilers.models.decoder import Decoder, Prompt
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.grammar import Grammar
+from agentmem_compilers.models.kv import BatchCache
 from agentmem_compilers.models.memory import LayerEdits, Request
 from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_stores.hashing import content_hash
@@ -32,15 +33,22 @@ class DecodedStep:
 @torch.no_grad()
 def decode(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[DecodedStep]:
     """Yield each step, stop tokens included. A finished row leaves the batch."""
+    hidden, cache = decoder.prefill(prompts, at_last_token(edits_of(prompts)))
+    yield from decode_from(decoder, prompts, hidden, cache, decoding)
+
+
+@torch.no_grad()
+def decode_from(
+    decoder: Decoder, prompts: Sequence[Prompt], hidden: Tensor, cache: BatchCache, decoding: Decoding
+) -> Iterator[DecodedStep]:
+    """Like `decode`, for prompts that are in the cache already and ended in `hidden` [B, T, D]."""
     rows = list(range(len(prompts)))
     limits = [min(decoding.max_new_tokens, decoder.context - len(prompt.tokens)) for prompt in prompts]
     # Seeded by content, so that a sampled reply does not depend on its neighbours in the batch.
     seeds = [int(content_hash(decoding.seed, prompt.tokens)[:15], 16) for prompt in prompts]
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     grammar = Grammar(decoder, decoding.schema, len(prompts)) if decoding.schema else None
-    edits = _edits(prompts)
-    at_last_token = [{layer: partial(_edit_last, edit) for layer, edit in by_layer.items()} for by_layer in edits]
-    hidden, cache = decoder.prefill(prompts, at_last_token)
+    edits = edits_of(prompts)
     for written in range(1, max(limits) + 1):
         logits = decoder.logits(hidden[:, -1])  # [B, V]
         allowed = grammar.restrict(logits, rows) if grammar else logits
@@ -53,12 +61,19 @@ def decode(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> I
         if not going:
             return
         if len(going) < len(rows):
+            going = _filling_gaps(going)
             kept = torch.tensor(going, device=decoder.device)
             rows, chosen = [rows[i] for i in going], chosen[kept]
             cache.keep(kept)
-            edits = _edits([prompts[row] for row in rows])
+            edits = edits_of([prompts[row] for row in rows])
         with decoder.editing(*edits):
             hidden = decoder.run(decoder.embeddings(chosen[:, None]), cache.mask.new_ones(len(rows), 1), cache)
+
+
+def _filling_gaps(going: list[int]) -> list[int]:
+    """The same rows, with the last ones in the places of those that left, so that the others' caches stay put."""
+    staying, late = set(going), [row for row in going if row >= len(going)]
+    return [place if place in staying else late.pop() for place in range(len(going))]
 
 
 def _choose(logits: Tensor, temperature: float, generators: Sequence[torch.Generator]) -> Tensor:
@@ -69,10 +84,15 @@ def _choose(logits: Tensor, temperature: float, generators: Sequence[torch.Gener
     return torch.searchsorted(cumulative, draws * cumulative[:, -1:]).squeeze(1)
 
 
-def _edits(prompts: Sequence[Prompt]) -> list[LayerEdits]:
+def edits_of(prompts: Sequence[Prompt]) -> list[LayerEdits]:
+    """What the rows' hooks do to a batch."""
     states = [{hook.source: hook.state for hook in prompt.hooks} for prompt in prompts]
     sources = dict.fromkeys(source for row in states for source in row)
     return [source.edits([row.get(source) for row in states]) for source in sources]
+
+
+def at_last_token(edits: Sequence[LayerEdits]) -> list[LayerEdits]:
+    return [{layer: partial(_edit_last, edit) for layer, edit in by_layer.items()} for by_layer in edits]
 
 
 def _edit_last(edit: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -88,7 +108,7 @@ def _share_common_start(prompts: list[Prompt]) -> list[Prompt]:
     return [replace(p, shared=common) if common > p.shared + _WORTH_SHARING_TOKENS else p for p in prompts]
 
 
-def _groups(prompts: Sequence[Prompt], on_gpu: bool) -> list[list[int]]:
+def groups_of(prompts: Sequence[Prompt], on_gpu: bool) -> list[list[int]]:
     """The rows that decode together. Long prompts go few at a time; off the GPU, padding costs as much as text."""
     own = [len(prompt.tokens) - prompt.shared for prompt in prompts]
     groups: list[list[int]] = [[]]
@@ -130,22 +150,34 @@ class LocalWriter:
         self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None
     ) -> list[Reply]:
         prompts = _share_common_start([self.decoder.prompt(request) for request in requests])
-        written: list[list[int]] = [[] for _ in prompts]
-        shown = 0
-        with out_of_memory_advice("lower --batch-size or --max-new-tokens"):
-            for group in _groups(prompts, self.decoder.device.type == "cuda"):
-                for step in decode(self.decoder, [prompts[row] for row in group], decoding):
-                    for row, token in zip(step.rows, step.tokens, strict=True):
-                        written[group[row]].append(token)
-                    # A character may span tokens; wait until it is whole.
-                    if on_text and len(text := self.decoder.text(written[0]).rstrip("\ufffd")) > shown:
-                        on_text(text[shown:])
-                        shown = len(text)
-        if on_text and (rest := self.decoder.text(written[0])[shown:]):
-            on_text(rest)
-        return [
-            Reply(
-                self.decoder.text(tokens), len(prompt.tokens), len(tokens), tokens[-1] not in self.decoder.stop_tokens
-            )
-            for prompt, tokens in zip(prompts, written, strict=True)
-        ]
+        runs = (
+            (group, decode(self.decoder, [prompts[row] for row in group], decoding))
+            for group in groups_of(prompts, self.decoder.device.type == "cuda")
+        )
+        return collect_replies(self.decoder, prompts, runs, on_text)
+
+
+def collect_replies(
+    decoder: Decoder,
+    prompts: Sequence[Prompt],
+    runs: Iterable[tuple[list[int], Iterator[DecodedStep]]],
+    on_text: Callable[[str], None] | None,
+) -> list[Reply]:
+    """Each run is a group of rows and the steps that decode them."""
+    written: list[list[int]] = [[] for _ in prompts]
+    shown = 0
+    with out_of_memory_advice("lower --batch-size or --max-new-tokens"):
+        for group, steps in runs:
+            for step in steps:
+                for row, token in zip(step.rows, step.tokens, strict=True):
+                    written[group[row]].append(token)
+                # A character may span tokens; wait until it is whole.
+                if on_text and len(text := decoder.text(written[0]).rstrip("\ufffd")) > shown:
+                    on_text(text[shown:])
+                    shown = len(text)
+    if on_text and (rest := decoder.text(written[0])[shown:]):
+        on_text(rest)
+    return [
+        Reply(decoder.text(tokens), len(prompt.tokens), len(tokens), tokens[-1] not in decoder.stop_tokens)
+        for prompt, tokens in zip(prompts, written, strict=True)
+    ]

@@ -1,9 +1,10 @@
 """The key-value cache of a batch whose rows have different pasts.
 
-Padding is always on the left of a row's past, never inside it, so sliding windows count real tokens only.
+Padding is on the left of a row's past, never inside it, so sliding windows count real tokens only.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,15 +20,17 @@ _GROWTH_TOKENS = 64
 class _GrowingLayer(DynamicLayer):
     """Appends in place. The stock layer copies its whole contents for every token."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserve: int = 0) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._reserve = reserve
         self._room: list[Tensor] = []  # keys and values [B, H, capacity, E]
         self._length = 0
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start, self._length = self._length, self._length + key_states.shape[2]
         if not self._room or self._length > self._room[0].shape[2]:
-            capacity = self._length + max(_GROWTH_TOKENS, self._length // 4)
+            grown = self._length + max(_GROWTH_TOKENS, self._length // 4)
+            capacity = self._reserve if self._length <= self._reserve else grown
             larger = [new.new_empty(*new.shape[:2], capacity, new.shape[3]) for new in (key_states, value_states)]
             for room, old in zip(larger, self._room, strict=False):
                 room[:, :, :start] = old[:, :, :start]
@@ -36,8 +39,13 @@ class _GrowingLayer(DynamicLayer):
             room[:, :, start : self._length] = new
         return self._expose()
 
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._room = [room[indices.to(room.device)] for room in self._room]
+    def shrink(self, moves: Sequence[tuple[int, int]], rows: int) -> None:
+        """Copy rows to other places, each move as (to, from), and keep the first `rows`."""
+        if moves:
+            targets, sources = map(list, zip(*moves, strict=True))
+            for room in self._room:
+                room[targets, :, : self._length] = room[sources, :, : self._length]
+        self._room = [room[:rows] for room in self._room]
         self._expose()
 
     def _expose(self) -> tuple[Tensor, Tensor]:
@@ -49,9 +57,10 @@ class _GrowingLayer(DynamicLayer):
 class BatchCache:
     """A transformers cache, and the mask [B, T] that says which of its columns are real."""
 
-    def __init__(self, pasts: Sequence[Past], device: torch.device) -> None:
-        """`pasts` has one entry a row; an empty one is a row with no past."""
-        self.layers = Cache(layer_class_to_replicate=_GrowingLayer)
+    def __init__(self, pasts: Sequence[Past], device: torch.device, reserve: int = 0) -> None:
+        """`pasts` has one entry a row; an empty one is a row with no past. Up to `reserve` columns, nothing moves."""
+        layer_class: Any = partial(_GrowingLayer, reserve)
+        self.layers = Cache(layer_class_to_replicate=layer_class)
         lengths = torch.tensor([past[0][0].shape[1] if past else 0 for past in pasts])
         width = int(lengths.max())
         self.mask = (torch.arange(width) >= width - lengths[:, None]).to(device)
@@ -67,10 +76,17 @@ class BatchCache:
         self.mask = torch.cat([self.mask, mask], dim=1)
         return (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -mask.shape[1] :]
 
+    def attention(self, count: int) -> Tensor | dict[str, Tensor]:
+        """What the model takes as the attention mask of the last `count` columns."""
+        return self.mask
+
     def keep(self, rows: Tensor) -> None:
-        """Drop every other row."""
+        """Drop every other row. Only those whose place changes are copied."""
         self.mask = self.mask[rows]
-        self.layers.batch_select_indices(rows)
+        moves = [(place, row) for place, row in enumerate(rows.tolist()) if place != row]
+        for layer in self.layers.layers:
+            assert isinstance(layer, _GrowingLayer)
+            layer.shrink(moves, len(rows))
 
     def past(self, row: int, tokens: int, first_layer: int = 0) -> Past:
         """A copy of a row's first `tokens` real tokens. Layers below `first_layer` keep only their length."""

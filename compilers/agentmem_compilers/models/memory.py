@@ -25,12 +25,22 @@ class HookSource(Protocol):
         """The edits for a batch, from each row's `Hook.state`. A row with None must stay unchanged."""
 
 
+@runtime_checkable
+class KnowsRoles(Protocol):
+    def for_role(self, state: Any, instruction: str) -> Any:
+        """A `Hook.state` as the team's role with this instruction has it."""
+
+
 @dataclass(frozen=True)
 class Hook:
     """One row's use of a source. It acts on the last prompt token and on every token of the reply."""
 
     source: HookSource
     state: Any
+
+    def for_role(self, instruction: str) -> Hook:
+        source = self.source
+        return Hook(source, source.for_role(self.state, instruction)) if isinstance(source, KnowsRoles) else self
 
 
 class Weights(Protocol):

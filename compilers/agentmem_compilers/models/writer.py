@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.settings import require_range
@@ -30,12 +30,14 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Reply:
-    """`truncated` means that a token limit ended the reply."""
+    """`truncated` means that a token limit ended the reply. A team also tells what its other roles did."""
 
     text: str
     prompt_tokens: int
     new_tokens: int
     truncated: bool
+    latent_steps: int | None = None
+    notes: list[dict[str, Any]] | None = None
 
 
 class Writer(Protocol):

@@ -96,7 +96,5 @@ def _result(plan: Plan, output: Output, new_status: str) -> BuildResult:
         skill: CompiledSkill = output.skills[name] if is_new else plan.library.skills[name]
         report = output.reports[name] if is_new else plan.library.report(name)
         path, status = plan.settings.out / skill_path(name), new_status if is_new else "unchanged"
-        results.append(
-            SkillResult(name, path, skill.artifact.size, skill.fidelity, status, job.source.uncompiled, report)
-        )
+        results.append(SkillResult(name, path, skill.artifact.size, skill.fidelity, status, job.left_out, report))
     return BuildResult(results, plan.pruned, plan.skipped)

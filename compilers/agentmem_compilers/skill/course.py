@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from agentmem_compilers.models.memory import Contribution, combine
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.skill.job import Job
+from agentmem_compilers.skill.keys import KeySpace
+from agentmem_compilers.skill.lookup import Lookup, skill_text
+from agentmem_compilers.skill.outline import Outline, outline_of
 from agentmem_compilers.skill.prompts import prompts_for, requests_for
 from agentmem_compilers.skill.settings import MIN_PROMPTS, Recipe
 from agentmem_compilers.skill.student import Example, prepare_examples
 from agentmem_compilers.skill.teacher import teach
 from agentmem_compilers.skill.values import ExactValue, exact_values
+from agentmem_stores.sources.questions import Question
 
 _CACHED_TOKENS_PER_TRAINED_ROW = 6_000
 _HELD_OUT_SHARE = 0.15
@@ -18,7 +23,10 @@ _HELD_OUT_SHARE = 0.15
 
 @dataclass(frozen=True)
 class Course:
-    """`followed_share` is how often the text skill passed its prompts' own checks, if they have any."""
+    """`followed_share` is how often the text skill passed its prompts' own checks, if they have any.
+
+    Of a hybrid skill, only the `outline`'s standing text is taught. Teacher and student both get the passages.
+    """
 
     job: Job
     examples: list[Example]
@@ -27,17 +35,32 @@ class Course:
     followed_share: float | None
     topical_prompts: list[str]
     decoding: Decoding
+    outline: Outline | None = None
+    questions: Sequence[Question] = ()
+
+    @property
+    def text(self) -> str:
+        return self.outline.text() if self.outline else self.job.source.body
 
 
-def prepare_course(runtime: Runtime, job: Job, first_layer: int, recipe: Recipe) -> Course:
-    decoder, progress, body = runtime.decoder, runtime.progress, job.source.body
+def prepare_course(
+    runtime: Runtime, job: Job, first_layer: int, recipe: Recipe, keys: KeySpace | None = None
+) -> Course:
+    """Without `keys` to look passages up by, the whole skill is taught."""
+    decoder, progress, body, outline = runtime.decoder, runtime.progress, job.source.body, None
     prompts = prompts_for(job.source, job.prompts, runtime.writer, recipe, progress)
     questions = prompts.questions
+    requests = requests_for(questions)
+    if keys and job.is_hybrid:
+        outline = outline_of(job.source)
+        body, lookup = outline.text(), Lookup(skill_text(keys, outline.passages), keys)
+        found = zip(requests, lookup.find(questions), strict=True)
+        requests = [combine(request, [Contribution(context=lookup.context(rows))]) for request, rows in found]
     # Every row holds the skill's keys and values, so a long skill gets smaller batches.
-    longest = max(len(decoder.chat.encode(body, question.messages)) for question in questions)
+    longest = max(len(decoder.chat.encode(body, request.turns)) for request in requests)
     fitting = _CACHED_TOKENS_PER_TRAINED_ROW * recipe.batch_size // (longest + recipe.reply_tokens)
     decoding = Decoding(recipe.reply_tokens, batch_size=max(1, min(recipe.decoded_rows, fitting)))
-    lessons = teach(decoder, body, requests_for(questions), decoding, f"{job.name}: replies with the text", progress)
+    lessons = teach(decoder, body, requests, decoding, f"{job.name}: replies with the text", progress)
     label = f"{job.name}: scores without it"
     examples = prepare_examples(decoder, first_layer, lessons, 2 * recipe.batch_size, label, progress)
 
@@ -55,6 +78,8 @@ def prepare_course(runtime: Runtime, job: Job, first_layer: int, recipe: Recipe)
         followed_share=sum(checked) / len(checked) if checked else None,
         topical_prompts=prompts.topical,
         decoding=decoding,
+        outline=outline,
+        questions=questions,
     )
 
 

@@ -1,7 +1,7 @@
 """Training memories against a reader, and the reader with them when asked."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
-from agentmem_compilers.skill.loss import skill_loss
+from agentmem_compilers.skill.loss import Scores, skill_loss
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader
 from agentmem_compilers.skill.student import Example, score
 
@@ -29,10 +29,15 @@ def fit_memories(
     learning_rate: float,
     seed: int,
     train_reader: bool = False,
+    starts: Sequence[Tensor] = (),
+    also: Callable[[Tensor, Sequence[Example]], Scores] | None = None,
 ) -> list[Tensor]:
-    """One memory [S, M] for each skill's examples. Every step takes one batch of every skill."""
+    """One memory [S, M] for each skill's examples. Every step takes one batch of every skill.
+
+    `starts` are memories to go on from, and `also` is a second student, such as a team, that must learn the same.
+    """
     start = torch.randn(SLOTS, MEMORY_WIDTH, generator=torch.Generator().manual_seed(seed)) * _START_SCALE
-    memories = nn.ParameterList(start.clone().to(decoder.device) for _ in skills)
+    memories = nn.ParameterList(own.clone().to(decoder.device) for own in starts or [start] * len(skills))
     trained = nn.ModuleList([memories])
     groups = [{"params": list(memories), "lr": learning_rate}]
     if train_reader:
@@ -41,7 +46,9 @@ def fit_memories(
 
     def loss_of_batch(number: int) -> Tensor:
         turn, skill = divmod(number, len(skills))
-        return skill_loss(score(decoder, reader, memories[skill], _batch(skills[skill], turn, batch_size, seed)))
+        batch = _batch(skills[skill], turn, batch_size, seed)
+        loss = skill_loss(score(decoder, reader, memories[skill], batch))
+        return loss + skill_loss(also(memories[skill], batch)) if also else loss
 
     train(trained, torch.optim.Adam(groups, betas=(0.9, 0.95)), loss_of_batch, plan, progress)
     reader.requires_grad_(False)

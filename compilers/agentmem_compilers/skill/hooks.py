@@ -1,6 +1,8 @@
 """Compiled skills at answer time: a different one, or none, on each row of a batch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -11,16 +13,23 @@ from agentmem_compilers.skill.reader import Reader, Reading, role_vector
 from agentmem_stores.artifact import Array
 
 RowReadings = dict[int, Reading]
+_ROLES_KEPT = 256
 
 
 class SkillHooks:
     def __init__(self, decoder: Decoder, reader: Reader) -> None:
-        self._decoder, self._reader = decoder, reader
+        self._reader = reader
+        self._role = lru_cache(_ROLES_KEPT)(partial(role_vector, decoder))
 
     @torch.no_grad()
     def hook(self, memory: Array, system: str) -> Hook:
         """The memory's keys and values are computed here, once, not at every token."""
-        return Hook(self, self._reader.prepare(torch.tensor(memory)[None], role_vector(self._decoder, system)[None]))
+        return Hook(self, self._reader.prepare(torch.tensor(memory)[None], self._role(system)[None]))
+
+    def for_role(self, state: RowReadings, instruction: str) -> RowReadings:
+        """All roles of a team share the memory's keys and values, and differ in the role vector alone."""
+        role, layers = self._role(instruction)[None], self._reader.by_layer
+        return {layer: replace(reading, role=layers[layer].role_input(role)) for layer, reading in state.items()}
 
     def edits(self, states: Sequence[RowReadings | None]) -> LayerEdits:
         layers = next(state for state in states if state)

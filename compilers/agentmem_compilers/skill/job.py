@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -11,11 +11,13 @@ from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.settings import MIN_PROMPTS, CompileSettings
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.skill_library import PROMPTS, TEXT, SkillLibrary, source_hash, source_path
-from agentmem_stores.sources.questions import QUESTION, Question
+from agentmem_stores.skill_library import PROMPTS, REFERENCES, TEXT, SkillLibrary, source_hash, source_path
+from agentmem_stores.sources.questions import QUESTION, Question, prompt_lines
 from agentmem_stores.sources.records import Records, parse_records, read_records
 from agentmem_stores.sources.skills import SkillSource, find_skills
 from agentmem_stores.sources.text import STDIN
+
+_LONG_BYTES = 2000
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,35 @@ class Job:
     def name(self) -> str:
         return self.source.name
 
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether parts of it may stay text."""
+        is_long = len(self.source.body.encode()) > _LONG_BYTES or bool(self.source.references)
+        return is_long if self.settings.form == "auto" else self.settings.form == "hybrid"
+
+    @property
+    def references(self) -> dict[str, str]:
+        return dict(self.source.references) if self.is_hybrid else {}
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """The bundled files that are neither compiled nor looked up."""
+        references = self.references
+        return tuple(name for name in self.source.uncompiled if name not in references)
+
     @cached_property
     def files(self) -> dict[str, bytes]:
         """What the library keeps in sources/NAME/: all that it needs to compile the skill again."""
-        records = [
-            {"messages": [vars(message) for message in q.messages], "pattern": q.pattern, "forbid": q.forbid}
-            for q in self.prompts
-        ]
-        prompts = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        return {TEXT: self.source.markdown().encode()} | ({PROMPTS: prompts.encode()} if prompts else {})
+        references = json.dumps(self.references, ensure_ascii=False) if self.references else ""
+        texts = {TEXT: self.source.markdown(), PROMPTS: prompt_lines(self.prompts), REFERENCES: references}
+        return {name: text.encode() for name, text in texts.items() if text}
 
     @cached_property
     def inputs_hash(self) -> str:
-        return content_hash(source_hash(self.files), self.settings.chosen(), self.settings.models.dtype)
+        settings = self.settings
+        # Only where they apply, so that a skill compiled without them stays current.
+        extras = ["hybrid"] * self.is_hybrid + ([asdict(settings.team), settings.team_steps] if settings.team else [])
+        return content_hash(source_hash(self.files), settings.chosen(), settings.models.dtype, *extras)
 
 
 def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job], list[Path], list[str]]:
@@ -55,11 +73,11 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
     found = find_skills(settings.sources, encoding=settings.encoding, skip_bad=settings.skip_bad, exclude=exclude)
     if found.ignored:
         progress(Note(f"not skills, so not compiled: {_listing([str(path) for path in found.ignored])}"))
+    for problem in found.unread:
+        progress(Note(problem, warning=True))
     prompt_files: dict[Path, Records[Question]] = {}
     jobs = []
     for source in found.skills:
-        if source.uncompiled:
-            progress(Note(f"{source.name}: bundled files not compiled: {_listing(source.uncompiled)}", warning=True))
         prompts: tuple[Question, ...] = ()
         if path := settings.prompts or source.prompts_file:
             if path not in prompt_files:
@@ -69,6 +87,8 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
             prompts = _own_prompts(source.name, prompt_files[path].items, path, progress)
         origin = None if source.path == STDIN else os.path.relpath(source.path.resolve(), settings.out.resolve())
         jobs.append(Job(source, prompts, settings, origin))
+        if left_out := jobs[-1].left_out:
+            progress(Note(f"{source.name}: bundled files not compiled: {_listing(left_out)}", warning=True))
     skipped = found.skipped + [line for records in prompt_files.values() for line in records.skipped]
     for note in (note for records in prompt_files.values() for note in records.notes):
         progress(Note(note))

@@ -49,6 +49,8 @@ class KeySpace:
         usual = np.median(everyday)
         deviation = 1.4826 * np.median(np.abs(everyday - usual))  # unmoved by the few that share the skill's topic
         margin = max(_DEVIATIONS * deviation, _SHARE_OF_TYPICAL * (np.median(own[1:] @ key) - usual))
+        if skill.always_on:
+            return key, -_ABOVE_ANY_COSINE
         return key, float(usual + margin) if skill.pickable else _ABOVE_ANY_COSINE
 
     @cached_property

@@ -1,5 +1,6 @@
 """The objective, and fidelity. A token's shift is its log-probability with the skill minus without."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,10 @@ class Scores:
     @property
     def shift(self) -> Tensor:
         return self.teacher[:, 0] - self.base[:, 0]
+
+
+def joined(parts: Sequence[Scores]) -> Scores:
+    return Scores(*(torch.cat([getattr(part, name) for part in parts]) for name in ("student", "teacher", "base")))
 
 
 def skill_loss(scores: Scores) -> Tensor:

@@ -14,10 +14,12 @@ from agentmem_stores.skill_library import (
     ORIGIN,
     PROMPTS,
     READER,
+    REFERENCES,
     REPORT,
     SkillLibrary,
     changing,
     source_path,
+    text_path,
 )
 
 
@@ -47,7 +49,8 @@ def commit_output(plan: Plan, output: Output) -> None:
                 files.pop(READER, None)  # a parallel build wrote the same one first
         for name in plan.pruned:
             change.remove_skill(name)
-        change.removed += [source_path(job.name, PROMPTS) for job in plan.stale if not job.prompts]
+        for job in plan.stale:  # unless they are written again
+            change.removed += [text_path(job.name), source_path(job.name, PROMPTS), source_path(job.name, REFERENCES)]
         change.removed += [source_path(job.name, ORIGIN) for job in plan.given if job.origin is None]
         change.files = files
     for key in output.checkpoints:

@@ -7,6 +7,7 @@ from agentmem_compilers.models.memory import Request, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.compiler import SkillCompiler, Trained
 from agentmem_compilers.skill.keys import KeySpace
+from agentmem_compilers.skill.outline import outline_of
 from agentmem_compilers.skill.output import Output
 from agentmem_compilers.skill.plan import Plan, joint_hash
 from agentmem_compilers.skill.prompts import LONGEST_SYSTEM
@@ -14,7 +15,8 @@ from agentmem_compilers.skill.reader import load_reader, random_reader, reader_l
 from agentmem_stores.artifact import Array, Artifact, decode_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.skill_file import encode_reader, encode_skill, reader_id, skill_of
-from agentmem_stores.skill_library import READER, skill_path, source_hash
+from agentmem_stores.skill_library import READER, skill_path, source_hash, text_path
+from agentmem_stores.skill_text import encode_text
 from agentmem_stores.sources.messages import Message
 
 _WRITTEN_PROMPT_TOKENS = 48
@@ -37,7 +39,8 @@ def produce(plan: Plan, runtime: Runtime) -> Output:
     if plan.new_reader or artifact is None:
         artifact = reader_file(random_reader(decoder.width, reader_layers(len(decoder.layers))), None)
     reader = load_reader(artifact, decoder)
-    compiler = SkillCompiler(runtime, reader, reader_id(artifact), settings.recipe(decoder.device.type == "cuda"))
+    recipe = settings.recipe(decoder.device.type == "cuda")
+    compiler = SkillCompiler(runtime, reader, reader_id(artifact), recipe, keys)
     if settings.train_reader:
         trained = compiler.compile(sorted(plan.stale, key=lambda job: job.name), train_reader=True)
         artifact = reader_file(reader.export(), joint_hash(plan.stale))
@@ -53,6 +56,10 @@ def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifac
     job, path = trained.job, skill_path(trained.job.name)
     report: dict[str, Any] = dict(trained.report)
     key, threshold = keys.key(job.source, trained.topical_prompts)
+    text_checksum = None
+    if trained.text:
+        output.files[text_path(job.name)] = data = encode_text(job.name, trained.text)
+        text_checksum = decode_artifact(data, plan.settings.out / text_path(job.name)).checksum
     output.files[path] = encode_skill(
         job.name,
         trained.memory,
@@ -62,10 +69,11 @@ def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifac
         fidelity=report.pop("fidelity"),
         source_hash=source_hash(job.files),
         inputs_hash=job.inputs_hash,
+        text_checksum=text_checksum,
     )
     output.skills[job.name] = skill_of(decode_artifact(output.files[path], plan.settings.out / path))
     output.reports[job.name] = report
-    output.checkpoints.add(trained.checkpoint)
+    output.checkpoints.update(filter(None, [trained.checkpoint, trained.team_checkpoint]))
 
 
 def _check_lengths(plan: Plan, runtime: Runtime) -> None:
@@ -73,7 +81,8 @@ def _check_lengths(plan: Plan, runtime: Runtime) -> None:
     files = runtime.files("model")
     chat, context = load_chat(files, runtime.settings)
     for job in plan.stale:
-        system = with_text(LONGEST_SYSTEM, job.source.body)
+        taught = outline_of(job.source).text() if job.is_hybrid else job.source.body
+        system = with_text(LONGEST_SYSTEM, taught)
         if (needed := len(chat.encode(system, [Message("user", "?")])) + _WRITTEN_PROMPT_TOKENS) >= context:
             raise InputError(
                 f"{job.source.path}: the skill and a question need {needed:,} tokens, but the context of "
@@ -81,7 +90,7 @@ def _check_lengths(plan: Plan, runtime: Runtime) -> None:
             )
         for question in job.prompts:
             request = Request.of(question.messages, LONGEST_SYSTEM)
-            if (needed := len(chat.encode(with_text(request.system, job.source.body), request.turns))) >= context:
+            if (needed := len(chat.encode(with_text(request.system, taught), request.turns))) >= context:
                 raise InputError(
                     f"prompt {question.id} and the skill {job.name} need {needed:,} tokens, but the context of "
                     f"{files.identity.name} holds {context:,}; shorten or remove the prompt"

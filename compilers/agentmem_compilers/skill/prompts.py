@@ -58,7 +58,7 @@ def prompts_for(
 ) -> PromptSet:
     if given:
         kept = _sample(given, recipe.max_prompts, recipe.seed)
-        return PromptSet(kept, [question.text for question in kept])
+        return PromptSet(kept, [" ".join(question.user_turns) for question in kept])
     return write_prompts(writer, skill, recipe.max_prompts, recipe.seed, recipe.decoded_rows, progress)
 
 

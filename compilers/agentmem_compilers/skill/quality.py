@@ -12,7 +12,7 @@ from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
-from agentmem_compilers.skill.loss import Scores
+from agentmem_compilers.skill.loss import Scores, joined
 from agentmem_compilers.skill.reader import Reader
 from agentmem_compilers.skill.student import Example, prepare_examples, score
 from agentmem_compilers.skill.teacher import Lesson
@@ -44,7 +44,7 @@ class Examiner:
             score(self._decoder, self._reader, memory, examples[start : start + self._batch_size])
             for start in range(0, len(examples), self._batch_size)
         ]
-        return Scores(*(torch.cat([getattr(part, name) for part in parts]) for name in ("student", "teacher", "base")))
+        return joined(parts)
 
     def replies(self, requests: Sequence[Request]) -> list[str]:
         """Free replies with the compiled skill."""

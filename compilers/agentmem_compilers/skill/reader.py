@@ -39,9 +39,12 @@ class ReaderLayer(nn.Module):
 
     def prepare(self, memory: Tensor, role: Tensor) -> Reading:
         """`memory` is [B, S, M] and `role` is [B, D]."""
-        memory, role = memory.to(self.key.device), role.to(self.key.device)
+        memory = memory.to(self.key.device)
         keys, values = (torch.einsum("bsm,mhe->bhse", memory, weight) for weight in (self.key, self.value))
-        return Reading(keys, values, (role * self.role_gain)[:, None])
+        return Reading(keys, values, self.role_input(role))
+
+    def role_input(self, role: Tensor) -> Tensor:
+        return (role.to(self.key.device) * self.role_gain)[:, None]
 
     def forward(self, reading: Reading, hidden: Tensor) -> Tensor:
         """Add what `hidden` [B, T, D] reads from the memory. A memory of zeros adds exactly nothing."""

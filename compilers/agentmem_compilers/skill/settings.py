@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
 
 KEY_KINDS = ("encoder", "model")
+FORMS = ("auto", "compiled", "hybrid")
 MIN_PROMPTS = 2  # one to train on, one to measure on
 
 
@@ -53,6 +55,9 @@ class CompileSettings:
     encoding: str = "utf-8"
     skip_bad: bool = False
     models: ModelSettings = field(default_factory=ModelSettings)
+    form: str = "auto"
+    team: TeamSettings | None = None
+    team_steps: int | None = None
 
     def __post_init__(self) -> None:
         require_range("--min-fidelity", self.min_fidelity, 0, 1)
@@ -64,6 +69,13 @@ class CompileSettings:
         require_range("--seed", self.seed, 0, 2**32 - 1)
         if self.keys not in (None, *KEY_KINDS):
             raise InputError(f"--keys must be {' or '.join(KEY_KINDS)}, not {self.keys!r}")
+        require_range("--team-steps", self.team_steps, 1, 1_000_000)
+        if self.form not in FORMS:
+            raise InputError(f"--form must be one of {', '.join(FORMS)}, not {self.form!r}")
+        if self.team and self.team.kind != "latent":
+            raise InputError("a text team's roles are single agents, so a skill for them needs no --team")
+        if self.team_steps and not self.team:
+            raise InputError("--team-steps needs --team")
         if self.models.base_url:
             raise InputError("a skill trains on a model's hidden states, which no server gives; drop --base-url")
 

@@ -66,8 +66,13 @@ def score(decoder: Decoder, reader: Reader, memory: Tensor, examples: Sequence[E
     readings = reader.prepare(memory[None], torch.stack([example.role for example in examples]))
     with decoder.editing(reader.edits(readings)):
         final = decoder.run_from(reader.first_layer, hidden, mask, cache)
+    return scores_of(decoder, final[mask], examples)
+
+
+def scores_of(decoder: Decoder, states: Tensor, examples: Sequence[Example]) -> Scores:
+    """From the student's final hidden states [T, D] along the replies, one after another."""
     return Scores(
-        student=_logprobs_of(decoder.logits(final[mask]), torch.cat([e.lesson.top_tokens for e in examples])),
+        student=_logprobs_of(decoder.logits(states), torch.cat([e.lesson.top_tokens for e in examples])),
         teacher=torch.cat([example.lesson.top_logprobs for example in examples]).to(decoder.device),
         base=torch.cat([example.base_logprobs for example in examples]),
     )

@@ -11,6 +11,7 @@ from agentmem_compilers.agent.agent import Agent, Answer
 from agentmem_compilers.metrics import contains_answer, repetition, wilson_interval
 from agentmem_compilers.models.memory import HasBaselines, Memory
 from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.team.forming import Team
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
@@ -50,7 +51,10 @@ class Condition:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`conditions` has `none`, `text`, `memory` and `wrong`, then any baselines, less those in `unavailable`."""
+    """`conditions` has `none`, `text`, `memory` and `wrong`, then any baselines, less those in `unavailable`.
+
+    Beside a team, `single` is one agent with the same memories.
+    """
 
     questions: Sequence[Question]
     conditions: Mapping[str, Condition]
@@ -104,12 +108,15 @@ def evaluate(
             offered = memory.baselines(questions)
             mixes |= {name: [*own[:place], other, *own[place + 1 :]] for name, other in offered.memories.items()}
             choices = offered.choices or choices
+    if isinstance(agent.writer, Team):
+        agent.prepare(questions)
+        mixes["text"] = text if None not in text and _fits(agent, text, questions) else [None]
     conditions, unavailable = dict[str, Condition](), list[str]()
     for name, mix in mixes.items():
         if None in mix:
             unavailable.append(name)
             why = (
-                "a memory in use lacks its source"
+                "a memory in use lacks its source, or that does not fit the context"
                 if name in ("text", "wrong")
                 else "it is not known to fit the context"
             )
@@ -121,7 +128,19 @@ def evaluate(
             conditions[name] = Condition(list(answers))
     if choices:
         conditions["oracle"] = oracle([conditions[name] for name in choices])
+    if isinstance(agent.writer, Team):
+        alone = replace(agent, writer=agent.writer.single)
+        conditions["single"] = Condition(list(alone.ask_all(questions, progress, "single")))
     return Evaluation(questions, conditions, unavailable)
+
+
+def _fits(agent: Agent, mix: Sequence[Memory | None], questions: Sequence[Question]) -> bool:
+    """Every role of a team repeats a memory's text, so that control may overflow where the memory does not."""
+    try:
+        replace(agent, memories=list(filter(None, mix))).prepare(questions)
+    except InputError:
+        return False
+    return True
 
 
 def oracle(choices: Sequence[Condition]) -> Condition:

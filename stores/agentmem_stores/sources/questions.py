@@ -1,6 +1,8 @@
 """The question record: what to ask, and how to tell a good reply."""
 
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +34,10 @@ class Question:
         return self.messages[-1].content
 
     @property
+    def user_turns(self) -> list[str]:
+        return [message.content for message in self.messages if message.role == "user"]
+
+    @property
     def is_scorable(self) -> bool:
         return bool(self.answers or self.pattern or self.forbid)
 
@@ -39,6 +45,12 @@ class Question:
         """Whether the reply passes `pattern` and `forbid`."""
         matches = self.pattern is None or re.search(self.pattern, reply)
         return bool(matches) and not (self.forbid and re.search(self.forbid, reply))
+
+
+def prompt_lines(questions: Sequence[Question]) -> str:
+    """JSONL that reads back as these prompts, with the form that their replies must have."""
+    records = ({"messages": [*map(vars, q.messages)], "pattern": q.pattern, "forbid": q.forbid} for q in questions)
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 def _question(fields: Fields, number: int) -> Question:

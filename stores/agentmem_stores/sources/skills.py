@@ -14,11 +14,13 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.sources.records import SUFFIXES
 from agentmem_stores.sources.text import STDIN, display_name, load_yaml, read_text
 
-MAX_SKILL_BYTES = 2**20
+MAX_SKILL_BYTES, MAX_REFERENCE_BYTES = 2**20, 16 * 2**20
 MAX_NAME, MAX_DESCRIPTION = 64, 1024  # from the Agent Skills specification
 _MAX_FOLDER_DEPTH = 16
 _SKILL_SUFFIXES = (".md", ".markdown", ".txt")
+_REFERENCE_SUFFIXES = (*_SKILL_SUFFIXES, ".rst", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml")
 _NOT_SKILLS = {"readme", "license", "licence", "notice", "changelog", "contributing", "requirements", "prompts"}
+EVIDENCE = "evidence.json"  # beside a mined skill; it is about the skill, not a part of it
 _PICK = "agentmem-pick"
 _NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
 _FRONT_MATTER = re.compile(r"(\s*)---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
@@ -28,7 +30,8 @@ _FRONT_MATTER = re.compile(r"(\s*)---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DO
 class SkillSource:
     """`uncompiled` names the bundled scripts, references and assets, which no compiled skill holds.
 
-    A skill that is not `pickable` applies only where it is named.
+    Those of them that can be looked up are also in `references`, each as its name and its text. A skill that is not
+    `pickable` applies only where it is named, and one that is `always_on`, everywhere.
     """
 
     name: str
@@ -38,12 +41,18 @@ class SkillSource:
     pickable: bool = True
     prompts_file: Path | None = None
     uncompiled: tuple[str, ...] = ()
+    always_on: bool = False
+    references: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def full_text(self) -> str:
+        return "\n\n".join([self.body, *(f"{name}:\n{text}" for name, text in self.references)])
 
     def markdown(self) -> str:
         """A SKILL.md that reads back as this skill."""
         fields: dict[str, object] = {"name": self.name, "description": self.description}
-        if not self.pickable:
-            fields["metadata"] = {_PICK: "never"}
+        if self.always_on or not self.pickable:
+            fields["metadata"] = {_PICK: "always" if self.always_on else "never"}
         return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---\n\n{self.body}\n"
 
 
@@ -51,7 +60,7 @@ class SkillSource:
 class FoundSkills:
     """`read` has the skills' files and folders; `searched`, folders in which only a prompts file was looked for.
 
-    `ignored` has the files that are no skill's.
+    `ignored` has the files that are no skill's, and `unread` says why a reference stays out of its skill.
     """
 
     skills: list[SkillSource] = field(default_factory=list)
@@ -59,6 +68,7 @@ class FoundSkills:
     searched: list[Path] = field(default_factory=list)
     ignored: list[Path] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
 
 
 def find_skills(
@@ -76,11 +86,14 @@ def find_skills(
                 raise
             found.skipped.append(str(error))
             continue
+        skill = replace(skill, references=tuple(_references(skill, encoding, found.unread)))
         if (other := by_name.setdefault(skill.name, skill)) is not skill:
             raise InputError(f"{other.path} and {file} are both named {skill.name}; rename one")
         found.skills.append(skill)
         if file != STDIN:
             (found.read if _is_skill_md(file) else found.searched).append(file.parent)
+        for reference in (file.parent / name for name, _ in skill.references):
+            found.read.extend([reference, reference.parent])
     if not found.skills:
         why = found.skipped[0] if found.skipped else "expected SKILL.md, or .md or .txt files"
         raise InputError(f"no skills in {', '.join(map(str, paths))}: {why}")
@@ -127,9 +140,9 @@ def parse_skill(text: str, path: Path) -> SkillSource:
         raise InputError(f"{where}: the description has {len(description):,} characters; the limit is 1,024")
     metadata = fields.get("metadata")
     pick = str(metadata.get(_PICK, "auto")).strip().lower() if isinstance(metadata, dict) else "auto"
-    if pick not in ("auto", "never"):
-        raise InputError(f"{where}: metadata {_PICK} must be auto or never, not {pick[:80]!r}")
-    return SkillSource(slug, description, body, path, pickable=pick == "auto")
+    if pick not in ("auto", "always", "never"):
+        raise InputError(f"{where}: metadata {_PICK} must be auto, always or never, not {pick[:80]!r}")
+    return SkillSource(slug, description, body, path, pickable=pick != "never", always_on=pick == "always")
 
 
 def _name_from(path: Path) -> str:
@@ -202,5 +215,29 @@ def _with_neighbours(skill: SkillSource, record_files: Callable[[Path], dict[str
                 folders.clear()
                 continue
             bundled += [Path(parent, name) for name in files if not name.startswith(".")]
-    others = sorted(path.relative_to(folder).as_posix() for path in bundled if path not in (skill.path, *prompts))
+    own = (skill.path, folder / EVIDENCE, *prompts)
+    others = sorted(path.relative_to(folder).as_posix() for path in bundled if path not in own)
     return replace(skill, prompts_file=next(iter(prompts), None), uncompiled=tuple(others))
+
+
+def _references(skill: SkillSource, encoding: str, unread: list[str]) -> Iterator[tuple[str, str]]:
+    """Text files under references/, or that the skill names. A link out of its folder is not followed."""
+    folder = skill.path.parent
+    names = [
+        name
+        for name in skill.uncompiled
+        if name.lower().endswith(_REFERENCE_SUFFIXES)
+        and (name.lower().startswith(("references/", "reference/")) or name in skill.body)
+        and (folder / name).resolve().is_relative_to(folder.resolve())
+        and (folder / name).is_file()
+    ]
+    if sum((folder / name).stat().st_size for name in names) > MAX_REFERENCE_BYTES:
+        limit = f"{MAX_REFERENCE_BYTES // 2**20} MiB"
+        unread.append(f"the references of {skill.path} are over {limit}; put them in a store with encode-docs")
+        return
+    for name in names:
+        try:
+            if text := read_text(folder / name, encoding).strip():
+                yield name, text
+        except InputError as error:
+            unread.append(str(error))

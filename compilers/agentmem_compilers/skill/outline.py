@@ -1,0 +1,113 @@
+"""Splitting a long skill into what is worth compiling and what must be looked up word for word."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from markdown_it import MarkdownIt
+from semantic_text_splitter import TextSplitter
+
+from agentmem_compilers.skill.values import exact_values
+from agentmem_stores.sources.skills import SkillSource
+
+_PASSAGE_CHARACTERS, _CODE_CHARACTERS, _STANDING_CHARACTERS = 500, 1500, 4000
+_MANY_VALUES = 3
+_GENERAL = re.compile(
+    r"\b(?:every|each|all|any) (?:repl(?:y|ies)|answers?|responses?|messages?)\b"
+    r"|\A[^\n]*\b(?:tone|style|voice|format|general)\b",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Text under one heading. `is_exact` marks code and rows of tables, which are no use unless they are exact."""
+
+    file: str
+    heading: str
+    body: str
+    is_exact: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}#{self.heading}" if self.heading else self.file
+
+    @property
+    def text(self) -> str:
+        return f"{self.heading}:\n{self.body}" if self.heading else self.body
+
+
+@dataclass(frozen=True)
+class Outline:
+    """`standing` parts are compiled, and `passages` are looked up."""
+
+    standing: tuple[Part, ...]
+    passages: tuple[Part, ...]
+
+    def text(self, without: Part | None = None) -> str:
+        return "\n\n".join(part.text for part in self.standing if part is not without)
+
+
+def outline_of(skill: SkillSource) -> Outline:
+    """The opening stands, then what speaks of every reply, then prose with few exact values, while there is room."""
+    parts = list(_parts("SKILL.md", skill.body)) or [Part("SKILL.md", "", skill.body[:_STANDING_CHARACTERS])]
+    general = [parts[0], *(part for part in parts[1:] if _GENERAL.search(part.text))]
+    prose = [part for part in parts if not part.is_exact and len(exact_values(part.body)) < _MANY_VALUES]
+    chosen, room = set[Part](), _STANDING_CHARACTERS
+    for part in dict.fromkeys(general + prose):
+        if not chosen or len(part.text) <= room:
+            chosen.add(part)
+            room -= len(part.text)
+    references = [part for file, text in skill.references for part in _parts(file, text)]
+    parts = list(dict.fromkeys(parts))
+    return Outline(
+        tuple(part for part in parts if part in chosen), (*(part for part in parts if part not in chosen), *references)
+    )
+
+
+def _parts(file: str, text: str) -> Iterator[Part]:
+    """Blocks under one heading stay together while they are short, so that a command keeps its lead-in."""
+    held: Part | None = None
+    for block, is_row in _blocks(file, text):
+        room = _CODE_CHARACTERS if block.is_exact else _PASSAGE_CHARACTERS
+        if held and not is_row and held.heading == block.heading and len(held.body) + len(block.body) < room:
+            held = replace(held, body=f"{held.body}\n{block.body}", is_exact=held.is_exact or block.is_exact)
+            continue
+        yield from filter(None, [held, is_row and block])
+        held = None if is_row else block
+    yield from filter(None, [held])
+
+
+def _blocks(file: str, text: str) -> Iterator[tuple[Part, bool]]:
+    """Each block, and whether it is a row, which stands alone."""
+    lines, heading = text.split("\n"), ""
+    if file.lower().endswith((".csv", ".tsv")):
+        header, *rows = filter(str.strip, lines)
+        yield from ((Part(file, "", f"{header}\n{row}".strip(), True), True) for row in rows or [""])
+        return
+    if not file.lower().endswith((".md", ".markdown")):
+        yield from ((Part(file, "", own, True), True) for own in TextSplitter(_PASSAGE_CHARACTERS).chunks(text))
+        return
+    tokens = MarkdownIt("commonmark").enable("table").parse(text)
+    starts = [(place, token) for place, token in enumerate(tokens) if token.level == 0 and token.map]
+    # A block runs to the next, so that lines which make no token, such as link definitions, are kept too.
+    edges = [0, *(token.map[0] for _, token in starts[1:] if token.map), len(lines)]
+    for (place, token), start, end in zip(starts, edges, edges[1:], strict=False):
+        assert token.map
+        own = lines[slice(*token.map)]
+        if token.type == "heading_open":
+            heading, own = tokens[place + 1].content, []
+        elif token.type == "table_open":
+            yield from ((Part(file, heading, _row(own[0], row), True), True) for row in own[2:])
+            own = []
+        body = "\n".join([*lines[start : token.map[0]], *own, *lines[token.map[1] : end]])
+        is_code = token.type in ("fence", "code_block")
+        pieces = TextSplitter(_CODE_CHARACTERS if is_code else _PASSAGE_CHARACTERS).chunks(body)
+        yield from ((Part(file, heading, piece, is_code or "```" in piece), False) for piece in pieces)
+
+
+def _row(header: str, row: str) -> str:
+    """Each cell after its column's name, which a small model reads better than a table."""
+    names, cells = ([cell.strip() for cell in re.split(r"(?<!\\)\|", own.strip().strip("|"))] for own in (header, row))
+    names += [""] * len(cells)
+    return "; ".join(f"{name}: {cell}" if name else cell for name, cell in zip(names, cells, strict=False) if cell)

@@ -1,0 +1,24 @@
+"""From settings to a team, which is a `Writer` like a single model."""
+
+from typing import Protocol, runtime_checkable
+
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.writer import Writer
+from agentmem_compilers.team.settings import TeamSettings
+from agentmem_compilers.team.text import TextTeam
+
+
+@runtime_checkable
+class Team(Writer, Protocol):
+    @property
+    def single(self) -> Writer:
+        """The same model, answering alone."""
+
+
+def form_team(runtime: Runtime, settings: TeamSettings, reply_tokens: int) -> Team:
+    if settings.kind == "text":
+        return TextTeam(runtime.writer, settings, reply_tokens, None if runtime.settings.base_url else runtime.decoder)
+    decoder = runtime.decoder
+    from agentmem_compilers.team.latent import LatentTeam
+
+    return LatentTeam(decoder, settings, reply_tokens)

@@ -1,0 +1,139 @@
+"""The latent team: every role but the last thinks in hidden states, and all share one growing cache.
+
+    prompt 1, m thoughts, prompt 2, m thoughts, ..., last prompt, reply
+
+A thought is the last final hidden state, realigned and fed back as the next input. The output head runs for none.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from agentmem_compilers.models.decoder import Decoder, Prompt
+from agentmem_compilers.models.generate import (
+    DecodedStep,
+    LocalWriter,
+    at_last_token,
+    collect_replies,
+    decode_from,
+    edits_of,
+    groups_of,
+)
+from agentmem_compilers.models.kv import BatchCache, Past
+from agentmem_compilers.models.memory import LayerEdits, Request
+from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_compilers.team.cache import TeamCache
+from agentmem_compilers.team.realign import Realignment
+from agentmem_compilers.team.settings import TeamSettings
+from agentmem_stores.errors import InputError
+from agentmem_stores.hashing import content_hash
+
+Turns = Sequence[Sequence[Prompt]]
+"""For each role, one prompt a row."""
+
+
+class LatentTeam(LocalWriter):
+    """`reply_tokens` is the room that the last role must be left."""
+
+    def __init__(self, decoder: Decoder, settings: TeamSettings, reply_tokens: int) -> None:
+        super().__init__(decoder)
+        self.settings, self.single, self._reply_tokens = settings, LocalWriter(decoder), reply_tokens
+        self._realign = Realignment(decoder, settings.realign)
+        self._thoughts = settings.latent_steps * (len(settings.roles.members) - 1)
+
+    @property
+    def cache_key(self) -> str:
+        return content_hash(self.decoder.cache_key, asdict(self.settings))
+
+    def check(self, request: Request) -> None:
+        self._prompts(request)
+
+    def turns(self, requests: Sequence[Request]) -> Turns:
+        return list(zip(*map(self._prompts, requests), strict=True))
+
+    @torch.no_grad()
+    def think(self, turns: Turns, reply_tokens: int = 0) -> tuple[TeamCache, list[Tensor]]:
+        """Run the silent roles. Returns the cache, with room for the rest, and each one's thoughts [B, m, D]."""
+        decoder, thoughts = self.decoder, []
+        new_cache = partial(self._cache, turns=turns, reply_tokens=reply_tokens)
+        # Only the first role has nothing before it, so only its prefix is the same for every question.
+        hidden, cache = decoder.prefill(turns[0], at_last_token(edits_of(turns[0])), new_cache)
+        for place, prompts in enumerate(turns[:-1]):
+            if place:
+                hidden = self._read(prompts, cache)
+            own = [hidden[:, :0]]
+            with decoder.editing(*edits_of(prompts)):
+                for _ in range(self.settings.latent_steps):
+                    own.append(self._realign(hidden[:, -1:]))
+                    hidden = decoder.run(own[-1], cache.mask.new_ones(len(prompts), 1), cache)
+            thoughts.append(torch.cat(own, dim=1))
+        assert isinstance(cache, TeamCache)
+        return cache, thoughts
+
+    @torch.no_grad()
+    def decode(self, turns: Turns, decoding: Decoding) -> Iterator[DecodedStep]:
+        cache, _ = self.think(turns, decoding.max_new_tokens)
+        yield from decode_from(self.decoder, turns[-1], self._read(turns[-1], cache), cache, decoding)
+
+    def reply_states(self, turns: Turns, replies: Sequence[list[int]], edits: Sequence[LayerEdits]) -> Tensor:
+        """The final hidden states [R, D] that predict each token of given replies, under each role's `edits`.
+
+        The thoughts come from `turns` and their hooks. All is then run again in one pass, which gradients go through:
+        they reach what every role reads, but not the feeding back of its thoughts.
+        """
+        decoder, thoughts = self.decoder, self.think(turns)[1]
+        tokens, is_reply = decoder.pad(replies, "right")
+        outputs = [(own, is_reply.new_ones(own.shape[:2])) for own in thoughts]
+        outputs.append((decoder.embeddings(tokens[:, :-1]), is_reply[:, 1:]))
+        parts = [part for prompts, own in zip(turns, outputs, strict=True) for part in (decoder.embed(prompts), own)]
+        ends = list(accumulate(mask.shape[1] for _, mask in parts))
+        spans = [slice(start - 1, end) for start, end in zip(ends[::2], ends[1::2], strict=True)]
+        placed = [
+            {layer: partial(_edit_span, edit, span) for layer, edit in own.items()}
+            for own, span in zip(edits, spans, strict=True)
+        ]
+        embedded, mask = (torch.cat(own, dim=1) for own in zip(*parts, strict=True))
+        with decoder.editing(*placed):
+            hidden = decoder.run(embedded, mask, self._cache([[]] * len(replies), turns, tokens.shape[1]))
+        return hidden[:, spans[-1]][is_reply]
+
+    def _write(
+        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None
+    ) -> list[Reply]:
+        turns = self.turns(requests)
+        whole = [Prompt([token for prompt in row for token in prompt.tokens]) for row in zip(*turns, strict=True)]
+        runs = (
+            (group, self.decode([[prompts[row] for row in group] for prompts in turns], decoding))
+            for group in groups_of(whole, self.decoder.device.type == "cuda")
+        )
+        replies = collect_replies(self.decoder, whole, runs, on_text)
+        return [replace(reply, latent_steps=self._thoughts) for reply in replies]
+
+    def _prompts(self, request: Request) -> list[Prompt]:
+        prompts = [self.decoder.prompt(own) for own in self.settings.requests(request)]
+        read, context = sum(len(prompt.tokens) for prompt in prompts), self.decoder.context
+        if (needed := read + self._thoughts + self._reply_tokens) > context:
+            raise InputError(
+                f"the team needs {needed:,} tokens ({read:,} of prompts for {len(prompts)} roles, {self._thoughts:,} "
+                f"latent steps and {self._reply_tokens:,} for the reply), but the context of "
+                f"{self.decoder.identity.name} holds {context:,}; shorten one of these, or use fewer roles"
+            )
+        return prompts
+
+    def _read(self, prompts: Sequence[Prompt], cache: BatchCache) -> Tensor:
+        with self.decoder.editing(*at_last_token(edits_of(prompts))):
+            return self.decoder.run(*self.decoder.embed(prompts), cache)
+
+    def _cache(self, pasts: Sequence[Past], turns: Turns, reply_tokens: int) -> TeamCache:
+        widths = [max(len(prompt.tokens) for prompt in prompts) for prompts in turns]
+        starts = list(accumulate((width + self.settings.latent_steps for width in widths[:-1]), initial=0))
+        blind = [range(*pair) for pair in pairwise(starts[1:])] if self.settings.roles.hierarchical else []
+        return TeamCache(pasts, self.decoder, starts[-1] + widths[-1] + reply_tokens, blind)
+
+
+def _edit_span(edit: Callable[[Tensor], Tensor], span: slice, hidden: Tensor) -> Tensor:
+    return torch.cat([hidden[:, : span.start], edit(hidden[:, span]), hidden[:, span.stop :]], dim=1)

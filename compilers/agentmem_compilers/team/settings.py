@@ -1,0 +1,71 @@
+"""Who is in a team, and how its roles pass on their work."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.models.settings import require_range
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.roles import Role, Roles, read_roles
+
+KINDS = ("latent", "text")
+_LAST = "Your team's notes may help, and may be wrong. Give the user the answer."
+BUILT_IN = {
+    "sequential": Roles(
+        (
+            Role("planner", "You are the planner. List a few short steps to the answer, without giving it."),
+            Role("critic", "You are the critic. Say what is wrong or missing in the plan."),
+            Role("refiner", "You are the refiner. Use the critique to write a better, brief plan."),
+            Role("judge", f"You are the judge. {_LAST}"),
+        )
+    ),
+    "hierarchical": Roles(
+        (
+            Role("mathematician", "You are a mathematician. Work on the question in your own way."),
+            Role("scientist", "You are a scientist. Work on the question in your own way."),
+            Role("programmer", "You are a programmer. Work on the question in your own way."),
+            Role("summariser", f"You are the summariser. {_LAST}"),
+        ),
+        hierarchical=True,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class TeamSettings:
+    """Each role but the last takes `latent_steps` in a latent team, or writes up to `role_tokens` in a text team.
+
+    With `system_once`, the system instruction and any text that memories add to it open the cache, and no later role
+    repeats them.
+    """
+
+    kind: str = "latent"
+    roles: Roles = BUILT_IN["sequential"]
+    latent_steps: int = 10
+    role_tokens: int = 256
+    realign: bool = True
+    system_once: bool = False
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise InputError(f"--team must be {' or '.join(KINDS)}, not {self.kind!r}")
+        require_range("--latent-steps", self.latent_steps, 0, 1024)
+        require_range("--role-tokens", self.role_tokens, 1, 1_000_000)
+        if self.system_once and (self.kind == "text" or self.roles.hierarchical):
+            raise InputError("--system-once needs a sequential latent team, whose roles all see the first one's prompt")
+
+    def requests(self, request: Request) -> list[Request]:
+        """The request as each role gets it."""
+        return [
+            replace(
+                request,
+                system=with_text("" if place and self.system_once else request.system, role.instruction),
+                hooks=tuple(hook.for_role(role.instruction) for hook in request.hooks),
+            )
+            for place, role in enumerate(self.roles.members)
+        ]
+
+
+def roles_named(name: str, encoding: str = "utf-8") -> Roles:
+    """A built-in team, or else a roles file."""
+    return BUILT_IN.get(name.lower()) or read_roles(Path(name), encoding)
