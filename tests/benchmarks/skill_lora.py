@@ -1,0 +1,105 @@
+"""How long a compiled skill and a PEFT LoRA take to be followed as often, from the same teacher's replies."""
+
+import time
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn import functional
+
+from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.progress import silent
+from agentmem_compilers.skill.course import prepare_course
+from agentmem_compilers.skill.fit import _batch, fit_memories
+from agentmem_compilers.skill.hooks import SkillHooks
+from agentmem_compilers.skill.job import given_jobs
+from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.skill.student import prepare_examples
+from agentmem_stores.cache import CHECKPOINTS, Cache
+from agentmem_stores.skill_file import dequantize, quantize
+from tests.benchmarks import skill_data
+from tests.benchmarks.skill_bytes import ATTENTION_LORA
+
+STEPS, SHARE_OF_TEXT = (5, 10, 20, 40, 80, 160), 0.9
+LORA_RATES = (2e-4, 1e-3)  # the usual one, and a bold one; the quicker counts
+
+
+def race(bench, name):
+    """Each method trains from the start for more and more steps, until it is followed nearly as often as the text."""
+    settings = CompileSettings(sources=[skill_data.SKILLS / name], out=bench.out / "unused")
+    job, questions = given_jobs(settings, silent)[0][0], skill_data.held_out(name, bench.data)
+    asked = [Request.of(question.messages) for question in questions]
+    with Runtime(ModelSettings(bench.model, dtype=bench.dtype), training=True) as runtime:
+        decoder = runtime.decoder
+        recipe = settings.recipe(decoder.device.type == "cuda")
+        reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
+        whole, course = _timed(prepare_course, runtime, job, reader.first_layer, recipe)
+        lessons = [example.lesson for example in course.examples]
+        scoring = _timed(prepare_examples, decoder, reader.first_layer, lessons, 2 * recipe.batch_size, "", silent)[0]
+
+        def followed(requests):
+            replies = runtime.writer.write(requests, Decoding(recipe.reply_tokens))
+            return fmean(own.is_followed_by(reply.text) for own, reply in zip(questions, replies, strict=True))
+
+        def ours(plan):
+            options = {"batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate, "seed": 0}
+            seconds, (memory,) = _timed(fit_memories, decoder, reader, [course.training], plan, silent, **options)
+            hook = SkillHooks(decoder, reader).hook(dequantize(*quantize(memory.cpu().numpy())), asked[0].system)
+            return scoring + seconds, followed([replace(own, hooks=(hook,)) for own in asked])
+
+        def lora(rate):
+            def run(plan):
+                seconds, adapted = _timed(_fit_lora, decoder, course.training, plan, recipe.batch_size, rate)
+                decoder.forget_prefixes()
+                share = followed(asked)
+                adapted.unload()
+                decoder.forget_prefixes()
+                return seconds, share
+
+            return run
+
+        text = followed([replace(own, system=with_text(own.system, job.source.body)) for own in asked])
+        methods = {"compiled": ours} | {f"LoRA at {rate:g}": lora(rate) for rate in LORA_RATES}
+        runs = {method: [] for method in methods}
+        for steps in STEPS:
+            for method, run in methods.items():
+                rivals = [own for other, own in runs.items() if other[0] == method[0]]
+                if not any(own and own[-1]["reached"] for own in rivals):
+                    seconds, share = run(TrainingPlan(key := f"race {time.time_ns()}", method, steps))
+                    Cache(CHECKPOINTS).remove(key)
+                    reached = share >= SHARE_OF_TEXT * text
+                    runs[method].append({"steps": steps, "seconds": seconds, "followed": share, "reached": reached})
+    return {"questions": len(questions), "text": text, "teacher_seconds": whole - scoring, "runs": runs}
+
+
+def _fit_lora(decoder, examples, plan, batch_size, rate):
+    """Cross-entropy on the reply's tokens, with the output head run on those alone, as ours is."""
+    torch.manual_seed(0)
+    adapted = get_peft_model(decoder.model, LoraConfig(**ATTENTION_LORA))
+    weights = torch.nn.ParameterList(own for own in adapted.parameters() if own.requires_grad)
+
+    def loss_of_batch(number):
+        lessons = [example.lesson for example in _batch(examples, number, batch_size, 0)]
+        tokens, mask = decoder.pad([decoder.prompt(own.request).tokens + own.reply[:-1] for own in lessons], "right")
+        hidden = decoder.model.get_decoder()(tokens, mask, use_cache=False).last_hidden_state
+        ends = mask.sum(dim=1).tolist()
+        states = torch.cat(
+            [row[end - len(own.reply) : end] for row, end, own in zip(hidden, ends, lessons, strict=True)]
+        )
+        return functional.cross_entropy(
+            decoder.logits(states), tokens.new_tensor([t for o in lessons for t in o.reply])
+        )
+
+    train(weights, torch.optim.AdamW(weights, lr=rate), loss_of_batch, plan)
+    return adapted
+
+
+def _timed(function, *arguments, **options):
+    started, result = time.perf_counter(), function(*arguments, **options)
+    return time.perf_counter() - started, result

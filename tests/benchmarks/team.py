@@ -1,0 +1,53 @@
+"""Every figure for teams, long skills and mined skills in docs/benchmarks.md."""
+
+from tests.benchmarks import skill_bytes, skill_data, skill_lora, team_speed
+from tests.benchmarks.document_data import write_records
+from tests.benchmarks.harness import Bench, agentmem
+from tests.benchmarks.skill_data import EXAMPLES
+from tests.benchmarks.team_speed import AS_TEXT, CACHED, CONDITIONS, OURS, TEXT_TEAM
+from tests.benchmarks.team_tables import tables
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LONG = ("label-printer", "release-runbook", "travel-expenses")
+IN_BATCHES, ONE_BY_ONE, MINED_TASKS = 64, 12, 96
+
+
+def compiled_and_scored(bench, source, *flags):
+    """A folder of skills, and the example questions of the same name."""
+    library, models = bench.out / source.name, ["--model", bench.model, "--dtype", bench.dtype]
+    built = agentmem("compile-skill", source, "--out", library, *models)
+    questions = ["--input", EXAMPLES / "questions" / f"{source.name}.jsonl", "--max-new-tokens", 48]
+    report = ["--report", bench.out / f"{source.name}.json"]
+    scored = agentmem("eval", *questions, "--skills", library, *flags, *report, *models)
+    size = sum(path.stat().st_size for path in source.rglob("*") if path.is_file())
+    return built.printed | scored.printed | {"seconds": built.seconds, "source_bytes": size}
+
+
+def mined(bench):
+    """From problems that the skill of the other runs was not trained on."""
+    problems = team_speed.problems(bench, "train")[team_speed.PROMPTS :][:MINED_TASKS]
+    records = [{"question": own.text, "pattern": rf"(?<![\d.,]){own.answers[0]}(\.0+)?\D*$"} for own in problems]
+    tasks, models = write_records(bench.out / "tasks.jsonl", records), ["--model", bench.model, "--dtype", bench.dtype]
+    flags = ["--attempts", 3, "--candidates", 3, "--max-new-tokens", team_speed.REPLY_TOKENS, "--system-once"]
+    run = agentmem("mine-skills", tasks, "--out", bench.out / "mined", *flags, *models)
+    return run.printed | {"seconds": run.seconds}
+
+
+def main():
+    bench = Bench("team", MODEL)
+    questions = team_speed.problems(bench, "test")
+    bench.measure("compile", team_speed.compiled_in_team, bench)
+    bench.measure("batch 16", team_speed.answered, bench, questions[:IN_BATCHES], 16, [*CONDITIONS])
+    bench.measure("batch 1", team_speed.answered, bench, questions[:ONE_BY_ONE], 1, [TEXT_TEAM, AS_TEXT, CACHED, OURS])
+    bench.measure("bytes", skill_bytes.sizes, bench.model)
+    for name in skill_data.TOPICAL:
+        bench.measure(f"race {name}", skill_lora.race, bench, name)
+    for name in LONG:
+        bench.measure(f"long {name}", compiled_and_scored, bench, EXAMPLES / "long-skills" / name, "--skill", name)
+    bench.measure("together", compiled_and_scored, bench, EXAMPLES / "support")
+    bench.measure("mined", mined, bench)
+    bench.show(tables(bench.results))
+
+
+if __name__ == "__main__":
+    main()
