@@ -50,7 +50,7 @@ class Outline:
 
 def outline_of(skill: SkillSource) -> Outline:
     """The opening stands, then what speaks of every reply, then prose with few exact values, while there is room."""
-    parts = list(_parts("SKILL.md", skill.body)) or [Part("SKILL.md", "", skill.body[:_STANDING_CHARACTERS])]
+    parts = list(_parts("SKILL.md", skill.body))
     general = [parts[0], *(part for part in parts[1:] if _GENERAL.search(part.text))]
     prose = [part for part in parts if not part.is_exact and len(exact_values(part.body)) < _MANY_VALUES]
     chosen, room = set[Part](), _STANDING_CHARACTERS
@@ -80,30 +80,39 @@ def _parts(file: str, text: str) -> Iterator[Part]:
 
 def _blocks(file: str, text: str) -> Iterator[tuple[Part, bool]]:
     """Each block, and whether it is a row, which stands alone."""
-    lines, heading = text.split("\n"), ""
+    if file.lower().endswith((".md", ".markdown")):
+        return _markdown_blocks(file, text)
     if file.lower().endswith((".csv", ".tsv")):
-        header, *rows = filter(str.strip, lines)
-        yield from ((Part(file, "", f"{header}\n{row}".strip(), True), True) for row in rows or [""])
-        return
-    if not file.lower().endswith((".md", ".markdown")):
-        yield from ((Part(file, "", own, True), True) for own in TextSplitter(_PASSAGE_CHARACTERS).chunks(text))
-        return
-    tokens = MarkdownIt("commonmark").enable("table").parse(text)
+        header, *rows = filter(str.strip, text.split("\n"))
+        return ((Part(file, "", f"{header}\n{row}".strip(), True), True) for row in rows or [""])
+    return ((Part(file, "", own, True), True) for own in TextSplitter(_PASSAGE_CHARACTERS).chunks(text))
+
+
+def _markdown_blocks(file: str, text: str) -> Iterator[tuple[Part, bool]]:
+    """A block's heading is the path to it, such as "Paris > Hotels", less a title that has text of its own."""
+    lines, tokens = text.split("\n"), MarkdownIt("commonmark").enable("table").parse(text)
     starts = [(place, token) for place, token in enumerate(tokens) if token.level == 0 and token.map]
     # A block runs to the next, so that lines which make no token, such as link definitions, are kept too.
     edges = [0, *(token.map[0] for _, token in starts[1:] if token.map), len(lines)]
-    for (place, token), start, end in zip(starts, edges, edges[1:], strict=False):
+    tags = [token.tag if token.type == "heading_open" else "text" for _, token in starts] + ["h1"]
+    path, heading = dict[str, str](), ""
+    for (place, token), after, start, end in zip(starts, tags[1:], edges, edges[1:], strict=False):
         assert token.map
         own = lines[slice(*token.map)]
         if token.type == "heading_open":
-            heading, own = tokens[place + 1].content, []
-        elif token.type == "table_open":
+            path = {tag: name for tag, name in path.items() if tag < token.tag} | {token.tag: tokens[place + 1].content}
+            heading = " > ".join(path.values())
+            own = [] if after > token.tag else own  # with nothing under it, a heading is text itself
+            path = {} if (token.tag, after) == ("h1", "text") else path
+        elif token.type == "table_open" and own[2:]:
             yield from ((Part(file, heading, _row(own[0], row), True), True) for row in own[2:])
             own = []
         body = "\n".join([*lines[start : token.map[0]], *own, *lines[token.map[1] : end]])
         is_code = token.type in ("fence", "code_block")
         pieces = TextSplitter(_CODE_CHARACTERS if is_code else _PASSAGE_CHARACTERS).chunks(body)
         yield from ((Part(file, heading, piece, is_code or "```" in piece), False) for piece in pieces)
+    if not starts and text.strip():
+        yield Part(file, "", text.strip()), False
 
 
 def _row(header: str, row: str) -> str:

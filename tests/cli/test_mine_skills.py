@@ -1,0 +1,85 @@
+"""A scripted server stands for both the agent and the writer, so that what helps is known."""
+
+import json
+from itertools import cycle
+
+import pytest
+
+HELPS = {
+    "difference": "It counted.",
+    "instructions": "Count on fingers.",
+    "description": "Sums.",
+    "name": "../Counting",
+}
+USELESS = HELPS | {"instructions": "Hum a tune.", "name": "humming"}
+
+
+@pytest.fixture
+def mine(agentmem, server, write):
+    write("tasks.jsonl", [{"question": f"Double {number}", "answer": str(2 * number)} for number in range(100, 124)])
+
+    def call(drafts, *flags):
+        drafts = cycle(drafts)
+
+        def script(body):
+            system, question = body["messages"][0]["content"], body["messages"][-1]["content"]
+            if "Passed:" in question:
+                return next(drafts)
+            is_right = "fingers" in system or (body["temperature"] and body["seed"] % 2)
+            return str(2 * int(question.split()[-1]) if is_right else 0)
+
+        server.script = script
+        options = ["--single", "--attempts", 2, "--candidates", 2, "--json", *server.flags]
+        return agentmem("mine-skills", "tasks.jsonl", "--out", "mined", *options, *flags)
+
+    return call
+
+
+def test_only_a_draft_that_helps_on_held_out_tasks_is_kept(mine, tmp_path, agentmem, quick):
+    result = mine([USELESS, HELPS]).json
+    assert [(own["name"], own["before"], own["after"]) for own in result["skills"]] == [("counting", 0, 12)]
+    assert [(own["name"], own["fixed"]) for own in result["rejected"]] == [("humming", 0)]
+    evidence = json.loads((tmp_path / "mined/counting/evidence.json").read_text())
+    assert (evidence["failed"], int(evidence["solved"])) == ("0", 2 * int(evidence["question"].split()[-1]))
+    assert evidence["task"] not in evidence["fixed"]
+    (skill,) = agentmem("compile-skill", "mined", "--out", "lib", *quick, "--json").json["skills"]
+    assert (skill["name"], skill["prompts_from"], skill["uncompiled"]) == ("counting", "file", [])
+
+
+@pytest.mark.parametrize(
+    ("draft", "reason"),
+    [(USELESS, "did not help"), ("No JSON here.", "not a whole skill"), (HELPS | {"name": 7}, "not a whole skill")],
+)
+def test_that_none_helped_is_a_result(mine, tmp_path, draft, reason):
+    outcome = mine([draft])
+    assert (outcome.code, outcome.json["skills"]) == (0, [])
+    assert reason in outcome.json["rejected"][0]["reason"]
+    assert not list(tmp_path.glob("mined/*/SKILL.md"))
+
+
+def test_a_second_run_asks_nothing_and_a_forced_one_spares_an_edited_skill(mine, server, tmp_path):
+    mine([HELPS])
+    server.seen.clear()
+    assert (mine([HELPS]).json["status"], mine([HELPS], "--check").code, server.seen) == ("unchanged", 0, [])
+    assert mine([HELPS], "--check", "--alpha", 0.01).code == 3
+    (tmp_path / "mined/counting/SKILL.md").write_text("Mine now.")
+    assert [own["name"] for own in mine([HELPS], "--force").json["skills"]] == ["counting-2"]
+    assert (tmp_path / "mined/counting/SKILL.md").read_text() == "Mine now."
+
+
+def test_a_local_latent_team_attempts_while_a_server_writes(agentmem, server, models, write):
+    write("tasks.jsonl", [{"question": f"Say {number}", "pattern": "^[^e]*$"} for number in range(12)])
+    server.script = lambda body: USELESS
+    flags = ["--model", models / "model", "--writer", "strong", "--base-url", server.url, "--max-new-tokens", 4]
+    result = agentmem("mine-skills", "tasks.jsonl", "--out", "mined", "--latent-steps", 2, *flags, "--json").json
+    assert len(server.seen) == result["pairs"] > 0
+    assert {body["model"] for body in server.seen} == {"strong"}
+
+
+def test_bad_tasks_and_settings_are_refused(mine, write, tmp_path):
+    assert mine([], "--temperature", 0).failed(2, "--temperature")
+    write("tasks.jsonl", [{"question": "Double 2", "answer": "4"}] * 9)
+    assert mine([]).failed(2, "too few")
+    write("tasks.jsonl", [{"question": "Double 2"}])
+    assert mine([]).failed(2, "tasks.jsonl:1")
+    assert not (tmp_path / "mined").exists()
