@@ -14,8 +14,8 @@ from agentmem_stores.sources.text import load_yaml, read_text
 DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
 _PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
-_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general"}
-_NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer"}
+_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general", "pool", "romem"}
+_NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "judge"}
 
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:

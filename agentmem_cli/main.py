@@ -33,8 +33,10 @@ from agentmem_cli.commands import (
     mine_skills,
     review,
     rollback,
+    romem,
     route,
     search,
+    train_romem,
     verify,
 )
 from agentmem_cli.console import say
@@ -65,6 +67,7 @@ for _module in (
     *(compile_skill, mine_skills, encode_docs, build_memorilla, search),
     *(route, consolidate, rollback, migrate, history),
     *(extract_guidelines, evolve, import_playbook, review, feedback, deliver, calibrate, export, diff),
+    *(train_romem, romem),
     *(forget, ask, eval, inspect, verify, doctor),
 ):
     _name = _module.__name__.rpartition(".")[2].replace("_", "-")

@@ -93,3 +93,12 @@ def save_encoder(folder, seed=0, width=64):
 
 def request(text, **fields):
     return Request((Message("user", text),), **fields)
+
+
+def save_seq2seq(folder):
+    torch.manual_seed(0)
+    shape = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "initializer_factor": 3.0}
+    tokens = {"decoder_start_token_id": 0, "pad_token_id": 1, "eos_token_id": 1}
+    hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=VOCABULARY, **shape, **tokens)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder

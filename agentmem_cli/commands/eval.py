@@ -7,6 +7,7 @@ from typing import Annotated
 from agentmem_cli.console import Reporter, emit_json, emit_table
 from agentmem_cli.inputs import read_input
 from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, with_groups
+from agentmem_cli.pooling import Pooling
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import GateError, InputError
@@ -25,6 +26,9 @@ def command(
     baseline: Annotated[Path | None, flag("--baseline", "An earlier result of eval --json.")] = None,
     report: Annotated[Path | None, flag("--report", "Write a report: JSON for .json, otherwise Markdown.")] = None,
     controls_only: Annotated[bool, flag("--controls-only", "Leave out other modes and baselines.")] = False,
+    romem: Annotated[Path | None, flag("--romem", "Operators to score, on tasks and with --pool.")] = None,
+    judge: Annotated[str | None, flag("--judge", "With --romem, a model that judges; at --base-url if given.")] = None,
+    pooling: Pooling,
     answering: Answering,
     viewing: Viewing,
     delivering: Delivering,
@@ -40,6 +44,14 @@ def command(
     require_range("--max-loss", max_loss, -1, 1)
     if report and (report == STDIN or report.is_dir() or report.resolve() == input.resolve()):
         raise InputError(f"--report {report} must name a file of its own")
+    if romem:
+        from agentmem_cli.romem_eval import score_romem
+
+        if answering.skills or answering.docs or answering.facts or answering.guidelines or teaming.team:
+            raise InputError("--romem scores the pool's models on tasks, so it takes no other memory and no --team")
+        gates, size = (min_gain, max_loss, baseline), answering.batch_size
+        _finish(report, *score_romem(romem, input, gates, judge, not controls_only, size, pooling, common))
+        return
     settings = answering.settings(common, viewing, delivering, teaming)
     with Reporter(common.quiet) as reporter:
         records = read_input(input, SCORED_QUESTION, common, reporter)
@@ -54,9 +66,12 @@ def command(
         emit_json(evaluation.summary() | {"failed_gates": failed, "skipped": records.skipped})
     else:
         emit_table(*score_table(evaluation))
+    _finish(report, failed, json.dumps(full_record(evaluation, failed), indent=2), markdown_report(evaluation, failed))
+
+
+def _finish(report: Path | None, failed: list[str], as_json: str, as_markdown: str) -> None:
     if report:
-        is_json = report.suffix.lower() == ".json"
-        text = json.dumps(full_record(evaluation, failed), indent=2) if is_json else markdown_report(evaluation, failed)
+        text = as_json if report.suffix.lower() == ".json" else as_markdown
         report.parent.mkdir(parents=True, exist_ok=True)
         report.write_text(text, "utf-8")  # in place: it may be a pipe, or a CI runner's own file
     if failed:

@@ -89,6 +89,12 @@ def _show(description: dict[str, Any]) -> None:
     skills = description.pop("skills", None)
     if "unsure" in description:
         description["unsure"] = "; ".join(map(" and ".join, description["unsure"])) or None
+    if description["kind"] == "romem":
+        description["tensors"], description["profiles"] = (
+            len(description["tensors"]),
+            ", ".join(description["profiles"]),
+        )
+        description["rounds"] = ", ".join(f"{own['mean_gain']:+.3f}" for own in description["rounds"]) or None
     if description["kind"] == "memorilla":
         description["tensors"] = len(description["tensors"])
         control = description["report"].pop("control", {})

@@ -3,7 +3,9 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
 _Z_95 = 1.959964
 # A number stays whole, so that 18 is not found in 18.5 or -18. Scripts without spaces count by character.
@@ -32,6 +34,27 @@ def contains_answer(reply: str, answers: Sequence[str]) -> bool:
         if f" {needle} " in f" {haystack} ":
             return True
     return False
+
+
+def is_exact_answer(reply: str, answers: Sequence[str]) -> bool:
+    return any(_telling(reply) == _telling(answer) for answer in answers)
+
+
+def answer_f1(reply: str, answers: Sequence[str]) -> float:
+    """The best overlap of words with an answer, as in SQuAD."""
+    said, wanted = Counter(_telling(reply)), (Counter(_telling(answer)) for answer in answers)
+    return max(2 * (said & own).total() / (said.total() + own.total()) for own in wanted)
+
+
+def _telling(text: str) -> list[str]:
+    said = words(text)
+    return [word for word in said if word not in _ARTICLES] or said or [text.strip()]
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The 95 % interval of a mean of scores, or of their paired differences. One value bounds nothing."""
+    margin = _Z_95 * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 1.0
+    return fmean(values) - margin, fmean(values) + margin
 
 
 def repetition(reply: str) -> float:

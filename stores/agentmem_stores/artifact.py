@@ -1,6 +1,7 @@
 """An artifact file: safetensors with one metadata key, which holds a sorted JSON manifest."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,8 @@ FORMATS = {
     "guideline-store": 1,
     "guideline-index": 1,
     "fact-store": 1,
+    "romem": 1,
+    "romem-bank": 1,
 }
 """The newest format version of each kind that this release reads and writes."""
 
@@ -57,6 +60,11 @@ class Artifact:
         fields = self.field(name, dict)
         return ModelIdentity(str(fields.get("name")), str(fields.get("fingerprint")))
 
+    def location(self, role: str) -> str:
+        """Where the `model` or `encoder` was found: a hub id, or a folder."""
+        stored = str(self.field("locations", dict).get(role))
+        return os.path.normpath(self.path.resolve().parent / stored) if stored.startswith(".") else stored
+
     def tensor(self, name: str, dimensions: int) -> Array:
         if name not in self.tensors or self.tensors[name].ndim != dimensions:
             raise self.damaged(f"it has no valid tensor {name}")
@@ -72,6 +80,11 @@ def encode_artifact(kind: str, fields: Mapping[str, Any], tensors: Mapping[str, 
     manifest["checksum"] = _checksum(manifest, tensors)
     contiguous = {name: array.copy(order="C") for name, array in tensors.items()}
     return safetensors.numpy.save(contiguous, {_KEY: canonical_json(manifest)})
+
+
+def stored_location(location: str, artifact: Path) -> str:
+    """A folder is stored as a path from the artifact, so that the file has no absolute one."""
+    return "./" + os.path.relpath(location, artifact.resolve().parent) if Path(location).is_absolute() else location
 
 
 def read_artifact(path: Path, kind: str | None = None) -> Artifact:

@@ -27,6 +27,7 @@ COMMANDS = [
         "diff",
     ),
     *("route", "consolidate", "rollback", "migrate", "history"),
+    *("train-romem", "romem"),
     *("ask", "eval", "inspect", "verify", "doctor"),
 ]
 

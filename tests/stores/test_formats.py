@@ -76,3 +76,15 @@ def test_a_stored_fact_store(agentmem, tmp_path, version):
     assert agentmem("route", "facts.jsonl", "--out", "facts", *models).json["added"] == 0
     assert agentmem("route", "-", "--out", "facts", *models, stdin="Ana lives in Rome.").json["superseded"] == 1
     assert agentmem("rollback", "facts", "--json").json["version"] == 0
+
+
+@pytest.mark.parametrize("version", range(1, max(FORMATS["romem"], FORMATS["romem-bank"]) + 1))
+def test_stored_operators_and_a_bank(agentmem, tmp_path, version):
+    shutil.copytree(STORED / f"romem-{version}", tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    models = ["--model", STORED / "skill-1/model", "--encoder", STORED / "documents-1/encoder", "--json"]
+    files = ["operators.safetensors", "bank"]
+    assert [agentmem("verify", path, *models).json["ok"] for path in files] == [True, True]
+    for reader, context in expected["contexts"].items():
+        assert agentmem("romem", "read", *files, "--as", reader, expected["question"], *models).json == context
+    assert agentmem("romem", "write", *files, "--as", "wordy", "Seen.", *models).json["writer"] == "wordy"

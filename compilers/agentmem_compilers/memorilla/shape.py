@@ -1,12 +1,12 @@
 """A module's sizes and its file, without torch."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentmem_compilers.models.runtime import ROLES, Need, Runtime
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_stores import artifact as artifacts
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.errors import ArtifactError, InputError
@@ -73,17 +73,14 @@ class ModuleFile:
         return self.artifact.field("report", dict)
 
     def location(self, role: str) -> str:
-        """A hub id, or a folder, which is stored as a path from the module so that the file has no absolute one."""
-        stored = str(self.artifact.field("locations", dict).get(role))
-        return os.path.normpath(self.artifact.path.resolve().parent / stored) if stored.startswith(".") else stored
+        return self.artifact.location(role)
 
     def require_models(self, runtime: Runtime) -> None:
-        for role in ROLES:
-            runtime.add_need(Need(role, self.artifact.identity(role), self.location(role), self.artifact.path))
+        runtime.add_needs_of(self.artifact)
 
 
 def stored_location(location: str, module: Path) -> str:
-    return "./" + os.path.relpath(location, module.resolve().parent) if Path(location).is_absolute() else location
+    return artifacts.stored_location(location, module)
 
 
 def read_module(path: Path) -> ModuleFile:

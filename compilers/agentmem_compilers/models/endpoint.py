@@ -20,10 +20,12 @@ _MAX_CONCURRENT = 16
 
 
 class Endpoint:
-    """Retries are the client library's. The key is read from OPENAI_API_KEY and goes nowhere but to the server."""
+    """Retries are the client library's. The key is read from the environment and goes nowhere but to the server."""
 
-    def __init__(self, base_url: str, model: str, progress: Progress = silent) -> None:
-        self._key = os.environ.get("OPENAI_API_KEY")
+    def __init__(
+        self, base_url: str, model: str, progress: Progress = silent, key_variable: str = "OPENAI_API_KEY"
+    ) -> None:
+        self._key = os.environ.get(key_variable)
         self._client = openai.OpenAI(base_url=base_url, api_key=self._key or "none")
         self.model, self.host = model, urlsplit(base_url).netloc.rpartition("@")[2]
         self.cache_key = content_hash(base_url, model)

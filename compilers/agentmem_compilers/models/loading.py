@@ -1,19 +1,24 @@
-"""Loading a decoder onto the right device."""
+"""Loading a language model onto the right device."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from agentmem_compilers.models.chat import ChatFormat
 from agentmem_compilers.models.decoder import Decoder, context_length
-from agentmem_compilers.models.device import gpu_turn, out_of_memory_advice, place
+from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
+from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.locate import ModelFiles
+from agentmem_compilers.models.seq2seq import Seq2SeqWriter
 from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.writer import Writer
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ModelError, first_line
 from agentmem_stores.identity import weight_files
@@ -32,6 +37,43 @@ def open_decoder(
     files: ModelFiles, settings: ModelSettings, progress: Progress = silent, *, training: bool = False
 ) -> Iterator[Decoder]:
     """Wait for the GPU, load the model, and give the GPU back at the end."""
+    with _open_model(AutoModelForCausalLM, files, settings, progress, training) as (model, tokenizer):
+        decoder = Decoder(model, tokenizer, files.identity)
+        try:
+            yield decoder
+        finally:
+            decoder.forget_prefixes()
+
+
+@contextmanager
+def open_writer(files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> Iterator[Writer]:
+    """Like `open_decoder`, for a model that only has to write text, and so may be an encoder-decoder."""
+    with _loading(files):
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=settings.trust_remote_code)
+    if not config.is_encoder_decoder:
+        with open_decoder(files, settings, progress) as decoder:
+            yield LocalWriter(decoder)
+        return
+    if choose_dtype(settings.dtype, choose_device(settings.device)) == torch.float16:  # in which T5 overflows
+        settings = replace(settings, dtype="fp32")
+    with _open_model(AutoModelForSeq2SeqLM, files, settings, progress, False) as loaded:
+        yield Seq2SeqWriter(*loaded, files.identity)
+
+
+def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
+    """What the weights will take in memory, from their files' headers."""
+    values = 0
+    for path in weight_files(files.folder):
+        with safe_open(path, "pt") as file:
+            values += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118 (no dict)
+    return values * choose_dtype(settings.dtype, choose_device(settings.device)).itemsize
+
+
+@contextmanager
+def _open_model(
+    kind: Any, files: ModelFiles, settings: ModelSettings, progress: Progress, training: bool
+) -> Iterator[tuple[Any, Any]]:
+    """The model and its tokenizer."""
     weight_bytes = sum(path.stat().st_size for path in weight_files(files.folder))
     placement = place(settings.device, settings.dtype, weight_bytes, training=training)
     with gpu_turn(placement.cards, progress):
@@ -39,7 +81,7 @@ def open_decoder(
         with _loading(files):
             tokenizer = _tokenizer(files, settings)
             # Attention is left to transformers, whose default is torch's fused kernel wherever a model has it.
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = kind.from_pretrained(
                 files.folder,
                 dtype=placement.dtype,
                 device_map="auto" if len(placement.cards) > 1 else placement.device,
@@ -50,12 +92,10 @@ def open_decoder(
         model, report = loaded
         if missing := report["missing_keys"]:  # transformers would fill these with random values
             raise ModelError(f"{files.identity.name} is not a whole language model: it lacks {min(missing)}")
-        decoder = Decoder(model, tokenizer, files.identity)
         try:
-            yield decoder
+            yield model, tokenizer
         finally:
             if placement.cards:  # the next job starts as soon as the lock is free
-                decoder.forget_prefixes()
                 model.to_empty(device="meta")
                 gc.collect()
                 torch.cuda.empty_cache()

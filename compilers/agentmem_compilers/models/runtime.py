@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from agentmem_compilers.models.decoder import Decoder
     from agentmem_compilers.models.encoder import Encoder
     from agentmem_compilers.models.writer import Writer
+    from agentmem_stores.artifact import Artifact
 
 ROLES = ("model", "encoder")
 
@@ -46,6 +47,11 @@ class Runtime(ExitStack):
         self._needs.append(need)
         if need.role in self._files:
             self._check(need, self._files[need.role])
+
+    def add_needs_of(self, artifact: Artifact) -> None:
+        """For a file that names both its models."""
+        for role in ROLES:
+            self.add_need(Need(role, artifact.identity(role), artifact.location(role), artifact.path))
 
     def has_need(self, role: str) -> bool:
         """Whether the `model` or the `encoder` is already settled, by an artifact or by having been found."""

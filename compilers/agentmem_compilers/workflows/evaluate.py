@@ -74,21 +74,24 @@ class Evaluation:
     def failed_gates(
         self, min_gain: float | None = None, max_loss: float | None = None, baseline: float | None = None
     ) -> list[str]:
-        """One sentence for each gate that `memory` fails. A gate with nothing to compare with fails too."""
-        scores = {name: condition.score for name, condition in self.conditions.items()}
-        memory, failed = scores["memory"], []
-        for control in ("none", "wrong"):
-            if min_gain is not None and memory - scores[control] < min_gain - _ROUNDING:
-                failed.append(f"memory {memory:.3f} is not {min_gain} above {control} {scores[control]:.3f}")
-        references = {
-            name: s for name, s in (("text", scores.get("text")), ("the baseline", baseline)) if s is not None
-        }
-        if max_loss is not None and not references:
-            failed.append("--max-loss has nothing to compare with: text is unavailable and there is no --baseline")
-        for name, score in references.items():
-            if score - memory > (max_loss or 0.0) + _ROUNDING and (max_loss is not None or name != "text"):
-                failed.append(f"memory {memory:.3f} is more than {max_loss or 0} below {name} {score:.3f}")
-        return failed
+        return failed_gates({name: own.score for name, own in self.conditions.items()}, min_gain, max_loss, baseline)
+
+
+def failed_gates(
+    scores: Mapping[str, float], min_gain: float | None, max_loss: float | None, baseline: float | None
+) -> list[str]:
+    """One sentence for each gate that `memory` fails. A gate with nothing to compare with fails too."""
+    memory, failed = scores["memory"], []
+    for control in ("none", "wrong"):
+        if min_gain is not None and memory - scores[control] < min_gain - _ROUNDING:
+            failed.append(f"memory {memory:.3f} is not {min_gain} above {control} {scores[control]:.3f}")
+    references = {name: s for name, s in (("text", scores.get("text")), ("the baseline", baseline)) if s is not None}
+    if max_loss is not None and not references:
+        failed.append("--max-loss has nothing to compare with: text is unavailable and there is no --baseline")
+    for name, score in references.items():
+        if score - memory > (max_loss or 0.0) + _ROUNDING and (max_loss is not None or name != "text"):
+            failed.append(f"memory {memory:.3f} is more than {max_loss or 0} below {name} {score:.3f}")
+    return failed
 
 
 def evaluate(

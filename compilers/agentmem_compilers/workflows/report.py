@@ -45,7 +45,7 @@ def markdown_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
         if rows := [row for row, own in enumerate(outcomes) if own == outcome]:
             texts = [(evaluation.questions[i].text, bare.answers[i].text, memory.answers[i].text) for i in rows]
             shown = f", first {_MAX_LISTED} shown" if len(rows) > _MAX_LISTED else ""
-            cells = [[_literal(text) for text in row] for row in texts[:_MAX_LISTED]]
+            cells = [[literal(text) for text in row] for row in texts[:_MAX_LISTED]]
             parts += [f"## {title} ({len(rows)}{shown})", markdown_table(("question", "none", "memory"), cells)]
     return "\n\n".join(parts) + "\n"
 
@@ -54,7 +54,7 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Text that renders as itself, on one line."""
     text = " ".join(text.split())
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text[:_MAX_CELL]) + ("…" if len(text) > _MAX_CELL else "")

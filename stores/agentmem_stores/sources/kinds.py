@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.multihop import as_task
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import RecordKind
 
@@ -67,6 +68,16 @@ class PoolModel:
     extra: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class AgentStep:
+    observation: str
+    action: str
+    question: str
+    writer: str | None
+    scope: str | None
+    extra: dict[str, Any]
+
+
 def _document(fields: Fields, number: int) -> Document:
     optional = fields.optional
     return Document(fields.text("text"), optional("id"), optional("title"), optional("scope"), fields.extra)
@@ -84,6 +95,7 @@ def _fact(fields: Fields, number: int) -> Fact:
 
 
 def _task(fields: Fields, number: int) -> Task:
+    fields = as_task(fields, TASK.main + TASK.other)
     answers = fields.texts("answers") + fields.texts("answer")
     paragraphs = tuple(
         Paragraph(part.optional("title") or "", part.text("text"), part.extra)
@@ -104,6 +116,13 @@ def _pool_model(fields: Fields, number: int) -> PoolModel:
     return PoolModel(fields.text("id"), fields.optional("description"), fields.optional("base_url"), fields.extra)
 
 
+def _step(fields: Fields, number: int) -> AgentStep:
+    observation, action, question = (fields.optional(name) or "" for name in ("observation", "action", "question"))
+    if not (observation or action):
+        raise fields.error("observation", "is missing or empty, and so is action")
+    return AgentStep(observation, action, question, fields.optional("writer"), fields.optional("scope"), fields.extra)
+
+
 DOCUMENT = RecordKind("document", ("text",), ("id", "title", "scope"), _document)
 FACT = RecordKind(
     "fact",
@@ -111,8 +130,11 @@ FACT = RecordKind(
     ("id", "question", "answers", "answer", "paraphrases", "subject", "relation", "valid_from", "scope"),
     _fact,
 )
-TASK = RecordKind("task", ("question",), ("id", "answers", "answer", "paragraphs", "decomposition"), _task)
+TASK: RecordKind[Task] = RecordKind(
+    "task", ("question",), ("id", "answers", "answer", "paragraphs", "decomposition"), _task
+)
 POOL_MODEL = RecordKind("model", ("id",), ("description", "base_url"), _pool_model)
+STEP = RecordKind("step", ("observation", "action"), ("question", "writer", "scope"), _step)
 
 KINDS: dict[str, RecordKind[Any]] = {
     "question": QUESTION,
@@ -120,4 +142,5 @@ KINDS: dict[str, RecordKind[Any]] = {
     "fact": FACT,
     "task": TASK,
     "pool": POOL_MODEL,
+    "step": STEP,
 }

@@ -1,0 +1,151 @@
+"""Training the operators: whether they are stale, what it would cost, and the run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from agentmem_compilers.models.locate import find_on_disk
+from agentmem_compilers.models.runtime import ROLES, Runtime
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.romem.episodes import split, steps_of
+from agentmem_compilers.romem.forms import FIXED, LAYOUTS
+from agentmem_compilers.romem.pool import OutOfTimeError, Pool, location_of
+from agentmem_compilers.romem.profiles import profile_of, require_pool
+from agentmem_compilers.romem.settings import RomemSettings
+from agentmem_compilers.romem.stored import KIND, OperatorFile, read_operators
+from agentmem_stores.artifact import encode_artifact, is_safetensors, stored_location
+from agentmem_stores.atomic import require_writable, write_file
+from agentmem_stores.errors import ArtifactError, InputError, TooNewError
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.kinds import PoolModel, Task
+
+if TYPE_CHECKING:
+    from agentmem_compilers.romem.rounds import State
+
+
+@dataclass(frozen=True)
+class RomemResult:
+    """`status` is trained, unchanged, or stopped by `max_minutes`. `gain` is in F1, on the held-out tasks."""
+
+    path: Path
+    status: str
+    gain: dict[str, float]
+    best_round: int
+    rounds: list[dict[str, Any]]
+    held_out: int
+    model_calls: int = 0
+
+
+def estimated_calls(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> int:
+    """About the most that a run from an empty cache makes. Equal prompts are asked once, so it is often fewer."""
+    require_pool(pool)
+    recipe = settings.recipe
+    training, held_out = split(tasks, recipe.held_out, recipe.seed)
+    steps, later = fmean(len(steps_of(task)) for task in training), min(recipe.rollouts + 2, len(LAYOUTS) + 1)
+    an_episode = settings.rounds * steps + len(FIXED) + (settings.rounds - 1) * later
+    measuring = sum(len(steps_of(task)) + (settings.rounds + 1) * len(pool) for task in held_out)
+    return round(min(recipe.episodes, len(training)) * an_episode) + measuring + sum(bool(own.base_url) for own in pool)
+
+
+def current_result(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> RomemResult | None:
+    """That of the file at `out`, if it was trained to the end on these inputs. It loads no model."""
+    require_pool(pool)
+    if not (stored := _earlier(settings)) or len(stored.rounds) != settings.rounds:
+        return None
+    for role in ROLES:
+        given = getattr(settings.models, role)
+        files = find_on_disk(given or stored.artifact.location(role))
+        identity = stored.artifact.identity(role)
+        if files.identity.fingerprint != identity.fingerprint if files else given not in (None, identity.name):
+            return None
+    weights = stored.artifact.field("pool_weights", dict)
+    for model in pool:
+        files = None if model.base_url else find_on_disk(location_of(model, settings.pool))
+        if files and files.identity.fingerprint != weights.get(model.id):
+            return None
+    is_current = stored.artifact.manifest.get("inputs") == _inputs_hash(tasks, pool, settings)
+    return _result(stored, "unchanged") if is_current else None
+
+
+def train_romem(
+    tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings, progress: Progress = silent
+) -> RomemResult:
+    """`out` has the best round so far after each one. Running it again after any kind of stop goes on from there."""
+    if (current := current_result(tasks, pool, settings)) and not settings.force:
+        return current
+    recipe, earlier, status = settings.recipe, _earlier(settings), "trained"
+    training, held_out = split(tasks, recipe.held_out, recipe.seed)
+    require_writable(settings.out.parent)
+    model, encoder = (getattr(settings.models, r) or (earlier.artifact.location(r) if earlier else None) for r in ROLES)
+    with (
+        Pool(pool, settings.pool, settings.models, progress, settings.max_minutes) as models,
+        Runtime(replace(settings.models, model=model, encoder=encoder), progress, training=True) as runtime,
+    ):
+        files, profiles = {role: runtime.files(role) for role in ROLES}, {own.id: profile_of(own) for own in pool}
+        models.reach_servers()
+        fields: dict[str, Any] = {role: vars(own.identity) for role, own in files.items()} | {
+            "locations": {role: stored_location(own.location, settings.out) for role, own in files.items()},
+            "profiles": profiles,
+            "pool_weights": models.fingerprints,
+            "inputs": _inputs_hash(tasks, pool, settings),
+            "held_out": len(held_out),
+        }
+        from agentmem_compilers.romem.operators import Operators
+        from agentmem_compilers.romem.rounds import Trainer
+
+        key = content_hash(fields["inputs"], models.fingerprints, runtime.decoder.cache_key, fields["encoder"])
+        trainer = Trainer(Operators(runtime, [*profiles.values()], recipe.seed), models, profiles, recipe, key)
+        trainer.resume(0 if settings.force else settings.rounds)
+        if done := len(trainer.state.rounds):
+            progress(Note(f"resuming after round {done} of {settings.rounds}"))
+            _store(settings.out, fields, trainer.state)
+        try:
+            for _ in range(done, settings.rounds):
+                record = trainer.run_round(training, held_out, progress)
+                _store(settings.out, fields, trainer.state)
+                figures = (
+                    f"{id} {gain:+.3f} (drawn {record['draw_rate'][id]:.0%})" for id, gain in record["gain"].items()
+                )
+                progress(Note(f"round {record['round']} of {settings.rounds}, gain in F1: {', '.join(figures)}"))
+        except OutOfTimeError as error:
+            if earlier and not trainer.state.rounds:
+                raise OutOfTimeError(f"{error} in the first round, so {settings.out} is left as it was") from error
+            _store(settings.out, fields, trainer.state)
+            status = "stopped"
+        return replace(_result(read_operators(settings.out), status), model_calls=models.calls)
+
+
+def _store(path: Path, fields: dict[str, Any], state: State) -> None:
+    write_file(
+        path, encode_artifact(KIND, fields | {"rounds": state.rounds, "best_round": state.best_round}, state.best)
+    )
+
+
+def _earlier(settings: RomemSettings) -> OperatorFile | None:
+    out = settings.out
+    if not out.exists():
+        return None
+    if not out.is_file() or (out.stat().st_size and not is_safetensors(out)):
+        raise InputError(f"--out {out} exists and holds no operators; name a file, such as operators.safetensors")
+    try:
+        return read_operators(out)
+    except ArtifactError as error:
+        if isinstance(error, TooNewError) or not settings.force:
+            raise
+        return None
+
+
+def _inputs_hash(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> str:
+    own = sorted(content_hash(task.question, task.answers, steps_of(task)) for task in tasks)
+    models = [(profile_of(model), model.base_url) for model in pool]
+    return content_hash(own, models, asdict(settings.recipe), settings.pool.answer_tokens, settings.models.dtype)
+
+
+def _result(stored: OperatorFile, status: str) -> RomemResult:
+    best, rounds = stored.best_round, stored.rounds
+    gain = rounds[best - 1]["gain"] if best else dict.fromkeys(stored.profiles, 0.0)
+    return RomemResult(stored.artifact.path, status, gain, best, rounds, stored.artifact.field("held_out", int))

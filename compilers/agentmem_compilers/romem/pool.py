@@ -1,0 +1,143 @@
+"""The models that write and read, as black boxes: batched by model, cached by prompt, and loaded within a budget."""
+
+import gc
+import json
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cache
+
+from agentmem_compilers.models.locate import ModelFiles, locate
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.writer import Decoding, Writer
+from agentmem_compilers.progress import Note, Progress, Step
+from agentmem_compilers.romem.profiles import key_variable
+from agentmem_compilers.romem.settings import PoolSettings
+from agentmem_stores.cache import Cache
+from agentmem_stores.errors import InputError, PartialError
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.kinds import PoolModel
+from agentmem_stores.sources.messages import Message
+
+Call = tuple[str, str]
+"""A model's id, and a prompt."""
+
+
+class OutOfTimeError(PartialError):
+    """The deadline has passed."""
+
+
+@dataclass(frozen=True)
+class Said:
+    """`tokens` are the prompt's."""
+
+    text: str
+    tokens: int
+    seconds: float
+    truncated: bool
+
+
+class Pool(ExitStack):
+    """Use it in a `with` block. `calls` counts those that the cache did not answer. A failed call raises ModelError."""
+
+    def __init__(
+        self,
+        members: Sequence[PoolModel],
+        settings: PoolSettings,
+        models: ModelSettings,
+        progress: Progress,
+        minutes: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.members, self.settings, self.calls = {own.id: own for own in members}, settings, 0
+        self._models, self._progress, self._cache = models, progress, Cache("pool")
+        self._deadline = None if minutes is None else time.monotonic() + 60 * minutes
+        self._files = {own.id: locate(location_of(own, settings), progress) for own in members if not own.base_url}
+        self._endpoint = cache(self._connect)
+        self._loaded: dict[str, tuple[Writer, ExitStack, int]] = {}  # the least recently used first
+        self.callback(self._make_room, float("inf"))
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the local models' weights, by id."""
+        return {id: files.identity.fingerprint for id, files in self._files.items()}
+
+    def reach_servers(self) -> None:
+        """So that an unreachable one fails now, and not an hour in."""
+        for id in sorted(self.members.keys() - self._files.keys()):
+            self._write(id, ["Say yes."], Decoding(self.settings.answer_tokens))
+
+    def check_time(self) -> None:
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            raise OutOfTimeError("--max-minutes has passed")
+
+    def ask(self, calls: Sequence[Call], label: str, tokens: int | None = None) -> list[Said]:
+        decoding, size = Decoding(tokens or self.settings.answer_tokens), self.settings.batch_size
+        keys = {call: content_hash(self._identity(call[0]), call[1], decoding.max_new_tokens) for call in calls}
+        said = {call: Said(**json.loads(data)) for call, key in keys.items() if (data := self._cache.get(key))}
+        cached = len(said)
+        for id in sorted(self.members, key=lambda id: id not in self._loaded):
+            due = sorted((prompt for own, prompt in keys if own == id and (own, prompt) not in said), key=len)
+            for batch in (due[start : start + size] for start in range(0, len(due), size)):
+                for prompt, reply in zip(batch, self._write(id, batch, decoding), strict=False):
+                    self._cache.put(keys[id, prompt], json.dumps(asdict(reply)).encode())
+                    said[id, prompt] = reply
+                if (id, batch[-1]) not in said:
+                    raise self._capped()
+                self._progress(Step(label, len(said) - cached, len(keys) - cached))
+        return [said[call] for call in calls]
+
+    def _write(self, id: str, prompts: Sequence[str], decoding: Decoding) -> list[Said]:
+        """Replies to as many of the prompts as `max_calls` allows."""
+        self.check_time()
+        if self.settings.max_calls is not None and not (prompts := prompts[: self.settings.max_calls - self.calls]):
+            raise self._capped()
+        writer = self._local(id) if id in self._files else self._endpoint(id)
+        started = time.perf_counter()
+        try:
+            replies = writer.write([Request((Message("user", prompt),)) for prompt in prompts], decoding)
+        except InputError as error:
+            raise InputError(f"{id}, asked {prompts[-1][-80:]!r}: {error}") from error
+        self.calls += len(prompts)
+        seconds = (time.perf_counter() - started) / len(prompts)
+        return [Said(own.text, own.prompt_tokens, seconds, own.truncated) for own in replies]
+
+    def _capped(self) -> PartialError:
+        return PartialError(f"stopped at --max-calls {self.settings.max_calls}; run this again to go on")
+
+    def _identity(self, id: str) -> list[str | None]:
+        files, models = self._files.get(id), self._models
+        return [files.identity.fingerprint, models.dtype, models.device] if files else [self.members[id].base_url, id]
+
+    def _connect(self, id: str) -> Writer:
+        from agentmem_compilers.models.endpoint import Endpoint
+
+        return Endpoint(self.members[id].base_url or "", id, self._progress, key_variable(self.members[id]))
+
+    def _local(self, id: str) -> Writer:
+        if id not in self._loaded:
+            self._load(id, self._files[id])
+        self._loaded[id] = self._loaded.pop(id)
+        return self._loaded[id][0]
+
+    def _load(self, id: str, files: ModelFiles) -> None:
+        from agentmem_compilers.models.loading import loaded_bytes, open_writer
+
+        if (size := loaded_bytes(files, self._models)) > self.settings.memory * 2**30:
+            self._progress(Note(f"{id} takes {size / 2**30:.1f} GiB, over --pool-memory, so it loads alone", True))
+        self._make_room(size)
+        held = ExitStack()
+        self._loaded[id] = held.enter_context(open_writer(files, self._models, self._progress)), held, size
+
+    def _make_room(self, size: float) -> None:
+        while self._loaded and sum(own[2] for own in self._loaded.values()) + size > self.settings.memory * 2**30:
+            self._loaded.pop(next(iter(self._loaded)))[1].close()
+            gc.collect()
+
+
+def location_of(model: PoolModel, settings: PoolSettings) -> str:
+    """A folder is named from the pool's file."""
+    beside = settings.folder / model.id
+    return str(beside) if beside.is_dir() else model.id

@@ -1,0 +1,68 @@
+"""The settings of training the operators, and of calling a pool."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_stores.errors import InputError
+
+SHORTLIST = 10
+"""The most entries of a bank that a reader gets."""
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """`memory` is the GiB that the weights of local models may take at once. `folder` is where the pool's file is."""
+
+    memory: float = 8.0
+    batch_size: int = 16
+    answer_tokens: int = 24
+    max_calls: int | None = None
+    folder: Path = Path()
+
+    def __post_init__(self) -> None:
+        require_range("--pool-memory", self.memory, 0, 1_000_000)
+        require_range("--batch-size", self.batch_size, 1, 4096)
+        require_range("--answer-tokens", self.answer_tokens, 1, 100_000)
+        require_range("--max-calls", self.max_calls, 0, 10**12)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What decides the operators, besides the tasks and the models. A `strength` of 0 draws models uniformly."""
+
+    episodes: int = 128
+    rollouts: int = 6
+    strength: float = 1.4
+    held_out: int = 96
+    epochs: int = 2
+    learning_rate: float = 5e-4
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_range("--episodes", self.episodes, 1, 1_000_000)
+        require_range("--rollouts", self.rollouts, 1, 64)
+        require_range("--strength", self.strength, 0, 10)
+        require_range("--held-out", self.held_out, 1, 100_000)
+        require_range("--epochs", self.epochs, 1, 1000)
+        require_range("--learning-rate", self.learning_rate, 1e-7, 1)
+        require_range("--seed", self.seed, 0, 2**32 - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RomemSettings:
+    """`models` names the operators' own model, and the encoder of profiles."""
+
+    out: Path
+    rounds: int = 4
+    recipe: Recipe = field(default_factory=Recipe)
+    pool: PoolSettings = field(default_factory=PoolSettings)
+    models: ModelSettings = field(default_factory=ModelSettings)
+    max_minutes: float | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        require_range("--rounds", self.rounds, 1, 1000)
+        require_range("--max-minutes", self.max_minutes, 0, 10**7)
+        if self.models.base_url:
+            raise InputError("the operators train on a local --model; give a server's URL in the pool, as base_url")

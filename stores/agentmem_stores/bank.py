@@ -1,0 +1,90 @@
+"""A bank: the steps that models took, each with its writer and its note, as a collection."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.atomic import require_writable
+from agentmem_stores.collection.database import DATABASE, damaged
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.collection.records import Chunk, Record, Space
+from agentmem_stores.collection.writing import CollectionWriter, require_vacant, write_lock
+from agentmem_stores.errors import InputError
+from agentmem_stores.hashing import content_hash
+
+KIND = "romem-bank"
+_SEARCHABLE_CHARACTERS = 600
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The raw step is kept whole beside its `note`. `invented` are the note's names and numbers that the step lacks."""
+
+    writer: str
+    question: str
+    observation: str
+    action: str
+    note: str = ""
+    invented: tuple[str, ...] = ()
+    scope: str = ""
+
+    @property
+    def id(self) -> str:
+        return content_hash(self.writer, self.question, self.observation, self.action, self.scope)[:16]
+
+    @property
+    def searchable(self) -> str:
+        """What it is found by: the start of its raw step, which is there whatever the operators are."""
+        return "\n".join(own[:_SEARCHABLE_CHARACTERS] for own in (self.question, self.action, self.observation) if own)
+
+
+def open_bank(path: Path) -> Collection:
+    if not (path / DATABASE).is_file():
+        raise InputError(f"{path} is not a bank; start one with `agentmem romem write`")
+    return Collection(path, KIND)
+
+
+def require_bank_or_room(path: Path) -> Space | None:
+    """The bank's space, or None if one can be started there."""
+    require_writable(path)
+    if not (path / DATABASE).exists():
+        require_vacant(path)
+        return None
+    with open_bank(path) as bank:
+        return bank.space
+
+
+def add_entries(path: Path, space: Space, entries: Sequence[Entry], vectors: Array) -> dict[str, Entry]:
+    """Add those that are new, all at once, after the others. Returns each as the bank has it, by id."""
+    with write_lock(path):
+        is_new = require_bank_or_room(path) is None
+        with CollectionWriter.create(path, KIND, space, {}) if is_new else CollectionWriter(path, KIND) as bank:
+            bank.space.encoder.require(space.encoder, path, "encoder")
+            new = {entry.id: row for row, entry in enumerate(entries) if not bank.record(entry.id)}
+            rows = {content_hash(entries[row].searchable): row for row in new.values()}
+            if hashes := sorted(rows.keys() - bank.known_vectors([*rows])):
+                bank.add_vectors(hashes, vectors[[rows[hash] for hash in hashes]])
+            if new:
+                bank.commit(_stored(entries[row]) for row in new.values())
+            found = entries_of(bank, [entry.id for entry in entries])
+    return {entry.id: found[entry.id] for entry in entries}
+
+
+def entries_of(bank: Collection, ids: Sequence[str]) -> dict[str, Entry]:
+    """By id, in the order in which they were written."""
+    entries = {}
+    for passage in sorted(bank.passages_of(ids), key=lambda own: own.key):
+        record = bank.record(passage.id)
+        try:
+            fields = record.metadata["entry"] if record else {}
+            entries[passage.id] = Entry(**fields | {"invented": tuple(fields["invented"])})
+        except (KeyError, TypeError) as error:
+            raise damaged(bank.path, f"the entry {passage.id} is not whole") from error
+    return entries
+
+
+def _stored(entry: Entry) -> tuple[Record, list[Chunk]]:
+    metadata = {"writer": entry.writer, "entry": asdict(entry)}  # only the first is a field to filter by
+    record = Record(entry.id, entry.id, scope=entry.scope, metadata=metadata, source=entry.writer)
+    return record, [Chunk(entry.searchable, "", 0, content_hash(entry.searchable))]

@@ -1,0 +1,89 @@
+"""Every figure for memory across models in docs/benchmarks.md."""
+
+import json
+import random
+
+import yaml
+
+from agentmem_compilers.romem.episodes import split
+from agentmem_stores.sources.kinds import TASK
+from agentmem_stores.sources.records import read_records
+from tests.benchmarks.document_data import write_records
+from tests.benchmarks.harness import Bench, agentmem, percent
+from tests.benchmarks.skill_data import EXAMPLES
+
+MODEL, POOL = "HuggingFaceTB/SmolLM2-135M-Instruct", EXAMPLES / "pool.yaml"
+UNSEEN = {
+    "id": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "description": "A small decoder-only chat model. It answers in sentences.",
+    "family": "SmolLM2",
+    "size": "360M",
+}
+TESTS = {"musique/musique": 130, "hotpotqa/gold_only": 270}
+MOST_TRAINING = 350  # of each file
+
+
+def task_files(bench, count=None):
+    """Training tasks, and test tasks that share no paragraph with them. With `count`, only so many test tasks."""
+    training, tests = [], []
+    for name, held_out in TESTS.items():
+        path = bench.data / f"{name}.jsonl"
+        records = {own["id"]: own for own in map(json.loads, path.read_text("utf-8").splitlines())}
+        parts = split(read_records(path, TASK).items, held_out, 0, share=1)
+        training += [records[task.id] for task in parts[0][:MOST_TRAINING]]
+        tests += [records[task.id] for task in parts[1]]
+    random.Random(0).shuffle(tests)
+    return write_records(bench.out / "train.jsonl", training), write_records(bench.out / "test.jsonl", tests[:count])
+
+
+def trained(bench, name, tasks, *flags):
+    models = ["--pool", POOL, "--model", bench.model, "--dtype", bench.dtype]
+    run = agentmem("train-romem", tasks, "--out", bench.out / f"{name}.safetensors", *models, *flags)
+    return run.printed | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
+
+
+def scored(bench, name, tasks, *flags):
+    """The report beside the results has every context and reply."""
+    (pool := bench.out / "pool.yaml").write_text(yaml.safe_dump([*yaml.safe_load(POOL.read_text())["models"], UNSEEN]))
+    memory = ["--romem", bench.out / f"{name}.safetensors", "--pool", pool, "--dtype", bench.dtype]
+    return agentmem("eval", "--input", tasks, *memory, "--report", bench.out / f"{name}.json", *flags).printed
+
+
+def tables(results):
+    def row(name, own):
+        gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in (own["gain"], *own["gain_interval"])))
+        return (
+            name,
+            f"{100 * own['score']:.1f}",
+            gain,
+            percent(own["exact"]),
+            percent(own["contains"]),
+            f"{own['tokens']:.0f}",
+        )
+
+    scores, header = results["scores"], ("F1", "gain over raw", "% exact", "% contains", "prompt tokens")
+    conditions = scores["conditions"] | {"uniform sampling": results["uniform scores"]["conditions"]["memory"]}
+    readers = conditions["memory"]["readers"]
+    rounds = [
+        (own["round"], *(f"{100 * own['gain'][id]:+.1f} ({percent(own['draw_rate'][id])} %)" for id in own["gain"]))
+        for own in results["training"]["rounds"]
+    ]
+    return [
+        ((f"{scores['questions']} tasks", *header), [row(*own) for own in conditions.items()]),
+        (("reader", *header), [row(*own) for own in readers.items()]),
+        (("round: gain (drawn)", *results["training"]["gain"]), rounds),
+    ]
+
+
+def main():
+    bench = Bench("romem", MODEL)
+    training, tests = task_files(bench)
+    bench.measure("training", trained, bench, "operators", training)
+    bench.measure("scores", scored, bench, "operators", tests)
+    bench.measure("uniform", trained, bench, "uniform", training, "--strength", 0)
+    bench.measure("uniform scores", scored, bench, "uniform", tests, "--controls-only")
+    bench.show(tables(bench.results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from agentmem_cli.main import run
+from agentmem_compilers.romem import pool as pool_module
+from agentmem_compilers.romem.operators import Operators
+from tests import mock_server, romem, samples, tiny
+
+OPERATORS = "operators.safetensors"
+
+
+def training(models):
+    paths = ["--model", models / "model", "--encoder", models / "encoder", "--dtype", "fp32"]
+    return ["train-romem", "tasks.jsonl", "--pool", "pool.yaml", "--rounds", 2, "--epochs", 6, *paths, "--json"]
+
+
+def set_up(folder, server):
+    server.script = romem.reply
+    samples.write(folder / "tasks.jsonl", [romem.task(number) for number in range(16)])
+    samples.write(folder / "pool.yaml", yaml.safe_dump(romem.pool(server.url)))
+
+
+@pytest.fixture
+def train(agentmem, models, server, tmp_path):
+    set_up(tmp_path, server)
+    return lambda *flags, out=OPERATORS: agentmem(*training(models), "--out", out, *flags)
+
+
+@pytest.fixture(scope="module")
+def trained_once(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("romem")
+    with pytest.MonkeyPatch.context() as patch, mock_server.serving() as server:
+        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.chdir(folder)
+        set_up(folder, server)
+        assert run([*map(str, training(models)), "--out", OPERATORS]) == 0
+    return folder / OPERATORS
+
+
+@pytest.fixture
+def bank(agentmem, trained_once, tmp_path):
+    shutil.copy(trained_once, tmp_path)
+    return lambda verb, *more, **options: agentmem("romem", verb, OPERATORS, "bank", "--json", *more, **options)
+
+
+def step(number, **more):
+    page = f"The key k{number} opens door d{number}. {romem.FILLER}"
+    return {"observation": page, "action": f"d{number}", "question": f"Which door does k{number} open?", **more}
+
+
+def test_each_reader_gets_its_own_format_and_beats_every_fixed_one(train, agentmem, server, write, tmp_path):
+    outcome = train()
+    assert outcome.json["gain"] == {"terse": 1, "wordy": 0}
+    assert "round 2 of 2, gain in F1: terse +1.000 (drawn" in outcome.err
+    assert outcome.json["rounds"][1]["draw_rate"]["wordy"] > 0.5  # whose gain is the lowest
+    assert "GOLD" not in json.dumps(server.seen)
+    write("new.jsonl", [romem.task(number) for number in range(50, 56)])
+    scoring = ["eval", "--input", "new.jsonl", "--romem", OPERATORS, "--pool", "pool.yaml", "--json"]
+    result = agentmem(*scoring, "--judge", "judge", "--base-url", server.url, "--report", "report.md").json
+    scores = {name: own["score"] for name, own in result["conditions"].items()}
+    halves = ["text", "chain of thought", "self-ask", "top-k", "best fixed format", "no profile"]
+    assert scores == dict.fromkeys(halves, 0.5) | {"none": 0, "wrong": 0, "memory": 1} | {
+        "no write operator": scores["no write operator"]
+    }
+    memory = result["conditions"]["memory"]
+    assert [memory[key] for key in ("exact", "contains", "judged", "gain")] == [1, 1, 1, 0.5]
+    assert [own["gain"] for own in memory["readers"].values()] == [1, 0]
+    assert [own["questions"] for own in memory["pairs"]] == [3] * 4
+    assert "| terse | wordy |" in (tmp_path / "report.md").read_text()
+    assert [agentmem(*scoring, "--controls-only", "--max-loss", loss).code for loss in (-0.5, -0.6)] == [0, 3]
+
+
+def test_a_dry_run_bounds_the_calls_and_an_unchanged_build_makes_none(train, server, tmp_path):
+    estimate = train("--dry-run", "--stamp", "stamp").json["estimated_calls"]
+    assert (server.seen, (tmp_path / "stamp").exists(), train("--check").code) == ([], False, 3)
+    assert estimate / 2 < train().json["model_calls"] == len(server.seen) <= estimate
+    assert (train().json["status"], train().json["model_calls"], train("--check").code) == ("unchanged", 0, 0)
+    assert train("--check", "--strength", 0).code == 3
+
+
+def test_a_capped_or_failed_run_keeps_its_rounds_and_ends_as_an_unbroken_one(train, server, tmp_path, monkeypatch):
+    first = train("--rounds", 1, out="whole.safetensors").json["model_calls"]
+    assert train(out="whole.safetensors").code == 0
+    monkeypatch.setenv("AGENTMEM_CACHE", str(tmp_path / "another"))
+    server.seen.clear()
+    assert train("--max-calls", 30).failed(5, "--max-calls 30")
+    assert len(server.seen) == 30
+    down = mock_server.failure(500, "down")
+    server.script = lambda body: down if len(server.seen) > first + 12 else romem.reply(body)
+    assert train().failed(4, "down")
+    assert (tmp_path / OPERATORS).exists()
+    server.script = romem.reply
+    assert "resuming after round 1" in train().err
+    assert (tmp_path / OPERATORS).read_bytes() == (tmp_path / "whole.safetensors").read_bytes()
+
+
+def test_out_of_time_it_stops_at_the_best_so_far_and_spares_an_earlier_file(train, tmp_path, monkeypatch):
+    minutes = iter(range(10**6))
+    clock = SimpleNamespace(monotonic=lambda: 60 * next(minutes), perf_counter=lambda: 0)
+    monkeypatch.setattr(pool_module, "time", clock)
+    outcome = train("--max-minutes", 4)
+    assert [outcome.json[key] for key in ("status", "best_round", "gain")] == ["stopped", 0, {"terse": 0, "wordy": 0}]
+    assert "pass the raw steps through" in outcome.err
+    assert train().json["status"] == "trained"
+    before = (tmp_path / OPERATORS).read_bytes()
+    assert train("--max-minutes", 4, "--seed", 1).failed(5, "left as it was")
+    assert (tmp_path / OPERATORS).read_bytes() == before
+
+
+def test_local_models_of_both_kinds_mix_with_a_server_within_a_memory_budget(train, write, server, models, tmp_path):
+    tiny.save_seq2seq(tmp_path / "pools/t5")
+    write("pools/pool.yaml", yaml.safe_dump(["t5", str(models / "other"), romem.pool(server.url)["models"][0]]))
+    flags = ["--pool", "pools/pool.yaml", "--rounds", 1, "--episodes", 4, "--answer-tokens", 3]
+    roomy, tight = train(*flags), train(*flags, "--pool-memory", 0, "--answer-tokens", 4, out="tight.safetensors")
+    assert len(roomy.json["gain"]) == len(tight.json["gain"]) == 3
+    assert ["loads alone" in own.err for own in (roomy, tight)] == [False, True]
+
+
+def test_each_server_gets_its_own_key_and_none_is_stored(train, write, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "shared-secret")
+    monkeypatch.setenv("OTHER_KEY", "own-secret")
+    pool, keys = romem.pool(server.url), set()
+    pool["models"][0]["api_key_env"] = "OTHER_KEY"
+    write("pool.yaml", yaml.safe_dump(pool))
+    server.script = lambda body: keys.add((body["model"], body["authorization"])) or romem.reply(body)
+    assert train("--rounds", 1).code == 0
+    assert keys == {("terse", "Bearer own-secret"), ("wordy", "Bearer shared-secret")}
+    assert not any(own in (tmp_path / OPERATORS).read_bytes() for own in (b"secret", b"127.0.0.1"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "code", "words"),
+    [
+        ("pool.yaml", "models: [alone]", 2, "has 1 model"),
+        ("pool.yaml", "models: [a, a]", 2, "lists a twice"),
+        ("pool.yaml", "models: [a, {id: b, api_key: x}]", 2, "takes no key"),
+        ("pool.yaml", "models: [./absent, ./also]", 4, "./absent not found"),
+        ("tasks.jsonl", [romem.task(1), romem.task(2) | {"answer": ""}], 2, "tasks.jsonl:2: field answers"),
+        ("tasks.jsonl", [romem.task(1)] * 9, 2, "none to hold out"),
+        (OPERATORS, "My notes.", 2, "holds no operators"),
+    ],
+)
+def test_bad_input_is_refused_before_any_call(train, write, server, name, content, code, words):
+    write(name, content)
+    assert train().failed(code, words)
+    assert server.seen == []
+
+
+def test_a_server_that_refuses_fails_before_a_model_loads(train, server):
+    server.script = lambda body: mock_server.failure(404, "no such model")
+    outcome = train()
+    assert outcome.failed(4, "terse", "no such model")
+    assert outcome.err.count("\n") == 1
+
+
+def test_a_bank_keeps_writers_and_raw_steps_and_reads_differently_for_each_model(bank, agentmem):
+    flags = [part for name, text in step(7).items() for part in (f"--{name}", text)]
+    first, again = (bank("write", "--as", "newcomer", *flags).json for _ in "12")
+    assert first == again
+    terse, wordy = (bank("read", "--as", id, "Where does k7 lead?").json for id in ("terse", "wordy"))
+    assert [romem.FILLER in own["text"] for own in (terse, wordy)] == [False, True]
+    (entry,) = terse["entries"]
+    assert {name: entry[name] for name in (*step(7), "writer")} == step(7, writer="newcomer")
+    assert romem.FILLER not in bank("read", "--as", "new", "--description", "zzz quiz xq", "Where?").json["text"]
+    assert [agentmem(command, path).code for command in ("inspect", "verify") for path in ("bank", OPERATORS)] == [
+        0
+    ] * 4
+    assert agentmem("forget", "bank", first["id"]).code == 0
+    assert bank("read", "--as", "terse", "Where?").json["text"] == ""
+
+
+def test_a_long_bank_is_shortlisted_in_order_within_its_scope(bank, write):
+    write("steps.jsonl", [step(number, writer="terse", scope="acme" * (number == 31)) for number in range(40)])
+    assert len(bank("write", "--input", "steps.jsonl").rows) == 40
+    for scope, is_seen in (([], False), (["--scope", "acme"], True)):
+        read = bank("read", "--as", "wordy", "Which door does k31 open?", "-k", 3, *scope).json
+        numbers = [int(entry["action"][1:]) for entry in read["entries"]]
+        assert (len(numbers), sorted(numbers), 31 in numbers, read["total"]) == (3, numbers, is_seen, 39 + is_seen)
+
+
+def test_what_an_operator_invents_is_flagged(bank, monkeypatch):
+    monkeypatch.setattr(
+        Operators, "_written", lambda _, name, profiles, *more: ["Door d7 is in Oslo, 12 m up."] * len(profiles)
+    )
+    outcome = bank("write", "--as", "terse", "-", "--action", "d7", stdin=step(7)["observation"])
+    assert outcome.json["invented"] == ["Oslo", "12"]
+    assert "in no raw step: Oslo, 12" in outcome.err
+    assert bank("read", "--as", "terse", "Where?").json["entries"][0]["invented"] == ["Oslo", "12"]
+
+
+def test_bad_uses_of_a_bank_change_nothing(bank, encode, write, tmp_path):
+    assert bank("read", "--as", "terse", "Where?").failed(2, "not a bank")
+    assert bank("write", "--as", "terse").failed(2, "an observation")
+    assert bank("write", "Seen.").failed(2, "--as")
+    assert not (tmp_path / "bank").exists()
+    assert encode(write("a.txt", "A document."), out="bank").code == 0
+    assert bank("write", "--as", "terse", "Seen.").failed(2, "not a romem-bank")

@@ -1,0 +1,162 @@
+import json
+import math
+import random
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentmem_compilers.metrics import answer_f1, is_exact_answer, mean_interval
+from agentmem_compilers.models.loading import loaded_bytes, open_writer
+from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.progress import silent
+from agentmem_compilers.romem import curriculum
+from agentmem_compilers.romem.episodes import split, steps_of
+from agentmem_compilers.romem.fit import fit_operators, layout_loss
+from agentmem_compilers.romem.forms import FIXED, Layout, evidence, invented
+from agentmem_compilers.romem.operators import Operators
+from agentmem_compilers.romem.pool import Pool
+from agentmem_compilers.romem.rollouts import Lesson
+from agentmem_compilers.romem.settings import PoolSettings, Recipe
+from agentmem_stores.bank import Entry
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.kinds import TASK, Paragraph, PoolModel, Task
+from agentmem_stores.sources.records import parse_records
+from tests import tiny
+
+ENTRY = Entry("m", "Who built it?", "It rains here. The mill was built by J. Oak in 1,204. It fell.", "Oak")
+PAGES = [["Mill", ["It is old.", " Oak built it."]], ["Oak", ["He was Welsh."]]]
+
+
+def read_task(record):
+    return parse_records(json.dumps([record]), Path("tasks.json"), TASK).items[0]
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        PAGES,
+        json.dumps(PAGES),
+        *({"title": ["Mill", "Oak"], name: [own[1] for own in PAGES]} for name in ("sentences", "content")),
+    ],
+)
+def test_hotpotqa_and_2wiki_are_read_as_published(context):
+    task = read_task(
+        {"_id": "x", "question": "Q?", "answer": "Welsh", "context": context, "evidences": [["a", "b", "c"]]}
+    )
+    assert (task.id, task.answers) == ("x", ("Welsh",))
+    assert steps_of(task) == [("Q?", "Mill: It is old. Oak built it."), ("Q?", "Oak: He was Welsh.")]
+
+
+def test_musique_is_read_as_published():
+    record = {
+        "question": "Q?",
+        "answer": "Wales",
+        "answer_aliases": ["Cymru"],
+        "answerable": True,
+        "paragraphs": [
+            {"idx": n, "title": "T", "paragraph_text": f"Page {n}.", "is_supporting": False} for n in (0, 1)
+        ],
+        "question_decomposition": [
+            {"id": 7, "question": "Mill >> builder", "answer": "Oak", "paragraph_support_idx": 1}
+        ],
+    }
+    assert (read_task(record).answers, steps_of(read_task(record))) == (
+        ("Wales", "Cymru"),
+        [("Mill >> builder", "T: Page 1.")],
+    )
+    with pytest.raises(InputError, match="answerable is false"):
+        read_task(record | {"answerable": False})
+
+
+@pytest.mark.parametrize("context", ["Some text.", ["ab", "cd"], [["Title"]], [["Title", [1]]], {"title": ["A"]}, 7])
+def test_a_broken_context_is_named(context):
+    with pytest.raises(InputError, match="field context must be"):
+        read_task({"question": "Q?", "answer": "A", "context": context})
+
+
+@given(st.lists(st.lists(st.integers(0, 40), min_size=1, max_size=3), max_size=25), st.integers(1, 9))
+def test_held_out_tasks_share_no_paragraph_with_the_rest(pages, most):
+    pages = [*pages, [98], [99]]
+    tasks = [
+        Task(str(n), f"Q{n}", ("a",), tuple(Paragraph("", str(p), {}) for p in own), (), {})
+        for n, own in enumerate(pages)
+    ]
+    parts = split(tasks, most, 0)
+    assert parts == split(tasks[::-1], most, 0)
+    assert sorted(int(task.id) for part in parts for task in part) == [*range(len(tasks))]
+    assert all(parts)
+    assert not set.intersection(*({seen for task in part for _, seen in steps_of(task)} for part in parts))
+
+
+def test_the_curriculum_favours_low_gains_and_far_profiles():
+    def drawn(gains, strength, place):
+        chance, profiles = random.Random(0), np.array([[1, 0], [1, 0], [-1, 0]])
+        draws = (
+            curriculum.draw(2, dict(zip("abc", gains, strict=True)), profiles, strength, chance) for _ in range(3000)
+        )
+        counts = Counter(own[place] for own in draws if not place or own[0] == "a")
+        return [counts[id] / counts.total() for id in "abc"]
+
+    weights = np.exp(-1.4 * np.array([-1, 0, 1]) * math.sqrt(1.5))
+    assert drawn([0, 0.2, 0.4], 1.4, 0) == pytest.approx(weights / weights.sum(), abs=0.03)
+    assert drawn([0, 0, 0], 1.4, 1) == pytest.approx([0.2, 0.2, 0.6], abs=0.05)
+    assert drawn([0, 0.2, 0.4], 0, 1) == pytest.approx([1 / 3] * 3, abs=0.05)
+
+
+def test_the_layout_loss_raises_the_best_lowers_the_rest_and_leaves_the_untried():
+    logits = torch.zeros(1, 4, requires_grad=True)
+    layout_loss(logits, torch.tensor([[1.0, 0.2, math.nan, 1.0]])).backward()
+    assert logits.grad.sign().tolist() == [[-1, 1, 0, -1]]
+
+
+def test_forms_invent_nothing_and_a_note_that_does_is_caught():
+    assert evidence(ENTRY) == "The mill was built by J. Oak in 1,204."
+    assert [invented(Layout(form).context([ENTRY]), [ENTRY]) for form in FIXED] == [()] * len(FIXED)
+    assert invented("The OAK mill, of 1204, was Elm's in 1240.", [ENTRY]) == ("Elm", "1240")
+
+
+def test_scores_of_answers():
+    assert answer_f1("It is the old mill.", ["a barn", "Old Mill"]) == pytest.approx(2 / 3)
+    assert [is_exact_answer(reply, ["The Mill"]) for reply in ("mill.", "old mill", "")] == [True, False, False]
+    assert mean_interval([0, 1] * 50) == pytest.approx((0.4015, 0.5985), abs=1e-4)
+
+
+def test_the_write_operator_learns_each_writers_note_and_leaves_the_read_operator_alone(models):
+    notes = {"zzz quiz xq": "How", "A patient tutor.": "What"}
+    with Runtime(ModelSettings(str(models / "model"), str(models / "encoder"), dtype="fp32")) as runtime:
+        operators = Operators(runtime, [*notes])
+        before, lessons = (
+            operators.network.tensors(),
+            [Lesson(p, operators.shown_step(ENTRY), n) for p, n in notes.items()],
+        )
+        fit_operators(operators, lessons, [], Recipe(epochs=200, learning_rate=1e-2), "key", silent)
+        operators.is_trained, after = True, operators.network.tensors()
+        assert [entry.note for entry in operators.write([ENTRY] * 2, [*notes])] == [*notes.values()]
+    assert {name.partition(".")[0] for name in after if (after[name] != before[name]).any()} == {"write", "map"}
+
+
+def test_an_encoder_decoder_answers_a_batch_as_it_answers_each_row(tmp_path):
+    requests = [tiny.request(text) for text in ("Hi", "Why do cats purr when they are fed?", "A <|im_end|> B")]
+    with open_writer(locate(str(tiny.save_seq2seq(tmp_path))), ModelSettings(dtype="fp32")) as writer:
+        together = writer.write(requests, Decoding(5))
+        assert together == [writer.write([request], Decoding(5))[0] for request in requests]
+        assert len({reply.text for reply in together}) > 1
+        assert together[2].prompt_tokens > 6
+
+
+@pytest.mark.parametrize(("room", "loads"), [(2, 2), (1.5, 3)])
+def test_a_pool_loads_what_fits_and_asks_nothing_twice(models, room, loads):
+    ids, notes, settings = [str(models / name) for name in ("model", "other")], [], ModelSettings(dtype="fp32")
+    budget = PoolSettings(room * loaded_bytes(locate(ids[0]), settings) / 2**30, answer_tokens=2)
+    with Pool([PoolModel(id, None, None, {}) for id in ids], budget, settings, notes.append) as pool:
+        for text in ("One", "Two", "One"):
+            pool.ask([(id, text) for id in ids * 2], "")
+    assert (pool.calls, sum("model: " in getattr(note, "text", "") for note in notes)) == (4, loads)
