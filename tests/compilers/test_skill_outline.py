@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,3 +45,16 @@ def test_general_rules_stand_while_commands_and_rows_are_looked_up():
     assert "shipctl" not in parts.text()
     assert "Watching the service > Ports:\nService: Metrics; Port: 9137" in [part.text for part in parts.passages]
     assert any("To take the lock" in part.body and "--ttl 45m" in part.body for part in parts.passages)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'City,Hotel,Meals\nOslo,"1,200",60\nLima,90,40',
+        "sep=;\nCity;Hotel;Meals;\n;;;\nOslo;1,200;60;\nLima;90;40;",
+        "Limits\t\t\n\nCity\tHotel\tMeals\nOslo\t1,200\t60\nLima\t90\t40",
+    ],
+)
+def test_a_referenced_table_reads_the_same_however_it_was_saved(text):
+    rows = [part.body for part in outline("Hi.", **{"limits.csv": text}).passages]
+    assert rows == ["City: Oslo; Hotel: 1,200; Meals: 60", "City: Lima; Hotel: 90; Meals: 40"]

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from markdown_it import MarkdownIt
 from semantic_text_splitter import TextSplitter
 
 from agentmem_compilers.skill.values import exact_values
 from agentmem_stores.sources.skills import SkillSource
+from agentmem_stores.sources.tables import any_table
 
 _PASSAGE_CHARACTERS, _CODE_CHARACTERS, _STANDING_CHARACTERS = 500, 1500, 4000
 _MANY_VALUES = 3
@@ -82,9 +84,9 @@ def _blocks(file: str, text: str) -> Iterator[tuple[Part, bool]]:
     """Each block, and whether it is a row, which stands alone."""
     if file.lower().endswith((".md", ".markdown")):
         return _markdown_blocks(file, text)
-    if file.lower().endswith((".csv", ".tsv")):
-        header, *rows = filter(str.strip, text.split("\n"))
-        return ((Part(file, "", f"{header}\n{row}".strip(), True), True) for row in rows or [""])
+    if file.lower().endswith((".csv", ".tsv")) and (table := any_table(text)):
+        titles, header, rows = table
+        return ((Part(file, " ".join(titles), _named(header, row), True), True) for row in rows)
     return ((Part(file, "", own, True), True) for own in TextSplitter(_PASSAGE_CHARACTERS).chunks(text))
 
 
@@ -105,7 +107,7 @@ def _markdown_blocks(file: str, text: str) -> Iterator[tuple[Part, bool]]:
             own = [] if after > token.tag else own  # with nothing under it, a heading is text itself
             path = {} if (token.tag, after) == ("h1", "text") else path
         elif token.type == "table_open" and own[2:]:
-            yield from ((Part(file, heading, _row(own[0], row), True), True) for row in own[2:])
+            yield from ((Part(file, heading, _named(_cells(own[0]), _cells(row)), True), True) for row in own[2:])
             own = []
         body = "\n".join([*lines[start : token.map[0]], *own, *lines[token.map[1] : end]])
         is_code = token.type in ("fence", "code_block")
@@ -115,8 +117,11 @@ def _markdown_blocks(file: str, text: str) -> Iterator[tuple[Part, bool]]:
         yield Part(file, "", text.strip()), False
 
 
-def _row(header: str, row: str) -> str:
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in re.split(r"(?<!\\)\|", line.strip().strip("|"))]
+
+
+def _named(header: list[str], row: list[str]) -> str:
     """Each cell after its column's name, which a small model reads better than a table."""
-    names, cells = ([cell.strip() for cell in re.split(r"(?<!\\)\|", own.strip().strip("|"))] for own in (header, row))
-    names += [""] * len(cells)
-    return "; ".join(f"{name}: {cell}" if name else cell for name, cell in zip(names, cells, strict=False) if cell)
+    pairs = zip_longest(header, row, fillvalue="")
+    return "; ".join(f"{name}: {cell}" if name else cell for name, cell in pairs if cell)

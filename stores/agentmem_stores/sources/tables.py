@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Collection, Iterator
 from itertools import islice
+from statistics import median_high
 
 from agentmem_stores.errors import InputError
 
@@ -58,6 +59,26 @@ def table_rows(
             yield line, ValueError(f"{len(cells)} cells under {len(titles)} columns; quote text that has {separator!r}")
         elif any(cell.strip() for cell in cells) and cells != header:
             yield line, {title: cell for title, cell in zip(titles, cells, strict=False) if cell.strip()}
+
+
+def any_table(text: str) -> tuple[list[str], list[str], list[list[str]]] | None:
+    """The title lines, header and rows of a table whose columns are not known. None if it is no table.
+
+    The separator fills the most cells of a usual row, and the header is the first row that is as full as that.
+    """
+    csv.field_size_limit(_MAX_CELL_CHARACTERS)
+    lines = [line for line in io.StringIO(text).readlines() if not line.startswith(("sep=", "```"))]
+    best: tuple[int, list[list[str]]] = (1, [])
+    for separator in _SEPARATORS:
+        split = [cells for _, cells in _split(lines, separator, csv.QUOTE_MINIMAL)]
+        rows = [[cell.strip() for cell in cells] for cells in split if isinstance(cells, list)]
+        if len(rows) == len(split) and (rows := [row for row in rows if any(row)]):
+            best = max(best, (median_high(sum(map(bool, row)) for row in rows), rows), key=lambda own: own[0])
+    filled, rows = best
+    # Spreadsheets leave the header of an index column empty.
+    start = next((place for place, row in enumerate(rows) if sum(map(bool, row[1:])) + 1 >= filled), len(rows))
+    titles = [" ".join(row).strip() for row in rows[:start]]
+    return (titles, rows[start], rows[start + 1 :]) if rows[start + 1 :] else None
 
 
 def _find_header(
