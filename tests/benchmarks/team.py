@@ -9,7 +9,7 @@ from tests.benchmarks.team_tables import tables
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LONG = ("label-printer", "release-runbook", "travel-expenses")
-IN_BATCHES, ONE_BY_ONE, MINED_TASKS = 64, 12, 96
+IN_BATCHES, ONE_BY_ONE = 48, 8
 
 
 def compiled_and_scored(bench, source, *flags):
@@ -24,11 +24,11 @@ def compiled_and_scored(bench, source, *flags):
 
 
 def mined(bench):
-    """From problems that the skill of the other runs was not trained on."""
-    problems = team_speed.problems(bench, "train")[team_speed.PROMPTS :][:MINED_TASKS]
-    records = [{"question": own.text, "pattern": rf"(?<![\d.,]){own.answers[0]}(\.0+)?\D*$"} for own in problems]
+    """From one-step problems: a small model solves too few of GSM8K's to have attempts to compare."""
+    problems = skill_data.held_out("check-arithmetic", bench.data)
+    records = [{"question": own.text, "pattern": rf"\b{own.answers[0].split()[-1]}\D*$"} for own in problems]
     tasks, models = write_records(bench.out / "tasks.jsonl", records), ["--model", bench.model, "--dtype", bench.dtype]
-    flags = ["--attempts", 3, "--candidates", 3, "--max-new-tokens", team_speed.REPLY_TOKENS, "--system-once"]
+    flags = ["--attempts", 3, "--candidates", 3, "--max-new-tokens", 48, "--system-once"]
     run = agentmem("mine-skills", tasks, "--out", bench.out / "mined", *flags, *models)
     return run.printed | {"seconds": run.seconds}
 
