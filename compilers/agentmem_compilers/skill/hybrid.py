@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import with_text
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, with_text
 from agentmem_compilers.skill.keys import KeySpace
 from agentmem_compilers.skill.lookup import skill_text
 from agentmem_compilers.skill.loss import Scores, divergence
@@ -41,9 +41,9 @@ def examine_parts(
     prompt if it tells on half of the replies, and is looked up otherwise.
     """
     left, lengths = divergence(scores.teacher, scores.student), [len(own.lesson.reply) for own in held_out]
-    findings = []
+    whole, findings = _logprobs(decoder, outline.text(), held_out, batch_size), []
     for part in outline.standing:
-        effect = divergence(scores.teacher, _logprobs(decoder, outline.text(without=part), held_out, batch_size))  # [T]
+        effect = divergence(whole, _logprobs(decoder, outline.text(without=part), held_out, batch_size))  # [T]
         tells = effect > _TELLING_NATS
         replies = sum(bool(own.any()) for own in tells.split(lengths))
         as_text = ALWAYS if 2 * replies >= len(lengths) else LOOKED_UP
@@ -65,11 +65,14 @@ def text_to_keep(keys: KeySpace, outline: Outline, findings: Sequence[Finding]) 
 
 @torch.no_grad()
 def _logprobs(decoder: Decoder, text: str, examples: Sequence[Example], batch_size: int) -> Tensor:
-    """[T, K]: of the teacher's likeliest tokens along its replies, with this text in place of its own."""
-    rows = []
+    """[T, K]: of the teacher's likeliest tokens along its replies, with this text in place of its own.
+
+    All get one system instruction, so that the text runs once.
+    """
+    rows, system = [], with_text(DEFAULT_SYSTEM, text)
     for start in range(0, len(examples), batch_size):
         lessons = [own.lesson for own in examples[start : start + batch_size]]
-        prompts = [decoder.prompt(replace(own.request, system=with_text(own.request.system, text))) for own in lessons]
+        prompts = [decoder.prompt(replace(own.request, system=system)) for own in lessons]
         whole = [replace(p, tokens=p.tokens + own.reply[:-1]) for p, own in zip(prompts, lessons, strict=True)]
         for hidden, own in zip(decoder.prefill(whole)[0], lessons, strict=True):
             logprobs = decoder.logits(hidden[-len(own.reply) :]).log_softmax(dim=-1)
