@@ -113,7 +113,7 @@ class Teaming:
     roles: Annotated[str | None, flag("--roles", "sequential (default), hierarchical, or a YAML file.")] = None
     latent_steps: Annotated[int, flag("--latent-steps", "Steps of each silent role.")] = TeamSettings.latent_steps
     role_tokens: Annotated[int, flag("--role-tokens", "Longest note in a text team.")] = TeamSettings.role_tokens
-    no_realign: Annotated[bool, flag("--no-realign", "Only rescale hidden states before they are fed back.")] = False
+    realign: Annotated[str, flag("--realign", "Map of thoughts: covariance, ridge or none.")] = TeamSettings.realign
     system_once: Annotated[bool, flag("--system-once", "Give system and skill text to the first role only.")] = False
 
     @property
@@ -127,7 +127,7 @@ class Teaming:
             return None
         roles = roles_named(self.roles or "sequential", common.encoding)
         return TeamSettings(
-            self.team.lower(), roles, self.latent_steps, self.role_tokens, not self.no_realign, self.system_once
+            self.team.lower(), roles, self.latent_steps, self.role_tokens, self.realign.lower(), self.system_once
         )
 
 

@@ -4,12 +4,12 @@ from tests.benchmarks import skill_bytes, skill_data, skill_lora, team_speed
 from tests.benchmarks.document_data import write_records
 from tests.benchmarks.harness import Bench, agentmem
 from tests.benchmarks.skill_data import EXAMPLES
-from tests.benchmarks.team_speed import AS_TEXT, CACHED, CONDITIONS, OURS, TEXT_TEAM
+from tests.benchmarks.team_speed import CONDITIONS
 from tests.benchmarks.team_tables import tables
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LONG = ("label-printer", "release-runbook", "travel-expenses")
-IN_BATCHES, ONE_BY_ONE = 48, 8
+PROBLEMS, BATCH_SIZE = 24, 12
 
 
 def compiled_and_scored(bench, source, *flags):
@@ -37,8 +37,7 @@ def main():
     bench = Bench("team", MODEL)
     questions = team_speed.problems(bench, "test")
     bench.measure("compile", team_speed.compiled_in_team, bench)
-    bench.measure("batch 16", team_speed.answered, bench, questions[:IN_BATCHES], 16, [*CONDITIONS])
-    bench.measure("batch 1", team_speed.answered, bench, questions[:ONE_BY_ONE], 1, [TEXT_TEAM, AS_TEXT, CACHED, OURS])
+    bench.measure(f"batch {BATCH_SIZE}", team_speed.answered, bench, questions[:PROBLEMS], BATCH_SIZE, [*CONDITIONS])
     bench.measure("bytes", skill_bytes.sizes, bench.model)
     for name in skill_data.TOPICAL:
         bench.measure(f"race {name}", skill_lora.race, bench, name)

@@ -4,8 +4,6 @@ import json
 import re
 from dataclasses import replace
 
-import torch
-
 from agentmem_compilers.agent.agent import Agent
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
@@ -39,7 +37,6 @@ CONDITIONS = {
     AS_TEXT: (LATENT, "text"),
     CACHED: (ONCE, "text"),
     OURS: (LATENT, "compiled"),
-    "latent team, compiled, no role input": (LATENT, "no role"),
 }
 
 
@@ -50,6 +47,7 @@ def problems(bench, split):
 def compiled_in_team(bench):
     records = [{"prompt": own.text, "pattern": FORM} for own in problems(bench, "train")[:PROMPTS]]
     flags = ["--prompts", write_records(bench.out / "prompts.jsonl", records), "--reply-tokens", REPLY_TOKENS]
+    flags += ["--steps", 60, "--team-steps", 12]  # few replies keep to the form, and more steps only memorise them
     models = ["--model", bench.model, "--dtype", bench.dtype]
     run = agentmem("compile-skill", EXAMPLES / "team" / SKILL, "--out", bench.out / "lib", "--team", *flags, *models)
     return run.printed["skills"][0] | {"seconds": run.seconds}
@@ -76,9 +74,6 @@ def _agent(bench, runtime, team, way, batch_size):
         library = open_library(bench.out / "lib")
         memories = [SkillMemory(library, runtime, skill=SKILL, as_text=way == "text")]
         memories[0].prepare(None)
-    if way == "no role":
-        for layer in memories[0]._reader.by_layer.values():
-            torch.nn.init.zeros_(layer.role_gain)
     writer = form_team(runtime, team, REPLY_TOKENS) if team else runtime.writer
     return Agent(writer, memories, decoding=Decoding(REPLY_TOKENS, batch_size=batch_size))
 

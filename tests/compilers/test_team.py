@@ -67,6 +67,9 @@ def test_a_team_equals_the_stock_model_run_from_the_start_for_every_step(archite
         inputs = torch.cat([inputs, decoder.embeddings(torch.tensor([prompt.tokens]))], dim=1)
         for _ in range(steps if place < len(MEMBERS) else 0):
             inputs = torch.cat([inputs, realign(body(inputs_embeds=inputs).last_hidden_state[:, -1:])], dim=1)
+        if place < len(MEMBERS):
+            end = decoder.chat.tokenizer("<|im_end|>\n", return_tensors="pt").input_ids
+            inputs = torch.cat([inputs, decoder.embeddings(end)], dim=1)
     inputs = torch.cat([inputs, decoder.embeddings(ours.argmax(dim=-1)[None, :-1])], dim=1)
     torch.testing.assert_close(ours, decoder.model(inputs_embeds=inputs).logits[0, -len(ours) :], **CLOSE)
 
@@ -87,9 +90,19 @@ def test_realignment_recovers_the_map_between_the_tables_and_rescales():
     decoder.embeddings.weight.copy_(decoder.model.lm_head.weight @ turn)
     length = decoder.embeddings.weight.norm(dim=-1).mean()
     rescaled = length * hidden / hidden.norm(dim=-1, keepdim=True)
-    torch.testing.assert_close(Realignment(decoder)(hidden), rescaled @ turn, **CLOSE)
-    torch.testing.assert_close(Realignment(decoder, realign=False)(hidden), rescaled)
-    assert Realignment(tiny.decoder(tied=True)).matrix is None
+    torch.testing.assert_close(Realignment(decoder, "ridge")(hidden), rescaled @ turn, **CLOSE)
+    torch.testing.assert_close(Realignment(decoder, "none")(hidden), rescaled)
+    assert Realignment(tiny.decoder(tied=True), "ridge").matrix is None
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3"])
+def test_a_faint_thought_points_to_the_expected_next_embedding(architecture):
+    decoder, hidden = tiny.decoder(architecture), 0.01 * torch.randn(5, 32)
+    table = decoder.embeddings(torch.arange(tiny.VOCABULARY))
+    expected, thought = decoder.logits(hidden).softmax(dim=-1) @ table, Realignment(decoder)(hidden)
+    centre = table.mean(dim=0)
+    assert torch.cosine_similarity(thought - centre, expected - centre).min() > 0.99
+    torch.testing.assert_close((thought - centre).norm(dim=-1), (table - centre).norm(dim=-1).mean().expand(5))
 
 
 @pytest.mark.parametrize("hierarchical", [False, True])

@@ -1,6 +1,6 @@
 """The latent team: every role but the last thinks in hidden states, and all share one growing cache.
 
-    prompt 1, m thoughts, prompt 2, m thoughts, ..., last prompt, reply
+    prompt 1, m thoughts, end of turn, prompt 2, m thoughts, end of turn, ..., last prompt, reply
 
 A thought is the last final hidden state, realigned and fed back as the next input. The output head runs for none.
 """
@@ -8,7 +8,7 @@ A thought is the last final hidden state, realigned and fed back as the next inp
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 
 import torch
 from torch import Tensor
@@ -43,6 +43,8 @@ class LatentTeam(LocalWriter):
         super().__init__(decoder)
         self.settings, self.single, self._reply_tokens = settings, LocalWriter(decoder), reply_tokens
         self._realign = Realignment(decoder, settings.realign)
+        stops, chat = decoder.stop_tokens, decoder.chat
+        self.turn_end = [*takewhile(lambda token: token in stops or chat.decode([token]).isspace(), chat.closing())]
         self._thoughts = settings.latent_steps * (len(settings.roles.members) - 1)
 
     @property
@@ -57,20 +59,22 @@ class LatentTeam(LocalWriter):
 
     @torch.no_grad()
     def think(self, turns: Turns, reply_tokens: int = 0) -> tuple[TeamCache, list[Tensor]]:
-        """Run the silent roles. Returns the cache, with room for the rest, and each one's thoughts [B, m, D]."""
+        """Run the silent roles. Returns the cache, with room for the rest, and each one's output [B, T, D]."""
         decoder, thoughts = self.decoder, []
         new_cache = partial(self._cache, turns=turns, reply_tokens=reply_tokens)
+        end = decoder.embeddings(torch.tensor([self.turn_end] * len(turns[0]), dtype=torch.long, device=decoder.device))
         # Only the first role has nothing before it, so only its prefix is the same for every question.
         hidden, cache = decoder.prefill(turns[0], at_last_token(edits_of(turns[0])), new_cache)
         for place, prompts in enumerate(turns[:-1]):
             if place:
                 hidden = self._read(prompts, cache)
-            own = [hidden[:, :0]]
+            own: list[Tensor] = []
             with decoder.editing(*edits_of(prompts)):
                 for _ in range(self.settings.latent_steps):
+                    hidden = self._feed(own[-1], cache) if own else hidden
                     own.append(self._realign(hidden[:, -1:]))
-                    hidden = decoder.run(own[-1], cache.mask.new_ones(len(prompts), 1), cache)
-            thoughts.append(torch.cat(own, dim=1))
+                self._feed(torch.cat([*own[-1:], end], dim=1), cache)
+            thoughts.append(torch.cat([*own, end], dim=1))
         assert isinstance(cache, TeamCache)
         return cache, thoughts
 
@@ -115,7 +119,8 @@ class LatentTeam(LocalWriter):
 
     def _prompts(self, request: Request) -> list[Prompt]:
         prompts = [self.decoder.prompt(own) for own in self.settings.requests(request)]
-        read, context = sum(len(prompt.tokens) for prompt in prompts), self.decoder.context
+        read = sum(len(prompt.tokens) for prompt in prompts) + len(self.turn_end) * (len(prompts) - 1)
+        context = self.decoder.context
         if (needed := read + self._thoughts + self._reply_tokens) > context:
             raise InputError(
                 f"the team needs {needed:,} tokens ({read:,} of prompts for {len(prompts)} roles, {self._thoughts:,} "
@@ -124,13 +129,19 @@ class LatentTeam(LocalWriter):
             )
         return prompts
 
+    def _feed(self, embedded: Tensor, cache: BatchCache) -> Tensor:
+        return (
+            self.decoder.run(embedded, cache.mask.new_ones(embedded.shape[:2]), cache) if embedded.numel() else embedded
+        )
+
     def _read(self, prompts: Sequence[Prompt], cache: BatchCache) -> Tensor:
         with self.decoder.editing(*at_last_token(edits_of(prompts))):
             return self.decoder.run(*self.decoder.embed(prompts), cache)
 
     def _cache(self, pasts: Sequence[Past], turns: Turns, reply_tokens: int) -> TeamCache:
         widths = [max(len(prompt.tokens) for prompt in prompts) for prompts in turns]
-        starts = list(accumulate((width + self.settings.latent_steps for width in widths[:-1]), initial=0))
+        output = self.settings.latent_steps + len(self.turn_end)
+        starts = list(accumulate((width + output for width in widths[:-1]), initial=0))
         blind = [range(*pair) for pair in pairwise(starts[1:])] if self.settings.roles.hierarchical else []
         return TeamCache(pasts, self.decoder, starts[-1] + widths[-1] + reply_tokens, blind)
 

@@ -8,7 +8,7 @@ from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.roles import Role, Roles, read_roles
 
-KINDS = ("latent", "text")
+KINDS, REALIGNMENTS = ("latent", "text"), ("covariance", "ridge", "none")
 _LAST = "Your team's notes may help, and may be wrong. Give the user the answer."
 BUILT_IN = {
     "sequential": Roles(
@@ -43,12 +43,14 @@ class TeamSettings:
     roles: Roles = BUILT_IN["sequential"]
     latent_steps: int = 10
     role_tokens: int = 256
-    realign: bool = True
+    realign: str = "covariance"
     system_once: bool = False
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise InputError(f"--team must be {' or '.join(KINDS)}, not {self.kind!r}")
+        if self.realign not in REALIGNMENTS:
+            raise InputError(f"--realign must be one of {', '.join(REALIGNMENTS)}, not {self.realign!r}")
         require_range("--latent-steps", self.latent_steps, 0, 1024)
         require_range("--role-tokens", self.role_tokens, 1, 1_000_000)
         if self.system_once and (self.kind == "text" or self.roles.hierarchical):
