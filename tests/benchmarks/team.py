@@ -9,13 +9,14 @@ from tests.benchmarks.team_tables import tables
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LONG = ("label-printer", "release-runbook", "travel-expenses")
+RACED = ("shop-support", "shell-command")
 PROBLEMS, BATCH_SIZE = 24, 12
 
 
 def compiled_and_scored(bench, source, *flags):
     """A folder of skills, and the example questions of the same name."""
     library, models = bench.out / source.name, ["--model", bench.model, "--dtype", bench.dtype]
-    built = agentmem("compile-skill", source, "--out", library, *models)
+    built = agentmem("compile-skill", source, "--out", library, "--max-prompts", 64, "--steps", 60, *models)
     questions = ["--input", EXAMPLES / "questions" / f"{source.name}.jsonl", "--max-new-tokens", 48]
     report = ["--report", bench.out / f"{source.name}.json"]
     scored = agentmem("eval", *questions, "--skills", library, *flags, *report, *models)
@@ -39,7 +40,7 @@ def main():
     bench.measure("compile", team_speed.compiled_in_team, bench)
     bench.measure(f"batch {BATCH_SIZE}", team_speed.answered, bench, questions[:PROBLEMS], BATCH_SIZE, [*CONDITIONS])
     bench.measure("bytes", skill_bytes.sizes, bench.model)
-    for name in skill_data.TOPICAL:
+    for name in RACED:
         bench.measure(f"race {name}", skill_lora.race, bench, name)
     for name in LONG:
         bench.measure(f"long {name}", compiled_and_scored, bench, EXAMPLES / "long-skills" / name, "--skill", name)
