@@ -40,9 +40,11 @@ def curves(results, ids):
 
 def plot(results, ids, path):
     points, count = curves(results, ids), len(results["trade-off"]["ids"])
-    with plotting(path, xlabel="% of facts stored", ylabel=f"% right, of {count}") as axes:
+    full = points["full store"][0][1]
+    with plotting(path, xlabel="% of facts stored", ylabel=f"% of the full store's accuracy, on {count}") as axes:
         for name, own in points.items():
-            axes.plot(*zip(*sorted(own), strict=True), ".-" if len(own) > 1 else "*", label=name)
+            stored, right = np.array(sorted(own)).T
+            axes.plot(stored, 100 * right / full, ".-" if len(own) > 1 else "*", label=name)
         axes.legend(fontsize="small")
 
 
