@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from agentmem_compilers.models.hub import PREFIX as HUB_PREFIX
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.tables import field_name
 from agentmem_stores.sources.text import load_yaml, read_text
@@ -14,7 +15,7 @@ from agentmem_stores.sources.text import load_yaml, read_text
 DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
 _PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
-_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general", "pool", "romem"}
+_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general", "pool", "romem", "bank"}
 _NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "judge"}
 
 
@@ -64,6 +65,6 @@ def _resolved(flag: str, value: object, file: Path) -> str | list[str]:
         return [str(item) for item in (value if isinstance(value, list) else [value])]
     if not isinstance(value, str):
         raise InputError(f"{file}: {flag} takes one value, not a list or a section")
-    may_be_path = flag in _PATH_FLAGS | _NAME_OR_PATH_FLAGS and value != "-"
+    may_be_path = flag in _PATH_FLAGS | _NAME_OR_PATH_FLAGS and value != "-" and not value.startswith(HUB_PREFIX)
     beside = file.parent / Path(value).expanduser() if may_be_path else None
     return str(beside) if beside and (flag in _PATH_FLAGS or beside.exists()) else value

@@ -14,6 +14,7 @@ from agentmem_cli.commands import (
     ask,
     build_memorilla,
     calibrate,
+    chat,
     compile_skill,
     consolidate,
     deliver,
@@ -23,12 +24,15 @@ from agentmem_cli.commands import (
     eval,
     evolve,
     export,
+    export_prompt,
     extract_guidelines,
     feedback,
     forget,
     history,
     import_playbook,
+    init,
     inspect,
+    mcp,
     migrate,
     mine_skills,
     review,
@@ -36,6 +40,7 @@ from agentmem_cli.commands import (
     romem,
     route,
     search,
+    serve,
     train_romem,
     verify,
 )
@@ -68,7 +73,8 @@ for _module in (
     *(route, consolidate, rollback, migrate, history),
     *(extract_guidelines, evolve, import_playbook, review, feedback, deliver, calibrate, export, diff),
     *(train_romem, romem),
-    *(forget, ask, eval, inspect, verify, doctor),
+    *(ask, chat, serve, mcp, export_prompt, eval),
+    *(init, forget, inspect, verify, doctor),
 ):
     _name = _module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(_name, epilog=f"Example:\n\n\b\n{_module.EXAMPLE}")(_module.command)

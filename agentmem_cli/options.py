@@ -158,6 +158,10 @@ class Answering:
     max_facts: Annotated[int, flag("--max-facts", "Most facts a question.")] = RecallSettings.count
     fact_floor: Annotated[float, flag("--fact-floor", "Least cosine of a fact.")] = RecallSettings.floor
     max_skills: Annotated[int, flag("--max-skills", "Most skills picked, besides those always on.")] = 1
+    context_budget: Annotated[
+        int | None, flag("--context-budget", "Most tokens that all memories add to a prompt.", "TOKENS")
+    ] = None
+    no_adapter: Annotated[bool, flag("--no-adapter", "Use the base model, with every fact searchable.")] = False
 
     def settings(
         self, common: Common, viewing: Viewing, delivering: Delivering | None = None, teaming: Teaming | None = None
@@ -187,7 +191,10 @@ class Answering:
             guidelines=self.guidelines,
             delivery=(delivering or Delivering()).delivery(),
             facts=self.facts,
-            recall=RecallSettings(count=self.max_facts, floor=self.fact_floor, as_of=self.as_of),
+            recall=RecallSettings(
+                count=self.max_facts, floor=self.fact_floor, as_of=self.as_of, adapter=not self.no_adapter
+            ),
+            context_budget=self.context_budget,
             team=teaming.settings(common) if teaming else None,
         )
 

@@ -9,13 +9,13 @@ from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.inputs import read_input
 from agentmem_cli.options import Common
 from agentmem_cli.pooling import Pooling
+from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.romem.evaluation import evaluate_romem
 from agentmem_compilers.workflows.evaluate import failed_gates, questions_hash, read_baseline
+from agentmem_compilers.workflows.html_report import Table, html_page
 from agentmem_compilers.workflows.report import literal, markdown_table
 from agentmem_stores.sources.kinds import TASK, PoolModel
 from agentmem_stores.sources.questions import Question
-
-Table = tuple[list[str], list[list[str]]]
 
 
 def score_romem(
@@ -27,15 +27,15 @@ def score_romem(
     batch_size: int,
     pooling: Pooling,
     common: Common,
-) -> tuple[list[str], str, str]:
-    """Print the scores. Returns the gates that failed, and the report as JSON and as Markdown."""
+) -> tuple[list[str], str, str, str]:
+    """Print the scores. Returns the gates that failed, and the report as JSON, Markdown and HTML."""
     with Reporter(common.quiet) as reporter:
         members, records = pooling.members(common, reporter), read_input(input, TASK, common, reporter)
         questions = [replace(Question.of(task.question), answers=task.answers) for task in records.items]
         earlier = read_baseline(gates[2], questions) if gates[2] else None
         listed = {own.id: own for own in members}
         evaluation = evaluate_romem(
-            operators,
+            find_artifact(operators, reporter),
             records.items,
             members,
             pooling.settings(batch_size),
@@ -56,7 +56,8 @@ def score_romem(
     answers = {name: [own.record() for own in outcomes] for name, outcomes in evaluation.conditions.items()}
     parts = [markdown_table([*map(literal, header)], [[*map(literal, row)] for row in rows]) for header, rows in tables]
     parts = ["# Evaluation", f"{summary['questions']} tasks.", *parts, *(f"**Gate failed:** {own}" for own in failed)]
-    return failed, json.dumps(summary | {"answers": answers}, indent=2), "\n\n".join(parts) + "\n"
+    as_json = json.dumps(summary | {"answers": answers}, indent=2)
+    return failed, as_json, "\n\n".join(parts) + "\n", html_page(summary, failed, tables, {})
 
 
 def _tables(summary: dict[str, Any]) -> list[Table]:

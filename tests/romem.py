@@ -2,6 +2,10 @@
 
 import re
 
+import yaml
+
+from tests import samples
+
 FILLER = "Nothing else of note is on this page."
 
 
@@ -29,3 +33,14 @@ def reply(body):
 def pool(url):
     descriptions = {"terse": "zzz quiz xq", "wordy": "Likes long and patient explanations."}
     return {"models": [{"id": id, "description": own, "base_url": url} for id, own in descriptions.items()]}
+
+
+def training(models):
+    paths = ["--model", models / "model", "--encoder", models / "encoder", "--dtype", "fp32"]
+    return ["train-romem", "tasks.jsonl", "--pool", "pool.yaml", "--rounds", 2, "--epochs", 6, *paths, "--json"]
+
+
+def set_up(folder, server):
+    server.script = reply
+    samples.write(folder / "tasks.jsonl", [task(number) for number in range(16)])
+    samples.write(folder / "pool.yaml", yaml.safe_dump(pool(server.url)))

@@ -9,6 +9,7 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, with_groups
+from agentmem_cli.tracing import say_trace
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION
 
@@ -24,6 +25,7 @@ def command(
     question: Annotated[str | None, Argument(help="One question, or - to read it from stdin.")] = None,
     input: Annotated[Path | None, flag("--input", "Question records; a row may name its `skill` and `scope`.")] = None,
     answering: Answering,
+    trace: Annotated[bool, flag("--trace", "Say what each memory added.")] = False,
     viewing: Viewing,
     delivering: Delivering,
     teaming: Teaming,
@@ -40,11 +42,13 @@ def command(
             if input is None and not common.json and sys.stdout.isatty():
                 answers = [agent.ask(questions[0], on_text=lambda piece: emit(piece, end=""))]
                 emit("")
+                if trace:
+                    say_trace(answers[0].trace)
             else:
                 answers = []
                 for answer in agent.ask_all(questions, reporter):
                     answers.append(answer)
-                    _print(answer, common.json, labelled=input is not None)
+                    _print(answer, common.json, labelled=input is not None, trace=trace)
         if answering.skills and not answering.skill:
             if input is None and (picked := answers[0].labels.get("skills")):
                 reporter(Note(f"skill: {', '.join(picked)}"))
@@ -59,12 +63,14 @@ def command(
             reporter(Note(f"{cut} of {len(answers)} answer(s) were cut short by {limit}", warning=True))
 
 
-def _print(answer: "Answer", as_json: bool, *, labelled: bool) -> None:
+def _print(answer: "Answer", as_json: bool, *, labelled: bool, trace: bool) -> None:
     if as_json:
-        emit_json(answer.record())
+        emit_json(answer.record() | ({"trace": answer.trace} if trace else {}))
     elif labelled:
         skill = f" ({', '.join(answer.labels['skills'])})" if "skill" in answer.labels else ""
         cited = f"sources: {', '.join(places)}\n" if (places := answer.labels.get("citations")) else ""
         emit(f"[{answer.question.id}] {answer.question.text}{skill}\n{answer.text}\n{cited}")
     else:
         emit(answer.text)
+    if trace and not as_json:
+        say_trace(answer.trace)

@@ -9,6 +9,7 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Common, Delivering, with_groups
+from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION
 
@@ -31,7 +32,9 @@ def command(
 
     with Reporter(common.quiet) as reporter:
         (question,) = read_questions(task, None, QUESTION, common, reporter)
-        (delivered,) = deliver(store, [question.text], delivering.delivery(), common.models(), reporter)
+        (delivered,) = deliver(
+            find_artifact(store, reporter), [question.text], delivering.delivery(), common.models(), reporter
+        )
         for reason, count in Counter(delivered.reasons.values()).items():
             reporter(Note(f"{count:,} guideline(s) were dropped ({reason}); --json lists them", reason == "budget"))
     if common.json:

@@ -24,7 +24,7 @@ def command(
     min_gain: Annotated[float | None, flag("--min-gain", "Exit 3 unless memory beats none and wrong by this.")] = None,
     max_loss: Annotated[float | None, flag("--max-loss", "Exit 3 if memory trails text or --baseline by more.")] = None,
     baseline: Annotated[Path | None, flag("--baseline", "An earlier result of eval --json.")] = None,
-    report: Annotated[Path | None, flag("--report", "Write a report: JSON for .json, otherwise Markdown.")] = None,
+    report: Annotated[Path | None, flag("--report", "Write a report: .html, .json, or else Markdown.")] = None,
     controls_only: Annotated[bool, flag("--controls-only", "Leave out other modes and baselines.")] = False,
     romem: Annotated[Path | None, flag("--romem", "Operators to score, on tasks and with --pool.")] = None,
     judge: Annotated[str | None, flag("--judge", "With --romem, a model that judges; at --base-url if given.")] = None,
@@ -38,7 +38,7 @@ def command(
     """Score a memory beside three controls: none, text and wrong."""
     from agentmem_compilers.agent.setup import open_agent
     from agentmem_compilers.workflows.evaluate import evaluate, read_baseline
-    from agentmem_compilers.workflows.report import full_record, markdown_report, score_table
+    from agentmem_compilers.workflows.report import full_record, html_report, markdown_report, score_table
 
     require_range("--min-gain", min_gain, -1, 1)
     require_range("--max-loss", max_loss, -1, 1)
@@ -66,12 +66,13 @@ def command(
         emit_json(evaluation.summary() | {"failed_gates": failed, "skipped": records.skipped})
     else:
         emit_table(*score_table(evaluation))
-    _finish(report, failed, json.dumps(full_record(evaluation, failed), indent=2), markdown_report(evaluation, failed))
+    as_json = json.dumps(full_record(evaluation, failed), indent=2)
+    _finish(report, failed, as_json, markdown_report(evaluation, failed), html_report(evaluation, failed))
 
 
-def _finish(report: Path | None, failed: list[str], as_json: str, as_markdown: str) -> None:
+def _finish(report: Path | None, failed: list[str], as_json: str, as_markdown: str, as_html: str) -> None:
     if report:
-        text = as_json if report.suffix.lower() == ".json" else as_markdown
+        text = {".json": as_json, ".html": as_html, ".htm": as_html}.get(report.suffix.lower(), as_markdown)
         report.parent.mkdir(parents=True, exist_ok=True)
         report.write_text(text, "utf-8")  # in place: it may be a pipe, or a CI runner's own file
     if failed:

@@ -10,6 +10,7 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.inputs import read_input
 from agentmem_cli.options import Common, flag, valid_text, with_groups
+from agentmem_compilers.models.hub import find_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import KINDS
 
@@ -35,7 +36,9 @@ def command(
 
     if records:
         _show_records(path, records, common)
-    elif fact or (ids and store_kind(path) == FACT_STORE):
+        return
+    path = find_artifact(path, Reporter(common.quiet))
+    if fact or (ids and store_kind(path) == FACT_STORE):
         _show_facts(path, fact, scope, common)
     elif ids:
         _show_ids(path, common)

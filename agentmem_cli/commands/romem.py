@@ -9,6 +9,7 @@ from typer import Argument, Option
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_input
 from agentmem_cli.options import Common, Viewing, flag, valid_text, with_groups
+from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_compilers.romem.settings import SHORTLIST
 from agentmem_stores.errors import InputError
@@ -63,7 +64,9 @@ def command(
         if description and model_id:
             listed = models.get(model_id) or PoolModel(model_id, None, None, {})
             models[model_id] = replace(listed, description=valid_text(description, "--description"))
-        with open_memory(operators, bank, [*models.values()], common.models(), reporter) as memory:
+        with open_memory(
+            find_artifact(operators, reporter), bank, [*models.values()], common.models(), reporter
+        ) as memory:
             if verb == "write":
                 _write(memory, _steps(texts, input, common, reporter), model_id, viewing, common, reporter)
                 return

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Common, Viewing, flag, with_groups
+from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.sources.questions import QUERY, Question
 
@@ -44,7 +45,9 @@ def command(
     with Reporter(common.quiet) as reporter:
         queries = read_questions(query, input, QUERY, common, reporter)
         views = [viewing.view().narrowed(own.scope) for own in queries]
-        with open_retriever(store, common.models(allow_model_mismatch), reporter, views) as retriever:
+        with open_retriever(
+            find_artifact(store, reporter), common.models(allow_model_mismatch), reporter, views
+        ) as retriever:
             for start in range(0, len(queries), _QUERIES_A_BATCH):
                 part = slice(start, start + _QUERIES_A_BATCH)
                 weight = WORD_WEIGHT if word_weight is None else word_weight

@@ -7,6 +7,7 @@ from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, with_groups
+from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import ArtifactError
 
@@ -23,7 +24,10 @@ def command(*, path: Annotated[Path, Argument(help="A library, a store or an art
     from agentmem_stores.describe import verify
 
     named = {"model": common.model, "encoder": common.encoder}
-    verdict = verify(path, {role: locate(name).identity for role, name in named.items() if name})
+    verdict = verify(
+        find_artifact(path, Reporter(common.quiet)),
+        {role: locate(name).identity for role, name in named.items() if name},
+    )
     for warning in verdict.warnings:
         Reporter(common.quiet)(Note(warning, warning=True))
     if common.json:

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from agentmem_cli.main import run
-from tests import facts, logs, mock_server, samples
+from tests import facts, logs, mock_server, romem, samples
 
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
 FACTS = [(f"{animal} {place}", place) for animal in ANIMALS for place in ("north", "south", "east")]
@@ -112,3 +112,14 @@ def ledger(agentmem):
 @pytest.fixture
 def searchable(search):
     return lambda *flags, store="facts": sorted(hit["text"] for hit in search("x", "-k", 999, *flags, store=store))
+
+
+@pytest.fixture(scope="session")
+def operators(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("romem")
+    with pytest.MonkeyPatch.context() as patch, mock_server.serving() as server:
+        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.chdir(folder)
+        romem.set_up(folder, server)
+        assert run([*map(str, romem.training(models)), "--out", "operators.safetensors"]) == 0
+    return folder / "operators.safetensors"

@@ -28,6 +28,7 @@ COMMANDS = [
     ),
     *("route", "consolidate", "rollback", "migrate", "history"),
     *("train-romem", "romem"),
+    *("chat", "serve", "mcp", "export-prompt", "init"),
     *("ask", "eval", "inspect", "verify", "doctor"),
 ]
 

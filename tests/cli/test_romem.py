@@ -5,23 +5,12 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from agentmem_cli.main import run
 from agentmem_compilers.romem import pool as pool_module
 from agentmem_compilers.romem.operators import Operators
-from tests import mock_server, romem, samples, tiny
+from tests import mock_server, romem, tiny
+from tests.romem import set_up, training
 
 OPERATORS = "operators.safetensors"
-
-
-def training(models):
-    paths = ["--model", models / "model", "--encoder", models / "encoder", "--dtype", "fp32"]
-    return ["train-romem", "tasks.jsonl", "--pool", "pool.yaml", "--rounds", 2, "--epochs", 6, *paths, "--json"]
-
-
-def set_up(folder, server):
-    server.script = romem.reply
-    samples.write(folder / "tasks.jsonl", [romem.task(number) for number in range(16)])
-    samples.write(folder / "pool.yaml", yaml.safe_dump(romem.pool(server.url)))
 
 
 @pytest.fixture
@@ -30,20 +19,9 @@ def train(agentmem, models, server, tmp_path):
     return lambda *flags, out=OPERATORS: agentmem(*training(models), "--out", out, *flags)
 
 
-@pytest.fixture(scope="module")
-def trained_once(tmp_path_factory, models):
-    folder = tmp_path_factory.mktemp("romem")
-    with pytest.MonkeyPatch.context() as patch, mock_server.serving() as server:
-        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.chdir(folder)
-        set_up(folder, server)
-        assert run([*map(str, training(models)), "--out", OPERATORS]) == 0
-    return folder / OPERATORS
-
-
 @pytest.fixture
-def bank(agentmem, trained_once, tmp_path):
-    shutil.copy(trained_once, tmp_path)
+def bank(agentmem, operators, tmp_path):
+    shutil.copy(operators, tmp_path)
     return lambda verb, *more, **options: agentmem("romem", verb, OPERATORS, "bank", "--json", *more, **options)
 
 

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from agentmem_compilers.agent.budget import Budget
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Memory, Request, combine
 from agentmem_compilers.models.writer import Decoding, Writer
 from agentmem_compilers.progress import Progress, Step, silent
@@ -14,7 +15,10 @@ from agentmem_stores.sources.questions import Question
 
 @dataclass(frozen=True)
 class Answer:
-    """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` come from the memories."""
+    """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` come from the memories.
+
+    `trace` says what each memory added.
+    """
 
     question: Question
     text: str
@@ -24,6 +28,7 @@ class Answer:
     new_tokens: int
     truncated: bool
     seconds: float
+    trace: Sequence[Mapping[str, Any]] = ()
 
     def record(self) -> dict[str, Any]:
         """As `ask --json` prints it. The question's unknown fields pass through."""
@@ -48,6 +53,7 @@ class Agent:
     memories: Sequence[Memory] = ()
     system: str = DEFAULT_SYSTEM
     decoding: Decoding = Decoding()  # noqa: RUF009 (frozen, so sharing it is safe)
+    budget: Budget = field(default_factory=Budget)
 
     def ask(self, question: str | Question, on_text: Callable[[str], None] | None = None) -> Answer:
         """Answer one question; `on_text` receives the reply as it is written."""
@@ -65,10 +71,7 @@ class Agent:
 
     def prepare(self, questions: Sequence[Question]) -> tuple[list[Request], list[list[Contribution]]]:
         """Each question's request, and what each memory added to it. Refuses one that does not fit the model."""
-        bare = [Request.of(question.messages, self.system) for question in questions]
-        by_memory = [memory.contribute(bare, questions) for memory in self.memories]
-        parts = [[contributions[row] for contributions in by_memory] for row in range(len(questions))]
-        requests = [combine(request, own) for request, own in zip(bare, parts, strict=True)]
+        requests, parts = gather(self.memories, questions, self.system, self.budget)
         for question, request in zip(questions, requests, strict=True):
             try:
                 self.writer.check(request)
@@ -91,4 +94,16 @@ class Agent:
                 labels |= {key: own for key in ("latent_steps", "notes") if (own := getattr(reply, key)) is not None}
                 sources = tuple(source for part in parts[row] for source in part.sources)
                 counts = (reply.prompt_tokens, reply.new_tokens, reply.truncated)
-                yield Answer(questions[row], reply.text, labels, sources, *counts, seconds)
+                yield Answer(
+                    questions[row], reply.text, labels, sources, *counts, seconds, self.budget.trace(parts[row])
+                )
+
+
+def gather(
+    memories: Sequence[Memory], questions: Sequence[Question], system: str, budget: Budget
+) -> tuple[list[Request], list[list[Contribution]]]:
+    """Each question's request, and what each memory added to it within the budget."""
+    bare = [Request.of(question.messages, system) for question in questions]
+    by_memory = [memory.contribute(bare, questions) for memory in memories]
+    parts = budget.fit(bare, [[contributions[row] for contributions in by_memory] for row in range(len(questions))])
+    return [combine(request, own) for request, own in zip(bare, parts, strict=True)], parts

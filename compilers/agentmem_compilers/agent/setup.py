@@ -1,11 +1,13 @@
 """From the names of artifacts to an agent. A new kind of memory adds its settings here and nowhere else."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from agentmem_compilers.agent.agent import Agent
+from agentmem_compilers.agent.budget import Budget
 from agentmem_compilers.guidelines.delivery.memory import GuidelineMemory
 from agentmem_compilers.guidelines.settings import Delivery
 from agentmem_compilers.lifecycle.memory import FactMemory
@@ -14,12 +16,13 @@ from agentmem_compilers.memorilla.memory import DocumentMemory, open_module
 from agentmem_compilers.memorilla.settings import DocumentSettings
 from agentmem_compilers.memorilla.shape import read_module
 from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
+from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Memory
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
-from agentmem_compilers.models.writer import Decoding
-from agentmem_compilers.progress import Progress, silent
+from agentmem_compilers.models.writer import Decoding, Writer
+from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.skill.memory import SkillMemory
 from agentmem_compilers.team.forming import form_team
 from agentmem_compilers.team.settings import TeamSettings
@@ -28,6 +31,8 @@ from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 from agentmem_stores.skill_library import open_library
 from agentmem_stores.sources.questions import Question
+
+_AS_TEXT = ("rag", "passage", "full")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +55,21 @@ class AgentSettings:
     recall: RecallSettings = field(default_factory=RecallSettings)
     team: TeamSettings | None = None
     max_skills: int = 1
+    context_budget: int | None = None
+
+    @property
+    def kinds(self) -> list[str]:
+        """The memories named, in the order in which their text stands in a prompt."""
+        return [kind for kind in ("skills", "docs", "facts", "guidelines") if getattr(self, kind)]
+
+    @property
+    def has_compiled(self) -> bool:
+        """Whether a memory in use was trained on the base model's states."""
+        return bool((self.skills and not self.as_text) or (self.memorilla and self.documents.mode not in _AS_TEXT))
 
     def __post_init__(self) -> None:
         require_range("--max-skills", self.max_skills, 1, 16)
+        require_range("--context-budget", self.context_budget, 0, 10**9)
         if (self.skill or self.as_text) and not self.skills:
             raise InputError(f"{'--skill' if self.skill else '--as-text'} needs --skills, the library to take it from")
         if not self.docs and (self.memorilla or self.documents.mode):
@@ -61,6 +78,8 @@ class AgentSettings:
             raise InputError(f"--mode {self.documents.mode} needs --memorilla; make a module with build-memorilla")
         if self.recall.as_of and not self.facts:
             raise InputError("--as-of needs --facts, the store whose past to read")
+        if self.models.text_only and (self.memorilla or self.team):
+            raise InputError(f"{'--team' if self.team else '--memorilla'} needs a local model, and gives no text alone")
         if self.models.base_url and self.memorilla:
             raise InputError("--memorilla needs a local model; drop it or --base-url")
         if self.models.base_url and self.team and self.team.kind == "latent":
@@ -75,26 +94,49 @@ def open_agent(
 
     Given the `questions` to come, it checks those first too, and loads only what they need.
     """
+    settings = with_local_artifacts(settings, progress)
     with Runtime(settings.models, progress) as runtime:
-        memories: list[Memory] = []
-        if settings.skills:
-            library = open_library(settings.skills).require_sound()
-            memories.append(
-                SkillMemory(library, runtime, skill=settings.skill, as_text=settings.as_text, most=settings.max_skills)
-            )
-        if settings.docs:
-            retriever = Retriever(runtime.enter_context(Collection(settings.docs, DOCUMENT_STORE)), runtime)
-            module = open_module(read_module(settings.memorilla), retriever) if settings.memorilla else None
-            mode = settings.documents.mode or ("hybrid" if module else "rag")
-            reply_tokens = settings.decoding.max_new_tokens
-            memories.append(
-                DocumentMemory(retriever, module, mode, settings.documents, settings.view, reply_tokens=reply_tokens)
-            )
-        if settings.facts:
-            memories.append(FactMemory.open(settings.facts, settings.recall, settings.view, runtime))
-        if settings.guidelines:
-            memories.append(GuidelineMemory.open(settings.guidelines, settings.delivery, runtime))
+        memories = [open_memory(kind, settings, runtime, runtime) for kind in settings.kinds]
         for memory in memories:
             memory.prepare(questions)
-        team = settings.team and form_team(runtime, settings.team, settings.decoding.max_new_tokens)
-        yield Agent(team or runtime.writer, memories, settings.system, settings.decoding)
+        warn_of_adapter(settings, memories, progress)
+        budget = Budget.of(runtime, settings.context_budget, settings.decoding.max_new_tokens)
+        yield Agent(writer_of(settings, runtime), memories, settings.system, settings.decoding, budget)
+
+
+def with_local_artifacts(settings: AgentSettings, progress: Progress) -> AgentSettings:
+    named = {name: getattr(settings, name) for name in (*settings.kinds, "memorilla")}
+    found: dict[str, Any] = {name: find_artifact(path, progress) for name, path in named.items() if path}
+    return replace(settings, **found)
+
+
+def open_memory(kind: str, settings: AgentSettings, runtime: Runtime, stack: ExitStack) -> Memory:
+    """Check one of `settings.kinds`, and load no model. Its store is closed with the `stack`."""
+    path: Path = getattr(settings, kind)
+    if kind == "skills":
+        library = open_library(path).require_sound()
+        return SkillMemory(library, runtime, skill=settings.skill, as_text=settings.as_text, most=settings.max_skills)
+    if kind == "docs":
+        retriever = Retriever(stack.enter_context(Collection(path, DOCUMENT_STORE)), runtime)
+        module = open_module(read_module(settings.memorilla), retriever) if settings.memorilla else None
+        mode, reply_tokens = (
+            settings.documents.mode or ("hybrid" if module else "rag"),
+            settings.decoding.max_new_tokens,
+        )
+        return DocumentMemory(retriever, module, mode, settings.documents, settings.view, reply_tokens=reply_tokens)
+    if kind == "facts":
+        memory = FactMemory.open(path, settings.recall, settings.view, runtime, stack)
+        return replace(memory, is_beside_compiled=settings.has_compiled)
+    return GuidelineMemory.open(path, settings.delivery, runtime)
+
+
+def writer_of(settings: AgentSettings, runtime: Runtime) -> Writer:
+    return form_team(runtime, settings.team, settings.decoding.max_new_tokens) if settings.team else runtime.writer
+
+
+def warn_of_adapter(settings: AgentSettings, memories: Sequence[Memory], progress: Progress) -> None:
+    if settings.has_compiled and any(isinstance(own, FactMemory) and own.answerer.adapter for own in memories):
+        cause = f"the adapter of {settings.facts} changes the model that skills and modules were trained on"
+        progress(
+            Note(f"{cause}; `eval` shows the effect as `no adapter`, and --no-adapter leaves it off", warning=True)
+        )

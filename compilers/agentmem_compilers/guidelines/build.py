@@ -35,13 +35,20 @@ from agentmem_stores.sources.trajectories.episode import OUTCOMES
 
 
 def extract_guidelines(
-    settings: ExtractSettings, progress: Progress = silent, outputs: Collection[Path] = (), *, dry_run: bool = False
+    settings: ExtractSettings,
+    progress: Progress = silent,
+    outputs: Collection[Path] = (),
+    *,
+    dry_run: bool = False,
+    stdin: bytes | None = None,
 ) -> ExtractResult:
     """Add the logs' lessons, all at once or not at all. Logs that are no longer given keep their support.
 
-    A dry run calls no model and writes nothing. `outputs` are files among the logs that are not logs.
+    A dry run calls no model and writes nothing. `outputs` are files among the logs that are not logs. `stdin`
+    stands in for the log `-`.
     """
-    stdin = read_bytes(STDIN) if STDIN in settings.logs else None
+    if stdin is None and STDIN in settings.logs:
+        stdin = read_bytes(STDIN)
     models = settings.models if settings.no_model else stored_model(settings.out, settings.models)
     with Runtime(models, progress) as runtime:
         build = _Build(settings, Caller(runtime, settings.calls), stdin, outputs, dry_run)

@@ -37,7 +37,9 @@ class Adapter:
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": location if not location.startswith("/") else decoder.identity.name,
+            "base_model_name_or_path": decoder.identity.name
+            if location.startswith("/")
+            else location.partition("@")[0],
             "r": rank,
             "lora_alpha": 2 * rank,
             "bias": "none",

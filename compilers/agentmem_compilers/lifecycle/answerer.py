@@ -69,6 +69,11 @@ class Answerer:
             self.adapter.remove()
         self.adapter = adapter
 
+    def release(self) -> None:
+        """Give the model its own modules back, until the next `refresh`."""
+        self.use(None)
+        self.state = None
+
     def applied(self) -> AbstractContextManager[None]:
         return self.adapter.applied() if self.adapter else nullcontext()
 

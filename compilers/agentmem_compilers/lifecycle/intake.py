@@ -1,8 +1,10 @@
 """From files of facts to the ledger."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from agentmem_compilers.lifecycle import lexicon as english
 from agentmem_compilers.lifecycle.claims import claims_of
@@ -17,7 +19,7 @@ from agentmem_stores.facts.writing import Arrival, open_writer
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.kinds import FACT, Fact
-from agentmem_stores.sources.records import SUFFIXES, read_records
+from agentmem_stores.sources.records import SUFFIXES, RecordKind, parse_records, read_records
 from agentmem_stores.sources.text import STDIN
 
 _FACTS_A_COMMIT = 4096
@@ -34,18 +36,6 @@ class Intake:
 
 def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Path] = ()) -> Intake:
     """A fact that is given twice counts once, at its later place."""
-
-    def build(fields: Fields, number: int) -> Fact:
-        fact = FACT.build(fields, number)
-        if not any(map(str.isalnum, fact.text)):
-            raise fields.error("text", "has no words")
-        for name, texts in {"text": [fact.text], "question": [fact.question or ""], "answers": fact.answers}.items():
-            if max(map(len, texts), default=0) > MAX_FACT_CHARACTERS:
-                raise fields.error(name, f"is over {MAX_FACT_CHARACTERS:,} characters; use encode-docs for documents")
-        if settings.scope and fact.scope not in (None, settings.scope):
-            raise fields.error("scope", f"is {fact.scope!r}, but --scope is {settings.scope!r}")
-        return replace(fact, scope=fact.scope or settings.scope)
-
     listing = list_files(settings.sources, SUFFIXES, [settings.out, *outputs], DATABASE)
     if not listing.files:
         raise InputError(f"found no file of facts in {', '.join(map(str, settings.sources))}")
@@ -53,7 +43,7 @@ def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Pa
         progress(Note(f"passed over {path}, which is not a file of records", warning=True))
     intake = Intake(read=[*listing.folders, *(path for path, _ in listing.files if path != STDIN)])
     for path, _ in listing.files:
-        records = read_records(path, replace(FACT, build=build), encoding=settings.encoding, skip_bad=settings.skip_bad)
+        records = read_records(path, _checked_facts(settings), encoding=settings.encoding, skip_bad=settings.skip_bad)
         for note in (*map(Note, records.notes), *(Note(f"skipped {line}", True) for line in records.skipped)):
             progress(note)
         intake.skipped += records.skipped
@@ -61,6 +51,12 @@ def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Pa
             intake.facts.pop(hash := fact_hash(fact), None)
             intake.facts[hash] = fact, place
     return intake
+
+
+def given_fact(record: Mapping[str, Any], source: str, settings: RouteSettings) -> Intake:
+    """A fact that comes from no file."""
+    (fact,) = parse_records(json.dumps(record), Path(f"{source}.jsonl"), _checked_facts(settings)).items
+    return Intake({fact_hash(fact): (fact, source)})
 
 
 def check_ids(facts: Sequence[tuple[Fact, str]], store: FactStore | None) -> None:
@@ -89,6 +85,21 @@ def admit(facts: Sequence[tuple[Fact, str]], store: FactStore, runtime: Runtime,
         with open_writer(store.path) as writer:
             writer.add(arrivals, vectors)
     runtime.progress(Step("storing", len(facts), len(facts)))
+
+
+def _checked_facts(settings: RouteSettings) -> RecordKind[Fact]:
+    def build(fields: Fields, number: int) -> Fact:
+        fact = FACT.build(fields, number)
+        if not any(map(str.isalnum, fact.text)):
+            raise fields.error("text", "has no words")
+        for name, texts in {"text": [fact.text], "question": [fact.question or ""], "answers": fact.answers}.items():
+            if max(map(len, texts), default=0) > MAX_FACT_CHARACTERS:
+                raise fields.error(name, f"is over {MAX_FACT_CHARACTERS:,} characters; use encode-docs for documents")
+        if settings.scope and fact.scope not in (None, settings.scope):
+            raise fields.error("scope", f"is {fact.scope!r}, but --scope is {settings.scope!r}")
+        return replace(fact, scope=fact.scope or settings.scope)
+
+    return replace(FACT, build=build)
 
 
 def _may_be_versions(one: Fact, other: Fact) -> bool:

@@ -1,13 +1,15 @@
 """A fact store as a `Memory`: its adapter and its searchable layer together."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from agentmem_compilers.lifecycle.answerer import Answerer
 from agentmem_compilers.lifecycle.recall import from_layer, from_ledger, relevant, respelled
 from agentmem_compilers.lifecycle.settings import RecallSettings
-from agentmem_compilers.models.memory import Contribution, Request
+from agentmem_compilers.models.memory import Baselines, Contribution, Request, Weights, shrinkable
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
@@ -33,19 +35,23 @@ class FactMemory:
     settings: RecallSettings
     view: View
     way: str
+    is_beside_compiled: bool = False
 
     @classmethod
-    def open(cls, path: Path, settings: RecallSettings, view: View, runtime: Runtime) -> "FactMemory":
-        store, models = runtime.enter_context(FactStore(path)), runtime.settings
+    def open(
+        cls, path: Path, settings: RecallSettings, view: View, runtime: Runtime, stack: ExitStack | None = None
+    ) -> "FactMemory":
+        """The store is closed with the `stack`, or else with the runtime."""
+        store, models = (stack or runtime).enter_context(FactStore(path)), runtime.settings
         if view.where:
             raise InputError("--where filters documents, and cannot be used with --facts")
         # The adapter knows only the present, and a server's model may know nothing of what ours did.
-        way = LEDGER if settings.as_of else BOTH
-        if models.base_url and way == BOTH:
+        way = LEDGER if settings.as_of or not settings.adapter else BOTH
+        if not models.is_local and way == BOTH:
             way = LAYER if models.allow_model_mismatch else LEDGER
             if way == LEDGER and store.model():
                 runtime.progress(
-                    Note(f"the server's model is not known to be {path}'s, so the whole ledger is searched")
+                    Note(f"the reading model is not known to be {path}'s, so the whole ledger is searched")
                 )
         answerer = Answerer(store, runtime)
         if way == BOTH:
@@ -56,16 +62,31 @@ class FactMemory:
         for question in questions or ():
             self.view.narrowed(question.scope)
         runtime = self.answerer.runtime
-        if not runtime.settings.base_url:
+        if runtime.settings.is_local:
             self.answerer.check()
-        _ = runtime.writer  # first, so that GPUs are taken in one order
+        runtime.load_writer()
         self.retriever.load()
         if self.way == BOTH:
             self.answerer.refresh()
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
+        chosen = self.recall(questions)
+        if self.way == WRONG:
+            views = [self.view.narrowed(own.scope) for own in questions]
+            with self.store.reading():
+                visible = {
+                    view: self.store.visible(view, self.settings.moment or self.store.now()) for view in {*views}
+                }
+                rows = zip(questions, views, chosen, strict=True)
+                others = [self._others(question.text, visible[view], own) for question, view, own in rows]
+            return [shrinkable(lambda texts: Contribution(context="\n".join(texts)), own) for own in others]
+        weights = self.answerer.adapter if self.way == BOTH else None
+        return [shrinkable(partial(_given, weights), entries) for entries in chosen]
+
+    def recall(self, questions: Sequence[Question]) -> list[list[Entry]]:
+        """The facts that bear on each question, best first."""
         store, count = self.store, self.settings.count
-        texts, views = [own.question for own in requests], [self.view.narrowed(own.scope) for own in questions]
+        texts, views = [own.text for own in questions], [self.view.narrowed(own.scope) for own in questions]
         vectors = self.retriever.embed(texts)
         with store.reading():  # a fact that has just left the layer must meet the adapter that holds it
             moment = self.settings.moment or store.now()
@@ -75,33 +96,30 @@ class FactMemory:
                 found = from_layer(store, self.retriever, texts, vectors, views, count)
             else:
                 found = from_ledger(store, texts, vectors, views, count, moment)
-            chosen = [
+            return [
                 relevant(store, respelled(store, self.retriever, text, own), own, self.settings)
                 for text, own in zip(texts, found, strict=True)
             ]
-            if self.way == WRONG:
-                visible = {view: store.visible(view, moment) for view in set(views)}
-                rows = zip(texts, views, chosen, strict=True)
-                return [Contribution(context=self._others(text, visible[view], own)) for text, view, own in rows]
-        weights = self.answerer.adapter if self.way == BOTH else None
-        return [
-            Contribution(
-                context="\n".join(entry.fact.text for entry in entries),
-                sources=(ids := tuple(entry.id for entry in entries)),
-                labels={"facts": list(ids)},
-                weights=weights,
-            )
-            for entries in chosen
-        ]
 
     def control(self, condition: str, questions: Sequence[Question]) -> "FactMemory":
         """The `text` control is a store that kept everything, read by the base model."""
         return replace(self, way=WRONG if condition == "wrong" else LEDGER)
 
-    def _others(self, question: str, keys: Sequence[int], right: Sequence[Entry]) -> str:
+    def baselines(self, questions: Sequence[Question]) -> Baselines:
+        """What the adapter costs the memories that were trained without it."""
+        is_shown = self.is_beside_compiled and self.way == BOTH and self.answerer.adapter
+        return Baselines({"no adapter": replace(self, way=LEDGER)} if is_shown else {})
+
+    def _others(self, question: str, keys: Sequence[int], right: Sequence[Entry]) -> list[str]:
         """As many facts as the question would get, from elsewhere in the ledger."""
         count, taken = max(1, len(right)), {entry.key for entry in right}
         start = int(content_hash(question)[:8], 16) % max(1, len(keys))
         around = dict.fromkeys(keys[(start + step) % len(keys)] for step in range(min(len(keys), 2 * count)))
         others = self.store.entries_of([key for key in around if key not in taken][:count])
-        return "\n".join(entry.fact.text for entry in others.values()) or _DECOY
+        return [entry.fact.text for entry in others.values()] or [_DECOY]
+
+
+def _given(weights: Weights | None, entries: Sequence[Entry]) -> Contribution:
+    ids = [entry.id for entry in entries]
+    context = "\n".join(entry.fact.text for entry in entries)
+    return Contribution(context=context, sources=tuple(ids), labels={"facts": ids}, weights=weights, kind="facts")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -73,16 +74,22 @@ def route_facts(settings: RouteSettings, progress: Progress = silent, outputs: S
     """
     intake = read_facts(settings, progress, outputs)
     with Runtime(settings.models, progress) as runtime:
-        store = runtime.enter_context(FactStore(settings.out)) if (settings.out / DATABASE).exists() else None
+        return route_intake(intake, settings, runtime)
+
+
+def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> RouteResult:
+    """Like `route_facts`, for facts that are read already and models that may be loaded."""
+    with ExitStack() as stack:
+        store = stack.enter_context(FactStore(settings.out)) if (settings.out / DATABASE).exists() else None
         known = _keys(store, intake) if store else {}
         new = [own for hash, own in intake.facts.items() if hash not in known]
         check_ids(new, store)
         if new or settings.force:
             require_writable(settings.out)
-        store = store or runtime.enter_context(_new_store(settings, runtime))
+        store = store or stack.enter_context(_new_store(settings, runtime))
         runtime.add_need(Need("encoder", store.space.encoder, store.space.location, store.path))
         answerer = Answerer(store, runtime, settings.routing.batch_size)
-        if settings.models.model and not settings.models.base_url:
+        if settings.models.model and settings.models.is_local:
             answerer.check()
         if new:
             if not settings.keep_all and any(not fact.scope for fact, _ in new):

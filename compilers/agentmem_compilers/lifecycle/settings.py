@@ -85,11 +85,15 @@ class ConsolidateSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RecallSettings:
-    """At most `count` facts a question, each at a cosine of `floor` or more. `as_of` is a date or a time."""
+    """At most `count` facts a question, each at a cosine of `floor` or more. `as_of` is a date or a time.
+
+    With no `adapter`, the base model reads the whole ledger.
+    """
 
     count: int = 3
     floor: float = 0.35
     as_of: str | None = None
+    adapter: bool = True
 
     def __post_init__(self) -> None:
         require_range("--max-facts", self.count, 1, 1000)

@@ -34,22 +34,20 @@ class DocumentMemory(Finder):
         runtime = self.retriever.runtime
         self.retriever.check(self._views(questions) if questions is not None else [self.view])
         runtime.files("encoder")
-        if not runtime.settings.base_url:
+        if runtime.settings.is_local:
             runtime.files("model")
-        _ = runtime.writer  # first, so that GPUs are taken in one order
+        runtime.load_writer()
         self.retriever.load()
         if self.module and self.mode in ("soft", "hybrid"):
             self.module.reader()
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
-        contributions, cut = [], 0
+        contributions = []
         for start in range(0, len(questions), _QUESTIONS_A_READ):
             part = slice(start, start + _QUESTIONS_A_READ)
             for request, recall in zip(requests[part], self.recall(questions[part]), strict=True):
-                contribution, was_cut = self._contribution(request, recall)
-                contributions.append(contribution)
-                cut += was_cut
-        if cut:
+                contributions.append(self._contribution(request, recall))
+        if cut := sum(own.was_cut for own in contributions):
             limit = "--memory-tokens or the model's context" if self.settings.memory_tokens else "the model's context"
             self.retriever.runtime.progress(Note(f"the passages of {cut} question(s) were cut to fit {limit}", True))
         return contributions
@@ -64,11 +62,10 @@ class DocumentMemory(Finder):
         memories["full"] = replace(self, mode="full") if self._all_fits(questions) else None
         return Baselines(memories, WAYS if self.module else ())
 
-    def _contribution(self, request: Request, recall: Recall) -> tuple[Contribution, bool]:
-        """Also returns whether text was cut."""
+    def _contribution(self, request: Request, recall: Recall) -> Contribution:
         way, soft_tokens = self.mode, recall.soft_tokens
         if not recall.passages and soft_tokens is None:
-            return Contribution(labels={"mode": None, "citations": []}), False
+            return Contribution(labels={"mode": None, "citations": []}, kind="documents")
         contexts: dict[str, Context] = {}
         if way != "soft":
             budget = self._budget(request, 0 if soft_tokens is None else len(soft_tokens))
@@ -78,16 +75,28 @@ class DocumentMemory(Finder):
             costs = [len(soft_tokens), contexts["passage"].tokens, contexts["rag"].tokens]
             way = self.module.chooser.choose(recall.features, costs, self.settings.token_price)
         context = contexts.get("rag" if way == "hybrid" else way)  # with no chooser, hybrid is both at once
+        contribution = self._given(way, recall, context)
+        if not context or self.mode == "full":
+            return contribution
+        return replace(
+            contribution,
+            within=lambda tokens, count: self._given(
+                way, recall, as_context(context.passages, count, max(0, tokens - contribution.soft_count))
+            ),
+        )
+
+    def _given(self, way: str, recall: Recall, context: Context | None) -> Contribution:
         used = context.passages if context else recall.read
         is_soft = self.module is not None and way in ("soft", "hybrid")
-        contribution = Contribution(
+        return Contribution(
             context=context.text if context else "",
-            soft_tokens=soft_tokens if is_soft else None,
+            soft_tokens=recall.soft_tokens if is_soft else None,
             soft_frame=LAYOUTS[self.module.usage.layout] if self.module and is_soft else None,
             sources=tuple(dict.fromkeys(passage.id for passage in used)),
             labels={"mode": way, "citations": [passage.source for passage in used]},
+            kind="documents",
+            was_cut=bool(context and context.was_cut),
         )
-        return contribution, bool(context and context.was_cut)
 
     def _context(self, passages: Sequence[Passage], budget: int | None) -> Context:
         if self.mode != "full":
@@ -100,15 +109,13 @@ class DocumentMemory(Finder):
     def _count(self, text: str) -> int:
         """A server does not share its tokenizer, so the encoder's stands in."""
         runtime = self.retriever.runtime
-        return (
-            runtime.encoder.count([text])[0]
-            if runtime.settings.base_url
-            else len(runtime.decoder.chat.encode_text(text))
-        )
+        if runtime.settings.is_local:
+            return len(runtime.decoder.chat.encode_text(text))
+        return runtime.encoder.count([text])[0]
 
     def _budget(self, request: Request, soft_tokens: int) -> int | None:
         runtime, chosen = self.retriever.runtime, self.settings.memory_tokens
-        if runtime.settings.base_url:
+        if not runtime.settings.is_local:
             return chosen
         decoder = runtime.decoder
         taken = len(decoder.chat.encode(request.system, with_context(request.turns, " "))) + soft_tokens + _SEAM_TOKENS
@@ -119,7 +126,7 @@ class DocumentMemory(Finder):
         runtime, collection = self.retriever.runtime, self.retriever.collection
         views = self._views(questions)
         # A server's context is unknown. The encoder's count rules out a large store without reading it.
-        if runtime.settings.base_url or max(map(collection.tokens, set(views))) > 2 * runtime.decoder.context:
+        if not runtime.settings.is_local or max(map(collection.tokens, set(views))) > 2 * runtime.decoder.context:
             return False
         try:
             replace(self, mode="full").contribute([Request.of(question.messages) for question in questions], questions)

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
+from agentmem_compilers.models.settings import SMALL_DEFAULTS
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import ModelError
 
 GPU_DEFAULTS = ("Qwen/Qwen3-4B", "Qwen/Qwen3-Embedding-0.6B")
-SMALL_DEFAULTS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
 _GPU_DEFAULTS_BYTES = 14 * 2**30  # 9.2 GB of bf16 weights, and room to train
 _WEIGHTS_SHARE_OF_CARD = 0.8
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -22,7 +22,7 @@ class Encoder:
 
         self._progress = progress
         # Beside an endpoint, no decoder is loaded and so no turn on the GPU is held.
-        self.device = choose_device("cpu" if settings.base_url else settings.device)
+        self.device = choose_device(settings.device if settings.is_local else "cpu")
         progress(Note(f"encoder: {files.identity.name} on {self.device}"))
         try:
             with out_of_memory_advice("use a smaller --encoder"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -14,7 +14,7 @@ from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.grammar import Grammar
 from agentmem_compilers.models.kv import BatchCache
 from agentmem_compilers.models.memory import LayerEdits, Request
-from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_compilers.models.writer import Decoding, Listener, Reply
 from agentmem_stores.hashing import content_hash
 
 _WORTH_SHARING_TOKENS = 16
@@ -23,11 +23,15 @@ _GPU_BATCH_TOKENS, _SMALL_BATCH_TOKENS, _PADDING_TOLERATED = 131_072, 16_384, 96
 
 @dataclass(frozen=True)
 class DecodedStep:
-    """One new token for each row that is still writing, and the logits [B, V] that chose them."""
+    """One new token for each row that is still writing, and the logits [B, V] that chose them.
+
+    A row that the caller adds to `ended` writes no more.
+    """
 
     rows: list[int]
     tokens: list[int]
     logits: Tensor
+    ended: set[int] = field(default_factory=set)
 
 
 @torch.no_grad()
@@ -56,8 +60,9 @@ def decode_from(
         tokens = chosen.tolist()
         if grammar:
             grammar.advance(tokens, rows)
-        yield DecodedStep(rows, tokens, logits)
-        going = [i for i, row in enumerate(rows) if tokens[i] not in decoder.stop_tokens and written < limits[row]]
+        yield (step := DecodedStep(rows, tokens, logits))
+        may_go_on = (i for i, row in enumerate(rows) if row not in step.ended and written < limits[row])
+        going = [i for i in may_go_on if tokens[i] not in decoder.stop_tokens]
         if not going:
             return
         if len(going) < len(rows):
@@ -139,45 +144,75 @@ class LocalWriter:
     def write(
         self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
     ) -> list[Reply]:
+        listeners = [_Echo(on_text) if on_text and not row else None for row in range(len(requests))]
+        return self.stream(requests, decoding, listeners)
+
+    def stream(
+        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
+    ) -> list[Reply]:
         replies: dict[int, Reply] = {}
         for weights in dict.fromkeys(request.weights for request in requests):
             rows = [row for row, request in enumerate(requests) if request.weights is weights]
             with weights.applied() if weights else nullcontext():
-                replies.update(zip(rows, self._write([requests[row] for row in rows], decoding, on_text), strict=True))
+                written = self._write([requests[row] for row in rows], decoding, [listeners[row] for row in rows])
+                replies.update(zip(rows, written, strict=True))
         return [replies[row] for row in range(len(requests))]
 
     def _write(
-        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None
+        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
     ) -> list[Reply]:
         prompts = _share_common_start([self.decoder.prompt(request) for request in requests])
         runs = (
             (group, decode(self.decoder, [prompts[row] for row in group], decoding))
             for group in groups_of(prompts, self.decoder.device.type == "cuda")
         )
-        return collect_replies(self.decoder, prompts, runs, on_text)
+        return collect_replies(self.decoder, prompts, runs, listeners)
+
+
+@dataclass(frozen=True)
+class _Echo:
+    on_text: Callable[[str], None]
+
+    def hear(self, piece: str, tokens: int) -> bool:
+        if piece:
+            self.on_text(piece)
+        return True
+
+    def end(self, reply: Reply) -> None:
+        pass
 
 
 def collect_replies(
     decoder: Decoder,
     prompts: Sequence[Prompt],
     runs: Iterable[tuple[list[int], Iterator[DecodedStep]]],
-    on_text: Callable[[str], None] | None,
+    listeners: Sequence[Listener | None],
 ) -> list[Reply]:
     """Each run is a group of rows and the steps that decode them."""
     written: list[list[int]] = [[] for _ in prompts]
-    shown = 0
+    shown, replies = [0] * len(prompts), dict[int, Reply]()
+
+    def tell(row: int, listener: Listener, text: str) -> bool:
+        piece, shown[row] = text[shown[row] :], max(shown[row], len(text))
+        return listener.hear(piece, len(written[row]))
+
+    def finish(rows: Iterable[int]) -> None:
+        for row in rows:
+            tokens = written[row]
+            is_cut = tokens[-1] not in decoder.stop_tokens
+            replies[row] = Reply(decoder.text(tokens), len(prompts[row].tokens), len(tokens), is_cut)
+            if listener := listeners[row]:
+                tell(row, listener, replies[row].text)
+                listener.end(replies[row])
+
     with out_of_memory_advice("lower --batch-size or --max-new-tokens"):
         for group, steps in runs:
             for step in steps:
-                for row, token in zip(step.rows, step.tokens, strict=True):
-                    written[group[row]].append(token)
-                # A character may span tokens; wait until it is whole.
-                if on_text and len(text := decoder.text(written[0]).rstrip("\ufffd")) > shown:
-                    on_text(text[shown:])
-                    shown = len(text)
-    if on_text and (rest := decoder.text(written[0])[shown:]):
-        on_text(rest)
-    return [
-        Reply(decoder.text(tokens), len(prompt.tokens), len(tokens), tokens[-1] not in decoder.stop_tokens)
-        for prompt, tokens in zip(prompts, written, strict=True)
-    ]
+                finish(set(group) - replies.keys() - {group[place] for place in step.rows})
+                for place, token in zip(step.rows, step.tokens, strict=True):
+                    written[row := group[place]].append(token)
+                    # A character may span tokens; wait until it is whole.
+                    if (own := listeners[row]) and not tell(row, own, decoder.text(written[row]).rstrip("\ufffd")):
+                        step.ended.add(place)
+            finish(set(group) - replies.keys())
+    return [replies[row] for row in range(len(prompts))]

@@ -9,11 +9,23 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_stores.errors import ModelError, first_line
+from agentmem_stores.errors import InputError, ModelError, first_line
 
 _VOCABULARIES: WeakKeyDictionary[Decoder, Any] = WeakKeyDictionary()
 # Free whitespace lets a weak model write spaces until its tokens run out.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def require_schema(schema: str) -> None:
+    """For a schema that a user gave."""
+    from llguidance import LLMatcher
+
+    try:
+        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT))
+    except ValueError as error:
+        problem = str(error)
+    if problem:
+        raise InputError(f"a reply cannot be held to this schema: {problem.strip()[:200]}")
 
 
 class Grammar:

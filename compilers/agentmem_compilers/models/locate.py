@@ -13,7 +13,7 @@ _WANTED = ["*.json", "model*.safetensors", "*/model.safetensors", "*.txt", "*.mo
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """`location` finds the model again: a hub id, or an absolute path."""
+    """`location` finds the model again: a hub id, with any @REVISION, or an absolute path."""
 
     location: str
     folder: Path
@@ -29,13 +29,14 @@ def find_on_disk(name: str) -> ModelFiles | None:
         return None
     from huggingface_hub import try_to_load_from_cache
 
+    repo, _, revision = name.partition("@")
     try:
-        config = try_to_load_from_cache(name, "config.json")
+        config = try_to_load_from_cache(repo, "config.json", revision=revision or None)
     except ValueError:  # not a hub id
         return None
     if not isinstance(config, str) or not _is_complete(folder := Path(config).parent):
         return None
-    return ModelFiles(name, folder, ModelIdentity(name, fingerprint_weights(folder)))
+    return ModelFiles(name, folder, ModelIdentity(repo, fingerprint_weights(folder)))
 
 
 def locate(name: str, progress: Progress = silent) -> ModelFiles:
@@ -47,11 +48,27 @@ def locate(name: str, progress: Progress = silent) -> ModelFiles:
     from huggingface_hub import snapshot_download
 
     progress(Note(f"fetching {name} from the hub"))
+    repo, _, revision = name.partition("@")
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_WANTED))
+        folder = Path(snapshot_download(repo, revision=revision or None, allow_patterns=_WANTED))
     except Exception as error:  # the hub client lets its HTTP library's errors through
         raise ModelError(f"{name} is not a folder, and the hub did not supply it: {first_line(error)}") from error
-    return ModelFiles(name, folder, ModelIdentity(name, fingerprint_weights(folder)))
+    return ModelFiles(name, folder, ModelIdentity(repo, fingerprint_weights(folder)))
+
+
+def pinned(name: str) -> str:
+    """A hub id with the commit that it stands for now: the one on disk, or else the hub's. A folder stays as it is."""
+    if Path(name).is_dir():
+        return name
+    repo, _, revision = name.partition("@")
+    if files := find_on_disk(name):
+        return f"{repo}@{files.folder.name}"
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return f"{repo}@{Path(hf_hub_download(repo, 'config.json', revision=revision or None)).parent.name}"
+    except Exception as error:  # as in `locate`
+        raise ModelError(f"{name} is not a folder, and the hub did not supply it: {first_line(error)}") from error
 
 
 def _is_complete(folder: Path) -> bool:

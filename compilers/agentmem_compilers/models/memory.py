@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
 _CONTEXT = "Context:\n{context}\n\nAnswer from the context. {question}"
+
+T = TypeVar("T")
+Count = Callable[[str], int]
+"""The tokens in a text."""
 
 LayerEdits = Mapping[int, Callable[["Tensor"], "Tensor"]]
 """By layer number, a change to the hidden states [B, T, D] that enter the layer."""
@@ -79,6 +84,7 @@ class Contribution:
     """What one memory adds to one answer. `labels` become keys of the answer, such as `skill`.
 
     `text` is an instruction, and joins the system's. `context` is material to answer from, and precedes the question.
+    `within` gives a shorter one, of at most so many tokens if it can; `left_out` has the sources that this lost.
     """
 
     text: str = ""
@@ -89,6 +95,27 @@ class Contribution:
     context: str = ""
     soft_frame: tuple[str, str] | None = None
     weights: Weights | None = None
+    kind: str = ""
+    within: Callable[[int, Count], Contribution] | None = field(default=None, compare=False)
+    was_cut: bool = False
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def soft_count(self) -> int:
+        return 0 if self.soft_tokens is None else len(self.soft_tokens)
+
+    def tokens(self, count: Count) -> int:
+        return self.soft_count + sum(count(text) for text in (self.text, self.context) if text)
+
+
+def shrinkable(make: Callable[[Sequence[T]], Contribution], items: Sequence[T]) -> Contribution:
+    """The contribution of all `items`, which come best first, and which shrinks by losing the last of them."""
+
+    def within(tokens: int, count: Count) -> Contribution:
+        kept = bisect_right(range(1, len(items) + 1), tokens, key=lambda end: make(items[:end]).tokens(count))
+        return make(items[:kept])
+
+    return replace(make(items), within=within)
 
 
 class Memory(Protocol):
@@ -132,7 +159,11 @@ def combine(request: Request, parts: Sequence[Contribution]) -> Request:
 
 
 def with_context(turns: Sequence[Message], context: str) -> tuple[Message, ...]:
-    return (*turns[:-1], Message(turns[-1].role, _CONTEXT.format(context=context, question=turns[-1].content)))
+    return (*turns[:-1], Message(turns[-1].role, framed(context, turns[-1].content)))
+
+
+def framed(context: str, question: str = "") -> str:
+    return _CONTEXT.format(context=context, question=question)
 
 
 def with_text(system: str, text: str) -> str:

@@ -44,9 +44,10 @@ class Runtime(ExitStack):
 
     def add_need(self, need: Need) -> None:
         """The artifact supplies the default for that role, and any other model is refused."""
-        self._needs.append(need)
         if need.role in self._files:
             self._check(need, self._files[need.role])
+        elif need not in self._needs:
+            self._needs.append(need)
 
     def add_needs_of(self, artifact: Artifact) -> None:
         """For a file that names both its models."""
@@ -77,6 +78,8 @@ class Runtime(ExitStack):
     def decoder(self) -> Decoder:
         if self.settings.base_url:
             raise InputError("this needs the model's hidden states, which no server gives; drop --base-url")
+        if self.settings.text_only:
+            raise InputError("this needs a language model, and none is loaded to give only text")
         files = self.files("model")
         from agentmem_compilers.models.loading import open_decoder
 
@@ -88,7 +91,7 @@ class Runtime(ExitStack):
         from agentmem_compilers.models.device import choose_device, gpu_turn
         from agentmem_compilers.models.encoder import Encoder
 
-        if not self.settings.base_url and (device := choose_device(self.settings.device)).type == "cuda":
+        if self.settings.is_local and (device := choose_device(self.settings.device)).type == "cuda":
             self.enter_context(gpu_turn((device.index,), self.progress))
         return Encoder(files, self.settings, self.progress)
 
@@ -104,6 +107,11 @@ class Runtime(ExitStack):
         from agentmem_compilers.models.generate import LocalWriter
 
         return LocalWriter(decoder)
+
+    def load_writer(self) -> None:
+        """Call it before the encoder loads, so that every job takes GPUs in one order."""
+        if not self.settings.text_only:
+            _ = self.writer
 
     def _check(self, need: Need, files: ModelFiles) -> None:
         if not self.settings.allow_model_mismatch:

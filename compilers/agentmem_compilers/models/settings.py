@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from agentmem_stores.errors import InputError
 
 DTYPES = ("auto", "fp32", "bf16", "fp16")
+SMALL_DEFAULTS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """`model` and `encoder` are hub ids or folders; None leaves the choice to the artifact, then to the device."""
+    """`model` and `encoder` are hub ids or folders; None leaves the choice to the artifact, then to the device.
+
+    With `text_only`, memories give their text to a model that someone else runs, and no decoder is ever loaded.
+    """
 
     model: str | None = None
     encoder: str | None = None
@@ -19,16 +23,25 @@ class ModelSettings:
     dtype: str = "auto"
     allow_model_mismatch: bool = False
     trust_remote_code: bool = False
+    text_only: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return not (self.base_url or self.text_only)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
             raise InputError(f"--device must be auto, cpu, mps, cuda or cuda:N, not {self.device!r}")
         if self.dtype not in DTYPES:
             raise InputError(f"--dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
-        if self.base_url and not re.match(r"https?://[^/\s]", self.base_url):
-            raise InputError(f"--base-url must start with http:// or https://, not {self.base_url!r}")
+        require_url(self.base_url)
         if self.base_url and not self.model:
             raise InputError("--base-url needs --model, the name that the server gives its model")
+
+
+def require_url(base_url: str | None) -> None:
+    if base_url and not re.match(r"https?://[^/\s]", base_url):
+        raise InputError(f"--base-url must start with http:// or https://, not {base_url!r}")
 
 
 def require_range(flag: str, value: float | None, low: float, high: float) -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.settings import require_range
@@ -52,6 +52,24 @@ class Writer(Protocol):
         self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
     ) -> list[Reply]:
         """Answer one batch. With a single request, `on_text` receives the reply piece by piece."""
+
+
+class Listener(Protocol):
+    """Follows one row of a batch."""
+
+    def hear(self, piece: str, tokens: int) -> bool:
+        """New text, which may be empty, once so many tokens are written. False ends the reply."""
+
+    def end(self, reply: Reply) -> None:
+        """The reply is whole, though others of its batch may go on."""
+
+
+@runtime_checkable
+class Streams(Protocol):
+    def stream(
+        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
+    ) -> list[Reply]:
+        """Like `Writer.write`, with a listener for each request."""
 
 
 def write_cached(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agentmem_compilers.models.memory import Contribution, Hook, Request
+from agentmem_compilers.models.memory import Contribution, Hook, Request, shrinkable
 from agentmem_compilers.models.runtime import ROLES, Need, Runtime
 from agentmem_compilers.skill.keys import KeySpace
 from agentmem_compilers.skill.lookup import Lookup
@@ -49,21 +49,22 @@ class SkillMemory:
         self._full_texts = cache(lambda name: source.full_text if (source := library.source(name)) else None)
         self._slots: list[SkillHooks] = []
         self._lookups: dict[str, Lookup] = {}
-        if runtime.settings.base_url and not as_text:
-            raise InputError("a compiled skill needs a local model; drop --base-url or add --as-text")
+        if not runtime.settings.is_local and not as_text:
+            cause = "--base-url and --context-only" if runtime.settings.text_only else "--base-url"
+            raise InputError(f"a compiled skill needs a local model; drop {cause} or add --as-text")
         require_models(library, runtime)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
         named = {name for own in (self._skill, *(own.skill for own in questions or ())) for name in _names(own)}
         for name in sorted({*named, *self._always}):
             self._require(name)
-        if not self._runtime.settings.base_url:
+        if self._runtime.settings.is_local:
             self._runtime.files("model")
         picks = not self._skill and (questions is None or not all(question.skill for question in questions))
         embeds = picks or bool(self._library.texts and not self._as_text)
         if embeds and self._library.identity("encoder"):
             self._runtime.files("encoder")
-        _ = self._runtime.writer  # first, so that the encoder too waits its turn on the GPU
+        self._runtime.load_writer()
         if not self._as_text:
             _ = self._reader
         if embeds:
@@ -96,16 +97,21 @@ class SkillMemory:
             for name in rights:
                 self._require(name)
             uses = [] if self._as_text else enumerate(zip(names, rights, strict=True))
-            contributions.append(
-                Contribution(
-                    text="\n\n".join(filter(None, map(self._instruction, names))),
-                    context="\n\n".join(text for _, text in passages),
-                    hooks=tuple(hook(slot, name, right, request.system) for slot, (name, right) in uses),
-                    sources=tuple(dict.fromkeys([*(f"skill:{name}" for name in names), *(own for own, _ in passages)])),
-                    labels={"skill": names[0], "skills": names} if names else {},
-                )
-            )
+            hooks = tuple(hook(slot, name, right, request.system) for slot, (name, right) in uses)
+            contributions.append(shrinkable(partial(self._contribution, names, hooks), passages))
         return contributions
+
+    def _contribution(
+        self, names: list[str], hooks: tuple[Hook, ...], passages: Sequence[tuple[str, str]]
+    ) -> Contribution:
+        return Contribution(
+            text="\n\n".join(filter(None, map(self._instruction, names))),
+            context="\n\n".join(text for _, text in passages),
+            hooks=hooks,
+            sources=tuple(dict.fromkeys([*(f"skill:{name}" for name in names), *(own for own, _ in passages)])),
+            labels={"skill": names[0], "skills": names} if names else {},
+            kind="skills",
+        )
 
     def control(self, condition: str, questions: Sequence[Question]) -> SkillMemory | None:
         """`wrong` swaps each skill for the library's next, or for a decoy where there is no other."""
@@ -150,7 +156,7 @@ class SkillMemory:
 
     def _fits_as_text(self, name: str) -> bool:
         text, runtime = self._full_texts(name), self._runtime
-        if not text or runtime.settings.base_url:
+        if not text or not runtime.settings.is_local:
             return bool(text)
         return len(runtime.decoder.chat.encode_text(text)) + _QUESTION_TOKENS < runtime.decoder.context
 

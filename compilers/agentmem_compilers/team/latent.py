@@ -25,7 +25,7 @@ from agentmem_compilers.models.generate import (
 )
 from agentmem_compilers.models.kv import BatchCache, Past
 from agentmem_compilers.models.memory import LayerEdits, Request
-from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_compilers.models.writer import Decoding, Listener, Reply
 from agentmem_compilers.team.cache import TeamCache
 from agentmem_compilers.team.realign import Realignment
 from agentmem_compilers.team.settings import TeamSettings
@@ -106,7 +106,7 @@ class LatentTeam(LocalWriter):
         return hidden[:, spans[-1]][is_reply]
 
     def _write(
-        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None
+        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
     ) -> list[Reply]:
         turns = self.turns(requests)
         whole = [Prompt([token for prompt in row for token in prompt.tokens]) for row in zip(*turns, strict=True)]
@@ -114,7 +114,7 @@ class LatentTeam(LocalWriter):
             (group, self.decode([[prompts[row] for row in group] for prompts in turns], decoding))
             for group in groups_of(whole, self.decoder.device.type == "cuda")
         )
-        replies = collect_replies(self.decoder, whole, runs, on_text)
+        replies = collect_replies(self.decoder, whole, runs, listeners)
         return [replace(reply, latent_steps=self._thoughts) for reply in replies]
 
     def _prompts(self, request: Request) -> list[Prompt]:

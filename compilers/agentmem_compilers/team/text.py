@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Reply, Writer
+from agentmem_compilers.models.writer import Decoding, Listener, Reply, Streams, Writer
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
@@ -47,13 +47,25 @@ class TextTeam:
         self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
     ) -> list[Reply]:
         """A reply's token counts are those of all roles together."""
+        return self._write(requests, decoding, lambda asked: self.single.write(asked, decoding, on_text))
+
+    def stream(
+        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
+    ) -> list[Reply]:
+        """For a local model. Listeners hear the last role."""
+        single = self.single
+        assert isinstance(single, Streams)
+        return self._write(requests, decoding, lambda asked: single.stream(asked, decoding, listeners))
+
+    def _write(
+        self, requests: Sequence[Request], decoding: Decoding, last: Callable[[list[Request]], list[Reply]]
+    ) -> list[Reply]:
         said: list[list[Reply]] = [[] for _ in requests]
         noting = replace(decoding, max_new_tokens=self.settings.role_tokens, schema=None)
         for place, turn in enumerate(zip(*map(self.settings.requests, requests), strict=True)):
             notes = ([note.text for note in own[: self._seen(place)]] for own in said)
             asked = list(map(self._with_notes, turn, notes))
-            is_last = place == len(self._names)
-            replies = self.single.write(asked, decoding, on_text) if is_last else self.single.write(asked, noting)
+            replies = last(asked) if place == len(self._names) else self.single.write(asked, noting)
             for own, reply in zip(said, replies, strict=True):
                 own.append(reply)
         return [

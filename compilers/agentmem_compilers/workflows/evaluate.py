@@ -18,6 +18,7 @@ from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.text import read_text
 
 _ROUNDING = 1e-9
+_UNBUDGETED = ("text", "full")  # they show what all of the knowledge gives
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def evaluate(
     if isinstance(agent.writer, Team):
         agent.prepare(questions)
         mixes["text"] = text if None not in text and _fits(agent, text, questions) else [None]
-    conditions, unavailable = dict[str, Condition](), list[str]()
+    conditions, agents, unavailable = dict[str, Condition](), dict[str, Agent](), list[str]()
     for name, mix in mixes.items():
         if None in mix:
             unavailable.append(name)
@@ -124,11 +125,13 @@ def evaluate(
                 else "it is not known to fit the context"
             )
             progress(Note(f"the {name} condition is unavailable: {why}", warning=name in ("text", "wrong")))
-        elif same := next((earlier for earlier in conditions if mixes[earlier] == mix), None):
+            continue
+        budget = replace(agent.budget, limit=None) if name in _UNBUDGETED else agent.budget
+        agents[name] = replace(agent, memories=list(filter(None, mix)), budget=budget)
+        if same := next((earlier for earlier in conditions if agents[earlier] == agents[name]), None):
             conditions[name] = conditions[same]
         else:
-            answers = replace(agent, memories=list(filter(None, mix))).ask_all(questions, progress, name)
-            conditions[name] = Condition(list(answers))
+            conditions[name] = Condition(list(agents[name].ask_all(questions, progress, name)))
     if choices:
         conditions["oracle"] = oracle([conditions[name] for name in choices])
     if isinstance(agent.writer, Team):
@@ -140,7 +143,7 @@ def evaluate(
 def _fits(agent: Agent, mix: Sequence[Memory | None], questions: Sequence[Question]) -> bool:
     """Every role of a team repeats a memory's text, so that control may overflow where the memory does not."""
     try:
-        replace(agent, memories=list(filter(None, mix))).prepare(questions)
+        replace(agent, memories=list(filter(None, mix)), budget=replace(agent.budget, limit=None)).prepare(questions)
     except InputError:
         return False
     return True

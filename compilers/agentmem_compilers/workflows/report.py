@@ -1,12 +1,14 @@
-"""An evaluation as a table, as Markdown for a CI summary, and as JSON with every reply."""
+"""An evaluation as a table, as Markdown for a CI summary, as a page, and as JSON with every reply."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from agentmem_compilers.workflows.evaluate import Evaluation
+from agentmem_compilers.workflows.html_report import html_page
 
 _MAX_LISTED, _MAX_CELL = 50, 300
+_CHANGES = {(True, False): "Broken", (False, False): "Still failing", (False, True): "Fixed"}
 
 
 def score_table(evaluation: Evaluation) -> tuple[Sequence[str], list[Sequence[str]]]:
@@ -37,17 +39,30 @@ def full_record(evaluation: Evaluation, failed_gates: Sequence[str]) -> dict[str
 
 
 def markdown_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
-    bare, memory = evaluation.conditions["none"], evaluation.conditions["memory"]
     parts = ["# Evaluation", f"{len(evaluation.questions)} questions.", markdown_table(*score_table(evaluation))]
     parts += [f"**Gate failed:** {gate}" for gate in failed_gates]
-    outcomes = list(zip(bare.passed, memory.passed, strict=True))
-    for title, outcome in (("Broken", (True, False)), ("Still failing", (False, False)), ("Fixed", (False, True))):
-        if rows := [row for row, own in enumerate(outcomes) if own == outcome]:
-            texts = [(evaluation.questions[i].text, bare.answers[i].text, memory.answers[i].text) for i in rows]
-            shown = f", first {_MAX_LISTED} shown" if len(rows) > _MAX_LISTED else ""
-            cells = [[literal(text) for text in row] for row in texts[:_MAX_LISTED]]
-            parts += [f"## {title} ({len(rows)}{shown})", markdown_table(("question", "none", "memory"), cells)]
+    for title, rows in changes(evaluation).items():
+        shown = f", first {_MAX_LISTED} shown" if len(rows) > _MAX_LISTED else ""
+        cells = [[*map(literal, (question, *replies))] for question, _, *replies in rows[:_MAX_LISTED]]
+        parts += [f"## {title} ({len(rows)}{shown})", markdown_table(("question", "none", "memory"), cells)]
     return "\n\n".join(parts) + "\n"
+
+
+def html_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
+    return html_page(evaluation.summary(), failed_gates, [score_table(evaluation)], changes(evaluation))
+
+
+def changes(evaluation: Evaluation) -> dict[str, list[Sequence[str]]]:
+    """What the memory broke, left failing and fixed: the question, what was expected, and both replies."""
+    bare, memory = evaluation.conditions["none"], evaluation.conditions["memory"]
+    found: dict[str, list[Sequence[str]]] = {title: [] for title in _CHANGES.values()}
+    for row, outcome in enumerate(zip(bare.passed, memory.passed, strict=True)):
+        if title := _CHANGES.get(outcome):
+            own = evaluation.questions[row]
+            rules = [f"{name}: {text}" for name, text in (("pattern", own.pattern), ("forbid", own.forbid)) if text]
+            expected = "\n".join([*own.answers, *rules])
+            found[title].append((own.text, expected, bare.answers[row].text, memory.answers[row].text))
+    return {title: rows for title, rows in found.items() if rows}
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -107,7 +107,7 @@ class Deliverer:
 
 def model_label(name: str) -> str:
     """What a calibration is saved under. A folder is known by its name, so that it can move."""
-    return Path(name).resolve().name if Path(name).is_dir() else name
+    return Path(name).resolve().name if Path(name).is_dir() else name.partition("@")[0]
 
 
 def deliver(
@@ -121,7 +121,7 @@ def deliver(
 
 def token_counter(runtime: Runtime, is_reader: bool = False) -> Callable[[str], int]:
     """`is_reader` says that the runtime's model reads the guidelines, even if it is only the default."""
-    if runtime.settings.base_url or not (runtime.settings.model or is_reader):
+    if not runtime.settings.is_local or not (runtime.settings.model or is_reader):
         return estimate_tokens
     from agentmem_compilers.models.loading import load_chat
 

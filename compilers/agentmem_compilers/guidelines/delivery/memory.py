@@ -6,13 +6,14 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
-from agentmem_compilers.guidelines.delivery.selection import as_text
+from agentmem_compilers.guidelines.delivery.selection import Delivered, as_text
 from agentmem_compilers.guidelines.settings import Delivery
-from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.models.memory import Contribution, Request
+from agentmem_compilers.guidelines.tokens import reader_count
+from agentmem_compilers.models.memory import Contribution, Request, shrinkable
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
 from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.sources.questions import Question
 
 DECOYS = (
@@ -34,16 +35,12 @@ class GuidelineMemory:
 
     @classmethod
     def open(cls, path: Path, delivery: Delivery, runtime: Runtime) -> "GuidelineMemory":
-        def count(text: str) -> int:
-            return estimate_tokens(text) if runtime.settings.base_url else len(runtime.decoder.chat.encode_text(text))
-
         GuidelineStore(path).connection.close()  # before any model is fetched
-        return cls(
-            Deliverer.open(path, runtime, count, runtime.settings.model or runtime.files("model").location), delivery
-        )
+        model = runtime.settings.model or (runtime.files("model").location if runtime.settings.is_local else None)
+        return cls(Deliverer.open(path, runtime, reader_count(runtime), model), delivery)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
-        _ = self.deliverer.runtime.writer  # first, so that GPUs are taken in one order
+        self.deliverer.runtime.load_writer()
         if self.deliverer.needs_vectors(self.delivery):
             _ = self.deliverer.index, self.deliverer.runtime.encoder
 
@@ -51,15 +48,13 @@ class GuidelineMemory:
         """Guidelines are picked for a conversation's first turn, which is its task."""
         tasks = [request.turns[0].content for request in requests]
         deliveries = self.deliverer.deliver(tasks, self.delivery)
-        if cut := sum("budget" in own.reasons.values() for own in deliveries):
+        if cut := sum(map(_is_cut, deliveries)):
             self.deliverer.runtime.progress(Note(f"the guidelines of {cut} question(s) were cut to fit --budget", True))
-        given = [[guideline.id for guideline in own.guidelines] for own in deliveries]
         if self.wrong:
-            return [Contribution(as_text(self._irrelevant(task, ids))) for task, ids in zip(tasks, given, strict=True)]
-        return [
-            Contribution(own.text, sources=tuple(ids), labels={"guidelines": ids})
-            for own, ids in zip(deliveries, given, strict=True)
-        ]
+            given = ([guideline.id for guideline in own.guidelines] for own in deliveries)
+            others = map(self._irrelevant, tasks, given)
+            return [shrinkable(lambda lines: Contribution(as_text(lines)), own) for own in others]
+        return [replace(shrinkable(_given, own.guidelines), was_cut=_is_cut(own)) for own in deliveries]
 
     def control(self, condition: str, questions: Sequence[Question]) -> "GuidelineMemory":
         """The `text` control is the whole playbook, with no budget."""
@@ -75,3 +70,12 @@ class GuidelineMemory:
         else:
             others = []
         return [*(own.line for own in others), *islice(cycle(DECOYS), len(given))][: len(given)]
+
+
+def _given(guidelines: Sequence[Guideline]) -> Contribution:
+    ids, text = [own.id for own in guidelines], as_text([own.line for own in guidelines])
+    return Contribution(text, sources=tuple(ids), labels={"guidelines": ids}, kind="guidelines")
+
+
+def _is_cut(delivered: Delivered) -> bool:
+    return "budget" in delivered.reasons.values()

@@ -1,0 +1,60 @@
+"""agentmem chat"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from agentmem_cli.console import Reporter, emit, emit_json, say
+from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, valid_text, with_groups
+from agentmem_cli.tracing import say_trace
+from agentmem_compilers.progress import Note
+from agentmem_stores.errors import InputError, ModelError
+
+EXAMPLE = "agentmem chat --skills lib --docs docs --facts facts"
+
+
+@with_groups
+def command(
+    *, answering: Answering, viewing: Viewing, delivering: Delivering, teaming: Teaming, common: Common
+) -> None:
+    """Talk with a model and its memories, one line a turn.
+
+    /trace shows what the memories added to the last reply, /reset starts anew, and /quit or Ctrl-D ends.
+    """
+    from agentmem_compilers.agent.conversation import Conversation
+    from agentmem_compilers.agent.live import open_live
+
+    settings, is_typed = answering.settings(common, viewing, delivering, teaming), sys.stdin.isatty()
+    with Reporter(common.quiet, bars=False) as reporter, open_live(settings, reporter) as live:
+        conversation, answer = Conversation(live), None
+        for line in _lines(is_typed):
+            if line == "/reset":
+                conversation, answer = Conversation(live), None
+            elif line == "/trace":
+                say_trace(answer.trace if answer else ())
+            else:
+                try:
+                    answer = conversation.say(valid_text(line, "the line"), None if common.json else _show)
+                except (InputError, ModelError, KeyboardInterrupt) as error:
+                    if not is_typed:
+                        raise
+                    say("" if isinstance(error, KeyboardInterrupt) else f"error: {error}")
+                    continue
+                emit_json(answer.record() | {"trace": answer.trace}) if common.json else emit("")
+                if answer.truncated:
+                    reporter(Note(f"a reply was cut short by --max-new-tokens {answering.max_new_tokens}", True))
+
+
+def _show(piece: str) -> None:
+    emit(piece, end="")
+
+
+def _lines(is_typed: bool) -> Iterator[str]:
+    if is_typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` editing and history)
+        say("/trace, /reset, /quit")
+    with suppress(EOFError):
+        while (line := input("> " if is_typed and sys.stdout.isatty() else "").strip()) != "/quit":
+            if line:
+                yield line

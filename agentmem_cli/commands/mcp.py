@@ -1,0 +1,74 @@
+"""agentmem mcp"""
+
+from functools import wraps
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from agentmem_cli.console import Reporter
+from agentmem_cli.extras import require_extra
+from agentmem_cli.options import Common, Delivering, Viewing, flag, with_groups
+from agentmem_stores.errors import AgentmemError
+
+if TYPE_CHECKING:
+    from agentmem_compilers.workflows.toolbox import Tool
+
+EXAMPLE = "agentmem mcp --docs docs --facts facts --guidelines rules"
+
+
+@with_groups
+def command(
+    *,
+    docs: Annotated[Path | None, flag("--docs", "Document store to search.")] = None,
+    facts: Annotated[Path | None, flag("--facts", "Fact store to recall from and add to.")] = None,
+    guidelines: Annotated[
+        Path | None, flag("--guidelines", "Guideline store to read, add runs to and vote in.")
+    ] = None,
+    romem: Annotated[Path | None, flag("--romem", "Operators that write and read --bank.")] = None,
+    bank: Annotated[Path | None, flag("--bank", "Bank of notes shared between models.")] = None,
+    read_only: Annotated[bool, flag("--read-only", "Offer no tool that writes.")] = False,
+    hold: Annotated[bool, flag("--hold", "Keep new guidelines back until they are reviewed.")] = False,
+    viewing: Viewing,
+    delivering: Delivering,
+    common: Common,
+) -> None:
+    """Offer stores as tools to an MCP client, over stdin and stdout."""
+    require_extra("mcp")
+    from mcp.server import MCPServer
+    from mcp.types import ToolAnnotations
+
+    from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
+
+    settings = ToolSettings(
+        docs=docs,
+        facts=facts,
+        guidelines=guidelines,
+        romem=romem,
+        bank=bank,
+        read_only=read_only,
+        hold=hold,
+        view=viewing.view(),
+        delivery=delivering.delivery(),
+        models=common.models(),
+    )
+    with Reporter(common.quiet, bars=False) as reporter, open_toolbox(settings, reporter) as toolbox:
+        server = MCPServer("agentmem", version=version("agentmem-cli"), log_level="WARNING")
+        for is_reading, tools in ((True, toolbox.reading), (False, toolbox.writing)):
+            hints = ToolAnnotations(read_only_hint=is_reading, destructive_hint=False, open_world_hint=False)
+            for tool in tools:
+                server.add_tool(_in_turn(tool), annotations=hints)
+        server.run()
+
+
+def _in_turn(tool: "Tool") -> Any:
+    """The SDK gives a plain function a thread of its own; as coroutines, calls take turns at the models."""
+    from mcp.server.mcpserver.exceptions import ToolError
+
+    @wraps(tool)
+    async def call(**arguments: Any) -> dict[str, Any]:
+        try:
+            return tool(**arguments)
+        except (AgentmemError, OSError) as error:
+            raise ToolError(str(error)) from error
+
+    return call

@@ -1,0 +1,74 @@
+"""agentmem serve"""
+
+import os
+import socket
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated
+
+from agentmem_cli.console import Reporter, emit_json
+from agentmem_cli.extras import require_extra
+from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, with_groups
+from agentmem_compilers.models.settings import require_range, require_url
+from agentmem_compilers.progress import Note
+from agentmem_stores.errors import InputError
+
+EXAMPLE = (
+    "agentmem serve --skills lib --docs docs --port 8080\n"
+    "agentmem serve --facts facts --guidelines rules --base-url http://localhost:8000/v1"
+)
+_GRACE_SECONDS = 30
+
+
+@with_groups
+def command(
+    *,
+    host: Annotated[str, flag("--host", "Any but a loopback address needs AGENTMEM_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, flag("--port", "0 takes a free one.")] = 8080,
+    context_only: Annotated[bool, flag("--context-only", "Load no model, and serve only /v1/context.")] = False,
+    max_body: Annotated[int, flag("--max-body", "Largest request.", "BYTES")] = 8 * 2**20,
+    max_queue: Annotated[int, flag("--max-queue", "Most requests that may wait.")] = 256,
+    answering: Answering,
+    viewing: Viewing,
+    delivering: Delivering,
+    teaming: Teaming,
+    common: Common,
+) -> None:
+    """Answer OpenAI chat requests with memories, by the local model or through the server at --base-url."""
+    require_extra("serve")
+    import uvicorn
+
+    from agentmem_cli.serving.app import make_app
+    from agentmem_cli.serving.guards import KEY_VARIABLE, Guards, is_loopback
+    from agentmem_compilers.agent.batching import Batcher
+
+    require_range("--port", port, 0, 65_535)
+    require_range("--max-body", max_body, 1, 2**30)
+    require_range("--max-queue", max_queue, 1, 100_000)
+    require_url(common.base_url)
+    if not (key := os.environ.get(KEY_VARIABLE)) and not is_loopback(host):
+        raise InputError(f"--host {host} can be reached from other machines; set {KEY_VARIABLE} to a key for callers")
+    if context_only and common.base_url:
+        raise InputError("give either --context-only or --base-url, which serves /v1/context too")
+    # Requests name their own model, so that server needs none from us.
+    settings = answering.settings(
+        common if common.model else replace(common, base_url=None), viewing, delivering, teaming
+    )
+    settings = replace(settings, models=replace(settings.models, text_only=context_only or bool(common.base_url)))
+    with _listening(host, port) as listener, Reporter(common.quiet, bars=False) as reporter:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+        with Batcher(settings, reporter, max_queue) as batcher, suppress(KeyboardInterrupt):
+            app = make_app(batcher, Guards(key, max_body), common.base_url)
+            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
+            emit_json({"url": url}) if common.json else reporter(Note(f"serving at {url}"))
+            uvicorn.Server(config).run([listener])
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    """Before a model loads, so that a port in use is known at once."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}; choose another --port") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small reply waits for an acknowledgement
+    return listener

@@ -1,0 +1,1 @@
+"""The HTTP front end, which needs the `serve` extra."""

@@ -1,0 +1,135 @@
+"""A thread that owns the models, and answers the jobs of many callers in batches."""
+
+import secrets
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Self
+
+from agentmem_compilers.agent.agent import gather
+from agentmem_compilers.agent.jobs import Job, Recalled, Sampling
+from agentmem_compilers.agent.live import LiveMemories, open_live
+from agentmem_compilers.agent.setup import AgentSettings
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.writer import Streams
+from agentmem_compilers.progress import Progress, silent
+from agentmem_stores.errors import AgentmemError, InputError
+
+MAX_WAITING = 256
+
+
+class BusyError(AgentmemError):
+    """Too many jobs are waiting."""
+
+
+class Batcher:
+    """Entering it loads the models. Jobs that arrive while a batch runs form the next, oldest first."""
+
+    def __init__(self, settings: AgentSettings, progress: Progress = silent, max_waiting: int = MAX_WAITING) -> None:
+        self.settings, self._progress, self._max_waiting = settings, progress, max_waiting
+        self.model, self.batches, self.jobs = settings.models.model, 0, 0
+        self._waiting: deque[Job] = deque()
+        self._changed, self._is_closed = threading.Condition(), False
+        self._loaded: Future[LiveMemories] = Future()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        self._loaded.result()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    @property
+    def waiting(self) -> int:
+        with self._changed:
+            return sum(not job.is_cancelled for job in self._waiting)
+
+    @property
+    def problems(self) -> dict[str, str]:
+        return self._loaded.result().problems
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            self._waiting = deque(own for own in self._waiting if not own.is_cancelled)
+            if len(self._waiting) >= self._max_waiting:
+                raise BusyError(f"{len(self._waiting):,} requests are waiting already; try again shortly")
+            self._waiting.append(job)
+            self._changed.notify()
+
+    def _run(self) -> None:
+        try:
+            with open_live(self.settings, self._progress) as live:
+                if self.settings.models.is_local:
+                    self.model = live.runtime.files("model").identity.name
+                self._loaded.set_result(live)
+                while batch := self._next_batch():
+                    self.batches, self.jobs = self.batches + 1, self.jobs + len(batch)
+                    self._answer(live, batch)
+        except Exception as error:
+            if self._loaded.done():
+                raise
+            self._loaded.set_exception(error)
+
+    def _next_batch(self) -> list[Job]:
+        """Empty once closed and drained."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_closed or any(not job.is_cancelled for job in self._waiting))
+            waiting, batch = [job for job in self._waiting if not job.is_cancelled], list[Job]()
+            for job in waiting:
+                if len(batch) < self.settings.decoding.batch_size and all(_may_share(job, own) for own in batch):
+                    batch.append(job)
+            self._waiting = deque(job for job in waiting if job not in batch)
+            return batch
+
+    def _answer(self, live: LiveMemories, batch: Sequence[Job]) -> None:
+        """No failure of a batch ends the thread: its callers get it."""
+        try:
+            requests = self._recall(live, batch)
+            if requests:
+                self._write(live, requests)
+        except Exception as error:
+            for job in batch:
+                job.finish(error)
+
+    def _recall(self, live: LiveMemories, batch: Sequence[Job]) -> dict[Job, Request]:
+        """The requests of the jobs that want a reply. A bad question fails alone."""
+        questions = [job.question for job in batch]
+        try:
+            if batch[0].sampling:
+                requests, parts = live.agent().prepare(questions)
+            else:
+                requests, parts = gather(live.memories(), questions, self.settings.system, live.budget)
+        except InputError as error:
+            if len(batch) > 1:
+                return {job: request for own in batch for job, request in self._recall(live, [own]).items()}
+            batch[0].finish(error.__cause__ if isinstance(error.__cause__, InputError) else error)
+            return {}
+        for job, own in zip(batch, parts, strict=True):
+            (job.send if job.sampling else job.finish)(Recalled.of(own, live.budget.trace(own)))
+        return {job: request for job, request in zip(batch, requests, strict=True) if job.sampling}
+
+    def _write(self, live: LiveMemories, requests: dict[Job, Request]) -> None:
+        jobs, writer = list(requests), live.writer
+        sampling = jobs[0].sampling or Sampling()
+        decoding = replace(
+            self.settings.decoding,
+            max_new_tokens=max(job.max_tokens for job in jobs),
+            temperature=sampling.temperature,
+            seed=secrets.randbits(32) if sampling.seed is None else sampling.seed,
+            schema=sampling.schema,
+        )
+        assert isinstance(writer, Streams)
+        writer.stream([*requests.values()], decoding, jobs)
+
+
+def _may_share(one: Job, other: Job) -> bool:
+    """A sample is seeded by its prompt, so two equal prompts in one batch would get the same one."""
+    is_drawn = one.sampling and one.sampling.temperature and one.sampling.seed is None
+    return one.sampling == other.sampling and not (is_drawn and one.question.messages == other.question.messages)

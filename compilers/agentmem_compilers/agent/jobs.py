@@ -1,0 +1,79 @@
+"""One caller's request to a shared model, and the events that answer it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from agentmem_compilers.models.memory import Contribution
+from agentmem_compilers.models.writer import Reply
+from agentmem_stores.sources.questions import Question
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """What the memories add: `text` to the system instruction, and `context` before the question."""
+
+    text: str
+    context: str
+    trace: Sequence[Mapping[str, Any]]
+
+    @classmethod
+    def of(cls, parts: Sequence[Contribution], trace: Sequence[Mapping[str, Any]]) -> "Recalled":
+        texts, contexts = ([getattr(part, name) for part in parts] for name in ("text", "context"))
+        return cls("\n\n".join(filter(None, texts)), "\n\n".join(filter(None, contexts)), trace)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Jobs that agree on these can share a batch. With no `seed`, each batch draws its own."""
+
+    temperature: float = 0.0
+    seed: int | None = None
+    schema: str | None = None
+
+
+Event = Recalled | str | Reply | Exception
+
+
+@dataclass(eq=False)
+class Job:
+    """`send` gets a `Recalled`, then pieces of text, then the `Reply`; an exception ends it at any point.
+
+    With no `sampling`, it gets only the first. A reply ends before any of its `stops`.
+    """
+
+    question: Question
+    send: Callable[[Event], None]
+    sampling: Sampling | None = None
+    max_tokens: int = 256
+    stops: Sequence[str] = ()
+    is_cancelled: bool = field(default=False, init=False)
+    is_done: bool = field(default=False, init=False)
+    _text: str = field(default="", init=False)
+    _sent: int = field(default=0, init=False)
+    _is_stopped: bool = field(default=False, init=False)
+
+    def hear(self, piece: str, tokens: int) -> bool:
+        self._text += "" if self._is_stopped else piece
+        if found := [at for stop in self.stops if (at := self._text.find(stop, self._sent)) >= 0]:
+            self._text, self._is_stopped = self._text[: min(found)], True
+        self._send_all_but(0 if self._is_stopped else max(map(self._started, self.stops), default=0))
+        return not (self._is_stopped or self.is_cancelled) and tokens < self.max_tokens
+
+    def end(self, reply: Reply) -> None:
+        self._send_all_but(0)
+        self.finish(replace(reply, text=self._text, truncated=reply.truncated and not self._is_stopped))
+
+    def finish(self, event: Event) -> None:
+        if not self.is_done:
+            self.is_done = True
+            self.send(event)
+
+    def _started(self, stop: str) -> int:
+        """How many of the last characters may turn out to begin the stop."""
+        return next((size for size in range(len(stop) - 1, 0, -1) if self._text.endswith(stop[:size])), 0)
+
+    def _send_all_but(self, held: int) -> None:
+        if piece := self._text[self._sent : len(self._text) - held]:
+            self._sent += len(piece)
+            self.send(piece)

@@ -1,0 +1,108 @@
+"""Memories for a process that runs for days: models load once, and an artifact that was rebuilt is opened again."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from agentmem_compilers.agent.agent import Agent
+from agentmem_compilers.agent.budget import Budget
+from agentmem_compilers.agent.setup import AgentSettings, open_memory, warn_of_adapter, with_local_artifacts, writer_of
+from agentmem_compilers.lifecycle.memory import FactMemory
+from agentmem_compilers.models.memory import Memory
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.writer import Writer
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.errors import AgentmemError
+from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.review import review_path
+
+_State = dict[Path, tuple[int, int, int]]
+
+
+class LiveMemories:
+    """Use it from the thread that opened it, as SQLite asks.
+
+    If a changed artifact cannot be opened, the one before it stays in use, and `problems` says why.
+    """
+
+    def __init__(self, settings: AgentSettings, runtime: Runtime) -> None:
+        self.settings, self.runtime = settings, runtime
+        self.problems: dict[str, str] = {}
+        self.budget = Budget.of(runtime, settings.context_budget, settings.decoding.max_new_tokens)
+        self._states = {kind: self._state(kind) for kind in settings.kinds}
+        self._stacks = {kind: ExitStack() for kind in settings.kinds}
+        self._memories: dict[str, Memory] = {}
+
+    def load(self) -> None:
+        """Every artifact is checked before a model loads."""
+        self._memories = {
+            kind: open_memory(kind, self.settings, self.runtime, own) for kind, own in self._stacks.items()
+        }
+        for memory in self._memories.values():
+            memory.prepare(None)
+        warn_of_adapter(self.settings, [*self._memories.values()], self.runtime.progress)
+        if not self.settings.models.text_only:
+            _ = self.writer
+
+    @cached_property
+    def writer(self) -> Writer:
+        return writer_of(self.settings, self.runtime)
+
+    def close(self) -> None:
+        for stack in self._stacks.values():
+            stack.close()
+
+    def memories(self) -> list[Memory]:
+        for kind, before in self._states.items():
+            if (now := self._state(kind)) != before:
+                self._states[kind] = now
+                self._reopen(kind)
+        return [*self._memories.values()]
+
+    def agent(self) -> Agent:
+        return Agent(self.writer, self.memories(), self.settings.system, self.settings.decoding, self.budget)
+
+    def _reopen(self, kind: str) -> None:
+        path, old = getattr(self.settings, kind), self._memories[kind]
+        with ExitStack() as stack:
+            try:
+                new = open_memory(kind, self.settings, self.runtime, stack)
+                if isinstance(old, FactMemory) and isinstance(new, FactMemory):
+                    old.answerer.release()  # a model holds one adapter at a time
+                    stack.callback(new.answerer.release)
+                new.prepare(None)
+            except (AgentmemError, OSError) as error:
+                self.problems = self.problems | {kind: str(error)}
+                self.runtime.progress(Note(f"{path} has changed, but the earlier one stays in use: {error}", True))
+                return
+            self._stacks[kind].close()
+            self._stacks[kind], self._memories[kind] = stack.pop_all(), new
+        self.problems = {other: why for other, why in self.problems.items() if other != kind}
+        self.runtime.progress(Note(f"{path} has changed, and was opened again"))
+        warn_of_adapter(self.settings, [new], self.runtime.progress)
+
+    def _state(self, kind: str) -> _State:
+        state, path = {}, getattr(self.settings, kind)
+        files = [*path.glob("*.safetensors"), *path.glob("*/*.safetensors")] if kind == "skills" else [path / DATABASE]
+        if kind == "skills" and self.settings.as_text:
+            files += path.glob("sources/*/*")
+        if kind == "docs" and self.settings.memorilla:
+            files.append(self.settings.memorilla)
+        if kind == "guidelines":
+            with suppress(AgentmemError), GuidelineStore(path) as store:
+                files.append(review_path(store))
+        for file in files:
+            with suppress(OSError):
+                status = file.stat()
+                state[file] = status.st_ino, status.st_mtime_ns, status.st_size
+        return state
+
+
+@contextmanager
+def open_live(settings: AgentSettings, progress: Progress = silent) -> Iterator[LiveMemories]:
+    settings = with_local_artifacts(settings, progress)
+    with Runtime(settings.models, progress) as runtime, closing(LiveMemories(settings, runtime)) as live:
+        live.load()
+        yield live

@@ -1,0 +1,43 @@
+"""Artifacts that are named by a repository on the Hugging Face hub."""
+
+import glob
+import re
+from pathlib import Path
+from typing import Any
+
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.atomic import LOCK
+from agentmem_stores.errors import InputError, first_line
+
+PREFIX = "hf:"
+_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.-]+))?(?:/(?P<inner>.+))?", re.ASCII)
+
+
+def find_artifact(path: Path, progress: Progress = silent) -> Path:
+    """A path as it is, or `hf://OWNER/NAME[@REVISION][/PATH]` in the hub's cache, fetched if it has changed.
+
+    The prefix may be left out where no folder is called OWNER.
+    """
+    is_explicit = path.parts[:1] == (PREFIX,)
+    named = _NAME.fullmatch("/".join(path.parts[is_explicit:]))
+    if not named or ".." in path.parts:
+        if is_explicit:
+            raise InputError(f"{path} is not of the form hf://OWNER/NAME[@REVISION][/PATH]")
+        return path
+    if not is_explicit and Path(path.parts[0]).exists():
+        return path
+    from huggingface_hub import snapshot_download
+
+    inner = named["inner"] or ""
+    wanted = [glob.escape(inner), f"{glob.escape(inner)}/*"] if inner else None
+    try:
+        patterns: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": [LOCK, f"*/{LOCK}"]}
+        folder = Path(snapshot_download(named["repo"], revision=named["revision"], **patterns))
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        raise InputError(f"{path} is not on disk, and the hub did not supply it: {first_line(error)}") from error
+    if not (folder / inner).exists():
+        raise InputError(f"{named['repo']} has no {inner}")
+    for lock in filter(Path.is_symlink, list(folder.rglob(LOCK))):  # fetched by another tool; a link cannot be locked
+        lock.unlink(missing_ok=True)
+    progress(Note(f"using {named['repo']} at {folder.name[:12]}, from the hub"))
+    return folder / inner

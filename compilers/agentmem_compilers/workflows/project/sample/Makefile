@@ -1,0 +1,36 @@
+# `make` builds what has changed; `make test` fails unless each memory beats its controls.
+# Delete the kinds that you do not use.
+AGENTMEM ?= agentmem
+MIN_GAIN ?= 0.2
+STAMP = --stamp $@ --depfile $(@:.stamp=.d)
+
+.PHONY: all test serve
+.DELETE_ON_ERROR:
+
+all: build/skills.stamp build/docs.stamp build/facts.stamp build/guidelines.stamp
+
+test: build/reports/skills.md build/reports/docs.md build/reports/facts.md
+
+serve: all
+	$(AGENTMEM) serve --skills build/skills --docs build/docs --facts build/facts --guidelines build/guidelines
+
+build/skills.stamp:
+	$(AGENTMEM) compile-skill skills --out build/skills --prune $(STAMP)
+
+build/docs.stamp:
+	$(AGENTMEM) encode-docs docs --out build/docs --prune $(STAMP)
+
+# A fact that leaves its file stays in the ledger; `agentmem forget` erases it.
+build/facts.stamp:
+	$(AGENTMEM) route facts --out build/facts $(STAMP)
+
+build/guidelines.stamp:
+	$(AGENTMEM) extract-guidelines logs --out build/guidelines --no-model --prune $(STAMP)
+
+# A failed gate leaves its report as NAME.new.md, so that it can be read and is no finished target.
+build/reports/%.md: tests/%.jsonl build/%.stamp
+	rm -f $@
+	$(AGENTMEM) eval --input $< --$* build/$* --controls-only --min-gain $(MIN_GAIN) --report $(@:.md=.new.md)
+	mv $(@:.md=.new.md) $@
+
+-include $(wildcard build/*.d)

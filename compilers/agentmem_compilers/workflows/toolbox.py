@@ -1,0 +1,194 @@
+"""The stores as tools for another agent. Each method's docstring is what that agent reads."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from agentmem_compilers.guidelines.build import extract_guidelines
+from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
+from agentmem_compilers.guidelines.settings import Delivery, ExtractSettings
+from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.lifecycle.intake import given_fact
+from agentmem_compilers.lifecycle.memory import FactMemory
+from agentmem_compilers.lifecycle.route import route_intake
+from agentmem_compilers.lifecycle.settings import RecallSettings, RouteSettings
+from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
+from agentmem_compilers.models.hub import find_artifact
+from agentmem_compilers.models.retriever import Retriever
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.romem.memory import SharedMemory, open_memory
+from agentmem_stores.bank import Entry, require_bank_or_room
+from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.collection.records import View
+from agentmem_stores.errors import InputError
+from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.decisions import give_feedback
+from agentmem_stores.sources.questions import Question
+from agentmem_stores.sources.text import STDIN
+
+Tool = Callable[..., dict[str, Any]]
+MAX_CHARACTERS, MAX_RESULTS = 1_000_000, 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolSettings:
+    """The `view` is the owner's choice and no tool's argument, so that no prompt can reach another scope.
+
+    With `hold`, guidelines from saved trajectories wait for a review.
+    """
+
+    docs: Path | None = None
+    facts: Path | None = None
+    guidelines: Path | None = None
+    romem: Path | None = None
+    bank: Path | None = None
+    read_only: bool = False
+    hold: bool = False
+    view: View = field(default_factory=View)
+    delivery: Delivery = field(default_factory=Delivery)
+    models: ModelSettings = field(default_factory=ModelSettings)
+
+    def __post_init__(self) -> None:
+        if bool(self.romem) != bool(self.bank):
+            raise InputError("--romem and --bank go together")
+        if not (self.docs or self.facts or self.guidelines or self.romem):
+            raise InputError("name a store: --docs, --facts, --guidelines, or --romem with --bank")
+
+
+class Toolbox:
+    """Stores are opened for each call, so that it sees what others have written. Models stay loaded."""
+
+    def __init__(self, settings: ToolSettings, runtime: Runtime, shared: SharedMemory | None) -> None:
+        self._settings, self._runtime, self._shared = settings, runtime, shared
+
+    @property
+    def reading(self) -> list[Tool]:
+        own = self._settings
+        tools: list[tuple[Path | None, Tool]] = [(own.docs, self.search_documents), (own.facts, self.recall_facts)]
+        tools += [(own.guidelines, self.get_guidelines), (own.bank, self.romem_read)]
+        return [tool for store, tool in tools if store]
+
+    @property
+    def writing(self) -> list[Tool]:
+        own = self._settings
+        tools: list[tuple[Path | None, Tool]] = [(own.facts, self.remember_fact), (own.bank, self.romem_write)]
+        tools += [(own.guidelines, self.save_trajectory), (own.guidelines, self.give_feedback)]
+        return [tool for store, tool in tools if store and not own.read_only]
+
+    def search_documents(self, query: str, count: int = 5) -> dict[str, Any]:
+        """Find passages of the documents by meaning and by words, best first."""
+        require_range("count", count, 1, MAX_RESULTS)
+        with Collection(self._store("docs"), DOCUMENT_STORE) as store:
+            (hits,) = Retriever(store, self._runtime).search([_text(query, "query")], count, self._settings.view)
+        return {"hits": [hit.record() for hit in hits]}
+
+    def recall_facts(self, question: str, count: int = 5, as_of: str | None = None) -> dict[str, Any]:
+        """Get the remembered facts that bear on a question: those that hold now, or on the date `as_of`."""
+        require_range("count", count, 1, MAX_RESULTS)
+        asked, recall = Question.of(_text(question, "question")), RecallSettings(count=count, as_of=as_of)
+        if not ((path := self._store("facts")) / DATABASE).exists():
+            return {"facts": []}
+        with ExitStack() as stack:
+            (entries,) = FactMemory.open(path, recall, self._settings.view, self._runtime, stack).recall([asked])
+        return {"facts": [{"id": own.id, "text": own.fact.text, "valid_from": own.fact.valid_from} for own in entries]}
+
+    def remember_fact(
+        self, text: str, subject: str | None = None, relation: str | None = None, valid_from: str | None = None
+    ) -> dict[str, Any]:
+        """Store a fact, as one sentence. It replaces an older one with the same `subject` and `relation`.
+
+        `valid_from` is the day from which it holds, as YYYY-MM-DD.
+        """
+        settings = RouteSettings(
+            sources=(),
+            out=self._store("facts"),
+            scope=self._settings.view.scope,
+            keep_all=True,
+            models=self._runtime.settings,
+        )
+        record = {"text": _text(text, "text"), "subject": subject, "relation": relation, "valid_from": valid_from}
+        result = route_intake(given_fact(record, "remember_fact", settings), settings, self._runtime)
+        return {name: getattr(result, name) for name in ("added", "superseded", "unsure", "stored")}
+
+    def get_guidelines(self, task: str, budget: int | None = None) -> dict[str, Any]:
+        """Get the lessons of earlier runs for a task, before starting it, in at most `budget` tokens."""
+        task, delivery = _text(task, "task"), Delivery(budget=budget).over(self._settings.delivery)
+        if not ((path := self._store("guidelines")) / DATABASE).exists():
+            return {"text": "", "tokens": 0, "guidelines": [], "dropped": [], "reasons": {}}
+        return Deliverer.open(path, self._runtime, estimate_tokens, None).deliver([task], delivery)[0].record()
+
+    def save_trajectory(
+        self,
+        messages: list[dict[str, Any]],
+        outcome: Literal["success", "failure", "unknown"] = "unknown",
+        task_id: str | None = None,
+    ) -> dict[str, Any]:
+        """Save a finished run, as OpenAI or Anthropic chat messages with their tool calls, to learn lessons from it."""
+        if self._settings.view.scope:
+            raise InputError("guidelines are shared by all scopes, so a server with --scope saves no trajectory")
+        record = {"messages": messages, "task_id": task_id, "success": {"success": 1, "failure": 0}.get(outcome)}
+        settings = ExtractSettings(logs=[STDIN], out=self._store("guidelines"), no_model=True, hold=self._settings.hold)
+        result = extract_guidelines(settings, self._runtime.progress, stdin=json.dumps(record).encode())
+        return {name: getattr(result, name) for name in ("new_episodes", "tool_calls", "added", "held", "guidelines")}
+
+    def give_feedback(self, ids: list[str], helpful: bool, run: str | None = None) -> dict[str, Any]:
+        """Say whether guidelines from `get_guidelines` helped or did harm. A named `run` votes only once."""
+        voted = give_feedback(self._store("guidelines"), ids, helpful=helpful, run=run)
+        return {"guidelines": [{"id": own.id, "helpful": own.helpful, "harmful": own.harmful} for own in voted]}
+
+    def romem_write(self, model: str, observation: str, action: str = "", question: str = "") -> dict[str, Any]:
+        """Leave a note for other models: what the model with this id saw, what it did, and what it was finding out."""
+        assert self._shared
+        _text(question + observation + action, "observation")
+        step = Entry(
+            model, question.strip(), observation.strip(), action.strip(), scope=self._settings.view.scope or ""
+        )
+        ((id, entry),) = self._shared.write([step]).items()
+        return {"id": id, "text": entry.note, "invented": list(entry.invented)}
+
+    def romem_read(self, model: str, question: str) -> dict[str, Any]:
+        """Read the notes that bear on a question, laid out for the model with this id."""
+        assert self._shared
+        if not (self._store("bank") / DATABASE).exists():
+            return {"text": "", "layout": "raw", "entries": [], "total": 0, "invented": []}
+        recalled = self._shared.read(model, _text(question, "question"), self._settings.view)
+        return asdict(recalled) | {"entries": list(recalled.entries), "invented": list(recalled.invented)}
+
+    def _store(self, name: str) -> Path:
+        path: Path = getattr(self._settings, name)
+        return path
+
+
+@contextmanager
+def open_toolbox(settings: ToolSettings, progress: Progress = silent) -> Iterator[Toolbox]:
+    """Check the stores. One that tools write to is made on the first write. Models load on first need."""
+    settings = replace(settings, docs=settings.docs and find_artifact(settings.docs, progress))
+    with ExitStack() as stack:
+        if settings.docs:
+            Collection(settings.docs, DOCUMENT_STORE).close()
+        for path, kind in ((settings.facts, FactStore), (settings.guidelines, GuidelineStore)):
+            if path and (settings.read_only or (path / DATABASE).exists()):
+                with kind(path):
+                    pass
+            elif path:
+                progress(Note(f"{path} is new, and will be made by the first write"))
+        shared = None
+        if settings.romem and settings.bank:
+            require_bank_or_room(settings.bank)
+            operators = find_artifact(settings.romem, progress)
+            shared = stack.enter_context(open_memory(operators, settings.bank, (), settings.models, progress))
+        runtime = stack.enter_context(Runtime(replace(settings.models, text_only=True), progress))
+        yield Toolbox(settings, runtime, shared)
+
+
+def _text(text: str, name: str) -> str:
+    if not text.strip() or len(text) > MAX_CHARACTERS:
+        raise InputError(f"{name} must have from 1 to {MAX_CHARACTERS:,} characters")
+    return text.strip()

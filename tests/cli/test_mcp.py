@@ -1,0 +1,90 @@
+"""The installed command's MCP server, through the SDK's client."""
+
+import asyncio
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from mcp import Client, StdioServerParameters
+
+from tests import logs
+
+
+def session(script, *flags):
+    """`script` gets a function that calls a tool, and the tools by name."""
+
+    async def main():
+        command = str(Path(sys.executable).with_name("agentmem"))
+        server = StdioServerParameters(command=command, args=["mcp", *map(str, flags)], env=dict(os.environ))
+        async with Client(server) as client:
+
+            async def call(name, **arguments):
+                result = await client.call_tool(name, arguments)
+                return f"error: {result.content[0].text}" if result.is_error else result.structured_content
+
+            await script(call, {tool.name: tool for tool in (await client.list_tools()).tools})
+
+    asyncio.run(main())
+
+
+def test_every_tool(agentmem, encode, write, models, operators, contents, tmp_path):
+    encode(write("gate.txt", "Vans use the north gate."))
+    shutil.copy(operators, "operators.safetensors")
+    before = contents(tmp_path)
+
+    async def script(call, tools):
+        assert tools["search_documents"].annotations.read_only_hint and len(tools) == 8
+        assert not tools["remember_fact"].annotations.read_only_hint
+        assert (await call("search_documents", query="gate"))["hits"][0]["id"] == "gate.txt"
+        assert "count must be from" in await call("search_documents", query="gate", count=0)
+
+        asked, about = {"question": "Velmora is based in?"}, {"subject": "Velmora", "relation": "seat"}
+        assert await call("recall_facts", **asked) == {"facts": []}
+        await call("remember_fact", text="Velmora is based in Tartu.", valid_from="2020-01-01", **about)
+        moved = await call("remember_fact", text="Velmora is based in Porto.", valid_from="2024-01-01", **about)
+        assert moved["superseded"] == 1
+        for more, town in (({}, "Porto"), ({"as_of": "2021-01-01"}, "Tartu")):
+            assert [town in own["text"] for own in (await call("recall_facts", **asked, **more))["facts"]] == [True]
+        assert "valid_from" in await call("remember_fact", text="It rains.", valid_from="03/04/2025")
+
+        assert (await call("get_guidelines", task="Ship it."))["text"] == ""
+        for order in (1, 2, 3, 3):
+            saved = await call("save_trajectory", messages=logs.shipping(order)["messages"], outcome="success")
+        assert (saved["new_episodes"], saved["guidelines"]) == (0, 1)
+        assert (await call("save_trajectory", messages=[{"x": 1}])).startswith("error")
+        given = await call("get_guidelines", task="Ship order A9.")
+        assert logs.PAY_FIRST in given["text"]
+        assert (await call("give_feedback", ids=given["guidelines"], helpful=True))["guidelines"][0]["helpful"] == 1
+
+        written = await call("romem_write", model="terse", observation="The key k1 opens door d1.", action="d1")
+        read = await call("romem_read", model="wordy", question="Which door?")
+        assert "d1" in read["text"] and read["entries"] == [written["id"]]
+
+    stores = ["--docs", "docs", "--facts", "facts", "--guidelines", "rules", "--bank", "bank"]
+    session(script, *stores, "--romem", "operators.safetensors", "--model", models / "model")
+    changed = {name.split("/")[0] for name, own in contents(tmp_path).items() if before.get(name) != own}
+    assert changed - {"cache"} == {"facts", "rules", "bank"}
+    assert [agentmem("verify", store).code for store in ("facts", "rules", "bank")] == [0, 0, 0]
+
+
+def test_only_the_tools_of_the_stores_given_are_offered(agentmem, rules):
+    async def script(call, tools):
+        assert list(tools) == ["get_guidelines"]
+        assert (await call("give_feedback", ids=rules, helpful=False)).startswith("error")
+
+    session(script, "--guidelines", "rules", "--read-only")
+    assert agentmem("mcp").failed(2, "name a store")
+    assert agentmem("mcp", "--facts", "rules").failed(2, "guideline")
+
+
+def test_a_scope_sees_and_writes_only_its_own(route, models):
+    from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
+    from agentmem_stores.collection.records import View
+
+    route(["The lift is shut."], "--keep-all")
+    for scope in ("acme", "other"):
+        with open_toolbox(ToolSettings(facts=Path("facts"), view=View(scope))) as toolbox:
+            toolbox.remember_fact(f"The door code is {scope}.")
+            recalled = [own["text"] for own in toolbox.recall_facts("The door code is?")["facts"]]
+            assert [text for text in recalled if "door" in text] == [f"The door code is {scope}."]

@@ -1,0 +1,62 @@
+"""The project that `init` writes, and the examples' Makefile, on tiny models."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def make(folder, *arguments):
+    """The exit code, and the commands that ran."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "MAKEFLAGS": ""}
+    done = subprocess.run(
+        ["make", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False
+    )
+    sys.stderr.write(done.stderr)
+    return done.returncode, sorted(re.findall(r"^agentmem (\S+)", done.stdout, re.MULTILINE))
+
+
+def test_a_new_project_builds_and_its_gate_can_fail(agentmem, models, tmp_path):
+    flags = ["--model", models / "model", "--encoder", models / "encoder"]
+    assert agentmem("init", "new", *flags).code == 0
+    assert agentmem("init", "new", *flags).failed(2, "agentmem.yaml", "exists")
+    workflow = yaml.safe_load(Path("new/.github/workflows/memories.yml").read_text())
+    assert "make --keep-going test" in [step.get("run") for step in workflow["jobs"]["build"]["steps"]]
+    with Path("new/agentmem.yaml").open("a") as config:
+        config.write("compile-skill: {steps: 2, reply-tokens: 3, max-prompts: 8}\n")
+    assert make("new", "-j2") == (0, ["compile-skill", "encode-docs", "extract-guidelines", "route"])
+    assert make("new") == (0, [])
+    assert make("new", "build/reports/facts.md") == (2, ["eval"])  # a random model gains nothing
+    assert [path.name for path in Path("new/build/reports").iterdir()] == ["facts.new.md"]
+
+
+def test_the_examples_build_once_and_then_only_what_changed(models, tmp_path):
+    folder = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=shutil.ignore_patterns("build"))
+    paths = {role: str(models / role) for role in ("model", "encoder")}
+    config = yaml.safe_load((folder / "pipeline.yaml").read_text()) | paths
+    config["compile-skill"] = {"steps": 2, "reply-tokens": 3, "max-prompts": 8}
+    config["build-memorilla"] = {"steps": 2, "warm-steps": 2, "written-questions": 4, "answer-tokens": 3}
+    config["consolidate"] = {"min-steps": 2, "max-harm": 1000}
+    config["train-romem"] |= {"episodes": 2, "held-out-tasks": 2, "epochs": 1}
+    (folder / "pipeline.yaml").write_text(yaml.safe_dump(config))
+    (folder / "pool.yaml").write_text(json.dumps({"models": [{"id": str(models / own)} for own in ("model", "other")]}))
+    code, ran = make(folder, "-j2")
+    assert (code, len(ran)) == (0, 9)
+    lessons = list(folder.glob("build/lessons/skills/*.safetensors"))
+    assert lessons and all(path.stat().st_size <= 9600 for path in lessons)
+    assert make(folder) == (0, [])
+    (folder / "logs/orders.jsonl").touch()
+    assert make(folder) == (0, ["compile-skill", "export", "extract-guidelines"])
+    (folder / "handbook/leave.html").touch()
+    assert make(folder) == (0, ["build-memorilla", "encode-docs"])
+    (folder / "facts/first.csv").touch()
+    assert make(folder) == (0, ["consolidate", "route"])
+    assert make(folder) == (0, [])

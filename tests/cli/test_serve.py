@@ -1,0 +1,202 @@
+"""The server with a local model, through the official client."""
+
+import json
+import shutil
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import openai
+import pytest
+
+from agentmem_compilers.agent.jobs import Job
+from agentmem_compilers.models.generate import LocalWriter
+from agentmem_stores.errors import ModelError
+from tests.serving import chat, reply, served, sources
+
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+ROUTE = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def client(built_once):
+    with served("--skills", built_once / "lib", "--max-new-tokens", 8, "--max-body", 100_000) as client:
+        yield client
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_reply_is_that_of_ask_whole_or_streamed(client, agentmem, built):
+    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "zzz zebra quiz xq")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    flags = ["--input", "-", "--skills", "lib", "--max-new-tokens", 8, "--json"]
+    asked = agentmem("ask", *flags, stdin=json.dumps({"messages": messages})).json
+    whole = chat(client, messages, n=1, top_p=1.0, user="u")
+    assert (whole.choices[0].message.content, sources(whole)) == (asked["answer"], ["skill:zebra"])
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (asked["prompt_tokens"], 8)
+    *chunks, last = chat(client, messages, stream=True, stream_options={"include_usage": True})
+    assert len(chunks) > 3 and "".join(own.choices[0].delta.content or "" for own in chunks) == asked["answer"]
+    assert (chunks[-1].choices[0].finish_reason, last.usage, last.choices) == ("length", whole.usage, [])
+    assert [own.id for own in client.models.list()] == [whole.model] == ["model"]
+
+
+def test_stops_limits_seeds_and_schemas(client):
+    text = reply(client, "Hello", max_tokens=20)
+    stop = text[len(text) // 2 :][:5]
+    stopped = chat(client, "Hello", max_tokens=20, stop=["never", stop])
+    assert (stopped.choices[0].message.content, stopped.choices[0].finish_reason) == (text.split(stop)[0], "stop")
+    assert stopped.usage.completion_tokens < 20
+    assert chat(client, "Hello", max_completion_tokens=2).usage.completion_tokens == 2
+    assert len({reply(client, "Hello", temperature=1, seed=seed) for seed in (1, 1, -2)}) == 2
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: reply(client, "Hello", temperature=2), range(8)))) == 8
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["north", "south"]}}}
+    assert json.loads(reply(client, "Where?", response_format=form, max_tokens=30)) in ("north", "south")
+
+
+def test_a_stop_that_spans_pieces_is_never_sent():
+    job = Job(None, (sent := []).append, stops=["END"])
+    assert [job.hear(piece, 1) for piece in ("aE", "Nb", "EN", "D!")] == [True, True, True, False]
+    assert sent == ["a", "ENb"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"n": 2}, "n is not supported except as 1"),
+        ({"tools": [{"type": "function"}]}, "--base-url"),
+        ({"logprobs": True}, "logprobs"),
+        ({"top_k": 3}, "top_k is not supported"),
+        ({"max_tokens": 0}, "max_tokens must be from"),
+        ({"max_tokens": True}, "whole number"),
+        ({"stop": [""]}, "stop takes"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "this schema"),
+        ({"skill": "nope"}, "no skill 'nope'"),
+        ({"scope": 3}, "scope must be"),
+        ({"messages": []}, "messages must be"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must be text"),
+        ({"messages": [{"role": "assistant", "content": "x"}]}, "end with a user turn"),
+        ({"messages": [{"role": "user", "content": "xq " * 2000}], "stream": True}, "holds 1,024"),
+    ],
+)
+def test_what_is_not_supported_gets_a_400_that_says_why(client, change, words):
+    response = client.plain.post(ROUTE, json=HELLO | change)
+    assert response.status_code == 400 and words in response.json()["error"]["message"]
+
+
+def test_bodies_and_hosts_are_checked(client):
+    def post(content, **headers):
+        return client.plain.post(ROUTE, content=content, headers={"content-type": "application/json"} | headers)
+
+    bad = (b"{", b"[]", b"\xff", b"[" * 50_000, rb'{"messages": "\ud800"}', b'{"temperature": NaN}')
+    assert [post(content).status_code for content in bad] == [400] * len(bad)
+    assert post(iter([b" " * 60_000] * 2)).status_code == 413
+    assert post(json.dumps(HELLO), **{"content-type": "text/plain"}).status_code == 415
+    assert post(json.dumps(HELLO), host="site.example").status_code == 403
+    assert client.plain.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+    assert post(json.dumps(HELLO)).status_code == 200
+
+
+def test_16_clients_lose_and_cross_none_of_1000_requests(built, encode, write, agentmem):
+    write("notes.jsonl", [{"id": f"note-{n}", "text": f"Code {n * 7919}.", "scope": f"c{n}"} for n in range(16)])
+    encode("notes.jsonl")
+    kinds = [
+        {"question": f"Code {n % 5}?", "skill": ("zebra", "refunds")[n // 16 % 2], "scope": f"c{n % 16}"}
+        for n in range(160)
+    ]
+    flags = ["--skills", "lib", "--docs", "docs", "--max-new-tokens", 4]
+    expected = agentmem("ask", "--input", write("q.jsonl", kinds), *flags, "--json").rows
+    assert len({own["answer"] for own in expected}) > 16
+
+    def call(number):
+        own, options = kinds[number % 160], {"stream": number % 3 == 0}
+        if number % 50 == 49:
+            with pytest.raises(openai.BadRequestError):
+                chat(client, "x", skill="nope")
+        got = chat(client, own["question"], skill=own["skill"], scope=own["scope"], **options)
+        if not options["stream"]:
+            return got.choices[0].message.content, sources(got)
+        chunks = list(got)
+        return "".join(own.choices[0].delta.content or "" for own in chunks), sources(chunks[0])
+
+    with served(*flags) as client, ThreadPoolExecutor(16) as pool:
+        got = list(pool.map(call, range(1000)))
+        health = client.plain.get("/health").json()
+    assert got == [(expected[n % 160]["answer"], expected[n % 160]["sources"]) for n in range(1000)]
+    assert [own[1][1:] for own in got] == [[f"note-{n % 16}"] for n in range(1000)]
+    assert health["requests"] == 1020 and health["batches"] < 510
+
+
+def test_a_full_queue_a_caller_that_leaves_and_a_failed_batch(models, monkeypatch):
+    held, seen, stream = threading.Event(), [], LocalWriter.stream
+
+    def slow(self, requests, *rest):
+        seen.extend(own.question for own in requests)
+        assert held.wait(120)
+        if seen[-1] == "fail":
+            raise ModelError("out of memory")
+        return stream(self, requests, *rest)
+
+    monkeypatch.setattr(LocalWriter, "stream", slow)
+    with served("--model", models / "model", "--max-queue", 1, "--max-new-tokens", 2) as client:
+        with ThreadPoolExecutor(2) as pool:
+            first = pool.submit(reply, client, "first")
+            wait_until(lambda: seen)
+            with pytest.raises(httpx2.ReadTimeout):
+                client.plain.post(ROUTE, json=HELLO, timeout=0.5)
+            wait_until(lambda: not client.plain.get("/health").json()["waiting"])
+            second = pool.submit(reply, client, "second")
+            wait_until(lambda: client.plain.get("/health").json()["waiting"])
+            with pytest.raises(openai.RateLimitError):
+                reply(client, "third")
+            held.set()
+            assert first.result() and second.result() and seen == ["first", "second"]
+        with pytest.raises(openai.InternalServerError, match="out of memory"):
+            reply(client, "fail")
+        with pytest.raises(openai.APIError, match="out of memory"):
+            list(chat(client, "fail", stream=True))
+        assert reply(client, "first") == first.result()
+
+
+def test_a_rebuilt_artifact_is_picked_up_and_a_damaged_one_is_not(built, agentmem, quick, encode, write):
+    encode(write("a.txt", "The gate opens at six."))
+    with served("--skills", "lib", "--docs", "docs", "--max-new-tokens", 6) as client:
+        before = reply(client, "Gate?", skill="zebra")
+        agentmem("compile-skill", "skills/zebra", "--out", "lib", *quick, "--seed", 5)
+        assert (after := reply(client, "Gate?", skill="zebra")) != before
+        (built / "lib/skills/zebra.safetensors").write_bytes(b"half")
+        assert reply(client, "Gate?", skill="zebra") == after
+        assert client.plain.get("/health").json()["stale"] == ["skills"]
+        (built / "lib/skills/zebra.safetensors").unlink()
+        shutil.rmtree("docs")
+        encode(write("b.txt", "The gate has moved."))
+        assert sources(chat(client, "Gate?", skill="refunds")) == ["skill:refunds", "b.txt"]
+        assert client.plain.get("/health").json()["status"] == "ok"
+
+
+@pytest.mark.parametrize("team", ["latent", "text"])
+def test_a_team_is_served(built, agentmem, team):
+    flags = ["--skills", "lib", "--skill", "zebra", "--team", team, "--role-tokens", 4, "--max-new-tokens", 5]
+    with served(*flags) as client:
+        assert reply(client, "Hello") == agentmem("ask", "Hello", *flags, "--json").json["answer"]
+
+
+def test_a_key_is_needed_off_loopback_and_checked(agentmem, models, monkeypatch):
+    assert agentmem("serve", "--host", "0.0.0.0").failed(2, "AGENTMEM_API_KEY")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert agentmem("serve", "--port", taken.getsockname()[1]).failed(2, "--port")
+    assert agentmem("serve", "--port", 0, "--docs", "nothing").failed(2, "not a store")
+    monkeypatch.setenv("AGENTMEM_API_KEY", "sesame")
+    with served("--model", models / "model", "--max-new-tokens", 2, key="sesame") as client:
+        assert reply(client, "Hello")
+        assert [client.plain.get(path).status_code for path in ("/v1/models", "/health")] == [401, 200]
+        with pytest.raises(openai.AuthenticationError):
+            reply(client.with_options(api_key="sesam"), "Hello")
