@@ -15,7 +15,7 @@ from agentmem_stores.sources.text import load_yaml, read_text
 DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
 _PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
-_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general", "pool", "romem", "bank"}
+_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general", "pool", "romem", "bank", "env"}
 _NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "judge"}
 
 

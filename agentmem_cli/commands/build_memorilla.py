@@ -1,7 +1,7 @@
 """agentmem build-memorilla"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
@@ -9,12 +9,14 @@ from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, flag, with_groups
 from agentmem_compilers.progress import Note
+from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
     from agentmem_compilers.memorilla.build import ModuleResult
 
 EXAMPLE = (
     "agentmem build-memorilla docs --out module.safetensors --qa questions.jsonl\n"
+    "agentmem build-memorilla --env games --out player.safetensors\n"
     "agentmem build-memorilla docs --out module.safetensors --from memorilla/Memorilla-Qwen3-8B/stage3"
     " --model Qwen/Qwen3-8B"
 )
@@ -23,7 +25,7 @@ EXAMPLE = (
 @with_groups
 def command(
     *,
-    store: Annotated[Path, Argument(help="A document store.")],
+    store: Annotated[Path | None, Argument(help="A document store.")] = None,
     out: Annotated[Path, flag("--out", "The module's file.")],
     qa: Annotated[Path | None, flag("--qa", "Question records with answers. Default: made from the documents.")] = None,
     start: Annotated[
@@ -41,39 +43,39 @@ def command(
     held_out: Annotated[int | None, flag("--held-out", "Most questions kept for the control and the chooser.")] = None,
     written_questions: Annotated[int | None, flag("--written-questions", "Without --qa, how many to write.")] = None,
     answer_tokens: Annotated[int | None, flag("--answer-tokens", "Longest answer to train and measure on.")] = None,
+    env: Annotated[Path | None, flag("--env", "Train by reward: a folder of TextWorld games, or a .py file.")] = None,
+    group: Annotated[int | None, flag("--group", "With --env, games of each task a step. Default: 8.")] = None,
+    turns: Annotated[int | None, flag("--turns", "With --env, most turns a game. Default: 8.")] = None,
     build: Build,
     common: Common,
 ) -> None:
     """Train or import a module that reads documents as soft tokens."""
     from agentmem_compilers.memorilla.build import GainError, build_module
+    from agentmem_compilers.memorilla.reward.build import build_by_reward
+    from agentmem_compilers.memorilla.reward.settings import RewardRecipe, RewardSettings
     from agentmem_compilers.memorilla.settings import ModuleSettings
 
+    either: dict[str, Any] = {"steps": steps, "batch_size": batch_size, "held_out": held_out, "seed": common.seed}
+    either |= {"soft_tokens": soft_tokens, "learning_rate": learning_rate}
+    of_games: dict[str, Any] = {"group": group, "turns": turns}
+    of_documents: dict[str, Any] = {"qa": qa, "start": start, "variant": variant, "cosine_weight": cosine_weight}
+    of_documents |= {"shortlist": shortlist, "warm_steps": warm_steps, "written_questions": written_questions}
+    of_documents |= {"answer_tokens": answer_tokens}
+    if (store is None) == (env is None):
+        raise InputError("give either a STORE or --env")
+    if unused := next(iter(_given(of_documents if env else of_games)), None):
+        name = "from" if unused == "start" else unused.replace("_", "-")
+        raise InputError(f"--{name} {'does not go with' if env else 'needs'} --env")
     with Reporter(common.quiet) as reporter, make_target(build, out) as read:
-        settings = ModuleSettings(
-            store=store,
-            out=out,
-            qa=qa,
-            start=start,
-            force=build.force and not build.check,
-            min_gain=min_gain,
-            steps=steps,
-            warm_steps=warm_steps,
-            batch_size=batch_size,
-            held_out=held_out,
-            written_questions=written_questions,
-            answer_tokens=answer_tokens,
-            learning_rate=learning_rate,
-            shortlist=shortlist,
-            soft_tokens=soft_tokens,
-            variant=variant,
-            cosine_weight=cosine_weight,
-            seed=common.seed,
-            encoding=common.encoding,
-            skip_bad=common.skip_bad,
-            models=common.models(),
-        )
+        shared: dict[str, Any] = {"out": out, "min_gain": min_gain, "models": common.models()}
+        shared["force"] = build.force and not build.check
         try:
-            result = build_module(settings, reporter, check=build.check)
+            if env:
+                recipe = RewardRecipe(**_given(either | of_games))
+                result = build_by_reward(RewardSettings(env=env, recipe=recipe, **shared), reporter, check=build.check)
+            else:
+                shared |= {"store": store, "encoding": common.encoding, "skip_bad": common.skip_bad}
+                result = build_module(ModuleSettings(**shared, **either, **of_documents), reporter, check=build.check)
         except GainError as error:
             _show(error.result, common, reporter)
             raise
@@ -81,13 +83,17 @@ def command(
         _show(result, common, reporter)
 
 
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
 def _show(result: "ModuleResult", common: Common, reporter: Reporter) -> None:
     report = result.report
-    if report["ignores_documents"]:
+    if report.get("ignores_documents"):
         soft, wrong = (report["control"][name]["score"] for name in ("soft", "wrong"))
         scores = f"{soft:.2f} with the right ones and {wrong:.2f} with wrong ones, on {report['held_out']} question(s)"
         reporter(Note(f"the module ignores its documents, as far as can be told: {scores}; avoid --mode soft", True))
-    if not report["has_chooser"]:
+    if not report.get("has_chooser", True):
         reporter(Note("too few held-out questions to fit a chooser, so hybrid gives soft tokens and passages together"))
     if common.json:
         own = {name: value for name, value in vars(result).items() if name not in ("report", "read")}

@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,7 +22,7 @@ from agentmem_compilers.memorilla.soft import SoftReader
 from agentmem_compilers.memorilla.weights import load_module, load_published
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.retriever import Retriever
-from agentmem_compilers.models.runtime import ROLES
+from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.artifact import encode_artifact
 from agentmem_stores.errors import ArtifactError
@@ -38,7 +40,18 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
     retriever.load()
     recipe = _recipe(plan, decoder)
     if module is None or usage is None:
-        module = _new_module(store.space.width, decoder, recipe)
+        variant = {
+            "document_layers": int(recipe.variant == "self-attention"),
+            "retrieval_init": recipe.variant == "retrieval-init",
+        }
+        module = new_module(
+            store.space.width,
+            decoder,
+            recipe.seed,
+            slots=recipe.soft_tokens,
+            cosine_weight=recipe.cosine_weight,
+            **variant,
+        )
         usage = Usage("question", recipe.shortlist, True, store.space.document_prompt)
     if module.shape.model_width != decoder.width:
         widths = f"{module.shape.model_width}, but {decoder.identity.name} has {decoder.width}"
@@ -62,16 +75,23 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
     )
     tensors = {name: value.cpu().numpy() for name, value in module.state_dict().items()}
     fields = {
-        **{role: vars(runtime.files(role).identity) for role in ROLES},
-        "locations": {role: stored_location(runtime.files(role).location, settings.out) for role in ROLES},
-        "shape": asdict(module.shape),
-        "usage": asdict(usage),
+        **module_fields(module, usage, runtime, settings.out),
         "recipe": {name: value for name, value in asdict(recipe).items() if name not in _IN_SHAPE_OR_USAGE},
         "inputs": plan.inputs,
-        "parameters": sum(array.size for array in tensors.values()),
         "report": report | {"trained_on": Counter(e.kind for e in examples.training) if trains else {}},
     }
     return encode_artifact(KIND, fields, tensors | (chooser.tensors() if chooser else {})), checkpoint_keys(key)
+
+
+def module_fields(module: Memorilla, usage: Usage, runtime: Runtime, out: Path) -> dict[str, Any]:
+    """What every module's manifest has."""
+    return {
+        **{role: vars(runtime.files(role).identity) for role in ROLES},
+        "locations": {role: stored_location(runtime.files(role).location, out) for role in ROLES},
+        "shape": asdict(module.shape),
+        "usage": asdict(usage),
+        "parameters": sum(own.numel() for own in module.parameters()),
+    }
 
 
 _IN_SHAPE_OR_USAGE = ("soft_tokens", "variant", "cosine_weight", "shortlist")
@@ -101,19 +121,16 @@ def _recipe(plan: Plan, decoder: Decoder) -> Recipe:
     return replace(recipe, steps=0) if plan.published and not plan.questions and settings.steps is None else recipe
 
 
-def _new_module(encoder_width: int, decoder: Decoder, recipe: Recipe) -> Memorilla:
+def new_module(encoder_width: int, decoder: Decoder, seed: int, **choices: Any) -> Memorilla:
     some_words = decoder.embeddings(torch.arange(0, decoder.embeddings.num_embeddings, 16, device=decoder.device))
     shape = Shape(
         encoder_width,
         decoder.width,
-        slots=recipe.soft_tokens,
         heads=math.gcd(8, encoder_width),
-        document_layers=int(recipe.variant == "self-attention"),
-        retrieval_init=recipe.variant == "retrieval-init",
-        cosine_weight=recipe.cosine_weight,
+        **choices,
         # Soft tokens start as large as words, so that one learning rate suits every model.
         output_scale=float(f"{some_words.float().square().mean().sqrt():.2g}"),
     )
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(recipe.seed)
+        torch.default_generator.manual_seed(seed)
         return Memorilla(shape)

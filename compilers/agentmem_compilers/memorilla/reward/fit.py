@@ -1,0 +1,58 @@
+"""Group-relative policy gradients, through the frozen model and into the module.
+
+    A_i  = (R_i - mean R) / std R        over a group of games of one task
+    loss = -Σ_i Σ_t A_i log π(a_it | s_it) / the number of choices
+
+Each group serves for one step, so the policy is the one that played and GRPO's clipping would never act.
+"""
+
+import random
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+import torch
+from torch import Tensor
+
+from agentmem_compilers.memorilla.reward.environment import Environment
+from agentmem_compilers.memorilla.reward.episodes import Episode, play
+from agentmem_compilers.memorilla.reward.policy import Policy, Situation
+from agentmem_compilers.memorilla.reward.settings import RewardRecipe
+from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.progress import Progress
+
+
+def group_loss(policy: Policy, episodes: Sequence[Episode]) -> Tensor:
+    """A stand-in with the loss's gradient. The model's graph is freed after each situation, however long the games."""
+    rewards, choices = [own.reward for own in episodes], sum(len(own.choices) for own in episodes)
+    mean, spread = fmean(rewards), pstdev(rewards)
+    weights: dict[Situation, Tensor] = {}  # each [A]
+    for episode in episodes if spread else ():
+        for situation, choice in episode.choices:
+            own = weights.setdefault(situation, torch.zeros(len(situation.actions), device=policy.decoder.device))
+            own[choice] += (episode.reward - mean) / spread / choices
+    assert policy.module
+    total = 0 * policy.module.output.bias.sum()
+    for situation, weight in weights.items():
+        if len(weight) > 1 and (soft := policy.soft_tokens(situation)) is not None:
+            loss = -weight @ policy.log_probabilities(situation, cut := soft.detach().requires_grad_())
+            total = total + (soft * torch.autograd.grad(loss, cut)[0]).sum()
+    return total
+
+
+def fit_by_reward(
+    policy: Policy, environment: Environment, tasks: Sequence[str], recipe: RewardRecipe, key: str, progress: Progress
+) -> None:
+    """Train in place, with no dropout, so that the policy that learns is the one that played."""
+
+    def loss_of_batch(number: int) -> Tensor:
+        epoch, place = divmod(number, len(tasks))
+        task = random.Random(f"{recipe.seed}:{epoch}").sample(tasks, len(tasks))[place]
+        return group_loss(
+            policy, play(policy, environment, task, recipe.group, recipe.turns, f"{recipe.seed}:{number}")
+        )
+
+    module = policy.module
+    assert module
+    optimizer = torch.optim.AdamW(module.eval().requires_grad_().parameters(), recipe.learning_rate, weight_decay=0.01)
+    train(module, optimizer, loss_of_batch, TrainingPlan(key, "playing", recipe.steps, recipe.batch_size), progress)
+    module.requires_grad_(False)
