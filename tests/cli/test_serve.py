@@ -166,6 +166,24 @@ def test_a_full_queue_a_caller_that_leaves_and_a_failed_batch(models, monkeypatc
         assert reply(client, "first") == first.result()
 
 
+def test_a_stream_that_is_dropped_stops_costing_tokens(client, monkeypatch):
+    jobs, hear = [], Job.hear
+
+    def until_dropped(self, piece, tokens):
+        if tokens == 2:
+            jobs.append(self)
+            wait_until(lambda: self.is_cancelled)
+        assert tokens <= 2
+        return hear(self, piece, tokens)
+
+    monkeypatch.setattr(Job, "hear", until_dropped)
+    monkeypatch.setattr(Job, "end", lambda self, reply: jobs.append(reply))
+    with chat(client, "Hello", stream=True):
+        wait_until(lambda: jobs)
+    wait_until(lambda: len(jobs) == 3)
+    assert jobs[-1].new_tokens == 2
+
+
 def test_a_rebuilt_artifact_is_picked_up_and_a_damaged_one_is_not(built, agentmem, quick, encode, write):
     encode(write("a.txt", "The gate opens at six."))
     with served("--skills", "lib", "--docs", "docs", "--max-new-tokens", 6) as client:

@@ -156,5 +156,6 @@ def test_artifacts_and_pinned_models_load_from_the_hubs_cache(agentmem, memories
     assert local | {"seconds": 0} == fetched | {"seconds": 0}
     assert agentmem("ask", QUESTION, *hubbed, "--model", "team/model").failed(2, "team/model")
     assert agentmem("ask", QUESTION, "--skills", "hf://team/nothing").failed(2, "the hub did not supply")
+    assert agentmem("ask", QUESTION, "--skills", "build/lib").failed(2, "does not exist", "hf://build/lib")
     assert agentmem("init", "new", "--model", "team/model", "--encoder", models / "encoder").code == 0
     assert f'"team/model@{"c" * 40}"' in Path("new/agentmem.yaml").read_text()

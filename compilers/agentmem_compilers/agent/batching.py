@@ -80,8 +80,9 @@ class Batcher:
     def _next_batch(self) -> list[Job]:
         """Empty once closed and drained."""
         with self._changed:
-            self._changed.wait_for(lambda: self._is_closed or any(not job.is_cancelled for job in self._waiting))
-            waiting, batch = [job for job in self._waiting if not job.is_cancelled], list[Job]()
+            while not (waiting := [job for job in self._waiting if not job.is_cancelled]) and not self._is_closed:
+                self._changed.wait()
+            batch: list[Job] = []
             for job in waiting:
                 if len(batch) < self.settings.decoding.batch_size and all(_may_share(job, own) for own in batch):
                     batch.append(job)

@@ -16,7 +16,7 @@ _NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.-]+))?(?:
 def find_artifact(path: Path, progress: Progress = silent) -> Path:
     """A path as it is, or `hf://OWNER/NAME[@REVISION][/PATH]` in the hub's cache, fetched if it has changed.
 
-    The prefix may be left out where no folder is called OWNER.
+    Without the prefix only the cache is tried: a folder that is not built yet must not fetch a stranger's namesake.
     """
     is_explicit = path.parts[:1] == (PREFIX,)
     named = _NAME.fullmatch("/".join(path.parts[is_explicit:]))
@@ -32,9 +32,14 @@ def find_artifact(path: Path, progress: Progress = silent) -> Path:
     wanted = [glob.escape(inner), f"{glob.escape(inner)}/*"] if inner else None
     try:
         patterns: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": [LOCK, f"*/{LOCK}"]}
-        folder = Path(snapshot_download(named["repo"], revision=named["revision"], **patterns))
+        found = snapshot_download(
+            named["repo"], revision=named["revision"], local_files_only=not is_explicit, **patterns
+        )
     except Exception as error:  # the hub client lets its HTTP library's errors through
-        raise InputError(f"{path} is not on disk, and the hub did not supply it: {first_line(error)}") from error
+        if not is_explicit:
+            raise InputError(f"{path} does not exist; to fetch it from the hub, write hf://{path}") from error
+        raise InputError(f"the hub did not supply {named['repo']}: {first_line(error)}") from error
+    folder = Path(found)
     if not (folder / inner).exists():
         raise InputError(f"{named['repo']} has no {inner}")
     for lock in filter(Path.is_symlink, list(folder.rglob(LOCK))):  # fetched by another tool; a link cannot be locked
