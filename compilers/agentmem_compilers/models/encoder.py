@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from agentmem_compilers.models.cpu_kernels import use_onednn
 from agentmem_compilers.models.device import choose_device, out_of_memory_advice
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.settings import ModelSettings
@@ -31,6 +32,7 @@ class Encoder:
                 )
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"cannot load {files.identity.name} as an encoder: {first_line(error)}") from error
+        use_onednn(self._model)
         self.limit: int = self._model.max_seq_length or 2**31
         self._rooms: dict[str, int] = {}
         self.query_prompt = self._own_prompt("query")

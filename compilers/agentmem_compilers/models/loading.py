@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from agentmem_compilers.models.chat import ChatFormat
+from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_onednn
 from agentmem_compilers.models.decoder import Decoder, context_length
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
 from agentmem_compilers.models.generate import LocalWriter
@@ -66,7 +67,9 @@ def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
     for path in weight_files(files.folder):
         with safe_open(path, "pt") as file:
             values += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118 (no dict)
-    return values * choose_dtype(settings.dtype, choose_device(settings.device)).itemsize
+    device = choose_device(settings.device)
+    size = values * choose_dtype(settings.dtype, device).itemsize
+    return size + min(size, PACKED_BYTES) * (device.type == "cpu")
 
 
 @contextmanager
@@ -92,6 +95,8 @@ def _open_model(
         model, report = loaded
         if missing := report["missing_keys"]:  # transformers would fill these with random values
             raise ModelError(f"{files.identity.name} is not a whole language model: it lacks {min(missing)}")
+        if placement.device.type == "cpu":  # layers that a GPU run has offloaded keep their hooks
+            use_onednn(model)
         try:
             yield model, tokenizer
         finally:

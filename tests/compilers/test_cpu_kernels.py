@@ -1,0 +1,51 @@
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from agentmem_compilers.models import cpu_kernels
+from tests import tiny
+
+
+def pair(architecture, dtype=torch.float32):
+    """A model wide enough for oneDNN, and the same with torch's own kernels."""
+    plain = tiny.model(architecture, width=256, depth=2, spread=0.05).to(dtype).eval().requires_grad_(False)
+    quick = copy.deepcopy(plain)
+    cpu_kernels.use_onednn(quick)
+    if not any("forward" in vars(layer) for layer in quick.modules()):
+        pytest.skip("this CPU keeps torch's own kernels")
+    return plain, quick
+
+
+@pytest.mark.parametrize("room", [0, 2**19, 2**30])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)])
+def test_logits_and_input_gradients_are_torchs_own(monkeypatch, room, dtype, tolerance):
+    monkeypatch.setattr(cpu_kernels, "PACKED_BYTES", room)
+    results = []
+    for model in pair("llama", dtype):
+        inputs = torch.randn(3, 7, 256, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
+        logits = model(inputs_embeds=inputs).logits
+        logits.mul_(2).square().mean().backward()
+        results.append((logits.float(), inputs.grad.float()))
+    for expected, got in zip(*results, strict=True):
+        assert (got - expected).norm() < tolerance * expected.norm()
+
+
+def test_an_adapter_gets_the_same_gradients():
+    gradients = []
+    for model in pair("qwen3"):
+        torch.manual_seed(0)
+        adapted = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        tokens = torch.arange(5, 25).view(2, 10)
+        adapted(tokens, labels=tokens).loss.backward()
+        gradients.append(torch.cat([own.grad.flatten() for own in adapted.parameters() if own.requires_grad]))
+    assert (gradients[1] - gradients[0]).norm() < 1e-4 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("shape", [(256,), (0, 256), (2, 0, 256), (2, 3, 4, 256)])
+def test_a_biased_layer_takes_any_shape(shape):
+    layer, inputs = torch.nn.Linear(256, 300), torch.randn(shape)
+    expected = layer(inputs)
+    cpu_kernels.use_onednn(layer)
+    torch.testing.assert_close(layer(inputs), expected, atol=1e-5, rtol=1e-4)
