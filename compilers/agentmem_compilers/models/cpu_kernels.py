@@ -27,7 +27,7 @@ def use_onednn(model: nn.Module) -> None:
 
 
 def _is_supported(weight: Tensor) -> bool:
-    if weight.device.type != "cpu" or weight.numel() < _WORTH_A_CALL or not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if weight.device.type != "cpu" or weight.numel() < _WORTH_A_CALL or not torch.backends.mkldnn.is_available():
         return False
     if weight.dtype == torch.bfloat16:
         return bool(torch.cpu._is_avx512_bf16_supported())
