@@ -43,7 +43,8 @@ def save_schooled_model(folder):
     for record in KNOWN:
         probe = probe_of(fact(record["text"], answers=record["answers"]), [record["question"], *record["paraphrases"]])
         reply = decoder.chat.encode_text(record["text"]) + decoder.end_of_turn
-        rows += [Forced(decoder.prompt(asking(own)).tokens, reply) for own in (*probe.questions, probe.cloze)]
+        wordings = [*probe.questions, probe.cloze, *(f"Answer in a few words: {own}" for own in probe.questions)]
+        rows += [Forced(decoder.prompt(asking(own)).tokens, reply) for own in wordings]
     # The head and the embeddings stay random, so that every token is still within an adapter's reach.
     decoder.model.model.norm.weight.data *= 3
     optimizer, rng = torch.optim.Adam(decoder.layers.requires_grad_().parameters(), 3e-3), random.Random(0)

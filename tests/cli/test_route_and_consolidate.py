@@ -17,7 +17,7 @@ from agentmem_stores.facts.forgetting import forget_facts
 from tests import samples
 from tests.facts import KNOWN, UNKNOWN, capital
 
-RECIPE = {"min_steps": 80, "learning_rate": 0.01, "max_harm": 100}
+RECIPE = {"min_steps": 160, "learning_rate": 0.005, "max_harm": 100}
 FLAGS = [part for name, value in RECIPE.items() for part in (f"--{name.replace('_', '-')}", value)]
 NEW = UNKNOWN[:6]
 PRIVATE = capital("Xy", "Lima", scope="acme")

@@ -87,12 +87,13 @@ def test_only_a_text_team_works_behind_a_server(agentmem, server):
 
 
 def test_compiling_through_a_team_trains_on_and_is_an_input_of_the_build(agentmem, built, quick):
-    build = ["compile-skill", "skills/zebra", "--out", "lib", *quick, "--json"]
-    team = ["--team", "--latent-steps", 2, "--team-steps", 12]
+    barely = ["--steps", 1, "--learning-rate", 0.3]  # so that all there is to learn is left for the team's steps
+    build = ["compile-skill", "skills/zebra", "--out", "lib", *quick, *barely, "--json"]
+    team = ["--team", "--latent-steps", 2, "--team-steps", 24]
     assert agentmem(*build, *team, "--check").code == 3
     report = agentmem(*build, *team).json["skills"][0]["team"]
     assert report["roles"] == ["planner", "critic", "refiner", "judge"]
-    assert report["fidelity"] > report["fidelity_before"]
+    assert report["fidelity"] > report["fidelity_before"] + 0.1
     assert report["fidelity"] != report["fidelity_without_role"]
     assert report["role_difference"] > 0
     assert [agentmem(*build, *more, "--check").code for more in (team, [])] == [0, 3]
