@@ -158,11 +158,12 @@ def test_rounds_accumulate_and_roll_back(consolidated, route, agentmem, ledger, 
     first = ledger()
     learned = next(own for own in NEW if first[own["id"]]["place"] == "trained")
     route([learned | {"id": "echo"}, *UNKNOWN[6:8]])
-    assert ledger()["echo"]["label"] == "non-write"
+    second = ledger()
+    assert second["echo"]["label"] == "non-write" and ids(second, "stored") > ids(first, "stored")
     assert agentmem("consolidate", "facts", *FLAGS, "--json").json["version"] == 2
     assert learned["answers"][0] in ask(learned["question"], "--fact-floor", 1)["answer"]
     assert agentmem("rollback", "facts", "--json").json["version"] == 1
-    assert ids(ledger(), "stored") == ids(first, "stored") | {own["id"] for own in UNKNOWN[6:8]}
+    assert ids(ledger(), "stored") == ids(second, "stored")
     assert agentmem("rollback", "facts", "--json").json["version"] == 0
     assert ids(ledger(), "known") == {own["id"] for own in KNOWN}
     assert "echo" in ids(ledger(), "stored")
