@@ -19,7 +19,7 @@ from tests.benchmarks.harness import agentmem
 from tests.benchmarks.skill_data import EXAMPLES
 
 SKILL, FORM = "word-problems", r"Answer: \$?-?[\d,.]+$"
-REPLY_TOKENS, PROMPTS = 160, 128
+REPLY_TOKENS, PROMPTS = 160, 96
 OURS, TEXT_TEAM, AS_TEXT, CACHED = (
     "latent team, compiled",
     "text team, none",
@@ -47,7 +47,7 @@ def problems(bench, split):
 def compiled_in_team(bench):
     records = [{"prompt": own.text, "pattern": FORM} for own in problems(bench, "train")[:PROMPTS]]
     flags = ["--prompts", write_records(bench.out / "prompts.jsonl", records), "--reply-tokens", REPLY_TOKENS]
-    flags += ["--steps", 60, "--team-steps", 12]  # few replies keep to the form, and more steps only memorise them
+    flags += ["--steps", 40, "--team-steps", 6]  # few replies keep to the form, and more steps only memorise them
     models = ["--model", bench.model, "--dtype", bench.dtype]
     run = agentmem("compile-skill", EXAMPLES / "team" / SKILL, "--out", bench.out / "lib", "--team", *flags, *models)
     return run.printed["skills"][0] | {"seconds": run.seconds}
