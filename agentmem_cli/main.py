@@ -33,6 +33,7 @@ from agentmem_cli.commands import (
     init,
     inspect,
     mcp,
+    merge,
     migrate,
     mine_skills,
     review,
@@ -74,7 +75,7 @@ for _module in (
     *(extract_guidelines, evolve, import_playbook, review, feedback, deliver, calibrate, export, diff),
     *(train_romem, romem),
     *(ask, chat, serve, mcp, export_prompt, eval),
-    *(init, forget, inspect, verify, doctor),
+    *(init, merge, forget, inspect, verify, doctor),
 ):
     _name = _module.__name__.rpartition(".")[2].replace("_", "-")
     app.command(_name, epilog=f"Example:\n\n\b\n{_module.EXAMPLE}")(_module.command)

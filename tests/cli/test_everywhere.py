@@ -28,7 +28,7 @@ COMMANDS = [
     ),
     *("route", "consolidate", "rollback", "migrate", "history"),
     *("train-romem", "romem"),
-    *("chat", "serve", "mcp", "export-prompt", "init"),
+    *("chat", "serve", "mcp", "export-prompt", "init", "merge"),
     *("ask", "eval", "inspect", "verify", "doctor"),
 ]
 

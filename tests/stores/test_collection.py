@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentmem_stores.collection import writing
+from agentmem_stores.collection import cells, writing
 from agentmem_stores.collection.checking import check_collection
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, View
@@ -197,3 +197,60 @@ def test_a_failed_commit_changes_nothing(tmp_path, monkeypatch):
         put(store, {"a": "new", "b": "last"})
     with Collection(store) as collection:
         assert [p.text for p in collection.nearest(vector("new")[None], 5, EVERYTHING)[0]] == ["old"]
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """A store that has just passed the size from which its index is approximate."""
+    monkeypatch.setattr(cells, "APPROXIMATE_FROM", 2000)
+    put(store := tmp_path / "s", {f"n{i}": f"rule {i}" for i in range(1990)})
+    assert not cells_in(store)
+    put(store, {f"m{i}": f"more {i}" for i in range(10)})
+    return store
+
+
+def cells_in(path):
+    with Collection(path) as store:
+        own = cells.cells_of(store.index()._index)
+        return own and (own.nprobe, own.nlist)
+
+
+def nearest_ids(path, queries, count=10, view=EVERYTHING, exact=False):
+    with Collection(path) as store:
+        store.exact = exact
+        return [{passage.id for passage in row} for row in store.nearest(queries, count, view)]
+
+
+def test_a_large_store_opens_as_many_cells_as_its_recall_needs(large):
+    queries = np.stack([vector(f"query {i}") for i in range(200)])
+    with Collection(large) as store:
+        passages = store.passages(store.keys(EVERYTHING))
+    best = np.argsort(-queries @ np.stack([vector(own.text) for own in passages]).T)[:, :10]
+    truth = [{passages[place].id for place in row} for row in best]
+    assert nearest_ids(large, queries, exact=True) == truth
+    recall = np.mean([len(ours & true) / 10 for ours, true in zip(nearest_ids(large, queries), truth, strict=True)])
+    opened, total = cells_in(large)
+    assert 0.95 <= recall < 1 and 1 < opened < total
+    assert len(nearest_ids(large, queries[:1], 1990)[0]) == 1990
+
+
+def test_an_approximate_index_follows_changes_and_filters_exactly(large):
+    opposite = -vector("private")[None]
+    put(large, {"mine": "private"}, "acme", kind="note")
+    put(large, {"n7": "replaced"})
+    assert nearest_ids(large, opposite, view=View("acme", where=(("kind", "note"),))) == [{"mine"}]
+    assert (found(large, "replaced", 1, word_weight=0), found(large, "rule 8", 1, word_weight=0)) == (["n7"], ["n8"])
+    assert found(large, "rule 7", 1, word_weight=0) != ["n7"]
+    forget(large, ["mine"])
+    assert cells_in(large) and not holders(large, vector("private").tobytes())
+
+
+def test_cells_are_sorted_by_writers_alone_and_again_when_outgrown(large):
+    (large / "index.faiss").unlink()
+    assert found(large, "rule 8", 1) == ["n8"] and not cells_in(large)
+    put(large, {"one": "one more"})
+    first = cells_in(large)
+    put(large, {f"a{i}": f"added {i}" for i in range(2000)})
+    assert cells_in(large) == first
+    put(large, {f"b{i}": f"beyond {i}" for i in range(5000)})
+    assert cells_in(large)[1] > 2 * first[1]

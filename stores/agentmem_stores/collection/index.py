@@ -11,6 +11,7 @@ import numpy as np
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.atomic import replacing
+from agentmem_stores.collection.cells import approximate_index, cell_count, cells_of
 from agentmem_stores.collection.database import UNUSED, Database
 from agentmem_stores.collection.shards import read_shard
 
@@ -21,14 +22,17 @@ _BLOCK_BYTES, _MAX_STAMP_BYTES = 2**20, 2**24
 
 
 class VectorIndex:
-    """Exact cosine search over one generation of a collection. Make it inside a transaction."""
+    """Cosine search over one generation of a collection. Make it inside a transaction.
 
-    def __init__(self, database: Database, gpu: int | None = None) -> None:
+    Sorting vectors into cells is slow, so only a writer asks for it, with `sort`.
+    """
+
+    def __init__(self, database: Database, gpu: int | None = None, *, sort: bool = False) -> None:
         import faiss
 
         self.generation, self._gpu = database.generation, gpu
         self._shards: list[str] = database.column("SELECT name FROM shards ORDER BY rowid")
-        stored, held = _read_index(database)
+        stored, held = (_sorted_index(database, self._shards), set(self._shards)) if sort else _read_index(database)
         self.was_rebuilt = stored is None
         self._index = faiss.IndexIDMap2(faiss.IndexFlatIP(database.space.width)) if stored is None else stored
         for name in self._shards:
@@ -37,8 +41,13 @@ class VectorIndex:
                 self._index.add_with_ids(vectors, keys)
         self._unused = np.array(database.column(f"SELECT key FROM vectors WHERE {UNUSED}"), np.int64)
 
-    def nearest(self, queries: Array, count: int, allowed: Array | None = None) -> list[list[int]]:
-        """For queries [B, width], the keys of the nearest vectors among `allowed`, nearest first."""
+    def nearest(
+        self, queries: Array, count: int, allowed: Array | None = None, *, exact: bool = False
+    ) -> list[list[int]]:
+        """For queries [B, width], the keys of the nearest vectors among `allowed`, nearest first.
+
+        With `allowed`, the search is always exact: the cells nearest to a query may hold none of them.
+        """
         import faiss
 
         queries, count = np.ascontiguousarray(queries, np.float32), max(1, min(count, self._index.ntotal))
@@ -49,9 +58,15 @@ class VectorIndex:
         else:  # the GPU's flat search ignores selectors
             listed = faiss.IDSelectorBatch(self._unused if allowed is None else allowed)
             selector = faiss.IDSelectorNot(listed) if allowed is None else listed
-            among = faiss.SearchParameters(sel=selector)  # type: ignore[call-arg,unused-ignore]
-            is_whole = allowed is None and not len(self._unused)
-            found = self._index.search(queries, count, params=None if is_whole else among)[1]
+            options: dict[str, Any] = {"sel": selector} if allowed is not None or len(self._unused) else {}
+            if cells := cells_of(self._index):
+                opened = cells.nlist if exact or allowed is not None else cells.nprobe
+                among: Any = faiss.SearchParametersIVF(nprobe=opened, **options)  # type: ignore[call-arg,unused-ignore]
+            else:
+                among = faiss.SearchParameters(**options) if options else None
+            found = self._index.search(queries, count, params=among)[1]
+            if cells and opened < cells.nlist and (found < 0).any():  # too few in those cells
+                return self.nearest(queries, count, exact=True)
         return [[key for key in row if key >= 0] for row in found.tolist()]
 
     def vectors(self, keys: Sequence[int]) -> Array:
@@ -66,7 +81,7 @@ class VectorIndex:
         with replacing(database.folder / INDEX) as file:
             faiss.write_index(self._index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined,unused-ignore]
             stamp = {"generation": self.generation, "shards": self._shards, "crc32": _crc32(file, file.tell())}
-            data = json.dumps(stamp).encode()
+            data = json.dumps(stamp | ({"cells": cells.nlist} if (cells := cells_of(self._index)) else {})).encode()
             file.write(data + len(data).to_bytes(8, "little"))
 
     @cached_property
@@ -89,35 +104,44 @@ class VectorIndex:
 
 def index_is_sound(database: Database) -> bool:
     with suppress(OSError), (database.folder / INDEX).open("rb") as file:
-        return _held_shards(database, file, checksum=True) is not None
+        return _stamp(database, file, checksum=True) is not None
     return False
 
 
 def renew_index(database: Database) -> None:
-    """Write the file again only if it lags far behind, so that a small addition rewrites no vectors."""
+    """Write the file again only if it lags far behind or is outgrown, so that a small addition rewrites no vectors."""
     with database.transaction():
-        held = None
+        stamp = None
         with suppress(OSError), (database.folder / INDEX).open("rb") as file:
-            held = _held_shards(database, file, checksum=False)
+            stamp = _stamp(database, file, checksum=False)
         rows = dict(database.run("SELECT name, rows FROM shards"))
-        if held is None or sum(rows[name] for name in rows.keys() - held) > _LAGGING_SHARE * sum(rows.values()):
+        total, lacking = sum(rows.values()), rows.keys() - (stamp["shards"] if stamp else ())
+        is_outgrown = cell_count(total) > 2 * (stamp["cells"] if stamp else 0)
+        if not stamp or is_outgrown or sum(rows[name] for name in lacking) > _LAGGING_SHARE * total:
             with suppress(OSError):  # derived, so a full disk loses nothing
-                VectorIndex(database).save(database)
+                VectorIndex(database, sort=is_outgrown).save(database)
+
+
+def _sorted_index(database: Database, shards: Sequence[str]) -> Any:
+    total = int(database.value("SELECT total(rows) FROM shards"))
+    return approximate_index(
+        lambda: (read_shard(database.folder, name) for name in shards), total, database.space.width
+    )
 
 
 def _read_index(database: Database) -> tuple[Any, set[str]]:
     import faiss
 
     with suppress(OSError), (database.folder / INDEX).open("rb") as file:
-        if (held := _held_shards(database, file, checksum=True)) is not None:
+        if stamp := _stamp(database, file, checksum=True):
             file.seek(0)
             with suppress(RuntimeError):  # from a FAISS that this one cannot read
-                return faiss.read_index(faiss.PyCallbackIOReader(file.read)), held  # type: ignore[attr-defined,unused-ignore]
+                return faiss.read_index(faiss.PyCallbackIOReader(file.read)), stamp["shards"]  # type: ignore[attr-defined,unused-ignore]
     return None, set()
 
 
-def _held_shards(database: Database, file: BinaryIO, *, checksum: bool) -> set[str] | None:
-    """None if the file is damaged, or holds a shard that the collection does not have."""
+def _stamp(database: Database, file: BinaryIO, *, checksum: bool) -> dict[str, Any] | None:
+    """Its `shards` and `cells`. None if the file is damaged, or holds a shard that the collection does not have."""
     end = file.seek(-8, 2)
     if (length := int.from_bytes(file.read(8), "little")) > min(end, _MAX_STAMP_BYTES):
         return None
@@ -127,7 +151,7 @@ def _held_shards(database: Database, file: BinaryIO, *, checksum: bool) -> set[s
         held = set(stamp["shards"])
         is_ours = held <= set(database.column("SELECT name FROM shards")) and stamp["generation"] <= database.generation
         if is_ours and (not checksum or stamp["crc32"] == _crc32(file, end - length)):
-            return held
+            return {"shards": held, "cells": int(stamp.get("cells", 0))}
     return None
 
 

@@ -59,6 +59,7 @@ class Collection:
             raise ArtifactError(f"{path} is a {self.database.kind}, not a {kind or 'store of passages'}")
         self.space = self.database.space
         self.gpu: int | None = None
+        self.exact = False  # searches every vector, even where the index is approximate
         self.reading = self.database.transaction
         self._index: VectorIndex | None = None
         self._allowed: tuple[View, Array | None] | None = None
@@ -136,7 +137,7 @@ class Collection:
                   CROSS JOIN records ON records.key = record WHERE {condition}
                   ORDER BY found.key, records.id LIMIT ?"""
         with self.reading():
-            found = self.index().nearest(queries, count, self._allowed_vectors(view))
+            found = self.index().nearest(queries, count, self._allowed_vectors(view), exact=self.exact)
             return [self.passages(self.database.column(sql, json.dumps(keys), *values, count)) for keys in found]
 
     def search(

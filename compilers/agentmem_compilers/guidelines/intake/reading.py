@@ -54,7 +54,7 @@ def read_logs(
         for names in read_records(settings.held_out, _HELD_OUT, encoding=settings.encoding).items:
             hold_out(draft, names)
     for store in sorted(stores):
-        intake.merged |= merge_store(draft, store)
+        intake.merged |= merge_store(draft, store, progress)
     reader = LogReader(settings.encoding, settings.skip_bad, intake.skipped)
     intake.skipped += outcomes.skipped
     for done, (path, name) in enumerate(listing.files):

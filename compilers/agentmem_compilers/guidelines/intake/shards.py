@@ -3,16 +3,20 @@
 from pathlib import Path
 
 from agentmem_compilers.guidelines.intake.episodes import origin_of, put_place
+from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import Draft, GuidelineStore
+from agentmem_stores.guidelines.review import review_path
 from agentmem_stores.sources.trajectories.episode import UNKNOWN
 
 
-def merge_store(draft: Draft, path: Path) -> set[str]:
+def merge_store(draft: Draft, path: Path, progress: Progress = silent) -> set[str]:
     """Take its evidence and votes, but not its review or calibration. Returns the ids of its episodes."""
     if path.resolve() == draft.folder.resolve():
         raise InputError(f"{path} is the output, so it cannot be an input too")
     with GuidelineStore(path) as shard, shard.transaction():
+        if (review := review_path(shard)).exists() and review.resolve() != review_path(draft).resolve():
+            progress(Note(f"the decisions in {review} are not merged; copy them to {review_path(draft)}", warning=True))
         for table, width in {
             "instructions": 2,
             "findings": 3,

@@ -1,0 +1,39 @@
+"""agentmem merge"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from agentmem_cli.console import Reporter, emit, emit_json
+from agentmem_cli.make import make_target
+from agentmem_cli.options import Build, Common, flag, with_groups
+from agentmem_compilers.models.hub import find_artifact
+from agentmem_stores.errors import GateError
+
+EXAMPLE = "agentmem merge shard-1 shard-2 shard-3 --out docs --prune"
+
+
+@with_groups
+def command(
+    *,
+    stores: Annotated[list[Path], Argument(metavar="STORE...", help="Document stores, or guideline stores.")],
+    out: Annotated[Path, flag("--out", "The store to create or add to.")],
+    prune: Annotated[bool, flag("--prune", "Erase from it what none of these has.")] = False,
+    build: Build,
+    common: Common,
+) -> None:
+    """Join stores that separate jobs built, in any order, with no model."""
+    from agentmem_compilers.workflows.merge import merge_stores
+
+    with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+        inputs = [find_artifact(store, reporter) for store in stores]
+        result = merge_stores(inputs, out, reporter, prune=prune, force=build.force, dry_run=build.check)
+        read += [*result.read, *filter(None, [common.config])]
+        counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())
+        if common.json:
+            emit_json({"kind": result.kind, **result.counts} | ({"stale": result.stale} if build.check else {}))
+        else:
+            emit(f"{out}: {counts}")
+        if build.check and result.stale:
+            raise GateError(f"{out} is stale")

@@ -1,0 +1,58 @@
+"""Joining stores of either kind that can be built in parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentmem_compilers.guidelines.build import extract_guidelines
+from agentmem_compilers.guidelines.settings import ExtractSettings
+from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.collection.database import DATABASE, store_kind
+from agentmem_stores.collection.merging import merge_documents
+from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines import KIND as GUIDELINE_STORE
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    """`stale` says whether the output lacked anything before."""
+
+    kind: str
+    counts: dict[str, int]
+    stale: bool
+    read: list[Path]
+
+
+def merge_stores(
+    stores: Sequence[Path],
+    out: Path,
+    progress: Progress = silent,
+    *,
+    prune: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+) -> MergeResult:
+    """`force` lets `prune` erase more than half."""
+    kind, read = _common_kind(stores), [store / DATABASE for store in stores]
+    if kind == GUIDELINE_STORE:
+        settings = ExtractSettings(logs=stores, out=out, no_model=True, prune=prune, force=force and not dry_run)
+        result = extract_guidelines(settings, progress, dry_run=dry_run)
+        names = ("guidelines", "added", "new_episodes", "retracted")
+        return MergeResult(kind, {name: getattr(result, name) for name in names}, result.stale, read)
+    waiting = Note(f"waiting for another writer of {out}")
+    merged = merge_documents(stores, out, prune=prune, force=force, dry_run=dry_run, on_wait=lambda: progress(waiting))
+    return MergeResult(kind, vars(merged), merged.is_change, read)
+
+
+def _common_kind(stores: Sequence[Path]) -> str:
+    kinds: dict[str, Path] = {}
+    for store in stores:
+        if (kind := store_kind(store)) not in (DOCUMENT_STORE, GUIDELINE_STORE):
+            raise InputError(
+                f"{store} is {f'a {kind}' if kind else 'no store'}; only document or guideline stores merge"
+            )
+        kinds.setdefault(kind, store)
+    if len(kinds) != 1:
+        raise InputError("give stores of one kind" + "".join(f"; {path} is a {kind}" for kind, path in kinds.items()))
+    return next(iter(kinds))
