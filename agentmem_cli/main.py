@@ -46,11 +46,13 @@ from agentmem_cli.commands import (
     verify,
 )
 from agentmem_cli.console import say
+from agentmem_compilers.models.processes import run_launched
 from agentmem_compilers.team.settings import KINDS as TEAM_KINDS
 from agentmem_stores.errors import AgentmemError, GateError, ModelError, PartialError
 
 BAD_INPUT, GATE_FAILED, MODEL_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 4, 130, 141
 PARTIAL = 5
+_SHARING_COMMANDS = {"compile-skill", "encode-docs", "build-memorilla", "consolidate", "train-romem"}
 
 # Libraries read these when they are imported. A user's own setting wins.
 _QUIET_LIBRARIES = {
@@ -96,9 +98,13 @@ def _root(
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code. Only a bug of ours escapes as an exception."""
     command = typer.main.get_command(app)
-    try:
+
+    def invoke() -> None:
         with command.make_context("agentmem", _with_team_kind(list(arguments))) as context:
             command.invoke(context)
+
+    try:
+        run_launched(invoke) if _SHARING_COMMANDS.intersection(arguments[:1]) else invoke()
     except typer.Exit as stop:
         return stop.exit_code
     except typer.TyperException as error:

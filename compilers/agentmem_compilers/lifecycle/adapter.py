@@ -56,6 +56,9 @@ class Adapter:
         adapter._name = content_hash(files[WEIGHTS])
         return adapter
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Adapter.load, (self._decoder, self.files())
+
     def files(self) -> AdapterFiles:
         """As PEFT saves them. From now on, cached replies are known by these weights."""
         weights = get_peft_model_state_dict(self._peft, save_embedding_layers=False)

@@ -17,6 +17,7 @@ from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.forcing import Forced, reply_states
 from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.processes import in_every_process, own_share
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.models.writer import Decoding, write_cached
 from agentmem_compilers.progress import Progress
@@ -38,6 +39,7 @@ def general_replies(decoder: Decoder, prompts: Sequence[str]) -> list[Forced]:
     ]
 
 
+@in_every_process
 def fit(
     decoder: Decoder,
     adapter: Adapter,
@@ -52,15 +54,19 @@ def fit(
 
     def loss_of_batch(number: int) -> Tensor:
         lesson = lessons[number % len(lessons)]
-        drift = _divergence(decoder, adapter, [anchors[number % len(anchors)]]).mean()
+        anchor, share = own_share([anchors[number % len(anchors)]], turn=-1)
+        drift = share * _divergence(decoder, adapter, anchor).mean() if anchor else torch.zeros(())
         exchanges = [
             Forced(decoder.prompt(replace(request, system=lesson.system)).tokens, encode(reply) + decoder.end_of_turn)
             for request, reply in lesson.exchanges
         ]
         sentences = [Forced(encode(start), encode(rest)) for start, rest in lesson.sentences]
-        parts = [reply_states(decoder, rows) for rows in (exchanges, sentences) if rows]
+        own, share = own_share([*exchanges, *sentences], lambda row: len(row.reply))
+        kinds = [row for row in own if row in exchanges], [row for row in own if row not in exchanges]
+        if not (parts := [reply_states(decoder, rows) for rows in kinds if rows]):
+            return drift
         states, tokens = map(torch.cat, zip(*parts, strict=True))  # [R, D], [R]
-        return functional.cross_entropy(decoder.logits(states), tokens) + drift
+        return share * functional.cross_entropy(decoder.logits(states), tokens) + drift
 
     start = adapter.files()[WEIGHTS]
     key = content_hash(decoder.cache_key, start, [*map(asdict, lessons)], [*map(asdict, anchors)], learning_rate)

@@ -13,6 +13,7 @@ from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.settings import Recipe
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.processes import in_every_process, own_share
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 
@@ -31,15 +32,17 @@ def warm_loss(module: Memorilla, decoder: Decoder, course: Course, lessons: Sequ
 def answer_loss(module: Memorilla, decoder: Decoder, course: Course, lessons: Sequence[Lesson]) -> Tensor:
     """The mean cross-entropy of the answers and their end-of-turn tokens."""
     soft_tokens = module(*course.inputs(lessons)).soft_tokens.to(decoder.dtype)
-    prompts = [
-        replace(lesson.prompt, tokens=lesson.prompt.tokens + lesson.reply[:-1], soft_tokens=own)
-        for lesson, own in zip(lessons, soft_tokens, strict=True)
-    ]
+    # Every process runs the module on the whole batch, so that dropout falls as it would in one.
+    rows, share = own_share([*zip(lessons, soft_tokens, strict=True)], lambda row: len(row[0].reply))
+    if not rows:
+        return torch.zeros(())
+    prompts = [replace(own.prompt, tokens=own.prompt.tokens + own.reply[:-1], soft_tokens=soft) for own, soft in rows]
     hidden, _ = decoder.prefill(prompts)  # [B, T, D], right-aligned
-    replies, mask = decoder.pad([lesson.reply for lesson in lessons], "left")
-    return functional.cross_entropy(decoder.logits(hidden[:, -mask.shape[1] :][mask]), replies[mask])
+    replies, mask = decoder.pad([lesson.reply for lesson, _ in rows], "left")
+    return share * functional.cross_entropy(decoder.logits(hidden[:, -mask.shape[1] :][mask]), replies[mask])
 
 
+@in_every_process
 def fit_module(
     module: Memorilla, decoder: Decoder, course: Course, recipe: Recipe, key: str, progress: Progress
 ) -> None:

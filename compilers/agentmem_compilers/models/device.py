@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
+from agentmem_compilers.models.processes import own_card
 from agentmem_compilers.models.settings import SMALL_DEFAULTS
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import ModelError
@@ -39,7 +40,9 @@ def choose_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda":
-        device = torch.device("cuda", device.index or 0)
+        if device.index is not None and own_card() is not None:
+            raise ModelError(f"--device {name}: each process of a launch takes its own GPU; give --device cuda")
+        device = torch.device("cuda", device.index or own_card() or 0)
         if device.index >= torch.cuda.device_count():
             raise ModelError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; run `agentmem doctor`")
     if device.type == "mps" and not torch.backends.mps.is_available():
@@ -65,7 +68,8 @@ def place(device_name: str, dtype_name: str, weight_bytes: int, *, training: boo
         return Placement(device, dtype)
     # Checkpoints mostly hold two bytes a value.
     fits = weight_bytes * dtype.itemsize / 2 <= _WEIGHTS_SHARE_OF_CARD * _card_bytes(device)
-    cards = (device.index,) if fits or ":" in device_name else tuple(range(torch.cuda.device_count()))
+    is_given = ":" in device_name or own_card() is not None
+    cards = (device.index,) if fits or is_given else tuple(range(torch.cuda.device_count()))
     return Placement(device, dtype, cards)
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.locate import ModelFiles, locate
+from agentmem_compilers.models.processes import reopens
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError
@@ -41,6 +42,9 @@ class Runtime(ExitStack):
         self.settings, self.progress, self._training = settings, progress, training
         self._needs: list[Need] = []
         self._files: dict[str, ModelFiles] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _helpers_runtime, (self.settings, self._training, {r: own.location for r, own in self._files.items()})
 
     def add_need(self, need: Need) -> None:
         """The artifact supplies the default for that role, and any other model is refused."""
@@ -83,7 +87,8 @@ class Runtime(ExitStack):
         files = self.files("model")
         from agentmem_compilers.models.loading import open_decoder
 
-        return self.enter_context(open_decoder(files, self.settings, self.progress, training=self._training))
+        decoder = self.enter_context(open_decoder(files, self.settings, self.progress, training=self._training))
+        return reopens(decoder, getattr, self, "decoder")
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -93,7 +98,7 @@ class Runtime(ExitStack):
 
         if self.settings.is_local and (device := choose_device(self.settings.device)).type == "cuda":
             self.enter_context(gpu_turn((device.index,), self.progress))
-        return Encoder(files, self.settings, self.progress)
+        return reopens(Encoder(files, self.settings, self.progress), getattr, self, "encoder")
 
     @cached_property
     def writer(self) -> Writer:
@@ -118,3 +123,15 @@ class Runtime(ExitStack):
             need.identity.require(files.identity, need.artifact, need.role)
         elif need.identity.fingerprint != files.identity.fingerprint:
             self.progress(Note(f"{need.artifact} was made for {need.identity}, not {files.identity}", warning=True))
+
+
+def _helpers_runtime(settings: ModelSettings, training: bool, locations: dict[str, str]) -> Runtime:
+    """Another process's runtime, in this one. It stays open, so that each model loads once."""
+    runtime = _kept_runtime(settings, training)
+    runtime._files |= {role: locate(own) for role, own in locations.items() if role not in runtime._files}
+    return runtime
+
+
+@cache
+def _kept_runtime(settings: ModelSettings, training: bool) -> Runtime:
+    return Runtime(settings, training=training)

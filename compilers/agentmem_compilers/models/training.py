@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from agentmem_compilers.models.processes import average, from_leader, is_sharing, place_in_group
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.errors import ModelError
@@ -43,14 +44,15 @@ def train(
     """Train `module` in place, in fp32 beside a frozen model of any precision.
 
     `loss_of_batch(n)` must depend on `n` and the weights alone. Then a resumed run ends exactly where an
-    uninterrupted one would, and processes share the batches without a data loader.
+    uninterrupted one would. Inside a call that all processes share, each gets every `n` and takes its `own_share` of
+    the rows, so that they end where one process would. Processes of a program's own take whole batches in turn.
     """
-    accelerator = Accelerator(device_placement=False, mixed_precision="no")
+    rank, processes = place_in_group() if is_sharing() else _place_among_own()
     checkpoints = checkpoints or Cache(CHECKPOINTS)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     first_step = 0
-    if saved := checkpoints.get(plan.key):
+    if saved := from_leader(lambda: checkpoints.get(plan.key)):
         first_step = _restore(saved, module, optimizer)
         progress(Note(f"{plan.label}: resuming at step {first_step} of {plan.steps}"))
     due = time.monotonic() + _CHECKPOINT_SECONDS
@@ -60,26 +62,42 @@ def train(
                 group["lr"] = peak * _rate_factor(step, plan.steps)
             optimizer.zero_grad()
             for part in range(plan.accumulate):
-                batch = (step * plan.accumulate + part) * accelerator.num_processes + accelerator.process_index
-                accelerator.backward(loss_of_batch(batch) / plan.accumulate)
-            if accelerator.num_processes > 1:
-                for parameter in parameters:
-                    own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                    parameter.grad = accelerator.reduce(own, "mean")
-            if not accelerator.clip_grad_norm_(parameters, 1.0).isfinite():
+                batch = step * plan.accumulate + part
+                loss = loss_of_batch(batch if is_sharing() else batch * processes + rank)
+                if loss.requires_grad:  # a process may have had no row
+                    torch.autograd.backward(loss / plan.accumulate)
+            stopping = _agree(parameters, interrupted.is_set()) if processes > 1 else False
+            if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise ModelError(f"{plan.label}: gradients overflowed; use --dtype fp32 or a lower --learning-rate")
             optimizer.step()
             progress(Step(plan.label, step + 1, plan.steps))
-            stopping = interrupted.is_set()
-            if accelerator.is_main_process and (stopping or time.monotonic() > due):
+            stopping = stopping if processes > 1 else interrupted.is_set()
+            if rank == 0 and (stopping or time.monotonic() > due):
                 started = time.monotonic()
                 checkpoints.put(plan.key, _snapshot(step + 1, module, optimizer))
                 due = started + max(_CHECKPOINT_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
             if stopping:
                 raise KeyboardInterrupt
     # The caller removes this once its artifact is stored, so that a failure before then repeats no step.
-    if accelerator.is_main_process:
+    if rank == 0:
         checkpoints.put(plan.key, _snapshot(plan.steps, module, optimizer))
+
+
+def _place_among_own() -> tuple[int, int]:
+    accelerator = Accelerator(device_placement=False, mixed_precision="no")
+    return accelerator.process_index, accelerator.num_processes
+
+
+def _agree(parameters: Sequence[Tensor], is_stopping: bool) -> bool:
+    """Average the processes' gradients, and tell whether any wants to stop. What none has a gradient for keeps none."""
+    flags = parameters[0].new_tensor([is_stopping, *(own.grad is not None for own in parameters)])
+    parts = [flags, *((torch.zeros_like(own) if own.grad is None else own.grad).flatten() for own in parameters)]
+    average(values := torch.cat(parts))
+    flags, *gradients = values.split([len(part) for part in parts])
+    is_stopping, *is_used = flags.bool().tolist()
+    for parameter, gradient, used in zip(parameters, gradients, is_used, strict=True):
+        parameter.grad = gradient.view_as(parameter) if used else None
+    return is_stopping
 
 
 def _rate_factor(step: int, steps: int) -> float:

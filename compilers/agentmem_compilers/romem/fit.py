@@ -16,6 +16,7 @@ from torch.nn import functional
 from agentmem_compilers.models.decoder import Prompt
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.kv import BatchCache
+from agentmem_compilers.models.processes import from_leader, in_every_process, own_share
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem.forms import LAYOUTS
@@ -27,6 +28,7 @@ from agentmem_compilers.romem.settings import Recipe
 _ROWS, _LAYOUT_RATE = 4, 1e-2
 
 
+@in_every_process
 def fit_operators(
     operators: Operators,
     writing: Sequence[Lesson],
@@ -41,7 +43,7 @@ def fit_operators(
     steps = math.ceil(recipe.epochs * len(turns[-1][1]) / _ROWS)
 
     def loss_of_batch(number: int) -> Tensor:
-        operators.pause()
+        from_leader(operators.pause)
         step, turn = divmod(number, len(turns))
         name, lessons = turns[turn]
         return _loss(operators, name, [lessons[(step * _ROWS + row) % len(lessons)] for row in range(_ROWS)])
@@ -56,11 +58,14 @@ def fit_operators(
 
 
 def _loss(operators: Operators, name: str, lessons: Sequence[Lesson]) -> Tensor:
-    decoder, profiles = operators.decoder, [lesson.profile for lesson in lessons]
+    decoder = operators.decoder
     operators.network.switch(name)
-    prompts = [*map(decoder.prompt, operators.requests(name, profiles, [lesson.shown for lesson in lessons]))]
     replies = [decoder.chat.encode_text(own.target) + decoder.end_of_turn if own.target else [] for own in lessons]
     replies = [own if len(own) <= (NOTE_TOKENS if name == WRITE else CONTEXT_TOKENS) else [] for own in replies]
+    (lessons, row_share), (replies, token_share) = own_share(lessons), own_share(replies, len)
+    if not (profiles := [lesson.profile for lesson in lessons]):
+        return torch.zeros(())
+    prompts = [*map(decoder.prompt, operators.requests(name, profiles, [lesson.shown for lesson in lessons]))]
     whole = [
         Prompt(p.tokens + own, 0, (), p.soft_tokens, p.soft_start) for p, own in zip(prompts, replies, strict=True)
     ]
@@ -68,12 +73,12 @@ def _loss(operators: Operators, name: str, lessons: Sequence[Lesson]) -> Tensor:
     states = [row[-len(reply) - 1 :] for row, reply in zip(hidden, replies, strict=True)]  # from the prompt's last on
     tokens = torch.tensor([token for reply in replies for token in reply], dtype=torch.long, device=decoder.device)
     logits = decoder.logits(torch.cat([own[:-1] for own in states]))  # [R, V]
-    loss = functional.cross_entropy(logits, tokens, reduction="sum") / max(1, len(tokens))
+    loss = token_share * functional.cross_entropy(logits, tokens, reduction="sum") / max(1, len(tokens))
     if name == WRITE:
         return loss
     logits = operators.network.map.layout_logits(torch.stack([own[0] for own in states]), operators.placed(profiles))
     rewards = [[lesson.rewards.get(str(layout), math.nan) for layout in LAYOUTS] for lesson in lessons]
-    return loss + layout_loss(logits, logits.new_tensor(rewards))
+    return loss + row_share * layout_loss(logits, logits.new_tensor(rewards))
 
 
 def layout_loss(logits: Tensor, rewards: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,8 +54,11 @@ class Operators:
     def __init__(self, runtime: Runtime, profiles: Sequence[str], seed: int = 0) -> None:
         self.decoder, self._runtime, self._embedded = runtime.decoder, runtime, dict[str, Array]()
         self.network = Network(self.decoder, torch.tensor(self.embed(profiles)), seed)
-        self.is_trained = False
+        self.is_trained, self._profiles = False, tuple(profiles)
         self.pause: Callable[[], None] = lambda: None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _helpers_operators, (self._runtime, self._profiles, self.network.tensors())
 
     def embed(self, texts: Sequence[str]) -> Array:
         """[N, K]. Each alone, so that a profile's vector does not depend on its company."""
@@ -158,3 +163,11 @@ class Operators:
             return text
         self._runtime.progress(Note(f"an operator read only the first {room} tokens of a text; it is kept whole", True))
         return self.decoder.chat.decode(tokens[:room])
+
+
+_kept_operators = cache(Operators)  # a decoder takes their adapters only once
+
+
+def _helpers_operators(runtime: Runtime, profiles: tuple[str, ...], tensors: dict[str, Array]) -> Operators:
+    (operators := _kept_operators(runtime, profiles)).network.load(tensors)
+    return operators

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.processes import in_every_process, own_share
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
-from agentmem_compilers.skill.loss import Scores, skill_loss
+from agentmem_compilers.skill.loss import Scores, skill_loss, token_weights
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader
 from agentmem_compilers.skill.student import Example, score
 
@@ -18,6 +19,7 @@ _READER_RATE = 3e-4
 _LENGTH_JITTER = 0.3
 
 
+@in_every_process
 def fit_memories(
     decoder: Decoder,
     reader: Reader,
@@ -46,13 +48,19 @@ def fit_memories(
 
     def loss_of_batch(number: int) -> Tensor:
         turn, skill = divmod(number, len(skills))
-        batch = _batch(skills[skill], turn, batch_size, seed)
+        batch, share = own_share(_batch(skills[skill], turn, batch_size, seed), _weight, number)
+        if not batch:
+            return torch.zeros(())
         loss = skill_loss(score(decoder, reader, memories[skill], batch))
-        return loss + skill_loss(also(memories[skill], batch)) if also else loss
+        return share * (loss + skill_loss(also(memories[skill], batch)) if also else loss)
 
     train(trained, torch.optim.Adam(groups, betas=(0.9, 0.95)), loss_of_batch, plan, progress)
     reader.requires_grad_(False)
     return [memory.detach() for memory in memories]
+
+
+def _weight(example: Example) -> float:
+    return float(token_weights(example.lesson.top_logprobs[:, 0] - example.base_logprobs[:, 0].cpu()).sum())
 
 
 def _batch(examples: Sequence[Example], number: int, size: int, seed: int) -> Sequence[Example]:

@@ -31,12 +31,16 @@ def joined(parts: Sequence[Scores]) -> Scores:
 def skill_loss(scores: Scores) -> Tensor:
     """Match the teacher, most where the skill helped. There, reach its shift; elsewhere, stay near the base model."""
     helped = scores.shift > _HELPED_SHIFT  # [T]
-    weight = 1 + scores.shift.clamp(0, _MAX_EXTRA_WEIGHT)
+    weight = token_weights(scores.shift)
     missing_shift = (scores.shift - (scores.student[:, 0] - scores.base[:, 0])).clamp(min=0)
     per_token = divergence(scores.teacher, scores.student) + torch.where(
         helped, _SHIFT_WEIGHT * missing_shift, _ANCHOR_WEIGHT * divergence(scores.base, scores.student)
     )
     return (weight * per_token).sum() / weight.sum()
+
+
+def token_weights(shift: Tensor) -> Tensor:
+    return 1 + shift.clamp(0, _MAX_EXTRA_WEIGHT)
 
 
 def fidelity(scores: Scores) -> float:

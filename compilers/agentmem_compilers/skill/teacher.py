@@ -11,6 +11,7 @@ from torch import Tensor
 from agentmem_compilers.models.decoder import Decoder, Prompt
 from agentmem_compilers.models.generate import decode
 from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.models.processes import spread
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import Progress, Step
 from agentmem_stores.cache import Cache
@@ -38,17 +39,20 @@ def teach(
     """Replies and scores come from one greedy pass, cached by batch."""
     prompts = [decoder.prompt(replace(request, system=with_text(request.system, skill_text))) for request in requests]
     order = sorted(range(len(prompts)), key=lambda i: len(prompts[i].tokens) - prompts[i].shared)
-    cache, lessons = Cache("teacher"), dict[int, Lesson]()
+    batches = [order[start : start + decoding.batch_size] for start in range(0, len(order), decoding.batch_size)]
+    records = spread(_cached_record, ((decoder, [prompts[i] for i in members], decoding) for members in batches))
+    lessons = dict[int, Lesson]()
     progress(Step(label, 0, len(order)))
-    for start in range(0, len(order), decoding.batch_size):
-        members = order[start : start + decoding.batch_size]
-        batch = [prompts[i] for i in members]
-        key = content_hash(decoder.cache_key, [p.tokens for p in batch], decoding.max_new_tokens, TOP_TOKENS)
-        stored = safetensors.torch.load(cache.get_or_make(key, partial(_record, decoder, batch, decoding)))
+    for members, stored in zip(batches, map(safetensors.torch.load, records), strict=True):
         for row, i in enumerate(members):
             lessons[i] = Lesson(requests[i], stored[f"{row}.tokens"], stored[f"{row}.logprobs"])
         progress(Step(label, len(lessons), len(order)))
     return [lessons[i] for i in range(len(requests))]
+
+
+def _cached_record(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> bytes:
+    key = content_hash(decoder.cache_key, [p.tokens for p in prompts], decoding.max_new_tokens, TOP_TOKENS)
+    return Cache("teacher").get_or_make(key, partial(_record, decoder, prompts, decoding))
 
 
 def _record(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> bytes:

@@ -24,6 +24,9 @@ class Teamwork:
         self._names = [role.name for role in members]
         self._roles = torch.stack([role_vector(team.decoder, role.instruction) for role in members])  # [roles, D]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Teamwork, (self._team, self._reader, self._batch_size)
+
     def score(self, memory: Tensor, examples: Sequence[Example], *, with_roles: bool = True) -> Scores:
         """The teacher's replies as the last role would write them, after all roles have read `memory` [S, M]."""
         readings = [self._reader.prepare(memory[None], role[None]) for role in self._roles * with_roles]

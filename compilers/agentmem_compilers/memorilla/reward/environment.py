@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from agentmem_compilers.models.processes import reopens
 from agentmem_stores.errors import InputError, first_line
 
 
@@ -47,4 +48,8 @@ def open_environment(path: Path) -> tuple[Environment, list[Path]]:
     except Exception as error:  # the user's own code
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise InputError(f"{path} gave no `environment` with `tasks` and `play`: {cause}") from error
-    return environment, [path]
+    return reopens(environment, _environment_in, path), [path]
+
+
+def _environment_in(path: Path) -> Environment:
+    return open_environment(path)[0]

@@ -17,6 +17,7 @@ from agentmem_compilers.memorilla.reward.environment import Environment
 from agentmem_compilers.memorilla.reward.episodes import Episode, play
 from agentmem_compilers.memorilla.reward.policy import Policy, Situation
 from agentmem_compilers.memorilla.reward.settings import RewardRecipe
+from agentmem_compilers.models.processes import in_every_process, own_share
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 
@@ -39,6 +40,7 @@ def group_loss(policy: Policy, episodes: Sequence[Episode]) -> Tensor:
     return total
 
 
+@in_every_process
 def fit_by_reward(
     policy: Policy, environment: Environment, tasks: Sequence[str], recipe: RewardRecipe, key: str, progress: Progress
 ) -> None:
@@ -47,9 +49,11 @@ def fit_by_reward(
     def loss_of_batch(number: int) -> Tensor:
         epoch, place = divmod(number, len(tasks))
         task = random.Random(f"{recipe.seed}:{epoch}").sample(tasks, len(tasks))[place]
-        return group_loss(
-            policy, play(policy, environment, task, recipe.group, recipe.turns, f"{recipe.seed}:{number}")
-        )
+        is_ours, share = own_share([task], turn=number)
+        if not is_ours:
+            return torch.zeros(())
+        episodes = play(policy, environment, task, recipe.group, recipe.turns, f"{recipe.seed}:{number}")
+        return share * group_loss(policy, episodes)
 
     module = policy.module
     assert module

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,8 +37,11 @@ class Policy:
     """With no `module`, the model has the history alone."""
 
     def __init__(self, decoder: Decoder, encoder: Encoder, module: Memorilla | None) -> None:
-        self.decoder, self.module = decoder, module
+        self.decoder, self.module, self._encoder = decoder, module, encoder
         self._vector = lru_cache(_VECTORS_KEPT)(lambda text: torch.tensor(encoder.documents([text])[0]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Policy, (self.decoder, self._encoder, self.module)
 
     @torch.no_grad()
     def choose(self, situation: Situation) -> str:

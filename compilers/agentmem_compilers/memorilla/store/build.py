@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from agentmem_compilers.memorilla.store import KIND
 from agentmem_compilers.memorilla.store.plan import Plan, plan_encoding
 from agentmem_compilers.memorilla.store.settings import DEFAULT_CHUNK_TOKENS, EncodeSettings
+from agentmem_compilers.models.processes import spread
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.collection.database import DATABASE, Database
@@ -180,11 +181,12 @@ def _split(plan: Plan, store: CollectionWriter, runtime: Runtime) -> None:
 
 def _encode(plan: Plan, store: CollectionWriter, runtime: Runtime) -> int:
     encoder, total, done = runtime.encoder, plan.spool.size("inputs"), 0
-    passes = _passes(plan, _PASS_TOKENS.get(encoder.device.type, _SMALL_PASS_TOKENS))
+    passes, ahead = tee(_passes(plan, _PASS_TOKENS.get(encoder.device.type, _SMALL_PASS_TOKENS)))
+    calls = (([text for _, text in batch], store.space.document_prompt, len(batch)) for batch in ahead)
     hashes, vectors = list[str](), []
     runtime.progress(Step("encoding", 0, total))
-    for batch in passes:
-        vectors.append(encoder.fitted_documents([text for _, text in batch], store.space.document_prompt, len(batch)))
+    for batch, encoded in zip(passes, spread(encoder.fitted_documents, calls), strict=True):
+        vectors.append(encoded)
         hashes += [hash for hash, _ in batch]
         done += len(batch)
         if len(hashes) >= SHARD_ROWS or len(vectors) == _PASSES_A_SAVE or done == total:

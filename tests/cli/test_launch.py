@@ -1,0 +1,96 @@
+"""Two processes under `accelerate launch` give what one gives."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests import romem
+from tests.facts import UNKNOWN
+
+DOORS = Path(__file__).parents[2] / "examples/doors.py"
+# The command, which also notes how many rows each process ran through a model.
+WATCHED = """
+import atexit, os, pathlib, torch
+from agentmem_cli.main import main
+rows = []
+def count(module, inputs):
+    rows.append(len(inputs[0]) if isinstance(module, torch.nn.Embedding) else 0)
+torch.nn.modules.module.register_module_forward_pre_hook(count)
+atexit.register(lambda: pathlib.Path(f"rows-{os.environ['RANK']}").write_text(str(sum(rows))))
+main()
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def call(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free.getsockname()[1]]
+        (script := tmp_path / "watched.py").write_text(WATCHED)
+        launcher = [Path(sys.executable).with_name("accelerate"), "launch", "--multi_gpu", "--num_processes", 2]
+        own = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "AGENTMEM_CACHE": str(tmp_path / "launched")}
+        command = map(str, [*launcher, *address, script, *arguments, "--json"])
+        done = subprocess.run(
+            [*command], env=os.environ | own, capture_output=True, text=True, timeout=600, check=False
+        )
+        assert done.returncode == 0, done.stderr
+        assert int(Path("rows-1").read_text()) > 0
+        return json.loads(done.stdout)  # one result, from one writer
+
+    return call
+
+
+def assert_close(one, two, tolerance=0.02):
+    one, two = load_file(one), load_file(two)
+    assert one.keys() == two.keys()
+    for name, values in one.items():
+        gap = np.linalg.norm(values.astype(float) - two[name])
+        assert gap <= tolerance * np.linalg.norm(values.astype(float)) + 1e-3, name
+
+
+def test_a_skill_through_a_team(launch, agentmem, built, quick):
+    build = ["compile-skill", "skills/zebra", *quick, "--learning-rate", 0.1, "--batch-size", 3, "--team"]
+    assert agentmem(*build, "--out", "one").code == 0
+    assert launch(*build, "--out", "two", "--stamp", "stamp")["skills"][0]["status"] == "compiled"
+    assert_close("one/skills/zebra.safetensors", "two/skills/zebra.safetensors")
+    assert Path("stamp").exists()
+
+
+def test_documents_and_their_module(launch, agentmem, trained, models, brief, search):
+    encode = ["encode-docs", "zoo.jsonl", "--encoder", models / "encoder", "--batch-size", 5]
+    assert launch(*encode, "--out", "two") == agentmem(*encode, "--out", "one", "--json").json
+    assert search("zebra", "-k", 99, store="one") == search("zebra", "-k", 99, store="two")
+    launch("build-memorilla", "docs", "--out", "two.safetensors", "--qa", "qa.jsonl", *brief)
+    assert_close("module.safetensors", "two.safetensors", 1e-4)
+
+
+def test_a_module_by_reward(launch, agentmem, models):
+    paths = ["--model", models / "model", "--encoder", models / "encoder", "--dtype", "fp32"]
+    build = ["build-memorilla", "--env", DOORS, *paths, "--steps", 2, "--batch-size", 3, "--held-out", 1]
+    assert agentmem(*build, "--out", "one.safetensors").code == 0
+    launch(*build, "--out", "two.safetensors")
+    assert_close("one.safetensors", "two.safetensors", 1e-4)
+
+
+def test_a_consolidation(launch, agentmem, route, models):
+    for store in ("one", "two"):
+        route(UNKNOWN[:4], "--model", models / "model", out=store)
+    recipe = ["--min-steps", 6, "--max-harm", 100, "--dtype", "fp32"]
+    assert agentmem("consolidate", "one", *recipe).code == 0
+    assert launch("consolidate", "two", *recipe)["version"] == 1
+    assert_close(*(f"{store}/adapters/1/adapter_model.safetensors" for store in ("one", "two")))
+
+
+def test_operators_over_two_rounds(launch, agentmem, models, server, tmp_path):
+    romem.set_up(tmp_path, server)
+    one = agentmem(*romem.training(models), "--epochs", 1, "--out", "one.safetensors").json
+    two = launch(*romem.training(models), "--epochs", 1, "--out", "two.safetensors")
+    assert (two["model_calls"], two["best_round"]) == (one["model_calls"], one["best_round"]) and one["best_round"]
+    assert_close("one.safetensors", "two.safetensors")
