@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # Small models gain little from a second thread, so two files of tests run at once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: install demo lint test test-real test-gpu bench bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent
+.PHONY: install demo reference lint test test-real test-gpu bench bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -17,6 +17,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: install
 	$(BIN)/python examples/demo.py
+
+reference: install
+	$(BIN)/python -m tests.reference
 
 lint: install
 	$(BIN)/ruff check .

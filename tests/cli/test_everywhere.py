@@ -11,6 +11,7 @@ import pytest
 
 from agentmem_cli import console
 from agentmem_compilers.progress import Note, Step
+from tests import reference
 
 COMMAND = str(Path(sys.executable).with_name("agentmem"))
 COMMANDS = [
@@ -45,6 +46,10 @@ def test_help_has_an_example_and_imports_no_torch(name):
     assert f"agentmem {name} " in text.partition("Example:")[2]
     assert "typer" in modules
     assert not modules & {"torch", "transformers", "faiss"}
+
+
+def test_the_command_reference_is_current():
+    assert reference.PAGE.read_text("utf-8") == reference.reference(), "run `make reference`"
 
 
 def test_looking_and_an_up_to_date_build_import_no_torch(built, quick):
