@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # Small models gain little from a second thread, so two files of tests run at once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-.PHONY: install demo reference lint test test-real test-gpu bench bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent
+.PHONY: install demo reference lint test test-real test-gpu bench bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent bench-survival
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -36,7 +36,7 @@ test-real: install
 test-gpu: install
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -rs tests/gpu
 
-bench: bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent
+bench: bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent bench-survival
 
-bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent: install
+bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent bench-survival: install
 	$(BIN)/python -m tests.benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)
