@@ -16,7 +16,7 @@ PROBLEMS, BATCH_SIZE = 24, 12
 def compiled_and_scored(bench, source, *flags):
     """A folder of skills, and the example questions of the same name."""
     library, models = bench.out / source.name, ["--model", bench.model, "--dtype", bench.dtype]
-    built = agentmem("compile-skill", source, "--out", library, "--max-prompts", 48, "--steps", 40, *models)
+    built = agentmem("compile-skill", source, "--out", library, "--max-prompts", 48, "--steps", 60, *models)
     questions = ["--input", EXAMPLES / "questions" / f"{source.name}.jsonl", "--max-new-tokens", 48]
     report = ["--report", bench.out / f"{source.name}.json"]
     scored = agentmem("eval", *questions, "--skills", library, *flags, *report, *models)

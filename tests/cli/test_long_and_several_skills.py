@@ -3,6 +3,10 @@ import shutil
 
 import pytest
 
+from agentmem_compilers.skill import compiler, fit
+from agentmem_compilers.skill import hybrid as hybrids
+from agentmem_stores.skill_library import open_library
+
 ZEBRA, REFUND = "zzz zebra quiz xq 99", "refund my parcel number 99"
 TABLE = "\n## Codes\n\n| Code | Fix |\n|---|---|\n" + "".join(f"| E-{n} | Turn knob {n} |\n" for n in range(100, 220))
 
@@ -42,6 +46,26 @@ def test_a_long_skill_keeps_its_table_and_references_as_text(hybrid, ask, agentm
     assert "skill:zebra/SKILL.md#Codes" in ask("What of E-204?", flags=named).json["sources"]
     assert "skill:zebra/references/pens.csv" in ask("Who keeps P-71?", "And since when?", flags=named).json["sources"]
     assert agentmem("verify", "lib").code == 0
+
+
+@pytest.mark.parametrize("opening_is_held", [False, True])
+def test_the_memory_is_made_to_fit_the_text_that_stays(build, built, monkeypatch, opening_is_held):
+    def examine_parts(decoder, outline, *_):
+        ways = [hybrids.COMPILED if opening_is_held else hybrids.ALWAYS, hybrids.ALWAYS]
+        return [hybrids.Finding(part, way, "") for part, way in zip(outline.standing, ways, strict=True)]
+
+    def fit_memories(decoder, reader, skills, *more, **options):
+        systems.append(skills[0][0].lesson.request.system)
+        return fit.fit_memories(decoder, reader, skills, *more, **options)
+
+    systems, source = [], built / "skills/zebra/SKILL.md"
+    source.write_text(source.read_text() + "\n## Tone\n\nAlways be kind.\n" + TABLE)
+    monkeypatch.setattr(compiler, "examine_parts", examine_parts)
+    monkeypatch.setattr(compiler, "fit_memories", fit_memories)
+    report = build().json["skills"][1]
+    assert ["Always be kind." in own for own in systems] == [False, True][: 1 + opening_is_held]
+    assert open_library(built / "lib").skills["zebra"].memory.any() == opening_is_held
+    assert report["form"] == "hybrid" and not list(built.glob("cache/checkpoints/*"))
 
 
 def test_eval_says_when_the_full_text_does_not_fit(hybrid, agentmem):

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, with_text
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, combine, with_text
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.skill.course import Course
 from agentmem_compilers.skill.keys import KeySpace
-from agentmem_compilers.skill.lookup import skill_text
+from agentmem_compilers.skill.lookup import Lookup, skill_text
 from agentmem_compilers.skill.loss import Scores, divergence
 from agentmem_compilers.skill.outline import Outline, Part
-from agentmem_compilers.skill.student import Example
+from agentmem_compilers.skill.prompts import requests_for
+from agentmem_compilers.skill.student import Example, prepare_examples
 from agentmem_compilers.skill.values import ExactValue
 from agentmem_stores.skill_text import SkillText
 
@@ -61,6 +64,21 @@ def examine_parts(
 def text_to_keep(keys: KeySpace, outline: Outline, findings: Sequence[Finding]) -> SkillText:
     always, looked_up = ([own.part for own in findings if own.kept == way] for way in (ALWAYS, LOOKED_UP))
     return skill_text(keys, [*outline.passages, *looked_up], "\n\n".join(part.text for part in always))
+
+
+def beside_text(runtime: Runtime, course: Course, lookup: Lookup, first_layer: int, batch_size: int) -> Course:
+    """The same replies, for a student that has what stays text, as it will in use. The base is still without it."""
+    parts = [Contribution(lookup.text.always, context=lookup.context(rows)) for rows in lookup.find(course.questions)]
+    requests = [combine(request, [own]) for request, own in zip(requests_for(course.questions), parts, strict=True)]
+    lessons = [replace(own.lesson, request=request) for own, request in zip(course.examples, requests, strict=True)]
+    label = f"{course.job.name}: scores beside its text"
+    prepared = prepare_examples(runtime.decoder, first_layer, lessons, batch_size, label, runtime.progress)
+    new = {
+        id(old): replace(own, role=old.role, base_logprobs=old.base_logprobs)
+        for old, own in zip(course.examples, prepared, strict=True)
+    }
+    training, held_out = ([new[id(old)] for old in own] for own in (course.training, course.held_out))
+    return replace(course, examples=[*new.values()], training=training, held_out=held_out)
 
 
 @torch.no_grad()

@@ -73,7 +73,7 @@ def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifac
     )
     output.skills[job.name] = skill_of(decode_artifact(output.files[path], plan.settings.out / path))
     output.reports[job.name] = report
-    output.checkpoints.update(filter(None, [trained.checkpoint, trained.team_checkpoint]))
+    output.checkpoints.update(filter(None, [trained.checkpoint, trained.team_checkpoint, trained.beside_checkpoint]))
 
 
 def _check_lengths(plan: Plan, runtime: Runtime) -> None:
