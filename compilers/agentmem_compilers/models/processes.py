@@ -20,7 +20,8 @@ from typing import Any, ParamSpec, TypeVar
 from agentmem_compilers.progress import silent
 from agentmem_stores.errors import AgentmemError, ModelError, first_line
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _PATIENCE = timedelta(days=7)  # helpers wait through all that the leader does alone
 
 
