@@ -49,6 +49,7 @@ class Common:
         Path | None,
         Option("--config", help="Defaults for flags. Default: agentmem.yaml.", is_eager=True, callback=apply_config),
     ] = None
+    compile: Annotated[bool, flag("--compile", "Compile decoding steps; for long jobs on a GPU.")] = False
 
     def models(self, allow_model_mismatch: bool = False) -> ModelSettings:
         return ModelSettings(
@@ -59,6 +60,7 @@ class Common:
             self.dtype,
             allow_model_mismatch,
             self.trust_remote_code,
+            compile=self.compile,
         )
 
 

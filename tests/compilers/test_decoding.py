@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from agentmem_compilers.models import generate
 from agentmem_compilers.models.generate import LocalWriter, decode
 from agentmem_compilers.models.writer import Decoding, without_thinking, write_cached
 from agentmem_stores.errors import InputError, ModelError
@@ -107,3 +108,13 @@ def test_cached_replies_need_no_model_call():
 )
 def test_reasoning_is_not_part_of_the_reply(text, reply):
     assert without_thinking(text) == reply
+
+
+def test_batches_are_sized_to_the_free_memory(monkeypatch):
+    decoder, prompts = tiny.decoder(), [generate.Prompt([5] * 100)] * 8
+    cached = sum(own.nbytes for room in decoder.prefill(prompts[:1])[1].past(0, 100) for own in room)
+    sizes = []
+    for free in (1, 50 * cached, 1000 * cached):
+        monkeypatch.setattr(generate, "free_bytes", lambda _, free=free: free)
+        sizes.append([len(generate.groups_for(decoder, prompts, reply)[0]) for reply in (0, 200)])
+    assert sizes == [[1, 1], [6, 2], [8, 8]]

@@ -11,6 +11,7 @@ import torch
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import ModelError
+from tests import tiny
 
 
 def fit(key, interrupt_at=None, scale=1.0, accumulate=2):
@@ -41,6 +42,33 @@ def test_ctrl_c_finishes_the_step_and_a_rerun_ends_where_one_run_would():
     weights, batches, notes = fit("resumed")
     assert (batches[0], notes) == (22, ["fit: resuming at step 11 of 40"])
     assert torch.equal(weights, fit("whole")[0])
+
+
+def test_a_step_that_runs_out_of_memory_is_redone_with_fewer_activations_and_the_same_result():
+    def fit_prompt(most_saved):
+        model, notes, saved = tiny.decoder().model, [], []
+        prompt = torch.nn.ParameterList([torch.randn(1, 9, 32)])
+
+        def save(tensor):
+            saved.append(tensor.numel())
+            if sum(saved) > most_saved:
+                raise torch.OutOfMemoryError
+            return tensor
+
+        def loss(_):
+            saved.clear()
+            with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+                return model(inputs_embeds=prompt[0]).logits.square().mean()
+
+        plan = TrainingPlan(str(most_saved), "fit", 3)
+        train(prompt, torch.optim.Adam(prompt), loss, plan, notes.append, frozen=model)
+        return prompt[0], sum(saved), sum(isinstance(note, Note) for note in notes)
+
+    weights, needed, notes = fit_prompt(float("inf"))
+    short = fit_prompt(0.8 * needed)
+    assert (torch.equal(short[0], weights), notes, short[2]) == (True, 0, 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        fit_prompt(0.1 * needed)
 
 
 def test_an_overflow_stops_training():

@@ -8,6 +8,7 @@ import torch
 
 from agentmem_compilers.models import device
 from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
@@ -52,6 +53,15 @@ def trained_fidelity(decoder):
 def test_decoding_with_a_skill_equals_the_cpu(architecture):
     on_gpu, on_cpu = (skilled_logits(tiny.decoder(architecture, place)) for place in ("cuda", "cpu"))
     torch.testing.assert_close(on_gpu, on_cpu, atol=2e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma3"])
+def test_cuda_graphs_equal_the_cpu_when_recorded_and_when_replayed(architecture):
+    decoder, on_cpu = tiny.decoder(architecture, "cuda"), skilled_logits(tiny.decoder(architecture))
+    decoder.compiled = CompiledStep(decoder)
+    for _ in range(2):
+        torch.testing.assert_close(skilled_logits(decoder), on_cpu, atol=2e-3, rtol=1e-2)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def test_the_default_is_fused_half_precision_and_it_trains(models):

@@ -72,7 +72,8 @@ def fit_module(
         for own_key, (label, steps, rate, loss) in zip(checkpoint_keys(key), stages, strict=True):
             if steps:
                 optimizer = torch.optim.AdamW(module.parameters(), rate, weight_decay=0.01, fused=True)
-                train(module, optimizer, _seeded(loss, recipe.seed), TrainingPlan(own_key, label, steps), progress)
+                plan = TrainingPlan(own_key, label, steps)
+                train(module, optimizer, _seeded(loss, recipe.seed), plan, progress, frozen=decoder.model)
     module.eval().requires_grad_(False)
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from agentmem_compilers.models.chat import ChatFormat, shared_length
-from agentmem_compilers.models.kv import BatchCache, Past, truncated
+from agentmem_compilers.models.graphs import CompiledStep, rounded
+from agentmem_compilers.models.kv import BatchCache, Past, Window, truncated
 from agentmem_compilers.models.memory import Hook, LayerEdits, Request
 from agentmem_compilers.models.writer import without_thinking
 from agentmem_stores.errors import InputError, ModelError
@@ -50,6 +51,8 @@ class Decoder:
         self.context: int = context_length(config, tokenizer)
         self.embeddings: nn.Embedding = model.get_input_embeddings()
         self.device, self.dtype = self.embeddings.weight.device, self.embeddings.weight.dtype
+        self.window = Window.of(config, self.dtype)
+        self.compiled: CompiledStep | None = None
         declared = model.generation_config.eos_token_id
         self.stop_tokens = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}
         self._softcap = getattr(config, "final_logit_softcapping", None)
@@ -121,12 +124,24 @@ class Decoder:
     def run(self, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
         """Append input embeddings [B, T, D] to the cache; return the final hidden states [B, T, D]."""
         positions = cache.extend(mask)
+        return self.forward(embedded, cache.attention(mask.shape[1]), positions, cache.layers)
+
+    def step(self, embedded: Tensor, cache: BatchCache, edits: Sequence[LayerEdits]) -> Tensor:
+        """`run` for one more token [B, 1, D] in each row. `edits` are for `step_rows` rows."""
+        if self.compiled:
+            return self.compiled(embedded, cache, edits)
+        with self.editing(*edits):
+            return self.run(embedded, cache.mask.new_ones(len(embedded), 1), cache)
+
+    def step_rows(self, cache: BatchCache) -> int:
+        """A compiled step has idle rows after the cache's own."""
+        return rounded(cache.first_rows) if self.compiled else len(cache.mask)
+
+    def forward(self, embedded: Tensor, masks: Tensor | dict[str, Tensor], positions: Tensor, layers: Any) -> Tensor:
+        """The model under its output head, with a transformers cache."""
+        cache = {self._cache_name: layers}
         output = self._body(
-            inputs_embeds=embedded,
-            attention_mask=cache.attention(mask.shape[1]),
-            position_ids=positions,
-            use_cache=True,
-            **{self._cache_name: cache.layers},
+            inputs_embeds=embedded, attention_mask=masks, position_ids=positions, use_cache=True, **cache
         )
         hidden: Tensor = output.last_hidden_state
         return hidden.to(self.device)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
@@ -77,6 +78,23 @@ def default_models(device_name: str) -> tuple[str, str]:
     """The model and the encoder to use when neither the user nor an artifact names them."""
     device = choose_device(device_name)
     return GPU_DEFAULTS if device.type == "cuda" and _card_bytes(device) >= _GPU_DEFAULTS_BYTES else SMALL_DEFAULTS
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """What a card has left, with what torch holds and does not use. None off CUDA."""
+    if device.type != "cuda":
+        return None
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def token_bytes(config: Any, dtype: torch.dtype) -> int:
+    """About what a prompt's token takes: its keys and values in every layer, and one layer's activations."""
+    width, heads = config.hidden_size, config.num_attention_heads
+    cached = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or width // heads
+    )
+    activations = 3 * (getattr(config, "intermediate_size", None) or 4 * width) + 6 * width
+    return int(2 * config.num_hidden_layers * cached + activations) * dtype.itemsize
 
 
 @contextmanager

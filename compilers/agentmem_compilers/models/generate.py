@@ -1,6 +1,6 @@
 """Batched decoding. In fp32, a batch gives the same replies as its rows one by one."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from agentmem_compilers.models.chat import shared_length
 from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.device import free_bytes, out_of_memory_advice, token_bytes
 from agentmem_compilers.models.grammar import Grammar
 from agentmem_compilers.models.kv import BatchCache
 from agentmem_compilers.models.memory import LayerEdits, Request
@@ -18,6 +18,8 @@ from agentmem_compilers.models.writer import Decoding, Listener, Reply
 from agentmem_stores.hashing import content_hash
 
 _WORTH_SHARING_TOKENS = 16
+_STEPS_AHEAD = 8  # a compiled step is quicker than waiting for the GPU to tell its token
+_BATCH_SHARE_OF_FREE = 0.5
 _GPU_BATCH_TOKENS, _SMALL_BATCH_TOKENS, _PADDING_TOLERATED = 131_072, 16_384, 96
 
 
@@ -52,27 +54,39 @@ def decode_from(
     seeds = [int(content_hash(decoding.seed, prompt.tokens)[:15], 16) for prompt in prompts]
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     grammar = Grammar(decoder, decoding.schema, len(prompts)) if decoding.schema else None
-    edits = edits_of(prompts)
+    edits = edits_of(prompts, decoder.step_rows(cache))
+    ahead, untold = _STEPS_AHEAD if decoder.compiled and not grammar else 1, list[tuple[Tensor, Tensor]]()
     for written in range(1, max(limits) + 1):
         logits = decoder.logits(hidden[:, -1])  # [B, V]
         allowed = grammar.restrict(logits, rows) if grammar else logits
         chosen = _choose(allowed, decoding.temperature, [generators[row] for row in rows])  # [B]
-        tokens = chosen.tolist()
         if grammar:
-            grammar.advance(tokens, rows)
-        yield (step := DecodedStep(rows, tokens, logits))
-        may_go_on = (i for i, row in enumerate(rows) if row not in step.ended and written < limits[row])
-        going = [i for i in may_go_on if tokens[i] not in decoder.stop_tokens]
-        if not going:
-            return
-        if len(going) < len(rows):
-            going = _filling_gaps(going)
-            kept = torch.tensor(going, device=decoder.device)
-            rows, chosen = [rows[i] for i in going], chosen[kept]
-            cache.keep(kept)
-            edits = edits_of([prompts[row] for row in rows])
-        with decoder.editing(*edits):
-            hidden = decoder.run(decoder.embeddings(chosen[:, None]), cache.mask.new_ones(len(rows), 1), cache)
+            grammar.advance(chosen.tolist(), rows)
+        untold.append((chosen, logits))
+        if len(untold) == ahead or any(written == limits[row] for row in rows):
+            unfinished = yield from _told(untold, rows, decoder)
+            untold, going = [], _filling_gaps([place for place in unfinished if written < limits[rows[place]]])
+            if not going:
+                return
+            if len(going) < len(rows):
+                kept = torch.tensor(going, device=decoder.device)
+                rows, chosen = [rows[place] for place in going], chosen[kept]
+                cache.keep(kept)
+                edits = edits_of([prompts[row] for row in rows], decoder.step_rows(cache))
+        hidden = decoder.step(decoder.embeddings(chosen[:, None]), cache, edits)
+
+
+def _told(
+    untold: Sequence[tuple[Tensor, Tensor]], rows: list[int], decoder: Decoder
+) -> Generator[DecodedStep, None, list[int]]:
+    """Yield steps of tokens [B] and logits [B, V], each row up to its end. Returns the places of those that go on."""
+    going = list(range(len(rows)))
+    for tokens, (_, logits) in zip(torch.stack([chosen for chosen, _ in untold]).tolist(), untold, strict=True):
+        if going:
+            own = logits if len(going) == len(rows) else logits[going]
+            yield (step := DecodedStep([rows[i] for i in going], [tokens[i] for i in going], own))
+            going = [i for i in going if rows[i] not in step.ended and tokens[i] not in decoder.stop_tokens]
+    return going
 
 
 def _filling_gaps(going: list[int]) -> list[int]:
@@ -85,13 +99,14 @@ def _choose(logits: Tensor, temperature: float, generators: Sequence[torch.Gener
     if not temperature:
         return logits.argmax(dim=-1)
     cumulative = (logits / temperature).softmax(dim=-1).cumsum(dim=-1)  # [B, V]
-    draws = torch.stack([torch.rand(1, generator=generator) for generator in generators]).to(logits.device)  # [B, 1]
+    draws = torch.stack([torch.rand(1, generator=generator) for generator in generators])  # [B, 1]
+    draws = draws.to(logits.device, non_blocking=logits.is_cuda)
     return torch.searchsorted(cumulative, draws * cumulative[:, -1:]).squeeze(1)
 
 
-def edits_of(prompts: Sequence[Prompt]) -> list[LayerEdits]:
-    """What the rows' hooks do to a batch."""
-    states = [{hook.source: hook.state for hook in prompt.hooks} for prompt in prompts]
+def edits_of(prompts: Sequence[Prompt], rows: int = 0) -> list[LayerEdits]:
+    """What the prompts' hooks do to a batch, which may have more `rows`."""
+    states = [{hook.source: hook.state for hook in prompt.hooks} for prompt in prompts] + [{}] * (rows - len(prompts))
     sources = dict.fromkeys(source for row in states for source in row)
     return [source.edits([row.get(source) for row in states]) for source in sources]
 
@@ -113,19 +128,28 @@ def _share_common_start(prompts: list[Prompt]) -> list[Prompt]:
     return [replace(p, shared=common) if common > p.shared + _WORTH_SHARING_TOKENS else p for p in prompts]
 
 
-def groups_of(prompts: Sequence[Prompt], on_gpu: bool) -> list[list[int]]:
+def groups_of(prompts: Sequence[Prompt], on_gpu: bool, gpu_tokens: int = _GPU_BATCH_TOKENS) -> list[list[int]]:
     """The rows that decode together. Long prompts go few at a time; off the GPU, padding costs as much as text."""
     own = [len(prompt.tokens) - prompt.shared for prompt in prompts]
     groups: list[list[int]] = [[]]
     longest = 0
     for row in sorted(range(len(prompts)), key=own.__getitem__):
         longest = max(longest, len(prompts[row].tokens))
-        is_full = (len(groups[-1]) + 1) * longest > (_GPU_BATCH_TOKENS if on_gpu else _SMALL_BATCH_TOKENS)
+        is_full = (len(groups[-1]) + 1) * longest > (gpu_tokens if on_gpu else _SMALL_BATCH_TOKENS)
         if groups[-1] and (is_full or (not on_gpu and own[row] > 1.25 * own[groups[-1][0]] + _PADDING_TOLERATED)):
             groups.append([])
             longest = len(prompts[row].tokens)
         groups[-1].append(row)
     return [sorted(group) for group in groups]
+
+
+def groups_for(decoder: Decoder, prompts: Sequence[Prompt], reply_tokens: int) -> list[list[int]]:
+    """`groups_of`, sized to the memory that the decoder's card has free."""
+    if (free := free_bytes(decoder.device)) is None:
+        return groups_of(prompts, False)
+    mean = sum(len(prompt.tokens) for prompt in prompts) / len(prompts)
+    held = _BATCH_SHARE_OF_FREE * free / token_bytes(decoder.model.config.get_text_config(), decoder.dtype)
+    return groups_of(prompts, True, int(held * mean / (mean + reply_tokens)))
 
 
 class LocalWriter:
@@ -164,7 +188,7 @@ class LocalWriter:
         prompts = _share_common_start([self.decoder.prompt(request) for request in requests])
         runs = (
             (group, decode(self.decoder, [prompts[row] for row in group], decoding))
-            for group in groups_of(prompts, self.decoder.device.type == "cuda")
+            for group in groups_for(self.decoder, prompts, decoding.max_new_tokens)
         )
         return collect_replies(self.decoder, prompts, runs, listeners)
 

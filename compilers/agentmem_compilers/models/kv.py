@@ -4,6 +4,7 @@ Padding is on the left of a row's past, never inside it, so sliding windows coun
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,16 @@ class _GrowingLayer(DynamicLayer):
         self._room = [room[:rows] for room in self._room]
         self._expose()
 
+    def move_to(self, rooms: Sequence[Tensor]) -> None:
+        for new, old in zip(rooms, self._room, strict=True):
+            new[: len(old), :, : self._length] = old[:, :, : self._length]
+        self._room = [new[: len(self._room[0])] for new in rooms]
+        self._expose()
+
+    def expose(self, length: int) -> None:
+        self._length = length
+        self._expose()
+
     def _expose(self) -> tuple[Tensor, Tensor]:
         self.keys, self.values = (room[:, :, : self._length] for room in self._room)
         self.is_initialized = True
@@ -61,6 +72,7 @@ class BatchCache:
         """`pasts` has one entry a row; an empty one is a row with no past. Up to `reserve` columns, nothing moves."""
         layer_class: Any = partial(_GrowingLayer, reserve)
         self.layers = Cache(layer_class_to_replicate=layer_class)
+        self.first_rows = len(pasts)
         lengths = torch.tensor([past[0][0].shape[1] if past else 0 for past in pasts])
         width = int(lengths.max())
         self.mask = (torch.arange(width) >= width - lengths[:, None]).to(device)
@@ -80,24 +92,75 @@ class BatchCache:
         """What the model takes as the attention mask of the last `count` columns."""
         return self.mask
 
+    def seen(self, count: int) -> Tensor:
+        """[B, count, T]: which columns each of the last `count` attends to, windows aside."""
+        columns = torch.arange(self.mask.shape[1], device=self.mask.device)
+        return self.mask[:, None] & (columns <= columns[-count:, None])
+
+    def ages(self, count: int) -> Tensor:
+        """[B, count, T]: how many positions each column lies before each of the last `count`."""
+        positions = self.mask.cumsum(dim=1)
+        return positions[:, -count:, None] - positions[:, None]
+
+    def rooms(self) -> list[list[Tensor]]:
+        """Each layer's keys and values [B, H, capacity, E], unused columns included."""
+        return [layer._room for layer in self._growing()]
+
+    def move_to(self, rooms: Sequence[Sequence[Tensor]]) -> None:
+        """Live in the first rows of these tensors from now on."""
+        for layer, room in zip(self._growing(), rooms, strict=True):
+            layer.move_to(room)
+
+    def expose_all(self) -> None:
+        """Count in the columns that were written straight into the rooms."""
+        for layer in self._growing():
+            layer.expose(self.mask.shape[1])
+
     def keep(self, rows: Tensor) -> None:
         """Drop every other row. Only those whose place changes are copied."""
         self.mask = self.mask[rows]
         moves = [(place, row) for place, row in enumerate(rows.tolist()) if place != row]
-        for layer in self.layers.layers:
-            assert isinstance(layer, _GrowingLayer)
+        for layer in self._growing():
             layer.shrink(moves, len(rows))
 
     def past(self, row: int, tokens: int, first_layer: int = 0) -> Past:
         """A copy of a row's first `tokens` real tokens. Layers below `first_layer` keep only their length."""
         start = int(self.mask[row].int().argmax())
         past = []
-        for number, layer in enumerate(self.layers.layers):
-            assert isinstance(layer, _GrowingLayer) and layer.keys is not None and layer.values is not None
+        for number, layer in enumerate(self._growing()):
+            assert layer.keys is not None and layer.values is not None
             size = None if number >= first_layer else 1
             keys, values = (part[row, :size, start : start + tokens, :size] for part in (layer.keys, layer.values))
             past.append((keys.clone(), values.clone()))
         return past
+
+    def _growing(self) -> list[_GrowingLayer]:
+        return [layer for layer in self.layers.layers if isinstance(layer, _GrowingLayer)]
+
+
+@dataclass(frozen=True)
+class Window:
+    """How far back a model's sliding layers see, if it has any. With `by_kind`, it takes a mask for each kind."""
+
+    size: int | None
+    by_kind: bool
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, config: Any, dtype: torch.dtype) -> "Window":
+        kinds = set(getattr(config, "layer_types", None) or ())
+        is_sliding = "sliding_attention" in kinds or not kinds
+        return cls(getattr(config, "sliding_window", None) if is_sliding else None, bool(kinds), dtype)
+
+    def masks(self, seen: Tensor, ages: Tensor) -> Tensor | dict[str, Tensor]:
+        """Additive masks [B, 1, count, T], from a cache's `seen` and `ages`."""
+        if not self.size:
+            return self._additive(seen)
+        near = self._additive(seen & (ages < self.size))
+        return {"sliding_attention": near, "full_attention": self._additive(seen)} if self.by_kind else near
+
+    def _additive(self, seen: Tensor) -> Tensor:
+        return torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)[:, None]
 
 
 def truncated(past: Past, tokens: int) -> Past:

@@ -16,6 +16,7 @@ from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_onednn
 from agentmem_compilers.models.decoder import Decoder, context_length
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
 from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.seq2seq import Seq2SeqWriter
 from agentmem_compilers.models.settings import ModelSettings
@@ -40,9 +41,15 @@ def open_decoder(
     """Wait for the GPU, load the model, and give the GPU back at the end."""
     with _open_model(AutoModelForCausalLM, files, settings, progress, training) as (model, tokenizer):
         decoder = Decoder(model, tokenizer, files.identity)
+        if settings.compile:
+            if len({own.device for own in model.parameters()}) > 1:
+                raise ModelError("--compile needs the whole model on one device; drop it, or give --device cuda:N")
+            progress(Note("compiling: the first batch of each size waits a minute or more"))
+            decoder.compiled = CompiledStep(decoder)
         try:
             yield decoder
         finally:
+            decoder.compiled = None
             decoder.forget_prefixes()
 
 
@@ -95,7 +102,8 @@ def _open_model(
         model, report = loaded
         if missing := report["missing_keys"]:  # transformers would fill these with random values
             raise ModelError(f"{files.identity.name} is not a whole language model: it lacks {min(missing)}")
-        if placement.device.type == "cpu":  # layers that a GPU run has offloaded keep their hooks
+        # Layers that a GPU run has offloaded keep their hooks, and the compiler picks its own kernels.
+        if placement.device.type == "cpu" and not settings.compile:
             use_onednn(model)
         try:
             yield model, tokenizer

@@ -14,6 +14,7 @@ class ModelSettings:
     """`model` and `encoder` are hub ids or folders; None leaves the choice to the artifact, then to the device.
 
     With `text_only`, memories give their text to a model that someone else runs, and no decoder is ever loaded.
+    With `compile`, decoding steps run as compiled graphs.
     """
 
     model: str | None = None
@@ -24,6 +25,7 @@ class ModelSettings:
     allow_model_mismatch: bool = False
     trust_remote_code: bool = False
     text_only: bool = False
+    compile: bool = False
 
     @property
     def is_local(self) -> bool:

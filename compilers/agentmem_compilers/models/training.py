@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import safetensors.torch
@@ -15,6 +15,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from agentmem_compilers.models.processes import average, from_leader, is_sharing, place_in_group
+from agentmem_compilers.models.recompute import recomputing
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.errors import ModelError
@@ -40,12 +41,15 @@ def train(
     plan: TrainingPlan,
     progress: Progress = silent,
     checkpoints: Cache | None = None,
+    frozen: nn.Module | None = None,
 ) -> None:
     """Train `module` in place, in fp32 beside a frozen model of any precision.
 
     `loss_of_batch(n)` must depend on `n` and the weights alone. Then a resumed run ends exactly where an
     uninterrupted one would. Inside a call that all processes share, each gets every `n` and takes its `own_share` of
     the rows, so that they end where one process would. Processes of a program's own take whole batches in turn.
+
+    If the GPU runs out of memory, the `frozen` model's activations are recomputed from that step on.
     """
     rank, processes = place_in_group() if is_sharing() else _place_among_own()
     checkpoints = checkpoints or Cache(CHECKPOINTS)
@@ -56,16 +60,26 @@ def train(
         first_step = _restore(saved, module, optimizer)
         progress(Note(f"{plan.label}: resuming at step {first_step} of {plan.steps}"))
     due = time.monotonic() + _CHECKPOINT_SECONDS
-    with _deferred_interrupt() as interrupted:
+
+    def find_gradients(step: int) -> None:
+        optimizer.zero_grad()
+        for part in range(plan.accumulate):
+            batch = step * plan.accumulate + part
+            loss = loss_of_batch(batch if is_sharing() else batch * processes + rank)
+            if loss.requires_grad:  # a process may have had no row
+                torch.autograd.backward(loss / plan.accumulate)
+
+    with _deferred_interrupt() as interrupted, ExitStack() as saving_memory:
         for step in range(first_step, plan.steps):
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * _rate_factor(step, plan.steps)
-            optimizer.zero_grad()
-            for part in range(plan.accumulate):
-                batch = step * plan.accumulate + part
-                loss = loss_of_batch(batch if is_sharing() else batch * processes + rank)
-                if loss.requires_grad:  # a process may have had no row
-                    torch.autograd.backward(loss / plan.accumulate)
+            if frozen is None:
+                find_gradients(step)
+            elif not _fits(find_gradients, step):
+                progress(Note(f"{plan.label}: short of GPU memory; recomputing activations, which is slower"))
+                saving_memory.enter_context(recomputing(frozen))
+                frozen = None
+                find_gradients(step)
             stopping = _agree(parameters, interrupted.is_set()) if processes > 1 else False
             if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise ModelError(f"{plan.label}: gradients overflowed; use --dtype fp32 or a lower --learning-rate")
@@ -81,6 +95,15 @@ def train(
     # The caller removes this once its artifact is stored, so that a failure before then repeats no step.
     if rank == 0:
         checkpoints.put(plan.key, _snapshot(plan.steps, module, optimizer))
+
+
+def _fits(find_gradients: Callable[[int], None], step: int) -> bool:
+    """The error holds the failed step's tensors, so it must be gone before another try."""
+    try:
+        find_gradients(step)
+    except torch.OutOfMemoryError:
+        return False
+    return True
 
 
 def _place_among_own() -> tuple[int, int]:

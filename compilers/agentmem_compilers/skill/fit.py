@@ -54,7 +54,7 @@ def fit_memories(
         loss = skill_loss(score(decoder, reader, memories[skill], batch))
         return share * (loss + skill_loss(also(memories[skill], batch)) if also else loss)
 
-    train(trained, torch.optim.Adam(groups, betas=(0.9, 0.95)), loss_of_batch, plan, progress)
+    train(trained, torch.optim.Adam(groups, betas=(0.9, 0.95)), loss_of_batch, plan, progress, frozen=decoder.model)
     reader.requires_grad_(False)
     return [memory.detach() for memory in memories]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder
@@ -17,27 +16,19 @@ class TeamCache(BatchCache):
 
     def __init__(self, pasts: Sequence[Past], decoder: Decoder, reserve: int, blind: Sequence[range] = ()) -> None:
         super().__init__(pasts, decoder.device, reserve)
-        self._dtype, self._blind = decoder.dtype, blind
-        config = decoder.model.config.get_text_config()
-        self._kinds = set(getattr(config, "layer_types", None) or ())
-        is_sliding = "sliding_attention" in self._kinds or not self._kinds
-        self._window: int | None = getattr(config, "sliding_window", None) if is_sliding else None
+        self._window, self._blind = decoder.window, blind
 
     def attention(self, count: int) -> Tensor | dict[str, Tensor]:
-        width = self.mask.shape[1]
-        blind = [span for span in self._blind if span.start < width and span.stop > width - count]
-        if not (blind or self._window):
-            return self.mask
-        columns = torch.arange(width, device=self.mask.device)
-        new, first = columns[-count:], columns.new_zeros(count)
-        for span in blind:
-            first = first.masked_fill((new >= span.start) & (new < span.stop), span.start)
-        seen = self.mask[:, None] & (columns >= first[:, None]) & (columns <= new[:, None])  # [B, count, width]
-        if not self._window:
-            return self._additive(seen)
-        positions = self.mask.cumsum(dim=1)
-        near = self._additive(seen & (positions[:, -count:, None] - positions[:, None] < self._window))
-        return {"sliding_attention": near, "full_attention": self._additive(seen)} if self._kinds else near
+        if self._window.size or self._blind_among(count):
+            return self._window.masks(self.seen(count), self.ages(count))
+        return self.mask
 
-    def _additive(self, seen: Tensor) -> Tensor:
-        return torch.zeros_like(seen, dtype=self._dtype).masked_fill(~seen, torch.finfo(self._dtype).min)[:, None]
+    def seen(self, count: int) -> Tensor:
+        seen, first = super().seen(count), self.mask.shape[1] - count
+        for span in self._blind_among(count):
+            seen[:, max(0, span.start - first) : span.stop - first, : span.start] = False
+        return seen
+
+    def _blind_among(self, count: int) -> list[range]:
+        width = self.mask.shape[1]
+        return [span for span in self._blind if span.start < width and span.stop > width - count]

@@ -21,7 +21,7 @@ from agentmem_compilers.models.generate import (
     collect_replies,
     decode_from,
     edits_of,
-    groups_of,
+    groups_for,
 )
 from agentmem_compilers.models.kv import BatchCache, Past
 from agentmem_compilers.models.memory import LayerEdits, Request
@@ -69,10 +69,11 @@ class LatentTeam(LocalWriter):
             if place:
                 hidden = self._read(prompts, cache)
             own: list[Tensor] = []
+            edits = edits_of(prompts, decoder.step_rows(cache))
+            for _ in range(self.settings.latent_steps):
+                hidden = decoder.step(own[-1], cache, edits) if own else hidden
+                own.append(self._realign(hidden[:, -1:]))
             with decoder.editing(*edits_of(prompts)):
-                for _ in range(self.settings.latent_steps):
-                    hidden = self._feed(own[-1], cache) if own else hidden
-                    own.append(self._realign(hidden[:, -1:]))
                 self._feed(torch.cat([*own[-1:], end], dim=1), cache)
             thoughts.append(torch.cat([*own, end], dim=1))
         assert isinstance(cache, TeamCache)
@@ -112,7 +113,7 @@ class LatentTeam(LocalWriter):
         whole = [Prompt([token for prompt in row for token in prompt.tokens]) for row in zip(*turns, strict=True)]
         runs = (
             (group, self.decode([[prompts[row] for row in group] for prompts in turns], decoding))
-            for group in groups_of(whole, self.decoder.device.type == "cuda")
+            for group in groups_for(self.decoder, whole, decoding.max_new_tokens)
         )
         replies = collect_replies(self.decoder, whole, runs, listeners)
         return [replace(reply, latent_steps=self._thoughts) for reply in replies]

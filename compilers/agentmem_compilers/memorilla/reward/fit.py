@@ -58,5 +58,6 @@ def fit_by_reward(
     module = policy.module
     assert module
     optimizer = torch.optim.AdamW(module.eval().requires_grad_().parameters(), recipe.learning_rate, weight_decay=0.01)
-    train(module, optimizer, loss_of_batch, TrainingPlan(key, "playing", recipe.steps, recipe.batch_size), progress)
+    plan = TrainingPlan(key, "playing", recipe.steps, recipe.batch_size)
+    train(module, optimizer, loss_of_batch, plan, progress, frozen=policy.decoder.model)
     module.requires_grad_(False)
