@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-# Small models gain little from a second thread, so two files of tests run at once.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
-
-.PHONY: install demo reference lint test test-real test-gpu bench bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent bench-survival
-.NOTPARALLEL:
-
+# With VENV=none, the tests and benchmarks run in $(PYTHON) as it is, and nothing is installed.
+ifeq ($(VENV),none)
+RUN := PYTHONPATH=$(CURDIR):$(CURDIR)/compilers:$(CURDIR)/stores $(PYTHON)
+else
+RUN := $(BIN)/python
 install: $(INSTALLED)
+endif
+# Small models gain little from a second thread, so two files of tests run at once.
+PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q --numprocesses 2 --dist loadfile
+BENCHES := $(addprefix bench-,gpu skills team documents facts guidelines romem agent speed survival)
+
+.PHONY: install demo reference lint test test-real test-gpu bench $(BENCHES)
+.NOTPARALLEL:
+.DEFAULT_GOAL := install
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -34,9 +41,9 @@ test-real: install
 	$(PYTEST) -rs tests/real
 
 test-gpu: install
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -rs tests/gpu
+	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs tests/gpu
 
-bench: bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent bench-survival
+bench: $(BENCHES)
 
-bench-skills bench-team bench-documents bench-facts bench-guidelines bench-romem bench-agent bench-survival: install
-	$(BIN)/python -m tests.benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)
+$(BENCHES): install
+	$(RUN) -m tests.benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)

@@ -5,24 +5,21 @@ from pathlib import Path
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, random_reader, reader_layers
 from agentmem_stores.artifact import decode_artifact
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.skill_file import encode_reader, encode_skill
+from tests.benchmarks.gpu import QWEN3
 
 SKILLS, SKILL_TOKENS, BF16_BYTES, WIDEST_KEY = 100, 90, 2, 1024
 ATTENTION_LORA = {"r": 16, "lora_alpha": 32, "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
-_QWEN3 = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 
 
 def sizes(model):
-    return {
-        model.rpartition("/")[2]: _bytes(AutoConfig.from_pretrained(model)),
-        "Qwen3-4B's shape": _bytes(Qwen3Config(hidden_size=2560, intermediate_size=9728, **_QWEN3)),
-        "Qwen3-8B's shape": _bytes(Qwen3Config(hidden_size=4096, intermediate_size=12288, **_QWEN3)),
-    }
+    shapes = {f"Qwen3-{size}'s shape": _bytes(config) for size, config in QWEN3.items()}
+    return {model.rpartition("/")[2]: _bytes(AutoConfig.from_pretrained(model)), **shapes}
 
 
 def _bytes(config):

@@ -9,6 +9,8 @@ from filelock import FileLock
 
 from agentmem_compilers.models import device
 from agentmem_stores.errors import ModelError
+from tests import tiny
+from tests.benchmarks import gpu
 
 GIB = 2**30
 
@@ -62,3 +64,10 @@ def test_a_job_waits_for_the_card(cards, tmp_path):
         assert not inside.is_set()
     thread.join(30)
     assert inside.is_set()
+
+
+def test_the_gpu_benchmark_runs_on_a_tiny_model():
+    decoder = tiny.decoder()
+    decoder.stop_tokens = set()
+    assert gpu.answer_seconds(decoder, times=1) > 0
+    assert gpu.skill_seconds(decoder, steps=2, max_prompts=4, reply_tokens=4) > 0

@@ -1,0 +1,62 @@
+"""Searching a million passages. To spare their encoding, each is two real sentences with their mean vector."""
+
+import shutil
+import time
+from statistics import fmean, median
+
+import numpy as np
+
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_stores.collection.reading import Collection
+from agentmem_stores.collection.records import Chunk, Record, Space, View
+from agentmem_stores.collection.writing import CollectionWriter
+from agentmem_stores.hashing import content_hash
+from tests.benchmarks.peers import ENCODER
+
+_SHARD, _QUERIES, _NEIGHBOURS = 20_000, 200, 10
+
+
+def search(folder, sentences, queries, count):
+    """The two take turns, one query at a time. Neither's time includes encoding the query."""
+    import faiss
+
+    with Runtime(ModelSettings(encoder=ENCODER)) as runtime:
+        vectors, asked = runtime.encoder.documents(sentences), runtime.encoder.queries(queries := queries[:_QUERIES])
+        space = Space(runtime.files("encoder").identity, ENCODER, runtime.encoder.width, "", "")
+    exact, started = faiss.IndexFlatIP(space.width), time.perf_counter()
+    _fill(folder, space, sentences, vectors, count, exact)
+    built, seconds, recalls = time.perf_counter() - started, {"exact": [], "by meaning": [], "with words": []}, []
+
+    def clocked(name, function, *arguments):
+        started, result = time.perf_counter(), function(*arguments)
+        seconds[name].append(time.perf_counter() - started)
+        return result
+
+    with Collection(folder) as store:
+        store.search(queries[:1], asked[:1], _NEIGHBOURS, View())
+        for text, query in zip(queries, asked[:, None], strict=True):
+            nearest = set(map(str, clocked("exact", exact.search, query, _NEIGHBOURS)[1][0]))
+            (found,) = clocked("by meaning", store.nearest, query, _NEIGHBOURS, View())
+            clocked("with words", store.search, [text], query, _NEIGHBOURS, View())
+            recalls.append(fmean(own.id in nearest for own in found))
+    medians = {name: median(own) for name, own in seconds.items()}
+    return {"passages": count, "queries": len(queries), "recall": fmean(recalls), "built": built, "seconds": medians}
+
+
+def _fill(folder, space, sentences, vectors, count, exact):
+    pairs = np.stack(np.divmod(np.random.default_rng(0).choice(len(sentences) ** 2, count, False), len(sentences)), 1)
+
+    def records():
+        for number, (first, second) in enumerate(pairs.tolist()):
+            text, hash = f"{sentences[first]} {sentences[second]}", content_hash(number)
+            yield Record(str(number), hash, "", "", {}), [Chunk(text, "", len(text.split()), hash)]
+
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    with CollectionWriter.create(folder, "document-store", space, {}) as writer:
+        for start in range(0, count, _SHARD):
+            summed = vectors[pairs[start : start + _SHARD]].sum(axis=1)
+            exact.add(unit := summed / np.linalg.norm(summed, axis=1, keepdims=True))
+            writer.add_vectors([content_hash(start + row) for row in range(len(unit))], unit)
+        writer.commit(records())
