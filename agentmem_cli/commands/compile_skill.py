@@ -106,7 +106,8 @@ def _show(result: "BuildResult", common: Common, reporter: Reporter) -> None:
             reporter(Note(f"{skill.name}: exact values that did not survive: {', '.join(lost)}", warning=True))
         if team := skill.report.get("team"):
             figures = f"{team['fidelity']:.2f}, from {team['fidelity_before']:.2f} before training in it"
-            reporter(Note(f"{skill.name}: fidelity in the team is {figures}"))
+            advice = "; compare it with one compiled without --team" * (team["fidelity"] < team["fidelity_before"])
+            reporter(Note(f"{skill.name}: fidelity in the team is {figures}{advice}", warning=bool(advice)))
     for name in result.pruned:
         reporter(Note(f"{name}: pruned, because its source is gone"))
     if common.json:

@@ -11,7 +11,7 @@ from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.inputs import read_input
 from agentmem_cli.options import Common, flag, valid_text, with_groups
 from agentmem_compilers.models.hub import find_artifact
-from agentmem_stores.errors import InputError
+from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.kinds import KINDS
 
 EXAMPLE = "agentmem inspect lib\nagentmem inspect questions.csv --records question"
@@ -45,7 +45,11 @@ def command(
     elif common.json:
         emit_json(describe(path))
     else:
-        _show(describe(path))
+        description = describe(path)
+        try:
+            _show(description)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ArtifactError(f"{path} is damaged (a field of its manifest is malformed); build it again") from error
 
 
 def _show_facts(path: Path, id: str | None, scope: str | None, common: Common) -> None:

@@ -1,8 +1,10 @@
 """The collection alone, with vectors made from a text's hash."""
 
+import multiprocessing
 import sqlite3
 import tempfile
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from agentmem_stores.collection import cells, writing
 from agentmem_stores.collection.checking import check_collection
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, View
-from agentmem_stores.collection.writing import CollectionWriter, forget
+from agentmem_stores.collection.writing import CollectionWriter, forget, write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
@@ -254,3 +256,41 @@ def test_cells_are_sorted_by_writers_alone_and_again_when_outgrown(large):
     assert cells_in(large) == first
     put(large, {f"b{i}": f"beyond {i}" for i in range(5000)})
     assert cells_in(large)[1] > 2 * first[1]
+
+
+def write_pairs(path, writer):
+    """Each commit adds two records, and every third pair is then erased."""
+    for number in range(9):
+        ids = [f"{writer}-{number}-{half}" for half in "ab"]
+        with write_lock(path):
+            put(path, {id: f"note {id}" for id in ids})
+        if number % 3 == 0:
+            forget(path, ids)
+
+
+def read_until_done(path, done):
+    """The sizes that it saw. In each, both records of a pair are there, and each is found by its vector."""
+    sizes = set()
+    with Collection(path) as store:
+        while not sizes or not done.exists():
+            with store.reading():
+                ids = [record.id for record in store.records()]
+                queries = np.stack([vector(f"note {id}") for id in ["none", *ids]])
+                assert [own[0].id for own in store.nearest(queries, 1, EVERYTHING)[1:]] == ids
+            assert [id[:-1] for id in ids[::2]] == [id[:-1] for id in ids[1::2]]
+            sizes.add(len(ids))
+    return sizes
+
+
+def test_four_writers_and_four_readers_at_once_lose_nothing(tmp_path):
+    put(path := tmp_path / "s", {})
+    with ProcessPoolExecutor(8, multiprocessing.get_context("spawn")) as pool:
+        readers = [pool.submit(read_until_done, path, tmp_path / "done") for _ in range(4)]
+        try:
+            list(pool.map(write_pairs, [path] * 4, "wxyz"))
+        finally:
+            (tmp_path / "done").touch()
+        assert len(set.union(*(own.result() for own in readers))) > 1
+    with Collection(path) as store:
+        kept = [f"{writer}-{number}-{half}" for writer in "wxyz" for number in range(9) if number % 3 for half in "ab"]
+        assert [record.id for record in store.records()] == kept

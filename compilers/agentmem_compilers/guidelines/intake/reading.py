@@ -57,6 +57,7 @@ def read_logs(
         intake.merged |= merge_store(draft, store, progress)
     reader = LogReader(settings.encoding, settings.skip_bad, intake.skipped)
     intake.skipped += outcomes.skipped
+    intake.skipped += [f"{path}: a broken link or no regular file, so not read" for path in listing.passed_over]
     for done, (path, name) in enumerate(listing.files):
         progress(Step("reading logs", done, len(listing.files)))
         if path not in settings.logs and not _looks_like_log(path):
