@@ -93,13 +93,13 @@ class _Text:
         self.advance(match.end())
 
     def _read_more(self) -> bool:
-        """At least as much again, so that parsing a large value anew stays linear."""
+        """As much again, up to the limit, so that parsing a large value anew stays linear."""
         rest, added = self._text[self.position :], list[str]()
         if len(rest) > MAX_FILE_BYTES:
             raise InputError(f"{self._name}:{self.line}: a record is over the limit of {MAX_FILE_BYTES // 2**20} MiB")
         for piece in self._pieces:
             added.append(piece)
-            if sum(map(len, added)) > len(rest):
+            if sum(map(len, added)) > min(len(rest), MAX_FILE_BYTES - len(rest)):
                 break
         self._text, self.position = rest + "".join(added), 0
         return any(added)
