@@ -63,3 +63,11 @@ def test_a_skill_that_the_model_ignores_as_text_is_reported(installed, tmp_path)
     )
     assert built["skills"][0]["ignored_as_text"]
     assert "even as text" in said
+
+
+def test_a_latent_team_answers_in_a_batch_as_one_by_one(installed):
+    questions = "".join(f"Which city is the capital of {country}?\n" for country in list(CAPITALS)[:3])
+    ask = ["ask", "--input", "-", "--team", "latent", "--model", MODEL, "--max-new-tokens", 16, "--dtype", "fp32"]
+    together, alone = (installed(*ask, "--batch-size", size, stdin=questions)[0] for size in (3, 1))
+    assert [row["answer"] for row in together] == [row["answer"] for row in alone]
+    assert sum(city in row["answer"] for row, city in zip(together, CAPITALS.values(), strict=False)) >= 2
