@@ -5,8 +5,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.benchmarks.fact_data import stream, stripped
-from tests.benchmarks.facts import FACTS_A_ROUND, MODEL, SMALL, consolidated, route
+from tests.benchmarks.facts import MODEL, SMALL, all_rounds
 from tests.benchmarks.harness import Bench, agentmem, percent
 from tests.benchmarks.skill_data import EXAMPLES, SKILLS
 
@@ -34,10 +33,7 @@ def played(bench):
 
 
 def main():
-    bench = Bench("agent", MODEL)
-    store = bench.out / "facts"
-    bench.measure("routed", lambda: route(bench, store, map(stripped, stream(bench)[:FACTS_A_ROUND])))
-    bench.measure("consolidated", consolidated, bench, store)
+    store, bench = all_rounds(Bench("facts", MODEL)), Bench("agent", MODEL)
     scores = bench.measure("beside", beside_adapter, bench, store)
     rows = [(name, percent(own["followed"]), percent(own["correct"])) for name, own in scores["conditions"].items()]
     tables = [((f"{scores['questions']} questions", "% in form", "% correct"), rows)]

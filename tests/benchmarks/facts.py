@@ -51,6 +51,12 @@ def one_round(bench, facts, number):
     bench.measure(f"{name} reworded", routed_again, bench, store, facts)
 
 
+def all_rounds(bench):
+    for number in range(1, ROUNDS + 1):
+        one_round(bench, stream(bench)[: number * FACTS_A_ROUND], number)
+    return bench.out / "rounds"
+
+
 def main():
     bench = Bench("facts", MODEL)
     facts, store = stream(bench)[:ROUTED], bench.out / "routed"
@@ -60,8 +66,7 @@ def main():
     bench.measure("trade-off", trade_off, bench, store, SMALL)
     for way in ("none", "full", "store"):
         bench.measure(way, right, bench, store, facts, way)
-    for number in range(1, ROUNDS + 1):
-        one_round(bench, facts[: number * FACTS_A_ROUND], number)
+    all_rounds(bench)
     ids = [own["id"] for own in facts]
     plot(bench.results, ids, bench.out / "routing.svg")
     bench.show(tables(bench.results, ids))

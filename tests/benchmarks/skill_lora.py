@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -27,7 +28,7 @@ from tests.benchmarks import skill_data
 from tests.benchmarks.skill_bytes import ATTENTION_LORA
 
 STEPS, SHARE_OF_TEXT = (5, 10, 20, 40, 80, 160), 0.9
-LORA_RATES = (2e-4, 1e-3)  # the usual one, and a bold one; the quicker counts
+OUR_RATES, LORA_RATES = (0.1, 0.5), (2e-4, 1e-3)  # the usual one, and five times that; the quicker counts
 
 
 def race(bench, name):
@@ -47,25 +48,23 @@ def race(bench, name):
             replies = runtime.writer.write(requests, Decoding(recipe.reply_tokens))
             return fmean(own.is_followed_by(reply.text) for own, reply in zip(questions, replies, strict=True))
 
-        def ours(plan):
-            options = {"batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate, "seed": 0}
+        def ours(rate, plan):
+            options = {"batch_size": recipe.batch_size, "learning_rate": rate, "seed": 0}
             seconds, (memory,) = _timed(fit_memories, decoder, reader, [course.training], plan, silent, **options)
             hook = SkillHooks(decoder, reader).hook(dequantize(*quantize(memory.cpu().numpy())), asked[0].system)
             return scoring + seconds, followed([replace(own, hooks=(hook,)) for own in asked])
 
-        def lora(rate):
-            def run(plan):
-                seconds, adapted = _timed(_fit_lora, decoder, course.training, plan, recipe.batch_size, rate)
-                decoder.forget_prefixes()
-                share = followed(asked)
-                adapted.unload()
-                decoder.forget_prefixes()
-                return seconds, share
-
-            return run
+        def lora(rate, plan):
+            seconds, adapted = _timed(_fit_lora, decoder, course.training, plan, recipe.batch_size, rate)
+            decoder.forget_prefixes()
+            share = followed(asked)
+            adapted.unload()
+            decoder.forget_prefixes()
+            return seconds, share
 
         text = followed([replace(own, system=with_text(own.system, job.source.body)) for own in asked])
-        methods = {"compiled": ours} | {f"LoRA at {rate:g}": lora(rate) for rate in LORA_RATES}
+        methods = {f"compiled at {rate:g}": partial(ours, rate) for rate in OUR_RATES[::-1]}
+        methods |= {f"LoRA at {rate:g}": partial(lora, rate) for rate in LORA_RATES[::-1]}
         runs = {method: [] for method in methods}
         for steps in STEPS:
             for method, run in methods.items():

@@ -57,11 +57,15 @@ def _bytes(sizes):
     return ("100 skills, MB", "compiled, with reader and index", "KV caches", "LoRA adapters"), rows
 
 
+def _best(runs, kind):
+    last = (own[-1] for method, own in runs.items() if method.startswith(kind) and own)
+    return min(last, key=lambda run: (not run["reached"], -run["followed"]))
+
+
 def _races(races):
     rows = []
     for name, own in races.items():
-        ours, *adapters = (runs[-1] for runs in own["runs"].values())
-        lora = min(adapters, key=lambda run: (not run["reached"], -run["followed"]))
+        ours, lora = (_best(own["runs"], kind) for kind in ("compiled", "LoRA"))
         cells = (
             f"{percent(run['followed'])} % after {run['steps']} steps, {run['seconds']:.0f} s" for run in (ours, lora)
         )
