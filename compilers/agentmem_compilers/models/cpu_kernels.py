@@ -36,6 +36,8 @@ def _is_supported(weight: Tensor) -> bool:
 
 def _forward(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     """Inputs [..., I] and a weight [O, I] to [..., O]."""
+    if weight.dtype == torch.float32 and inputs.numel() == inputs.shape[-1]:
+        return nn.functional.linear(inputs, weight, bias)  # one row only streams the weight, which MKL does quicker
     product: Tensor = _Product.apply(weight, packed, bias, inputs.reshape(-1, inputs.shape[-1]))  # type: ignore[no-untyped-call]
     return product.view(*inputs.shape[:-1], len(weight))
 
