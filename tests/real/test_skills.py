@@ -70,4 +70,5 @@ def test_a_latent_team_answers_in_a_batch_as_one_by_one(installed):
     ask = ["ask", "--input", "-", "--team", "latent", "--model", MODEL, "--max-new-tokens", 16, "--dtype", "fp32"]
     together, alone = (installed(*ask, "--batch-size", size, stdin=questions)[0] for size in (3, 1))
     assert [row["answer"] for row in together] == [row["answer"] for row in alone]
-    assert sum(city in row["answer"] for row, city in zip(together, CAPITALS.values(), strict=False)) >= 2
+    assert len({row["answer"] for row in together}) == 3  # so that swapped rows would show
+    assert "Paris" in together[1]["answer"]
