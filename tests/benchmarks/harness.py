@@ -25,12 +25,14 @@ sys.exit(code)
 
 
 class Bench:
-    def __init__(self, name, model):
+    def __init__(self, name, model, **sizes):
         parser = argparse.ArgumentParser()
         parser.add_argument("--out", type=Path, default=Path("build/bench"), help="delete it to start anew")
         parser.add_argument("--model", default=model)
         parser.add_argument("--dtype", default="auto", help="of the accuracy runs; timed ones use the default")
-        options = parser.parse_args()
+        for size, default in sizes.items():
+            parser.add_argument(f"--{size}", type=int, default=default)
+        self.options = options = parser.parse_args()
         if not (data := os.environ.get("AGENTMEM_DATA")):
             print("skipped: set AGENTMEM_DATA to the folder of public data that docs/benchmarks.md describes")
             sys.exit()

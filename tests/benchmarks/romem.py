@@ -6,6 +6,7 @@ import random
 import yaml
 
 from agentmem_compilers.romem.episodes import split
+from agentmem_compilers.romem.settings import RomemSettings
 from agentmem_stores.sources.kinds import TASK
 from agentmem_stores.sources.records import read_records
 from tests.benchmarks.document_data import write_records
@@ -23,8 +24,8 @@ TESTS = {"musique/musique": 130, "hotpotqa/gold_only": 270}
 MOST_TRAINING = 350  # of each file
 
 
-def task_files(bench, count=None):
-    """Training tasks, and test tasks that share no paragraph with them. With `count`, only so many test tasks."""
+def task_files(bench):
+    """Training tasks, and test tasks that share no paragraph with them."""
     training, tests = [], []
     for name, held_out in TESTS.items():
         path = bench.data / f"{name}.jsonl"
@@ -33,11 +34,12 @@ def task_files(bench, count=None):
         training += [records[task.id] for task in parts[0][:MOST_TRAINING]]
         tests += [records[task.id] for task in parts[1]]
     random.Random(0).shuffle(tests)
-    return write_records(bench.out / "train.jsonl", training), write_records(bench.out / "test.jsonl", tests[:count])
+    tests = tests[: bench.options.tasks]
+    return write_records(bench.out / "train.jsonl", training), write_records(bench.out / "test.jsonl", tests)
 
 
 def trained(bench, name, tasks, *flags):
-    models = ["--pool", POOL, "--model", bench.model, "--dtype", bench.dtype]
+    models = ["--pool", POOL, "--model", bench.model, "--dtype", bench.dtype, "--rounds", bench.options.rounds]
     run = agentmem("train-romem", tasks, "--out", bench.out / f"{name}.safetensors", *models, *flags)
     return run.printed | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
 
@@ -76,7 +78,7 @@ def tables(results):
 
 
 def main():
-    bench = Bench("romem", MODEL)
+    bench = Bench("romem", MODEL, tasks=sum(TESTS.values()), rounds=RomemSettings.rounds)
     training, tests = task_files(bench)
     bench.measure("training", trained, bench, "operators", training)
     bench.measure("scores", scored, bench, "operators", tests)
