@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from agentmem_cli.main import run
+from tests import mock_server
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -61,6 +62,12 @@ def agentmem(capsys, monkeypatch):
         return Outcome(code, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def server():
+    with mock_server.serving() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -27,12 +27,6 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def server():
-    with mock_server.serving() as server:
-        yield server
-
-
-@pytest.fixture
 def mine(agentmem):
     return lambda *arguments, out="rules", **options: agentmem(
         "extract-guidelines", "--no-model", "--out", out, "--json", *arguments, **options

@@ -3,16 +3,9 @@
 import pytest
 import torch
 
-from tests import mock_server
 from tests.romem import set_up, training
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-
-@pytest.fixture
-def server():
-    with mock_server.serving() as server:
-        yield server
 
 
 def test_operators_trained_on_cuda_read_the_same_on_the_cpu(agentmem, models, server, tmp_path):
