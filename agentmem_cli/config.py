@@ -25,17 +25,24 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
         return None
     path = path or DEFAULT_FILE
     loaded = load_yaml(read_text(path, limit=_MAX_BYTES), str(path))[0] or {}
-    root: Any = context.find_root().command
-    flags = {field_name(name): _flags(command) for name, command in root.commands.items()}
+    current = field_name(context.info_name or "")
+    flags = {current: _flags(context.command)}
+    if not _holds_only(loaded, flags[current]):
+        root: Any = context.find_root().command
+        flags = {field_name(name): _flags(command) for name, command in root.commands.items()}
     shared = _settings(loaded, {*flags, *(flag for own in flags.values() for flag in own)}, str(path))
     named = {name: shared.pop(name) for name in flags if name in shared and not _is_flag(name, shared[name], flags)}
     sections = {name: _settings(named.get(name, {}), own, f"{path}, under {name}") for name, own in flags.items()}
-    current = field_name(context.info_name or "")
     if current == "forget":  # a default meant for reading must never choose what is erased
         shared.pop("scope", None)
     chosen = {flag: value for flag, value in (shared | sections[current]).items() if flag in flags[current]}
     context.default_map = {flags[current][flag]: _resolved(flag, value, path) for flag, value in chosen.items()}
     return path
+
+
+def _holds_only(loaded: object, flags: dict[str, str]) -> bool:
+    """Such a file is checked without building every other command."""
+    return isinstance(loaded, dict) and all(field_name(k) in flags and isinstance(v, str) for k, v in loaded.items())
 
 
 def _is_flag(name: str, value: object, flags: dict[str, dict[str, str]]) -> bool:

@@ -1,53 +1,18 @@
-"""The entry point: the list of commands, and the one place where errors become exit codes."""
+"""The entry point: and the one place where errors become exit codes."""
 
 import errno
+import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from agentmem_cli.commands import (
-    ask,
-    build_memorilla,
-    calibrate,
-    chat,
-    compile_skill,
-    consolidate,
-    deliver,
-    diff,
-    doctor,
-    encode_docs,
-    eval,
-    evolve,
-    export,
-    export_prompt,
-    extract_guidelines,
-    feedback,
-    forget,
-    history,
-    import_playbook,
-    init,
-    inspect,
-    mcp,
-    merge,
-    migrate,
-    mine_skills,
-    review,
-    rollback,
-    romem,
-    route,
-    search,
-    serve,
-    train_romem,
-    verify,
-)
+from agentmem_cli.catalogue import Catalogue
 from agentmem_cli.console import say
 from agentmem_compilers.models.processes import run_launched
-from agentmem_compilers.team.settings import KINDS as TEAM_KINDS
 from agentmem_stores.errors import AgentmemError, GateError, ModelError, PartialError
 
 BAD_INPUT, GATE_FAILED, MODEL_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 4, 130, 141
@@ -64,6 +29,7 @@ _QUIET_LIBRARIES = {
 
 app = typer.Typer(
     name="agentmem",
+    cls=Catalogue,
     help="Compile and manage memories for LLM agents.",
     epilog='Example:\n\n\b\nagentmem compile-skill skills/ --out lib\nagentmem ask "Where is my order?" --skills lib',
     add_completion=False,
@@ -71,16 +37,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (
-    *(compile_skill, mine_skills, encode_docs, build_memorilla, search),
-    *(route, consolidate, rollback, migrate, history),
-    *(extract_guidelines, evolve, import_playbook, review, feedback, deliver, calibrate, export, diff),
-    *(train_romem, romem),
-    *(ask, chat, serve, mcp, export_prompt, eval),
-    *(init, merge, forget, inspect, verify, doctor),
-):
-    _name = _module.__name__.rpartition(".")[2].replace("_", "-")
-    app.command(_name, epilog=f"Example:\n\n\b\n{_module.EXAMPLE}")(_module.command)
 
 
 @app.callback(invoke_without_command=True)
@@ -88,6 +44,8 @@ def _root(
     context: typer.Context, show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
     if show_version:
+        from importlib.metadata import version
+
         typer.echo(f"agentmem {version('agentmem-cli')}")
         raise typer.Exit
     if context.invoked_subcommand is None:
@@ -128,9 +86,11 @@ def _with_team_kind(arguments: list[str]) -> list[str]:
     """Only a latent team can be trained through, so `compile-skill --team` needs no value. Typer has no such flags."""
     if arguments[:1] != ["compile-skill"]:
         return arguments
+    from agentmem_compilers.team.settings import KINDS
+
     following = [*arguments[1:], ""]
     return [
-        "--team=latent" if own == "--team" and after.lower() not in TEAM_KINDS else own
+        "--team=latent" if own == "--team" and after.lower() not in KINDS else own
         for own, after in zip(arguments, following, strict=True)
     ]
 
@@ -147,6 +107,7 @@ def main() -> None:
         sys.stdout.flush()
     except OSError:  # already reported; Python's own last flush would print it again and change the exit code
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # spares the last collection, which takes longer than many a command
     sys.exit(code)
 
 

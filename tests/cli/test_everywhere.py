@@ -6,32 +6,16 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from pkgutil import iter_modules
 
 import pytest
 
-from agentmem_cli import console
+from agentmem_cli import commands, console
+from agentmem_cli.catalogue import NAMES as COMMANDS
 from agentmem_compilers.progress import Note, Step
 from tests import reference
 
 COMMAND = str(Path(sys.executable).with_name("agentmem"))
-COMMANDS = [
-    *("compile-skill", "mine-skills", "encode-docs", "build-memorilla", "search", "forget"),
-    *(
-        "extract-guidelines",
-        "evolve",
-        "import-playbook",
-        "review",
-        "feedback",
-        "deliver",
-        "calibrate",
-        "export",
-        "diff",
-    ),
-    *("route", "consolidate", "rollback", "migrate", "history"),
-    *("train-romem", "romem"),
-    *("chat", "serve", "mcp", "export-prompt", "init", "merge"),
-    *("ask", "eval", "inspect", "verify", "doctor"),
-]
 
 
 def imported_by(*arguments):
@@ -46,6 +30,12 @@ def test_help_has_an_example_and_imports_no_torch(name):
     assert f"agentmem {name} " in text.partition("Example:")[2]
     assert "typer" in modules
     assert not modules & {"torch", "transformers", "faiss"}
+
+
+def test_a_command_imports_no_other_and_every_module_is_a_command():
+    modules = imported_by("verify", "--help")[1]
+    assert "agentmem_cli.options" in modules and "agentmem_cli.tracing" not in modules
+    assert {own.name.replace("_", "-") for own in iter_modules(commands.__path__)} == set(COMMANDS)
 
 
 def test_the_command_reference_is_current():

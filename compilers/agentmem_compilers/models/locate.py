@@ -27,16 +27,10 @@ def find_on_disk(name: str) -> ModelFiles | None:
         return ModelFiles(str(folder), folder, ModelIdentity(folder.name, fingerprint_weights(folder)))
     if name.startswith((".", "/", "~")):
         return None
-    from huggingface_hub import try_to_load_from_cache
-
     repo, _, revision = name.partition("@")
-    try:
-        config = try_to_load_from_cache(repo, "config.json", revision=revision or None)
-    except ValueError:  # not a hub id
+    if not (cached := _snapshot(repo, revision or "main")) or not _is_complete(cached):
         return None
-    if not isinstance(config, str) or not _is_complete(folder := Path(config).parent):
-        return None
-    return ModelFiles(name, folder, ModelIdentity(repo, fingerprint_weights(folder)))
+    return ModelFiles(name, cached, ModelIdentity(repo, fingerprint_weights(cached)))
 
 
 def locate(name: str, progress: Progress = silent) -> ModelFiles:
@@ -69,6 +63,15 @@ def pinned(name: str) -> str:
         return f"{repo}@{Path(hf_hub_download(repo, 'config.json', revision=revision or None)).parent.name}"
     except Exception as error:  # as in `locate`
         raise ModelError(f"{name} is not a folder, and the hub did not supply it: {first_line(error)}") from error
+
+
+def _snapshot(repo: str, revision: str) -> Path | None:
+    """By the cache's documented layout: the hub's own lookup imports an HTTP client, a fifth of an up-to-date build."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    cached = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    commit = ref.read_text() if (ref := cached / "refs" / revision).is_file() else revision
+    return next((own.parent for own in cached.glob("snapshots/*/config.json") if own.parent.name == commit), None)
 
 
 def _is_complete(folder: Path) -> bool:

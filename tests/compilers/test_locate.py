@@ -1,0 +1,30 @@
+"""Our reading of the hub's cache agrees with the hub client's own."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, try_to_load_from_cache
+
+from agentmem_compilers.models.locate import find_on_disk
+from tests import samples, tiny
+
+OLD, NEW = "a" * 40, "b" * 40
+
+
+@pytest.mark.parametrize(
+    ("name", "commit"),
+    [
+        *(("team/m", NEW), ("team/m@main", NEW), ("team/m@refs/pr/1", OLD), (f"team/m@{OLD}", OLD)),
+        *(("team/m@v9", None), ("team/m@*", None), ("team/m@gone", None), ("team/other", None), ("m", None)),
+    ],
+)
+def test_a_revision_is_found_where_the_hub_client_finds_it(tmp_path, monkeypatch, name, commit):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    for ref, own in {"main": NEW, "refs/pr/1": OLD, "gone": "c" * 40}.items():
+        samples.write(tmp_path / "models--team--m/refs" / ref, own)
+    for own in (OLD, NEW):
+        tiny.save_model(tmp_path / "models--team--m/snapshots" / own, depth=1)
+    repo, _, revision = name.partition("@")
+    ours, theirs = find_on_disk(name), try_to_load_from_cache(repo, "config.json", revision=revision or None)
+    assert (ours and ours.folder) == (theirs and Path(theirs).parent)
+    assert (ours and ours.folder.name) == commit
