@@ -7,23 +7,25 @@ from peft import LoraConfig, get_peft_model
 from agentmem_compilers.models import cpu_kernels
 from tests import tiny
 
+FP32, BF16 = torch.float32, torch.bfloat16
 
-def pair(architecture, dtype=torch.float32):
-    """A model wide enough for oneDNN, and the same with torch's own kernels."""
-    plain = tiny.model(architecture, width=256, depth=2, spread=0.05).to(dtype).eval().requires_grad_(False)
+
+def pair(architecture, dtype=torch.float32, stored=torch.float32):
+    """A model wide enough for our kernels, and the same with torch's own."""
+    plain = tiny.model(architecture, width=256, depth=2, spread=0.05).to(stored).to(dtype).eval().requires_grad_(False)
     quick = copy.deepcopy(plain)
-    cpu_kernels.use_onednn(quick)
+    cpu_kernels.use_quick_kernels(quick)
     if not any("forward" in vars(layer) for layer in quick.modules()):
         pytest.skip("this CPU keeps torch's own kernels")
     return plain, quick
 
 
 @pytest.mark.parametrize("room", [0, 2**19, 2**30])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)])
-def test_logits_and_input_gradients_are_torchs_own(monkeypatch, room, dtype, tolerance):
+@pytest.mark.parametrize(("dtype", "stored", "tolerance"), [(FP32, FP32, 1e-4), (FP32, BF16, 1e-4), (BF16, BF16, 3e-2)])
+def test_logits_and_input_gradients_are_torchs_own(monkeypatch, room, dtype, stored, tolerance):
     monkeypatch.setattr(cpu_kernels, "PACKED_BYTES", room)
     results = []
-    for model in pair("llama", dtype):
+    for model in pair("llama", dtype, stored):
         inputs = torch.randn(3, 7, 256, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
         logits = model(inputs_embeds=inputs).logits
         logits.mul_(2).square().mean().backward()
@@ -32,9 +34,10 @@ def test_logits_and_input_gradients_are_torchs_own(monkeypatch, room, dtype, tol
         assert (got - expected).norm() < tolerance * expected.norm()
 
 
-def test_an_adapter_gets_the_same_gradients():
+@pytest.mark.parametrize("stored", [FP32, BF16])
+def test_an_adapter_gets_the_same_gradients(stored):
     gradients = []
-    for model in pair("qwen3"):
+    for model in pair("qwen3", stored=stored):
         torch.manual_seed(0)
         adapted = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
         tokens = torch.arange(5, 25).view(2, 10)
@@ -44,8 +47,17 @@ def test_an_adapter_gets_the_same_gradients():
 
 
 @pytest.mark.parametrize("shape", [(256,), (0, 256), (2, 0, 256), (2, 3, 4, 256)])
-def test_a_biased_layer_takes_any_shape(shape):
-    layer, inputs = torch.nn.Linear(256, 300), torch.randn(shape)
+@pytest.mark.parametrize("stored", [FP32, BF16])
+def test_a_biased_layer_takes_any_shape(shape, stored):
+    layer, inputs = torch.nn.Linear(256, 300).to(stored).float(), torch.randn(shape)
     expected = layer(inputs)
-    cpu_kernels.use_onednn(layer)
+    cpu_kernels.use_quick_kernels(layer)
     torch.testing.assert_close(layer(inputs), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("odd_one", [2.0**17, 1 + 2.0**-12])
+def test_a_weight_that_fp16_cannot_hold_is_kept_whole(odd_one):
+    layer = torch.nn.Linear(256, 300, bias=False).bfloat16().float()
+    layer.weight.data[-1, -1] = odd_one
+    cpu_kernels.use_quick_kernels(layer)
+    assert layer(torch.eye(256))[-1, -1] == odd_one

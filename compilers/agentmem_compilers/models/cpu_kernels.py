@@ -1,8 +1,12 @@
-"""Running a frozen model's linear layers through oneDNN, as torch's own compiler does on a CPU.
+"""Running a frozen model's linear layers through quicker kernels than eager torch picks on an x86 CPU.
 
-Eager torch rearranges a weight for every product, and in fp32 uses MKL, which leaves half of an AMD core idle.
+Eager torch rearranges a weight for every product, and in fp32 uses MKL, which leaves half of an AMD core idle. So
+weights are rearranged once, for oneDNN. Decoding is bound by reading them, and most are published in 16 bits: those
+go to FBGEMM, which reads them as fp16 and still computes in fp32.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -13,17 +17,38 @@ PACKED_BYTES = 2 * 2**30
 """The most memory that one model's rearranged copies of its weights may take."""
 
 _WORTH_A_CALL = 2**16  # values in a weight
+_FP16_SMALLEST = 2**-24
+
+Kernel = Callable[[Tensor], Tensor]
+"""Rows [N, I] to [N, O]."""
 
 
-def use_onednn(model: nn.Module) -> None:
+def use_quick_kernels(model: nn.Module) -> None:
     """The model's own weights must not change or move afterwards. Gradients still reach inputs and adapters."""
-    room = PACKED_BYTES
-    for layer in model.modules():
-        if type(layer) is nn.Linear and _is_supported(layer.weight):
-            weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
-            room -= weight.nbytes
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight) if room >= 0 else weight
-            layer.forward = partial(_forward, weight, packed, bias)  # type: ignore[method-assign]
+    room, halved = PACKED_BYTES, []
+    for layer in _plain_layers(model):
+        if (size := layer.weight.nbytes // 2) <= room and _fits_fbgemm(layer.weight.detach()):
+            room -= size
+            halved.append(layer)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # FBGEMM packs on one thread
+        for layer, kernel in zip(halved, pool.map(_fbgemm_kernel, halved), strict=True):
+            _install(layer, kernel)
+    use_onednn(model, room)
+
+
+def use_onednn(model: nn.Module, room: int | None = None) -> None:
+    """`use_quick_kernels` without FBGEMM, whose packing is slow and pays off only in decoding."""
+    room = PACKED_BYTES if room is None else room
+    for layer in _plain_layers(model):
+        weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+        room -= weight.nbytes
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight) if room >= 0 else weight
+        _install(layer, partial(_onednn_kernel, weight, packed, bias))
+
+
+def _plain_layers(model: nn.Module) -> list[nn.Linear]:
+    layers = (own for own in model.modules() if type(own) is nn.Linear and "forward" not in vars(own))
+    return [own for own in layers if _is_supported(own.weight)]
 
 
 def _is_supported(weight: Tensor) -> bool:
@@ -34,29 +59,52 @@ def _is_supported(weight: Tensor) -> bool:
     return weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
-def _forward(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+def _fits_fbgemm(weight: Tensor) -> bool:
+    """A bf16 value is exact in fp16 from 2^-17 to 65,504. Those nearer to zero move by less than fp32 rounds a sum."""
+    has_kernel = hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+    if weight.dtype != torch.float32 or not has_kernel or torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return False
+    return all((own.half() - own).abs_().max() < _FP16_SMALLEST for own in weight.split(256))
+
+
+def _fbgemm_kernel(layer: nn.Linear) -> Kernel:
+    bias = None if layer.bias is None else layer.bias.detach()
+    packed = torch.ops.quantized.linear_prepack_fp16(layer.weight.detach(), bias)
+    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed)
+
+
+def _onednn_kernel(weight: Tensor, packed: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    if weight.dtype == torch.float32 and len(rows) == 1:
+        return nn.functional.linear(rows, weight, bias)  # one row only streams the weight, which MKL does quicker
+    return _onednn_product(rows, packed, bias)
+
+
+def _onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
+    return product
+
+
+def _install(layer: nn.Linear, kernel: Kernel) -> None:
+    layer.forward = partial(_forward, layer.weight.detach(), kernel)  # type: ignore[method-assign]
+
+
+def _forward(weight: Tensor, kernel: Kernel, inputs: Tensor) -> Tensor:
     """Inputs [..., I] and a weight [O, I] to [..., O]."""
-    if weight.dtype == torch.float32 and inputs.numel() == inputs.shape[-1]:
-        return nn.functional.linear(inputs, weight, bias)  # one row only streams the weight, which MKL does quicker
-    product: Tensor = _Product.apply(weight, packed, bias, inputs.reshape(-1, inputs.shape[-1]))  # type: ignore[no-untyped-call]
+    if not inputs.numel():
+        return nn.functional.linear(inputs, weight)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    product: Tensor = _Product.apply(weight, kernel, rows) if rows.requires_grad else kernel(rows)  # type: ignore[no-untyped-call]
     return product.view(*inputs.shape[:-1], len(weight))
 
 
 class _Product(torch.autograd.Function):
-    """torch has no derivative for oneDNN's product."""
+    """torch has no derivative for these kernels."""
 
     @staticmethod
-    def forward(context: Any, weight: Tensor, packed: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    def forward(context: Any, weight: Tensor, kernel: Kernel, rows: Tensor) -> Tensor:
         context.weight = weight
-        return _product(rows, packed, bias)
+        return kernel(rows)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None, Tensor]:
-        return None, None, None, _product(gradient, context.weight.T, None)
-
-
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not len(rows):
-        return rows.new_empty(0, weight.shape[0])
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
-    return product
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, _onednn_product(gradient, context.weight.T, None)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from agentmem_compilers.models.chat import ChatFormat
-from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_onednn
+from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_quick_kernels
 from agentmem_compilers.models.decoder import Decoder, context_length
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
 from agentmem_compilers.models.generate import LocalWriter
@@ -104,7 +104,7 @@ def _open_model(
             raise ModelError(f"{files.identity.name} is not a whole language model: it lacks {min(missing)}")
         # Layers that a GPU run has offloaded keep their hooks, and the compiler picks its own kernels.
         if placement.device.type == "cpu" and not settings.compile:
-            use_onednn(model)
+            use_quick_kernels(model)
         try:
             yield model, tokenizer
         finally:
