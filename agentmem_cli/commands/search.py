@@ -30,7 +30,7 @@ def command(
     input: Annotated[Path | None, flag("--input", "Question records; a `scope` field names a row's scope.")] = None,
     k: Annotated[int, Option("--top", "-k", help="Passages for each query.")] = 5,
     word_weight: Annotated[float | None, flag("--word-weight", "Share of full-text search, 0 to 1.")] = None,
-    exact: Annotated[bool, flag("--exact", "Compare with every vector, even in a large store.")] = False,
+    exact: Annotated[bool, flag("--exact", "Compare with every passage, even in a large store.")] = False,
     allow_model_mismatch: Annotated[
         bool, flag("--allow-model-mismatch", "Use a converted copy of the encoder.")
     ] = False,

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections import defaultdict
 from statistics import fmean, median
 
 import numpy as np
@@ -14,7 +15,7 @@ from agentmem_stores.collection.writing import CollectionWriter
 from agentmem_stores.hashing import content_hash
 from tests.benchmarks.peers import ENCODER
 
-_SHARD, _QUERIES, _NEIGHBOURS = 20_000, 200, 10
+_SHARD, _QUERIES, _NEIGHBOURS, _SLOW_QUERIES = 20_000, 200, 10, 50
 
 
 def search(folder, sentences, queries, count):
@@ -26,7 +27,8 @@ def search(folder, sentences, queries, count):
         space = Space(runtime.files("encoder").identity, ENCODER, runtime.encoder.width, "", "")
     exact, started = faiss.IndexFlatIP(space.width), time.perf_counter()
     _fill(folder, space, sentences, vectors, count, exact)
-    built, seconds, recalls = time.perf_counter() - started, {"exact": [], "by meaning": [], "with words": []}, []
+    built, seconds, recalls = time.perf_counter() - started, defaultdict(list), []
+    agreed = []
 
     def clocked(name, function, *arguments):
         started, result = time.perf_counter(), function(*arguments)
@@ -38,10 +40,15 @@ def search(folder, sentences, queries, count):
         for text, query in zip(queries, asked[:, None], strict=True):
             nearest = set(map(str, clocked("exact", exact.search, query, _NEIGHBOURS)[1][0]))
             (found,) = clocked("by meaning", store.nearest, query, _NEIGHBOURS, View())
-            clocked("with words", store.search, [text], query, _NEIGHBOURS, View())
+            (hits,) = clocked("with words", store.search, [text], query, _NEIGHBOURS, View())
+            if len(agreed) < _SLOW_QUERIES:
+                store.exact = True
+                (best,) = clocked("with words, --exact", store.search, [text], query, _NEIGHBOURS, View())
+                store.exact = False
+                agreed.append(len({own.passage.id for own in hits} & {own.passage.id for own in best}) / _NEIGHBOURS)
             recalls.append(fmean(own.id in nearest for own in found))
     medians = {name: median(own) for name, own in seconds.items()}
-    return {"passages": count, "queries": len(queries), "recall": fmean(recalls), "built": built, "seconds": medians}
+    return {"passages": count, "recall": fmean(recalls), "agreed": fmean(agreed), "built": built, "seconds": medians}
 
 
 def _fill(folder, space, sentences, vectors, count, exact):

@@ -39,9 +39,10 @@ def starting(bench):
         "an up-to-date encode-docs": [*ours, "encode-docs", bench.out / "notes.jsonl", "--out", store],
     }
     seconds = {name: [] for name in commands}
+    as_installed = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # pip compiles what it installs, but not a checkout
     for name in [*commands] * 5:
         started = time.perf_counter()
-        subprocess.run(commands[name], capture_output=True, check=True)
+        subprocess.run(commands[name], capture_output=True, check=True, env=as_installed)
         seconds[name].append(time.perf_counter() - started)
     return {name: min(own) for name, own in seconds.items()}
 
@@ -66,7 +67,8 @@ def tables(results):
     return [
         (("job", "ours", "theirs", "times faster"), rows),
         (("one at a time",), [(f"{100 * limit:.0f} % of the speed of reading the weights once a token",)]),
-        ((f"{found['passages']:,} passages, recall@10 {found['recall']:.3f}", "ms", "times faster"), times),
+        ((f"{found['passages']:,} passages, built in {found['built']:.0f} s", "ms", "times faster"), times),
+        (("recall@10 by meaning", "with words"), [(f"{found['recall']:.3f}", f"{found['agreed']:.3f}")]),
         (
             ("start", "s", "share"),
             [(name, f"{own:.2f}", f"{own / torch:.2f}") for name, own in results["start"].items()],

@@ -8,12 +8,13 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import faiss
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentmem_stores.collection import cells, writing
+from agentmem_stores.collection import bm25, cells, writing
 from agentmem_stores.collection.checking import check_collection
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, View
@@ -245,6 +246,47 @@ def test_an_approximate_index_follows_changes_and_filters_exactly(large):
     assert found(large, "rule 7", 1, word_weight=0) != ["n7"]
     forget(large, ["mine"])
     assert cells_in(large) and not holders(large, vector("private").tobytes())
+
+
+def test_an_index_with_whole_vectors_in_its_cells_is_still_used(large, monkeypatch):
+    with Collection(large) as store, monkeypatch.context() as patch:
+        earlier = faiss.index_factory(SPACE.width, "IDMap2,IVF48,Flat", faiss.METRIC_INNER_PRODUCT)
+        earlier.train(vectors := store.vectors(passages := store.passages(store.keys(EVERYTHING))))
+        cells.cells_of(earlier).make_direct_map()
+        earlier.add_with_ids(vectors, np.array([own.vector for own in passages]))
+        patch.setattr(store.index(), "_index", earlier)
+        store.index().save(store.database)
+    put(large, {"n7": "replaced", "mine": "private"}, "acme")
+    assert cells_in(large) == (1, 48)
+    assert found(large, "rule 8", 1, word_weight=0) == ["n8"] and found(large, "rule 7", 1, word_weight=0) != ["n7"]
+    assert nearest_ids(large, vector("private")[None], 1, View()) != [{"mine"}]
+    assert nearest_ids(large, vector("private")[None], 1, View("acme")) == [{"mine"}]
+
+
+def test_near_copies_widen_the_shortlist_until_they_are_told_apart(monkeypatch):
+    monkeypatch.setattr(cells, "APPROXIMATE_FROM", 2000)
+    chance = np.random.default_rng(0)
+    vectors = (chance.normal(size=(3, 15))[np.arange(3000) % 3] + 0.02 * chance.normal(size=(3000, 15))).astype("f")
+    faiss.normalize_L2(vectors)
+    index = cells.approximate_index(lambda: [(np.arange(3000), vectors)], 3000, 15)
+    tenth = np.sort(vectors[:100] @ vectors.T)[:, -10:-9]
+    assert (index.search(vectors[:100], 10)[0] >= tenth - 1e-5).mean() > 0.95
+
+
+def test_a_large_store_scores_only_chunks_with_a_rarer_word(large, monkeypatch):
+    monkeypatch.setattr(bm25, "_SCORED_CHUNKS", 5)
+    put(large, {"both": "zebra more", "rare": "zebra pens"})
+
+    def by_words(text, exact=False):
+        with Collection(large) as store:
+            store.exact = exact
+            return [own.passage.id for own in store.search([text], vector("")[None], 99, EVERYTHING, 1)[0] if own.score]
+
+    assert by_words("rule more zebra unheard") == ["both", "rare"]
+    assert by_words("rule more zebra", exact=True)[:3] == ["both", "rare", "m0"]
+    assert (len(by_words("rule more")), len(by_words("rule")), by_words("unheard")) == (11, 99, [])
+    put(large, {"new": "unheard"})
+    assert by_words("unheard") == ["new"]
 
 
 def test_cells_are_sorted_by_writers_alone_and_again_when_outgrown(large):

@@ -1,6 +1,8 @@
-"""The approximate index of a large collection: vectors are sorted into cells, and a search opens only the nearest.
+"""The approximate index of a large collection.
 
-How many it opens is measured on the collection itself, since that depends on how its vectors cluster.
+Vectors are sorted into cells, as codes of two bits a value. A search scans the codes in the nearest cells, and ranks
+the best of those by their whole vectors. How far it looks is measured on the collection itself, since that depends on
+how its vectors cluster.
 """
 
 import math
@@ -14,7 +16,8 @@ from agentmem_stores.artifact import Array
 APPROXIMATE_FROM = 200_000
 """Vectors. Under this, an exact search takes about as long as encoding the query."""
 
-_RECALL, _NEIGHBOURS, _QUERIES = 0.98, 10, 256
+_RECALL, _NEIGHBOURS, _QUERIES = 0.99, 10, 256
+_LEAST_SHORTLIST, _CELLS_A_SHORTLIST = 16, 32  # a shortlist is counted in multiples of the neighbours wanted
 _SAMPLE_A_CELL = 40  # FAISS asks for 39
 
 
@@ -31,20 +34,43 @@ def approximate_index(shards: Callable[[], Iterable[tuple[Array, Array]]], total
     share = (_SAMPLE_A_CELL * cells + _QUERIES) / total
     sample = generator.permutation(np.concatenate([own[generator.random(len(own)) < share] for _, own in shards()]))
     queries, training = sample[:_QUERIES], sample[_QUERIES:]
-    index = faiss.index_factory(width, f"IDMap2,IVF{cells},Flat", faiss.METRIC_INNER_PRODUCT)
+    codes = f"PQ{width if width % 2 else width // 2}x4fs"
+    index: Any = faiss.index_factory(width, f"IDMap2,IVF{cells},{codes},RFlat", faiss.METRIC_INNER_PRODUCT)
     inverted = faiss.extract_index_ivf(index)
     inverted.cp.min_points_per_centroid = 1  # or it prints a warning
     index.train(training)
-    inverted.make_direct_map()  # so that vectors can be read back
     exact = faiss.ResultHeap(len(queries), 1 + _NEIGHBOURS, keep_max=True)
     for keys, vectors in shards():
         index.add_with_ids(vectors, keys)
         cosines, rows = faiss.knn(queries, vectors, min(1 + _NEIGHBOURS, len(keys)), faiss.METRIC_INNER_PRODUCT)
         exact.add_result(cosines, keys[rows])
     exact.finalize()
-    while inverted.nprobe < cells and _recall(index, queries, exact.D) < _RECALL:
-        inverted.nprobe = min(cells, math.ceil(1.4 * inverted.nprobe))
-    return index
+    refining: Any = faiss.downcast_index(index.index)
+    effort = 1
+    while True:
+        inverted.nprobe, refining.k_factor = min(cells, effort), max(_LEAST_SHORTLIST, effort / _CELLS_A_SHORTLIST)
+        if _recall(index, queries, exact.D) >= _RECALL or (effort > cells and refining.k_factor * _NEIGHBOURS > total):
+            return index
+        effort = math.ceil(1.4 * effort)
+
+
+def search_cells(index: Any, queries: Array, count: int, selector: Any, *, exact: bool) -> Array:
+    """The keys [B, count] nearest to queries [B, width], among those that `selector` passes; -1 where too few are."""
+    import faiss
+
+    inner: Any = faiss.downcast_index(index.index)
+    inverted = cells_of(index)
+    among: dict[str, Any] = {"sel": faiss.IDSelectorTranslated(index.id_map, selector)} if selector else {}
+    opened: Any = faiss.SearchParametersIVF(nprobe=inverted.nlist if exact else inverted.nprobe, **among)  # type: ignore[call-arg,unused-ignore]
+    if not isinstance(inner, faiss.IndexRefine):  # an earlier release kept whole vectors in the cells
+        rows = inner.search(queries, count, params=opened)[1]
+    elif exact:
+        rows = inner.refine_index.search(queries, count, params=faiss.SearchParameters(**among))[1]
+    else:
+        refined = faiss.IndexRefineSearchParameters(k_factor=inner.k_factor, base_index_params=opened)  # type: ignore[call-arg,unused-ignore]
+        rows = inner.search(queries, count, params=refined)[1]
+    keys = faiss.rev_swig_ptr(index.id_map.data(), index.ntotal)
+    return np.where(rows >= 0, keys[rows], -1)
 
 
 def cells_of(index: Any) -> Any:

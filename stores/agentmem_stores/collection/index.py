@@ -11,7 +11,7 @@ import numpy as np
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.atomic import replacing
-from agentmem_stores.collection.cells import approximate_index, cell_count, cells_of
+from agentmem_stores.collection.cells import approximate_index, cell_count, cells_of, search_cells
 from agentmem_stores.collection.database import UNUSED, Database
 from agentmem_stores.collection.shards import read_shard
 
@@ -35,6 +35,7 @@ class VectorIndex:
         stored, held = (_sorted_index(database, self._shards), set(self._shards)) if sort else _read_index(database)
         self.was_rebuilt = stored is None
         self._index = faiss.IndexIDMap2(faiss.IndexFlatIP(database.space.width)) if stored is None else stored
+        self.is_approximate = cells_of(self._index) is not None
         for name in self._shards:
             if name not in held:
                 keys, vectors = read_shard(database.folder, name)
@@ -57,16 +58,16 @@ class VectorIndex:
             found = np.where(rows >= 0, keys[rows], -1)
         else:  # the GPU's flat search ignores selectors
             listed = faiss.IDSelectorBatch(self._unused if allowed is None else allowed)
-            selector = faiss.IDSelectorNot(listed) if allowed is None else listed
-            options: dict[str, Any] = {"sel": selector} if allowed is not None or len(self._unused) else {}
-            if cells := cells_of(self._index):
-                opened = cells.nlist if exact or allowed is not None else cells.nprobe
-                among: Any = faiss.SearchParametersIVF(nprobe=opened, **options)  # type: ignore[call-arg,unused-ignore]
+            selector: Any = faiss.IDSelectorNot(listed) if allowed is None else listed
+            selector = selector if allowed is not None or len(self._unused) else None
+            if self.is_approximate:
+                exact = exact or allowed is not None
+                found = search_cells(self._index, queries, count, selector, exact=exact)
+                if not exact and (found < 0).any():  # too few in those cells
+                    return self.nearest(queries, count, exact=True)
             else:
-                among = faiss.SearchParameters(**options) if options else None
-            found = self._index.search(queries, count, params=among)[1]
-            if cells and opened < cells.nlist and (found < 0).any():  # too few in those cells
-                return self.nearest(queries, count, exact=True)
+                among = selector and faiss.SearchParameters(sel=selector)  # type: ignore[call-arg,unused-ignore]
+                found = self._index.search(queries, count, params=among)[1]
         return [[key for key in row if key >= 0] for row in found.tolist()]
 
     def vectors(self, keys: Sequence[int]) -> Array:

@@ -14,10 +14,10 @@ from filelock import FileLock
 from agentmem_stores.artifact import Array
 from agentmem_stores.atomic import LOCK
 from agentmem_stores.cache import Cache
+from agentmem_stores.collection.bm25 import WordRanker
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.index import VectorIndex
 from agentmem_stores.collection.records import Chunk, Passage, Record, View
-from agentmem_stores.collection.words import match_expression
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.guidelines import KIND as GUIDELINE_STORE
 
@@ -59,9 +59,10 @@ class Collection:
             raise ArtifactError(f"{path} is a {self.database.kind}, not a {kind or 'store of passages'}")
         self.space = self.database.space
         self.gpu: int | None = None
-        self.exact = False  # searches every vector, even where the index is approximate
+        self.exact = False  # compares every vector and scores every match, even where the index is approximate
         self.reading = self.database.transaction
         self._index: VectorIndex | None = None
+        self._words = WordRanker(self.database)
         self._allowed: tuple[View, Array | None] | None = None
 
     def __enter__(self) -> Self:
@@ -170,6 +171,7 @@ class Collection:
                 ):
                     raise ArtifactError(f"{self.path} was encoded anew while it was open; open it again")
                 self._index, self._allowed = VectorIndex(self.database, self.gpu), None
+                self._words = WordRanker(self.database)
                 if self._index.was_rebuilt:
                     # Left in memory if the folder is read-only, or if a writer is at work.
                     with suppress(OSError), FileLock(self.path / LOCK, timeout=0):
@@ -189,14 +191,10 @@ class Collection:
         return self._allowed[1]
 
     def _bm25(self, text: str, count: int, view: View) -> dict[int, float]:
-        if not (expression := match_expression(text)):
-            return {}
-        condition, values = view.condition()
-        joins = "CROSS JOIN chunks ON chunks.key = words.rowid CROSS JOIN records ON records.key = record"
-        if self._allowed_vectors(view) is None:
-            joins, condition, values = "", "1", []
-        sql = f"SELECT words.rowid, -bm25(words) FROM words {joins} WHERE words MATCH ? AND {condition}"
-        return dict(self.database.run(f"{sql} ORDER BY 2 DESC LIMIT ?", expression, *values, count))
+        index = self.index()
+        if self._allowed_vectors(view) is not None:
+            return self._words.exact(text, count, view)
+        return (self._words.exact if self.exact or not index.is_approximate else self._words.approximate)(text, count)
 
 
 def _record(row: Sequence[Any]) -> Record:

@@ -20,10 +20,15 @@ def spaced(text: str) -> str | None:
 
 
 def match_expression(query: str) -> str:
-    """Any of the query's words. A code such as AB-12 also counts whole, and an unspaced script by pairs."""
+    """Any of the query's words."""
+    return " OR ".join(query_terms(query))
+
+
+def query_terms(query: str) -> list[str]:
+    """Quoted for FTS5. A code such as AB-12 also counts whole, and an unspaced script by pairs."""
     query = unicodedata.normalize("NFKC", query).lower()
     terms = [" ".join(run[i : i + 2]) for run in _UNSPACED.findall(query) for i in range(max(1, len(run) - 1))]
     for word in _UNSPACED.sub(" ", query).split():
         parts = [part for part in _PUNCTUATION.split(word) if part]
         terms += [*parts, " ".join(parts)]
-    return " OR ".join(f'"{term}"' for term in list(dict.fromkeys(filter(None, terms)))[:MAX_QUERY_TERMS])
+    return [f'"{term}"' for term in list(dict.fromkeys(filter(None, terms)))[:MAX_QUERY_TERMS]]
