@@ -40,6 +40,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
+def file_state(path: Path) -> tuple[int, int, int] | None:
+    """Changes when the file is written or replaced. None if it is missing."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns, status.st_size
+    return None
+
+
 def require_writable(folder: Path) -> None:
     """Refuse, before any work, a folder that cannot be written or made."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())

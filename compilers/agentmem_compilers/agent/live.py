@@ -13,6 +13,7 @@ from agentmem_compilers.models.memory import Memory
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Writer
 from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.atomic import file_state
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import AgentmemError
 from agentmem_stores.guidelines.database import GuidelineStore
@@ -84,7 +85,7 @@ class LiveMemories:
         warn_of_adapter(self.settings, [new], self.runtime.progress)
 
     def _state(self, kind: str) -> _State:
-        state, path = {}, getattr(self.settings, kind)
+        path = getattr(self.settings, kind)
         files = [*path.glob("*.safetensors"), *path.glob("*/*.safetensors")] if kind == "skills" else [path / DATABASE]
         if kind == "skills" and self.settings.as_text:
             files += path.glob("sources/*/*")
@@ -93,11 +94,7 @@ class LiveMemories:
         if kind == "guidelines":
             with suppress(AgentmemError), GuidelineStore(path) as store:
                 files.append(review_path(store))
-        for file in files:
-            with suppress(OSError):
-                status = file.stat()
-                state[file] = status.st_ino, status.st_mtime_ns, status.st_size
-        return state
+        return {file: state for file in files if (state := file_state(file))}
 
 
 @contextmanager

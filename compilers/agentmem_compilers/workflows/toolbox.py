@@ -22,6 +22,7 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.memory import SharedMemory, open_memory
+from agentmem_stores.atomic import file_state
 from agentmem_stores.bank import Entry, require_bank_or_room
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import Collection
@@ -63,10 +64,12 @@ class ToolSettings:
 
 
 class Toolbox:
-    """Stores are opened for each call, so that it sees what others have written. Models stay loaded."""
+    """Each call sees what others have written. Models stay loaded, and so does the documents' index."""
 
     def __init__(self, settings: ToolSettings, runtime: Runtime, shared: SharedMemory | None) -> None:
         self._settings, self._runtime, self._shared = settings, runtime, shared
+        self._open_documents = runtime.enter_context(ExitStack())
+        self._searching: tuple[object, Retriever] | None = None
 
     @property
     def reading(self) -> list[Tool]:
@@ -85,8 +88,7 @@ class Toolbox:
     def search_documents(self, query: str, count: int = 5) -> dict[str, Any]:
         """Find passages of the documents by meaning and by words, best first."""
         require_range("count", count, 1, MAX_RESULTS)
-        with Collection(self._store("docs"), DOCUMENT_STORE) as store:
-            (hits,) = Retriever(store, self._runtime).search([_text(query, "query")], count, self._settings.view)
+        (hits,) = self._retriever().search([_text(query, "query")], count, self._settings.view)
         return {"hits": [hit.record() for hit in hits]}
 
     def recall_facts(self, question: str, count: int = 5, as_of: str | None = None) -> dict[str, Any]:
@@ -160,6 +162,15 @@ class Toolbox:
             return {"text": "", "layout": "raw", "entries": [], "total": 0, "invented": []}
         recalled = self._shared.read(model, _text(question, "question"), self._settings.view)
         return asdict(recalled) | {"entries": list(recalled.entries), "invented": list(recalled.invented)}
+
+    def _retriever(self) -> Retriever:
+        state = file_state((path := self._store("docs")) / DATABASE)
+        if not self._searching or self._searching[0] != state:
+            self._searching = None
+            self._open_documents.close()
+            store = self._open_documents.enter_context(Collection(path, DOCUMENT_STORE))
+            self._searching = state, Retriever(store, self._runtime)
+        return self._searching[1]
 
     def _store(self, name: str) -> Path:
         path: Path = getattr(self._settings, name)
