@@ -66,7 +66,8 @@ def options_of(body: dict[str, Any], settings: AgentSettings) -> Options:
 
 async def whole_reply(model: str, recalled: Recalled, events: AsyncIterator[Event]) -> dict[str, Any]:
     (reply,) = [event async for event in events if isinstance(event, Reply)]
-    choice = {"index": 0, "message": {"role": "assistant", "content": reply.text}, "finish_reason": _finish(reply)}
+    message = {"role": "assistant", "content": reply.text, "refusal": None}
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish(reply)}
     return _head(model, "chat.completion") | {"choices": [choice], "usage": _usage(reply), "trace": recalled.trace}
 
 
@@ -74,7 +75,7 @@ async def streamed_reply(
     model: str, recalled: Recalled, events: AsyncIterator[Event], with_usage: bool
 ) -> AsyncIterator[str]:
     """Server-sent events. The status has been sent by then, so a failure is an event too."""
-    head = _head(model, "chat.completion.chunk")
+    head = _head(model, "chat.completion.chunk") | ({"usage": None} if with_usage else {})
 
     def chunk(delta: dict[str, str], finish: str | None = None, **more: object) -> str:
         return _event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}], **more})

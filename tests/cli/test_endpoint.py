@@ -1,5 +1,7 @@
 """--base-url against a server of our own on loopback."""
 
+import json
+
 import pytest
 
 from agentmem_compilers.models.endpoint import Endpoint
@@ -33,6 +35,18 @@ def test_a_stream_leaves_out_the_reasoning(server):
     pieces = []
     (reply,) = Endpoint(server.url, "any").write([tiny.request("Hi")], Decoding(), pieces.append)
     assert (pieces, reply.text, reply.truncated) == (["H", "i", "!"], "Hi!", False)
+
+
+@pytest.mark.parametrize(
+    ("message", "finish", "text"),
+    [({"content": None, "refusal": "I cannot."}, "stop", "I cannot."), ({"content": "It"}, "content_filter", "It")],
+)
+def test_a_refused_or_filtered_reply_does_not_pass_for_a_whole_one(agentmem, server, message, finish, text):
+    body = json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": finish}]})
+    server.script = lambda _: (200, body, "application/json")
+    outcome = agentmem("ask", "Hi", *server.flags, "--json")
+    assert (outcome.json["answer"], outcome.json["truncated"]) == (text, finish != "stop")
+    assert ("content filter" in outcome.err) == (finish != "stop")
 
 
 def test_a_failing_server_is_exit_4_and_the_key_is_never_shown(agentmem, server, monkeypatch):

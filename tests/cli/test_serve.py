@@ -42,6 +42,8 @@ def test_a_reply_is_that_of_ask_whole_or_streamed(client, agentmem, built):
     assert (whole.choices[0].message.content, sources(whole)) == (asked["answer"], ["skill:zebra"])
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (asked["prompt_tokens"], 8)
     *chunks, last = chat(client, messages, stream=True, stream_options={"include_usage": True})
+    assert {"logprobs", "refusal"} <= {*whole.choices[0].to_dict(), *whole.choices[0].message.to_dict()}
+    assert [type(own).model_validate(own.to_dict()) for own in (whole, *chunks, last)] == [whole, *chunks, last]
     assert len(chunks) > 3 and "".join(own.choices[0].delta.content or "" for own in chunks) == asked["answer"]
     assert (chunks[-1].choices[0].finish_reason, last.usage, last.choices) == ("length", whole.usage, [])
     assert [own.id for own in client.models.list()] == [whole.model] == ["model"]

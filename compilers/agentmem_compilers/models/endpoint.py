@@ -17,6 +17,7 @@ from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.hashing import content_hash
 
 _MAX_CONCURRENT = 16
+_UNFINISHED = ("length", "content_filter", None)
 
 
 class Endpoint:
@@ -54,16 +55,18 @@ class Endpoint:
         else:
             response = self._create(request, decoding)
             choice, usage = response.choices[0], response.usage
-            text, finish = choice.message.content or "", choice.finish_reason
+            text, finish = _said(choice.message), choice.finish_reason
+        if finish == "content_filter":
+            self._progress(Note(f"the content filter of {self.host} withheld all or part of a reply", warning=True))
         prompt_tokens, new_tokens = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
-        return Reply(without_thinking(text), prompt_tokens, new_tokens, truncated=finish in ("length", None))
+        return Reply(without_thinking(text), prompt_tokens, new_tokens, truncated=finish in _UNFINISHED)
 
     def _stream(self, request: Request, decoding: Decoding, on_text: Callable[[str], None]) -> tuple[str, Any, Any]:
         text, shown, finish, usage = "", 0, None, None
         for chunk in self._create(request, decoding, stream=True, stream_options={"include_usage": True}):
             usage = chunk.usage or usage
             for choice in chunk.choices:
-                text, finish = text + (choice.delta.content or ""), choice.finish_reason or finish
+                text, finish = text + _said(choice.delta), choice.finish_reason or finish
             if not "<think>".startswith(text.strip()) and (new := without_thinking(text)[shown:]):
                 on_text(new)
                 shown += len(new)
@@ -90,3 +93,8 @@ class Endpoint:
             else:
                 raise
             return self._create(request, decoding, **options)
+
+
+def _said(message: Any) -> str:
+    """A refusal comes in a field of its own, with no content."""
+    return str(message.content or message.refusal or "")
