@@ -1,7 +1,4 @@
-"""Each writing command on tiny models, killed or refused disk space at a random point, and then run again.
-
-Every run is a fork of this process, which has imported the libraries once and runs no model itself.
-"""
+"""Each writing command on tiny models, killed or refused disk space at a random point, and then run again."""
 
 import argparse
 import hashlib
@@ -17,11 +14,8 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections import Counter
 from pathlib import Path
-
-import yaml
 
 from agentmem_cli.main import run
 from agentmem_compilers.workflows.report import markdown_table
@@ -29,7 +23,8 @@ from agentmem_stores.collection.database import DATABASE, store_kind
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.guidelines.playbook import open_playbook
-from tests import logs, romem, samples, tiny
+from tests import logs, romem, samples
+from tests.benchmarks.forks import CONFIG, POOL, SAID, forked, import_libraries, save_models
 from tests.facts import UNKNOWN
 
 SKILL = "--steps 6 --reply-tokens 4 --max-prompts 6"
@@ -69,24 +64,6 @@ JOBS = {
 ONCE_ONLY = ("forget", "rollback")  # a second run finds nothing left to do, and says so
 KILLED_WRITING, KILLED, FULL = FAULTS = ("killed at a write", "killed at any time", "no disk space")
 _FILE_EVENTS = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate"}
-_BUG = 1
-
-
-def forked(function, *arguments):
-    """The exit code, or minus the signal. Output goes to `../said`."""
-    sys.stdout.flush()
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    code = _BUG
-    try:
-        for stream in (1, 2):
-            os.dup2(os.open("../said", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND), stream)
-        signal.alarm(600)
-        code = function(*arguments) or 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(code)
 
 
 def command(line, fault=None, share=0.0, course=None):
@@ -132,9 +109,7 @@ def contents(path):
 
 
 def prepare():
-    tiny.save_model(Path("../models/model"))
-    tiny.save_model(Path("../models/other"), seed=1)
-    tiny.save_encoder(Path("../models/encoder"))
+    save_models()
     documents = [
         {"id": f"d{n}", "text": f"Pen {n} opens at six, and is shut again at {n} in the night."} for n in range(40)
     ]
@@ -142,7 +117,7 @@ def prepare():
         {"question": f"Which key has box {n}?", "observation": f"It has k{n}.", "action": f"k{n}"} for n in range(4)
     ]
     for name, content in {
-        "agentmem.yaml": "model: ../models/model\nencoder: ../models/encoder\ndtype: fp32\ndevice: cpu\n",
+        "agentmem.yaml": CONFIG,
         "one.md": "Be brief.",
         "two.md": "Speak of zebras.",
         "general.txt": "".join(f"Tell me about pen {n}.\n" for n in range(6)),
@@ -156,7 +131,7 @@ def prepare():
         "print.jsonl": [logs.printing(7)],
         "playbook.txt": "## OTHERS\n[misc-00001] helpful=2 harmful=0 :: Greet the customer by name.\n",
         "tasks.jsonl": [romem.task(number) for number in range(4)],
-        "pool.yaml": yaml.safe_dump([{"id": f"../models/{name}", "description": name} for name in ("model", "other")]),
+        "pool.yaml": POOL,
         "steps.jsonl": steps[:2],
         "later.jsonl": steps[2:],
     }.items():
@@ -165,12 +140,12 @@ def prepare():
 
 def problem_after(name, fault, share, before, after, course):
     """What went wrong, if anything, and whether the fault struck before the command ended."""
-    (out, line), said = JOBS[name], Path("../said")
+    out, line = JOBS[name]
     code = forked(command, line, fault, share, course)
     if code not in (0, -signal.SIGKILL) and not (fault == FULL and code == 2):
-        return f"exit {code}: {said.read_text()}", True
+        return f"exit {code}: {SAID.read_text()}", True
     if Path(out).exists() and forked(run, ["verify", out, "--config", os.devnull]):
-        return f"it does not verify: {said.read_text()}", True
+        return f"it does not verify: {SAID.read_text()}", True
     found = contents(Path(out))
     # Routing commits as it goes, and must only keep every fact.
     if found not in (before, after) and not (name in ("route", "migrate") and before.keys() <= found.keys()):
@@ -178,7 +153,7 @@ def problem_after(name, fault, share, before, after, course):
     if code == 0 and found != after:
         return "it reported success, but is not as after", True
     if (again := forked(command, line)) and not (again == 2 and line.startswith(ONCE_ONLY) and found == after):
-        return f"the next run gave exit {again}: {said.read_text()}", True
+        return f"the next run gave exit {again}: {SAID.read_text()}", True
     return None if contents(Path(out)) == after else "the next run gave another result", code != 0
 
 
@@ -195,13 +170,13 @@ def survive(names, times, seed=0):
     (root / "work").mkdir()
     os.chdir(root / "work")
     for step, *arguments in [(prepare,), *((command, line) for line in BEFORE)]:
-        assert forked(step, *arguments) == 0, Path("../said").read_text()
+        assert forked(step, *arguments) == 0, SAID.read_text()
     shutil.copytree(root / "work", root / "start")
     for name in names:
         afresh()
         out, line = JOBS[name]
         before = contents(Path(out))
-        assert forked(command, line) == 0, Path("../said").read_text()
+        assert forked(command, line) == 0, SAID.read_text()
         after, course = contents(Path(out)), json.loads(Path("../course").read_text())
         assert after != before, name
         for fault in Counter(times).elements():
@@ -219,8 +194,7 @@ def main():
     parser.add_argument("--times", type=int, nargs=3, default=[10, 4, 4], help=", ".join(FAULTS))
     parser.add_argument("--dtype", "--model", "--out", help=argparse.SUPPRESS)  # the other benchmarks' flags
     options = parser.parse_args()
-    for module in ("sentence_transformers", "peft", "faiss", "agentmem_compilers.models.loading"):
-        __import__(module)
+    import_libraries()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         struck, problems = survive(options.jobs, dict(zip(FAULTS, options.times, strict=True)))
