@@ -1,8 +1,13 @@
 """Supersession, history, scopes and erasure, none of which needs a language model."""
 
+from pathlib import Path
+
 import pytest
 
+from agentmem_compilers.lifecycle.intake import check_ids
+from agentmem_stores.facts.ledger import FactStore
 from tests import samples
+from tests.facts import fact
 
 PARIS, BERLIN, ROME = "Ana lives in Paris.", "Ana has moved to Berlin.", "Ana now resides in Rome."
 
@@ -134,3 +139,12 @@ def test_a_server_gets_the_facts_as_text(keep, agentmem, server):
     keep([PARIS])
     server.script = lambda body: body["messages"][-1]["content"]
     assert PARIS in agentmem("ask", "Where does Ana live?", "--facts", "facts", *server.flags).out
+
+
+def test_checking_an_id_does_not_read_the_whole_scope(keep):
+    keep([{"id": f"f{number}", "text": f"Pen {number} is shut."} for number in range(300)])
+    steps = []
+    with FactStore(Path("facts")) as store:
+        store.database.connection.set_progress_handler(lambda: steps.append(1), 1)
+        check_ids([(fact("Pen 7 is open.", id="f7"), "here")], store)
+    assert 0 < len(steps) < 300

@@ -28,7 +28,7 @@ def file_id(
     ids = [f"{scope}/{own}" if scope else own for own in (name, *longer)]
     ids = [id for id in ids if not spool.seen(id)]
     if store:
-        sql = "SELECT id FROM records WHERE origin = ? AND scope = ? AND source IN (id, substr(id, ?))"
+        sql = "SELECT id FROM records WHERE origin = ? AND +scope = ? AND source IN (id, substr(id, ?))"
         known = store.database.column(sql, origin, scope, len(scope) + 2)
         stored = {id: store.record(id) for id in ids}
         # A stored document whose file is no longer there has moved here. One with the same bytes surely has.
