@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # With VENV=none, the tests and benchmarks run in $(PYTHON) as it is, and nothing is installed.
@@ -13,13 +14,13 @@ endif
 PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q --numprocesses 2 --dist loadfile
 BENCHES := $(addprefix bench-,gpu skills team documents facts guidelines romem agent speed growth survival)
 
-.PHONY: install demo reference lint test test-real test-gpu bench $(BENCHES)
+.PHONY: install demo reference lint test test-real test-lowest test-gpu bench $(BENCHES)
 .NOTPARALLEL:
 .DEFAULT_GOAL := install
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -39,6 +40,13 @@ test: install
 
 test-real: install
 	$(PYTEST) -rs tests/real
+
+build/lowest.txt: pyproject.toml
+	mkdir -p build
+	sed -E 's/\[[a-z]+\]>=/>=/; s/>=/==/g' $< | grep -oE '[a-z0-9-]+==[0-9.]+' > $@
+
+test-lowest: build/lowest.txt
+	$(MAKE) test VENV=build/lowest CONSTRAINTS=$<
 
 test-gpu: install
 	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs tests/gpu

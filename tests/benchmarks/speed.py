@@ -25,7 +25,7 @@ def side_by_side(bench, sides, batches, *arguments):
     for side in sides * TURNS:
         with tempfile.TemporaryDirectory(dir=bench.out) as folder:
             run = run_python("-m", "tests.benchmarks.peers", side, source, *(arguments or [folder]))
-        runs[side].append(run.printed | {"peak_bytes": run.peak_bytes})
+        runs[side].append(run.printed | {"peak_bytes": run.peak_bytes, "whole": run.seconds})
     return {side: min(own, key=lambda run: run["seconds"]) for side, own in runs.items()}
 
 
@@ -49,7 +49,10 @@ def starting(bench):
 
 def tables(results):
     def row(job, ours, theirs):
-        cells = (f"{own['seconds']:.1f} s, {own['peak_bytes'] / 1e9:.1f} GB" for own in (ours, theirs))
+        cells = (
+            f"{own['seconds']:.1f} s ({own['whole']:.1f} in all), {own['peak_bytes'] / 1e9:.1f} GB"
+            for own in (ours, theirs)
+        )
         return job, *cells, f"{theirs['seconds'] / ours['seconds']:.2f}"
 
     rows = []

@@ -132,7 +132,7 @@ def test_doctor_notices_two_faiss_packages(agentmem, monkeypatch):
     from agentmem_compilers.workflows import doctor
 
     found = agentmem("doctor", "--json", "--device", "cpu").json
-    assert (found["device"], found["versions"]["torch"]) == ("cpu", sys.modules["torch"].__version__)
+    assert found["device"] == "cpu" and sys.modules["torch"].__version__.startswith(found["versions"]["torch"])
     assert not any("overwrite" in fix for fix in found["fixes"])
     monkeypatch.setattr(doctor, "version", lambda name: "1.0")
     assert "overwrite each other's files" in agentmem("doctor").out
