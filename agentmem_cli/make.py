@@ -12,8 +12,13 @@ from agentmem_stores.atomic import write_file
 from agentmem_stores.errors import InputError
 
 
+def own_files(build: Build, config: Path | None) -> tuple[Path, ...]:
+    """Those that may lie in a folder of sources without being one."""
+    return tuple(filter(None, (config, build.stamp, build.depfile)))
+
+
 @contextmanager
-def make_target(build: Build, out: Path) -> Iterator[list[Path]]:
+def make_target(build: Build, out: Path, config: Path | None = None) -> Iterator[list[Path]]:
     """Around a build, which adds what it read to the list.
 
     The stamp gets the time of the start, so that a source edited during the build is still newer than it.
@@ -29,6 +34,7 @@ def make_target(build: Build, out: Path) -> Iterator[list[Path]]:
     if build.check:
         return
     if build.depfile:
+        read += [config] if config and config.is_file() else []
         write_file(build.depfile, os.fsencode(dependency_rule(build.stamp or out, read)))
     if build.stamp:
         write_file(build.stamp, b"")

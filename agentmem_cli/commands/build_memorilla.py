@@ -66,7 +66,7 @@ def command(
     if unused := next(iter(_given(of_documents if env else of_games)), None):
         name = "from" if unused == "start" else unused.replace("_", "-")
         raise InputError(f"--{name} {'does not go with' if env else 'needs'} --env")
-    with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+    with Reporter(common.quiet) as reporter, make_target(build, out, common.config) as read:
         shared: dict[str, Any] = {"out": out, "min_gain": min_gain, "models": common.models()}
         shared["force"] = build.force and not build.check
         try:
@@ -79,7 +79,7 @@ def command(
         except GainError as error:
             _show(error.result, common, reporter)
             raise
-        read += [*result.read, *filter(None, [common.config])]
+        read += result.read
         _show(result, common, reporter)
 
 

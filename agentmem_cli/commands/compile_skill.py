@@ -46,7 +46,7 @@ def command(
     from agentmem_compilers.skill.build import FidelityError, run_plan
     from agentmem_compilers.skill.plan import plan_build
 
-    with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+    with Reporter(common.quiet) as reporter, make_target(build, out, common.config) as read:
         team = teaming.settings(common)
         if team and team.kind == "text":  # from a config file that all commands share
             reporter(Note("a text team's roles are single agents, so the skill is compiled as for one"))
@@ -74,7 +74,7 @@ def command(
             team_steps=team_steps,
         )
         plan = plan_build(settings, reporter)
-        read += [*plan.read, *teaming.files, *filter(None, [common.config])]
+        read += [*plan.read, *teaming.files]
         if build.check:
             _check(plan, common, reporter)
             return

@@ -37,7 +37,7 @@ def command(
     from agentmem_compilers.lifecycle.consolidate import consolidate, is_due
     from agentmem_stores.collection.database import DATABASE
 
-    with Reporter(common.quiet) as reporter, make_target(build, store) as read:
+    with Reporter(common.quiet) as reporter, make_target(build, store, common.config) as read:
         settings = Defaults(
             store=store,
             general=[own.text for own in read_input(general, QUESTION, common, reporter).items] if general else (),
@@ -60,7 +60,7 @@ def command(
             reporter(Note(f"{store} is up to date"))
             return
         result = consolidate(settings, reporter)
-        read += filter(None, (store / DATABASE, general, common.config))
+        read += filter(None, (store / DATABASE, general))
         if result.unprobed:
             reporter(Note(f"{result.unprobed:,} fact(s) cannot be probed, so they stay searchable and untrained"))
     if common.json:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.make import make_target
+from agentmem_cli.make import make_target, own_files
 from agentmem_cli.options import Build, Common, flag, valid_text, with_groups
 from agentmem_compilers.memorilla.store.settings import EncodeSettings
 from agentmem_compilers.progress import Note
@@ -42,7 +42,7 @@ def command(
     from agentmem_compilers.memorilla.store.build import encode_documents, planned_result
     from agentmem_compilers.memorilla.store.plan import plan_encoding
 
-    with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+    with Reporter(common.quiet) as reporter, make_target(build, out, common.config) as read:
         settings = EncodeSettings(
             paths=paths,
             out=out,
@@ -57,10 +57,10 @@ def command(
             skip_bad=common.skip_bad,
             models=common.models(),
         )
-        ours = tuple(filter(None, (common.config, build.stamp, build.depfile)))
+        ours = own_files(build, common.config)
         if not build.check:
             result = encode_documents(settings, reporter, ours)
-            read += [*result.read, *filter(None, [common.config])]
+            read += result.read
             _show(result, out, common)
             return
         with plan_encoding(settings, reporter, outputs=ours) as plan:

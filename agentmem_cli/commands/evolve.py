@@ -36,7 +36,10 @@ def command(
     """Improve guidelines by attempting tasks: generate, reflect, curate."""
     from agentmem_compilers.workflows.evolve import EvolveSettings, evolve
 
-    with Reporter(common.quiet) as reporter, make_target(Build(stamp=stamp, depfile=depfile), out) as read:
+    with (
+        Reporter(common.quiet) as reporter,
+        make_target(Build(stamp=stamp, depfile=depfile), out, common.config) as read,
+    ):
         settings = EvolveSettings(
             source=tasks,
             out=out,
@@ -50,7 +53,7 @@ def command(
         )
         records = read_input(tasks, QUESTION, common, reporter)
         result = evolve(records.items, settings, reporter)
-        read += [path for path in (tasks, common.config) if path and path.is_file()]
+        read += filter(Path.is_file, [tasks])
         if common.json:
             emit_json(vars(result) | {"skipped": records.skipped})
         else:

@@ -7,7 +7,7 @@ from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import Calling, Hold, Redact
-from agentmem_cli.make import make_target
+from agentmem_cli.make import make_target, own_files
 from agentmem_cli.options import Build, Common, flag, with_groups
 from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.progress import Note
@@ -50,7 +50,10 @@ def command(
     from agentmem_compilers.guidelines.build import extract_guidelines
 
     is_dry = dry_run or build.check
-    with Reporter(common.quiet) as reporter, make_target(Build(check=True) if is_dry else build, out) as read:
+    with (
+        Reporter(common.quiet) as reporter,
+        make_target(Build(check=True) if is_dry else build, out, common.config) as read,
+    ):
         settings = ExtractSettings(
             logs=logs,
             out=out,
@@ -72,9 +75,9 @@ def command(
             calls=calling.settings(common),
             models=common.models(),
         )
-        ours = list(filter(None, (common.config, build.stamp, build.depfile)))
+        ours = own_files(build, common.config)
         result = extract_guidelines(settings, reporter, ours, dry_run=is_dry)
-        read += [*result.read, *filter(None, [common.config])]
+        read += result.read
         if common.json:
             emit_json(result.record())
         else:

@@ -26,10 +26,10 @@ def command(
     """Join stores that separate jobs built, in any order, with no model."""
     from agentmem_compilers.workflows.merge import merge_stores
 
-    with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+    with Reporter(common.quiet) as reporter, make_target(build, out, common.config) as read:
         inputs = [find_artifact(store, reporter) for store in stores]
         result = merge_stores(inputs, out, reporter, prune=prune, force=build.force, dry_run=build.check)
-        read += [*result.read, *filter(None, [common.config])]
+        read += result.read
         counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())
         if common.json:
             emit_json({"kind": result.kind, **result.counts} | ({"stale": result.stale} if build.check else {}))

@@ -46,7 +46,7 @@ def command(
     """Write skills from solved and failed attempts, and keep those that help on held-out tasks."""
     from agentmem_compilers.workflows.mining.mine import current_result, mine_skills
 
-    with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+    with Reporter(common.quiet) as reporter, make_target(build, out, common.config) as read:
         settings = MineSettings(
             out=out,
             attempts=attempts,
@@ -61,7 +61,7 @@ def command(
             force=build.force,
         )
         records = read_input(tasks, SCORED_QUESTION, common, reporter)
-        read += [path for path in (tasks, common.config, *teaming.files) if path and path.is_file()]
+        read += filter(Path.is_file, (tasks, *teaming.files))
         items = records.items
         result = current_result(items, settings) if build.check else mine_skills(items, settings, reporter)
         if result is None:

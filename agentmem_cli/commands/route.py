@@ -7,7 +7,7 @@ from typer import Argument
 
 from agentmem_cli.console import Reporter, emit_json
 from agentmem_cli.fact_options import RoutingFlags, show_routed
-from agentmem_cli.make import make_target
+from agentmem_cli.make import make_target, own_files
 from agentmem_cli.options import Build, Common, flag, valid_text, with_groups
 from agentmem_compilers.lifecycle.settings import RouteSettings
 from agentmem_compilers.progress import Note
@@ -35,7 +35,7 @@ def command(
     """Add facts to a store, keeping searchable only those that --model lacks."""
     from agentmem_compilers.lifecycle.route import route_facts, unrouted
 
-    with Reporter(common.quiet) as reporter, make_target(build, out) as read:
+    with Reporter(common.quiet) as reporter, make_target(build, out, common.config) as read:
         settings = RouteSettings(
             sources=sources,
             out=out,
@@ -48,10 +48,10 @@ def command(
             routing=routing.settings(common),
             models=common.models(),
         )
-        ours = tuple(filter(None, (common.config, build.stamp, build.depfile)))
+        ours = own_files(build, common.config)
         if not build.check:
             result = route_facts(settings, reporter, ours)
-            read += [*result.read, *filter(None, [common.config])]
+            read += result.read
             show_routed(result, out, common, reporter)
             return
         waiting = unrouted(settings, reporter, ours)

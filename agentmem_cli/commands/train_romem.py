@@ -44,7 +44,10 @@ def command(
     """Train the operators that carry notes from any model to any other."""
     from agentmem_compilers.romem.build import current_result, estimated_calls, train_romem
 
-    with Reporter(common.quiet) as reporter, make_target(replace(build, check=build.check or dry_run), out) as read:
+    with (
+        Reporter(common.quiet) as reporter,
+        make_target(replace(build, check=build.check or dry_run), out, common.config) as read,
+    ):
         settings = RomemSettings(
             out=out,
             rounds=rounds,
@@ -55,7 +58,7 @@ def command(
             force=build.force,
         )
         pool, records = pooling.members(common, reporter), read_input(tasks, TASK, common, reporter)
-        read += [path for path in (tasks, pooling.pool, common.config) if path and path.is_file()]
+        read += [path for path in (tasks, pooling.pool) if path and path.is_file()]
         if dry_run:
             calls = estimated_calls(records.items, pool, settings)
             estimate = {"tasks": len(records.items), "estimated_calls": calls, "skipped": records.skipped}

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import traceback
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import walk_packages
 
@@ -19,6 +20,9 @@ _BUG, _MOST_SECONDS = 1, 900
 
 
 def import_libraries():
+    if not find_spec("faiss"):
+        print("skipped: needs FAISS")
+        sys.exit()
     ours = (own.name for package in (agentmem_stores, agentmem_compilers) for own in _modules(package))
     for module in ("sentence_transformers", "peft", "faiss", "openai", "pydantic.type_adapter", *ours):
         __import__(module)

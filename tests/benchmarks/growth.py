@@ -18,7 +18,7 @@ from pathlib import Path
 from agentmem_cli.main import run
 from agentmem_compilers.workflows.report import markdown_table
 from agentmem_stores.guidelines.playbook import open_playbook
-from tests import logs, mock_server, romem, samples, serving
+from tests import logs, mock_server, romem, samples
 from tests.benchmarks.forks import CONFIG, POOL, SAID, forked, import_libraries, save_models
 
 USUAL = {
@@ -155,6 +155,8 @@ def reply(body):
 
 
 def through_serve(*flags):
+    from tests import serving
+
     with serving.served(*flags) as client:
         for turn in Path("turns.txt").read_text().splitlines():
             serving.reply(client, turn)

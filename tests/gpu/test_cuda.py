@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, Qwen3Config
 
 from agentmem_compilers.models import device
+from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.generate import LocalWriter, decode
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.loading import open_decoder
@@ -23,7 +25,9 @@ from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_
 from agentmem_compilers.skill.student import prepare_examples, score
 from agentmem_compilers.skill.teacher import teach
 from agentmem_stores.errors import ModelError
+from agentmem_stores.identity import ModelIdentity
 from tests import tiny
+from tests.benchmarks.gpu import QWEN3
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 REQUESTS = [tiny.request(text) for text in everyday_prompts()[:6]]
@@ -52,6 +56,17 @@ def trained_fidelity(decoder):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_decoding_with_a_skill_equals_the_cpu(architecture):
     on_gpu, on_cpu = (skilled_logits(tiny.decoder(architecture, place)) for place in ("cuda", "cpu"))
+    torch.testing.assert_close(on_gpu, on_cpu, atol=2e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("size", QWEN3)
+def test_the_full_widths_of_qwen3_equal_the_cpu(size):
+    """Four layers show the kernels of each shape, and fit the CPU's memory in fp32."""
+    config = Qwen3Config(**QWEN3[size].to_dict() | {"num_hidden_layers": 4, "layer_types": None})
+    torch.manual_seed(0)
+    model, identity = AutoModelForCausalLM.from_config(config), ModelIdentity(size, size)
+    on_cpu = skilled_logits(Decoder(model, tiny.tokenizer(), identity))
+    on_gpu = skilled_logits(Decoder(model.to("cuda"), tiny.tokenizer(), identity))
     torch.testing.assert_close(on_gpu, on_cpu, atol=2e-3, rtol=1e-2)
 
 
