@@ -28,3 +28,4 @@ def test_a_revision_is_found_where_the_hub_client_finds_it(tmp_path, monkeypatch
     ours, theirs = find_on_disk(name), try_to_load_from_cache(repo, "config.json", revision=revision or None)
     assert (ours and ours.folder) == (theirs and Path(theirs).parent)
     assert (ours and ours.folder.name) == commit
+    assert not find_on_disk(name.replace("/", "--", 1))

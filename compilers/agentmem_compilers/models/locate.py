@@ -69,6 +69,8 @@ def _snapshot(repo: str, revision: str) -> Path | None:
     """By the cache's documented layout: the hub's own lookup imports an HTTP client, a fifth of an up-to-date build."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
+    if "--" in repo:  # no hub id has that, since the cache writes a slash so
+        return None
     cached = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
     commit = ref.read_text() if (ref := cached / "refs" / revision).is_file() else revision
     return next((own.parent for own in cached.glob("snapshots/*/config.json") if own.parent.name == commit), None)
