@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from agentmem_cli.options import Common, valid_text
-from agentmem_compilers.progress import Note, Progress
+from agentmem_compilers.progress import Progress, tell_left_out
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.records import RecordKind, Records, read_records
@@ -15,10 +15,7 @@ T = TypeVar("T")
 
 def read_input(path: Path, kind: RecordKind[T], common: Common, progress: Progress) -> Records[T]:
     records = read_records(path, kind, encoding=common.encoding, skip_bad=common.skip_bad)
-    for note in records.notes:
-        progress(Note(note))
-    for line in records.skipped:
-        progress(Note(f"skipped {line}", warning=True))
+    tell_left_out(records, progress)
     return records
 
 

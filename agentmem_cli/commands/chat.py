@@ -40,7 +40,10 @@ def command(
                         raise
                     say("" if isinstance(error, KeyboardInterrupt) else f"error: {error}")
                     continue
-                emit_json(answer.record() | {"trace": answer.trace}) if common.json else emit("")
+                if common.json:
+                    emit_json(answer.record() | {"trace": answer.trace})
+                else:
+                    emit("")
                 if answer.truncated:
                     reporter(Note(f"a reply was cut short by --max-new-tokens {answering.max_new_tokens}", True))
 

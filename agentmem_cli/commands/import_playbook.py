@@ -8,7 +8,7 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import Hold
 from agentmem_cli.options import Common, flag, with_groups
-from agentmem_compilers.progress import Note
+from agentmem_compilers.progress import Note, tell_left_out
 
 EXAMPLE = "agentmem import-playbook playbook.txt --out rules"
 
@@ -25,12 +25,9 @@ def command(
     from agentmem_compilers.guidelines.importing import import_playbook
     from agentmem_stores.sources.playbooks import read_bullets
 
-    bullets, reporter = (
-        read_bullets(playbook, encoding=common.encoding, skip_bad=common.skip_bad),
-        Reporter(common.quiet),
-    )
-    for note in (*map(Note, bullets.notes), *(Note(f"skipped {line}", warning=True) for line in bullets.skipped)):
-        reporter(note)
+    reporter = Reporter(common.quiet)
+    bullets = read_bullets(playbook, encoding=common.encoding, skip_bad=common.skip_bad)
+    tell_left_out(bullets, reporter)
     result = import_playbook(bullets.items, out, hold=hold)
     if result.redacted:
         reporter(Note(f"secrets or identifiers were redacted from {result.redacted:,} bullet(s)", warning=True))

@@ -18,5 +18,8 @@ def command(*, folder: Annotated[Path, Argument(help="Where to write it.")] = Pa
     from agentmem_compilers.workflows.project import write_project
 
     written = write_project(folder, common.model, common.encoder)
-    emit_json({"path": folder, "files": written}) if common.json else emit("\n".join(map(str, written)))
+    if common.json:
+        emit_json({"path": folder, "files": written})
+    else:
+        emit("\n".join(map(str, written)))
     Reporter(common.quiet)(Note(f"put your own sources in {folder}, then run `make` and `make test` there"))

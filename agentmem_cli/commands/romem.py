@@ -78,7 +78,10 @@ def command(
             reporter(Note(f"read the {len(recalled.entries)} of {recalled.total:,} entries that fit best"))
         _flag(recalled.invented, "the context", reporter)
         entries = [{"id": id, **asdict(entry)} for id, entry in recalled.entries.items()]
-        emit_json(vars(recalled) | {"entries": entries}) if common.json else emit(recalled.text)
+        if common.json:
+            emit_json(vars(recalled) | {"entries": entries})
+        else:
+            emit(recalled.text)
 
 
 def _steps(texts: dict[str, str], input: Path | None, common: Common, reporter: Reporter) -> list[AgentStep]:

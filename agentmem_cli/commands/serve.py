@@ -60,7 +60,10 @@ def command(
         with Batcher(settings, reporter, max_queue) as batcher, suppress(KeyboardInterrupt):
             app = make_app(batcher, Guards(key, max_body), common.base_url)
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
-            emit_json({"url": url}) if common.json else reporter(Note(f"serving at {url}"))
+            if common.json:
+                emit_json({"url": url})
+            else:
+                reporter(Note(f"serving at {url}"))
             uvicorn.Server(config).run([listener])
 
 

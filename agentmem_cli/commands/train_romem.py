@@ -62,7 +62,10 @@ def command(
         if dry_run:
             calls = estimated_calls(records.items, pool, settings)
             estimate = {"tasks": len(records.items), "estimated_calls": calls, "skipped": records.skipped}
-            emit_json(estimate) if common.json else emit(f"{len(records.items):,} tasks: up to about {calls:,} calls")
+            if common.json:
+                emit_json(estimate)
+            else:
+                emit(f"{len(records.items):,} tasks: up to about {calls:,} calls")
             return
         inputs = records.items, pool, settings
         if (result := current_result(*inputs) if build.check else train_romem(*inputs, reporter)) is None:
@@ -71,7 +74,10 @@ def command(
             reporter(Note(f"stopped after {len(result.rounds)} of {rounds} rounds; run this again to go on", True))
         if not result.best_round:
             reporter(Note("no round beat raw concatenation, so these operators pass the raw steps through", True))
-        emit_json(vars(result) | {"skipped": records.skipped}) if common.json else _show(result)
+        if common.json:
+            emit_json(vars(result) | {"skipped": records.skipped})
+        else:
+            _show(result)
 
 
 def _show(result: "RomemResult") -> None:

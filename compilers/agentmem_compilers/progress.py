@@ -1,7 +1,13 @@
 """How a library call tells its caller what is happening. The library itself prints nothing."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentmem_stores.sources.records import Records
 
 
 @dataclass(frozen=True)
@@ -26,3 +32,10 @@ Progress = Callable[[Step | Note], None]
 
 def silent(event: Step | Note) -> None:
     """The default progress callback."""
+
+
+def tell_left_out(records: Records[Any], progress: Progress) -> None:
+    for note in records.notes:
+        progress(Note(note))
+    for line in records.skipped:
+        progress(Note(f"skipped {line}", warning=True))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.memory import Request, after_context
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.writer import Decoding, write_cached
 from agentmem_compilers.progress import Step
@@ -86,9 +86,7 @@ class Answerer:
     def write(self, requests: Sequence[Request], stage: str | None = None) -> list[str]:
         """Greedy replies, long enough to repeat the question and answer it. They are cached with the store."""
         chat = self.runtime.decoder.chat
-        lengths = [
-            len(chat.encode_text(request.question.rpartition("Answer from the context.")[2])) for request in requests
-        ]
+        lengths = [len(chat.encode_text(after_context(request.question))) for request in requests]
         order, replies = sorted(range(len(requests)), key=lengths.__getitem__), dict[int, str]()
         for start in range(0, len(order), self._batch_size):
             rows = order[start : start + self._batch_size]

@@ -10,7 +10,7 @@ from agentmem_compilers.lifecycle import lexicon as english
 from agentmem_compilers.lifecycle.claims import claims_of
 from agentmem_compilers.lifecycle.settings import MAX_FACT_CHARACTERS, RouteSettings
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.progress import Note, Progress, Step
+from agentmem_compilers.progress import Note, Progress, Step, tell_left_out
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
@@ -44,8 +44,7 @@ def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Pa
     intake = Intake(read=[*listing.folders, *(path for path, _ in listing.files if path != STDIN)])
     for path, _ in listing.files:
         records = read_records(path, _checked_facts(settings), encoding=settings.encoding, skip_bad=settings.skip_bad)
-        for note in (*map(Note, records.notes), *(Note(f"skipped {line}", True) for line in records.skipped)):
-            progress(note)
+        tell_left_out(records, progress)
         intake.skipped += records.skipped
         for fact, place in zip(records.items, records.places, strict=True):
             intake.facts.pop(hash := fact_hash(fact), None)

@@ -9,7 +9,7 @@ from agentmem_compilers.memorilla.settings import ModuleSettings, Recipe
 from agentmem_compilers.metrics import contains_answer, words
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.writer import Decoding, Writer, write_cached
-from agentmem_compilers.progress import Note, Progress, Step
+from agentmem_compilers.progress import Note, Progress, Step, tell_left_out
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import InputError
@@ -71,10 +71,7 @@ def read_qa(settings: ModuleSettings, store: Collection, progress: Progress) -> 
     assert settings.qa is not None
     kind = replace(QUESTION, build=checked)
     records = read_records(settings.qa, kind, encoding=settings.encoding, skip_bad=settings.skip_bad)
-    for note in records.notes:
-        progress(Note(note))
-    for line in records.skipped:
-        progress(Note(f"skipped {line}", warning=True))
+    tell_left_out(records, progress)
     return records
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
-_CONTEXT = "Context:\n{context}\n\nAnswer from the context. {question}"
+_INSTRUCTION = "Answer from the context."
 
 T = TypeVar("T")
 Count = Callable[[str], int]
@@ -163,7 +163,12 @@ def with_context(turns: Sequence[Message], context: str) -> tuple[Message, ...]:
 
 
 def framed(context: str, question: str = "") -> str:
-    return _CONTEXT.format(context=context, question=question)
+    return f"Context:\n{context}\n\n{_INSTRUCTION} {question}"
+
+
+def after_context(text: str) -> str:
+    """The question in a `framed` text. Any other text is all question."""
+    return text.rpartition(_INSTRUCTION)[2]
 
 
 def with_text(system: str, text: str) -> str:
