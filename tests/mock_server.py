@@ -25,13 +25,17 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128  # the default of 5 drops some of a batch's connections, which then wait a second
+
+
 def failure(status, message):
     return status, json.dumps({"error": {"message": message}}), "application/json"
 
 
 @contextmanager
 def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
         server.flags = ["--base-url", server.url, "--model", "mock"]
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
