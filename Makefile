@@ -36,7 +36,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	HF_HUB_OFFLINE=1 $(PYTEST) --ignore tests/real --ignore tests/gpu
+	HF_HUB_OFFLINE=1 HF_HOME=$(CURDIR)/build/no-models $(PYTEST) --ignore tests/real --ignore tests/gpu
 
 test-real: install
 	$(PYTEST) -rs tests/real

@@ -11,9 +11,11 @@ from agentmem_compilers.agent.setup import AgentSettings, open_agent
 from agentmem_compilers.lifecycle.consolidate import consolidate
 from agentmem_compilers.lifecycle.route import route_facts
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings, RouteSettings
+from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Step
 from agentmem_stores.facts.forgetting import forget_facts
+from agentmem_stores.facts.ledger import FactStore
 from tests import samples
 from tests.facts import KNOWN, UNKNOWN, capital
 
@@ -145,6 +147,12 @@ def test_facts_that_cannot_be_probed_are_tried_once(route, agentmem, schooled):
     result = agentmem("consolidate", "facts", "--json").json
     assert (result["unprobed"], result["stored"], result["version"]) == (1, 1, 0)
     assert agentmem("consolidate", "facts", "--check").code == 0
+
+
+def test_the_named_model_is_the_stores_even_if_no_fact_was_probed(route, schooled):
+    route(["Hello there."], "--model", schooled)
+    with FactStore(Path("facts")) as store:
+        assert store.model()[0] == locate(str(schooled)).identity
 
 
 def test_a_harmful_round_is_refused(routed, agentmem, contents, tmp_path):

@@ -95,6 +95,8 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
             if not settings.keep_all and any(not fact.scope for fact, _ in new):
                 answerer.check()
                 _ = runtime.decoder  # before the encoder, so that GPUs are taken in one order
+                if settings.models.model and not store.model():  # even if no fact is probed
+                    answerer.claim()
             admit(new, store, runtime, settings.many)
         keys = set(_keys(store, intake).values())
         if settings.force:
