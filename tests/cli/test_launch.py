@@ -15,7 +15,7 @@ from tests import romem
 from tests.facts import UNKNOWN
 
 DOORS = Path(__file__).parents[2] / "examples/doors.py"
-# The command, which also notes how many rows each process ran through a model.
+# The command, which also notes how many rows each process ran through a model, and the threads that it left running.
 WATCHED = """
 import atexit, os, pathlib, torch
 from agentmem_cli.main import main
@@ -24,6 +24,8 @@ def count(module, inputs):
     rows.append(len(inputs[0]) if isinstance(module, torch.nn.Embedding) else 0)
 torch.nn.modules.module.register_module_forward_pre_hook(count)
 atexit.register(lambda: pathlib.Path(f"rows-{os.environ['RANK']}").write_text(str(sum(rows))))
+threads = lambda: "".join(own.read_text() for own in pathlib.Path("/proc/self/task").glob("*/comm"))
+atexit.register(lambda: pathlib.Path(f"threads-{os.environ['RANK']}").write_text(threads()))
 main()
 """
 
@@ -42,6 +44,7 @@ def launch(tmp_path):
         )
         assert done.returncode == 0, done.stderr
         assert int(Path("rows-1").read_text()) > 0
+        assert not any("gloo" in Path(f"threads-{rank}").read_text() for rank in (0, 1))  # they can abort the exit
         return json.loads(done.stdout)  # one result, from one writer
 
     return call

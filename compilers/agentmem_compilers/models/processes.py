@@ -46,6 +46,8 @@ def run_launched(job: Callable[[], None]) -> None:
     if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         job()
         return
+    # Imported later, as transformers would, its default arguments keep the group's threads alive to abort the exit.
+    import torch.distributed.nn  # noqa: F401
     from torch import distributed
 
     with _talking():
