@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from agentmem_compilers.progress import Note, Progress
+from agentmem_compilers.progress import Note, Progress, tell_left_out
 from agentmem_compilers.skill.settings import MIN_PROMPTS, CompileSettings
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
@@ -90,10 +90,8 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
         if left_out := jobs[-1].left_out:
             progress(Note(f"{source.name}: bundled files not compiled: {_listing(left_out)}", warning=True))
     skipped = found.skipped + [line for records in prompt_files.values() for line in records.skipped]
-    for note in (note for records in prompt_files.values() for note in records.notes):
-        progress(Note(note))
-    for line in skipped:
-        progress(Note(f"skipped {line}", warning=True))
+    notes = [note for records in prompt_files.values() for note in records.notes]
+    tell_left_out(Records(skipped=skipped, notes=notes), progress)
     # A folder that also receives the build's own files would be newer than every stamp.
     busy = (Path.cwd(), settings.out.resolve().parent)
     searched = [folder for folder in dict.fromkeys(found.searched) if folder.resolve() not in busy]
