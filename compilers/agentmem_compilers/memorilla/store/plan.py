@@ -10,7 +10,7 @@ from agentmem_compilers.memorilla.store.naming import file_id, origin_of, portab
 from agentmem_compilers.memorilla.store.settings import EncodeSettings
 from agentmem_compilers.memorilla.store.spool import Spool
 from agentmem_compilers.models.locate import find_on_disk, locate
-from agentmem_compilers.progress import Note, Progress, Step, silent
+from agentmem_compilers.progress import Note, Progress, Step, silent, tell_left_out
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, sqlite_errors
 from agentmem_stores.collection.reading import Collection
@@ -21,6 +21,7 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.skill_library import READER
 from agentmem_stores.sources.documents import DOCUMENT_SUFFIXES, Findings, SourceDocument, read_documents
 from agentmem_stores.sources.folders import list_files
+from agentmem_stores.sources.records import Records
 from agentmem_stores.sources.text import STDIN, display_name
 
 _NAMES_SHOWN = 20
@@ -142,9 +143,8 @@ class _Comparison:
             findings.skipped.append(str(error))
         self._skipped_any |= bool(findings.skipped)
         self._plan.skipped += findings.skipped + findings.warnings
-        for note in findings.notes:
-            self._progress(Note(note))
-        for text in [f"skipped {line}" for line in findings.skipped] + findings.warnings:
+        tell_left_out(Records(skipped=findings.skipped, notes=findings.notes), self._progress)
+        for text in findings.warnings:
             self._warn(text)
 
     def _record(self, document: SourceDocument, path: Path, name: str, origin: str, place: str) -> Record:
