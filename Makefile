@@ -12,7 +12,7 @@ install: $(INSTALLED)
 endif
 # Small models gain little from a second thread, so two files of tests run at once.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q --numprocesses 2 --dist loadfile
-BENCHES := $(addprefix bench-,gpu skills team documents facts guidelines romem agent speed growth survival)
+BENCHES := $(addprefix bench-,gpu skills tools team documents facts guidelines romem agent speed growth survival)
 
 .PHONY: install demo reference lint test test-real test-lowest test-gpu bench $(BENCHES)
 .NOTPARALLEL:

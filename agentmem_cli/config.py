@@ -16,7 +16,8 @@ DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
 _PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
 _PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general", "pool", "romem", "bank", "env"}
-_NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "judge"}
+_PATH_FLAGS |= {"tools", "system_file"}
+_NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "judge", "teacher"}
 
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -68,7 +69,11 @@ def _settings(loaded: object, known: Iterable[str], where: str) -> dict[str, Any
 
 def _resolved(flag: str, value: object, file: Path) -> str | list[str]:
     """Paths in the file are relative to the file."""
-    if flag in ("where", "redact", "many", "skill"):
+    if flag == "examples":
+        return [
+            str(file.parent / Path(str(item)).expanduser()) for item in (value if isinstance(value, list) else [value])
+        ]
+    if flag in ("where", "redact", "many", "skill", "pin"):
         return [str(item) for item in (value if isinstance(value, list) else [value])]
     if not isinstance(value, str):
         raise InputError(f"{file}: {flag} takes one value, not a list or a section")

@@ -88,11 +88,21 @@ def _with_team_kind(arguments: list[str]) -> list[str]:
         return arguments
     from agentmem_compilers.team.settings import KINDS
 
+    arguments = _with_each_example_flagged(arguments)
     following = [*arguments[1:], ""]
     return [
         "--team=latent" if own == "--team" and after.lower() not in KINDS else own
         for own, after in zip(arguments, following, strict=True)
     ]
+
+
+def _with_each_example_flagged(arguments: list[str]) -> list[str]:
+    """`--examples logs/*.jsonl` gives one flag many paths, which typer cannot take."""
+    flagged: list[str] = []
+    for argument in arguments:
+        is_further_path = flagged[-2:-1] == ["--examples"] and not argument.startswith("-")
+        flagged += ["--examples", argument] if is_further_path else [argument]
+    return flagged
 
 
 def main() -> None:

@@ -164,6 +164,11 @@ class Answering:
         int | None, flag("--context-budget", "Most tokens that all memories add to a prompt.", "TOKENS")
     ] = None
     no_adapter: Annotated[bool, flag("--no-adapter", "Use the base model, with every fact searchable.")] = False
+    tools: Annotated[Path | None, flag("--tools", "Tools that the model may call. Default: the skill's.")] = None
+    tool_choice: Annotated[str | None, flag("--tool-choice", "auto (default), none, required, or a tool's name.")] = (
+        None
+    )
+    system_file: Annotated[Path | None, flag("--system-file", "Read the system instruction from this file.")] = None
 
     def settings(
         self, common: Common, viewing: Viewing, delivering: Delivering | None = None, teaming: Teaming | None = None
@@ -177,7 +182,7 @@ class Answering:
             skill=self.skill if isinstance(self.skill, str) else ",".join(self.skill or ()) or None,
             max_skills=self.max_skills,
             as_text=self.as_text,
-            system=valid_text(self.system, "--system"),
+            system=self._system(common),
             decoding=Decoding(self.max_new_tokens, self.temperature, common.seed, self.batch_size),
             models=common.models(self.allow_model_mismatch),
             docs=self.docs,
@@ -198,7 +203,19 @@ class Answering:
             ),
             context_budget=self.context_budget,
             team=teaming.settings(common) if teaming else None,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            encoding=common.encoding,
         )
+
+    def _system(self, common: Common) -> str:
+        if self.system_file is None:
+            return valid_text(self.system, "--system")
+        if self.system != DEFAULT_SYSTEM:
+            raise InputError("give either --system or --system-file")
+        from agentmem_stores.sources.text import read_text
+
+        return read_text(self.system_file, common.encoding).strip()
 
 
 def valid_text(text: str, name: str) -> str:

@@ -1,4 +1,4 @@
-"""`make demo`: compile one skill, then answer new questions without it, with it as text, and compiled."""
+"""`make demo`: compile a small agent from its prompt, tools and logs, and show its calls before and after."""
 
 import json
 import subprocess
@@ -7,35 +7,40 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-SKILL, LIBRARY = "shell-command", "build/demo"
-QUESTIONS = ["Make a new folder called reports.", "Delete the file old.log.", "Rename draft.txt to final.txt."]
+ROOT = Path(__file__).parent.parent
+MODEL, LIBRARY = "HuggingFaceTB/SmolLM2-360M-Instruct", "build/demo"
+AGENT = ["--system-file", "examples/agent/parcels.txt", "--tools", "examples/agent/tools.json", "--model", MODEL]
+TESTS = "examples/agent/tests.jsonl"
 
 
-def agentmem(*arguments: str, stdin: str = "") -> list[dict]:
+def agentmem(*arguments: str) -> list[dict]:
     command = [sys.executable, "-m", "agentmem_cli", *arguments, "--json"]
-    root = Path(__file__).parent.parent
-    done = subprocess.run(command, input=stdin, stdout=subprocess.PIPE, text=True, cwd=root, check=False)
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, cwd=ROOT, check=False)
     if done.returncode:
         sys.exit(done.returncode)
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+def spelled(calls: list[dict]) -> list[str]:
+    return [f"{call['name']} {json.dumps(call['arguments'], sort_keys=True)}" for call in calls]
+
+
 def main() -> None:
     started = time.monotonic()
-    (built,) = agentmem("compile-skill", f"examples/skills/{SKILL}", "--out", LIBRARY, "--model", MODEL)
+    (built,) = agentmem("compile-skill", *AGENT, "--examples", "examples/agent/logs.jsonl", "--out", LIBRARY)
     (skill,) = built["skills"]
-    seconds = time.monotonic() - started
-    print(f"\n{skill['path']}: {skill['bytes']:,} bytes, fidelity {skill['fidelity']:.2f}, built in {seconds:.0f} s")
+    print(f"\n{skill['path']}: {skill['bytes']:,} bytes, built in {time.monotonic() - started:.0f} s")
 
-    with_skill = ["--skills", LIBRARY, "--skill", SKILL]
-    ways = {"no skill": ["--model", MODEL], "skill as text": [*with_skill, "--as-text"], "compiled skill": with_skill}
-    for way, flags in ways.items():
-        answers = agentmem("ask", "--input", "-", "--quiet", *flags, stdin="\n".join(QUESTIONS))
-        tokens, seconds = (fmean(answer[key] for answer in answers) for key in ("prompt_tokens", "seconds"))
-        print(f"\n{way}: {tokens:.0f} prompt tokens and {seconds:.1f} s a question")
-        for answer in answers:
-            print(f"  {answer['question']:<35}{' '.join(answer['answer'].split())}", flush=True)
+    expected = [spelled(json.loads(line)["tool_calls"]) for line in (ROOT / TESTS).read_text().splitlines()]
+    # Both send the same prompt and tools. The library recognises them, and leaves them out.
+    for title, flags in {"Before, as text": [], "After, compiled": ["--skills", LIBRARY]}.items():
+        answers = agentmem("ask", "--input", TESTS, *AGENT, *flags, "--max-new-tokens", "40", "--quiet")
+        right = [spelled(answer["tool_calls"]) == calls for answer, calls in zip(answers, expected, strict=True)]
+        tokens = fmean(answer["prompt_tokens"] for answer in answers)
+        print(f"\n{title}: {sum(right)} of {len(right)} right, with {tokens:.0f} prompt tokens")
+        for answer, is_right in zip(answers, right, strict=True):
+            reply = "; ".join(spelled(answer["tool_calls"])) or " ".join(answer["answer"].split())[:64]
+            print(f"  {'right' if is_right else 'wrong'}  {answer['question']:<52}{reply}", flush=True)
 
 
 if __name__ == "__main__":

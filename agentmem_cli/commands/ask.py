@@ -41,7 +41,7 @@ def command(
         with open_agent(settings, reporter, questions) as agent:
             if input is None and not common.json and sys.stdout.isatty():
                 answers = [agent.ask(questions[0], on_text=lambda piece: emit(piece, end=""))]
-                emit("")
+                emit(answers[0].shown.removeprefix(answers[0].text))
                 if trace:
                     say_trace(answers[0].trace)
             else:
@@ -69,8 +69,8 @@ def _print(answer: "Answer", as_json: bool, *, labelled: bool, trace: bool) -> N
     elif labelled:
         skill = f" ({', '.join(answer.labels['skills'])})" if "skill" in answer.labels else ""
         cited = f"sources: {', '.join(places)}\n" if (places := answer.labels.get("citations")) else ""
-        emit(f"[{answer.question.id}] {answer.question.text}{skill}\n{answer.text}\n{cited}")
+        emit(f"[{answer.question.id}] {answer.question.text}{skill}\n{answer.shown}\n{cited}")
     else:
-        emit(answer.text)
+        emit(answer.shown)
     if trace and not as_json:
         say_trace(answer.trace)

@@ -20,6 +20,7 @@ def command(
     """Talk with a model and its memories, one line a turn.
 
     /trace shows what the memories added to the last reply, /reset starts anew, and /quit or Ctrl-D ends.
+    After a reply that calls tools, each of the next lines is the result of one call.
     """
     from agentmem_compilers.agent.conversation import Conversation
     from agentmem_compilers.agent.live import open_live
@@ -34,7 +35,10 @@ def command(
                 say_trace(answer.trace if answer else ())
             else:
                 try:
-                    answer = conversation.say(valid_text(line, "the line"), None if common.json else _show)
+                    take = conversation.give_result if conversation.awaited_calls else conversation.say
+                    if (reply := take(valid_text(line, "the line"), None if common.json else _show)) is None:
+                        continue
+                    answer = reply
                 except (InputError, ModelError, KeyboardInterrupt) as error:
                     if not is_typed:
                         raise
@@ -43,7 +47,9 @@ def command(
                 if common.json:
                     emit_json(answer.record() | {"trace": answer.trace})
                 else:
-                    emit("")
+                    emit(answer.shown.removeprefix(answer.text))
+                if is_typed and answer.tool_calls:
+                    say("type the result of each call, one a line")
                 if answer.truncated:
                     reporter(Note(f"a reply was cut short by --max-new-tokens {answering.max_new_tokens}", True))
 

@@ -11,7 +11,7 @@ from agentmem_cli.pooling import Pooling
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import GateError, InputError
-from agentmem_stores.sources.questions import SCORED_QUESTION
+from agentmem_stores.sources.questions import SCORED_BESIDE_TOOLS, SCORED_QUESTION
 from agentmem_stores.sources.text import STDIN
 
 EXAMPLE = "agentmem eval --input tests.jsonl --skills lib --min-gain 0.3 --max-loss 0.1"
@@ -20,7 +20,7 @@ EXAMPLE = "agentmem eval --input tests.jsonl --skills lib --min-gain 0.3 --max-l
 @with_groups
 def command(
     *,
-    input: Annotated[Path, flag("--input", "Question records with `answers`, `pattern` or `forbid`.")],
+    input: Annotated[Path, flag("--input", "Question records with `answers`, `pattern`, `forbid` or calls.")],
     min_gain: Annotated[float | None, flag("--min-gain", "Exit 3 unless memory beats none and wrong by this.")] = None,
     max_loss: Annotated[float | None, flag("--max-loss", "Exit 3 if memory trails text or --baseline by more.")] = None,
     baseline: Annotated[Path | None, flag("--baseline", "An earlier result of eval --json.")] = None,
@@ -54,7 +54,7 @@ def command(
         return
     settings = answering.settings(common, viewing, delivering, teaming)
     with Reporter(common.quiet) as reporter:
-        records = read_input(input, SCORED_QUESTION, common, reporter)
+        records = read_input(input, SCORED_BESIDE_TOOLS if answering.tools else SCORED_QUESTION, common, reporter)
         earlier = read_baseline(baseline, records.items) if baseline else None
         with open_agent(settings, reporter, records.items) as agent:
             evaluation = evaluate(agent, records.items, reporter, baselines=not controls_only)

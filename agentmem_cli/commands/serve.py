@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
-from agentmem_cli.console import Reporter, emit_json
+from agentmem_cli.console import Reporter, emit_json, say
 from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, with_groups
 from agentmem_compilers.models.settings import require_range, require_url
@@ -48,6 +48,9 @@ def command(
     require_url(common.base_url)
     if not (key := os.environ.get(KEY_VARIABLE)) and not is_loopback(host):
         raise InputError(f"--host {host} can be reached from other machines; set {KEY_VARIABLE} to a key for callers")
+    if answering.tools or answering.tool_choice:  # from a config file that all commands share
+        answering = replace(answering, tools=None, tool_choice=None)
+        say("warning: --tools and --tool-choice do not apply to serve, whose requests bring their own")
     if context_only and common.base_url:
         raise InputError("give either --context-only or --base-url, which serves /v1/context too")
     # Requests name their own model, so that server needs none from us.

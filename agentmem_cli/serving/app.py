@@ -3,21 +3,28 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import wraps
-from typing import Any
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException as RoutingError
 from starlette.requests import ClientDisconnect
 
+from agentmem_cli.serving.completions import streamed_reply, whole_reply
+from agentmem_cli.serving.embeddings import embeddings_of
 from agentmem_cli.serving.errors import error_response
 from agentmem_cli.serving.guards import Guards
 from agentmem_cli.serving.messages import OUR_FIELDS, question_of, with_memories
+from agentmem_cli.serving.responses import ResponseWriter, as_chat_request, messages_of, with_recalled
 from agentmem_cli.serving.upstream import Upstream
 from agentmem_compilers.agent.batching import Batcher
 from agentmem_compilers.agent.jobs import Event, Job, Recalled
 from agentmem_stores.sources.questions import Question
+
+if TYPE_CHECKING:
+    from agentmem_cli.serving.options import Options
 
 _Route = Callable[[Request], Awaitable[Response]]
 _CLIENT_LEFT = 499
@@ -37,6 +44,9 @@ def make_app(batcher: Batcher, guards: Guards, base_url: str | None = None) -> F
     app.add_exception_handler(RoutingError, lambda _, error: error_response(error))
     app.add_route("/health", routes.health)
     app.add_route("/v1/models", routes.guarded(routes.models))
+    app.add_route("/v1/models/{id:path}", routes.guarded(routes.model))
+    app.add_route("/v1/embeddings", routes.guarded(routes.embed), ["POST"])
+    app.add_route("/v1/responses", routes.guarded(routes.forward_response if base_url else routes.respond), ["POST"])
     app.add_route("/v1/context", routes.guarded(routes.context), ["POST"])
     app.add_route("/v1/chat/completions", routes.guarded(routes.forward if base_url else routes.complete), ["POST"])
     return app
@@ -68,49 +78,91 @@ class _Routes:
     async def models(self, request: Request) -> Response:
         if self.upstream:
             return await self.upstream.send("models", None, self._callers_key(request))
-        listed = [{"id": self.batcher.model, "object": "model", "created": 0, "owned_by": "agentmem"}]
-        return JSONResponse({"object": "list", "data": listed if self.batcher.settings.models.is_local else []})
+        listed = [self._model_record()] if self.batcher.settings.models.is_local else []
+        return JSONResponse({"object": "list", "data": listed})
+
+    async def model(self, request: Request) -> Response:
+        name = request.path_params["id"]
+        if self.upstream and not {".", ".."} & set(name.split("/")):  # these would lead to another of its routes
+            return await self.upstream.send(f"models/{quote(name)}", None, self._callers_key(request))
+        if not self.batcher.settings.models.is_local or name != self.batcher.model:
+            raise HTTPException(404, f"there is no model {name[:200]!r}; see /v1/models")
+        return JSONResponse(self._model_record())
+
+    async def embed(self, request: Request) -> Response:
+        body = await self.guards.body(request)
+        if self.upstream:
+            return await _unless_left(request, self.upstream.send("embeddings", body, self._callers_key(request)))
+        return JSONResponse(await asyncio.wrap_future(self.batcher.call(partial(embeddings_of, body))))
 
     async def context(self, request: Request) -> Response:
-        body, recalled = await self._recall(request)
-        return JSONResponse({"messages": with_memories(body["messages"], recalled), **vars(recalled)})
+        recalled = await self._recall(request, body := await self.guards.body(request))
+        added = {"text": recalled.text, "context": recalled.context, "trace": recalled.trace}
+        return JSONResponse({"messages": with_memories(body["messages"], recalled), **added})
 
     async def forward(self, request: Request) -> Response:
-        assert self.upstream
-        body, recalled = await self._recall(request)
-        body = {name: value for name, value in body.items() if name not in OUR_FIELDS}
-        if model := self.batcher.model:
-            body.setdefault("model", model)
+        recalled = await self._recall(request, body := await self.guards.body(request))
         body["messages"] = with_memories(body["messages"], recalled)
-        sending = self.upstream.send("chat/completions", body, self._callers_key(request))
-        return await _unless_left(request, sending)
+        return await self._send_on(request, "chat/completions", body)
+
+    async def forward_response(self, request: Request) -> Response:
+        body = await self.guards.body(request)
+        # With `previous_response_id`, a request may hold only tool results, and so no question to recall for.
+        if any(message["role"] == "user" for message in messages_of(body)):
+            body = with_recalled(body, await self._recall(request, body | {"messages": messages_of(body)}))
+        return await self._send_on(request, "responses", body)
 
     async def complete(self, request: Request) -> Response:
-        if not self.batcher.settings.models.is_local:
-            raise HTTPException(404, "this server has no model; use /v1/context, or start it with --base-url")
-        from agentmem_cli.serving.completions import options_of, streamed_reply, whole_reply
-
-        body = await self.guards.body(request)
-        question = question_of(body, request.headers.get("x-agentmem-scope"), whole=True)
-        options, model = options_of(body, self.batcher.settings), self.batcher.model or ""
-        events = self._events(question, sampling=options.sampling, max_tokens=options.max_tokens, stops=options.stops)
+        options, events = await self._start(request, await self.guards.body(request))
 
         async def reply() -> Response:
-            recalled = await anext(events)  # a refusal comes first, while it can still be a status
-            assert isinstance(recalled, Recalled)
-            if not options.stream:
-                return JSONResponse(await whole_reply(model, recalled, events))
-            chunks = streamed_reply(model, recalled, events, options.stream_usage)
-            return StreamingResponse(chunks, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+            model, recalled = self.batcher.model or "", await _first(events)
+            if options.stream:
+                return _event_stream(streamed_reply(model, recalled, events, options.stream_usage))
+            return JSONResponse(await whole_reply(model, recalled, events))
 
         return await _unless_left(request, reply())
 
-    async def _recall(self, request: Request) -> tuple[dict[str, Any], Recalled]:
+    async def respond(self, request: Request) -> Response:
         body = await self.guards.body(request)
+        options, events = await self._start(request, as_chat_request(body))
+
+        async def reply() -> Response:
+            writer = ResponseWriter(body, self.batcher.model or "", await _first(events))
+            return (
+                _event_stream(writer.streamed(events)) if options.stream else JSONResponse(await writer.whole(events))
+            )
+
+        return await _unless_left(request, reply())
+
+    def _model_record(self) -> dict[str, Any]:
+        return {"id": self.batcher.model, "object": "model", "created": 0, "owned_by": "agentmem"}
+
+    async def _start(self, request: Request, body: dict[str, Any]) -> tuple["Options", AsyncIterator[Event]]:
+        """Check a chat request. Its job is submitted when the first event is asked for."""
+        if not self.batcher.settings.models.is_local:
+            raise HTTPException(404, "this server has no model; use /v1/context, or start it with --base-url")
+        from agentmem_cli.serving.options import options_of
+
+        # Checking many tools' schemas takes a moment, which other callers need not wait for.
+        question = await asyncio.to_thread(question_of, body, request.headers.get("x-agentmem-scope"), whole=True)
+        options = options_of(body, self.batcher.settings)
+        return options, self._events(
+            question, sampling=options.sampling, max_tokens=options.max_tokens, stops=options.stops
+        )
+
+    async def _send_on(self, request: Request, path: str, body: dict[str, Any]) -> Response:
+        assert self.upstream
+        body = {name: value for name, value in body.items() if name not in OUR_FIELDS}
+        if model := self.batcher.model:
+            body.setdefault("model", model)
+        return await _unless_left(request, self.upstream.send(path, body, self._callers_key(request)))
+
+    async def _recall(self, request: Request, body: dict[str, Any]) -> Recalled:
         question = question_of(body, request.headers.get("x-agentmem-scope"), whole=False)
         (recalled,) = [event async for event in self._events(question)]
         assert isinstance(recalled, Recalled)
-        return body, recalled
+        return recalled
 
     async def _events(self, question: Question, **options: Any) -> AsyncIterator[Event]:
         """The job is cancelled as soon as nobody reads these."""
@@ -134,6 +186,17 @@ class _Routes:
     def _callers_key(self, request: Request) -> str | None:
         """Our own key never goes on."""
         return None if self.guards.key else request.headers.get("authorization")
+
+
+async def _first(events: AsyncIterator[Event]) -> Recalled:
+    """A refusal comes here, while it can still be a status."""
+    recalled = await anext(events)
+    assert isinstance(recalled, Recalled)
+    return recalled
+
+
+def _event_stream(events: AsyncIterator[str]) -> Response:
+    return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
 
 async def _unless_left(request: Request, work: Awaitable[Response]) -> Response:

@@ -1,27 +1,32 @@
 """OpenAI chat messages: the question in them, and the same messages with memories added."""
 
+from dataclasses import replace
 from typing import Any
 
 from agentmem_compilers.agent.jobs import Recalled
+from agentmem_compilers.models.calling.lark import require_enforceable
 from agentmem_compilers.models.memory import framed, with_text
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.messages import ROLES, Message
+from agentmem_stores.sources.messages import ROLES, TOOL, Message
 from agentmem_stores.sources.questions import Question
+from agentmem_stores.tools.definitions import Toolset, tools_of
+from agentmem_stores.tools.turns import calls_of
 
 OUR_FIELDS = ("scope", "skill")
+TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 MAX_MESSAGES = 10_000
 _SYSTEM = ("system", "developer")
 
 
 def question_of(body: dict[str, Any], header_scope: str | None, *, whole: bool) -> Question:
-    """The text up to the last user turn. With `whole`, a message that holds more than that is refused."""
+    """The text up to the last user turn. With `whole`, all turns and the tools, and what else there is is refused."""
     messages = body.get("messages")
     if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
         raise InputError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
     turns = [_turn(message, f"messages[{number}]", whole) for number, message in enumerate(messages)]
     last = _last_user(messages)
-    if whole and last != len(turns) - 1:
-        raise InputError("messages must end with a user turn")
+    if whole and turns[-1].role not in ("user", TOOL):
+        raise InputError("messages must end with a user turn or a tool's result")
     if last is None:
         raise InputError("messages has no user turn")
     for name in OUR_FIELDS:
@@ -30,7 +35,20 @@ def question_of(body: dict[str, Any], header_scope: str | None, *, whole: bool) 
     if header_scope is not None and (not header_scope.strip() or body.get("scope") not in (None, header_scope)):
         raise InputError("the X-Agentmem-Scope header is empty, or differs from the field scope")
     kept = tuple(turn for turn in turns[: last + 1] if turn.role in ROLES)
-    return Question("1", kept, skill=body.get("skill"), scope=header_scope or body.get("scope"))
+    question = Question("1", kept, skill=body.get("skill"), scope=header_scope or body.get("scope"), tools=())
+    return _with_tools(replace(question, messages=tuple(turns)), body) if whole else question
+
+
+def _with_tools(question: Question, body: dict[str, Any]) -> Question:
+    """A request with no `tools` gets no calls, whatever its skill has."""
+    if not isinstance(parallel := body.get("parallel_tool_calls"), bool | None):
+        raise InputError("parallel_tool_calls must be true or false")
+    try:
+        tools = tools_of(body.get("tools") or [])
+    except ValueError as error:
+        raise InputError(f"tools: {error}; serve --base-url passes any tool to your own server") from error
+    require_enforceable(Toolset(tools))
+    return replace(question, tools=tools, tool_choice=body.get("tool_choice"), parallel_calls=parallel is not False)
 
 
 def with_memories(messages: list[dict[str, Any]], recalled: Recalled) -> list[dict[str, Any]]:
@@ -59,13 +77,17 @@ def _turn(message: Any, where: str, whole: bool) -> Message:
     if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
         raise InputError(f"{where}.content must be text or a list of parts")
     texts = [part["text"] for part in parts if part.get("type") == "text" and isinstance(part.get("text"), str)]
-    if whole and (role not in ROLES or message.get("tool_calls") or message.get("function_call")):
-        raise InputError(
-            f"{where}: only {', '.join(ROLES)} turns of text are supported; for tools, use serve --base-url"
-        )
-    if whole and (len(texts) < len(parts) or content is None):
+    if not whole:
+        return Message(role, "\n".join(texts))
+    if role not in (*ROLES, TOOL) or message.get("function_call"):
+        raise InputError(f"{where}: only {', '.join((*ROLES, TOOL))} turns are supported; else use serve --base-url")
+    try:
+        calls = calls_of(message.get("tool_calls"))
+    except ValueError as error:
+        raise InputError(f"{where}.tool_calls {error}") from error
+    if len(texts) < len(parts) or (content is None and not calls):
         raise InputError(f"{where}.content must be text; for other parts, use serve --base-url")
-    return Message(role, "\n".join(texts))
+    return Message(role, "\n".join(texts), calls, str(message.get("tool_call_id") or ""))
 
 
 def _last_user(messages: list[dict[str, Any]]) -> int | None:

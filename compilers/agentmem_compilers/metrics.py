@@ -1,11 +1,15 @@
 """Scores of replies, and their intervals."""
 
+import json
 import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
+from typing import Any
+
+from agentmem_stores.sources.messages import ToolCall
 
 _Z_95 = 1.959964
 # A number stays whole, so that 18 is not found in 18.5 or -18. Scripts without spaces count by character.
@@ -49,6 +53,39 @@ def answer_f1(reply: str, answers: Sequence[str]) -> float:
 def _telling(text: str) -> list[str]:
     said = words(text)
     return [word for word in said if word not in _ARTICLES] or said or [text.strip()]
+
+
+def is_exact_call(made: Sequence[ToolCall], expected: Sequence[ToolCall]) -> bool:
+    """The same tools with the same arguments, in any order. Case, outer spaces and null arguments do not count."""
+
+    def spelled(calls: Sequence[ToolCall]) -> list[str]:
+        return sorted(json.dumps([call.name, _comparable(call.arguments)], sort_keys=True) for call in calls)
+
+    return spelled(made) == spelled(expected)
+
+
+def call_scores(pairs: Sequence[tuple[Sequence[ToolCall], Sequence[ToolCall]]]) -> dict[str, Any]:
+    """From the calls made and expected in each turn. A rate is None if there is no turn of its kind."""
+    calling = [(made, expected) for made, expected in pairs if expected]
+    right_tool = [sorted(c.name for c in made) == sorted(c.name for c in expected) for made, expected in calling]
+    no_call = [not made for made, expected in pairs if not expected]
+    return {
+        "call_turns": len(calling),
+        "right_tool": fmean(right_tool) if calling else None,
+        "exact_call": fmean(is_exact_call(*pair) for pair in calling) if calling else None,
+        "other_turns": len(no_call),
+        "no_call": fmean(no_call) if no_call else None,
+    }
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _comparable(inner) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return [_comparable(item) for item in value]
+    if isinstance(value, str):
+        return value.strip().casefold()
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float]:

@@ -19,8 +19,8 @@ Array = NDArray[Any]
 T = TypeVar("T")
 
 FORMATS = {
-    "skill": 2,
-    "skill-text": 1,
+    "skill": 3,
+    "skill-text": 2,
     "skill-reader": 1,
     "document-store": 1,
     "vectors": 1,

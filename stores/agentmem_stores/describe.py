@@ -115,7 +115,7 @@ def _describe_library(library: SkillLibrary) -> dict[str, Any]:
             "bytes": skill.artifact.size,
             "fidelity": skill.fidelity,
             "threshold": skill.threshold,
-            "form": "hybrid" if name in library.texts else "compiled",
+            "form": "hybrid" if (text := library.texts.get(name)) and (text.always or text.passages) else "compiled",
             "has_source": (source := library.source(name)) is not None,
             "description": source and source.description,
         }

@@ -1,4 +1,4 @@
-"""One compiled skill: its memory, its retrieval key and a manifest, in at most 9,600 bytes."""
+"""One compiled skill: its memory or LoRA, its retrieval key and a manifest, by default in at most 9,600 bytes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from agentmem_stores.sources.skills import is_skill_name
 
 MAX_BYTES = 9_600
 MAX_KEY_WIDTH = 1_024
+SLOTS, MEMORY_WIDTH = 24, 256
+_LORA = "lora."
 _MAX_MODEL_NAME = 64
 
 
@@ -42,6 +44,25 @@ class CompiledSkill:
         return self.artifact.manifest.get("text")
 
     @property
+    def lora(self) -> dict[str, Array]:
+        """Empty unless the skill is a LoRA, whose memory then has no slots."""
+        return {name.removeprefix(_LORA): t for name, t in self.artifact.tensors.items() if name.startswith(_LORA)}
+
+    @property
+    def is_empty(self) -> bool:
+        """All of it stayed text."""
+        return bool(len(self.memory)) and not self.memory.any()
+
+    @property
+    def is_agent(self) -> bool:
+        """It stands for a whole system prompt, and so serves a request that has none and fits no other skill."""
+        return bool(self.artifact.manifest.get("agent"))
+
+    @property
+    def prompt_mark(self) -> str | None:
+        return self.artifact.manifest.get("prompt")
+
+    @property
     def is_always_on(self) -> bool:
         return self.threshold < -1
 
@@ -52,6 +73,11 @@ class CompiledSkill:
             raise ArtifactError(f"{path} was made for the model {own}, but its library is for {wanted}; recompile it")
         if self.artifact.field("reader", str) != reader_id(reader):
             raise ArtifactError(f"{path} was made for another reader or encoder than {reader.path}; recompile it")
+
+
+def prompt_mark(prompt: str) -> str:
+    """LENGTH:HASH, by which a system prompt is recognised without its text."""
+    return f"{len(prompt)}:{content_hash(prompt)}"
 
 
 def reader_id(reader: Artifact) -> str:
@@ -78,10 +104,15 @@ def encode_skill(
     source_hash: str,
     inputs_hash: str,
     text_checksum: str | None = None,
+    prompt: str | None = None,
+    is_agent: bool = False,
+    has_tools: bool = False,
+    lora: Mapping[str, Array] | None = None,
+    max_bytes: int = MAX_BYTES,
 ) -> bytes:
     model = reader.identity("model")
     label = model.name.encode("ascii", "replace").decode().replace("\\", "?").replace('"', "?")[-_MAX_MODEL_NAME:]
-    fields = {
+    fields: dict[str, object] = {
         "name": name,
         "model": vars(ModelIdentity(label, model.fingerprint)),
         "reader": reader_id(reader),
@@ -89,12 +120,16 @@ def encode_skill(
         "fidelity": round(float(fidelity), 4),
         "source": source_hash,
         "inputs": inputs_hash,
-    } | ({"text": text_checksum} if text_checksum else {})
+    }
+    optional = {"text": text_checksum, "prompt": prompt and prompt_mark(prompt), "agent": is_agent}
+    fields |= {name: value for name, value in optional.items() if value}
     levels, scales = quantize(memory)
     tensors = {"memory": levels, "scales": scales, "key": key.astype(np.float16)}
-    # A release that knows no text must refuse a hybrid skill, and can read any other.
-    data = encode_artifact("skill", fields, tensors, 2 if text_checksum else 1)
-    assert len(data) <= MAX_BYTES, f"{name} takes {len(data)} bytes"
+    tensors |= {_LORA + part: matrix.astype(np.float16) for part, matrix in (lora or {}).items()}
+    # The lowest version that holds the skill, so that an earlier release refuses only what it cannot use.
+    version = 3 if has_tools or len(memory) != SLOTS else 2 if text_checksum else 1
+    data = encode_artifact("skill", fields, tensors, version)
+    assert len(data) <= max_bytes, f"{name} takes {len(data)} bytes"
     return data
 
 

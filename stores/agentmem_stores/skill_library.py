@@ -21,8 +21,8 @@ from agentmem_stores.sources.skills import SkillSource, is_skill_name, parse_ski
 
 READER, LOCATIONS, INDEX = "reader.safetensors", "locations.json", "index.faiss"
 TEXT, PROMPTS, REPORT, ORIGIN = "SKILL.md", "prompts.jsonl", "report.json", "origin.json"
-REFERENCES = "references.json"
-_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, REPORT, ORIGIN)  # of sources/NAME/
+REFERENCES, TOOLS, EXAMPLES = "references.json", "tools.json", "examples.jsonl"
+_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN)  # of sources/NAME/
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def source_path(name: str, file: str) -> str:
 
 
 def source_hash(files: Mapping[str, bytes]) -> str:
-    return content_hash(files.get(TEXT, b""), files.get(PROMPTS, b""), *filter(None, [files.get(REFERENCES)]))
+    optional = [files[name] for name in (REFERENCES, TOOLS, EXAMPLES) if files.get(name)]
+    return content_hash(files.get(TEXT, b""), files.get(PROMPTS, b""), *optional)
 
 
 def is_library(path: Path) -> bool:

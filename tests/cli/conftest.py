@@ -1,9 +1,10 @@
+import json
 import shutil
 
 import pytest
 
 from agentmem_cli.main import run
-from tests import facts, logs, mock_server, romem, samples
+from tests import agents, facts, logs, mock_server, romem, samples
 
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
 FACTS = [(f"{animal} {place}", place) for animal in ANIMALS for place in ("north", "south", "east")]
@@ -117,3 +118,25 @@ def operators(tmp_path_factory, models):
         romem.set_up(folder, server)
         assert run([*map(str, romem.training(models)), "--out", "operators.safetensors"]) == 0
     return folder / "operators.safetensors"
+
+
+@pytest.fixture(scope="session")
+def harbour_once(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("harbour")
+    samples.write(folder / "desk.txt", agents.PROMPT)
+    samples.write(folder / "tools.json", json.dumps(agents.TOOLS))
+    samples.write(folder / "logs.jsonl", agents.conversations())
+    sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples", "logs.jsonl"]
+    paths = ["--model", str(models / "model"), "--encoder", str(models / "encoder"), "--dtype", "fp32"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.chdir(folder)
+        assert run(["compile-skill", *sources, "--out", "lib", *paths, "--steps", "400", "--max-bytes", "200000"]) == 0
+    return folder
+
+
+@pytest.fixture
+def harbour(harbour_once, tmp_path):
+    """The working folder, with the agent of `tests.agents` compiled into `lib` as the skill `desk`."""
+    shutil.copytree(harbour_once, tmp_path, dirs_exist_ok=True)
+    return tmp_path

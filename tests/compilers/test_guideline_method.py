@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from agentmem_compilers.guidelines.asking.caller import list_of, object_of, text_of
 from agentmem_compilers.guidelines.asking.transcript import transcript
 from agentmem_compilers.guidelines.delivery.selection import as_text, fit
-from agentmem_compilers.guidelines.intake.redaction import redacted
 from agentmem_compilers.guidelines.merging import group
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.guidelines.records import Finding, Guideline, Run
+from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.trajectories.episode import CALL, SAY, Episode, Step
 from tests import tiny
 

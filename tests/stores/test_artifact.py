@@ -46,7 +46,8 @@ def test_a_skill_fits_9600_bytes_whatever_its_names(name, model_name):
     assert is_skill_name(name)
     reader = encode_reader(TENSORS, {"model": ModelIdentity(model_name, "f" * 32)}, None)
     memory = np.random.RandomState(0).standard_normal((SLOTS, MEMORY_WIDTH))
-    hashes = {"source_hash": "s" * 32, "inputs_hash": "i" * 32}
+    hashes = {"source_hash": "s" * 32, "inputs_hash": "i" * 32, "text_checksum": "t" * 32}
+    hashes |= {"prompt": "p" * 2**20, "is_agent": True}
     data = encode_skill(
         name, memory, np.ones(MAX_KEY_WIDTH), decode_artifact(reader, PATH), threshold=-1 / 3, fidelity=1 / 3, **hashes
     )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentmem_compilers.agent.budget import Budget
@@ -10,14 +10,16 @@ from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Memor
 from agentmem_compilers.models.writer import Decoding, Writer
 from agentmem_compilers.progress import Progress, Step, silent
 from agentmem_stores.errors import InputError
+from agentmem_stores.sources.messages import ToolCall
 from agentmem_stores.sources.questions import Question
+from agentmem_stores.tools.definitions import Toolset
 
 
 @dataclass(frozen=True)
 class Answer:
     """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` come from the memories.
 
-    `trace` says what each memory added.
+    `trace` says what each memory added. `offered_tools` is whether the model could have made `tool_calls`.
     """
 
     question: Question
@@ -29,6 +31,13 @@ class Answer:
     truncated: bool
     seconds: float
     trace: Sequence[Mapping[str, Any]] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
+    offered_tools: bool = False
+
+    @property
+    def shown(self) -> str:
+        """The words, and then each call on a line of its own."""
+        return "\n".join(filter(None, [self.text, *map(str, self.tool_calls)]))
 
     def record(self) -> dict[str, Any]:
         """As `ask --json` prints it. The question's unknown fields pass through."""
@@ -44,16 +53,22 @@ class Answer:
             "truncated": self.truncated,
             "seconds": self.seconds,
         }
+        if self.offered_tools:
+            own["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in self.tool_calls]
         return own | {name: value for name, value in self.question.extra.items() if name not in own}
 
 
 @dataclass(frozen=True)
 class Agent:
+    """`toolset` and `tool_choice` serve the questions that bring none of their own."""
+
     writer: Writer
     memories: Sequence[Memory] = ()
     system: str = DEFAULT_SYSTEM
     decoding: Decoding = Decoding()  # noqa: RUF009 (frozen, so sharing it is safe)
     budget: Budget = field(default_factory=Budget)
+    toolset: Toolset | None = None
+    tool_choice: str | None = None
 
     def ask(self, question: str | Question, on_text: Callable[[str], None] | None = None) -> Answer:
         """Answer one question; `on_text` receives the reply as it is written."""
@@ -71,10 +86,11 @@ class Agent:
 
     def prepare(self, questions: Sequence[Question]) -> tuple[list[Request], list[list[Contribution]]]:
         """Each question's request, and what each memory added to it. Refuses one that does not fit the model."""
-        requests, parts = gather(self.memories, questions, self.system, self.budget)
-        for question, request in zip(questions, requests, strict=True):
+        requests, parts = gather(self.memories, questions, self.system, self.budget, self.toolset)
+        for row, question in enumerate(questions):
             try:
-                self.writer.check(request)
+                requests[row] = _with_choice(requests[row], question, self.tool_choice)
+                self.writer.check(requests[row])
             except InputError as error:
                 raise InputError(f"question {question.id}: {error}") from error
         return requests, parts
@@ -94,16 +110,37 @@ class Agent:
                 labels |= {key: own for key in ("latent_steps", "notes") if (own := getattr(reply, key)) is not None}
                 sources = tuple(source for part in parts[row] for source in part.sources)
                 counts = (reply.prompt_tokens, reply.new_tokens, reply.truncated)
-                yield Answer(
-                    questions[row], reply.text, labels, sources, *counts, seconds, self.budget.trace(parts[row])
-                )
+                trace, toolset = self.budget.trace(parts[row]), requests[row].toolset
+                calls = (reply.tool_calls, bool(toolset and toolset.tools))
+                yield Answer(questions[row], reply.text, labels, sources, *counts, seconds, trace, *calls)
 
 
 def gather(
-    memories: Sequence[Memory], questions: Sequence[Question], system: str, budget: Budget
+    memories: Sequence[Memory],
+    questions: Sequence[Question],
+    system: str,
+    budget: Budget,
+    toolset: Toolset | None = None,
 ) -> tuple[list[Request], list[list[Contribution]]]:
     """Each question's request, and what each memory added to it within the budget."""
-    bare = [Request.of(question.messages, system) for question in questions]
+    toolsets = [toolset if q.tools is None else Toolset(q.tools) if q.tools else None for q in questions]
+    bare = [Request.of(question.messages, system, tools) for question, tools in zip(questions, toolsets, strict=True)]
     by_memory = [memory.contribute(bare, questions) for memory in memories]
     parts = budget.fit(bare, [[contributions[row] for contributions in by_memory] for row in range(len(questions))])
     return [combine(request, own) for request, own in zip(bare, parts, strict=True)], parts
+
+
+def _with_choice(request: Request, question: Question, default: str | None) -> Request:
+    """It comes last, since the tools may be a skill's."""
+    choice = question.tool_choice or default
+    if request.toolset is None and question.expected_calls is not None:
+        return request  # a control that lacks the skill lacks its tools too
+    try:
+        toolset = (request.toolset or Toolset()).choosing(choice) if choice else request.toolset
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    return (
+        replace(request, toolset=replace(toolset, parallel=question.parallel_calls))
+        if toolset and request.toolset
+        else request
+    )

@@ -3,21 +3,23 @@
 import secrets
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
-from typing import Self
+from dataclasses import asdict, replace
+from typing import Any, Self, TypeVar
 
 from agentmem_compilers.agent.agent import gather
 from agentmem_compilers.agent.jobs import Job, Recalled, Sampling
 from agentmem_compilers.agent.live import LiveMemories, open_live
 from agentmem_compilers.agent.setup import AgentSettings
 from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Streams
 from agentmem_compilers.progress import Progress, silent
 from agentmem_stores.errors import AgentmemError, InputError
 
 MAX_WAITING = 256
+T = TypeVar("T")
 
 
 class BusyError(AgentmemError):
@@ -31,6 +33,7 @@ class Batcher:
         self.settings, self._progress, self._max_waiting = settings, progress, max_waiting
         self.model, self.batches, self.jobs = settings.models.model, 0, 0
         self._waiting: deque[Job] = deque()
+        self._calls: deque[tuple[Callable[[Runtime], Any], Future[Any]]] = deque()
         self._changed, self._is_closed = threading.Condition(), False
         self._loaded: Future[LiveMemories] = Future()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -63,24 +66,46 @@ class Batcher:
             self._waiting.append(job)
             self._changed.notify()
 
+    def call(self, function: Callable[[Runtime], T]) -> Future[T]:
+        """Run other work that needs the models, between two batches."""
+        with self._changed:
+            if len(self._calls) >= self._max_waiting:
+                raise BusyError(f"{len(self._calls):,} requests are waiting already; try again shortly")
+            self._calls.append((function, result := Future[T]()))
+            self._changed.notify()
+        return result
+
     def _run(self) -> None:
         try:
             with open_live(self.settings, self._progress) as live:
                 if self.settings.models.is_local:
                     self.model = live.runtime.files("model").identity.name
                 self._loaded.set_result(live)
-                while batch := self._next_batch():
-                    self.batches, self.jobs = self.batches + 1, self.jobs + len(batch)
-                    self._answer(live, batch)
+                while (batch := self._next_batch()) or self._calls:
+                    self._make_calls(live.runtime)
+                    if batch:
+                        self.batches, self.jobs = self.batches + 1, self.jobs + len(batch)
+                        self._answer(live, batch)
         except Exception as error:
             if self._loaded.done():
                 raise
             self._loaded.set_exception(error)
 
+    def _make_calls(self, runtime: Runtime) -> None:
+        for _ in range(len(self._calls)):
+            function, result = self._calls.popleft()
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(function(runtime))
+                except Exception as error:
+                    result.set_exception(error)
+
     def _next_batch(self) -> list[Job]:
-        """Empty once closed and drained."""
+        """Empty if only calls are waiting, or once closed and drained."""
         with self._changed:
-            while not (waiting := [job for job in self._waiting if not job.is_cancelled]) and not self._is_closed:
+            while not (waiting := [job for job in self._waiting if not job.is_cancelled]):
+                if self._is_closed or self._calls:
+                    break
                 self._changed.wait()
             batch: list[Job] = []
             for job in waiting:
@@ -119,13 +144,8 @@ class Batcher:
     def _write(self, live: LiveMemories, requests: dict[Job, Request]) -> None:
         jobs, writer = list(requests), live.writer
         sampling = jobs[0].sampling or Sampling()
-        decoding = replace(
-            self.settings.decoding,
-            max_new_tokens=max(job.max_tokens for job in jobs),
-            temperature=sampling.temperature,
-            seed=secrets.randbits(32) if sampling.seed is None else sampling.seed,
-            schema=sampling.schema,
-        )
+        chosen = asdict(replace(sampling, seed=secrets.randbits(32)) if sampling.seed is None else sampling)
+        decoding = replace(self.settings.decoding, max_new_tokens=max(job.max_tokens for job in jobs), **chosen)
         assert isinstance(writer, Streams)
         writer.stream([*requests.values()], decoding, jobs)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agentmem_compilers.guidelines.tokens import estimate_tokens, reader_count
-from agentmem_compilers.models.memory import Contribution, Count, Request, framed
+from agentmem_compilers.models.memory import Contribution, Count, Request, framed, without_compiled
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError
@@ -27,7 +27,9 @@ class Budget:
         def room(request: Request) -> int:
             decoder = runtime.decoder
             reply = min(reply_tokens, decoder.context // _REPLY_SHARE)
-            return decoder.context - len(decoder.chat.encode(request.system, request.turns)) - reply
+            return (
+                decoder.context - len(decoder.chat.encode(request.system, request.turns, request.listed_tools)) - reply
+            )
 
         return cls(limit, reader_count(runtime), room if runtime.settings.is_local else None, runtime.progress)
 
@@ -48,6 +50,7 @@ class Budget:
                 "cut": part.was_cut,
                 "left_out": list(part.left_out),
             }
+            | ({"compiled": part.labels["compiled"]} if "compiled" in part.labels else {})
             for part in parts
         ]
 
@@ -55,7 +58,9 @@ class Budget:
         """What cannot shrink is served first. The rest is shared equally, and what one leaves goes to the others."""
         taking = [place for place, own in enumerate(parts) if own.text or own.context or own.soft_count]
         limits = [] if self.limit is None else [self.limit]
-        limits += [self.room(request)] if self.room and len(taking) > 1 else []  # one alone minds the context itself
+        limits += (
+            [self.room(without_compiled(request, parts))] if self.room and len(taking) > 1 else []
+        )  # one alone minds the context itself
         if not limits:
             return parts
         frames = [text for own in parts for text in own.soft_frame or ()]

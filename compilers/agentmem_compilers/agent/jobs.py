@@ -22,6 +22,12 @@ class Recalled:
         texts, contexts = ([getattr(part, name) for part in parts] for name in ("text", "context"))
         return cls("\n\n".join(filter(None, texts)), "\n\n".join(filter(None, contexts)), trace)
 
+    @property
+    def reported(self) -> dict[str, Any]:
+        """What a reply tells its caller. `compiled` says what a skill stood in for."""
+        compiled = next((entry["compiled"] for entry in self.trace if "compiled" in entry), None)
+        return {"trace": self.trace} | ({"compiled": compiled} if compiled else {})
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -30,6 +36,11 @@ class Sampling:
     temperature: float = 0.0
     seed: int | None = None
     schema: str | None = None
+    top_p: float = 1.0
+    top_k: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
 
 
 Event = Recalled | str | Reply | Exception
@@ -62,7 +73,8 @@ class Job:
 
     def end(self, reply: Reply) -> None:
         self._send_all_but(0)
-        self.finish(replace(reply, text=self._text, truncated=reply.truncated and not self._is_stopped))
+        is_cut, calls = (False, ()) if self._is_stopped else (reply.truncated, reply.tool_calls)
+        self.finish(replace(reply, text=self._text, truncated=is_cut, tool_calls=calls))
 
     def finish(self, event: Event) -> None:
         if not self.is_done:

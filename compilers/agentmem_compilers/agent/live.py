@@ -7,7 +7,14 @@ from pathlib import Path
 
 from agentmem_compilers.agent.agent import Agent
 from agentmem_compilers.agent.budget import Budget
-from agentmem_compilers.agent.setup import AgentSettings, open_memory, warn_of_adapter, with_local_artifacts, writer_of
+from agentmem_compilers.agent.setup import (
+    AgentSettings,
+    open_memory,
+    toolset_of,
+    warn_of_adapter,
+    with_local_artifacts,
+    writer_of,
+)
 from agentmem_compilers.lifecycle.memory import FactMemory
 from agentmem_compilers.models.memory import Memory
 from agentmem_compilers.models.runtime import Runtime
@@ -32,6 +39,7 @@ class LiveMemories:
         self.settings, self.runtime = settings, runtime
         self.problems: dict[str, str] = {}
         self.budget = Budget.of(runtime, settings.context_budget, settings.decoding.max_new_tokens)
+        self.toolset = toolset_of(settings, runtime.progress)
         self._states = {kind: self._state(kind) for kind in settings.kinds}
         self._stacks = {kind: ExitStack() for kind in settings.kinds}
         self._memories: dict[str, Memory] = {}
@@ -63,7 +71,8 @@ class LiveMemories:
         return [*self._memories.values()]
 
     def agent(self) -> Agent:
-        return Agent(self.writer, self.memories(), self.settings.system, self.settings.decoding, self.budget)
+        settings, tools = self.settings, (self.toolset, self.settings.tool_choice)
+        return Agent(self.writer, self.memories(), settings.system, settings.decoding, self.budget, *tools)
 
     def _reopen(self, kind: str) -> None:
         path, old = getattr(self.settings, kind), self._memories[kind]

@@ -16,6 +16,7 @@ from agentmem_compilers.memorilla.memory import DocumentMemory, open_module
 from agentmem_compilers.memorilla.settings import DocumentSettings
 from agentmem_compilers.memorilla.shape import read_module
 from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
+from agentmem_compilers.models.calling.lark import checked_tools, enforceable
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Memory
 from agentmem_compilers.models.retriever import Retriever
@@ -31,6 +32,7 @@ from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 from agentmem_stores.skill_library import open_library
 from agentmem_stores.sources.questions import Question
+from agentmem_stores.tools.definitions import AUTO, Toolset
 
 _AS_TEXT = ("rag", "passage", "full")
 
@@ -56,6 +58,9 @@ class AgentSettings:
     team: TeamSettings | None = None
     max_skills: int = 1
     context_budget: int | None = None
+    tools: Path | None = None
+    tool_choice: str | None = None
+    encoding: str = "utf-8"
 
     @property
     def kinds(self) -> list[str]:
@@ -72,6 +77,10 @@ class AgentSettings:
         require_range("--context-budget", self.context_budget, 0, 10**9)
         if (self.skill or self.as_text) and not self.skills:
             raise InputError(f"{'--skill' if self.skill else '--as-text'} needs --skills, the library to take it from")
+        if self.tool_choice and not (self.tools or self.skills):
+            raise InputError("--tool-choice needs --tools, or --skills with a skill that has tools")
+        if self.tools and self.team:
+            raise InputError("a team cannot call tools; drop --team or --tools")
         if not self.docs and (self.memorilla or self.documents.mode):
             raise InputError(f"{'--memorilla' if self.memorilla else '--mode'} needs --docs, the store to read")
         if self.documents.mode in ("soft", "hybrid") and not self.memorilla:
@@ -95,13 +104,40 @@ def open_agent(
     Given the `questions` to come, it checks those first too, and loads only what they need.
     """
     settings = with_local_artifacts(settings, progress)
+    toolset = toolset_of(settings, progress)
+    for question in questions or ():
+        require_tools(question, toolset)
     with Runtime(settings.models, progress) as runtime:
         memories = [open_memory(kind, settings, runtime, runtime) for kind in settings.kinds]
         for memory in memories:
             memory.prepare(questions)
         warn_of_adapter(settings, memories, progress)
         budget = Budget.of(runtime, settings.context_budget, settings.decoding.max_new_tokens)
-        yield Agent(writer_of(settings, runtime), memories, settings.system, settings.decoding, budget)
+        writer = writer_of(settings, runtime)
+        yield Agent(writer, memories, settings.system, settings.decoding, budget, toolset, settings.tool_choice)
+
+
+def toolset_of(settings: AgentSettings, progress: Progress) -> Toolset | None:
+    if settings.tools is None:
+        return None
+    toolset = checked_tools(settings.tools, settings.encoding, progress)
+    try:
+        toolset.choosing(settings.tool_choice or AUTO)
+    except ValueError as error:
+        raise InputError(f"--tool-choice: {error}") from error
+    return toolset
+
+
+def require_tools(question: Question, default: Toolset | None) -> None:
+    """Refuse a question whose own tools are broken, or that expects a call of a tool that it is not offered."""
+    toolset = Toolset(question.tools) if question.tools else default
+    try:
+        for tool in question.tools or ():
+            enforceable(tool)
+        for call in question.expected_calls or ():
+            _ = toolset and toolset.named(call.name)
+    except (InputError, ValueError) as error:
+        raise InputError(f"question {question.id}: {error}") from error
 
 
 def with_local_artifacts(settings: AgentSettings, progress: Progress) -> AgentSettings:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from agentmem_compilers.guidelines.delivery.export import SECTIONS
 from agentmem_compilers.guidelines.derive import derive
-from agentmem_compilers.guidelines.intake.redaction import redacted
 from agentmem_stores.guidelines.database import Draft, change
 from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.records import PLAYBOOK, STRATEGY, Finding, key_of, one_line
 from agentmem_stores.guidelines.rows import put_findings
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.playbooks import Bullet
 
 

@@ -118,7 +118,8 @@ class DocumentMemory(Finder):
         if not runtime.settings.is_local:
             return chosen
         decoder = runtime.decoder
-        taken = len(decoder.chat.encode(request.system, with_context(request.turns, " "))) + soft_tokens + _SEAM_TOKENS
+        prompt = decoder.chat.encode(request.system, with_context(request.turns, " "), request.listed_tools)
+        taken = len(prompt) + soft_tokens + _SEAM_TOKENS
         room = max(0, decoder.context - taken - min(self.reply_tokens, decoder.context // _REPLY_SHARE))
         return min(room, chosen or room)
 

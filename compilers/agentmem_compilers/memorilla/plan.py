@@ -59,7 +59,7 @@ def plan_module(settings: ModuleSettings, store: Collection, progress: Progress)
             plan.published, files = path, [file for file in (path, path.with_name(_CONFIG)) if file.exists()]
         plan.read += files
         start = [_file_hash(file) for file in files]
-    asked = [([vars(m) for m in q.messages], q.answers, q.doc_ids, q.scope) for q in plan.questions or ()]
+    asked = [([m.record() for m in q.messages], q.answers, q.doc_ids, q.scope) for q in plan.questions or ()]
     plan.inputs = content_hash(store.content_hash(), store.space.query_prompt, asked, start, settings.chosen())
     _read_current(plan)
     return plan

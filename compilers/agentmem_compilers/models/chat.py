@@ -1,14 +1,19 @@
 """Turning a conversation into tokens with the model's own template."""
 
+import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
+from agentmem_compilers.models.calling.probing import ToolSupport, probe_tool_support
 from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.messages import TOOL, Message, ToolCall
+from agentmem_stores.tools.definitions import Tool
 
 # Lone surrogates: no valid text contains them, so they cannot collide with a user's.
 _SPLIT, _SOFT = "\ud800", "\ud801"
@@ -22,14 +27,14 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self._template = None if tokenizer.chat_template else _PLAIN_TEMPLATE
         # Markers such as <think> and <tool_call> are added tokens without being special ones.
-        markers = [
-            token.content
-            for token in tokenizer.added_tokens_decoder.values()
+        self.control_tokens: dict[str, int] = {
+            token.content: number
+            for number, token in tokenizer.added_tokens_decoder.items()
             if len(token.content) > 1 and (token.special or re.fullmatch(r"<.+>|\[.+\]", token.content))
-        ]
-        self._marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        }
+        self._marker = re.compile("|".join(map(re.escape, self.control_tokens)) or "(?!)")
         try:
-            self.has_system_role = "probe-text" in self._render([Message("system", "probe-text"), Message("user", "u")])
+            self.has_system_role = "probe-text" in self._render([_turn("system", "probe-text"), _turn("user", "u")])
         except InputError:
             self.has_system_role = False
 
@@ -37,58 +42,108 @@ class ChatFormat:
     def cache_key(self) -> str:
         return content_hash(self.tokenizer.chat_template, len(self.tokenizer))
 
-    def encode(self, system: str, turns: Sequence[Message]) -> list[int]:
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        return probe_tool_support(self._render, self.control_tokens)
+
+    def encode(self, system: str, turns: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """The prompt, up to where the assistant starts to write."""
-        return self._tokenize(self._text(system, turns))
+        return self._tokenize(self._text(system, turns, tools))
 
     def encode_around_soft_tokens(
-        self, system: str, turns: Sequence[Message], frame: tuple[str, str] | None = None
+        self, system: str, turns: Sequence[Message], frame: tuple[str, str] | None = None, tools: Sequence[Tool] = ()
     ) -> tuple[list[int], list[int]]:
         """The prompt before and after the start of the last turn's content, or the middle of a frame after `system`."""
         if frame:
             system += _SOFT.join(frame)
         else:
-            turns = [*turns[:-1], Message(turns[-1].role, _SOFT + turns[-1].content)]
-        before, _, after = self._text(system, turns).partition(_SOFT)
+            turns = [*turns[:-1], replace(turns[-1], content=_SOFT + turns[-1].content)]
+        before, _, after = self._text(system, turns, tools).partition(_SOFT)
         return self._tokenize(before), self._tokenize(after)
 
     def encode_text(self, text: str) -> list[int]:
         """Plain text, with no template around it."""
         return self._tokenize(self._defuse(text))
 
-    def prefix(self, system: str) -> list[int]:
-        """The tokens that all prompts with this system instruction start with."""
-        one, other = (self.encode(system, [Message("user", word)]) for word in ("a", "?"))
+    def encode_reply(self, reply: Message) -> list[int]:
+        """An assistant's words and calls as the model would write them, without the token that ends the turn."""
+        return self._tokenize(self._content(reply))
+
+    def prefix(self, system: str, tools: Sequence[Tool] = ()) -> list[int]:
+        """The tokens that all prompts with this system instruction and these tools start with."""
+        one, other = (self.encode(system, [Message("user", word)], tools) for word in ("a", "?"))
         return one[: shared_length(one, other)]
 
     def closing(self) -> list[int]:
         """What the template puts after an assistant's reply."""
-        text = self._render([Message("user", "u"), Message("assistant", _SOFT), Message("user", "u")])
+        text = self._render([_turn("user", "u"), _turn("assistant", _SOFT), _turn("user", "u")])
         return self._tokenize(text.partition(_SOFT)[2])
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
 
-    def _text(self, system: str, turns: Sequence[Message]) -> str:
+    def split_reply(self, tokens: Sequence[int]) -> tuple[str, tuple[ToolCall, ...]]:
+        """A reply's words, and its whole calls."""
+        form = self.tool_support.form
+        if form.marker not in self.control_tokens:
+            words, marker, rest = self.decode(tokens).partition(form.marker)
+            return words, form.read(marker + rest) if marker else ()
+        if (marker_id := self.control_tokens[form.marker]) not in tokens:
+            return self.decode(tokens), ()
+        start = tokens.index(marker_id)
+        return self.decode(tokens[:start]), form.read(self.tokenizer.decode(list(tokens[start:])))
+
+    def _text(self, system: str, turns: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+        system, messages = self._defuse(system), self._as_text_turns(turns)
+        if not tools:
+            return self._render(self._with_system(system, messages))
+        support = self.tool_support
+        records = [json.loads(self._defuse(json.dumps(tool.record(), ensure_ascii=False))) for tool in tools]
+        if support.lists_tools:
+            instructed = self._with_system(f"{system}\n\n{support.instruction}".strip(), messages)
+            # Some templates drop the tools under certain system messages, so each prompt is checked.
+            if (text := self._render(instructed, tools=records)) != self._render(instructed):
+                return text
+        listing = "\n".join(json.dumps(record["function"], ensure_ascii=False) for record in records)
+        system = f"{system}\n\nYou have these tools:\n{listing}\n\n{support.form.instruction}".strip()
+        return self._render(self._with_system(system, messages))
+
+    def _with_system(self, system: str, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         # The system turn is always given, because some templates make up their own when it is absent.
         if self.has_system_role:
-            messages = [Message("system", system), *turns]
-        else:
-            messages = [Message(turns[0].role, f"{system}\n\n{turns[0].content}".strip()), *turns[1:]]
-        return self._render([Message(message.role, self._defuse(message.content)) for message in messages])
+            return [_turn("system", system), *messages]
+        return [_turn(messages[0]["role"], f"{system}\n\n{messages[0]['content']}".strip()), *messages[1:]]
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _as_text_turns(self, turns: Sequence[Message]) -> list[dict[str, str]]:
+        """Calls are always written into their turn's text, so that no template can drop them."""
+        messages: list[dict[str, str]] = []
+        for before, turn in zip([None, *turns], turns, strict=False):
+            if turn.role != TOOL or self.tool_support.keeps_results:
+                messages.append(_turn(turn.role, self._content(turn)))
+                continue
+            result = f"<result>{self._defuse(turn.content)}</result>"
+            if before and before.role == TOOL:  # some templates demand that user and assistant take turns
+                result = f"{messages.pop()['content']}\n{result}"
+            messages.append(_turn("user", result))
+        return messages
+
+    def _content(self, turn: Message) -> str:
+        calls = self.tool_support.form.write(turn.tool_calls, self._defuse) if turn.tool_calls else ""
+        return "\n".join(filter(None, [self._defuse(turn.content), calls]))
+
+    def _render(self, messages: Sequence[dict[str, Any]], **options: Any) -> str:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    [{"role": message.role, "content": message.content} for message in messages],
+                    list(messages),
                     chat_template=self._template,
                     tokenize=False,
                     add_generation_prompt=True,
                     enable_thinking=False,
+                    **options,
                 )
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refuses this conversation: {first_line(error)}") from error
 
     def _defuse(self, text: str) -> str:
@@ -98,6 +153,10 @@ class ChatFormat:
     def _tokenize(self, text: str) -> list[int]:
         pieces = self.tokenizer(text.split(_SPLIT), add_special_tokens=False, verbose=False)["input_ids"]
         return [token for piece in pieces for token in piece]
+
+
+def _turn(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
 
 
 def shared_length(one: Sequence[int], other: Sequence[int]) -> int:

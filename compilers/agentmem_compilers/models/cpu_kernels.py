@@ -7,14 +7,14 @@ go to FBGEMM, which reads them as fp16 and still computes in fp32.
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 PACKED_BYTES = 2 * 2**30
-"""The most memory that one model's rearranged copies of its weights may take."""
+"""The most memory that one model's rearranged copies of its weights may take. Training may double it."""
 
 _WORTH_A_CALL = 2**16  # values in a weight
 _FP16_SMALLEST = 2**-24
@@ -32,7 +32,7 @@ def use_quick_kernels(model: nn.Module) -> None:
             halved.append(layer)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # FBGEMM packs on one thread
         for layer, kernel in zip(halved, pool.map(_fbgemm_kernel, halved), strict=True):
-            _install(layer, kernel)
+            _install(layer, kernel, cache(partial(_fbgemm_backward_kernel, layer.weight.detach())))
     use_onednn(model, room)
 
 
@@ -43,7 +43,7 @@ def use_onednn(model: nn.Module, room: int | None = None) -> None:
         weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
         room -= weight.nbytes
         packed = torch.ops.mkldnn._reorder_linear_weight(weight) if room >= 0 else weight
-        _install(layer, partial(_onednn_kernel, weight, packed, bias))
+        _install(layer, partial(_onednn_kernel, weight, packed, bias), partial(_onednn_backward_kernel, weight))
 
 
 def _plain_layers(model: nn.Module) -> list[nn.Linear]:
@@ -73,6 +73,16 @@ def _fbgemm_kernel(layer: nn.Linear) -> Kernel:
     return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed)
 
 
+def _fbgemm_backward_kernel(weight: Tensor) -> Kernel:
+    """The transposed weight, packed when the first gradient arrives, so that only trained-through layers pay for it."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight.T.contiguous(), None)
+    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed)
+
+
+def _onednn_backward_kernel(weight: Tensor) -> Kernel:
+    return lambda rows: _onednn_product(rows, weight.T, None)
+
+
 def _onednn_kernel(weight: Tensor, packed: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
     if weight.dtype == torch.float32 and len(rows) == 1:
         return nn.functional.linear(rows, weight, bias)  # one row only streams the weight, which MKL does quicker
@@ -84,16 +94,16 @@ def _onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return product
 
 
-def _install(layer: nn.Linear, kernel: Kernel) -> None:
-    layer.forward = partial(_forward, layer.weight.detach(), kernel)  # type: ignore[method-assign]
+def _install(layer: nn.Linear, kernel: Kernel, backward: Callable[[], Kernel]) -> None:
+    layer.forward = partial(_forward, layer.weight.detach(), kernel, backward)  # type: ignore[method-assign]
 
 
-def _forward(weight: Tensor, kernel: Kernel, inputs: Tensor) -> Tensor:
+def _forward(weight: Tensor, kernel: Kernel, backward: Callable[[], Kernel], inputs: Tensor) -> Tensor:
     """Inputs [..., I] and a weight [O, I] to [..., O]."""
     if not inputs.numel():
         return nn.functional.linear(inputs, weight)
     rows = inputs.reshape(-1, inputs.shape[-1])
-    product: Tensor = _Product.apply(weight, kernel, rows) if rows.requires_grad else kernel(rows)  # type: ignore[no-untyped-call]
+    product: Tensor = _Product.apply(backward, kernel, rows) if rows.requires_grad else kernel(rows)  # type: ignore[no-untyped-call]
     return product.view(*inputs.shape[:-1], len(weight))
 
 
@@ -101,10 +111,10 @@ class _Product(torch.autograd.Function):
     """torch has no derivative for these kernels."""
 
     @staticmethod
-    def forward(context: Any, weight: Tensor, kernel: Kernel, rows: Tensor) -> Tensor:
-        context.weight = weight
+    def forward(context: Any, backward: Callable[[], Kernel], kernel: Kernel, rows: Tensor) -> Tensor:
+        context.backward_kernel = backward
         return kernel(rows)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, _onednn_product(gradient, context.weight.T, None)
+        return None, None, context.backward_kernel()(gradient)

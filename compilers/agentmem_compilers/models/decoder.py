@@ -19,6 +19,7 @@ from agentmem_compilers.models.writer import without_thinking
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.tools.definitions import Toolset
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _PREFIX_TOKENS_KEPT = 16_384
@@ -26,7 +27,7 @@ _PREFIX_TOKENS_KEPT = 16_384
 
 @dataclass(frozen=True)
 class Prompt:
-    """The first `shared` tokens are computed once for all prompts that start with them.
+    """The first `shared` tokens are computed once for all prompts that start with them, unless `past` has them.
 
     `soft_tokens` [T, D] replace the embeddings of the placeholders that start at `soft_start`.
     """
@@ -36,6 +37,8 @@ class Prompt:
     hooks: tuple[Hook, ...] = ()
     soft_tokens: Tensor | None = None
     soft_start: int = 0
+    toolset: Toolset | None = None
+    past: Past | None = None
 
 
 class Decoder:
@@ -77,18 +80,19 @@ class Decoder:
     def prompt(self, request: Request) -> Prompt:
         """Tokenize a request, and refuse it if it leaves no room for a reply."""
         soft = torch.cat(request.soft_tokens) if request.soft_tokens else None
+        system, turns, tools = request.system, request.turns, request.listed_tools
         if soft is None:
-            tokens = before = self.chat.encode(request.system, request.turns)
+            tokens = before = self.chat.encode(system, turns, tools)
         else:
-            before, after = self.chat.encode_around_soft_tokens(request.system, request.turns, request.soft_frame)
+            before, after = self.chat.encode_around_soft_tokens(system, turns, request.soft_frame, tools)
             tokens = before + [0] * len(soft) + after
         if len(tokens) >= self.context:
             raise InputError(
                 f"the prompt has {len(tokens):,} tokens but the context of {self.identity.name} holds "
                 f"{self.context:,}, reply included; shorten it"
             )
-        shared = min(shared_length(before, self.chat.prefix(request.system)), len(tokens) - 1)
-        return Prompt(tokens, shared, request.hooks, soft, len(before))
+        shared = min(shared_length(before, self.chat.prefix(system, tools)), len(tokens) - 1)
+        return Prompt(tokens, shared, request.hooks, soft, len(before), request.toolset)
 
     def prefill(
         self,
@@ -104,7 +108,7 @@ class Decoder:
         # A row with fewer tokens of its own repeats the end of its prefix, where padding would leave a hole.
         cached = [max(0, len(prompt.tokens) - width) for prompt in prompts]
         pasts = [
-            truncated(self._prefix(prompt), count) if count else []
+            truncated(prompt.past or self._prefix(prompt), count) if count else []
             for prompt, count in zip(prompts, cached, strict=True)
         ]
         cache = new_cache(pasts) if new_cache else BatchCache(pasts, self.device)
@@ -148,14 +152,30 @@ class Decoder:
 
     def run_from(self, layer: int, hidden: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
         """Like `run`, given the hidden states [B, T, D] that enter `layer`. The layers under it do not run."""
-        skipped = list(self.layers)[:layer]
+        with self._skipping(range(layer)), self.editing({layer: lambda _: hidden}, first=True):
+            return self.run(hidden.to(self.device), mask, cache)
+
+    def run_until(self, layer: int, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
+        """Like `run`, but returns the hidden states [B, T, D] that enter `layer`. The cache is of no use afterwards."""
+        entering: list[Tensor] = []
+
+        def remember(hidden: Tensor) -> Tensor:
+            entering.append(hidden)
+            return hidden
+
+        with self._skipping(range(layer, len(self.layers))), self.editing({layer: remember}):
+            self.run(embedded, mask, cache)
+        return entering[0]
+
+    @contextmanager
+    def _skipping(self, numbers: range) -> Iterator[None]:
+        originals = {number: self.layers[number] for number in numbers}
         try:
-            for number in range(layer):
-                self.layers[number] = _Skipped(skipped[number])
-            with self.editing({layer: lambda _: hidden}, first=True):
-                return self.run(hidden.to(self.device), mask, cache)
+            for number, original in originals.items():
+                self.layers[number] = _Skipped(original)
+            yield
         finally:
-            for number, original in enumerate(skipped):
+            for number, original in originals.items():
                 self.layers[number] = original
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -191,7 +211,13 @@ class Decoder:
         while sum(map(len, self._prefixes)) > keep_tokens:
             self._prefixes.popitem(last=False)
 
+    @torch.no_grad()
+    def past_of(self, prompt: Prompt, tokens: int) -> Past:
+        """The keys and values of a prompt's first `tokens` tokens, which are more than its shared ones."""
+        return self.prefill([Prompt(prompt.tokens[:tokens], prompt.shared)])[1].past(0, tokens)
+
     def _prefix(self, prompt: Prompt) -> Past:
+        """Each is computed whole, so that its rounding does not depend on what ran earlier."""
         tokens = prompt.tokens[: prompt.shared]
         key: tuple[str | int, ...] = (self.variant, *tokens)
         if key not in self._prefixes:

@@ -15,8 +15,12 @@ from agentmem_compilers.models.writer import Decoding, Reply, without_thinking
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.messages import ToolCall
+from agentmem_stores.tools.definitions import AUTO, Toolset
+from agentmem_stores.tools.turns import calls_of
 
 _MAX_CONCURRENT = 16
+_SAMPLING = ("top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty")
 _UNFINISHED = ("length", "content_filter", None)
 
 
@@ -51,31 +55,57 @@ class Endpoint:
     def _reply(self, request: Request, decoding: Decoding, on_text: Callable[[str], None] | None) -> Reply:
         self.check(request)
         if on_text:
-            text, finish, usage = self._stream(request, decoding, on_text)
+            text, calls, finish, usage = self._stream(request, decoding, on_text)
         else:
             response = self._create(request, decoding)
             choice, usage = response.choices[0], response.usage
             text, finish = _said(choice.message), choice.finish_reason
+            calls = [call.model_dump() for call in choice.message.tool_calls or ()]
         if finish == "content_filter":
             self._progress(Note(f"the content filter of {self.host} withheld all or part of a reply", warning=True))
         prompt_tokens, new_tokens = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
-        return Reply(without_thinking(text), prompt_tokens, new_tokens, truncated=finish in _UNFINISHED)
+        is_cut = finish in _UNFINISHED
+        return Reply(without_thinking(text), prompt_tokens, new_tokens, is_cut, tool_calls=self._whole(calls))
 
-    def _stream(self, request: Request, decoding: Decoding, on_text: Callable[[str], None]) -> tuple[str, Any, Any]:
+    def _whole(self, calls: Sequence[dict[str, Any]]) -> tuple[ToolCall, ...]:
+        """A server without a grammar may send arguments that are no JSON."""
+        whole: list[ToolCall] = []
+        for call in calls:
+            try:
+                whole += calls_of([call])
+            except ValueError as error:
+                self._progress(Note(f"a reply from {self.host} {error}, which was left out", warning=True))
+        return tuple(whole)
+
+    def _stream(
+        self, request: Request, decoding: Decoding, on_text: Callable[[str], None]
+    ) -> tuple[str, list[dict[str, Any]], Any, Any]:
         text, shown, finish, usage = "", 0, None, None
+        calls: dict[int, dict[str, Any]] = {}
         for chunk in self._create(request, decoding, stream=True, stream_options={"include_usage": True}):
             usage = chunk.usage or usage
             for choice in chunk.choices:
                 text, finish = text + _said(choice.delta), choice.finish_reason or finish
+                for piece in choice.delta.tool_calls or ():
+                    call = calls.setdefault(piece.index, {"id": piece.id, "name": "", "arguments": ""})
+                    for key in ("name", "arguments"):
+                        call[key] += getattr(piece.function, key, None) or ""
             if not "<think>".startswith(text.strip()) and (new := without_thinking(text)[shown:]):
                 on_text(new)
                 shown += len(new)
-        return text, finish, usage
+        return text, [*calls.values()], finish, usage
 
     def _create(self, request: Request, decoding: Decoding, **options: Any) -> Any:
-        messages: list[Any] = [{"role": "system", "content": request.system}, *map(vars, request.turns)]
+        messages: list[Any] = [
+            {"role": "system", "content": request.system},
+            *(turn.record() for turn in request.turns),
+        ]
         limit_name = self._limit_name
         arguments = {limit_name: decoding.max_new_tokens, "temperature": decoding.temperature, **options}
+        arguments |= _tool_fields(request.toolset)
+        arguments["extra_body"] = {
+            name: value for name in _SAMPLING if (value := getattr(decoding, name)) != getattr(Decoding, name)
+        }
         if decoding.schema and self._takes_schema:
             schema = {"name": "reply", "schema": json.loads(decoding.schema)}
             arguments["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -93,6 +123,17 @@ class Endpoint:
             else:
                 raise
             return self._create(request, decoding, **options)
+
+
+def _tool_fields(toolset: Toolset | None) -> dict[str, Any]:
+    """What is at its default is not sent, since some servers refuse the fields that they do not know."""
+    if not (toolset and toolset.tools):
+        return {}
+    fields: dict[str, Any] = {"tools": [tool.record() for tool in toolset.tools]}
+    if toolset.choice != AUTO:
+        named = {"type": "function", "function": {"name": toolset.forced}}
+        fields["tool_choice"] = named if toolset.forced else toolset.choice
+    return fields if toolset.parallel else fields | {"parallel_tool_calls": False}
 
 
 def _said(message: Any) -> str:

@@ -8,16 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.chat import shared_length
 from agentmem_compilers.models.decoder import Decoder, Prompt
 from agentmem_compilers.models.device import free_bytes, out_of_memory_advice, token_bytes
 from agentmem_compilers.models.grammar import Grammar
 from agentmem_compilers.models.kv import BatchCache
 from agentmem_compilers.models.memory import LayerEdits, Request
-from agentmem_compilers.models.writer import Decoding, Listener, Reply
+from agentmem_compilers.models.sampling import Sampler
+from agentmem_compilers.models.sharing import with_shared_starts
+from agentmem_compilers.models.writer import Decoding, Listener, Reply, without_thinking
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.messages import ToolCall
 
-_WORTH_SHARING_TOKENS = 16
 _STEPS_AHEAD = 8  # a compiled step is quicker than waiting for the GPU to tell its token
 _BATCH_SHARE_OF_FREE = 0.5
 _GPU_BATCH_TOKENS, _SMALL_BATCH_TOKENS, _PADDING_TOLERATED = 131_072, 16_384, 96
@@ -50,16 +51,14 @@ def decode_from(
     """Like `decode`, for prompts that are in the cache already and ended in `hidden` [B, T, D]."""
     rows = list(range(len(prompts)))
     limits = [min(decoding.max_new_tokens, decoder.context - len(prompt.tokens)) for prompt in prompts]
-    # Seeded by content, so that a sampled reply does not depend on its neighbours in the batch.
-    seeds = [int(content_hash(decoding.seed, prompt.tokens)[:15], 16) for prompt in prompts]
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    grammar = Grammar(decoder, decoding.schema, len(prompts)) if decoding.schema else None
+    sampler, toolsets = Sampler(decoding, [prompt.tokens for prompt in prompts]), [p.toolset for p in prompts]
+    grammar = Grammar(decoder, decoding.schema, toolsets) if decoding.schema or any(toolsets) else None
     edits = edits_of(prompts, decoder.step_rows(cache))
     ahead, untold = _STEPS_AHEAD if decoder.compiled and not grammar else 1, list[tuple[Tensor, Tensor]]()
     for written in range(1, max(limits) + 1):
         logits = decoder.logits(hidden[:, -1])  # [B, V]
         allowed = grammar.restrict(logits, rows) if grammar else logits
-        chosen = _choose(allowed, decoding.temperature, [generators[row] for row in rows])  # [B]
+        chosen = sampler.choose(allowed, rows)  # [B]
         if grammar:
             grammar.advance(chosen.tolist(), rows)
         untold.append((chosen, logits))
@@ -95,15 +94,6 @@ def _filling_gaps(going: list[int]) -> list[int]:
     return [place if place in staying else late.pop() for place in range(len(going))]
 
 
-def _choose(logits: Tensor, temperature: float, generators: Sequence[torch.Generator]) -> Tensor:
-    if not temperature:
-        return logits.argmax(dim=-1)
-    cumulative = (logits / temperature).softmax(dim=-1).cumsum(dim=-1)  # [B, V]
-    draws = torch.stack([torch.rand(1, generator=generator) for generator in generators])  # [B, 1]
-    draws = draws.to(logits.device, non_blocking=logits.is_cuda)
-    return torch.searchsorted(cumulative, draws * cumulative[:, -1:]).squeeze(1)
-
-
 def edits_of(prompts: Sequence[Prompt], rows: int = 0) -> list[LayerEdits]:
     """What the prompts' hooks do to a batch, which may have more `rows`."""
     states = [{hook.source: hook.state for hook in prompt.hooks} for prompt in prompts] + [{}] * (rows - len(prompts))
@@ -117,15 +107,6 @@ def at_last_token(edits: Sequence[LayerEdits]) -> list[LayerEdits]:
 
 def _edit_last(edit: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     return torch.cat([hidden[:, :-1], edit(hidden[:, -1:])], dim=1)
-
-
-def _share_common_start(prompts: list[Prompt]) -> list[Prompt]:
-    """Turns that a whole batch has in common, such as examples, are computed once like the system instruction."""
-    if len(prompts) == 1:
-        return prompts
-    ends = [len(p.tokens) - 1 if p.soft_tokens is None else p.soft_start for p in prompts]
-    common = min(*ends, *(shared_length(prompts[0].tokens, prompt.tokens) for prompt in prompts))
-    return [replace(p, shared=common) if common > p.shared + _WORTH_SHARING_TOKENS else p for p in prompts]
 
 
 def groups_of(prompts: Sequence[Prompt], on_gpu: bool, gpu_tokens: int = _GPU_BATCH_TOKENS) -> list[list[int]]:
@@ -176,7 +157,7 @@ class LocalWriter:
     ) -> list[Reply]:
         replies: dict[int, Reply] = {}
         for weights in dict.fromkeys(request.weights for request in requests):
-            rows = [row for row, request in enumerate(requests) if request.weights is weights]
+            rows = [row for row, request in enumerate(requests) if request.weights == weights]
             with weights.applied() if weights else nullcontext():
                 written = self._write([requests[row] for row in rows], decoding, [listeners[row] for row in rows])
                 replies.update(zip(rows, written, strict=True))
@@ -185,7 +166,7 @@ class LocalWriter:
     def _write(
         self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
     ) -> list[Reply]:
-        prompts = _share_common_start([self.decoder.prompt(request) for request in requests])
+        prompts = with_shared_starts(self.decoder, [self.decoder.prompt(request) for request in requests])
         runs = (
             (group, decode(self.decoder, [prompts[row] for row in group], decoding))
             for group in groups_for(self.decoder, prompts, decoding.max_new_tokens)
@@ -224,7 +205,8 @@ def collect_replies(
         for row in rows:
             tokens = written[row]
             is_cut = tokens[-1] not in decoder.stop_tokens
-            replies[row] = Reply(decoder.text(tokens), len(prompts[row].tokens), len(tokens), is_cut)
+            text, calls = _words_and_calls(decoder, prompts[row], tokens)
+            replies[row] = Reply(text, len(prompts[row].tokens), len(tokens), is_cut, tool_calls=calls)
             if listener := listeners[row]:
                 tell(row, listener, replies[row].text)
                 listener.end(replies[row])
@@ -235,8 +217,26 @@ def collect_replies(
                 finish(set(group) - replies.keys() - {group[place] for place in step.rows})
                 for place, token in zip(step.rows, step.tokens, strict=True):
                     written[row := group[place]].append(token)
-                    # A character may span tokens; wait until it is whole.
-                    if (own := listeners[row]) and not tell(row, own, decoder.text(written[row]).rstrip("\ufffd")):
+                    listener = listeners[row]
+                    if listener and not tell(row, listener, _settled_words(decoder, prompts[row], written[row])):
                         step.ended.add(place)
             finish(set(group) - replies.keys())
     return [replies[row] for row in range(len(prompts))]
+
+
+def _words_and_calls(decoder: Decoder, prompt: Prompt, tokens: list[int]) -> tuple[str, tuple[ToolCall, ...]]:
+    if not (prompt.toolset and prompt.toolset.allowed):
+        return decoder.text(tokens), ()
+    words, calls = decoder.chat.split_reply([token for token in tokens if token not in decoder.stop_tokens])
+    seed = content_hash(prompt.tokens, tokens)  # ids differ within a conversation, and repeat when it is run again
+    named = (replace(call, id=f"call_{content_hash(seed, place)[:24]}") for place, call in enumerate(calls))
+    return without_thinking(words), tuple(named)
+
+
+def _settled_words(decoder: Decoder, prompt: Prompt, tokens: list[int]) -> str:
+    """The words so far, less an ending that may be half of a character or the start of a call."""
+    if not (prompt.toolset and prompt.toolset.allowed):
+        return decoder.text(tokens).rstrip("\ufffd")
+    words, marker = _words_and_calls(decoder, prompt, tokens)[0].rstrip("\ufffd"), decoder.chat.tool_support.form.marker
+    started = next((marker[:size] for size in range(len(marker), 0, -1) if words.endswith(marker[:size])), "")
+    return words.removesuffix(started).rstrip()

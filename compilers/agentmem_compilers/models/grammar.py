@@ -1,6 +1,7 @@
-"""Holding a local model's reply to a JSON Schema, with llguidance."""
+"""Holding a local model's reply to a JSON Schema, or to valid tool calls, with llguidance."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentmem_compilers.models.calling.lark import JSON_LAYOUT, reply_grammar
+from agentmem_compilers.models.chat import ChatFormat
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_stores.errors import InputError, ModelError, first_line
+from agentmem_stores.tools.definitions import Toolset
 
-_VOCABULARIES: WeakKeyDictionary[Decoder, Any] = WeakKeyDictionary()
-# Free whitespace lets a weak model write spaces until its tokens run out.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_COMPILERS: WeakKeyDictionary[Decoder, Any] = WeakKeyDictionary()
+_GRAMMARS_KEPT = 64
 
 
 def require_schema(schema: str) -> None:
@@ -21,43 +24,71 @@ def require_schema(schema: str) -> None:
     from llguidance import LLMatcher
 
     try:
-        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT))
+        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT))
     except ValueError as error:
         problem = str(error)
     if problem:
         raise InputError(f"a reply cannot be held to this schema: {problem.strip()[:200]}")
 
 
+def new_matcher(decoder: Decoder, schema: str | None, toolset: Toolset | None) -> Any:
+    """An llguidance matcher at the start of a reply, or None if the reply is free."""
+    if schema is None and toolset is None:
+        return None
+    if decoder not in _COMPILERS:
+        vocabulary = _vocabulary(decoder)
+        # To llguidance, a control token is no text, and must be named by its number.
+        token_ids = {text: n for text, n in decoder.chat.control_tokens.items() if vocabulary.is_special_token(n)}
+        _COMPILERS[decoder] = lru_cache(_GRAMMARS_KEPT)(partial(_compile, vocabulary, decoder.chat, token_ids))
+    return _COMPILERS[decoder](schema, toolset).deep_copy()
+
+
+def allowed_tokens(bitmasks: Sequence[bytes], vocabulary_size: int) -> Tensor:
+    """[B, V] booleans, from matchers' bit masks."""
+    bits = np.stack([np.frombuffer(bitmask, np.uint8) for bitmask in bitmasks])
+    return torch.from_numpy(np.unpackbits(bits, axis=1, count=vocabulary_size, bitorder="little")).bool()
+
+
 class Grammar:
     """The state of each row of a batch. A finished reply may only stop."""
 
-    def __init__(self, decoder: Decoder, schema: str, rows: int) -> None:
-        from llguidance import LLMatcher
-        from llguidance.hf import from_tokenizer
-
-        if decoder not in _VOCABULARIES:
-            size = max(decoder.model.get_output_embeddings().weight.shape[0], len(decoder.chat.tokenizer))
-            try:
-                _VOCABULARIES[decoder] = from_tokenizer(decoder.chat.tokenizer, size, sorted(decoder.stop_tokens))
-            except (ValueError, TypeError) as error:
-                raise ModelError(f"cannot hold {decoder.identity.name} to JSON: {first_line(error)}") from error
-        self._vocabulary = _VOCABULARIES[decoder]
-        grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT)
-        self._matchers = [LLMatcher(self._vocabulary, grammar, log_level=0) for _ in range(rows)]
-        if self._matchers[0].is_error():
-            raise ModelError(f"llguidance refuses the schema: {self._matchers[0].get_error()[:200]}")
+    def __init__(self, decoder: Decoder, schema: str | None, toolsets: Sequence[Toolset | None]) -> None:
+        self._matchers = [new_matcher(decoder, schema, toolset) for toolset in toolsets]
 
     def restrict(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
-        """Logits [B, V] with -inf at every token that would break the schema."""
-        # The torch helpers of llguidance go through torch.compile.
-        from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
-
-        bits = allocate_token_bitmask(len(rows), self._vocabulary.vocab_size)  # [B, V / 32]
-        for place, row in enumerate(rows):
-            fill_next_token_bitmask(self._matchers[row], bits, place)
-        allowed = np.unpackbits(bits.view(np.uint8), axis=1, bitorder="little")[:, : logits.shape[1]]  # [B, V]
-        return logits.masked_fill(torch.from_numpy(allowed == 0).to(logits.device), -torch.inf)
+        """Logits [B, V] with -inf at every token that would break a row's grammar."""
+        allowed = torch.ones(logits.shape, dtype=torch.bool)
+        if places := [place for place, row in enumerate(rows) if self._matchers[row]]:
+            bitmasks = [self._matchers[rows[place]].compute_bitmask() for place in places]
+            allowed[places] = allowed_tokens(bitmasks, logits.shape[1])
+        return logits.masked_fill(~allowed.to(logits.device), -torch.inf)
 
     def advance(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
         for token, row in zip(tokens, rows, strict=True):
-            self._matchers[row].consume_token(token)
+            if self._matchers[row]:
+                self._matchers[row].consume_token(token)
+
+
+def _vocabulary(decoder: Decoder) -> Any:
+    from llguidance.hf import from_tokenizer
+
+    size = max(decoder.model.get_output_embeddings().weight.shape[0], len(decoder.chat.tokenizer))
+    try:
+        return from_tokenizer(decoder.chat.tokenizer, size, sorted(decoder.stop_tokens))
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"cannot hold {decoder.identity.name} to a grammar: {first_line(error)}") from error
+
+
+def _compile(
+    vocabulary: Any, chat: ChatFormat, token_ids: dict[str, int], schema: str | None, toolset: Toolset | None
+) -> Any:
+    from llguidance import LLMatcher
+
+    if toolset is None:
+        grammar = LLMatcher.grammar_from_json_schema(schema or "{}", defaults=JSON_LAYOUT)
+    else:
+        grammar = reply_grammar(toolset, chat.tool_support.form, token_ids, schema)
+    matcher = LLMatcher(vocabulary, grammar, log_level=0)
+    if matcher.is_error():
+        raise ModelError(f"llguidance refuses the schema: {matcher.get_error()[:200]}")
+    return matcher

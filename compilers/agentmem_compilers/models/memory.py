@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
-from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.messages import Message, last_user_turn
 from agentmem_stores.sources.questions import Question
+from agentmem_stores.tools.definitions import Tool, Toolset
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,11 +55,30 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True)
+class _Stacked:
+    parts: tuple[Weights, ...]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for weights in reversed(self.parts):  # a fact store's adapter comes last, and must be switched on first
+                stack.enter_context(weights.applied())
+            yield
+
+
+def stacked(parts: Sequence[Weights | None]) -> Weights | None:
+    """All of these weights at once."""
+    given = tuple(weights for weights in parts if weights is not None)
+    return _Stacked(given) if len(given) > 1 else next(iter(given), None)
+
+
+@dataclass(frozen=True)
 class Request:
     """A conversation for a model to continue.
 
     `soft_tokens` are runs of input embeddings, each [T, D], that go at the start of the last turn. With a
-    `soft_frame`, they go at the end of the system instruction instead, between its two texts.
+    `soft_frame`, they go at the end of the system instruction instead, between its two texts. With a `toolset`,
+    the reply is held to valid calls or words.
     """
 
     turns: tuple[Message, ...]
@@ -67,16 +87,22 @@ class Request:
     hooks: tuple[Hook, ...] = ()
     soft_frame: tuple[str, str] | None = None
     weights: Weights | None = None
+    toolset: Toolset | None = None
 
     @classmethod
-    def of(cls, messages: Sequence[Message], system: str = DEFAULT_SYSTEM) -> Request:
+    def of(cls, messages: Sequence[Message], system: str = DEFAULT_SYSTEM, toolset: Toolset | None = None) -> Request:
         """A conversation's own system turns take the place of `system`."""
         own = "\n\n".join(message.content for message in messages if message.role == "system")
-        return cls(tuple(message for message in messages if message.role != "system"), own or system)
+        return cls(tuple(message for message in messages if message.role != "system"), own or system, toolset=toolset)
 
     @property
     def question(self) -> str:
-        return self.turns[-1].content
+        return self.turns[last_user_turn(self.turns)].content
+
+    @property
+    def listed_tools(self) -> list[Tool]:
+        """Those that the prompt must describe."""
+        return self.toolset.listed if self.toolset else []
 
 
 @dataclass(frozen=True)
@@ -85,6 +111,7 @@ class Contribution:
 
     `text` is an instruction, and joins the system's. `context` is material to answer from, and precedes the question.
     `within` gives a shorter one, of at most so many tokens if it can; `left_out` has the sources that this lost.
+    `system` and `toolset` take the place of the request's, for a memory that was compiled from them.
     """
 
     text: str = ""
@@ -99,6 +126,8 @@ class Contribution:
     within: Callable[[int, Count], Contribution] | None = field(default=None, compare=False)
     was_cut: bool = False
     left_out: tuple[str, ...] = ()
+    system: str | None = None
+    toolset: Toolset | None = None
 
     @property
     def soft_count(self) -> int:
@@ -143,8 +172,17 @@ class HasBaselines(Protocol):
         """What an evaluation shows beside the three controls."""
 
 
+def without_compiled(request: Request, parts: Sequence[Contribution]) -> Request:
+    """The request less the system instruction and the tool descriptions that these memories stand in for."""
+    for part in parts:
+        system = request.system if part.system is None else part.system
+        request = replace(request, system=system, toolset=part.toolset or request.toolset)
+    return request
+
+
 def combine(request: Request, parts: Sequence[Contribution]) -> Request:
     """The request with what each memory adds to it."""
+    request = without_compiled(request, parts)
     for part in parts:
         request = replace(
             request,
@@ -152,14 +190,15 @@ def combine(request: Request, parts: Sequence[Contribution]) -> Request:
             soft_tokens=request.soft_tokens + ((part.soft_tokens,) if part.soft_tokens is not None else ()),
             hooks=request.hooks + part.hooks,
             soft_frame=request.soft_frame or part.soft_frame,
-            weights=request.weights or part.weights,
+            weights=stacked([request.weights, part.weights]),
         )
     context = "\n\n".join(part.context for part in parts if part.context)
     return replace(request, turns=with_context(request.turns, context)) if context else request
 
 
 def with_context(turns: Sequence[Message], context: str) -> tuple[Message, ...]:
-    return (*turns[:-1], Message(turns[-1].role, framed(context, turns[-1].content)))
+    last = last_user_turn(turns)
+    return (*turns[:last], replace(turns[last], content=framed(context, turns[last].content)), *turns[last + 1 :])
 
 
 def framed(context: str, question: str = "") -> str:

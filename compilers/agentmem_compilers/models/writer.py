@@ -9,23 +9,41 @@ from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.cache import Cache
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.messages import ToolCall
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """Greedy at temperature 0. `schema` is a JSON Schema, as text, that the reply is held to."""
+    """Greedy at temperature 0. `schema` is a JSON Schema, as text, that the reply is held to.
+
+    The other fields mean what they do in OpenAI's API and in vLLM's; a `top_k` of 0 is no limit.
+    """
 
     max_new_tokens: int = 256
     temperature: float = 0.0
     seed: int = 0
     batch_size: int = 16
     schema: str | None = None
+    top_p: float = 1.0
+    top_k: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         require_range("--max-new-tokens", self.max_new_tokens, 1, 1_000_000)
         require_range("--temperature", self.temperature, 0, 10)
         require_range("--seed", self.seed, 0, 2**32 - 1)
         require_range("--batch-size", self.batch_size, 1, 4096)
+        require_range("top_p", self.top_p, 0, 1)
+        require_range("top_k", self.top_k, 0, 2**31)
+        require_range("frequency_penalty", self.frequency_penalty, -2, 2)
+        require_range("presence_penalty", self.presence_penalty, -2, 2)
+        require_range("repetition_penalty", self.repetition_penalty, 0.01, 10)
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty) or self.repetition_penalty != 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,7 @@ class Reply:
     truncated: bool
     latent_steps: int | None = None
     notes: list[dict[str, Any]] | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class Writer(Protocol):
@@ -83,7 +102,8 @@ def write_cached(
         if (stored := cache.get(key)) is None:
             stored = json.dumps([asdict(reply) for reply in writer.write(batch, decoding)]).encode()
             cache.put(key, stored)
-        yield from (Reply(**fields) for fields in json.loads(stored))
+        for fields in json.loads(stored):
+            yield Reply(**fields | {"tool_calls": tuple(ToolCall(**call) for call in fields.get("tool_calls", ()))})
 
 
 def without_thinking(text: str) -> str:

@@ -58,7 +58,7 @@ def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
     output = Output()
     if plan.stale:
         require_writable(plan.settings.out)
-        with Runtime(_models(plan), progress, training=True) as runtime:
+        with Runtime(student_models(plan), progress, training=True) as runtime:
             if not plan.new_reader:  # the plan could not check a model that was yet to be downloaded
                 require_models(plan.library, runtime)
             runtime.files("model")  # a missing model is reported before torch is imported
@@ -82,7 +82,7 @@ def require_fidelity(result: BuildResult, least: float | None) -> None:
         raise FidelityError(f"under --min-fidelity {least}: {', '.join(weak)}; the library was not changed", result)
 
 
-def _models(plan: Plan) -> ModelSettings:
+def student_models(plan: Plan) -> ModelSettings:
     """The library supplies the models that the user did not name."""
     models = plan.settings.models
     model, encoder = (getattr(models, role) or plan.library.location(role) for role in ROLES)

@@ -1,20 +1,23 @@
 """What one skill is trained and measured on: its prompts, answered with the skill as text, and split in two."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from agentmem_compilers.models.memory import Contribution, combine
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.job import Job
 from agentmem_compilers.skill.keys import KeySpace
 from agentmem_compilers.skill.lookup import Lookup, skill_text
 from agentmem_compilers.skill.outline import Outline, outline_of
 from agentmem_compilers.skill.prompts import prompts_for, requests_for
+from agentmem_compilers.skill.quality import givable_values
 from agentmem_compilers.skill.settings import MIN_PROMPTS, Recipe
+from agentmem_compilers.skill.statements import Statement, statements_to_keep, text_of_statements
 from agentmem_compilers.skill.student import Example, prepare_examples
 from agentmem_compilers.skill.teacher import teach
-from agentmem_compilers.skill.values import ExactValue, exact_values
+from agentmem_compilers.skill.values import LEARNABLE_REPLIES, ExactValue, exact_values
 from agentmem_stores.sources.questions import Question
 
 _CACHED_TOKENS_PER_TRAINED_ROW = 6_000
@@ -26,6 +29,7 @@ class Course:
     """`followed_share` is how often the text skill passed its prompts' own checks, if they have any.
 
     Of a hybrid skill, only the `outline`'s standing text is taught. Teacher and student both get the passages.
+    `givable` are the exact values that the text gives, and `kept` the statements that the student has from the start.
     """
 
     job: Job
@@ -37,6 +41,8 @@ class Course:
     decoding: Decoding
     outline: Outline | None = None
     questions: Sequence[Question] = ()
+    givable: Sequence[ExactValue] = ()
+    kept: Mapping[Statement, str] = field(default_factory=dict)
 
     @property
     def text(self) -> str:
@@ -61,15 +67,27 @@ def prepare_course(
     fitting = _CACHED_TOKENS_PER_TRAINED_ROW * recipe.batch_size // (longest + recipe.reply_tokens)
     decoding = Decoding(recipe.reply_tokens, batch_size=max(1, min(recipe.decoded_rows, fitting)))
     lessons = teach(decoder, body, requests, decoding, f"{job.name}: replies with the text", progress)
-    label = f"{job.name}: scores without it"
-    examples = prepare_examples(decoder, first_layer, lessons, 2 * recipe.batch_size, label, progress)
-
     replies = [decoder.text(lesson.reply) for lesson in lessons]
     followed = [question.is_followed_by(reply) for question, reply in zip(questions, replies, strict=True)]
     checked = [ok for question, ok in zip(questions, followed, strict=True) if question.pattern or question.forbid]
     # A reply that breaks its prompt's own pattern would teach the skill's misses.
     usable = [row for row, ok in enumerate(followed) if ok or sum(followed) < MIN_PROMPTS]
     held = hold_out([replies[row] for row in usable], exact_values(body))
+    givable, kept, size = list[ExactValue](), dict[Statement, str](), 2 * recipe.batch_size
+    if keys and job.settings.form != "compiled":
+        givable = givable_values(decoder, body, replies, size)
+    if keys and not outline:  # no memory learns a value that hardly a reply holds
+        rare = [value for value in givable if sum(value.is_in(replies[row]) for row in usable) < LEARNABLE_REPLIES]
+        kept = statements_to_keep(body, job.source.pinned, rare)
+    label, text = f"{job.name}: scores without it", Contribution(text_of_statements(body, kept))
+    beside = [lesson.beside(combine(lesson.request, [text])) for lesson in lessons] if kept else lessons
+    examples = prepare_examples(decoder, first_layer, beside, size, label, progress)
+    if kept:  # fidelity is that of memory and text together, and so is measured from the bare model
+        rows = [row for index, row in enumerate(usable) if index in held]
+        for row, bare in zip(
+            rows, prepare_examples(decoder, first_layer, [lessons[r] for r in rows], size, label, silent), strict=True
+        ):
+            examples[row] = replace(examples[row], base_logprobs=bare.base_logprobs)
     return Course(
         job,
         examples,
@@ -80,6 +98,8 @@ def prepare_course(
         decoding=decoding,
         outline=outline,
         questions=questions,
+        givable=givable,
+        kept=kept,
     )
 
 

@@ -8,15 +8,28 @@ from torch import Tensor, nn
 
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.processes import in_every_process, own_share
+from agentmem_compilers.models.soap import Soap
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
+from agentmem_compilers.skill.lora import Lora
 from agentmem_compilers.skill.loss import Scores, skill_loss, token_weights
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader
-from agentmem_compilers.skill.student import Example, score
+from agentmem_compilers.skill.student import Example, score, score_lora
+from agentmem_stores.artifact import Array
 
-_START_SCALE = 0.5
+_START_SCALE, _COPY_NOISE = 0.5, 0.5
 _READER_RATE = 3e-4
 _LENGTH_JITTER = 0.3
+
+
+def first_memory(slots: int, seed: int) -> Tensor:
+    """[S, M]."""
+    return torch.randn(slots, MEMORY_WIDTH, generator=torch.Generator().manual_seed(seed)) * _START_SCALE
+
+
+def with_more_slots(memory: Tensor, slots: int, seed: int) -> Tensor:
+    """Copies of a memory [S, M] read as it does, so training goes on from there. The noise lets them part."""
+    return memory.repeat(slots // len(memory), 1) + _COPY_NOISE * first_memory(slots, seed).to(memory)
 
 
 @in_every_process
@@ -38,7 +51,7 @@ def fit_memories(
 
     `starts` are memories to go on from, and `also` is a second student, such as a team, that must learn the same.
     """
-    start = torch.randn(SLOTS, MEMORY_WIDTH, generator=torch.Generator().manual_seed(seed)) * _START_SCALE
+    start = first_memory(SLOTS, seed)
     memories = nn.ParameterList(own.clone().to(decoder.device) for own in starts or [start] * len(skills))
     trained = nn.ModuleList([memories])
     groups = [{"params": list(memories), "lr": learning_rate}]
@@ -54,9 +67,34 @@ def fit_memories(
         loss = skill_loss(score(decoder, reader, memories[skill], batch))
         return share * (loss + skill_loss(also(memories[skill], batch)) if also else loss)
 
-    train(trained, torch.optim.Adam(groups, betas=(0.9, 0.95)), loss_of_batch, plan, progress, frozen=decoder.model)
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95)) if train_reader else Soap(groups)
+    train(trained, optimizer, loss_of_batch, plan, progress, frozen=decoder.model)
     reader.requires_grad_(False)
     return [memory.detach() for memory in memories]
+
+
+@in_every_process
+def fit_lora(
+    decoder: Decoder,
+    start: dict[str, Array],
+    examples: Sequence[Example],
+    plan: TrainingPlan,
+    progress: Progress,
+    *,
+    batch_size: int,
+    learning_rate: float,
+    seed: int,
+) -> dict[str, Array]:
+    """The same loss and batches, for a LoRA's tensors."""
+    lora = Lora(decoder, start).requires_grad_(True)
+
+    def loss_of_batch(number: int) -> Tensor:
+        batch, share = own_share(_batch(examples, number, batch_size, seed), _weight, number)
+        return share * skill_loss(score_lora(decoder, lora, batch)) if batch else torch.zeros(())
+
+    optimizer = torch.optim.Adam(lora.parameters(), learning_rate, betas=(0.9, 0.95))
+    train(lora, optimizer, loss_of_batch, plan, progress)
+    return lora.export()
 
 
 def _weight(example: Example) -> float:

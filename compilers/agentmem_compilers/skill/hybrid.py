@@ -41,15 +41,18 @@ def examine_parts(
     """A part *tells* on the reply tokens that the text skill would write otherwise without it.
 
     The memory holds the part if it removes half of that divergence there. One that it does not hold is always in the
-    prompt if it tells on half of the replies, and is looked up otherwise.
+    prompt if it tells on half of the replies, or is a persona's, and is looked up otherwise.
     """
     left, lengths = divergence(scores.teacher, scores.student), [len(own.lesson.reply) for own in held_out]
     whole, findings = _logprobs(decoder, outline.text(), held_out, batch_size), []
     for part in outline.standing:
+        if part in outline.fixed:
+            findings.append(Finding(part, ALWAYS, outline.fixed[part]))
+            continue
         effect = divergence(whole, _logprobs(decoder, outline.text(without=part), held_out, batch_size))  # [T]
         tells = effect > _TELLING_NATS
         replies = sum(bool(own.any()) for own in tells.split(lengths))
-        as_text = ALWAYS if 2 * replies >= len(lengths) else LOOKED_UP
+        as_text = ALWAYS if outline.is_persona or 2 * replies >= len(lengths) else LOOKED_UP
         if missing := [value.text for value in lost if value.is_in(part.body)]:
             findings.append(Finding(part, as_text, f"lost {', '.join(missing)}"))
         elif tells.sum() < _TELLING_TOKENS:
@@ -70,11 +73,11 @@ def beside_text(runtime: Runtime, course: Course, lookup: Lookup, first_layer: i
     """The same replies, for a student that has what stays text, as it will in use. The base is still without it."""
     parts = [Contribution(lookup.text.always, context=lookup.context(rows)) for rows in lookup.find(course.questions)]
     requests = [combine(request, [own]) for request, own in zip(requests_for(course.questions), parts, strict=True)]
-    lessons = [replace(own.lesson, request=request) for own, request in zip(course.examples, requests, strict=True)]
+    lessons = [own.lesson.beside(request) for own, request in zip(course.examples, requests, strict=True)]
     label = f"{course.job.name}: scores beside its text"
     prepared = prepare_examples(runtime.decoder, first_layer, lessons, batch_size, label, runtime.progress)
     new = {
-        id(old): replace(own, role=old.role, base_logprobs=old.base_logprobs)
+        id(old): replace(own, base_logprobs=old.base_logprobs)
         for old, own in zip(course.examples, prepared, strict=True)
     }
     training, held_out = ([new[id(old)] for old in own] for own in (course.training, course.held_out))

@@ -2,36 +2,72 @@
 
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from agentmem_compilers.models.calling.lark import checked_tools, require_enforceable
 from agentmem_compilers.progress import Note, Progress, tell_left_out
 from agentmem_compilers.skill.settings import MIN_PROMPTS, CompileSettings
+from agentmem_compilers.skill.statements import statements_to_keep
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.skill_library import PROMPTS, REFERENCES, TEXT, SkillLibrary, source_hash, source_path
+from agentmem_stores.skill_file import MAX_BYTES
+from agentmem_stores.skill_library import (
+    EXAMPLES,
+    PROMPTS,
+    REFERENCES,
+    TEXT,
+    TOOLS,
+    SkillLibrary,
+    source_hash,
+    source_path,
+)
 from agentmem_stores.sources.questions import QUESTION, Question, prompt_lines
 from agentmem_stores.sources.records import Records, parse_records, read_records
-from agentmem_stores.sources.skills import SkillSource, find_skills
+from agentmem_stores.sources.skills import FoundSkills, SkillSource, find_skills, read_system_prompt
 from agentmem_stores.sources.text import STDIN
+from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
+from agentmem_stores.tools.definitions import Tool, Toolset, tools_json, tools_of
+from agentmem_stores.tools.dialogues import Dialogue, dialogue_lines, parse_dialogue_lines
+from agentmem_stores.tools.examples import ExampleReader
 
 _LONG_BYTES = 2000
+_COUNTED = {
+    "failed_calls": "failed call(s) are not learned",
+    "failed_episodes": "failed episode(s) were left out",
+    "other_system_prompts": "conversation(s) had another system prompt, which was left out",
+    "personal_values": "personal value(s) got stand-ins",
+    "repeated_conversations": "repeated conversation(s) count once",
+    "secrets": "secret(s) were removed",
+    "without_a_reply": "conversation(s) have no reply to learn",
+}
 
 
 @dataclass(frozen=True)
 class Job:
-    """With no `prompts`, the model writes them. `origin` is the source's path from the library, if it has one."""
+    """With no `prompts`, the model writes them. `origin` is the source's path from the library, if it has one.
+
+    `example_counts` says what was left out of the `examples`, or replaced in them.
+    """
 
     source: SkillSource
     prompts: tuple[Question, ...]
     settings: CompileSettings
     origin: str | None = None
+    tools: tuple[Tool, ...] = ()
+    examples: tuple[Dialogue, ...] = ()
+    example_counts: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.source.name
+
+    @property
+    def is_imitated(self) -> bool:
+        """Whether it learns from conversations, and not from the model's own scores with the text."""
+        return bool(self.tools or self.examples or self.settings.teacher)
 
     @property
     def is_hybrid(self) -> bool:
@@ -54,6 +90,7 @@ class Job:
         """What the library keeps in sources/NAME/: all that it needs to compile the skill again."""
         references = json.dumps(self.references, ensure_ascii=False) if self.references else ""
         texts = {TEXT: self.source.markdown(), PROMPTS: prompt_lines(self.prompts), REFERENCES: references}
+        texts |= {TOOLS: tools_json(self.tools) if self.tools else "", EXAMPLES: dialogue_lines(self.examples)}
         return {name: text.encode() for name, text in texts.items() if text}
 
     @cached_property
@@ -61,16 +98,19 @@ class Job:
         settings = self.settings
         # Only where they apply, so that a skill compiled without them stays current.
         extras = ["hybrid"] * self.is_hybrid + ([asdict(settings.team), settings.team_steps] if settings.team else [])
+        newer = {"teacher": settings.teacher, "rounds": settings.rounds, "max_bytes": settings.max_bytes - MAX_BYTES}
+        extras += [{name: value} for name, value in newer.items() if value]
         return content_hash(source_hash(self.files), settings.chosen(), settings.models.dtype, *extras)
 
 
 def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job], list[Path], list[str]]:
     """The jobs for the sources named, every path that was read, and what `skip_bad` left out."""
-    if [*settings.sources, settings.prompts].count(STDIN) > 1:
+    inputs = [settings.prompts, settings.system_file, settings.tools, settings.outcomes, *settings.examples]
+    if [*settings.sources, *inputs].count(STDIN) > 1:
         raise InputError("only one input can be - (stdin)")
     holds_a_source = any(source.resolve().is_relative_to(settings.out.resolve()) for source in settings.sources)
-    exclude = [settings.out / "sources" if holds_a_source else settings.out, *filter(None, [settings.prompts])]
-    found = find_skills(settings.sources, encoding=settings.encoding, skip_bad=settings.skip_bad, exclude=exclude)
+    exclude = [settings.out / "sources" if holds_a_source else settings.out, *filter(None, inputs)]
+    found = _sources(settings, exclude)
     if found.ignored:
         progress(Note(f"not skills, so not compiled: {_listing([str(path) for path in found.ignored])}"))
     for problem in found.unread:
@@ -87,6 +127,8 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
             prompts = _own_prompts(source.name, prompt_files[path].items, path, progress)
         origin = None if source.path == STDIN else os.path.relpath(source.path.resolve(), settings.out.resolve())
         jobs.append(Job(source, prompts, settings, origin))
+        if settings.tools or settings.examples:
+            jobs[-1] = _as_agent(jobs[-1], found, progress)
         if left_out := jobs[-1].left_out:
             progress(Note(f"{source.name}: bundled files not compiled: {_listing(left_out)}", warning=True))
     skipped = found.skipped + [line for records in prompt_files.values() for line in records.skipped]
@@ -106,7 +148,70 @@ def stored_job(library: SkillLibrary, name: str, settings: CompileSettings) -> J
             f"name its source too, or remove skills/{name}.safetensors"
         )
     stored, path = library.source_file(name, PROMPTS), library.path / source_path(name, PROMPTS)
-    return Job(source, tuple(parse_records(stored.decode(), path, QUESTION).items) if stored else (), settings)
+    prompts = tuple(parse_records(stored.decode(), path, QUESTION).items) if stored else ()
+    tools = tools_of(json.loads(library.source_file(name, TOOLS) or b"[]"))
+    examples = parse_dialogue_lines((library.source_file(name, EXAMPLES) or b"").decode())
+    return Job(source, prompts, settings, tools=tools, examples=tuple(examples))
+
+
+def _sources(settings: CompileSettings, exclude: Sequence[Path]) -> FoundSkills:
+    """With the pins that were given as flags. The files that other flags name are no part of a skill's bundle."""
+    found, options = FoundSkills(), {"encoding": settings.encoding, "skip_bad": settings.skip_bad, "exclude": exclude}
+    if settings.sources:
+        found = find_skills(settings.sources, **options)  # type: ignore[arg-type]
+    if settings.system_file:
+        prompt = read_system_prompt(settings.system_file, settings.encoding)
+        if any(skill.name == prompt.name for skill in found.skills):
+            raise InputError(f"{settings.system_file} and a SOURCE are both named {prompt.name}; rename one")
+        found.skills.append(prompt)
+        found.read.append(settings.system_file)
+    if (settings.tools or settings.examples) and len(found.skills) > 1:
+        names = _listing([skill.name for skill in found.skills])
+        raise InputError(f"--tools and --examples belong to one skill, but the sources hold {names}")
+    unmatched = set(settings.pin)
+    inputs = [path.resolve() for path in (settings.tools, settings.outcomes, *settings.examples) if path]
+    for place, skill in enumerate(found.skills):
+        if stray := [pin for pin in skill.pinned if not statements_to_keep(skill.body, [pin], ())]:
+            raise InputError(f"{skill.path}: the pin {stray[0][:80]!r} is neither a heading nor words of the skill")
+        pins = [pin for pin in settings.pin if pin.strip() and statements_to_keep(skill.body, [pin], ())]
+        unmatched -= set(pins)
+        bundled = [
+            n for n in skill.uncompiled if not any(map((skill.path.parent / n).resolve().is_relative_to, inputs))
+        ]
+        references = tuple((name, text) for name, text in skill.references if name in bundled)
+        pinned = tuple(dict.fromkeys([*skill.pinned, *pins]))
+        found.skills[place] = replace(skill, pinned=pinned, uncompiled=tuple(bundled), references=references)
+    if unmatched:
+        raise InputError(f"--pin {min(unmatched)[:80]!r} is neither a heading nor words of a skill")
+    return found
+
+
+def _as_agent(job: Job, found: FoundSkills, progress: Progress) -> Job:
+    """The job with its tools and examples. `found` gets what was read and skipped."""
+    settings, outcomes = job.settings, Outcomes()
+    found.read.extend(filter(None, [settings.tools, settings.outcomes]))
+    tools = checked_tools(settings.tools, settings.encoding, progress).tools if settings.tools else ()
+    job = replace(
+        job, tools=tools, source=replace(job.source, is_default=job.source.pickable and not job.source.always_on)
+    )
+    if not settings.examples:
+        return job
+    if settings.outcomes:
+        outcomes = read_outcomes(settings.outcomes, encoding=settings.encoding, skip_bad=settings.skip_bad)
+    reader = ExampleReader(job.source.body, tools, outcomes, settings.encoding, settings.skip_bad)
+    beside = [job.source.path, settings.out, settings.tools, settings.outcomes, settings.prompts]
+    examples = reader.read(settings.examples, [path for path in beside if path and path != STDIN])
+    found.read.extend(examples.read)
+    found.skipped.extend([*outcomes.skipped, *examples.skipped])
+    require_enforceable(Toolset(examples.tools))
+    counts = {cause: count for cause, count in sorted(examples.counts.items()) if count}
+    said = "; ".join(f"{count:,} {_COUNTED[cause]}" for cause, count in counts.items())
+    if len(examples.dialogues) < MIN_PROMPTS:
+        usable = f"{len(examples.dialogues)} usable conversation(s){f' ({said})' if said else ''}"
+        raise InputError(f"--examples hold {usable}; give at least two, and best some hundreds")
+    if said:
+        progress(Note(f"{job.name}: in the examples, {said}"))
+    return replace(job, tools=examples.tools, examples=tuple(examples.dialogues), example_counts=counts)
 
 
 def _own_prompts(name: str, questions: list[Question], path: Path, progress: Progress) -> tuple[Question, ...]:

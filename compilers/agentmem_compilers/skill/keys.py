@@ -27,6 +27,10 @@ class KeySpace:
         """Load the model behind the keys now, so that no answer's time includes it."""
         self.embed(["ready"])
 
+    @cached_property
+    def width(self) -> int:
+        return int(self.embed(["ready"]).shape[1])
+
     def embed(self, texts: Sequence[str]) -> Array:
         """[N, at most 1,024]."""
         if self._use_encoder:

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agentmem_compilers.models.memory import Contribution, Hook, Request, shrinkable
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Hook, Request, shrinkable, stacked
 from agentmem_compilers.models.runtime import ROLES, Need, Runtime
 from agentmem_compilers.skill.keys import KeySpace
 from agentmem_compilers.skill.lookup import Lookup
+from agentmem_compilers.skill.recognition import Recogniser
+from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.skill_library import SkillLibrary, load_index
 from agentmem_stores.sources.questions import Question
 
 if TYPE_CHECKING:
     from agentmem_compilers.skill.hooks import SkillHooks
+    from agentmem_compilers.skill.lora import Lora
     from agentmem_compilers.skill.reader import Reader
 
 _DECOY = "(decoy)"
@@ -34,9 +38,10 @@ def require_models(library: SkillLibrary, runtime: Runtime) -> None:
 
 
 class SkillMemory:
-    """A question's own `skill` field comes first, then `skill`, then similarity. Either may name several, with commas.
+    """A question's own `skill` field comes first, then `skill`; either may name several, with commas.
 
-    Similarity picks up to `most`. Skills that are always on come on top of these.
+    Next comes a skill that was compiled from the request's system prompt or tools, and then similarity, which picks up
+    to `most`. Skills that are always on come on top of these.
     """
 
     def __init__(
@@ -47,7 +52,9 @@ class SkillMemory:
         self._keys = KeySpace(runtime, use_encoder=library.identity("encoder") is not None)
         self._always = [name for name, own in library.skills.items() if own.is_always_on]
         self._full_texts = cache(lambda name: source.full_text if (source := library.source(name)) else None)
-        self._slots: list[SkillHooks] = []
+        self._recogniser = Recogniser(library)
+        self._sources: dict[tuple[int, int], SkillHooks] = {}
+        self._loras: dict[tuple[str, str], Lora] = {}
         self._lookups: dict[str, Lookup] = {}
         if not runtime.settings.is_local and not as_text:
             cause = "--base-url and --context-only" if runtime.settings.text_only else "--base-url"
@@ -61,7 +68,7 @@ class SkillMemory:
         if self._runtime.settings.is_local:
             self._runtime.files("model")
         picks = not self._skill and (questions is None or not all(question.skill for question in questions))
-        embeds = picks or bool(self._library.texts and not self._as_text)
+        embeds = picks or (any(text.passages for text in self._library.texts.values()) and not self._as_text)
         if embeds and self._library.identity("encoder"):
             self._runtime.files("encoder")
         self._runtime.load_writer()
@@ -76,42 +83,70 @@ class SkillMemory:
         """For each question, the first of its skills."""
         return [next(iter(names), None) for names in self.pick_all(questions)]
 
-    def pick_all(self, questions: Sequence[Question]) -> list[list[str]]:
-        """For each question, the skills that it names, or else those that fit its user turns, the latest turn first."""
+    def pick_all(self, questions: Sequence[Question], requests: Sequence[Request] = ()) -> list[list[str]]:
+        """For each question, the skills that it names or was compiled into, or else those that fit its user turns."""
+        requests = requests or [Request.of(question.messages) for question in questions]
         named = [_names(question.skill or self._skill) for question in questions]
+        recognised = [[*filter(None, [self._recogniser.skill_for(request)])] for request in requests]
+        given = [names or known for names, known in zip(named, recognised, strict=True)]
         fitting = self._fitting(
-            [t for own, names in zip(questions, named, strict=True) if not names for t in own.user_turns]
+            [t for q, names in zip(questions, given, strict=True) if not names for t in q.user_turns]
         )
         chosen = []
-        for question, names in zip(questions, named, strict=True):
-            found = (name for turn in reversed(question.user_turns) for name in fitting[turn])
-            chosen.append(list(dict.fromkeys([*(names or list(dict.fromkeys(found))[: self._most]), *self._always])))
+        for question, request, names in zip(questions, requests, given, strict=True):
+            if not names:
+                near = (name for turn in reversed(question.user_turns) for name in fitting[turn])
+                names = [name for name in dict.fromkeys(near) if self._suits(name, question, request)][: self._most]
+            if not names and request.system == DEFAULT_SYSTEM:
+                agents = [
+                    n
+                    for n, skill in self._library.skills.items()
+                    if skill.is_agent and self._suits(n, question, request)
+                ]
+                names = agents if len(agents) == 1 else []
+            chosen.append(list(dict.fromkeys([*names, *self._always])))
         return chosen
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
-        picked = self.pick_all(questions)
+        picked = self.pick_all(questions, requests)
         given = [self._others_than(names) if self._wrong else names for names in picked]
         found = self._look_up(given, questions)
         hook, contributions = cache(self._hook), []
-        for request, rights, names, passages in zip(requests, picked, given, found, strict=True):
+        for request, question, rights, names, passages in zip(requests, questions, picked, given, found, strict=True):
             for name in rights:
                 self._require(name)
-            uses = [] if self._as_text else enumerate(zip(names, rights, strict=True))
-            hooks = tuple(hook(slot, name, right, request.system) for slot, (name, right) in uses)
-            contributions.append(shrinkable(partial(self._contribution, names, hooks), passages))
+            base = self._standing_in(request, question, rights, names)
+            if not self._as_text:
+                uses, system = list(zip(names, rights, strict=True)), base.system or request.system
+                loras = [self._lora(name, right) for name, right in uses]
+                hooks = (hook(place, *use, system) for place, use in enumerate(uses) if loras[place] is None)
+                base = replace(base, hooks=tuple(hooks), weights=stacked(loras))
+            contributions.append(shrinkable(partial(_with_passages, base), passages))
         return contributions
 
-    def _contribution(
-        self, names: list[str], hooks: tuple[Hook, ...], passages: Sequence[tuple[str, str]]
-    ) -> Contribution:
-        return Contribution(
-            text="\n\n".join(filter(None, map(self._instruction, names))),
-            context="\n\n".join(text for _, text in passages),
-            hooks=hooks,
-            sources=tuple(dict.fromkeys([*(f"skill:{name}" for name in names), *(own for own, _ in passages)])),
-            labels={"skill": names[0], "skills": names} if names else {},
-            kind="skills",
-        )
+    def _standing_in(self, request: Request, question: Question, rights: list[str], names: list[str]) -> Contribution:
+        """The text of the skills `names`, and what the skills `rights` take out of the request."""
+        recogniser = self._recogniser
+        system = recogniser.system_without(rights, request.system)
+        toolset = recogniser.toolset_for(rights, request, may_supply=question.tools is None, as_text=self._as_text)
+        texts = [*map(self._instruction, names)]
+        labels: dict[str, Any] = {"skill": names[0], "skills": names} if names else {}
+        if self._as_text and system is not None and not self._wrong:  # the request has that body already
+            body = request.system.replace("\r\n", "\n").strip().removesuffix(system).strip()
+            system, texts = None, [text.removeprefix(body).strip() for text in texts]
+        elif not self._as_text and (system is not None or (toolset and toolset.compiled)):
+            tools, listed = (toolset.compiled, toolset.listed) if toolset else ((), request.listed_tools)
+            dropped = {"system": system is not None, "tools": list(tools), "tools_in_prompt": [t.name for t in listed]}
+            labels["compiled"] = {"skill": names[0], **dropped}
+        sources = tuple(f"skill:{name}" for name in names)
+        text = "\n\n".join(filter(None, texts))
+        return Contribution(text, sources=sources, labels=labels, kind="skills", system=system, toolset=toolset)
+
+    def _suits(self, name: str, question: Question, request: Request) -> bool:
+        """A skill that calls tools is no use to a request that brings other tools, or may get none."""
+        if not self._recogniser.tools_of(name) or (question.tools is None and not request.toolset):
+            return True
+        return bool(request.toolset and self._recogniser.shared_tools(name, request.toolset.tools))
 
     def control(self, condition: str, questions: Sequence[Question]) -> SkillMemory | None:
         """`wrong` swaps each skill for the library's next, or for a decoy where there is no other."""
@@ -160,16 +195,23 @@ class SkillMemory:
             return bool(text)
         return len(runtime.decoder.chat.encode_text(text)) + _QUESTION_TOKENS < runtime.decoder.context
 
-    def _hook(self, slot: int, name: str, right: str, system: str) -> Hook:
-        """A row's skills are read one after another, each through a source of its own."""
+    def _hook(self, place: int, name: str, right: str, system: str) -> Hook:
+        """A row's skills are read one after another, each through a source for its place and its number of slots."""
         from agentmem_compilers.skill.hooks import SkillHooks
 
-        if slot == len(self._slots):
-            self._slots.append(SkillHooks(self._runtime.decoder, self._reader))
         memory = self._library.skills[right if name == _DECOY else name].memory
-        if name == _DECOY:  # the same values in another order: as large a push, with no skill in it
-            memory = np.random.RandomState(0).permutation(memory.ravel()).reshape(memory.shape)
-        return self._slots[slot].hook(memory, system)
+        if (place, len(memory)) not in self._sources:
+            self._sources[place, len(memory)] = SkillHooks(self._runtime.decoder, self._reader)
+        return self._sources[place, len(memory)].hook(_shuffled(memory) if name == _DECOY else memory, system)
+
+    def _lora(self, name: str, right: str) -> Lora | None:
+        from agentmem_compilers.skill.lora import Lora
+
+        key = (name, right if name == _DECOY else name)
+        if key not in self._loras and (tensors := self._library.skills[key[1]].lora):
+            tensors = {part: _shuffled(matrix) for part, matrix in tensors.items()} if name == _DECOY else tensors
+            self._loras[key] = Lora(self._runtime.decoder, tensors)
+        return self._loras.get(key)
 
     def _others_than(self, names: Sequence[str]) -> list[str]:
         usable = [other for other in self._library.skills if not self._as_text or self._full_texts(other)]
@@ -194,6 +236,16 @@ class SkillMemory:
 
         assert self._library.reader is not None
         return load_reader(self._library.reader, self._runtime.decoder)
+
+
+def _with_passages(base: Contribution, passages: Sequence[tuple[str, str]]) -> Contribution:
+    sources = tuple(dict.fromkeys([*base.sources, *(source for source, _ in passages)]))
+    return replace(base, context="\n\n".join(text for _, text in passages), sources=sources)
+
+
+def _shuffled(values: Array) -> Array:
+    """The same values in another order: as large a push, with no skill in it."""
+    return np.random.RandomState(0).permutation(values.ravel()).reshape(values.shape)
 
 
 def _names(listed: str | None) -> list[str]:

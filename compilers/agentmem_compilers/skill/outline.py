@@ -1,19 +1,20 @@
 """Splitting a long skill into what is worth compiling and what must be looked up word for word."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 from markdown_it import MarkdownIt
 from semantic_text_splitter import TextSplitter
 
+from agentmem_compilers.skill.statements import is_pinned, statements_to_keep
 from agentmem_compilers.skill.values import exact_values
 from agentmem_stores.sources.skills import SkillSource
 from agentmem_stores.sources.tables import any_table
 
 _PASSAGE_CHARACTERS, _CODE_CHARACTERS, _STANDING_CHARACTERS = 500, 1500, 4000
-_MANY_VALUES = 3
+_PERSONA_CHARACTERS, _MANY_VALUES = 16_000, 3
 _GENERAL = re.compile(
     r"\b(?:every|each|all|any) (?:repl(?:y|ies)|answers?|responses?|messages?)\b"
     r"|\A[^\n]*\b(?:tone|style|voice|format|general)\b",
@@ -41,10 +42,15 @@ class Part:
 
 @dataclass(frozen=True)
 class Outline:
-    """`standing` parts are compiled, and `passages` are looked up."""
+    """`standing` parts are compiled, and `passages` are looked up.
+
+    `fixed` has the standing parts that are in every prompt whatever the memory learns, each with the reason.
+    """
 
     standing: tuple[Part, ...]
     passages: tuple[Part, ...]
+    fixed: Mapping[Part, str] = field(default_factory=dict)
+    is_persona: bool = False
 
     def text(self, without: Part | None = None) -> str:
         return "\n\n".join(part.text for part in self.standing if part is not without)
@@ -60,11 +66,26 @@ def outline_of(skill: SkillSource) -> Outline:
         if not chosen or len(part.text) <= room:
             chosen.add(part)
             room -= len(part.text)
-    references = [part for file, text in skill.references for part in _parts(file, text)]
     parts = list(dict.fromkeys(parts))
-    return Outline(
-        tuple(part for part in parts if part in chosen), (*(part for part in parts if part not in chosen), *references)
-    )
+    pinned_lines = {
+        line.strip() for kept in statements_to_keep(skill.body, skill.pinned, ()) for line in kept.text.split("\n")
+    }
+    fixed = {part: "pinned" for part in parts if _is_pinned(part, skill.pinned, pinned_lines)}
+    # A persona and its tools must act on every request, and a lookup would find them only on some.
+    if is_persona := (skill.always_on or skill.is_default) and len(skill.body) <= _PERSONA_CHARACTERS:
+        fixed = {part: "the skill is always on" for part in parts if part not in chosen} | fixed
+    chosen.update(fixed)
+    passages = (*(part for part in parts if part not in chosen), *reference_parts(skill))
+    return Outline(tuple(part for part in parts if part in chosen), passages, fixed, is_persona)
+
+
+def reference_parts(skill: SkillSource) -> list[Part]:
+    return [part for file, text in skill.references for part in _parts(file, text)]
+
+
+def _is_pinned(part: Part, pins: Sequence[str], pinned_lines: set[str]) -> bool:
+    has_line = any(line.strip() in pinned_lines for line in part.body.split("\n") if len(line.strip()) > len("```json"))
+    return has_line or is_pinned(part.heading.split(" > "), part.body if part.is_exact else "", pins)
 
 
 def _parts(file: str, text: str) -> Iterator[Part]:

@@ -10,12 +10,14 @@ from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.skill_file import CompiledSkill, reader_id
 from agentmem_stores.skill_library import (
+    EXAMPLES,
     LOCATIONS,
     ORIGIN,
     PROMPTS,
     READER,
     REFERENCES,
     REPORT,
+    TOOLS,
     SkillLibrary,
     changing,
     source_path,
@@ -50,7 +52,10 @@ def commit_output(plan: Plan, output: Output) -> None:
         for name in plan.pruned:
             change.remove_skill(name)
         for job in plan.stale:  # unless they are written again
-            change.removed += [text_path(job.name), source_path(job.name, PROMPTS), source_path(job.name, REFERENCES)]
+            change.removed += [
+                text_path(job.name),
+                *(source_path(job.name, file) for file in (PROMPTS, REFERENCES, TOOLS, EXAMPLES)),
+            ]
         change.removed += [source_path(job.name, ORIGIN) for job in plan.given if job.origin is None]
         change.files = files
     for key in output.checkpoints:

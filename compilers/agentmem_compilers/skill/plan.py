@@ -9,7 +9,7 @@ from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.skill.job import Job, given_jobs, stored_job
 from agentmem_compilers.skill.settings import CompileSettings
-from agentmem_stores.errors import ArtifactError, TooNewError
+from agentmem_stores.errors import ArtifactError, InputError, TooNewError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.skill_library import READER, SkillLibrary, open_library
 
@@ -51,6 +51,8 @@ def plan_build(settings: CompileSettings, progress: Progress = silent) -> Plan:
     if settings.train_reader or (new_reader and settings.force):
         everything = given + [stored_job(library, name, settings) for name in others]
     if settings.train_reader:
+        if all(job.is_imitated for job in everything):
+            raise InputError("--train-reader needs a skill without --tools, --examples or --teacher to train it with")
         trained_on = library.reader and library.reader.manifest.get("trained_on")
         outdated = any(not _is_current(library, job) for job in everything)
         new_reader = new_reader or settings.force or outdated or trained_on != joint_hash(everything)
@@ -74,7 +76,13 @@ def joint_hash(jobs: list[Job]) -> str:
 
 def _is_current(library: SkillLibrary, job: Job) -> bool:
     skill = library.skills.get(job.name)
-    return skill is not None and skill.inputs_hash == job.inputs_hash
+    if skill is None or skill.inputs_hash != job.inputs_hash:
+        return False
+    # The form is not among a short skill's hashed inputs, but one that lost a value unchecked is not what auto ships.
+    report = library.report(job.name)
+    is_unchecked = report.get("lost_values") and not report.get("values_guarded")
+    has_text = job.name in library.texts and bool(library.texts[job.name].always)
+    return not (has_text if job.settings.form == "compiled" else is_unchecked and not job.is_hybrid)
 
 
 def _is_gone(library: SkillLibrary, name: str, given: list[Job]) -> bool:

@@ -1,23 +1,30 @@
 """The part of a build that needs the model: from a plan to the bytes of its files."""
 
+from dataclasses import replace
 from typing import Any
 
+from agentmem_compilers.models.device import choose_device
 from agentmem_compilers.models.loading import load_chat
 from agentmem_compilers.models.memory import Request, with_text
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.skill.compiler import SkillCompiler, Trained
+from agentmem_compilers.skill.compiler import SkillCompiler
+from agentmem_compilers.skill.imitation.compiler import AgentCompiler
+from agentmem_compilers.skill.imitation.writing import ExampleWriter
+from agentmem_compilers.skill.job import Job
 from agentmem_compilers.skill.keys import KeySpace
 from agentmem_compilers.skill.outline import outline_of
 from agentmem_compilers.skill.output import Output
 from agentmem_compilers.skill.plan import Plan, joint_hash
-from agentmem_compilers.skill.prompts import LONGEST_SYSTEM
+from agentmem_compilers.skill.prompts import other_systems
 from agentmem_compilers.skill.reader import load_reader, random_reader, reader_layers
+from agentmem_compilers.skill.trained import Trained
 from agentmem_stores.artifact import Array, Artifact, decode_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.skill_file import encode_reader, encode_skill, reader_id, skill_of
 from agentmem_stores.skill_library import READER, skill_path, source_hash, text_path
 from agentmem_stores.skill_text import encode_text
 from agentmem_stores.sources.messages import Message
+from agentmem_stores.tools.dialogues import Dialogue
 
 _WRITTEN_PROMPT_TOKENS = 48
 
@@ -27,6 +34,7 @@ def produce(plan: Plan, runtime: Runtime) -> Output:
     _check_lengths(plan, runtime)
     roles = ("model", "encoder") if plan.uses_encoder else ("model",)
     output.locations = {role: runtime.files(role).location for role in roles}
+    dialogues = _dialogues(plan, runtime)
     decoder, keys = runtime.decoder, KeySpace(runtime, plan.uses_encoder)
     keys.load()
 
@@ -41,20 +49,43 @@ def produce(plan: Plan, runtime: Runtime) -> Output:
     reader = load_reader(artifact, decoder)
     recipe = settings.recipe(decoder.device.type == "cuda")
     compiler = SkillCompiler(runtime, reader, reader_id(artifact), recipe, keys)
+    distilled = [job for job in plan.stale if not job.is_imitated]
     if settings.train_reader:
-        trained = compiler.compile(sorted(plan.stale, key=lambda job: job.name), train_reader=True)
+        trained = compiler.compile(sorted(distilled, key=lambda job: job.name), train_reader=True)
         artifact = reader_file(reader.export(), joint_hash(plan.stale))
     else:
-        trained = [one for job in plan.stale for one in compiler.compile([job])]
+        trained = [one for job in distilled for one in compiler.compile([job])]
+    for job in (job for job in plan.stale if job.is_imitated):
+        trained.append(AgentCompiler(runtime, reader, reader_id(artifact), keys, job, dialogues[job.name]).compile())
     output.reader = artifact
     for one in trained:
         _add_skill(output, one, keys, artifact, plan)
     return output
 
 
+def _dialogues(plan: Plan, runtime: Runtime) -> dict[str, list[Dialogue]]:
+    """Each agent's examples, and those written for it. A teacher is gone again before the student loads."""
+    settings = plan.settings
+    recipe = settings.agent_recipe(choose_device(settings.models.device).type == "cuda")
+    teacher = (
+        replace(settings.models, model=settings.teacher, base_url=settings.teacher_url)
+        if settings.teacher
+        else runtime.settings
+    )
+    with Runtime(teacher, runtime.progress) as teachers:
+
+        def written(job: Job) -> list[Dialogue]:
+            if job.examples and not job.prompts:
+                return []
+            writer = (teachers if settings.teacher else runtime).writer
+            return ExampleWriter(writer, job, recipe, not settings.teacher, runtime.progress).write()
+
+        return {job.name: [*job.examples, *written(job)] for job in plan.stale if job.is_imitated}
+
+
 def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifact, plan: Plan) -> None:
     job, path = trained.job, skill_path(trained.job.name)
-    report: dict[str, Any] = dict(trained.report)
+    report: dict[str, Any] = trained.report | {"values_guarded": job.settings.form != "compiled"}
     key, threshold = keys.key(job.source, trained.topical_prompts)
     text_checksum = None
     if trained.text:
@@ -70,26 +101,32 @@ def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifac
         source_hash=source_hash(job.files),
         inputs_hash=job.inputs_hash,
         text_checksum=text_checksum,
+        prompt=job.source.body,
+        is_agent=job.source.is_default,
+        has_tools=bool(job.tools),
+        lora=trained.lora,
+        max_bytes=job.settings.max_bytes,
     )
     output.skills[job.name] = skill_of(decode_artifact(output.files[path], plan.settings.out / path))
     output.reports[job.name] = report
-    output.checkpoints.update(filter(None, [trained.checkpoint, trained.team_checkpoint, trained.beside_checkpoint]))
+    output.checkpoints.update(trained.checkpoints)
 
 
 def _check_lengths(plan: Plan, runtime: Runtime) -> None:
     """Refuse a skill or a prompt that cannot fit, from the tokenizer alone."""
     files = runtime.files("model")
     chat, context = load_chat(files, runtime.settings)
-    for job in plan.stale:
+    longest_system = max(other_systems(), key=len)
+    for job in (job for job in plan.stale if not job.is_imitated):  # an agent's student never reads its prompt
         taught = outline_of(job.source).text() if job.is_hybrid else job.source.body
-        system = with_text(LONGEST_SYSTEM, taught)
+        system = with_text(longest_system, taught)
         if (needed := len(chat.encode(system, [Message("user", "?")])) + _WRITTEN_PROMPT_TOKENS) >= context:
             raise InputError(
                 f"{job.source.path}: the skill and a question need {needed:,} tokens, but the context of "
                 f"{files.identity.name} holds {context:,}; shorten or split the skill"
             )
         for question in job.prompts:
-            request = Request.of(question.messages, LONGEST_SYSTEM)
+            request = Request.of(question.messages, longest_system)
             if (needed := len(chat.encode(with_text(request.system, taught), request.turns))) >= context:
                 raise InputError(
                     f"prompt {question.id} and the skill {job.name} need {needed:,} tokens, but the context of "

@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from itertools import cycle, islice
 
@@ -18,19 +19,6 @@ from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.skills import SkillSource
 
 _WRITTEN_TOKENS = 32
-# Training under several system instructions keeps a skill working under one that it has never seen.
-_SYSTEMS = (
-    DEFAULT_SYSTEM,
-    "You are a careful assistant who answers questions.",
-    "You work for a travel agency. Keep customers happy.",
-    DEFAULT_SYSTEM,
-    "Help the user with their request.",
-    "Act as a patient tutor for students of all ages.",
-    DEFAULT_SYSTEM,
-    "You are an AI agent inside a company's internal tools. Be accurate.",
-    "You are the voice of a friendly neighbourhood radio station.",
-)
-LONGEST_SYSTEM = max(_SYSTEMS, key=len)
 _OPENINGS = ("How", "What", "Can", "I", "My", "Where", "Please", "When", "Why", "Which", "Show", "Make", "Find", "Give")
 _WRITER_SYSTEM = "You invent messages that people send to an assistant. Reply with one short, specific message."
 _WRITER_SHOTS = (
@@ -46,6 +34,12 @@ class PromptSet:
 
     questions: list[Question]
     topical: list[str]
+
+
+@cache
+def other_systems() -> list[str]:
+    """Training under these keeps a skill working under a system instruction that it has never seen."""
+    return files(__package__).joinpath("systems.txt").read_text("utf-8").splitlines()
 
 
 def errand_prompts() -> list[str]:
@@ -67,7 +61,9 @@ def _sample(questions: Sequence[Question], limit: int, seed: int) -> list[Questi
 
 
 def requests_for(questions: Sequence[Question]) -> list[Request]:
-    return [Request.of(question.messages, system) for question, system in zip(questions, cycle(_SYSTEMS))]
+    """Every other one has the default system instruction."""
+    systems = cycle(system for other in other_systems() for system in (DEFAULT_SYSTEM, other))
+    return [Request.of(question.messages, system) for question, system in zip(questions, systems, strict=False)]
 
 
 def write_prompts(
@@ -79,30 +75,38 @@ def write_prompts(
     """
     rules = dict.fromkeys(value.line for value in exact_values(skill.body))
     topics = [topic for rule in rules for topic in (skill.description, f"{skill.description} {rule}")]
+    topics = list(islice(cycle(topics or [skill.description]), count // 2))
+    written: dict[str, Question] = {}
+    messages = write_messages(writer, topics, seed, batch_size, f"{skill.name}: writing prompts", progress)
+    for number, text in enumerate(messages, 1):
+        if text:
+            written.setdefault(text.casefold(), Question.of(text, f"written-{number}"))
+    everyday = [text for text in everyday_prompts() if text.casefold() not in written]
+    filler = random.Random(seed).sample(everyday, min(len(everyday), count - len(written)))
+    questions = [*written.values(), *(Question.of(text, f"everyday-{n}") for n, text in enumerate(filler, 1))]
+    return PromptSet(_sample(questions, count, seed), [question.text for question in written.values()])
+
+
+def write_messages(
+    writer: Writer, topics: Sequence[str], seed: int, batch_size: int, label: str, progress: Progress
+) -> list[str]:
+    """A user's message on each topic; an empty one where the model wrote nothing of use."""
     shots = [
         turn for job, opening, message in _WRITER_SHOTS for turn in (_task(job, opening), Message("assistant", message))
     ]
     shuffler = random.Random(seed)
-    requests = [
-        # The number makes every request, and so its sample, different.
-        Request((*shots, _task(topic, shuffler.choice(_OPENINGS), number)), _WRITER_SYSTEM)
-        for number, topic in enumerate(islice(cycle(topics or [skill.description]), count // 2))
-    ]
-    written: dict[str, Question] = {}
-    label = f"{skill.name}: writing prompts"
+    # The number makes every request, and so its sample, different.
+    tasks = [_task(topic, shuffler.choice(_OPENINGS), number) for number, topic in enumerate(topics)]
+    requests, messages = [Request((*shots, task), _WRITER_SYSTEM) for task in tasks], list[str]()
     progress(Step(label, 0, len(requests)))
-    for done, reply in enumerate(write_cached(writer, requests, Decoding(_WRITTEN_TOKENS, 0.9, seed, batch_size)), 1):
+    for reply in write_cached(writer, requests, Decoding(_WRITTEN_TOKENS, 0.9, seed, batch_size)):
         # A reply that ran into the limit is kept up to its last whole sentence.
         text = reply.text.partition("\n")[0]
         text = (re.sub(r"[^.?!]*$", "", text) if reply.truncated else text).strip(' "')
-        if len(text) > 5:
-            written.setdefault(text.casefold(), Question.of(text, f"written-{done}"))
-        if done % batch_size == 0 or done == len(requests):
-            progress(Step(label, done, len(requests)))
-    everyday = [text for text in everyday_prompts() if text.casefold() not in written]
-    filler = shuffler.sample(everyday, min(len(everyday), count - len(written)))
-    questions = [*written.values(), *(Question.of(text, f"everyday-{n}") for n, text in enumerate(filler, 1))]
-    return PromptSet(_sample(questions, count, seed), [question.text for question in written.values()])
+        messages.append(text if len(text) > 5 else "")
+        if len(messages) % batch_size == 0 or len(messages) == len(requests):
+            progress(Step(label, len(messages), len(requests)))
+    return messages
 
 
 def _task(job: str, opening: str, number: int | None = None) -> Message:

@@ -4,23 +4,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
+from agentmem_compilers.skill.lora import Lora
 from agentmem_compilers.skill.loss import Scores, joined
 from agentmem_compilers.skill.reader import Reader
-from agentmem_compilers.skill.student import Example, prepare_examples, score
-from agentmem_compilers.skill.teacher import Lesson
-from agentmem_compilers.skill.values import ExactValue
+from agentmem_compilers.skill.student import Example, prepare_examples, score, score_lora
+from agentmem_compilers.skill.teacher import Lesson, score_replies
+from agentmem_compilers.skill.values import ExactValue, exact_values
 from agentmem_stores.artifact import Array
 from agentmem_stores.sources.messages import Message
 
 _CLEAR_SHIFT = 2.0  # nats: the skill made some token of the reply at least seven times likelier
+_GIVABLE_PROBABILITY = 0.1  # low, since a value that is kept needlessly costs only tokens
 _CLOZE_REQUEST = Request((Message("user", "What do your instructions say?"),))
 
 
@@ -39,20 +42,21 @@ class Examiner:
 
     @torch.no_grad()
     def scores(self, examples: Sequence[Example]) -> Scores:
-        memory = torch.tensor(self._memory)
-        parts = [
-            score(self._decoder, self._reader, memory, examples[start : start + self._batch_size])
-            for start in range(0, len(examples), self._batch_size)
-        ]
-        return joined(parts)
+        size = self._batch_size
+        return joined([self._score(examples[start : start + size]) for start in range(0, len(examples), size)])
 
-    def replies(self, requests: Sequence[Request]) -> list[str]:
-        """Free replies with the compiled skill."""
-        hooks, writer = SkillHooks(self._decoder, self._reader), LocalWriter(self._decoder)
-        hooked = [replace(request, hooks=(hooks.hook(self._memory, request.system),)) for request in requests]
-        size = self._decoding.batch_size
-        batches = (hooked[start : start + size] for start in range(0, len(hooked), size))
-        return [reply.text for batch in batches for reply in writer.write(batch, self._decoding)]
+    def replies(self, lessons: Sequence[Lesson]) -> list[Reply]:
+        """Free replies to the lessons' requests, with the compiled skill."""
+        requests, writer, size = self._equipped(lessons), LocalWriter(self._decoder), self._decoding.batch_size
+        batches = (requests[start : start + size] for start in range(0, len(requests), size))
+        return [reply for batch in batches for reply in writer.write(batch, self._decoding)]
+
+    def _score(self, examples: Sequence[Example]) -> Scores:
+        return score(self._decoder, self._reader, torch.tensor(self._memory), examples)
+
+    def _equipped(self, lessons: Sequence[Lesson]) -> list[Request]:
+        hooks = SkillHooks(self._decoder, self._reader)
+        return [replace(lesson.request, hooks=(hooks.hook(self._memory, lesson.role),)) for lesson in lessons]
 
     def value_report(self, value: ExactValue, as_text: Sequence[str], compiled: Sequence[str]) -> dict[str, Any]:
         """A value survives if the compiled skill gives it for most held-out prompts where the text skill does.
@@ -70,10 +74,40 @@ class Examiner:
         }
 
     def _completes(self, value: ExactValue) -> bool:
-        chat, lead_in = self._decoder.chat, value.lead_in.rstrip()
-        wanted = chat.encode_text(value.lead_in[len(lead_in) :] + value.text)
-        reply = torch.tensor(chat.encode_text(lead_in) + wanted)[:, None]  # [T, 1]
+        lead_in, wanted = _cloze(self._decoder, value)
+        reply = torch.tensor(lead_in + wanted)[:, None]  # [T, 1]
         lesson = Lesson(_CLOZE_REQUEST, reply, torch.zeros(reply.shape))
         examples = prepare_examples(self._decoder, self._reader.first_layer, [lesson], 1, "", silent)
         # A token with more than half of the probability is the one that greedy decoding writes.
         return bool((self.scores(examples).student[-len(wanted) :].exp() > 0.5).all())
+
+
+class LoraExaminer(Examiner):
+    def __init__(self, decoder: Decoder, reader: Reader, lora: Lora, decoding: Decoding, batch_size: int) -> None:
+        super().__init__(decoder, reader, np.zeros(0), decoding, batch_size)
+        self._lora = lora
+
+    def _score(self, examples: Sequence[Example]) -> Scores:
+        return score_lora(self._decoder, self._lora, examples)
+
+    def _equipped(self, lessons: Sequence[Lesson]) -> list[Request]:
+        return [replace(lesson.request, weights=self._lora) for lesson in lessons]
+
+
+def givable_values(decoder: Decoder, text: str, replies: Sequence[str], batch_size: int) -> list[ExactValue]:
+    """Those that the skill gives as text: in one of these replies, or when it goes on with the value's own line."""
+    values = exact_values(text)
+    unsaid = [value for value in values if not any(map(value.is_in, replies))]
+    lines = [Reply(value.lead_in + value.text, 0, 0, truncated=True) for value in unsaid]
+    lessons = score_replies(decoder, text, [_CLOZE_REQUEST] * len(unsaid), lines, batch_size)
+    logprobs = (
+        lesson.top_logprobs[-len(_cloze(decoder, value)[1]) :, 0] for value, lesson in zip(unsaid, lessons, strict=True)
+    )
+    beyond = {value for value, row in zip(unsaid, logprobs, strict=True) if row.exp().mean() < _GIVABLE_PROBABILITY}
+    return [value for value in values if value not in beyond]
+
+
+def _cloze(decoder: Decoder, value: ExactValue) -> tuple[list[int], list[int]]:
+    """The tokens of the value's line before it, and its own."""
+    lead_in = value.lead_in.rstrip()
+    return decoder.chat.encode_text(lead_in), decoder.chat.encode_text(value.lead_in[len(lead_in) :] + value.text)

@@ -13,8 +13,10 @@ from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.memory import LayerEdits
 from agentmem_stores.artifact import Array, Artifact
 from agentmem_stores.errors import ArtifactError
+from agentmem_stores.skill_file import MEMORY_WIDTH as MEMORY_WIDTH
+from agentmem_stores.skill_file import SLOTS as SLOTS
 
-SLOTS, MEMORY_WIDTH, HEADS = 24, 256, 4
+HEADS = 4
 _OUTPUT_GAIN, _ROLE_GAIN = 0.25, 0.1
 
 

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_compilers.models.settings import ModelSettings, require_range, require_url
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
+from agentmem_stores.skill_file import MAX_BYTES
 
 KEY_KINDS = ("encoder", "model")
 FORMS = ("auto", "compiled", "hybrid")
+LORA_RATE = 1.5e-3
+_FEWEST_BYTES = 4_096
 MIN_PROMPTS = 2  # one to train on, one to measure on
 
 
@@ -21,7 +24,7 @@ class Recipe:
     batch_size: int
     max_prompts: int
     reply_tokens: int
-    learning_rate: float = 0.1
+    learning_rate: float = 0.2
     seed: int = 0
 
     @property
@@ -30,15 +33,52 @@ class Recipe:
         return min(16 * self.batch_size, 4096)
 
 
+@dataclass(frozen=True)
+class AgentRecipe:
+    """The same for a skill that learns from conversations. `max_prompts` counts assistant turns.
+
+    With no `steps`, they follow from the number of turns, up to `most_steps`.
+    """
+
+    batch_size: int
+    max_prompts: int
+    reply_tokens: int
+    most_steps: int
+    held_out_turns: int
+    written_prompts: int
+    steps: int | None = None
+    learning_rate: float = 0.35
+    lora_rate: float = LORA_RATE
+    rounds: int = 1
+    seed: int = 0
+
+    @property
+    def decoded_rows(self) -> int:
+        return min(8 * self.batch_size, 4096)
+
+    def steps_for(self, turns: int, *, is_lora: bool = False, is_continued: bool = False) -> int:
+        """A LoRA needs fewer steps than a memory, and a memory that goes on from a smaller one fewer still."""
+        steps = self.steps or min(self.most_steps, max(_FEWEST_STEPS, _EPOCHS * turns // self.batch_size))
+        return max(
+            1, round(steps * (_LORA_SHARE_OF_STEPS if is_lora else _CONTINUED_SHARE_OF_STEPS if is_continued else 1))
+        )
+
+
+_FEWEST_STEPS, _EPOCHS, _LORA_SHARE_OF_STEPS, _CONTINUED_SHARE_OF_STEPS = 60, 3, 0.6, 0.25
+_GPU_AGENT_RECIPE = AgentRecipe(16, 10_000, 128, most_steps=1500, held_out_turns=400, written_prompts=512)
+_SMALL_AGENT_RECIPE = AgentRecipe(8, 4_000, 64, most_steps=400, held_out_turns=96, written_prompts=128)
 _GPU_RECIPE = Recipe(steps=300, batch_size=8, max_prompts=256, reply_tokens=128)
-_SMALL_RECIPE = Recipe(steps=150, batch_size=4, max_prompts=128, reply_tokens=48)
+_SMALL_RECIPE = Recipe(steps=50, batch_size=4, max_prompts=96, reply_tokens=48)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompileSettings:
-    """Each field is the flag of the same name. A training field left at None gets a default that suits the device."""
+    """Each field is the flag of the same name. A training field left at None gets a default that suits the device.
 
-    sources: Sequence[Path]
+    `teacher_url` is what --base-url sets beside --teacher.
+    """
+
+    sources: Sequence[Path] = ()
     out: Path
     prompts: Path | None = None
     train_reader: bool = False
@@ -58,6 +98,15 @@ class CompileSettings:
     form: str = "auto"
     team: TeamSettings | None = None
     team_steps: int | None = None
+    system_file: Path | None = None
+    tools: Path | None = None
+    examples: Sequence[Path] = ()
+    outcomes: Path | None = None
+    teacher: str | None = None
+    teacher_url: str | None = None
+    pin: Sequence[str] = ()
+    max_bytes: int = MAX_BYTES
+    rounds: int | None = None
 
     def __post_init__(self) -> None:
         require_range("--min-fidelity", self.min_fidelity, 0, 1)
@@ -76,8 +125,22 @@ class CompileSettings:
             raise InputError("a text team's roles are single agents, so a skill for them needs no --team")
         if self.team_steps and not self.team:
             raise InputError("--team-steps needs --team")
+        require_range("--max-bytes", self.max_bytes, _FEWEST_BYTES, 2**40)
+        require_range("--rounds", self.rounds, 1, 10)
+        if not self.sources and not self.system_file:
+            raise InputError("give a SOURCE to compile, or --system-file")
+        if self.outcomes and not self.examples:
+            raise InputError("--outcomes needs --examples, the logs that they are about")
+        if self.team and (self.tools or self.examples or self.teacher or self.max_bytes != MAX_BYTES):
+            raise InputError("--team takes none of --tools, --examples, --teacher and --max-bytes")
+        if self.pin and self.form == "compiled":
+            raise InputError("--pin keeps text, which --form compiled forbids; drop one of them")
+        require_url(self.teacher_url)
         if self.models.base_url:
-            raise InputError("a skill trains on a model's hidden states, which no server gives; drop --base-url")
+            raise InputError(
+                "a skill trains on a model's hidden states, which no server gives; drop --base-url, or name the "
+                "server's model as --teacher"
+            )
 
     def chosen(self) -> dict[str, int | float]:
         """The parts of the recipe that the user set. Only these make a build stale, so that machines agree."""
@@ -85,3 +148,8 @@ class CompileSettings:
 
     def recipe(self, on_gpu: bool) -> Recipe:
         return replace(_GPU_RECIPE if on_gpu else _SMALL_RECIPE, **self.chosen())  # type: ignore[arg-type]
+
+    def agent_recipe(self, on_gpu: bool) -> AgentRecipe:
+        recipe = _GPU_AGENT_RECIPE if on_gpu else _SMALL_AGENT_RECIPE
+        recipe = replace(recipe, **self.chosen(), rounds=self.rounds or recipe.rounds)  # type: ignore[arg-type]
+        return replace(recipe, written_prompts=self.max_prompts or recipe.written_prompts)

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.forcing import Forced, reply_states
 from agentmem_compilers.models.kv import BatchCache, Past
 from agentmem_compilers.progress import Progress, Step
+from agentmem_compilers.skill.lora import Lora
 from agentmem_compilers.skill.loss import Scores
 from agentmem_compilers.skill.reader import Reader, role_vector
 from agentmem_compilers.skill.teacher import Lesson
@@ -32,7 +34,7 @@ def prepare_examples(
 ) -> list[Example]:
     bare = [decoder.prompt(lesson.request) for lesson in lessons]
     whole = [replace(p, tokens=p.tokens + lesson.reply[:-1]) for p, lesson in zip(bare, lessons, strict=True)]
-    roles = {system: role_vector(decoder, system) for system in {lesson.request.system for lesson in lessons}}
+    roles = {system: role_vector(decoder, system) for system in {lesson.role for lesson in lessons}}
     order = sorted(range(len(whole)), key=lambda i: len(whole[i].tokens) - whole[i].shared)
     examples: dict[int, Example] = {}
     entering: list[Tensor] = []
@@ -51,7 +53,7 @@ def prepare_examples(
                 lesson,
                 cache.past(row, len(bare[i].tokens) - 1, first_layer),
                 entering[0][row, -length:].clone(),
-                roles[lesson.request.system],
+                roles[lesson.role],
                 _logprobs_of(decoder.logits(final[row, -length:]), lesson.top_tokens),
             )
         progress(Step(label, len(examples), len(order)))
@@ -67,6 +69,13 @@ def score(decoder: Decoder, reader: Reader, memory: Tensor, examples: Sequence[E
     with decoder.editing(reader.edits(readings)):
         final = decoder.run_from(reader.first_layer, hidden, mask, cache)
     return scores_of(decoder, final[mask], examples)
+
+
+def score_lora(decoder: Decoder, lora: Lora, examples: Sequence[Example]) -> Scores:
+    """The same for a LoRA, which changes every layer and the prompt too."""
+    rows = [Forced(decoder.prompt(example.lesson.request).tokens, example.lesson.reply) for example in examples]
+    with lora.applied():
+        return scores_of(decoder, reply_states(decoder, rows)[0], examples)
 
 
 def scores_of(decoder: Decoder, states: Tensor, examples: Sequence[Example]) -> Scores:

@@ -3,6 +3,9 @@
 import re
 from dataclasses import dataclass
 
+LEARNABLE_REPLIES = 3
+"""A value that fewer training replies hold stays text."""
+
 _NUMBER = r"\d{1,18}(?:[.,]\d{1,18}){0,6}"
 _UNITS = r"(?:(?:business |working )?days?|hours?|minutes?|seconds?|weeks?|months?|years?|[KMGT]B|kg|km|USD|EUR|GBP)"
 _VALUE = re.compile(

@@ -58,10 +58,13 @@ class TeamSettings:
 
     def requests(self, request: Request) -> list[Request]:
         """The request as each role gets it."""
+        if (request.toolset and request.toolset.tools) or request.turns[-1].role != "user":
+            raise InputError("a team cannot call tools; drop --team")
         return [
             replace(
                 request,
                 system=with_text("" if place and self.system_once else request.system, role.instruction),
+                toolset=None,
                 hooks=tuple(hook.for_role(role.instruction) for hook in request.hooks),
             )
             for place, role in enumerate(self.roles.members)

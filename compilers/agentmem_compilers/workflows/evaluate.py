@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from agentmem_compilers.agent.agent import Agent, Answer
-from agentmem_compilers.metrics import contains_answer, repetition, wilson_interval
+from agentmem_compilers.metrics import call_scores, contains_answer, is_exact_call, repetition, wilson_interval
 from agentmem_compilers.models.memory import HasBaselines, Memory
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.team.forming import Team
@@ -23,13 +23,13 @@ _UNBUDGETED = ("text", "full")  # they show what all of the knowledge gives
 
 @dataclass(frozen=True)
 class Condition:
-    """All questions answered one way. A reply passes if it is both correct and in the required form."""
+    """All questions answered one way. A reply passes if its answer, its form and its calls are all right."""
 
     answers: Sequence[Answer]
 
     @property
     def passed(self) -> list[bool]:
-        return [_is_correct(a) is not False and _is_followed(a) is not False for a in self.answers]
+        return [False not in (_is_correct(a), _is_followed(a), _has_right_calls(a)) for a in self.answers]
 
     @property
     def score(self) -> float:
@@ -37,7 +37,10 @@ class Condition:
 
     def summary(self) -> dict[str, Any]:
         """`tokens` (of the prompt), `new_tokens` and `seconds` are means for one question."""
-        return {
+        pairs = [
+            (a.tool_calls, a.question.expected_calls) for a in self.answers if a.question.expected_calls is not None
+        ]
+        return (call_scores(pairs) if pairs else {}) | {
             "score": self.score,
             "interval": list(wilson_interval(sum(self.passed), len(self.answers))),
             "tokens": fmean(answer.prompt_tokens for answer in self.answers),
@@ -104,6 +107,8 @@ def evaluate(
     """
     if not questions or not all(question.is_scorable for question in questions):
         raise InputError("an evaluation needs questions, each with answers, a pattern or forbid to score a reply by")
+    questions = [turn for question in questions for turn in question.by_turn()]
+    _require_offered_tools(agent, questions)
     own, choices = list(agent.memories), tuple[str, ...]()
     text, wrong = ([memory.control(name, questions) for memory in own] for name in ("text", "wrong"))
     mixes: dict[str, Sequence[Memory | None]] = {"none": [], "text": text, "memory": own, "wrong": wrong}
@@ -140,6 +145,12 @@ def evaluate(
     return Evaluation(questions, conditions, unavailable)
 
 
+def _require_offered_tools(agent: Agent, questions: Sequence[Question]) -> None:
+    calling = [question for question in questions if question.expected_calls and not question.tools]
+    if calling and not agent.toolset and not any(request.toolset for request in agent.prepare(calling)[0]):
+        raise InputError(f"question {calling[0].id} expects a call, but no tools are offered; give --tools")
+
+
 def _fits(agent: Agent, mix: Sequence[Memory | None], questions: Sequence[Question]) -> bool:
     """Every role of a team repeats a memory's text, so that control may overflow where the memory does not."""
     try:
@@ -156,9 +167,11 @@ def oracle(choices: Sequence[Condition]) -> Condition:
 
 
 def questions_hash(questions: Sequence[Question]) -> str:
-    return content_hash(
-        sorted(content_hash([vars(m) for m in q.messages], q.answers, q.pattern, q.forbid) for q in questions)
-    )
+    def hashed(q: Question) -> str:
+        calls = [] if q.expected_calls is None else [[str(call) for call in q.expected_calls]]
+        return content_hash([m.record() for m in q.messages], q.answers, q.pattern, q.forbid, *calls)
+
+    return content_hash(sorted(hashed(turn) for question in questions for turn in question.by_turn()))
 
 
 def read_baseline(path: Path, questions: Sequence[Question]) -> float:
@@ -182,6 +195,11 @@ def _is_correct(answer: Answer) -> bool | None:
 def _is_followed(answer: Answer) -> bool | None:
     question = answer.question
     return question.is_followed_by(answer.text) if question.pattern or question.forbid else None
+
+
+def _has_right_calls(answer: Answer) -> bool | None:
+    expected = answer.question.expected_calls
+    return None if expected is None else is_exact_call(answer.tool_calls, expected)
 
 
 def _rate(outcomes: Sequence[bool | None]) -> float | None:

@@ -84,7 +84,7 @@ class CommandGenerator:
         record |= {
             "id": task.id,
             "question": task.text,
-            "messages": [*map(vars, task.messages)],
+            "messages": [message.record() for message in task.messages],
             "guidelines": guidelines,
         }
         try:

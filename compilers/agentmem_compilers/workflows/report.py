@@ -8,12 +8,24 @@ from agentmem_compilers.workflows.evaluate import Evaluation
 from agentmem_compilers.workflows.html_report import html_page
 
 _MAX_LISTED, _MAX_CELL = 50, 300
+_CALL_RATES = {"right_tool": "right tool", "exact_call": "exact call", "no_call": "rightly no call"}
 _CHANGES = {(True, False): "Broken", (False, False): "Still failing", (False, True): "Fixed"}
 
 
 def score_table(evaluation: Evaluation) -> tuple[Sequence[str], list[Sequence[str]]]:
     """The header and the rows."""
-    header = ("condition", "score", "95% interval", "prompt tokens", "seconds", "repetition", "cut short")
+    header: tuple[str, ...] = (
+        "condition",
+        "score",
+        "95% interval",
+        "prompt tokens",
+        "seconds",
+        "repetition",
+        "cut short",
+    )
+    conditions = evaluation.summary()["conditions"]
+    call_rates = {key: title for key, title in _CALL_RATES.items() if conditions["memory"].get(key) is not None}
+    header = (*header, *call_rates.values())
     rows: list[Sequence[str]] = [
         (
             name,
@@ -23,8 +35,9 @@ def score_table(evaluation: Evaluation) -> tuple[Sequence[str], list[Sequence[st
             f"{figures['seconds']:.2f}",
             f"{figures['repetition']:.2f}",
             f"{figures['truncated']}/{len(evaluation.questions)}",
+            *(f"{figures[key]:.2f}" for key in call_rates),
         )
-        for name, figures in evaluation.summary()["conditions"].items()
+        for name, figures in conditions.items()
     ]
     return header, rows + [(name, "unavailable", *["-"] * (len(header) - 2)) for name in evaluation.unavailable]
 
@@ -60,8 +73,9 @@ def changes(evaluation: Evaluation) -> dict[str, list[Sequence[str]]]:
         if title := _CHANGES.get(outcome):
             own = evaluation.questions[row]
             rules = [f"{name}: {text}" for name, text in (("pattern", own.pattern), ("forbid", own.forbid)) if text]
-            expected = "\n".join([*own.answers, *rules])
-            found[title].append((own.text, expected, bare.answers[row].text, memory.answers[row].text))
+            calls = [] if own.expected_calls is None else [*map(str, own.expected_calls)] or ["no call"]
+            expected = "\n".join([*own.answers, *rules, *calls])
+            found[title].append((own.text, expected, bare.answers[row].shown, memory.answers[row].shown))
     return {title: rows for title, rows in found.items() if rows}
 
 

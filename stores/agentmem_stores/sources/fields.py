@@ -67,6 +67,13 @@ class Fields:
     def records(self, name: str, known: Collection[str]) -> list["Fields"]:
         return [Fields(item, known, f"{self._prefix}{name}[{i}].") for i, item in enumerate(self._list(name))]
 
+    def objects(self, name: str) -> list[dict[str, Any]] | None:
+        """A list of objects, which may be empty; None if the field is missing or holds anything else."""
+        value = self._values.get(name)
+        if isinstance(value, str) and re.match(r"\s*\[\s*(\{|\]\s*$)", value):
+            value = self._list(name)
+        return value if isinstance(value, list) and all(isinstance(item, dict) for item in value) else None
+
     def moment(self, name: str) -> str | None:
         """A date or time, as ISO 8601 in UTC."""
         if (text := self.optional(name)) is None:

@@ -1,11 +1,57 @@
 """One turn of a conversation."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 ROLES = ("system", "user", "assistant")
+TOOL = "tool"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """`arguments_json` is a JSON object as text, so that a call can be hashed."""
+
+    name: str
+    arguments_json: str = "{}"
+    id: str = ""
+
+    @classmethod
+    def of(cls, name: str, arguments: dict[str, Any], id: str = "") -> "ToolCall":
+        return cls(name, json.dumps(arguments, ensure_ascii=False), id)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(json.loads(self.arguments_json))
+
+    def record(self) -> dict[str, Any]:
+        """As OpenAI's chat API writes a call."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments_json}}
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.arguments_json}"
 
 
 @dataclass(frozen=True)
 class Message:
+    """An assistant's turn may make `tool_calls`. A `tool` turn holds the result of the call with `tool_call_id`."""
+
     role: str
     content: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+
+    def record(self) -> dict[str, Any]:
+        """As OpenAI's chat API writes a message. Stored hashes depend on a plain turn having these two keys alone."""
+        record: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.tool_calls:
+            record["tool_calls"] = [call.record() for call in self.tool_calls]
+        if self.role == TOOL:
+            record["tool_call_id"] = self.tool_call_id
+        return record
+
+
+def last_user_turn(turns: Sequence[Message]) -> int:
+    """The place of the turn that holds the question. Calls and their results may follow it."""
+    return next((place for place in reversed(range(len(turns))) if turns[place].role == "user"), len(turns) - 1)

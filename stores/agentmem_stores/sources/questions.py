@@ -7,13 +7,22 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentmem_stores.sources.fields import Fields
-from agentmem_stores.sources.messages import ROLES, Message
+from agentmem_stores.sources.messages import ROLES, TOOL, Message, ToolCall, last_user_turn
 from agentmem_stores.sources.records import RecordKind
+from agentmem_stores.sources.trajectories.episode import text_of
+from agentmem_stores.tools.definitions import Tool, tools_of
+from agentmem_stores.tools.turns import calls_of
+
+_TOOL_FIELDS = ("tools", "tool_choice", "tool_calls")
 
 
 @dataclass(frozen=True)
 class Question:
-    """`messages` ends with a user turn. A good reply holds an answer, matches `pattern` and not `forbid`."""
+    """`messages` ends with a user turn or a tool's result.
+
+    A good reply holds an answer, matches `pattern` and not `forbid`, and makes the `expected_calls`, which may be none.
+    With `tools` of None, those of the agent or its skill are offered. `tool_choice` is in any spelling of the APIs.
+    """
 
     id: str
     messages: tuple[Message, ...]
@@ -24,6 +33,11 @@ class Question:
     skill: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
     scope: str | None = None
+    tools: tuple[Tool, ...] | None = None
+    tool_choice: Any = None
+    parallel_calls: bool = True
+    expected_calls: tuple[ToolCall, ...] | None = None
+    scores_every_turn: bool = False
 
     @classmethod
     def of(cls, text: str, id: str = "1") -> "Question":
@@ -31,7 +45,7 @@ class Question:
 
     @property
     def text(self) -> str:
-        return self.messages[-1].content
+        return self.messages[last_user_turn(self.messages)].content
 
     @property
     def user_turns(self) -> list[str]:
@@ -39,7 +53,25 @@ class Question:
 
     @property
     def is_scorable(self) -> bool:
-        return bool(self.answers or self.pattern or self.forbid)
+        return bool(self.answers or self.pattern or self.forbid) or self.expected_calls is not None
+
+    def by_turn(self) -> list["Question"]:
+        """A logged conversation as one question for each assistant turn, which expects that turn's calls."""
+        if not self.scores_every_turn:
+            return [self]
+        last = replace(self, scores_every_turn=False)
+        earlier = [
+            replace(
+                last,
+                id=f"{self.id}#{place}",
+                messages=self.messages[:place],
+                expected_calls=turn.tool_calls,
+                extra=self.extra | {"reference": turn.content},
+            )
+            for place, turn in enumerate(self.messages)
+            if place and turn.role == "assistant" and self.messages[place - 1].role in ("user", TOOL)
+        ]
+        return [*earlier, last]
 
     def is_followed_by(self, reply: str) -> bool:
         """Whether the reply passes `pattern` and `forbid`."""
@@ -49,7 +81,9 @@ class Question:
 
 def prompt_lines(questions: Sequence[Question]) -> str:
     """JSONL that reads back as these prompts, with the form that their replies must have."""
-    records = ({"messages": [*map(vars, q.messages)], "pattern": q.pattern, "forbid": q.forbid} for q in questions)
+    records = (
+        {"messages": [m.record() for m in q.messages], "pattern": q.pattern, "forbid": q.forbid} for q in questions
+    )
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
@@ -60,10 +94,10 @@ def _question(fields: Fields, number: int) -> Question:
         raise fields.error("question", f"(or prompt, or messages) is missing or empty{found}")
     if len(given) > 1 and ("messages" in given or fields.text("question") != fields.text("prompt")):
         raise fields.error(given[1], f"and field {given[0]} both give the question; keep one")
-    messages, reference = (
-        _conversation(fields) if given == ["messages"] else ([Message("user", fields.text(given[0]))], {})
+    messages, reply = (
+        _conversation(fields) if given == ["messages"] else ([Message("user", fields.text(given[0]))], None)
     )
-    return Question(
+    question = Question(
         id=fields.optional("id") or str(number),
         messages=tuple(messages),
         answers=tuple(dict.fromkeys(fields.texts("answers") + fields.texts("answer"))),
@@ -71,23 +105,51 @@ def _question(fields: Fields, number: int) -> Question:
         forbid=_expression(fields, "forbid"),
         doc_ids=fields.texts("doc_ids"),
         skill=fields.optional("skill"),
-        extra=reference | fields.extra,
+        extra=({"reference": reply.content} if reply else {}) | fields.extra,
         scope=fields.optional("scope"),
     )
+    return _with_tools(question, fields.widened(_TOOL_FIELDS), reply)
 
 
-def _conversation(fields: Fields) -> tuple[list[Message], dict[str, Any]]:
-    """Chat data sets end with the reply to be learned; it is kept aside as `reference`."""
+def _with_tools(question: Question, fields: Fields, reply: Message | None) -> Question:
+    """A column of these names that holds no JSON objects is the user's own, and only passes through."""
+    expected = None
+    if (listed := fields.objects("tools")) is not None:
+        try:
+            question = replace(question, tools=tools_of(listed) or None)
+        except ValueError as error:
+            raise fields.error("tools", f"is broken: {error}") from error
+    if (listed := fields.objects("tool_calls")) is not None:
+        expected = _calls(listed, fields)
+    elif reply and (question.tools or any(turn.tool_calls for turn in (*question.messages, reply))):
+        expected, question = reply.tool_calls, replace(question, scores_every_turn=not question.is_scorable)
+    return replace(question, expected_calls=expected, tool_choice=fields.raw("tool_choice") or None)
+
+
+def _calls(listed: object, fields: Fields) -> tuple[ToolCall, ...]:
+    try:
+        return calls_of(listed)
+    except ValueError as error:
+        raise fields.error("tool_calls", str(error)) from error
+
+
+def _conversation(fields: Fields) -> tuple[list[Message], Message | None]:
+    """Chat data sets end with the reply to be learned, which is returned apart."""
     messages = []
-    for turn in fields.records("messages", ("role", "content")):
+    for turn in fields.records("messages", ("role", "content", "tool_calls", "tool_call_id")):
         role = turn.text("role").lower().replace("developer", "system")
-        if role not in ROLES:
-            raise turn.error("role", f"must be one of {', '.join(ROLES)}, not {role!r}")
-        messages.append(Message(role, turn.text("content")))
-    reference = {"reference": messages.pop().content} if messages and messages[-1].role == "assistant" else {}
-    if not messages or messages[-1].role != "user":
-        raise fields.error("messages", "must end with a user turn")
-    return messages, reference
+        if role not in (*ROLES, TOOL):
+            raise turn.error("role", f"must be one of {', '.join((*ROLES, TOOL))}, not {role!r}")
+        calls, raw = _calls(turn.raw("tool_calls") or None, turn), turn.raw("content")
+        is_text = not (calls or role == TOOL or isinstance(raw, list))
+        if role != TOOL and isinstance(raw, list) and not all(isinstance(p, dict) and "text" in p for p in raw):
+            raise turn.error("content", "must be text, or a list of text parts")
+        content = turn.text("content") if is_text else text_of(raw).strip()
+        messages.append(Message(role, content, calls, turn.optional("tool_call_id") or ""))
+    reply = messages.pop() if messages and messages[-1].role == "assistant" else None
+    if not messages or messages[-1].role not in ("user", TOOL):
+        raise fields.error("messages", "must end with a user turn or a tool's result")
+    return messages, reply
 
 
 def _expression(fields: Fields, name: str) -> str | None:
@@ -105,6 +167,16 @@ def _scored_question(fields: Fields, number: int) -> Question:
     return question
 
 
+def _scored_turn(fields: Fields, number: int) -> Question:
+    question = _question(fields, number)
+    is_in_words = "reference" in question.extra and not question.is_scorable
+    return (
+        replace(question, expected_calls=(), scores_every_turn=True)
+        if is_in_words
+        else _scored_question(fields, number)
+    )
+
+
 QUESTION = RecordKind(
     "question",
     ("question", "prompt", "messages"),
@@ -112,6 +184,8 @@ QUESTION = RecordKind(
     _question,
 )
 SCORED_QUESTION = replace(QUESTION, build=_scored_question)
+SCORED_BESIDE_TOOLS = replace(QUESTION, build=_scored_turn)
+"""Where tools are on offer, a conversation in words alone expects no call."""
 
 
 def _query(fields: Fields, number: int) -> Question:

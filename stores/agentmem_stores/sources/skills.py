@@ -1,5 +1,6 @@
 """Skill sources: Agent Skills folders, plain Markdown or text files, and folders of either."""
 
+import json
 import os
 import re
 import unicodedata
@@ -21,7 +22,11 @@ _SKILL_SUFFIXES = (".md", ".markdown", ".txt")
 _REFERENCE_SUFFIXES = (*_SKILL_SUFFIXES, ".rst", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml")
 _NOT_SKILLS = {"readme", "license", "licence", "notice", "changelog", "contributing", "requirements", "prompts"}
 EVIDENCE = "evidence.json"  # beside a mined skill; it is about the skill, not a part of it
-_PICK = "agentmem-pick"
+_PICK, _PIN = "agentmem-pick", "agentmem-pin"
+_MAX_DESCRIPTION_READ = 64 * MAX_DESCRIPTION
+_PLAIN_DESCRIPTION = re.compile(
+    r"^(description[ \t]*:[ \t]+)([^\s\"'|>].*(?:\n[ \t]+\S.*)*)", re.IGNORECASE | re.MULTILINE
+)
 _NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
 _FRONT_MATTER = re.compile(r"(\s*)---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 
@@ -31,7 +36,8 @@ class SkillSource:
     """`uncompiled` names the bundled scripts, references and assets, which no compiled skill holds.
 
     Those of them that can be looked up are also in `references`, each as its name and its text. A skill that is not
-    `pickable` applies only where it is named, and one that is `always_on`, everywhere.
+    `pickable` applies only where it is named, and one that is `always_on`, everywhere. One that `is_default` also
+    serves a request that has no system prompt and fits no other skill. `pinned` are headings or phrases that stay text.
     """
 
     name: str
@@ -43,6 +49,8 @@ class SkillSource:
     uncompiled: tuple[str, ...] = ()
     always_on: bool = False
     references: tuple[tuple[str, str], ...] = ()
+    is_default: bool = False
+    pinned: tuple[str, ...] = ()
 
     @property
     def full_text(self) -> str:
@@ -51,8 +59,9 @@ class SkillSource:
     def markdown(self) -> str:
         """A SKILL.md that reads back as this skill."""
         fields: dict[str, object] = {"name": self.name, "description": self.description}
-        if self.always_on or not self.pickable:
-            fields["metadata"] = {_PICK: "always" if self.always_on else "never"}
+        pick = "always" if self.always_on else "never" if not self.pickable else "default" if self.is_default else ""
+        if metadata := {name: value for name, value in ((_PICK, pick), (_PIN, list(self.pinned))) if value}:
+            fields["metadata"] = metadata
         return f"---\n{yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)}---\n\n{self.body}\n"
 
 
@@ -60,7 +69,7 @@ class SkillSource:
 class FoundSkills:
     """`read` has the skills' files and folders; `searched`, folders in which only a prompts file was looked for.
 
-    `ignored` has the files that are no skill's, and `unread` says why a reference stays out of its skill.
+    `ignored` has the files that are no skill's, and `unread` has warnings, such as why a reference stays out.
     """
 
     skills: list[SkillSource] = field(default_factory=list)
@@ -87,6 +96,11 @@ def find_skills(
             found.skipped.append(str(error))
             continue
         skill = replace(skill, references=tuple(_references(skill, encoding, found.unread)))
+        if len(skill.description) > MAX_DESCRIPTION:
+            length = f"{len(skill.description):,} characters"
+            found.unread.append(
+                f"{display_name(file)}: the description has {length}; other agents may allow only 1,024"
+            )
         if (other := by_name.setdefault(skill.name, skill)) is not skill:
             raise InputError(f"{other.path} and {file} are both named {skill.name}; rename one")
         found.skills.append(skill)
@@ -114,7 +128,7 @@ def parse_skill(text: str, path: Path) -> SkillSource:
     """Without front matter, the name comes from the file and the description from the opening of the text."""
     where, fields, body = display_name(path), dict[str, object](), text
     if match := _FRONT_MATTER.match(text):
-        loaded, _ = load_yaml(match[2], where, match[1].count("\n") + 2)
+        loaded, _ = load_yaml(_PLAIN_DESCRIPTION.sub(_quoted, match[2]), where, match[1].count("\n") + 2)
         if not isinstance(loaded, dict | None):
             raise InputError(f"{where}: the front matter must be `key: value` lines")
         fields = {key.strip().lower(): value for key, value in (loaded or {}).items()}
@@ -136,13 +150,32 @@ def parse_skill(text: str, path: Path) -> SkillSource:
             f"{where}: the name {name[:80]!r} must be 1 to {MAX_NAME} letters, digits and single hyphens; "
             "set `name:` in the front matter"
         )
-    if len(description := " ".join(description.split())) > MAX_DESCRIPTION:
-        raise InputError(f"{where}: the description has {len(description):,} characters; the limit is 1,024")
+    if len(description := " ".join(description.split())) > _MAX_DESCRIPTION_READ:
+        raise InputError(f"{where}: the description has {len(description):,} characters; keep it to 1,024")
     metadata = fields.get("metadata")
     pick = str(metadata.get(_PICK, "auto")).strip().lower() if isinstance(metadata, dict) else "auto"
-    if pick not in ("auto", "always", "never"):
-        raise InputError(f"{where}: metadata {_PICK} must be auto, always or never, not {pick[:80]!r}")
-    return SkillSource(slug, description, body, path, pickable=pick != "never", always_on=pick == "always")
+    if pick not in ("auto", "always", "default", "never"):
+        raise InputError(f"{where}: metadata {_PICK} must be auto, always, default or never, not {pick[:80]!r}")
+    pins = (metadata.get(_PIN) if isinstance(metadata, dict) else None) or []
+    pins = pins if isinstance(pins, list) else str(pins).split(",")
+    skill = SkillSource(slug, description, body, path, pickable=pick != "never", always_on=pick == "always")
+    return replace(skill, is_default=pick == "default", pinned=tuple(filter(None, (str(pin).strip() for pin in pins))))
+
+
+def read_system_prompt(path: Path, encoding: str = "utf-8") -> SkillSource:
+    """A plain system prompt as a skill named after its file. All of it is the body, even if it starts like YAML."""
+    if not (body := read_text(path, encoding, MAX_SKILL_BYTES).strip()):
+        raise InputError(f"{display_name(path)}: the system prompt is empty")
+    name = _name_from(path).lower()[:MAX_NAME].strip("-")
+    return SkillSource(name if is_skill_name(name) else "system", _opening(body), body, path, is_default=True)
+
+
+def _quoted(match: re.Match[str]) -> str:
+    """Agents read a plain description to the end of its line. YAML would stop at ` #`, and refuse `: `."""
+    text = " ".join(match[2].split())
+    if text in ("~", "null") or not re.search(r": |:$| #|^[#*&!%@`]", text) or re.fullmatch(r"\{.*\}|\[.*\]", text):
+        return match[0]
+    return match[1] + json.dumps(text, ensure_ascii=False) + "\n" * match[2].count("\n")
 
 
 def _name_from(path: Path) -> str:
@@ -220,6 +253,13 @@ def _with_neighbours(skill: SkillSource, record_files: Callable[[Path], dict[str
     return replace(skill, prompts_file=next(iter(prompts), None), uncompiled=tuple(others))
 
 
+def _is_named(name: str, body: str) -> bool:
+    """In any letter case, or by a folder that holds it, as in `themes/`."""
+    name, body = name.casefold(), body.casefold()
+    folders = [f"{folder.as_posix()}/" for folder in Path(name).parents[:-1]]
+    return name in body or any(re.search(rf"(?<![\w-]){re.escape(folder)}(?![\w.-]*\w)", body) for folder in folders)
+
+
 def _references(skill: SkillSource, encoding: str, unread: list[str]) -> Iterator[tuple[str, str]]:
     """Text files under references/, or that the skill names. A link out of its folder is not followed."""
     folder = skill.path.parent
@@ -227,7 +267,7 @@ def _references(skill: SkillSource, encoding: str, unread: list[str]) -> Iterato
         name
         for name in skill.uncompiled
         if name.lower().endswith(_REFERENCE_SUFFIXES)
-        and (name.lower().startswith(("references/", "reference/")) or name in skill.body)
+        and (name.lower().startswith(("references/", "reference/")) or _is_named(name, skill.body))
         and (folder / name).resolve().is_relative_to(folder.resolve())
         and (folder / name).is_file()
     ]

@@ -10,7 +10,6 @@ from agentmem_compilers.guidelines.asking.caller import Caller, Form, list_of, o
 from agentmem_compilers.guidelines.asking.proposals import MAX_TEXT, checked_advice
 from agentmem_compilers.guidelines.asking.transcript import step_text, transcript
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
-from agentmem_compilers.guidelines.intake.redaction import redacted
 from agentmem_compilers.metrics import contains_answer
 from agentmem_stores.guidelines.database import Draft
 from agentmem_stores.guidelines.decisions import vote
@@ -27,6 +26,7 @@ from agentmem_stores.guidelines.records import (
 )
 from agentmem_stores.guidelines.rows import put_findings
 from agentmem_stores.guidelines.wording import subject, takes_other_side
+from agentmem_stores.privacy.redaction import redacted
 
 OPERATIONS = ("add", "update", "merge", "remove")
 MAX_OPERATIONS = 3

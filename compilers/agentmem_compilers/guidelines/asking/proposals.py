@@ -8,8 +8,8 @@ from agentmem_compilers.guidelines.asking.caller import Form, list_of, object_of
 from agentmem_compilers.guidelines.asking.transcript import step_text
 from agentmem_compilers.guidelines.intake.cleaning import CUT
 from agentmem_compilers.guidelines.intake.guards import WITHHELD, objection
-from agentmem_compilers.guidelines.intake.redaction import PLACEHOLDER, redacted
 from agentmem_stores.guidelines.records import MODEL, TYPES, Evidence, Finding, Run, key_of, one_line
+from agentmem_stores.privacy.redaction import PLACEHOLDER, redacted
 from agentmem_stores.sources.trajectories.episode import Step
 
 MAX_TEXT, MAX_TRIGGER = 600, 300

@@ -8,7 +8,6 @@ from agentmem_compilers.guidelines.asking.caller import Caller, Form, list_of, o
 from agentmem_compilers.guidelines.delivery.index import GuidelineIndex
 from agentmem_compilers.guidelines.delivery.selection import Delivered, as_text, fit, priority
 from agentmem_compilers.guidelines.intake.cleaning import clipped
-from agentmem_compilers.guidelines.intake.redaction import redacted
 from agentmem_compilers.guidelines.settings import DEFAULT_BUDGET, DEFAULT_DELIVERY, CallSettings, Delivery
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.models.runtime import Runtime
@@ -18,6 +17,7 @@ from agentmem_stores.errors import ModelError
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.playbook import Playbook, read_playbook
 from agentmem_stores.guidelines.records import Guideline
+from agentmem_stores.privacy.redaction import redacted
 
 _SHORTLIST, _TASK_CHARACTERS = 30, 2000
 _PICKING = (

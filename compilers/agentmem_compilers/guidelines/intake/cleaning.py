@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from agentmem_compilers.guidelines.intake.guards import withhold, without_delivered
-from agentmem_compilers.guidelines.intake.redaction import Redactor, redacted
 from agentmem_stores.guidelines.records import Run
+from agentmem_stores.privacy.redaction import Redactor, redacted
 from agentmem_stores.sources.text import MAX_NESTING
 from agentmem_stores.sources.trajectories.episode import Episode
 

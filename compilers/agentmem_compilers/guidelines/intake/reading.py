@@ -9,13 +9,13 @@ from pathlib import Path
 
 from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode, put_place
 from agentmem_compilers.guidelines.intake.identity import identify, task_name
-from agentmem_compilers.guidelines.intake.redaction import redacted
 from agentmem_compilers.guidelines.intake.shards import merge_store
 from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import Draft
+from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.questions import QUESTION

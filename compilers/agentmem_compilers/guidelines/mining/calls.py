@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
-from agentmem_compilers.guidelines.intake.redaction import PLACEHOLDER
 from agentmem_stores.guidelines.records import Run, one_line
+from agentmem_stores.privacy.redaction import PLACEHOLDER
 from agentmem_stores.sources.trajectories.episode import CALL, Step
 from agentmem_stores.sources.trajectories.failures import status_fields
 

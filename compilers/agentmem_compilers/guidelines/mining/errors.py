@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from agentmem_compilers.guidelines.intake.redaction import PLACEHOLDER
 from agentmem_compilers.guidelines.mining.calls import WORDS, Call, Complaint, complaint_of
 from agentmem_stores.guidelines.records import MINED, RECOVERY, Evidence, Finding, Run, key_of
+from agentmem_stores.privacy.redaction import PLACEHOLDER
 
 Change = tuple[str, ...]
 """One thing that a fix did, such as ("first", action) or ("rename", old, new)."""

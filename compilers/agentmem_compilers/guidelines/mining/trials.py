@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
-from agentmem_compilers.guidelines.intake.redaction import PLACEHOLDER
 from agentmem_compilers.guidelines.mining.calls import WORDS, Call
 from agentmem_stores.guidelines.records import MINED, STRATEGY, Evidence, Finding, Run, key_of
+from agentmem_stores.privacy.redaction import PLACEHOLDER
 from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS
 
 CONFIDENCE = 0.5

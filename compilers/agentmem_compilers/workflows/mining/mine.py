@@ -93,7 +93,7 @@ def _split(
     """By content, so that the order of the file does not count and no repeat lands on both sides."""
     if unscorable := [task.id for task in tasks if not task.is_scorable]:
         raise InputError(f"task {unscorable[0]} has no answers, pattern or forbid to tell a solved attempt by")
-    distinct = {content_hash(settings.decoding.seed, [vars(m) for m in task.messages]): task for task in tasks}
+    distinct = {content_hash(settings.decoding.seed, [m.record() for m in task.messages]): task for task in tasks}
     if len(distinct) < _FEWEST_TASKS:
         raise InputError(f"{len(distinct)} distinct task(s) are too few to mine from and hold out; give about 200")
     if len(distinct) < len(tasks):

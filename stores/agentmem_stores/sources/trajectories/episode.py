@@ -35,6 +35,9 @@ class Episode:
     """`task_id` and `trial` are the log's own; a task id is unique within its `domain`. `status` is how the run ended.
 
     `names` are what a file of outcomes may call the run. `instructions` are what the agent was told beside its task.
+
+    The last fields rebuild the conversation turn for turn. By their places in `steps`, they say where the user stated
+    the task, which calls joined the call before them, and which steps the log marks as not to be learned.
     """
 
     format: str = ""
@@ -48,6 +51,11 @@ class Episode:
     instructions: str = ""
     names: list[str] = field(default_factory=list)
     line: int = 1
+    scope: str = ""
+    tools: Any = field(default=None, compare=False)
+    task_places: set[int] = field(default_factory=set, compare=False)
+    parallel_places: set[int] = field(default_factory=set, compare=False)
+    unweighted_places: set[int] = field(default_factory=set, compare=False)
 
     @property
     def tool_calls(self) -> list[Step]:
@@ -71,6 +79,8 @@ class Transcript:
             self.episode.task = text.strip()
         elif text.strip() not in ("", self.episode.task):
             self.episode.steps.append(Step(USER, text.strip()))
+        if text.strip() and text.strip() == self.episode.task:
+            self.episode.task_places.add(len(self.episode.steps))
 
     def say(self, text: str) -> None:
         if text.strip():
@@ -79,6 +89,8 @@ class Transcript:
     def call(self, name: object, arguments: object, id: object = None, *, fenced: bool = False) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError("a tool call has no name")
+        if (steps := self.episode.steps) and steps[-1].kind == CALL and steps[-1].result is None:
+            self.episode.parallel_places.add(len(steps))
         self.episode.steps.append(step := Step(CALL, name=name, arguments=named_arguments(arguments), fenced=fenced))
         self._waiting[label(id)].append(step)
 

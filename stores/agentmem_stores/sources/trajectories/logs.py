@@ -129,6 +129,8 @@ class _Log:
             raise ValueError(f"an episode is over the limit of {MAX_STEPS:,} steps")
         fields = (own if isinstance(own := record.get("metadata"), dict) else {}) | record
         episode.line, episode.trial = line, label(fields.get("trial"))
+        episode.scope = next((label(v).strip() for k, v in fields.items() if k.strip().lower() == "scope"), "")
+        episode.tools = record.get("tools") or record.get("functions")
         episode.task_id = label(fields.get("task_id", fields.get("instance_id")))
         episode.names += [label(fields[name]) for name in ("id", "session_id", "run_id") if name in fields]
         if episode.outcome == UNKNOWN:

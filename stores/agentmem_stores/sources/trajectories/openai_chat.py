@@ -41,6 +41,8 @@ def add_message(transcript: Transcript, message: dict[str, Any], *, acts_in_code
         flagged = message.get("is_error") or message.get("error") or message.get("status") == "error"
         transcript.result(content, message.get("tool_call_id", message.get("id")), flagged=flagged)
     elif role == "assistant":
+        if message.get("weight") == 0:
+            transcript.episode.unweighted_places.add(len(transcript.episode.steps))
         _add_reply(transcript, text_of(content), acts_in_code)
         legacy = [message["function_call"]] if message.get("function_call") else []
         for call in (message.get("tool_calls") or legacy) + [b for b in blocks if b.get("type") == "function_call"]:

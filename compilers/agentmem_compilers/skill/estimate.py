@@ -1,0 +1,131 @@
+"""What a build would take, from counts of tokens and a short timing of this machine. No weights are loaded."""
+
+import time
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from agentmem_compilers.models.chat import ChatFormat
+from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_quick_kernels
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.device import choose_device, choose_dtype, token_bytes
+from agentmem_compilers.models.loading import load_chat, loaded_bytes
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.progress import Progress, silent
+from agentmem_compilers.skill.build import student_models
+from agentmem_compilers.skill.imitation.dataset import split_dialogues
+from agentmem_compilers.skill.job import Job
+from agentmem_compilers.skill.lora import linear_shapes
+from agentmem_compilers.skill.plan import Plan
+from agentmem_compilers.skill.sizes import Size, sizes_within
+from agentmem_stores.skill_file import MAX_KEY_WIDTH
+
+_LOADING_SECONDS, _LIBRARY_BYTES = 15, 10**9
+_TYPICAL_TURN_TOKENS, _FILLED_SHARE = 24, 0.7
+# Beside its matrix products a pass pads, attends and normalises, and a decoded token does so in smaller batches.
+_OVERHEAD, _DECODING_COST = 1.3, 1.6
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For a build that finds nothing cached and tries all `sizes`. A teacher's own time is not counted."""
+
+    name: str
+    prompts: int
+    sizes: list[str]
+    seconds: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class _Work:
+    """`passes` counts tokens through the whole model; a backward pass counts as one more."""
+
+    prompts: int
+    passes: float
+    cached_tokens: float
+
+
+def estimate_build(plan: Plan, progress: Progress = silent) -> list[Estimate]:
+    if plan.conflict and not plan.settings.force:
+        raise plan.conflict
+    if not plan.stale:
+        return []
+    models = student_models(plan)
+    files = Runtime(models, progress).files("model")
+    chat, device = load_chat(files, models)[0], choose_device(models.device)
+    dtype = choose_dtype(models.dtype, device, training=True)
+    config = AutoConfig.from_pretrained(files.folder, trust_remote_code=models.trust_remote_code)
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=models.trust_remote_code)
+    shapes = linear_shapes(Decoder(model, chat.tokenizer, files.identity))
+    weights = (
+        sum(inputs * outputs for inputs, outputs in shapes.values()) + model.get_output_embeddings().weight.numel()
+    )
+    token_seconds = _OVERHEAD * weights / _products_a_second(max(shapes.values()), device, dtype)
+    sizes = sizes_within(plan.settings.max_bytes, MAX_KEY_WIDTH, shapes)
+    fixed_bytes = (
+        _LIBRARY_BYTES
+        + (loaded := loaded_bytes(files, models))
+        + min(loaded // 3, PACKED_BYTES) * (device.type == "cpu")
+    )
+    estimates = []
+    for job in plan.stale:
+        work = (_imitating if job.is_imitated else _distilling)(job, chat, sizes, device.type == "cuda")
+        memory = fixed_bytes + work.cached_tokens * token_bytes(config.get_text_config(), dtype) / 2
+        seconds = _LOADING_SECONDS / len(plan.stale) + work.passes * token_seconds
+        estimates.append(Estimate(job.name, work.prompts, [*map(str, sizes)], round(seconds), round(memory)))
+    return estimates
+
+
+def _distilling(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
+    recipe, body = job.settings.recipe(on_gpu), len(chat.encode_text(job.source.body))
+    prompts, reply = (
+        min(len(job.prompts) or recipe.max_prompts, recipe.max_prompts),
+        _FILLED_SHARE * recipe.reply_tokens,
+    )
+    asked = fmean([len(chat.encode("", q.messages)) for q in job.prompts[:prompts]] or [_TYPICAL_TURN_TOKENS])
+    written = 0 if job.prompts else prompts * _TYPICAL_TURN_TOKENS * _DECODING_COST
+    once = written + body + prompts * (2 * asked + (1 + _DECODING_COST) * reply)
+    rows = recipe.steps * recipe.batch_size
+    training = sum(rows * (2 * (asked + reply) if size.rank else reply) for size in sizes)
+    return _Work(prompts, once + training, prompts * (asked + reply) + 2 * recipe.decoded_rows * body)
+
+
+def _imitating(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
+    recipe = job.settings.agent_recipe(on_gpu)
+    if job.examples:
+        split = split_dialogues(job.examples, recipe)
+        sample, turns = split.training[:200], sum(len(dialogue.learned) for dialogue in split.training)
+        replies = [len(chat.encode_reply(dialogue.turns[place])) for dialogue in sample for place in dialogue.learned]
+        reply, whole = fmean(replies), sum(len(chat.encode("", d.turns)) for d in sample) / len(replies)
+        held_out, written = sum(len(dialogue.learned) for dialogue in split.held_out), 0.0
+    else:
+        turns, reply = len(job.prompts) or recipe.written_prompts, _FILLED_SHARE * recipe.reply_tokens
+        whole, held_out = reply + _TYPICAL_TURN_TOKENS, turns // 7
+        written = 0 if job.settings.teacher else 2 * turns * whole * _DECODING_COST
+    passes = written + turns * whole * _FILLED_SHARE
+    for place, size in enumerate(sizes):
+        rows = recipe.steps_for(turns, is_lora=bool(size.rank), is_continued=place > 0) * recipe.batch_size
+        passes += rows * (2 * whole if size.rank else reply) + (2 * recipe.rounds - 1) * held_out * whole * (
+            1 + _DECODING_COST
+        )
+    return _Work(turns + held_out, passes, turns * whole)
+
+
+@torch.no_grad()
+def _products_a_second(shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> float:
+    """Multiplications a second through one layer of the model's own shape, with the kernels that a build uses."""
+    layer, rows, repeats = torch.nn.Linear(*shape, bias=False, device="meta").to_empty(device=device), 256, 0
+    layer.to(dtype).weight.fill_(1)
+    use_quick_kernels(layer)
+    inputs = torch.ones(rows, shape[0], device=device, dtype=dtype)
+    layer(inputs).sum().item()
+    started = time.perf_counter()
+    while (seconds := time.perf_counter() - started) < 0.3:
+        layer(inputs).sum().item()
+        repeats += 1
+    return repeats * rows * shape[0] * shape[1] / seconds

@@ -1,0 +1,1 @@
+"""Compiling an agent from demonstrations: conversations whose assistant turns the model learns to write."""

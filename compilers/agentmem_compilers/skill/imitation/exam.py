@@ -1,0 +1,76 @@
+"""Free replies to held-out turns, with a student and with the agent's own text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from agentmem_compilers.metrics import call_scores, is_exact_call
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_compilers.progress import Progress, Step
+from agentmem_compilers.skill.imitation.targets import Target
+from agentmem_compilers.skill.values import ExactValue
+from agentmem_stores.sources.messages import Message
+
+_SPARE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Exam:
+    targets: Sequence[Target]
+    replies: Sequence[Reply]
+
+    @property
+    def passed(self) -> list[bool]:
+        """A turn passes if it makes exactly the demonstrated calls, which may be none."""
+        pairs = zip(self.replies, self.targets, strict=True)
+        return [is_exact_call(r.tool_calls, t.reply.tool_calls) and not _is_unfinished_call(r) for r, t in pairs]
+
+    def figures(self) -> dict[str, Any]:
+        pairs = zip(self.replies, self.targets, strict=True)
+        calls = call_scores([(reply.tool_calls, target.reply.tool_calls) for reply, target in pairs])
+        return calls | {"score": fmean(self.passed) if calls["call_turns"] else None}
+
+    def value_report(self, value: ExactValue) -> dict[str, Any]:
+        """It survives if the student gives it in most of the turns whose demonstration does."""
+        pairs = zip(self.replies, self.targets, strict=True)
+        given = [gives(Message("", r.text, r.tool_calls), value) for r, target in pairs if gives(target.reply, value)]
+        outcome = {"survived": 2 * sum(given) > len(given), "passed": sum(given), "trials": len(given)}
+        return {"value": value.text, "test": "held-out", **outcome}
+
+
+def gives(reply: Message, value: ExactValue) -> bool:
+    return any(map(value.is_in, (reply.content, *map(str, reply.tool_calls))))
+
+
+def examine(
+    decoder: Decoder,
+    targets: Sequence[Target],
+    requests: Sequence[Request],
+    batch_size: int,
+    label: str,
+    progress: Progress,
+) -> Exam:
+    writer, replies = LocalWriter(decoder), list[Reply]()
+    progress(Step(label, 0, len(targets)))
+    for start in range(0, len(targets), batch_size):
+        longest = max(len(target.tokens) for target in targets[start : start + batch_size])
+        replies += writer.write(requests[start : start + batch_size], Decoding(longest + _SPARE_TOKENS))
+        progress(Step(label, len(replies), len(targets)))
+    return Exam(targets, replies)
+
+
+def as_text(target: Target, prompt: str) -> Request:
+    """The request as the agent gets it today, with its prompt and every tool spelled out.
+
+    All get one system instruction, so that the long text runs once.
+    """
+    toolset = target.request.toolset and replace(target.request.toolset, compiled=())
+    return replace(target.request, system=prompt, toolset=toolset)
+
+
+def _is_unfinished_call(reply: Reply) -> bool:
+    return reply.truncated and not reply.text and not reply.tool_calls

@@ -1,0 +1,69 @@
+"""What a memory cannot change about a turn, computed once: its prompt's cache, and its reply under the first reader."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.kv import Past, truncated
+from agentmem_compilers.progress import Progress, Step
+from agentmem_compilers.skill.imitation.targets import Target, Thread
+from agentmem_compilers.skill.reader import role_vector
+
+_BATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class FrozenTurn:
+    """T counts reply tokens."""
+
+    past: Past  # the prompt but for its last token
+    hidden: Tensor  # [T, D], entering the first reader layer
+    role: Tensor  # [D]
+
+
+@torch.no_grad()
+def freeze(
+    decoder: Decoder, first_layer: int, threads: Sequence[Thread], label: str, progress: Progress
+) -> dict[Target, FrozenTurn]:
+    """A thread runs once, and its turns share views of one cache. Its last reply needs only the lower layers."""
+    roles = {system: role_vector(decoder, system) for system in {t.targets[0].role for t in threads}}
+    frozen: dict[Target, FrozenTurn] = {}
+    entering: list[Tensor] = []
+
+    def remember(hidden: Tensor) -> Tensor:
+        entering[:] = [hidden]
+        return hidden
+
+    total = sum(len(thread.targets) for thread in threads)
+    progress(Step(label, 0, total))
+    for batch in _batches(threads):
+        lasts = [thread.targets[-1] for thread in batch]
+        _, cache = decoder.prefill([last.prompt for last in lasts], [{first_layer: remember}])
+        pasts = [cache.past(row, len(last.prompt.tokens) - 1, first_layer) for row, last in enumerate(lasts)]
+        tokens, mask = decoder.pad([last.tokens for last in lasts], "right")
+        hidden = torch.cat([entering[0], decoder.run_until(first_layer, decoder.embeddings(tokens), mask, cache)], 1)
+        for row, thread in enumerate(batch):
+            first_column = entering[0].shape[1] - len(lasts[row].prompt.tokens)  # prompts are right-aligned
+            for target in thread.targets:
+                context = len(target.prompt.tokens) - 1
+                states = hidden[row, first_column + context :][: len(target.tokens)].clone()
+                frozen[target] = FrozenTurn(truncated(pasts[row], context), states, roles[target.role])
+        progress(Step(label, len(frozen), total))
+    return frozen
+
+
+def _batches(threads: Sequence[Thread]) -> list[list[Thread]]:
+    """Of similar length, so that little is spent on padding."""
+
+    def length(thread: Thread) -> int:
+        return len(thread.prompt.tokens) - thread.prompt.shared
+
+    batches: list[list[Thread]] = []
+    for thread in sorted(threads, key=length):
+        if not batches or (len(batches[-1]) + 1) * length(thread) > _BATCH_TOKENS:
+            batches.append([])
+        batches[-1].append(thread)
+    return batches

@@ -1,0 +1,101 @@
+"""Assistant turns as training targets, and the loss on them.
+
+The loss is cross-entropy among the tokens that the grammar allows. A small memory then spends nothing on syntax, names
+and enums that decoding enforces anyway, and the output head runs only where the model has a choice.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from agentmem_compilers.models.decoder import Decoder, Prompt
+from agentmem_compilers.models.grammar import allowed_tokens, new_matcher
+from agentmem_compilers.models.memory import Request
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.messages import Message
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One assistant turn. `choices` are the places in `tokens` where the grammar allows more than one token.
+
+    `bitmasks` has the allowed tokens at each of those places, and is empty if there is no grammar. `role` is
+    the system instruction without any text of the skill's, which is what the reader is given.
+    """
+
+    request: Request
+    reply: Message
+    role: str
+    prompt: Prompt
+    tokens: list[int]
+    choices: list[int]
+    bitmasks: list[bytes]
+
+    @property
+    def inputs(self) -> list[int]:
+        """What the model reads to predict the whole reply."""
+        return self.prompt.tokens + self.tokens[:-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Thread:
+    """Turns of one conversation that a single forward pass covers: the `inputs` of the last start with all others'."""
+
+    targets: list[Target]
+
+    @property
+    def prompt(self) -> Prompt:
+        return replace(self.targets[-1].prompt, tokens=self.targets[-1].inputs)
+
+
+class OutsideGrammar(ValueError):
+    """A demonstrated call is one that its tool's schema does not allow."""
+
+
+class TargetMaker:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._distinct: dict[bytes, bytes] = {}  # a mask takes kilobytes, and few of them differ
+
+    def target(self, request: Request, reply: Message, role: str, *, is_whole: bool = True) -> Target:
+        """A reply that is not whole was cut short, so it does not teach the model to stop there."""
+        decoder = self._decoder
+        tokens, prompt = decoder.chat.encode_reply(reply) + decoder.end_of_turn * is_whole, decoder.prompt(request)
+        if len(prompt.tokens) + len(tokens) > decoder.context:
+            raise InputError(f"the turn does not fit the context of {decoder.identity.name}")
+        if (matcher := new_matcher(decoder, None, request.toolset)) is None:
+            return Target(request, reply, role, prompt, tokens, list(range(len(tokens))), [])
+        choices, bitmasks = [], []
+        for place, token in enumerate(tokens):
+            # The grammar may prefer another spelling of the same text, so the demonstrated token is always let in.
+            bits = int.from_bytes(bitmask := matcher.compute_bitmask(), "little") | 1 << token
+            if token not in decoder.stop_tokens and not matcher.try_consume_tokens([token]):
+                raise OutsideGrammar(decoder.chat.decode(tokens[max(0, place - 8) : place + 4]))
+            if bits.bit_count() > 1:
+                choices.append(place)
+                bitmask = bits.to_bytes(len(bitmask), "little")
+                bitmasks.append(self._distinct.setdefault(bitmask, bitmask))
+        return Target(request, reply, role, prompt, tokens, choices, bitmasks)
+
+
+def threads_of(targets: Sequence[Target]) -> list[Thread]:
+    """Of one conversation's turns, in order. A template that rewrites earlier turns gives each a thread of its own."""
+    threads: list[Thread] = []
+    for target in targets:
+        if threads and target.inputs[: len(earlier := threads[-1].targets[-1].inputs)] == earlier:
+            threads[-1].targets.append(target)
+        else:
+            threads.append(Thread([target]))
+    return threads
+
+
+def choice_logprobs(decoder: Decoder, states: Sequence[Tensor], targets: Sequence[Target]) -> tuple[Tensor, Tensor]:
+    """From each target's final states [T, D]: log-probabilities [C, V] at its choices, and the right tokens [C]."""
+    pairs = list(zip(states, targets, strict=True))
+    logits = decoder.logits(torch.cat([hidden[target.choices] for hidden, target in pairs]))  # [C, V]
+    right = [target.tokens[place] for target in targets for place in target.choices]
+    if bitmasks := [bitmask for target in targets for bitmask in target.bitmasks]:
+        logits = logits.masked_fill(~allowed_tokens(bitmasks, logits.shape[1]).to(logits.device), -torch.inf)
+    return logits.log_softmax(dim=-1), torch.tensor(right, device=logits.device)

@@ -1,0 +1,147 @@
+"""Examples for an agent that has no logs, written by a teacher from its prompt and its tools."""
+
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.writer import Decoding, Reply, Writer, write_cached
+from agentmem_compilers.progress import Note, Progress, Step
+from agentmem_compilers.skill.job import Job
+from agentmem_compilers.skill.prompts import write_messages, write_prompts
+from agentmem_compilers.skill.settings import AgentRecipe
+from agentmem_stores.errors import ModelError
+from agentmem_stores.sources.messages import TOOL, Message, ToolCall
+from agentmem_stores.sources.questions import Question
+from agentmem_stores.tools.definitions import NONE, Tool, Toolset
+from agentmem_stores.tools.dialogues import Dialogue
+from agentmem_stores.tools.schemas import in_schema_order
+
+_CALLING_SHARE, _RESULT_TOKENS = 0.7, 48
+_RESULT_SYSTEM = "You play a software tool. Reply with the short JSON result that the call would return."
+_RESULT_SHOT = (
+    Message("user", 'Tool: Looks up the weather.\nCall: get_weather {"city": "Oslo"}'),
+    Message("assistant", '{"sky": "cloudy", "celsius": 4}'),
+)
+
+
+@dataclass(frozen=True)
+class ExampleWriter:
+    """A teacher that `is_student` is no better at choosing a tool than the model being taught, so it is told which."""
+
+    writer: Writer
+    job: Job
+    recipe: AgentRecipe
+    is_student: bool
+    progress: Progress
+
+    def write(self) -> list[Dialogue]:
+        """For the user's prompts if there are any, and else for messages that the teacher invents."""
+        asked = [(question, self._toolset) for question in self.job.prompts[: self.recipe.max_prompts]]
+        asked = asked or self._invented()
+        replies = self._replies([self._request(question.messages, tools) for question, tools in asked], "replies")
+        dialogues = [self._dialogue(question, reply) for (question, _), reply in zip(asked, replies, strict=True)]
+        usable = [dialogue for dialogue in dialogues if dialogue]
+        if dropped := len(dialogues) - len(usable):
+            cause = "were empty, broke their pattern, or called a tool with a value that the user never gave"
+            self.progress(
+                Note(f"{self.job.name}: {dropped} of {len(dialogues)} written replies {cause}, and were left out")
+            )
+        if len(usable) < 2 and not self.job.examples:
+            raise ModelError(
+                f"{self.job.name}: too few usable examples were written; give --examples or a stronger --teacher"
+            )
+        return self._with_results(usable)
+
+    @property
+    def _toolset(self) -> Toolset | None:
+        return Toolset(self.job.tools) if self.job.tools else None
+
+    def _invented(self) -> list[tuple[Question, Toolset | None]]:
+        """Most call for a tool, each tool in turn. The rest are about the prompt's rules, or everyday ones."""
+        recipe, toolset = self.recipe, self._toolset
+        tools = list(islice(cycle(self.job.tools), round(_CALLING_SHARE * recipe.written_prompts)))
+        label, options = f"{self.job.name}: writing requests", (recipe.seed, recipe.decoded_rows)
+        messages = write_messages(self.writer, [*map(_topic, tools)], *options, label, self.progress)
+        asked = {
+            message: toolset.choosing(tool.name) if self.is_student else toolset
+            for message, tool in zip(messages, tools, strict=True)
+            if message and toolset
+        }
+        others = write_prompts(
+            self.writer, self.job.source, recipe.written_prompts - len(tools), *options, self.progress
+        )
+        in_words = replace(toolset, choice=NONE) if toolset and self.is_student else toolset
+        return [
+            *((Question.of(text), tools) for text, tools in asked.items()),
+            *((q, in_words) for q in others.questions),
+        ]
+
+    def _request(self, turns: Sequence[Message], toolset: Toolset | None) -> Request:
+        return Request(tuple(turn for turn in turns if turn.role != "system"), self.job.source.body, toolset=toolset)
+
+    def _dialogue(self, question: Question, reply: Reply) -> Dialogue | None:
+        said = " ".join(turn.content for turn in question.messages) + self.job.source.body
+        calls = [self._grounded(call, said.casefold()) for call in reply.tool_calls]
+        answer = Message("assistant", reply.text, tuple(call for call in calls if call))
+        if None in calls or not (reply.text or calls) or not question.is_followed_by(reply.text):
+            return None
+        request = Request.of(question.messages, "")
+        cut = frozenset([len(request.turns)] if reply.truncated and not calls else [])
+        return Dialogue((*request.turns, answer), request.system, cut=cut, place=f"the written example {question.id}")
+
+    def _grounded(self, call: ToolCall, said: str) -> ToolCall | None:
+        """Less the optional values that nobody gave. None for an unknown tool, or an invented required id."""
+        if (tool := next((tool for tool in self.job.tools if tool.name == call.name), None)) is None:
+            return None
+        root, arguments = tool.parameters, {}
+        for name, value in in_schema_order(call.arguments, root, root).items():
+            is_free_text = isinstance(value, str) and '"enum"' not in json.dumps(root.get("properties", {}).get(name))
+            if not (self.is_student and is_free_text) or (value.strip() and value.casefold() in said):
+                arguments[name] = value
+            elif name in root.get("required", ()):
+                if " " not in value.strip():  # a summary may be in the teacher's own words, but not an id
+                    return None
+                arguments[name] = value
+        return ToolCall.of(call.name, {name: arguments[name] for name in call.arguments if name in arguments}, call.id)
+
+    def _with_results(self, dialogues: list[Dialogue]) -> list[Dialogue]:
+        """Some calls get an invented result and a reply to it, or the student would learn to call for ever."""
+        calling = [row for row, dialogue in enumerate(dialogues) if len(dialogue.turns[-1].tool_calls) == 1]
+        rows = sorted(random.Random(self.recipe.seed).sample(calling, -(-len(calling) // 2)))
+        calls, toolset = [dialogues[row].turns[-1].tool_calls[0] for row in rows], self._toolset or Toolset()
+        asked = [Message("user", f"Tool: {toolset.named(call.name).description}\nCall: {call}") for call in calls]
+        results = self._replies(
+            [Request((*_RESULT_SHOT, turn), _RESULT_SYSTEM) for turn in asked], "results", _RESULT_TOKENS
+        )
+        answered = {
+            row: (*dialogues[row].turns, Message(TOOL, result.text, tool_call_id=call.id))
+            for row, call, result in zip(rows, calls, results, strict=True)
+            if result.text
+        }
+        requests = [self._request(turns, replace(toolset, choice=NONE)) for turns in answered.values()]
+        for (row, turns), reply in zip(answered.items(), self._replies(requests, "replies to results"), strict=True):
+            if reply.text:
+                cut = frozenset([len(turns)] if reply.truncated else [])
+                dialogues[row] = replace(dialogues[row], turns=(*turns, Message("assistant", reply.text)), cut=cut)
+        return dialogues
+
+    def _replies(self, requests: Sequence[Request], what: str, tokens: int | None = None) -> list[Reply]:
+        decoding = Decoding(
+            tokens or self.recipe.reply_tokens, seed=self.recipe.seed, batch_size=2 * self.recipe.batch_size
+        )
+        label, replies = f"{self.job.name}: writing {what}", []
+        for reply in write_cached(self.writer, requests, decoding):
+            replies.append(reply)
+            self.progress(Step(label, len(replies), len(requests)))
+        return replies
+
+
+def _topic(tool: Tool) -> str:
+    names = [
+        name.replace("_", " ") for name in tool.parameters.get("required") or tool.parameters.get("properties", {})
+    ]
+    details = f" The user gives the {', '.join(names[:4])}." if names else ""
+    return f"{tool.description or tool.name.replace('_', ' ')}{details}"

@@ -1,0 +1,1 @@
+"""Keeping secrets and personal values out of what is stored or learned."""

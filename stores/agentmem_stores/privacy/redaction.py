@@ -1,0 +1,156 @@
+"""Taking secrets and personal identifiers out of an episode.
+
+A value becomes a numbered placeholder, the same throughout its episode, so that a lesson can still tell two apart.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+PLACEHOLDER = r"<[a-z]+-\d+>"
+_SECRET_FIELD = (
+    r"pass(?:word|wd|phrase)|secret(?:_?(?:access_?)?key)?|(?:api|access|private)[_-]?key|token|authorization"
+)
+_PERSONAL_FIELD = (
+    r"(?:user|customer|account|client|member|patient)_?(?:id|name|number)|(?:first|last|full|family|given)_?name|surname"
+    r"|e?_?mail|phone(?:_?number)?|dob|(?:date_of_)?birth(?:_?date)?|ssn|passport(?:_?number)?|address_?\d?|street"
+    r"|zip(?:_?code)?|post(?:al)?_?code|iban"
+)
+_FIELD = re.compile(rf"(?:({_SECRET_FIELD})|(?<![a-z])(?:{_PERSONAL_FIELD}))$", re.IGNORECASE)
+_ASSIGNED = re.compile(
+    r"""(?<![\w-])([\w-]{3,60})\\?["']?(?:\s?[:=]\s?| is:? )(?:\\?["']([^"'\\\n]{2,300})|([^\s"',;&\\]{2,300}))"""
+)
+_NOT_A_VALUE = re.compile(
+    r"(?i)string|str|none|null|true|false|required|missing|invalid|expired|bearer|basic|[$<{\[(].*"
+)
+_START = r"(?<![\w.%+-])"
+# Each is skipped unless the text has one of its marks, which is far quicker than a search.
+_PATTERNS = [
+    (kind, marks, re.compile(pattern))
+    for kind, marks, pattern in (
+        ("secret", ("PRIVATE KEY",), r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z)"),
+        ("secret", ("://",), r"(?<=://)[^\s/:@]{0,100}:[^\s/@]{1,200}(?=@)"),
+        ("secret", ("earer ", "Basic "), r"(?:(?<=[Bb]earer )|(?<=: Basic ))[\w.~+/=-]{12,}"),
+        (
+            "secret",
+            ("--pass", "--token", "--api-key"),
+            r"(?:(?<=--password )|(?<=--token )|(?<=--api-key ))[^\s$<-]\S+",
+        ),
+        (
+            "secret",
+            ("sk-", "k_live_", "k_test_", "xox", "glpat-"),
+            r"\b(?:sk-|[srp]k_(?:live|test)_|xox\w-|glpat-)[\w-]{12,}",
+        ),
+        (
+            "secret",
+            ("gh", "github_pat", "hf_", "npm_"),
+            r"\b(?:gh[pousr]|github_pat|hf|npm)_(?=\w{0,99}[A-Z\d])\w{20,}",
+        ),
+        ("secret", ("AKIA", "ASIA", "AIza"), r"\b(?:A[KS]IA[A-Z\d]{16}|AIza[\w-]{30,})"),
+        ("secret", ("eyJ",), r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
+        ("email", ("@",), _START + r"[\w.%+-]{1,64}@(?:[\w-]{1,63}\.){1,8}[A-Za-z]{2,}"),
+        (
+            "user",
+            ("home", "Users"),
+            r"(?:(?<=/home/)|(?<=[/\\]Users[/\\])|(?<=\\Users\\\\))[\w.-]+|(?:(?<=-home-)|(?<=-Users-))\w+",
+        ),
+        ("number", ("_",), r"(?<=[a-z]_)\d{6,}\b"),
+        ("id", ("_",), r"\b[a-z]{2,20}_[a-z]{2,20}_\d{4,5}\b"),
+        ("iban", ("",), r"\b[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?[A-Z\d]{1,3})?\b"),
+        ("card", ("",), _START + r"[2-6]\d{3}(?:[ -]?\d){11,12}\b"),
+        ("ssn", ("-",), r"\b\d{3}-\d\d-\d{4}\b"),
+        ("phone", ("",), _START + r"(?:\+\d{1,3}(?:[ .-]?\(?\d\)?){7,12}|(?:\(\d{3}\) ?|\d{3}[.-])\d{3}[.-]\d{4})\b"),
+        ("ip", (".",), _START + r"(?!127\.|0\.)(?:\d{1,3}\.){3}\d{1,3}(?!\.?\w)"),
+    )
+]
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WORDS = re.compile(r"\w+")
+
+
+class Redactor:
+    """For one episode. A value that is once seen in a telling field, such as `last_name`, goes wherever it stands."""
+
+    def __init__(self, patterns: Sequence[str] = ()) -> None:
+        self._own = [re.compile(pattern) for pattern in patterns]
+        self._known: dict[str, dict[str, str]] = {}  # by a value's first word
+        self._placeholders: dict[str, str] = {}
+        self.counts: Counter[str] = Counter()
+        self.originals: dict[str, str] = {}  # by placeholder
+
+    def learn(self, value: Any, name: str = "") -> None:
+        """Note the telling fields in a text or a JSON value."""
+        if isinstance(value, dict | list):
+            for key, inner in value.items() if isinstance(value, dict) else ((name, item) for item in value):
+                self.learn(inner, key)
+        elif isinstance(value, str | int) and not isinstance(value, bool):
+            self._note(name, str(value), is_quoted=True)
+            for match in _ASSIGNED.finditer(str(value)):
+                self._note(match[1], match[2] or match[3].rstrip(".)}]"), is_quoted=bool(match[2]))
+                if match[3] and "=" in match[3]:  # as in a URL's query
+                    self.learn(match[3])
+
+    def learn_other_cases(self) -> None:
+        """A name that a field spells one way is often typed another way in a message."""
+        for value, kind in [item for values in self._known.values() for item in values.items()]:
+            for spelling in (value.lower(), value.title(), value.upper()):
+                if first := _WORDS.match(spelling):
+                    self._known.setdefault(first[0], {}).setdefault(spelling, kind)
+
+    def text(self, text: str) -> str:
+        text = text.replace("\0", " ") if text.isascii() else _SURROGATE.sub("\ufffd", text.replace("\0", " "))
+        for pattern in self._own:
+            text = pattern.sub(lambda match: match[0] and self._placeholder("redacted", match[0]), text)
+        for kind, marks, pattern in _PATTERNS:
+            if any(mark in text for mark in marks):
+                text = pattern.sub(lambda match, kind=kind: self._placeholder(kind, match[0]), text)  # type: ignore[misc]
+        return self._without_known(text) if self._known else text
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.text(name): self.value(inner) for name, inner in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        if isinstance(value, str):
+            return self.text(value)
+        return changed if type(value) is int and (changed := self.text(str(value))) != str(value) else value
+
+    def _note(self, name: str, value: str, *, is_quoted: bool) -> None:
+        if not (field := _FIELD.search(name[-40:])) or len(value := value.strip()) < 3 - (not value.isascii()):
+            return
+        # Unquoted, a plain word or a dotted name is prose or code: "token is expired", "password=args.password".
+        is_prose = not is_quoted and not re.search(r"[\d!@#$%^*+/]|^[A-Z][a-z]+$|[a-z][A-Z]", value)
+        if not is_prose and not _NOT_A_VALUE.fullmatch(value) and (first := _WORDS.search(value)):
+            self._known.setdefault(first[0], {})[value[first.start() :]] = "secret" if field[1] else "person"
+
+    def _without_known(self, text: str) -> str:
+        pieces, end = [], 0
+        if self._known.keys().isdisjoint(_WORDS.findall(text)):
+            return text
+        for word in _WORDS.finditer(text):
+            values = self._known.get(word[0], {}) if word.start() >= end else {}
+            if value := max((own for own in values if text.startswith(own, word.start())), key=len, default=None):
+                pieces += [text[end : word.start()], self._placeholder(values[value], value)]
+                end = word.start() + len(value)
+        return "".join([*pieces, text[end:]])
+
+    def _placeholder(self, kind: str, value: str) -> str:
+        if kind == "card" and not _passes_luhn(filter(str.isdecimal, value)):
+            return value
+        if value not in self._placeholders:
+            self.counts[kind] += 1
+            self._placeholders[value] = f"<{kind}-{self.counts[kind]}>"
+            self.originals[self._placeholders[value]] = value
+        return self._placeholders[value]
+
+
+def redacted(text: str, patterns: Sequence[str] = ()) -> str:
+    """One text on its own."""
+    redactor = Redactor(patterns)
+    redactor.learn(text)
+    return redactor.text(text)
+
+
+def _passes_luhn(digits: Iterable[str]) -> bool:
+    doubled = (int(digit) * (1 + place % 2) for place, digit in enumerate(reversed(list(digits))))
+    return sum(value // 10 + value % 10 for value in doubled) % 10 == 0

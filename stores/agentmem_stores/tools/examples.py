@@ -1,0 +1,157 @@
+"""Reading an agent's logs as examples to train on: checked against its tools, and cleared of private values."""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.privacy.stand_ins import StandIns
+from agentmem_stores.skill_library import READER
+from agentmem_stores.sources.folders import list_files
+from agentmem_stores.sources.messages import TOOL, ToolCall
+from agentmem_stores.sources.text import STDIN, display_name, read_bytes
+from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, Episode, parsed
+from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
+from agentmem_stores.sources.trajectories.outcomes import Outcomes
+from agentmem_stores.tools.definitions import Tool, Toolset, tools_json, tools_of
+from agentmem_stores.tools.dialogues import Dialogue, dialogue_of
+from agentmem_stores.tools.schemas import in_schema_order
+
+MAX_EXAMPLE_CHARACTERS = 256 * 2**20
+
+
+@dataclass
+class Examples:
+    """`counts` says what was left out or replaced. `tools` are those given, or else those that the records list."""
+
+    tools: tuple[Tool, ...]
+    dialogues: list[Dialogue] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    skipped: list[str] = field(default_factory=list)
+    read: list[Path] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ExampleReader:
+    """`prompt` is the system prompt being compiled. `outcomes` mark episodes as failed beside the logs' own marks."""
+
+    prompt: str
+    tools: tuple[Tool, ...] = ()
+    outcomes: Outcomes = field(default_factory=Outcomes)
+    encoding: str = "utf-8"
+    skip_bad: bool = False
+
+    def read(self, paths: Sequence[Path], exclude: Collection[Path] = ()) -> Examples:
+        examples, size = Examples(self.tools), 0
+        distinct: dict[Dialogue, None] = {}
+        for place, episode in self._episodes(paths, exclude, examples):
+            try:
+                dialogue = self._dialogue(episode, examples)
+            except (ValueError, RecursionError) as error:
+                if not self.skip_bad:
+                    raise InputError(f"{place}: {error}") from error
+                examples.skipped.append(f"{place}: {error}")
+                continue
+            if dialogue:
+                examples.counts["repeated_conversations"] += dialogue in distinct
+                distinct.setdefault(replace(dialogue, place=place))
+                if (size := size + len(str(dialogue.turns))) > MAX_EXAMPLE_CHARACTERS:
+                    raise InputError(
+                        f"{place}: the examples are over {MAX_EXAMPLE_CHARACTERS // 2**20} MiB; give fewer"
+                    )
+        kept = _without_beginnings(list(distinct))
+        examples.counts["repeated_conversations"] += len(distinct) - len(kept)
+        public = self.prompt + tools_json(examples.tools)
+        examples.dialogues = [_cleared(dialogue, public, examples.counts) for dialogue in kept]
+        return examples
+
+    def _episodes(
+        self, paths: Sequence[Path], exclude: Collection[Path], examples: Examples
+    ) -> Iterator[tuple[str, Episode]]:
+        listing = list_files(paths, SUFFIXES, exclude, READER)
+        examples.read += [*listing.folders, *(path for path, _ in listing.files if path != STDIN)]
+        examples.skipped += [f"{path}: not named as a log ({', '.join(SUFFIXES)})" for path in listing.passed_over]
+        reader = LogReader(self.encoding, self.skip_bad, examples.skipped)
+        for path, _ in listing.files:
+            for episode in reader.read(path, io.BytesIO(read_bytes(path)) if path == STDIN else None):
+                episode.outcome = self.outcomes.of(episode, path)
+                yield f"{display_name(path)}:{episode.line}", episode
+
+    def _dialogue(self, episode: Episode, examples: Examples) -> Dialogue | None:
+        """Raises ValueError for a record that must not be trained on."""
+        if episode.scope:
+            raise ValueError(f"the record has the scope {episode.scope[:80]!r}, and a skill is shared by all scopes")
+        if episode.outcome in (FAILURE, INFRASTRUCTURE):
+            examples.counts["failed_episodes"] += 1
+            return None
+        if not self.tools and episode.tools:
+            examples.tools = tools_of([*(tool.record() for tool in examples.tools), *tools_of_record(episode.tools)])
+        toolset = Toolset(examples.tools)
+        dialogue, failures = dialogue_of(episode, [tool.name for tool in toolset.tools])
+        examples.counts["failed_calls"] += failures
+        turns = list(dialogue.turns)
+        for place in (place for place, turn in enumerate(turns) if turn.tool_calls and place not in dialogue.unlearned):
+            if not toolset.tools:
+                raise ValueError(f"it calls {turns[place].tool_calls[0].name[:130]}, but no --tools were given")
+            turns[place] = replace(
+                turns[place], tool_calls=tuple(_ordered(c, toolset) for c in turns[place].tool_calls)
+            )
+        if not dialogue.learned:
+            examples.counts["without_a_reply"] += 1
+            return None
+        before, found, after = episode.instructions.partition(self.prompt)
+        examples.counts["other_system_prompts"] += bool(episode.instructions and not found)
+        return replace(dialogue, turns=tuple(turns), system=f"{before}{after}".strip() if found else "")
+
+
+def tools_of_record(listed: object) -> list[object]:
+    """ShareGPT holds them as JSON text."""
+    return value if isinstance(value := parsed(listed), list) else [value]
+
+
+def _ordered(call: ToolCall, toolset: Toolset) -> ToolCall:
+    """The arguments keep their order, which the grammar leaves free. Objects inside them get their schema's."""
+    root = toolset.named(call.name).parameters
+    nested = in_schema_order(call.arguments, root, root)
+    return ToolCall.of(call.name, {name: nested[name] for name in call.arguments}, call.id)
+
+
+def _without_beginnings(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
+    """A log of requests holds each conversation once for every turn. No copy may be held out from another."""
+    beginnings, wholes = set[int](), []
+    for dialogue in dialogues:
+        state = hash(dialogue.system)
+        for turn in dialogue.turns:
+            beginnings.add(state)
+            state = hash((state, turn))
+        wholes.append(state)
+    return [dialogue for dialogue, whole in zip(dialogues, wholes, strict=True) if whole not in beginnings]
+
+
+def _cleared(dialogue: Dialogue, public: str, counts: Counter[str]) -> Dialogue:
+    stand_ins = StandIns(content_hash([turn.record() for turn in dialogue.turns]), public)
+    results = [parsed(turn.content) for turn in dialogue.turns if turn.role == TOOL]
+    arguments = [call.arguments for turn in dialogue.turns for call in turn.tool_calls]
+    stand_ins.learn([dialogue.system, *(turn.content for turn in dialogue.turns), *results, *arguments])
+
+    def content(text: str, role: str) -> str:
+        # JSON may spell a name with escapes, under which it would not be found.
+        if role == TOOL and "\\" in text and isinstance(value := parsed(text), dict | list):
+            return json.dumps(stand_ins.value(value), ensure_ascii=False)
+        return stand_ins.text(text)
+
+    turns = tuple(
+        replace(
+            turn,
+            content=content(turn.content, turn.role),
+            tool_calls=tuple(ToolCall.of(c.name, stand_ins.value(c.arguments), c.id) for c in turn.tool_calls),
+        )
+        for turn in dialogue.turns
+    )
+    cleared = replace(dialogue, turns=turns, system=stand_ins.text(dialogue.system))
+    counts.update(secrets=len(stand_ins.secrets), personal_values=len(stand_ins.personal_values))
+    return cleared

@@ -1,0 +1,108 @@
+"""Training on demonstrations: what is computed once must equal what answering computes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from agentmem_compilers.models.generate import decode
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.soap import Soap
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.progress import silent
+from agentmem_compilers.skill.fit import first_memory
+from agentmem_compilers.skill.imitation.dataset import split_dialogues
+from agentmem_compilers.skill.imitation.students import LoraStudent, MemoryStudent
+from agentmem_compilers.skill.imitation.targets import TargetMaker, threads_of
+from agentmem_compilers.skill.lora import Lora, new_lora
+from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.skill.sizes import Size, sizes_within, smallest_as_good
+from agentmem_compilers.skill.statements import statements_to_keep, text_of_statements
+from agentmem_compilers.skill.values import exact_values
+from agentmem_stores.sources.messages import Message
+from agentmem_stores.tools.dialogues import Dialogue
+from tests import tiny
+
+
+def student_of(kind, decoder):
+    if kind == "memory":
+        reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
+        return MemoryStudent(decoder, reader, 8 * first_memory(24, 0), {})
+    tensors = {
+        name: np.random.RandomState(0).standard_normal(m.shape) / 8 for name, m in new_lora(decoder, 2, 0).items()
+    }
+    return LoraStudent(decoder, Lora(decoder, tensors))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("kind", ["memory", "lora"])
+def test_training_sees_the_logits_that_answering_does(architecture, kind):
+    decoder = tiny.decoder(architecture)
+    student, maker, threads = student_of(kind, decoder), TargetMaker(decoder), []
+    for texts in (["Why?", "So it is.", "And then what came?", "The end"], ["Tell me more about it", "No"]):
+        turns = [Message(role, text) for role, text in zip(["user", "assistant"] * 2, texts, strict=False)]
+        requests = {place: Request(tuple(turns[:place])) for place in range(1, len(turns), 2)}
+        threads += threads_of(
+            [maker.target(request, turns[place], request.system) for place, request in requests.items()]
+        )
+    assert [len(thread.targets) for thread in threads] == [2, 1]
+    student.prepare(threads, "", silent)
+    targets = [target for thread in threads for target in thread.targets]
+    for target, states in zip(targets, student.states(student.rows(threads)), strict=True):
+        request = student.equipped(target)
+        bare = next(decode(decoder, [target.prompt], Decoding(1))).logits[0]
+        with request.weights.applied() if request.weights else torch.no_grad():
+            answering = next(decode(decoder, [decoder.prompt(request)], Decoding(1))).logits[0]
+        assert torch.allclose(decoder.logits(states[0]), answering, atol=1e-3)
+        assert not torch.allclose(bare, answering, atol=1e-2)
+
+
+def test_whole_conversations_are_held_out():
+    dialogues = [Dialogue((Message("user", str(n)), Message("assistant", "a")) * 3) for n in range(40)]
+    recipe = CompileSettings(sources=["x"], out="lib").agent_recipe(False)
+    split = split_dialogues(dialogues, recipe)
+    assert (len(split.training), len(split.held_out), split.unused_turns) == (34, 6, 0)
+    assert not set(split.training) & set(split.held_out)
+    assert split_dialogues(dialogues, replace(recipe, max_prompts=60)).unused_turns == 60
+
+
+def test_soap_beats_adam_on_a_badly_conditioned_matrix():
+    generator = torch.Generator().manual_seed(0)
+    rotation = torch.linalg.qr(torch.randn(16, 16, generator=generator)).Q
+    inputs, wanted = rotation * torch.logspace(0, -2, 16) @ rotation.T, torch.randn(4, 16, generator=generator)
+
+    def final_loss(make):
+        optimizer = make([matrix := torch.zeros(4, 16, requires_grad=True)])
+        for step in range(200):
+            optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / 200)
+            optimizer.zero_grad()
+            ((matrix - wanted) @ inputs @ torch.randn(16, 8, generator=generator)).square().sum().backward()
+            optimizer.step()
+        return float(((matrix.detach() - wanted) @ inputs).square().sum())
+
+    assert final_loss(Soap) < final_loss(lambda parameters: torch.optim.Adam(parameters, betas=(0.9, 0.95))) / 2
+
+
+def test_sizes_and_the_choice_among_them():
+    shapes = {f"{layer}.mlp": (960, 2560) for layer in range(32)}
+    assert sizes_within(9600, 1024, shapes) == [Size(24)]
+    assert sizes_within(5000, 384, shapes) == [Size(11)]
+    assert sizes_within(500_000, 384, shapes) == [Size(24), Size(96), Size(rank=2)]
+    assert smallest_as_good([{"score": s, "fidelity": 0.9} for s in (0.5, 0.79, 0.8)]) == 1
+    assert smallest_as_good([{"fidelity": f} for f in (0.78, 0.8)]) == 0
+
+
+def test_a_kept_statement_brings_its_heading_and_its_lead_in():
+    body = "Be brief.\n\n## Prices\n\nWe charge:\n\n- Post: $8\n- Wrap: free\n\n## Tone\n\nBe kind about prices."
+    assert (
+        text_of_statements(body, statements_to_keep(body, (), exact_values(body)))
+        == "## Prices\n\nWe charge:\n\n- Post: $8"
+    )
+    assert (
+        text_of_statements(body, statements_to_keep(body, ["TONE", "be brief"], ()))
+        == "Be brief.\n\n## Tone\n\nBe kind about prices."
+    )
+    assert "kind" not in text_of_statements(body, statements_to_keep(body, ["prices"], ()))
