@@ -7,7 +7,7 @@ import pytest
 
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill import course
-from agentmem_compilers.skill.imitation import compiler
+from agentmem_compilers.skill.imitation import compiler, frozen
 from agentmem_compilers.skill.imitation.compiler import AgentCompiler
 from agentmem_compilers.skill.sizes import Size, smallest_as_good
 from agentmem_compilers.skill.values import exact_values
@@ -112,6 +112,11 @@ def test_bad_input_is_refused_before_a_model_loads(build, write, harbour, no_mod
     assert build(*AGENT, "--pin", "Refunds").failed(2, "--pin 'Refunds'")
     assert build("--tools", "tools.json").failed(2, "SOURCE")
     assert not (harbour / "new").exists()
+
+
+def test_examples_that_would_not_fit_in_memory_are_refused(build, monkeypatch):
+    monkeypatch.setattr(frozen, "free_bytes", lambda _: 100_000)
+    assert build(*AGENT, "--examples", "logs.jsonl").failed(4, "GB of memory", "--max-prompts")
 
 
 def test_a_dry_run_estimates_and_writes_nothing(build, harbour, no_model):

@@ -151,6 +151,11 @@ def test_a_whole_loop_from_the_agents_sdk(client, tide_height, api, stream):
     assert (asyncio.run(run()).final_output, tide_height.asked) == ("It is high.", ["Orrin"])
 
 
+def test_the_reply_says_what_the_grammar_does_not_enforce(client):
+    tool = {"name": "open", "parameters": {"properties": {"file": {"type": "string", "format": "path"}}}}
+    assert chat(client, "Hi", tools=[tool], max_tokens=1).not_enforced == {"open": ["format path"]}
+
+
 def test_a_model_is_found_by_its_id(client):
     (model,) = client.models.list()
     assert client.models.retrieve(model.id) == model

@@ -12,6 +12,7 @@ from agentmem_compilers.agent.agent import gather
 from agentmem_compilers.agent.jobs import Job, Recalled, Sampling
 from agentmem_compilers.agent.live import LiveMemories, open_live
 from agentmem_compilers.agent.setup import AgentSettings
+from agentmem_compilers.models.calling.lark import not_enforced
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Streams
@@ -138,7 +139,10 @@ class Batcher:
             batch[0].finish(error.__cause__ if isinstance(error.__cause__, InputError) else error)
             return {}
         for job, own in zip(batch, parts, strict=True):
-            (job.send if job.sampling else job.finish)(Recalled.of(own, live.budget.trace(own)))
+            recalled = replace(
+                Recalled.of(own, live.budget.trace(own)), not_enforced=not_enforced(job.question.tools or ())
+            )
+            (job.send if job.sampling else job.finish)(recalled)
         return {job: request for job, request in zip(batch, requests, strict=True) if job.sampling}
 
     def _write(self, live: LiveMemories, requests: dict[Job, Request]) -> None:

@@ -16,6 +16,7 @@ class Recalled:
     text: str
     context: str
     trace: Sequence[Mapping[str, Any]]
+    not_enforced: Mapping[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, parts: Sequence[Contribution], trace: Sequence[Mapping[str, Any]]) -> "Recalled":
@@ -26,7 +27,8 @@ class Recalled:
     def reported(self) -> dict[str, Any]:
         """What a reply tells its caller. `compiled` says what a skill stood in for."""
         compiled = next((entry["compiled"] for entry in self.trace if "compiled" in entry), None)
-        return {"trace": self.trace} | ({"compiled": compiled} if compiled else {})
+        remarks = {"compiled": compiled, "not_enforced": self.not_enforced}
+        return {"trace": self.trace} | {name: remark for name, remark in remarks.items() if remark}
 
 
 @dataclass(frozen=True)

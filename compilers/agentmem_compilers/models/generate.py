@@ -227,16 +227,21 @@ def collect_replies(
 def _words_and_calls(decoder: Decoder, prompt: Prompt, tokens: list[int]) -> tuple[str, tuple[ToolCall, ...]]:
     if not (prompt.toolset and prompt.toolset.allowed):
         return decoder.text(tokens), ()
-    words, calls = decoder.chat.split_reply([token for token in tokens if token not in decoder.stop_tokens])
+    words, calls = _split(decoder, tokens)
     seed = content_hash(prompt.tokens, tokens)  # ids differ within a conversation, and repeat when it is run again
     named = (replace(call, id=f"call_{content_hash(seed, place)[:24]}") for place, call in enumerate(calls))
     return without_thinking(words), tuple(named)
+
+
+def _split(decoder: Decoder, tokens: list[int]) -> tuple[str, tuple[ToolCall, ...]]:
+    return decoder.chat.split_reply([token for token in tokens if token not in decoder.stop_tokens])
 
 
 def _settled_words(decoder: Decoder, prompt: Prompt, tokens: list[int]) -> str:
     """The words so far, less an ending that may be half of a character or the start of a call."""
     if not (prompt.toolset and prompt.toolset.allowed):
         return decoder.text(tokens).rstrip("\ufffd")
-    words, marker = _words_and_calls(decoder, prompt, tokens)[0].rstrip("\ufffd"), decoder.chat.tool_support.form.marker
+    words = without_thinking(_split(decoder, tokens)[0]).rstrip("\ufffd")
+    marker = decoder.chat.tool_support.form.marker
     started = next((marker[:size] for size in range(len(marker), 0, -1) if words.endswith(marker[:size])), "")
     return words.removesuffix(started).rstrip()

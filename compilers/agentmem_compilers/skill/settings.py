@@ -68,7 +68,7 @@ _FEWEST_STEPS, _EPOCHS, _LORA_SHARE_OF_STEPS, _CONTINUED_SHARE_OF_STEPS = 60, 3,
 _GPU_AGENT_RECIPE = AgentRecipe(16, 10_000, 128, most_steps=1500, held_out_turns=400, written_prompts=512)
 _SMALL_AGENT_RECIPE = AgentRecipe(8, 4_000, 64, most_steps=400, held_out_turns=96, written_prompts=128)
 _GPU_RECIPE = Recipe(steps=300, batch_size=8, max_prompts=256, reply_tokens=128)
-_SMALL_RECIPE = Recipe(steps=50, batch_size=4, max_prompts=96, reply_tokens=48)
+_SMALL_RECIPE = Recipe(steps=48, batch_size=4, max_prompts=80, reply_tokens=48)
 
 
 @dataclass(frozen=True, kw_only=True)

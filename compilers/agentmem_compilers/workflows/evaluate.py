@@ -132,7 +132,8 @@ def evaluate(
             progress(Note(f"the {name} condition is unavailable: {why}", warning=name in ("text", "wrong")))
             continue
         budget = replace(agent.budget, limit=None) if name in _UNBUDGETED else agent.budget
-        agents[name] = replace(agent, memories=list(filter(None, mix)), budget=budget)
+        choice = agent.tool_choice if mix or agent.toolset else None  # without a skill, its tools are gone too
+        agents[name] = replace(agent, memories=list(filter(None, mix)), budget=budget, tool_choice=choice)
         if same := next((earlier for earlier in conditions if agents[earlier] == agents[name]), None):
             conditions[name] = conditions[same]
         else:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 from agentmem_compilers.models.calling.forms import PLAIN, CallForm
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import InputError
-from agentmem_stores.tools.definitions import REQUIRED, Tool, Toolset, read_tools
+from agentmem_stores.tools.definitions import MAX_TOOLS, REQUIRED, Tool, Toolset, read_tools
 from agentmem_stores.tools.schemas import Schema, resolved, rewritten
 
 # Free whitespace lets a weak model write spaces until its tokens run out.
@@ -40,7 +40,7 @@ class Enforceable:
     loosened: tuple[str, ...]
 
 
-@lru_cache(4096)
+@lru_cache(MAX_TOOLS)
 def enforceable(tool: Tool) -> Enforceable:
     """Raises InputError if no reply could satisfy the schema."""
     loosened: list[str] = []
@@ -92,6 +92,11 @@ def checked_tools(path: Path, encoding: str, progress: Progress) -> Toolset:
             raise InputError(f"{place}: {error}") from error
     require_enforceable(toolset := Toolset(tuple(places)))
     return toolset
+
+
+def not_enforced(tools: Sequence[Tool]) -> dict[str, list[str]]:
+    """By tool, what its schema demands and the grammar does not."""
+    return {tool.name: list(loosened) for tool in tools if (loosened := enforceable(tool).loosened)}
 
 
 def require_enforceable(toolset: Toolset) -> None:

@@ -1,10 +1,7 @@
 """From an agent's prompt, tools and conversations to a trained, measured skill."""
 
-import copy
-import random
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,46 +9,32 @@ import torch
 
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.training import TrainingPlan
 from agentmem_compilers.progress import Note
-from agentmem_compilers.skill.fit import first_memory, with_more_slots
+from agentmem_compilers.skill.fit import first_memory
+from agentmem_compilers.skill.imitation.candidates import CandidateTrainer
 from agentmem_compilers.skill.imitation.dataset import Dataset, Split, make_dataset, split_dialogues
 from agentmem_compilers.skill.imitation.exam import Exam, as_text, examine, gives
-from agentmem_compilers.skill.imitation.fit import fit_student, mean_loss
-from agentmem_compilers.skill.imitation.frozen import FrozenTurn
 from agentmem_compilers.skill.imitation.students import LoraStudent, MemoryStudent
-from agentmem_compilers.skill.imitation.targets import Target, TargetMaker, Thread
+from agentmem_compilers.skill.imitation.targets import targets_of
 from agentmem_compilers.skill.job import Job
 from agentmem_compilers.skill.keys import KeySpace
 from agentmem_compilers.skill.lookup import Lookup, skill_text
-from agentmem_compilers.skill.lora import Lora, linear_shapes, new_lora
+from agentmem_compilers.skill.lora import linear_shapes
 from agentmem_compilers.skill.outline import reference_parts
 from agentmem_compilers.skill.reader import Reader
-from agentmem_compilers.skill.sizes import Size, leaves_no_room, sizes_within, smallest_as_good
+from agentmem_compilers.skill.sizes import sizes_within, smallest_as_good
 from agentmem_compilers.skill.statements import section_report, statements_to_keep, text_of_statements
 from agentmem_compilers.skill.trained import Trained
 from agentmem_compilers.skill.values import LEARNABLE_REPLIES, ExactValue, exact_values
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.messages import TOOL, Message
+from agentmem_stores.sources.messages import TOOL
 from agentmem_stores.tools.definitions import tools_json
 from agentmem_stores.tools.dialogues import Dialogue, dialogue_lines
 
 _ADVICE = "lower --batch-size or --max-prompts"
 _TEXT_TURNS, _TOPICAL_DIALOGUES = 24, 256
-_LATER_SHARE_OF_RATE, _ROUND_SHARE_OF_RATE, _CLEAR_LEAD = 0.5, 0.1, 0.15
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    """One form, trained and measured on the held-out turns."""
-
-    size: Size
-    student: MemoryStudent | LoraStudent
-    exam: Exam
-    figures: dict[str, Any]
-    key: str
-    checkpoints: list[str] = field(default_factory=list)
+_CLEAR_LEAD = 0.15
 
 
 class AgentCompiler:
@@ -95,7 +78,9 @@ class AgentCompiler:
         text = replace(skill_text(self._keys, references, text_of_statements(body, kept)), tools=job.tools)
         dataset = make_dataset(self._decoder, self._split, job.tools, Lookup(text, self._keys), self._recipe.seed)
         self._remark_on(dataset)
-        candidates = self._candidates(dataset, content_hash(self._key, text.always))
+        sizes = sizes_within(job.settings.max_bytes, self._keys.width, linear_shapes(self._decoder))
+        trainer = CandidateTrainer(self._decoder, self._reader, self._recipe, dataset, job.name, self._progress)
+        candidates = trainer.train(sizes, content_hash(self._key, text.always))
         chosen = candidates[smallest_as_good([candidate.figures for candidate in candidates])]
         reports = [
             {"value": value.text, "survived": True, "test": "text"}
@@ -120,114 +105,12 @@ class AgentCompiler:
         report |= self._beside_text(chosen.exam)
         if report["text_is_better"] and job.settings.form != "compiled":
             self._progress(Note(f"{job.name}: its text did better on held-out turns, so it stays text", warning=True))
-            memory, lora, text = (
-                torch.zeros_like(first_memory(candidates[0].size.slots, 0)),
-                {},
-                replace(text, always=body),
-            )
+            memory, lora, text = torch.zeros_like(first_memory(sizes[0].slots, 0)), {}, replace(text, always=body)
             sections = [{"place": "SKILL.md", "kept": "always", "why": "the text did better on held-out turns"}]
             report |= {"form": "hybrid", "size": "text", "sections": sections, "tokens_saved": 0, "lost_values": []}
         is_needed = text.always or text.passages or text.tools
         checkpoints = [key for candidate in candidates for key in candidate.checkpoints]
         return Trained(job, memory.cpu().numpy(), topical, report, checkpoints, text if is_needed else None, lora)
-
-    def _candidates(self, dataset: Dataset, key: str) -> list[_Candidate]:
-        """Each larger form is tried unless the one before leaves it no room to be better."""
-        decoder, recipe, frozen = self._decoder, self._recipe, dict[Target, FrozenTurn]()
-        sizes = sizes_within(self._job.settings.max_bytes, self._keys.width, linear_shapes(decoder))
-        bare = MemoryStudent(decoder, self._reader, torch.zeros_like(first_memory(1, 0)), frozen)
-        bare_loss = mean_loss(decoder, bare, dataset.held_out, recipe.batch_size, self._progress)
-        candidates, turns = list[_Candidate](), sum(len(thread.targets) for thread in dataset.training)
-        for size in sizes:
-            if candidates and leaves_no_room(candidates[-1].figures):
-                break
-            student: MemoryStudent | LoraStudent
-            if size.rank:
-                frozen.clear()
-                student, rate = (
-                    LoraStudent(decoder, Lora(decoder, new_lora(decoder, size.rank, recipe.seed))),
-                    recipe.lora_rate,
-                )
-            elif candidates and isinstance(smaller := candidates[-1].student, MemoryStudent):
-                start = with_more_slots(smaller.memory.detach(), size.slots, recipe.seed)
-                student, rate = (
-                    MemoryStudent(decoder, self._reader, start, frozen),
-                    _LATER_SHARE_OF_RATE * recipe.learning_rate,
-                )
-            else:
-                start = first_memory(size.slots, recipe.seed)
-                student, rate = MemoryStudent(decoder, self._reader, start, frozen), recipe.learning_rate
-            steps = recipe.steps_for(turns, is_lora=bool(size.rank), is_continued=bool(candidates))
-            plan = TrainingPlan(content_hash(key, str(size)), f"{self._job.name}: training {size}", steps)
-            started = time.monotonic()
-            self._fit(student, dataset.training, plan, rate)
-            candidate = self._measured(size, student, dataset, bare_loss, plan.key)
-            for number in range(2, recipe.rounds + 1):
-                candidate = self._after_a_round(candidate, dataset, bare_loss, rate, number)
-            self._progress(
-                Note(f"{self._job.name}: {size}: {_in_words(candidate.figures)}, in {time.monotonic() - started:.0f} s")
-            )
-            candidates.append(candidate)
-        return candidates
-
-    def _fit(
-        self,
-        student: MemoryStudent | LoraStudent,
-        threads: Sequence[Thread],
-        plan: TrainingPlan,
-        rate: float,
-        **more: Any,
-    ) -> None:
-        options: dict[str, Any] = {"batch_size": self._recipe.batch_size, "seed": self._recipe.seed, **more}
-        fit_student(self._decoder, student, threads, plan, self._progress, learning_rate=rate, **options)
-
-    def _measured(
-        self, size: Size, student: MemoryStudent | LoraStudent, dataset: Dataset, bare_loss: float, key: str
-    ) -> _Candidate:
-        exam = self._exam(student, [t for thread in dataset.held_out for t in thread.targets], "held-out turns")
-        loss = mean_loss(self._decoder, student, dataset.held_out, self._recipe.batch_size, self._progress)
-        figures = exam.figures() | {"fidelity": max(0.0, 1 - loss / bare_loss) if bare_loss else 0.0}
-        # A memory's checkpoint is small and stays, so that a later build with more room starts from it.
-        return _Candidate(size, student, exam, figures, key, [key] if size.rank else [])
-
-    def _exam(self, student: MemoryStudent | LoraStudent, targets: Sequence[Target], label: str) -> Exam:
-        requests, label = [*map(student.equipped, targets)], f"{self._job.name}: {label}"
-        return examine(self._decoder, targets, requests, self._recipe.decoded_rows, label, self._progress)
-
-    def _after_a_round(
-        self, before: _Candidate, dataset: Dataset, bare_loss: float, rate: float, number: int
-    ) -> _Candidate:
-        """Train on the student's own wrong calls. The result is kept only if more held-out turns then pass."""
-        recipe, student, maker = self._recipe, before.student, TargetMaker(self._decoder)
-        targets = [target for thread in dataset.training for target in thread.targets]
-        sample = random.Random(f"{recipe.seed}:{number}").sample(targets, min(len(targets), recipe.held_out_turns))
-        exam = self._exam(student, sample, "its own replies")
-        mistakes = {
-            target: maker.target(target.request, Message("assistant", reply.text, reply.tool_calls), target.role)
-            for target, reply, passed in zip(sample, exam.replies, exam.passed, strict=True)
-            if not passed and not reply.truncated
-        }
-        if not mistakes:
-            return before
-        weights, steps = copy.deepcopy(student.module.state_dict()), -(-len(sample) // recipe.batch_size)
-        plan = TrainingPlan(content_hash(before.key, number), f"{self._job.name}: round {number}", steps)
-        self._fit(
-            student, [Thread([target]) for target in sample], plan, _ROUND_SHARE_OF_RATE * rate, mistakes=mistakes
-        )
-        after = self._measured(before.size, student, dataset, bare_loss, plan.key)
-        is_better = sum(after.exam.passed) > sum(before.exam.passed)
-        if not is_better:
-            student.module.load_state_dict(weights)
-        outcome = {
-            "round": number,
-            "before": before.figures["score"],
-            "after": after.figures["score"],
-            "kept": is_better,
-        }
-        kept, rounds = after if is_better else before, [*before.figures.get("rounds", ()), outcome]
-        return replace(
-            kept, figures=kept.figures | {"rounds": rounds}, checkpoints=before.checkpoints + after.checkpoints
-        )
 
     def _beside_text(self, exam: Exam) -> dict[str, Any]:
         """The control: the same model with the prompt and the tools as text, on some of the held-out turns."""
@@ -258,12 +141,11 @@ class AgentCompiler:
         }
 
     def _counts(self, dataset: Dataset) -> dict[str, Any]:
-        training, held_out = (sum(len(t.targets) for t in threads) for threads in (dataset.training, dataset.held_out))
         return {
             "prompts_from": "examples" if self._job.examples else "model",
             "tools": [tool.name for tool in self._job.tools],
-            "training_prompts": training,
-            "held_out_prompts": held_out,
+            "training_prompts": len(targets_of(dataset.training)),
+            "held_out_prompts": len(targets_of(dataset.held_out)),
             "training_conversations": len(self._split.training),
             "held_out_conversations": len(self._split.held_out),
             "unused_prompts": self._split.unused_turns,
@@ -271,7 +153,7 @@ class AgentCompiler:
         }
 
     def _remark_on(self, dataset: Dataset) -> None:
-        targets = [target for thread in dataset.training for target in thread.targets]
+        targets = targets_of(dataset.training)
         called = {call.name for target in targets for call in target.reply.tool_calls}
         remarks = [
             f"{count:,} turn(s) were left out as {cause.replace('_', ' ')}, first at {dataset.first_places[cause]}"
@@ -287,8 +169,3 @@ class AgentCompiler:
             remarks.append("no example has a reply to a tool's result, so it may call again instead of answering")
         for remark in remarks:
             self._progress(Note(f"{self._job.name}: {remark}", warning=True))
-
-
-def _in_words(figures: dict[str, Any]) -> str:
-    score = "" if figures["score"] is None else f"{figures['score']:.0%} of held-out turns right, "
-    return f"{score}fidelity {figures['fidelity']:.2f}"

@@ -14,7 +14,7 @@ from agentmem_compilers.models.processes import in_every_process, own_share
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.imitation.students import Student
-from agentmem_compilers.skill.imitation.targets import Target, Thread, choice_logprobs
+from agentmem_compilers.skill.imitation.targets import Target, Thread, choice_logprobs, targets_of
 from agentmem_compilers.skill.lora import Lora
 
 _LENGTH_JITTER = 0.15
@@ -49,7 +49,7 @@ def fit_student(
         batch, share = own_share(batches[number % steps_an_epoch % len(batches)], lambda row: len(row.targets), number)
         if not batch:
             return torch.zeros(())
-        targets = [target for row in batch for target in row.targets]
+        targets = targets_of(batch)
         mistaken = [place for place, target in enumerate(targets) if target in rivals]
         losses = turn_losses(decoder, student, [*batch, *(Thread([rivals[targets[place]]]) for place in mistaken)])
         right, wrong = losses[: len(targets)], losses[len(targets) :]
@@ -65,7 +65,7 @@ def fit_student(
 
 def turn_losses(decoder: Decoder, student: Student, rows: Sequence[Thread]) -> Tensor:
     """[N]: the weighted cross-entropy of each target of these rows, summed over its tokens."""
-    targets = [target for row in rows for target in row.targets]
+    targets = targets_of(rows)
     logprobs, right = choice_logprobs(decoder, student.states(rows), targets)
     weights = logprobs.new_tensor([_weight(target, place) for target in targets for place in target.choices])  # [C]
     losses = -weights * logprobs.gather(1, right[:, None])[:, 0]

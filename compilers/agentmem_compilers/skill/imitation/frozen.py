@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import psutil
 import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.device import free_bytes, token_bytes
 from agentmem_compilers.models.kv import Past, truncated
 from agentmem_compilers.progress import Progress, Step
-from agentmem_compilers.skill.imitation.targets import Target, Thread
+from agentmem_compilers.skill.imitation.targets import Target, Thread, targets_of
 from agentmem_compilers.skill.reader import role_vector
+from agentmem_stores.errors import ModelError
 
-_BATCH_TOKENS = 1024
+_BATCH_TOKENS, _SHARE_OF_MEMORY = 1024, 0.8
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,16 @@ class FrozenTurn:
     past: Past  # the prompt but for its last token
     hidden: Tensor  # [T, D], entering the first reader layer
     role: Tensor  # [D]
+
+
+def require_room(decoder: Decoder, threads: Sequence[Thread]) -> None:
+    """Refuse conversations whose caches could not be held. On a CPU, the system would kill the build without a word."""
+    tokens = sum(len(thread.targets[-1].inputs) for thread in threads)
+    needed = tokens * token_bytes(decoder.model.config.get_text_config(), decoder.dtype) // 2  # the upper layers
+    room = _SHARE_OF_MEMORY * (free_bytes(decoder.device) or psutil.virtual_memory().available)
+    if needed > room:
+        fitting = int(len(targets_of(threads)) * room / needed)
+        raise ModelError(f"these examples need {needed / 1e9:.1f} GB of memory; give --max-prompts {fitting} or fewer")
 
 
 @torch.no_grad()

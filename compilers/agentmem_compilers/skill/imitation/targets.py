@@ -80,6 +80,10 @@ class TargetMaker:
         return Target(request, reply, role, prompt, tokens, choices, bitmasks)
 
 
+def targets_of(threads: Sequence[Thread]) -> list[Target]:
+    return [target for thread in threads for target in thread.targets]
+
+
 def threads_of(targets: Sequence[Target]) -> list[Thread]:
     """Of one conversation's turns, in order. A template that rewrites earlier turns gives each a thread of its own."""
     threads: list[Thread] = []
