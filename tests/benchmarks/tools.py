@@ -146,17 +146,18 @@ def _figures(answers):
 
 
 def cases(bench):
-    options = bench.options
-    fewer = ("--max-prompts", options.large_examples) if options.large_examples else ()
+    """With --large-steps, the larger model trains briefly on few examples, which a CPU can do in half an hour."""
+    options, turns = bench.options, bench.options.large_turns
+    brief = ("--steps", options.large_steps, "--batch-size", 4, "--max-prompts", 100, "--form", "compiled")
     return (
         Case(bench, "voice", bench.model, text_turns=options.text_turns),
         Case(bench, "bank", bench.model, text_turns=options.text_turns),
-        Case(bench, "voice", LARGE, 150, min(150, options.text_turns or 150), fewer),
+        Case(bench, "voice", LARGE, turns, turns, brief if options.large_steps else ()),
     )
 
 
 def new_bench():
-    return Bench("tools", SMALL, **{"text-turns": 0, "large-examples": 0})
+    return Bench("tools", SMALL, **{"text-turns": 0, "large-turns": 150, "large-steps": 0})
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ def test_the_build_keeps_the_smallest_size_that_does_as_well(agentmem, harbour):
     assert skill["size"] == skill["sizes"][smallest_as_good(skill["sizes"])]["size"]
     assert skill["held_out"]["exact_call"] > 0.7 > skill["held_out_as_text"]["exact_call"]
     assert skill["tokens_saved"] == skill["text_tokens"] > 100 and skill["form"] == "compiled"
+    assert "desk" in agentmem("inspect", "lib").out and agentmem("verify", "lib").code == 0
 
 
 def test_a_skill_that_is_a_lora_answers_beside_rows_without_it(agentmem, build, monkeypatch):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests import romem
+from tests import agents, romem
 from tests.facts import UNKNOWN
 
 DOORS = Path(__file__).parents[2] / "examples/doors.py"
@@ -64,6 +64,16 @@ def test_a_skill_through_a_team(launch, agentmem, built, quick):
     assert launch(*build, "--out", "two", "--stamp", "stamp")["skills"][0]["status"] == "compiled"
     assert_close("one/skills/zebra.safetensors", "two/skills/zebra.safetensors")
     assert Path("stamp").exists()
+
+
+def test_an_agent_in_every_size(launch, agentmem, quick, write):
+    write("desk.txt", agents.PROMPT)
+    write("logs.jsonl", [row | {"tools": agents.TOOLS} for row in agents.conversations()])
+    build = ["compile-skill", "--system-file", "desk.txt", "--examples", "logs.jsonl", *quick, "--steps", 3]
+    build += ["--learning-rate", 0.1, "--max-bytes", 200_000]
+    one, two = agentmem(*build, "--out", "one", "--json").json, launch(*build, "--out", "two")
+    one, two = ([size["fidelity"] for size in built["skills"][0]["sizes"]] for built in (one, two))
+    assert len(one) == 3 and min(one) > 0 and two == pytest.approx(one, abs=0.005)
 
 
 def test_documents_and_their_module(launch, agentmem, trained, models, brief, search):

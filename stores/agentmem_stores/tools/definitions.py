@@ -175,7 +175,8 @@ def _json_values(text: str, where: str) -> Iterator[tuple[int, object]]:
             value, position = decode_json(text, start)
         except ValueError as error:
             line = getattr(error, "lineno", text.count("\n", 0, start) + 1)
-            raise InputError(f"{where}:{line}: broken JSON: {getattr(error, 'msg', error)}") from error
+            advice = "JSON allows no comments, and no comma before a closing bracket"
+            raise InputError(f"{where}:{line}: broken JSON: {getattr(error, 'msg', error)}; {advice}") from error
         yield start, value
 
 

@@ -1,0 +1,63 @@
+"""The example agent on a real small model, through the installed command and the official client."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.agents import CASES
+
+AGENT = Path(__file__).parents[2] / "examples/agent"
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+AS_TODAY = ["--system-file", AGENT / "parcels.txt", "--tools", AGENT / "tools.json", "--model", MODEL]
+
+
+@pytest.fixture(scope="module")
+def library(installed, tmp_path_factory):
+    out = tmp_path_factory.mktemp("agent") / "lib"
+    (built,), _ = installed("compile-skill", *AS_TODAY, "--examples", AGENT / "logs.jsonl", "--out", out)
+    assert built["skills"][0]["bytes"] <= 9600
+    return out
+
+
+def test_the_compiled_agent_calls_better_than_its_text_with_fewer_tokens(installed, library):
+    flags = ["--input", AGENT / "tests.jsonl", "--skills", library, "--max-new-tokens", 40]
+    (result,), _ = installed("eval", *flags, *AS_TODAY)
+    memory, text = (result["conditions"][name] for name in ("memory", "text"))
+    assert memory["exact_call"] >= 0.5 and memory["exact_call"] > text["exact_call"]
+    assert memory["tokens"] < text["tokens"] / 5
+
+
+def test_an_unchanged_client_completes_a_tool_loop(library):
+    command = [Path(sys.executable).with_name("agentmem"), "serve", "--port", "0", "--skills", library, "--json"]
+    messages = [
+        {"role": "system", "content": (AGENT / "parcels.txt").read_text()},
+        {"role": "user", "content": "Where is order A-7731?"},
+    ]
+    request = {"model": "any", "messages": messages, "tools": json.loads((AGENT / "tools.json").read_text())}
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            with openai.OpenAI(base_url=json.loads(server.stdout.readline())["url"], api_key="none") as client:
+                first = client.chat.completions.create(**request)
+                (call,) = first.choices[0].message.tool_calls
+                result = {"role": "tool", "tool_call_id": call.id, "content": '{"now_in": "Oslo"}'}
+                messages += [first.choices[0].message, result]
+                last = client.chat.completions.create(**request).choices[0].message
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert (call.function.name, json.loads(call.function.arguments)) == ("track_order", {"order_id": "A-7731"})
+    assert first.compiled["system"] and not first.compiled["tools_in_prompt"]
+    assert "Oslo" in last.content and not last.tool_calls
+
+
+def test_a_short_skills_codes_can_be_asked_for(installed, tmp_path):
+    brief = ["--max-prompts", 16, "--steps", 12, "--reply-tokens", 24]
+    installed("compile-skill", CASES / "skills/palette", "--out", tmp_path / "lib", "--model", MODEL, *brief)
+    codes = {"What is the code of Ink?": "#1b2a41", "What is the hex code for Moss?": "#6f8a4b"}
+    flags = ["--skills", tmp_path / "lib", "--skill", "palette", "--max-new-tokens", 24]
+    answers, _ = installed("ask", "--input", "-", *flags, stdin="\n".join(codes))
+    assert [code in row["answer"] for code, row in zip(codes.values(), answers, strict=True)] == [True, True]
