@@ -255,3 +255,12 @@ def test_no_part_of_an_always_on_skill_waits_to_be_looked_up(agentmem, models, q
     assert all(
         name in kept.always for name in ("get_order", "issue_refund", "update_address", "escalate_to_human", "$250")
     )
+
+
+def test_a_tool_that_a_skill_spells_out_stays_text_however_often_replies_name_it(agentmem, quick, monkeypatch, write):
+    monkeypatch.setattr(course, "givable_values", lambda decoder, text, *_: exact_values(text))
+    monkeypatch.setattr(course, "LEARNABLE_REPLIES", 0)
+    block = '```json\n{"name": "update_address"}\n```'
+    write("desk.md", f"Be brief.\n\n{block}")
+    outcome = agentmem("compile-skill", "desk.md", "--out", "lib", *quick)
+    assert open_library(Path("lib")).texts["desk"].always == block and "beside its text" not in outcome.err

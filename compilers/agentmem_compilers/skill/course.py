@@ -14,7 +14,7 @@ from agentmem_compilers.skill.outline import Outline, outline_of
 from agentmem_compilers.skill.prompts import prompts_for, requests_for
 from agentmem_compilers.skill.quality import givable_values
 from agentmem_compilers.skill.settings import MIN_PROMPTS, Recipe
-from agentmem_compilers.skill.statements import Statement, statements_to_keep, text_of_statements
+from agentmem_compilers.skill.statements import Statement, statements_of, statements_to_keep, text_of_statements
 from agentmem_compilers.skill.student import Example, prepare_examples
 from agentmem_compilers.skill.teacher import teach
 from agentmem_compilers.skill.values import LEARNABLE_REPLIES, ExactValue, exact_values
@@ -78,7 +78,9 @@ def prepare_course(
         givable = givable_values(decoder, body, replies, size)
     if keys and not outline:  # no memory learns a value that hardly a reply holds
         rare = [value for value in givable if sum(value.is_in(replies[row]) for row in usable) < LEARNABLE_REPLIES]
-        kept = statements_to_keep(body, job.source.pinned, rare)
+        # Nor do a few replies show that it holds a block of code, such as a tool's schema, of which they use one name.
+        in_code = [value for value in givable if any(s.is_code and value.is_in(s.text) for s in statements_of(body))]
+        kept = statements_to_keep(body, job.source.pinned, list(dict.fromkeys([*rare, *in_code])))
     label, text = f"{job.name}: scores without it", Contribution(text_of_statements(body, kept))
     beside = [lesson.beside(combine(lesson.request, [text])) for lesson in lessons] if kept else lessons
     examples = prepare_examples(decoder, first_layer, beside, size, label, progress)

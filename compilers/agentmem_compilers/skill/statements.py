@@ -20,6 +20,10 @@ class Statement:
     lines: frozenset[int]
 
     @property
+    def is_code(self) -> bool:
+        return self.text.lstrip().startswith(("```", "~~~"))
+
+    @property
     def place(self) -> str:
         return f"SKILL.md#{' > '.join(self.headings)}" if self.headings else "SKILL.md"
 

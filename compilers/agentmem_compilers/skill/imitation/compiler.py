@@ -25,7 +25,7 @@ from agentmem_compilers.skill.reader import Reader
 from agentmem_compilers.skill.sizes import sizes_within, smallest_as_good
 from agentmem_compilers.skill.statements import section_report, statements_to_keep, text_of_statements
 from agentmem_compilers.skill.trained import Trained
-from agentmem_compilers.skill.values import LEARNABLE_REPLIES, ExactValue, exact_values
+from agentmem_compilers.skill.values import ExactValue, exact_values
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import TOOL
@@ -35,6 +35,7 @@ from agentmem_stores.tools.dialogues import Dialogue, dialogue_lines
 _ADVICE = "lower --batch-size or --max-prompts"
 _TEXT_TURNS, _TOPICAL_DIALOGUES = 24, 256
 _CLEAR_LEAD = 0.15
+_LEARNABLE_REPLIES = 8  # more than for a skill from text, since losing a value here costs a whole second training
 
 
 class AgentCompiler:
@@ -69,7 +70,7 @@ class AgentCompiler:
         def replies_with_it(dialogues: Sequence[Dialogue]) -> int:
             return sum(gives(dialogue.turns[place], value) for dialogue in dialogues for place in dialogue.learned)
 
-        return replies_with_it(self._split.training) >= LEARNABLE_REPLIES and replies_with_it(self._split.held_out) > 0
+        return replies_with_it(self._split.training) >= _LEARNABLE_REPLIES and replies_with_it(self._split.held_out) > 0
 
     def _attempt(self, values: Sequence[ExactValue], as_text: Sequence[ExactValue]) -> Trained:
         job, body = self._job, self._job.source.body
