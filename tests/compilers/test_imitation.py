@@ -106,3 +106,9 @@ def test_a_kept_statement_brings_its_heading_and_its_lead_in():
         == "Be brief.\n\n## Tone\n\nBe kind about prices."
     )
     assert "kind" not in text_of_statements(body, statements_to_keep(body, ["prices"], ()))
+
+
+def test_rules_on_lines_of_their_own_are_kept_apart():
+    body = "Be brief.\nReturns are accepted\nwithin 45 days.\nBe kind."
+    kept = statements_to_keep(body, (), exact_values(body))
+    assert text_of_statements(body, kept) == "Returns are accepted\nwithin 45 days."

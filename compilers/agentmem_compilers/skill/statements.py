@@ -1,8 +1,9 @@
 """The statements of a skill that stay text word for word: those that are pinned, or hold a value that would be lost."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 from markdown_it import MarkdownIt
 
@@ -13,7 +14,7 @@ _WHOLE_BLOCKS = ("fence", "code_block", "table_open", "html_block")
 
 @dataclass(frozen=True)
 class Statement:
-    """A paragraph, list item, table or block of code. `lines` also has its headings and any line that introduces it."""
+    """A rule, a list item, a table or a block of code. `lines` also has its headings and any line that leads in."""
 
     text: str
     headings: tuple[str, ...]
@@ -45,13 +46,23 @@ def statements_of(body: str) -> tuple[Statement, ...]:
             text, is_in_list = "\n".join(lines[span.start : span.stop]), token.level > 0
             is_introduced = is_in_list or (lead_in and not "".join(lines[lead_in.stop : span.start]).strip())
             context = [*(n for _, heading in headings.values() for n in heading), *(lead_in if is_introduced else ())]
-            found.append(Statement(text, tuple(name for name, _ in headings.values()), frozenset([*context, *span])))
+            for piece in (
+                _by_sentence_ends(lines, span) if token.type == "paragraph_open" and not is_in_list else [span]
+            ):
+                path = tuple(name for name, _ in headings.values())
+                found.append(Statement("\n".join(lines[piece.start : piece.stop]), path, frozenset([*context, *piece])))
             if not is_in_list:
                 lead_in = span if text.rstrip().endswith(":") else range(0)
     covered = {number for statement in found for number in statement.lines}
     # Headings with nothing under them and link definitions make no block, and may still hold a value.
     rest = [Statement(line, (), frozenset([n])) for n, line in enumerate(lines) if line.strip() and n not in covered]
     return (*found, *rest)
+
+
+def _by_sentence_ends(lines: Sequence[str], span: range) -> list[range]:
+    """A system prompt often has one rule a line, with no blank line between them."""
+    cuts = [number + 1 for number in span[:-1] if lines[number].rstrip().endswith((".", "!"))]
+    return [range(start, stop) for start, stop in pairwise([span.start, *cuts, span.stop])]
 
 
 def is_pinned(headings: Iterable[str], text: str, pins: Collection[str]) -> bool:
