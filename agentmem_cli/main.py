@@ -100,7 +100,8 @@ def _with_each_example_flagged(arguments: list[str]) -> list[str]:
     """`--examples logs/*.jsonl` gives one flag many paths, which typer cannot take."""
     flagged: list[str] = []
     for argument in arguments:
-        is_further_path = flagged[-2:-1] == ["--examples"] and not argument.startswith("-")
+        follows_a_path = flagged[-2:-1] == ["--examples"] or "".join(flagged[-1:]).startswith("--examples=")
+        is_further_path = follows_a_path and not argument.startswith("-")
         flagged += ["--examples", argument] if is_further_path else [argument]
     return flagged
 

@@ -34,7 +34,7 @@ def tokenizer(template=CHATML):
     )
 
 
-def model(architecture="llama", seed=0, width=32, depth=4, context=1024, spread=0.2, tied=None):
+def model(architecture="llama", seed=0, width=32, depth=4, context=1024, spread=0.2, tied=None, head=8):
     """Weights are large enough for the context to sway the reply. Gemma's window is shorter than any prompt."""
     shared = {"vocab_size": VOCABULARY, "initializer_range": spread, "bos_token_id": 0, "eos_token_id": 1}
     shape = shared | {
@@ -43,17 +43,35 @@ def model(architecture="llama", seed=0, width=32, depth=4, context=1024, spread=
         "num_hidden_layers": depth,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
-        "head_dim": 8,
+        "head_dim": head,
         "max_position_embeddings": context,
         "pad_token_id": None,
     }
     sliding = {"sliding_window": 12, "layer_types": (["sliding_attention", "full_attention"] * depth)[:depth]}
+    headless = {name: value for name, value in shape.items() if name != "head_dim"}
+    recurrent = {"layer_types": (["linear_attention", "full_attention"] * depth)[:depth]}
+    recurrent |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+    recurrent |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+    per_layer = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+    per_layer |= {"num_kv_shared_layers": 2, "global_head_dim": 16}
+    long_rope = {"rope_type": "longrope", "short_factor": [1.0] * (width // 8), "long_factor": [8.0] * (width // 8)}
     config = {
         "llama": lambda: hf.LlamaConfig(**shape),
         "qwen3": lambda: hf.Qwen3Config(**shape, tie_word_embeddings=True),
         "gemma2": lambda: hf.Gemma2Config(**shape, **sliding, tie_word_embeddings=False, final_logit_softcapping=3.0),
         "gemma3": lambda: hf.Gemma3TextConfig(**shape, **sliding, tie_word_embeddings=False),
         "mistral": lambda: hf.MistralConfig(**shape, sliding_window=12),
+        "granite": lambda: hf.GraniteConfig(
+            **headless, embedding_multiplier=3, logits_scaling=2, residual_multiplier=0.5
+        ),
+        "hyperclovax": lambda: hf.HyperCLOVAXConfig(**shape, logits_scaling=2.0),
+        "qwen3_moe": lambda: hf.Qwen3MoeConfig(**shape, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
+        "qwen3_5": lambda: hf.Qwen3_5TextConfig(**shape, **recurrent),
+        "gemma4": lambda: hf.Gemma4TextConfig(**shape, **sliding, **per_layer, tie_word_embeddings=False),
+        "mamba": lambda: hf.MambaConfig(
+            **shared, hidden_size=width, num_hidden_layers=depth, tie_word_embeddings=False
+        ),
+        "phi3": lambda: hf.Phi3Config(**headless, original_max_position_embeddings=64, rope_parameters=long_rope),
         "gpt2": lambda: hf.GPT2Config(**shared, n_embd=width, n_layer=depth, n_head=4, n_positions=context),
     }[architecture]()
     if tied is not None:

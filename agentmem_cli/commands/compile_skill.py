@@ -42,6 +42,7 @@ def command(
     teacher: Annotated[str | None, flag("--teacher", "Writes the examples; at --base-url if given.", "MODEL")] = None,
     max_bytes: Annotated[int, flag("--max-bytes", "With more room, it tries more slots and a LoRA.")] = MAX_BYTES,
     pin: Annotated[list[str] | None, flag("--pin", "A heading or phrase that stays text; repeatable.", "TEXT")] = None,
+    signatures: Annotated[bool, flag("--signatures", "Keep the names of tools and arguments as text.")] = False,
     rounds: Annotated[int | None, flag("--rounds", "Above 1, an agent also trains on its own mistakes.")] = None,
     dry_run: Annotated[bool, flag("--dry-run", "Check the inputs, and estimate time and memory.")] = False,
     prompts: Annotated[Path | None, flag("--prompts", "Question records to train on.")] = None,
@@ -54,7 +55,7 @@ def command(
     max_prompts: Annotated[int | None, flag("--max-prompts", "Prompts to use or write for each skill.")] = None,
     reply_tokens: Annotated[int | None, flag("--reply-tokens", "Longest reply to train on.")] = None,
     learning_rate: Annotated[float | None, flag("--learning-rate", "Peak rate for the memory.")] = None,
-    form: Annotated[str, flag("--form", "auto: what fails stays text. Or compiled, or hybrid.")] = "auto",
+    form: Annotated[str, flag("--form", "auto: what fails stays text. Or compiled, hybrid or lora.")] = "auto",
     team_steps: Annotated[int | None, flag("--team-steps", "Steps through the team. Default: a fifth more.")] = None,
     teaming: Teaming,
     build: Build,
@@ -102,6 +103,7 @@ def command(
             pin=pin or (),
             max_bytes=max_bytes,
             rounds=rounds,
+            signatures=signatures,
         )
         plan = plan_build(settings, reporter)
         read += [*plan.read, *teaming.files]

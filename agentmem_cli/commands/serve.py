@@ -41,6 +41,7 @@ def command(
     from agentmem_cli.serving.app import make_app
     from agentmem_cli.serving.guards import KEY_VARIABLE, Guards, is_loopback
     from agentmem_compilers.agent.batching import Batcher
+    from agentmem_compilers.agent.setup import for_engine, with_local_artifacts
 
     require_range("--port", port, 0, 65_535)
     require_range("--max-body", max_body, 1, 2**30)
@@ -57,11 +58,16 @@ def command(
     settings = answering.settings(
         common if common.model else replace(common, base_url=None), viewing, delivering, teaming
     )
-    settings = replace(settings, models=replace(settings.models, text_only=context_only or bool(common.base_url)))
     with _listening(host, port) as listener, Reporter(common.quiet, bars=False) as reporter:
+        settings = with_local_artifacts(replace(settings, models=replace(settings.models, shares_gpu=True)), reporter)
+        on_engine = for_engine(settings, common.base_url)
+        upstream = None if on_engine else common.base_url
+        settings = on_engine or replace(
+            settings, models=replace(settings.models, text_only=context_only or bool(upstream))
+        )
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         with Batcher(settings, reporter, max_queue) as batcher, suppress(KeyboardInterrupt):
-            app = make_app(batcher, Guards(key, max_body), common.base_url)
+            app = make_app(batcher, Guards(key, max_body), upstream)
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
             if common.json:
                 emit_json({"url": url})

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException as RoutingError
 from starlette.requests import ClientDisconnect
 
@@ -17,6 +18,7 @@ from agentmem_cli.serving.embeddings import embeddings_of
 from agentmem_cli.serving.errors import error_response
 from agentmem_cli.serving.guards import Guards
 from agentmem_cli.serving.messages import OUR_FIELDS, question_of, with_memories
+from agentmem_cli.serving.metrics import Metrics
 from agentmem_cli.serving.responses import ResponseWriter, as_chat_request, messages_of, with_recalled
 from agentmem_cli.serving.upstream import Upstream
 from agentmem_compilers.agent.batching import Batcher
@@ -43,6 +45,7 @@ def make_app(batcher: Batcher, guards: Guards, base_url: str | None = None) -> F
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     app.add_exception_handler(RoutingError, lambda _, error: error_response(error))
     app.add_route("/health", routes.health)
+    app.add_route("/metrics", routes.guarded(routes.report))
     app.add_route("/v1/models", routes.guarded(routes.models))
     app.add_route("/v1/models/{id:path}", routes.guarded(routes.model))
     app.add_route("/v1/embeddings", routes.guarded(routes.embed), ["POST"])
@@ -55,17 +58,21 @@ def make_app(batcher: Batcher, guards: Guards, base_url: str | None = None) -> F
 class _Routes:
     def __init__(self, batcher: Batcher, guards: Guards, upstream: Upstream | None) -> None:
         self.batcher, self.guards, self.upstream = batcher, guards, upstream
+        self.metrics = Metrics(batcher)
 
     def guarded(self, route: _Route) -> _Route:
         @wraps(route)
         async def call(request: Request) -> Response:
             try:
                 self.guards.admit(request)
-                return await route(request)
+                response = await route(request)
             except ClientDisconnect:
-                return Response(status_code=_CLIENT_LEFT)
+                response = Response(status_code=_CLIENT_LEFT)
             except Exception as error:
-                return error_response(error)
+                response = error_response(error)
+            if route != self.report:
+                self.metrics.requests.labels(response.status_code).inc()
+            return response
 
         return call
 
@@ -74,6 +81,9 @@ class _Routes:
         own = self.batcher
         counts = {"waiting": own.waiting, "requests": own.jobs, "batches": own.batches}
         return JSONResponse({"status": "stale" if own.problems else "ok", "stale": sorted(own.problems), **counts})
+
+    async def report(self, request: Request) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self, request: Request) -> Response:
         if self.upstream:
@@ -108,8 +118,9 @@ class _Routes:
     async def forward_response(self, request: Request) -> Response:
         body = await self.guards.body(request)
         # With `previous_response_id`, a request may hold only tool results, and so no question to recall for.
-        if any(message["role"] == "user" for message in messages_of(body)):
-            body = with_recalled(body, await self._recall(request, body | {"messages": messages_of(body)}))
+        messages = messages_of(body)
+        if any(message["role"] == "user" for message in messages):
+            body = with_recalled(body, await self._recall(request, body | {"messages": messages}))
         return await self._send_on(request, "responses", body)
 
     async def complete(self, request: Request) -> Response:
@@ -146,6 +157,7 @@ class _Routes:
 
         # Checking many tools' schemas takes a moment, which other callers need not wait for.
         question = await asyncio.to_thread(question_of, body, request.headers.get("x-agentmem-scope"), whole=True)
+        await asyncio.to_thread(self.batcher.require_room, question)
         options = options_of(body, self.batcher.settings)
         return options, self._events(
             question, sampling=options.sampling, max_tokens=options.max_tokens, stops=options.stops
@@ -167,8 +179,10 @@ class _Routes:
     async def _events(self, question: Question, **options: Any) -> AsyncIterator[Event]:
         """The job is cancelled as soon as nobody reads these."""
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[Event]()
+        observe = self.metrics.observer()
 
         def send(event: Event) -> None:
+            observe(event)
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(queue.put_nowait, event)
 

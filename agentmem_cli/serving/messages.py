@@ -19,7 +19,10 @@ _SYSTEM = ("system", "developer")
 
 
 def question_of(body: dict[str, Any], header_scope: str | None, *, whole: bool) -> Question:
-    """The text up to the last user turn. With `whole`, all turns and the tools, and what else there is is refused."""
+    """With `whole`, we answer it ourselves: all turns and tools are kept, and parts that are not text are refused.
+
+    Otherwise only memories are looked up, for the text up to the last user turn.
+    """
     messages = body.get("messages")
     if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
         raise InputError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
@@ -47,7 +50,8 @@ def _with_tools(question: Question, body: dict[str, Any]) -> Question:
         tools = tools_of(body.get("tools") or [])
     except ValueError as error:
         raise InputError(f"tools: {error}; serve --base-url passes any tool to your own server") from error
-    require_enforceable(Toolset(tools))
+    if tools:
+        require_enforceable(Toolset(tools))
     return replace(question, tools=tools, tool_choice=body.get("tool_choice"), parallel_calls=parallel is not False)
 
 

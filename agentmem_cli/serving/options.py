@@ -9,9 +9,10 @@ from agentmem_compilers.agent.jobs import Sampling
 from agentmem_compilers.agent.setup import AgentSettings
 from agentmem_compilers.models.grammar import require_schema
 from agentmem_compilers.models.settings import require_range
+from agentmem_compilers.models.writer import SAMPLING_FIELDS
 from agentmem_stores.errors import InputError
 
-_NUMBERS = ("top_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+_NUMBERS = [name for name in SAMPLING_FIELDS if name != "top_k"]
 _USED = ("messages", "stream", "stream_options", "temperature", "seed", "stop", "response_format", "top_k", *_NUMBERS)
 _LIMITS = ("max_completion_tokens", "max_tokens")
 _WITHOUT_EFFECT = (

@@ -9,8 +9,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from agentmem_stores.errors import ArtifactError, ModelError
-from agentmem_stores.hashing import content_hash
+# Relative, because the vLLM plugin ships this file too.
+from .errors import ArtifactError, ModelError
+from .hashing import content_hash
 
 _WINDOWS, _WINDOW_VALUES = 4, 64
 _MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format

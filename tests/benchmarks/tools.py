@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
@@ -38,6 +38,7 @@ class Case:
     turns: int = 0
     text_turns: int = 0
     flags: tuple = ()
+    variant: str = ""
 
     def file(self, name):
         return self.bench.data / "toolcalls" / self.data / name
@@ -46,7 +47,10 @@ class Case:
         return self.bench.measure(f"{self.model} {self.data} {what}", function, *arguments)
 
     def library(self, max_bytes):
-        return self.bench.out / f"{self.model.rpartition('/')[2]}-{self.data}-{max_bytes}"
+        return self.bench.out / f"{self.model.rpartition('/')[2]}-{self.data}-{max_bytes}{self.variant}"
+
+    def with_flags(self, variant, *flags):
+        return replace(self, variant=f"-{variant}", flags=(*self.flags, *flags))
 
     def built(self, max_bytes):
         def build():
@@ -63,14 +67,13 @@ class Case:
             run = agentmem("compile-skill", *sources, *out, "--model", self.model, *self.flags)
             return run.printed["skills"][0] | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
 
-        return self.measure(f"build {max_bytes}", build)
+        return self.measure(f"build {max_bytes}{self.variant}", build)
 
     def compiled(self, max_bytes):
         """As the agent's own client would ask: with the whole prompt and every tool."""
         self.built(max_bytes)
-        return self.measure(
-            f"answers {max_bytes}", self._answers, PROMPTS[self.data], self.turns, self.library(max_bytes)
-        )
+        name = f"answers {max_bytes}{self.variant}"
+        return self.measure(name, self._answers, PROMPTS[self.data], self.turns, self.library(max_bytes))
 
     def as_text(self):
         return self.measure("answers text", self._answers, PROMPTS[self.data], self.text_turns)
@@ -113,12 +116,12 @@ class Case:
         return "\n\n".join([PROMPTS[self.data], "Examples:", *examples])
 
 
-def table(case, budgets):
+def table(case, builds):
     """A compiled condition has a second row for the turns that the text conditions got, if those are fewer."""
     conditions = {"text": case.as_text(), "text with examples": case.with_examples()}
-    for max_bytes in budgets:
-        built, answers = case.built(max_bytes), case.compiled(max_bytes)
-        conditions[name := f"{built['size']}, {built['bytes']:,} bytes"] = answers
+    for variant, max_bytes in builds:
+        built, answers = variant.built(max_bytes), variant.compiled(max_bytes)
+        conditions[name := f"{built['size']}{variant.variant}, {built['bytes']:,} bytes"] = answers
         if len(answers) > len(conditions["text"]):
             conditions[f"{name}, on the text's turns"] = answers[: len(conditions["text"])]
     header = (
@@ -162,5 +165,10 @@ def new_bench():
 
 if __name__ == "__main__":
     voice, bank, large = cases(bench := new_bench())
-    both = (ROOM_FOR_A_LORA, 9600)  # the larger build trains the smaller form on its way
-    bench.show([table(voice, both), table(bank, both), table(large, [9600])])
+    bench.show(
+        [
+            table(voice, [(voice, ROOM_FOR_A_LORA), (voice, 9600)]),  # the first trains the second on its way
+            table(bank, [(bank, 9600), (bank.with_flags("only", "--form", "lora"), ROOM_FOR_A_LORA)]),
+            table(large, [(large, 9600), (large.with_flags("signatures", "--signatures"), 9600)]),
+        ]
+    )

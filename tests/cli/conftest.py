@@ -140,3 +140,14 @@ def harbour(harbour_once, tmp_path):
     """The working folder, with the agent of `tests.agents` compiled into `lib` as the skill `desk`."""
     shutil.copytree(harbour_once, tmp_path, dirs_exist_ok=True)
     return tmp_path
+
+
+@pytest.fixture
+def harbour_lora(harbour, agentmem):
+    """The same, with the agent as a LoRA."""
+    sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples", "logs.jsonl", "--dtype", "fp32"]
+    assert (
+        agentmem("compile-skill", *sources, "--out", "lib", "--form", "lora", "--max-bytes", 10**6, "--steps", 400).code
+        == 0
+    )
+    return harbour

@@ -1,23 +1,26 @@
 """A thread that owns the models, and answers the jobs of many callers in batches."""
 
-import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, replace
-from typing import Any, Self, TypeVar
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from agentmem_compilers.agent.agent import gather
-from agentmem_compilers.agent.jobs import Job, Recalled, Sampling
+from agentmem_compilers.agent.jobs import Job, Recalled
 from agentmem_compilers.agent.live import LiveMemories, open_live
 from agentmem_compilers.agent.setup import AgentSettings
 from agentmem_compilers.models.calling.lark import not_enforced
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Streams
 from agentmem_compilers.progress import Progress, silent
 from agentmem_stores.errors import AgentmemError, InputError
+from agentmem_stores.sources.questions import Question
+
+if TYPE_CHECKING:
+    from agentmem_compilers.agent.runners import Runner
 
 MAX_WAITING = 256
 T = TypeVar("T")
@@ -28,7 +31,7 @@ class BusyError(AgentmemError):
 
 
 class Batcher:
-    """Entering it loads the models. Jobs that arrive while a batch runs form the next, oldest first."""
+    """Entering it loads the models. Jobs start oldest first. One that finds no other running begins a new batch."""
 
     def __init__(self, settings: AgentSettings, progress: Progress = silent, max_waiting: int = MAX_WAITING) -> None:
         self.settings, self._progress, self._max_waiting = settings, progress, max_waiting
@@ -37,6 +40,7 @@ class Batcher:
         self._calls: deque[tuple[Callable[[Runtime], Any], Future[Any]]] = deque()
         self._changed, self._is_closed = threading.Condition(), False
         self._loaded: Future[LiveMemories] = Future()
+        self._runner: Runner | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def __enter__(self) -> Self:
@@ -59,6 +63,17 @@ class Batcher:
     def problems(self) -> dict[str, str]:
         return self._loaded.result().problems
 
+    @property
+    def running(self) -> int:
+        return self._runner.running if self._runner else 0
+
+    @property
+    def reused_tokens(self) -> int:
+        return self._runner.reused_tokens if self._runner else 0
+
+    def require_room(self, question: Question) -> None:
+        self._loaded.result().require_room(question)
+
     def submit(self, job: Job) -> None:
         with self._changed:
             self._waiting = deque(own for own in self._waiting if not own.is_cancelled)
@@ -68,7 +83,7 @@ class Batcher:
             self._changed.notify()
 
     def call(self, function: Callable[[Runtime], T]) -> Future[T]:
-        """Run other work that needs the models, between two batches."""
+        """Run other work that needs the models, between two steps."""
         with self._changed:
             if len(self._calls) >= self._max_waiting:
                 raise BusyError(f"{len(self._calls):,} requests are waiting already; try again shortly")
@@ -81,12 +96,18 @@ class Batcher:
             with open_live(self.settings, self._progress) as live:
                 if self.settings.models.is_local:
                     self.model = live.runtime.files("model").identity.name
+                if not self.settings.models.text_only:
+                    from agentmem_compilers.agent.runners import runner_for
+
+                    self._runner = runner_for(live.writer, self.settings.decoding, self._wake)
                 self._loaded.set_result(live)
-                while (batch := self._next_batch()) or self._calls:
+                while self._has_work():
                     self._make_calls(live.runtime)
-                    if batch:
-                        self.batches, self.jobs = self.batches + 1, self.jobs + len(batch)
-                        self._answer(live, batch)
+                    if jobs := self._admitted(live):
+                        self.batches, self.jobs = self.batches + (not self.running), self.jobs + len(jobs)
+                        self._start(live, jobs)
+                    if self._runner:
+                        self._runner.step()
         except Exception as error:
             if self._loaded.done():
                 raise
@@ -101,29 +122,47 @@ class Batcher:
                 except Exception as error:
                     result.set_exception(error)
 
-    def _next_batch(self) -> list[Job]:
-        """Empty if only calls are waiting, or once closed and drained."""
+    def _wake(self) -> None:
         with self._changed:
-            while not (waiting := [job for job in self._waiting if not job.is_cancelled]):
-                if self._is_closed or self._calls:
-                    break
-                self._changed.wait()
-            batch: list[Job] = []
-            for job in waiting:
-                if len(batch) < self.settings.decoding.batch_size and all(_may_share(job, own) for own in batch):
-                    batch.append(job)
-            self._waiting = deque(job for job in waiting if job not in batch)
-            return batch
+            self._changed.notify()
 
-    def _answer(self, live: LiveMemories, batch: Sequence[Job]) -> None:
-        """No failure of a batch ends the thread: its callers get it."""
-        try:
-            requests = self._recall(live, batch)
-            if requests:
-                self._write(live, requests)
-        except Exception as error:
-            for job in batch:
-                job.finish(error)
+    def _has_work(self) -> bool:
+        """Waits for some. False once closed and drained."""
+        with self._changed:
+            while not (self._calls or self._startable() or (self._runner and self._runner.needs_steps)):
+                if self._is_closed and not self.running:
+                    return False
+                self._changed.wait()
+            return True
+
+    def _startable(self) -> list[Job]:
+        """Jobs that want no reply take no room. The caller holds the lock."""
+        writing, recalling = list[Job](), list[Job]()
+        for job in (job for job in self._waiting if not job.is_cancelled):
+            if not job.sampling:
+                recalling.append(job)
+            elif self._runner and self._runner.takes(job, writing):
+                writing.append(job)
+        return writing + recalling
+
+    def _admitted(self, live: LiveMemories) -> list[Job]:
+        with suppress(AgentmemError, OSError):  # a damaged store is reported to the callers, when it is read
+            if self._waiting and self.running and live.would_swap_adapter():
+                return []
+        with self._changed:
+            jobs = self._startable()
+            self._waiting = deque(job for job in self._waiting if not job.is_cancelled and job not in jobs)
+            return jobs
+
+    def _start(self, live: LiveMemories, jobs: Sequence[Job]) -> None:
+        """No failure ends the thread: the callers get it."""
+        for group in ([job for job in jobs if not job.sampling], [job for job in jobs if job.sampling]):
+            try:
+                if group and (requests := self._recall(live, group)) and self._runner:
+                    self._runner.start(requests)
+            except Exception as error:
+                for job in group:
+                    job.finish(error)
 
     def _recall(self, live: LiveMemories, batch: Sequence[Job]) -> dict[Job, Request]:
         """The requests of the jobs that want a reply. A bad question fails alone."""
@@ -144,17 +183,3 @@ class Batcher:
             )
             (job.send if job.sampling else job.finish)(recalled)
         return {job: request for job, request in zip(batch, requests, strict=True) if job.sampling}
-
-    def _write(self, live: LiveMemories, requests: dict[Job, Request]) -> None:
-        jobs, writer = list(requests), live.writer
-        sampling = jobs[0].sampling or Sampling()
-        chosen = asdict(replace(sampling, seed=secrets.randbits(32)) if sampling.seed is None else sampling)
-        decoding = replace(self.settings.decoding, max_new_tokens=max(job.max_tokens for job in jobs), **chosen)
-        assert isinstance(writer, Streams)
-        writer.stream([*requests.values()], decoding, jobs)
-
-
-def _may_share(one: Job, other: Job) -> bool:
-    """A sample is seeded by its prompt, so two equal prompts in one batch would get the same one."""
-    is_drawn = one.sampling and one.sampling.temperature and one.sampling.seed is None
-    return one.sampling == other.sampling and not (is_drawn and one.question.messages == other.question.messages)

@@ -33,7 +33,7 @@ class Recalled:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Jobs that agree on these can share a batch. With no `seed`, each batch draws its own."""
+    """With no `seed`, one is drawn."""
 
     temperature: float = 0.0
     seed: int | None = None

@@ -9,6 +9,7 @@ from agentmem_compilers.agent.agent import Agent
 from agentmem_compilers.agent.budget import Budget
 from agentmem_compilers.agent.setup import (
     AgentSettings,
+    for_engine,
     open_memory,
     toolset_of,
     warn_of_adapter,
@@ -16,15 +17,17 @@ from agentmem_compilers.agent.setup import (
     writer_of,
 )
 from agentmem_compilers.lifecycle.memory import FactMemory
-from agentmem_compilers.models.memory import Memory
+from agentmem_compilers.models.memory import Memory, Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Writer
 from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.skill.memory import SkillMemory
 from agentmem_stores.atomic import file_state
 from agentmem_stores.collection.database import DATABASE
-from agentmem_stores.errors import AgentmemError
+from agentmem_stores.errors import AgentmemError, InputError
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.review import review_path
+from agentmem_stores.sources.questions import Question
 
 _State = dict[Path, tuple[int, int, int]]
 
@@ -70,6 +73,22 @@ class LiveMemories:
                 self._reopen(kind)
         return [*self._memories.values()]
 
+    def would_swap_adapter(self) -> bool:
+        """Whether the next question may take an adapter off the model, which running replies still need."""
+        facts = self._memories.get("facts")
+        if not (isinstance(facts, FactMemory) and facts.answerer.adapter):
+            return False
+        return self._state("facts") != self._states["facts"] or facts.store.state != facts.answerer.state
+
+    def require_room(self, question: Question) -> None:
+        """Refuse what no prompt could hold, before any memory reads it. Any thread may call this."""
+        decoder, skills = self.runtime.decoder, self._memories.get("skills")
+        request, context = Request.of(question.messages, ""), decoder.context
+        turns = "\n".join([*(t.content for t in request.turns), *(str(c) for t in request.turns for c in t.tool_calls)])
+        compiled = skills.longest_prompt if isinstance(skills, SkillMemory) else 0
+        if decoder.chat.exceeds(turns, context) or decoder.chat.exceeds(request.system[compiled:], context):
+            raise InputError(f"the prompt is too long: the context of {decoder.identity.name} holds {context:,} tokens")
+
     def agent(self) -> Agent:
         settings, tools = self.settings, (self.toolset, self.settings.tool_choice)
         return Agent(self.writer, self.memories(), settings.system, settings.decoding, self.budget, *tools)
@@ -109,6 +128,8 @@ class LiveMemories:
 @contextmanager
 def open_live(settings: AgentSettings, progress: Progress = silent) -> Iterator[LiveMemories]:
     settings = with_local_artifacts(settings, progress)
+    if not settings.models.text_only:
+        settings = for_engine(settings, settings.models.base_url) or settings
     with Runtime(settings.models, progress) as runtime, closing(LiveMemories(settings, runtime)) as live:
         live.load()
         yield live

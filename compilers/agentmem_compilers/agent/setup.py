@@ -30,6 +30,7 @@ from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
+from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.skill_library import open_library
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.tools.definitions import AUTO, Toolset
@@ -89,9 +90,7 @@ class AgentSettings:
             raise InputError("--as-of needs --facts, the store whose past to read")
         if self.models.text_only and (self.memorilla or self.team):
             raise InputError(f"{'--team' if self.team else '--memorilla'} needs a local model, and gives no text alone")
-        if self.models.base_url and self.memorilla:
-            raise InputError("--memorilla needs a local model; drop it or --base-url")
-        if self.models.base_url and self.team and self.team.kind == "latent":
+        if (self.models.base_url or self.models.engine) and self.team and self.team.kind == "latent":
             raise InputError("--team latent needs a local model; drop --base-url or use --team text")
 
 
@@ -104,6 +103,7 @@ def open_agent(
     Given the `questions` to come, it checks those first too, and loads only what they need.
     """
     settings = with_local_artifacts(settings, progress)
+    settings = for_engine(settings, settings.models.base_url) or settings
     toolset = toolset_of(settings, progress)
     for question in questions or ():
         require_tools(question, toolset)
@@ -115,6 +115,32 @@ def open_agent(
         budget = Budget.of(runtime, settings.context_budget, settings.decoding.max_new_tokens)
         writer = writer_of(settings, runtime)
         yield Agent(writer, memories, settings.system, settings.decoding, budget, toolset, settings.tool_choice)
+
+
+def for_engine(settings: AgentSettings, url: str | None) -> AgentSettings | None:
+    """The settings for a vLLM server that has our plugin. None if text is all that the server needs, or can take."""
+    if not url or not (settings.has_compiled or settings.memorilla or _has_adapter(settings)):
+        return None
+    from agentmem_compilers.models.vllm.handshake import on_engine, shake_hands
+
+    if engine := shake_hands(url):
+        return replace(settings, models=on_engine(settings.models, engine))
+    if settings.has_compiled or settings.memorilla:
+        what, instead = ("--memorilla", "drop it") if settings.memorilla else ("a compiled skill", "add --as-text")
+        raise InputError(
+            f"{what} needs a local model, or vLLM with agentmem-vllm and VLLM_PLUGINS=agentmem, which the server at "
+            f"--base-url is not; {instead}"
+        )
+    return None
+
+
+def _has_adapter(settings: AgentSettings) -> bool:
+    """With --allow-model-mismatch, the user says that the server's model has it already."""
+    recall = settings.recall
+    if not settings.facts or not recall.adapter or recall.as_of or settings.models.allow_model_mismatch:
+        return False
+    with FactStore(settings.facts) as store:
+        return bool(store.version)
 
 
 def toolset_of(settings: AgentSettings, progress: Progress) -> Toolset | None:
@@ -171,7 +197,7 @@ def writer_of(settings: AgentSettings, runtime: Runtime) -> Writer:
 
 
 def warn_of_adapter(settings: AgentSettings, memories: Sequence[Memory], progress: Progress) -> None:
-    if settings.has_compiled and any(isinstance(own, FactMemory) and own.answerer.adapter for own in memories):
+    if settings.has_compiled and any(isinstance(own, FactMemory) and own.answerer.weights for own in memories):
         cause = f"the adapter of {settings.facts} changes the model that skills and modules were trained on"
         progress(
             Note(f"{cause}; `eval` shows the effect as `no adapter`, and --no-adapter leaves it off", warning=True)

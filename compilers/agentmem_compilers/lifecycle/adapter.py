@@ -13,6 +13,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.memory import Updates
+from agentmem_compilers.models.peft_format import updates_of
+from agentmem_stores.errors import ModelError
 from agentmem_stores.facts.adapters import CONFIG, WEIGHTS, AdapterFiles
 from agentmem_stores.hashing import content_hash
 
@@ -25,14 +28,22 @@ class Adapter:
         unnamed: dict[str, Any] = config | {"base_model_name_or_path": None}  # PEFT warns if the model has moved
         self._peft: Any = get_peft_model(decoder.model, LoraConfig(**unnamed))
         self.parameters = nn.ParameterList([own for own in decoder.model.parameters() if own.requires_grad])
-        self._name = ""
+        self._name, self._is_removed = "", False
         self._switch(False)
 
     @classmethod
     def new(cls, decoder: Decoder, location: str, rank: int, seed: int) -> "Adapter":
         """On the MLPs of the upper two thirds, where facts are recalled. The layers below need no gradients."""
         linear = {name: own for name, own in decoder.layers[-1].named_modules() if isinstance(own, nn.Linear | Conv1D)}
-        targets = [name for name in linear if "att" not in name] or list(linear)
+        layers = list(range(len(decoder.layers) // 3, len(decoder.layers)))
+        # The experts of a mixture are slices of one parameter [experts, O, I], and not modules.
+        experts = [
+            f"{number}.{name}"
+            for number in layers
+            for name, weight in decoder.layers[number].named_parameters()
+            if weight.ndim == 3 and "experts" in name
+        ]
+        targets = [name for name in linear if "att" not in name] or ([] if experts else list(linear))
         torch.manual_seed(seed)
         config = {
             "peft_type": "LORA",
@@ -44,10 +55,10 @@ class Adapter:
             "lora_alpha": 2 * rank,
             "bias": "none",
             "target_modules": sorted({name.rpartition(".")[2] for name in targets}),
-            "layers_to_transform": list(range(len(decoder.layers) // 3, len(decoder.layers))),
+            "layers_to_transform": layers,
             "fan_in_fan_out": any(isinstance(own, Conv1D) for own in linear.values()),
         }
-        return cls(decoder, config)
+        return cls(decoder, config | ({"target_parameters": experts} if experts else {}))
 
     @classmethod
     def load(cls, decoder: Decoder, files: AdapterFiles) -> "Adapter":
@@ -66,8 +77,13 @@ class Adapter:
         self._name = content_hash(data)
         return {CONFIG: json.dumps(self._config, indent=2).encode(), WEIGHTS: data}
 
+    def updates(self) -> list[Updates]:
+        return [updates_of(self.files())]
+
     @contextmanager
     def applied(self, on: bool = True) -> Iterator[None]:
+        if self._is_removed:
+            raise ModelError("the store got another adapter while this reply was being written; ask again")
         was_on = bool(self._decoder.variant)
         self._switch(on)
         try:
@@ -77,7 +93,7 @@ class Adapter:
 
     def remove(self) -> None:
         self._peft.unload()
-        self._decoder.variant = ""
+        self._decoder.variant, self._is_removed = "", True
 
     def _switch(self, on: bool) -> None:
         tuner = self._peft.base_model

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from agentmem_compilers.models.memory import Request, after_context
+from agentmem_compilers.models.memory import Request, Weights, after_context
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.writer import Decoding, write_cached
 from agentmem_compilers.progress import Step
@@ -26,9 +26,15 @@ class Answerer:
     def __init__(self, store: FactStore, runtime: Runtime, batch_size: int = 16) -> None:
         self.store, self.runtime, self._batch_size = store, runtime, batch_size
         self.adapter: Adapter | None = None
+        self._stored: Weights | None = None
         self.state: tuple[int, str | None] | None = None
         if model := store.model():
             runtime.add_need(Need("model", *model, store.path))
+
+    @property
+    def weights(self) -> Weights | None:
+        """The adapter, on the local model or for an engine."""
+        return self.adapter or self._stored
 
     def check(self) -> None:
         """Refuse another model than the store's, before anything loads."""
@@ -57,7 +63,12 @@ class Answerer:
                 raise ArtifactError(f"{self.store.path} was migrated to another model meanwhile; run this again")
             files = current_adapter(self.store)
         self.use(None)
-        if files:
+        self._stored = None
+        if files and self.runtime.settings.engine:
+            from agentmem_compilers.models.peft_format import StoredAdapter
+
+            self._stored = StoredAdapter(files)
+        elif files:
             from agentmem_compilers.lifecycle.adapter import Adapter
 
             self.use(Adapter.load(self.runtime.decoder, files))

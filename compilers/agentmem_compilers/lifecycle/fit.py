@@ -73,7 +73,7 @@ def fit(
     with adapter.applied(), out_of_memory_advice("lower --batch-size"):
         optimizer = torch.optim.AdamW(adapter.parameters, learning_rate, weight_decay=0)
         plan = TrainingPlan(key, "training", len(lessons))
-        train(adapter.parameters, optimizer, loss_of_batch, plan, progress, checkpoints, decoder.model)
+        train(adapter.parameters, optimizer, loss_of_batch, plan, progress, checkpoints, decoder.model, decoder.dtype)
     return key
 
 

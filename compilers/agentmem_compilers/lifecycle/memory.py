@@ -80,7 +80,7 @@ class FactMemory:
                 rows = zip(questions, views, chosen, strict=True)
                 others = [self._others(question.text, visible[view], own) for question, view, own in rows]
             return [shrinkable(lambda texts: Contribution(context="\n".join(texts)), own) for own in others]
-        weights = self.answerer.adapter if self.way == BOTH else None
+        weights = self.answerer.weights if self.way == BOTH else None
         return [shrinkable(partial(_given, weights), entries) for entries in chosen]
 
     def recall(self, questions: Sequence[Question]) -> list[list[Entry]]:
@@ -107,7 +107,7 @@ class FactMemory:
 
     def baselines(self, questions: Sequence[Question]) -> Baselines:
         """What the adapter costs the memories that were trained without it."""
-        is_shown = self.is_beside_compiled and self.way == BOTH and self.answerer.adapter
+        is_shown = self.is_beside_compiled and self.way == BOTH and self.answerer.weights
         return Baselines({"no adapter": replace(self, way=LEDGER)} if is_shown else {})
 
     def _others(self, question: str, keys: Sequence[int], right: Sequence[Entry]) -> list[str]:

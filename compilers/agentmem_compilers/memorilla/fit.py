@@ -73,7 +73,15 @@ def fit_module(
             if steps:
                 optimizer = torch.optim.AdamW(module.parameters(), rate, weight_decay=0.01, fused=True)
                 plan = TrainingPlan(own_key, label, steps)
-                train(module, optimizer, _seeded(loss, recipe.seed), plan, progress, frozen=decoder.model)
+                train(
+                    module,
+                    optimizer,
+                    _seeded(loss, recipe.seed),
+                    plan,
+                    progress,
+                    frozen=decoder.model,
+                    dtype=decoder.dtype,
+                )
     module.eval().requires_grad_(False)
 
 

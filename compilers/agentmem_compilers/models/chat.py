@@ -17,6 +17,8 @@ from agentmem_stores.tools.definitions import Tool
 
 # Lone surrogates: no valid text contains them, so they cannot collide with a user's.
 _SPLIT, _SOFT = "\ud800", "\ud801"
+_SWITCHES = ("/think", "/no_think", "/system_override")
+_CHARACTERS_A_TOKEN = 8
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
 
 
@@ -40,7 +42,9 @@ class ChatFormat:
 
     @property
     def cache_key(self) -> str:
-        return content_hash(self.tokenizer.chat_template, len(self.tokenizer))
+        """Some templates write today's date into the prompt, and then a rendered one is part of the key."""
+        dated = [self._text("s", [Message("user", "u")])] if "strftime_now" in str(self.tokenizer.chat_template) else []
+        return content_hash(self.tokenizer.chat_template, len(self.tokenizer), *dated)
 
     @cached_property
     def tool_support(self) -> ToolSupport:
@@ -64,6 +68,15 @@ class ChatFormat:
     def encode_text(self, text: str) -> list[int]:
         """Plain text, with no template around it."""
         return self._tokenize(self._defuse(text))
+
+    def exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a text has more than so many tokens. Of a far longer one, only the start is read."""
+        size = _CHARACTERS_A_TOKEN * tokens
+        while size < len(text) and len(self.encode_text(text[:size])) <= tokens + 1:  # the cut may split a token
+            size *= 2
+        return size < len(text) or (
+            len(text.encode(errors="replace")) > tokens and len(self.encode_text(text)) > tokens
+        )
 
     def encode_reply(self, reply: Message) -> list[int]:
         """An assistant's words and calls as the model would write them, without the token that ends the turn."""
@@ -94,7 +107,31 @@ class ChatFormat:
         return self.decode(tokens[:start]), form.read(self.tokenizer.decode(list(tokens[start:])))
 
     def _text(self, system: str, turns: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-        system, messages = self._defuse(system), self._as_text_turns(turns)
+        system = self._defuse(system)
+        for switch in self._switches:
+            system = system.replace(switch, switch[0] + _SPLIT + switch[1:])
+        return self._conversation(system, self._as_text_turns(turns), tools) + self._answer_opening
+
+    @cached_property
+    def _switches(self) -> list[str]:
+        """Words that the template takes out of a system text as commands, as SmolLM3's does."""
+        asking = [_turn("user", "u")]
+        return [word for word in _SWITCHES if f"a{word}z" not in self._render(self._with_system(f"a{word}z", asking))]
+
+    @cached_property
+    def _answer_opening(self) -> str:
+        """What takes the model past its reasoning: the end of a block that the template opens, or a final channel."""
+        asking = self._render([_turn("user", "u")])
+        if asking.rstrip().endswith("<think>"):
+            return "\n</think>\n\n"
+        try:
+            answering = self._render([_turn("user", "u"), _turn("assistant", _SOFT), _turn("user", "u")])
+        except InputError:
+            return ""
+        opening = answering.partition(_SOFT)[0][len(asking) :]
+        return opening if answering.startswith(asking) and self._marker.search(opening) else ""
+
+    def _conversation(self, system: str, messages: list[dict[str, str]], tools: Sequence[Tool]) -> str:
         if not tools:
             return self._render(self._with_system(system, messages))
         support = self.tool_support

@@ -46,6 +46,15 @@ def use_onednn(model: nn.Module, room: int | None = None) -> None:
         _install(layer, partial(_onednn_kernel, weight, packed, bias), partial(_onednn_backward_kernel, weight))
 
 
+def has_native_bf16() -> bool:
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def _has_operators(namespace: str, *names: str) -> bool:
+    """These are private to torch, and any release may drop them."""
+    return all(hasattr(getattr(torch.ops, namespace), name) for name in names)
+
+
 def _plain_layers(model: nn.Module) -> list[nn.Linear]:
     layers = (own for own in model.modules() if type(own) is nn.Linear and "forward" not in vars(own))
     return [own for own in layers if _is_supported(own.weight)]
@@ -54,14 +63,16 @@ def _plain_layers(model: nn.Module) -> list[nn.Linear]:
 def _is_supported(weight: Tensor) -> bool:
     if weight.device.type != "cpu" or weight.numel() < _WORTH_A_CALL or not torch.backends.mkldnn.is_available():
         return False
+    if not _has_operators("mkldnn", "_reorder_linear_weight", "_linear_pointwise"):
+        return False
     if weight.dtype == torch.bfloat16:
-        return bool(torch.cpu._is_avx512_bf16_supported())
+        return has_native_bf16()
     return weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _fits_fbgemm(weight: Tensor) -> bool:
     """A bf16 value is exact in fp16 from 2^-17 to 65,504. Those nearer to zero move by less than fp32 rounds a sum."""
-    has_kernel = hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+    has_kernel = _has_operators("quantized", "linear_prepack_fp16", "linear_dynamic_fp16")
     if weight.dtype != torch.float32 or not has_kernel or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return False
     return all((own.half() - own).abs_().max() < _FP16_SMALLEST for own in weight.split(256))

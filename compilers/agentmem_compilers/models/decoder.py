@@ -4,24 +4,26 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from agentmem_compilers.models.chat import ChatFormat, shared_length
+from agentmem_compilers.models.device import token_bytes
 from agentmem_compilers.models.graphs import CompiledStep, rounded
 from agentmem_compilers.models.kv import BatchCache, Past, Window, truncated
 from agentmem_compilers.models.memory import Hook, LayerEdits, Request
+from agentmem_compilers.models.token_lookup import TokenLookup
 from agentmem_compilers.models.writer import without_thinking
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.tools.definitions import Toolset
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _PREFIX_TOKENS_KEPT = 16_384
 
 
@@ -41,30 +43,50 @@ class Prompt:
     past: Past | None = None
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """Which of our shortcuts give a model's own logits."""
+
+    cache: bool = True  # our key-value cache; without it, the model's `generate` decodes
+    layer_skipping: bool = True  # training from a middle layer on
+    plain_head: bool = True  # logits from the output matrix, a scale and a cap
+    padding: bool = True  # left-padded batches
+    hidden_states: bool = True
+
+
 class Decoder:
-    def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity) -> None:
+    """`checked_decoder` finds the `abilities` of a model."""
+
+    def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity, abilities: Abilities | None = None) -> None:
         self.model, self.identity = model.eval().requires_grad_(False), identity
-        self.chat = ChatFormat(tokenizer)
-        config = model.config.get_text_config()
-        if other := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-            raise ModelError(f"{identity.name} has {min(other)} layers; only full and sliding attention are supported")
-        self._body = model.get_decoder()
-        self.layers = _find_layers(self._body, config.num_hidden_layers, identity.name)
+        self.chat, self.abilities = ChatFormat(tokenizer), abilities or Abilities()
+        self.config = config = model.config.get_text_config()
+        self.body = model.get_decoder()
         self.width: int = config.hidden_size
         self.context: int = context_length(config, tokenizer)
         self.embeddings: nn.Embedding = model.get_input_embeddings()
         self.device, self.dtype = self.embeddings.weight.device, self.embeddings.weight.dtype
+        self.cached_context = _rescaled_after(config) or self.context
         self.window = Window.of(config, self.dtype)
         self.compiled: CompiledStep | None = None
+        self.is_hollow = False  # only the embeddings were loaded, because an engine runs the layers
         declared = model.generation_config.eos_token_id
         self.stop_tokens = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}
         self._softcap = getattr(config, "final_logit_softcapping", None)
         # Gemma caps its logits, Cohere multiplies them and Granite divides them, all outside the output head.
         self._logit_scale = getattr(config, "logit_scale", 1.0) / getattr(config, "logits_scaling", 1.0)
         # transformers 5.27 renamed this argument.
-        self._cache_name = "cache" if "cache" in inspect.signature(self._body.forward).parameters else "past_key_values"
+        self._cache_name = "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
         self._prefixes: OrderedDict[tuple[str | int, ...], Past] = OrderedDict()
         self.variant = ""  # names the adapter that is switched on, so that caches tell it from the base model
+
+    @cached_property
+    def layers(self) -> nn.ModuleList:
+        return _find_layers(self.body, getattr(self.config, "num_hidden_layers", 0), self.identity.name)
+
+    @cached_property
+    def token_bytes(self) -> int:
+        return token_bytes(self.config, self.dtype)
 
     @property
     def cache_key(self) -> str:
@@ -76,6 +98,10 @@ class Decoder:
     def end_of_turn(self) -> list[int]:
         """The stop token that the template ends a reply with, for training; empty if the model has none."""
         return [*(token for token in self.chat.closing() if token in self.stop_tokens), *sorted(self.stop_tokens)][:1]
+
+    def can_cache(self, prompt: Prompt, new_tokens: int) -> bool:
+        """Whether our cache is right for this prompt and a reply of up to so many tokens."""
+        return self.abilities.cache and min(len(prompt.tokens) + new_tokens, self.context) <= self.cached_context
 
     def prompt(self, request: Request) -> Prompt:
         """Tokenize a request, and refuse it if it leaves no room for a reply."""
@@ -105,6 +131,8 @@ class Decoder:
         `edits` apply to this pass alone: a shared prefix must not see them.
         """
         width = max(len(prompt.tokens) - prompt.shared for prompt in prompts)
+        if (longest := max(len(prompt.tokens) for prompt in prompts)) > self.cached_context:
+            width = longest
         # A row with fewer tokens of its own repeats the end of its prefix, where padding would leave a hole.
         cached = [max(0, len(prompt.tokens) - width) for prompt in prompts]
         pasts = [
@@ -122,7 +150,8 @@ class Decoder:
         for row, prompt in enumerate(prompts):
             if prompt.soft_tokens is not None:
                 start = tokens.shape[1] - len(prompt.tokens) + prompt.soft_start
-                embedded[row, start : start + len(prompt.soft_tokens)] = prompt.soft_tokens
+                inside = prompt.soft_tokens[max(0, -start) : max(0, tokens.shape[1] - start)]
+                embedded[row, max(0, start) : max(0, start) + len(inside)] = inside
         return embedded, mask
 
     def run(self, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
@@ -143,12 +172,23 @@ class Decoder:
 
     def forward(self, embedded: Tensor, masks: Tensor | dict[str, Tensor], positions: Tensor, layers: Any) -> Tensor:
         """The model under its output head, with a transformers cache."""
-        cache = {self._cache_name: layers}
-        output = self._body(
-            inputs_embeds=embedded, attention_mask=masks, position_ids=positions, use_cache=True, **cache
-        )
+        if self.is_hollow:
+            raise InputError("this needs the model's hidden states, which no server gives; drop --base-url")
+        inputs = self.model_inputs(embedded) | {self._cache_name: layers}
+        output = self.body(**inputs, attention_mask=masks, position_ids=positions, use_cache=True)
         hidden: Tensor = output.last_hidden_state
         return hidden.to(self.device)
+
+    def model_inputs(self, embedded: Tensor) -> dict[str, Any]:
+        """The arguments through which the model takes input embeddings [B, T, D]."""
+        if not getattr(self.config, "hidden_size_per_layer_input", 0):
+            return {"inputs_embeds": embedded}
+        per_layer = self.body.embed_tokens_per_layer(self._token_lookup(embedded))  # [B, T, layers * E]
+        return {"inputs_embeds": embedded, "per_layer_inputs": per_layer.unflatten(-1, (len(self.layers), -1))}
+
+    @cached_property
+    def _token_lookup(self) -> TokenLookup:
+        return TokenLookup(self.embeddings, getattr(self.config, "pad_token_id", None) or 0)
 
     def run_from(self, layer: int, hidden: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
         """Like `run`, given the hidden states [B, T, D] that enter `layer`. The layers under it do not run."""
@@ -157,19 +197,25 @@ class Decoder:
 
     def run_until(self, layer: int, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
         """Like `run`, but returns the hidden states [B, T, D] that enter `layer`. The cache is of no use afterwards."""
+        with self._skipping(range(layer, len(self.layers))), self.recording(layer) as entering:
+            self.run(embedded, mask, cache)
+        return entering[-1]
+
+    @contextmanager
+    def recording(self, layer: int) -> Iterator[list[Tensor]]:
+        """The list holds the hidden states [B, T, D] that entered `layer` in the latest pass."""
         entering: list[Tensor] = []
 
         def remember(hidden: Tensor) -> Tensor:
-            entering.append(hidden)
+            entering[:] = [hidden]
             return hidden
 
-        with self._skipping(range(layer, len(self.layers))), self.editing({layer: remember}):
-            self.run(embedded, mask, cache)
-        return entering[0]
+        with self.editing({layer: remember}):
+            yield entering
 
     @contextmanager
     def _skipping(self, numbers: range) -> Iterator[None]:
-        originals = {number: self.layers[number] for number in numbers}
+        originals = {number: self.layers[number] for number in numbers if self.abilities.layer_skipping}
         try:
             for number, original in originals.items():
                 self.layers[number] = _Skipped(original)
@@ -180,18 +226,34 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., D] to fp32 [..., V]. Call it only on the positions that matter: the head is the largest matrix."""
+        if not self.abilities.plain_head:
+            return self._logits_by_model(hidden)
         logits: Tensor = self.model.get_output_embeddings()(hidden).float().to(self.device)
         if self._logit_scale != 1:
             logits = logits * self._logit_scale
         return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+
+    def _logits_by_model(self, hidden: Tensor) -> Tensor:
+        """The model's whole forward call, with a body that only returns `hidden`."""
+        rows, forward = hidden.reshape(1, -1, hidden.shape[-1]), self.body.forward
+        self.body.forward = lambda *_, **__: _BodyOutput(last_hidden_state=rows)
+        try:
+            logits: Tensor = self.model(input_ids=rows.new_zeros(rows.shape[:2], dtype=torch.long)).logits
+        finally:
+            self.body.forward = forward
+        return logits.view(*hidden.shape[:-1], -1).float().to(self.device)
 
     @contextmanager
     def editing(self, *edits: LayerEdits, first: bool = False) -> Iterator[None]:
         """Change what enters some layers, until the block ends."""
         with ExitStack() as hooks:
             for layer, edit in (item for by_layer in edits for item in by_layer.items()):
-                hooks.enter_context(self.layers[layer].register_forward_pre_hook(partial(_edit, edit), prepend=first))
+                hook = partial(_edit_input, partial(self._edited, edit))
+                hooks.enter_context(self.layers[layer].register_forward_pre_hook(hook, prepend=first, with_kwargs=True))
             yield
+
+    def _edited(self, edit: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        return edit(hidden)
 
     def text(self, reply: Sequence[int]) -> str:
         """A reply's tokens as the text that a user sees."""
@@ -214,7 +276,7 @@ class Decoder:
     @torch.no_grad()
     def past_of(self, prompt: Prompt, tokens: int) -> Past:
         """The keys and values of a prompt's first `tokens` tokens, which are more than its shared ones."""
-        return self.prefill([Prompt(prompt.tokens[:tokens], prompt.shared)])[1].past(0, tokens)
+        return self.prefill([replace(prompt, tokens=prompt.tokens[:tokens])])[1].past(0, tokens)
 
     def _prefix(self, prompt: Prompt) -> Past:
         """Each is computed whole, so that its rounding does not depend on what ran earlier."""
@@ -232,6 +294,19 @@ def context_length(config: Any, tokenizer: Any) -> int:
     return int(getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length)
 
 
+def _rescaled_after(config: Any) -> int | None:
+    """Past this many tokens, LongRoPE turns every position by other angles, so cached keys no longer hold."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+
+
+class _BodyOutput(BaseModelOutputWithPast):
+    def __getattr__(self, name: str) -> None:
+        """Heads pass on further fields of their body's output, such as router logits."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
 class _Skipped(nn.Module):
     """Stands in for a layer whose output is already known. Models read attributes off their layers, so it has them."""
 
@@ -246,8 +321,13 @@ class _Skipped(nn.Module):
         return hidden
 
 
-def _edit(edit: Callable[[Tensor], Tensor], module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (edit(args[0]), *args[1:])
+def _edit_input(
+    edit: Callable[[Tensor], Tensor], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    hidden = args[0] if args else kwargs["hidden_states"]
+    if hidden.ndim != 3:
+        raise ModelError(f"{type(layer).__name__} takes several streams of hidden states, which no skill can edit")
+    return ((edit(hidden), *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": edit(hidden)})
 
 
 def _find_layers(body: nn.Module, count: int, name: str) -> nn.ModuleList:

@@ -8,9 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
+from agentmem_compilers.models.cpu_kernels import has_native_bf16
 from agentmem_compilers.models.processes import own_card
 from agentmem_compilers.models.settings import SMALL_DEFAULTS
 from agentmem_compilers.progress import Note, Progress
@@ -57,7 +59,7 @@ def choose_dtype(name: str, device: torch.device, *, training: bool = False) -> 
         return _DTYPES[name]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    native_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    native_bf16 = device.type == "cpu" and has_native_bf16()
     return torch.bfloat16 if training and native_bf16 else torch.float32
 
 
@@ -87,13 +89,20 @@ def free_bytes(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def available_bytes(device: torch.device) -> int:
+    """`free_bytes` on a card, and what the system can give otherwise."""
+    free = free_bytes(device)
+    return int(psutil.virtual_memory().available) if free is None else free
+
+
 def token_bytes(config: Any, dtype: torch.dtype) -> int:
     """About what a prompt's token takes: its keys and values in every layer, and one layer's activations."""
-    width, heads = config.hidden_size, config.num_attention_heads
-    cached = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or width // heads
-    )
-    activations = 3 * (getattr(config, "intermediate_size", None) or 4 * width) + 6 * width
+    # A config may give each layer a size of its own, and then has none for the whole model.
+    sizes = config.to_dict() | {name: getattr(config, name) for name in config.attribute_map}
+    width, heads = config.hidden_size, sizes.get("num_attention_heads") or 1
+    cached = (sizes.get("num_key_value_heads") or heads) * (sizes.get("head_dim") or width // heads)
+    inner = sizes.get("intermediate_size") or 4 * width
+    activations = 3 * (max(inner) if isinstance(inner, list) else inner) + 6 * width
     return int(2 * config.num_hidden_layers * cached + activations) * dtype.itemsize
 
 

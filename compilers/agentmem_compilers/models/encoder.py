@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from agentmem_compilers.models.cpu_kernels import use_onednn
-from agentmem_compilers.models.device import choose_device, out_of_memory_advice
+from agentmem_compilers.models.device import choose_device, choose_dtype, out_of_memory_advice
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ModelError, first_line
+
+_MOST_CHARACTERS_A_TOKEN = 100
 
 
 class Encoder:
@@ -28,7 +30,12 @@ class Encoder:
         try:
             with out_of_memory_advice("use a smaller --encoder"):
                 self._model = SentenceTransformer(
-                    str(files.folder), device=str(self.device), trust_remote_code=settings.trust_remote_code
+                    str(files.folder),
+                    device=str(self.device),
+                    trust_remote_code=settings.trust_remote_code,
+                    model_kwargs=None
+                    if settings.dtype == "auto"
+                    else {"dtype": choose_dtype(settings.dtype, self.device)},
                 )
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"cannot load {files.identity.name} as an encoder: {first_line(error)}") from error
@@ -66,6 +73,7 @@ class Encoder:
 
     def queries(self, texts: Sequence[str], prompt: str | None = None) -> Array:
         prompt = self.query_prompt if prompt is None else prompt
+        texts = [text[: _MOST_CHARACTERS_A_TOKEN * self.limit] for text in texts]  # a huge one is not tokenized whole
         self._report_cuts(texts, prompt)
         return self._encode(self._model.encode_query, texts, prompt, 32)
 

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,7 +12,7 @@ from urllib.parse import urlsplit
 import openai
 
 from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Reply, without_thinking
+from agentmem_compilers.models.writer import SAMPLING_FIELDS, Decoding, Reply, without_thinking
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.hashing import content_hash
@@ -20,12 +21,14 @@ from agentmem_stores.tools.definitions import AUTO, Toolset
 from agentmem_stores.tools.turns import calls_of
 
 _MAX_CONCURRENT = 16
-_SAMPLING = ("top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty")
+_THINKING = "chat_template_kwargs"
+_RATE_LIMIT_WAITS, _LONGEST_WAIT_SECONDS = 10, 60
+_SMALLEST_CONTEXT, _CONTEXT_MARGIN = 2048, 8
 _UNFINISHED = ("length", "content_filter", None)
 
 
 class Endpoint:
-    """Retries are the client library's. The key is read from the environment and goes nowhere but to the server."""
+    """The key is read from the environment and goes nowhere but to the server."""
 
     def __init__(
         self, base_url: str, model: str, progress: Progress = silent, key_variable: str = "OPENAI_API_KEY"
@@ -34,11 +37,12 @@ class Endpoint:
         self._client = openai.OpenAI(base_url=base_url, api_key=self._key or "none")
         self.model, self.host = model, urlsplit(base_url).netloc.rpartition("@")[2]
         self.cache_key = content_hash(base_url, model)
-        self._limit_name, self._takes_schema, self._progress = "max_tokens", True, progress
+        self._limit_name, self._refused, self._progress = "max_tokens", set[str](), progress
+        self._warned: set[str] = set()
 
     def check(self, request: Request) -> None:
         if request.hooks or request.soft_tokens:
-            raise InputError("a compiled memory needs a local model; drop --base-url or add --as-text")
+            raise InputError("a compiled memory needs a local model, or vLLM with our plugin; or add --as-text")
 
     def write(
         self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
@@ -64,8 +68,19 @@ class Endpoint:
         if finish == "content_filter":
             self._progress(Note(f"the content filter of {self.host} withheld all or part of a reply", warning=True))
         prompt_tokens, new_tokens = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
-        is_cut = finish in _UNFINISHED
-        return Reply(without_thinking(text), prompt_tokens, new_tokens, is_cut, tool_calls=self._whole(calls))
+        if _looks_cut(request, prompt_tokens):
+            cause = f"{self.host} read only {prompt_tokens:,} tokens of a longer prompt"
+            self._warn_once("cut", f"{cause}; raise its context length (for Ollama, OLLAMA_CONTEXT_LENGTH)")
+        # A template that opens the reasoning block itself leaves only its end in the reply.
+        text = without_thinking(text if "<think>" in text else text.split("</think>", 1)[-1])
+        if finish == "length" and not text and not calls:
+            self._warn_once("empty", f"{self.model} spent a reply's tokens on reasoning; raise --max-new-tokens")
+        return Reply(text, prompt_tokens, new_tokens, finish in _UNFINISHED, tool_calls=self._whole(calls))
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._progress(Note(text, warning=True))
 
     def _whole(self, calls: Sequence[dict[str, Any]]) -> tuple[ToolCall, ...]:
         """A server without a grammar may send arguments that are no JSON."""
@@ -101,28 +116,60 @@ class Endpoint:
             *(turn.record() for turn in request.turns),
         ]
         limit_name = self._limit_name
-        arguments = {limit_name: decoding.max_new_tokens, "temperature": decoding.temperature, **options}
-        arguments |= _tool_fields(request.toolset)
-        arguments["extra_body"] = {
-            name: value for name in _SAMPLING if (value := getattr(decoding, name)) != getattr(Decoding, name)
-        }
-        if decoding.schema and self._takes_schema:
+        optional: dict[str, Any] = {"temperature": decoding.temperature, _THINKING: {"enable_thinking": False}}
+        if decoding.schema:
             schema = {"name": "reply", "schema": json.loads(decoding.schema)}
-            arguments["response_format"] = {"type": "json_schema", "json_schema": schema}
+            optional["response_format"] = {"type": "json_schema", "json_schema": schema}
+        optional = {name: value for name, value in optional.items() if name not in self._refused}
+        sampling = {n: value for n in SAMPLING_FIELDS if (value := getattr(decoding, n)) != getattr(Decoding, n)}
+        arguments = {limit_name: decoding.max_new_tokens, **_tool_fields(request.toolset), **options}
         try:
-            return self._client.chat.completions.create(
-                model=self.model, messages=messages, seed=decoding.seed, **arguments
-            )
+            return self._patiently(messages=messages, seed=decoding.seed, extra_body=optional | sampling, **arguments)
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
             # Ollama knows only the old name, and some hosted models only the new one.
             if limit_name == "max_tokens" and "max_completion_tokens" in str(error):
                 self._limit_name = "max_completion_tokens"
-            elif "response_format" in arguments and not re.search(r"context (length|size|window)", str(error)):
-                self._takes_schema = False
-                self._progress(Note(f"{self.host} refused a request with response_format; asking without it", True))
-            else:
+            elif (name := _blamed(str(error), optional)) is None:
                 raise
+            else:
+                self._refused.add(name)
+                if name != _THINKING:
+                    self._warn_once(name, f"{self.host} refused a request with {name}; asking without it")
             return self._create(request, decoding, **options)
+
+    def _patiently(self, **arguments: Any) -> Any:
+        """The client library gives up on a rate limit within seconds, and most last a minute."""
+        for attempt in range(_RATE_LIMIT_WAITS):
+            try:
+                return self._client.chat.completions.create(model=self.model, **arguments)
+            except openai.RateLimitError as error:
+                if error.code == "insufficient_quota":
+                    raise
+                self._warn_once("rate", f"{self.host} limits our rate; waiting")
+                time.sleep(min(_asked_wait(error.response.headers) or 2**attempt, _LONGEST_WAIT_SECONDS))
+        return self._client.chat.completions.create(model=self.model, **arguments)
+
+
+def _blamed(refusal: str, sent: Collection[str]) -> str | None:
+    """The optional field that a refusal names. If it names none, the one that servers most often lack."""
+    if re.search(r"context (length|size|window)", refusal):
+        return None
+    suspects = [name for name in sent if name in refusal] + [n for n in ("response_format", _THINKING) if n in sent]
+    return next(iter(suspects), None)
+
+
+def _asked_wait(headers: Mapping[str, str]) -> float | None:
+    for name, seconds in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
+            return float(value) * seconds
+    return None
+
+
+def _looks_cut(request: Request, read: int) -> bool:
+    """A server read fewer tokens than the prompt has words, or stopped at a power of two short of its likely length."""
+    text = " ".join([request.system, *(turn.content for turn in request.turns)])
+    fills_a_context = read + _CONTEXT_MARGIN >= max(_SMALLEST_CONTEXT, 1 << (read - 1).bit_length())
+    return read >= _SMALLEST_CONTEXT // 2 and (read < len(text.split()) or (fills_a_context and read < len(text) / 4.5))
 
 
 def _tool_fields(toolset: Toolset | None) -> dict[str, Any]:

@@ -2,44 +2,36 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.device import free_bytes, out_of_memory_advice, token_bytes
-from agentmem_compilers.models.grammar import Grammar
+from agentmem_compilers.models.device import free_bytes, out_of_memory_advice
+from agentmem_compilers.models.fallback import generate_steps
 from agentmem_compilers.models.kv import BatchCache
-from agentmem_compilers.models.memory import LayerEdits, Request
-from agentmem_compilers.models.sampling import Sampler
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.replies import ReplyBuilder
 from agentmem_compilers.models.sharing import with_shared_starts
-from agentmem_compilers.models.writer import Decoding, Listener, Reply, without_thinking
-from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.messages import ToolCall
+from agentmem_compilers.models.stepping import DecodedStep, TokenChooser, at_last_token, edits_of, filling_gaps
+from agentmem_compilers.models.writer import Decoding, Echo, Listener, Reply
 
 _STEPS_AHEAD = 8  # a compiled step is quicker than waiting for the GPU to tell its token
 _BATCH_SHARE_OF_FREE = 0.5
 _GPU_BATCH_TOKENS, _SMALL_BATCH_TOKENS, _PADDING_TOLERATED = 131_072, 16_384, 96
-
-
-@dataclass(frozen=True)
-class DecodedStep:
-    """One new token for each row that is still writing, and the logits [B, V] that chose them.
-
-    A row that the caller adds to `ended` writes no more.
-    """
-
-    rows: list[int]
-    tokens: list[int]
-    logits: Tensor
-    ended: set[int] = field(default_factory=set)
+_ADVICE = "lower --batch-size or --max-new-tokens"
 
 
 @torch.no_grad()
 def decode(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> Iterator[DecodedStep]:
     """Yield each step, stop tokens included. A finished row leaves the batch."""
+    if not all(decoder.can_cache(prompt, decoding.max_new_tokens) for prompt in prompts):
+        for group in _fallback_groups(decoder, prompts, decoding):
+            generate_steps(decoder, [prompts[row] for row in group], decoding, (steps := list[DecodedStep]()).append)
+            yield from (replace(step, rows=[group[row] for row in step.rows]) for step in steps)
+        return
     hidden, cache = decoder.prefill(prompts, at_last_token(edits_of(prompts)))
     yield from decode_from(decoder, prompts, hidden, cache, decoding)
 
@@ -49,22 +41,16 @@ def decode_from(
     decoder: Decoder, prompts: Sequence[Prompt], hidden: Tensor, cache: BatchCache, decoding: Decoding
 ) -> Iterator[DecodedStep]:
     """Like `decode`, for prompts that are in the cache already and ended in `hidden` [B, T, D]."""
-    rows = list(range(len(prompts)))
-    limits = [min(decoding.max_new_tokens, decoder.context - len(prompt.tokens)) for prompt in prompts]
-    sampler, toolsets = Sampler(decoding, [prompt.tokens for prompt in prompts]), [p.toolset for p in prompts]
-    grammar = Grammar(decoder, decoding.schema, toolsets) if decoding.schema or any(toolsets) else None
-    edits = edits_of(prompts, decoder.step_rows(cache))
-    ahead, untold = _STEPS_AHEAD if decoder.compiled and not grammar else 1, list[tuple[Tensor, Tensor]]()
+    rows, chooser = list(range(len(prompts))), TokenChooser(decoder, prompts, decoding)
+    limits, edits = chooser.limits, edits_of(prompts, decoder.step_rows(cache))
+    ahead, untold = _STEPS_AHEAD if decoder.compiled and not chooser.grammar else 1, list[tuple[Tensor, Tensor]]()
     for written in range(1, max(limits) + 1):
         logits = decoder.logits(hidden[:, -1])  # [B, V]
-        allowed = grammar.restrict(logits, rows) if grammar else logits
-        chosen = sampler.choose(allowed, rows)  # [B]
-        if grammar:
-            grammar.advance(chosen.tolist(), rows)
+        chosen = chooser.choose(logits, rows)  # [B]
         untold.append((chosen, logits))
         if len(untold) == ahead or any(written == limits[row] for row in rows):
             unfinished = yield from _told(untold, rows, decoder)
-            untold, going = [], _filling_gaps([place for place in unfinished if written < limits[rows[place]]])
+            untold, going = [], filling_gaps([place for place in unfinished if written < limits[rows[place]]])
             if not going:
                 return
             if len(going) < len(rows):
@@ -88,27 +74,6 @@ def _told(
     return going
 
 
-def _filling_gaps(going: list[int]) -> list[int]:
-    """The same rows, with the last ones in the places of those that left, so that the others' caches stay put."""
-    staying, late = set(going), [row for row in going if row >= len(going)]
-    return [place if place in staying else late.pop() for place in range(len(going))]
-
-
-def edits_of(prompts: Sequence[Prompt], rows: int = 0) -> list[LayerEdits]:
-    """What the prompts' hooks do to a batch, which may have more `rows`."""
-    states = [{hook.source: hook.state for hook in prompt.hooks} for prompt in prompts] + [{}] * (rows - len(prompts))
-    sources = dict.fromkeys(source for row in states for source in row)
-    return [source.edits([row.get(source) for row in states]) for source in sources]
-
-
-def at_last_token(edits: Sequence[LayerEdits]) -> list[LayerEdits]:
-    return [{layer: partial(_edit_last, edit) for layer, edit in by_layer.items()} for by_layer in edits]
-
-
-def _edit_last(edit: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    return torch.cat([hidden[:, :-1], edit(hidden[:, -1:])], dim=1)
-
-
 def groups_of(prompts: Sequence[Prompt], on_gpu: bool, gpu_tokens: int = _GPU_BATCH_TOKENS) -> list[list[int]]:
     """The rows that decode together. Long prompts go few at a time; off the GPU, padding costs as much as text."""
     own = [len(prompt.tokens) - prompt.shared for prompt in prompts]
@@ -129,8 +94,15 @@ def groups_for(decoder: Decoder, prompts: Sequence[Prompt], reply_tokens: int) -
     if (free := free_bytes(decoder.device)) is None:
         return groups_of(prompts, False)
     mean = sum(len(prompt.tokens) for prompt in prompts) / len(prompts)
-    held = _BATCH_SHARE_OF_FREE * free / token_bytes(decoder.model.config.get_text_config(), decoder.dtype)
+    held = _BATCH_SHARE_OF_FREE * free / decoder.token_bytes
     return groups_of(prompts, True, int(held * mean / (mean + reply_tokens)))
+
+
+def _fallback_groups(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> list[list[int]]:
+    """Rows go alone if padding changes the model's logits, or if a long row would change a short one's."""
+    if decoder.abilities.padding and decoder.cached_context == decoder.context:
+        return groups_for(decoder, [replace(prompt, shared=0) for prompt in prompts], decoding.max_new_tokens)
+    return [[row] for row in range(len(prompts))]
 
 
 class LocalWriter:
@@ -149,8 +121,7 @@ class LocalWriter:
     def write(
         self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
     ) -> list[Reply]:
-        listeners = [_Echo(on_text) if on_text and not row else None for row in range(len(requests))]
-        return self.stream(requests, decoding, listeners)
+        return self.stream(requests, decoding, Echo.for_first(on_text, len(requests)))
 
     def stream(
         self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
@@ -166,82 +137,45 @@ class LocalWriter:
     def _write(
         self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
     ) -> list[Reply]:
-        prompts = with_shared_starts(self.decoder, [self.decoder.prompt(request) for request in requests])
-        runs = (
-            (group, decode(self.decoder, [prompts[row] for row in group], decoding))
-            for group in groups_for(self.decoder, prompts, decoding.max_new_tokens)
-        )
-        return collect_replies(self.decoder, prompts, runs, listeners)
+        decoder, prompts = self.decoder, [self.decoder.prompt(request) for request in requests]
+        cached = [row for row, prompt in enumerate(prompts) if decoder.can_cache(prompt, decoding.max_new_tokens)]
+        others, collector = sorted(set(range(len(prompts))) - set(cached)), ReplyCollector(decoder, prompts, listeners)
+        with out_of_memory_advice(_ADVICE):
+            sharing = with_shared_starts(decoder, [prompts[row] for row in cached]) if cached else []
+            for group in groups_for(decoder, sharing, decoding.max_new_tokens) if cached else ():
+                collector.run(
+                    [cached[place] for place in group], decode(decoder, [sharing[p] for p in group], decoding)
+                )
+            for group in _fallback_groups(decoder, [prompts[row] for row in others], decoding) if others else ():
+                rows = [others[place] for place in group]
+                generate_steps(decoder, [prompts[row] for row in rows], decoding, partial(collector.take, rows))
+                collector.finish(rows)
+        return collector.replies
 
 
-@dataclass(frozen=True)
-class _Echo:
-    on_text: Callable[[str], None]
+class ReplyCollector:
+    """The replies to some prompts, which are decoded in groups. A step's rows are places in its group."""
 
-    def hear(self, piece: str, tokens: int) -> bool:
-        if piece:
-            self.on_text(piece)
-        return True
+    def __init__(self, decoder: Decoder, prompts: Sequence[Prompt], listeners: Sequence[Listener | None]) -> None:
+        self._builders = [ReplyBuilder(decoder, *pair) for pair in zip(prompts, listeners, strict=True)]
+        self._finished: dict[int, Reply] = {}
 
-    def end(self, reply: Reply) -> None:
-        pass
+    @property
+    def replies(self) -> list[Reply]:
+        return [self._finished[row] for row in range(len(self._builders))]
 
-
-def collect_replies(
-    decoder: Decoder,
-    prompts: Sequence[Prompt],
-    runs: Iterable[tuple[list[int], Iterator[DecodedStep]]],
-    listeners: Sequence[Listener | None],
-) -> list[Reply]:
-    """Each run is a group of rows and the steps that decode them."""
-    written: list[list[int]] = [[] for _ in prompts]
-    shown, replies = [0] * len(prompts), dict[int, Reply]()
-
-    def tell(row: int, listener: Listener, text: str) -> bool:
-        piece, shown[row] = text[shown[row] :], max(shown[row], len(text))
-        return listener.hear(piece, len(written[row]))
-
-    def finish(rows: Iterable[int]) -> None:
-        for row in rows:
-            tokens = written[row]
-            is_cut = tokens[-1] not in decoder.stop_tokens
-            text, calls = _words_and_calls(decoder, prompts[row], tokens)
-            replies[row] = Reply(text, len(prompts[row].tokens), len(tokens), is_cut, tool_calls=calls)
-            if listener := listeners[row]:
-                tell(row, listener, replies[row].text)
-                listener.end(replies[row])
-
-    with out_of_memory_advice("lower --batch-size or --max-new-tokens"):
-        for group, steps in runs:
+    def run(self, group: Sequence[int], steps: Iterable[DecodedStep]) -> None:
+        with out_of_memory_advice(_ADVICE):
             for step in steps:
-                finish(set(group) - replies.keys() - {group[place] for place in step.rows})
-                for place, token in zip(step.rows, step.tokens, strict=True):
-                    written[row := group[place]].append(token)
-                    listener = listeners[row]
-                    if listener and not tell(row, listener, _settled_words(decoder, prompts[row], written[row])):
-                        step.ended.add(place)
-            finish(set(group) - replies.keys())
-    return [replies[row] for row in range(len(prompts))]
+                self.take(group, step)
+        self.finish(group)
 
+    def take(self, group: Sequence[int], step: DecodedStep) -> None:
+        self.finish(set(group) - {group[place] for place in step.rows})
+        for place, token in zip(step.rows, step.tokens, strict=True):
+            if not self._builders[group[place]].add(token):
+                step.ended.add(place)
 
-def _words_and_calls(decoder: Decoder, prompt: Prompt, tokens: list[int]) -> tuple[str, tuple[ToolCall, ...]]:
-    if not (prompt.toolset and prompt.toolset.allowed):
-        return decoder.text(tokens), ()
-    words, calls = _split(decoder, tokens)
-    seed = content_hash(prompt.tokens, tokens)  # ids differ within a conversation, and repeat when it is run again
-    named = (replace(call, id=f"call_{content_hash(seed, place)[:24]}") for place, call in enumerate(calls))
-    return without_thinking(words), tuple(named)
-
-
-def _split(decoder: Decoder, tokens: list[int]) -> tuple[str, tuple[ToolCall, ...]]:
-    return decoder.chat.split_reply([token for token in tokens if token not in decoder.stop_tokens])
-
-
-def _settled_words(decoder: Decoder, prompt: Prompt, tokens: list[int]) -> str:
-    """The words so far, less an ending that may be half of a character or the start of a call."""
-    if not (prompt.toolset and prompt.toolset.allowed):
-        return decoder.text(tokens).rstrip("\ufffd")
-    words = without_thinking(_split(decoder, tokens)[0]).rstrip("\ufffd")
-    marker = decoder.chat.tool_support.form.marker
-    started = next((marker[:size] for size in range(len(marker), 0, -1) if words.endswith(marker[:size])), "")
-    return words.removesuffix(started).rstrip()
+    def finish(self, rows: Iterable[int]) -> None:
+        for row in set(rows) - self._finished.keys():
+            self._finished[row] = self._builders[row].finish()

@@ -1,7 +1,7 @@
 """Holding a local model's reply to a JSON Schema, or to valid tool calls, with llguidance."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.calling.lark import JSON_LAYOUT, reply_grammar
-from agentmem_compilers.models.chat import ChatFormat
+from agentmem_compilers.models.calling.lark import JSON_LAYOUT, reply_grammar, schema_rule
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.tools.definitions import Toolset
 
-_COMPILERS: WeakKeyDictionary[Decoder, Any] = WeakKeyDictionary()
+_COMPILERS: WeakKeyDictionary[Decoder, "_Compiler"] = WeakKeyDictionary()
 _GRAMMARS_KEPT = 64
 
 
@@ -35,12 +34,12 @@ def new_matcher(decoder: Decoder, schema: str | None, toolset: Toolset | None) -
     """An llguidance matcher at the start of a reply, or None if the reply is free."""
     if schema is None and toolset is None:
         return None
-    if decoder not in _COMPILERS:
-        vocabulary = _vocabulary(decoder)
-        # To llguidance, a control token is no text, and must be named by its number.
-        token_ids = {text: n for text, n in decoder.chat.control_tokens.items() if vocabulary.is_special_token(n)}
-        _COMPILERS[decoder] = lru_cache(_GRAMMARS_KEPT)(partial(_compile, vocabulary, decoder.chat, token_ids))
-    return _COMPILERS[decoder](schema, toolset).deep_copy()
+    return _compiler(decoder).matcher(schema, toolset).deep_copy()
+
+
+def grammar_text(decoder: Decoder, schema: str | None, toolset: Toolset | None) -> str:
+    """The same grammar in llguidance's Lark, for an engine."""
+    return _compiler(decoder).text(schema, toolset)
 
 
 def allowed_tokens(bitmasks: Sequence[bytes], vocabulary_size: int) -> Tensor:
@@ -79,16 +78,33 @@ def _vocabulary(decoder: Decoder) -> Any:
         raise ModelError(f"cannot hold {decoder.identity.name} to a grammar: {first_line(error)}") from error
 
 
-def _compile(
-    vocabulary: Any, chat: ChatFormat, token_ids: dict[str, int], schema: str | None, toolset: Toolset | None
-) -> Any:
-    from llguidance import LLMatcher
+class _Compiler:
+    def __init__(self, decoder: Decoder) -> None:
+        self._vocabulary, self._chat = _vocabulary(decoder), decoder.chat
+        # To llguidance, a control token is no text, and must be named by its number.
+        self._token_ids = {
+            text: n for text, n in self._chat.control_tokens.items() if self._vocabulary.is_special_token(n)
+        }
+        self.matcher = lru_cache(_GRAMMARS_KEPT)(self._matcher)
 
-    if toolset is None:
-        grammar = LLMatcher.grammar_from_json_schema(schema or "{}", defaults=JSON_LAYOUT)
-    else:
-        grammar = reply_grammar(toolset, chat.tool_support.form, token_ids, schema)
-    matcher = LLMatcher(vocabulary, grammar, log_level=0)
-    if matcher.is_error():
-        raise ModelError(f"llguidance refuses the schema: {matcher.get_error()[:200]}")
-    return matcher
+    def text(self, schema: str | None, toolset: Toolset | None) -> str:
+        if toolset is None:
+            return f"start: {schema_rule(schema or '{}')}"
+        return reply_grammar(toolset, self._chat.tool_support.form, self._token_ids, schema)
+
+    def _matcher(self, schema: str | None, toolset: Toolset | None) -> Any:
+        from llguidance import LLMatcher
+
+        if toolset is None:
+            grammar = LLMatcher.grammar_from_json_schema(schema or "{}", defaults=JSON_LAYOUT)
+        else:
+            grammar = self.text(schema, toolset)
+        if (matcher := LLMatcher(self._vocabulary, grammar, log_level=0)).is_error():
+            raise ModelError(f"llguidance refuses the schema: {matcher.get_error()[:200]}")
+        return matcher
+
+
+def _compiler(decoder: Decoder) -> _Compiler:
+    if decoder not in _COMPILERS:
+        _COMPILERS[decoder] = _Compiler(decoder)
+    return _COMPILERS[decoder]

@@ -15,7 +15,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 Past = list[tuple[Tensor, Tensor]]
 """One row's keys and values by layer, each [H, T, E]."""
 
-_GROWTH_TOKENS = 64
+_GROWTH_TOKENS, _UNUSED_SHARE = 64, 0.2
 
 
 class _GrowingLayer(DynamicLayer):
@@ -25,6 +25,7 @@ class _GrowingLayer(DynamicLayer):
         super().__init__()  # type: ignore[no-untyped-call]
         self._reserve = reserve
         self._room: list[Tensor] = []  # keys and values [B, H, capacity, E]
+        self._storage: list[Tensor] = []  # the same, with the rows that have left
         self._length = 0
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -35,7 +36,7 @@ class _GrowingLayer(DynamicLayer):
             larger = [new.new_empty(*new.shape[:2], capacity, new.shape[3]) for new in (key_states, value_states)]
             for room, old in zip(larger, self._room, strict=False):
                 room[:, :, :start] = old[:, :, :start]
-            self._room = larger
+            self._room = self._storage = larger
         for room, new in zip(self._room, (key_states, value_states), strict=True):
             room[:, :, start : self._length] = new
         return self._expose()
@@ -49,10 +50,22 @@ class _GrowingLayer(DynamicLayer):
         self._room = [room[:rows] for room in self._room]
         self._expose()
 
+    @property
+    def spare_rows(self) -> int:
+        return len(self._storage[0]) - len(self._room[0])
+
+    def append_row(self, keys_and_values: Sequence[Tensor]) -> None:
+        """Put a past [H, T, E] into a spare row, so that it ends at the last column."""
+        self._room = [storage[: len(self._room[0]) + 1] for storage in self._storage]
+        for room, part in zip(self._room, keys_and_values, strict=True):
+            start = self._length - part.shape[1]
+            room[-1, :, :start], room[-1, :, start : self._length] = 0, part
+        self._expose()
+
     def move_to(self, rooms: Sequence[Tensor]) -> None:
         for new, old in zip(rooms, self._room, strict=True):
             new[: len(old), :, : self._length] = old[:, :, : self._length]
-        self._room = [new[: len(self._room[0])] for new in rooms]
+        self._room, self._storage = [new[: len(self._room[0])] for new in rooms], list(rooms)
         self._expose()
 
     def expose(self, length: int) -> None:
@@ -123,14 +136,31 @@ class BatchCache:
         for layer in self._growing():
             layer.shrink(moves, len(rows))
 
+    def joined(self, pasts: Sequence[Past]) -> "BatchCache":
+        """With these rows added. They take the places of rows that left, unless the columns no longer fit."""
+        width, layers = self.mask.shape[1], self._growing()
+        lengths = [past[0][0].shape[1] for past in pasts]
+        unused = width - max([int(self.mask.sum(dim=1).max()), *lengths])
+        spare_rows = min(self.first_rows - len(self.mask), layers[0].spare_rows)
+        if len(pasts) > spare_rows or not 0 <= unused <= _GROWTH_TOKENS + _UNUSED_SHARE * width:
+            return BatchCache([*map(self.view, range(len(self.mask))), *pasts], self.mask.device)
+        for past, length in zip(pasts, lengths, strict=True):
+            for layer, keys_and_values in zip(layers, past, strict=True):
+                layer.append_row(keys_and_values)
+            self.mask = torch.cat([self.mask, torch.arange(width, device=self.mask.device)[None] >= width - length])
+        return self
+
+    def view(self, row: int) -> Past:
+        """A row's whole past, which changes with the cache."""
+        start, end = int(self.mask[row].int().argmax()), self.mask.shape[1]
+        return [(keys[row, :, start:end], values[row, :, start:end]) for keys, values in self.rooms()]
+
     def past(self, row: int, tokens: int, first_layer: int = 0) -> Past:
         """A copy of a row's first `tokens` real tokens. Layers below `first_layer` keep only their length."""
-        start = int(self.mask[row].int().argmax())
         past = []
-        for number, layer in enumerate(self._growing()):
-            assert layer.keys is not None and layer.values is not None
+        for number, parts in enumerate(self.view(row)):
             size = None if number >= first_layer else 1
-            keys, values = (part[row, :size, start : start + tokens, :size] for part in (layer.keys, layer.values))
+            keys, values = (part[:size, :tokens, :size] for part in parts)
             past.append((keys.clone(), values.clone()))
         return past
 

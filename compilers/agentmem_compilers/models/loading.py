@@ -3,15 +3,17 @@
 import gc
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from agentmem_compilers.models.chat import ChatFormat
+from agentmem_compilers.models.checking import checked_decoder
 from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_quick_kernels
 from agentmem_compilers.models.decoder import Decoder, context_length
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
@@ -40,8 +42,13 @@ def open_decoder(
 ) -> Iterator[Decoder]:
     """Wait for the GPU, load the model, and give the GPU back at the end."""
     with _open_model(AutoModelForCausalLM, files, settings, progress, training) as (model, tokenizer):
-        decoder = Decoder(model, tokenizer, files.identity)
-        if settings.compile:
+        with out_of_memory_advice("use a smaller --model"):
+            decoder = checked_decoder(model, tokenizer, files.identity)
+        if not decoder.abilities.cache:
+            progress(Note(f"{files.identity.name} decodes with its own generate, which is slower than our loop"))
+        if settings.compile and not decoder.abilities.cache:
+            progress(Note("--compile applies to our loop only, and is ignored", warning=True))
+        elif settings.compile:
             if len({own.device for own in model.parameters()}) > 1:
                 raise ModelError("--compile needs the whole model on one device; drop it, or give --device cuda:N")
             progress(Note("compiling: the first batch of each size waits a minute or more"))
@@ -68,6 +75,35 @@ def open_writer(files: ModelFiles, settings: ModelSettings, progress: Progress =
         yield Seq2SeqWriter(*loaded, files.identity)
 
 
+def load_hollow(files: ModelFiles, settings: ModelSettings) -> Decoder:
+    """A decoder with only its tokenizer and embeddings, on the CPU. It makes prompts for an engine, and cannot run."""
+    remote_code, dtype = settings.trust_remote_code, choose_dtype(settings.dtype, torch.device("cpu"))
+    with _loading(files):
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=remote_code)
+        with init_empty_weights(include_buffers=False):
+            model: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=remote_code, dtype=dtype)
+        table = model.get_input_embeddings()
+        name = next(name for name, module in model.named_modules() if module is table).rpartition(".")[2]
+        stored = _stored_tensor(files, f"{name}.weight", list(table.weight.shape))
+        table.weight = torch.nn.Parameter(stored.to(dtype))
+        if (files.folder / "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(files.folder)
+        decoder = Decoder(model, _tokenizer(files, settings), files.identity)
+    decoder.is_hollow = True
+    return decoder
+
+
+def _stored_tensor(files: ModelFiles, ending: str, shape: list[int]) -> torch.Tensor:
+    """Checkpoints differ in how their names begin."""
+    for path in weight_files(files.folder):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (no dict)
+                if name.endswith(ending) and file.get_slice(name).get_shape() == shape:
+                    tensor: torch.Tensor = file.get_tensor(name)
+                    return tensor
+    raise ModelError(f"{files.identity.name} is not a whole language model: it lacks {ending}")
+
+
 def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
     """What the weights will take in memory, from their files' headers."""
     values = 0
@@ -86,7 +122,8 @@ def _open_model(
     """The model and its tokenizer."""
     weight_bytes = sum(path.stat().st_size for path in weight_files(files.folder))
     placement = place(settings.device, settings.dtype, weight_bytes, training=training)
-    with gpu_turn(placement.cards, progress):
+    with ExitStack() as turn, _without_cudnn_attention():
+        turn.enter_context(gpu_turn(placement.cards, progress))
         progress(Note(f"model: {files.identity.name} on {placement}"))
         with _loading(files):
             tokenizer = _tokenizer(files, settings)
@@ -105,6 +142,8 @@ def _open_model(
         # Layers that a GPU run has offloaded keep their hooks, and the compiler picks its own kernels.
         if placement.device.type == "cpu" and not settings.compile:
             use_quick_kernels(model)
+        if settings.shares_gpu:
+            turn.close()
         try:
             yield model, tokenizer
         finally:
@@ -112,6 +151,17 @@ def _open_model(
                 model.to_empty(device="meta")
                 gc.collect()
                 torch.cuda.empty_cache()
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN's attention plans anew for each shape, and decoding has a new shape at every token."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _tokenizer(files: ModelFiles, settings: ModelSettings) -> Any:

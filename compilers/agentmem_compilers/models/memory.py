@@ -15,6 +15,8 @@ from agentmem_stores.tools.definitions import Tool, Toolset
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from agentmem_stores.artifact import Array
+
 DEFAULT_SYSTEM = "You are a helpful assistant."
 _INSTRUCTION = "Answer from the context."
 
@@ -24,6 +26,9 @@ Count = Callable[[str], int]
 
 LayerEdits = Mapping[int, Callable[["Tensor"], "Tensor"]]
 """By layer number, a change to the hidden states [B, T, D] that enter the layer."""
+
+Updates = Mapping[str, tuple["Tensor", "Tensor"]]
+"""By a linear layer's name in the model, `down` [R, I] and `up` [O, R]. Its output gains `up @ down @ input`."""
 
 
 class HookSource(Protocol):
@@ -37,12 +42,25 @@ class KnowsRoles(Protocol):
         """A `Hook.state` as the team's role with this instruction has it."""
 
 
+@dataclass(frozen=True, eq=False)
+class SkillUse:
+    """All that an engine with the reader of this id needs to apply a skill."""
+
+    reader: str
+    memory: Array  # [S, M]
+    role: Tensor  # [D]
+
+
 @dataclass(frozen=True)
 class Hook:
-    """One row's use of a source. It acts on the last prompt token and on every token of the reply."""
+    """One row's use of a source. It acts on the last prompt token and on every token of the reply.
+
+    `state` is for a model in this process, and `skill` says the same to an engine.
+    """
 
     source: HookSource
     state: Any
+    skill: SkillUse | None = None
 
     def for_role(self, instruction: str) -> Hook:
         source = self.source
@@ -52,6 +70,9 @@ class Hook:
 class Weights(Protocol):
     def applied(self) -> AbstractContextManager[None]:
         """The model has these weights, such as an adapter's, until the block ends."""
+
+    def updates(self) -> list[Updates]:
+        """The same weights as a sum of low-rank updates, for an engine or a file."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +85,9 @@ class _Stacked:
             for weights in reversed(self.parts):  # a fact store's adapter comes last, and must be switched on first
                 stack.enter_context(weights.applied())
             yield
+
+    def updates(self) -> list[Updates]:
+        return [updates for weights in self.parts for updates in weights.updates()]
 
 
 def stacked(parts: Sequence[Weights | None]) -> Weights | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.locate import ModelFiles, locate
 from agentmem_compilers.models.processes import reopens
-from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.settings import EngineInfo, ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_stores.errors import InputError
+from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.identity import ModelIdentity
 
 if TYPE_CHECKING:
@@ -58,6 +58,10 @@ class Runtime(ExitStack):
         for role in ROLES:
             self.add_need(Need(role, artifact.identity(role), artifact.location(role), artifact.path))
 
+    def adopt(self, decoder: Decoder, files: ModelFiles) -> None:
+        """Use a model that the caller has loaded. Call it before any need is added."""
+        self._files["model"], self.decoder = files, decoder
+
     def has_need(self, role: str) -> bool:
         """Whether the `model` or the `encoder` is already settled, by an artifact or by having been found."""
         return role in self._files or any(need.role == role for need in self._needs)
@@ -85,8 +89,13 @@ class Runtime(ExitStack):
         if self.settings.text_only:
             raise InputError("this needs a language model, and none is loaded to give only text")
         files = self.files("model")
-        from agentmem_compilers.models.loading import open_decoder
+        from agentmem_compilers.models.loading import load_hollow, open_decoder
 
+        if engine := self.settings.engine:
+            self._check_engine(engine, files)
+            decoder = load_hollow(files, self.settings)
+            decoder.context = min(decoder.context, engine.context)
+            return decoder
         decoder = self.enter_context(open_decoder(files, self.settings, self.progress, training=self._training))
         return reopens(decoder, getattr, self, "decoder")
 
@@ -96,9 +105,10 @@ class Runtime(ExitStack):
         from agentmem_compilers.models.device import choose_device, gpu_turn
         from agentmem_compilers.models.encoder import Encoder
 
-        if self.settings.is_local and (device := choose_device(self.settings.device)).type == "cuda":
-            self.enter_context(gpu_turn((device.index,), self.progress))
-        return reopens(Encoder(files, self.settings, self.progress), getattr, self, "encoder")
+        with ExitStack() as loading:
+            if self.settings.is_local and (device := choose_device(self.settings.device)).type == "cuda":
+                (loading if self.settings.shares_gpu else self).enter_context(gpu_turn((device.index,), self.progress))
+            return reopens(Encoder(files, self.settings, self.progress), getattr, self, "encoder")
 
     @cached_property
     def writer(self) -> Writer:
@@ -109,6 +119,10 @@ class Runtime(ExitStack):
             self.progress(Note(f"model: {endpoint.model} at {endpoint.host}"))
             return endpoint
         decoder = self.decoder
+        if self.settings.engine:
+            from agentmem_compilers.models.vllm.writer import VllmWriter
+
+            return self.enter_context(closing(VllmWriter(decoder, self.settings.engine, self.progress)))
         from agentmem_compilers.models.generate import LocalWriter
 
         return LocalWriter(decoder)
@@ -117,6 +131,13 @@ class Runtime(ExitStack):
         """Call it before the encoder loads, so that every job takes GPUs in one order."""
         if not self.settings.text_only:
             _ = self.writer
+
+    def _check_engine(self, engine: EngineInfo, files: ModelFiles) -> None:
+        if engine.fingerprint != files.identity.fingerprint:
+            problem = f"the server's {engine.names[0]} does not have the weights of {files.identity}"
+            if not self.settings.allow_model_mismatch:
+                raise ArtifactError(f"{problem}; for a converted or quantised copy, add --allow-model-mismatch")
+            self.progress(Note(problem, warning=True))
 
     def _check(self, need: Need, files: ModelFiles) -> None:
         if not self.settings.allow_model_mismatch:

@@ -9,13 +9,16 @@ from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.hashing import content_hash
 
 
+def row_seed(decoding: Decoding, prompt: Sequence[int]) -> int:
+    return int(content_hash(decoding.seed, prompt)[:15], 16)
+
+
 class Sampler:
     """For one batch. Each row is seeded by its prompt, so that its reply does not depend on its neighbours."""
 
     def __init__(self, decoding: Decoding, prompts: Sequence[Sequence[int]]) -> None:
         self._decoding, self._prompts = decoding, prompts
-        seeds = [int(content_hash(decoding.seed, tokens)[:15], 16) for tokens in prompts]
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._generators = [torch.Generator().manual_seed(row_seed(decoding, tokens)) for tokens in prompts]
         self._written: list[list[int]] = [[] for _ in prompts]
 
     def choose(self, logits: Tensor, rows: Sequence[int]) -> Tensor:

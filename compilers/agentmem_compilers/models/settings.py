@@ -10,11 +10,26 @@ SMALL_DEFAULTS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/
 
 
 @dataclass(frozen=True)
+class EngineInfo:
+    """What a vLLM server with our plugin said of itself. `fingerprint` is that of its weights, if it could tell."""
+
+    url: str
+    names: tuple[str, ...]
+    fingerprint: str | None
+    context: int
+    reader: str | None
+    takes_embeddings: bool
+    takes_grammars: bool
+    max_lora_rank: int
+
+
+@dataclass(frozen=True)
 class ModelSettings:
     """`model` and `encoder` are hub ids or folders; None leaves the choice to the artifact, then to the device.
 
     With `text_only`, memories give their text to a model that someone else runs, and no decoder is ever loaded.
-    With `compile`, decoding steps run as compiled graphs.
+    With `compile`, decoding steps run as compiled graphs. With `shares_gpu`, other jobs wait only while the models
+    load. With an `engine`, prompts are made here as for a local model, and that server runs the layers.
     """
 
     model: str | None = None
@@ -26,6 +41,8 @@ class ModelSettings:
     trust_remote_code: bool = False
     text_only: bool = False
     compile: bool = False
+    shares_gpu: bool = False
+    engine: "EngineInfo | None" = None
 
     @property
     def is_local(self) -> bool:

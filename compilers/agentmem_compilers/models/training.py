@@ -22,6 +22,7 @@ from agentmem_stores.errors import ModelError
 
 _CHECKPOINT_SECONDS, _SAVING_SHARE = 20, 0.05
 _WARMUP_SHARE = 0.05
+_FP16_LOSS_SCALES = (1024, 32, 1)
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ def train(
     progress: Progress = silent,
     checkpoints: Cache | None = None,
     frozen: nn.Module | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Train `module` in place, in fp32 beside a frozen model of any precision.
+    """Train `module` in place, in fp32 beside a frozen model whose precision is `dtype`.
 
     `loss_of_batch(n)` must depend on `n` and the weights alone. Then a resumed run ends exactly where an
     uninterrupted one would. Inside a call that all processes share, each gets every `n` and takes its `own_share` of
@@ -62,12 +64,19 @@ def train(
     due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def find_gradients(step: int) -> None:
+        """fp16 rounds small gradients to zero, so they are scaled up, by less and less until none overflows."""
+        for scale in _FP16_LOSS_SCALES if dtype == torch.float16 else (1,):
+            backpropagate(step, scale)
+            if scale == 1 or _unscale(parameters, scale, processes):
+                return
+
+    def backpropagate(step: int, scale: int) -> None:
         optimizer.zero_grad()
         for part in range(plan.accumulate):
             batch = step * plan.accumulate + part
             loss = loss_of_batch(batch if is_sharing() else batch * processes + rank)
             if loss.requires_grad:  # a process may have had no row
-                torch.autograd.backward(loss / plan.accumulate)
+                torch.autograd.backward(scale * loss / plan.accumulate)
 
     with _deferred_interrupt() as interrupted, ExitStack() as saving_memory:
         for step in range(first_step, plan.steps):
@@ -95,6 +104,16 @@ def train(
     # The caller removes this once its artifact is stored, so that a failure before then repeats no step.
     if rank == 0:
         checkpoints.put(plan.key, _snapshot(plan.steps, module, optimizer))
+
+
+def _unscale(parameters: Sequence[Tensor], scale: int, processes: int) -> bool:
+    """Whether every process's gradients are finite. They must agree, since a loss may wait for all of them."""
+    overflows = parameters[0].new_zeros(1)
+    for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
+        overflows += (~gradient.div_(scale).isfinite().all()).to(overflows)
+    if processes > 1:
+        average(overflows)
+    return not overflows.item()
 
 
 def _fits(find_gradients: Callable[[int], None], step: int) -> bool:

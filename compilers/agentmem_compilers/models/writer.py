@@ -11,6 +11,8 @@ from agentmem_stores.cache import Cache
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import ToolCall
 
+SAMPLING_FIELDS = ("top_p", "top_k", "frequency_penalty", "presence_penalty", "repetition_penalty")
+
 
 @dataclass(frozen=True)
 class Decoding:
@@ -81,6 +83,25 @@ class Listener(Protocol):
 
     def end(self, reply: Reply) -> None:
         """The reply is whole, though others of its batch may go on."""
+
+
+@dataclass(frozen=True)
+class Echo:
+    """A listener that passes each piece of text on."""
+
+    on_text: Callable[[str], None]
+
+    @classmethod
+    def for_first(cls, on_text: Callable[[str], None] | None, rows: int) -> list["Echo | None"]:
+        return [cls(on_text) if on_text and not row else None for row in range(rows)]
+
+    def hear(self, piece: str, tokens: int) -> bool:
+        if piece:
+            self.on_text(piece)
+        return True
+
+    def end(self, reply: Reply) -> None:
+        pass
 
 
 @runtime_checkable

@@ -54,7 +54,8 @@ def fit_operators(
     ]
     plan = TrainingPlan(key, "training the operators", steps, accumulate=len(turns))
     with out_of_memory_advice("use a smaller --model"):
-        train(nn.ModuleList([network.adapters, network.map]), torch.optim.Adam(groups), loss_of_batch, plan, progress)
+        trained = nn.ModuleList([network.adapters, network.map])
+        train(trained, torch.optim.Adam(groups), loss_of_batch, plan, progress, dtype=operators.decoder.dtype)
 
 
 def _loss(operators: Operators, name: str, lessons: Sequence[Lesson]) -> Tensor:

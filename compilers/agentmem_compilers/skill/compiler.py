@@ -23,7 +23,7 @@ from agentmem_compilers.skill.quality import changed_share
 from agentmem_compilers.skill.reader import Reader
 from agentmem_compilers.skill.settings import Recipe
 from agentmem_compilers.skill.settling import Settler
-from agentmem_compilers.skill.sizes import sizes_within
+from agentmem_compilers.skill.sizes import Size, sizes_within
 from agentmem_compilers.skill.student import Example
 from agentmem_compilers.skill.teamwork import Teamwork
 from agentmem_compilers.skill.trained import Trained
@@ -51,28 +51,32 @@ class SkillCompiler:
         inputs = [settings.form, *(job.inputs_hash for job in jobs)]
         key = content_hash(self._decoder.cache_key, self._reader_id, inputs, asdict(recipe), train_reader)
         label = "reader and skills" if train_reader else jobs[0].name
-        smallest, *larger = sizes_within(settings.max_bytes, self._keys.width, linear_shapes(self._decoder))
+        shapes = linear_shapes(self._decoder)
+        smallest, *larger = sizes_within(settings.max_bytes, self._keys.width, shapes, settings.form)
         with out_of_memory_advice(_ADVICE):
             courses = [prepare_course(self._runtime, job, self._reader.first_layer, recipe, self._keys) for job in jobs]
             teamwork = settings.team and self._teamwork(settings.team, courses)
             self._decoder.forget_prefixes()
             plan = TrainingPlan(key, f"{label}: training", recipe.steps, accumulate=len(jobs))
-            starts = [first_memory(smallest.slots, recipe.seed)] * len(jobs)
             drafts = []
-            for course, memory in zip(
-                courses,
-                self._fit([course.training for course in courses], plan, starts=starts, train_reader=train_reader),
-                strict=True,
-            ):
-                draft = Draft(course, memory, key, (key,))
-                draft = self._trainer.of_best_size(draft, larger) if larger else draft
+            for first in self._first_drafts(courses, smallest, plan, train_reader):
+                draft = self._trainer.of_best_size(first, larger) if larger else first
                 for number in range(2, (settings.rounds or 1) + 1):
                     draft = self._trainer.after_a_round(draft, number)
                 drafts.append(self._settled(draft))
             if not teamwork:
-                self._reader.round_as_stored()
                 return [*map(self._examine, drafts)]
             return self._through_team(teamwork, drafts, content_hash(key, "team"), label, train_reader)
+
+    def _first_drafts(
+        self, courses: Sequence[Course], size: Size, plan: TrainingPlan, train_reader: bool
+    ) -> list[Draft]:
+        starts = [first_memory(size.slots, self._recipe.seed)] * len(courses)
+        if size.rank:
+            return [self._trainer.as_lora(Draft(course, starts[0], plan.key, ()), size) for course in courses]
+        memories = self._fit([course.training for course in courses], plan, starts=starts, train_reader=train_reader)
+        self._reader.round_as_stored()
+        return [Draft(course, memory, plan.key, (plan.key,)) for course, memory in zip(courses, memories, strict=True)]
 
     def _through_team(
         self, teamwork: Teamwork, drafts: Sequence[Draft], key: str, label: str, train_reader: bool

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.device import free_bytes
 from agentmem_compilers.models.memory import Contribution, combine
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Decoding
@@ -21,7 +23,7 @@ from agentmem_compilers.skill.values import LEARNABLE_REPLIES, ExactValue, exact
 from agentmem_stores.sources.questions import Question
 
 _CACHED_TOKENS_PER_TRAINED_ROW = 6_000
-_HELD_OUT_SHARE = 0.15
+_HELD_OUT_SHARE, _SHARE_OF_FREE = 0.15, 0.5
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def prepare_course(
         requests = [combine(request, [Contribution(context=lookup.context(rows))]) for request, rows in found]
     # Every row holds the skill's keys and values, so a long skill gets smaller batches.
     longest = max(len(decoder.chat.encode(body, request.turns)) for request in requests)
-    fitting = _CACHED_TOKENS_PER_TRAINED_ROW * recipe.batch_size // (longest + recipe.reply_tokens)
+    fitting = cached_token_budget(decoder, recipe) // (longest + recipe.reply_tokens)
     decoding = Decoding(recipe.reply_tokens, batch_size=max(1, min(recipe.decoded_rows, fitting)))
     lessons = teach(decoder, body, requests, decoding, f"{job.name}: replies with the text", progress)
     replies = [decoder.text(lesson.reply) for lesson in lessons]
@@ -103,6 +105,14 @@ def prepare_course(
         givable=givable,
         kept=kept,
     )
+
+
+def cached_token_budget(decoder: Decoder, recipe: Recipe) -> int:
+    """A card's share is rounded down to a power of two, so that a little less free memory changes no batch."""
+    wanted = _CACHED_TOKENS_PER_TRAINED_ROW * recipe.batch_size
+    if (free := free_bytes(decoder.device)) is None:
+        return wanted
+    return min(wanted, 1 << max(0, int(_SHARE_OF_FREE * free / decoder.token_bytes).bit_length() - 1))
 
 
 def hold_out(replies: Sequence[str], values: Sequence[ExactValue]) -> set[int]:

@@ -11,11 +11,11 @@ from agentmem_compilers.models.training import TrainingPlan
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.course import Course
 from agentmem_compilers.skill.fit import first_memory, fit_lora, with_more_slots
-from agentmem_compilers.skill.lora import Lora, new_lora
+from agentmem_compilers.skill.lora import Lora, lora_rate, new_lora
 from agentmem_compilers.skill.loss import fidelity
 from agentmem_compilers.skill.quality import Examiner, LoraExaminer
 from agentmem_compilers.skill.reader import Reader
-from agentmem_compilers.skill.settings import LORA_RATE, Recipe
+from agentmem_compilers.skill.settings import Recipe
 from agentmem_compilers.skill.sizes import Size, leaves_no_room, smallest_as_good
 from agentmem_compilers.skill.student import Example, prepare_examples
 from agentmem_compilers.skill.teacher import score_replies
@@ -75,10 +75,15 @@ class Trainer:
             return replace(draft, memory=self.fit_memories([examples], plan, share, starts=[draft.memory])[0])
         options: dict[str, Any] = {
             "batch_size": recipe.batch_size,
-            "learning_rate": share * LORA_RATE,
+            "learning_rate": share * lora_rate(draft.lora),
             "seed": recipe.seed,
         }
         return replace(draft, lora=fit_lora(decoder, draft.lora, examples, plan, progress, **options))
+
+    def as_lora(self, draft: Draft, size: Size) -> Draft:
+        """A new LoRA, trained on the draft's course."""
+        lora = new_lora(self.runtime.decoder, size.rank, self.recipe.seed, size.modules)
+        return self.further(replace(draft, memory=first_memory(0, 0), lora=lora), str(size), is_new=True)
 
     def of_best_size(self, first: Draft, larger: Sequence[Size]) -> Draft:
         """Try the larger sizes in turn, and keep the smallest that does as well as any on held-out prompts."""
@@ -87,10 +92,10 @@ class Trainer:
             if leaves_no_room(measured[-1]):
                 break
             if size.rank:
-                start = replace(first, memory=first_memory(0, 0), lora=new_lora(self.runtime.decoder, size.rank, seed))
+                drafts.append(self.as_lora(first, size))
             else:
                 start = replace(first, memory=with_more_slots(first.memory, size.slots, seed))
-            drafts.append(self.further(start, str(size), is_new=bool(size.rank)))
+                drafts.append(self.further(start, str(size)))
             measured.append({"fidelity": self.fidelity(drafts[-1])})
         sizes = [{"size": str(draft.size), **figures} for draft, figures in zip(drafts, measured, strict=True)]
         checkpoints = tuple(key for draft in drafts for key in draft.checkpoints)

@@ -66,7 +66,7 @@ def estimate_build(plan: Plan, progress: Progress = silent) -> list[Estimate]:
         sum(inputs * outputs for inputs, outputs in shapes.values()) + model.get_output_embeddings().weight.numel()
     )
     token_seconds = _OVERHEAD * weights / _products_a_second(max(shapes.values()), device, dtype)
-    sizes = sizes_within(plan.settings.max_bytes, MAX_KEY_WIDTH, shapes)
+    sizes = sizes_within(plan.settings.max_bytes, MAX_KEY_WIDTH, shapes, plan.settings.form)
     fixed_bytes = (
         _LIBRARY_BYTES
         + (loaded := loaded_bytes(files, models))

@@ -68,7 +68,7 @@ def fit_memories(
         return share * (loss + skill_loss(also(memories[skill], batch)) if also else loss)
 
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95)) if train_reader else Soap(groups)
-    train(trained, optimizer, loss_of_batch, plan, progress, frozen=decoder.model)
+    train(trained, optimizer, loss_of_batch, plan, progress, frozen=decoder.model, dtype=decoder.dtype)
     reader.requires_grad_(False)
     return [memory.detach() for memory in memories]
 
@@ -93,7 +93,7 @@ def fit_lora(
         return share * skill_loss(score_lora(decoder, lora, batch)) if batch else torch.zeros(())
 
     optimizer = torch.optim.Adam(lora.parameters(), learning_rate, betas=(0.9, 0.95))
-    train(lora, optimizer, loss_of_batch, plan, progress)
+    train(lora, optimizer, loss_of_batch, plan, progress, dtype=decoder.dtype)
     return lora.export()
 
 

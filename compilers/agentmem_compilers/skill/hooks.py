@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import Hook, LayerEdits
+from agentmem_compilers.models.memory import Hook, LayerEdits, SkillUse
 from agentmem_compilers.skill.reader import Reader, Reading, role_vector
 from agentmem_stores.artifact import Array
 
@@ -24,7 +24,9 @@ class SkillHooks:
     @torch.no_grad()
     def hook(self, memory: Array, system: str) -> Hook:
         """The memory's keys and values are computed here, once, not at every token."""
-        return Hook(self, self._reader.prepare(torch.tensor(memory)[None], self._role(system)[None]))
+        role = self._role(system)
+        readings = self._reader.prepare(torch.tensor(memory)[None], role[None])
+        return Hook(self, readings, SkillUse(self._reader.id, memory, role))
 
     def for_role(self, state: RowReadings, instruction: str) -> RowReadings:
         """All roles of a team share the memory's keys and values, and differ in the role vector alone."""

@@ -73,7 +73,7 @@ class Job:
     def is_hybrid(self) -> bool:
         """Whether parts of it may stay text."""
         is_long = len(self.source.body.encode()) > _LONG_BYTES or bool(self.source.references)
-        return is_long if self.settings.form == "auto" else self.settings.form == "hybrid"
+        return is_long if self.settings.form in ("auto", "lora") else self.settings.form == "hybrid"
 
     @property
     def references(self) -> dict[str, str]:
@@ -99,6 +99,7 @@ class Job:
         # Only where they apply, so that a skill compiled without them stays current.
         extras = ["hybrid"] * self.is_hybrid + ([asdict(settings.team), settings.team_steps] if settings.team else [])
         newer = {"teacher": settings.teacher, "rounds": settings.rounds, "max_bytes": settings.max_bytes - MAX_BYTES}
+        newer |= {"lora": settings.form == "lora", "signatures": settings.signatures}
         extras += [{name: value} for name, value in newer.items() if value]
         return content_hash(source_hash(self.files), settings.chosen(), settings.models.dtype, *extras)
 

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,9 +13,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.memory import Updates
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash
+
+_RATE, _NARROW_RATE, _NARROW_TENSORS = 1.5e-3, 0.05, 8
 
 
 class Lora(nn.Module):
@@ -42,6 +45,12 @@ class Lora(nn.Module):
     def export(self) -> dict[str, Array]:
         return {name: m.detach().cpu().half().numpy() for name, m in zip(self._names, self.matrices, strict=True)}
 
+    def updates(self) -> list[Updates]:
+        decoder, matrices = self._decoder, [matrix.detach() for matrix in self.matrices]
+        layers = next(name for name, module in decoder.model.named_modules() if module is decoder.layers)
+        modules = [f"{layers}.{name.removesuffix('.down')}" for name in self._names[::2]]
+        return [dict(zip(modules, zip(matrices[::2], matrices[1::2], strict=True), strict=True))]
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         decoder, matrices = self._decoder, list(self.matrices)
@@ -59,13 +68,19 @@ class Lora(nn.Module):
                 decoder.variant, decoder.compiled = variant, compiled
 
 
-def new_lora(decoder: Decoder, rank: int, seed: int) -> dict[str, Array]:
-    """One that changes nothing yet."""
+def new_lora(decoder: Decoder, rank: int, seed: int, modules: Collection[str] = ()) -> dict[str, Array]:
+    """One that changes nothing yet, on these modules or on every linear layer."""
     random, tensors = np.random.RandomState(seed), dict[str, Array]()
     for name, (inputs, outputs) in linear_shapes(decoder).items():
-        tensors[f"{name}.down"] = random.standard_normal((rank, inputs)) / math.sqrt(inputs)
-        tensors[f"{name}.up"] = np.zeros((outputs, rank))
+        if name in modules or not modules:
+            tensors[f"{name}.down"] = random.standard_normal((rank, inputs)) / math.sqrt(inputs)
+            tensors[f"{name}.up"] = np.zeros((outputs, rank))
     return tensors
+
+
+def lora_rate(tensors: Mapping[str, Array]) -> float:
+    """Adam moves every weight alike, so a LoRA with few of them needs larger steps."""
+    return _NARROW_RATE if len(tensors) <= _NARROW_TENSORS else _RATE
 
 
 def linear_shapes(decoder: Decoder) -> dict[str, tuple[int, int]]:

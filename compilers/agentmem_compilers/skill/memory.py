@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -57,8 +58,7 @@ class SkillMemory:
         self._loras: dict[tuple[str, str], Lora] = {}
         self._lookups: dict[str, Lookup] = {}
         if not runtime.settings.is_local and not as_text:
-            cause = "--base-url and --context-only" if runtime.settings.text_only else "--base-url"
-            raise InputError(f"a compiled skill needs a local model; drop {cause} or add --as-text")
+            raise InputError("a compiled skill needs a local model, or vLLM with our plugin; or add --as-text")
         require_models(library, runtime)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
@@ -74,10 +74,22 @@ class SkillMemory:
         self._runtime.load_writer()
         if not self._as_text:
             _ = self._reader
+            self._require_reader_on_engine()
         if embeds:
             self._keys.load()
         if picks:
             _ = self._index
+
+    @property
+    def longest_prompt(self) -> int:
+        """The most characters of a system prompt that a skill can stand in for."""
+        return self._recogniser.longest
+
+    @property
+    def has_passages(self) -> bool:
+        """Whether the named skill, or one that is always on, looks passages up."""
+        texts = self._library.texts
+        return any(name in texts and texts[name].passages for name in (*_names(self._skill), *self._always))
 
     def pick(self, questions: Sequence[Question]) -> list[str | None]:
         """For each question, the first of its skills."""
@@ -225,6 +237,12 @@ class SkillMemory:
             raise InputError(f"{library.path} has no skill {name!r}; it has {', '.join(library.names[:20])}")
         if self._as_text and not self._full_texts(name):
             raise InputError(f"the text of {name} is unavailable: {library.path} lacks the source it was compiled from")
+
+    def _require_reader_on_engine(self) -> None:
+        engine, skills = self._runtime.settings.engine, self._library.skills.values()
+        if engine and engine.reader != self._reader.id and any(not skill.lora for skill in skills):
+            option = json.dumps({"agentmem": str(self._library.path)})
+            raise InputError(f"the server lacks this library's reader; start it with --additional-config '{option}'")
 
     @cached_property
     def _index(self) -> Any:

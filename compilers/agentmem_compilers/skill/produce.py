@@ -17,11 +17,12 @@ from agentmem_compilers.skill.output import Output
 from agentmem_compilers.skill.plan import Plan, joint_hash
 from agentmem_compilers.skill.prompts import other_systems
 from agentmem_compilers.skill.reader import load_reader, random_reader, reader_layers
+from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_compilers.skill.trained import Trained
 from agentmem_stores.artifact import Array, Artifact, decode_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.skill_file import encode_reader, encode_skill, reader_id, skill_of
-from agentmem_stores.skill_library import READER, skill_path, source_hash, text_path
+from agentmem_stores.skill_library import READER, SkillLibrary, skill_path, source_hash, text_path
 from agentmem_stores.skill_text import encode_text
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.tools.dialogues import Dialogue
@@ -34,7 +35,7 @@ def produce(plan: Plan, runtime: Runtime) -> Output:
     _check_lengths(plan, runtime)
     roles = ("model", "encoder") if plan.uses_encoder else ("model",)
     output.locations = {role: runtime.files(role).location for role in roles}
-    dialogues = _dialogues(plan, runtime)
+    dialogues = _dialogues(plan.stale, settings, runtime)
     decoder, keys = runtime.decoder, KeySpace(runtime, plan.uses_encoder)
     keys.load()
 
@@ -63,9 +64,19 @@ def produce(plan: Plan, runtime: Runtime) -> Output:
     return output
 
 
-def _dialogues(plan: Plan, runtime: Runtime) -> dict[str, list[Dialogue]]:
+def retrained(job: Job, library: SkillLibrary, runtime: Runtime) -> Trained:
+    """One of a library's skills under the job's settings. Nothing is written."""
+    assert library.reader
+    dialogues, decoder = _dialogues([job], job.settings, runtime), runtime.decoder
+    reader, keys = load_reader(library.reader, decoder), KeySpace(runtime, library.identity("encoder") is not None)
+    if job.is_imitated:
+        return AgentCompiler(runtime, reader, reader.id, keys, job, dialogues[job.name]).compile()
+    recipe = job.settings.recipe(decoder.device.type == "cuda")
+    return SkillCompiler(runtime, reader, reader.id, recipe, keys).compile([job])[0]
+
+
+def _dialogues(jobs: list[Job], settings: CompileSettings, runtime: Runtime) -> dict[str, list[Dialogue]]:
     """Each agent's examples, and those written for it. A teacher is gone again before the student loads."""
-    settings = plan.settings
     recipe = settings.agent_recipe(choose_device(settings.models.device).type == "cuda")
     teacher = (
         replace(settings.models, model=settings.teacher, base_url=settings.teacher_url)
@@ -80,7 +91,7 @@ def _dialogues(plan: Plan, runtime: Runtime) -> dict[str, list[Dialogue]]:
             writer = (teachers if settings.teacher else runtime).writer
             return ExampleWriter(writer, job, recipe, not settings.teacher, runtime.progress).write()
 
-        return {job.name: [*job.examples, *written(job)] for job in plan.stale if job.is_imitated}
+        return {job.name: [*job.examples, *written(job)] for job in jobs if job.is_imitated}
 
 
 def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifact, plan: Plan) -> None:

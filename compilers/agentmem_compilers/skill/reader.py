@@ -15,6 +15,7 @@ from agentmem_stores.artifact import Array, Artifact
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.skill_file import MEMORY_WIDTH as MEMORY_WIDTH
 from agentmem_stores.skill_file import SLOTS as SLOTS
+from agentmem_stores.skill_file import reader_id
 
 HEADS = 4
 _OUTPUT_GAIN, _ROLE_GAIN = 0.25, 0.1
@@ -62,15 +63,16 @@ class ReaderLayer(nn.Module):
 class Reader(nn.Module):
     """Its tensors are named LAYER.PART, after the model's layer whose input they edit."""
 
-    def __init__(self, tensors: Mapping[str, Array], decoder: Decoder) -> None:
+    def __init__(self, tensors: Mapping[str, Array], decoder: Decoder, id: str = "") -> None:
         super().__init__()
+        self.id = id
         self.by_layer: dict[int, ReaderLayer] = {}
         for layer in sorted({int(name.partition(".")[0]) for name in tensors}):
             own = {name.partition(".")[2]: array for name, array in tensors.items() if name.startswith(f"{layer}.")}
             module = ReaderLayer({part: torch.tensor(array, dtype=torch.float32) for part, array in own.items()})
             self.by_layer[layer] = module.to(decoder.layer_device(layer))
             self.add_module(str(layer), module)
-        self.first_layer = min(self.by_layer)
+        self.first_layer = min(self.by_layer) if decoder.abilities.layer_skipping else 0  # where training resumes
         self.requires_grad_(False)
 
     def prepare(self, memory: Tensor, role: Tensor) -> dict[int, Reading]:
@@ -94,7 +96,7 @@ def load_reader(artifact: Artifact, decoder: Decoder) -> Reader:
         layer, _, part = name.partition(".")
         if int(layer) >= len(decoder.layers) or (part == "query" and len(tensor) != decoder.width):
             raise ArtifactError(f"{artifact.path} does not fit the width and depth of {decoder.identity.name}")
-    return Reader(artifact.tensors, decoder)
+    return Reader(artifact.tensors, decoder, reader_id(artifact))
 
 
 def reader_layers(depth: int) -> list[int]:

@@ -19,6 +19,7 @@ class Recogniser:
             if mark := skill.prompt_mark or (source and prompt_mark(source.body)):
                 self._names_by_mark[mark].append(name)
         self._lengths = sorted({int(mark.partition(":")[0]) for mark in self._names_by_mark}, reverse=True)
+        self.longest = max(self._lengths, default=0)
 
     def by_prompt(self, system: str) -> tuple[list[str], str]:
         """The skills whose body is this system prompt, or its first lines, and the lines that follow."""

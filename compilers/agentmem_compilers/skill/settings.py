@@ -10,8 +10,7 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.skill_file import MAX_BYTES
 
 KEY_KINDS = ("encoder", "model")
-FORMS = ("auto", "compiled", "hybrid")
-LORA_RATE = 1.5e-3
+FORMS = ("auto", "compiled", "hybrid", "lora")
 _FEWEST_BYTES = 4_096
 MIN_PROMPTS = 2  # one to train on, one to measure on
 
@@ -48,7 +47,6 @@ class AgentRecipe:
     written_prompts: int
     steps: int | None = None
     learning_rate: float = 0.35
-    lora_rate: float = LORA_RATE
     rounds: int = 1
     seed: int = 0
 
@@ -107,6 +105,7 @@ class CompileSettings:
     pin: Sequence[str] = ()
     max_bytes: int = MAX_BYTES
     rounds: int | None = None
+    signatures: bool = False
 
     def __post_init__(self) -> None:
         require_range("--min-fidelity", self.min_fidelity, 0, 1)
@@ -135,6 +134,10 @@ class CompileSettings:
             raise InputError("--team takes none of --tools, --examples, --teacher and --max-bytes")
         if self.pin and self.form == "compiled":
             raise InputError("--pin keeps text, which --form compiled forbids; drop one of them")
+        if self.form == "lora" and (self.team or self.train_reader):
+            raise InputError("--form lora has no reader, and takes neither --team nor --train-reader")
+        if self.signatures and not (self.tools or self.examples):
+            raise InputError("--signatures needs --tools or --examples")
         require_url(self.teacher_url)
         if self.models.base_url:
             raise InputError(

@@ -37,16 +37,11 @@ def prepare_examples(
     roles = {system: role_vector(decoder, system) for system in {lesson.role for lesson in lessons}}
     order = sorted(range(len(whole)), key=lambda i: len(whole[i].tokens) - whole[i].shared)
     examples: dict[int, Example] = {}
-    entering: list[Tensor] = []
-
-    def remember(hidden: Tensor) -> Tensor:
-        entering[:] = [hidden]
-        return hidden
-
     progress(Step(label, 0, len(order)))
     for start in range(0, len(order), batch_size):
         members = order[start : start + batch_size]
-        final, cache = decoder.prefill([whole[i] for i in members], [{first_layer: remember}])
+        with decoder.recording(first_layer) as entering:
+            final, cache = decoder.prefill([whole[i] for i in members])
         for row, i in enumerate(members):
             lesson, length = lessons[i], len(lessons[i].top_tokens)
             examples[i] = Example(

@@ -14,17 +14,10 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.generate import (
-    DecodedStep,
-    LocalWriter,
-    at_last_token,
-    collect_replies,
-    decode_from,
-    edits_of,
-    groups_for,
-)
+from agentmem_compilers.models.generate import LocalWriter, ReplyCollector, decode_from, groups_for
 from agentmem_compilers.models.kv import BatchCache, Past
 from agentmem_compilers.models.memory import LayerEdits, Request
+from agentmem_compilers.models.stepping import DecodedStep, at_last_token, edits_of
 from agentmem_compilers.models.writer import Decoding, Listener, Reply
 from agentmem_compilers.team.cache import TeamCache
 from agentmem_compilers.team.realign import Realignment
@@ -40,6 +33,10 @@ class LatentTeam(LocalWriter):
     """`reply_tokens` is the room that the last role must be left."""
 
     def __init__(self, decoder: Decoder, settings: TeamSettings, reply_tokens: int) -> None:
+        if not decoder.abilities.cache:
+            raise InputError(
+                f"the roles of a latent team cannot share the cache of {decoder.identity.name}; use --team text"
+            )
         super().__init__(decoder)
         self.settings, self.single, self._reply_tokens = settings, LocalWriter(decoder), reply_tokens
         self._realign = Realignment(decoder, settings.realign)
@@ -111,17 +108,15 @@ class LatentTeam(LocalWriter):
     ) -> list[Reply]:
         turns = self.turns(requests)
         whole = [Prompt([token for prompt in row for token in prompt.tokens]) for row in zip(*turns, strict=True)]
-        runs = (
-            (group, self.decode([[prompts[row] for row in group] for prompts in turns], decoding))
-            for group in groups_for(self.decoder, whole, decoding.max_new_tokens)
-        )
-        replies = collect_replies(self.decoder, whole, runs, listeners)
-        return [replace(reply, latent_steps=self._thoughts) for reply in replies]
+        collector = ReplyCollector(self.decoder, whole, listeners)
+        for group in groups_for(self.decoder, whole, decoding.max_new_tokens):
+            collector.run(group, self.decode([[prompts[row] for row in group] for prompts in turns], decoding))
+        return [replace(reply, latent_steps=self._thoughts) for reply in collector.replies]
 
     def _prompts(self, request: Request) -> list[Prompt]:
         prompts = [self.decoder.prompt(own) for own in self.settings.requests(request)]
         read = sum(len(prompt.tokens) for prompt in prompts) + len(self.turn_end) * (len(prompts) - 1)
-        context = self.decoder.context
+        context = self.decoder.cached_context
         if (needed := read + self._thoughts + self._reply_tokens) > context:
             raise InputError(
                 f"the team needs {needed:,} tokens ({read:,} of prompts for {len(prompts)} roles, {self._thoughts:,} "

@@ -52,11 +52,8 @@ class VectorIndex:
         import faiss
 
         queries, count = np.ascontiguousarray(queries, np.float32), max(1, min(count, self._index.ntotal))
-        if allowed is None and count <= _MAX_GPU_NEIGHBOURS and self._on_gpu:
-            index, keys, _ = self._on_gpu
-            rows = index.search(queries, count)[1]
-            found = np.where(rows >= 0, keys[rows], -1)
-        else:  # the GPU's flat search ignores selectors
+        found = self._search_on_gpu(queries, count) if allowed is None else None  # its flat search ignores selectors
+        if found is None:
             listed = faiss.IDSelectorBatch(self._unused if allowed is None else allowed)
             selector: Any = faiss.IDSelectorNot(listed) if allowed is None else listed
             selector = selector if allowed is not None or len(self._unused) else None
@@ -84,6 +81,17 @@ class VectorIndex:
             stamp = {"generation": self.generation, "shards": self._shards, "crc32": _crc32(file, file.tell())}
             data = json.dumps(stamp | ({"cells": cells.nlist} if (cells := cells_of(self._index)) else {})).encode()
             file.write(data + len(data).to_bytes(8, "little"))
+
+    def _search_on_gpu(self, queries: Array, count: int) -> Array | None:
+        if count > _MAX_GPU_NEIGHBOURS or not self._on_gpu:
+            return None
+        index, keys, _ = self._on_gpu
+        try:
+            rows = index.search(queries, count)[1]
+        except RuntimeError:  # the model may have taken the card's memory since the index was made
+            self._on_gpu = None
+            return None
+        return np.where(rows >= 0, keys[rows], -1)
 
     @cached_property
     def _on_gpu(self) -> tuple[Any, Array, Any] | None:

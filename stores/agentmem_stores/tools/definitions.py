@@ -44,6 +44,10 @@ class Tool:
         """The same for one tool in any client's spelling: these add titles, and differ in the order of keys."""
         return content_hash(self.name, self.description, rewritten(self.parameters, _essence))
 
+    @property
+    def signature(self) -> str:
+        return f"{self.name}({', '.join(self.record()['function']['parameters'].get('properties', ()))})"
+
     def record(self) -> dict[str, Any]:
         """As OpenAI's chat API writes a tool."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}

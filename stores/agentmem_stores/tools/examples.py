@@ -66,7 +66,7 @@ class ExampleReader:
         kept = _without_beginnings(list(distinct))
         examples.counts["repeated_conversations"] += len(distinct) - len(kept)
         public = self.prompt + tools_json(examples.tools)
-        examples.dialogues = [_cleared(dialogue, public, examples.counts) for dialogue in kept]
+        examples.dialogues = [cleared(dialogue, public, examples.counts) for dialogue in kept]
         return examples
 
     def _episodes(
@@ -132,7 +132,8 @@ def _without_beginnings(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
     return [dialogue for dialogue, whole in zip(dialogues, wholes, strict=True) if whole not in beginnings]
 
 
-def _cleared(dialogue: Dialogue, public: str, counts: Counter[str]) -> Dialogue:
+def cleared(dialogue: Dialogue, public: str, counts: Counter[str]) -> Dialogue:
+    """Without secrets, and with stand-ins for personal values. Values that `public` holds stay."""
     stand_ins = StandIns(content_hash([turn.record() for turn in dialogue.turns]), public)
     results = [parsed(turn.content) for turn in dialogue.turns if turn.role == TOOL]
     arguments = [call.arguments for turn in dialogue.turns for call in turn.tool_calls]
@@ -152,6 +153,6 @@ def _cleared(dialogue: Dialogue, public: str, counts: Counter[str]) -> Dialogue:
         )
         for turn in dialogue.turns
     )
-    cleared = replace(dialogue, turns=turns, system=stand_ins.text(dialogue.system))
+    system = stand_ins.text(dialogue.system)
     counts.update(secrets=len(stand_ins.secrets), personal_values=len(stand_ins.personal_values))
-    return cleared
+    return replace(dialogue, turns=turns, system=system)

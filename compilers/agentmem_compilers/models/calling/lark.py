@@ -58,7 +58,7 @@ def reply_grammar(toolset: Toolset, form: CallForm, token_ids: Mapping[str, int]
         return " ".join(f"<[{token_ids[p]}]>" if p in token_ids else json.dumps(p) for p in pieces if p) or '""'
 
     tools, marker = toolset.allowed, literal(form.marker)
-    words = f"%json {json.dumps(json.loads(schema) | {'x-guidance': JSON_LAYOUT})}" if schema else "TEXT"
+    words = schema_rule(schema) if schema else "TEXT"
     if not tools:
         # Without this, a model that was trained to call would spell out half a marker.
         unmarked = f"{_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(form.marker.rstrip('>'))} {_ANY_TEXT})"
@@ -79,6 +79,10 @@ def reply_grammar(toolset: Toolset, form: CallForm, token_ids: Mapping[str, int]
     else:  # a lazy rule ends at the first marker, so that whatever follows one is a call
         start = f"start: TEXT | marked calls\nmarked[lazy]: TEXT {marker}"
     return "\n".join([start, *rules])
+
+
+def schema_rule(schema: str) -> str:
+    return f"%json {json.dumps(json.loads(schema) | {'x-guidance': JSON_LAYOUT})}"
 
 
 def checked_tools(path: Path, encoding: str, progress: Progress) -> Toolset:

@@ -21,7 +21,7 @@ from agentmem_compilers.skill.imitation.fit import fit_student, mean_loss
 from agentmem_compilers.skill.imitation.frozen import FrozenTurn, require_room
 from agentmem_compilers.skill.imitation.students import LoraStudent, MemoryStudent
 from agentmem_compilers.skill.imitation.targets import OutsideGrammar, Target, TargetMaker, Thread, targets_of
-from agentmem_compilers.skill.lora import Lora, new_lora
+from agentmem_compilers.skill.lora import Lora, lora_rate, new_lora
 from agentmem_compilers.skill.reader import Reader
 from agentmem_compilers.skill.settings import AgentRecipe
 from agentmem_compilers.skill.sizes import Size, leaves_no_room
@@ -78,7 +78,8 @@ class CandidateTrainer:
         decoder, recipe = self._decoder, self._recipe
         if size.rank:
             self._frozen.clear()
-            return LoraStudent(decoder, Lora(decoder, new_lora(decoder, size.rank, recipe.seed))), recipe.lora_rate
+            tensors = new_lora(decoder, size.rank, recipe.seed, size.modules)
+            return LoraStudent(decoder, Lora(decoder, tensors)), lora_rate(tensors)
         start, rate = first_memory(size.slots, recipe.seed), recipe.learning_rate
         if smaller and isinstance(earlier := smaller[-1].student, MemoryStudent):
             start = with_more_slots(earlier.memory.detach(), size.slots, recipe.seed)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.memory import with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.fit import first_memory
@@ -76,10 +77,12 @@ class AgentCompiler:
         job, body = self._job, self._job.source.body
         kept = statements_to_keep(body, job.source.pinned, as_text)
         references = reference_parts(job.source) if job.references else []
-        text = replace(skill_text(self._keys, references, text_of_statements(body, kept)), tools=job.tools)
+        signatures = "\n".join(tool.signature for tool in job.tools) if job.settings.signatures else ""
+        always = with_text(text_of_statements(body, kept), signatures)
+        text = replace(skill_text(self._keys, references, always), tools=job.tools)
         dataset = make_dataset(self._decoder, self._split, job.tools, Lookup(text, self._keys), self._recipe.seed)
         self._remark_on(dataset)
-        sizes = sizes_within(job.settings.max_bytes, self._keys.width, linear_shapes(self._decoder))
+        sizes = sizes_within(job.settings.max_bytes, self._keys.width, linear_shapes(self._decoder), job.settings.form)
         trainer = CandidateTrainer(self._decoder, self._reader, self._recipe, dataset, job.name, self._progress)
         candidates = trainer.train(sizes, content_hash(self._key, text.always))
         chosen = candidates[smallest_as_good([candidate.figures for candidate in candidates])]
@@ -106,7 +109,7 @@ class AgentCompiler:
         report |= self._beside_text(chosen.exam)
         if report["text_is_better"] and job.settings.form != "compiled":
             self._progress(Note(f"{job.name}: its text did better on held-out turns, so it stays text", warning=True))
-            memory, lora, text = torch.zeros_like(first_memory(sizes[0].slots, 0)), {}, replace(text, always=body)
+            memory, lora, text = torch.zeros_like(first_memory(sizes[0].slots or 1, 0)), {}, replace(text, always=body)
             sections = [{"place": "SKILL.md", "kept": "always", "why": "the text did better on held-out turns"}]
             report |= {"form": "hybrid", "size": "text", "sections": sections, "tokens_saved": 0, "lost_values": []}
         is_needed = text.always or text.passages or text.tools

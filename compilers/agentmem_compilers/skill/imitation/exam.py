@@ -8,10 +8,11 @@ from typing import Any
 from agentmem_compilers.metrics import call_scores, is_exact_call
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.generate import LocalWriter
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request, with_text
 from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.imitation.targets import Target
+from agentmem_compilers.skill.prompts import other_systems
 from agentmem_compilers.skill.values import ExactValue
 from agentmem_stores.sources.messages import Message
 
@@ -66,10 +67,11 @@ def examine(
 def as_text(target: Target, prompt: str) -> Request:
     """The request as the agent gets it today, with its prompt and every tool spelled out.
 
-    All get one system instruction, so that the long text runs once.
+    The system messages that were added for variety are left out, so that the long text runs once.
     """
     toolset = target.request.toolset and replace(target.request.toolset, compiled=())
-    return replace(target.request, system=prompt, toolset=toolset)
+    system = prompt if target.role in (DEFAULT_SYSTEM, *other_systems()) else with_text(prompt, target.role)
+    return replace(target.request, system=system, toolset=toolset)
 
 
 def _is_unfinished_call(reply: Reply) -> bool:

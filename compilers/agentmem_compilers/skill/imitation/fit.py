@@ -58,7 +58,7 @@ def fit_student(
     # A block that is run again for its gradients would by then have lost a LoRA's hooks.
     frozen = None if isinstance(student.module, Lora) else decoder.model
     optimizer = student.optimizer(learning_rate)
-    train(student.module, optimizer, loss_of_batch, plan, progress, frozen=frozen)
+    train(student.module, optimizer, loss_of_batch, plan, progress, frozen=frozen, dtype=decoder.dtype)
     student.module.requires_grad_(False)
     student.round_as_stored()
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
 import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.device import free_bytes, token_bytes
+from agentmem_compilers.models.device import available_bytes
 from agentmem_compilers.models.kv import Past, truncated
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.imitation.targets import Target, Thread, targets_of
@@ -30,8 +29,8 @@ class FrozenTurn:
 def require_room(decoder: Decoder, threads: Sequence[Thread]) -> None:
     """Refuse conversations whose caches could not be held. On a CPU, the system would kill the build without a word."""
     tokens = sum(len(thread.targets[-1].inputs) for thread in threads)
-    needed = tokens * token_bytes(decoder.model.config.get_text_config(), decoder.dtype) // 2  # the upper layers
-    room = _SHARE_OF_MEMORY * (free_bytes(decoder.device) or psutil.virtual_memory().available)
+    needed = tokens * decoder.token_bytes // 2  # the upper layers
+    room = _SHARE_OF_MEMORY * available_bytes(decoder.device)
     if needed > room:
         fitting = int(len(targets_of(threads)) * room / needed)
         raise ModelError(f"these examples need {needed / 1e9:.1f} GB of memory; give --max-prompts {fitting} or fewer")
@@ -44,17 +43,12 @@ def freeze(
     """A thread runs once, and its turns share views of one cache. Its last reply needs only the lower layers."""
     roles = {system: role_vector(decoder, system) for system in {t.targets[0].role for t in threads}}
     frozen: dict[Target, FrozenTurn] = {}
-    entering: list[Tensor] = []
-
-    def remember(hidden: Tensor) -> Tensor:
-        entering[:] = [hidden]
-        return hidden
-
-    total = sum(len(thread.targets) for thread in threads)
+    total = len(targets_of(threads))
     progress(Step(label, 0, total))
     for batch in _batches(threads):
         lasts = [thread.targets[-1] for thread in batch]
-        _, cache = decoder.prefill([last.prompt for last in lasts], [{first_layer: remember}])
+        with decoder.recording(first_layer) as entering:
+            _, cache = decoder.prefill([last.prompt for last in lasts])
         pasts = [cache.past(row, len(last.prompt.tokens) - 1, first_layer) for row, last in enumerate(lasts)]
         tokens, mask = decoder.pad([last.tokens for last in lasts], "right")
         hidden = torch.cat([entering[0], decoder.run_until(first_layer, decoder.embeddings(tokens), mask, cache)], 1)

@@ -17,7 +17,7 @@ from agentmem_compilers.models.soap import Soap
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.imitation.frozen import FrozenTurn, freeze
-from agentmem_compilers.skill.imitation.targets import Target, Thread
+from agentmem_compilers.skill.imitation.targets import Target, Thread, targets_of
 from agentmem_compilers.skill.lora import Lora
 from agentmem_compilers.skill.reader import Reader
 from agentmem_stores.skill_file import dequantize, quantize
@@ -35,7 +35,7 @@ class Student(Protocol):
         """The units of a batch."""
 
     def cost(self, row: Thread) -> tuple[str, int]:
-        """Rows share a batch if the text is the same, and the number is alike."""
+        """The row's group and its length. A batch takes rows of one group and of similar lengths."""
 
     def prepare(self, rows: Sequence[Thread], label: str, progress: Progress) -> None:
         """Compute what training cannot change about these rows."""
@@ -85,7 +85,7 @@ class MemoryStudent:
             self._frozen |= freeze(self._decoder, self._reader.first_layer, new, label, progress)
 
     def states(self, rows: Sequence[Thread]) -> list[Tensor]:
-        decoder, reader, targets = self._decoder, self._reader, [t for row in rows for t in row.targets]
+        decoder, reader, targets = self._decoder, self._reader, targets_of(rows)
         turns = [self._frozen[target] for target in targets]
         hidden = pad_sequence([turn.hidden for turn in turns], batch_first=True)  # [B, T, D]
         _, mask = decoder.pad([target.tokens for target in targets], "right")

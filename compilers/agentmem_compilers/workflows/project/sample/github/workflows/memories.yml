@@ -11,8 +11,8 @@ jobs:
   build:
     runs-on: ubuntu-latest # a model of billions of parameters needs a runner with a GPU
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
 
@@ -22,14 +22,14 @@ jobs:
           PACKAGE: ${{ vars.AGENTMEM_PACKAGE }}
 
       - name: Cache the models
-        uses: actions/cache@v4
+        uses: actions/cache@v5
         with:
           path: ~/.cache/huggingface
           key: models-${{ hashFiles('agentmem.yaml') }}
 
       # A checkout renews every file's time, so Make runs each build. Those whose content is unchanged load no model.
       - name: Cache the artifacts
-        uses: actions/cache@v4
+        uses: actions/cache@v5
         with:
           path: |
             build
@@ -44,7 +44,7 @@ jobs:
         if: ${{ !cancelled() }}
         run: cat build/reports/*.md >> "$GITHUB_STEP_SUMMARY" || true
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: memories
           path: build

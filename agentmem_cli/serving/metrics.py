@@ -1,0 +1,59 @@
+"""Counts and timings for Prometheus. No label holds a user's text, scope or skill."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from agentmem_compilers.agent.batching import Batcher
+from agentmem_compilers.agent.jobs import Event, Recalled
+from agentmem_compilers.models.writer import Reply
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics(Collector):
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher, self.registry = batcher, CollectorRegistry()
+        self.registry.register(self)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"agentmem_{name}", meaning, labels, registry=self.registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"agentmem_{name}_seconds", meaning, registry=self.registry, buckets=_SECONDS)
+
+        self.requests = counter("requests", "Requests, by their HTTP status.", "status")
+        self._prompt_tokens = counter("prompt_tokens", "Tokens in the prompts of finished replies.")
+        self._new_tokens = counter("completion_tokens", "Tokens in finished replies.")
+        self._first_token = histogram("time_to_first_token", "From a request's arrival to its first text or call.")
+        self._duration = histogram("request_duration", "From a request's arrival to the end of its reply.")
+
+    def collect(self) -> Iterator[Metric]:
+        batcher = self._batcher
+        yield GaugeMetricFamily("agentmem_requests_waiting", "Requests that have not started.", batcher.waiting)
+        yield GaugeMetricFamily("agentmem_requests_running", "Requests in the running batch.", batcher.running)
+        yield GaugeMetricFamily(
+            "agentmem_stale_artifacts", "Changed artifacts that did not open.", len(batcher.problems)
+        )
+        yield CounterMetricFamily(
+            "agentmem_cached_prompt_tokens", "Tokens from the prefix cache.", batcher.reused_tokens
+        )
+
+    def observer(self) -> Callable[[Event], None]:
+        """For the events of a request that arrives now."""
+        started, has_begun = time.monotonic(), False
+
+        def observe(event: Event) -> None:
+            nonlocal has_begun
+            if not has_begun and not isinstance(event, Recalled | Exception):
+                has_begun = True
+                self._first_token.observe(time.monotonic() - started)
+            if isinstance(event, Reply):
+                self._duration.observe(time.monotonic() - started)
+                self._prompt_tokens.inc(event.prompt_tokens)
+                self._new_tokens.inc(event.new_tokens)
+
+        return observe

@@ -1,0 +1,132 @@
+"""Three ways to write the replies of many callers: in a running batch, batch by batch, or on an engine."""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+
+from agentmem_compilers.agent.jobs import Job, Sampling
+from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.scheduler import Scheduler
+from agentmem_compilers.models.vllm.writer import VllmWriter
+from agentmem_compilers.models.writer import Decoding, Streams, Writer
+
+_ENGINE_REQUESTS = 256
+
+
+class Runner:
+    """Batch by batch, for teams and for models that decode with `generate`. `start` returns when all have ended."""
+
+    def __init__(self, writer: Streams, decoding: Decoding) -> None:
+        self._writer, self._decoding = writer, decoding
+
+    @property
+    def running(self) -> int:
+        return 0
+
+    @property
+    def needs_steps(self) -> bool:
+        return False
+
+    @property
+    def reused_tokens(self) -> int:
+        return 0
+
+    def takes(self, job: Job, taken: Sequence[Job]) -> bool:
+        """Whether this job can start now, beside those."""
+        return len(taken) < self._decoding.batch_size and all(_may_share(job, other) for other in taken)
+
+    def start(self, requests: Mapping[Job, Request]) -> None:
+        self._write(requests)
+
+    def step(self) -> None:
+        pass
+
+    def _write(self, requests: Mapping[Job, Request]) -> None:
+        try:
+            self._writer.stream([*requests.values()], self._decoding_for([*requests]), [*requests])
+        except Exception as error:
+            for job in requests:
+                job.finish(error)
+
+    def _decoding_for(self, jobs: Sequence[Job]) -> Decoding:
+        sampling = jobs[0].sampling or Sampling()
+        chosen = asdict(replace(sampling, seed=secrets.randbits(32)) if sampling.seed is None else sampling)
+        return replace(self._decoding, max_new_tokens=max(job.max_tokens for job in jobs), **chosen)
+
+
+class ContinuousRunner(Runner):
+    def __init__(self, writer: LocalWriter, decoding: Decoding) -> None:
+        super().__init__(writer, decoding)
+        self._decoder, self._scheduler = writer.decoder, Scheduler(writer.decoder)
+
+    @property
+    def running(self) -> int:
+        return len(self._scheduler)
+
+    @property
+    def needs_steps(self) -> bool:
+        return bool(self.running)
+
+    @property
+    def reused_tokens(self) -> int:
+        return self._scheduler.reused_tokens
+
+    def takes(self, job: Job, taken: Sequence[Job]) -> bool:
+        return self.running + len(taken) < self._decoding.batch_size
+
+    def start(self, requests: Mapping[Job, Request]) -> None:
+        for job, request in requests.items():
+            try:
+                prompt, decoding = self._decoder.prompt(request), self._decoding_for([job])
+                if self._decoder.can_cache(prompt, job.max_tokens):
+                    self._scheduler.add(prompt, decoding, job, request.weights, job.question.scope)
+                else:
+                    self._write({job: request})
+            except Exception as error:
+                job.finish(error)
+
+    def step(self) -> None:
+        self._scheduler.step()
+
+
+class EngineRunner(Runner):
+    """The engine does the batching, so each request goes to it at once, on a thread of its own."""
+
+    def __init__(self, writer: VllmWriter, decoding: Decoding, on_room: Callable[[], None]) -> None:
+        super().__init__(writer, decoding)
+        self._pool, self._jobs, self._on_room = ThreadPoolExecutor(_ENGINE_REQUESTS), set[Job](), on_room
+
+    @property
+    def running(self) -> int:
+        return len(self._jobs)
+
+    def takes(self, job: Job, taken: Sequence[Job]) -> bool:
+        return self.running + len(taken) < _ENGINE_REQUESTS
+
+    def start(self, requests: Mapping[Job, Request]) -> None:
+        self._jobs.update(requests)
+        for job, request in requests.items():
+            self._pool.submit(self._run, job, request)
+
+    def _run(self, job: Job, request: Request) -> None:
+        self._write({job: request})
+        self._jobs.discard(job)
+        self._on_room()
+
+
+def runner_for(writer: Writer, decoding: Decoding, on_room: Callable[[], None]) -> Runner:
+    """`on_room` is called, from any thread, when a job may start that could not before."""
+    if isinstance(writer, VllmWriter):
+        return EngineRunner(writer, decoding, on_room)
+    if type(writer) is LocalWriter and writer.decoder.abilities.cache:
+        return ContinuousRunner(writer, decoding)
+    assert isinstance(writer, Streams)
+    return Runner(writer, decoding)
+
+
+def _may_share(one: Job, other: Job) -> bool:
+    """A sample is seeded by its prompt, so two equal prompts in one batch would get the same one."""
+    is_drawn = one.sampling and one.sampling.temperature and one.sampling.seed is None
+    return one.sampling == other.sampling and not (is_drawn and one.question.messages == other.question.messages)

@@ -1,0 +1,96 @@
+"""Checking each of our shortcuts against a model's own logits, once, and choosing the decoder that fits."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from agentmem_compilers.models.decoder import Abilities, Decoder, Prompt
+from agentmem_compilers.models.kv import BatchCache
+from agentmem_compilers.models.replay import ReplayDecoder
+from agentmem_stores.cache import Cache
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.identity import ModelIdentity
+
+_TEXT = "The train to the coast leaves at six, and the last one comes back just before midnight."
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_FULL_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.15
+_LONG, _SHORT, _SHARED, _STEPS = 14, 9, 4, 3
+
+
+def checked_decoder(model: Any, tokenizer: Any, identity: ModelIdentity) -> Decoder:
+    """The verdict is cached for these weights, this precision and these versions of the libraries."""
+    setup = (model.config.to_json_string(), transformers.__version__, str(torch.__version__))
+    key, cache = content_hash(identity.fingerprint, *setup, str(model.dtype), model.device.type), Cache("abilities")
+    if stored := cache.get(key):
+        abilities = Abilities(**json.loads(stored))
+    else:
+        abilities = _Check(model, tokenizer, identity).abilities()
+        with suppress(OSError):
+            cache.put(key, json.dumps(asdict(abilities)).encode())
+    return (Decoder if abilities.cache else ReplayDecoder)(model, tokenizer, identity, abilities)
+
+
+class _Check:
+    """Two rows of different lengths share a prefix. Each way must give the logits of their last `_STEPS` tokens."""
+
+    def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity) -> None:
+        self._parts, self._plain = (model, tokenizer, identity), Decoder(model, tokenizer, identity)
+        tokens = self._plain.chat.encode_text(_TEXT)
+        self._rows = [tokens[:_LONG], tokens[:_SHORT]]
+        self._tolerance = _FULL_TOLERANCE if self._plain.dtype == torch.float32 else _HALF_TOLERANCE
+
+    @torch.no_grad()
+    def abilities(self) -> Abilities:
+        plain, config = self._plain, self._plain.model.config.get_text_config()
+        alone = [torch.tensor([row], device=plain.device) for row in self._rows]
+        expected = torch.stack([plain.model(input_ids=row).logits[0, -_STEPS:] for row in alone]).float().cpu()
+
+        def agrees(logits: Callable[[], Tensor]) -> bool:
+            try:
+                errors = (logits().float().cpu() - expected).norm(dim=-1)  # [B, _STEPS]
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # a model's code fails in any way on inputs that it was not written for
+                return False
+            sizes = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
+            # The median spares a position at which rounding sent a token to another expert.
+            return bool(((errors / sizes).median(dim=1).values < self._tolerance).all())
+
+        def through(kind: type[Decoder], abilities: Abilities, skipping: bool = False) -> bool:
+            return agrees(lambda: self._logits(kind(*self._parts, abilities), skipping))
+
+        found = Abilities()
+        is_known = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
+        for plain_head in (True, False) * is_known:
+            if through(Decoder, found := Abilities(plain_head=plain_head)):
+                return replace(found, layer_skipping=through(Decoder, found, skipping=True))
+        slow = Abilities(cache=False, layer_skipping=False, padding=agrees(self._padded_logits))
+        for plain_head in (True, False):
+            if through(ReplayDecoder, found := replace(slow, plain_head=plain_head)):
+                return found
+        return replace(slow, hidden_states=False)
+
+    def _logits(self, decoder: Decoder, skipping: bool) -> Tensor:
+        """[B, _STEPS, V], token by token as in decoding, or from the middle layer on as in training."""
+        if skipping:
+            middle = len(decoder.layers) // 2
+            with decoder.recording(middle) as entering:
+                cache = decoder.prefill([Prompt(row) for row in self._rows])[1]
+            pasts = [cache.past(number, len(row) - _STEPS, middle) for number, row in enumerate(self._rows)]
+            hidden, mask = entering[-1][:, -_STEPS:], cache.mask[:, -_STEPS:]
+            return decoder.logits(decoder.run_from(middle, hidden, mask, BatchCache(pasts, decoder.device)))
+        cache = decoder.prefill([Prompt(row[:-_STEPS], _SHARED) for row in self._rows])[1]
+        last = decoder.embeddings(decoder.pad([row[-_STEPS:] for row in self._rows], "right")[0])  # [B, _STEPS, D]
+        return decoder.logits(torch.cat([decoder.step(column, cache, ()) for column in last.split(1, dim=1)], dim=1))
+
+    def _padded_logits(self) -> Tensor:
+        tokens, mask = self._plain.pad(self._rows, "left")
+        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        logits: Tensor = self._plain.model(input_ids=tokens, attention_mask=mask.long(), position_ids=positions).logits
+        return logits[:, -_STEPS:]

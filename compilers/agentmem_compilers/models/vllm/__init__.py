@@ -1,0 +1,1 @@
+"""Answering on a vLLM server that has our plugin."""

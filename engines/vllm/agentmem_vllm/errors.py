@@ -1,0 +1,1 @@
+../../../stores/agentmem_stores/errors.py

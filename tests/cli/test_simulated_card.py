@@ -1,0 +1,107 @@
+"""Every job that uses a GPU, on a simulated one, where a tensor on the wrong device is an error."""
+
+import pytest
+import torch
+
+from agentmem_compilers.models.loading import open_decoder
+from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.scheduler import Scheduler
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.skill.course import cached_token_budget
+from agentmem_compilers.skill.settings import Recipe
+from tests import facts, romem, tiny
+from tests.compilers import test_scheduler as scheduled
+from tests.simulated_card import simulated_card
+
+CUDA = ["--device", "cuda", "--dtype", "fp32"]
+BRIEF = ["--steps", 2, "--reply-tokens", 3, "--max-prompts", 4]
+
+
+@pytest.fixture
+def on_card(agentmem, tmp_path):
+    """Runs a command there, and demands that it succeeds and uses the card."""
+
+    def call(*arguments):
+        with simulated_card(tmp_path.name) as card:
+            done = agentmem(*arguments, *CUDA, "--json")
+        assert done.code == 0 and card.operations > 100, done.err
+        return done.json
+
+    return call
+
+
+def test_the_card_refuses_what_a_real_one_does():
+    with simulated_card("any"):
+        there, here = torch.ones(3, device="cuda"), torch.ones(3)
+        assert (there[1:] * 2).is_cuda and (here.to(there) + there[torch.tensor([0])]).cpu().numpy().tolist() == [2] * 3
+        for mistake in (
+            lambda: there + here,
+            lambda: torch.cat([here, there]),
+            lambda: here[there.long()],
+            there.numpy,
+        ):
+            with pytest.raises((RuntimeError, TypeError), match="simulated card"):
+                mistake()
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5", "gemma4"])
+def test_a_skill_is_compiled_used_and_exported(built, on_card, agentmem, models, architecture):
+    model = ["--model", tiny.save_model(built / "model", architecture), "--encoder", models / "encoder"]
+    on_card("compile-skill", "skills/zebra", "--out", "new", *model, *BRIEF, "--max-bytes", 300_000, "--rounds", 2)
+    asking = ["ask", "Hi", "--skills", "new", "--skill", "zebra", "--max-new-tokens", 4, "--temperature", 1]
+    assert on_card(*asking)["answer"] == agentmem(*asking, "--device", "cpu", "--json").json["answer"]
+    assert on_card("export", "new", "--format", "peft", "--out", "out", *BRIEF)["written"]["prompts"]
+
+
+def test_an_agent_and_a_team(harbour, on_card, write):
+    sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples", "logs.jsonl"]
+    on_card("compile-skill", *sources, "--out", "lib", "--steps", 2, "--max-prompts", 12, "--max-bytes", 300_000)
+    on_card("ask", "Hi", "--skills", "lib", "--max-new-tokens", 4)
+    team = ["--team", "latent", "--latent-steps", 2]
+    on_card("compile-skill", write("brief.md", "Be brief."), "--out", "lib", *team, *BRIEF)
+    on_card("ask", "Hi", "--skills", "lib", "--skill", "brief", *team, "--max-new-tokens", 3)
+
+
+def test_documents(trained, on_card, brief):
+    on_card("build-memorilla", "docs", "--out", "new.safetensors", "--qa", "qa.jsonl", *brief)
+    on_card("ask", "Where?", "--docs", "docs", "--memorilla", "new.safetensors", "--max-new-tokens", 3)
+
+
+def test_facts(on_card, write, models, schooled):
+    source, encoder = write("facts.jsonl", facts.UNKNOWN[:3]), models / "encoder"
+    on_card("route", source, "--out", "facts", "--model", schooled, "--encoder", encoder)
+    on_card("consolidate", "facts", "--force", "--epochs", 1, "--max-harm", 100)
+    on_card("ask", "Where?", "--facts", "facts", "--max-new-tokens", 3)
+
+
+def test_operators(on_card, models, server, tmp_path):
+    romem.set_up(tmp_path, server)
+    on_card(*romem.training(models), "--out", "operators.safetensors")
+
+
+def test_the_running_batch(tmp_path):
+    with simulated_card(tmp_path.name):
+        scheduler, callers = Scheduler(decoder := tiny.decoder(device="cuda")), []
+        for request, decoding in scheduled.mixed_requests(decoder, 8):
+            callers.append(scheduled.submit(scheduler, decoder, request, decoding))
+            scheduler.step()
+        scheduled.drain(scheduler)
+    assert decoder.device.type == "cuda" and all(caller.outcome.new_tokens for caller in callers)
+
+
+def test_the_teachers_batches_shrink_with_the_free_memory(tmp_path):
+    budgets = []
+    for free in (2**33, 2**24):
+        with simulated_card(tmp_path.name, free):
+            budgets.append(cached_token_budget(decoder := tiny.decoder(device="cuda"), Recipe(1, 8, 2, 1)))
+    assert budgets[0] == 48_000 and 0 < budgets[1] * decoder.token_bytes <= 2**23
+
+
+@pytest.mark.parametrize("is_serving", [False, True])
+def test_a_server_holds_the_card_only_while_it_loads_and_cudnn_attention_is_off(models, tmp_path, is_serving):
+    from agentmem_compilers.models.device import _card_lock
+
+    settings = ModelSettings(device="cuda", shares_gpu=is_serving)
+    with simulated_card(tmp_path.name), open_decoder(locate(str(models / "model")), settings):
+        assert _card_lock(tmp_path.name).is_locked != is_serving and not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()

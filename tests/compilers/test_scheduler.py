@@ -1,0 +1,127 @@
+"""Continuous batching, against each request decoded alone."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agentmem_compilers.models import scheduler as scheduling
+from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.graphs import CompiledStep
+from agentmem_compilers.models.prefixes import PrefixCache
+from agentmem_compilers.models.scheduler import Scheduler
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.skill.hooks import SkillHooks
+from agentmem_compilers.skill.lora import Lora, new_lora
+from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from tests import tiny
+
+SENTENCE = "Why do cats purr, and why do they sleep all day? "
+
+
+class Caller:
+    is_cancelled, outcome, tokens = False, None, 0
+
+    def hear(self, piece, tokens):
+        self.tokens = tokens
+        return not self.is_cancelled
+
+    def end(self, outcome):
+        self.outcome = outcome
+
+    finish = end
+
+
+def submit(scheduler, decoder, request, decoding, scope=None):
+    scheduler.add(decoder.prompt(request), decoding, caller := Caller(), request.weights, scope)
+    return caller
+
+
+def drain(scheduler):
+    while len(scheduler):
+        scheduler.step()
+
+
+def mixed_requests(decoder, count):
+    chance, numbers = random.Random(0), np.random.RandomState(0)
+    hooks = SkillHooks(decoder, Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder))
+    skills = [(), *((hooks.hook(numbers.standard_normal((24, 256)).astype("f4"), "s"),) for _ in range(2))]
+    lora = Lora(decoder, {name: numbers.standard_normal(m.shape) / 8 for name, m in new_lora(decoder, 2, 0).items()})
+    for number in range(count):
+        soft = (torch.tensor(numbers.standard_normal((30, decoder.width)), dtype=torch.float32).to(decoder.device),) * (
+            number % 5 == 0
+        )
+        fields = {"hooks": chance.choice(skills), "weights": lora if number % 4 == 3 else None, "soft_tokens": soft}
+        request = tiny.request(SENTENCE * chance.choice([0, 1, 1, 6]) + str(number % 7), **fields)
+        yield request, Decoding(chance.choice([1, 3, 9, 40]), temperature=chance.choice([0, 0, 1]), seed=number)
+
+
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "gemma4", "compiled"])
+def test_requests_that_come_and_go_get_the_replies_that_they_get_alone(architecture, monkeypatch):
+    monkeypatch.setattr(scheduling, "_SMALL_CHUNK_TOKENS", 48)
+    decoder = tiny.decoder("llama" if architecture == "compiled" else architecture)
+    cases, chance, callers = (
+        list(mixed_requests(decoder, 8 if architecture == "compiled" else 24)),
+        random.Random(1),
+        [],
+    )
+    expected = [LocalWriter(decoder).write([request], decoding)[0] for request, decoding in cases]
+    if architecture == "compiled":
+        decoder.compiled = CompiledStep(decoder, "eager")
+    scheduler = Scheduler(decoder)
+    for request, decoding in cases:
+        callers.append(submit(scheduler, decoder, request, decoding))
+        for _ in range(chance.choice([0, 0, 1, 6])):
+            scheduler.step()
+    drain(scheduler)
+    assert [caller.outcome for caller in callers] == expected and scheduler.reused_tokens > 0
+
+
+def test_a_short_request_overtakes_a_long_prompt_and_a_running_reply_goes_on(monkeypatch):
+    monkeypatch.setattr(scheduling, "_SMALL_CHUNK_TOKENS", 64)
+    scheduler = Scheduler(decoder := tiny.decoder())
+    running = submit(scheduler, decoder, tiny.request("Hi"), Decoding(100))
+    scheduler.step()
+    long, short = (submit(scheduler, decoder, tiny.request(text), Decoding(2)) for text in (SENTENCE * 30, "Go"))
+    for _ in range(4):
+        scheduler.step()
+    assert (running.tokens, short.tokens, long.tokens) == (6, 2, 0)
+    drain(scheduler)
+    assert long.outcome.new_tokens == 2
+
+
+def test_a_prefix_is_read_once_and_never_shared_between_scopes():
+    scheduler, request = Scheduler(decoder := tiny.decoder()), tiny.request("Hi", system=SENTENCE * 4)
+    reused = []
+    for scopes in (["a", "a"], ["b"], ["b"]):
+        before = scheduler.reused_tokens
+        for scope in scopes:
+            submit(scheduler, decoder, request, Decoding(1), scope)
+        drain(scheduler)
+        reused.append(scheduler.reused_tokens - before)
+    assert reused == [len(decoder.prompt(request).tokens) - 1, 0, reused[0]]
+
+
+def test_a_failing_prompt_ends_alone():
+    scheduler = Scheduler(decoder := tiny.decoder())
+    good = submit(scheduler, decoder, request := tiny.request("Hi"), Decoding(6))
+    scheduler.step()
+    bad = submit(scheduler, decoder, replace(request, soft_tokens=(torch.zeros(2, 5),)), Decoding(6))
+    drain(scheduler)
+    assert isinstance(bad.outcome, RuntimeError) and [good.outcome] == LocalWriter(decoder).write(
+        [request], Decoding(6)
+    )
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), max_size=12), st.integers(1, 20))
+def test_the_prefix_cache_gives_only_true_prefixes_and_keeps_its_limit(prompts, limit):
+    cache = PrefixCache(limit)
+    for tokens in map(np.array, prompts):
+        length, past = cache.longest("", tokens)
+        assert (past[0][0][0, :, 0].tolist() if past else []) == tokens[:length].tolist()
+        cache.add("", tokens, [(torch.tensor(tokens)[None, :, None],) * 2])
+        assert cache.tokens <= limit and (len(tokens) > limit or cache.longest("", tokens)[0] == len(tokens))
