@@ -12,9 +12,11 @@ install: $(INSTALLED)
 endif
 # Small models gain little from a second thread, so two files of tests run at once.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q --numprocesses 2 --dist loadfile
-BENCHES := $(addprefix bench-,gpu skills tools team documents facts guidelines romem agent speed growth survival)
+BENCHES := $(addprefix bench-,gpu skills tools team documents facts guidelines romem agent engines speed growth survival)
+GPU_PARTS := $(addprefix gpu-,tests graphs skill answer compiled serve)
+ENGINES := build/engines
 
-.PHONY: install demo reference lint test test-real test-lowest test-gpu bench $(BENCHES)
+.PHONY: install demo reference lint test test-real test-lowest test-gpu test-engines gpu $(GPU_PARTS) bench $(BENCHES)
 .NOTPARALLEL:
 .DEFAULT_GOAL := install
 
@@ -36,7 +38,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	HF_HUB_OFFLINE=1 HF_HOME=$(CURDIR)/build/no-models $(PYTEST) --ignore tests/real --ignore tests/gpu
+	HF_HUB_OFFLINE=1 HF_HOME=$(CURDIR)/build/no-models $(PYTEST) --ignore tests/real --ignore tests/gpu --ignore tests/engines
 
 test-real: install
 	$(PYTEST) -rs tests/real
@@ -50,6 +52,26 @@ test-lowest: build/lowest.txt
 
 test-gpu: install
 	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs tests/gpu
+
+# Everything on a card. Each part is a target of its own, for machines that limit a command's time.
+gpu: $(GPU_PARTS)
+
+gpu-tests gpu-graphs: install
+	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs tests/gpu -k '$(if $(filter gpu-tests,$@),not )(graphs or midway)'
+
+gpu-skill gpu-answer gpu-compiled gpu-serve: install
+	$(RUN) -m tests.benchmarks.gpu $(@:gpu-%=%)
+
+$(ENGINES)/vllm/.installed: tests/engines/install_vllm.py $(CONSTRAINTS)
+	$(PYTHON) $< $(@D)
+	touch $@
+
+$(ENGINES)/llama/bin/llama-server:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(ENGINES)/llama --channel conda-forge 'llama.cpp=9222=cpu*'
+
+test-engines: install $(ENGINES)/vllm/.installed $(ENGINES)/llama/bin/llama-server
+	$(ENGINES)/vllm/bin/python -m pip install --quiet --no-deps --force-reinstall ./engines/vllm
+	$(PYTEST) -rs tests/engines
 
 bench: $(BENCHES)
 

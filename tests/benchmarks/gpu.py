@@ -1,6 +1,7 @@
 """The GPU targets, on random weights in the shapes of Qwen3. It needs no network, no data and no FAISS."""
 
 import os
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -17,6 +18,7 @@ from agentmem_compilers.memorilla.soft import SoftReader
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.graphs import CompiledStep
+from agentmem_compilers.models.scheduler import Scheduler
 from agentmem_compilers.models.training import TrainingPlan
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import silent
@@ -29,6 +31,7 @@ from agentmem_compilers.skill.teacher import teach
 from agentmem_compilers.workflows.report import markdown_table
 from agentmem_stores.identity import ModelIdentity
 from tests import tiny
+from tests.callers import drain, submit
 
 _SHARED = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3 = {
@@ -74,21 +77,42 @@ def skill_seconds(decoder, **changes):
     return time.perf_counter() - started
 
 
-def main():
+def serving_rate(decoder, clients=16, requests=128):
+    """New tokens a second of the running batch, which a new request joins whenever one ends."""
+    scheduler, texts, callers, started = Scheduler(decoder), everyday_prompts(), [], time.perf_counter()
+    for number in range(requests):
+        request = tiny.request(f"{number}. {' '.join(texts[: 1 + number % 16])}")
+        callers.append(submit(scheduler, decoder, request, Decoding(TOKENS * (1 + number % 3))))
+        while len(scheduler) >= clients:
+            scheduler.step()
+    drain(scheduler)
+    return sum(caller.outcome.new_tokens for caller in callers) / (time.perf_counter() - started)
+
+
+def decoder_for(name, is_compiled=False):
+    decoder = random_decoder(name)
+    decoder.compiled = CompiledStep(decoder) if is_compiled else None
+    return decoder
+
+
+_ANSWER = f"seconds for {TOKENS} tokens over {DOCUMENTS} documents, 8B"
+PARTS = {
+    "skill": ("seconds for a skill, 4B", lambda: skill_seconds(decoder_for("4B")), 30),
+    "answer": (_ANSWER, lambda: answer_seconds(decoder_for("8B")), 0.3),
+    "compiled": (f"{_ANSWER}, with --compile", lambda: answer_seconds(decoder_for("8B", True)), 0.3),
+    "serve": ("tokens a second for 16 clients, 4B", lambda: serving_rate(decoder_for("4B")), "-"),
+}
+
+
+def main(names):
     if not torch.cuda.is_available():
         print("skipped: needs a CUDA GPU")
         return
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AGENTMEM_CACHE"] = folder
-        rows = [("a skill, 4B", skill_seconds(random_decoder("4B")), 30)]
-    rows.append(
-        (f"{TOKENS} tokens over {DOCUMENTS} documents, 8B", answer_seconds(decoder := random_decoder("8B")), 0.3)
-    )
-    decoder.compiled = CompiledStep(decoder)
-    rows.append(("the same with --compile", answer_seconds(decoder), 0.3))
-    cells = [(name, f"{seconds:.2f}", f"{target:g}") for name, seconds, target in rows]
-    print(markdown_table((torch.cuda.get_device_name(), "seconds", "target on an H100"), cells))
+        rows = [(label, f"{measure():.2f}", str(target)) for label, measure, target in map(PARTS.get, names)]
+    print(markdown_table((torch.cuda.get_device_name(), "measured", "target on an H100"), rows))
 
 
 if __name__ == "__main__":
-    main()
+    main([name for name in sys.argv[1:] if name in PARTS] or PARTS)

@@ -9,9 +9,10 @@ from pathlib import Path
 ENCODER, REPLY_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 64
 
 
-def timed(work, batches):
+def timed(work, batches, warm_up=True):
     """The first batch is run once before, so that no side pays for its first allocations."""
-    work(batches[0][:2])
+    if warm_up:
+        work(batches[0][:2])
     started = time.perf_counter()
     results = [own for batch in batches for own in work(batch)]
     return {"seconds": time.perf_counter() - started, "results": results}

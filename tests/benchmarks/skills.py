@@ -19,7 +19,7 @@ from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_compilers.workflows.evaluate import Condition, evaluate
 from agentmem_compilers.workflows.report import full_record
 from agentmem_stores.skill_library import open_library
-from tests.benchmarks import skill_data
+from tests.benchmarks import skill_data, skill_rank1
 from tests.benchmarks.harness import Bench, agentmem
 from tests.benchmarks.skill_tables import tables
 
@@ -122,8 +122,9 @@ def main():
     bench.measure("selection", selection, open_library(library), bench.data)
     for name in skill_data.NAMES:
         bench.measure(f"adherence {name}", with_agent, name, bench.dtype, adherence)
+        bench.measure(f"rank-1 {name}", skill_rank1.as_lora, bench, name, REPLY_TOKENS)
     bench.measure("speed", with_agent, skill_data.NAMES[0], "auto", time_per_token)
-    bench.show(tables(bench.results))
+    bench.show([*tables(bench.results), skill_rank1.table(bench.results)])
 
 
 if __name__ == "__main__":

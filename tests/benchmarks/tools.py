@@ -159,6 +159,11 @@ def cases(bench):
     )
 
 
+def bank_lora(bank):
+    """The memory leaves no room to be better there, so no build would choose a LoRA by itself."""
+    return bank.with_flags("only", "--form", "lora", "--steps", 150)
+
+
 def new_bench():
     return Bench("tools", SMALL, **{"text-turns": 0, "large-turns": 150, "large-steps": 0})
 
@@ -168,7 +173,7 @@ if __name__ == "__main__":
     bench.show(
         [
             table(voice, [(voice, ROOM_FOR_A_LORA), (voice, 9600)]),  # the first trains the second on its way
-            table(bank, [(bank, 9600), (bank.with_flags("only", "--form", "lora"), ROOM_FOR_A_LORA)]),
+            table(bank, [(bank, 9600), (bank_lora(bank), ROOM_FOR_A_LORA)]),
             table(large, [(large, 9600), (large.with_flags("signatures", "--signatures"), 9600)]),
         ]
     )

@@ -264,3 +264,13 @@ def test_a_tool_that_a_skill_spells_out_stays_text_however_often_replies_name_it
     write("desk.md", f"Be brief.\n\n{block}")
     outcome = agentmem("compile-skill", "desk.md", "--out", "lib", *quick)
     assert open_library(Path("lib")).texts["desk"].always == block and "beside its text" not in outcome.err
+
+
+def test_signatures_stay_text_when_asked(harbour, agentmem):
+    sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples=logs.jsonl", "logs.jsonl"]
+    assert (
+        agentmem("compile-skill", *sources, "--out", "lib", "--signatures", "--steps", 2, "--form", "compiled").code
+        == 0
+    )
+    assert open_library(harbour / "lib").texts["desk"].always == "tide_height(harbour)\nring_bell()"
+    assert agentmem("compile-skill", "desk.txt", "--out", "lib", "--signatures").failed(2, "--tools")

@@ -251,3 +251,13 @@ def test_a_new_reader_and_a_parallel_build_cannot_orphan_each_other(agentmem, bu
     with pytest.raises(ArtifactError, match="another build"):
         run_plan(plans[0])
     assert agentmem("verify", "lib").code == 0
+
+
+def test_a_lora_can_be_asked_for_and_fits_the_same_bytes(built, agentmem, quick):
+    asking = ["ask", "Hi", "--max-new-tokens", 6, "--json"]
+    (skill,) = agentmem("compile-skill", "skills/zebra", "--out", "lib", "--form", "lora", *quick, "--json").json[
+        "skills"
+    ]
+    assert (skill["status"], skill["size"]) == ("compiled", "rank-1 LoRA") and skill["bytes"] <= 9600
+    bare = agentmem(*asking, *quick[:2]).json["answer"]
+    assert agentmem(*asking, "--skills", "lib", "--skill", "zebra").json["answer"] != bare

@@ -54,3 +54,48 @@ def test_a_failing_server_is_exit_4_and_the_key_is_never_shown(agentmem, server,
     refused = agentmem("ask", "Hi", "--base-url", server.url, "--model", "locked")
     assert refused.failed(4, "401", "Bearer ***")
     assert agentmem("ask", "Hi", "--base-url", server.url, "--model", "page").failed(4, "/v1")
+
+
+def completion(message, finish="stop", read=10):
+    usage = {"prompt_tokens": read, "completion_tokens": 1}
+    return (
+        200,
+        json.dumps({"choices": [{"message": message, "finish_reason": finish}], "usage": usage}),
+        "application/json",
+    )
+
+
+def test_thinking_is_switched_off_and_a_reply_that_is_all_reasoning_gets_a_warning(agentmem, server):
+    thinking = completion({"content": None, "reasoning": "Hm"}, "length")
+    server.script = lambda body: "Hello" if body.get("chat_template_kwargs") == {"enable_thinking": False} else thinking
+    assert agentmem("ask", "Hi", *server.flags, "--json").json["answer"] == "Hello"
+    server.script = lambda _: thinking
+    assert "spent a reply's tokens on reasoning" in agentmem("ask", "Hi", *server.flags, "--json").err
+    server.script = lambda _: "Hm, a greeting.</think>\n\nHello"
+    assert agentmem("ask", "Hi", *server.flags, "--json").json["answer"] == "Hello"
+
+
+def test_a_refused_field_is_dropped_and_the_schema_is_not_blamed(server):
+    def script(body):
+        refused = [name for name in ("chat_template_kwargs", "temperature") if name in body]
+        return failure(400, f"Unsupported parameter: '{refused[0]}'") if refused else "{}"
+
+    server.script, notes = script, []
+    endpoint = Endpoint(server.url, "any", notes.append)
+    assert [endpoint.write([tiny.request("Hi")], Decoding(schema="{}"))[0].text for _ in range(2)] == ["{}"] * 2
+    assert len(server.seen) == 4 and "response_format" in server.seen[-1]
+    assert ["temperature" in note.text for note in notes] == [True]
+
+
+def test_a_rate_limit_is_waited_out_and_an_empty_account_is_not(agentmem, server):
+    server.script = lambda _: failure(429, "slow down") if len(server.seen) < 12 else "Hello"
+    assert agentmem("ask", "Hi", *server.flags, "--json").json["answer"] == "Hello"
+    server.seen.clear()
+    server.script = lambda _: (429, json.dumps({"error": {"code": "insufficient_quota"}}), "application/json")
+    assert agentmem("ask", "Hi", *server.flags).failed(4, "429") and len(server.seen) == 3
+
+
+@pytest.mark.parametrize(("words", "read", "is_cut"), [(9000, 4096, True), (4000, 4096, True), (4000, 4700, False)])
+def test_a_prompt_that_the_server_cut_gets_a_warning(agentmem, server, words, read, is_cut):
+    server.script = lambda _: completion({"content": "Yes"}, read=read)
+    assert ("read only 4,096 tokens" in agentmem("ask", "harbour " * words, *server.flags, "--json").err) == is_cut

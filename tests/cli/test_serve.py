@@ -1,6 +1,7 @@
 """The server with a local model, through the official client."""
 
 import json
+import re
 import shutil
 import socket
 import threading
@@ -10,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from agentmem_compilers.agent.jobs import Job
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.decoder import Decoder
 from agentmem_stores.errors import ModelError
+from tests import facts, tiny
 from tests.serving import chat, reply, served, sources
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -140,16 +143,17 @@ def test_16_clients_lose_and_cross_none_of_1000_requests(built, encode, write, a
 
 
 def test_a_full_queue_a_caller_that_leaves_and_a_failed_batch(models, monkeypatch):
-    held, seen, stream = threading.Event(), [], LocalWriter.stream
+    held, seen, prefill = threading.Event(), [], Decoder.prefill
 
-    def slow(self, requests, *rest):
-        seen.extend(own.question for own in requests)
-        assert held.wait(120)
-        if seen[-1] == "fail":
-            raise ModelError("out of memory")
-        return stream(self, requests, *rest)
+    def slow(self, prompts, *rest):
+        if asked := re.search("first|second|fail", self.chat.decode(prompts[0].tokens)):
+            seen.append(asked[0])
+            assert held.wait(120)
+            if asked[0] == "fail":
+                raise ModelError("out of memory")
+        return prefill(self, prompts, *rest)
 
-    monkeypatch.setattr(LocalWriter, "stream", slow)
+    monkeypatch.setattr(Decoder, "prefill", slow)
     with served("--model", models / "model", "--max-queue", 1, "--max-new-tokens", 2) as client:
         with ThreadPoolExecutor(2) as pool:
             first = pool.submit(reply, client, "first")
@@ -222,3 +226,66 @@ def test_a_key_is_needed_off_loopback_and_checked(agentmem, models, monkeypatch)
         assert [client.plain.get(path).status_code for path in ("/v1/models", "/health")] == [401, 200]
         with pytest.raises(openai.AuthenticationError):
             reply(client.with_options(api_key="sesam"), "Hello")
+
+
+def metrics_of(client):
+    families = text_string_to_metric_families(client.plain.get("/metrics").text)
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+
+
+def test_a_request_joins_a_running_batch_and_the_metrics_count_it(models, monkeypatch):
+    hear, short = Job.hear, threading.Event()
+
+    def waiting_for_the_other(self, piece, tokens):
+        if self.max_tokens > 2 and not short.is_set():
+            time.sleep(0.05)
+        return hear(self, piece, tokens)
+
+    monkeypatch.setattr(Job, "hear", waiting_for_the_other)
+    with served("--model", models / "model") as client, chat(client, "Hello", max_tokens=900, stream=True) as stream:
+        joined = chat(client, "Hello", max_tokens=2, temperature=1)
+        during = metrics_of(client)
+        short.set()
+        assert list(stream)[-1].choices[0].finish_reason
+        client.plain.post(ROUTE, json={})
+        after = metrics_of(client)
+    assert during["agentmem_completion_tokens_total",] == 2 and during["agentmem_requests_running",] >= 1
+    assert during["agentmem_cached_prompt_tokens_total",] == joined.usage.prompt_tokens - 1
+    assert [after["agentmem_requests_total", status] for status in ("200", "400")] == [2, 1]
+    assert after["agentmem_time_to_first_token_seconds_count",] == 2
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_an_oversized_prompt_is_refused_before_it_reaches_the_models_thread(built, role):
+    with served("--skills", "lib") as client:
+        messages = [{"role": role, "content": "zebra " * 200_000}, *HELLO["messages"]]
+        response = client.plain.post(ROUTE, json={"messages": messages})
+        assert response.status_code == 400 and "holds 1,024" in response.text
+        assert client.plain.get("/health").json()["requests"] == 0
+
+
+def test_a_model_that_decodes_with_generate_is_served(agentmem, tmp_path):
+    flags = ["--model", tiny.save_model(tmp_path / "model", "qwen3_5"), "--max-new-tokens", 4]
+    with served(*flags) as client:
+        assert reply(client, "Hello") == agentmem("ask", "Hello", *flags, "--json").json["answer"]
+
+
+def test_a_reply_under_way_keeps_its_adapter_when_the_store_gives_it_up(route, agentmem, schooled, monkeypatch):
+    route(facts.UNKNOWN[:4], "--model", schooled)
+    agentmem("consolidate", "facts", "--force", "--max-harm", 100, "--learning-rate", 0.01, "--epochs", 12)
+    question, hear, heard, asked = facts.UNKNOWN[0]["question"], Job.hear, threading.Event(), threading.Event()
+
+    def pausing(self, piece, tokens):
+        heard.set()
+        assert asked.wait(120)
+        return hear(self, piece, tokens)
+
+    with served("--facts", "facts", "--max-new-tokens", 24) as client, ThreadPoolExecutor(2) as pool:
+        expected = reply(client, question)
+        monkeypatch.setattr(Job, "hear", pausing)
+        first = pool.submit(reply, client, question)
+        assert heard.wait(120) and agentmem("rollback", "facts").code == 0
+        second = pool.submit(reply, client, question)
+        wait_until(lambda: client.plain.get("/health").json()["waiting"])
+        asked.set()
+        assert first.result() == expected != second.result()

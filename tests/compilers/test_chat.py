@@ -42,3 +42,36 @@ def test_control_tokens_in_a_users_text_stay_text():
     counts = [tokens.count(chat.tokenizer.convert_tokens_to_ids(t)) for t in ("<|im_start|>", "<|im_end|>", "<think>")]
     assert counts == [3, 2, 0]
     assert chat.decode(tokens).count(text) == 2
+
+
+def text_of(template, system="s"):
+    chat = ChatFormat(tiny.tokenizer(template))
+    return chat.tokenizer.decode(chat.encode(system, [Message("user", "u")]))
+
+
+def test_a_template_that_opens_a_reasoning_block_has_it_closed():
+    assert text_of(tiny.CHATML + "{{ '<think>\n' }}").endswith("assistant\n<think>\n\n</think>\n\n")
+
+
+def test_a_template_with_channels_starts_the_reply_on_the_final_one():
+    turn = "<|im_start|>{{ m.role }}{{ '</think>final' if m.role == 'assistant' }}:{{ m.content }}<|im_end|>"
+    assert text_of("{% for m in messages %}" + turn + "{% endfor %}<|im_start|>assistant").endswith("</think>final:")
+
+
+def test_a_word_that_a_template_takes_for_a_switch_stays_text():
+    switched = "{% if '/think' in messages[0].content %}thinking{% endif %}"
+    template = switched + tiny.CHATML.replace("m.content", "m.content | replace('/think', '')")
+    assert text_of(template, "See docs/think.md") == text_of(tiny.CHATML, "See docs/think.md")
+
+
+def test_the_date_in_a_template_is_in_the_cache_key():
+    chat = ChatFormat(tiny.tokenizer("{{ strftime_now('%H%M%S%f') }}" + tiny.CHATML))
+    assert chat.cache_key != chat.cache_key
+
+
+@pytest.mark.parametrize("count", [0, 49, 50, 51, 100_000])
+def test_a_text_is_known_to_be_too_long_from_its_start(count, monkeypatch):
+    chat, sizes, text = ChatFormat(tiny.tokenizer()), [], " the" * count
+    expected, encode = len(chat.encode_text(text)) > 50, chat.encode_text
+    monkeypatch.setattr(chat, "encode_text", lambda part: sizes.append(len(part)) or encode(part))
+    assert chat.exceeds(text, 50) == expected and sum(sizes) < 2000

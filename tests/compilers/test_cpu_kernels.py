@@ -61,3 +61,12 @@ def test_a_weight_that_fp16_cannot_hold_is_kept_whole(odd_one):
     layer.weight.data[-1, -1] = odd_one
     cpu_kernels.use_quick_kernels(layer)
     assert layer(torch.eye(256))[-1, -1] == odd_one
+
+
+def test_a_torch_without_the_private_operators_runs_its_own_kernels(monkeypatch):
+    model = tiny.model(width=256, depth=1).half().float()
+    for namespace in ("mkldnn", "quantized"):
+        monkeypatch.setattr(torch.ops, namespace, object())
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    cpu_kernels.use_quick_kernels(model)
+    assert not any("forward" in vars(module) for module in model.modules()) and not cpu_kernels.has_native_bf16()

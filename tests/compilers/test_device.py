@@ -8,6 +8,9 @@ import torch
 from filelock import FileLock
 
 from agentmem_compilers.models import device
+from agentmem_compilers.models.encoder import Encoder
+from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.errors import ModelError
 from tests import tiny
 from tests.benchmarks import gpu
@@ -71,3 +74,10 @@ def test_the_gpu_benchmark_runs_on_a_tiny_model():
     decoder.stop_tokens = set()
     assert gpu.answer_seconds(decoder, times=1) > 0
     assert gpu.skill_seconds(decoder, steps=2, max_prompts=4, reply_tokens=4) > 0
+    assert gpu.serving_rate(decoder, clients=2, requests=3) > 0
+
+
+def test_the_encoder_follows_the_dtype(models):
+    encoders = [Encoder(locate(str(models / "encoder")), ModelSettings(dtype=dtype)) for dtype in ("auto", "bf16")]
+    full, half = (encoder.queries(["Why do cats purr?"])[0] for encoder in encoders)
+    assert full @ half > 0.99 and (full != half).any()

@@ -19,31 +19,9 @@ from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.lora import Lora, new_lora
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
 from tests import tiny
+from tests.callers import drain, submit
 
 SENTENCE = "Why do cats purr, and why do they sleep all day? "
-
-
-class Caller:
-    is_cancelled, outcome, tokens = False, None, 0
-
-    def hear(self, piece, tokens):
-        self.tokens = tokens
-        return not self.is_cancelled
-
-    def end(self, outcome):
-        self.outcome = outcome
-
-    finish = end
-
-
-def submit(scheduler, decoder, request, decoding, scope=None):
-    scheduler.add(decoder.prompt(request), decoding, caller := Caller(), request.weights, scope)
-    return caller
-
-
-def drain(scheduler):
-    while len(scheduler):
-        scheduler.step()
 
 
 def mixed_requests(decoder, count):

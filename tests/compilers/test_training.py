@@ -92,3 +92,17 @@ def test_two_processes_share_the_batches_and_end_where_one_would():
 
 if __name__ == "__main__":
     torch.save(fit("two", accumulate=1)[:2], f"rank-{os.environ['RANK']}")
+
+
+@pytest.mark.parametrize("size", [1e-8, 500.0])
+def test_gradients_through_fp16_neither_vanish_nor_overflow(size):
+    module = torch.nn.ParameterList([torch.zeros(1)])
+    optimizer = torch.optim.SGD(module.parameters(), 1.0)
+    train(
+        module,
+        optimizer,
+        lambda _: size * module[0].half().float().sum(),
+        TrainingPlan("k", "", 1),
+        dtype=torch.float16,
+    )
+    assert module[0].item() == pytest.approx(-min(size, 1), rel=0.02)

@@ -89,7 +89,15 @@ def test_another_version_or_another_hook_stops_the_start(monkeypatch):
 
 def test_an_uploaded_adapter_is_checked():
     down, up = {"a.q.lora_A.weight": torch.ones(2, 4)}, {"a.q.lora_B.weight": torch.ones(4, 2)}
-    assert adapter_config(safetensors.torch.save(down | up), 8) == {"r": 2, "lora_alpha": 2, "target_modules": ["q"]}
-    for tensors, rank in (({}, 8), (down, 8), (down | up, 1), (down | {"a.q.lora_B.weight": torch.ones(4, 2) / 0}, 8)):
+    shapes, not_finite = {"a.q": (4, 4)}, down | {"a.q.lora_B.weight": torch.ones(4, 2) / 0}
+    config = adapter_config(safetensors.torch.save(down | up), 8, shapes)
+    assert config == {"r": 2, "lora_alpha": 2, "target_modules": ["q"]}
+    for tensors, *limits in (
+        ({}, 8, shapes),
+        (down, 8, shapes),
+        (down | up, 1, shapes),
+        (not_finite, 8, shapes),
+        (down | up, 8, {"a.q": (4, 5)}),
+    ):
         with pytest.raises(HTTPException):
-            adapter_config(safetensors.torch.save(tensors), rank)
+            adapter_config(safetensors.torch.save(tensors), *limits)

@@ -30,7 +30,11 @@ def paged_attention(*, query, key_cache, value_cache, output, query_start_loc, s
 @cache
 def register():
     from vllm import _cpu_ops
+    from vllm.v1.worker.cpu.structured_outputs import CPUStructuredOutputsWorker
+    from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
+    # Triton's interpreter cannot run the kernel that applies a grammar, and vLLM has the same in torch.
+    StructuredOutputsWorker.apply_grammar_bitmask = CPUStructuredOutputsWorker.apply_grammar_bitmask
     torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
     torch.library.impl("_C::init_cpu_memory_env", "default", lambda nodes: None)
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None

@@ -37,7 +37,7 @@ LONG = "Why do cats purr, and why do they sleep all day? " * 3
 
 
 def compile_tiny(build, folder, encoder, architecture):
-    model = tiny.save_model(folder / "model", architecture, width=128, head=32, spread=0.1)
+    model = tiny.save_model(folder / "model", architecture, width=128, head=32, spread=0.1, tied=False)
     paths = ["--out", folder / "lib", "--model", model, "--encoder", encoder]
     for name, (_, body, prompt) in SKILLS.items():
         samples.write(folder / name / "SKILL.md", body)
@@ -157,9 +157,12 @@ def test_a_bad_skill_or_adapter_fails_its_request_and_no_other(qwen):
         assert refusal.status_code == 400 and words in refusal.text
     module = "base_model.model.model.layers.0.mlp.down_proj"
     too_wide = {f"{module}.lora_A.weight": torch.ones(2, 999), f"{module}.lora_B.weight": torch.ones(999, 2)}
-    for data in (b"junk", safetensors.torch.save(too_wide)):
+    elsewhere = {name.replace("layers.0", "layers.99"): matrix for name, matrix in too_wide.items()}
+    for data in (b"junk", *map(safetensors.torch.save, (too_wide, elsewhere))):
         headers = {"content-type": "application/octet-stream"}
-        assert httpx2.post(f"{qwen.url}/agentmem/adapters", content=data, headers=headers, timeout=300).is_error
+        assert (
+            httpx2.post(f"{qwen.url}/agentmem/adapters", content=data, headers=headers, timeout=300).status_code == 400
+        )
     assert_same(qwen.url, [good])
 
 
@@ -188,7 +191,7 @@ def test_serve_and_eval_in_front_of_it(qwen, agentmem, tmp_path):
         chunks = chat(client, "Hello", skill="zebra", stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
     questions = samples.write(tmp_path / "q.jsonl", [{"question": "Hello", "answer": expected, "skill": "zebra"}])
-    here, there = (agentmem("eval", questions, *flags, *more, "--json").json for more in ([], qwen.flags))
+    here, there = (agentmem("eval", "--input", questions, *flags, *more, "--json").json for more in ([], qwen.flags))
     assert without_times(there["conditions"]) == without_times(here["conditions"])
 
 

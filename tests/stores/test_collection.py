@@ -336,3 +336,15 @@ def test_four_writers_and_four_readers_at_once_lose_nothing(tmp_path):
     with Collection(path) as store:
         kept = [f"{writer}-{number}-{half}" for writer in "wxyz" for number in range(9) if number % 3 for half in "ab"]
         assert [record.id for record in store.records()] == kept
+
+
+def test_a_search_that_fails_on_the_gpu_is_made_on_the_cpu(tmp_path):
+    class FullCard:
+        def search(self, *_):
+            raise RuntimeError("out of memory")
+
+    put(tmp_path / "s", {str(number): f"rule {number}" for number in range(10)})
+    with Collection(tmp_path / "s") as store:
+        expected = store.nearest(queries := vector("rule 7")[None], 3, View())
+        store.index()._on_gpu = FullCard(), None, None
+        assert store.nearest(queries, 3, View()) == expected and store.index()._on_gpu is None

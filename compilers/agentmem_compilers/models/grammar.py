@@ -1,5 +1,6 @@
 """Holding a local model's reply to a JSON Schema, or to valid tool calls, with llguidance."""
 
+import json
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.calling.lark import JSON_LAYOUT, reply_grammar, schema_rule
+from agentmem_compilers.models.calling.lark import JSON_LAYOUT, UNICODE_ESCAPES, reply_grammar, schema_rule
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.tools.definitions import Toolset
@@ -38,8 +39,8 @@ def new_matcher(decoder: Decoder, schema: str | None, toolset: Toolset | None) -
 
 
 def grammar_text(decoder: Decoder, schema: str | None, toolset: Toolset | None) -> str:
-    """The same grammar in llguidance's Lark, for an engine."""
-    return _compiler(decoder).text(schema, toolset)
+    """The same grammar in Lark, less one option that vLLM's older llguidance refuses."""
+    return _compiler(decoder).text(schema, toolset).replace(f", {json.dumps(UNICODE_ESCAPES)[1:-1]}", "")
 
 
 def allowed_tokens(bitmasks: Sequence[bytes], vocabulary_size: int) -> Tensor:

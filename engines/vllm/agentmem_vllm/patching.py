@@ -20,7 +20,6 @@ _MODEL_STATE = "vllm.v1.worker.gpu.model_states.interface:ModelState"
 _UNSUPPORTED = {
     "parallel_config.use_ubatching": "dual-batch overlap",
     "parallel_config.use_sequence_parallel_moe": "sequence parallelism",
-    "compilation_config.pass_config.enable_sp": "sequence parallelism",
     "cache_config.kv_sharing_fast_prefill": "--kv-sharing-fast-prefill",
 }
 

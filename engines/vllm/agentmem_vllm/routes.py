@@ -1,12 +1,16 @@
 """The handshake, and the upload of adapters. Both lie under /v1, where vLLM checks its API key."""
 
 import asyncio
+import copy
 import json
 import tempfile
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from fastapi import FastAPI, HTTPException, Request
 from safetensors import SafetensorError
 
@@ -36,6 +40,7 @@ class Routes:
         reader = settings.reader_id if (settings := settings_of(config)) else None
         if set(await engine_client.collective_rpc("agentmem_reader")) != {reader}:
             raise ModelError("agentmem: this model runner does not call the plugin, so skills would be ignored")
+        self._model_config = config.model_config
         self._about = {
             "protocol": PROTOCOL,
             "names": [model.name for model in state.openai_serving_models.base_model_paths],
@@ -67,8 +72,19 @@ class Routes:
                     raise HTTPException(400, f"agentmem: {outcome.error.message}")
         return {"model": name}
 
+    @cached_property
+    def _weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each linear layer's outputs and inputs, by its name in PEFT's files. vLLM's own layers are fused."""
+        from transformers import AutoModelForCausalLM
+
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(self._model_config.hf_config))
+        layers = ((name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+        return {f"base_model.model.{name}": tuple(module.weight.shape) for name, module in layers}
+
     def _store(self, name: str, data: bytes) -> Path:
-        config, folder = adapter_config(data, self._about["max_lora_rank"]), Path(self._folder.name, name)
+        config = adapter_config(data, self._about["max_lora_rank"], self._weight_shapes)
+        folder = Path(self._folder.name, name)
         if not folder.exists():
             if self._stored_bytes + len(data) > _MOST_STORED_BYTES:
                 raise HTTPException(507, "agentmem: the server holds too many adapters; restart it")
@@ -79,8 +95,8 @@ class Routes:
         return folder
 
 
-def adapter_config(data: bytes, max_rank: int) -> dict[str, Any]:
-    """Made from the weights, so that a caller can set nothing else."""
+def adapter_config(data: bytes, max_rank: int, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    """Made from the weights, so that a caller can set nothing else. vLLM would stop halfway into a misshapen one."""
     try:
         tensors = safetensors.torch.load(data)
     except SafetensorError as error:
@@ -91,6 +107,9 @@ def adapter_config(data: bytes, max_rank: int) -> dict[str, Any]:
     ranks = {matrix.shape[place % 2] for place, matrix in enumerate(matrices)}
     if not len(tensors) == len(matrices) == 2 * len(modules) or len(ranks) != 1:
         raise HTTPException(400, "agentmem: an adapter must have a lora_A and a lora_B of one rank for each module")
+    for module in modules:
+        if shapes.get(module) != (len(tensors[f"{module}.lora_B.weight"]), tensors[f"{module}.lora_A.weight"].shape[1]):
+            raise HTTPException(400, f"agentmem: the model has no layer of the name and shape of {module[:200]}")
     if not all(matrix.isfinite().all() for matrix in matrices):
         raise HTTPException(400, "agentmem: the adapter has values that are not finite")
     if (rank := ranks.pop()) > max_rank:

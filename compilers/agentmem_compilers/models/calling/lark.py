@@ -17,6 +17,8 @@ from agentmem_stores.tools.schemas import Schema, resolved, rewritten
 # Free whitespace lets a weak model write spaces until its tokens run out.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+UNICODE_ESCAPES = {"json_allow_general_unicode_escapes": True}
+
 _MAX_UNORDERED_KEYS = 64  # the width of a parametric rule's bit mask
 _ANY_TEXT = "/(?s:.*)/"
 _LOCAL_TIMES = {
@@ -144,7 +146,7 @@ def _json_rule(schema: Any, root: Schema) -> str:
     document = rewritten(schema, redirected) if isinstance(schema, dict) else {}
     if "#/$defs/root" in json.dumps(document):
         document["$defs"] = {"root": rewritten(root, redirected)}
-    options = JSON_LAYOUT | {"coerce_one_of": True, "lenient": True, "json_allow_general_unicode_escapes": True}
+    options = JSON_LAYOUT | {"coerce_one_of": True, "lenient": True} | UNICODE_ESCAPES
     return f"%json {json.dumps(document | {'x-guidance': options})}"
 
 

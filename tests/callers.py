@@ -1,0 +1,24 @@
+"""Callers of a `Scheduler`, with no server around it."""
+
+
+class Caller:
+    is_cancelled, outcome, tokens = False, None, 0
+
+    def hear(self, piece, tokens):
+        self.tokens = tokens
+        return not self.is_cancelled
+
+    def end(self, outcome):
+        self.outcome = outcome
+
+    finish = end
+
+
+def submit(scheduler, decoder, request, decoding, scope=None):
+    scheduler.add(decoder.prompt(request), decoding, caller := Caller(), request.weights, scope)
+    return caller
+
+
+def drain(scheduler):
+    while len(scheduler):
+        scheduler.step()

@@ -1,0 +1,36 @@
+"""The running batch and the fallback to `generate` on CUDA, on random weights."""
+
+import pytest
+import torch
+
+from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.graphs import CompiledStep
+from agentmem_compilers.models.scheduler import Scheduler
+from agentmem_compilers.models.writer import Decoding
+from tests import tiny
+from tests.callers import drain, submit
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+REQUESTS = [tiny.request("Why do cats purr? " * count) for count in (1, 9, 2, 5)]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_requests_that_join_midway_get_the_cpus_replies(is_compiled):
+    decoder, callers = tiny.decoder("qwen3", "cuda"), []
+    decoder.compiled = CompiledStep(decoder) if is_compiled else None
+    scheduler = Scheduler(decoder)
+    for request in REQUESTS:
+        callers.append(submit(scheduler, decoder, request, Decoding(6)))
+        scheduler.step()
+    drain(scheduler)
+    assert [caller.outcome for caller in callers] == LocalWriter(tiny.decoder("qwen3")).write(REQUESTS, Decoding(6))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5", "gemma4"])
+def test_newer_architectures_get_the_cpus_replies(architecture):
+    from agentmem_compilers.models.checking import checked_decoder
+
+    plain = [tiny.decoder(architecture, place) for place in ("cuda", "cpu")]
+    decoders = [checked_decoder(decoder.model, decoder.chat.tokenizer, decoder.identity) for decoder in plain]
+    on_gpu, on_cpu = (LocalWriter(decoder).write(REQUESTS, Decoding(4)) for decoder in decoders)
+    assert on_gpu == on_cpu
