@@ -33,7 +33,7 @@ ALL_KINDS = [
     "guidance",
 ]
 QUICK = ["--steps", 12, "--reply-tokens", 6, "--max-prompts", 12, "--dtype", "fp32", "--form", "compiled"]
-LONG = "Why do cats purr, and why do they sleep all day? " * 3
+LONG = "Why do cats purr, and why do they sleep all day? " * 4
 
 
 def compile_tiny(build, folder, encoder, architecture):
@@ -182,6 +182,14 @@ def test_ask_gives_every_kind_of_memory_as_it_does_locally(qwen, agentmem, kind)
     assert here["answer"] != agentmem(*asking, *without, "--model", qwen.folder / "model").json["answer"]
     if kind == "agent":
         assert [(call["name"], call["arguments"]) for call in there["tool_calls"]] == [agents.TIDE_CALL]
+
+
+def test_an_exported_prompt_is_one_prompt_to_it(qwen, agentmem):
+    flags = ["--docs", qwen.folder / "docs", "--memorilla", qwen.folder / "module.safetensors", "--max-new-tokens", 3]
+    (choice,) = complete(qwen.url, agentmem("export-prompt", "When?", *flags).json | {"model": "served"}).json()[
+        "choices"
+    ]
+    assert choice["text"].strip() == agentmem("ask", "When?", *flags, "--json").json["answer"]
 
 
 def test_serve_and_eval_in_front_of_it(qwen, agentmem, tmp_path):
