@@ -43,6 +43,9 @@ def command(
     held_out: Annotated[int | None, flag("--held-out", "Most questions kept for the control and the chooser.")] = None,
     written_questions: Annotated[int | None, flag("--written-questions", "Without --qa, how many to write.")] = None,
     answer_tokens: Annotated[int | None, flag("--answer-tokens", "Longest answer to train and measure on.")] = None,
+    train_on_scoped: Annotated[
+        bool, flag("--train-on-scoped", "Train on every scope; any can then learn of all.")
+    ] = False,
     env: Annotated[Path | None, flag("--env", "Train by reward: a folder of TextWorld games, or a .py file.")] = None,
     group: Annotated[int | None, flag("--group", "With --env, games of each task a step. Default: 8.")] = None,
     turns: Annotated[int | None, flag("--turns", "With --env, most turns a game. Default: 8.")] = None,
@@ -75,6 +78,7 @@ def command(
                 result = build_by_reward(RewardSettings(env=env, recipe=recipe, **shared), reporter, check=build.check)
             else:
                 shared |= {"store": store, "encoding": common.encoding, "skip_bad": common.skip_bad}
+                shared["train_on_scoped"] = train_on_scoped
                 result = build_module(ModuleSettings(**shared, **either, **of_documents), reporter, check=build.check)
         except GainError as error:
             _show(error.result, common, reporter)

@@ -12,6 +12,7 @@ from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, Delivering, flag, with_groups
 from agentmem_stores.errors import PartialError
 from agentmem_stores.sources.questions import QUESTION
+from agentmem_stores.sources.records import unscoped
 
 EXAMPLE = (
     'agentmem evolve tasks.jsonl --out rules\nagentmem evolve tasks.jsonl --out rules --generator "python agent.py"'
@@ -51,7 +52,7 @@ def command(
             calls=calling.settings(common),
             models=common.models(),
         )
-        records = read_input(tasks, QUESTION, common, reporter)
+        records = read_input(tasks, unscoped(QUESTION, "a guideline store"), common, reporter)
         result = evolve(records.items, settings, reporter)
         read += filter(Path.is_file, [tasks])
         if common.json:

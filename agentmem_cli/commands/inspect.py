@@ -26,7 +26,9 @@ def command(
     ] = None,
     ids: Annotated[bool, flag("--ids", "List a store's records: id, scope and source.")] = False,
     fact: Annotated[str | None, flag("--fact", "Say where a fact of a store is, and why.", "ID")] = None,
-    scope: Annotated[str | None, flag("--scope", "The scope of --fact, if several use its id.", "NAME")] = None,
+    scope: Annotated[
+        str | None, flag("--scope", "The scope of --fact; with --ids, hides other scopes.", "NAME")
+    ] = None,
     common: Common,
 ) -> None:
     """Show what an artifact holds, without loading a model."""
@@ -41,7 +43,7 @@ def command(
     if fact or (ids and store_kind(path) == FACT_STORE):
         _show_facts(path, fact, scope, common)
     elif ids:
-        _show_ids(path, common)
+        _show_ids(path, scope, common)
     elif common.json:
         emit_json(describe(path))
     else:
@@ -65,7 +67,7 @@ def _show_facts(path: Path, id: str | None, scope: str | None, common: Common) -
         emit_table(columns, [[row[name] or "-" for name in columns] for row in rows])
 
 
-def _show_ids(path: Path, common: Common) -> None:
+def _show_ids(path: Path, scope: str | None, common: Common) -> None:
     from agentmem_stores.collection.reading import Collection
     from agentmem_stores.guidelines.checking import episode_places
     from agentmem_stores.guidelines.database import is_guideline_store
@@ -74,7 +76,8 @@ def _show_ids(path: Path, common: Common) -> None:
         rows = [{"id": id, "scope": None, "source": source} for id, source in episode_places(path)]
     else:
         with Collection(path) as store:
-            rows = [{"id": r.id, "scope": r.scope or None, "source": r.source} for r in store.records()]
+            records = (record for record in store.records() if scope is None or record.scope in ("", scope))
+            rows = [{"id": r.id, "scope": r.scope or None, "source": r.source} for r in records]
     if common.json:
         emit_json({"records": rows})
     else:

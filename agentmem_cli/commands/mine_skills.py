@@ -17,6 +17,7 @@ from agentmem_stores.sources.questions import SCORED_QUESTION
 
 if TYPE_CHECKING:
     from agentmem_compilers.workflows.mining.mine import MineResult
+from agentmem_stores.sources.records import unscoped
 
 EXAMPLE = (
     "agentmem mine-skills tasks.jsonl --out mined\n"
@@ -60,7 +61,7 @@ def command(
             models=(replace(common, base_url=None) if writer else common).models(),
             force=build.force,
         )
-        records = read_input(tasks, SCORED_QUESTION, common, reporter)
+        records = read_input(tasks, unscoped(SCORED_QUESTION, "a skill"), common, reporter)
         read += filter(Path.is_file, (tasks, *teaming.files))
         items = records.items
         result = current_result(items, settings) if build.check else mine_skills(items, settings, reporter)

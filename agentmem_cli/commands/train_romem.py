@@ -18,6 +18,7 @@ from agentmem_stores.sources.kinds import TASK
 
 if TYPE_CHECKING:
     from agentmem_compilers.romem.build import RomemResult
+from agentmem_stores.sources.records import unscoped
 
 EXAMPLE = "agentmem train-romem tasks.jsonl --pool pool.yaml --out operators.safetensors --max-minutes 120"
 
@@ -57,7 +58,10 @@ def command(
             max_minutes=max_minutes,
             force=build.force,
         )
-        pool, records = pooling.members(common, reporter), read_input(tasks, TASK, common, reporter)
+        pool, records = (
+            pooling.members(common, reporter),
+            read_input(tasks, unscoped(TASK, "a file of operators"), common, reporter),
+        )
         read += [path for path in (tasks, pooling.pool) if path and path.is_file()]
         if dry_run:
             calls = estimated_calls(records.items, pool, settings)

@@ -156,7 +156,7 @@ class _Routes:
         from agentmem_cli.serving.options import options_of
 
         # Checking many tools' schemas takes a moment, which other callers need not wait for.
-        question = await asyncio.to_thread(question_of, body, request.headers.get("x-agentmem-scope"), whole=True)
+        question = await asyncio.to_thread(question_of, body, _header_scope(request), whole=True)
         await asyncio.to_thread(self.batcher.require_room, question)
         options = options_of(body, self.batcher.settings)
         return options, self._events(
@@ -171,7 +171,7 @@ class _Routes:
         return await _unless_left(request, self.upstream.send(path, body, self._callers_key(request)))
 
     async def _recall(self, request: Request, body: dict[str, Any]) -> Recalled:
-        question = question_of(body, request.headers.get("x-agentmem-scope"), whole=False)
+        question = question_of(body, _header_scope(request), whole=False)
         (recalled,) = [event async for event in self._events(question)]
         assert isinstance(recalled, Recalled)
         return recalled
@@ -200,6 +200,14 @@ class _Routes:
     def _callers_key(self, request: Request) -> str | None:
         """Our own key never goes on."""
         return None if self.guards.key else request.headers.get("authorization")
+
+
+def _header_scope(request: Request) -> str | None:
+    """Headers arrive read as Latin-1, though most clients write UTF-8."""
+    scope = request.headers.get("x-agentmem-scope")
+    with suppress(UnicodeError):
+        return scope and scope.encode("latin-1").decode()
+    return scope
 
 
 async def _first(events: AsyncIterator[Event]) -> Recalled:

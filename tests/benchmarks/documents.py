@@ -54,7 +54,10 @@ def build(bench, name, source, *flags):
     """With default settings. `name` is the module's file."""
     store, questions = prepared(bench, source, "train")
     run = agentmem(
-        "build-memorilla", store, "--qa", questions, "--out", bench.out / name, "--model", bench.model, *flags
+        *("build-memorilla", store, "--qa", questions, "--out", bench.out / name, "--train-on-scoped"),
+        "--model",
+        bench.model,
+        *flags,
     )
     return run.printed | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
 

@@ -94,9 +94,11 @@ def given_examples(questions: Sequence[Question], recipe: Recipe, *, trains: boo
     return ExampleSet([Example(question) for group in waiting for question in group], held_out[: recipe.held_out])
 
 
-def made_examples(store: Collection, writer: Writer, recipe: Recipe, progress: Progress, *, trains: bool) -> ExampleSet:
+def made_examples(
+    store: Collection, view: View, writer: Writer, recipe: Recipe, progress: Progress, *, trains: bool
+) -> ExampleSet:
     """Each passage is restated and has words blanked out. For some, the model also writes a question."""
-    keys, shuffler = store.keys(View(all_scopes=True)), random.Random(recipe.seed)
+    keys, shuffler = store.keys(view), random.Random(recipe.seed)
     most = max(_MIN_PASSAGES, recipe.written_questions * _PASSAGES_A_WRITTEN_QUESTION) if trains else recipe.held_out
     passages = list({p.hash: p for p in store.passages(shuffler.sample(keys, min(most, len(keys))))}.values())
     if trains and len(passages) < 2:

@@ -14,7 +14,7 @@ from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile
 from agentmem_compilers.models.memory import Baselines, Contribution, Request, with_context
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.progress import Note
-from agentmem_stores.collection.records import Passage
+from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.questions import Question
 
@@ -143,6 +143,9 @@ def open_module(file: ModuleFile, retriever: Retriever) -> Module:
     if not runtime.settings.allow_model_mismatch:
         file.artifact.identity("encoder").require(retriever.collection.space.encoder, path, "encoder")
     file.require_models(runtime)
+    if file.holds_scoped_data is not False and (store := retriever.collection).count() > store.count(View()):
+        cause = "was" if file.holds_scoped_data else "may have been"
+        runtime.progress(Note(f"{path} {cause} trained on scoped documents, and can tell them to any scope", True))
 
     @cache
     def reader() -> SoftReader:

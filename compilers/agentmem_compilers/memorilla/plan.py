@@ -13,6 +13,7 @@ from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.artifact import is_safetensors
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import Collection
+from agentmem_stores.collection.records import View
 from agentmem_stores.errors import ArtifactError, InputError, ModelError, TooNewError, first_line
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
@@ -34,6 +35,8 @@ class Plan:
     inputs: str = ""
     read: list[Path] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    view: View = field(default_factory=View)  # the documents that it may train and be measured on
+    holds_scoped_data: bool | None = False
 
     @property
     def is_stale(self) -> bool:
@@ -59,10 +62,37 @@ def plan_module(settings: ModuleSettings, store: Collection, progress: Progress)
             plan.published, files = path, [file for file in (path, path.with_name(_CONFIG)) if file.exists()]
         plan.read += files
         start = [_file_hash(file) for file in files]
+    scoping = _limit_to_shared(plan, store, progress)
     asked = [([m.record() for m in q.messages], q.answers, q.doc_ids, q.scope) for q in plan.questions or ()]
-    plan.inputs = content_hash(store.content_hash(), store.space.query_prompt, asked, start, settings.chosen())
+    plan.inputs = content_hash(
+        store.content_hash(), store.space.query_prompt, asked, start, settings.chosen(), *scoping
+    )
     _read_current(plan)
     return plan
+
+
+def _limit_to_shared(plan: Plan, store: Collection, progress: Progress) -> list[object]:
+    """All scopes use one module, which can repeat its training data. Returns what this choice adds to the inputs."""
+    settings, scoped = plan.settings, store.count() - store.count(View())
+    shared = [question for question in plan.questions or () if not question.scope]
+    private = len(plan.questions or ()) - len(shared)
+    plan.holds_scoped_data = plan.earlier.holds_scoped_data if plan.earlier else False
+    is_import = plan.published and not (settings.qa or settings.steps or settings.warm_steps)
+    if is_import or not (private if settings.qa else scoped):
+        plan.view = View(all_scopes=True)
+        return []
+    if settings.train_on_scoped:
+        plan.view, plan.holds_scoped_data = View(all_scopes=True), True
+        return ["with scoped data"]
+    what = f"{private:,} question(s) of {settings.qa}" if settings.qa else f"{scoped:,} document(s) of {store.path}"
+    if not (shared if settings.qa else store.count(View())):
+        raise InputError(
+            f"all {what} have a scope, and a module could tell them to other scopes; train on documents without "
+            "one, or accept that with --train-on-scoped"
+        )
+    progress(Note(f"{what} have a scope, and are left out of training; see --train-on-scoped", warning=True))
+    plan.questions = shared if settings.qa else None
+    return ["without scoped data"]
 
 
 def _read_current(plan: Plan) -> None:

@@ -62,7 +62,7 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
     if plan.questions:
         examples = given_examples(plan.questions, recipe, trains=trains)
     else:
-        examples = made_examples(store, runtime.writer, recipe, runtime.progress, trains=trains)
+        examples = made_examples(store, plan.view, runtime.writer, recipe, runtime.progress, trains=trains)
     key = content_hash(plan.inputs, decoder.cache_key, asdict(recipe), asdict(module.shape))
     if trains:
         course = prepare_course(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
@@ -80,6 +80,7 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
         "inputs": plan.inputs,
         "report": report | {"trained_on": Counter(e.kind for e in examples.training) if trains else {}},
     }
+    fields["report"]["scoped_data"] = plan.holds_scoped_data
     return encode_artifact(KIND, fields, tensors | (chooser.tensors() if chooser else {})), checkpoint_keys(key)
 
 

@@ -79,6 +79,7 @@ class ModuleSettings:
     seed: int = 0
     encoding: str = "utf-8"
     skip_bad: bool = False
+    train_on_scoped: bool = False
     models: ModelSettings = field(default_factory=ModelSettings)
 
     def __post_init__(self) -> None:

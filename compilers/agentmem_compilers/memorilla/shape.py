@@ -72,6 +72,11 @@ class ModuleFile:
     def report(self) -> dict[str, Any]:
         return self.artifact.field("report", dict)
 
+    @property
+    def holds_scoped_data(self) -> bool | None:
+        """None for a module from a release that trained on every scope and did not record it."""
+        return self.artifact.manifest.get("report", {}).get("scoped_data")
+
     def location(self, role: str) -> str:
         return self.artifact.location(role)
 

@@ -25,7 +25,7 @@ from agentmem_stores.skill_library import (
     source_path,
 )
 from agentmem_stores.sources.questions import QUESTION, Question, prompt_lines
-from agentmem_stores.sources.records import Records, parse_records, read_records
+from agentmem_stores.sources.records import Records, parse_records, read_records, unscoped
 from agentmem_stores.sources.skills import FoundSkills, SkillSource, find_skills, read_system_prompt
 from agentmem_stores.sources.text import STDIN
 from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
@@ -123,7 +123,7 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
         if path := settings.prompts or source.prompts_file:
             if path not in prompt_files:
                 prompt_files[path] = read_records(
-                    path, QUESTION, encoding=settings.encoding, skip_bad=settings.skip_bad
+                    path, unscoped(QUESTION, "a skill"), encoding=settings.encoding, skip_bad=settings.skip_bad
                 )
             prompts = _own_prompts(source.name, prompt_files[path].items, path, progress)
         origin = None if source.path == STDIN else os.path.relpath(source.path.resolve(), settings.out.resolve())

@@ -85,17 +85,18 @@ def check_facts(path: Path, models: Mapping[str, ModelIdentity]) -> tuple[int, l
 
 
 def stories(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> list[dict[str, Any]]:
-    """Where these facts are and why; with no ids, every fact."""
+    """Where these facts are and why; with no ids, every fact. A `scope` leaves out those of other scopes."""
     with FactStore(path) as store, store.reading():
-        return _stories(store, find(store, ids, scope) if ids else store.entries())
+        entries = find(store, ids, scope) if ids else store.entries("?1 IS NULL OR scope IN ('', ?1)", scope)
+        return _stories(store, entries)
 
 
 def history(path: Path, about: str, scope: str | None = None) -> list[dict[str, Any]]:
     """The fact with this id, or else the best match for these words, among its other versions, oldest first."""
     with FactStore(path) as store, store.reading():
-        if store.database.value("SELECT 1 FROM facts WHERE id = ?1 OR listed = ?1", about):
-            keys = [entry.key for entry in find(store, [about], scope)]
-        else:
+        named = "(id, scope) IN (SELECT id, scope FROM facts WHERE id = ?1 OR listed = ?1) AND scope = ?2"
+        keys = [entry.key for entry in store.entries(named, about, scope or "") or store.entries(named, about, "")]
+        if not keys:
             visible = set(store.database.column("SELECT key FROM facts WHERE scope IN ('', ?)", scope or ""))
             keys = list(islice((key for key in store.matching(about) if key in visible), 1))
         if not keys:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -217,3 +217,14 @@ def _after_space(text: str, position: int) -> int:
 def _broken(error: ValueError) -> ValueError:
     detail = f"{error.msg} (column {error.colno})" if isinstance(error, json.JSONDecodeError) else error
     return ValueError(f"broken JSON: {detail}")
+
+
+def unscoped(kind: RecordKind[T], product: str) -> RecordKind[T]:
+    """The same kind for a job whose `product` every scope uses, and which so must refuse a record with a scope."""
+
+    def build(fields: Fields, number: int) -> T:
+        if scope := fields.optional("scope"):
+            raise fields.error("scope", f"is {scope[:80]!r}, but {product} is shared by all scopes")
+        return kind.build(fields, number)
+
+    return replace(kind, other=tuple(dict.fromkeys([*kind.other, "scope"])), build=build)

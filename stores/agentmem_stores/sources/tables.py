@@ -40,6 +40,11 @@ def table_rows(
     rows = _split(lines[header_at:], separator, csv.QUOTE_MINIMAL)
     if "\t" in (separator, usual) and any(isinstance(cells, ValueError) for _, cells in rows):
         rows = _split(lines[header_at:], separator, csv.QUOTE_NONE)
+    elif separator == "\t" and (line := _swallowing_rows(rows)):
+        cause = "a quote opens a cell that holds what looks like further rows"
+        raise InputError(
+            f"{name}:{header_at + line}: {cause}; if it is a plain character, quote the cell and double it"
+        )
     header = rows[0][1]
     if isinstance(header, ValueError):
         raise InputError(f"{name}:{header_at + 1}: {header}")
@@ -94,6 +99,15 @@ def _find_header(
                 return number, _NO_SEPARATOR  # one column, so a comma in a cell is just a comma
             return number, max(fitting, key=lambda separator: len(set(readings[separator]) & set(known)))
     raise InputError(f"{name}: no header row with a column named {' or '.join(wanted)}")
+
+
+def _swallowing_rows(rows: list[tuple[int, list[str] | ValueError]]) -> int | None:
+    """The line of a row with a cell that spans a whole row's tabs. It could merge records, and lose their scopes."""
+    width = len(header) if isinstance(header := rows[0][1], list) else 1
+    for line, cells in rows[1:] if width > 1 else ():
+        if isinstance(cells, list) and any("\n" in cell and cell.count("\t") >= width - 1 for cell in cells):
+            return line
+    return None
 
 
 def _split(lines: list[str], separator: str, quoting: int) -> list[tuple[int, list[str] | ValueError]]:

@@ -66,6 +66,12 @@ def read_logs(
         intake.read += [path] if path != STDIN else []
         origin, name = origin_of(path, settings.out), redacted(name, settings.redact)
         for episode in reader.read(path, io.BytesIO(stdin or b"") if path == STDIN else None):
+            if episode.scope:
+                problem = f"{path}:{episode.line}: it has a scope, but a guideline store is shared by all scopes"
+                if not settings.skip_bad:
+                    raise InputError(problem)
+                intake.skipped.append(problem)
+                continue
             try:
                 identity = identify(episode)
                 episode.outcome = outcomes.of(episode, path)
