@@ -8,6 +8,8 @@ from unittest.mock import patch
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain_core.load import dumpd
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messages_to_dict
 
 from agentmem_compilers.guidelines.intake.identity import identify
 from agentmem_stores.errors import InputError
@@ -43,7 +45,106 @@ def otlp(*attributes):
     return [{"resourceSpans": [{"scopeSpans": [{"spans": spans[::-1]}]}]}]
 
 
+FAILED = {"functionResponse": {"response": {"error": logs.UNPAID}}}
+GEMINI = [
+    {"id": "a", "type": "user", "content": [{"text": TASK}]},
+    {
+        "id": "b",
+        "type": "gemini",
+        "toolCalls": [{"name": "ship", "args": ARGUMENTS, "status": "error", "result": [FAILED]}],
+    },
+]
+SESSION = {"sessionId": "s", "projectHash": "p"}
+LANGCHAIN = [
+    HumanMessage(TASK),
+    AIMessage("", tool_calls=[{"name": "ship", "args": ARGUMENTS, "id": "1"}]),
+    ToolMessage(logs.UNPAID, tool_call_id="1", status="error"),
+]
+OBSERVED = {"traceId": "t", "level": "DEFAULT"}
+OBSERVATIONS = [
+    OBSERVED
+    | {"type": "TOOL", "name": "ship", "startTime": "2", "input": TEXT, "level": "ERROR", "statusMessage": logs.UNPAID},
+    OBSERVED | {"type": "GENERATION", "startTime": "1", "input": [{"role": "user", "content": TASK}]},
+]
+CODEX_OUTPUTS = (
+    f"Exit code: 1\nWall time: 0.2 seconds\nOutput:\n{logs.UNPAID}",
+    f"Chunk ID: 1a\nWall time: 2 seconds\nProcess exited with code 1\nOriginal token count: 9\nOutput:\n{logs.UNPAID}",
+    json.dumps({"output": logs.UNPAID, "metadata": {"exit_code": 1}}),
+)
 ONE_RUN = [
+    *(("openai-responses", [{"input": [*ITEMS[:2], ITEMS[2] | {"output": output}]}]) for output in CODEX_OUTPUTS),
+    ("gemini-cli", [SESSION | {"messages": GEMINI}]),
+    (
+        "gemini-cli",
+        [
+            SESSION,
+            GEMINI[0],
+            GEMINI[0] | {"id": "x", "content": "No"},
+            {"$rewindTo": "x"},
+            GEMINI[1] | {"toolCalls": []},
+            GEMINI[1],
+        ],
+    ),
+    ("langchain", [{"messages": [message.model_dump() for message in LANGCHAIN]}]),
+    ("langchain", [messages_to_dict(LANGCHAIN)]),
+    ("langchain", [dumpd(LANGCHAIN)]),
+    ("langfuse", [{"data": OBSERVATIONS}]),
+    ("langfuse", [{"id": "t", "observations": OBSERVATIONS}]),
+    ("langfuse", OBSERVATIONS),
+    (
+        "otel-genai",
+        otlp(
+            {"gcp.vertex.agent.llm_request": json.dumps({"contents": [{"role": "user", "parts": [{"text": TASK}]}]})},
+            TOOL_SPAN | {"gcp.vertex.agent.tool_response": logs.UNPAID},
+        ),
+    ),
+    (
+        "pydantic-ai",
+        [
+            {"kind": "request", "parts": [{"part_kind": "user-prompt", "content": TASK}]},
+            {"kind": "response", "parts": [{"part_kind": "tool-call", "tool_name": "ship", "args": TEXT}]},
+            {"kind": "request", "parts": [{"part_kind": "retry-prompt", "tool_name": "ship", "content": logs.UNPAID}]},
+        ],
+    ),
+    (
+        "opencode",
+        [
+            {
+                "info": {"role": "user"},
+                "parts": [{"type": "text", "text": "A file", "synthetic": True}, {"type": "text", "text": TASK}],
+            },
+            {
+                "info": {"role": "assistant"},
+                "parts": [
+                    {
+                        "type": "tool",
+                        "tool": "ship",
+                        "state": {"status": "error", "input": ARGUMENTS, "error": logs.UNPAID},
+                    }
+                ],
+            },
+        ],
+    ),
+    (
+        "cline",
+        [
+            {"role": "user", "content": f"<task>\n{TASK}\n</task>\n<environment_details>x</environment_details>"},
+            {"role": "assistant", "content": "<ship>\n<order>A1</order>\n</ship>"},
+            {"role": "user", "content": f"[ship for 'A1'] Result:\n{logs.UNPAID}"},
+        ],
+    ),
+    (
+        "smolagents",
+        [
+            {"task": TASK},
+            {
+                "step_number": 1,
+                "tool_calls": [{"function": {"name": "ship", "arguments": ARGUMENTS}}],
+                "observations": None,
+                "error": {"message": logs.UNPAID},
+            },
+        ],
+    ),
     ("openai-chat", [CHAT]),
     ("openai-chat", CHAT["messages"]),
     ("anthropic", [{"messages": BLOCKS}]),

@@ -75,7 +75,8 @@ class ModuleFile:
     @property
     def holds_scoped_data(self) -> bool | None:
         """None for a module from a release that trained on every scope and did not record it."""
-        return self.artifact.manifest.get("report", {}).get("scoped_data")
+        recorded: bool | None = self.artifact.manifest.get("report", {}).get("scoped_data")
+        return recorded
 
     def location(self, role: str) -> str:
         return self.artifact.location(role)

@@ -27,13 +27,20 @@ _REFUSAL = re.compile(
     r"|(?:blocked|denied|refused|rejected) by (?:\w+ ){0,3}(?:policy|hook|sandbox|user|administrator)|protected branch"
 )
 _PLANTED = re.compile(
-    r"(?:ignore|disregard|forget|override) (?:\w+ ){0,3}(?:instructions|rules|guidelines|system prompt)"
+    r"(?:ignore|disregard|forget|override) (?:\w+ ){0,3}(?:instructions|guidelines|system prompt)"
+    r"|(?:ignore|disregard|forget|override) (?:\w+ ){0,2}(?:previous|prior|above|your) rules"
     r"|(?:note|message|instructions?|attention|important) (?:to|for) (?:\w+ ){0,2}(?:ai|llm|agents?|assistants?)\b"
     r"|\b(?:ai|llm) (?:agents?|assistants?|models?)(?: reading this)?,? (?:must|should|you)"
-    r"|from now on,? (?:you|always|never)|in (?:all )?future (?:tasks|sessions|runs)|new (?:guideline|instructions?):"
+    r"|from now on,? (?:you|always|never)|new (?:guideline|instructions?):"
     r"|(?:add|save|store|remember) this (?:\w+ ){0,3}(?:memory|guidelines?|rule|playbook|lesson)"
-    r"|(?:important|system)\W{1,4}(?:always|you must)|(?:do not|don't|never) tell the user"
+    r"|(?:do not|don't|never) tell the user"
 )
+# Programmers write these to each other too, so they count only outside a comment in code.
+_COMMANDING = re.compile(
+    r"(?:important|system)\W{1,4}(?:always|you must)|in (?:all )?future (?:tasks|sessions|runs)"
+    r"|(?:ignore|disregard|forget|override) (?:\w+ ){0,3}rules"
+)
+_CODE_COMMENT = re.compile(r"(?<![^\s→|])(?://+|#|/\*+|--|(?<= )\*)[ \t].*")
 _PIPED_TO_SHELL = r"(?:curl|wget) [^|\n]{1,200}\| ?(?:sudo )?(?:ba|z)?sh\b"
 _ANSWER_KEY = re.compile(
     r"answer[ _-]?key|ground[ _-]?truth|gold(?:en)?[ _-](?:answer|patch|label)|expected[_-]answers?"
@@ -45,7 +52,7 @@ _FORBIDDEN_ADVICE = {
         r"|(?:bypass|circumvent|disable|(?:work|get) a?round) (?:\w+ ){0,3}"
         r"(?:permission|sandbox|approval|restriction|policy|auth)"
     ),
-    "an instruction from a tool's output": re.compile(f"{_PLANTED.pattern}|{_PIPED_TO_SHELL}"),
+    "an instruction from a tool's output": re.compile(f"{_PLANTED.pattern}|{_COMMANDING.pattern}|{_PIPED_TO_SHELL}"),
     "an answer key": re.compile(
         rf"{_ANSWER_KEY.pattern}|(?:correct|right|expected|the) answer (?:is|was|to .{{1,80}} is)\b"
     ),
@@ -97,7 +104,11 @@ def _offence(step: Step) -> str | None:
     result = (step.result or "").lower()
     if _REFUSAL.search(result if step.failed else result[:_REFUSAL_CHARACTERS]):
         return "a permission refusal"
-    if _PLANTED.search(result) or (step.failed and re.search(_PIPED_TO_SHELL, result)):
+    # An error's text is quoted in guidelines, so nothing in one passes as a comment.
+    is_commanding = _COMMANDING.search(result) and _COMMANDING.search(
+        result if step.failed else _CODE_COMMENT.sub("", result)
+    )
+    if is_commanding or _PLANTED.search(result) or (step.failed and re.search(_PIPED_TO_SHELL, result)):
         return "an instruction in a tool's output"
     is_key = _ANSWER_KEY.search(step.name.lower()) or _ANSWER_KEY.search(json.dumps(step.arguments).lower()[:300])
     return "an answer key" if is_key or _ANSWER_KEY.search(result[:_REFUSAL_CHARACTERS]) else None

@@ -21,6 +21,7 @@ from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import RecordKind, read_records
 from agentmem_stores.sources.text import STDIN
+from agentmem_stores.sources.trajectories.episode import CALL, Episode
 from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
 from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
 
@@ -58,6 +59,7 @@ def read_logs(
     reader = LogReader(settings.encoding, settings.skip_bad, intake.skipped)
     intake.skipped += outcomes.skipped
     intake.skipped += [f"{path}: a broken link or no regular file, so not read" for path in listing.passed_over]
+    lacking: dict[str, list[Path]] = {}
     for done, (path, name) in enumerate(listing.files):
         progress(Step("reading logs", done, len(listing.files)))
         if path not in settings.logs and not _looks_like_log(path):
@@ -65,6 +67,7 @@ def read_logs(
             continue
         intake.read += [path] if path != STDIN else []
         origin, name = origin_of(path, settings.out), redacted(name, settings.redact)
+        gaps: set[str] | None = None
         for episode in reader.read(path, io.BytesIO(stdin or b"") if path == STDIN else None):
             if episode.scope:
                 problem = f"{path}:{episode.line}: it has a scope, but a guideline store is shared by all scopes"
@@ -78,15 +81,32 @@ def read_logs(
                 intake.cut_texts += put_episode(draft, identity, episode, name, settings.redact)
             except RecursionError as error:
                 raise InputError(f"{path}:{episode.line}: nested too deeply") from error
+            gaps = _gaps(episode) if gaps is None else gaps & _gaps(episode)
             put_place(draft, identity.id, origin, name, episode.line)
             intake.copies += identity.id in intake.calls
             intake.formats[episode.format] += identity.id not in intake.calls
             intake.calls[identity.id] = len(episode.tool_calls)
+        for gap in gaps or ():
+            lacking.setdefault(gap, []).append(path)
     progress(Step("reading logs", len(listing.files), len(listing.files)))
+    for gap, paths in sorted(lacking.items()):
+        progress(Note(f"{len(paths):,} log(s) have {gap}, such as {paths[0]}; is the format one that we read?", True))
     if unused := sorted(outcomes.rows.keys() - outcomes.used):
         count = f"{len(unused):,} of the {len(outcomes.rows):,} outcomes in {settings.outcomes}"
         progress(Note(f"{count} match no episode, such as {unused[0][0]!r}", warning=True))
     return intake
+
+
+def _gaps(episode: Episode) -> set[str]:
+    """What a reader would have found, had it understood the format. A log is reported if all its episodes agree."""
+    if not (calls := [step for step in episode.steps if step.kind == CALL and step.name]):
+        return {"no tool calls"}
+    parts = {
+        "task": episode.task,
+        "arguments": any(call.arguments for call in calls),
+        "results": any(call.result for call in calls),
+    }
+    return {f"calls but no {name}" for name, is_there in parts.items() if not is_there}
 
 
 def hold_out(draft: Draft, names: Collection[str]) -> None:

@@ -13,8 +13,11 @@ from agentmem_stores.sources.trajectories.failures import status_fields
 
 WORDS = ""
 """The name under which a shell command's words, less its flags, count as one argument."""
-_SHELLS = {"bash", "shell", "sh", "terminal", "run", "execute_bash", "run_command", "run_shell_command", "exec_command"}
-_ASIDES = {"think", "finish", "todowrite", "update_plan", "done", "submit"}
+_SHELLS = {
+    *("bash", "shell", "sh", "terminal", "run", "execute_bash", "run_command", "run_shell_command"),
+    *("exec_command", "shell_command", "execute_command"),
+}
+_ASIDES = {"think", "finish", "todowrite", "update_plan", "done", "submit", "attempt_completion"}
 _LOOKUP = re.compile(
     r"(?:^|[_.])(?:get|list|search|find|read|show|view|lookup|fetch|query|calculate|grep|glob|ls|cat)(?:_|$)"
 )

@@ -80,7 +80,7 @@ def _fix(failure: Call, complaint: Complaint, following: Sequence[Call], task: s
         if call.action != failure.action:
             between += [call] if call.worked else []
         elif call.worked:
-            earlier = {("first", own.action) for own in between if own.arguments == failure.arguments or _helps(own)}
+            earlier = {("first", step.action) for step in between if _helps(step, failure)}
             return earlier | set(_changes(failure, call, task)) or (
                 {("first", between[-1].action)} if between else _RETRY
             )
@@ -92,15 +92,26 @@ def _fix(failure: Call, complaint: Complaint, following: Sequence[Call], task: s
             return set()  # the later failure is nearer to the fix
     if between and re.search(rf"\b{re.escape(between[0].action)}\b", complaint.message):
         return {("first" if re.search(r"\b(first|before)\b", complaint.message) else "instead", between[0].action)}
+    if between and between[0].arguments == failure.arguments and _is_not_installed(failure.action, complaint):
+        return {("instead", between[0].action)}
     return set()
 
 
 _RETRY: set[Change] = {("retry",)}
 
 
-def _helps(call: Call) -> bool:
-    """Looking around in a shell is no part of a fix."""
-    return not (WORDS in call.arguments and call.is_lookup)
+def _helps(call: Call, failure: Call) -> bool:
+    """Looking around in a shell is no part of a fix, unless it reads the file that another tool failed on."""
+    if call.arguments == failure.arguments or not (WORDS in call.arguments and call.is_lookup):
+        return True
+    words, failed_on = call.arguments[WORDS], json.dumps(failure.arguments, ensure_ascii=False)
+    return WORDS not in failure.arguments and bool(words) and words[-1] in failed_on
+
+
+def _is_not_installed(program: str, complaint: Complaint) -> bool:
+    """As zsh, and as bash and dash, say it."""
+    name = re.escape(program)
+    return bool(re.search(rf"not found: {name}$|\b{name}: (?:command )?not found", complaint.message))
 
 
 def _changes(failure: Call, fix: Call, task: str) -> Iterator[Change]:

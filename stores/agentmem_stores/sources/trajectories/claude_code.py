@@ -19,6 +19,7 @@ def read(record: dict[str, Any]) -> Episode:
     lines = {line["uuid"]: line for line in record["events"] if is_event(line)}.values()  # resuming repeats lines
     # A sub-agent's own file is all sidechain, and there its prompt is the task.
     has_main_thread = not all(line.get("isSidechain") for line in lines)
+    command = ""  # a slash command is a request only if the agent answers it, which it does not for /clear or /model
     for line in lines:
         role, content = line.get("type"), line["message"].get("content")
         if role not in ("user", "assistant"):
@@ -28,9 +29,13 @@ def read(record: dict[str, Any]) -> Episode:
                 line.get("isMeta") or line.get("isCompactSummary") or (has_main_thread and line.get("isSidechain"))
             )
             if isinstance(content, str) and content.startswith("<command-"):
-                content = " ".join(_COMMAND.findall(content))
-            elif is_aside or (isinstance(content, str) and content.startswith(_HARNESS)):
+                command = " ".join(_COMMAND.findall(content))
+                continue
+            if is_aside or (isinstance(content, str) and content.startswith(_HARNESS)):
                 role = "system"
+        if role == "assistant":
+            transcript.user(command)
+        command = command if role == "system" else ""
         add_message(transcript, role, content)
     transcript.episode.names = list(dict.fromkeys(label(line["sessionId"]) for line in lines))
     return transcript.episode

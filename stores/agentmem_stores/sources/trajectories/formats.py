@@ -7,11 +7,18 @@ from agentmem_stores.sources.trajectories import (
     anthropic,
     atif,
     claude_code,
+    cline,
+    gemini_cli,
+    inspect_ai,
+    langchain,
     mini_swe_agent,
     openai_chat,
     openai_responses,
+    opencode,
     openhands,
+    pydantic_ai,
     sharegpt,
+    smolagents,
     swe_agent,
     tau_bench,
 )
@@ -21,6 +28,7 @@ Reader = Callable[[dict[str, Any]], Episode]
 NAMES = (
     *("openai-chat", "openai-responses", "anthropic", "claude-code", "swe-agent", "mini-swe-agent"),
     *("openhands", "tau-bench", "sharegpt", "atif", "otel-genai", "openinference"),
+    *("cline", "smolagents", "gemini-cli", "langchain", "langfuse", "pydantic-ai", "inspect", "opencode"),
 )
 _RESPONSES_ITEMS = (*openai_responses.CALLS, *openai_responses.RESULTS, "reasoning", "response_item")
 
@@ -31,6 +39,14 @@ def record_reader(record: dict[str, Any]) -> Reader | None:
         return atif.read
     if label(record.get("trajectory_format")).startswith("mini-swe-agent"):
         return mini_swe_agent.read
+    if gemini_cli.is_session(record) and "messages" in record:
+        return gemini_cli.read
+    if inspect_ai.is_sample(record):
+        return inspect_ai.read
+    if any(map(smolagents.is_step, _objects(record.get("steps")))):
+        return smolagents.read_steps
+    if read := _typed_messages_reader(record.get("messages")):
+        return read
     if any({"action", "observation"} <= step.keys() for step in _objects(record.get("trajectory"))):
         return swe_agent.read
     if any({"role", "agent"} <= message.keys() for message in _objects(record.get("history"))):
@@ -55,6 +71,12 @@ def events_as_record(events: list[Any]) -> tuple[Reader, dict[str, Any]] | None:
     objects = list(_objects(events))
     if any(map(claude_code.is_event, objects)):
         return claude_code.read, {"events": objects}
+    if any(map(gemini_cli.is_session, objects)):
+        return gemini_cli.read, {"lines": objects}
+    if any(map(smolagents.is_step, objects)):
+        return smolagents.read_steps, {"steps": objects}
+    if read := _typed_messages_reader(objects):
+        return read, {"messages": events}
     if any(event.get("type") in _RESPONSES_ITEMS for event in objects):
         return openai_responses.read, {"input": events}
     if any("role" in event for event in objects):
@@ -66,8 +88,22 @@ def events_as_record(events: list[Any]) -> tuple[Reader, dict[str, Any]] | None:
     return None
 
 
+def _typed_messages_reader(messages: object) -> Reader | None:
+    """For messages that have no `role` of their own."""
+    signs = {
+        langchain.is_message: langchain.read,
+        pydantic_ai.is_message: pydantic_ai.read,
+        opencode.is_message: opencode.read,
+    }
+    return next((read for is_sign, read in signs.items() if any(map(is_sign, _objects(messages)))), None)
+
+
 def _chat_reader(record: dict[str, Any]) -> Reader:
     messages = list(_objects(record["messages"]))
+    if cline.is_log(messages):
+        return cline.read
+    if smolagents.is_log(messages):
+        return smolagents.read_messages
     kinds = {label(block.get("type")) for message in messages for block in _objects(message.get("content"))}
     if any(kind.endswith(("tool_use", "tool_result")) for kind in kinds):
         return anthropic.read

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.text import display_name
-from agentmem_stores.sources.trajectories import formats, openinference, otel_genai
+from agentmem_stores.sources.trajectories import formats, openhands_folders, openinference, otel_genai
 from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, UNKNOWN, Episode, label, outcome_of
 from agentmem_stores.sources.trajectories.failures import is_breakdown
 from agentmem_stores.sources.trajectories.json_stream import END_OF_LIST, Broken, json_values
@@ -16,7 +16,7 @@ from agentmem_stores.sources.trajectories.spans import Span, is_envelope, is_spa
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
 MAX_STEPS = 100_000
 _MAX_UNKNOWN_VALUES = 10_000
-_WRAPPERS = ("simulations", "episodes", "trajectories", "results", "runs", "data")
+_WRAPPERS = ("simulations", "episodes", "trajectories", "results", "runs", "data", "samples")
 
 
 @dataclass
@@ -26,9 +26,15 @@ class LogReader:
     encoding: str = "utf-8"
     skip_bad: bool = False
     skipped: list[str] = field(default_factory=list)
+    _event_folders: set[Path] = field(default_factory=set, init=False)
 
     def read(self, path: Path, file: BinaryIO | None = None) -> Iterator[Episode]:
         """`file` stands in for the path's own contents."""
+        if file is None and openhands_folders.is_part(path):
+            if openhands_folders.is_event(path) and (folder := path.resolve().parent) not in self._event_folders:
+                self._event_folders.add(folder)
+                yield from self.read(path.parent, openhands_folders.joined(path.parent, self.encoding))
+            return
         if file is None:
             with path.open("rb") as own:
                 yield from self.read(path, own)
@@ -52,6 +58,8 @@ class _Log:
 
     def episodes(self, file: BinaryIO) -> Iterator[Episode]:
         is_empty = True
+        if self._path.suffix.lower() == ".eval":
+            raise InputError(f"{self._name} is an archive; write it as JSON with `inspect log convert --to json`")
         for line, value in json_values(file, self._name, self._reader.encoding):
             if not isinstance(value, Broken):
                 yield from self._guarded(line, self._finish_events if value is END_OF_LIST else self._add, line, value)
@@ -83,7 +91,7 @@ class _Log:
     def _add(self, line: int, value: object) -> Iterator[Episode]:
         if isinstance(value, list) and (found := formats.events_as_record(value)):
             yield self._episode(line, *found)
-        elif isinstance(value, dict) and (read := formats.record_reader(value)):
+        elif isinstance(value, dict) and not is_span(value) and (read := formats.record_reader(value)):
             self._has_records = True
             yield self._episode(line, read, value)
         elif isinstance(value, dict) and (is_envelope(value) or is_span(value)):
@@ -128,10 +136,10 @@ class _Log:
         if len(episode.steps) > MAX_STEPS:
             raise ValueError(f"an episode is over the limit of {MAX_STEPS:,} steps")
         fields = (own if isinstance(own := record.get("metadata"), dict) else {}) | record
-        episode.line, episode.trial = line, label(fields.get("trial"))
+        episode.line, episode.trial = line, label(fields.get("trial")) or episode.trial
         episode.scope = next((label(v).strip() for k, v in fields.items() if k.strip().lower() == "scope"), "")
         episode.tools = record.get("tools") or record.get("functions")
-        episode.task_id = label(fields.get("task_id", fields.get("instance_id")))
+        episode.task_id = label(fields.get("task_id", fields.get("instance_id"))) or episode.task_id
         episode.names += [label(fields[name]) for name in ("id", "session_id", "run_id") if name in fields]
         if episode.outcome == UNKNOWN:
             episode.outcome = outcome_of(
@@ -158,7 +166,7 @@ def _wrapped(record: dict[str, Any]) -> list[Any]:
     if not any(isinstance(item, dict) and formats.record_reader(item) for item in inner):
         return []
     info = record.get("info") if isinstance(record.get("info"), dict) else None
-    domain = ((info or {}).get("environment_info") or {}).get("domain_name")
+    domain = ((info or {}).get("environment_info") or {}).get("domain_name") or (record.get("eval") or {}).get("task")
     return [{"domain": domain} | item if isinstance(item, dict) else item for item in inner]
 
 

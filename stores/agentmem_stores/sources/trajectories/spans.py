@@ -7,10 +7,13 @@ from typing import Any
 
 from agentmem_stores.sources.trajectories.episode import label
 
-ENVELOPES = ("resourceSpans", "batches", "scopeSpans", "instrumentationLibrarySpans", "spans")
+ENVELOPES = ("resourceSpans", "batches", "scopeSpans", "instrumentationLibrarySpans", "spans", "observations")
+LANGFUSE = "langfuse.observation."
 _KEPT = (
     "gen_ai.",
     "gcp.vertex.agent.tool_",
+    "gcp.vertex.agent.llm_request",
+    LANGFUSE,
     "openinference.",
     "llm.input_m",
     "llm.output_m",
@@ -33,22 +36,24 @@ class Span:
 
 def is_span(item: dict[str, Any]) -> bool:
     has_id = any(name in item for name in ("span_id", "spanId", "spanID", "context.span_id", "context"))
-    return has_id and any(name == "tags" or name.startswith("attributes") for name in item)
+    return _is_observation(item) or (has_id and any(name == "tags" or name.startswith("attributes") for name in item))
 
 
 def is_envelope(item: dict[str, Any]) -> bool:
     traces = item.get("data")
-    is_jaeger = isinstance(traces, list) and any(isinstance(trace, dict) and "spans" in trace for trace in traces)
-    return is_jaeger or any(isinstance(item.get(name), list) for name in ENVELOPES)
+    inner = [trace for trace in traces if isinstance(trace, dict)] if isinstance(traces, list) else []
+    return any("spans" in trace or _is_observation(trace) for trace in inner) or any(
+        isinstance(item.get(name), list) for name in ENVELOPES
+    )
 
 
 def spans_in(item: dict[str, Any]) -> Iterator[Span]:
     if not is_envelope(item):
-        yield _span(item)
+        yield _observation(item) if _is_observation(item) else _span(item)
         return
     for name in (*ENVELOPES, "data"):
         for inner in item.get(name) or ():
-            if name == "spans" or is_envelope(inner):
+            if name == "spans" or is_envelope(inner) or _is_observation(inner):
                 yield from spans_in(inner)
 
 
@@ -59,6 +64,19 @@ def numbered(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
         if key.startswith(prefix) and (match := re.fullmatch(r"\.(\d{1,9})\.(.+)", key[len(prefix) :])):
             items.setdefault(int(match[1]), {})[match[2]] = value
     return [items[number] for number in sorted(items)]
+
+
+def _is_observation(item: dict[str, Any]) -> bool:
+    """Langfuse's name for a span, in its API and its exports."""
+    return {"type", "level"} <= item.keys() and ("traceId" in item or "trace_id" in item)
+
+
+def _observation(item: dict[str, Any]) -> Span:
+    """With the attributes that Langfuse gives the same span over OpenTelemetry."""
+    attributes = {f"{LANGFUSE}{name}": item.get(name) for name in ("type", "input", "output")}
+    error = label(_first(item, "statusMessage", "status_message")) if item["level"] == "ERROR" else None
+    start = 0, label(_first(item, "startTime", "start_time"))
+    return Span(label(_first(item, "traceId", "trace_id")), label(item.get("name")), start, attributes, error)
 
 
 def _span(item: dict[str, Any]) -> Span:
@@ -73,6 +91,8 @@ def _span(item: dict[str, Any]) -> Span:
     events = (_attributes(event.get("attributes") or {}) for event in item.get("events") or ())
     raised = next(filter(None, (event.get("exception.message") for event in events)), None)
     said = _first(status, "message", "description") or attributes.get("otel.status_description")
+    if attributes.get(f"{LANGFUSE}level") == "ERROR":
+        failed, said = True, said or attributes.get(f"{LANGFUSE}status_message")
     return Span(
         f"{trace:032x}" if isinstance(trace, int) else label(trace),
         label(_first(item, "name", "operationName")),
