@@ -116,7 +116,7 @@ def test_bad_input_is_refused_before_a_model_loads(build, write, harbour, no_mod
 
 
 def test_examples_that_would_not_fit_in_memory_are_refused(build, monkeypatch):
-    monkeypatch.setattr(frozen, "free_bytes", lambda _: 100_000)
+    monkeypatch.setattr(frozen, "available_bytes", lambda _: 100_000)
     assert build(*AGENT, "--examples", "logs.jsonl").failed(4, "GB of memory", "--max-prompts")
 
 

@@ -61,7 +61,8 @@ def test_stops_limits_seeds_and_schemas(client):
     assert chat(client, "Hello", max_completion_tokens=2).usage.completion_tokens == 2
     assert len({reply(client, "Hello", temperature=1, seed=seed) for seed in (1, 1, -2)}) == 2
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(lambda _: reply(client, "Hello", temperature=2), range(8)))) == 8
+        drawn = [text for text in pool.map(lambda _: reply(client, "Hello", temperature=2), range(12)) if text]
+    assert len(set(drawn)) == len(drawn) >= 8  # one draw in 200 ends at once, and two of those are equal
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["north", "south"]}}}
     assert json.loads(reply(client, "Where?", response_format=form, max_tokens=30)) in ("north", "south")
 
