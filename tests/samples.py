@@ -5,6 +5,7 @@ import json
 import zipfile
 from xml.sax.saxutils import escape
 
+import openpyxl
 import pypdf
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
@@ -13,19 +14,52 @@ _FONT = {"/Type": "/Font", "/Subtype": "/Type1", "/BaseFont": "/Helvetica"}
 
 
 def pdf(*pages, password=None):
-    """An empty text is a page with nothing to read, as in a scan."""
+    """An empty text is a page with nothing to read, as in a scan. Bytes are a page's own drawing commands."""
     writer = pypdf.PdfWriter()
     for text in pages:
         page, content = writer.add_blank_page(600, 800), DecodedStreamObject()
         font = DictionaryObject({NameObject(key): NameObject(value) for key, value in _FONT.items()})
         fonts = DictionaryObject({NameObject("/F1"): font})
         page[NameObject("/Resources")] = DictionaryObject({NameObject("/Font"): fonts})
-        content.set_data(f"BT /F1 12 Tf 50 700 Td ({text}) Tj ET".encode())
+        content.set_data(text if isinstance(text, bytes) else placed((50, 700, text)))
         page.replace_contents(content)
     if password is not None:
         writer.encrypt(password, "owner", algorithm="AES-256")
     writer.write(data := io.BytesIO())
     return data.getvalue()
+
+
+def placed(*texts):
+    """Drawing commands for each (x, y, text), with the text's size after it if that is not 12."""
+    return "".join(f"BT /F1 {[*size, 12][0]} Tf {x} {y} Td ({text}) Tj ET\n" for x, y, text, *size in texts).encode()
+
+
+def xlsx(**sheets):
+    """A cell may be a pair of a value and its number format."""
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for number, row in enumerate(rows, 1):
+            for column, cell in enumerate(row, 1):
+                value, format = cell if isinstance(cell, tuple) else (cell, None)
+                written = sheet.cell(number, column, value)
+                written.number_format = format or written.number_format
+    book.save(data := io.BytesIO())
+    return data.getvalue()
+
+
+def zipped(members):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return data.getvalue()
+
+
+def docx_of(**parts):
+    """From the inner XML of its parts."""
+    spaces = f'xmlns:w="{_WORD}" xmlns:m="http://schemas.openxmlformats.org/officeDocument/2006/math"'
+    parts["document"] = f"<w:body>{parts['document']}</w:body>"
+    return zipped({f"word/{name}.xml": f"<w:{name} {spaces}>{xml}</w:{name}>" for name, xml in parts.items()})
 
 
 def docx(*blocks):

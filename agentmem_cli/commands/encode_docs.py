@@ -22,7 +22,7 @@ EXAMPLE = "agentmem encode-docs handbook/ tickets.jsonl --out docs --prune"
 def command(
     *,
     paths: Annotated[
-        list[Path], Argument(metavar="PATH...", help="Text, Markdown, PDF, HTML, docx, records, chats; folders; or -.")
+        list[Path], Argument(metavar="PATH...", help="Text, code, PDF, HTML, Office, records, chats; folders; or -.")
     ],
     out: Annotated[Path, flag("--out", "The document store to create or add to.")],
     prune: Annotated[bool, flag("--prune", "Erase stored documents that are not among these.")] = False,

@@ -6,8 +6,10 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests import samples
+from tests.agents import CASES
 
 HANDBOOK = Path(__file__).parents[2] / "examples/handbook"
 MODEL, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,6 +27,23 @@ def test_the_handbook_is_searched_by_meaning_and_answered_from(installed, tmp_pa
     ask = ["ask", "How long does parental leave last?", "--docs", tmp_path / "store", "--model", MODEL]
     (answer,), _ = installed(*ask, "--max-new-tokens", 24)
     assert ("16 weeks" in answer["answer"], answer["sources"][0]) == (True, "leave.html")
+
+
+def test_a_passage_is_found_whole_and_with_what_it_stands_under(installed, tmp_path):
+    installed("encode-docs", CASES / "docs", "--out", tmp_path / "store", "--encoder", ENCODER, "--skip-bad")
+    wanted = {
+        "How long is the warranty of the Wren pump?": ["Wren", "7 years"],
+        "price of bracket-47": ["bracket-47 ", "Price EUR"],
+        "How long is the Tern 40 warranty?": ["period of", "six years"],
+        "indemnification": ["indemnification"],
+        "회의실 예약": ["회의실은"],
+        "법인카드는": ["법인카드를"],
+        "การคืนเงิน": ["การคืนเงิน"],
+    }
+    found, _ = installed("search", tmp_path / "store", "--input", "-", "-k", 3, stdin="\n".join(wanted))
+    for row, words in zip(found, wanted.values(), strict=True):
+        assert any(all(word in hit["text"] for word in words) for hit in row["hits"]), words
+    assert len(AutoTokenizer.from_pretrained(MODEL).encode(found[-1]["hits"][0]["text"])) < 2048
 
 
 @pytest.mark.parametrize("given_questions", [True, False])

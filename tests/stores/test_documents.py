@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources import markup
-from agentmem_stores.sources.documents import DOCUMENT_SUFFIXES, Findings, read_documents
+from agentmem_stores.sources.documents import DOCUMENT_SUFFIXES, read_documents
+from agentmem_stores.sources.files import archives
+from agentmem_stores.sources.files.html import html_section
+from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.folders import list_files
 from tests import samples
 
@@ -48,7 +50,7 @@ def test_html_is_what_a_reader_sees(read):
 
 @given(st.lists(st.sampled_from(["<p>", "</p>", "<td>", "</table>", "<br>", "<pre>", "</div>", "\n", "word "])))
 def test_no_word_of_ill_formed_html_is_lost(parts):
-    (section,) = markup.html_sections("".join(parts))
+    section = html_section("".join(parts), "a.html", Findings())
     assert section.text.split().count("word") == parts.count("word ")
 
 
@@ -91,7 +93,7 @@ def test_a_file_that_cannot_be_read_is_named_with_its_cause(read, name, content,
 
 
 def test_a_docx_that_unpacks_too_far_is_refused(read, monkeypatch):
-    monkeypatch.setattr(markup, "MAX_FILE_BYTES", 10_000)
+    monkeypatch.setattr(archives, "MAX_FILE_BYTES", 10_000)
     with pytest.raises(InputError, match="unpacks to more than"):
         read("a.docx", samples.docx("a" * 20_000))[0].sections()
 

@@ -5,6 +5,8 @@ import unicodedata
 
 MAX_QUERY_TERMS = 256
 _UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
+_KOREAN = re.compile("[\uac00-\ud7a3]+")
+_MAX_ENDING = 4
 _PUNCTUATION = re.compile(r"[\x00-/:-@\[-`{-\x7f\u2000-\u206f\u3000-\u303f]+")
 
 
@@ -25,10 +27,15 @@ def match_expression(query: str) -> str:
 
 
 def query_terms(query: str) -> list[str]:
-    """Quoted for FTS5. A code such as AB-12 also counts whole, and an unspaced script by pairs."""
+    """Quoted for FTS5. A code such as AB-12 also counts whole, and an unspaced script by pairs.
+
+    Korean joins particles and endings to a word, so any word counts that starts like one of the query's.
+    """
     query = unicodedata.normalize("NFKC", query).lower()
     terms = [" ".join(run[i : i + 2]) for run in _UNSPACED.findall(query) for i in range(max(1, len(run) - 1))]
     for word in _UNSPACED.sub(" ", query).split():
         parts = [part for part in _PUNCTUATION.split(word) if part]
         terms += [*parts, " ".join(parts)]
-    return [f'"{term}"' for term in list(dict.fromkeys(filter(None, terms)))[:MAX_QUERY_TERMS]]
+    stems = [word[:end] for word in _KOREAN.findall(query) for end in range(len(word), 1, -1)[: _MAX_ENDING + 1]]
+    quoted = [f'"{term}"' for term in filter(None, terms)] + [f'"{stem}"*' for stem in stems]
+    return list(dict.fromkeys(quoted))[:MAX_QUERY_TERMS]

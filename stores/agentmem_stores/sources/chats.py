@@ -13,6 +13,7 @@ TURN_LISTS = ("messages", "conversations", "chat_messages")
 SPEAKER = ("role", "from", "sender", "speaker")
 CONTENT = ("content", "value", "text")
 DATE = ("date", "timestamp", "created_at", "create_time")
+TURN_FIELDS = (*SPEAKER, *CONTENT, *DATE, "name")
 _ASSISTANT = {"assistant", "gpt", "ai", "bot", "model", "tool", "function"}
 
 
@@ -24,6 +25,11 @@ class Turn:
     text: str
     date: str | None
     omitted: int
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.speaker})" if self.name and self.name != self.speaker else self.speaker
 
 
 def read_turn(fields: Fields) -> Turn:
@@ -32,12 +38,33 @@ def read_turn(fields: Fields) -> Turn:
     parts = [part.get("text") if isinstance(part, dict) else part for part in _as_list(content)]
     texts = [str(part) for part in parts if isinstance(part, str | int | float)]
     omitted = len(parts) - len(texts) + bool(fields.extra.get("tool_calls"))
-    return Turn("user" if speaker.lower() == "human" else speaker, "\n".join(texts).strip(), read_date(fields), omitted)
+    speaker = "user" if speaker.lower() == "human" else speaker
+    return Turn(speaker, "\n".join(texts).strip(), read_date(fields), omitted, _text_field(fields, "name"))
+
+
+def attribution(fields: Fields) -> str:
+    """What stands before the text of a record that is one turn, and nothing for other records."""
+    fields = fields.widened(TURN_FIELDS)
+    speaker = next(filter(None, (_text_field(fields, name) for name in SPEAKER[1:])), None)
+    if not speaker and (role := _text_field(fields, "role") or "").lower() in {"user", "human", "system", *_ASSISTANT}:
+        speaker = role  # any other role is likelier a job's
+    if not speaker:
+        return ""
+    date = read_date(fields) if not any(isinstance(fields.raw(n), dict | list) for n in DATE if fields.has(n)) else None
+    return _dated(date) + Turn(speaker, "", None, 0, _text_field(fields, "name")).label + ": "
+
+
+def _text_field(fields: Fields, name: str) -> str | None:
+    return fields.optional(name) if fields.has(name) and isinstance(fields.raw(name), str) else None
+
+
+def _dated(date: str | None) -> str:
+    return f"[{date}] " if date else ""
 
 
 def read_turns(fields: Fields) -> list[Turn]:
     """From a list of turns, or from the tree of a ChatGPT export."""
-    known = SPEAKER + CONTENT + DATE
+    known = TURN_FIELDS
     if name := next(filter(fields.has, TURN_LISTS), None):
         return [read_turn(turn) for turn in fields.records(name, known)]
     try:
@@ -58,16 +85,25 @@ def read_date(fields: Fields) -> str | None:
 
 def chat_sections(turns: Iterable[Turn], date: str | None = None) -> list[Section]:
     """An assistant's turn stays with the turn that it answers."""
-    exchanges: list[tuple[int, list[str]]] = []
+    exchanges: list[tuple[int, list[Turn]]] = []
     for number, turn in enumerate(turns, 1):
-        if not turn.text:
-            continue
-        if exchanges and turn.speaker.lower() in _ASSISTANT:
-            exchanges[-1][1].append(f"{turn.speaker}: {turn.text}")
-        else:
-            when = f"[{turn.date or date}] " if turn.date or date else ""
-            exchanges.append((number, [f"{when}{turn.speaker}: {turn.text}"]))
-    return [Section.at("\n".join(lines), f"#turn={number}") for number, lines in exchanges]
+        if turn.text and exchanges and turn.speaker.lower() in _ASSISTANT:
+            exchanges[-1][1].append(turn)
+        elif turn.text:
+            exchanges.append((number, [turn]))
+    return [_exchange(said, said[0].date or date, f"#turn={number}") for number, said in exchanges]
+
+
+def _exchange(turns: list[Turn], date: str | None, place: str) -> Section:
+    """A chunk that starts within a long turn is given the turn's date and speaker again."""
+    lines, contexts, start = [], [], 0
+    for turn in turns:
+        when = _dated(turn.date or date)
+        is_dated = not lines or when[:11] != _dated(date)[:11]  # the same day is not said twice
+        lines.append(f"{when * is_dated}{turn.label}: {turn.text}")
+        contexts += [(start, "" if is_dated else when.strip()), (start + 1, f"{when}{turn.label}:")]
+        start += len(lines[-1]) + 1
+    return Section("\n".join(lines), [0], [place], contexts=contexts)
 
 
 def _tree_turns(nodes: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Documents from one file: text, Markdown, HTML, PDF, docx, records or chat histories."""
+"""Documents from one file: a whole file of any format, records or chat histories."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,17 +9,32 @@ from typing import Any
 
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources import chats, markup
+from agentmem_stores.sources import chats
 from agentmem_stores.sources.fields import Fields
-from agentmem_stores.sources.records import SUFFIXES, RecordKind, Records, stream_records
+from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
+from agentmem_stores.sources.files.books import epub_sections
+from agentmem_stores.sources.files.html import declared_encoding, html_section
+from agentmem_stores.sources.files.notebooks import notebook_section
+from agentmem_stores.sources.files.pdf.pages import pdf_sections
+from agentmem_stores.sources.files.plain import CODE, MARKDOWN, text_section
+from agentmem_stores.sources.files.slides import pptx_sections
+from agentmem_stores.sources.files.word import docx_section
+from agentmem_stores.sources.files.workbooks import read_sheets
+from agentmem_stores.sources.findings import Findings
+from agentmem_stores.sources.records import SUFFIXES, RecordKind, Records, sheets_with, stream_records
 from agentmem_stores.sources.sections import Section
 from agentmem_stores.sources.tables import has_header
 from agentmem_stores.sources.text import STDIN, decode_text, display_name, read_bytes
 
-_MARKDOWN, _HTML = (".md", ".markdown", ".mdx"), (".html", ".htm", ".xhtml")
+_HTML = (".html", ".htm", ".xhtml")
 _TEXT = (".txt", ".text", ".rst", ".adoc", ".org", ".tex", ".log")
 _RECORDS = tuple(suffix for suffix in SUFFIXES if suffix not in _TEXT)
-DOCUMENT_SUFFIXES = (*_TEXT, *_MARKDOWN, *_HTML, ".pdf", ".docx", *_RECORDS)
+DOCUMENT_SUFFIXES = (*_TEXT, *MARKDOWN, *CODE, *_HTML, ".pdf", ".docx", ".pptx", ".epub", ".ipynb", *_RECORDS)
+_ARCHIVES = {b"mimetypeapplication/epub": ".epub", b"word/document": ".docx", b"ppt/presentation.xml": ".pptx"}
+_ARCHIVES |= {b"xl/workbook.xml": ".xlsx"}
+_READER_VERSION = 2
+"""Part of a whole file's hash. Raise it when a reader is mended, so that stores read their files again."""
+_PAGE = re.compile(r"(?i)\s*<(!doctype html|html)\b")
 _CONTROL = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _MAX_CONTROL_SHARE = 0.05
 
@@ -40,15 +55,6 @@ class SourceDocument:
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
-class Findings:
-    """`skipped` has bad records; `warnings`, anything else that was left out; `notes`, what is merely of interest."""
-
-    skipped: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
 @dataclass(frozen=True)
 class _Entry:
     """One record: a text, a conversation, or one turn of a conversation that fills the file."""
@@ -64,22 +70,29 @@ def read_documents(
 ) -> Iterator[SourceDocument]:
     """`data` is the file's contents, if they have been read already."""
     name, suffix = display_name(path), path.suffix.lower()
-    if suffix not in _RECORDS:
+    if suffix not in _RECORDS or suffix == ".xlsx":
         data = read_bytes(path) if data is None else data
         suffix = suffix if suffix in DOCUMENT_SUFFIXES else _suffix_by_content(data, name, encoding, path == STDIN)
-    if suffix in _RECORDS:
+    is_table = suffix == ".xlsx" and not sheets_with(["text"], read_sheets(data or b"", name, Findings()))
+    if suffix in _RECORDS and not is_table:
         yield from _from_records(path, findings, encoding, skip_bad, data)
     else:
         assert data is not None
-        yield SourceDocument(content_hash(data, encoding), partial(_sections, data, name, suffix, encoding, findings))
+        hash = content_hash(data, encoding, _READER_VERSION)
+        yield SourceDocument(hash, partial(_sections, data, name, suffix, encoding, findings))
 
 
 def _suffix_by_content(data: bytes, name: str, encoding: str, is_stdin: bool) -> str:
-    if data.startswith(b"%PDF-") or (is_stdin and data.startswith(b"PK\x03\x04")):
-        return ".pdf" if data.startswith(b"%") else ".docx"
-    text = _text(data, name, encoding).lstrip()
-    if re.match(r"<(!doctype html|html)\b", text, re.IGNORECASE):
+    if data.startswith(b"%PDF-"):
+        return ".pdf"
+    if data.startswith((ZIP, OLD_OFFICE)):
+        if suffix := next((suffix for member, suffix in _ARCHIVES.items() if member in data), None):
+            return suffix
+        raise InputError(f"{name} is a binary file of another kind; save it as docx, xlsx, pptx or PDF, or unpack it")
+    if _PAGE.match(data[:200].decode("latin-1")) or _PAGE.match(text := _text(data, name, encoding).lstrip()):
         return ".html"
+    if re.match(r'\{\s*"cells"', text):
+        return ".ipynb"
     is_records = re.match(r'\{\s*"|\[\s*[{"]|- +(id|text|title):\s', text) or has_header(text, ["text"])
     return ".json" if is_stdin and is_records else ".txt"
 
@@ -97,12 +110,23 @@ def _text(data: bytes, name: str, encoding: str) -> str:
 
 
 def _sections(data: bytes, name: str, suffix: str, encoding: str, findings: Findings) -> list[Section]:
-    if suffix == ".pdf":
-        return markup.pdf_sections(data, name, findings.warnings)
-    if suffix == ".docx":
-        return markup.docx_sections(data, name)
-    text = _text(data, name, encoding)
-    return markup.html_sections(text) if suffix in _HTML else [Section.by_lines(text, is_markdown=suffix in _MARKDOWN)]
+    match suffix:
+        case ".pdf":
+            return pdf_sections(data, name, findings)
+        case ".docx":
+            return [docx_section(data, name, findings)]
+        case ".pptx":
+            return pptx_sections(data, name, findings)
+        case ".epub":
+            return epub_sections(data, name, findings)
+        case ".xlsx":
+            return [sheet.section() for sheet in read_sheets(data, name, findings)]
+        case ".ipynb":
+            return [notebook_section(_text(data, name, encoding), name, findings)]
+        case _ if suffix in _HTML:
+            declared = encoding == "utf-8" and declared_encoding(data)
+            return [html_section(_text(data, name, declared or encoding), name, findings)]
+    return [text_section(_text(data, name, encoding), suffix)]
 
 
 def _entry(fields: Fields, number: int) -> _Entry:
@@ -113,12 +137,12 @@ def _entry(fields: Fields, number: int) -> _Entry:
         chats.read_date(fields.widened(chats.DATE))
         return _Entry(fields, fields.optional("text"), chats.read_turns(fields), False)
     if not fields.has("text"):
-        turn = fields.widened(chats.SPEAKER + chats.CONTENT + chats.DATE)
+        turn = fields.widened(chats.TURN_FIELDS)
         if any(map(turn.has, chats.SPEAKER)):
             return _Entry(fields, None, [chats.read_turn(turn)], True)
         found = f"; the record has {', '.join(map(ascii, list(fields.extra)[:6]))}" if fields.extra else ""
         raise fields.error("text", f"(or messages) is missing or empty{found}")
-    return _Entry(fields, fields.text("text"), [], False)
+    return _Entry(fields, chats.attribution(fields) + fields.text("text"), [], False)
 
 
 _ENTRY = RecordKind(

@@ -39,7 +39,9 @@ def list_files(paths: Sequence[Path], suffixes: Collection[str], outputs: Collec
         for path in sorted(folder.iterdir()):
             if path.name.startswith((".", "~$")) or (path / marker).exists():  # Word marks an open file with ~$
                 continue
-            if path.is_dir():
+            if path.name == "node_modules" or (path / "pyvenv.cfg").exists():  # other people's code
+                listing.passed_over.append(path)
+            elif path.is_dir():
                 yield from walk(path, depth + 1) if is_new(path) else ()
             elif path.is_file() and path.suffix.lower() in suffixes:
                 yield from [path] if is_new(path) else ()

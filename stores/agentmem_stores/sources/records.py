@@ -1,17 +1,20 @@
-"""Files of records: JSON Lines, a JSON array, YAML, CSV, TSV, or text with one record a line."""
+"""Files of records: JSON Lines, a JSON array, YAML, CSV, TSV, xlsx, or text with one record a line."""
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.fields import Fields
-from agentmem_stores.sources.tables import field_name, has_header, table_rows
+from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
+from agentmem_stores.sources.files.workbooks import Sheet, read_sheets
+from agentmem_stores.sources.findings import Findings
+from agentmem_stores.sources.tables import MAX_TITLE_ROWS, field_name, has_header, table_rows
 from agentmem_stores.sources.text import (
     MAX_FILE_BYTES,
     decode_json,
@@ -20,14 +23,13 @@ from agentmem_stores.sources.text import (
     display_name,
     load_yaml,
     read_bytes,
-    read_text,
 )
 
 T = TypeVar("T")
 Rows = Iterator[tuple[int, object]]
 """Raw records by line. One that could not be parsed is a ValueError."""
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".yaml", ".yml", ".csv", ".tsv", ".txt")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".yaml", ".yml", ".csv", ".tsv", ".xlsx", ".txt")
 _FENCED = re.compile(r"(\s*```\w*\n)(.*\n)```", re.DOTALL)
 _BLOCK_BYTES = 2**20
 _SPACE = re.compile(r"\s*")
@@ -58,13 +60,19 @@ class Records(Generic[T]):
 
 def read_records(path: Path, kind: RecordKind[T], *, encoding: str = "utf-8", skip_bad: bool = False) -> Records[T]:
     """Read every record. The first bad one raises InputError, unless `skip_bad` lists it and goes on."""
-    return parse_records(read_text(path, encoding), path, kind, skip_bad=skip_bad)
+    records = Records[T]()
+    rows = _rows_of_bytes(read_bytes(path), path, kind, encoding, records.notes)
+    return _gathered(rows, path, kind, records, skip_bad)
 
 
 def parse_records(text: str, path: Path, kind: RecordKind[T], *, skip_bad: bool = False) -> Records[T]:
     """Like `read_records`, given the text of the file at `path`."""
     records = Records[T]()
-    for line, item in _built(_rows_of_text(text, path, kind, records.notes), path, kind, records, skip_bad):
+    return _gathered(_rows_of_text(text, path, kind, records.notes), path, kind, records, skip_bad)
+
+
+def _gathered(rows: Rows, path: Path, kind: RecordKind[T], records: Records[T], skip_bad: bool) -> Records[T]:
+    for line, item in _built(rows, path, kind, records, skip_bad):
         records.items.append(item)
         records.places.append(f"{display_name(path)}:{line}")
     return records
@@ -80,8 +88,28 @@ def stream_records(
     if data is None and _is_large_json_lines(path):
         rows = (row for line, value in _json_blocks(path, encoding) for row in _unwrapped(line, value, kind))
         return _built(rows, path, kind, found, skip_bad)
-    text = decode_text(read_bytes(path) if data is None else data, display_name(path), encoding)
-    return _built(_rows_of_text(text, path, kind, found.notes), path, kind, found, skip_bad)
+    rows = _rows_of_bytes(read_bytes(path) if data is None else data, path, kind, encoding, found.notes)
+    return _built(rows, path, kind, found, skip_bad)
+
+
+def sheets_with(columns: Collection[str], sheets: Sequence[Sheet]) -> list[Sheet]:
+    """Those whose header names one of these columns."""
+
+    def has_column(sheet: Sheet) -> bool:
+        return any(field_name(cell) in columns for row in islice(sheet.rows.values(), MAX_TITLE_ROWS) for cell in row)
+
+    return list(filter(has_column, sheets))
+
+
+def _rows_of_bytes(data: bytes, path: Path, kind: RecordKind[Any], encoding: str, notes: list[str]) -> Rows:
+    name = display_name(path)
+    if path.suffix.lower() != ".xlsx" and not data.startswith((ZIP, OLD_OFFICE)):
+        return _rows_of_text(decode_text(data, name, encoding), path, kind, notes)
+    sheets = read_sheets(data, name, Findings(warnings=notes))
+    if not (tables := sheets_with(kind.main, sheets)):
+        raise InputError(f"{name}: no header row with a column named {' or '.join(kind.main)}")
+    notes += [f"{name}: left out the sheet {s.name!r}, which has no {kind.main[0]}" for s in sheets if s not in tables]
+    return (row for sheet in tables for row in _rows(sheet.as_csv(), name, ".csv", kind, notes))
 
 
 def _built(rows: Rows, path: Path, kind: RecordKind[T], found: Records[T], skip_bad: bool) -> Iterator[tuple[int, T]]:

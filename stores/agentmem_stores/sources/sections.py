@@ -2,17 +2,22 @@
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import itemgetter
 
 
 @dataclass(frozen=True)
 class Section:
-    """No chunk crosses a section's end. From the offset `starts[i]` on, the text stands at `places[i]`."""
+    """No chunk crosses a section's end. From the offset `starts[i]` on, the text stands at `places[i]`.
+
+    `contexts` has (offset, text), in order: a chunk that starts from that offset on is given that text before its own.
+    """
 
     text: str
     starts: list[int]
     places: list[str]
     is_markdown: bool = False
+    contexts: list[tuple[int, str]] = field(default_factory=list)
 
     @classmethod
     def at(cls, text: str, place: str = "") -> "Section":
@@ -25,3 +30,7 @@ class Section:
 
     def place(self, offset: int) -> str:
         return self.places[max(0, bisect_right(self.starts, offset) - 1)]
+
+    def context(self, offset: int) -> str:
+        found = bisect_right(self.contexts, offset, key=itemgetter(0))
+        return self.contexts[found - 1][1] if found else ""

@@ -10,12 +10,13 @@ from agentmem_compilers.models.encoder import Encoder
 from agentmem_stores.collection.records import Chunk
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.outline import TRAIL_SEPARATOR
 from agentmem_stores.sources.sections import Section
 
 _SEAM_TOKENS = 2  # joining two texts can take a token more than their sum
-_TITLE_SHARE = 0.25
+_TITLE_SHARE, _CONTEXT_SHARE = 0.25, 0.3
 _MIN_TOKENS = 8
-_MAX_TOKEN_CHARACTERS = 32
+_MAX_TOKEN_BYTES = 8
 
 
 class Chunker:
@@ -30,43 +31,62 @@ class Chunker:
 
     def split(self, documents: Sequence[tuple[str, Sequence[Section]]]) -> Iterator[list[tuple[Chunk, str]]]:
         """For each (title, sections), its chunks, each with the text to encode."""
-        headings = {title: self._heading(title) for title in {title for title, _ in documents}}
+        headings = {title: self._line(title, _TITLE_SHARE) for title in {title for title, _ in documents}}
         # Most records are one chunk, which one batched count shows. A long text is not worth counting first.
-        longest = self._room * _MAX_TOKEN_CHARACTERS
-        whole = [headings[title][0] + s.text.strip()[: longest + 1] for title, sections in documents for s in sections]
-        counts = iter(self._encoder.count(whole))
-        for title, sections in documents:
+        longest = self._room * _MAX_TOKEN_BYTES
+        wholes = [[_whole(section, longest) for section in sections] for _, sections in documents]
+        titled = zip((headings[title][0] for title, _ in documents), wholes, strict=True)
+        counts = iter(self._encoder.count([heading + text for heading, texts in titled for text in texts]))
+        for (title, sections), texts in zip(documents, wholes, strict=True):
             heading, heading_tokens = headings[title]
             pieces: list[tuple[str, str, int]] = []
-            for section in sections:
-                text, tokens = section.text.strip(), next(counts)
-                if tokens <= self._room and len(text) <= longest:
-                    pieces += [(text, section.place(section.text.index(text)), tokens)] if text else []
+            for section, text in zip(sections, texts, strict=True):
+                if (tokens := next(counts)) <= self._room and len(text.encode()) <= longest:
+                    pieces += [(text, section.place(_start(section)), tokens)] if text else []
                 else:
                     pieces += self._pieces(section, heading, heading_tokens)
             yield [(Chunk(text, place, n, content_hash(heading + text)), heading + text) for text, place, n in pieces]
 
     def _pieces(self, section: Section, heading: str, heading_tokens: int) -> list[tuple[str, str, int]]:
+        lines = {text: self._line(text, _CONTEXT_SHARE) for text in {"", *(text for _, text in section.contexts)}}
+        taken = heading_tokens + max(tokens for _, tokens in lines.values())
         # Rounded, so that a few splitters serve titles of every length.
-        room = self._room - (min(heading_tokens + 7 & ~7, self._room // 2) if heading else 0)
+        room = max(self._room - (taken + 7 & ~7), min(self._room - taken, self._room // 2), 1)
         found = self._splitter(section.is_markdown, room).chunk_indices(section.text)
-        counts = self._encoder.count([heading + text for _, text in found])
-        return [(text, section.place(start), tokens) for (start, text), tokens in zip(found, counts, strict=True)]
+        contexts = [lines[section.context(start)][0] for start, _ in found]
+        parts = zip(found, contexts, [*contexts[1:], ""], strict=False)
+        kept = [(start, context + text) for (start, text), context, following in parts if not _is_in(text, following)]
+        counts = self._encoder.count([heading + text for _, text in kept])
+        return [(text, section.place(start), tokens) for (start, text), tokens in zip(kept, counts, strict=True)]
 
-    def _heading(self, title: str) -> tuple[str, int]:
-        if not title:
+    def _line(self, text: str, share: float) -> tuple[str, int]:
+        """As much of a text as fits this share of a chunk, to stand before it, and its tokens."""
+        if not text:
             return "", 0
-        offsets, most = (
-            self._encoder.tokenizer.encode(title, add_special_tokens=False).offsets,
-            int(self._room * _TITLE_SHARE),
-        )
-        kept = title if len(offsets) <= most else title[: offsets[most][0]]
+        offsets, most = self._encoder.tokenizer.encode(text, add_special_tokens=False).offsets, int(self._room * share)
+        kept = text if len(offsets) <= most else text[: offsets[most][0]]
         return f"{kept}\n", min(len(offsets), most) + _SEAM_TOKENS
 
     def _new_splitter(self, is_markdown: bool, room: int) -> Any:
-        # A tokenizer that drops or merges what it does not know would call a text of any length one token.
+        # A tokenizer that drops or merges what it does not know would call a text of any length one token,
+        # which the decoder may need a token a byte to read.
         def size(text: str) -> int:
-            by_length = -(-len(text) // _MAX_TOKEN_CHARACTERS)
+            by_length = -(-len(text.encode()) // _MAX_TOKEN_BYTES)
             return by_length if by_length > room else max(by_length, self._encoder.count([text])[0])
 
         return (MarkdownSplitter if is_markdown else TextSplitter).from_callback(size, room)
+
+
+def _start(section: Section) -> int:
+    return len(section.text) - len(section.text.lstrip())
+
+
+def _whole(section: Section, longest: int) -> str:
+    text = section.text.strip()[: longest + 1]
+    return f"{context}\n{text}" if text and (context := section.context(_start(section))) else text
+
+
+def _is_in(text: str, context: str) -> bool:
+    """Whether a chunk has only headings that the next one carries. Alone, they would answer nothing."""
+    lines = [line.strip("# ") for line in text.split("\n") if line.strip()]
+    return bool(context) and set(lines) <= set(context.partition("\n")[0].split(TRAIL_SEPARATOR))

@@ -19,7 +19,8 @@ from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import AgentmemError, ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.skill_library import READER
-from agentmem_stores.sources.documents import DOCUMENT_SUFFIXES, Findings, SourceDocument, read_documents
+from agentmem_stores.sources.documents import DOCUMENT_SUFFIXES, SourceDocument, read_documents
+from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.records import Records
 from agentmem_stores.sources.text import STDIN, display_name

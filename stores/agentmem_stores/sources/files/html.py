@@ -1,0 +1,227 @@
+"""The text that a reader sees in HTML."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from html.parser import HTMLParser
+
+from agentmem_stores.sources.files.layout import CELL_SEPARATOR, row_text
+from agentmem_stores.sources.files.scripts import lowered, raised
+from agentmem_stores.sources.findings import Findings
+from agentmem_stores.sources.outline import Outline
+from agentmem_stores.sources.sections import Section
+
+_NO_TEXT = {"script", "style", "template", "svg", "annotation", "annotation-xml"}
+_HIDDEN = {"del", "s", "strike"}
+_HIDING_STYLE = re.compile(r"(?i)(?<![\w-])(?:display\s*:\s*none|visibility\s*:\s*hidden)|line-through")
+_VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "source", "track", "wbr"}
+_HEADINGS = {f"h{level}": level for level in range(1, 7)}
+_LINES = {"br", "li", "tr", "dt", "dd", "option"}
+_PARAGRAPHS = {
+    *("p", "div", "title", *_HEADINGS, "pre", "blockquote", "table", "ul", "ol", "dl", "hr"),
+    *("section", "article", "header", "footer", "nav", "aside", "main", "figure", "figcaption", "caption", "summary"),
+}
+# HTML lets these go without an end tag. Each ends where one of its like starts, within the same list or table.
+_ENDED_BY = {"td": {"td", "th", "tr"}, "th": {"td", "th", "tr"}, "dt": {"dt", "dd"}, "dd": {"dt", "dd"}}
+_ENDED_BY |= {"tr": {"tr"}, "li": {"li"}, "option": {"option"}, "p": (_PARAGRAPHS | _LINES | {"td", "th"}) - {"br"}}
+# MathML, by the sign that stands before each part.
+_MATHS = {"msup": " ^", "msub": " _", "mfrac": " /", "msubsup": " _^", "msqrt": "√", "mroot": "√,"}
+_GAPS = ("", " ", "\n", "\n\n")
+_MAX_SPAN, _MAX_REPEATED = 100, 80
+
+
+@dataclass
+class _Table:
+    """`spanning` has, by column, the text of a cell that reaches down, and for how many more rows."""
+
+    cells: list[str] = field(default_factory=list)
+    spanning: dict[int, tuple[str, int]] = field(default_factory=dict)
+    has_header: bool = False
+
+
+@dataclass
+class _Element:
+    """`first_run` is where its text starts. `count` numbers a list's items, or a formula's parts."""
+
+    tag: str
+    attributes: dict[str, str]
+    first_run: int
+    start: int
+    is_hidden: bool
+    count: int = 0
+
+
+class _VisibleText(HTMLParser):
+    """Runs of text, each with its line. A table's row stays on one line, so that its cells stay together."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.runs: list[tuple[str, int]] = []
+        self.outline, self.hidden, self.pictures = Outline(), 0, 0
+        self._stack, self._open = [_Element("", {}, 0, 0, False)], Counter[str]()
+        self._table, self._gap, self._length = _Table(), "", 0
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        while tag in _ENDED_BY.get(self._stack[-1].tag, ()):
+            self._close()
+        attributes, parent = {name: value or "" for name, value in attrs}, self._stack[-1]
+        hides = tag in _HIDDEN or "hidden" in attributes or bool(_HIDING_STYLE.search(attributes.get("style", "")))
+        self.hidden += hides and not parent.is_hidden
+        if not (is_hidden := hides or parent.is_hidden or tag in _NO_TEXT or tag == "noscript"):
+            self._begin(tag, attributes, parent)
+        if tag not in _VOID:
+            self._stack.append(_Element(tag, attributes, len(self.runs), self._length, is_hidden))
+            self._open[tag] += 1
+
+    def handle_endtag(self, tag: str) -> None:
+        if not self._open[tag]:
+            self._break_at(tag)
+        while self._open[tag] and self._close() != tag:
+            pass
+
+    def handle_data(self, data: str) -> None:
+        if self._stack[-1].is_hidden:
+            return
+        first, is_verbatim = self.getpos()[0], self._open["pre"] and not self._is_in_cell
+        for line, text in enumerate(data.split("\n"), first):
+            if line > first or (text[:1].isspace() and not is_verbatim):
+                self._widen("\n" if is_verbatim else " ")
+            if shown := text if is_verbatim else " ".join(text.split()):
+                self._write(self._marked(shown), line)
+                self._gap = " " if text[-1].isspace() else ""
+
+    def close(self) -> None:
+        super().close()
+        while self._stack[1:]:
+            self._close()
+
+    @property
+    def _is_in_cell(self) -> bool:
+        return bool(self._open["td"] or self._open["th"])
+
+    def _begin(self, tag: str, attributes: dict[str, str], parent: _Element) -> None:
+        self._break_at(tag)
+        parent.count += tag == "li" or parent.tag in _MATHS
+        if tag == "img":
+            self.handle_data(f" {attributes.get('alt', '')} ")
+            self.pictures += "alt" not in attributes
+        elif tag == "li" and parent.tag == "ol":
+            parent.count = _number(attributes, "value", parent.count + _number(parent.attributes, "start", 1) - 1)
+            parent.attributes.pop("start", None)
+            self._write(f"{parent.count}.")
+            self._gap = " "
+        elif tag in ("td", "th") and not self._is_in_cell:
+            self._fill_spanned()
+            self._next_cell("")
+        elif parent.tag in _MATHS:
+            self._write(_MATHS[parent.tag][parent.count - 1 : parent.count].strip())
+            self._write("" if tag in ("mi", "mn", "mo") else "(")
+
+    def _close(self) -> str:
+        element = self._stack.pop()
+        self._open[tag := element.tag] -= 1
+        if tag in ("td", "th") and not self._is_in_cell and not self._stack[-1].is_hidden:
+            self._end_cell(element)
+        if element.is_hidden:
+            return tag
+        if self._stack[-1].tag in _MATHS and tag not in ("mi", "mn", "mo"):
+            self._write(")")
+        elif tag in _HEADINGS and not self._is_in_cell and not any(self._open[other] for other in _HEADINGS):
+            self.outline.heading(_HEADINGS[tag], self._text_of(element), element.start, self._length)
+        elif tag == "tr" and not self._is_in_cell:
+            self._end_row()
+        elif tag == "table" and not self._is_in_cell:
+            self._table = _Table()
+            self.outline.rows(self._length, "")
+        self._break_at(tag)
+        return tag
+
+    def _marked(self, text: str) -> str:
+        before = "".join(run for run, _ in self.runs[-3:]) if self._open["sup"] or self._open["sub"] else ""
+        return raised(text, before) if self._open["sup"] else lowered(text, before) if self._open["sub"] else text
+
+    def _end_cell(self, cell: _Element) -> None:
+        """A cell that spans columns or rows is repeated in each."""
+        table, text = self._table, self._text_of(cell).strip()[:_MAX_REPEATED]
+        if cell.is_hidden or not table.cells:
+            return
+        table.cells[-1] = text
+        for column in range(min(_number(cell.attributes, "colspan", 1), _MAX_SPAN)):
+            if column:
+                self._next_cell(text)
+            if (rows := _number(cell.attributes, "rowspan", 1)) > 1 and len(table.spanning) < _MAX_SPAN:
+                table.spanning[len(table.cells) - 1] = text, rows - 1
+
+    def _fill_spanned(self) -> None:
+        table = self._table
+        while spanning := table.spanning.pop(column := len(table.cells), None):
+            self._next_cell(spanning[0])
+            if spanning[1] > 1:
+                table.spanning[column] = spanning[0], spanning[1] - 1
+
+    def _next_cell(self, text: str) -> None:
+        if self._table.cells:
+            self._widen(" ")
+            self._write(CELL_SEPARATOR.strip())
+            self._gap = " "
+        self._table.cells.append(text)
+        self._write(text)
+
+    def _end_row(self) -> None:
+        self._fill_spanned()
+        table = self._table
+        if not table.has_header and len(set(filter(None, table.cells))) > 1:
+            self.outline.rows(self._length, row_text(table.cells))
+            table.has_header = True
+        table.cells = []
+
+    def _text_of(self, element: _Element) -> str:
+        return "".join(text for text, _ in self.runs[element.first_run :])
+
+    def _write(self, text: str, line: int = 0) -> None:
+        if text:
+            gap = [(self._gap, self.runs[-1][1])] if self.runs and self._gap else []
+            self.runs += [*gap, (text, line or self.getpos()[0])]
+            self._length, self._gap = self._length + len(text) + len(self._gap) * len(gap), ""
+
+    def _break_at(self, tag: str) -> None:
+        is_first_in_item = self._stack[-1].tag == "li" and self._stack[-1].start == self._length
+        if self._is_in_cell or is_first_in_item or tag in ("td", "th"):
+            self._widen(" " if tag in _LINES or tag in _PARAGRAPHS or tag in ("td", "th") else "")
+        elif tag in _LINES or tag in _PARAGRAPHS:
+            self._widen("\n" if tag in _LINES else "\n\n")
+
+    def _widen(self, gap: str) -> None:
+        self._gap = max(self._gap, gap, key=_GAPS.index)
+
+
+def _number(attributes: dict[str, str], name: str, default: int) -> int:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,9}", text := attributes.get(name, "").strip()) else default
+
+
+def html_section(html: str, name: str, findings: Findings) -> Section:
+    parser = _VisibleText()
+    parser.feed(html)
+    parser.close()
+    if parser.hidden:
+        findings.notes.append(f"{name}: left out {parser.hidden} struck or hidden part(s)")
+    findings.left_out(name, parser.pictures, "picture(s) without a description")
+    starts, places, length = [0], [":1"], 0
+    for text, line in parser.runs:
+        if places[-1] != f":{line}":
+            starts.append(length)
+            places.append(f":{line}")
+        length += len(text)
+    return Section("".join(text for text, _ in parser.runs), starts, places, contexts=parser.outline.contexts)
+
+
+def by_paragraphs(section: Section, prefix: str = "#") -> Section:
+    """For formats that have no pages or lines until they are laid out."""
+    starts = [match.start() for match in re.finditer(".+", section.text)] or [0]
+    return replace(section, starts=starts, places=[f"{prefix}paragraph={n}" for n in range(1, len(starts) + 1)])
+
+
+def declared_encoding(data: bytes) -> str | None:
+    """The charset that a page names, where browsers look for it."""
+    found = re.search(rb"""(?i)<(?:meta\b[^>]*charset|\?xml\b[^>]*encoding)\s*=\s*["']?\s*([\w.:-]+)""", data[:4096])
+    return found[1].decode() if found else None

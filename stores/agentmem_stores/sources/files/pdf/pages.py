@@ -1,0 +1,167 @@
+"""A PDF as one section a page, without what every page repeats, and with broken words and sentences joined."""
+
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.files.archives import unreadable
+from agentmem_stores.sources.files.layout import Layout
+from agentmem_stores.sources.files.pdf.blocks import Block, RuledTable, blocks_of, parts_of
+from agentmem_stores.sources.files.pdf.lines import BROKEN_WORD, Line, glyphs_by_line
+from agentmem_stores.sources.findings import Findings
+from agentmem_stores.sources.sections import Section
+
+_MARGIN = 0.1
+_SCAN_AREA, _SCAN_CHARACTERS = 0.5, 200
+_HEADING_SIZE, _HEADING_CHARACTERS = 1.15, 120
+_RULES = range(4, 2000)  # more lines than that are a drawing
+_UNREADABLE = re.compile("[\x00\x01\x03-\x08\x0e-\x1f\ufffd\ufffe]")
+_SILENT = logging.NullHandler()
+
+
+@dataclass
+class _Page:
+    """`margins` has the lines at its head and at its foot, by their places among the `parts`."""
+
+    parts: list[Line | Block]
+    margins: tuple[dict[int, str], dict[int, str]]
+    is_picture: bool
+    blocks: list[Block] = field(default_factory=list)
+
+
+def pdf_sections(data: bytes, name: str, findings: Findings) -> list[Section]:
+    with unreadable(name, "PDF"):
+        pages = list(_read_pages(data, name))
+    headers = _take_running_lines(pages, name, findings)
+    unread = [str(number) for number, page in enumerate(pages, 1) if _is_unread(page)]
+    if not any(page.blocks for page in pages):
+        raise InputError(f"{name} has no readable text on any page; if it is a scan, run OCR on it first")
+    if unread:
+        findings.warnings.append(f"{name} has no readable text on page {', '.join(unread)}; a scanned page needs OCR")
+    _join_across_pages(pages)
+    heights, words = Counter[int](), set[str]()
+    for block in (block for page in pages for block in page.blocks):
+        heights[round(block.height)] += len(block.text)
+        words.update(re.findall(r"\w+(?:-\w+)?", re.sub(rf"(?<!\w)\w+{BROKEN_WORD}\s*\w+", "", block.text).lower()))
+    body_height, layout, sections = heights.most_common(1)[0][0], Layout(), []
+    layout.heading(-(2**31), " ".join(headers), is_shown=False)
+    for number, page in enumerate(pages, 1):
+        layout.move_to(f"#page={number}")
+        for block in page.blocks:
+            if block.rows:
+                layout.table([_mended(cell, words) for cell in row] for row in block.rows)
+            elif block.height > _HEADING_SIZE * body_height and len(block.text) < _HEADING_CHARACTERS:
+                layout.heading(-round(block.height), _mended(block.text, words))
+            else:
+                layout.paragraph(_mended(block.text, words))
+        sections.append(layout.section())
+    findings.left_out(name, sum(section.text.count("\ufffd") for section in sections), "glyph(s) of unknown meaning")
+    return sections
+
+
+def _read_pages(data: bytes, name: str) -> Iterator[_Page]:
+    import pdfplumber
+    import pypdfium2
+
+    logging.getLogger("pdfminer").addHandler(_SILENT)  # its remarks name no file, and are about faults that it repairs
+    try:
+        document = pypdfium2.PdfDocument(data)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
+            raise InputError(f"{name} is encrypted; save a copy without the password") from error
+        raise
+    with closing(document):
+        plumbed = None
+        for number, page in enumerate(document):
+            left, bottom, right, top = page.get_mediabox()
+            drawn, is_upright, tables = list(page.get_objects()), not page.get_rotation(), []
+            if is_upright and sum(item.type == pypdfium2.raw.FPDF_PAGEOBJ_PATH for item in drawn) in _RULES:
+                plumbed = plumbed or pdfplumber.open(io.BytesIO(data))
+                tables = _ruled_tables(plumbed.pages[number], top - bottom)
+            pictures = (item.get_bounds() for item in drawn if item.type == pypdfium2.raw.FPDF_PAGEOBJ_IMAGE)
+            covered = sum((box[2] - box[0]) * (box[3] - box[1]) for box in pictures)
+            parts, margin = parts_of(glyphs_by_line(page), tables), _MARGIN * (top - bottom)
+            lines = {place: part for place, part in enumerate(parts) if is_upright and isinstance(part, Line)}
+            head = {place: line.text for place, line in lines.items() if line.bottom > top - margin}
+            foot = {place: line.text for place, line in lines.items() if line.bottom < bottom + margin}
+            yield _Page(parts, (head, foot), covered > _SCAN_AREA * (right - left) * (top - bottom))
+            page.close()
+
+
+def _ruled_tables(page: Any, height: float) -> list[RuledTable]:
+    with closing(page):
+        return [RuledTable(table, height) for table in page.find_tables() if table.rows[1:] and table.columns[1:]]
+
+
+def _take_running_lines(pages: Sequence[_Page], name: str, findings: Findings) -> list[str]:
+    """Makes each page's blocks of its other lines. Returns the header, if one stands on most pages."""
+
+    def forms(line: str, page: int) -> set[str]:
+        """A number may differ from page to page only as the page's number does."""
+        numbers = re.finditer(r"\d{1,5}", line[: 2 * _HEADING_CHARACTERS])
+        return {line} | {f"{line[: n.start()]}\0{int(n[0]) - page}\0{line[n.end() :]}" for n in numbers}
+
+    seen = Counter[str]()
+    for number, page in enumerate(pages):
+        seen.update({form for lines in page.margins for line in lines.values() for form in forms(line, number)})
+    least, running, headers = min(max(2, len(pages) // 2), 3), dict[str, str](), dict[str, None]()
+    for number, page in enumerate(pages):
+        (head, foot), taken = page.margins, set[int]()
+        for place, line in (head | foot).items():
+            form = max(sorted(forms(line, number)), key=seen.__getitem__)
+            if seen[form] < least or (place in head and _are_rows(page.parts[place : place + 2])):
+                continue
+            taken.add(place)
+            if place in head and seen[line] > len(pages) / 2:
+                headers[line] = None
+            elif re.search(r"[^\W\d]", line):
+                running.setdefault(form, line[:80])
+        page.blocks = list(blocks_of([part for place, part in enumerate(page.parts) if place not in taken]))
+    if running:
+        shown = ", ".join(map(repr, list(running.values())[:3]))
+        findings.notes.append(f"{name}: left out {len(running)} running header(s) or footer(s), such as {shown}")
+    return list(headers)
+
+
+def _are_rows(parts: Sequence[Line | Block]) -> bool:
+    """A long table repeats its header at the top of each page."""
+    return len(parts) > 1 and all(isinstance(part, Line) and part.fragments[1:] for part in parts)
+
+
+def _is_unread(page: _Page) -> bool:
+    """A scan may bear a stamp or a page number as text."""
+    characters = sum(len(block.text) + sum(len(cell) for row in block.rows for cell in row) for block in page.blocks)
+    return characters < (_SCAN_CHARACTERS if page.is_picture else 1)
+
+
+def _join_across_pages(pages: Sequence[_Page]) -> None:
+    """A paragraph stays whole on the page where it starts, and a table that goes on gets its header again."""
+    for page, following in pairwise(pages):
+        if not page.blocks or not following.blocks:
+            continue
+        last, first = page.blocks[-1], following.blocks[0]
+        is_open = re.search(rf"[\w,{BROKEN_WORD}-]", last.text[-1:]) and abs(last.height - first.height) < 1
+        if is_open and re.match(r"[^\WA-Z]", first.text):
+            last.text += "\n" + following.blocks.pop(0).text
+        elif last.rows and first.rows and len(header := last.rows[0]) == len(top := first.rows[0]) and header != top:
+            first.rows[:0] = [header] if re.search(r"\d", "".join(top)) else []
+
+
+def _mended(text: str, words: set[str]) -> str:
+    """A hyphen at a line's end stays only if the document shows that it belongs to the word."""
+
+    def joined(broken: re.Match[str]) -> str:
+        start, end = broken[1].lower(), broken[2].lower()
+        is_compound = f"{start}-{end}" in words or (len(start) > 3 and {start, end} <= words)
+        stays = not broken[2][0].islower() or (is_compound and start + end not in words)
+        return broken[1] + "-" * stays + broken[2]
+
+    text = re.sub(rf"(?<!\w)(\w+)(?:{BROKEN_WORD}\s*|-\n)(\w+)", joined, text)
+    return _UNREADABLE.sub("\ufffd", text.replace(BROKEN_WORD, "-"))

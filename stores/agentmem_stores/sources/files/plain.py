@@ -1,0 +1,49 @@
+"""The headings and tables of Markdown, of other text formats and of source code."""
+
+import re
+from dataclasses import replace
+from itertools import pairwise
+
+from agentmem_stores.sources.outline import Outline
+from agentmem_stores.sources.sections import Section
+
+MARKDOWN = (".md", ".markdown", ".mdx")
+CODE = (
+    *(".py", ".pyi", ".js", ".jsx", ".mjs", ".ts", ".tsx", ".java", ".kt", ".scala", ".go", ".rs", ".swift", ".cs"),
+    *(".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rb", ".php", ".lua", ".r", ".jl", ".sh", ".ps1", ".sql", ".proto"),
+)
+# Headings of one `rank` are of one level, and the ranks are ordered as they first appear.
+_DEFINITION = r"^(?P<rank>)(?P<title>(?:\w+ ){0,4}?(?:def|class|func|fn|fun|function|struct|impl|interface)\b.*)"
+_HEADINGS = {
+    ".rst": r"^(?P<title>\S.*)\n(?P<rank>[-=~^*#])(?P=rank){2,}$",
+    ".adoc": r"^(?P<rank>={1,6}) (?P<title>.+)",
+    ".org": r"^(?P<rank>\*{1,6}) (?P<title>.+)",
+    ".tex": r"^\\(?P<rank>chapter|(?:sub){0,2}section)\*?\{(?P<title>.+)\}",
+} | dict.fromkeys(CODE, _DEFINITION)
+
+
+def text_section(text: str, suffix: str) -> Section:
+    section, outline = Section.by_lines(text, is_markdown=suffix in MARKDOWN), Outline()
+    if section.is_markdown:
+        _outline_markdown(section, outline)
+    elif pattern := _HEADINGS.get(suffix):
+        levels: dict[str, int] = {}
+        for found in re.finditer(pattern, text, re.MULTILINE):
+            outline.heading(levels.setdefault(found["rank"], len(levels)), found["title"], *found.span())
+    return replace(section, contexts=outline.contexts)
+
+
+def _outline_markdown(section: Section, outline: Outline) -> None:
+    from markdown_it import MarkdownIt
+
+    starts, text = [*section.starts, len(section.text)], section.text
+    # The rule under front matter would make a heading of it.
+    front = re.match(r"---\n(?:\w.*\n(?:[ \t-].+\n)*){1,200}---\n", text)
+    body = "\n" * front[0].count("\n") + text[front.end() :] if front else text
+    for token, following in pairwise(MarkdownIt().enable("table").disable("inline").parse(body)):
+        first, last = token.map or (0, 0)
+        if token.type == "heading_open":
+            outline.heading(int(token.tag[1]), following.content, starts[first], starts[last])
+        elif token.type == "table_open":
+            outline.rows(starts[first + 1], text[starts[first] : starts[first + 1]])
+            outline.rows(starts[last], "")
