@@ -13,7 +13,7 @@ NAMES = (
     *("extract-guidelines", "evolve", "import-playbook", "review", "feedback", "deliver", "calibrate", "export"),
     *("diff", "train-romem", "romem"),
     *("ask", "chat", "serve", "mcp", "export-prompt", "eval"),
-    *("init", "merge", "forget", "inspect", "verify", "doctor"),
+    *("init", "merge", "forget", "inspect", "verify", "cache", "doctor"),
 )
 """In the order of --help. Each has a module in `commands`, with a function `command` and an `EXAMPLE`."""
 

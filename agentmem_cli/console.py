@@ -39,7 +39,7 @@ def emit_json(value: object) -> None:
 
 def emit_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain aligned columns, the same on a terminal and in a log."""
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         emit("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -76,6 +76,8 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         advice = "; free some space and run this again" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         return _fail(f"{error.filename or 'cannot read or write'}: {error.strerror or error}{advice}", BAD_INPUT)
+    except MemoryError:
+        return _fail("out of memory; split the input, lower --batch-size, or free some memory", MODEL_FAILED)
     except KeyboardInterrupt:
         say("interrupted; a build resumes where it stopped when run again")
         return INTERRUPTED

@@ -8,8 +8,10 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, flag, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError
+from agentmem_stores.staleness import StaleError
 
 if TYPE_CHECKING:
     from agentmem_compilers.memorilla.build import ModuleResult
@@ -80,18 +82,21 @@ def command(
                 shared |= {"store": store, "encoding": common.encoding, "skip_bad": common.skip_bad}
                 shared["train_on_scoped"] = train_on_scoped
                 result = build_module(ModuleSettings(**shared, **either, **of_documents), reporter, check=build.check)
+        except StaleError as error:
+            answer_check(out, error, {}, common, reporter)
+            raise
         except GainError as error:
-            _show(error.result, common, reporter)
+            _show(error.result, common, reporter, build.check)
             raise
         read += result.read
-        _show(result, common, reporter)
+        _show(result, common, reporter, build.check)
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _show(result: "ModuleResult", common: Common, reporter: Reporter) -> None:
+def _show(result: "ModuleResult", common: Common, reporter: Reporter, is_check: bool) -> None:
     report = result.report
     if report.get("ignores_documents"):
         soft, wrong = (report["control"][name]["score"] for name in ("soft", "wrong"))
@@ -99,9 +104,12 @@ def _show(result: "ModuleResult", common: Common, reporter: Reporter) -> None:
         reporter(Note(f"the module ignores its documents, as far as can be told: {scores}; avoid --mode soft", True))
     if not report.get("has_chooser", True):
         reporter(Note("too few held-out questions to fit a chooser, so hybrid gives soft tokens and passages together"))
+    fields = {name: value for name, value in vars(result).items() if name not in ("report", "read")} | dict(report)
+    if is_check:
+        answer_check(result.path, None, fields, common, reporter)
+        return
     if common.json:
-        own = {name: value for name, value in vars(result).items() if name not in ("report", "read")}
-        emit_json(own | dict(report))
+        emit_json(fields)
         return
     emit(f"{result.path}: {result.status}, {result.parameters:,} parameters, {result.bytes:,} bytes\n")
     rows = [

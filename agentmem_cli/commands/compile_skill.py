@@ -9,9 +9,9 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit_json, emit_table
 from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, Teaming, flag, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.settings import CompileSettings
-from agentmem_stores.errors import GateError
 from agentmem_stores.skill_file import MAX_BYTES
 
 if TYPE_CHECKING:
@@ -124,12 +124,9 @@ def _check(plan: "Plan", common: Common, reporter: Reporter) -> None:
     from agentmem_compilers.skill.build import current_result, require_fidelity
 
     result, stale = current_result(plan), sorted([job.name for job in plan.stale] + plan.pruned)
-    if common.json:
-        emit_json(_as_json(result) | {"stale": stale})
-    if stale:
-        raise GateError(f"{plan.settings.out} is stale: {plan.conflict or ', '.join(stale)}")
+    reason = stale and (plan.conflict or ", ".join(stale))
+    answer_check(plan.settings.out, reason, _as_json(result) | {"stale": stale}, common, reporter)
     require_fidelity(result, plan.settings.min_fidelity)
-    reporter(Note(f"{plan.settings.out} is up to date"))
 
 
 def _estimate(plan: "Plan", common: Common, reporter: Reporter) -> None:

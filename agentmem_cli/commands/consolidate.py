@@ -9,9 +9,9 @@ from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_input
 from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, flag, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings as Defaults
 from agentmem_compilers.progress import Note
-from agentmem_stores.errors import GateError
 from agentmem_stores.sources.questions import QUESTION
 
 EXAMPLE = "agentmem consolidate facts --general prompts.txt"
@@ -52,12 +52,8 @@ def command(
             models=common.models(),
         )
         if build.check:
-            is_stale = is_due(store)
-            if common.json:
-                emit_json({"stale": is_stale})
-            if is_stale:
-                raise GateError(f"{store} is stale: it has facts to train in, or its adapter holds a forgotten one")
-            reporter(Note(f"{store} is up to date"))
+            reason = is_due(store) and "it has facts to train in, or its adapter holds a forgotten one"
+            answer_check(store, reason, {"stale": bool(reason)}, common, reporter)
             return
         result = consolidate(settings, reporter)
         read += filter(None, (store / DATABASE, general))

@@ -8,9 +8,8 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.make import make_target, own_files
 from agentmem_cli.options import Build, Common, flag, valid_text, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.memorilla.store.settings import EncodeSettings
-from agentmem_compilers.progress import Note
-from agentmem_stores.errors import GateError
 
 if TYPE_CHECKING:
     from agentmem_compilers.memorilla.store.build import EncodeResult
@@ -64,12 +63,9 @@ def command(
             _show(result, out, common)
             return
         with plan_encoding(settings, reporter, outputs=ours) as plan:
-            if common.json:
-                emit_json(_as_json(planned_result(plan)) | {"stale": plan.is_stale})
-            if plan.is_stale:
-                changes = f"{plan.added} to add, {plan.updated + plan.shifted} to update, {len(plan.removed)} to remove"
-                raise GateError(f"{out} is stale: {plan.conflict or changes}")
-        reporter(Note(f"{out} is up to date"))
+            changes = f"{plan.added} to add, {plan.updated + plan.shifted} to update, {len(plan.removed)} to remove"
+            fields = _as_json(planned_result(plan)) | {"stale": plan.is_stale}
+            answer_check(out, plan.is_stale and (plan.conflict or changes), fields, common, reporter)
 
 
 def _show(result: "EncodeResult", out: Path, common: Common) -> None:

@@ -8,9 +8,11 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.progress import Note
-from agentmem_stores.errors import GateError, InputError
+from agentmem_stores.errors import InputError
 from agentmem_stores.sources.text import STDIN
+from agentmem_stores.staleness import stale_reason
 
 if TYPE_CHECKING:
     from agentmem_compilers.workflows.exporting.settings import ExportSettings
@@ -75,10 +77,12 @@ def _export_weights(settings: "ExportSettings", check: bool, common: Common) -> 
         require_extra("gguf")
     with Reporter(common.quiet) as reporter:
         report = export_weights(settings, reporter, check=check)
+        if check:
+            is_stale = report["status"] == "stale"
+            answer_check(settings.out, is_stale and stale_reason(settings.out), report, common, reporter)
+            return
         if common.json:
             emit_json(report)
-        if report["status"] == "stale":
-            raise GateError(f"{settings.out} is stale")
         written = report["written"]
         figures = [f"the files keep {written['fidelity']:.3f} of the adapter's effect on {written['prompts']} prompts"]
         if "skill" in report:
@@ -114,10 +118,11 @@ def _export_guidelines(
     if out.resolve().parent == store.resolve() and out.name in ("store.sqlite", "review.yaml", "index"):
         raise InputError(f"--out {out} is one of the store's own files")
     files = export_files(guidelines, format, out)
-    if not check:
-        write_export(files)
+    fields = {"path": out, "guidelines": len(guidelines), "changed": list(files)}
+    if check:
+        answer_check(out, files and f"{next(iter(files))} would change", fields, common, reporter)
+        return
+    write_export(files)
     if common.json:
-        emit_json({"path": out, "guidelines": len(guidelines), "changed": list(files)})
-    if check and files:
-        raise GateError(f"{next(iter(files))} is stale")
+        emit_json(fields)
     reporter(Note(f"{out}: {len(guidelines):,} guidelines" + ", up to date" * (not files)))

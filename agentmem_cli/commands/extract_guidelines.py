@@ -9,9 +9,10 @@ from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import Calling, Hold, Redact
 from agentmem_cli.make import make_target, own_files
 from agentmem_cli.options import Build, Common, flag, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.progress import Note
-from agentmem_stores.errors import GateError, PartialError
+from agentmem_stores.errors import PartialError
 
 if TYPE_CHECKING:
     from agentmem_compilers.guidelines.result import ExtractResult
@@ -78,17 +79,16 @@ def command(
         ours = own_files(build, common.config)
         result = extract_guidelines(settings, reporter, ours, dry_run=is_dry)
         read += result.read
-        if common.json:
-            emit_json(result.record())
-        else:
+        if not common.json:
             emit(_summary(result, out, is_dry))
+        if build.check:
+            work = f"{result.new_episodes} new episode(s), {result.estimated_calls} call(s) to make"
+            answer_check(out, result.stale and work, result.record(), common, reporter)
+        elif common.json:
+            emit_json(result.record())
         if not is_dry and not result.added:
             is_empty = not result.guidelines and not result.held
             reporter(Note("nothing was learned from these logs" if is_empty else "no new guidelines", warning=is_empty))
-        if build.check and result.stale:
-            raise GateError(
-                f"{out} is stale: {result.new_episodes} new episode(s), {result.estimated_calls} call(s) to make"
-            )
         if unfinished := result.unfinished:
             counts = f"{len(unfinished):,} of {len(result.extractions):,} episode(s) are left for the next run"
             raise PartialError(f"{counts}; {unfinished[0].source}: {unfinished[0].problem}")

@@ -8,8 +8,8 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, flag, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.models.hub import find_artifact
-from agentmem_stores.errors import GateError
 
 EXAMPLE = "agentmem merge shard-1 shard-2 shard-3 --out docs --prune"
 
@@ -31,9 +31,10 @@ def command(
         result = merge_stores(inputs, out, reporter, prune=prune, force=build.force, dry_run=build.check)
         read += result.read
         counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())
-        if common.json:
-            emit_json({"kind": result.kind, **result.counts} | ({"stale": result.stale} if build.check else {}))
+        fields = {"kind": result.kind, **result.counts}
+        if build.check:
+            answer_check(out, result.stale and counts, fields | {"stale": result.stale}, common, reporter)
+        elif common.json:
+            emit_json(fields)
         else:
             emit(f"{out}: {counts}")
-        if build.check and result.stale:
-            raise GateError(f"{out} is stale")

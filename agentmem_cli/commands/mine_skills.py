@@ -10,10 +10,11 @@ from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.inputs import read_input
 from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, Teaming, flag, valid_text, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.workflows.mining.settings import MineSettings
-from agentmem_stores.errors import GateError
 from agentmem_stores.sources.questions import SCORED_QUESTION
+from agentmem_stores.staleness import stale_reason
 
 if TYPE_CHECKING:
     from agentmem_compilers.workflows.mining.mine import MineResult
@@ -64,9 +65,12 @@ def command(
         records = read_input(tasks, unscoped(SCORED_QUESTION, "a skill"), common, reporter)
         read += filter(Path.is_file, (tasks, *teaming.files))
         items = records.items
-        result = current_result(items, settings) if build.check else mine_skills(items, settings, reporter)
-        if result is None:
-            raise GateError(f"{out} is stale")
+        if build.check:
+            current = current_result(items, settings)
+            fields = vars(current) | {"skipped": records.skipped} if current else {}
+            answer_check(out, not current and stale_reason(out), fields, common, reporter)
+            return
+        result = mine_skills(items, settings, reporter)
         if common.json:
             emit_json(vars(result) | {"skipped": records.skipped})
         else:

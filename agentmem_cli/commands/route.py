@@ -5,13 +5,12 @@ from typing import Annotated
 
 from typer import Argument
 
-from agentmem_cli.console import Reporter, emit_json
+from agentmem_cli.console import Reporter
 from agentmem_cli.fact_options import RoutingFlags, show_routed
 from agentmem_cli.make import make_target, own_files
 from agentmem_cli.options import Build, Common, flag, valid_text, with_groups
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.lifecycle.settings import RouteSettings
-from agentmem_compilers.progress import Note
-from agentmem_stores.errors import GateError
 
 EXAMPLE = "agentmem route facts.jsonl --out facts --small HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,8 +54,5 @@ def command(
             show_routed(result, out, common, reporter)
             return
         waiting = unrouted(settings, reporter, ours)
-        if common.json:
-            emit_json({"stale": bool(waiting), "unrouted": waiting})
-        if waiting:
-            raise GateError(f"{out} is stale: {waiting:,} fact(s) are not routed yet")
-        reporter(Note(f"{out} is up to date"))
+        reason = waiting and f"{waiting:,} fact(s) are not routed yet"
+        answer_check(out, reason, {"stale": bool(waiting), "unrouted": waiting}, common, reporter)

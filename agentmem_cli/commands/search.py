@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from agentmem_cli.console import Reporter, emit, emit_json
+from agentmem_cli.console import Reporter, emit, emit_json, printable
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Common, Viewing, flag, with_groups
 from agentmem_compilers.models.hub import find_artifact
@@ -63,8 +63,8 @@ def _print(query: Question, hits: "list[Hit]", as_json: bool, *, labelled: bool)
         emit_json({"id": query.id, "query": query.text, "hits": [hit.record() for hit in hits]})
         return
     if labelled:
-        emit(f"[{query.id}] {query.text}")
+        emit(printable(f"[{query.id}] {query.text}"))
     for hit in hits:
         passage = hit.passage
         name = "" if passage.source.startswith(passage.id) else f"  id {passage.id}"
-        emit(f"{hit.score:.3f}  {passage.source}{name}\n{textwrap.indent(passage.text, '    ')}\n")
+        emit(printable(f"{hit.score:.3f}  {passage.source}{name}\n{textwrap.indent(passage.text, '    ')}\n"))

@@ -11,10 +11,11 @@ from agentmem_cli.inputs import read_input
 from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, flag, with_groups
 from agentmem_cli.pooling import Pooling
+from agentmem_cli.staleness import answer_check
 from agentmem_compilers.progress import Note
 from agentmem_compilers.romem.settings import PoolSettings, Recipe, RomemSettings
-from agentmem_stores.errors import GateError
 from agentmem_stores.sources.kinds import TASK
+from agentmem_stores.staleness import stale_reason
 
 if TYPE_CHECKING:
     from agentmem_compilers.romem.build import RomemResult
@@ -72,8 +73,12 @@ def command(
                 emit(f"{len(records.items):,} tasks: up to about {calls:,} calls")
             return
         inputs = records.items, pool, settings
-        if (result := current_result(*inputs) if build.check else train_romem(*inputs, reporter)) is None:
-            raise GateError(f"{out} is stale")
+        if build.check:
+            current = current_result(*inputs)
+            fields = vars(current) | {"skipped": records.skipped} if current else {}
+            answer_check(out, not current and stale_reason(out), fields, common, reporter)
+            return
+        result = train_romem(*inputs, reporter)
         if result.status == "stopped":
             reporter(Note(f"stopped after {len(result.rounds)} of {rounds} rounds; run this again to go on", True))
         if not result.best_round:

@@ -1,13 +1,22 @@
 """Model outputs and training checkpoints, by content. The folder can be deleted at any time."""
 
 import hashlib
+import math
 import os
-from collections.abc import Callable
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from agentmem_stores.atomic import write_file
+from agentmem_stores.errors import InputError
 
 CHECKPOINTS = "checkpoints"
+# Only these are ever erased, since the user may have named a folder that holds other things too.
+_SECTIONS = re.compile(r"abilities|checkpoints|guidelines|pool|replies|teacher|store-[0-9a-f]{32}")
+_DEFAULT_LIMIT_GB, _TRIM_SECONDS, _SLACK = 20, 3600, 0.05
+_CHECKSUM_BYTES, _TRIMMED = 32, ".trimmed"
 
 
 def cache_folder() -> Path:
@@ -17,8 +26,40 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agentmem"
 
 
+def cache_limit() -> int:
+    """In bytes, from `$AGENTMEM_CACHE_GB`."""
+    given = os.environ.get("AGENTMEM_CACHE_GB") or _DEFAULT_LIMIT_GB
+    with suppress(ValueError):
+        if 0 < (gigabytes := float(given)) < math.inf:
+            return int(gigabytes * 1e9)
+    raise InputError(f"AGENTMEM_CACHE_GB must be a number above 0, such as 20, not {given!r}")
+
+
+def entries() -> Iterator[tuple[float, int, Path]]:
+    """When each was last used, its size and its path."""
+    for section in cache_folder().glob("*/"):
+        for path in section.rglob("[!.]*") if _SECTIONS.fullmatch(section.name) else ():
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    yield (state := path.stat()).st_mtime, state.st_size, path
+
+
+def trim(limit: int, keep: Path | None = None) -> int:
+    """Erase what was used longest ago, down to `limit` bytes. Returns the bytes freed."""
+    # An empty entry marks another, which has to be erased with a log, so it must outlive that one.
+    found = sorted(entries(), key=lambda entry: (entry[1] == _CHECKSUM_BYTES, entry[0]))
+    held, freed = sum(size for _, size, _ in found), 0
+    for _, size, path in found:
+        if held - freed > limit and path != keep:
+            path.unlink(missing_ok=True)
+            freed += size
+    return freed
+
+
 class Cache:
     """Bytes by content hash. An entry carries its checksum, so a damaged one reads as missing."""
+
+    _written_since_trim = 0
 
     def __init__(self, section: str) -> None:
         self.folder = cache_folder() / section
@@ -28,11 +69,21 @@ class Cache:
             entry = (self.folder / key).read_bytes()
         except FileNotFoundError:
             return None
-        checksum, data = entry[:32], entry[32:]
+        with suppress(OSError):  # a cache may be read-only
+            os.utime(self.folder / key)
+        checksum, data = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
         return data if hashlib.sha256(data).digest() == checksum else None
 
     def put(self, key: str, data: bytes) -> None:
         write_file(self.folder / key, hashlib.sha256(data).digest() + data)
+        Cache._written_since_trim += _CHECKSUM_BYTES + len(data)
+        # Listing the cache takes time with its size, so it is done hourly, or after much was written.
+        limit, stamp = cache_limit(), cache_folder() / _TRIMMED
+        is_due = not stamp.exists() or time.time() - stamp.stat().st_mtime > _TRIM_SECONDS
+        if is_due or Cache._written_since_trim > _SLACK * limit:
+            Cache._written_since_trim = 0
+            write_file(stamp, b"")
+            trim(limit, keep=self.folder / key)
 
     def remove(self, key: str) -> None:
         (self.folder / key).unlink(missing_ok=True)

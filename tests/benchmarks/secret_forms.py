@@ -1,4 +1,4 @@
-"""Forms of secrets in agent logs: model-written and held out from tuning; every value is made up."""
+"""Model-written forms of secrets, on which the rules were tuned. Every value is made up."""
 
 import base64
 import random

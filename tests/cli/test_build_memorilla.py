@@ -35,7 +35,7 @@ def test_only_a_changed_input_makes_it_stale(build, encode, write, monkeypatch):
     assert build("--qa", "qa.jsonl").json["status"] == "unchanged"
     assert build("--qa", "qa.jsonl", "--steps", 4, "--check").failed(3, "stale")
     encode(write("new.md", "A new note"))
-    assert build("--qa", "qa.jsonl", "--check").failed(3, "stale")
+    assert (stale := build("--qa", "qa.jsonl", "--check")).failed(3, "stale") and stale.json == {"up_to_date": False}
 
 
 def test_a_failed_gate_leaves_the_old_module(build):

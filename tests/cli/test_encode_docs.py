@@ -40,7 +40,7 @@ def test_every_format_is_found_with_its_place(encode, search, write):
     assert counts(outcome)[0] == 8
     assert all(name in outcome.err and name in str(outcome.json["skipped"]) for name in ("empty.txt", "photo.png"))
     places = {"quail": "sub/b.pdf#page=2", "jaguar": "c.html:2", "viper": "d.docx#paragraph=1", "koala": "e.csv:3"}
-    places |= {"zebra": "a.md:123", "lynx": "f.json:1#turn=1", "walrus": "stdin:1"}
+    places |= {"zebra": "a.md:125", "lynx": "f.json:1#turn=1", "walrus": "stdin:1"}
     assert {word: search(word, "--word-weight", 1)[0]["source"] for word in places} == places
 
 
@@ -50,7 +50,7 @@ def test_a_change_touches_only_its_document(agentmem, encode, search, write, tmp
     assert counts(encode("in"))[:4] == (3, 0, 0, 0)
     write("in/a.md", (tmp_path / "in/a.md").read_text().replace("One a", "Zebra"))
     assert encode("in", "--check").failed(3, "1 to update")
-    assert counts(encode("in")) == (0, 1, 2, 0, 1)
+    assert counts(encode("in")) == (0, 1, 2, 0, 2)  # the two chunks under the changed heading
     assert search("zebra")[0]["id"] == "a.md"
     (tmp_path / "in/b.md").unlink()
     monkeypatch.setattr(Encoder, "__init__", lambda *_: pytest.fail("the encoder was loaded"))

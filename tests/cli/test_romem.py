@@ -57,7 +57,14 @@ def test_a_dry_run_bounds_the_calls_and_an_unchanged_build_makes_none(train, ser
     assert (server.seen, (tmp_path / "stamp").exists(), train("--check").code) == ([], False, 3)
     assert estimate / 2 < train().json["model_calls"] == len(server.seen) <= estimate
     assert (train().json["status"], train().json["model_calls"], train("--check").code) == ("unchanged", 0, 0)
-    assert train("--check", "--strength", 0).code == 3
+    stale = train("--check", "--strength", 0)
+    assert (stale.code, stale.json["up_to_date"], train("--check").json["up_to_date"]) == (3, False, True)
+
+
+def test_operators_of_another_model_are_replaced_only_by_force(train, models):
+    train("--rounds", 1)
+    assert train("--rounds", 1, "--model", models / "other").failed(2, "was made for the model", "--force")
+    assert train("--rounds", 1, "--model", models / "other", "--force").code == 0
 
 
 def test_a_capped_or_failed_run_keeps_its_rounds_and_ends_as_an_unbroken_one(train, server, tmp_path, monkeypatch):

@@ -39,7 +39,8 @@ def test_a_stored_document_store_and_module(agentmem, tmp_path, version):
     for mode, answer in expected["answers"].items():
         memory = ["--docs", "store", "--memorilla", "module.safetensors", "--mode", mode]
         assert agentmem("ask", expected["question"], *memory, *models, "--max-new-tokens", 8).json["answer"] == answer
-    assert agentmem("encode-docs", "sources", "--out", "store", *models).json["unchanged"] == 4
+    again = agentmem("encode-docs", "sources", "--out", "store", *models).json
+    assert (again["unchanged"], again["updated"], again["encoded"]) == (3, 1, 0)  # a newer reader reads the file again
     assert agentmem("encode-docs", "-", "--out", "store", *models, stdin="More.").json["added"] == 1
     assert agentmem("forget", "store", "zebra", "--json").json["removed"] == 1
 

@@ -90,7 +90,9 @@ class _Build:
             draft.keep("review", Path(os.path.relpath(settings.review.resolve(), settings.out.resolve())).as_posix())
         read_decisions(draft)  # checked before any model loads
         stored, before = set(draft.column("SELECT id FROM episodes")), derived_guidelines(draft)
-        redact_stored(draft, settings.redact)
+        if redacted := redact_stored(draft, settings.redact):
+            effect = "a model's guidelines from them are dropped until it reads their logs again"
+            self._progress(Note(f"more is redacted in {redacted:,} stored episode(s); {effect}", warning=True))
         intake = read_logs(draft, settings, self._stdin, self._outputs, self._progress)
         if not intake.calls and not intake.merged and draft.base is None:
             raise InputError("the logs hold no episode" + "".join(f"; {line}" for line in intake.skipped[:1]))

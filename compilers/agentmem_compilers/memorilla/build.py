@@ -16,6 +16,7 @@ from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.errors import GateError
+from agentmem_stores.staleness import StaleError, require_replaceable, stale_reason
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,8 @@ def build_module(settings: ModuleSettings, progress: Progress = silent, *, check
         if plan.current and not plan.is_stale:
             return _gated(plan, plan.current.artifact, "unchanged")
         if check:
-            reason = plan.conflict or ("its inputs changed" if plan.current else "it is missing")
-            raise GateError(f"{settings.out} is stale: {reason}")
-        if plan.conflict and not settings.force:
-            raise plan.conflict
+            raise StaleError(settings.out, stale_reason(settings.out, plan.conflict))
+        require_replaceable(plan.conflict, settings.force)
         require_writable(settings.out.parent)
         model = settings.models.model or (plan.current.location("model") if plan.current and not plan.earlier else None)
         with Runtime(

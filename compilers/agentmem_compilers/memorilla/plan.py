@@ -7,17 +7,18 @@ from pathlib import Path
 from agentmem_compilers.memorilla.examples import read_qa
 from agentmem_compilers.memorilla.settings import ModuleSettings
 from agentmem_compilers.memorilla.shape import ModuleFile, read_module
-from agentmem_compilers.models.locate import find_on_disk, locate
+from agentmem_compilers.models.locate import identity_for
 from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.artifact import is_safetensors
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import View
-from agentmem_stores.errors import ArtifactError, InputError, ModelError, TooNewError, first_line
+from agentmem_stores.errors import ArtifactError, InputError, ModelError, first_line
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.text import STDIN
+from agentmem_stores.staleness import conflict_in, require_same_models
 
 _WEIGHTS, _CONFIG = "memory.pt", "config.json"
 
@@ -101,16 +102,13 @@ def _read_current(plan: Plan) -> None:
         return
     if not out.is_file() or (out.stat().st_size and not is_safetensors(out)):
         raise InputError(f"--out {out} exists and is not a module; name a file, such as module.safetensors")
-    try:
-        plan.current = read_module(out)
-        for role in ROLES:
-            given = getattr(models, role)
-            if files := locate(given) if given else find_on_disk(plan.current.location(role)):
-                plan.current.artifact.identity(role).require(files.identity, out, role)
-    except TooNewError:
-        raise
-    except ArtifactError as error:
-        plan.conflict = error
+
+    def read() -> None:
+        plan.current = current = read_module(out)
+        built_with = ((role, identity_for(getattr(models, role), current.location(role))) for role in ROLES)
+        require_same_models(out, ((role, current.artifact.identity(role), given) for role, given in built_with))
+
+    plan.conflict = conflict_in(read)
 
 
 def _find_start(name: str, progress: Progress) -> Path:

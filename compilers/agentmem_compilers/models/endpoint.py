@@ -24,6 +24,10 @@ _MAX_CONCURRENT = 16
 _THINKING = "chat_template_kwargs"
 _RATE_LIMIT_WAITS, _LONGEST_WAIT_SECONDS = 10, 60
 _SMALLEST_CONTEXT, _CONTEXT_MARGIN = 2048, 8
+# A server reads these as the model's own control tokens, unless a zero-width space follows their first character.
+_TURN_MARKER = re.compile(
+    r"<(?=[|\uff5c][^\s<>]{1,40}>|\w{1,20}\|>|(?:start|end)_of_turn>)|\[(?=/?(?:INST|SYSTEM_PROMPT|TOOL_RESULTS)\])"
+)
 _UNFINISHED = ("length", "content_filter", None)
 
 
@@ -115,6 +119,8 @@ class Endpoint:
             {"role": "system", "content": request.system},
             *(turn.record() for turn in request.turns),
         ]
+        for message in messages:
+            message["content"] = message.get("content") and _TURN_MARKER.sub("\\g<0>\u200b", message["content"])
         limit_name = self._limit_name
         optional: dict[str, Any] = {"temperature": decoding.temperature, _THINKING: {"enable_thinking": False}}
         if decoding.schema:

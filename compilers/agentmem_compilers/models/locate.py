@@ -83,3 +83,9 @@ def _is_complete(folder: Path) -> bool:
         return False
     _, sharded, shards = weights[0].stem.rpartition("-of-")
     return not sharded or len(weights) == int(shards)
+
+
+def identity_for(given: str | None, stored_location: str) -> ModelIdentity | None:
+    """Of the model that a build would use: the one given, or else its output's, if that is on this machine."""
+    files = locate(given) if given else find_on_disk(stored_location)
+    return files.identity if files else None

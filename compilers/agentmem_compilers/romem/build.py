@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from agentmem_compilers.models.locate import find_on_disk
+from agentmem_compilers.models.locate import find_on_disk, identity_for
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.episodes import split, steps_of
@@ -22,6 +23,7 @@ from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.errors import ArtifactError, InputError, TooNewError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import PoolModel, Task
+from agentmem_stores.staleness import conflict_in, require_replaceable, require_same_models
 
 if TYPE_CHECKING:
     from agentmem_compilers.romem.rounds import State
@@ -78,6 +80,8 @@ def train_romem(
     if (current := current_result(tasks, pool, settings)) and not settings.force:
         return current
     recipe, earlier, status = settings.recipe, _earlier(settings), "trained"
+    if earlier:
+        require_replaceable(conflict_in(partial(_require_its_models, earlier, settings)), settings.force)
     training, held_out = split(tasks, recipe.held_out, recipe.seed)
     require_writable(settings.out.parent)
     model, encoder = (getattr(settings.models, r) or (earlier.artifact.location(r) if earlier else None) for r in ROLES)
@@ -137,6 +141,12 @@ def _earlier(settings: RomemSettings) -> OperatorFile | None:
         if isinstance(error, TooNewError) or not settings.force:
             raise
         return None
+
+
+def _require_its_models(stored: OperatorFile, settings: RomemSettings) -> None:
+    artifact = stored.artifact
+    built_with = ((role, identity_for(getattr(settings.models, role), artifact.location(role))) for role in ROLES)
+    require_same_models(settings.out, ((role, artifact.identity(role), given) for role, given in built_with))
 
 
 def _inputs_hash(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> str:

@@ -16,6 +16,7 @@ from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import GateError
 from agentmem_stores.skill_file import CompiledSkill
 from agentmem_stores.skill_library import skill_path
+from agentmem_stores.staleness import require_replaceable
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ def compile_skills(settings: CompileSettings, progress: Progress = silent) -> Bu
 
 def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
     """Carry out a plan. On any error, the library stays as it was."""
-    if plan.conflict and not plan.settings.force:
-        raise plan.conflict
+    require_replaceable(plan.conflict, plan.settings.force)
     output = Output()
     if plan.stale:
         require_writable(plan.settings.out)

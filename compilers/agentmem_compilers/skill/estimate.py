@@ -22,6 +22,7 @@ from agentmem_compilers.skill.lora import linear_shapes
 from agentmem_compilers.skill.plan import Plan
 from agentmem_compilers.skill.sizes import Size, sizes_within
 from agentmem_stores.skill_file import MAX_KEY_WIDTH
+from agentmem_stores.staleness import require_replaceable
 
 _LOADING_SECONDS, _LIBRARY_BYTES = 15, 10**9
 _TYPICAL_TURN_TOKENS, _FILLED_SHARE = 24, 0.7
@@ -50,8 +51,7 @@ class _Work:
 
 
 def estimate_build(plan: Plan, progress: Progress = silent) -> list[Estimate]:
-    if plan.conflict and not plan.settings.force:
-        raise plan.conflict
+    require_replaceable(plan.conflict, plan.settings.force)
     if not plan.stale:
         return []
     models = student_models(plan)

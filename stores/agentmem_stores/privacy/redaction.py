@@ -6,8 +6,13 @@ A value becomes a numbered placeholder, the same throughout its episode, so that
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any
 
+from agentmem_stores.privacy.secrets import secret_spans
+
+RULES_VERSION = 2
+"""Raise it when the rules find more, so that stores redact their episodes again."""
 PLACEHOLDER = r"<[a-z]+-\d+>"
 _SECRET_FIELD = (
     r"pass(?:word|wd|phrase)|secret(?:_?(?:access_?)?key)?|(?:api|access|private)[_-]?key|token|authorization"
@@ -29,26 +34,6 @@ _START = r"(?<![\w.%+-])"
 _PATTERNS = [
     (kind, marks, re.compile(pattern))
     for kind, marks, pattern in (
-        ("secret", ("PRIVATE KEY",), r"(?s)-----BEGIN [A-Z ]{0,30}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z)"),
-        ("secret", ("://",), r"(?<=://)[^\s/:@]{0,100}:[^\s/@]{1,200}(?=@)"),
-        ("secret", ("earer ", "Basic "), r"(?:(?<=[Bb]earer )|(?<=: Basic ))[\w.~+/=-]{12,}"),
-        (
-            "secret",
-            ("--pass", "--token", "--api-key"),
-            r"(?:(?<=--password )|(?<=--token )|(?<=--api-key ))[^\s$<-]\S+",
-        ),
-        (
-            "secret",
-            ("sk-", "k_live_", "k_test_", "xox", "glpat-"),
-            r"\b(?:sk-|[srp]k_(?:live|test)_|xox\w-|glpat-)[\w-]{12,}",
-        ),
-        (
-            "secret",
-            ("gh", "github_pat", "hf_", "npm_"),
-            r"\b(?:gh[pousr]|github_pat|hf|npm)_(?=\w{0,99}[A-Z\d])\w{20,}",
-        ),
-        ("secret", ("AKIA", "ASIA", "AIza"), r"\b(?:A[KS]IA[A-Z\d]{16}|AIza[\w-]{30,})"),
-        ("secret", ("eyJ",), r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
         ("email", ("@",), _START + r"[\w.%+-]{1,64}@(?:[\w-]{1,63}\.){1,8}[A-Za-z]{2,}"),
         (
             "user",
@@ -62,10 +47,11 @@ _PATTERNS = [
         ("ssn", ("-",), r"\b\d{3}-\d\d-\d{4}\b"),
         ("phone", ("",), _START + r"(?:\+\d{1,3}(?:[ .-]?\(?\d\)?){7,12}|(?:\(\d{3}\) ?|\d{3}[.-])\d{3}[.-]\d{4})\b"),
         ("ip", (".",), _START + r"(?!127\.|0\.)(?:\d{1,3}\.){3}\d{1,3}(?!\.?\w)"),
+        ("ip", (":",), r"(?i)(?<![\w:])(?:[23][\da-f]{3}|f[cde][\da-f]{2})(?::{1,2}[\da-f]{1,4}){2,7}(?![\w:])"),
     )
 ]
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WORDS = re.compile(r"\w+")
+_WORDS, _LEAST_REPEATED = re.compile(r"\w+"), 6
 
 
 class Redactor:
@@ -75,6 +61,7 @@ class Redactor:
         self._own = [re.compile(pattern) for pattern in patterns]
         self._known: dict[str, dict[str, str]] = {}  # by a value's first word
         self._placeholders: dict[str, str] = {}
+        self._taken: set[str] = set()  # also by an earlier redaction of the same text
         self.counts: Counter[str] = Counter()
         self.originals: dict[str, str] = {}  # by placeholder
 
@@ -84,7 +71,12 @@ class Redactor:
             for key, inner in value.items() if isinstance(value, dict) else ((name, item) for item in value):
                 self.learn(inner, key)
         elif isinstance(value, str | int) and not isinstance(value, bool):
-            self._note(name, str(value), is_quoted=True)
+            self._note(name, text := str(value), is_quoted=True)
+            self._taken.update(re.findall(PLACEHOLDER, text))
+            named = f'{name}="{text}"' if name and "\n" not in text and '"' not in text else text
+            for start, end in secret_spans(named):
+                if end - start >= _LEAST_REPEATED and (first := _WORDS.search(named, start, end)):
+                    self._known.setdefault(first[0], {})[named[first.start() : end]] = "secret"
             for match in _ASSIGNED.finditer(str(value)):
                 self._note(match[1], match[2] or match[3].rstrip(".)}]"), is_quoted=bool(match[2]))
                 if match[3] and "=" in match[3]:  # as in a URL's query
@@ -101,6 +93,11 @@ class Redactor:
         text = text.replace("\0", " ") if text.isascii() else _SURROGATE.sub("\ufffd", text.replace("\0", " "))
         for pattern in self._own:
             text = pattern.sub(lambda match: match[0] and self._placeholder("redacted", match[0]), text)
+        pieces, done = [], 0
+        for start, end in secret_spans(text):
+            pieces += [text[done:start], self._placeholder("secret", text[start:end])]
+            done = end
+        text = "".join([*pieces, text[done:]])
         for kind, marks, pattern in _PATTERNS:
             if any(mark in text for mark in marks):
                 text = pattern.sub(lambda match, kind=kind: self._placeholder(kind, match[0]), text)  # type: ignore[misc]
@@ -135,11 +132,15 @@ class Redactor:
         return "".join([*pieces, text[end:]])
 
     def _placeholder(self, kind: str, value: str) -> str:
+        if kind == "ip" and ":" in value and "::" not in value and value.count(":") < 7:  # a time, not an address
+            return value
         if kind == "card" and not _passes_luhn(filter(str.isdecimal, value)):
             return value
         if value not in self._placeholders:
             self.counts[kind] += 1
-            self._placeholders[value] = f"<{kind}-{self.counts[kind]}>"
+            numbered = (f"<{kind}-{number}>" for number in count(self.counts[kind]))
+            self._placeholders[value] = next(name for name in numbered if name not in self._taken)
+            self._taken.add(self._placeholders[value])
             self.originals[self._placeholders[value]] = value
         return self._placeholders[value]
 

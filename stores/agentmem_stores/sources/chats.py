@@ -96,7 +96,7 @@ def chat_sections(turns: Iterable[Turn], date: str | None = None) -> list[Sectio
 
 def _exchange(turns: list[Turn], date: str | None, place: str) -> Section:
     """A chunk that starts within a long turn is given the turn's date and speaker again."""
-    lines, contexts, start = [], [], 0
+    lines, contexts, start = list[str](), [], 0
     for turn in turns:
         when = _dated(turn.date or date)
         is_dated = not lines or when[:11] != _dated(date)[:11]  # the same day is not said twice

@@ -86,7 +86,7 @@ def stream_records(
     A large JSON Lines file is read a block at a time, and may be of any size.
     """
     if data is None and _is_large_json_lines(path):
-        rows = (row for line, value in _json_blocks(path, encoding) for row in _unwrapped(line, value, kind))
+        rows: Rows = (row for line, value in _json_blocks(path, encoding) for row in _unwrapped(line, value, kind))
         return _built(rows, path, kind, found, skip_bad)
     rows = _rows_of_bytes(read_bytes(path) if data is None else data, path, kind, encoding, found.notes)
     return _built(rows, path, kind, found, skip_bad)

@@ -16,7 +16,7 @@ from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.records import Run
 from agentmem_stores.guidelines.rows import encode_run, read_findings, read_run
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.privacy.redaction import redacted
+from agentmem_stores.privacy.redaction import RULES_VERSION, redacted
 from agentmem_stores.sources.text import STDIN
 from agentmem_stores.sources.trajectories.episode import UNKNOWN, Episode
 
@@ -28,7 +28,7 @@ def origin_of(path: Path, store: Path) -> str:
 
 def put_episode(draft: Draft, identity: Identity, episode: Episode, name: str, patterns: Sequence[str]) -> int:
     """Returns how many texts were cut. Of several copies of a run, the same one is kept whatever their order."""
-    id, redaction = identity.id, content_hash(sorted(patterns))
+    id, redaction = identity.id, _redaction(patterns)
     copy = f"{name}\n{episode.line:09}\n{content_hash(episode.instructions, len(episode.steps))}"
     stored = draft.run("SELECT outcome, redaction, copy FROM episodes WHERE id = ?", id)
     if not stored:
@@ -60,10 +60,14 @@ def put_place(draft: Draft, id: str, origin: str, name: str, line: int) -> None:
     draft.run(sql, id, origin, name, line)
 
 
-def redact_stored(draft: Draft, patterns: Sequence[str]) -> None:
-    """Apply new patterns to what was read before them. What a model made of such an episode is erased."""
-    redaction, changed = content_hash(sorted(patterns)), []
-    for id in draft.column("SELECT id FROM episodes WHERE redaction != ?", redaction) if patterns else ():
+def redact_stored(draft: Draft, patterns: Sequence[str]) -> int:
+    """Apply new rules and patterns to what was read before them.
+
+    Returns how many episodes changed. What a model made of those is erased.
+    """
+    redaction, changed = _redaction(patterns), []
+    current = redaction if patterns else f"{RULES_VERSION}:*"
+    for id in draft.column("SELECT id FROM episodes WHERE redaction NOT GLOB ?", current):
         old = read_run(draft, id)
         new = clean(id, old.task, old.episode, patterns)[0]
         new = Run(id, old.task, new.episode, redacted(old.delivered, patterns))
@@ -73,6 +77,11 @@ def redact_stored(draft: Draft, patterns: Sequence[str]) -> None:
     if changed:
         draft.run(f"UPDATE episodes SET recipe = '' WHERE id {LISTED}", json.dumps(changed))
         _erase_derived(draft, changed)
+    return len(changed)
+
+
+def _redaction(patterns: Sequence[str]) -> str:
+    return f"{RULES_VERSION}:{content_hash(sorted(patterns))}"
 
 
 def erase_episodes(draft: Draft, ids: Collection[str]) -> None:

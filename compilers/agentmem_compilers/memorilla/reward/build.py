@@ -19,8 +19,9 @@ from agentmem_compilers.progress import Progress, silent
 from agentmem_stores.artifact import Artifact, decode_artifact
 from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.cache import CHECKPOINTS, Cache
-from agentmem_stores.errors import GateError, InputError
+from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.staleness import StaleError, stale_reason
 
 if TYPE_CHECKING:
     from agentmem_compilers.memorilla.reward.policy import Policy
@@ -37,7 +38,7 @@ def build_by_reward(settings: RewardSettings, progress: Progress = silent, *, ch
     if current and current.artifact.manifest.get("inputs") == inputs and _has_models(current, settings.models):
         return _gated(settings, current.artifact, "unchanged", read)
     if check:
-        raise GateError(f"{settings.out} is stale: {'its inputs changed' if current else 'it is missing'}")
+        raise StaleError(settings.out, stale_reason(settings.out))
     require_writable(settings.out.parent)
     with Runtime(settings.models, progress, training=True) as runtime:
         if current:

@@ -24,6 +24,7 @@ from agentmem_stores.collection.writing import REBUILD, CollectionWriter, write_
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.sections import Section
 from agentmem_stores.sources.text import STDIN, read_bytes
+from agentmem_stores.staleness import require_replaceable
 
 # By device: tokens in one pass of the encoder, and tokens between two saves, which is what a kill can cost.
 _PASS_TOKENS = {"cuda": 32_768}
@@ -75,8 +76,7 @@ def planned_result(plan: Plan) -> EncodeResult:
 
 def _approved(plan: Plan) -> Plan:
     settings = plan.settings
-    if plan.conflict and not settings.force:
-        raise plan.conflict
+    require_replaceable(plan.conflict, settings.force)
     if 2 * len(plan.removed) > plan.prunable and not settings.force:
         raise InputError(
             f"--prune would remove {len(plan.removed)} of {plan.prunable} documents, as a partial export would;"

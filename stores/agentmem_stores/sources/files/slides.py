@@ -69,7 +69,7 @@ def _text(frame: Any) -> str:
             line = f"{counts[paragraph.level]}. "
         for run in element:
             text = " " if run.tag.endswith("}br") else run.findtext("{*}t") or ""
-            style = next((found.attrib for found in run.iterfind("{*}rPr")), {})
+            style: dict[str, str] = next((found.attrib for found in run.iterfind("{*}rPr")), {})
             if style.get("strike", "noStrike") == "noStrike" and text:
                 shift = float(style.get("baseline", "0").rstrip("%"))
                 line += raised(text, line) if shift > 0 else lowered(text, line) if shift < 0 else text

@@ -49,7 +49,7 @@ def read_sheets(data: bytes, name: str, findings: Findings) -> list[Sheet]:
             if sheet.sheet_state != "visible":
                 findings.warnings.append(f"{name}: left out the hidden sheet {sheet.title!r}")
                 continue
-            sheet.reset_dimensions()  # type: ignore[union-attr]  # some programs state a wrong size
+            sheet.reset_dimensions()  # some programs state a wrong size
             rows, width = dict[int, list[str]](), 0
             for number, row in enumerate(sheet.iter_rows(), 1):
                 texts = [_shown(cell) for cell in row]
