@@ -173,6 +173,7 @@ def test_records_may_be_a_workbook(tmp_path):
     assert (fact.id, fact.text, fact.valid_from[:10]) == ("7", "Open, at\nsix", "2024-05-01")
     assert records.places == [f"{path}:4"] and "left out the sheet 'About'" in records.notes[0]
     assert Read("a.xlsx", content).text == "Open, at\nsix"
+    assert Read("a.xlsx", xlsx(Columns=[["Name", "Type"], ["note", "text"]])).text == "Name | Type\nnote | text"
 
 
 def test_slides_have_their_tables_charts_and_notes():

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain, takewhile
 from pathlib import Path
+from statistics import median_high
 from typing import Any, Generic, TypeVar
 
 from agentmem_stores.errors import InputError
@@ -14,7 +15,7 @@ from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
 from agentmem_stores.sources.files.workbooks import Sheet, read_sheets
 from agentmem_stores.sources.findings import Findings
-from agentmem_stores.sources.tables import MAX_TITLE_ROWS, field_name, has_header, table_rows
+from agentmem_stores.sources.tables import field_name, has_header, table_rows
 from agentmem_stores.sources.text import (
     MAX_FILE_BYTES,
     decode_json,
@@ -93,10 +94,14 @@ def stream_records(
 
 
 def sheets_with(columns: Collection[str], sheets: Sequence[Sheet]) -> list[Sheet]:
-    """Those whose header names one of these columns."""
+    """Those whose header names one of these columns. The header is the first row that is as full as a usual one."""
 
     def has_column(sheet: Sheet) -> bool:
-        return any(field_name(cell) in columns for row in islice(sheet.rows.values(), MAX_TITLE_ROWS) for cell in row)
+        filled = [sum(map(bool, row)) for row in sheet.rows.values()]
+        least = median_high(filled)
+        header = next(row for row, count in zip(sheet.rows.values(), filled, strict=True) if count >= least)
+        above = takewhile(lambda row: row is not header, sheet.rows.values())
+        return any(field_name(cell) in columns for row in (*above, header) for cell in row)
 
     return list(filter(has_column, sheets))
 

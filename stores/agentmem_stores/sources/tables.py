@@ -11,7 +11,7 @@ from agentmem_stores.errors import InputError
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\0"  # never in the text
-MAX_TITLE_ROWS = 50
+_MAX_TITLE_ROWS = 50
 _MAX_CELL_CHARACTERS = 2**28
 
 
@@ -90,7 +90,7 @@ def _find_header(
     lines: list[str], name: str, wanted: Collection[str], known: Collection[str], usual: str
 ) -> tuple[int, str]:
     """The first line that names a wanted column, and the separator under which it names the most known ones."""
-    for number, line in enumerate(islice(lines, MAX_TITLE_ROWS)):
+    for number, line in enumerate(islice(lines, _MAX_TITLE_ROWS)):
         readings = {
             s: [field_name(cell) for cell in next(csv.reader([line], delimiter=s))] for s in usual + _SEPARATORS
         }
