@@ -20,7 +20,19 @@ ASKED = "What is the secret pet?"
 SCOPE_NAMES = st.lists(st.text("aA%_'ü*", min_size=1, max_size=3), min_size=2, max_size=2, unique=True)
 # These read no store that has scopes, or write to one without showing its records, or refuse scoped input below.
 SHOW_NO_SCOPED_RECORD = {
-    *("encode-docs", "route", "merge", "forget", "consolidate", "rollback", "migrate", "verify", "init", "doctor"),
+    *(
+        "encode-docs",
+        "route",
+        "merge",
+        "forget",
+        "consolidate",
+        "rollback",
+        "migrate",
+        "verify",
+        "init",
+        "cache",
+        "doctor",
+    ),
     *("import-playbook", "review", "feedback", "deliver", "calibrate", "diff", "export"),
     *("compile-skill", "mine-skills", "extract-guidelines", "evolve", "train-romem", "build-memorilla"),
 }
