@@ -1,8 +1,12 @@
 """Every job that uses a GPU, on a simulated one, where a tensor on the wrong device is an error."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from agentmem_compilers.models import loading
 from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.scheduler import Scheduler
@@ -97,6 +101,15 @@ def test_the_teachers_batches_shrink_with_the_free_memory(tmp_path):
     assert budgets[0] == 48_000 and 0 < budgets[1] * decoder.token_bytes <= 2**23
 
 
+@pytest.fixture
+def no_open_model(monkeypatch):
+    """Whatever other tests of this process still hold open."""
+    monkeypatch.setattr(loading, "_cudnn_settings", [])
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+@pytest.mark.usefixtures("no_open_model")
 @pytest.mark.parametrize("is_serving", [False, True])
 def test_a_server_holds_the_card_only_while_it_loads_and_cudnn_attention_is_off(models, tmp_path, is_serving):
     from agentmem_compilers.models.device import _card_lock
@@ -104,4 +117,14 @@ def test_a_server_holds_the_card_only_while_it_loads_and_cudnn_attention_is_off(
     settings = ModelSettings(device="cuda", shares_gpu=is_serving)
     with simulated_card(tmp_path.name), open_decoder(locate(str(models / "model")), settings):
         assert _card_lock(tmp_path.name).is_locked != is_serving and not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_cudnn_attention_stays_off_until_the_last_model_closes(models, no_open_model):
+    first, second = ExitStack(), ExitStack()
+    for stack in (first, second):
+        stack.enter_context(open_decoder(locate(str(models / "model")), ModelSettings(device="cpu")))
+    first.close()
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    second.close()
     assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -153,15 +153,19 @@ def _open_model(
                 torch.cuda.empty_cache()
 
 
+_cudnn_settings: list[bool] = []
+
+
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
     """cuDNN's attention plans anew for each shape, and decoding has a new shape at every token."""
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    # Models may close in any order, so the last one puts back what the first one found.
+    _cudnn_settings.append(_cudnn_settings[0] if _cudnn_settings else torch.backends.cuda.cudnn_sdp_enabled())
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+        torch.backends.cuda.enable_cudnn_sdp(_cudnn_settings.pop() and not _cudnn_settings)
 
 
 def _tokenizer(files: ModelFiles, settings: ModelSettings) -> Any:
