@@ -189,7 +189,9 @@ def test_an_exported_prompt_is_one_prompt_to_it(qwen, agentmem):
     (choice,) = complete(qwen.url, agentmem("export-prompt", "When?", *flags).json | {"model": "served"}).json()[
         "choices"
     ]
-    assert choice["text"].strip() == agentmem("ask", "When?", *flags, "--json").json["answer"]
+    answer = agentmem("ask", "When?", *flags, "--json").json["answer"]
+    # A random model may stop within a character, whose first bytes vLLM does not send.
+    assert choice["text"].strip().rstrip("\ufffd") == answer.rstrip("\ufffd") != ""
 
 
 def test_serve_and_eval_in_front_of_it(qwen, agentmem, tmp_path):
