@@ -1,10 +1,9 @@
 """What every build means by stale, and when it may write over what is there."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from agentmem_stores.errors import AgentmemError, ArtifactError, GateError, TooNewError
-from agentmem_stores.identity import ModelIdentity
 
 MISSING, CHANGED = "it is missing", "its inputs changed"
 
@@ -29,13 +28,6 @@ def conflict_in(check: Callable[[], object]) -> ArtifactError | None:
     except ArtifactError as error:
         return error
     return None
-
-
-def require_same_models(out: Path, models: Iterable[tuple[str, ModelIdentity, ModelIdentity | None]]) -> None:
-    """Each is (role, the output's model, the build's). One that is not at hand cannot be compared."""
-    for role, stored, given in models:
-        if given:
-            stored.require(given, out, role)
 
 
 def require_replaceable(conflict: AgentmemError | None, force: bool) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from agentmem_compilers.memorilla.examples import read_qa
 from agentmem_compilers.memorilla.settings import ModuleSettings
 from agentmem_compilers.memorilla.shape import ModuleFile, read_module
-from agentmem_compilers.models.locate import identity_for
+from agentmem_compilers.models.locate import require_same_model
 from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.artifact import is_safetensors
@@ -18,7 +18,7 @@ from agentmem_stores.errors import ArtifactError, InputError, ModelError, first_
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.text import STDIN
-from agentmem_stores.staleness import conflict_in, require_same_models
+from agentmem_stores.staleness import conflict_in
 
 _WEIGHTS, _CONFIG = "memory.pt", "config.json"
 
@@ -105,8 +105,9 @@ def _read_current(plan: Plan) -> None:
 
     def read() -> None:
         plan.current = current = read_module(out)
-        built_with = ((role, identity_for(getattr(models, role), current.location(role))) for role in ROLES)
-        require_same_models(out, ((role, current.artifact.identity(role), given) for role, given in built_with))
+        for role in ROLES:
+            stored = current.artifact.identity(role)
+            require_same_model(out, role, stored, getattr(models, role), current.location(role))
 
     plan.conflict = conflict_in(read)
 

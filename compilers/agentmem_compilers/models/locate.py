@@ -85,7 +85,7 @@ def _is_complete(folder: Path) -> bool:
     return not sharded or len(weights) == int(shards)
 
 
-def identity_for(given: str | None, stored_location: str) -> ModelIdentity | None:
-    """Of the model that a build would use: the one given, or else its output's, if that is on this machine."""
-    files = locate(given) if given else find_on_disk(stored_location)
-    return files.identity if files else None
+def require_same_model(out: Path, role: str, stored: ModelIdentity, given: str | None, location: str) -> None:
+    """Refuse to build on `out` with another model: the one given, or else what is now at its stored location."""
+    if files := locate(given) if given else find_on_disk(location):
+        stored.require(files.identity, out, role)

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from agentmem_compilers.models.locate import find_on_disk, identity_for
+from agentmem_compilers.models.locate import find_on_disk, require_same_model
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.episodes import split, steps_of
@@ -23,7 +23,7 @@ from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.errors import ArtifactError, InputError, TooNewError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import PoolModel, Task
-from agentmem_stores.staleness import conflict_in, require_replaceable, require_same_models
+from agentmem_stores.staleness import conflict_in, require_replaceable
 
 if TYPE_CHECKING:
     from agentmem_compilers.romem.rounds import State
@@ -145,8 +145,9 @@ def _earlier(settings: RomemSettings) -> OperatorFile | None:
 
 def _require_its_models(stored: OperatorFile, settings: RomemSettings) -> None:
     artifact = stored.artifact
-    built_with = ((role, identity_for(getattr(settings.models, role), artifact.location(role))) for role in ROLES)
-    require_same_models(settings.out, ((role, artifact.identity(role), given) for role, given in built_with))
+    for role in ROLES:
+        given = getattr(settings.models, role)
+        require_same_model(settings.out, role, artifact.identity(role), given, artifact.location(role))
 
 
 def _inputs_hash(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> str:

@@ -9,7 +9,7 @@ from agentmem_compilers.memorilla.store import KIND
 from agentmem_compilers.memorilla.store.naming import file_id, origin_of, portable
 from agentmem_compilers.memorilla.store.settings import EncodeSettings
 from agentmem_compilers.memorilla.store.spool import Spool
-from agentmem_compilers.models.locate import find_on_disk, locate
+from agentmem_compilers.models.locate import require_same_model
 from agentmem_compilers.progress import Note, Progress, Step, silent, tell_left_out
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, sqlite_errors
@@ -83,8 +83,7 @@ def plan_encoding(
 def _conflict(store: Collection, settings: EncodeSettings) -> AgentmemError | None:
     given = settings.models.encoder
     try:
-        if files := locate(given) if given else find_on_disk(store.space.location):
-            store.space.encoder.require(files.identity, store.path, "encoder")
+        require_same_model(store.path, "encoder", store.space.encoder, given, store.space.location)
         require_shards(store)
     except ArtifactError as error:
         return error
