@@ -11,9 +11,13 @@ from agentmem_compilers.guidelines.asking.caller import CAPPED, Caller
 from agentmem_compilers.guidelines.asking.extraction import Extraction
 from agentmem_compilers.guidelines.asking.linking import link_paraphrases
 from agentmem_compilers.guidelines.derive import derive, ranked_findings
-from agentmem_compilers.guidelines.intake.episodes import counted_episodes, erase_episodes, identities, redact_stored
+from agentmem_compilers.guidelines.intake.episodes import (
+    counted_episodes,
+    erase_episodes,
+    redact_stored,
+    superseded_among,
+)
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
-from agentmem_compilers.guidelines.intake.identity import superseded
 from agentmem_compilers.guidelines.intake.reading import Intake, read_logs
 from agentmem_compilers.guidelines.result import ExtractResult
 from agentmem_compilers.guidelines.settings import ExtractSettings
@@ -24,11 +28,11 @@ from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.errors import GateError, InputError, ModelError
 from agentmem_stores.guidelines.checking import conflicts
-from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
+from agentmem_stores.guidelines.database import Draft, GuidelineStore, change, change_briefly
 from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.records import HELD
 from agentmem_stores.guidelines.review import read_decisions
-from agentmem_stores.guidelines.rows import derived_guidelines, read_run
+from agentmem_stores.guidelines.rows import read_run
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.text import STDIN, read_bytes
 from agentmem_stores.sources.trajectories.episode import OUTCOMES
@@ -53,7 +57,8 @@ def extract_guidelines(
     with Runtime(models, progress) as runtime:
         build = _Build(settings, Caller(runtime, settings.calls), stdin, outputs, dry_run)
         if not dry_run:
-            return change(settings.out, build.run)
+            is_brief = settings.no_model and not settings.merge and [*settings.logs] == [STDIN]
+            return (change_briefly if is_brief else change)(settings.out, build.run)
         with Draft(settings.out) as draft:
             return build.run(draft)
 
@@ -89,50 +94,54 @@ class _Build:
         if settings.review:
             draft.keep("review", Path(os.path.relpath(settings.review.resolve(), settings.out.resolve())).as_posix())
         read_decisions(draft)  # checked before any model loads
-        stored, before = set(draft.column("SELECT id FROM episodes")), derived_guidelines(draft)
+        last_row, had_guidelines = draft.value("SELECT max(rowid) FROM episodes") or 0, _has_guidelines(draft)
+        stored = set(draft.column("SELECT id FROM episodes") if settings.prune else ())
         if redacted := redact_stored(draft, settings.redact):
             effect = "a model's guidelines from them are dropped until it reads their logs again"
             self._progress(Note(f"more is redacted in {redacted:,} stored episode(s); {effect}", warning=True))
         intake = read_logs(draft, settings, self._stdin, self._outputs, self._progress)
         if not intake.calls and not intake.merged and draft.base is None:
             raise InputError("the logs hold no episode" + "".join(f"; {line}" for line in intake.skipped[:1]))
-        gone = self._prune(draft, stored - intake.calls.keys() - intake.merged, len(stored))
-        counted, result = counted_episodes(draft), ExtractResult(retracted=gone)
+        given = intake.calls.keys() | intake.merged
+        new = draft.column("SELECT id FROM episodes WHERE rowid > ?", last_row)
+        result = ExtractResult(retracted=self._prune(draft, stored - given, len(stored)))
+        counted = counted_episodes(draft, given)
         _describe(draft, intake, counted, result)
-        result.new_episodes = len((intake.calls.keys() | intake.merged) & counted - stored)
+        result.new_episodes = len(counted.intersection(new))
         if settings.no_model or settings.mine:
             draft.run(
                 f"UPDATE episodes SET is_mined = 1 WHERE NOT is_mined AND id {LISTED}", json.dumps([*intake.calls])
             )
         if not settings.no_model:
-            self._ask(draft, intake, counted, result)
+            self._ask(draft, intake, result)
         if not self._is_dry:
-            self._link(draft, counted)
-        if draft.is_changed or settings.force:
-            derive(draft, hold=settings.hold)
+            self._link(draft)
         result.stale = result.stale or draft.is_changed
-        after, playbook = derived_guidelines(draft), read_playbook(draft)
-        known = {alias for own in before for alias in own.aliases}
-        result.guidelines, result.added = len(playbook.active), sum(known.isdisjoint(own.aliases) for own in after)
+        if draft.is_changed or settings.force:
+            result.added = derive(draft, hold=settings.hold, anew=settings.force)
+        playbook = read_playbook(draft, with_sources=False)
+        result.guidelines = len(playbook.active)
         result.held, result.conflicts = sum(own.status == HELD for own in playbook.guidelines), len(conflicts(playbook))
         for note in (*result.notes(), *(Note(text, warning=True) for text in playbook.warnings)):
             self._progress(note)
-        if not self._is_dry and (failed := next(self._failed_gates(result, bool(before and not after)), None)):
+        is_emptied = had_guidelines and not _has_guidelines(draft)
+        if not self._is_dry and (failed := next(self._failed_gates(result, is_emptied), None)):
             raise GateError(f"{failed}; {settings.out} was left as it was")
         return result
 
     def _prune(self, draft: Draft, absent: set[str], stored: int) -> int:
         if not self._settings.prune or not absent:
             return 0
-        whole = absent - superseded(identities(draft))
+        whole = absent - superseded_among(draft, absent)
         if 2 * len(whole) > stored and not (self._settings.force or self._is_dry):
             raise InputError(f"--prune would retract {len(whole)} of {stored} episodes; add --force if that is meant")
         erase_episodes(draft, absent)
         return len(whole)
 
-    def _ask(self, draft: Draft, intake: Intake, counted: set[str], result: ExtractResult) -> None:
+    def _ask(self, draft: Draft, intake: Intake, result: ExtractResult) -> None:
         if not intake.calls:
             return
+        counted = counted_episodes(draft)
         extraction = Extraction(draft, self._caller, counted, self._settings.per_episode, self._settings.force)
         result.stale = bool(pending := extraction.pending(intake.calls))
         if self._is_dry:
@@ -147,9 +156,11 @@ class _Build:
             )
         remember_model(draft, self._caller)
 
-    def _link(self, draft: Draft, counted: set[str]) -> None:
+    def _link(self, draft: Draft) -> None:
         merge = self._settings.merge or ("words" if self._settings.no_model else "encoder")
-        findings = ranked_findings(draft, counted) if merge != "words" else []
+        if merge == "words":
+            return
+        findings = ranked_findings(draft, set(draft.column("SELECT id FROM episodes")) - counted_episodes(draft))
         if findings and draft.option("linked") != (state := content_hash(merge, sorted(own.key for own in findings))):
             link_paraphrases(draft, findings, self._caller, by_model=merge == "model")
             draft.set("linked", state)
@@ -165,19 +176,22 @@ class _Build:
             yield f"{fruitful} of {len(answered)} episode(s) gave a guideline, under --min-yield {settings.min_yield}"
 
 
+def _has_guidelines(draft: Draft) -> bool:
+    return bool(draft.value("SELECT 1 FROM guidelines LIMIT 1"))
+
+
 def _describe(draft: Draft, intake: Intake, counted: set[str], result: ExtractResult) -> None:
-    distinct = intake.calls.keys() - superseded(identities(draft))
-    outcomes = Counter(outcome for id, outcome in draft.run("SELECT id, outcome FROM episodes") if id in distinct)
+    distinct = intake.calls.keys() - superseded_among(draft, intake.calls)
+    outcomes = Counter(draft.column(f"SELECT outcome FROM episodes WHERE id {LISTED}", ids := json.dumps([*distinct])))
     result.successes, result.failures, result.unknown, result.infrastructure = (outcomes[name] for name in OUTCOMES)
     result.episodes, result.tool_calls = len(distinct), sum(intake.calls[id] for id in distinct)
     result.duplicates, result.held_out = intake.copies + len(intake.calls) - len(distinct), len(distinct - counted)
     result.formats, result.cut_texts = dict(sorted(intake.formats.items())), intake.cut_texts
     result.skipped, result.read = intake.skipped, intake.read
-    sql = (
-        "SELECT id, min(name || ':' || line) FROM episodes JOIN places ON episode = id WHERE instr(body, ?) GROUP BY id"
-    )
-    for id, place in draft.run(f"{sql} ORDER BY 2", f'"kind":"{WITHHELD}"'):
-        steps = read_run(draft, id).episode.steps if id in distinct else []
+    sql = f"""SELECT id, min(name || ':' || line) FROM episodes JOIN places ON episode = id
+              WHERE id {LISTED} AND instr(body, ?) GROUP BY id ORDER BY 2"""
+    for id, place in draft.run(sql, ids, f'"kind":"{WITHHELD}"'):
+        steps = read_run(draft, id).episode.steps
         for number, step in enumerate(steps):
             if step.kind == WITHHELD and (not number or steps[number - 1].kind != WITHHELD):
                 result.withheld.append(f"{place}, from step {number + 1}: {step.text}")

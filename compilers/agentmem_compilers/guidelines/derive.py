@@ -1,52 +1,76 @@
-"""From a store's evidence to its guidelines. Every count is taken here, from sources, and none is ever added up."""
+"""From a store's evidence to its guidelines. Every count is taken from sources, and none is ever added up."""
 
+import json
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import replace
+from functools import cache, partial
 
-from agentmem_compilers.guidelines.intake.episodes import counted_episodes
 from agentmem_compilers.guidelines.merging import conflicts, group
 from agentmem_compilers.guidelines.mining.mine import mine
+from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.guidelines.database import Draft
 from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Evidence, Finding, Guideline, Source, one_line
-from agentmem_stores.guidelines.rows import derived_guidelines, put_guidelines, read_findings, read_run
+from agentmem_stores.guidelines.rows import (
+    SUPPORTING,
+    decode_finding,
+    in_order,
+    put_guidelines,
+    read_findings,
+    stored_aliases,
+)
+from agentmem_stores.guidelines.schema import WRITTEN
 
 _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 300
 
 
-def derive(draft: Draft, *, hold: bool = False, mined: Sequence[Finding] | None = None) -> None:
-    """Write the `guidelines` table anew. With `hold`, those that are new await approval. `mined` saves mining again."""
-    counted = counted_episodes(draft)
-    findings = ranked_findings(draft, counted, mine(draft, counted) if mined is None else mined)
-    deltas = [
-        row[1:] for row in draft.run("SELECT episode, op, key, other FROM deltas ORDER BY number") if row[0] in counted
-    ]
-    groups = _with_deltas(group(findings, draft.run("SELECT one, other FROM links")), deltas)
-    removed = {key for op, key, _ in deltas if op == "remove"}
-    sources = _Sources(draft)
+def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
+    """Bring the `guidelines` table up to date, and return how many are new. With `hold`, those await approval."""
+    keys = _mined_alone(draft, mine(draft, anew=anew))
+    draft.run("DELETE FROM changed")
+    if keys is None:
+        findings = ranked_findings(draft, set(draft.column("SELECT episode FROM uncounted")), _mined(draft, "1"))
+        deltas = draft.run("SELECT op, key, other FROM deltas WHERE episode NOT IN uncounted ORDER BY number")
+        groups = _with_deltas(group(findings, draft.run("SELECT one, other FROM links")), deltas)
+    else:
+        groups, deltas = [[finding] for finding in _mined(draft, f"key {LISTED}", json.dumps(keys))], []
+    sources, removed = _Sources(draft), {key for op, key, _ in deltas if op == "remove"}
     guidelines = [sources.guideline(members, removed) for members in groups]
-    opposed = conflicts([members[0] for members in groups])
-    for place, rivals in opposed.items():
+    for place, rivals in conflicts([members[0] for members in groups]).items():
         others = [guidelines[other] for other in rivals if guidelines[other].status == ACTIVE]
-        tasks = len({source.task for other in others for source in other.sources})
-        guidelines[place] = replace(guidelines[place], conflicts=tuple(sorted(own.id for own in others)), opposed=tasks)
+        ids = tuple(sorted(other.id for other in others))
+        guidelines[place] = replace(guidelines[place], conflicts=ids, opposed=sources.tasks(others))
+    known = stored_aliases(draft, keys)
     if hold:
-        known = {alias for own in derived_guidelines(draft) for alias in own.aliases}
         held = set(draft.column("SELECT key FROM held"))
-        for own in guidelines:
-            if held.issuperset(known.intersection(own.aliases)):
-                draft.connection.executemany("INSERT OR IGNORE INTO held VALUES (?)", zip(own.aliases))
-    put_guidelines(draft, guidelines)
+        for guideline in guidelines:
+            if held.issuperset(known.intersection(guideline.aliases)):
+                draft.connection.executemany("INSERT OR IGNORE INTO held VALUES (?)", zip(guideline.aliases))
+    put_guidelines(draft, guidelines, keys)
+    return sum(known.isdisjoint(guideline.aliases) for guideline in guidelines)
 
 
-def ranked_findings(draft: Draft, counted: Collection[str], mined: Sequence[Finding] = ()) -> list[Finding]:
+def _mined_alone(draft: Draft, keys: Collection[str]) -> list[str] | None:
+    """These mined findings and those that they may conflict with, if no other guideline can have changed."""
+    related = sorted({*keys, *draft.column("SELECT key FROM mined WHERE has_stances = 1")})
+    is_curated = draft.value(f"SELECT 1 FROM deltas WHERE key {LISTED}", json.dumps(related))
+    return None if is_curated or draft.value("SELECT 1 FROM changed WHERE episode = ?", WRITTEN) else related
+
+
+def _mined(draft: Draft, condition: str, *parameters: object) -> list[Finding]:
+    bodies = draft.column(f"SELECT body FROM mined WHERE {condition} ORDER BY key", *parameters)
+    with draft.decoding():
+        return [*map(decode_finding, bodies)]
+
+
+def ranked_findings(draft: Draft, uncounted: Set[str], mined: Sequence[Finding] = ()) -> list[Finding]:
     """One for each key, with all its evidence, the best supported first."""
     by_key: defaultdict[str, list[Finding]] = defaultdict(list)
-    for episode, finding in [*(("", own) for own in mined), *read_findings(draft)]:
-        if all(id in counted for id in (episode, *(own.episode for own in finding.evidence)) if id):
+    for episode, finding in [*(("", finding) for finding in mined), *read_findings(draft)]:
+        if uncounted.isdisjoint((episode, *(evidence.episode for evidence in finding.evidence))):
             by_key[finding.key].append(finding)
-    findings = [replace(own[0], evidence=tuple(e for one in own for e in one.evidence)) for own in by_key.values()]
-    return sorted(findings, key=lambda own: (-len({evidence.episode for evidence in own.evidence}), own.key))
+    findings = [replace(same[0], evidence=tuple(e for one in same for e in one.evidence)) for same in by_key.values()]
+    return sorted(findings, key=lambda one: (-len({evidence.episode for evidence in one.evidence}), one.key))
 
 
 def _with_deltas(groups: list[list[Finding]], deltas: Sequence[tuple[str, str, str]]) -> list[list[Finding]]:
@@ -64,37 +88,47 @@ def _with_deltas(groups: list[list[Finding]], deltas: Sequence[tuple[str, str, s
 
 
 class _Sources:
+    """A guideline's row holds the sources of what was written. Those of what was mined are its sightings."""
+
     def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self._episodes = {id: rest for id, *rest in draft.run("SELECT id, task, outcome FROM episodes")}
-        self._places = {
-            id: rest for id, *rest in draft.run("SELECT episode, name, line FROM places ORDER BY 2 DESC, 3 DESC")
-        }
-        self._tasks: dict[str, str] = {}
+        self._draft, self._task_text = draft, cache(partial(_task_text, draft))
 
     def guideline(self, members: Sequence[Finding], removed: Collection[str]) -> Guideline:
-        leader, aliases = members[0], tuple(sorted(own.key for own in members))
-        sources = sorted(
-            {self._source(e) for own in members for e in own.evidence}, key=lambda s: tuple(vars(s).values())
-        )
-        episodes = sorted({source.task: source.episode for source in sources}.items())[:_EXAMPLES]
-        imported = next((own for own in members if own.section), leader)
+        leader, aliases = members[0], tuple(sorted(member.key for member in members))
+        sources = in_order(self._source(evidence) for member in members for evidence in member.evidence)
+        imported = next((member for member in members if member.section), leader)
         return Guideline(
             *(leader.key, leader.text, leader.trigger, leader.type, leader.origin, leader.cause, leader.topic, aliases),
-            variants=tuple(sorted((own.text, own.trigger) for own in members[1:])),
-            sources=tuple(sources),
-            examples=tuple(filter(None, (self._task(id) for _, id in episodes))),
-            confidence=max(own.confidence for own in members),
+            variants=tuple(sorted((member.text, member.trigger) for member in members[1:])),
+            sources=sources,
+            examples=self._examples(aliases, sources),
+            confidence=max(member.confidence for member in members),
             section=imported.section,
             playbook_id=imported.playbook_id,
             status=REMOVED if any(alias in removed for alias in aliases) else ACTIVE,
         )
 
+    def tasks(self, guidelines: Sequence[Guideline]) -> int:
+        written = [source.task for guideline in guidelines for source in guideline.sources]
+        aliases = [alias for guideline in guidelines for alias in guideline.aliases]
+        sql = f"SELECT count(*) FROM (SELECT task {SUPPORTING} WHERE key {LISTED} UNION SELECT value FROM json_each(?))"
+        return int(self._draft.value(sql, json.dumps(aliases), json.dumps(written)))
+
+    def _examples(self, aliases: Sequence[str], sources: Iterable[Source]) -> tuple[str, ...]:
+        episodes = {source.task: source.episode for source in sources}
+        first = "SELECT task, min(episode) FROM sightings WHERE topic = ? GROUP BY task ORDER BY task LIMIT ?"
+        for topic in self._draft.column(f"SELECT topic FROM mined_topics WHERE key {LISTED}", json.dumps(aliases)):
+            for task, episode in self._draft.run(first, topic, _EXAMPLES):
+                episodes[task] = min(episode, episodes.get(task, episode))
+        return tuple(filter(None, (self._task_text(id) for _, id in sorted(episodes.items())[:_EXAMPLES])))
+
     def _source(self, evidence: Evidence) -> Source:
-        (name, line), (task, outcome) = self._places[evidence.episode], self._episodes[evidence.episode]
+        sql = """SELECT name, line, task, outcome FROM episodes JOIN places ON episode = id WHERE id = ?
+                 ORDER BY name, line LIMIT 1"""
+        ((name, line, task, outcome),) = self._draft.run(sql, evidence.episode)
         return Source(name, line, evidence.step, evidence.quote, evidence.episode, task, outcome)
 
-    def _task(self, id: str) -> str:
-        if id not in self._tasks:
-            self._tasks[id] = one_line(read_run(self._draft, id).episode.task)[:_EXAMPLE_CHARACTERS]
-        return self._tasks[id]
+
+def _task_text(draft: Draft, id: str) -> str:
+    text = draft.value("SELECT json_extract(body, '$.task') FROM episodes WHERE id = ?", id)
+    return one_line(text)[:_EXAMPLE_CHARACTERS]

@@ -6,23 +6,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentmem_compilers.guidelines.asking.caller import CAPPED, Caller
-from agentmem_compilers.guidelines.asking.curation import curate
+from agentmem_compilers.guidelines.asking.curation import Proposal, curate, reflect
 from agentmem_compilers.guidelines.build import remember_model, stored_model
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
 from agentmem_compilers.guidelines.delivery.selection import Delivered
 from agentmem_compilers.guidelines.derive import derive
-from agentmem_compilers.guidelines.intake.episodes import counted_episodes, origin_of, put_episode, put_place
-from agentmem_compilers.guidelines.intake.identity import identify, task_name
-from agentmem_compilers.guidelines.mining.mine import mine
+from agentmem_compilers.guidelines.intake.cleaning import clean
+from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode, put_place
+from agentmem_compilers.guidelines.intake.identity import Identity, identify, task_name
 from agentmem_compilers.guidelines.settings import CallSettings, Delivery, require_patterns
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_compilers.workflows.generators import Generator, GeneratorSettings
 from agentmem_stores.errors import ModelError
-from agentmem_stores.guidelines.database import Draft, change
+from agentmem_stores.guidelines.database import Draft, change_briefly, open_or_empty
 from agentmem_stores.guidelines.playbook import read_playbook
-from agentmem_stores.guidelines.records import Finding
 from agentmem_stores.guidelines.rows import read_run
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
@@ -72,6 +71,14 @@ class _Turn:
     trial: str
 
 
+@dataclass(frozen=True)
+class _Attempt:
+    turn: _Turn
+    identity: Identity
+    episode: Episode
+    proposal: Proposal
+
+
 def evolve(
     tasks: Sequence[Question], settings: EvolveSettings, progress: Progress = silent, generator: Generator | None = None
 ) -> EvolveResult:
@@ -96,22 +103,20 @@ def evolve(
         progress(Step("evolving", len(turns), len(turns)))
     for reason, count in result.rejected.most_common():
         progress(Note(f"{count} operation(s) were refused: {reason}", warning=True))
-    with Draft(settings.out) as draft:
-        return replace(result, guidelines=len(read_playbook(draft).active), model_calls=loop.caller.calls)
+    with open_or_empty(settings.out) as store:
+        guidelines = len(read_playbook(store, with_sources=False).active)
+    return replace(result, guidelines=guidelines, model_calls=loop.caller.calls)
 
 
 class _Loop:
     def __init__(self, settings: EvolveSettings, caller: Caller, generator: Generator) -> None:
         self._settings, self.caller, self._generator, self.result = settings, caller, generator, EvolveResult()
-        self._mined: tuple[str, list[Finding]] = ("", [])
 
     def pending(self, tasks: Sequence[Question]) -> list[_Turn]:
-        with Draft(self._settings.out) as draft:
-            read_playbook(draft)
-            done, held_out = (
-                set(draft.column("SELECT recipe FROM episodes")),
-                set(draft.column("SELECT hash FROM held_out")),
-            )
+        with open_or_empty(self._settings.out) as store:
+            read_playbook(store, with_sources=False)  # checked before any model loads
+            done = set(store.column(f"SELECT recipe FROM episodes WHERE recipe GLOB '{_TRIAL}*'"))
+            held_out = set(store.column("SELECT hash FROM held_out"))
         kept = {task_name(task.text): (task, number) for number, task in reversed(list(enumerate(tasks, 1)))}
         self.result.held_out = len(kept.keys() & held_out)
         turns = [
@@ -124,48 +129,40 @@ class _Loop:
         return [turn for turn in turns if turn.trial not in done]
 
     def learn(self, turns: Sequence[_Turn]) -> None:
-        with Draft(self._settings.out) as draft:
-            deliverer = Deliverer(read_playbook(draft), self.caller.runtime, self.caller.count)
+        with open_or_empty(self._settings.out) as store:
+            deliverer = Deliverer(read_playbook(store), self.caller.runtime, self.caller.count)
         deliveries = deliverer.deliver([turn.task.text for turn in turns], self._settings.delivery)
         episodes = self._generator([turn.task for turn in turns], [own.text for own in deliveries])
         attempts = []
         for turn, delivered, episode in zip(turns, deliveries, episodes, strict=True):
             if episode.outcome == INFRASTRUCTURE:
                 self.result.unfinished.append(f"task {turn.task.id}: the generator failed: {episode.status}")
+            elif (attempt := self._reflected(turn, delivered, episode)).proposal.problem:
+                self.result.unfinished.append(f"task {turn.task.id}: {attempt.proposal.problem}")
             else:
-                attempts.append((turn, delivered, episode))
+                attempts.append(attempt)
         if attempts:
-            self._add(change(self._settings.out, lambda draft: self._curate_all(draft, attempts)))
+            self._add(change_briefly(self._settings.out, lambda draft: self._curate_all(draft, attempts)))
 
-    def _curate_all(self, draft: Draft, attempts: Sequence[tuple[_Turn, Delivered, Episode]]) -> EvolveResult:
-        settings, result = self._settings, EvolveResult()
-        for turn, delivered, episode in attempts:
-            instructions = f"{episode.instructions}\n\n{delivered.text}"
-            episode = replace(
-                episode, task=turn.task.text, trial=turn.trial, line=turn.number, instructions=instructions
-            )
-            identity = identify(episode)
-            draft.run("SAVEPOINT attempt")
-            put_episode(draft, identity, episode, settings.source.name, settings.redact)
-            put_place(draft, identity.id, origin_of(settings.source, settings.out), settings.source.name, turn.number)
-            draft.run("UPDATE episodes SET recipe = ? WHERE id = ?", turn.trial, identity.id)
-            curation = curate(draft, self.caller, read_run(draft, identity.id), delivered.guidelines, turn.task.answers)
-            if curation.problem:
-                draft.run("ROLLBACK TO attempt")
-                result.unfinished.append(f"task {turn.task.id}: {curation.problem}")
-                continue
-            result.attempts, result.successes = result.attempts + 1, result.successes + (episode.outcome == SUCCESS)
+    def _reflected(self, turn: _Turn, delivered: Delivered, episode: Episode) -> _Attempt:
+        instructions = f"{episode.instructions}\n\n{delivered.text}"
+        episode = replace(episode, task=turn.task.text, trial=turn.trial, line=turn.number, instructions=instructions)
+        identity = identify(episode)
+        run = clean(identity.id, identity.task, episode, self._settings.redact)[0]
+        return _Attempt(turn, identity, episode, reflect(self.caller, run, delivered.guidelines, turn.task.answers))
+
+    def _curate_all(self, draft: Draft, attempts: Sequence[_Attempt]) -> EvolveResult:
+        settings, result = self._settings, EvolveResult(attempts=len(attempts))
+        for attempt in attempts:
+            turn, id = attempt.turn, attempt.identity.id
+            put_episode(draft, attempt.identity, attempt.episode, settings.source.name, settings.redact)
+            put_place(draft, id, origin_of(settings.source, settings.out), settings.source.name, turn.number)
+            draft.run("UPDATE episodes SET recipe = ? WHERE id = ?", turn.trial, id)
+            curation = curate(draft, read_run(draft, id), attempt.proposal, turn.task.answers)
+            result.successes += attempt.episode.outcome == SUCCESS
             result.applied += curation.applied
             result.rejected.update(curation.rejected)
-        if not result.attempts:
-            draft.discard()
-            return result
-        state = content_hash(
-            draft.run("SELECT id, outcome FROM episodes WHERE is_mined"), draft.run("SELECT * FROM held_out")
-        )
-        if state != self._mined[0]:
-            self._mined = state, mine(draft, counted_episodes(draft))
-        derive(draft, hold=settings.hold, mined=self._mined[1])
+        derive(draft, hold=settings.hold)
         remember_model(draft, self.caller)
         return result
 

@@ -1,4 +1,4 @@
-"""The SQLite file of a guideline store, and the private drafts in which it is changed."""
+"""The SQLite file of a guideline store, and the drafts in which it is changed."""
 
 import json
 import sqlite3
@@ -7,41 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from agentmem_stores.artifact import FORMATS
 from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.collection.database import DATABASE, Database, damaged, sqlite_errors, store_kind
 from agentmem_stores.collection.writing import write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.guidelines import INDEX, KIND
+from agentmem_stores.guidelines.schema import VERSIONS
 
 T = TypeVar("T")
-
-# `guidelines` is derived from the other tables. A finding or a vote with no episode was given by a person.
-_SCHEMA = """
-CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
-CREATE TABLE episodes (
-    id TEXT PRIMARY KEY, task TEXT NOT NULL, outcome TEXT NOT NULL, is_mined INTEGER NOT NULL, recipe TEXT NOT NULL,
-    redaction TEXT NOT NULL, copy TEXT NOT NULL, instructions TEXT NOT NULL, identity TEXT NOT NULL, body TEXT NOT NULL
-);
-CREATE TABLE places (
-    episode TEXT NOT NULL, origin TEXT NOT NULL, name TEXT NOT NULL, line INTEGER NOT NULL,
-    PRIMARY KEY (episode, origin)
-);
-CREATE TABLE instructions (hash TEXT PRIMARY KEY, text TEXT NOT NULL);
-CREATE TABLE findings (episode TEXT NOT NULL, key TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (episode, key));
-CREATE TABLE deltas (
-    number INTEGER PRIMARY KEY, episode TEXT NOT NULL, op TEXT NOT NULL, key TEXT NOT NULL, other TEXT NOT NULL,
-    UNIQUE (episode, op, key, other)
-);
-CREATE TABLE links (one TEXT NOT NULL, other TEXT NOT NULL, PRIMARY KEY (one, other));
-CREATE TABLE votes (
-    key TEXT NOT NULL, voter TEXT NOT NULL, helpful INTEGER NOT NULL, harmful INTEGER NOT NULL, PRIMARY KEY (key, voter)
-);
-CREATE TABLE held (key TEXT PRIMARY KEY);
-CREATE TABLE held_out (hash TEXT PRIMARY KEY);
-CREATE TABLE guidelines (id TEXT PRIMARY KEY, body TEXT NOT NULL);
-CREATE INDEX episodes_by_task ON episodes (task, id);
-"""
 
 
 class GuidelineStore(Database):
@@ -89,12 +62,22 @@ class Draft(GuidelineStore):
         elif folder.is_file() or (folder / INDEX).exists():
             raise InputError(f"--out {folder} is not a guideline store, and its name is taken; choose another folder")
         else:
-            self.connection.executescript(_SCHEMA)
-            for name, value in {"kind": KIND, "format": FORMATS[KIND], "generation": 0}.items():
-                self.set(name, value)
+            self._upgrade(0)
+            self.set("kind", KIND)
+            self.set("generation", 0)
         self.run("PRAGMA secure_delete = ON")
-        self.run("BEGIN")
+        self._begin("BEGIN")
+
+    def _begin(self, statement: str) -> None:
+        self.run(statement)
+        self._upgrade(self.setting("format", int))
         self._unchanged = self.connection.total_changes if self.base is not None else -1
+
+    def _upgrade(self, version: int) -> None:
+        for number, statements in enumerate(VERSIONS[version:], version + 1):
+            for statement in statements:
+                self.run(statement)
+            self.set("format", number)
 
     @property
     def is_changed(self) -> bool:
@@ -113,18 +96,51 @@ class Draft(GuidelineStore):
         """Replace the store in one transaction, under `write_lock`. False if another writer got there first."""
         if _generation(self.folder) != self.base:
             return False
-        self.set("generation", self.generation + 1)
-        self.run("COMMIT")
-        for erase in self.on_erasure:  # first, so that a kill cannot leave copies of what the store has forgotten
-            erase()
-        if self.on_erasure:
-            self.run("VACUUM")
+        self._commit()
         if self.base is None:
             write_file(self.folder / DATABASE, self.connection.serialize())
         else:
             with GuidelineStore(self.folder) as store, sqlite_errors(self.folder):
                 self.connection.backup(store.connection)
         return True
+
+    def _commit(self) -> None:
+        self.set("generation", self.generation + 1)
+        for erase in self.on_erasure:  # first, so that a kill cannot leave copies of what the store has forgotten
+            erase()
+        self.run("COMMIT")
+        if self.on_erasure:
+            self.run("VACUUM")
+
+
+class _InPlace(Draft):
+    """A transaction on the store itself."""
+
+    def __init__(self, folder: Path) -> None:
+        GuidelineStore.__init__(self, folder)
+        self.base, self.on_erasure = self.generation, []
+        self._begin("BEGIN IMMEDIATE")
+
+    def publish(self) -> bool:
+        self._commit()
+        return True
+
+
+def change_briefly(folder: Path, work: Callable[[Draft], T]) -> T:
+    """Like `change`, for work that waits for no model. It copies nothing, and so keeps other writers waiting."""
+    if not (folder / DATABASE).exists():
+        return change(folder, work)
+    require_writable(folder)
+    with write_lock(folder), _InPlace(folder) as draft:
+        result = work(draft)
+        if draft.is_changed:
+            draft.publish()
+    return result
+
+
+def open_or_empty(folder: Path) -> GuidelineStore:
+    """For reading a store that a build is about to make."""
+    return GuidelineStore(folder) if (folder / DATABASE).exists() else Draft(folder)
 
 
 def change(folder: Path, work: Callable[[Draft], T]) -> T:

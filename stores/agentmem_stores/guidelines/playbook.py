@@ -53,14 +53,15 @@ def open_playbook(path: Path) -> Playbook:
         return read_playbook(store)
 
 
-def read_playbook(store: GuidelineStore) -> Playbook:
+def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbook:
+    """With no sources it reads no evidence, and tells each guideline's status but not its weight."""
     with store.transaction():
         held = set(store.column("SELECT key FROM held"))
         votes = {
             key: rest for key, *rest in store.run("SELECT key, sum(helpful), sum(harmful) FROM votes GROUP BY key")
         }
-        guidelines, decisions = {own.id: own for own in derived_guidelines(store)}, read_decisions(store)
-        where = review_path(store)
+        guidelines = {own.id: own for own in derived_guidelines(store, with_sources=with_sources)}
+        decisions, where = read_decisions(store), review_path(store)
     owners = {alias: own.id for own in guidelines.values() for alias in own.aliases}
     by_guideline: defaultdict[str, list[Decision]] = defaultdict(list)
     for decision in decisions:
@@ -80,7 +81,8 @@ def read_playbook(store: GuidelineStore) -> Playbook:
         elif own.status == ACTIVE and held.issuperset(own.aliases):
             own = replace(own, status=HELD)
         helpful, harmful = (sum(votes.get(alias, (0, 0))[side] for alias in own.aliases) for side in (0, 1))
-        standing.append(_decided(replace(own, helpful=helpful, harmful=harmful), decided.get(id)))
+        own = replace(own, helpful=helpful, harmful=harmful) if helpful or harmful else own
+        standing.append(_decided(own, decided.get(id)))
     return Playbook(store.folder, sorted(standing, key=lambda own: own.rank), warnings)
 
 

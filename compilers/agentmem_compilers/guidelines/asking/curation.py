@@ -69,17 +69,26 @@ _CURATOR = Form(
 )
 
 
-@dataclass
-class Curation:
-    """`applied` counts operations and votes by name. `problem` is why a role gave no valid reply."""
+@dataclass(frozen=True)
+class Proposal:
+    """What the two roles said of a run, about the guidelines `shown`. `problem` is why one gave no valid reply."""
 
-    applied: Counter[str] = field(default_factory=Counter)
-    rejected: list[str] = field(default_factory=list)
+    shown: Sequence[Guideline] = ()
+    tags: Sequence[Any] = ()
+    operations: Sequence[Any] = ()
     problem: str | None = None
 
 
-def curate(draft: Draft, caller: Caller, run: Run, given: Sequence[Guideline], answers: Sequence[str]) -> Curation:
-    """Reflect on a run in which the agent had `given`. Nothing is written unless both roles reply."""
+@dataclass
+class Curation:
+    """`applied` counts operations and votes by name."""
+
+    applied: Counter[str] = field(default_factory=Counter)
+    rejected: list[str] = field(default_factory=list)
+
+
+def reflect(caller: Caller, run: Run, given: Sequence[Guideline], answers: Sequence[str]) -> Proposal:
+    """Ask both roles about a run in which the agent had `given`."""
     room = min(map(caller.room, (_REFLECTOR, _CURATOR)))
     lines = [f"{number}. {own.line}" for number, own in enumerate(given[:_MAX_SHOWN], 1)]
     while lines and caller.count("\n".join(lines)) > room // 3:
@@ -89,20 +98,24 @@ def curate(draft: Draft, caller: Caller, run: Run, given: Sequence[Guideline], a
     log = transcript(run, 1, room - caller.count(playbook + expected), caller.count).text
     reflection = caller.ask(_REFLECTOR, f"{playbook}\n\n{log}{expected}")
     if reflection.value is None:
-        return Curation(problem=reflection.problem)
+        return Proposal(problem=reflection.problem)
     diagnosis, insight = (
         one_line(str(reflection.value.get(name) or ""))[:MAX_TEXT] for name in ("diagnosis", "insight")
     )
     changes = caller.ask(_CURATOR, f"{playbook}\n\nWhat happened: {diagnosis}\nLesson: {insight}")
     if changes.value is None:
-        return Curation(problem=changes.problem)
-    curation = Curation()
-    tags = {tag.get("number"): tag.get("tag") for tag in reflection.value["tags"] if _names_one(tag, len(shown))}
+        return Proposal(problem=changes.problem)
+    return Proposal(shown, reflection.value["tags"], changes.value["operations"])
+
+
+def curate(draft: Draft, run: Run, proposal: Proposal, answers: Sequence[str]) -> Curation:
+    curation, shown = Curation(), proposal.shown
+    tags = {tag.get("number"): tag.get("tag") for tag in proposal.tags if _names_one(tag, len(shown))}
     for number, tag in tags.items():
         if tag in ("helpful", "harmful"):
             vote(draft, shown[number - 1], run.id, int(tag == "helpful"), int(tag == "harmful"))
             curation.applied[tag] += 1
-    for place, operation in enumerate(changes.value["operations"]):
+    for place, operation in enumerate(proposal.operations):
         try:
             if place >= MAX_OPERATIONS:
                 raise ValueError(f"it is over the limit of {MAX_OPERATIONS} a task")

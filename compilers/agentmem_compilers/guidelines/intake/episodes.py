@@ -15,6 +15,7 @@ from agentmem_stores.guidelines import INDEX
 from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.records import Run
 from agentmem_stores.guidelines.rows import encode_run, read_findings, read_run
+from agentmem_stores.guidelines.schema import OPENING, TIP
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.privacy.redaction import RULES_VERSION, redacted
 from agentmem_stores.sources.text import STDIN
@@ -90,17 +91,39 @@ def erase_episodes(draft: Draft, ids: Collection[str]) -> None:
     _erase_derived(draft, ids)
 
 
-def identities(store: GuidelineStore) -> dict[str, Identity]:
+def identities(store: GuidelineStore, condition: str = "1", *parameters: object) -> dict[str, Identity]:
     with store.decoding():
-        return {
-            id: Identity(**json.loads(own)) for id, own in store.each("SELECT id, identity FROM episodes ORDER BY id")
-        }
+        rows = store.each(f"SELECT id, identity FROM episodes WHERE {condition} ORDER BY id", *parameters)
+        return {id: Identity(**json.loads(identity)) for id, identity in rows}
 
 
-def counted_episodes(store: GuidelineStore) -> set[str]:
-    """All but the beginnings of longer copies, and the trials of held-out tasks."""
-    known, held_out = identities(store), set(store.column("SELECT hash FROM held_out"))
-    return {id for id, own in known.items() if held_out.isdisjoint(own.names)} - superseded(known)
+def superseded_among(store: GuidelineStore, ids: Collection[str]) -> set[str]:
+    """A longer copy starts as the episode does, so only those that do are compared."""
+    known = identities(store, f"id {LISTED}", json.dumps([*ids]))
+    if unfinished := [identity for identity in known.values() if not identity.size[1]]:
+        openings = json.dumps([identity.states[0] for identity in unfinished])
+        tip = unfinished[0].tip if len(unfinished) == 1 else ""  # spares reading every run of a much repeated task
+        known |= identities(store, f"{OPENING} {LISTED} AND instr(identity, ?)", openings, tip)
+    return superseded(known).intersection(ids)
+
+
+def counted_episodes(store: GuidelineStore, ids: Collection[str] | None = None) -> set[str]:
+    """Of these episodes or of all, those that are neither the beginning of a longer copy nor of a held-out task."""
+    ids = store.column("SELECT id FROM episodes") if ids is None else ids
+    sql = f"""SELECT id FROM episodes WHERE id {LISTED}
+              AND NOT EXISTS (SELECT 1 FROM json_each(identity, '$.names') WHERE value IN held_out)"""
+    return set(store.column(sql, json.dumps([*ids]))) - superseded_among(store, ids)
+
+
+def recount(draft: Draft, changed: Collection[str]) -> set[str]:
+    """Note which episodes no longer count now that these have come. Returns both together."""
+    states = f"SELECT value FROM episodes AS new, json_each(new.identity, '$.states') WHERE new.id {LISTED}"
+    is_open = "NOT json_extract(identity, '$.size[1]') AND id NOT IN uncounted"
+    beginnings = f"SELECT id FROM episodes WHERE {TIP} IN ({states}) AND {is_open}"
+    compared = {*changed, *draft.column(beginnings, json.dumps([*changed]))}
+    for id in (uncounted := compared - counted_episodes(draft, compared)):
+        draft.run("INSERT OR IGNORE INTO uncounted VALUES (?)", id)
+    return {*changed, *uncounted}
 
 
 def _erase_derived(draft: Draft, ids: Collection[str]) -> None:

@@ -9,6 +9,8 @@ from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.review import review_path
 from agentmem_stores.sources.trajectories.episode import UNKNOWN
 
+_COLUMNS = "id, task, outcome, is_mined, recipe, redaction, copy, instructions, identity, body"
+
 
 def merge_store(draft: Draft, path: Path, progress: Progress = silent) -> set[str]:
     """Take its evidence and votes, but not its review or calibration. Returns the ids of its episodes."""
@@ -31,8 +33,10 @@ def merge_store(draft: Draft, path: Path, progress: Progress = silent) -> set[st
             draft.run("INSERT OR IGNORE INTO deltas VALUES (NULL, ?, ?, ?, ?)", *row)
         for row in shard.each("SELECT * FROM episodes"):
             ours = next(iter(draft.run("SELECT * FROM episodes WHERE id = ?", row[0])), None)
-            if (merged := _merged(ours or row, row)) != ours:
-                draft.run("INSERT OR REPLACE INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *merged)
+            if ours is None:
+                draft.run("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
+            elif (merged := _merged(ours, row)) != ours:
+                draft.run(f"UPDATE episodes SET ({_COLUMNS}) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE id = ?1", *merged)
         for id, origin, name, line in shard.each("SELECT * FROM places"):
             put_place(draft, id, origin if origin == "stdin" else origin_of(path / origin, draft.folder), name, line)
         return set(shard.column("SELECT id FROM episodes"))

@@ -2,11 +2,10 @@
 
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
 
 from agentmem_compilers.guidelines.mining.calls import WORDS, Call, Complaint, complaint_of
+from agentmem_compilers.guidelines.mining.sightings import Lesson, Sighting, Sightings, Topic
 from agentmem_stores.guidelines.records import MINED, RECOVERY, Evidence, Finding, Run, key_of
 from agentmem_stores.privacy.redaction import PLACEHOLDER
 
@@ -14,6 +13,7 @@ Change = tuple[str, ...]
 """One thing that a fix did, such as ("first", action) or ("rename", old, new)."""
 
 FIX_WINDOW = 12
+_ERROR, _FIXED = "error", ("fixed", "")
 _SPECIFIC_WORDS, _MAX_CLAUSES, _MAX_VALUE, _MAX_ACTIONS = 4, 3, 40, 3
 _CLAUSES = {
     "instead": "call `{}` instead",
@@ -27,50 +27,45 @@ _CLAUSES = {
 }
 
 
-@dataclass
-class _Error:
-    """`fixes` has the changes of the first fix in each episode."""
+def errors_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
+    """Each has the actions that failed so, their messages, and the changes of the first fix."""
+    told, errors = run.delivered + run.episode.instructions, dict[Topic, tuple[Evidence, list[tuple[str, str]]]]()
+    for place, call in enumerate(calls):
+        if not call.failed or not (complaint := complaint_of(call)):
+            continue
+        if f'"{complaint.signature}"' in told.replace('\\"', '"') or complaint.message in run.delivered:
+            continue  # the agent had this very lesson, so the run is no fresh evidence for it
+        # A message as vague as "not found" is another error for every tool.
+        is_specific = len(re.findall(r"\w+", complaint.signature)) >= _SPECIFIC_WORDS
+        topic = (_ERROR, complaint.signature, "" if is_specific else call.action)
+        traits = errors.setdefault(topic, (Evidence(run.id, call.step, complaint.quote), []))[1]
+        traits += [("action", call.action), ("message", complaint.message)]
+        following = [later for later in calls[place + 1 : place + 1 + FIX_WINDOW] if later.stretch == call.stretch]
+        if _FIXED not in traits and (changes := _fix(call, complaint, following, run.episode.task)):
+            traits += [_FIXED, *(("change", json.dumps(change)) for change in sorted(changes))]
+    return (Sighting(topic, *seen) for topic, seen in errors.items())
 
-    evidence: dict[str, Evidence] = field(default_factory=dict)
-    tasks: set[str] = field(default_factory=set)
-    actions: Counter[str] = field(default_factory=Counter)
-    messages: set[str] = field(default_factory=set)
-    fixes: dict[str, set[Change]] = field(default_factory=dict)
+
+def with_related_errors(sightings: Sightings, topics: Collection[Topic]) -> set[Topic]:
+    return {other for topic in topics if topic[0] == _ERROR for other in (topic, *_alike(sightings, topic))}
 
 
-class ErrorMiner:
-    def __init__(self) -> None:
-        self._errors: defaultdict[tuple[str, str], _Error] = defaultdict(_Error)
-
-    def add(self, run: Run, calls: Sequence[Call]) -> None:
-        told = run.delivered + run.episode.instructions
-        for place, call in enumerate(calls):
-            if not call.failed or not (complaint := complaint_of(call)):
-                continue
-            if f'"{complaint.signature}"' in told.replace('\\"', '"') or complaint.message in run.delivered:
-                continue  # the agent had this very lesson, so the run is no fresh evidence for it
-            # A message as vague as "not found" is another error for every tool.
-            is_specific = len(re.findall(r"\w+", complaint.signature)) >= _SPECIFIC_WORDS
-            error = self._errors[complaint.signature, "" if is_specific else call.action]
-            error.evidence.setdefault(run.id, Evidence(run.id, call.step, complaint.quote))
-            error.tasks.add(run.task)
-            error.actions[call.action] += 1
-            error.messages.add(complaint.message)
-            following = [own for own in calls[place + 1 : place + 1 + FIX_WINDOW] if own.stretch == call.stretch]
-            if run.id not in error.fixes and (changes := _fix(call, complaint, following, run.episode.task)):
-                error.fixes[run.id] = changes
-
-    def findings(self) -> Iterator[Finding]:
-        """An error that was never fixed is a lesson only if several tasks ran into it."""
+def error_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Lesson]:
+    """An error that was never fixed is a lesson only if several tasks ran into it."""
+    fixes = {topic: sightings.count(topic, _FIXED[0]) for topic in topics if topic[0] == _ERROR}
+    members = {topic: [topic] for topic in fixes}
+    for topic in fixes:
         # An argument that happens to be a word of the message gives one error a second signature.
-        owners = {(own, action): e for (_, action), e in sorted(self._errors.items()) if e.fixes for own in e.messages}
-        for (signature, action), error in sorted(self._errors.items()):
-            if not error.fixes and len(error.messages) == 1 and (owner := owners.get((min(error.messages), action))):
-                owner.evidence = self._errors.pop((signature, action)).evidence | owner.evidence
-                owner.tasks |= error.tasks
-        for (signature, action), error in self._errors.items():
-            if error.fixes or len(error.tasks) > 1:
-                yield _finding(key_of("error", signature, action), signature, error)
+        is_stray = not fixes[topic] and len(sightings.values(topic, "message", 2)) == 1
+        if is_stray and (owners := [other for other in _alike(sightings, topic) if fixes[other]]):
+            members[max(owners)] += members.pop(topic)
+    for topic, together in members.items():
+        if fixes[topic] or sightings.tasks(topic, limit=2) > 1:
+            yield Lesson(_finding(sightings, together, fixes[topic]), together)
+
+
+def _alike(sightings: Sightings, topic: Topic) -> list[Topic]:
+    return [other for other in sightings.sharing(topic, "message") if other[2] == topic[2]]
 
 
 def _fix(failure: Call, complaint: Complaint, following: Sequence[Call], task: str) -> set[Change]:
@@ -135,21 +130,21 @@ def _changes(failure: Call, fix: Call, task: str) -> Iterator[Change]:
     yield from (("drop", name) for name in dropped)
 
 
-def _finding(key: str, signature: str, error: _Error) -> Finding:
-    counts = Counter(change for changes in error.fixes.values() for change in changes)
-    common = {change for change, count in counts.items() if 2 * count > len(error.fixes)}
+def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Finding:
+    """The first of `topics` gives the advice."""
+    topic, is_shared = topics[0], sightings.tasks(*topics, limit=2) > 1
+    signature, messages = topic[1], sightings.values(topic, "message", 2)
+    common = {tuple(json.loads(change)) for change in sightings.commonest(topic, "change", over=fixes / 2)}
     # A value is advice only if the error asks for it, or if it mended several episodes of several tasks.
-    is_general = len(error.tasks) > 1 and len(error.fixes) > 1
-    common -= {c for c in common if c[0] == "set" and not is_general and c[2].strip('"') not in min(error.messages)}
+    is_general = is_shared and fixes > 1
+    common -= {c for c in common if c[0] == "set" and not is_general and c[2].strip('"') not in messages[0]}
     exact = {change[1] for change in common if change[0] in ("set", "write")}
     changes = [c for c in common - _RETRY if c[0] not in ("check", "add") or c[1] not in exact]
     changes = sorted(changes, key=lambda change: (list(_CLAUSES).index(change[0]), change))[-_MAX_CLAUSES:]
-    actions = sorted(error.actions, key=lambda action: (-error.actions[action], action))
+    actions = sightings.commonest(topic, "action", limit=_MAX_ACTIONS + 1)
     called = " or ".join(f"`{action}`" for action in actions) if len(actions) <= _MAX_ACTIONS else "any tool"
-    is_fixed_text = (
-        len(error.messages) == 1 and len(error.tasks) > 1 and not re.search(PLACEHOLDER, min(error.messages))
-    )
-    message = f'"{min(error.messages) if is_fixed_text else signature}"'
+    is_fixed_text = len(messages) == 1 and is_shared and not re.search(PLACEHOLDER, messages[0])
+    message = f'"{messages[0] if is_fixed_text else signature}"'
     if changes:
         advice = " and ".join(_CLAUSES[kind].format(*parts).replace("``", "its arguments") for kind, *parts in changes)
         text = f"When you call {called}, {advice}, to avoid the error {message}."
@@ -159,13 +154,12 @@ def _finding(key: str, signature: str, error: _Error) -> Finding:
         text = f"Before you call {called}, make sure that it will not fail with {message}."
     firsts = (change[1] for change in changes if change[0] == "first")
     return Finding(
-        key,
+        key_of(*topic),
         text,
         trigger=f"{called} fails with {message}",
         type=RECOVERY,
         origin=MINED,
-        cause=f"The error came in {len(error.evidence)} episode(s), and was fixed in {len(error.fixes)}.",
+        cause=f"The error came in {sightings.episodes(*topics)} episode(s), and was fixed in {fixes}.",
         topic=actions[0],
-        evidence=tuple(error.evidence.values()),
         stances=tuple((f"order of {sorted([first, actions[0]])}", first) for first in firsts),
     )
