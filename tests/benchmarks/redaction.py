@@ -6,7 +6,8 @@ import time
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
 from tests.benchmarks.harness import Bench
-from tests.benchmarks.held_out_secrets import forms
+from tests.benchmarks.held_out_secrets import ROWS
+from tests.benchmarks.secret_rows import filled
 
 SHORTEST_LEAK = 8
 HARMLESS = {
@@ -32,7 +33,7 @@ def real_texts(folder):
 
 
 def main():
-    bench, held_out = Bench("redaction", "no model"), forms(0)
+    bench, held_out = Bench("redaction", "no model"), filled(ROWS, 0)
     texts, started = list(dict.fromkeys(real_texts(bench.data / "trajectories"))), time.perf_counter()
     pairs = [(text, redacted(text)) for text in texts]
     rate = sum(map(len, texts)) / (time.perf_counter() - started) / 1e6

@@ -8,6 +8,7 @@ from agentmem_stores.privacy import redaction, secrets
 from agentmem_stores.privacy.redaction import Redactor, redacted
 from tests import logs, samples
 from tests.benchmarks.secret_forms import forms
+from tests.benchmarks.secret_rows import ROWS, filled
 
 KEY = "q7Lm" + "x2Rv" * 7
 
@@ -85,3 +86,7 @@ def test_stored_episodes_are_redacted_again_by_newer_rules(agentmem, tmp_path, m
     assert "redacted in 1 stored" in agentmem("extract-guidelines", "new.jsonl", "--out", "rules", "--no-model").err
     assert not samples.holders(tmp_path / "rules", KEY.encode())
     assert samples.holders(tmp_path / "rules", b"Use <secret-2> with password: '<secret-1>'")
+
+
+def test_secrets_in_commands_files_and_talk():
+    assert [text for text, secret in filled(ROWS, 0) if secret in redacted(text)] == []

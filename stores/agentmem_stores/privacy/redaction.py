@@ -11,7 +11,7 @@ from typing import Any
 
 from agentmem_stores.privacy.secrets import secret_spans
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """Raise it when the rules find more, so that stores redact their episodes again."""
 PLACEHOLDER = r"<[a-z]+-\d+>"
 _SECRET_FIELD = (

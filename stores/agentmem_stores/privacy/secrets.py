@@ -43,6 +43,17 @@ _SYNTAX = [
         ("curl http", rf"""(?:curl|https?){_ARGUMENTS}?(?:-u|--user|-a|--auth)[ =]?["']?[^\s:]*:(?P<bare>[^\s"']+)"""),
         ("mysql mariadb 7z", rf"(?:mysql\w*|mariadb[\w-]*|7z){_ARGUMENTS}-p{_VALUE}"),
         ("sshpass login mongo", rf"(?:sshpass|login|mongo\w*){_ARGUMENTS}-p ?{_VALUE}"),
+        ("login", r"\blogin (?:--\w+ )?(?P<bare>(?=\w*\d)(?=\w*[A-Za-z])\w{24,500})(?![\w.@/-])"),
+        (
+            "echo cat printenv",
+            r"(?im)\b(?:echo|cat|printenv) \S{0,80}(?:password|secret|token|[_./-]key)\W?(?:\n|\\n)"
+            r"(?P<bare>[^\s\\]{8,})$",
+        ),
+        (
+            "phrase mnemonic",
+            r"(?i:(?:recovery|seed)[ _]phrase|mnemonic)(?: is)?\W{1,4}(?P<bare>(?:[a-z]{3,8} ){11,23}[a-z]{3,8})",
+        ),
+        ("code", r"(?i)\b(?:backup|recovery|2fa|mfa|otp|one-time) code(?: is)?:? (?P<bare>(?=[\w-]*\d)[\w-]{6,24})"),
         ("redis-cli", rf"redis-cli{_ARGUMENTS}-a {_VALUE}"),
         ("sqlcmd zip mosquitto", rf"(?:sqlcmd|zip|mosquitto_\w+){_ARGUMENTS}-P {_VALUE}"),
         ("ldap", rf"ldap\w+{_ARGUMENTS}-w {_VALUE}"),
@@ -67,19 +78,22 @@ _NEARBY = [
     for words, value, before in (
         (
             rf"{_PASSWORD}|pass(?:word|phrase|wd)|\b(?:log(?:ged|ging|s)? ?in|sign(?:ed)? ?in|cred(?:ential)?s)\b",
-            r"(?=\S{0,63}\d)(?=\S{0,63}[a-z]{3})(?=[\w-]{0,63}[A-Z!#$%^&*@])[\w!#$%^&*@+?-]{8,64}(?!\.\w)",
+            r"(?=\S{0,63}\d)(?=\S{0,63}[a-z]{2})(?=[\w-]{0,63}[A-Z!#$%^&*@])[\w!#$%^&*@+?-]{8,64}(?!\.\w)",
             40,
         ),
         (r"secret|token\b|(?<!public.)key\b", r"(?=\S{0,99}[A-Z])(?=\S{0,99}[a-z])[\w+-]{24,500}={0,2}", 0),
     )
 ]
 _REACH, _ID = 70, re.compile(r"[a-z]{2,10}_\w+")
+_HEADER, _LINE = re.compile(r"(?m)^\w{1,40}([,\t])\w{1,40}(?:\1\w{1,40}){0,60}$"), re.compile(".+")
+_COLUMN = re.compile("passw|secret|token|api_?key")
 _NAME_START, _NAME_END = re.compile(r"[\w.-]{0,60}$", re.ASCII), re.compile(r"[\w.-]{0,40}", re.ASCII)
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033)\[[\d;]{0,30}[mK]")
 _CLOSED, _EQUALS = r"""\\?["'`*]{0,2}\]?""", r"[ \t]{0,40}(?::=|=>|\?=|[:=\uff1a])\**[ \t]{0,40}"
+_WRAPPER = r"(?:\[\]byte|(?:new )?(?:Secret\w*|String(?:::from)?|Buffer\.from|Some))\("
 # What may stand between a name and its value. A declaration may have a type, and a string a prefix.
 _LINKS = (
-    rf"""(?P<assigned>{_CLOSED}(?:(?:: ?&?[\w' ]{{1,16}}?)?{_EQUALS}[bfr]?(?=["'])|{_EQUALS}))""",
+    rf"""(?P<assigned>{_CLOSED}(?:(?:: ?&?[\w' ]{{1,16}}?)?{_EQUALS}(?:[bfr]|{_WRAPPER})?(?=["'])|{_EQUALS}))""",
     r"""(?P<tagged>\\?["']?>\s?(?:<value>|<!\[CDATA\[)?|\\?["']?,?(?:\s|\\n){1,40}\\?["']?value\\?["']?[:=] ?)""",
     r"""(?P<argument>\\?["']\)?(?:, ?| ?\|\| ?| or |\.fill\()(?=\\?["'])|\()""",
     r"(?P<spoken>(?: [\w'.@-]{1,30}){0,6}?(?: (?:is|was|to|ist|es|est|be)(?: now| still| just)?:?|:)\s{1,4}|是|は|为)",
@@ -103,6 +117,9 @@ _NOT_A_VALUE = re.compile(
 )
 _CODE = re.compile(r"[A-Za-z_]+(?:\.\w+)+|[\w.]+[(\[].*|[A-Za-z]+(?:_[A-Za-z]+)+|.*(?i:pass|secret|token|key)\D*")
 _CALL = re.compile(r"[A-Za-z_]+[(\[]|[a-z_][a-z\d_]*\(|self\.|[a-z_\d]+(?:\.[a-z_]+)+\W*$|[a-z_]+=\d$")
+_DIRECTIVE = re.compile("requirepass|masterauth|rootpw|bindpw")
+# Ten letters or more, without the endings of the adjectives in "the password is incorrect".
+_COINED = re.compile(r"[a-z]{10,}(?<!ed|al|ly|ry|id)(?<!ing|ive|ble|ent|ant|ect|ate|ful|ous|ure|ion|ess|ard|ere|ete)")
 _UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
 
 
@@ -141,6 +158,19 @@ def _candidates(text: str) -> Iterator[Span]:
                 if _is_random(value[0], 8) and not _ID.fullmatch(value[0]) and not _TELLING.search(value[0].lower()):
                     yield value.span()
     yield from _named(text, lower)
+    if "," in text or "\t" in text:
+        yield from _in_columns(text, lower)
+
+
+def _in_columns(text: str, lower: str) -> Iterator[Span]:
+    """The cells under a header such as `user,password,role`."""
+    for header in _HEADER.finditer(lower) if _COLUMN.search(lower) else ():
+        names, start = header[0].split(separator := header[1]), header.end() + 1
+        columns = [place for place, name in enumerate(names) if _COLUMN.search(name) and _STRONG.search(name)]
+        while columns and (row := _LINE.match(text, start)) and len(cells := row[0].split(separator)) == len(names):
+            for place in (place for place in columns if cells[place] and not _NOT_A_VALUE.fullmatch(cells[place])):
+                yield (first := start + len(separator.join([*cells[:place], ""]))), first + len(cells[place])
+            start = row.end() + 1
 
 
 def _named(text: str, lower: str) -> Iterator[Span]:
@@ -175,6 +205,7 @@ def _named_value(text: str, name: str, end: int) -> Iterator[Span]:
             is_secret = (
                 link in ("assigned", "tagged")
                 or (link == "spaced" and is_last)
+                or (link == "argument" and name.startswith("--"))
                 or _is_random(value, 6)
                 or ("pass" in words and link == "spoken")
             )
@@ -182,6 +213,8 @@ def _named_value(text: str, name: str, end: int) -> Iterator[Span]:
             is_plain = is_literal and (link != "spaced" or name.startswith("--")) and link != "spoken"
             is_secret = _is_random(value, 6) or (is_plain and len(value) >= 4 and not _CODE.fullmatch(value))
             is_secret |= value.isdecimal() and "token" not in words
+            is_told = link == "spoken" and "pass" in words and (is_last or found[part].endswith("."))
+            is_secret |= bool((is_told or (is_last and _DIRECTIVE.fullmatch(words))) and _COINED.fullmatch(value))
         if is_secret:
             yield found.start(part), found.start(part) + len(value)
             return
