@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from agentmem_cli.console import emit, emit_json
+from agentmem_cli.console import emit, emit_json, printable
 from agentmem_cli.options import Common, flag
 from agentmem_compilers.lifecycle.settings import Routing
 from agentmem_compilers.progress import Note, Progress
@@ -40,12 +40,26 @@ def show_routed(result: "RouteResult", store: Path, common: Common, progress: Pr
         progress(
             Note(f"and {len(result.unsure) - _PAIRS_SHOWN:,} more such pairs; `agentmem inspect {store}` lists all")
         )
+    for pair in result.replaced[:_PAIRS_SHOWN]:
+        progress(Note(printable(f"{pair['new']!r} replaced {pair['old']!r}")))
+    if more := result.replaced[_PAIRS_SHOWN:]:
+        progress(Note(f"and {len(more):,} more were replaced; --json lists all"))
+    if result.replaced:
+        progress(Note("where both hold, route the newer fact again with --keep-both"))
+    if result.left_out:
+        progress(Note(f"left out {result.left_out:,} system turn(s), tool call(s), result(s) or part(s) with no text"))
+    for reason, count in result.dropped.items():
+        progress(Note(f"dropped {count:,} of the model's fact(s): {reason}"))
     if result.audit_mistakes:
         progress(
             Note(f"audits kept {result.audit_mistakes} of {result.audited} facts that the router would have dropped")
         )
     if common.json:
         emit_json({name: value for name, value in vars(result).items() if name != "read"})
+        return
+    if result.turns:
+        emit(f"{store}: {result.turns:,} turns, {result.new_turns:,} new; {result.written:,} facts written from them")
+    if result.turns and not result.facts:
         return
     emit(
         f"{store}: {result.facts:,} facts: {result.non_write:,} non-write, {result.write_new:,} write-new, "

@@ -30,6 +30,9 @@ def flag(name: str, help: str, metavar: str | None = None) -> Any:
     return Option(name, help=help, metavar=metavar)
 
 
+Reranker = Annotated[str | None, flag("--reranker", "Cross-encoder that reorders the best hits.", "MODEL")]
+
+
 @dataclass(frozen=True)
 class Common:
     """Every command takes these, so that a Makefile can pass the same flags to all."""
@@ -76,18 +79,15 @@ class Build:
 class Viewing:
     scope: Annotated[str | None, flag("--scope", "See this scope's records besides those with none.", "NAME")] = None
     all_scopes: Annotated[bool, flag("--all-scopes", "See the records of every scope.")] = False
-    where: Annotated[list[str] | None, flag("--where", "Only records with this field; repeatable.", "NAME=VALUE")] = (
-        None
-    )
+    where: Annotated[
+        list[str] | None, flag("--where", "Only records with this field, or NAME>=BOUND; repeatable.", "NAME=VALUE")
+    ] = None
 
     def view(self) -> "View":
         from agentmem_stores.collection.records import View
 
-        parts = [valid_text(text, "--where").partition("=") for text in self.where or ()]
-        if not all(name.strip() and sign for name, sign, _ in parts):
-            raise InputError("--where takes NAME=VALUE")
-        scope = self.scope and valid_text(self.scope, "--scope")
-        return View(scope, self.all_scopes, tuple((name, value) for name, _, value in parts))
+        view = View(self.scope and valid_text(self.scope, "--scope"), self.all_scopes)
+        return view.filtered(valid_text(text, "--where") for text in self.where or ())
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,8 @@ class Answering:
         None
     )
     system_file: Annotated[Path | None, flag("--system-file", "Read the system instruction from this file.")] = None
+    max_turns: Annotated[int, flag("--max-turns", "Most past exchanges a question.")] = RecallSettings.turns
+    reranker: Reranker = None
 
     def settings(
         self, common: Common, viewing: Viewing, delivering: Delivering | None = None, teaming: Teaming | None = None
@@ -184,7 +186,7 @@ class Answering:
             as_text=self.as_text,
             system=self._system(common),
             decoding=Decoding(self.max_new_tokens, self.temperature, common.seed, self.batch_size),
-            models=common.models(self.allow_model_mismatch),
+            models=dataclasses.replace(common.models(self.allow_model_mismatch), reranker=self.reranker),
             docs=self.docs,
             memorilla=self.memorilla,
             documents=DocumentSettings(
@@ -199,7 +201,11 @@ class Answering:
             delivery=(delivering or Delivering()).delivery(),
             facts=self.facts,
             recall=RecallSettings(
-                count=self.max_facts, floor=self.fact_floor, as_of=self.as_of, adapter=not self.no_adapter
+                count=self.max_facts,
+                floor=self.fact_floor,
+                as_of=self.as_of,
+                adapter=not self.no_adapter,
+                turns=self.max_turns,
             ),
             context_budget=self.context_budget,
             team=teaming.settings(common) if teaming else None,

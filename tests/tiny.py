@@ -120,3 +120,12 @@ def save_seq2seq(folder):
     hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=VOCABULARY, **shape, **tokens)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_reranker(folder):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = hf.BertConfig(vocab_size=VOCABULARY, num_labels=1, initializer_range=1.0, **shape)
+    hf.BertForSequenceClassification(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder

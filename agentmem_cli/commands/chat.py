@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
+from typing import Annotated
 
 from agentmem_cli.console import Reporter, emit, emit_json, say
-from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, valid_text, with_groups
+from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, valid_text, with_groups
 from agentmem_cli.tracing import say_trace
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError, ModelError
@@ -15,7 +16,13 @@ EXAMPLE = "agentmem chat --skills lib --docs docs --facts facts"
 
 @with_groups
 def command(
-    *, answering: Answering, viewing: Viewing, delivering: Delivering, teaming: Teaming, common: Common
+    *,
+    remember: Annotated[bool, flag("--remember", "Add the conversation to --facts as it goes.")] = False,
+    answering: Answering,
+    viewing: Viewing,
+    delivering: Delivering,
+    teaming: Teaming,
+    common: Common,
 ) -> None:
     """Talk with a model and its memories, one line a turn.
 
@@ -24,13 +31,20 @@ def command(
     """
     from agentmem_compilers.agent.conversation import Conversation
     from agentmem_compilers.agent.live import open_live
+    from agentmem_compilers.workflows.learner import ChatLearner, make_store
 
     settings, is_typed = answering.settings(common, viewing, delivering, teaming), sys.stdin.isatty()
-    with Reporter(common.quiet, bars=False) as reporter, open_live(settings, reporter) as live:
+    with Reporter(common.quiet, bars=False) as reporter, ExitStack() as stack:
+        if remember:
+            make_store(settings.facts, settings.models, reporter, "--remember")
+        live = stack.enter_context(open_live(settings, reporter))
+        learner = stack.enter_context(closing(ChatLearner(live))) if remember else None
         conversation, answer = Conversation(live), None
         for line in _lines(is_typed):
             if line == "/reset":
                 conversation, answer = Conversation(live), None
+                if learner:
+                    learner.end_conversation()
             elif line == "/trace":
                 say_trace(answer.trace if answer else ())
             else:
@@ -48,6 +62,8 @@ def command(
                     emit_json(answer.record() | {"trace": answer.trace})
                 else:
                     emit(answer.shown.removeprefix(answer.text))
+                if learner:
+                    learner.hear(conversation.turns[-2:])
                 if is_typed and answer.tool_calls:
                     say("type the result of each call, one a line")
                 if answer.truncated:

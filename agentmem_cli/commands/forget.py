@@ -61,4 +61,6 @@ def _forget_facts(store: Path, ids: list[str], scope: str | None, reporter: Repo
         reporter(Note(f"the adapter's weights still hold {held}; `agentmem consolidate {store}` rebuilds them", True))
     if result.revived:
         reporter(Note(f"what was erased had superseded {', '.join(result.revived)}, which now holds again", True))
+    if result.still_said:
+        reporter(Note(f"the turns that it came from stay; to erase them, forget {' '.join(result.still_said)}", True))
     return vars(result)

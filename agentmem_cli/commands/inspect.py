@@ -55,16 +55,17 @@ def command(
 
 
 def _show_facts(path: Path, id: str | None, scope: str | None, common: Common) -> None:
-    from agentmem_stores.facts.checking import stories
+    from agentmem_stores.facts.checking import stories, turn_records
 
     rows = stories(path, [valid_text(id, "--fact")] if id else (), scope and valid_text(scope, "--scope"))
+    turns = [] if id else turn_records(path, scope)
     if common.json:
-        emit_json({"records": rows})
+        emit_json({"records": rows} | ({"turns": turns} if turns else {}))
     elif id:
         emit("\n\n".join("\n".join(f"{name}: {value}" for name, value in row.items() if value) for row in rows))
     else:
         columns = ("id", "scope", "source", "place", "label", "reason")
-        emit_table(columns, [[row[name] or "-" for name in columns] for row in rows])
+        emit_table(columns, [[row.get(name) or "-" for name in columns] for row in [*rows, *turns]])
 
 
 def _show_ids(path: Path, scope: str | None, common: Common) -> None:

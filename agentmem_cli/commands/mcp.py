@@ -1,5 +1,6 @@
 """agentmem mcp"""
 
+from dataclasses import replace
 from functools import wraps
 from importlib.metadata import version
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from agentmem_cli.console import Reporter
 from agentmem_cli.extras import require_extra
-from agentmem_cli.options import Common, Delivering, Viewing, flag, with_groups
+from agentmem_cli.options import Common, Delivering, Reranker, Viewing, flag, with_groups
 from agentmem_stores.errors import AgentmemError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ EXAMPLE = "agentmem mcp --docs docs --facts facts --guidelines rules"
 def command(
     *,
     docs: Annotated[Path | None, flag("--docs", "Document store to search.")] = None,
-    facts: Annotated[Path | None, flag("--facts", "Fact store to recall from and add to.")] = None,
+    facts: Annotated[Path | None, flag("--facts", "Facts and conversations to recall, add to and forget.")] = None,
     guidelines: Annotated[
         Path | None, flag("--guidelines", "Guideline store to read, add runs to and vote in.")
     ] = None,
@@ -28,6 +29,7 @@ def command(
     bank: Annotated[Path | None, flag("--bank", "Bank of notes shared between models.")] = None,
     read_only: Annotated[bool, flag("--read-only", "Offer no tool that writes.")] = False,
     hold: Annotated[bool, flag("--hold", "Keep new guidelines back until they are reviewed.")] = False,
+    reranker: Reranker = None,
     viewing: Viewing,
     delivering: Delivering,
     common: Common,
@@ -49,12 +51,14 @@ def command(
         hold=hold,
         view=viewing.view(),
         delivery=delivering.delivery(),
-        models=common.models(),
+        models=replace(common.models(), reranker=reranker),
     )
     with Reporter(common.quiet, bars=False) as reporter, open_toolbox(settings, reporter) as toolbox:
         server = MCPServer("agentmem", version=version("agentmem-cli"), log_level="WARNING")
-        for is_reading, tools in ((True, toolbox.reading), (False, toolbox.writing)):
-            hints = ToolAnnotations(read_only_hint=is_reading, destructive_hint=False, open_world_hint=False)
+        for effect, tools in (("reads", toolbox.reading), ("adds", toolbox.writing), ("erases", toolbox.erasing)):
+            hints = ToolAnnotations(
+                read_only_hint=effect == "reads", destructive_hint=effect == "erases", open_world_hint=False
+            )
             for tool in tools:
                 server.add_tool(_in_turn(tool), annotations=hints)
         server.run()

@@ -1,20 +1,22 @@
 """agentmem search"""
 
 import textwrap
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from agentmem_cli.console import Reporter, emit, emit_json, printable
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Common, Viewing, flag, with_groups
+from agentmem_cli.options import Common, Reranker, Viewing, flag, with_groups
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.sources.questions import QUERY, Question
 
 if TYPE_CHECKING:
-    from agentmem_stores.collection.reading import Hit
+    from agentmem_compilers.models.retriever import Retriever
+    from agentmem_stores.collection.records import View
 
 EXAMPLE = (
     'agentmem search docs "parental leave" -k 3\nagentmem search docs "last invoice" --scope acme --where year=2026'
@@ -34,37 +36,50 @@ def command(
     allow_model_mismatch: Annotated[
         bool, flag("--allow-model-mismatch", "Use a converted copy of the encoder.")
     ] = False,
+    reranker: Reranker = None,
     viewing: Viewing,
     common: Common,
 ) -> None:
     """Find passages by meaning and by words."""
     from agentmem_compilers.models.retriever import open_retriever
-    from agentmem_stores.collection.reading import WORD_WEIGHT
 
     require_range("-k", k, 1, 100_000)
     require_range("--word-weight", word_weight, 0, 1)
     with Reporter(common.quiet) as reporter:
         queries = read_questions(query, input, QUERY, common, reporter)
         views = [viewing.view().narrowed(own.scope) for own in queries]
-        with open_retriever(
-            find_artifact(store, reporter), common.models(allow_model_mismatch), reporter, views
-        ) as retriever:
+        models = replace(common.models(allow_model_mismatch), reranker=reranker)
+        with open_retriever(find_artifact(store, reporter), models, reporter, views) as retriever:
             retriever.collection.exact = exact
             for start in range(0, len(queries), _QUERIES_A_BATCH):
                 part = slice(start, start + _QUERIES_A_BATCH)
-                weight = WORD_WEIGHT if word_weight is None else word_weight
-                found = retriever.search([own.text for own in queries[part]], k, views[part], weight)
-                for own, hits in zip(queries[part], found, strict=True):
-                    _print(own, hits, common.json, labelled=input is not None)
+                found = _records(retriever, [query.text for query in queries[part]], k, views[part], word_weight)
+                for asked, hits in zip(queries[part], found, strict=True):
+                    _print(asked, hits, common.json, labelled=input is not None)
 
 
-def _print(query: Question, hits: "list[Hit]", as_json: bool, *, labelled: bool) -> None:
+def _records(
+    retriever: "Retriever", texts: list[str], count: int, views: "list[View]", word_weight: float | None
+) -> list[list[dict[str, Any]]]:
+    from agentmem_compilers.lifecycle.recaller import search_layer
+    from agentmem_stores.collection.reading import WORD_WEIGHT
+    from agentmem_stores.facts.ledger import FactStore
+
+    if isinstance(store := retriever.collection, FactStore):
+        return [
+            [hit.record() for hit in hits] for hits in search_layer(store, retriever, texts, count, views, word_weight)
+        ]
+    found = retriever.search(texts, count, views, WORD_WEIGHT if word_weight is None else word_weight)
+    return [[hit.record() for hit in hits] for hits in found]
+
+
+def _print(query: Question, hits: list[dict[str, Any]], as_json: bool, *, labelled: bool) -> None:
     if as_json:
-        emit_json({"id": query.id, "query": query.text, "hits": [hit.record() for hit in hits]})
+        emit_json({"id": query.id, "query": query.text, "hits": hits})
         return
     if labelled:
         emit(printable(f"[{query.id}] {query.text}"))
     for hit in hits:
-        passage = hit.passage
-        name = "" if passage.source.startswith(passage.id) else f"  id {passage.id}"
-        emit(printable(f"{hit.score:.3f}  {passage.source}{name}\n{textwrap.indent(passage.text, '    ')}\n"))
+        name = "" if hit["source"].startswith(hit["id"]) else f"  id {hit['id']}"
+        text = hit["text"] + "".join(f"\n  linked, {to['date'][:10]}: {to['text']}" for to in hit.get("linked", ()))
+        emit(printable(f"{hit['score']:.3f}  {hit['source']}{name}\n{textwrap.indent(text, '    ')}\n"))

@@ -2,9 +2,9 @@
 
 import os
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from agentmem_cli.console import Reporter, emit_json, say
 from agentmem_cli.extras import require_extra
@@ -12,6 +12,10 @@ from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing
 from agentmem_compilers.models.settings import require_range, require_url
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError
+
+if TYPE_CHECKING:
+    from agentmem_compilers.agent.batching import Batcher
+    from agentmem_compilers.lifecycle.conversations.writing import Write
 
 EXAMPLE = (
     "agentmem serve --skills lib --docs docs --port 8080\n"
@@ -25,9 +29,13 @@ def command(
     *,
     host: Annotated[str, flag("--host", "Any but a loopback address needs AGENTMEM_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, flag("--port", "0 takes a free one.")] = 8080,
-    context_only: Annotated[bool, flag("--context-only", "Load no model, and serve only /v1/context.")] = False,
+    context_only: Annotated[
+        bool, flag("--context-only", "Load no model, and serve only /v1/context and /v1/memories.")
+    ] = False,
     max_body: Annotated[int, flag("--max-body", "Largest request.", "BYTES")] = 8 * 2**20,
     max_queue: Annotated[int, flag("--max-queue", "Most requests that may wait.")] = 256,
+    remember: Annotated[bool, flag("--remember", "Add every conversation to --facts; implies --writable.")] = False,
+    writable: Annotated[bool, flag("--writable", "Let callers add to --facts and forget, at /v1/memories.")] = False,
     answering: Answering,
     viewing: Viewing,
     delivering: Delivering,
@@ -40,8 +48,11 @@ def command(
 
     from agentmem_cli.serving.app import make_app
     from agentmem_cli.serving.guards import KEY_VARIABLE, Guards, is_loopback
+    from agentmem_cli.serving.memories import MemoryRoutes
     from agentmem_compilers.agent.batching import Batcher
     from agentmem_compilers.agent.setup import for_engine, with_local_artifacts
+    from agentmem_compilers.workflows.learner import Learner, make_store
+    from agentmem_compilers.workflows.memories import Memories
 
     require_range("--port", port, 0, 65_535)
     require_range("--max-body", max_body, 1, 2**30)
@@ -59,6 +70,8 @@ def command(
         common if common.model else replace(common, base_url=None), viewing, delivering, teaming
     )
     with _listening(host, port) as listener, Reporter(common.quiet, bars=False) as reporter:
+        if remember or writable:
+            make_store(settings.facts, settings.models, reporter, "--remember" if remember else "--writable")
         settings = with_local_artifacts(replace(settings, models=replace(settings.models, shares_gpu=True)), reporter)
         on_engine = for_engine(settings, common.base_url)
         upstream = None if on_engine else common.base_url
@@ -66,14 +79,30 @@ def command(
             settings, models=replace(settings.models, text_only=context_only or bool(upstream))
         )
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-        with Batcher(settings, reporter, max_queue) as batcher, suppress(KeyboardInterrupt):
-            app = make_app(batcher, Guards(key, max_body), upstream)
+        with Batcher(settings, reporter, max_queue) as batcher, ExitStack() as stack, suppress(KeyboardInterrupt):
+            guards, memories, learner = Guards(key, max_body), None, None
+            if settings.facts:
+                write = _writer(batcher, upstream) if remember or writable else None
+                learner = Learner(Memories(settings.facts, batcher.runtime, settings.recall), write)
+                stack.callback(learner.close, finish_writing=False)
+                memories = MemoryRoutes(learner, settings.view, guards, is_writable=remember or writable)
+            app = make_app(batcher, guards, upstream, memories, learner if remember else None)
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
             if common.json:
                 emit_json({"url": url})
             else:
                 reporter(Note(f"serving at {url}"))
             uvicorn.Server(config).run([listener])
+
+
+def _writer(batcher: "Batcher", upstream: str | None) -> "Write | None":
+    """The model that writes facts from conversations, if the server has one."""
+    models = batcher.settings.models
+    if not upstream:
+        return None if models.text_only else batcher.write
+    from agentmem_compilers.models.endpoint import Endpoint
+
+    return Endpoint(upstream, models.model, batcher.runtime.progress).write if models.model else None
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -1,7 +1,7 @@
 """The routes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
@@ -17,12 +17,16 @@ from agentmem_cli.serving.completions import streamed_reply, whole_reply
 from agentmem_cli.serving.embeddings import embeddings_of
 from agentmem_cli.serving.errors import error_response
 from agentmem_cli.serving.guards import Guards
-from agentmem_cli.serving.messages import OUR_FIELDS, question_of, with_memories
+from agentmem_cli.serving.memories import MemoryRoutes
+from agentmem_cli.serving.messages import OUR_FIELDS, header_scope, question_of, with_memories
 from agentmem_cli.serving.metrics import Metrics
 from agentmem_cli.serving.responses import ResponseWriter, as_chat_request, messages_of, with_recalled
 from agentmem_cli.serving.upstream import Upstream
 from agentmem_compilers.agent.batching import Batcher
 from agentmem_compilers.agent.jobs import Event, Job, Recalled
+from agentmem_compilers.models.writer import Reply
+from agentmem_compilers.workflows.learner import Learner
+from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
 
 if TYPE_CHECKING:
@@ -32,9 +36,15 @@ _Route = Callable[[Request], Awaitable[Response]]
 _CLIENT_LEFT = 499
 
 
-def make_app(batcher: Batcher, guards: Guards, base_url: str | None = None) -> FastAPI:
-    """With a `base_url`, that server answers."""
-    routes = _Routes(batcher, guards, Upstream(base_url) if base_url else None)
+def make_app(
+    batcher: Batcher,
+    guards: Guards,
+    base_url: str | None = None,
+    memories: MemoryRoutes | None = None,
+    learner: Learner | None = None,
+) -> FastAPI:
+    """With a `base_url`, that server answers. A `learner` hears every conversation."""
+    routes = _Routes(batcher, guards, Upstream(base_url) if base_url else None, learner)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -52,12 +62,18 @@ def make_app(batcher: Batcher, guards: Guards, base_url: str | None = None) -> F
     app.add_route("/v1/responses", routes.guarded(routes.forward_response if base_url else routes.respond), ["POST"])
     app.add_route("/v1/context", routes.guarded(routes.context), ["POST"])
     app.add_route("/v1/chat/completions", routes.guarded(routes.forward if base_url else routes.complete), ["POST"])
+    if memories:
+        app.add_route("/v1/memories", routes.guarded(memories.add), ["POST"])
+        app.add_route("/v1/memories", routes.guarded(memories.listed), ["GET"])
+        app.add_route("/v1/memories/search", routes.guarded(memories.search), ["POST"])
+        for path in ("/v1/memories", "/v1/memories/{id:path}"):
+            app.add_route(path, routes.guarded(memories.forget), ["DELETE"])
     return app
 
 
 class _Routes:
-    def __init__(self, batcher: Batcher, guards: Guards, upstream: Upstream | None) -> None:
-        self.batcher, self.guards, self.upstream = batcher, guards, upstream
+    def __init__(self, batcher: Batcher, guards: Guards, upstream: Upstream | None, learner: Learner | None) -> None:
+        self.batcher, self.guards, self.upstream, self.learner = batcher, guards, upstream, learner
         self.metrics = Metrics(batcher)
 
     def guarded(self, route: _Route) -> _Route:
@@ -156,7 +172,7 @@ class _Routes:
         from agentmem_cli.serving.options import options_of
 
         # Checking many tools' schemas takes a moment, which other callers need not wait for.
-        question = await asyncio.to_thread(question_of, body, _header_scope(request), whole=True)
+        question = await asyncio.to_thread(question_of, body, header_scope(request), whole=True)
         await asyncio.to_thread(self.batcher.require_room, question)
         options = options_of(body, self.batcher.settings)
         return options, self._events(
@@ -171,10 +187,17 @@ class _Routes:
         return await _unless_left(request, self.upstream.send(path, body, self._callers_key(request)))
 
     async def _recall(self, request: Request, body: dict[str, Any]) -> Recalled:
-        question = question_of(body, _header_scope(request), whole=False)
+        question = question_of(body, header_scope(request), whole=False)
         (recalled,) = [event async for event in self._events(question)]
         assert isinstance(recalled, Recalled)
+        self._remember(question, ())
         return recalled
+
+    def _remember(self, question: Question, reply: Sequence[Message]) -> None:
+        """Only after the memories are looked up, or the question would find itself."""
+        if self.learner:
+            scope = self.batcher.settings.view.narrowed(question.scope).scope
+            self.learner.hear([turn.record() for turn in (*question.messages, *reply)], scope)
 
     async def _events(self, question: Question, **options: Any) -> AsyncIterator[Event]:
         """The job is cancelled as soon as nobody reads these."""
@@ -183,6 +206,8 @@ class _Routes:
 
         def send(event: Event) -> None:
             observe(event)
+            if isinstance(event, Reply):
+                self._remember(question, [Message("assistant", event.text)])
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(queue.put_nowait, event)
 
@@ -200,14 +225,6 @@ class _Routes:
     def _callers_key(self, request: Request) -> str | None:
         """Our own key never goes on."""
         return None if self.guards.key else request.headers.get("authorization")
-
-
-def _header_scope(request: Request) -> str | None:
-    """Headers arrive read as Latin-1, though most clients write UTF-8."""
-    scope = request.headers.get("x-agentmem-scope")
-    with suppress(UnicodeError):
-        return scope and scope.encode("latin-1").decode()
-    return scope
 
 
 async def _first(events: AsyncIterator[Event]) -> Recalled:

@@ -1,7 +1,10 @@
 """OpenAI chat messages: the question in them, and the same messages with memories added."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+from fastapi import Request
 
 from agentmem_compilers.agent.jobs import Recalled
 from agentmem_compilers.models.calling.lark import require_enforceable
@@ -18,7 +21,7 @@ MAX_MESSAGES = 10_000
 _SYSTEM = ("system", "developer")
 
 
-def question_of(body: dict[str, Any], header_scope: str | None, *, whole: bool) -> Question:
+def question_of(body: dict[str, Any], in_header: str | None, *, whole: bool) -> Question:
     """With `whole`, we answer it ourselves: all turns and tools are kept, and parts that are not text are refused.
 
     Otherwise only memories are looked up, for the text up to the last user turn.
@@ -32,14 +35,30 @@ def question_of(body: dict[str, Any], header_scope: str | None, *, whole: bool) 
         raise InputError("messages must end with a user turn or a tool's result")
     if last is None:
         raise InputError("messages has no user turn")
-    for name in OUR_FIELDS:
-        if body.get(name) is not None and not (isinstance(body[name], str) and body[name].strip()):
-            raise InputError(f"{name} must be a name")
-    if header_scope is not None and (not header_scope.strip() or body.get("scope") not in (None, header_scope)):
-        raise InputError("the X-Agentmem-Scope header is empty, or differs from the field scope")
     kept = tuple(turn for turn in turns[: last + 1] if turn.role in ROLES)
-    question = Question("1", kept, skill=body.get("skill"), scope=header_scope or body.get("scope"), tools=())
+    question = Question("1", kept, skill=_name(body, "skill"), scope=scope_of(body, in_header), tools=())
     return _with_tools(replace(question, messages=tuple(turns)), body) if whole else question
+
+
+def scope_of(body: dict[str, Any], in_header: str | None) -> str | None:
+    scope = _name(body, "scope")
+    if in_header is not None and (not in_header.strip() or scope not in (None, in_header)):
+        raise InputError("the X-Agentmem-Scope header is empty, or differs from the field scope")
+    return in_header or scope
+
+
+def header_scope(request: Request) -> str | None:
+    """Headers arrive read as Latin-1, though most clients write UTF-8."""
+    scope = request.headers.get("x-agentmem-scope")
+    with suppress(UnicodeError):
+        return scope and scope.encode("latin-1").decode()
+    return scope
+
+
+def _name(body: dict[str, Any], field: str) -> str | None:
+    if (name := body.get(field)) is not None and not (isinstance(name, str) and name.strip()):
+        raise InputError(f"{field} must be a name")
+    return name
 
 
 def _with_tools(question: Question, body: dict[str, Any]) -> Question:

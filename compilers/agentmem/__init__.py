@@ -10,9 +10,19 @@ from typing import TYPE_CHECKING, Any
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM
 
 if TYPE_CHECKING:
+    from agentmem.memory import Memory
     from agentmem_compilers.agent.attaching import Attachment
 
-__all__ = ["attach"]
+__all__ = ["Memory", "attach"]
+
+
+def __getattr__(name: str) -> Any:
+    """The stores load only for a program that uses them."""
+    if name != "Memory":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from agentmem.memory import Memory
+
+    return Memory
 
 
 def attach(

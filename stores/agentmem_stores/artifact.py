@@ -27,7 +27,7 @@ FORMATS = {
     "memorilla": 1,
     "guideline-store": 2,
     "guideline-index": 1,
-    "fact-store": 1,
+    "fact-store": 2,
     "romem": 1,
     "romem-bank": 1,
 }

@@ -3,13 +3,12 @@
 import random
 import shutil
 
-from agentmem_compilers.lifecycle.recall import from_layer, relevant, respelled
+from agentmem_compilers.lifecycle.memory import FactMemory
 from agentmem_compilers.lifecycle.settings import RecallSettings
-from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.sources.questions import Question
 from tests.benchmarks.document_data import write_records
 from tests.benchmarks.fact_data import records, reworded, stream, stripped
 from tests.benchmarks.harness import agentmem
@@ -31,14 +30,9 @@ def retrieval(bench, triples, *, late=False):
         for side, date in enumerate(("2020-01-01", "2024-01-01"))
     )
     path, questions = routed(bench, *((news, olds) if late else (olds, news))), [own[2] for own in triples]
-    with FactStore(path) as store, Runtime(ModelSettings()) as runtime:
-        retriever, settings = Retriever(store, runtime), RecallSettings()
-        views = [View()] * len(questions)
-        found = from_layer(store, retriever, questions, retriever.embed(questions), views, settings.count)
-        given = [
-            {entry.id for entry in relevant(store, respelled(store, retriever, question, own), own, settings)}
-            for question, own in zip(questions, found, strict=True)
-        ]
+    with Runtime(ModelSettings(text_only=True)) as runtime:
+        memory = FactMemory.open(path, RecallSettings(), View(), runtime)
+        given = [{entry.id for entry in found} for found in memory.recall([*map(Question.of, questions)])]
     described = agentmem("inspect", path).printed
     return {
         "pairs": len(triples),

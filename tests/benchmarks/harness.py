@@ -78,6 +78,12 @@ def agentmem(*arguments, partial=False):
     return run_python("-m", "agentmem_cli", *arguments, "--json", partial=partial)
 
 
+def agentmem_lines(*arguments):
+    """The same, for a command that prints a JSON value on each line."""
+    command = [sys.executable, "-m", "agentmem_cli", *map(str, arguments), "--json"]
+    return [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+
+
 @contextmanager
 def plotting(path, **axis_settings):
     """Axes to draw on. The file is the same for the same figures."""

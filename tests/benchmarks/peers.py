@@ -90,19 +90,46 @@ def bare_facts(batches, folder):
     return timed(work, batches)
 
 
-def mem0_facts(batches, folder):
-    """With its default store, and `infer=False`. It builds an LLM client that it then never calls."""
+def open_mem0(folder):
+    """With its default store. It builds an LLM client that `infer=False` then never calls."""
     os.environ |= {"MEM0_TELEMETRY": "False", "MEM0_DIR": folder}
     sys.path.append(os.environ["MEM0_PACKAGES"])
     from mem0 import Memory
 
-    memory = Memory.from_config(
+    return Memory.from_config(
         {
             "embedder": {"provider": "huggingface", "config": {"model": ENCODER}},
             "vector_store": {"config": {"embedding_model_dims": 384, "path": f"{folder}/vectors", "on_disk": True}},
             "llm": {"provider": "openai", "config": {"api_key": "unused"}},
         }
     )
+
+
+def mem0_turns(given, folder):
+    memory = open_mem0(folder)
+    for chat in given["chats"]:
+        memory.add(chat["messages"], user_id=chat["scope"], infer=False)
+    searches = (memory.search(q["question"], filters={"user_id": q["scope"]}, top_k=10) for q in given["asked"])
+    return [[hit["memory"] for hit in found["results"]] for found in searches]
+
+
+def our_turns(batches, folder, int8=False):
+    import agentmem
+
+    memory = agentmem.Memory(f"{folder}/memory", encoder=ENCODER, int8=int8)
+
+    def work(texts):
+        return [memory.add([{"role": "user", "content": text} for text in texts], str(len(texts))).new_turns]
+
+    return timed(work, batches)
+
+
+def our_int8_turns(batches, folder):
+    return our_turns(batches, folder, int8=True)
+
+
+def mem0_facts(batches, folder):
+    memory = open_mem0(folder)
 
     def work(texts):
         messages = [{"role": "user", "content": own} for own in texts]

@@ -37,7 +37,8 @@ def test_every_tool(agentmem, encode, write, models, operators, contents, tmp_pa
     before = contents(tmp_path)
 
     async def script(call, tools):
-        assert tools["search_documents"].annotations.read_only_hint and len(tools) == 8
+        assert tools["search_documents"].annotations.read_only_hint and len(tools) == 13
+        assert [name for name, tool in tools.items() if tool.annotations.destructive_hint] == ["forget_memories"]
         assert not tools["remember_fact"].annotations.read_only_hint
         assert (await call("search_documents", query="gate"))["hits"][0]["id"] == "gate.txt"
         assert "count must be from" in await call("search_documents", query="gate", count=0)

@@ -67,6 +67,11 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
     ]
     records.append({"id": "pet", "text": "No pet may enter."})
     assert encode(write("docs.jsonl", records)).code == route(records, "--keep-all").code == 0
+    chats = [
+        {"scope": r["scope"], "messages": [{"role": "user", "content": f"{r['text']} I am allergic to {m}s."}]}
+        for r, m in zip(records, MARKERS, strict=False)
+    ]
+    assert route(chats).code == 0
     steps = [{"observation": record["text"], "writer": "terse", "scope": record.get("scope")} for record in records]
     assert agentmem("romem", "write", operators, "bank", "--input", write("steps.jsonl", steps)).code == 0
     questions, model = write("q.jsonl", [{"question": ASKED, "answer": "cat"}]), ["--model", models / "model"]
@@ -86,9 +91,12 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
             reply = client.plain.post(f"/v1/{path}", json={body: messages}, headers=header)
             assert reply.is_success and (path != "context" or not scope or MARKERS[scopes.index(scope)] in reply.text)
             seen.append(reply.text)
+        seen.append(client.plain.post("/v1/memories/search", json={"query": ASKED}, headers=header).json())
+        seen.append(client.plain.get("/v1/memories", headers=header).json())
         stores = {name: tmp_path / name for name in ("docs", "facts", "bank")}
         with open_toolbox(ToolSettings(**stores, romem=operators, view=View(scope))) as tools:
-            seen += [tool(*["terse"] * (tool == tools.romem_read), ASKED) for tool in tools.reading]
+            given = {tools.romem_read: ["terse", ASKED], tools.list_memories: []}
+            seen += [tool(*given.get(tool, [ASKED])) for tool in tools.reading]
         return json.dumps([seen, client.plain.get("/metrics").text, prompts], default=str)
 
     serving = served("--docs", "docs", "--facts", "facts", "--fact-floor", 0, *model, "--max-new-tokens", 1)

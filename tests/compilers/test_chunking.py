@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentmem_compilers.memorilla.store.chunking import Chunker
+from agentmem_compilers.models.chunking import Chunker
 from agentmem_compilers.models.encoder import Encoder
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings

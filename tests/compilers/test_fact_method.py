@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from agentmem_compilers.lifecycle.adapter import Adapter
 from agentmem_compilers.lifecycle.claims import claims_of
+from agentmem_compilers.lifecycle.conversations.support import objection
 from agentmem_compilers.lifecycle.course import lessons_for
 from agentmem_compilers.lifecycle.features import fact_features
 from agentmem_compilers.lifecycle.fit import fit, harm
@@ -189,3 +190,21 @@ def test_an_adapter_reloads_exactly_and_leaves_the_base_model_alone(architecture
     adapter.remove()
     torch.testing.assert_close(decoder.model.state_dict(), before, atol=0, rtol=0)
     assert harm(decoder, Adapter.load(decoder, files), ROWS) == drift
+
+
+@pytest.mark.parametrize(
+    ("fact", "cause"),
+    [
+        ("My sister Ines lives in Graz.", None),
+        ("I never work Sundays.", None),
+        ("I work Sundays.", "opposite"),
+        ("My sister Ines lives in Linz.", "name or a number"),
+        ("I enjoy baking sourdough bread.", "does not say"),
+        ("She lives in Graz.", "stand alone"),
+        ("I will buy a boat.", "supposes"),
+        ("I am wondering about a boat.", "request"),
+    ],
+)
+def test_a_written_fact_must_be_supported_by_its_turn(fact, cause):
+    reason = objection(fact, "My sister Ines lives in Graz, and I never work Sundays. Should I buy a boat?")
+    assert cause in reason if cause else reason is None

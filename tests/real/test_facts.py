@@ -1,6 +1,10 @@
 """The fact lifecycle through the installed command, on a real small model."""
 
+import json
 from pathlib import Path
+
+from agentmem import Memory
+from tests.agents import CASES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[2] / "examples/facts"
@@ -33,3 +37,31 @@ def test_a_misspelled_name_finds_its_fact_and_another_name_does_not(installed):
     installed("route", "facts.txt", "--out", "facts", "--keep-all")
     answers, _ = installed("ask", "--input", "asked.txt", "--facts", "facts", "--model", MODEL, "--max-new-tokens", 16)
     assert [len(own["facts"]) for own in answers] == [1, 0, 1] and "Tartu" in answers[0]["answer"]
+
+
+def test_an_update_that_never_names_its_topic_is_shown_after_the_stale_fact(installed):
+    installed("route", CASES / "facts/stale.txt", "--out", "facts", "--keep-all", "--scope", "ana", "--int8")
+    for name in ("ending-unflagged", "reworded-question"):
+        installed("route", CASES / f"facts/{name}.jsonl", "--out", "facts", "--keep-all")
+    with Memory("facts") as memory:
+        for question, scope, older, newer in (
+            ("Which editor do I use?", "ana", "Vim", "VS Code"),
+            ("How much is my rent?", "ana", "$1,400", "$1,550"),
+            ("Where does Ruth work?", None, "works at", "left Brightwell"),
+            ("Do I like Thai food?", None, "love", "hate"),
+            ("Who developed the Tern 40?", None, "Halden", "Norvik"),
+        ):
+            context = memory.context(question, scope)
+            assert context.index(older) < context.index(newer)
+        assert "Lisbon" in (context := memory.context("Where do I live?", "ana")) and "Porto" not in context
+        assert "peanuts" in memory.context("Give me a satay recipe", "ana")
+        assert "I switched to VS Code." in [link.text for link in memory.search("my editor", "ana")[0].linked]
+
+
+def test_a_chat_is_remembered_and_answered_from(installed):
+    model, said = ["--model", "HuggingFaceTB/SmolLM2-360M-Instruct"], "My brother Teo moved to Bergen yesterday."
+    Path("chat.jsonl").write_text(json.dumps({"date": "2024-05-02", "messages": [{"role": "user", "content": said}]}))
+    assert installed("route", "chat.jsonl", "--out", "facts", *model)[0][0]["written"] >= 1
+    reranking = ["--reranker", "cross-encoder/ms-marco-MiniLM-L6-v2"]
+    assert "1 May 2024" in str(installed("search", "facts", "When did Teo move?", *reranking)[0][0]["hits"])
+    assert "Bergen" in installed("ask", "Where does Teo live?", "--facts", "facts", *model)[0][0]["answer"]

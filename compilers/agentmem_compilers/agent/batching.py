@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from agentmem_compilers.agent.agent import gather
-from agentmem_compilers.agent.jobs import Job, Recalled
+from agentmem_compilers.agent.jobs import Event, Job, Recalled, Sampling
 from agentmem_compilers.agent.live import LiveMemories, open_live
 from agentmem_compilers.agent.setup import AgentSettings
 from agentmem_compilers.models.calling.lark import not_enforced
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import Progress, silent
 from agentmem_stores.errors import AgentmemError, InputError
 from agentmem_stores.sources.questions import Question
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from agentmem_compilers.agent.runners import Runner
 
 MAX_WAITING = 256
+_NO_CALLERS_SCOPE = " "  # no request can name it, so none shares its prefixes
 T = TypeVar("T")
 
 
@@ -64,6 +67,11 @@ class Batcher:
         return self._loaded.result().problems
 
     @property
+    def runtime(self) -> Runtime:
+        """Other threads may use its encoder."""
+        return self._loaded.result().runtime
+
+    @property
     def running(self) -> int:
         return self._runner.running if self._runner else 0
 
@@ -90,6 +98,14 @@ class Batcher:
             self._calls.append((function, result := Future[T]()))
             self._changed.notify()
         return result
+
+    def write(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
+        """Greedy replies with no memories, written in the callers' batch. Any other thread may wait for them."""
+        results = [Future[Reply]() for _ in requests]
+        for request, result in zip(requests, results, strict=True):
+            question = Question("1", request.turns, scope=_NO_CALLERS_SCOPE)
+            self.submit(Job(question, partial(_settle, result), Sampling(), decoding.max_new_tokens, bare=request))
+        return [result.result() for result in results]
 
     def _run(self) -> None:
         try:
@@ -156,9 +172,10 @@ class Batcher:
 
     def _start(self, live: LiveMemories, jobs: Sequence[Job]) -> None:
         """No failure ends the thread: the callers get it."""
-        for group in ([job for job in jobs if not job.sampling], [job for job in jobs if job.sampling]):
+        bare, jobs = {job: job.bare for job in jobs if job.bare}, [job for job in jobs if not job.bare]
+        for group in ([job for job in jobs if not job.sampling], [job for job in jobs if job.sampling], [*bare]):
             try:
-                if group and (requests := self._recall(live, group)) and self._runner:
+                if group and (requests := bare if group[0].bare else self._recall(live, group)) and self._runner:
                     self._runner.start(requests)
             except Exception as error:
                 for job in group:
@@ -183,3 +200,10 @@ class Batcher:
             )
             (job.send if job.sampling else job.finish)(recalled)
         return {job: request for job, request in zip(batch, requests, strict=True) if job.sampling}
+
+
+def _settle(result: Future[Reply], event: Event) -> None:
+    if isinstance(event, Reply):
+        result.set_result(event)
+    elif isinstance(event, Exception):
+        result.set_exception(event)

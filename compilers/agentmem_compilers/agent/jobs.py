@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from agentmem_compilers.models.memory import Contribution
+from agentmem_compilers.models.memory import Contribution, Request
 from agentmem_compilers.models.writer import Reply
 from agentmem_stores.sources.questions import Question
 
@@ -52,7 +52,8 @@ Event = Recalled | str | Reply | Exception
 class Job:
     """`send` gets a `Recalled`, then pieces of text, then the `Reply`; an exception ends it at any point.
 
-    With no `sampling`, it gets only the first. A reply ends before any of its `stops`.
+    With no `sampling`, it gets only the first. A reply ends before any of its `stops`. A `bare` request gets no
+    memories, and no `Recalled`.
     """
 
     question: Question
@@ -60,6 +61,7 @@ class Job:
     sampling: Sampling | None = None
     max_tokens: int = 256
     stops: Sequence[str] = ()
+    bare: Request | None = None
     is_cancelled: bool = field(default=False, init=False)
     is_done: bool = field(default=False, init=False)
     _text: str = field(default="", init=False)

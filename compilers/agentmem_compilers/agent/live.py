@@ -25,11 +25,12 @@ from agentmem_compilers.skill.memory import SkillMemory
 from agentmem_stores.atomic import file_state
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import AgentmemError, InputError
+from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.review import review_path
 from agentmem_stores.sources.questions import Question
 
-_State = dict[Path, tuple[int, int, int]]
+_State = dict[Path, object]
 
 
 class LiveMemories:
@@ -43,6 +44,7 @@ class LiveMemories:
         self.problems: dict[str, str] = {}
         self.budget = Budget.of(runtime, settings.context_budget, settings.decoding.max_new_tokens)
         self.toolset = toolset_of(settings, runtime.progress)
+        self._facts_seen: tuple[object, object] = None, None
         self._states = {kind: self._state(kind) for kind in settings.kinds}
         self._stacks = {kind: ExitStack() for kind in settings.kinds}
         self._memories: dict[str, Memory] = {}
@@ -114,6 +116,8 @@ class LiveMemories:
 
     def _state(self, kind: str) -> _State:
         path = getattr(self.settings, kind)
+        if kind == "facts" and (identity := self._facts_identity(path)):
+            return {path: identity}
         files = [*path.glob("*.safetensors"), *path.glob("*/*.safetensors")] if kind == "skills" else [path / DATABASE]
         if kind == "skills" and self.settings.as_text:
             files += path.glob("sources/*/*")
@@ -123,6 +127,14 @@ class LiveMemories:
             with suppress(AgentmemError), GuidelineStore(path) as store:
                 files.append(review_path(store))
         return {file: state for file in files if (state := file_state(file))}
+
+    def _facts_identity(self, path: Path) -> object:
+        """An open fact store follows new facts and turns by itself. Only another file or model needs opening again."""
+        if (state := file_state(path / DATABASE)) != self._facts_seen[0]:
+            self._facts_seen = state, None
+            with suppress(AgentmemError, OSError), FactStore(path) as store:
+                self._facts_seen = state, (state and state[0], store.database.setting("id", str), store.state)
+        return self._facts_seen[1]
 
 
 @contextmanager

@@ -1,25 +1,28 @@
-"""From files of facts to the ledger."""
+"""From files of facts and conversations to the ledger."""
 
-import json
-from collections.abc import Mapping, Sequence
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from agentmem_compilers.lifecycle import lexicon as english
-from agentmem_compilers.lifecycle.claims import claims_of
+from agentmem_compilers.lifecycle.claims import claims_of, id_topic
 from agentmem_compilers.lifecycle.settings import MAX_FACT_CHARACTERS, RouteSettings
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, Step, tell_left_out
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.marks import end_of, profile_mark
 from agentmem_stores.facts.records import fact_hash
 from agentmem_stores.facts.writing import Arrival, open_writer
+from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, Conversation, joined
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
-from agentmem_stores.sources.kinds import FACT, Fact
-from agentmem_stores.sources.records import SUFFIXES, RecordKind, parse_records, read_records
+from agentmem_stores.sources.kinds import Fact
+from agentmem_stores.sources.records import SUFFIXES, RecordKind, Records, read_records
 from agentmem_stores.sources.text import STDIN
 
 _FACTS_A_COMMIT = 4096
@@ -27,11 +30,35 @@ _FACTS_A_COMMIT = 4096
 
 @dataclass
 class Intake:
-    """`facts` has each fact and its FILE:LINE by hash, in order of arrival."""
+    """`facts` has each fact and its FILE:LINE by hash, in order of arrival. `conversations` have theirs too.
+
+    `files` counts each hash in each file, by the file's path from the store. Hashes from no file are in `given`.
+    """
 
     facts: dict[str, tuple[Fact, str]] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     read: list[Path] = field(default_factory=list)
+    conversations: list[tuple[Conversation, str]] = field(default_factory=list)
+    files: dict[str, Counter[str]] = field(default_factory=dict)
+    given: set[str] = field(default_factory=set)
+
+    def take(self, records: Records[Fact | Conversation], origin: str | None) -> None:
+        """Single turns make one conversation for each scope."""
+        hashes, fragments = Counter[str](), dict[str | None, tuple[list[Conversation], str]]()
+        for item, place in zip(records.items, records.places, strict=True):
+            if isinstance(item, Fact):
+                self.facts.pop(hash := fact_hash(item), None)
+                self.facts[hash] = item, place
+                hashes[hash] += 1
+            elif item.is_fragment:
+                fragments.setdefault(item.scope, ([], place))[0].append(item)
+            else:
+                self.conversations.append((item, place))
+        self.conversations += [(joined(turns), place) for turns, place in fragments.values()]
+        if origin is None:
+            self.given.update(hashes)
+        elif hashes:
+            self.files[origin] = hashes
 
 
 def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Path] = ()) -> Intake:
@@ -46,16 +73,19 @@ def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Pa
         records = read_records(path, _checked_facts(settings), encoding=settings.encoding, skip_bad=settings.skip_bad)
         tell_left_out(records, progress)
         intake.skipped += records.skipped
-        for fact, place in zip(records.items, records.places, strict=True):
-            intake.facts.pop(hash := fact_hash(fact), None)
-            intake.facts[hash] = fact, place
+        intake.take(records, os.path.relpath(path.resolve(), settings.out.resolve()) if path.is_file() else None)
     return intake
 
 
-def given_fact(record: Mapping[str, Any], source: str, settings: RouteSettings) -> Intake:
-    """A fact that comes from no file."""
-    (fact,) = parse_records(json.dumps(record), Path(f"{source}.jsonl"), _checked_facts(settings)).items
-    return Intake({fact_hash(fact): (fact, source)})
+def given_record(record: Mapping[str, Any], source: str, settings: RouteSettings) -> Intake:
+    """A fact or a conversation that comes from no file."""
+    kind = _checked_facts(settings)
+    try:
+        item = kind.build(Fields(record, kind.main + kind.other), 1)
+    except ValueError as error:
+        raise InputError(f"{source}: {error}") from error
+    (intake := Intake()).take(Records([item], [source]), None)
+    return intake
 
 
 def check_ids(facts: Sequence[tuple[Fact, str]], store: FactStore | None) -> None:
@@ -75,30 +105,45 @@ def check_ids(facts: Sequence[tuple[Fact, str]], store: FactStore | None) -> Non
         latest[name] = fact, place
 
 
-def admit(facts: Sequence[tuple[Fact, str]], store: FactStore, runtime: Runtime, many: Sequence[str]) -> None:
+def admit(
+    facts: Sequence[tuple[Fact, str]],
+    store: FactStore,
+    runtime: Runtime,
+    settings: RouteSettings,
+    returns: Collection[str] = (),
+) -> None:
+    """`returns` are the hashes of those that the store has, and that now arrive once more."""
     for start in range(0, len(facts), _FACTS_A_COMMIT):
         runtime.progress(Step("storing", start, len(facts)))
-        part = facts[start : start + _FACTS_A_COMMIT]
+        part, arrivals = facts[start : start + _FACTS_A_COMMIT], []
         vectors = runtime.encoder.documents([fact.text for fact, _ in part], store.space.document_prompt)
-        arrivals = [Arrival(own, place, english.plain(own.subject or ""), claims_of(own, many)) for own, place in part]
+        for fact, place in part:
+            claims = claims_of(fact, settings.many)
+            claims = [replace(c, exclusive=c.topic == id_topic(fact)) for c in claims] if settings.keep_both else claims
+            is_return = bool(returns) and fact_hash(fact) in returns
+            arrivals.append(Arrival(fact, place, english.plain(fact.subject or ""), claims, returns=is_return))
         with open_writer(store.path) as writer:
             writer.add(arrivals, vectors)
     runtime.progress(Step("storing", len(facts), len(facts)))
 
 
-def _checked_facts(settings: RouteSettings) -> RecordKind[Fact]:
-    def build(fields: Fields, number: int) -> Fact:
-        fact = FACT.build(fields, number)
-        if not any(map(str.isalnum, fact.text)):
+def _checked_facts(settings: RouteSettings) -> RecordKind[Fact | Conversation]:
+    def build(fields: Fields, number: int) -> Fact | Conversation:
+        item = FACT_OR_CONVERSATION.build(fields, number)
+        if settings.scope and item.scope not in (None, settings.scope):
+            raise fields.error("scope", f"is {item.scope!r}, but --scope is {settings.scope!r}")
+        if isinstance(item, Conversation):
+            return replace(item, scope=item.scope or settings.scope)
+        if not any(map(str.isalnum, item.text)):
             raise fields.error("text", "has no words")
-        for name, texts in {"text": [fact.text], "question": [fact.question or ""], "answers": fact.answers}.items():
+        for name, texts in {"text": [item.text], "question": [item.question or ""], "answers": item.answers}.items():
             if max(map(len, texts), default=0) > MAX_FACT_CHARACTERS:
                 raise fields.error(name, f"is over {MAX_FACT_CHARACTERS:,} characters; use encode-docs for documents")
-        if settings.scope and fact.scope not in (None, settings.scope):
-            raise fields.error("scope", f"is {fact.scope!r}, but --scope is {settings.scope!r}")
-        return replace(fact, scope=fact.scope or settings.scope)
+        end_of(item)
+        extra = item.extra | {"profile": True} if settings.profile and profile_mark(item) is None else item.extra
+        return replace(item, scope=item.scope or settings.scope, extra=extra)
 
-    return replace(FACT, build=build)
+    return replace(FACT_OR_CONVERSATION, build=build)
 
 
 def _may_be_versions(one: Fact, other: Fact) -> bool:

@@ -35,7 +35,7 @@ SINGLE = {
     "colour": r"colou?r",
 }
 """Relations that have one value at a time, each with its wordings."""
-PLAIN_VALUED = {"job", "plan", "status", "favourite", "colour", "email"}
+PLAIN_VALUED = {"job", "plan", "status", "favourite", "colour"}
 """Those whose value may be neither a name nor a number."""
 
 _RELATION = re.compile("|".join(rf"\b(?P<{name}>{wordings})\b" for name, wordings in SINGLE.items()))
@@ -45,7 +45,9 @@ MANY = re.compile(
     r"\b(?:also|too|another|as well|one of|speaks?|spoken|languages|likes?|loves?|enjoys?|hobb(?:y|ies)|knows?|owns"
     r"|interests?|skills?|allerg\w+|visit(?:s|ed)|friends?|child(?:ren)?|sons?|daughters?|siblings?|brothers?"
     r"|sisters?|parents|cousins?|colleagues?|pets?|dogs?|cats?|members?|awards?|tags?|borders?|neighbou?rs?"
-    r"|ingredients?|contains?|includes?|supports?|features?|alias(?:es)?|nicknames?)\b"
+    r"|ingredients?|contains?|includes?|supports?|features?|alias(?:es)?|nicknames?"
+    r"|depend(?:s|enc(?:y|ies))|requires?|imports?|calls|uses|takes|medic(?:ation|ine)s?|prescri\w+|symptoms?"
+    r"|attend(?:s|ed)|sells|offers|maintains|plays(?! for)|works (?:on|with)|related to)\b"
 )
 """Words of a relation that can have several values."""
 NEGATION = re.compile("\\b(?:no longer|any ?more|never|not|cannot)\\b|n['\u2019]t\\b")

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from agentmem_compilers.lifecycle.answerer import Answerer
-from agentmem_compilers.lifecycle.recall import from_layer, from_ledger, relevant, respelled
+from agentmem_compilers.lifecycle.recaller import Recaller
+from agentmem_compilers.lifecycle.recollection import Recollection, as_text
 from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.memory import Baselines, Contribution, Request, Weights, shrinkable
 from agentmem_compilers.models.retriever import Retriever
@@ -16,7 +17,7 @@ from agentmem_compilers.progress import Note
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.adapters import current_adapter
-from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.ledger import FactStore, Sight
 from agentmem_stores.facts.records import Entry
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
@@ -43,7 +44,7 @@ class FactMemory:
     ) -> "FactMemory":
         """The store is closed with the `stack`, or else with the runtime."""
         store, models = (stack or runtime).enter_context(FactStore(path)), runtime.settings
-        if view.where:
+        if view.is_filtered:
             raise InputError("--where filters documents, and cannot be used with --facts")
         # The adapter knows only the present, and a server's model may know nothing of what ours did.
         way = LEDGER if settings.as_of or not settings.adapter else BOTH
@@ -70,7 +71,7 @@ class FactMemory:
             self.answerer.refresh()
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
-        chosen = self.recall(questions)
+        chosen = self.recollect(questions)
         if self.way == WRONG:
             views = [self.view.narrowed(own.scope) for own in questions]
             with self.store.reading():
@@ -85,21 +86,19 @@ class FactMemory:
 
     def recall(self, questions: Sequence[Question]) -> list[list[Entry]]:
         """The facts that bear on each question, best first."""
-        store, count = self.store, self.settings.count
+        return [[item.entry for item in found if item.entry] for found in self.recollect(questions)]
+
+    def recollect(self, questions: Sequence[Question]) -> list[list[Recollection]]:
+        """The same with the exchanges, in the order in which they should survive a budget."""
+        store, settings, recaller = self.store, self.settings, Recaller(self.store, self.retriever)
         texts, views = [own.text for own in questions], [self.view.narrowed(own.scope) for own in questions]
         vectors = self.retriever.embed(texts)
         with store.reading():  # a fact that has just left the layer must meet the adapter that holds it
-            moment = self.settings.moment or store.now()
             if self.way == BOTH:
                 self.answerer.refresh()
-            if self.way in (BOTH, LAYER):
-                found = from_layer(store, self.retriever, texts, vectors, views, count)
-            else:
-                found = from_ledger(store, texts, vectors, views, count, moment)
-            return [
-                relevant(store, respelled(store, self.retriever, text, own), own, self.settings)
-                for text, own in zip(texts, found, strict=True)
-            ]
+            when = (settings.moment or store.now(), self.way in (BOTH, LAYER), bool(settings.as_of))
+            rows = zip(texts, vectors, views, strict=True)
+            return [recaller.for_prompt(text, vector, Sight(view, *when), settings) for text, vector, view in rows]
 
     def control(self, condition: str, questions: Sequence[Question]) -> "FactMemory":
         """The `text` control is a store that kept everything, read by the base model."""
@@ -110,7 +109,7 @@ class FactMemory:
         is_shown = self.is_beside_compiled and self.way == BOTH and self.answerer.weights
         return Baselines({"no adapter": replace(self, way=LEDGER)} if is_shown else {})
 
-    def _others(self, question: str, keys: Sequence[int], right: Sequence[Entry]) -> list[str]:
+    def _others(self, question: str, keys: Sequence[int], right: Sequence[Recollection]) -> list[str]:
         """As many facts as the question would get, from elsewhere in the ledger."""
         count, taken = max(1, len(right)), {entry.key for entry in right}
         start = int(content_hash(question)[:8], 16) % max(1, len(keys))
@@ -119,7 +118,8 @@ class FactMemory:
         return [entry.fact.text for entry in others.values()] or [_DECOY]
 
 
-def _given(weights: Weights | None, entries: Sequence[Entry]) -> Contribution:
-    ids = [entry.id for entry in entries]
-    context = "\n".join(entry.fact.text for entry in entries)
-    return Contribution(context=context, sources=tuple(ids), labels={"facts": ids}, weights=weights, kind="facts")
+def _given(weights: Weights | None, found: Sequence[Recollection]) -> Contribution:
+    labels = {"facts": [item.id for item in found if item.entry]}
+    labels |= {"turns": turns} if (turns := [item.id for item in found if not item.entry]) else {}
+    sources = tuple(item.id for item in found)
+    return Contribution(context=as_text(found), sources=sources, labels=labels, weights=weights, kind="facts")

@@ -1,63 +1,51 @@
 """Finding the facts that bear on a question, and no others."""
 
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from itertools import islice
-
-import numpy as np
 
 from agentmem_compilers.lifecycle import lexicon as english
 from agentmem_compilers.lifecycle.claims import id_topic
+from agentmem_compilers.lifecycle.recollection import Recollection
 from agentmem_compilers.lifecycle.sentences import answered, parse
 from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
-from agentmem_stores.collection.reading import LISTED
-from agentmem_stores.collection.records import View
-from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.records import Entry
+from agentmem_stores.collection.reading import WORD_WEIGHT
+from agentmem_stores.facts.ledger import FactStore, Sight
+from agentmem_stores.facts.marks import is_first_person
 from agentmem_stores.sources.kinds import Fact
 
 _CANDIDATES, _BEHIND_THE_BEST = 20, 0.2
 _SPELLED_ALIKE, _LONG_WORD = 0.8, re.compile(r"\b[^\W\d_]{5,40}\b")
 
 
-def from_layer(
-    store: FactStore, retriever: Retriever, texts: Sequence[str], vectors: Array, views: Sequence[View], count: int
-) -> list[list[tuple[Entry, float]]]:
-    """For each text, candidates from the searchable layer with their cosines."""
-    found, now = [], store.now()
-    for hits in retriever.search(texts, count + _CANDIDATES, views, vectors=vectors):
-        cosines = {hit.passage.id: hit.cosine for hit in hits}
-        keys = dict(store.database.run(f"SELECT key, listed FROM facts WHERE listed {LISTED}", json.dumps([*cosines])))
-        found.append([(own, cosines[keys[key]]) for key, own in store.entries_of(keys).items() if own.holds_at(now)])
-    return found
+def find_facts(
+    store: FactStore, text: str, vector: Array, count: int, sight: Sight, word_weight: float = WORD_WEIGHT
+) -> list[Recollection]:
+    """Candidates for the best `count`, by meaning and by words, scored as passages are."""
+    words = store.facts_with_words(text, count + _CANDIDATES, sight) if word_weight else {}
+    best, near = max(words.values(), default=1.0), store.nearest_facts(vector, count + _CANDIDATES, sight)
+    return recollected(store, {key: words.get(key, 0) / best for key in (*near, *words)}, vector, word_weight)
 
 
-def from_ledger(
-    store: FactStore, texts: Sequence[str], vectors: Array, views: Sequence[View], count: int, moment: str
-) -> list[list[tuple[Entry, float]]]:
-    """Likewise from every fact that held at `moment`. The ledger has no index, so all their vectors are read."""
-    found: list[list[tuple[Entry, float]]] = [[] for _ in texts]
-    for view in dict.fromkeys(views):
-        keys = store.visible(view, moment)
-        rows, known = {key: row for row, key in enumerate(keys)}, store.ledger_vectors(keys)
-        for place in (place for place, own in enumerate(views) if own == view):
-            cosines = known @ vectors[place]
-            near = [keys[row] for row in np.argsort(-cosines)[: count + _CANDIDATES]]
-            near += islice((key for key in store.matching(texts[place]) if key in rows), count + _CANDIDATES)
-            found[place] = [(own, float(cosines[rows[key]])) for key, own in store.entries_of(near).items()]
-    return found
+def recollected(
+    store: FactStore, by_words: Mapping[int, float], vector: Array, word_weight: float
+) -> list[Recollection]:
+    """The facts with these keys, in this order."""
+    entries, vectors = store.entries_of(by_words), store.ledger_vectors([*by_words])
+    return [
+        Recollection.of_fact(entries[key], row, cosine, (1 - word_weight) * cosine + word_weight * by_words[key])
+        for key, row, cosine in zip(by_words, vectors, (vectors @ vector).tolist(), strict=True)
+    ]
 
 
-def respelled(store: FactStore, retriever: Retriever, question: str, candidates: Sequence[tuple[Entry, float]]) -> str:
+def respelled(store: FactStore, retriever: Retriever, question: str, candidates: Sequence[Recollection]) -> str:
     """The question, with each misspelled name as a candidate spells it.
 
     A word that the ledger or the encoder's vocabulary has is meant as it is: Iceland is no slip for Ireland.
     """
-    spellings = [word for own, _ in candidates for word in _LONG_WORD.findall(own.fact.text) if english.is_name(word)]
+    spellings = [word for fact in candidates for word in _LONG_WORD.findall(fact.text) if english.is_name(word)]
 
     def mend(match: re.Match[str]) -> str:
         word = match[0]
@@ -70,20 +58,18 @@ def respelled(store: FactStore, retriever: Retriever, question: str, candidates:
 
 
 def relevant(
-    store: FactStore, question: str, candidates: Sequence[tuple[Entry, float]], settings: RecallSettings
-) -> list[Entry]:
+    store: FactStore, question: str, candidates: Sequence[Recollection], settings: RecallSettings
+) -> list[Recollection]:
     """Best first. Within its scope, a scoped fact takes the place of a shared one about the same thing."""
-    kept = [
-        (own, cosine)
-        for own, cosine in candidates
-        if cosine >= settings.floor and not is_about_another(own.fact, question)
-    ]
-    if any(own.fact.scope for own, _ in kept):
-        topics = {own.key: store.exclusive_topics(own.key) - {id_topic(own.fact)} for own, _ in kept}
-        taken = {topic for own, _ in kept if own.fact.scope for topic in topics[own.key]}
-        kept = [(own, cosine) for own, cosine in kept if own.fact.scope or not taken & topics[own.key]]
-    kept.sort(key=lambda own: (-own[1], -own[0].key))
-    return [own for own, cosine in kept if cosine >= kept[0][1] - _BEHIND_THE_BEST][: settings.count]
+    facts = {item.key: item.entry.fact for item in candidates if item.entry and item.cosine >= settings.floor}
+    # The names in "I moved to Porto" are its value, and say nothing of whom it is about.
+    facts = {key: f for key, f in facts.items() if is_first_person(f.text) or not is_about_another(f, question)}
+    if any(fact.scope for fact in facts.values()):
+        topics = {key: store.exclusive_topics(key) - {id_topic(fact)} for key, fact in facts.items()}
+        taken = {topic for key, fact in facts.items() if fact.scope for topic in topics[key]}
+        facts = {key: fact for key, fact in facts.items() if fact.scope or not taken & topics[key]}
+    kept = sorted((item for item in candidates if item.key in facts), key=lambda item: (-item.cosine, -item.key))
+    return [item for item in kept if item.cosine >= kept[0].cosine - _BEHIND_THE_BEST][: settings.count]
 
 
 def is_about_another(fact: Fact, question: str) -> bool:

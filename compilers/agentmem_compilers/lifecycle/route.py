@@ -11,24 +11,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.lifecycle.answerer import Answerer
+from agentmem_compilers.lifecycle.conversations.adding import Kept, count_new_turns, keep_conversations
+from agentmem_compilers.lifecycle.conversations.writing import Write, Written, write_facts
 from agentmem_compilers.lifecycle.intake import Intake, admit, check_ids, read_facts
+from agentmem_compilers.lifecycle.revisiting import amended, follow_records, returning
 from agentmem_compilers.lifecycle.rules import KEPT, by_rule
-from agentmem_compilers.lifecycle.settings import RouteSettings, Routing
+from agentmem_compilers.lifecycle.settings import PROFILE_FACTS, RouteSettings, Routing
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import LISTED
-from agentmem_stores.collection.records import Space
+from agentmem_stores.collection.records import Space, View
 from agentmem_stores.collection.writing import require_vacant, write_lock
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.checking import unsure
-from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.ledger import FactStore, Sight
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE
-from agentmem_stores.facts.rounds import round_lock, start_again, unroute
+from agentmem_stores.facts.rounds import round_lock, start_again
 from agentmem_stores.facts.timeline import paired_keys
-from agentmem_stores.facts.writing import create_store, open_writer
+from agentmem_stores.facts.writing import create_store, open_writer, unroute
 
 if TYPE_CHECKING:
     from agentmem_compilers.lifecycle.judge import Judge
@@ -37,7 +40,12 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class RouteResult:
     """Up to `added`, the counts are of the facts given, whenever they were routed. `stored` and `ledger` are the
-    store's. `router` has the penalties and their held-out figures, if a router was used."""
+    store's. `router` has the penalties and their held-out figures, if a router was used.
+
+    `ids` are those of what this run added. `replaced` has the `old` and `new` texts and ids wherever it superseded a
+    fact. Of the `turns` given, `new_turns` were added; `left_out` counts what nobody said. A model wrote `written`
+    facts, besides those `dropped`, and a `problem` kept it from the `unread` turns.
+    """
 
     facts: int
     non_write: int
@@ -56,15 +64,28 @@ class RouteResult:
     seconds: dict[str, float] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     read: list[Path] = field(default_factory=list)
+    replaced: list[dict[str, str]] = field(default_factory=list)
+    ids: list[str] = field(default_factory=list)
+    turns: int = 0
+    new_turns: int = 0
+    left_out: int = 0
+    written: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    unread: int = 0
+    problem: str | None = None
 
 
 def unrouted(settings: RouteSettings, progress: Progress = silent, outputs: Sequence[Path] = ()) -> int:
-    """How many of the facts `route_facts` has yet to route. It writes nothing and loads no model."""
+    """How many of the facts and turns `route_facts` has yet to take. It writes nothing and loads no model."""
     intake = read_facts(settings, progress, outputs)
+    conversations = [conversation for conversation, _ in intake.conversations]
     if not (settings.out / DATABASE).exists():
-        return len(intake.facts)
+        return len(intake.facts) + sum(len(conversation.turns) for conversation in conversations)
     with FactStore(settings.out) as store:
-        return len(intake.facts) - len(_keys(store, intake, "label IS NOT NULL"))
+        known = _keys(store, intake, "label IS NOT NULL")
+        changed = returning(store, intake, known) | amended(store, intake, known)
+        turns = count_new_turns(store, conversations, with_unread=settings.writes_facts)
+        return len(intake.facts) - len(known) + len(changed) + turns
 
 
 def route_facts(settings: RouteSettings, progress: Progress = silent, outputs: Sequence[Path] = ()) -> RouteResult:
@@ -78,31 +99,71 @@ def route_facts(settings: RouteSettings, progress: Progress = silent, outputs: S
 
 
 def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> RouteResult:
-    """Like `route_facts`, for facts that are read already and models that may be loaded."""
+    """Like `route_facts`, for facts and conversations that are read already and models that may be loaded."""
+    is_routing = bool(intake.facts) and not settings.keep_all
+    if is_routing and settings.models.base_url:
+        raise InputError("routing reads the model's hidden states; drop --base-url, or add --keep-all")
     with ExitStack() as stack:
         store = stack.enter_context(FactStore(settings.out)) if (settings.out / DATABASE).exists() else None
         known = _keys(store, intake) if store else {}
-        new = [own for hash, own in intake.facts.items() if hash not in known]
+        returns = returning(store, intake, known) if store and not settings.keep_both else set()
+        known = {hash: key for hash, key in known.items() if hash not in returns}
+        new = [given for hash, given in intake.facts.items() if hash not in known]
         check_ids(new, store)
         if new or settings.force:
             require_writable(settings.out)
-        store = store or stack.enter_context(_new_store(settings, runtime))
+        store = store or stack.enter_context(new_store(settings.out, runtime, is_routing))
         runtime.add_need(Need("encoder", store.space.encoder, store.space.location, store.path))
         answerer = Answerer(store, runtime, settings.routing.batch_size)
         if settings.models.model and settings.models.is_local:
             answerer.check()
+        if is_routing and any(not fact.scope for fact, _ in new):
+            answerer.check()
+            _ = runtime.decoder  # before the encoder, so that GPUs are taken in one order
+            if settings.models.model and not store.model():  # even if no fact is probed
+                answerer.claim()
         if new:
-            if not settings.keep_all and any(not fact.scope for fact, _ in new):
-                answerer.check()
-                _ = runtime.decoder  # before the encoder, so that GPUs are taken in one order
-                if settings.models.model and not store.model():  # even if no fact is probed
-                    answerer.claim()
-            admit(new, store, runtime, settings.many)
+            admit(new, store, runtime, settings, returns)
+        follow_records(store, intake, known, keep_both=settings.keep_both)
         keys = set(_keys(store, intake).values())
         if settings.force:
             _send_back(store, keys)
-        judge = _route_pending(answerer, settings.routing, keys if settings.keep_all else None)
-        return replace(_result(store, keys, judge), added=len(new), skipped=intake.skipped, read=intake.read)
+        kept = keep_conversations(intake.conversations, store, runtime)
+        judge = _route_pending(answerer, settings.routing, None if is_routing else keys)
+        written = Written()
+        if settings.writes_facts:
+            write: Write = lambda requests, decoding: runtime.writer.write(requests, decoding)  # noqa: E731
+            written = write_facts(store, runtime, kept.keys, write, settings.routing.batch_size)
+        scopes = {fact.scope for fact, _ in new} | {turn.scope or None for turn in kept.new}
+        warn_of_profiles(store, scopes, runtime.progress)
+        result = _with_changes(_result(store, keys, judge), store, keys - set(known.values()), kept, written)
+        return replace(result, added=len(new), skipped=intake.skipped, read=intake.read)
+
+
+def _with_changes(result: RouteResult, store: FactStore, keys: set[int], kept: Kept, written: Written) -> RouteResult:
+    """`keys` are those of the facts that this run added."""
+    added, ended = store.entries_of(keys), store.entries(f"successor {LISTED}", json.dumps([*keys]))
+    pairs = ((old, added[old.successor or 0]) for old in ended)
+    return replace(
+        result,
+        replaced=[{"old": a.fact.text, "old_id": a.id, "new": b.fact.text, "new_id": b.id} for a, b in pairs],
+        ids=[*(entry.id for entry in added.values()), *(turn.id for turn in kept.new)],
+        turns=len(kept.keys),
+        new_turns=len(kept.new),
+        left_out=kept.left_out,
+        written=written.facts,
+        dropped=dict(written.dropped),
+        unread=written.unread,
+        problem=written.problem,
+    )
+
+
+def warn_of_profiles(store: FactStore, scopes: Collection[str | None], progress: Progress) -> None:
+    for scope in scopes:
+        if (count := len(store.standing(Sight(View(scope), store.now())))) > PROFILE_FACTS:
+            whose = f"the profile of {scope!r}" if scope else "the shared profile"
+            effect = f"only the newest {PROFILE_FACTS} are always shown; the others are found like any fact"
+            progress(Note(f"{whose} has {count:,} facts, and {effect}", warning=True))
 
 
 def migrate(
@@ -123,16 +184,16 @@ def migrate(
         return _result(store, set(store.database.column("SELECT key FROM facts")), judge)
 
 
-def _new_store(settings: RouteSettings, runtime: Runtime) -> FactStore:
-    require_vacant(settings.out)
-    if settings.models.model and not settings.keep_all:
+def new_store(path: Path, runtime: Runtime, is_routing: bool = False) -> FactStore:
+    require_vacant(path)
+    if is_routing and runtime.settings.model:
         _ = runtime.decoder  # a model that does not load leaves no store behind
     files, encoder = runtime.files("encoder"), runtime.encoder
     space = Space(files.identity, files.location, encoder.width, encoder.query_prompt, encoder.document_prompt)
-    with write_lock(settings.out):
-        if not (settings.out / DATABASE).exists():
-            create_store(settings.out, space)
-    return FactStore(settings.out)
+    with write_lock(path):
+        if not (path / DATABASE).exists():
+            create_store(path, space)
+    return FactStore(path)
 
 
 def _route_pending(answerer: Answerer, routing: Routing, kept: Collection[int] | None) -> Judge | None:
@@ -140,7 +201,7 @@ def _route_pending(answerer: Answerer, routing: Routing, kept: Collection[int] |
     store = answerer.store
     if not (pending := store.entries("label IS NULL")):
         return None
-    paired, now = paired_keys(store.database), store.now()
+    paired, now = paired_keys(store.database, [entry.key for entry in pending]), store.now()
     cold = store.database.column(
         f"SELECT key FROM facts WHERE place != 'stored' AND key {LISTED}", json.dumps([*paired])
     )

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from agentmem_compilers.lifecycle.wordings import answers_of, own_questions, probe_of
+from agentmem_stores.facts.marks import is_first_person
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, Entry, Verdict
 
 UNPROBED = Verdict(WRITE_NEW, "rule", "no probe could show that the model has all that it says")
@@ -13,10 +14,14 @@ def why_it_stays(entry: Entry, paired: Collection[int], now: str) -> str | None:
     """Why a fact must be neither dropped nor trained in. `paired` are the keys in unsure pairs."""
     if entry.fact.scope:
         return "it has a scope, so it is always stored and never trained in"
+    if entry.is_standing:
+        return "it is in the profile"
+    if entry.turns or is_first_person(entry.fact.text):
+        return "it is about a user, whom no model knows, and a later remark may change it"
     if entry.since > now:
         return "it does not hold yet"
     if entry.until:
-        return "a later fact is due to replace it"
+        return "a later fact is due to replace it" if entry.successor else "it is due to end"
     if entry.key in paired:  # with one of two values in the prompt, a model gives only that one
         return "another fact may hold beside it, and the two must be found together"
     return None
@@ -25,7 +30,8 @@ def why_it_stays(entry: Entry, paired: Collection[int], now: str) -> str | None:
 def by_rule(entry: Entry, paired: Collection[int], now: str) -> Verdict | None:
     """None leaves it to the model."""
     if entry.until and entry.until <= now:
-        return Verdict(NON_WRITE, "rule", "a later fact had superseded it before it was routed")
+        cause = "a later fact had superseded it" if entry.successor else "it had ended"
+        return Verdict(NON_WRITE, "rule", f"{cause} before it was routed")
     if reason := why_it_stays(entry, paired, now):
         return Verdict(WRITE_UPDATE if entry.replaces else WRITE_NEW, "rule", reason)
     if entry.replaces:  # the model may hold the old value in some wordings and the new one in others

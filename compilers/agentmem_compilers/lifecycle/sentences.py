@@ -4,17 +4,20 @@ import re
 from dataclasses import dataclass
 
 from agentmem_compilers.lifecycle import lexicon as english
+from agentmem_compilers.lifecycle.regions import REGIONS
+from agentmem_stores.sources.dates import MONTHS
 
-NUMBER, NAME, PLAIN = "number", "name", "plain"
+NUMBER, NAME, PLAIN, DATE, ADDRESS = "number", "name", "plain", "date", "address"
 _ANSWERED = re.compile(r"(?P<question>[^?]+\?)\s+(?P<answer>[^?]+)")
 _FROM_TO = re.compile(r" from \S+(?: \S+){0,3}?(?= to )")
 _ROLE = re.compile(r"(?:is|has become|became)(?: now)? (?:the .+ (?:of|at|for) .+|.+['\u2019]s \w[\w ]*)")
 _ATTRIBUTE = re.compile("^(?:[Mm]y|[Oo]ur|[Tt]he) [a-z]|['\u2019]s [a-z]")
 _CLAUSE = re.compile(r";|[a-z]{2}\. |, [a-z]| (?:and|but|or|because|when|while|which|who|if|unless|until|except) ")
 _TIME_UNIT = re.compile(r"\b(?:second|minute|hour|day|week|month|year)s?\b")
+_DAY_OR_MONTH = re.compile(rf"{'|'.join(MONTHS)}|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?")
 _VERBS = {"lives", "live", "resides", "works", "work", "costs", "cost", "reports", "belongs", "plays", "opens"}
 _VERBS |= {"closes", "starts", "begins", "expires", "moved", "relocated", "died", "passed", "became", "speaks", "used"}
-_LONGEST_VALUE = 6
+_LONGEST_VALUE, _PLACES = 6, {"seat", "workplace", "birth", "death", "founding"}
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,16 @@ def parse(text: str) -> Statement | None:
         end = max(at + 1 for at in range(start, end) if english.is_name(words[at]))
     link = [word for word in words[verb + 1 : start] if word not in english.CHANGE]
     is_copula = words[verb] in ("is", "became") or not english.CHANGE.isdisjoint(words[verb + 1 : start])
-    is_attribute = is_copula and bool(_ATTRIBUTE.search(head)) and not english.content(" ".join(link))
+    # A thing can be in June and in Valencia, or a Honda and Japanese. "The X of Y" and a measure have one value.
+    is_definite = " of " in head or _kind(" ".join(words[start:end])) == NUMBER
+    is_attribute = is_copula and is_definite and bool(_ATTRIBUTE.search(head)) and not set(link) - {"to"}
     about, value = " ".join(words[:start] + words[end:]), " ".join(words[start:end])
     return _statement(about, value, " ".join(word for word in link if word != "to"), is_attribute)
 
 
 def _statement(about: str, value: str, link: str, is_attribute: bool) -> Statement:
     kind, relations = _kind(value), english.relations(about)
-    topic = [*english.bag(about), kind]
+    topic = [*english.bag(about), kind, *["region"] * bool(value in REGIONS and relations & _PLACES)]
     if not relations:  # "is 3 years old" and "is 4 m long" can both hold, and so can "is German" and "is in Paris"
         units = [word for word in _TIME_UNIT.sub("time", value).split() if word.isalpha() and word.islower()]
         topic += [link, *(units if kind == NUMBER else ())]
@@ -90,4 +95,8 @@ def _starts_value(word: str) -> bool:
 
 
 def _kind(value: str) -> str:
+    if "@" in value:
+        return ADDRESS
+    if _DAY_OR_MONTH.fullmatch(value):
+        return DATE
     return NUMBER if any(map(str.isdigit, value)) else NAME if english.is_name(value.split()[0]) else PLAIN

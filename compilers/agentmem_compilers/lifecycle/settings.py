@@ -9,6 +9,7 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.sources.fields import Fields
 
 MAX_FACT_CHARACTERS = 4000
+PROFILE_FACTS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +36,18 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class RouteSettings:
-    """`many` names relations of which several values can hold at once. `force` routes known facts again."""
+    """`many` names relations of which several values can hold at once. `force` routes known facts again.
+
+    With `keep_both`, these facts supersede none. With `profile`, they are shown for every question.
+    """
 
     sources: Sequence[Path]
     out: Path
     scope: str | None = None
     keep_all: bool = False
     many: Sequence[str] = ()
+    keep_both: bool = False
+    profile: bool = False
     force: bool = False
     encoding: str = "utf-8"
     skip_bad: bool = False
@@ -51,8 +57,11 @@ class RouteSettings:
     def __post_init__(self) -> None:
         if self.scope is not None and not self.scope.strip():
             raise InputError("--scope is empty")
-        if self.models.base_url and not self.keep_all:
-            raise InputError("routing reads the model's hidden states; drop --base-url, or add --keep-all")
+
+    @property
+    def writes_facts(self) -> bool:
+        """Whether a model reads conversations. It must be named, and `keep_all` loads none here."""
+        return bool(self.models.base_url or (self.models.model and not self.keep_all))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,15 +96,18 @@ class ConsolidateSettings:
 class RecallSettings:
     """At most `count` facts a question, each at a cosine of `floor` or more. `as_of` is a date or a time.
 
-    With no `adapter`, the base model reads the whole ledger.
+    With no `adapter`, the base model reads the whole ledger. Up to `turns` exchanges of conversations come too, and
+    besides all these, the profile and what is linked to them.
     """
 
     count: int = 3
     floor: float = 0.35
     as_of: str | None = None
     adapter: bool = True
+    turns: int = 3
 
     def __post_init__(self) -> None:
+        require_range("--max-turns", self.turns, 0, 1000)
         require_range("--max-facts", self.count, 1, 1000)
         require_range("--fact-floor", self.floor, -1, 1)
         _ = self.moment

@@ -5,6 +5,7 @@ weights are rearranged once, for oneDNN. Decoding is bound by reading them, and 
 go to FBGEMM, which reads them as fp16 and still computes in fp32.
 """
 
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -44,6 +45,28 @@ def use_onednn(model: nn.Module, room: int | None = None) -> None:
         room -= weight.nbytes
         packed = torch.ops.mkldnn._reorder_linear_weight(weight) if room >= 0 else weight
         _install(layer, partial(_onednn_kernel, weight, packed, bias), partial(_onednn_backward_kernel, weight))
+
+
+def use_int8(model: nn.Module) -> bool:
+    """Weights in 8 bits, with a scale for each output; inputs are scaled batch by batch. False if none can be."""
+    is_there = _has_operators("quantized", "linear_prepack", "linear_dynamic")
+    layers = [layer for layer in _plain_layers(model) if is_there and layer.weight.dtype == torch.float32]
+    for layer in layers:
+        weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+        scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-12).double()
+        with warnings.catch_warnings(action="ignore"):  # torch is moving these tensors to another package
+            rounded = torch.quantize_per_channel(
+                weight, scales, torch.zeros(len(scales), dtype=torch.long), 0, torch.qint8
+            )
+        kernel = partial(_int8_kernel, torch.ops.quantized.linear_prepack(rounded, bias))
+        _install(layer, kernel, partial(_onednn_backward_kernel, weight))
+    return bool(layers)
+
+
+def _int8_kernel(packed: Any, rows: Tensor) -> Tensor:
+    # Inputs take seven bits, since a CPU without VNNI would overflow with eight.
+    product: Tensor = torch.ops.quantized.linear_dynamic(rows, packed, True)
+    return product
 
 
 def has_native_bf16() -> bool:

@@ -1,12 +1,13 @@
 """A sentence encoder that cuts no text silently."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from agentmem_compilers.models.cpu_kernels import use_onednn
+from agentmem_compilers.models.cpu_kernels import use_int8, use_onednn
 from agentmem_compilers.models.device import choose_device, choose_dtype, out_of_memory_advice
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.settings import ModelSettings
@@ -23,7 +24,7 @@ class Encoder:
     def __init__(self, files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> None:
         from sentence_transformers import SentenceTransformer
 
-        self._progress = progress
+        self._progress, self._turn = progress, threading.Lock()  # a tokenizer that pads serves one thread at a time
         # Beside an endpoint, no decoder is loaded and so no turn on the GPU is held.
         self.device = choose_device(settings.device if settings.is_local else "cpu")
         progress(Note(f"encoder: {files.identity.name} on {self.device}"))
@@ -39,6 +40,8 @@ class Encoder:
                 )
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"cannot load {files.identity.name} as an encoder: {first_line(error)}") from error
+        if settings.int8_encoder and not use_int8(self._model):
+            progress(Note("the encoder runs in 8 bits only from fp32 on an x86 CPU, so it runs as it is", warning=True))
         use_onednn(self._model)
         self.limit: int = self._model.max_seq_length or 2**31
         self._rooms: dict[str, int] = {}
@@ -67,7 +70,8 @@ class Encoder:
     def room(self, prompt: str) -> int:
         """How many tokens of text fit beside this prompt, the special tokens, and any chat template around them."""
         if prompt not in self._rooms:
-            wrapped = self._model.preprocess(["a"], prompt=prompt)["input_ids"].numel()
+            with self._turn:
+                wrapped = self._model.preprocess(["a"], prompt=prompt)["input_ids"].numel()
             self._rooms[prompt] = self.limit - wrapped + self.count(["a"])[0]
         return self._rooms[prompt]
 
@@ -95,7 +99,7 @@ class Encoder:
             self._progress(Note(f"the encoder read only the first {self.limit} tokens of {cut} text(s)", warning=True))
 
     def _encode(self, encode: Callable[..., Any], texts: Sequence[str], prompt: str, batch_size: int) -> Array:
-        with out_of_memory_advice("lower --batch-size or use a smaller --encoder"):
+        with self._turn, out_of_memory_advice("lower --batch-size or use a smaller --encoder"):
             vectors = np.asarray(
                 encode(list(texts), prompt=prompt, batch_size=batch_size, show_progress_bar=False), np.float32
             )

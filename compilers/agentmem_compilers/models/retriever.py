@@ -2,37 +2,55 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.artifact import Array
+from agentmem_stores.collection.database import store_kind
 from agentmem_stores.collection.reading import WORD_WEIGHT, Collection, Hit
 from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.facts import KIND as FACT_STORE
+from agentmem_stores.facts.ledger import FactStore
 
 T = TypeVar("T")
 _SHARED = View()
+_RERANKED = 30
+
+
+class _Hit(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def score(self) -> float: ...
+
+
+Scored = TypeVar("Scored", bound=_Hit)
 
 
 class Retriever:
     """Each text comes with its own view, so that one batch can serve several scopes."""
 
     def __init__(self, collection: Collection, runtime: Runtime) -> None:
-        if not collection.count() and collection.database.kind != FACT_STORE:  # whose model may know every fact
+        if collection.database.kind != FACT_STORE and not collection.count():  # its model may know every fact
             raise InputError(f"{collection.path} is empty; add to it with `agentmem encode-docs`")
         self.collection, self.runtime = collection, runtime
         runtime.add_need(Need("encoder", collection.space.encoder, collection.space.location, collection.path))
 
     def check(self, views: Sequence[View]) -> None:
         """Warn of views in which nothing can be found."""
-        for view in dict.fromkeys(views if self.collection.count() else ()):
-            if self.collection.count(view):
+        store = self.collection
+        for view in dict.fromkeys(views if store.count() else ()):
+            if store.count(view) or (isinstance(store, FactStore) and store.turns.are_in(view)):
                 continue
-            if view.where:
+            if view.is_filtered:
                 why = "none that is in sight matches --where"
             else:
                 why = (
@@ -47,6 +65,9 @@ class Retriever:
         encoder, space = self.runtime.encoder, self.collection.space
         if encoder.width != space.width:
             raise ArtifactError(f"{self.collection.path} has vectors of width {space.width}, not {encoder.width}")
+        _ = self.runtime.reranker
+        if isinstance(self.collection, FactStore):  # which is searched through its ledger
+            return
         self.collection.gpu = encoder.device.index if encoder.device.type == "cuda" else None
         if self.collection.index().was_rebuilt:
             self.runtime.progress(Note(f"rebuilt the index of {self.collection.path}, which was missing or damaged"))
@@ -65,12 +86,24 @@ class Retriever:
     ) -> list[list[Hit]]:
         """The best passages for each text, by meaning and by words. `vectors` saves embedding the texts again."""
         queries = self.embed(texts) if vectors is None else vectors
-        return self._by_view(
+        found = self._by_view(
             [views] * len(texts) if isinstance(views, View) else views,
             lambda rows, view: self.collection.search(
-                [texts[i] for i in rows], queries[rows], count, view, word_weight
+                [texts[i] for i in rows], queries[rows], self.depth(count), view, word_weight
             ),
         )
+        return [self.reranked(text, hits)[:count] for text, hits in zip(texts, found, strict=True)]
+
+    def depth(self, count: int) -> int:
+        """How many hits to find, so that `count` can be picked from them."""
+        return max(count, _RERANKED) if self.runtime.settings.reranker else count
+
+    def reranked(self, text: str, hits: Sequence[Scored]) -> list[Scored]:
+        """With a reranker, their scores become its fused ranks."""
+        if not hits or not (reranker := self.runtime.reranker):
+            return [*hits]
+        scored = zip(hits, reranker.fused(text, [hit.text for hit in hits]), strict=True)
+        return sorted((replace(hit, score=score) for hit, score in scored), key=lambda hit: -hit.score)
 
     def nearest(self, vectors: Array, count: int, views: Sequence[View]) -> list[list[Passage]]:
         """By cosine alone."""
@@ -92,7 +125,8 @@ def open_retriever(
     path: Path, models: ModelSettings | None = None, progress: Progress = silent, views: Sequence[View] = ()
 ) -> Iterator[Retriever]:
     """Check the store and the `views` to come, then load its encoder."""
-    with Collection(path) as collection, Runtime(models or ModelSettings(), progress) as runtime:
+    kind = FactStore if store_kind(path) == FACT_STORE else Collection
+    with kind(path) as collection, Runtime(models or ModelSettings(), progress) as runtime:
         retriever = Retriever(collection, runtime)
         retriever.check(views)
         retriever.load()

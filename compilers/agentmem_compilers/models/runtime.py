@@ -18,6 +18,7 @@ from agentmem_stores.identity import ModelIdentity
 if TYPE_CHECKING:
     from agentmem_compilers.models.decoder import Decoder
     from agentmem_compilers.models.encoder import Encoder
+    from agentmem_compilers.models.reranker import Reranker
     from agentmem_compilers.models.writer import Writer
     from agentmem_stores.artifact import Artifact
 
@@ -109,6 +110,14 @@ class Runtime(ExitStack):
             if self.settings.is_local and (device := choose_device(self.settings.device)).type == "cuda":
                 (loading if self.settings.shares_gpu else self).enter_context(gpu_turn((device.index,), self.progress))
             return reopens(Encoder(files, self.settings, self.progress), getattr, self, "encoder")
+
+    @cached_property
+    def reranker(self) -> Reranker | None:
+        if not self.settings.reranker:
+            return None
+        from agentmem_compilers.models.reranker import Reranker
+
+        return Reranker(locate(self.settings.reranker, self.progress), self.settings)
 
     @cached_property
     def writer(self) -> Writer:

@@ -29,7 +29,8 @@ class ModelSettings:
 
     With `text_only`, memories give their text to a model that someone else runs, and no decoder is ever loaded.
     With `compile`, decoding steps run as compiled graphs. With `shares_gpu`, other jobs wait only while the models
-    load. With an `engine`, prompts are made here as for a local model, and that server runs the layers.
+    load. With an `engine`, prompts are made here as for a local model, and that server runs the layers. A
+    `reranker` is a cross-encoder that reorders the best hits of every search. `int8_encoder` applies on a CPU.
     """
 
     model: str | None = None
@@ -43,6 +44,8 @@ class ModelSettings:
     compile: bool = False
     shares_gpu: bool = False
     engine: "EngineInfo | None" = None
+    reranker: str | None = None
+    int8_encoder: bool = False
 
     @property
     def is_local(self) -> bool:

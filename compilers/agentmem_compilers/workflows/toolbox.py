@@ -1,9 +1,10 @@
 """The stores as tools for another agent. Each method's docstring is what that agent reads."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,17 +12,19 @@ from agentmem_compilers.guidelines.build import extract_guidelines
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
 from agentmem_compilers.guidelines.settings import Delivery, ExtractSettings
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.lifecycle.intake import given_fact
-from agentmem_compilers.lifecycle.memory import FactMemory
+from agentmem_compilers.lifecycle.intake import given_record
 from agentmem_compilers.lifecycle.route import route_intake
 from agentmem_compilers.lifecycle.settings import RecallSettings, RouteSettings
 from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
 from agentmem_compilers.models.hub import find_artifact
+from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.memory import SharedMemory, open_memory
+from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.atomic import file_state
 from agentmem_stores.bank import Entry, require_bank_or_room
 from agentmem_stores.collection.database import DATABASE
@@ -31,11 +34,11 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.decisions import give_feedback
-from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.text import STDIN
 
 Tool = Callable[..., dict[str, Any]]
 MAX_CHARACTERS, MAX_RESULTS = 1_000_000, 100
+_TURNS_A_BATCH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,7 @@ class Toolbox:
     def reading(self) -> list[Tool]:
         own = self._settings
         tools: list[tuple[Path | None, Tool]] = [(own.docs, self.search_documents), (own.facts, self.recall_facts)]
+        tools += [(own.facts, tool) for tool in (self.search_memories, self.get_context, self.list_memories)]
         tools += [(own.guidelines, self.get_guidelines), (own.bank, self.romem_read)]
         return [tool for store, tool in tools if store]
 
@@ -83,7 +87,12 @@ class Toolbox:
         own = self._settings
         tools: list[tuple[Path | None, Tool]] = [(own.facts, self.remember_fact), (own.bank, self.romem_write)]
         tools += [(own.guidelines, self.save_trajectory), (own.guidelines, self.give_feedback)]
+        tools += [(own.facts, self.add_memories)]
         return [tool for store, tool in tools if store and not own.read_only]
+
+    @property
+    def erasing(self) -> list[Tool]:
+        return [self.forget_memories] if self._settings.facts and not self._settings.read_only else []
 
     def search_documents(self, query: str, count: int = 5) -> dict[str, Any]:
         """Find passages of the documents by meaning and by words, best first."""
@@ -92,32 +101,81 @@ class Toolbox:
         return {"hits": [hit.record() for hit in hits]}
 
     def recall_facts(self, question: str, count: int = 5, as_of: str | None = None) -> dict[str, Any]:
-        """Get the remembered facts that bear on a question: those that hold now, or on the date `as_of`."""
+        """Get the remembered facts that bear on a question: those that hold now, or on the date `as_of`.
+
+        Facts that bear on each other come oldest first, so where they differ, the last is the newest.
+        """
         require_range("count", count, 1, MAX_RESULTS)
-        asked, recall = Question.of(_text(question, "question")), RecallSettings(count=count, as_of=as_of)
-        if not ((path := self._store("facts")) / DATABASE).exists():
-            return {"facts": []}
-        with ExitStack() as stack:
-            (entries,) = FactMemory.open(path, recall, self._settings.view, self._runtime, stack).recall([asked])
-        return {"facts": [{"id": own.id, "text": own.fact.text, "valid_from": own.fact.valid_from} for own in entries]}
+        recall = RecallSettings(count=count, as_of=as_of, turns=0)
+        found = self._memories.recollect(_text(question, "question"), self._settings.view, recall)
+        if any(item.is_linked for item in found):
+            found.sort(key=lambda item: item.time)
+        facts = ((item, item.entry.fact.valid_from) for item in found if item.entry)
+        return {"facts": [{"id": f.id, "text": f.text, "valid_from": since, "date": f.date} for f, since in facts]}
+
+    def add_memories(
+        self, messages: list[dict[str, Any]], conversation: str | None = None, date: str | None = None
+    ) -> dict[str, Any]:
+        """Remember a conversation, as chat messages. Turns that are remembered already are not added again.
+
+        Under the same `conversation` name, later turns can be added alone.
+        """
+        added = self._memories.add(messages, self._settings.view.scope, id=conversation, date=date)
+        if self._settings.models.model and added.keys:
+            added = added.with_facts(self._memories.write_facts(added.keys, self._write, _TURNS_A_BATCH))
+        return added.record()
+
+    def search_memories(self, query: str, count: int = 5, where: list[str] | None = None) -> dict[str, Any]:
+        """Find facts and past exchanges, best first. `where` has conditions such as "date>=2024-05"."""
+        require_range("count", count, 1, MAX_RESULTS)
+        hits = self._memories.search(query, self._settings.view.filtered(where or ()), count)
+        return {"hits": [hit.record() for hit in hits]}
+
+    def get_context(self, question: str, budget: int | None = None) -> dict[str, Any]:
+        """Get all that is remembered on a question as one text, in at most `budget` tokens. The newest stands last."""
+        return {"text": self._memories.context(question, self._settings.view, budget)}
+
+    def list_memories(self, limit: int = 50, offset: int = 0) -> dict[str, Any]:
+        """List the remembered facts and turns, oldest first."""
+        return self._memories.page(self._settings.view, limit, offset)
+
+    def forget_memories(self, ids: list[str]) -> dict[str, Any]:
+        """Erase facts, turns or whole conversations for good, with all that came from them."""
+        return vars(self._memories.forget(ids, self._settings.view.scope))
 
     def remember_fact(
-        self, text: str, subject: str | None = None, relation: str | None = None, valid_from: str | None = None
+        self,
+        text: str,
+        subject: str | None = None,
+        relation: str | None = None,
+        valid_from: str | None = None,
+        valid_until: str | None = None,
+        profile: bool | None = None,
+        keep_both: bool = False,
     ) -> dict[str, Any]:
         """Store a fact, as one sentence. It replaces an older one with the same `subject` and `relation`.
 
-        `valid_from` is the day from which it holds, as YYYY-MM-DD.
+        It holds from `valid_from` to `valid_until`, both YYYY-MM-DD. With `profile`, it is given for every question. If
+        it `replaced` a fact that holds too, call again with `keep_both`.
         """
         settings = RouteSettings(
             sources=(),
             out=self._store("facts"),
             scope=self._settings.view.scope,
             keep_all=True,
+            keep_both=keep_both,
             models=self._runtime.settings,
         )
-        record = {"text": _text(text, "text"), "subject": subject, "relation": relation, "valid_from": valid_from}
-        result = route_intake(given_fact(record, "remember_fact", settings), settings, self._runtime)
-        return {name: getattr(result, name) for name in ("added", "superseded", "unsure", "stored")}
+        record: dict[str, Any] = {
+            "text": _text(text, "text"),
+            "subject": subject,
+            "relation": relation,
+            "valid_from": valid_from,
+        }
+        record |= {"valid_until": valid_until} if valid_until else {}
+        record |= {} if profile is None else {"profile": profile}
+        result = route_intake(given_record(record, "remember_fact", settings), settings, self._runtime)
+        return {name: getattr(result, name) for name in ("added", "superseded", "unsure", "stored", "replaced")}
 
     def get_guidelines(self, task: str, budget: int | None = None) -> dict[str, Any]:
         """Get the lessons of earlier runs for a task, before starting it, in at most `budget` tokens."""
@@ -162,6 +220,19 @@ class Toolbox:
             return {"text": "", "layout": "raw", "entries": [], "total": 0, "invented": []}
         recalled = self._shared.read(model, _text(question, "question"), self._settings.view)
         return asdict(recalled) | {"entries": list(recalled.entries), "invented": list(recalled.invented)}
+
+    @cached_property
+    def _memories(self) -> Memories:
+        return self._runtime.enter_context(closing(Memories(self._store("facts"), self._runtime)))
+
+    @cached_property
+    def _writing(self) -> Runtime:
+        return self._runtime.enter_context(
+            Runtime(replace(self._settings.models, shares_gpu=True), self._runtime.progress)
+        )
+
+    def _write(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
+        return self._writing.writer.write(requests, decoding)
 
     def _retriever(self) -> Retriever:
         state = file_state((path := self._store("docs")) / DATABASE)

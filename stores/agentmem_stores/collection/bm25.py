@@ -4,6 +4,8 @@ FTS5 scores every chunk that has any of them, which for "the" is nearly all. So 
 with one of the query's rarer words are scored, and without the commonest words, which BM25 gives little weight.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
@@ -12,40 +14,68 @@ from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import query_terms
 
 _SCORED_CHUNKS, _COMMON_SHARE, _COUNTS_KEPT = 20_000, 1 / 8, 2**14
-_JOINS = "CROSS JOIN chunks ON chunks.key = words.rowid CROSS JOIN records ON records.key = record"
-_MATCHING = "SELECT rowid FROM words WHERE words MATCH ?"
+_FEW_ROWS, _GROWTH_BEFORE_RECOUNT = 2_000, 1.25
+
+
+@dataclass(frozen=True)
+class Among:
+    """The rows that may be ranked, as SQL in which the full-text table has its own name."""
+
+    joins: str = ""
+    condition: str = "1"
+    values: Sequence[object] = ()
+
+
+ALL_ROWS = Among()
+
+
+def chunks_in(view: View) -> Among:
+    joins = "CROSS JOIN chunks ON chunks.key = words.rowid CROSS JOIN records ON records.key = record"
+    return Among(joins, *view.condition())
 
 
 class WordRanker:
-    """Over one generation of a collection. Each method gives the scores of the best `count`, by chunk key."""
+    """Over the full-text `table` of `rows`. Each method gives the scores of the best `count`, by their keys."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._chunks_with = lru_cache(_COUNTS_KEPT)(self._count)
-        self._common = 0
+    def __init__(self, database: Database, table: str = "words", rows: str = "chunks") -> None:
+        self._database, self._table, self._rows = database, table, rows
+        self._matching = f"SELECT rowid FROM {table} WHERE {table} MATCH ?"
+        self._rows_with = lru_cache(_COUNTS_KEPT)(self._count)
+        self._common, self._counted_to = 0, 0
 
-    def exact(self, text: str, count: int, view: View | None = None) -> dict[int, float]:
-        if view is None:
-            return self._best(query_terms(text), count)
-        condition, values = view.condition()
-        return self._best(query_terms(text), count, _JOINS, condition, *values)
+    def exact(self, text: str, count: int, among: Among = ALL_ROWS) -> dict[int, float]:
+        return self._best(query_terms(text), count, among)
 
-    def approximate(self, text: str, count: int) -> dict[int, float]:
-        self._common = self._common or 1 + int(_COMMON_SHARE * self._database.value("SELECT count(*) FROM chunks"))
-        terms = sorted(filter(self._chunks_with, query_terms(text)), key=self._chunks_with)
-        if not (telling := [term for term in terms if self._chunks_with(term) < self._common]):
-            return self._best(terms, count)
-        totals = accumulate(map(self._chunks_with, telling))
-        rare = [term for term, total in zip(telling, totals, strict=True) if total <= _SCORED_CHUNKS] or telling[:1]
-        # The plus keeps SQLite from running the outer match once for each row.
-        return self._best(telling, count, "", f"+words.rowid IN ({_MATCHING})", " OR ".join(rare))
+    def approximate(self, text: str, count: int, among: Among = ALL_ROWS) -> dict[int, float]:
+        """With few rows, it is exact."""
+        if (last := self._database.value(f"SELECT max(key) FROM {self._rows}") or 0) < _FEW_ROWS:
+            return self.exact(text, count, among)
+        if last > _GROWTH_BEFORE_RECOUNT * self._counted_to:
+            self._common = 1 + int(_COMMON_SHARE * self._database.value(f"SELECT count(*) FROM {self._rows}"))
+            self._counted_to = last
+            self._rows_with.cache_clear()
+        terms = sorted(query_terms(text), key=self._rows_with)
+        telling = [term for term in terms if self._rows_with(term) < self._common]
+        totals = zip(telling, accumulate(map(self._rows_with, telling)), strict=True)
+        rarest = next(filter(None, map(self._rows_with, telling)), 0)
+        rare = [term for term, total in totals if total <= max(_SCORED_CHUNKS, rarest)]
+        if among is ALL_ROWS and len(rare) < len(telling):
+            # The plus keeps SQLite from running the outer match once for each row.
+            among = Among("", f"+{self._table}.rowid IN ({self._matching})", [" OR ".join(rare)])
+        return self._best(telling, count, among) or self._best(terms, count, among)
+
+    def with_terms(self, terms: list[str], text: str, count: int, among: Among) -> dict[int, float]:
+        """`exact`, among the rows that have one of these terms."""
+        condition = f"{among.condition} AND +{self._table}.rowid IN ({self._matching})"
+        return self._best(
+            query_terms(text) + terms, count, Among(among.joins, condition, [*among.values, " OR ".join(terms)])
+        )
 
     def _count(self, term: str) -> int:
-        return int(self._database.value(f"SELECT count(*) FROM ({_MATCHING} LIMIT ?)", term, self._common))
+        return int(self._database.value(f"SELECT count(*) FROM ({self._matching} LIMIT ?)", term, self._common))
 
-    def _best(
-        self, terms: list[str], count: int, joins: str = "", condition: str = "1", *values: object
-    ) -> dict[int, float]:
-        sql = f"SELECT words.rowid, -bm25(words) FROM words {joins} WHERE words MATCH ? AND {condition}"
-        rows = self._database.run(f"{sql} ORDER BY 2 DESC LIMIT ?", " OR ".join(terms), *values, count) if terms else []
-        return dict(rows)
+    def _best(self, terms: list[str], count: int, among: Among) -> dict[int, float]:
+        table = self._table
+        sql = f"""SELECT {table}.rowid, -bm25({table}) FROM {table} {among.joins}
+                  WHERE {table} MATCH ? AND {among.condition} ORDER BY 2 DESC LIMIT ?"""
+        return dict(self._database.run(sql, " OR ".join(terms), *among.values, count) if terms else [])

@@ -13,6 +13,7 @@ from typing import Any
 
 from agentmem_stores.artifact import FORMATS
 from agentmem_stores.atomic import write_file
+from agentmem_stores.collection.ranges import in_range
 from agentmem_stores.collection.records import Space
 from agentmem_stores.errors import ArtifactError, TooNewError
 from agentmem_stores.identity import ModelIdentity
@@ -72,7 +73,10 @@ class Database:
         mode = "rw" if os.access(folder, os.W_OK) and os.access(folder / DATABASE, os.W_OK) else "ro"
         with sqlite_errors(folder):
             uri = f"{(folder / DATABASE).absolute().as_uri()}?mode={mode}"
-            self.connection = sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)
+            self.connection = sqlite3.connect(
+                uri, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False
+            )
+        self.connection.create_function("in_range", 3, in_range, deterministic=True)
         try:
             self.run("PRAGMA secure_delete = ON")
             self.kind: str = self.setting("kind", str)

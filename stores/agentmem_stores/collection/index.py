@@ -16,9 +16,23 @@ from agentmem_stores.collection.database import UNUSED, Database
 from agentmem_stores.collection.shards import read_shard
 
 INDEX = "index.faiss"
-_LAGGING_SHARE = 0.1
+_LAGGING_SHARE, _DIRECT_SHARE = 0.1, 0.25
 _MAX_GPU_NEIGHBOURS = 1024
 _BLOCK_BYTES, _MAX_STAMP_BYTES = 2**20, 2**24
+
+
+class Subset:
+    """The keys of the vectors that a view may see, with what an index has prepared for searching them."""
+
+    def __init__(self, keys: Sequence[int]) -> None:
+        self.keys = np.unique(np.array(keys, np.int64))
+        self.vectors: Array | None = None
+
+    @cached_property
+    def selector(self) -> Any:
+        import faiss
+
+        return faiss.IDSelectorBatch(self.keys)
 
 
 class VectorIndex:
@@ -43,25 +57,28 @@ class VectorIndex:
         self._unused = np.array(database.column(f"SELECT key FROM vectors WHERE {UNUSED}"), np.int64)
 
     def nearest(
-        self, queries: Array, count: int, allowed: Array | None = None, *, exact: bool = False
+        self, queries: Array, count: int, allowed: Subset | None = None, *, exact: bool = False
     ) -> list[list[int]]:
         """For queries [B, width], the keys of the nearest vectors among `allowed`, nearest first.
 
-        With `allowed`, the search is always exact: the cells nearest to a query may hold none of them.
+        A small share of the vectors is compared directly, since the cells nearest to a query may hold none of them.
         """
         import faiss
 
         queries, count = np.ascontiguousarray(queries, np.float32), max(1, min(count, self._index.ntotal))
+        if allowed and len(allowed.keys) <= _DIRECT_SHARE * self._index.ntotal:
+            allowed.vectors = self.vectors(allowed.keys.tolist()) if allowed.vectors is None else allowed.vectors
+            rows = faiss.knn(queries, allowed.vectors, count, faiss.METRIC_INNER_PRODUCT)[1]
+            return [allowed.keys[row[row >= 0]].tolist() for row in rows]
         found = self._search_on_gpu(queries, count) if allowed is None else None  # its flat search ignores selectors
         if found is None:
-            listed = faiss.IDSelectorBatch(self._unused if allowed is None else allowed)
-            selector: Any = faiss.IDSelectorNot(listed) if allowed is None else listed
+            unused = faiss.IDSelectorBatch(self._unused)
+            selector: Any = faiss.IDSelectorNot(unused) if allowed is None else allowed.selector
             selector = selector if allowed is not None or len(self._unused) else None
             if self.is_approximate:
-                exact = exact or allowed is not None
                 found = search_cells(self._index, queries, count, selector, exact=exact)
                 if not exact and (found < 0).any():  # too few in those cells
-                    return self.nearest(queries, count, exact=True)
+                    return self.nearest(queries, count, allowed, exact=True)
             else:
                 among = selector and faiss.SearchParameters(sel=selector)  # type: ignore[call-arg,unused-ignore]
                 found = self._index.search(queries, count, params=among)[1]

@@ -4,19 +4,20 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from filelock import FileLock
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.atomic import LOCK
 from agentmem_stores.cache import Cache
-from agentmem_stores.collection.bm25 import WordRanker
+from agentmem_stores.collection.bm25 import ALL_ROWS, WordRanker, chunks_in
+from agentmem_stores.collection.chats import chat_score, dated_words, is_chat, neighbours
+from agentmem_stores.collection.cues import Cues
 from agentmem_stores.collection.database import DATABASE, Database
-from agentmem_stores.collection.index import VectorIndex
+from agentmem_stores.collection.index import Subset, VectorIndex
 from agentmem_stores.collection.records import Chunk, Passage, Record, View
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.guidelines import KIND as GUIDELINE_STORE
@@ -24,7 +25,7 @@ from agentmem_stores.guidelines import KIND as GUIDELINE_STORE
 WORD_WEIGHT = 0.5
 _CANDIDATES = 50
 _PASSAGES = """
-SELECT chunks.key, vector, vectors.hash, id, title, scope, source || place, text, tokens FROM chunks
+SELECT chunks.key, vector, vectors.hash, id, title, scope, source || place, text, tokens, metadata FROM chunks
 CROSS JOIN records ON records.key = record CROSS JOIN vectors ON vectors.key = vector
 """
 _RECORDS = "SELECT id, hash, title, scope, metadata, source, origin FROM records"
@@ -34,17 +35,22 @@ LISTED = "IN (SELECT value FROM json_each(?))"
 
 @dataclass(frozen=True)
 class Hit:
-    """`score` mixes `cosine` with BM25 as a share of the query's best."""
+    """`score` mixes `cosine` with BM25 as a share of the query's best. In a chat, `cues` count too."""
 
     passage: Passage
     score: float
     cosine: float
 
+    @property
+    def text(self) -> str:
+        return self.passage.text
+
     def record(self) -> dict[str, Any]:
         """As `search --json` prints it."""
         passage = self.passage
         own = {"id": passage.id, "text": passage.text, "score": self.score, "source": passage.source}
-        return own | {"cosine": self.cosine, "title": passage.title or None, "scope": passage.scope or None}
+        more = {"cosine": self.cosine, "title": passage.title or None, "scope": passage.scope or None}
+        return own | more | {"metadata": dict(passage.metadata)}
 
 
 class Collection:
@@ -63,7 +69,7 @@ class Collection:
         self.reading = self.database.transaction
         self._index: VectorIndex | None = None
         self._words = WordRanker(self.database)
-        self._allowed: tuple[View, Array | None] | None = None
+        self._allowed: tuple[View, Subset | None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -118,7 +124,7 @@ class Collection:
 
     def passages(self, keys: Sequence[int]) -> list[Passage]:
         rows = {row[0]: row for row in self.database.run(f"{_PASSAGES} WHERE chunks.key {LISTED}", json.dumps(keys))}
-        return [Passage(*rows[key]) for key in keys if key in rows]
+        return [Passage(*rows[key][:-1], json.loads(rows[key][-1])) for key in keys if key in rows]  # type: ignore[call-arg]
 
     def passages_of(self, ids: Sequence[str]) -> list[Passage]:
         sql = f"SELECT chunks.key FROM records JOIN chunks ON record = records.key WHERE id {LISTED} ORDER BY id, 1"
@@ -153,13 +159,39 @@ class Collection:
             for text, query, near in zip(texts, queries, self.nearest(queries, candidates, view), strict=True):
                 by_words = self._bm25(text, candidates, view) if word_weight else {}
                 found = near + self.passages(sorted(by_words.keys() - {passage.key for passage in near}))
-                best = max(by_words.values(), default=1.0)
-                hits = [
-                    Hit(passage, (1 - word_weight) * cosine + word_weight * by_words.get(passage.key, 0) / best, cosine)
-                    for passage, cosine in zip(found, (self.vectors(found) @ query).tolist(), strict=True)
-                ]
+                if any(map(is_chat, found)):
+                    hits = self._chat_hits(found, by_words, text, query, view, word_weight)
+                else:
+                    hits = self._hits(found, by_words, query, word_weight)
                 results.append(sorted(hits, key=lambda hit: (-hit.score, hit.passage.id))[:count])
         return results
+
+    def _hits(self, found: list[Passage], by_words: dict[int, float], query: Array, word_weight: float) -> list[Hit]:
+        best = max(by_words.values(), default=1.0)
+        return [
+            Hit(passage, (1 - word_weight) * cosine + word_weight * by_words.get(passage.key, 0) / best, cosine)
+            for passage, cosine in zip(found, (self.vectors(found) @ query).tolist(), strict=True)
+        ]
+
+    def _chat_hits(
+        self, found: list[Passage], by_words: dict[int, float], text: str, query: Array, view: View, word_weight: float
+    ) -> list[Hit]:
+        """Turns beside those found, and those of a day that the text names, may be hits too."""
+        cues, known = Cues.of(text), {passage.key: passage for passage in found}
+        dated = (
+            self._words.with_terms(terms, text, _CANDIDATES, chunks_in(view)) if (terms := dated_words(cues)) else {}
+        )
+        beside = neighbours(self.database, [*filter(is_chat, found)], view)
+        more = self.passages(sorted({*dated, *(key for keys in beside.values() for key in keys)} - known.keys()))
+        beside |= neighbours(self.database, more, view)
+        hits = self._hits(found + more, by_words, query, word_weight)
+        scores = {hit.passage.key: hit.score for hit in hits}
+        return [
+            replace(hit, score=chat_score(hit.passage, scores, beside.get(hit.passage.key, ()), cues))
+            if is_chat(hit.passage)
+            else hit
+            for hit in hits
+        ]
 
     def index(self) -> VectorIndex:
         """Loaded on first need, and again after a write."""
@@ -178,23 +210,19 @@ class Collection:
                         self._index.save(self.database)
             return self._index
 
-    def _allowed_vectors(self, view: View) -> Array | None:
+    def _allowed_vectors(self, view: View) -> Subset | None:
         """None if the view hides nothing."""
         if self._allowed is None or self._allowed[0] != view:
             scoped = not view.all_scopes and self.database.value("SELECT 1 FROM records WHERE scope > '' LIMIT 1")
             condition, values = view.condition()
             sql = f"SELECT vector FROM records JOIN chunks ON record = records.key WHERE {condition}"
-            self._allowed = (
-                view,
-                np.array(self.database.column(sql, *values), np.int64) if scoped or view.where else None,
-            )
+            self._allowed = view, Subset(self.database.column(sql, *values)) if scoped or view.is_filtered else None
         return self._allowed[1]
 
     def _bm25(self, text: str, count: int, view: View) -> dict[int, float]:
-        index = self.index()
-        if self._allowed_vectors(view) is not None:
-            return self._words.exact(text, count, view)
-        return (self._words.exact if self.exact or not index.is_approximate else self._words.approximate)(text, count)
+        index, among = self.index(), ALL_ROWS if self._allowed_vectors(view) is None else chunks_in(view)
+        is_exact = self.exact or not index.is_approximate
+        return (self._words.exact if is_exact else self._words.approximate)(text, count, among)
 
 
 def _record(row: Sequence[Any]) -> Record:

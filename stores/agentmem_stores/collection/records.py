@@ -1,10 +1,11 @@
 """What a collection holds, and which part of it a reader may see."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from agentmem_stores.collection.ranges import SIGNS, in_range, is_bound
 from agentmem_stores.errors import InputError
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.tables import field_name
@@ -57,21 +58,52 @@ class Passage:
     source: str
     text: str
     tokens: int
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
 class View:
-    """Records with no scope, and those of `scope`; of these, the ones that have every `where` (name, value)."""
+    """Records with no scope, and those of `scope`; of these, the ones that have every `where` (name, value).
+
+    They must also lie within all `ranges`, each (name, sign, bound) with a sign of <, <=, > or >=.
+    """
 
     scope: str | None = None
     all_scopes: bool = False
     where: tuple[tuple[str, str], ...] = ()
+    ranges: tuple[tuple[str, str, str], ...] = ()
 
     def __post_init__(self) -> None:
         if self.scope is not None and not self.scope.strip():
             raise InputError("--scope is empty")
         if self.scope and self.all_scopes:
             raise InputError("give either --scope or --all-scopes")
+        for name, sign, bound in self.ranges:
+            if sign not in SIGNS or not is_bound(bound):
+                raise InputError(f"--where {name}{sign}{bound}: a range needs a number, or a date as YYYY-MM-DD")
+
+    @property
+    def is_filtered(self) -> bool:
+        return bool(self.where or self.ranges)
+
+    def filtered(self, conditions: Iterable[str]) -> "View":
+        """With these filters too, each NAME=VALUE, or NAME>=BOUND with any sign of a range."""
+        parts = [re.fullmatch(r"(?s)([^<>=]*[^<>=\s])\s*(<=|>=|<|>|=)(.*)", text) for text in conditions]
+        if not all(parts):
+            raise InputError("--where takes NAME=VALUE, or a range such as NAME>=BOUND")
+        found = [(part[1], part[2], part[3]) for part in parts if part]
+        where = tuple((name, value) for name, sign, value in found if sign == "=")
+        return replace(
+            self, where=self.where + where, ranges=(*self.ranges, *(part for part in found if part[1] != "="))
+        )
+
+    def admits(self, metadata: Mapping[str, Any]) -> bool:
+        """Whether a record with these fields passes the filters."""
+        fields = set(filterable(metadata) if self.is_filtered else ())
+        return all((field_name(name), comparable(value)) in fields for name, value in self.where) and all(
+            any(given == field_name(name) and in_range(value, sign, bound) for given, value in fields)
+            for name, sign, bound in self.ranges
+        )
 
     def narrowed(self, scope: str | None) -> "View":
         """For a request that names its own scope. It cannot leave the scope that is already set."""
@@ -79,15 +111,31 @@ class View:
             return self
         if self.scope not in (None, scope):
             raise InputError(f"a record asks for the scope {scope!r}, but --scope is {self.scope!r}")
-        return View(scope, where=self.where)
+        return replace(self, scope=scope, all_scopes=False)
 
     def condition(self) -> tuple[str, list[str]]:
         """SQL over `records`, and its parameters."""
-        clauses, values = (["1"], []) if self.all_scopes else (["records.scope IN ('', ?)"], [self.scope or ""])
+        in_scope, values = self.scope_condition("records")
+        clauses = [in_scope]
         for name, value in self.where:
             clauses.append("records.key IN (SELECT record FROM fields WHERE name = ? AND value = ?)")
             values += [field_name(name), comparable(value)]
+        for name, sign, bound in self.ranges:
+            clauses.append("records.key IN (SELECT record FROM fields WHERE name = ? AND in_range(value, ?, ?))")
+            values += [field_name(name), sign, bound]
         return " AND ".join(clauses), values
+
+    def scope_condition(self, table: str) -> tuple[str, list[str]]:
+        """Like `condition`, over any table with a scope, and without the filters."""
+        return ("1", []) if self.all_scopes else (f"{table}.scope IN ('', ?)", [self.scope or ""])
+
+
+def filterable(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Names and values as filters compare them. A list gives one value for each of its items."""
+    for name, values in metadata.items():
+        for value in values if isinstance(values, list) else [values]:
+            if value is not None and not isinstance(value, dict | list):
+                yield field_name(name), comparable(value)
 
 
 def comparable(value: object) -> str:

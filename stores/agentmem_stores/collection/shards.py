@@ -51,12 +51,16 @@ def write_shard(database: Database, keys: Array, vectors: Array) -> str:
     return name
 
 
-def wasteful_shards(database: Database, unused_share: float) -> list[str]:
-    """Those in which over this share is unused, and the small ones if many additions have piled them up."""
-    unused = dict(database.run(f"SELECT shard, count(*) FROM vectors WHERE {UNUSED} GROUP BY shard"))
+def wasteful_shards(database: Database, unused_share: float | None) -> list[str]:
+    """Those in which over this share is unused, and the small ones if many additions have piled them up.
+
+    None says that no vector has fallen out of use, which spares looking at each.
+    """
+    sql = f"SELECT shard, count(*) FROM vectors WHERE {UNUSED} GROUP BY shard"
+    unused = {} if unused_share is None else dict(database.run(sql))
     rows = dict(database.run("SELECT name, rows FROM shards"))
     small = [name for name, count in rows.items() if count < _SMALL_ROWS]
-    chosen = [name for name, count in unused.items() if count > unused_share * rows[name]]
+    chosen = [name for name, count in unused.items() if count > (unused_share or 0) * rows[name]]
     return list(dict.fromkeys(chosen + (small if len(small) > _SMALL_SHARDS_KEPT else [])))
 
 

@@ -17,11 +17,10 @@ from agentmem_stores.collection import shards
 from agentmem_stores.collection.database import DATABASE, create_database, sqlite_errors
 from agentmem_stores.collection.index import INDEX, renew_index
 from agentmem_stores.collection.reading import LISTED, Collection
-from agentmem_stores.collection.records import Chunk, Record, Space, comparable
+from agentmem_stores.collection.records import Chunk, Record, Space, filterable
 from agentmem_stores.collection.words import spaced
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.facts import KIND as FACT_STORE
-from agentmem_stores.sources.tables import field_name
 
 REBUILD = ".rebuild"
 _UNUSED_SHARE_KEPT = 0.5
@@ -52,6 +51,8 @@ def require_vacant(path: Path) -> None:
 
 class CollectionWriter(Collection):
     """The caller holds `write_lock`."""
+
+    _has_deleted = False
 
     def __init__(self, path: Path, kind: str | None = None) -> None:
         super().__init__(path, kind)
@@ -100,8 +101,10 @@ class CollectionWriter(Collection):
         """One transaction, and the tidying after it. With `erase`, what it deleted leaves every file."""
         database = self.database
         with database.transaction(write=True):
+            self._has_deleted = False
             yield
-            shards.rewrite_shards(database, shards.wasteful_shards(database, 0 if erase else _UNUSED_SHARE_KEPT))
+            unused_share = 0 if erase else _UNUSED_SHARE_KEPT if self._has_deleted else None
+            shards.rewrite_shards(database, shards.wasteful_shards(database, unused_share))
             if erase:
                 # Deleting from FTS5 only adds a marker, and leaves the words on disk.
                 database.run("INSERT INTO words (words) VALUES ('rebuild')")
@@ -139,7 +142,7 @@ class CollectionWriter(Collection):
             key += 1
             own = (record.id, record.hash, record.title, record.scope, json.dumps(record.metadata))
             execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (key, *own, record.source, record.origin))
-            for name, value in _filterable(record):
+            for name, value in (*filterable(record.metadata), *filterable({"title": record.title or None})):
                 execute("INSERT INTO fields VALUES (?, ?, ?)", (key, name, value))
             for chunk in chunks:
                 chunk_key += 1
@@ -151,6 +154,7 @@ class CollectionWriter(Collection):
         execute("INSERT INTO words (rowid, text) SELECT key, text FROM searchable WHERE key > ?", (last_chunk,))
 
     def _delete(self, ids: Sequence[str]) -> None:
+        self._has_deleted |= bool(ids)
         keys, listed = f"(SELECT key FROM records WHERE id {LISTED})", json.dumps(ids)
         for sql in (
             f"INSERT INTO words (words, rowid, text) SELECT 'delete', key, text FROM searchable WHERE record IN {keys}",
@@ -169,14 +173,6 @@ class CollectionWriter(Collection):
                 shutil.rmtree(folder)
         self.database.run("VACUUM")  # secure_delete misses copies that moving rows between pages left behind
         self.database.run("DELETE FROM settings WHERE name = 'erasing'")
-
-
-def _filterable(record: Record) -> Iterator[tuple[str, str]]:
-    """A list gives one value for each of its items."""
-    for name, values in [*record.metadata.items(), ("title", record.title or None)]:
-        for value in values if isinstance(values, list) else [values]:
-            if value is not None and not isinstance(value, dict | list):
-                yield field_name(name), comparable(value)
 
 
 def forget(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> list[str]:

@@ -31,7 +31,10 @@ _FAULTS = {
     "a searchable fact is not in the ledger": "SELECT 1 FROM records WHERE "
     "NOT EXISTS (SELECT 1 FROM facts WHERE listed = records.id)",
     "a fact has no vector": "SELECT 1 FROM facts WHERE key NOT IN (SELECT fact FROM fact_vectors)",
+    "a turn has no passage": "SELECT 1 FROM turns WHERE key NOT IN (SELECT turn FROM passages)",
+    "a fact's turn is missing": "SELECT 1 FROM fact_turns WHERE turn NOT IN (SELECT key FROM turns)",
 }
+_SCOPES = "SELECT count(*) FROM (SELECT scope FROM facts UNION SELECT scope FROM turns) WHERE scope > ''"
 _RELATIVES = f"""
 key {LISTED} OR key IN (SELECT other.fact FROM claims AS own JOIN claims AS other USING (topic, scope)
                         WHERE own.exclusive AND other.exclusive AND own.fact {LISTED})
@@ -46,8 +49,9 @@ def describe_facts(path: Path) -> dict[str, Any]:
             **{role: (model := store.model(role)) and vars(model[0]) for role in ("model", "small")},
             "stored": store.count(),
             "ledger": store.size,
+            "turns": store.turns.count(),
             **{name: database.value(f"SELECT count(*) FROM facts WHERE {sql}") for name, sql in _COUNTS.items()},
-            "scopes": database.value("SELECT count(DISTINCT scope) FROM facts WHERE scope > ''"),
+            "scopes": database.value(_SCOPES),
             "labels": store.label_count,
             "version": version,
             "adapter": str(adapter_path(path, version)) if version else None,
@@ -59,7 +63,7 @@ def describe_facts(path: Path) -> dict[str, Any]:
 
 def unsure(store: FactStore, keys: set[int] | None = None) -> list[list[str]]:
     """Ids of the pairs that both stay though one may replace the other; with `keys`, the pairs that have one."""
-    pairs = [pair for pair in unsure_pairs(store.database) if keys is None or not keys.isdisjoint(pair)]
+    pairs = [pair for pair in unsure_pairs(store.database, keys) if keys is None or not keys.isdisjoint(pair)]
     entries = store.entries_of({key for pair in pairs for key in pair})
     return [[entries[key].id for key in pair] for pair in pairs]
 
@@ -91,6 +95,14 @@ def stories(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> li
         return _stories(store, entries)
 
 
+def turn_records(path: Path, scope: str | None) -> list[dict[str, Any]]:
+    """Every turn. A `scope` leaves out those of other scopes."""
+    with FactStore(path) as store:
+        turns = store.turns.select("?1 IS NULL OR scope IN ('', ?1)", scope)
+    shown = ("id", "source", "conversation", "speaker", "date", "text")
+    return [{name: getattr(t, name) for name in shown} | {"scope": t.scope or None, "place": "turn"} for t in turns]
+
+
 def history(path: Path, about: str, scope: str | None = None) -> list[dict[str, Any]]:
     """The fact with this id, or else the best match for these words, among its other versions, oldest first."""
     with FactStore(path) as store, store.reading():
@@ -114,7 +126,7 @@ def _stories(store: FactStore, entries: Sequence[Entry]) -> list[dict[str, Any]]
             "scope": entry.fact.scope,
             "source": entry.source,
             "text": entry.fact.text,
-            "place": "superseded" if entry.until and entry.until <= now else entry.place,
+            "place": _place(entry, now),
             "label": entry.label,
             "decided_by": entry.by,
             "reason": entry.reason or "it is not routed yet",
@@ -123,6 +135,14 @@ def _stories(store: FactStore, entries: Sequence[Entry]) -> list[dict[str, Any]]
             "supersedes": ids.get(entry.replaces or 0),
             "superseded_by": ids.get(entry.successor or 0),
             "probe": entry.probe and vars(entry.probe),
+            "profile": entry.is_standing,
+            "turns": list(entry.turns),
         }
         for entry in entries
     ]
+
+
+def _place(entry: Entry, now: str) -> str:
+    if entry.until is None or entry.until > now:
+        return entry.place
+    return "superseded" if entry.successor else "ended"

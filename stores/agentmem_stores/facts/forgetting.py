@@ -2,33 +2,41 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import Entry
-from agentmem_stores.facts.rounds import unroute
 from agentmem_stores.facts.timeline import settle
-from agentmem_stores.facts.writing import open_writer
+from agentmem_stores.facts.turns import Turn
+from agentmem_stores.facts.writing import open_writer, unroute
 
 
 @dataclass(frozen=True)
 class Forgotten:
-    """Ids: of what was erased, of those that the adapter still holds, and of older facts that now hold again."""
+    """Ids: of what was erased, of those that the adapter still holds, and of older facts that now hold again.
+
+    `still_said` are turns that stay, though a fact that was taken from them is erased.
+    """
 
     ids: list[str]
     in_weights: list[str]
     revived: list[str]
+    still_said: list[str] = field(default_factory=list)
 
 
 def forget_facts(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> Forgotten:
-    """Erase every version of these ids, or all of a scope. If anything is not found, nothing is erased."""
+    """Erase every version of these ids, or all of a scope. If anything is not found, nothing is erased.
+
+    The id of a turn or of a conversation also erases the replies to it, and the facts that were taken from it.
+    """
     if not ids and not scope:
         raise InputError("give the ids to forget, or --scope NAME")
     with open_writer(path) as writer, writer.change(erase=True) as touched:
-        database, entries = writer.database, find(writer, ids, scope)
+        database, (entries, turns) = writer.database, _find_with_turns(writer, ids, scope)
+        _erase_turns(writer, turns)
         keys = json.dumps([entry.key for entry in entries])
         taught = dict(database.run(f"SELECT fact, min(version) FROM taught WHERE fact {LISTED} GROUP BY fact", keys))
         if taught:  # each round goes on from the one before
@@ -37,14 +45,42 @@ def forget_facts(path: Path, ids: Sequence[str] = (), scope: str | None = None) 
         topics = database.run(f"SELECT DISTINCT topic, scope FROM claims WHERE exclusive AND fact {LISTED}", keys)
         ended = database.column(f"SELECT key FROM facts WHERE successor {LISTED}", keys)
         writer.unlist(entry.key for entry in entries)
-        for table in ("claims", "fact_vectors", "samples", "taught", "moves"):
+        for table in ("claims", "fact_vectors", "samples", "taught", "moves", "fact_turns", "fact_ends", "profile"):
             database.run(f"DELETE FROM {table} WHERE fact {LISTED}", keys)
+        database.run(f"DELETE FROM routed WHERE hash IN (SELECT hash FROM facts WHERE key {LISTED})", keys)
         database.run(f"DELETE FROM facts WHERE key {LISTED}", keys)
         database.run("INSERT INTO fact_words (fact_words) VALUES ('rebuild')")
         touched |= settle(database, topics)
         revived = [entry for entry in writer.entries_of(ended).values() if entry.successor is None]
         unroute(writer, [entry.key for entry in revived])
-    return Forgotten(*(_ids(own) for own in (entries, [e for e in entries if e.key in taught], revived)))
+    erased = [turn.id for turn in turns]
+    still_said = sorted({id for entry in entries for id in entry.turns} - set(erased))
+    return Forgotten(erased + _ids(entries), _ids([e for e in entries if e.key in taught]), _ids(revived), still_said)
+
+
+def _find_with_turns(store: FactStore, ids: Sequence[str], scope: str | None) -> tuple[list[Entry], list[Turn]]:
+    if not ids:
+        turns = store.turns.select("scope = ?", scope)
+        return store.entries("scope = ?", scope) if turns else find(store, ids, scope), turns
+    found, others = dict[int, Turn](), []
+    for id in ids:
+        named = "SELECT key FROM turns WHERE (id = ?1 OR conversation = ?1) AND (?2 IS NULL OR +scope = ?2)"
+        if not (turns := store.turns.select(f"key IN ({named}) OR exchange IN ({named})", id, scope)):
+            others.append(id)
+        elif len({turn.scope for turn in turns}) > 1:
+            raise InputError(f"{id!r} names turns in several scopes; give --scope NAME, or --scope '' for none")
+        found |= {turn.key: turn for turn in turns}
+    taken = store.entries(f"key IN (SELECT fact FROM fact_turns WHERE turn {LISTED})", json.dumps([*found]))
+    entries = {entry.key: entry for entry in (*taken, *(find(store, others, scope) if others else ()))}
+    return [*entries.values()], [*found.values()]
+
+
+def _erase_turns(store: FactStore, turns: Sequence[Turn]) -> None:
+    if turns:
+        keys = json.dumps([turn.key for turn in turns])
+        store.database.run(f"DELETE FROM passages WHERE turn {LISTED}", keys)
+        store.database.run(f"DELETE FROM turns WHERE key {LISTED}", keys)
+        store.database.run("INSERT INTO passage_words (passage_words) VALUES ('rebuild')")
 
 
 def find(store: FactStore, ids: Sequence[str], scope: str | None) -> list[Entry]:

@@ -2,62 +2,57 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from agentmem_stores.artifact import Array
+from agentmem_stores.collection.bm25 import Among, WordRanker
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import match_expression
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts import KIND
+from agentmem_stores.facts.nearby import Nearby, unpacked
 from agentmem_stores.facts.records import Entry, Probe, Round, clock
+from agentmem_stores.facts.schema import STAND_INS
+from agentmem_stores.facts.turns import Turns
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.kinds import Fact
 
-# `listed` is a fact's id in the searchable layer while it is there. `judged_at` is the version that last placed it.
-TABLES = """
-CREATE TABLE facts (
-    key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, hash TEXT NOT NULL UNIQUE, scope TEXT NOT NULL,
-    fact TEXT NOT NULL, spaced TEXT NOT NULL, source TEXT NOT NULL, arrived TEXT NOT NULL,
-    valid_from TEXT, subject TEXT NOT NULL,
-    place TEXT NOT NULL DEFAULT 'stored', label TEXT, decided_by TEXT, reason TEXT NOT NULL DEFAULT '', probe TEXT,
-    since TEXT NOT NULL DEFAULT '', until TEXT, replaces INTEGER, successor INTEGER,
-    judged_at INTEGER NOT NULL DEFAULT 0, mistaken INTEGER NOT NULL DEFAULT 0, listed TEXT
-);
-CREATE TABLE fact_vectors (fact INTEGER PRIMARY KEY, vector BLOB NOT NULL);
-CREATE TABLE claims (
-    topic TEXT NOT NULL, fact INTEGER NOT NULL, scope TEXT NOT NULL, value TEXT NOT NULL, exclusive INTEGER NOT NULL,
-    since TEXT NOT NULL DEFAULT '', until TEXT, replaces INTEGER, successor INTEGER, PRIMARY KEY (topic, scope, fact)
-) WITHOUT ROWID;
-CREATE TABLE samples (
-    version INTEGER NOT NULL, fact INTEGER NOT NULL, need REAL NOT NULL, stale REAL NOT NULL, small BLOB,
-    large BLOB NOT NULL, PRIMARY KEY (version, fact)
-);
-CREATE TABLE rounds (
-    version INTEGER PRIMARY KEY AUTOINCREMENT, last_key INTEGER NOT NULL, checksum TEXT,
-    tainted INTEGER NOT NULL DEFAULT 0
-);
-CREATE TABLE taught (fact INTEGER NOT NULL, version INTEGER NOT NULL, PRIMARY KEY (fact, version)) WITHOUT ROWID;
-CREATE TABLE moves (version INTEGER NOT NULL, fact INTEGER NOT NULL, place TEXT NOT NULL, reason TEXT NOT NULL);
-CREATE INDEX facts_by_id ON facts (id);
-CREATE INDEX facts_by_scope ON facts (scope);
-CREATE INDEX facts_by_listing ON facts (listed);
-CREATE INDEX facts_due ON facts (until) WHERE listed IS NOT NULL AND until IS NOT NULL;
-CREATE INDEX claims_by_fact ON claims (fact);
-CREATE VIRTUAL TABLE fact_words USING fts5(
-    spaced, content=facts, content_rowid=key, tokenize='porter unicode61 remove_diacritics 2'
-);
-"""
+_RIVALS = 8
 IN_FORCE = "(until IS NULL OR until > ?)"
-"""True of a fact that nothing has superseded by the moment given."""
+"""True of a fact that has not ended by the moment given."""
 _ENTRIES = """
-SELECT key, id, fact, source, arrived, place, label, decided_by, reason, probe, since, until, replaces, successor
+SELECT key, id, fact, source, arrived, place, label, decided_by, reason, probe, since, until, replaces, successor,
+    key IN (SELECT fact FROM profile),
+    (SELECT json_group_array(turns.id) FROM fact_turns CROSS JOIN turns ON turns.key = turn WHERE fact = facts.key)
 FROM facts
 """
+
+
+@dataclass(frozen=True)
+class Sight:
+    """The facts of a view that hold at `moment`: the whole ledger's, or those of the searchable layer.
+
+    Only a question about the past hides turns by their dates, since another machine's clock may run ahead.
+    """
+
+    view: View
+    moment: str
+    is_layer: bool = False
+    is_past: bool = False
+
+    @property
+    def turns_until(self) -> str | None:
+        return self.moment if self.is_past else None
+
+    def condition(self) -> tuple[str, list[str]]:
+        """SQL over `facts`, without the view's filters. The plus keeps SQLite from walking a whole scope."""
+        in_scope, values = self.view.scope_condition("+facts")
+        in_layer = " AND listed IS NOT NULL" * self.is_layer
+        return f"{in_scope} AND since <= ? AND {IN_FORCE}{in_layer}", [*values, self.moment, self.moment]
 
 
 class FactStore(Collection):
@@ -65,6 +60,13 @@ class FactStore(Collection):
         if not (path / DATABASE).is_file():
             raise InputError(f"{path} is not a store; make one with `agentmem route FACTS --out {path}`")
         super().__init__(path, kind)
+        if self.database.setting("format", int) == 1:
+            for statement in STAND_INS:
+                self.database.run(statement)
+        vectors = "SELECT key, scope, vector FROM facts CROSS JOIN fact_vectors ON fact_vectors.fact = key"
+        self._nearby = Nearby(self.database, self.space.width, vectors)
+        self._fact_words = WordRanker(self.database, "fact_words", "facts")
+        self.turns = Turns(self.database, self.space.width)
 
     def entries(self, condition: str = "1", *values: object) -> list[Entry]:
         """In order of arrival. `condition` is SQL over `facts`."""
@@ -121,8 +123,44 @@ class FactStore(Collection):
     def ledger_vectors(self, keys: Sequence[int]) -> Array:
         """[N, width]"""
         rows = dict(self.database.run(f"SELECT fact, vector FROM fact_vectors WHERE fact {LISTED}", json.dumps(keys)))
-        packed = np.frombuffer(b"".join(rows[key] for key in keys), "<f2")
-        return packed.reshape(len(keys), self.space.width).astype(np.float32)
+        return unpacked(self.database, [rows.get(key, b"") for key in keys], self.space.width)
+
+    def nearest_facts(self, query: Array, count: int, sight: Sight) -> dict[int, float]:
+        """The best products with `query` [width], by key."""
+        return self._nearby.nearest(query, count, sight.view, lambda keys: self._in_sight(keys, sight))
+
+    def facts_with_words(self, text: str, count: int, sight: Sight) -> dict[int, float]:
+        """BM25 by key."""
+        among = Among("CROSS JOIN facts ON key = fact_words.rowid", *sight.condition())
+        scores = (self._fact_words.exact if self.exact else self._fact_words.approximate)(text, count, among)
+        return {key: scores[key] for key in self._in_sight(json.dumps([*scores]), sight)}
+
+    def standing(self, sight: Sight) -> list[Entry]:
+        """The profile, oldest first. Whoever sees every scope is no one user, and gets the shared one."""
+        condition, values = sight.condition()
+        profile = "key IN (SELECT fact FROM profile WHERE scope IN ('', ?))"
+        return self.entries(f"{profile} AND {condition}", sight.view.scope or "", *values)
+
+    def rivals(self, key: int, sight: Sight) -> list[int]:
+        """The latest other facts that make a claim on one of this fact's topics."""
+        sql = """SELECT DISTINCT other.fact FROM claims AS claim JOIN claims AS other USING (topic, scope)
+                 WHERE claim.fact = ?1 AND other.fact != ?1 ORDER BY 1 DESC LIMIT ?2"""
+        return self._in_sight(json.dumps(self.database.column(sql, key, _RIVALS)), sight)
+
+    def listed_id(self, key: int) -> str | None:
+        """Its id in the searchable layer, which differs from the fact's where another fact has that."""
+        id: str | None = self.database.value("SELECT listed FROM facts WHERE key = ?", key)
+        return id
+
+    def _in_sight(self, keys: str, sight: Sight) -> list[int]:
+        condition, values = sight.condition()
+        if sight.view.is_filtered:
+            return [
+                e.key
+                for e in self.entries(f"key {LISTED} AND {condition}", keys, *values)
+                if sight.view.admits(e.fields)
+            ]
+        return self.database.column(f"SELECT key FROM facts WHERE key {LISTED} AND {condition}", keys, *values)
 
     def matching(self, text: str) -> Iterable[int]:
         """Keys of the ledger's facts that share words with the text, best first."""
@@ -130,6 +168,10 @@ class FactStore(Collection):
             return ()
         rows = self.database.each("SELECT rowid FROM fact_words WHERE fact_words MATCH ? ORDER BY rank", expression)
         return (key for (key,) in rows)
+
+    def routed(self, origin: str) -> dict[str, int]:
+        """How often each fact, by hash, stood in this file when it was last routed."""
+        return dict(self.database.run("SELECT hash, count FROM routed WHERE origin = ?", origin))
 
     def exclusive_topics(self, key: int) -> set[str]:
         return set(self.database.column("SELECT topic FROM claims WHERE fact = ? AND exclusive", key))
@@ -141,9 +183,10 @@ class FactStore(Collection):
 
 
 def _entry(row: Sequence[Any]) -> Entry:
-    key, id, fact, source, arrived, place, label, by, reason, probe, *time = row
+    key, id, fact, source, arrived, place, label, by, reason, probe, *time, is_standing, turns = row
     asked = Probe(**_with_tuples(probe)) if probe else None
-    return Entry(key, id, Fact(**_with_tuples(fact)), source, arrived, place, label, by, reason, asked, *time)
+    fields: list[Any] = [key, id, Fact(**_with_tuples(fact)), source, arrived, place, label, by, reason, asked, *time]
+    return Entry(*fields, is_standing=bool(is_standing), turns=tuple(json.loads(turns)))  # type: ignore[misc]
 
 
 def _with_tuples(text: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Fact
@@ -46,6 +47,7 @@ class Entry:
     """A fact in the ledger. `key` is its order of arrival; `label` is None until it is routed.
 
     It holds from `since` and before `until`. `replaces` and `successor` are keys of its neighbours in time.
+    `is_standing` puts it in the profile. `turns` are the ids of those that it was taken from.
     """
 
     key: int
@@ -62,6 +64,19 @@ class Entry:
     until: str | None
     replaces: int | None
     successor: int | None
+    is_standing: bool = False
+    turns: tuple[str, ...] = ()
+
+    @property
+    def date(self) -> str:
+        """When it began to hold, or else when it came."""
+        return self.fact.valid_from or self.arrived
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What filters see, and a hit shows."""
+        known = {"kind": "fact", "date": self.date, "profile": self.is_standing, "turns": list(self.turns)}
+        return known | self.fact.extra | {"subject": self.fact.subject, "relation": self.fact.relation}
 
     def holds_at(self, moment: str) -> bool:
         return self.since <= moment and (self.until is None or moment < self.until)

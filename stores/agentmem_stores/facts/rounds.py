@@ -1,18 +1,16 @@
 """Committing a consolidation, undoing one, and starting again on another model."""
 
-import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.writing import write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.facts.adapters import AdapterFiles, adapter_path, read_adapter, write_adapter
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore
 from agentmem_stores.facts.records import STORED, Probe, Round
-from agentmem_stores.facts.writing import FactWriter, open_writer
+from agentmem_stores.facts.writing import FactWriter, open_writer, unroute
 from agentmem_stores.identity import ModelIdentity
 
 ADAPTERS_KEPT = 5
@@ -114,17 +112,6 @@ def start_again(writer: FactWriter, identity: ModelIdentity, location: str) -> N
         writer.database.set("unteachable_to", 0)
         touched.update(keys := writer.database.column("SELECT key FROM facts"))
         unroute(writer, keys)
-
-
-def unroute(writer: FactWriter, keys: Collection[int]) -> None:
-    """Inside a change, which the caller tells of these keys."""
-    listed = json.dumps(list(keys))
-    writer.database.run(f"DELETE FROM moves WHERE fact {LISTED}", listed)
-    writer.database.run(
-        "UPDATE facts SET place = 'stored', label = NULL, decided_by = NULL, reason = '', mistaken = 0, judged_at = 0 "
-        f"WHERE key {LISTED}",
-        listed,
-    )
 
 
 def _is_usable(path: Path, round: Round) -> bool:

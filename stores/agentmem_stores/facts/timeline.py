@@ -1,25 +1,29 @@
 """Which fact about a topic holds when. It follows from the ledger alone, in whatever batches the facts came."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from agentmem_stores.collection.database import Database
+from agentmem_stores.collection.reading import LISTED
 
 _MEMBERS = """
 SELECT key, value, valid_from, arrived, subject FROM claims JOIN facts ON key = claims.fact
 WHERE topic = ? AND claims.scope = ? AND exclusive ORDER BY key
 """
-_GATHER = """
+_END = "(SELECT until FROM fact_ends WHERE fact = facts.key)"
+_GATHER = f"""
 UPDATE facts SET (since, until, replaces, successor) = (
-    SELECT max(coalesce(facts.valid_from, ''), coalesce(max(since), '')), min(until), max(replaces), min(successor)
+    SELECT max(coalesce(facts.valid_from, ''), coalesce(max(since), '')),
+        coalesce(min(min(until), {_END}), min(until), {_END}),
+        max(replaces), min(successor)
     FROM claims WHERE claims.fact = facts.key
 ) WHERE key = ?
 """
 _OPEN = """
 SELECT topic, claims.scope, key, value FROM claims JOIN facts ON key = claims.fact
-WHERE NOT exclusive AND facts.successor IS NULL ORDER BY topic, claims.scope, key
+WHERE NOT exclusive AND facts.successor IS NULL AND {} ORDER BY topic, claims.scope, key
 """
 
 
@@ -84,17 +88,22 @@ def settle(database: Database, topics: Iterable[tuple[str, str]], keys: Iterable
     return touched
 
 
-def unsure_pairs(database: Database) -> list[tuple[int, int]]:
-    """Keys of facts that both stay, though the later may be meant to replace the earlier."""
+def unsure_pairs(database: Database, keys: Collection[int] | None = None) -> list[tuple[int, int]]:
+    """Keys of facts that both stay, though the later may be meant to replace the earlier.
+
+    With `keys`, only on the topics of those facts.
+    """
+    on_topic = f"(topic, claims.scope) IN (SELECT topic, scope FROM claims WHERE fact {LISTED})"
+    condition, values = ("1", []) if keys is None else (on_topic, [json.dumps([*keys])])
     pairs: set[tuple[int, int]] = set()
-    for _, rows in groupby(database.each(_OPEN), lambda row: row[:2]):
+    for _, rows in groupby(database.each(_OPEN.format(condition), *values), lambda row: row[:2]):
         pairs |= {(a[2], b[2]) for a, b in pairwise(rows) if not set(json.loads(a[3])) & set(json.loads(b[3]))}
     return sorted(pairs)
 
 
-def paired_keys(database: Database) -> set[int]:
+def paired_keys(database: Database, keys: Collection[int] | None = None) -> set[int]:
     """Of every fact that is in an unsure pair."""
-    return {key for pair in unsure_pairs(database) for key in pair}
+    return {key for pair in unsure_pairs(database, keys) for key in pair}
 
 
 def _by_subject(members: list[Member]) -> Iterator[list[Member]]:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -17,24 +17,33 @@ from agentmem_stores.collection.words import spaced
 from agentmem_stores.collection.writing import CollectionWriter, write_lock
 from agentmem_stores.facts import KIND
 from agentmem_stores.facts.adapters import remove_unlisted_adapters
-from agentmem_stores.facts.ledger import IN_FORCE, TABLES, FactStore
-from agentmem_stores.facts.records import KNOWN, NON_WRITE, STORED, Claim, Entry, Probe, Verdict, fact_hash
+from agentmem_stores.facts.ledger import IN_FORCE, FactStore
+from agentmem_stores.facts.marks import end_of, is_standing
+from agentmem_stores.facts.records import KNOWN, NON_WRITE, STORED, WRITE_NEW, Claim, Entry, Probe, Verdict, fact_hash
+from agentmem_stores.facts.schema import TABLES, UPGRADE
+from agentmem_stores.facts.threads import next_key
 from agentmem_stores.facts.timeline import settle
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.kinds import Fact
 
 _OUT_OF_STEP = f"key {LISTED} AND (listed IS NOT NULL) != (place = 'stored' AND {IN_FORCE})"
+_FROM_A_TURN = (WRITE_NEW, "rule", "it was taken from a conversation")
 
 
 @dataclass(frozen=True)
 class Arrival:
-    """`subject` is the given one in a form that compares, or empty."""
+    """`subject` is the given one in a form that compares, or empty. `turn` is the key of one that it was taken from.
+
+    A fact that `returns` is in the ledger already, and is now said again after what followed it.
+    """
 
     fact: Fact
     source: str
     subject: str
     claims: Sequence[Claim]
+    turn: int | None = None
+    returns: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,7 @@ def open_writer(path: Path) -> Iterator["FactWriter"]:
     FactStore(path).close()  # before the lock, which would make the folder
     with write_lock(path), FactWriter(path, KIND) as writer:
         remove_unlisted_adapters(writer)
+        writer.upgrade()
         yield writer
 
 
@@ -72,32 +82,92 @@ class FactWriter(CollectionWriter, FactStore):
             self._relist(self.entries(_OUT_OF_STEP, json.dumps(sorted(touched)), now))
         remove_unlisted_adapters(self)
 
+    def upgrade(self) -> None:
+        """From format 1, whose facts kept their `valid_until` and did not act on it."""
+        if self.database.setting("format", int) == 1:
+            with self.change() as touched:
+                for statement in UPGRADE:
+                    self.database.run(statement)
+                self.database.set("format", 2)
+                for entry in self.entries():
+                    with suppress(ValueError):  # a field that format 1 never read may hold anything
+                        touched |= settle(self.database, (), [entry.key] * self._mark(entry.key, entry.fact))
+
     def add(self, arrivals: Sequence[Arrival], vectors: Array) -> None:
         """A fact is searchable from the moment it arrives, until routing shows that it need not be."""
-        execute, keys, topics = self.database.connection.execute, [], set()
         with self.change() as touched:
-            now = self.now()
-            for arrival, vector in zip(arrivals, vectors.astype("<f2"), strict=True):
-                fact, hash, scope = arrival.fact, fact_hash(arrival.fact), arrival.fact.scope or ""
-                if execute("SELECT 1 FROM facts WHERE hash = ?", (hash,)).fetchone():
-                    continue
-                words, id = spaced(fact.text) or fact.text, fact.id or f"f-{hash[:12]}"
-                row = (id, hash, scope, json.dumps(asdict(fact)), words, arrival.source, now, fact.valid_from)
-                key = execute(
-                    "INSERT INTO facts (id, hash, scope, fact, spaced, source, arrived, valid_from, subject) "
-                    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING key",
-                    (*row, arrival.subject),
-                ).fetchone()[0]
-                execute("INSERT INTO fact_vectors VALUES (?, ?)", (key, vector.tobytes()))
-                execute("INSERT INTO fact_words (rowid, spaced) VALUES (?, ?)", (key, words))
-                for claim in arrival.claims:
-                    execute(
-                        "INSERT OR IGNORE INTO claims (topic, fact, scope, value, exclusive) VALUES (?, ?, ?, ?, ?)",
-                        (claim.topic, key, scope, json.dumps(claim.values), claim.exclusive),
-                    )
-                keys.append(key)
-                topics |= {(claim.topic, scope) for claim in arrival.claims if claim.exclusive}
-            touched |= settle(self.database, sorted(topics), keys)
+            touched |= self.insert(arrivals, vectors)
+
+    def insert(self, arrivals: Sequence[Arrival], vectors: Array) -> set[int]:
+        """`add`, inside a change. Returns the keys to tell it of."""
+        execute, keys, topics, now = self.database.connection.execute, [], set(), self.now()
+        for arrival, vector in zip(arrivals, vectors.astype("<f2"), strict=True):
+            fact, hash, scope = arrival.fact, fact_hash(arrival.fact), arrival.fact.scope or ""
+            if arrival.returns:  # a hash names a fact's latest arrival
+                execute("UPDATE facts SET hash = hash || '@' || key WHERE hash = ?", (hash,))
+            elif known := execute("SELECT key FROM facts WHERE hash = ?", (hash,)).fetchone():
+                sql = "INSERT OR IGNORE INTO fact_turns SELECT fact, ?1 FROM fact_turns WHERE fact = ?2 AND ?1"
+                execute(sql, (arrival.turn, *known))
+                continue
+            words, id = spaced(fact.text) or fact.text, fact.id or f"f-{hash[:12]}"
+            row = (id, hash, scope, json.dumps(vars(fact)), words, arrival.source, now, fact.valid_from)
+            execute(
+                "INSERT INTO facts (key, id, hash, scope, fact, spaced, source, arrived, valid_from, subject) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (key := next_key(self.database), *row, arrival.subject),
+            )
+            execute("INSERT INTO fact_vectors VALUES (?, ?)", (key, vector.tobytes()))
+            execute("INSERT INTO fact_words (rowid, spaced) VALUES (?, ?)", (key, words))
+            for claim in arrival.claims:
+                execute(
+                    "INSERT OR IGNORE INTO claims (topic, fact, scope, value, exclusive) VALUES (?, ?, ?, ?, ?)",
+                    (claim.topic, key, scope, json.dumps(claim.values), claim.exclusive),
+                )
+            if arrival.turn:
+                execute("INSERT INTO fact_turns VALUES (?, ?)", (key, arrival.turn))
+                execute("UPDATE facts SET label = ?, decided_by = ?, reason = ? WHERE key = ?", (*_FROM_A_TURN, key))
+            self._mark(key, fact)
+            keys.append(key)
+            topics |= {(claim.topic, scope) for claim in arrival.claims if claim.exclusive}
+        return settle(self.database, sorted(topics), keys)
+
+    def amend(self, facts: Mapping[int, Fact]) -> None:
+        """Give facts, by key, the `valid_until` and the `profile` that their records have now."""
+        with self.change() as touched:
+            for key in self.surviving(facts):
+                self.database.run("UPDATE facts SET fact = ? WHERE key = ?", json.dumps(vars(facts[key])), key)
+                for table in ("fact_ends", "profile"):
+                    self.database.run(f"DELETE FROM {table} WHERE fact = ?", key)
+                self._mark(key, facts[key])
+                touched |= settle(self.database, (), [key])
+            unroute(self, touched)
+
+    def keep_beside(self, keys: Collection[int], versions: Collection[str]) -> None:
+        """These facts no longer supersede any, nor are they superseded, except on the topics of their `versions`."""
+        listed, database = (json.dumps([*keys]), json.dumps([*versions])), self.database
+        theirs = f"exclusive AND fact {LISTED} AND topic NOT {LISTED}"
+        with self.change() as touched:
+            topics = database.run(f"SELECT DISTINCT topic, scope FROM claims WHERE {theirs}", *listed)
+            loosened = "exclusive = 0, since = '', until = NULL, replaces = NULL, successor = NULL"
+            database.run(f"UPDATE claims SET {loosened} WHERE {theirs}", *listed)
+            ended = database.column(f"SELECT key FROM facts WHERE successor {LISTED}", listed[0])
+            touched |= settle(database, topics, keys)
+            unroute(self, [*ended, *keys])
+
+    def note_routed(self, files: Mapping[str, Mapping[str, int]]) -> None:
+        """How often each fact, by hash, stands in each file."""
+        with self.database.transaction(write=True):
+            self.database.run(f"DELETE FROM routed WHERE origin {LISTED}", json.dumps([*files]))
+            rows = ((origin, *row) for origin, counts in files.items() for row in counts.items())
+            self.database.connection.executemany("INSERT INTO routed VALUES (?, ?, ?)", rows)
+
+    def _mark(self, key: int, fact: Fact) -> bool:
+        """Returns whether the fact has an end."""
+        if is_standing(fact):
+            self.database.run("INSERT INTO profile VALUES (?, ?)", key, fact.scope or "")
+        if end := fact.extra and end_of(fact):
+            self.database.run("INSERT INTO fact_ends VALUES (?, ?)", key, end)
+        return bool(end)
 
     def judge(self, verdicts: Mapping[int, Verdict], samples: Mapping[int, Sample]) -> None:
         """A fact that was forgotten meanwhile stays so."""
@@ -161,3 +231,14 @@ class FactWriter(CollectionWriter, FactStore):
         metadata = fact.extra | {"subject": fact.subject, "relation": fact.relation}
         record = Record(name, fact_hash(fact), scope=fact.scope or "", metadata=metadata, source=entry.source)
         return record, [Chunk(fact.text, "", 0, content_hash(fact.text))]
+
+
+def unroute(writer: FactWriter, keys: Collection[int]) -> None:
+    """Inside a change, which the caller tells of these keys."""
+    listed = json.dumps(list(keys))
+    writer.database.run(f"DELETE FROM moves WHERE fact {LISTED}", listed)
+    writer.database.run(
+        "UPDATE facts SET place = 'stored', label = NULL, decided_by = NULL, reason = '', mistaken = 0, judged_at = 0 "
+        f"WHERE key {LISTED}",
+        listed,
+    )

@@ -14,7 +14,7 @@ SPEAKER = ("role", "from", "sender", "speaker")
 CONTENT = ("content", "value", "text")
 DATE = ("date", "timestamp", "created_at", "create_time")
 TURN_FIELDS = (*SPEAKER, *CONTENT, *DATE, "name")
-_ASSISTANT = {"assistant", "gpt", "ai", "bot", "model", "tool", "function"}
+ASSISTANT_ROLES = {"assistant", "gpt", "ai", "bot", "model", "tool", "function"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,12 @@ def attribution(fields: Fields) -> str:
     """What stands before the text of a record that is one turn, and nothing for other records."""
     fields = fields.widened(TURN_FIELDS)
     speaker = next(filter(None, (_text_field(fields, name) for name in SPEAKER[1:])), None)
-    if not speaker and (role := _text_field(fields, "role") or "").lower() in {"user", "human", "system", *_ASSISTANT}:
+    if not speaker and (role := _text_field(fields, "role") or "").lower() in {
+        "user",
+        "human",
+        "system",
+        *ASSISTANT_ROLES,
+    }:
         speaker = role  # any other role is likelier a job's
     if not speaker:
         return ""
@@ -63,12 +68,15 @@ def _dated(date: str | None) -> str:
 
 
 def read_turns(fields: Fields) -> list[Turn]:
+    return [read_turn(turn) for turn in turn_records(fields)]
+
+
+def turn_records(fields: Fields) -> list[Fields]:
     """From a list of turns, or from the tree of a ChatGPT export."""
-    known = TURN_FIELDS
     if name := next(filter(fields.has, TURN_LISTS), None):
-        return [read_turn(turn) for turn in fields.records(name, known)]
+        return fields.records(name, TURN_FIELDS)
     try:
-        return [read_turn(Fields(turn, known)) for turn in _tree_turns(fields.raw("mapping"))]
+        return [Fields(turn, TURN_FIELDS) for turn in _tree_turns(fields.raw("mapping") or {})]
     except (AttributeError, KeyError, TypeError) as error:
         raise fields.error("mapping", "is not the tree of a ChatGPT export") from error
 
@@ -87,7 +95,7 @@ def chat_sections(turns: Iterable[Turn], date: str | None = None) -> list[Sectio
     """An assistant's turn stays with the turn that it answers."""
     exchanges: list[tuple[int, list[Turn]]] = []
     for number, turn in enumerate(turns, 1):
-        if turn.text and exchanges and turn.speaker.lower() in _ASSISTANT:
+        if turn.text and exchanges and turn.speaker.lower() in ASSISTANT_ROLES:
             exchanges[-1][1].append(turn)
         elif turn.text:
             exchanges.append((number, [turn]))

@@ -163,7 +163,7 @@ def _rebuild_target(store: CollectionWriter, space: Space, recipe: dict[str, Any
 
 
 def _split(plan: Plan, store: CollectionWriter, runtime: Runtime) -> None:
-    from agentmem_compilers.memorilla.store.chunking import Chunker
+    from agentmem_compilers.models.chunking import Chunker
 
     chunker = Chunker(runtime.encoder, store.space.document_prompt, store.database.setting("chunk_tokens", int))
     spool, total = plan.spool, plan.spool.size("documents")

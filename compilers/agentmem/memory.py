@@ -1,0 +1,162 @@
+"""`agentmem.Memory`: hand over messages, and get back what is true now."""
+
+from __future__ import annotations
+
+import builtins
+import threading
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from agentmem_compilers.lifecycle.recollection import Recollection
+from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_compilers.progress import Note, Step
+from agentmem_compilers.workflows.memories import MAX_LISTED, Added, Given, Memories
+from agentmem_stores.collection.records import View
+from agentmem_stores.facts.forgetting import Forgotten
+from agentmem_stores.facts.listing import Listed
+
+Where = Mapping[str, Any] | Sequence[str] | str | None
+_TURNS_A_BATCH = 16
+
+
+class Memory:
+    """A folder of conversations and facts, which `ask --facts`, `serve` and `mcp` read too. Any thread may use it.
+
+    Args:
+        path: The store. The first `add` makes it.
+        model: A language model that also writes short facts from what users say. With none, turns alone are kept.
+        base_url: An OpenAI-compatible server that has `model`.
+        encoder: The sentence encoder of a new store.
+        reranker: A cross-encoder that reorders the best hits.
+        device: auto, cuda, cuda:N, mps or cpu.
+        dtype: auto, fp32, bf16 or fp16.
+        int8: Run the encoder in 8 bits on a CPU, which is quicker.
+
+    Example:
+        with agentmem.Memory("memories") as memory:
+            memory.add([{"role": "user", "content": "My dog is called Biscuit."}], scope="ana")
+            print(memory.search("What is my dog called?", scope="ana")[0].text)
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        *,
+        model: str | PathLike[str] | None = None,
+        base_url: str | None = None,
+        encoder: str | PathLike[str] | None = None,
+        reranker: str | PathLike[str] | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        int8: bool = False,
+    ) -> None:
+        writer, embedder, ranker = (str(name) if name else None for name in (model, encoder, reranker))
+        writing = ModelSettings(writer, embedder, base_url, device, dtype, shares_gpu=True)
+        finding = replace(writing, model=None, base_url=None, dtype="auto", reranker=ranker, int8_encoder=int8)
+        self._open, self._writing_turn = ExitStack(), threading.Lock()
+        self._writing = self._open.enter_context(Runtime(writing, _warn)) if model else None
+        self._memories = Memories(Path(path), self._open.enter_context(Runtime(finding, _warn)))
+        self._open.callback(self._memories.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the store, and give back a GPU's memory."""
+        self._open.close()
+
+    def add(
+        self,
+        messages: Given,
+        scope: str | None = None,
+        *,
+        id: str | None = None,
+        date: object = None,
+        metadata: Mapping[str, Any] | None = None,
+        valid_until: object = None,
+        profile: bool | None = None,
+        keep_both: bool = False,
+    ) -> Added:
+        """Remember a conversation, or a sentence as a fact. What is there already is not added again.
+
+        It is on disk when this returns, and a model that fails loses no turn.
+
+        Args:
+            messages: Chat messages, a sentence, or a record as `agentmem route` reads it.
+            scope: Whose it is. With none, every scope sees it.
+            id: A name for the conversation, under which later turns can be added alone, or for the fact.
+            date: When it was said. Default: now.
+            metadata: Fields that hits carry, and that `where` can test.
+            valid_until: The last day on which the fact holds.
+            profile: Whether the fact is shown for every question. Default: if it is an allergy or the like.
+            keep_both: The fact supersedes none, and brings back any that it had superseded.
+        """
+        fields = {"id": id, "date": date and str(date), "valid_until": valid_until and str(valid_until)}
+        added = self._memories.add(messages, scope, keep_both, **{**(metadata or {}), **fields, "profile": profile})
+        if self._writing is None or not added.keys:
+            return added
+        added = added.with_facts(self._memories.write_facts(added.keys, self._write, _TURNS_A_BATCH))
+        if added.problem:
+            _warn(Note(f"the turns are kept, but no facts were written from {added.unread}: {added.problem}", True))
+        return added
+
+    def search(
+        self, query: str, scope: str | None = None, *, count: int = 10, where: Where = None, as_of: object = None
+    ) -> builtins.list[Recollection]:
+        """The facts and exchanges that match best, each with its `id`, `text`, `score` and `metadata`.
+
+        Args:
+            query: A question, or any words.
+            scope: Whose memories to search, besides those with no scope.
+            count: The most hits.
+            where: Fields and their values, or conditions such as "date>=2024-05".
+            as_of: Search what held, and what had been said, on that date.
+        """
+        return self._memories.search(query, _view(scope, where), count, str(as_of) if as_of else None)
+
+    def context(self, messages: Given, scope: str | None = None, *, budget: int | None = None) -> str:
+        """Text for a prompt, which is empty if nothing bears on the question. `add` does not learn it again.
+
+        Args:
+            messages: Chat messages, whose last user turn is the question, or the question itself.
+            scope: Whose memories to give, besides those with no scope.
+            budget: About the most tokens.
+        """
+        return self._memories.context(messages, View(scope), budget)
+
+    def list(
+        self, scope: str | None = None, *, where: Where = None, limit: int = MAX_LISTED, offset: int = 0
+    ) -> builtins.list[Listed]:
+        """Every turn, and every fact that has not ended, in order of arrival. See `search` for the arguments."""
+        return self._memories.listed(_view(scope, where), limit, offset)
+
+    def forget(self, ids: str | Iterable[str] | None = None, scope: str | None = None) -> Forgotten:
+        """Erase facts, turns or conversations, with all that came from them. With no `ids`, erase the whole `scope`."""
+        return self._memories.forget([ids] if isinstance(ids, str) else None if ids is None else [*ids], scope)
+
+    def _write(self, requests: Sequence[Request], decoding: Decoding) -> builtins.list[Reply]:
+        assert self._writing
+        with self._writing_turn:
+            return self._writing.writer.write(requests, decoding)
+
+
+def _view(scope: str | None, where: Where) -> View:
+    if isinstance(where, Mapping):
+        return View(scope, where=tuple((name, str(value)) for name, value in where.items()))
+    return View(scope).filtered([where] if isinstance(where, str) else where or ())
+
+
+def _warn(event: Step | Note) -> None:
+    if isinstance(event, Note) and event.warning:
+        warnings.warn(event.text, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Memory from conversations: keeping turns, finding them again, and writing facts from them."""

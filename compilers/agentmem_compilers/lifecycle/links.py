@@ -1,0 +1,106 @@
+"""Which facts and turns bear on each other.
+
+An update seldom repeats its topic, so a question finds the old statement and misses the new one. No small model can be
+trusted to hide the old one. So both are shown: a wrong link costs a few tokens, and a wrong supersession loses a fact.
+
+A later statement c is linked to one that was found, s, for the question q if
+
+    c . (s + q / 2 + change) >= 0.3
+
+where `change` is the unit direction in which the encoder moves a sentence that reports a change.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from agentmem_compilers.lifecycle import lexicon as english
+from agentmem_compilers.lifecycle.conversations.finding import user_passages
+from agentmem_compilers.lifecycle.recall import is_about_another, recollected
+from agentmem_compilers.lifecycle.recollection import Recollection
+from agentmem_compilers.models.encoder import Encoder
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.records import View
+from agentmem_stores.facts.ledger import FactStore, Sight
+
+LINKED, SURELY_LINKED = 0.3, 0.65
+_QUESTION_SHARE, _BEHIND_THE_BEST_SHARE, _CANDIDATES = 0.5, 0.5, 16
+_STATES_AND_CHANGES = (
+    ("I use the blue one.", "I switched to the green one last week."),
+    ("We have one.", "We finally got rid of it."),
+    ("I do that every week.", "I gave it up a month ago."),
+    ("It is on the first day.", "It has been moved, and is now on another day."),
+    ("She is there.", "She left, and has just started somewhere else."),
+    ("It costs that much.", "They raised it, so it is more from now on."),
+    ("I have the small one.", "Replaced the old one with a new one yesterday."),
+    ("He does that.", "He stopped, and no longer does that."),
+)
+_directions: WeakKeyDictionary[Encoder, Array] = WeakKeyDictionary()
+
+
+def change_direction(encoder: Encoder, prompt: str) -> Array:
+    """[width]"""
+    if encoder not in _directions:
+        states, changes = (encoder.documents(texts, prompt) for texts in zip(*_STATES_AND_CHANGES, strict=True))
+        mean = (changes - states).mean(axis=0)
+        _directions[encoder] = mean / max(np.linalg.norm(mean), 1e-12)
+    return _directions[encoder]
+
+
+class Linker:
+    """For one question, inside the store's `reading` block. Links never cross scopes."""
+
+    def __init__(self, store: FactStore, sight: Sight, change: Array, question: str, vector: Array) -> None:
+        self._store, self._sight, self._change, self._question, self._vector = store, sight, change, question, vector
+        self._has_turns = cache(store.turns.are_in)
+
+    def links(self, found: Sequence[Recollection]) -> list[Recollection]:
+        """Those of any of these, which come best first. A link's `score` is its strength, and the strongest leads."""
+        strongest: dict[int, Recollection] = {}
+        for seed in found:
+            behind = _BEHIND_THE_BEST_SHARE * max(0, found[0].cosine - seed.cosine)
+            for link in self._links(seed, _QUESTION_SHARE * self._vector):
+                if (score := link.score - behind) >= LINKED and score > getattr(strongest.get(link.key), "score", 0):
+                    strongest[link.key] = replace(link, score=score, is_linked=True)
+        links = sorted(strongest.values(), key=lambda link: -link.score)
+        # Of a value that has changed many times, the newest must not be the one that is cut.
+        sure = [link for link in links if link.vector @ found[0].vector >= SURELY_LINKED and link.time > found[0].time]
+        newest = max(sure, key=lambda link: link.time, default=None)
+        return sorted(links, key=lambda link: link is not newest)
+
+    def sure_update(self, seed: Recollection) -> list[Recollection]:
+        """The strongest later link, if it is strong whatever the question."""
+        later = [link for link in self._links(seed, 0) if link.time > seed.time and link.score >= SURELY_LINKED]
+        return sorted(later, key=lambda link: -link.score)[:1]
+
+    def _links(self, seed: Recollection, asked: Array | int) -> Iterator[Recollection]:
+        rivals = self._store.rivals(seed.key, self._sight) if seed.entry else []
+        for other in self._near(seed, seed.vector + asked + self._change, rivals):
+            if other.key == seed.key or other.scope != seed.scope or {*other.turns} & {*seed.turns}:
+                continue
+            cosine = float(other.vector @ seed.vector)
+            if not (seed.is_personal or other.is_personal):
+                if other.key in rivals or (cosine >= SURELY_LINKED and self._has_same_subject(seed, other)):
+                    yield replace(other, score=max(cosine, SURELY_LINKED))
+            elif other.time > seed.time:
+                yield replace(other, score=float(other.vector @ (seed.vector + asked + self._change)))
+            elif cosine + seed.vector @ self._change >= SURELY_LINKED:
+                yield replace(other, score=(LINKED + cosine) / 2)  # what was once true matters less
+
+    def _near(self, seed: Recollection, query: Array, rivals: Sequence[int]) -> list[Recollection]:
+        sight = replace(self._sight, view=View(seed.scope))
+        keys = [*self._store.nearest_facts(query, _CANDIDATES, sight), *rivals]
+        near = recollected(self._store, dict.fromkeys(keys, 0.0), self._vector, 0)
+        if self._has_turns(sight.view):
+            near += user_passages(self._store, query, self._vector, _CANDIDATES, sight)
+        return [other for other in near if self._sight.view.admits(other.metadata)]
+
+    def _has_same_subject(self, seed: Recollection, other: Recollection) -> bool:
+        """Statements about the world are alike in form for every county and firm, so names must tell."""
+        assert other.entry
+        names = [english.names(item.text) for item in (seed, other)]
+        is_shared = bool(names[0] & names[1] & set(english.content(self._question))) or not all(names)
+        return is_shared and not is_about_another(other.entry.fact, self._question)

@@ -1,0 +1,105 @@
+"""All that a store has on a question: its facts, its exchanges, what is linked to those, and the profile."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from agentmem_compilers.lifecycle.conversations.finding import TURN_WORD_WEIGHT, find_exchanges
+from agentmem_compilers.lifecycle.links import SURELY_LINKED, Linker, change_direction
+from agentmem_compilers.lifecycle.recall import find_facts, recollected, relevant, respelled
+from agentmem_compilers.lifecycle.recollection import Recollection
+from agentmem_compilers.lifecycle.settings import PROFILE_FACTS, RecallSettings
+from agentmem_compilers.models.retriever import Retriever
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.reading import WORD_WEIGHT
+from agentmem_stores.collection.records import View
+from agentmem_stores.facts.ledger import FactStore, Sight
+
+_SEEDS, _LINKS, _FIRST_LINKS = 3, 4, 2
+_TURN_ALLOWANCE = 0.1  # a turn says several things at once, and so is further from a question than a fact is
+
+
+class Recaller:
+    """Call it inside the store's `reading` block, with each question's `vector` from `retriever.embed`."""
+
+    def __init__(self, store: FactStore, retriever: Retriever) -> None:
+        self.store, self.retriever = store, retriever
+
+    def for_prompt(self, text: str, vector: Array, sight: Sight, settings: RecallSettings) -> list[Recollection]:
+        """In the order in which they should survive a budget."""
+        store, retriever = self.store, self.retriever
+        candidates = find_facts(store, text, vector, settings.count, sight)
+        facts = relevant(store, respelled(store, retriever, text, candidates), candidates, settings)
+        exchanges = find_exchanges(store, text, vector, settings.turns and retriever.depth(settings.turns), sight)
+        exchanges = retriever.reranked(
+            text, [item for item in exchanges if item.cosine >= settings.floor - _TURN_ALLOWANCE]
+        )
+        found = _interleaved(facts, exchanges[: settings.turns])
+        standing = store.standing(sight)[-PROFILE_FACTS:][::-1]
+        if not found and not standing:
+            return []
+        linker = self._linker(text, vector, sight)
+        profile = recollected(store, {entry.key: 0.0 for entry in standing}, vector, 0)
+        updates = {fact.key: link for fact in profile for link in linker.sure_update(fact)}
+        links = linker.links(found[:_SEEDS])
+        asked = {item.key for item in (*found, *links, *updates.values())} | updates.keys()
+        profile = [replace(fact, is_unasked=fact.key not in asked) for fact in profile]
+        new = [link for link in links if all(link.key != item.key for item in (*found, *profile))][:_LINKS]
+        leading = [*found[:1], *links[:_FIRST_LINKS]]
+        return _distinct([*profile, *leading, *updates.values(), *found, *new], {link.key for link in links})
+
+    def search(
+        self, text: str, vector: Array, count: int, sight: Sight, word_weight: float | None = None
+    ) -> list[Recollection]:
+        """The best hits. The first few have what is `linked` to them."""
+        store, depth = self.store, self.retriever.depth(count)
+        weights = (WORD_WEIGHT, TURN_WORD_WEIGHT) if word_weight is None else (word_weight, word_weight)
+        found = find_facts(store, text, vector, depth, sight, weights[0])
+        found += find_exchanges(store, text, vector, depth, sight, weights[1])
+        hits = self.retriever.reranked(text, sorted(found, key=lambda hit: (-hit.score, -hit.key))[:depth])[:count]
+        for place, hit in enumerate(hits[:_SEEDS]):
+            links = sorted(self._linker(text, vector, sight).links([hit])[:_LINKS], key=lambda link: link.time)
+            hits[place] = replace(hit, linked=links)
+        return hits
+
+    def _linker(self, text: str, vector: Array, sight: Sight) -> Linker:
+        change = change_direction(self.retriever.runtime.encoder, self.store.space.document_prompt)
+        return Linker(self.store, sight, change, text, vector)
+
+
+def search_layer(
+    store: FactStore,
+    retriever: Retriever,
+    texts: Sequence[str],
+    count: int,
+    views: Sequence[View],
+    word_weight: float | None,
+) -> list[list[Recollection]]:
+    """`Recaller.search` over the turns and the searchable layer, whose ids tell apart facts that share one."""
+    recaller, rows = Recaller(store, retriever), zip(texts, retriever.embed(texts), views, strict=True)
+    with store.reading():
+        found = [recaller.search(t, v, count, Sight(view, store.now(), True), word_weight) for t, v, view in rows]
+        return [[replace(hit, id=store.listed_id(hit.key) or hit.id) for hit in hits] for hits in found]
+
+
+def _interleaved(facts: Sequence[Recollection], exchanges: Sequence[Recollection]) -> list[Recollection]:
+    """Each list keeps its order, and the nearer head goes first."""
+    lists, merged = [[*facts], [*exchanges]], []
+    while remaining := [items for items in lists if items]:
+        merged.append(max(remaining, key=lambda items: items[0].cosine).pop(0))
+    return merged
+
+
+def _distinct(items: Iterable[Recollection], linked: set[int]) -> list[Recollection]:
+    """Each in its first place. Words that were said twice stand once, at their later date."""
+    kept: dict[tuple[str | None, str], Recollection] = {}
+    keys: set[int] = set()
+    for item in items:
+        words = item.scope, item.text.removeprefix("user: ")
+        if item.key not in keys and (words not in kept or item.time > kept[words].time):
+            kept[words] = item
+        keys.add(item.key)
+    shown = [*kept.values()]
+    for place, item in enumerate(shown):
+        if item.key in linked or any(item.vector @ other.vector >= SURELY_LINKED for other in shown[:place]):
+            shown[place] = replace(item, is_linked=True)
+    return shown

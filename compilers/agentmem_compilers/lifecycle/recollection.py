@@ -1,0 +1,82 @@
+"""A fact or an exchange that was found, and several of them as text for a prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.facts.marks import is_personal
+from agentmem_stores.facts.records import Entry
+from agentmem_stores.facts.turns import Turn, TurnPassage
+
+_HEADER = "Oldest first:"
+
+
+@dataclass(frozen=True)
+class Recollection:
+    """`text` is a fact, or `SPEAKER: WORDS` for each turn of an exchange. `entry` is None for an exchange.
+
+    `key` is its order of arrival among facts and turns alike. `is_linked` says that another one bears on it,
+    and in a search's best hits, `linked` has those, oldest first.
+    """
+
+    id: str
+    text: str
+    score: float
+    metadata: dict[str, Any]
+    scope: str | None
+    source: str
+    cosine: float
+    key: int = field(repr=False)
+    date: str = field(repr=False)
+    vector: Array = field(repr=False, compare=False)
+    entry: Entry | None = field(default=None, repr=False)
+    is_linked: bool = field(default=False, repr=False)
+    is_unasked: bool = field(default=False, repr=False)  # shown only because it is in the profile
+    linked: Sequence["Recollection"] = ()
+
+    @classmethod
+    def of_fact(cls, entry: Entry, vector: Array, cosine: float, score: float) -> "Recollection":
+        fact, place = entry.fact, (entry.key, entry.date, vector)
+        return cls(entry.id, fact.text, score, entry.fields, fact.scope, entry.source, cosine, *place, entry)
+
+    @classmethod
+    def of_exchange(cls, shown: Sequence[tuple[Turn, TurnPassage]], cosine: float, score: float) -> "Recollection":
+        turn, passage = shown[0]
+        # On one line each, so that no words can pass for another speaker's.
+        text = "\n".join(" ".join(f"{said.speaker}: {part.text}".split()) for said, part in shown)
+        metadata = turn.fields | {"turns": [said.id for said, _ in shown]}
+        place = (turn.key, turn.date, passage.vector)
+        return cls(turn.id, text, score, metadata, turn.scope or None, turn.source, cosine, *place)
+
+    @property
+    def time(self) -> tuple[str, int]:
+        return self.date, self.key
+
+    @property
+    def is_personal(self) -> bool:
+        return self.entry is None or bool(self.entry.turns) or is_personal(self.entry.fact)
+
+    @property
+    def turns(self) -> Sequence[str]:
+        return self.entry.turns if self.entry else (self.id,)
+
+    def record(self) -> dict[str, Any]:
+        """As `search --json` prints it."""
+        shown = ("id", "text", "score", "source", "cosine", "scope", "metadata")
+        linked = [{"id": link.id, "text": link.text, "date": link.date} for link in self.linked]
+        return {name: getattr(self, name) for name in shown} | {"title": None, "linked": linked}
+
+
+def as_text(found: Sequence[Recollection]) -> str:
+    """The profile leads. Facts that cannot bear on each other stay best first; all else is dated, oldest first."""
+    always = [item for item in found if item.is_unasked and not item.is_linked]
+    lines, found = [item.text for item in always], [item for item in found if item not in always]
+    may_change = len(found) > 1 and any(item.is_linked or item.is_personal for item in found)
+    if not may_change and all(item.entry for item in found):
+        return "\n".join([*lines, *(item.text for item in found)])
+    lines, day = [*lines, _HEADER], ""
+    for item in sorted(found, key=lambda item: item.time):
+        lines.append(item.text if item.date[:10] == day else f"[{item.date[:10]}] {item.text}")
+        day = item.date[:10]
+    return "\n".join(lines)

@@ -1,0 +1,38 @@
+"""Everything that a store remembers for one reader."""
+
+from dataclasses import dataclass
+from heapq import merge
+from itertools import islice
+from typing import Any
+
+from agentmem_stores.collection.records import View
+from agentmem_stores.facts.ledger import IN_FORCE, FactStore
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A fact that has not ended, or a turn. `metadata["kind"]` tells which."""
+
+    id: str
+    text: str
+    scope: str | None
+    source: str
+    metadata: dict[str, Any]
+
+
+def list_memories(store: FactStore, view: View, limit: int, offset: int) -> list[Listed]:
+    """In order of arrival."""
+    most = -1 if view.is_filtered else offset + limit
+
+    def first(table: str, condition: str) -> str:
+        in_scope = view.scope_condition(table)[0]
+        return f"key IN (SELECT key FROM {table} WHERE {in_scope} AND {condition} ORDER BY key LIMIT ?)"
+
+    scope = view.scope_condition("")[1]
+    with store.reading():
+        entries = store.entries(first("facts", IN_FORCE), *scope, store.now(), most)
+        turns = store.turns.select(first("turns", "1"), *scope, most)
+    facts = ((e.key, Listed(e.id, e.fact.text, e.fact.scope, e.source, e.fields)) for e in entries)
+    said = ((t.key, Listed(t.id, t.text, t.scope or None, t.source, t.fields)) for t in turns)
+    listed = (item for _, item in merge(facts, said, key=lambda pair: pair[0]) if view.admits(item.metadata))
+    return [*islice(listed, offset, offset + limit)]

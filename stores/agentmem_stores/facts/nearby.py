@@ -1,0 +1,73 @@
+"""Cosine search over vectors that lie in SQLite. Each scope's are read once, and after that only those that are new."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.database import Database, damaged
+from agentmem_stores.collection.records import View
+
+_KEPT_BYTES, _ROWS_A_READ, _WIDENING = 2**30, 8192, 8
+
+Passing = Callable[[str], Collection[int]]
+"""Given keys as a JSON list, those that still exist and may be found."""
+
+
+class _Block:
+    """Keys [N] and vectors [N, width], with room to grow."""
+
+    def __init__(self, width: int) -> None:
+        self.keys, self.vectors, self.count = np.zeros(0, np.int64), np.zeros((0, width), np.float32), 0
+
+    def extend(self, keys: Sequence[int], vectors: Array) -> None:
+        start, self.count = self.count, self.count + len(keys)
+        if self.count > len(self.keys):
+            spare = self.count - len(self.keys) + self.count // 2
+            self.keys, self.vectors = np.pad(self.keys, (0, spare)), np.pad(self.vectors, ((0, spare), (0, 0)))
+        self.keys[start : self.count], self.vectors[start : self.count] = keys, vectors
+
+
+class Nearby:
+    """`rows` is SQL that selects a key, a scope and an fp16 vector. A key always names the same vector."""
+
+    def __init__(self, database: Database, width: int, rows: str) -> None:
+        self._database, self._width, self._rows = database, width, rows
+        self._blocks = OrderedDict[str | None, _Block]()
+
+    def nearest(self, query: Array, count: int, view: View, passing: Passing) -> dict[int, float]:
+        """The best `count` products with `query` [width] in the view's scopes, by key, best first."""
+        blocks = [self._block(scope) for scope in ([None] if view.all_scopes else {"", view.scope or ""})]
+        keys = np.concatenate([block.keys[: block.count] for block in blocks])
+        products = np.concatenate([block.vectors[: block.count] @ query for block in blocks])
+        size = 2 * count
+        while True:
+            top = np.argpartition(-products, size)[:size] if size < len(keys) else np.arange(len(keys))
+            top = top[np.lexsort((-keys[top], -products[top]))]
+            passed = set(passing(json.dumps(keys[top].tolist())))
+            if len(passed) >= count or size >= len(keys):
+                pairs = zip(keys[top].tolist(), products[top].tolist(), strict=True)
+                return dict([pair for pair in pairs if pair[0] in passed][:count])
+            size *= _WIDENING
+
+    def _block(self, scope: str | None) -> _Block:
+        block = self._blocks.setdefault(scope, _Block(self._width))
+        self._blocks.move_to_end(scope)
+        in_scope = "?1 IS NULL" if scope is None else "scope = ?1"
+        sql = f"SELECT key, vector FROM ({self._rows}) WHERE {in_scope} AND key > ?2 ORDER BY key LIMIT {_ROWS_A_READ}"
+        while rows := self._database.run(sql, scope, int(block.keys[block.count - 1]) if block.count else 0):
+            keys, packed = zip(*rows, strict=True)
+            block.extend(keys, unpacked(self._database, packed, self._width))
+            while len(self._blocks) > 2 and sum(kept.vectors.nbytes for kept in self._blocks.values()) > _KEPT_BYTES:
+                self._blocks.popitem(last=False)
+        return block
+
+
+def unpacked(database: Database, packed: Sequence[bytes], width: int) -> Array:
+    """[N, width]"""
+    try:
+        return np.frombuffer(b"".join(packed), "<f2").reshape(len(packed), width).astype(np.float32)
+    except (TypeError, ValueError) as error:
+        raise damaged(database.folder, "a vector has the wrong size") from error

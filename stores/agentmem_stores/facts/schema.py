@@ -1,0 +1,78 @@
+"""The tables that a fact store has beside those of a collection."""
+
+# `listed` is a fact's id in the searchable layer while it is there. `judged_at` is the version that last placed it.
+FIRST_TABLES = """
+CREATE TABLE facts (
+    key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, hash TEXT NOT NULL UNIQUE, scope TEXT NOT NULL,
+    fact TEXT NOT NULL, spaced TEXT NOT NULL, source TEXT NOT NULL, arrived TEXT NOT NULL,
+    valid_from TEXT, subject TEXT NOT NULL,
+    place TEXT NOT NULL DEFAULT 'stored', label TEXT, decided_by TEXT, reason TEXT NOT NULL DEFAULT '', probe TEXT,
+    since TEXT NOT NULL DEFAULT '', until TEXT, replaces INTEGER, successor INTEGER,
+    judged_at INTEGER NOT NULL DEFAULT 0, mistaken INTEGER NOT NULL DEFAULT 0, listed TEXT
+);
+CREATE TABLE fact_vectors (fact INTEGER PRIMARY KEY, vector BLOB NOT NULL);
+CREATE TABLE claims (
+    topic TEXT NOT NULL, fact INTEGER NOT NULL, scope TEXT NOT NULL, value TEXT NOT NULL, exclusive INTEGER NOT NULL,
+    since TEXT NOT NULL DEFAULT '', until TEXT, replaces INTEGER, successor INTEGER, PRIMARY KEY (topic, scope, fact)
+) WITHOUT ROWID;
+CREATE TABLE samples (
+    version INTEGER NOT NULL, fact INTEGER NOT NULL, need REAL NOT NULL, stale REAL NOT NULL, small BLOB,
+    large BLOB NOT NULL, PRIMARY KEY (version, fact)
+);
+CREATE TABLE rounds (
+    version INTEGER PRIMARY KEY AUTOINCREMENT, last_key INTEGER NOT NULL, checksum TEXT,
+    tainted INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE taught (fact INTEGER NOT NULL, version INTEGER NOT NULL, PRIMARY KEY (fact, version)) WITHOUT ROWID;
+CREATE TABLE moves (version INTEGER NOT NULL, fact INTEGER NOT NULL, place TEXT NOT NULL, reason TEXT NOT NULL);
+CREATE INDEX facts_by_id ON facts (id);
+CREATE INDEX facts_by_scope ON facts (scope);
+CREATE INDEX facts_by_listing ON facts (listed);
+CREATE INDEX facts_due ON facts (until) WHERE listed IS NOT NULL AND until IS NOT NULL;
+CREATE INDEX claims_by_fact ON claims (fact);
+CREATE VIRTUAL TABLE fact_words USING fts5(
+    spaced, content=facts, content_rowid=key, tokenize='porter unicode61 remove_diacritics 2'
+);
+"""
+
+# A turn's `exchange` is the key of the user's turn that it is or answers, and `previous` that of the exchange before.
+# `digest` and `occurrence` know it again in a longer copy of its conversation. `is_read` says that a model has read it.
+# `routed` has how often each fact stood in a file when that was last routed.
+_SECOND_TABLES = """
+CREATE TABLE {schema}.turns (
+    key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, scope TEXT NOT NULL, conversation TEXT NOT NULL,
+    exchange INTEGER NOT NULL, previous INTEGER, role TEXT NOT NULL, speaker TEXT NOT NULL, date TEXT NOT NULL,
+    digest TEXT NOT NULL, occurrence INTEGER NOT NULL, is_read INTEGER NOT NULL, source TEXT NOT NULL,
+    metadata TEXT NOT NULL, text TEXT NOT NULL, UNIQUE (id, scope)
+);
+CREATE TABLE {schema}.passages (
+    key INTEGER PRIMARY KEY AUTOINCREMENT, turn INTEGER NOT NULL, exchange INTEGER NOT NULL, scope TEXT NOT NULL,
+    role TEXT NOT NULL, text TEXT NOT NULL, spaced TEXT NOT NULL, vector BLOB NOT NULL
+);
+CREATE TABLE {schema}.fact_turns (fact INTEGER NOT NULL, turn INTEGER NOT NULL, PRIMARY KEY (fact, turn)) WITHOUT ROWID;
+CREATE TABLE {schema}.fact_ends (fact INTEGER PRIMARY KEY, until TEXT NOT NULL);
+CREATE TABLE {schema}.profile (fact INTEGER PRIMARY KEY, scope TEXT NOT NULL);
+CREATE TABLE {schema}.routed (
+    origin TEXT NOT NULL, hash TEXT NOT NULL, count INTEGER NOT NULL, PRIMARY KEY (origin, hash)
+) WITHOUT ROWID;
+CREATE VIRTUAL TABLE {schema}.passage_words USING fts5(
+    spaced, content=passages, content_rowid=key, tokenize='porter unicode61 remove_diacritics 2'
+)
+"""
+_SECOND_INDEXES = """
+CREATE INDEX turns_by_conversation ON turns (conversation, scope);
+CREATE INDEX turns_by_digest ON turns (digest, scope, conversation);
+CREATE INDEX turns_by_scope ON turns (scope, date);
+CREATE INDEX turns_by_exchange ON turns (exchange);
+CREATE INDEX turns_by_previous ON turns (previous);
+CREATE INDEX passages_by_scope ON passages (scope, role);
+CREATE INDEX passages_by_exchange ON passages (exchange);
+CREATE INDEX fact_turns_by_turn ON fact_turns (turn);
+CREATE INDEX profile_by_scope ON profile (scope);
+CREATE INDEX facts_by_successor ON facts (successor) WHERE successor IS NOT NULL;
+CREATE INDEX facts_unrouted ON facts (key) WHERE label IS NULL
+"""
+UPGRADE = [*_SECOND_TABLES.format(schema="main").split(";"), *_SECOND_INDEXES.split(";")]
+TABLES = FIRST_TABLES + ";".join(UPGRADE)
+STAND_INS = ["ATTACH ':memory:' AS stand_ins", *_SECOND_TABLES.format(schema="stand_ins").split(";")]
+"""For reading format 1 as it is. SQLite looks in the file first, so these empty tables give way once it is upgraded."""

@@ -1,0 +1,129 @@
+"""Reading the turns that a fact store keeps. An exchange is a user's turn with the replies to it."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.bm25 import ALL_ROWS, Among, WordRanker
+from agentmem_stores.collection.database import Database
+from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.collection.records import View
+from agentmem_stores.facts.nearby import Nearby, unpacked
+from agentmem_stores.sources.conversations import ASSISTANT, USER
+
+_TURNS = "SELECT key, id, scope, conversation, exchange, role, speaker, date, source, text, metadata FROM turns"
+
+
+@dataclass(frozen=True)
+class Turn:
+    """`exchange` is the key of the turn that opens its exchange. `date` is when it was said, or else when it came."""
+
+    key: int
+    id: str
+    scope: str
+    conversation: str
+    exchange: int
+    role: str
+    speaker: str
+    date: str
+    source: str
+    text: str
+    metadata: dict[str, Any]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What filters see, and a hit shows."""
+        known = {name: getattr(self, name) for name in ("conversation", "role", "speaker", "date")}
+        return self.metadata | {"kind": "turn", **known}
+
+
+@dataclass(frozen=True)
+class TurnPassage:
+    """As much of a turn as the encoder reads at once."""
+
+    key: int
+    turn: int
+    exchange: int
+    role: str
+    text: str
+    vector: Array
+
+
+class Turns:
+    """Call it inside the store's `reading` block. `until` leaves out what was said after that moment."""
+
+    def __init__(self, database: Database, width: int) -> None:
+        self._database, self._width = database, width
+        self._words = WordRanker(database, "passage_words", "passages")
+        rows = "SELECT key, scope, vector FROM passages WHERE role = '{}'"
+        self._nearby = {role: Nearby(database, width, rows.format(role)) for role in (USER, ASSISTANT)}
+
+    def count(self) -> int:
+        return int(self._database.value("SELECT count(*) FROM turns"))
+
+    def are_in(self, view: View) -> bool:
+        condition, values = view.scope_condition("turns")
+        return bool(self._database.value(f"SELECT 1 FROM turns WHERE {condition} LIMIT 1", *values))
+
+    def select(self, condition: str = "1", *values: object) -> list[Turn]:
+        """In order of arrival. `condition` is SQL over `turns`."""
+        rows = self._database.run(f"{_TURNS} WHERE {condition} ORDER BY key", *values)
+        return [Turn(*row[:-1], json.loads(row[-1])) for row in rows]  # type: ignore[call-arg]
+
+    def by_key(self, keys: Iterable[int]) -> dict[int, Turn]:
+        return {turn.key: turn for turn in self.select(f"key {LISTED}", json.dumps([*keys]))}
+
+    def unread(self, keys: Collection[int]) -> list[Turn]:
+        """Those of these that a user said, and that no model has written facts from."""
+        return self.select(f"key {LISTED} AND NOT is_read", json.dumps([*keys]))
+
+    def mark_read(self, keys: Collection[int]) -> None:
+        self._database.run(f"UPDATE turns SET is_read = 1 WHERE key {LISTED}", json.dumps([*keys]))
+
+    def nearest(self, query: Array, count: int, view: View, role: str, until: str | None) -> dict[int, float]:
+        """By the keys of passages."""
+        return self._nearby[role].nearest(query, count, view, lambda keys: self._passing(keys, view, until))
+
+    def matching(self, text: str, count: int, view: View, until: str | None) -> dict[int, float]:
+        """BM25 by the keys of passages."""
+        among = Among("CROSS JOIN passages ON key = passage_words.rowid", *view.scope_condition("passages"))
+        scores = self._words.approximate(text, count, ALL_ROWS if view.all_scopes else among)
+        return {key: scores[key] for key in self._passing(json.dumps([*scores]), view, until)}
+
+    def said_in(self, periods: Sequence[str], count: int, view: View, until: str | None) -> list[int]:
+        """Keys of the latest passages whose dates match one of these GLOB patterns."""
+        condition, values = view.scope_condition("turns")
+        sql = f"""SELECT key FROM passages WHERE exchange IN (SELECT exchange FROM turns WHERE {condition}
+                  AND ({" OR ".join(["date GLOB ?"] * len(periods))}) ORDER BY key DESC LIMIT ?)"""
+        return self._passing(json.dumps(self._database.column(sql, *values, *periods, count)), view, until)
+
+    def exchanges_of(self, passages: Iterable[int]) -> dict[int, int]:
+        return dict(
+            self._database.run(f"SELECT key, exchange FROM passages WHERE key {LISTED}", json.dumps([*passages]))
+        )
+
+    def beside(self, exchanges: Collection[int]) -> list[tuple[int, int]]:
+        """Each pair of consecutive exchanges that has one of these."""
+        sql = f"SELECT previous, key FROM turns WHERE previous {LISTED} OR (key {LISTED} AND previous)"
+        return self._database.run(sql, *[json.dumps([*exchanges])] * 2)
+
+    def passages(self, column: str, keys: Iterable[int], view: View, until: str | None) -> list[TurnPassage]:
+        """Those with these values of `column`: `key` or `exchange`."""
+        sql = f"SELECT key, turn, exchange, role, text, vector FROM passages WHERE {column} {LISTED} ORDER BY key"
+        rows = self._database.run(sql, json.dumps([*keys]))
+        if until or view.is_filtered:
+            passed = set(self._passing(json.dumps([row[0] for row in rows]), view, until))
+            rows = [row for row in rows if row[0] in passed]
+        vectors = unpacked(self._database, [row[-1] for row in rows], self._width)
+        return [TurnPassage(*row[:-1], vector) for row, vector in zip(rows, vectors, strict=True)]  # type: ignore[call-arg]
+
+    def _passing(self, keys: str, view: View, until: str | None) -> list[int]:
+        sql = f"""SELECT passages.key, turn FROM passages CROSS JOIN turns ON turns.key = turn
+                  WHERE passages.key {LISTED} AND (? OR date <= ?)"""
+        rows = self._database.run(sql, keys, until is None, until)
+        if not view.is_filtered:
+            return [key for key, _ in rows]
+        admitted = {key for key, turn in self.by_key({turn for _, turn in rows}).items() if view.admits(turn.fields)}
+        return [key for key, turn in rows if turn in admitted]

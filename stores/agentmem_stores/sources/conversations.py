@@ -1,0 +1,107 @@
+"""Conversations to remember, and files in which they stand among facts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from agentmem_stores.sources import chats
+from agentmem_stores.sources.dates import first_period
+from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.kinds import FACT, Fact
+from agentmem_stores.sources.records import RecordKind
+
+USER, ASSISTANT = "user", "assistant"
+MAX_TURNS, MAX_TURN_CHARACTERS, MAX_NAME_CHARACTERS = 100_000, 1_000_000, 500
+_NOT_SAID = {"system", "developer", "tool", "function", "observation", "function_call"}
+
+
+@dataclass(frozen=True)
+class Said:
+    """One turn. `speaker` is a name, or else the role. `date` is ISO 8601 in UTC."""
+
+    role: str
+    speaker: str
+    text: str
+    date: str | None = None
+    id: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """`left_out` counts what nobody said: system turns, tools' calls and results, and parts that are not text."""
+
+    turns: Sequence[Said]
+    id: str | None = None
+    scope: str | None = None
+    date: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    left_out: int = 0
+    is_fragment: bool = False  # one turn of a conversation that fills its file
+
+
+def conversation_of(fields: Fields) -> Conversation:
+    """From a record with a list of turns, or from one that is a single turn."""
+    fields = fields.widened((*chats.TURN_LISTS, "mapping", "id", "uuid", "scope", *chats.DATE))
+    scope = _name(fields, "scope")
+    if not any(fields.raw(name) is not None for name in (*chats.TURN_LISTS, "mapping")):
+        return replace(_of_turns([fields.widened(chats.TURN_FIELDS)]), scope=scope, is_fragment=True)
+    if not (turns := chats.turn_records(fields)) or len(turns) > MAX_TURNS:
+        raise fields.error("messages", f"must be a list of 1 to {MAX_TURNS:,} turns")
+    id = _name(fields, "id") or _name(fields, "uuid")
+    return replace(_of_turns(turns), id=id, scope=scope, date=_date(fields), metadata=fields.extra)
+
+
+def joined(fragments: Sequence[Conversation]) -> Conversation:
+    turns = [turn for fragment in fragments for turn in fragment.turns]
+    return Conversation(turns, scope=fragments[0].scope, left_out=sum(fragment.left_out for fragment in fragments))
+
+
+def _of_turns(records: Sequence[Fields]) -> Conversation:
+    turns, left_out = [], 0
+    for fields in records:
+        turn = chats.read_turn(fields := fields.widened(["id"]))
+        is_said = (role := turn.speaker.lower()) not in _NOT_SAID
+        if is_said and not turn.omitted and all(fields.raw(name) is None for name in chats.CONTENT) and fields.extra:
+            raise fields.error("content", f"is missing; the turn has {', '.join(map(ascii, [*fields.extra][:6]))}")
+        if len(turn.text) > MAX_TURN_CHARACTERS:
+            raise fields.error("content", f"is over {MAX_TURN_CHARACTERS:,} characters; use encode-docs for documents")
+        left_out += turn.omitted if is_said else 1
+        if is_said and turn.text:
+            role = ASSISTANT if role in chats.ASSISTANT_ROLES else USER
+            speaker = turn.name or (turn.speaker if role == USER and turn.speaker.lower() != USER else role)
+            metadata = {name: value for name, value in fields.extra.items() if name != "tool_calls"}
+            text = turn.text.replace("\0", "\ufffd")  # SQLite's functions would end the text there
+            turns.append(Said(role, speaker[:MAX_NAME_CHARACTERS], text, _date(fields), _name(fields, "id"), metadata))
+    return Conversation(turns, left_out=left_out)
+
+
+def _name(fields: Fields, name: str) -> str | None:
+    if (text := fields.optional(name)) and ("\0" in text or len(text) > MAX_NAME_CHARACTERS):
+        raise fields.error(name, f"has a NUL character, or is over {MAX_NAME_CHARACTERS} characters")
+    return text
+
+
+def _date(fields: Fields) -> str | None:
+    """Exports write "1:56 pm on 8 May, 2023", of which the day serves."""
+    if (text := chats.read_date(fields)) is None:
+        return None
+    try:
+        return Fields({"date": text}, ["date"]).moment("date")
+    except ValueError:
+        if len(day := first_period(text) or "") == len("YYYY-MM-DD") and day[0].isdigit():
+            return f"{day}T00:00:00+00:00"
+    raise fields.error(next(filter(fields.has, chats.DATE)), f"{text!r} is not one clear date; write it as YYYY-MM-DD")
+
+
+def _fact_or_conversation(fields: Fields, number: int) -> Fact | Conversation:
+    listed = fields.widened(("mapping", *chats.SPEAKER))
+    is_talk = any(listed.raw(name) is not None for name in (*chats.TURN_LISTS, "mapping", "content", *chats.SPEAKER))
+    if is_talk and not fields.has("text"):
+        return conversation_of(fields)
+    fact = FACT.build(fields, number)
+    return replace(fact, extra=fact.extra | {name: fields.raw(name) for name in _TALK if fields.has(name)})
+
+
+_TALK = (*chats.TURN_LISTS, "content")
+FACT_OR_CONVERSATION = RecordKind("fact", (*FACT.main, *_TALK), FACT.other, _fact_or_conversation)

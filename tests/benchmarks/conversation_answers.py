@@ -1,0 +1,83 @@
+"""A model writes facts from two users' turns, and then answers their questions from three kinds of context."""
+
+import json
+import re
+import time
+from statistics import mean
+
+import agentmem
+from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.lifecycle.lexicon import content
+from agentmem_compilers.models.memory import Request, framed
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.writer import Decoding, write_cached
+from agentmem_stores.sources.messages import Message
+from tests.benchmarks.conversation_recall import ENCODER
+
+BUDGET, REPLY_TOKENS, STATED_SHARE = 400, 64, 0.75
+KINDS = ("information_extraction", "knowledge_update", "multi_session_reasoning", "temporal_reasoning")
+SYSTEM = "You are a helpful assistant. Answer in one or two sentences."
+
+
+def users_turns(beam):
+    return [chat | {"messages": [t for t in chat["messages"] if t["role"] == "user"]} for chat in beam.chats]
+
+
+def write(bench, beam):
+    """The facts are left in `facts.jsonl` beside their turns, for whoever labels them."""
+    started = time.perf_counter()
+    with agentmem.Memory(bench.out / "written", model=bench.model, encoder=ENCODER, dtype=bench.dtype) as memory:
+        added = [memory.add(chat) for chat in users_turns(beam)]
+        listed = [item for scope in sorted({chat["scope"] for chat in beam.chats}) for item in memory.list(scope)]
+    turns = {item.id: item.text for item in listed if item.metadata["kind"] == "turn"}
+    facts = [{"fact": i.text, "turn": turns[i.metadata["turns"][0]]} for i in listed if i.metadata["kind"] == "fact"]
+    (bench.out / "facts.jsonl").write_text("".join(json.dumps(fact) + "\n" for fact in facts))
+    dropped = sum(sum(result.dropped.values()) for result in added)
+    return {"turns": len(turns), "facts": len(facts), "dropped": dropped, "seconds": time.perf_counter() - started}
+
+
+def recent(beam, scope):
+    lines = [
+        f"[{c['date']}] user: {t['content']}" for c in users_turns(beam) if c["scope"] == scope for t in c["messages"]
+    ]
+    start = next(start for start in range(len(lines) + 1) if estimate_tokens("\n".join(lines[start:])) <= BUDGET)
+    return "\n".join(lines[start:])
+
+
+def states(answer, item):
+    """Whether an answer has every number of a rubric's item, and most of its words."""
+    wanted, said = (set(content(text)) for text in (item.partition(": ")[2], answer))
+    numbers = {word for word in wanted if re.search(r"\d", word)}
+    return numbers <= said and len(wanted & said) >= STATED_SHARE * len(wanted)
+
+
+def answer(bench, beam):
+    asked = [question for question in beam.questions if question["kind"] in KINDS]
+    with agentmem.Memory(bench.out / "unread", encoder=ENCODER) as bare, agentmem.Memory(bench.out / "written") as full:
+        for chat in users_turns(beam):
+            bare.add(chat)
+        contexts = {
+            "the memory, with written facts": [full.context(q["question"], q["scope"], budget=BUDGET) for q in asked],
+            "the memory, turns alone": [bare.context(q["question"], q["scope"], budget=BUDGET) for q in asked],
+            "the most recent turns": [recent(beam, question["scope"]) for question in asked],
+        }
+    results = {}
+    with Runtime(ModelSettings(bench.model, dtype=bench.dtype)) as runtime:
+        for name, texts in contexts.items():
+            turns = (Message("user", framed(text, q["question"])) for text, q in zip(texts, asked, strict=True))
+            requests = [Request((turn,), SYSTEM) for turn in turns]
+            replies = list(write_cached(runtime.writer, requests, Decoding(REPLY_TOKENS)))
+            results[name] = {
+                "stated": [
+                    mean(states(r.text, item) for item in q["rubric"]) for r, q in zip(replies, asked, strict=True)
+                ],
+                "tokens": mean(reply.prompt_tokens for reply in replies),
+                "answers": [reply.text for reply in replies],
+            }
+    return results
+
+
+def table(results):
+    rows = [(name, f"{100 * mean(r['stated']):.0f}", f"{r['tokens']:.0f}") for name, r in results.items()]
+    return (f"{len(next(iter(results.values()))['stated'])} questions", "rubric stated, %", "prompt tokens"), rows
