@@ -40,11 +40,12 @@ def show_routed(result: "RouteResult", store: Path, common: Common, progress: Pr
         progress(
             Note(f"and {len(result.unsure) - _PAIRS_SHOWN:,} more such pairs; `agentmem inspect {store}` lists all")
         )
-    for pair in result.replaced[:_PAIRS_SHOWN]:
+    replaced = result.replaced if result.added else []
+    for pair in replaced[:_PAIRS_SHOWN]:
         progress(Note(printable(f"{pair['new']!r} replaced {pair['old']!r}")))
-    if more := result.replaced[_PAIRS_SHOWN:]:
+    if more := replaced[_PAIRS_SHOWN:]:
         progress(Note(f"and {len(more):,} more were replaced; --json lists all"))
-    if result.replaced:
+    if replaced:
         progress(Note("where both hold, route the newer fact again with --keep-both"))
     if result.left_out:
         progress(Note(f"left out {result.left_out:,} system turn(s), tool call(s), result(s) or part(s) with no text"))
@@ -55,7 +56,7 @@ def show_routed(result: "RouteResult", store: Path, common: Common, progress: Pr
             Note(f"audits kept {result.audit_mistakes} of {result.audited} facts that the router would have dropped")
         )
     if common.json:
-        emit_json({name: value for name, value in vars(result).items() if name != "read"})
+        emit_json({name: value for name, value in vars(result).items() if name not in ("read", "ids")})
         return
     if result.turns:
         emit(f"{store}: {result.turns:,} turns, {result.new_turns:,} new; {result.written:,} facts written from them")

@@ -157,7 +157,9 @@ class Answering:
         Path | None, flag("--facts", "Fact store: its adapter, and the facts that bear on a question.")
     ] = None
     as_of: Annotated[str | None, flag("--as-of", "Answer from the facts that held then.", "DATE")] = None
-    max_facts: Annotated[int, flag("--max-facts", "Most facts a question.")] = RecallSettings.count
+    max_facts: Annotated[
+        int | None, flag("--max-facts", "Most facts a question, besides the profile. Default: 3, and 4 linked ones.")
+    ] = None
     fact_floor: Annotated[float, flag("--fact-floor", "Least cosine of a fact.")] = RecallSettings.floor
     max_skills: Annotated[int, flag("--max-skills", "Most skills picked, besides those always on.")] = 1
     context_budget: Annotated[
@@ -200,19 +202,19 @@ class Answering:
             guidelines=self.guidelines,
             delivery=(delivering or Delivering()).delivery(),
             facts=self.facts,
-            recall=RecallSettings(
-                count=self.max_facts,
-                floor=self.fact_floor,
-                as_of=self.as_of,
-                adapter=not self.no_adapter,
-                turns=self.max_turns,
-            ),
+            recall=self._recall(),
             context_budget=self.context_budget,
             team=teaming.settings(common) if teaming else None,
             tools=self.tools,
             tool_choice=self.tool_choice,
             encoding=common.encoding,
         )
+
+    def _recall(self) -> RecallSettings:
+        recall = RecallSettings(
+            floor=self.fact_floor, as_of=self.as_of, adapter=not self.no_adapter, turns=self.max_turns
+        )
+        return recall if self.max_facts is None else dataclasses.replace(recall, count=self.max_facts, links=0)
 
     def _system(self, common: Common) -> str:
         if self.system_file is None:

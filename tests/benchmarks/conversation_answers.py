@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from statistics import mean
 
 import agentmem
@@ -13,9 +12,10 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.writer import Decoding, write_cached
 from agentmem_stores.sources.messages import Message
+from tests.benchmarks import harness
 from tests.benchmarks.conversation_recall import ENCODER
 
-BUDGET, REPLY_TOKENS, STATED_SHARE = 400, 64, 0.75
+BUDGET, REPLY_TOKENS, STATED_SHARE = 300, 64, 0.75
 KINDS = ("information_extraction", "knowledge_update", "multi_session_reasoning", "temporal_reasoning")
 SYSTEM = "You are a helpful assistant. Answer in one or two sentences."
 
@@ -26,15 +26,16 @@ def users_turns(beam):
 
 def write(bench, beam):
     """The facts are left in `facts.jsonl` beside their turns, for whoever labels them."""
-    started = time.perf_counter()
-    with agentmem.Memory(bench.out / "written", model=bench.model, encoder=ENCODER, dtype=bench.dtype) as memory:
-        added = [memory.add(chat) for chat in users_turns(beam)]
+    (source := bench.out / "said.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in users_turns(beam)))
+    models = ("--model", bench.model, "--encoder", ENCODER, "--dtype", bench.dtype, "--batch-size", 64)
+    run = harness.agentmem("route", source, "--out", bench.out / "written", *models)
+    with agentmem.Memory(bench.out / "written") as memory:
         listed = [item for scope in sorted({chat["scope"] for chat in beam.chats}) for item in memory.list(scope)]
     turns = {item.id: item.text for item in listed if item.metadata["kind"] == "turn"}
     facts = [{"fact": i.text, "turn": turns[i.metadata["turns"][0]]} for i in listed if i.metadata["kind"] == "fact"]
     (bench.out / "facts.jsonl").write_text("".join(json.dumps(fact) + "\n" for fact in facts))
-    dropped = sum(sum(result.dropped.values()) for result in added)
-    return {"turns": len(turns), "facts": len(facts), "dropped": dropped, "seconds": time.perf_counter() - started}
+    dropped = sum(run.printed["dropped"].values())
+    return {"turns": len(turns), "facts": len(facts), "dropped": dropped, "seconds": run.seconds}
 
 
 def recent(beam, scope):

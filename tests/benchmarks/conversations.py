@@ -32,7 +32,7 @@ def changing(bench):
 
 
 def answering(bench):
-    beam = recall.Beam.of(bench, (10, 11))
+    beam = recall.Beam.of(bench, (14, 15))  # the two with the fewest words
     written = bench.measure("written", answers.write, bench, beam)
     counts = [tuple(round(value) for value in written.values())]
     return [(tuple(written), counts), answers.table(bench.measure("answers", answers.answer, bench, beam))]

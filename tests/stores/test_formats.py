@@ -64,13 +64,16 @@ def test_a_stored_guideline_store(agentmem, tmp_path, version):
 
 @pytest.mark.parametrize("version", range(1, FORMATS["fact-store"] + 1))
 def test_a_stored_fact_store(agentmem, tmp_path, version):
-    """It holds an adapter, labels, a scope, a superseded fact and an unsure pair."""
+    """It holds an adapter, labels, a scope, a superseded fact and an unsure pair; from version 2, a chat and an end."""
     shutil.copytree(STORED / f"facts-{version}", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
     models = ["--model", STORED / "skill-1/model", "--encoder", STORED / "documents-1/encoder", "--json"]
     verdict = agentmem("verify", "facts", *models).json
     assert (verdict["ok"], verdict["warnings"]) == (True, [])
-    assert agentmem("inspect", "facts", "--ids", "--json").json["records"] == expected["records"]
+    listed = agentmem("inspect", "facts", "--ids", "--json").json
+    pairs = zip(listed["records"], expected["records"], strict=True)
+    assert all(record.items() >= stored.items() for record, stored in pairs)
+    assert listed.get("turns") == expected.get("turns")
     for flags, answer in expected["answers"].items():
         ours = agentmem("ask", expected["question"], "--facts", "facts", *flags.split(), *models).json
         assert [ours["answer"], ours["facts"]] == answer

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,12 @@ class Intake:
 
     def take(self, records: Records[Fact | Conversation], origin: str | None) -> None:
         """Single turns make one conversation for each scope."""
-        hashes, fragments = Counter[str](), dict[str | None, tuple[list[Conversation], str]]()
+        hashes, fragments = list[str](), dict[str | None, tuple[list[Conversation], str]]()
         for item, place in zip(records.items, records.places, strict=True):
             if isinstance(item, Fact):
                 self.facts.pop(hash := fact_hash(item), None)
                 self.facts[hash] = item, place
-                hashes[hash] += 1
+                hashes.append(hash)
             elif item.is_fragment:
                 fragments.setdefault(item.scope, ([], place))[0].append(item)
             else:
@@ -58,7 +59,7 @@ class Intake:
         if origin is None:
             self.given.update(hashes)
         elif hashes:
-            self.files[origin] = hashes
+            self.files[origin] = Counter(hash for hash, _ in groupby(hashes))  # twice in a row is once
 
 
 def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Path] = ()) -> Intake:

@@ -83,7 +83,8 @@ class Linker:
                 continue
             cosine = float(other.vector @ seed.vector)
             if not (seed.is_personal or other.is_personal):
-                if other.key in rivals or (cosine >= SURELY_LINKED and self._has_same_subject(seed, other)):
+                is_alike = cosine >= SURELY_LINKED and self._has_same_subject(seed, other)
+                if other.time > seed.time and (other.key in rivals or is_alike):
                     yield replace(other, score=max(cosine, SURELY_LINKED))
             elif other.time > seed.time:
                 yield replace(other, score=float(other.vector @ (seed.vector + asked + self._change)))

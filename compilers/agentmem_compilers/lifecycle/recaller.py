@@ -43,9 +43,11 @@ class Recaller:
         links = linker.links(found[:_SEEDS])
         asked = {item.key for item in (*found, *links, *updates.values())} | updates.keys()
         profile = [replace(fact, is_unasked=fact.key not in asked) for fact in profile]
-        new = [link for link in links if all(link.key != item.key for item in (*found, *profile))][:_LINKS]
-        leading = [*found[:1], *links[:_FIRST_LINKS]]
-        return _distinct([*profile, *leading, *updates.values(), *found, *new], {link.key for link in links})
+        ranked = _distinct([*found[:1], *links[:_FIRST_LINKS], *found, *links], set())
+        ranked = [item for item in ranked if all(item.key != fact.key for fact in profile)]
+        room = len(found) + settings.links if settings.links else max(settings.count, len(found))
+        first, rest = ranked[: min(room, 1 + _FIRST_LINKS)], ranked[1 + _FIRST_LINKS : room]
+        return _distinct([*profile, *first, *updates.values(), *rest], {link.key for link in links})
 
     def search(
         self, text: str, vector: Array, count: int, sight: Sight, word_weight: float | None = None

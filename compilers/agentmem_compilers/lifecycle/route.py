@@ -42,7 +42,7 @@ class RouteResult:
     """Up to `added`, the counts are of the facts given, whenever they were routed. `stored` and `ledger` are the
     store's. `router` has the penalties and their held-out figures, if a router was used.
 
-    `ids` are those of what this run added. `replaced` has the `old` and `new` texts and ids wherever it superseded a
+    `ids` are those of the facts given. `replaced` has the `old` and `new` texts and ids wherever one superseded a
     fact. Of the `turns` given, `new_turns` were added; `left_out` counts what nobody said. A model wrote `written`
     facts, besides those `dropped`, and a `problem` kept it from the `unread` turns.
     """
@@ -136,18 +136,17 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
             written = write_facts(store, runtime, kept.keys, write, settings.routing.batch_size)
         scopes = {fact.scope for fact, _ in new} | {turn.scope or None for turn in kept.new}
         warn_of_profiles(store, scopes, runtime.progress)
-        result = _with_changes(_result(store, keys, judge), store, keys - set(known.values()), kept, written)
+        result = _with_details(_result(store, keys, judge), store, keys, kept, written)
         return replace(result, added=len(new), skipped=intake.skipped, read=intake.read)
 
 
-def _with_changes(result: RouteResult, store: FactStore, keys: set[int], kept: Kept, written: Written) -> RouteResult:
-    """`keys` are those of the facts that this run added."""
-    added, ended = store.entries_of(keys), store.entries(f"successor {LISTED}", json.dumps([*keys]))
-    pairs = ((old, added[old.successor or 0]) for old in ended)
+def _with_details(result: RouteResult, store: FactStore, keys: set[int], kept: Kept, written: Written) -> RouteResult:
+    given, ended = store.entries_of(keys), store.entries(f"successor {LISTED}", json.dumps([*keys]))
+    pairs = ((old, given[old.successor or 0]) for old in ended)
     return replace(
         result,
         replaced=[{"old": a.fact.text, "old_id": a.id, "new": b.fact.text, "new_id": b.id} for a, b in pairs],
-        ids=[*(entry.id for entry in added.values()), *(turn.id for turn in kept.new)],
+        ids=[entry.id for entry in given.values()],
         turns=len(kept.keys),
         new_turns=len(kept.new),
         left_out=kept.left_out,

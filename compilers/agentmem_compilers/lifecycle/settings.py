@@ -97,7 +97,7 @@ class RecallSettings:
     """At most `count` facts a question, each at a cosine of `floor` or more. `as_of` is a date or a time.
 
     With no `adapter`, the base model reads the whole ledger. Up to `turns` exchanges of conversations come too, and
-    besides all these, the profile and what is linked to them.
+    the profile. What is linked to those found may take `links` more places, and else takes those of the last found.
     """
 
     count: int = 3
@@ -105,8 +105,10 @@ class RecallSettings:
     as_of: str | None = None
     adapter: bool = True
     turns: int = 3
+    links: int = 4
 
     def __post_init__(self) -> None:
+        require_range("links", self.links, 0, 1000)
         require_range("--max-turns", self.turns, 0, 1000)
         require_range("--max-facts", self.count, 1, 1000)
         require_range("--fact-floor", self.floor, -1, 1)

@@ -37,7 +37,7 @@ Given = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Added:
-    """`ids` are those of the new turns or the new fact. The other fields are those of `route --json`.
+    """`ids` are those of the new turns, or that of the fact. The other fields are those of `route --json`.
 
     `keys` name the turns given, for `Memories.write_facts`.
     """

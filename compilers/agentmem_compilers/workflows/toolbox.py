@@ -106,7 +106,7 @@ class Toolbox:
         Facts that bear on each other come oldest first, so where they differ, the last is the newest.
         """
         require_range("count", count, 1, MAX_RESULTS)
-        recall = RecallSettings(count=count, as_of=as_of, turns=0)
+        recall = RecallSettings(count=count, as_of=as_of, turns=0, links=0)
         found = self._memories.recollect(_text(question, "question"), self._settings.view, recall)
         if any(item.is_linked for item in found):
             found.sort(key=lambda item: item.time)

@@ -10,7 +10,7 @@ _SUPPOSING = re.compile(r"(?i)^\W*(?:should|could|would|what if|if|maybe|perhaps
 _LEANING = re.compile(r"(?i)(?:he|she|it|they|this|that|these|those|his|her|their|you|your)\b")
 _REQUEST = re.compile(
     r"(?i)^I(?: am|['\u2019]m| was)? (?:wonder|ask|curious|not sure|unsure"
-    r"|(?:want|would like|need)(?: to know| help| advice| you))"
+    r"|(?:want|would like|need)(?: to (?:know|ensure|make sure|understand)| help| advice| you))"
 )
 _PRONOUNS = {"my", "we", "our", "m", "ve", "ll", "d", "re"}
 
