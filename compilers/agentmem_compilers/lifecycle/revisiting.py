@@ -1,6 +1,7 @@
 """Facts that are given again: as they were, with a new end or mark, or as a return to an earlier value."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 
 from agentmem_compilers.lifecycle.claims import id_topic
@@ -38,7 +39,7 @@ def amended(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[s
 def follow_records(store: FactStore, intake: Intake, known: Mapping[str, int], *, keep_both: bool) -> None:
     """Apply what the input says of the facts that were there before, and note how its files now stand."""
     changed = {known[hash]: intake.facts[hash][0] for hash in amended(store, intake, known)}
-    files = {origin: counts for origin, counts in intake.files.items() if counts != store.routed(origin)}
+    files = {origin: counts for origin, counts in intake.files.items() if counts - Counter(store.routed(origin))}
     # A run that has nothing to add neither upgrades a store nor needs to write to it.
     if store.database.setting("format", int) == 1 or not os.access(store.path, os.W_OK):
         files = {}
