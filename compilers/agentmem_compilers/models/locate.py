@@ -85,6 +85,12 @@ def _is_complete(folder: Path) -> bool:
     return not sharded or len(weights) == int(shards)
 
 
+def has_other_weights(name: str, fingerprint: str | None) -> bool:
+    """Whether the model of this name is on disk, and is not the one that an output was made with."""
+    files = find_on_disk(name)
+    return files is not None and files.identity.fingerprint != fingerprint
+
+
 def require_same_model(out: Path, role: str, stored: ModelIdentity, given: str | None, location: str) -> None:
     """Refuse to build on `out` with another model: the one given, or else what is now at its stored location."""
     if files := locate(given) if given else find_on_disk(location):

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from agentmem_compilers.models.locate import find_on_disk, require_same_model
+from agentmem_compilers.models.locate import find_on_disk, has_other_weights, require_same_model
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.episodes import split, steps_of
@@ -59,16 +59,13 @@ def current_result(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: R
     if not (stored := _earlier(settings)) or len(stored.rounds) != settings.rounds:
         return None
     for role in ROLES:
-        given = getattr(settings.models, role)
-        files = find_on_disk(given or stored.artifact.location(role))
-        identity = stored.artifact.identity(role)
-        if files.identity.fingerprint != identity.fingerprint if files else given not in (None, identity.name):
+        given, identity = getattr(settings.models, role), stored.artifact.identity(role)
+        is_unknown = given not in (None, identity.name) and not find_on_disk(given)
+        if is_unknown or has_other_weights(given or stored.artifact.location(role), identity.fingerprint):
             return None
-    weights = stored.artifact.field("pool_weights", dict)
-    for model in pool:
-        files = None if model.base_url else find_on_disk(location_of(model, settings.pool))
-        if files and files.identity.fingerprint != weights.get(model.id):
-            return None
+    weights, local = stored.artifact.field("pool_weights", dict), [model for model in pool if not model.base_url]
+    if any(has_other_weights(location_of(model, settings.pool), weights.get(model.id)) for model in local):
+        return None
     is_current = stored.artifact.manifest.get("inputs") == _inputs_hash(tasks, pool, settings)
     return _result(stored, "unchanged") if is_current else None
 

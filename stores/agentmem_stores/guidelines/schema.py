@@ -39,6 +39,7 @@ CREATE TABLE traits (topic TEXT NOT NULL, kind TEXT NOT NULL, value TEXT NOT NUL
 CREATE TABLE mined (key TEXT PRIMARY KEY, has_stances INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE TABLE mined_topics (topic TEXT PRIMARY KEY, key TEXT NOT NULL, place INTEGER NOT NULL);
 CREATE TABLE uncounted (episode TEXT PRIMARY KEY);
+CREATE TABLE read_earlier (episode TEXT PRIMARY KEY);
 CREATE TABLE changed (episode TEXT NOT NULL);
 CREATE INDEX sightings_by_topic ON sightings (topic, task, episode);
 CREATE INDEX sightings_by_task ON sightings (task, topic);
@@ -46,6 +47,7 @@ CREATE INDEX sightings_by_episode ON sightings (episode);
 CREATE INDEX traits_by_topic ON traits (topic, kind, value);
 CREATE INDEX traits_by_value ON traits (kind, value, topic);
 CREATE INDEX traits_by_episode ON traits (episode);
+CREATE INDEX places_by_line ON places (origin, line);
 CREATE INDEX mined_by_stances ON mined (has_stances);
 CREATE INDEX mined_topics_by_key ON mined_topics (key);
 CREATE INDEX episodes_by_outcome ON episodes (task, outcome);

@@ -72,13 +72,19 @@ def redact_stored(draft: Draft, patterns: Sequence[str]) -> int:
         old = read_run(draft, id)
         new = clean(id, old.task, old.episode, patterns)[0]
         new = Run(id, old.task, new.episode, redacted(old.delivered, patterns))
-        changed += [id] if new != old else []
-        sql = "UPDATE episodes SET redaction = ?, instructions = ?, body = ? WHERE id = ?"
-        draft.run(sql, redaction, _put_instructions(draft, new), encode_run(new), id)
-    if changed:
-        draft.run(f"UPDATE episodes SET recipe = '' WHERE id {LISTED}", json.dumps(changed))
-        _erase_derived(draft, changed)
+        changed += [new] if new != old else []
+        draft.run("UPDATE episodes SET redaction = ? WHERE id = ?", redaction, id)
+    replace_runs(draft, changed)
     return len(changed)
+
+
+def replace_runs(draft: Draft, runs: Collection[Run]) -> None:
+    """What a model made of the stored ones is erased."""
+    for run in runs:
+        sql = "UPDATE episodes SET recipe = '', instructions = ?, body = ? WHERE id = ?"
+        draft.run(sql, _put_instructions(draft, run), encode_run(run), run.id)
+    if runs:
+        _erase_derived(draft, [run.id for run in runs])
 
 
 def _redaction(patterns: Sequence[str]) -> str:
@@ -86,7 +92,8 @@ def _redaction(patterns: Sequence[str]) -> str:
 
 
 def erase_episodes(draft: Draft, ids: Collection[str]) -> None:
-    for table, column in (("episodes", "id"), ("places", "episode"), ("deltas", "episode"), ("votes", "voter")):
+    columns = {"episodes": "id", "votes": "voter"} | dict.fromkeys(("places", "deltas", "read_earlier"), "episode")
+    for table, column in columns.items():
         draft.run(f"DELETE FROM {table} WHERE {column} {LISTED}", json.dumps(sorted(ids)))
     _erase_derived(draft, ids)
 

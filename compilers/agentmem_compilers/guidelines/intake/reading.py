@@ -9,6 +9,7 @@ from pathlib import Path
 
 from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode, put_place
 from agentmem_compilers.guidelines.intake.identity import identify, task_name
+from agentmem_compilers.guidelines.intake.rereading import Rereading
 from agentmem_compilers.guidelines.intake.shards import merge_store
 from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.progress import Note, Progress, Step
@@ -60,6 +61,7 @@ def read_logs(
     intake.skipped += outcomes.skipped
     intake.skipped += [f"{path}: a broken link or no regular file, so not read" for path in listing.passed_over]
     lacking: dict[str, list[Path]] = {}
+    rereading = Rereading(draft, settings.redact)
     for done, (path, name) in enumerate(listing.files):
         progress(Step("reading logs", done, len(listing.files)))
         if path not in settings.logs and not _looks_like_log(path):
@@ -78,6 +80,7 @@ def read_logs(
             try:
                 identity = identify(episode)
                 episode.outcome = outcomes.of(episode, path)
+                rereading.compare(identity, episode, origin)
                 intake.cut_texts += put_episode(draft, identity, episode, name, settings.redact)
             except RecursionError as error:
                 raise InputError(f"{path}:{episode.line}: nested too deeply") from error
@@ -89,6 +92,8 @@ def read_logs(
         for gap in gaps or ():
             lacking.setdefault(gap, []).append(path)
     progress(Step("reading logs", len(listing.files), len(listing.files)))
+    if replaced := rereading.finish(intake.calls):
+        progress(Note(f"{replaced:,} episode(s) that an earlier release read otherwise were read again"))
     for gap, paths in sorted(lacking.items()):
         progress(Note(f"{len(paths):,} log(s) have {gap}, such as {paths[0]}; is the format one that we read?", True))
     if unused := sorted(outcomes.rows.keys() - outcomes.used):

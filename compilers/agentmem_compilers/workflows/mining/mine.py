@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from agentmem_compilers.models.locate import find_on_disk
+from agentmem_compilers.models.locate import has_other_weights
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Decoding, write_cached
 from agentmem_compilers.progress import Note, Progress, silent
@@ -45,8 +45,7 @@ def current_result(tasks: Sequence[Question], settings: MineSettings) -> MineRes
     record = read_record(settings.out)
     if record.get("inputs") != _inputs_hash(tasks, settings):
         return None
-    on_disk = ((find_on_disk(name), fingerprint) for name, fingerprint in record["models"].items())
-    if any(files and files.identity.fingerprint != fingerprint for files, fingerprint in on_disk):
+    if any(has_other_weights(name, fingerprint) for name, fingerprint in record["models"].items()):
         return None
     is_whole = all((settings.out / name).is_file() for name in record["files"])
     return _result(record, settings, "unchanged") if is_whole else None
