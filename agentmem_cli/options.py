@@ -158,7 +158,7 @@ class Answering:
     ] = None
     as_of: Annotated[str | None, flag("--as-of", "Answer from the facts that held then.", "DATE")] = None
     max_facts: Annotated[
-        int | None, flag("--max-facts", "Most facts a question, besides the profile. Default: 3, and 4 linked ones.")
+        int | None, flag("--max-facts", "Most facts a question, besides the profile. Default: 3, and 6 linked ones.")
     ] = None
     fact_floor: Annotated[float, flag("--fact-floor", "Least cosine of a fact.")] = RecallSettings.floor
     max_skills: Annotated[int, flag("--max-skills", "Most skills picked, besides those always on.")] = 1

@@ -5,7 +5,7 @@ trusted to hide the old one. So both are shown: a wrong link costs a few tokens,
 
 A later statement c is linked to one that was found, s, for the question q if
 
-    c . (s + q / 2 + change) >= 0.3
+    c . (s + q / 2 + change) >= 0.2
 
 where `change` is the unit direction in which the encoder moves a sentence that reports a change.
 """
@@ -26,7 +26,7 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.ledger import FactStore, Sight
 
-LINKED, SURELY_LINKED = 0.3, 0.65
+LINKED, SURELY_LINKED = 0.2, 0.65
 _QUESTION_SHARE, _BEHIND_THE_BEST_SHARE, _CANDIDATES = 0.5, 0.5, 16
 _STATES_AND_CHANGES = (
     ("I use the blue one.", "I switched to the green one last week."),

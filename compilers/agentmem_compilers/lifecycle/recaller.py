@@ -43,7 +43,7 @@ class Recaller:
         links = linker.links(found[:_SEEDS])
         asked = {item.key for item in (*found, *links, *updates.values())} | updates.keys()
         profile = [replace(fact, is_unasked=fact.key not in asked) for fact in profile]
-        ranked = _distinct([*found[:1], *links[:_FIRST_LINKS], *found, *links], set())
+        ranked = _distinct([*found[:1], *links[:_FIRST_LINKS], *found[:2], *links[:_LINKS], *found, *links], set())
         ranked = [item for item in ranked if all(item.key != fact.key for fact in profile)]
         room = len(found) + settings.links if settings.links else max(settings.count, len(found))
         first, rest = ranked[: min(room, 1 + _FIRST_LINKS)], ranked[1 + _FIRST_LINKS : room]

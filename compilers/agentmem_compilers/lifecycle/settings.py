@@ -105,7 +105,7 @@ class RecallSettings:
     as_of: str | None = None
     adapter: bool = True
     turns: int = 3
-    links: int = 4
+    links: int = 6
 
     def __post_init__(self) -> None:
         require_range("links", self.links, 0, 1000)
