@@ -49,6 +49,8 @@ def make_app(
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
+        if learner:  # here, since a SIGTERM ends the process as soon as the server has stopped
+            await asyncio.to_thread(learner.wait_until_stored)
         if routes.upstream:
             await routes.upstream.client.aclose()
 

@@ -28,10 +28,9 @@ class MemoryRoutes:
         self._require_writable()
         body = await self._guards.body(request)
         scope, keep_both = self._view_for(request, body).scope, _field(body, "keep_both", bool, False)
-        given = _field(body, "metadata", dict, {}) | {
-            k: v for k, v in body.items() if k not in ("metadata", "keep_both")
-        }
-        added = await asyncio.to_thread(self._memories.add, given, scope, keep_both)
+        given = {name: value for name, value in body.items() if name not in ("metadata", "keep_both")}
+        metadata = _field(body, "metadata", dict, {})
+        added = await asyncio.to_thread(self._memories.add, given, scope, metadata, keep_both=keep_both)
         self._learner.read(added.keys)
         return JSONResponse({name: value for name, value in added.record().items() if name not in _OF_THE_MODEL})
 

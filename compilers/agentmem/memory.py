@@ -102,8 +102,9 @@ class Memory:
             profile: Whether the fact is shown for every question. Default: if it is an allergy or the like.
             keep_both: The fact supersedes none, and brings back any that it had superseded.
         """
-        fields = {"id": id, "date": date and str(date), "valid_until": valid_until and str(valid_until)}
-        added = self._memories.add(messages, scope, keep_both, **{**(metadata or {}), **fields, "profile": profile})
+        added = self._memories.add(
+            messages, scope, metadata, keep_both=keep_both, id=id, date=date, valid_until=valid_until, profile=profile
+        )
         if self._writing is None or not added.keys:
             return added
         added = added.with_facts(self._memories.write_facts(added.keys, self._write, _TURNS_A_BATCH))

@@ -24,6 +24,7 @@ from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.records import SUFFIXES, RecordKind, Records, read_records
+from agentmem_stores.sources.tables import field_name
 from agentmem_stores.sources.text import STDIN
 
 _FACTS_A_COMMIT = 4096
@@ -141,7 +142,8 @@ def _checked_facts(settings: RouteSettings) -> RecordKind[Fact | Conversation]:
             if max(map(len, texts), default=0) > MAX_FACT_CHARACTERS:
                 raise fields.error(name, f"is over {MAX_FACT_CHARACTERS:,} characters; use encode-docs for documents")
         end_of(item)
-        extra = item.extra | {"profile": True} if settings.profile and profile_mark(item) is None else item.extra
+        others = {name: value for name, value in item.extra.items() if field_name(name) != "profile"}
+        extra = others | {"profile": True} if profile_mark(item) is None and settings.profile else item.extra
         return replace(item, scope=item.scope or settings.scope, extra=extra)
 
     return replace(FACT_OR_CONVERSATION, build=build)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -42,14 +42,17 @@ class Learner:
         self.latest: Sequence[int] = ()  # the keys of the turns heard last
         self._storing, self._writing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
-    def hear(self, messages: Given, scope: str | None, **fields: Any) -> Future[None]:
+    def hear(self, messages: Given, scope: str | None, id: str | None = None) -> None:
         """A conversation whose last user turn was said just now."""
 
         def store() -> None:
-            self.read(keys := self.memories.add(messages, scope, is_live=True, **fields).keys)
+            self.read(keys := self.memories.add(messages, scope, is_live=True, id=id).keys)
             self.latest = keys
 
-        return self._storing.submit(self._reporting, store, "a conversation was not remembered")
+        self._storing.submit(self._reporting, store, "a conversation was not remembered")
+
+    def wait_until_stored(self) -> None:
+        self._storing.submit(lambda: None).result()
 
     def read(self, keys: Sequence[int]) -> None:
         """Have the model write facts from these turns, which are stored."""
@@ -88,20 +91,18 @@ class ChatLearner:
         self._scope, self._write = live.settings.view.scope, live.runtime.writer.write
         self._is_local = not live.settings.models.base_url
         self._learner = Learner(Memories(live.settings.facts, live.runtime), None if self._is_local else self._write)
-        self._name, self._turns, self._storing = "", list[dict[str, Any]](), list[Future[None]]()
+        self._name, self._turns = "", list[dict[str, Any]]()
 
     def hear(self, turns: Sequence[Message]) -> None:
-        self._name, self._turns = (
-            self._name or f"chat-{uuid.uuid4().hex[:10]}",
-            [*self._turns, *(t.record() for t in turns)],
-        )
-        self._storing = [self._learner.hear(self._turns, self._scope, id=self._name)]
+        self._name = self._name or f"chat-{uuid.uuid4().hex[:10]}"
+        self._turns = [*self._turns, *(turn.record() for turn in turns)]
+        self._learner.hear(self._turns, self._scope, self._name)
 
     def end_conversation(self) -> None:
-        wait(self._storing)
-        if self._is_local and self._storing:
+        self._learner.wait_until_stored()
+        if self._is_local and self._turns:
             self._learner.read_now(self._learner.latest, self._write)
-        self._name, self._turns, self._storing = "", [], []
+        self._name, self._turns = "", []
 
     def close(self) -> None:
         try:

@@ -28,9 +28,11 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.facts.forgetting import Forgotten, forget_facts
 from agentmem_stores.facts.ledger import FactStore, Sight
 from agentmem_stores.facts.listing import Listed, list_memories
-from agentmem_stores.sources.conversations import USER
+from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, USER
+from agentmem_stores.sources.tables import field_name
 
 MAX_RESULTS, MAX_LISTED, MAX_QUERY_CHARACTERS = 1000, 10**9, 1_000_000
+_RESERVED = {*FACT_OR_CONVERSATION.main, "mapping", "id", "scope"}
 Given = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 """A sentence, a list of chat messages, or the record of a fact or of a conversation."""
 
@@ -82,15 +84,17 @@ class Memories:
         self,
         given: Given,
         scope: str | None = None,
-        keep_both: bool = False,
-        /,
+        metadata: Mapping[str, Any] | None = None,
         *,
+        keep_both: bool = False,
         is_live: bool = False,
-        **fields: Any,
+        **fields: object,
     ) -> Added:
         """It calls no language model. `fields` are a record's, such as `date` or `valid_until`."""
+        if taken := [name for name in metadata or () if field_name(str(name)) in _RESERVED]:
+            raise InputError(f"add: {taken[0]!r} is a field of the record itself, and cannot be metadata")
         settings = RouteSettings(sources=(), out=self.path, scope=scope, keep_all=True, keep_both=keep_both)
-        record = {name: value for name, value in fields.items() if value is not None} | _record_of(given)
+        record = {**(metadata or {}), **{name: v for name, v in fields.items() if v is not None}, **_record_of(given)}
         if "text" in record and "date" in record:
             record.setdefault("valid_from", record.pop("date"))
         try:

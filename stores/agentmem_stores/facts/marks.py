@@ -1,11 +1,13 @@
 """What a fact's record may say besides the fact: when it ends, and that it belongs to the standing profile."""
 
 import re
+from dataclasses import replace
 
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.kinds import Fact
+from agentmem_stores.sources.tables import field_name
 
-_FIRST_PERSON = re.compile(r"\b(?:I|[Mm]y|[Ww]e|[Oo]ur)\b(?<![A-Z][a-z] I)|(?:^|[.!?] )i\b|\bi['\u2019]m\b|\bme\b")
+_FIRST_PERSON = re.compile(r"\b(?:I(?! is\b| of\b|[.,-])|[Mm]y|[Ww]e|[Oo]ur|me)\b|(?:^|[.!?] )i\b|\bi['\u2019]m\b")
 _VITAL = re.compile(
     r"(?i)\b(?:all?erg|anaphyla|intoleran|co?eliac|diabet|epilep|asthma|pregnant|pacemaker|blood thinner|wheelchair"
     r"|vegan\b|vegetarian\b|halal\b|kosher\b|my pronouns)"
@@ -34,6 +36,13 @@ def changes_marks(given: Fact, stored: Fact) -> bool:
     """Whether a record gives an end or a word on the profile that the stored one does not."""
     new, old = (Fields(fact.extra, _MARKS) for fact in (given, stored))
     return any(new.has(name) and new.raw(name) != old.raw(name) for name in _MARKS)
+
+
+def with_marks(given: Fact, stored: Fact) -> Fact:
+    """The stored fact, with the fields that the record gives."""
+    named = {field_name(name) for name, value in given.extra.items() if value not in (None, "")}
+    kept = {name: value for name, value in stored.extra.items() if field_name(name) not in named}
+    return replace(stored, extra=kept | {name: v for name, v in given.extra.items() if field_name(name) in named})
 
 
 def is_standing(fact: Fact) -> bool:

@@ -30,7 +30,7 @@ class Placed:
 
 
 def place(database: Database, conversation: Conversation, *, is_live: bool = False) -> Placed:
-    """With `is_live`, the last thing that the user said was said just now, even if it was said before."""
+    """With `is_live`, a conversation that has just begun is new, unless it repeats the scope's very last turn."""
     scope, turns, seen = conversation.scope or "", conversation.turns, Counter[str]()
     marks = []
     for turn in turns:
@@ -54,7 +54,7 @@ def _name_for(database: Database, conversation: Conversation, marks: Sequence[Ma
     for name in database.column(named, spoken[0][0], scope, f"{stem}*", _CANDIDATES):
         rows = database.run(said, name, scope)
         opening = {(digest, n): key for digest, n, key, is_opening in rows if is_opening}
-        is_said_anew = is_live and spoken[-1] in opening and opening[spoken[-1]] != database.value(latest, scope)
+        is_said_anew = is_live and len(spoken) == 1 and opening.get(spoken[0]) != database.value(latest, scope)
         if _is_same(spoken, [*opening]) and not is_said_anew:
             known[name] = len({row[:2] for row in rows}.intersection(marks))
     if known:

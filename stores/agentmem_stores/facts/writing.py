@@ -18,7 +18,7 @@ from agentmem_stores.collection.writing import CollectionWriter, write_lock
 from agentmem_stores.facts import KIND
 from agentmem_stores.facts.adapters import remove_unlisted_adapters
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore
-from agentmem_stores.facts.marks import end_of, is_standing
+from agentmem_stores.facts.marks import end_of, is_standing, with_marks
 from agentmem_stores.facts.records import KNOWN, NON_WRITE, STORED, WRITE_NEW, Claim, Entry, Probe, Verdict, fact_hash
 from agentmem_stores.facts.schema import TABLES, UPGRADE
 from agentmem_stores.facts.threads import next_key
@@ -90,8 +90,7 @@ class FactWriter(CollectionWriter, FactStore):
                     self.database.run(statement)
                 self.database.set("format", 2)
                 for entry in self.entries():
-                    with suppress(ValueError):  # a field that format 1 never read may hold anything
-                        touched |= settle(self.database, (), [entry.key] * self._mark(entry.key, entry.fact))
+                    touched |= settle(self.database, (), [entry.key] if self._mark(entry.key, entry.fact) else [])
 
     def add(self, arrivals: Sequence[Arrival], vectors: Array) -> None:
         """A fact is searchable from the moment it arrives, until routing shows that it need not be."""
@@ -134,11 +133,12 @@ class FactWriter(CollectionWriter, FactStore):
     def amend(self, facts: Mapping[int, Fact]) -> None:
         """Give facts, by key, the `valid_until` and the `profile` that their records have now."""
         with self.change() as touched:
-            for key in self.surviving(facts):
-                self.database.run("UPDATE facts SET fact = ? WHERE key = ?", json.dumps(vars(facts[key])), key)
+            for key, entry in self.entries_of(facts).items():
+                fact = with_marks(facts[key], entry.fact)
+                self.database.run("UPDATE facts SET fact = ? WHERE key = ?", json.dumps(vars(fact)), key)
                 for table in ("fact_ends", "profile"):
                     self.database.run(f"DELETE FROM {table} WHERE fact = ?", key)
-                self._mark(key, facts[key])
+                self._mark(key, fact)
                 touched |= settle(self.database, (), [key])
             unroute(self, touched)
 
@@ -163,11 +163,13 @@ class FactWriter(CollectionWriter, FactStore):
 
     def _mark(self, key: int, fact: Fact) -> bool:
         """Returns whether the fact has an end."""
-        if is_standing(fact):
-            self.database.run("INSERT INTO profile VALUES (?, ?)", key, fact.scope or "")
-        if end := fact.extra and end_of(fact):
-            self.database.run("INSERT INTO fact_ends VALUES (?, ?)", key, end)
-        return bool(end)
+        with suppress(ValueError):  # new records are checked, but a field that format 1 never read may hold anything
+            if is_standing(fact):
+                self.database.run("INSERT INTO profile VALUES (?, ?)", key, fact.scope or "")
+            if end := fact.extra and end_of(fact):
+                self.database.run("INSERT INTO fact_ends VALUES (?, ?)", key, end)
+                return True
+        return False
 
     def judge(self, verdicts: Mapping[int, Verdict], samples: Mapping[int, Sample]) -> None:
         """A fact that was forgotten meanwhile stays so."""

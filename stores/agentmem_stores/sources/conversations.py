@@ -1,5 +1,6 @@
 """Conversations to remember, and files in which they stand among facts."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,7 @@ from agentmem_stores.sources.records import RecordKind
 
 USER, ASSISTANT = "user", "assistant"
 MAX_TURNS, MAX_TURN_CHARACTERS, MAX_NAME_CHARACTERS = 100_000, 1_000_000, 500
+_OF_A_REPLY = {"tool_calls", "function_call", "refusal", "audio", "annotations", "reasoning_content"}
 _NOT_SAID = {"system", "developer", "tool", "function", "observation", "function_call"}
 
 
@@ -29,7 +31,7 @@ class Said:
 
 @dataclass(frozen=True)
 class Conversation:
-    """`left_out` counts what nobody said: system turns, tools' calls and results, and parts that are not text."""
+    """`left_out` counts system and empty turns, tools' calls and results, and parts that are not text."""
 
     turns: Sequence[Said]
     id: str | None = None
@@ -61,15 +63,17 @@ def _of_turns(records: Sequence[Fields]) -> Conversation:
     turns, left_out = [], 0
     for fields in records:
         turn = chats.read_turn(fields := fields.widened(["id"]))
-        is_said = (role := turn.speaker.lower()) not in _NOT_SAID
-        if is_said and not turn.omitted and all(fields.raw(name) is None for name in chats.CONTENT) and fields.extra:
-            raise fields.error("content", f"is missing; the turn has {', '.join(map(ascii, [*fields.extra][:6]))}")
+        kind = unicodedata.normalize("NFKC", turn.speaker).lower().rstrip(".:")
+        is_said, role = kind not in _NOT_SAID, ASSISTANT if kind in chats.ASSISTANT_ROLES else USER
+        is_lacking = not turn.omitted and all(fields.raw(name) is None for name in chats.CONTENT)
+        if is_said and is_lacking and (role == USER or fields.extra.keys() - _OF_A_REPLY):
+            found = f"; the turn has {', '.join(map(ascii, [*fields.extra][:6]))}" if fields.extra else ""
+            raise fields.error("content", f"is missing{found}")
         if len(turn.text) > MAX_TURN_CHARACTERS:
             raise fields.error("content", f"is over {MAX_TURN_CHARACTERS:,} characters; use encode-docs for documents")
-        left_out += turn.omitted if is_said else 1
+        left_out += max(turn.omitted, not turn.text) if is_said else 1
         if is_said and turn.text:
-            role = ASSISTANT if role in chats.ASSISTANT_ROLES else USER
-            speaker = turn.name or (turn.speaker if role == USER and turn.speaker.lower() != USER else role)
+            speaker = turn.name or (turn.speaker if role == USER and kind != USER else role)
             metadata = {name: value for name, value in fields.extra.items() if name != "tool_calls"}
             text = turn.text.replace("\0", "\ufffd")  # SQLite's functions would end the text there
             turns.append(Said(role, speaker[:MAX_NAME_CHARACTERS], text, _date(fields), _name(fields, "id"), metadata))
