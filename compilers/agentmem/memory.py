@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,10 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from agentmem_compilers.lifecycle.recollection import Recollection
-from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import Note, Step
 from agentmem_compilers.workflows.memories import MAX_LISTED, Added, Given, Memories
 from agentmem_stores.collection.records import View
@@ -61,7 +58,7 @@ class Memory:
         writer, embedder, ranker = (str(name) if name else None for name in (model, encoder, reranker))
         writing = ModelSettings(writer, embedder, base_url, device, dtype, shares_gpu=True)
         finding = replace(writing, model=None, base_url=None, dtype="auto", reranker=ranker, int8_encoder=int8)
-        self._open, self._writing_turn = ExitStack(), threading.Lock()
+        self._open = ExitStack()
         self._writing = self._open.enter_context(Runtime(writing, _warn)) if model else None
         self._memories = Memories(Path(path), self._open.enter_context(Runtime(finding, _warn)))
         self._open.callback(self._memories.close)
@@ -107,7 +104,7 @@ class Memory:
         )
         if self._writing is None or not added.keys:
             return added
-        added = added.with_facts(self._memories.write_facts(added.keys, self._write, _TURNS_A_BATCH))
+        added = added.with_facts(self._memories.write_facts(added.keys, self._writing.write, _TURNS_A_BATCH))
         if added.problem:
             _warn(Note(f"the turns are kept, but no facts were written from {added.unread}: {added.problem}", True))
         return added
@@ -145,11 +142,6 @@ class Memory:
     def forget(self, ids: str | Iterable[str] | None = None, scope: str | None = None) -> Forgotten:
         """Erase facts, turns or conversations, with all that came from them. With no `ids`, erase the whole `scope`."""
         return self._memories.forget([ids] if isinstance(ids, str) else None if ids is None else [*ids], scope)
-
-    def _write(self, requests: Sequence[Request], decoding: Decoding) -> builtins.list[Reply]:
-        assert self._writing
-        with self._writing_turn:
-            return self._writing.writer.write(requests, decoding)
 
 
 def _view(scope: str | None, where: Where) -> View:

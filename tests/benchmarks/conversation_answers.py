@@ -1,4 +1,4 @@
-"""A model writes facts from two users' turns, and then answers their questions from three kinds of context."""
+"""A model writes facts from two users' turns, then answers their questions from the memory and from recent turns."""
 
 import json
 import re
@@ -55,12 +55,9 @@ def states(answer, item):
 
 def answer(bench, beam):
     asked = [question for question in beam.questions if question["kind"] in KINDS]
-    with agentmem.Memory(bench.out / "unread", encoder=ENCODER) as bare, agentmem.Memory(bench.out / "written") as full:
-        for chat in users_turns(beam):
-            bare.add(chat)
+    with agentmem.Memory(bench.out / "written") as memory:
         contexts = {
-            "the memory, with written facts": [full.context(q["question"], q["scope"], budget=BUDGET) for q in asked],
-            "the memory, turns alone": [bare.context(q["question"], q["scope"], budget=BUDGET) for q in asked],
+            "the memory": [memory.context(q["question"], q["scope"], budget=BUDGET) for q in asked],
             "the most recent turns": [recent(beam, question["scope"]) for question in asked],
         }
     results = {}

@@ -11,14 +11,14 @@ from statistics import mean
 import numpy as np
 
 import agentmem
-from agentmem_compilers.models.chunking import Chunker
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import SMALL_DEFAULTS, ModelSettings
 from agentmem_stores.collection.words import match_expression
-from agentmem_stores.sources.sections import Section
+from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.nearby import unpacked
 from tests.benchmarks import harness
 
-ENCODER, RERANKER, HITS, PASSAGE_TOKENS = SMALL_DEFAULTS[1], "cross-encoder/ms-marco-MiniLM-L6-v2", 10, 160
+ENCODER, RERANKER, HITS = SMALL_DEFAULTS[1], "cross-encoder/ms-marco-MiniLM-L6-v2", 10
 
 
 @dataclass
@@ -99,11 +99,13 @@ def documents(folder, beam):
     return scored(beam, [[(shown(hit), hit["text"]) for hit in row["hits"]] for row in printed])
 
 
-def plain_rivals(beam):
-    """BM25 and the bare encoder, each over passages of our size. A turn is shown once, by its best passage."""
-    pieces = Chunker(encoder(), "", PASSAGE_TOKENS).split([("", [Section.at(t["content"])]) for _, t in beam.turns])
-    rows = [(scope, t["id"], text) for (scope, t), parts in zip(beam.turns, pieces, strict=True) for _, text in parts]
-    vectors, words = encoder().documents([text for *_, text in rows]), sqlite3.connect(":memory:")
+def plain_rivals(folder, beam):
+    """BM25 and the bare encoder, over the passages that `ours` stored. A turn is shown once, by its best passage."""
+    with FactStore(folder / "memory") as store:
+        sql = "SELECT turns.scope, id, passages.text, vector FROM passages JOIN turns ON turns.key = turn"
+        scopes, ids, texts, packed = zip(*store.database.run(sql), strict=True)
+        vectors = unpacked(store.database, packed, store.space.width)
+    rows, words = list(zip(scopes, turn_numbers(ids), texts, strict=True)), sqlite3.connect(":memory:")
     words.execute("CREATE VIRTUAL TABLE words USING fts5(text, tokenize='porter unicode61')")
     words.executemany("INSERT INTO words (rowid, text) VALUES (?, ?)", enumerate(text for *_, text in rows))
 

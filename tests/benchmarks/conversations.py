@@ -20,7 +20,7 @@ def finding(bench):
     ways[", reranked"] = {"reranker": recall.RERANKER}
     found = {OURS + way: bench.measure(OURS + way, recall.ours, bench.out, beam, how) for way, how in ways.items()}
     found["encode-docs"] = bench.measure("encode-docs", recall.documents, bench.out, beam)
-    found |= bench.measure("plain rivals", recall.plain_rivals, beam)
+    found |= bench.measure("plain rivals", recall.plain_rivals, bench.out, beam)
     if "MEM0_PACKAGES" in os.environ:
         found["mem0ai"] = bench.measure("mem0ai", recall.mem0, bench.out, beam)
     return recall.table(found, OURS)

@@ -45,8 +45,11 @@ class Recaller:
         profile = [replace(fact, is_unasked=fact.key not in asked) for fact in profile]
         ranked = _distinct([*found[:1], *links[:_FIRST_LINKS], *found[:2], *links[:_LINKS], *found, *links], set())
         ranked = [item for item in ranked if all(item.key != fact.key for fact in profile)]
-        room = len(found) + settings.links if settings.links else max(settings.count, len(found))
-        first, rest = ranked[: min(room, 1 + _FIRST_LINKS)], ranked[1 + _FIRST_LINKS : room]
+        if not settings.links:
+            surplus = {item.key for item in [item for item in ranked if item.entry][settings.count :]}
+            ranked = [item for item in ranked if item.key not in surplus]
+        ranked = ranked[: max(len(found) + settings.links, settings.count)]
+        first, rest = ranked[: 1 + _FIRST_LINKS], ranked[1 + _FIRST_LINKS :]
         return _distinct([*profile, *first, *updates.values(), *rest], {link.key for link in links})
 
     def search(

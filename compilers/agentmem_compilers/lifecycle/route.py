@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from agentmem_compilers.lifecycle.answerer import Answerer
-from agentmem_compilers.lifecycle.conversations.adding import Kept, count_new_turns, keep_conversations
-from agentmem_compilers.lifecycle.conversations.writing import Write, Written, write_facts
+from agentmem_compilers.lifecycle.conversations.adding import count_new_turns, keep_conversations
+from agentmem_compilers.lifecycle.conversations.writing import Written, write_facts
 from agentmem_compilers.lifecycle.intake import Intake, admit, check_ids, read_facts
 from agentmem_compilers.lifecycle.revisiting import amended, follow_records, returning
+from agentmem_compilers.lifecycle.route_result import RouteResult as RouteResult
+from agentmem_compilers.lifecycle.route_result import result_of, with_details
 from agentmem_compilers.lifecycle.rules import KEPT, by_rule
 from agentmem_compilers.lifecycle.settings import PROFILE_FACTS, RouteSettings, Routing
 from agentmem_compilers.models.runtime import Need, Runtime
@@ -26,53 +27,13 @@ from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.records import Space, View
 from agentmem_stores.collection.writing import require_vacant, write_lock
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.checking import unsure
 from agentmem_stores.facts.ledger import FactStore, Sight
-from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE
 from agentmem_stores.facts.rounds import round_lock, start_again
 from agentmem_stores.facts.timeline import paired_keys
 from agentmem_stores.facts.writing import create_store, open_writer, unroute
 
 if TYPE_CHECKING:
     from agentmem_compilers.lifecycle.judge import Judge
-
-
-@dataclass(frozen=True, kw_only=True)
-class RouteResult:
-    """Up to `added`, the counts are of the facts given, whenever they were routed. `stored` and `ledger` are the
-    store's. `router` has the penalties and their held-out figures, if a router was used.
-
-    `ids` are those of the facts given. `replaced` has the `old` and `new` texts and ids wherever one superseded a
-    fact. Of the `turns` given, `new_turns` were added; `left_out` counts what nobody said. A model wrote `written`
-    facts, besides those `dropped`, and a `problem` kept it from the `unread` turns.
-    """
-
-    facts: int
-    non_write: int
-    write_new: int
-    write_update: int
-    escalated: int
-    probed: int
-    audited: int
-    audit_mistakes: int
-    superseded: int
-    unsure: list[list[str]]
-    added: int
-    stored: int
-    ledger: int
-    router: dict[str, float] | None = None
-    seconds: dict[str, float] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)
-    read: list[Path] = field(default_factory=list)
-    replaced: list[dict[str, str]] = field(default_factory=list)
-    ids: list[str] = field(default_factory=list)
-    turns: int = 0
-    new_turns: int = 0
-    left_out: int = 0
-    written: int = 0
-    dropped: dict[str, int] = field(default_factory=dict)
-    unread: int = 0
-    problem: str | None = None
 
 
 def unrouted(settings: RouteSettings, progress: Progress = silent, outputs: Sequence[Path] = ()) -> int:
@@ -132,29 +93,11 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
         judge = _route_pending(answerer, settings.routing, None if is_routing else keys)
         written = Written()
         if settings.writes_facts:
-            write: Write = lambda requests, decoding: runtime.writer.write(requests, decoding)  # noqa: E731
-            written = write_facts(store, runtime, kept.keys, write, settings.routing.batch_size)
+            written = write_facts(store, runtime, kept.keys, runtime.write, settings.routing.batch_size)
         scopes = {fact.scope for fact, _ in new} | {turn.scope or None for turn in kept.new}
         warn_of_profiles(store, scopes, runtime.progress)
-        result = _with_details(_result(store, keys, judge), store, keys, kept, written)
+        result = with_details(result_of(store, keys, judge), store, keys, kept, written)
         return replace(result, added=len(new), skipped=intake.skipped, read=intake.read)
-
-
-def _with_details(result: RouteResult, store: FactStore, keys: set[int], kept: Kept, written: Written) -> RouteResult:
-    given, ended = store.entries_of(keys), store.entries(f"successor {LISTED}", json.dumps([*keys]))
-    pairs = ((old, given[old.successor or 0]) for old in ended)
-    return replace(
-        result,
-        replaced=[{"old": a.fact.text, "old_id": a.id, "new": b.fact.text, "new_id": b.id} for a, b in pairs],
-        ids=[entry.id for entry in given.values()],
-        turns=len(kept.keys),
-        new_turns=len(kept.new),
-        left_out=kept.left_out,
-        written=written.facts,
-        dropped=dict(written.dropped),
-        unread=written.unread,
-        problem=written.problem,
-    )
 
 
 def warn_of_profiles(store: FactStore, scopes: Collection[str | None], progress: Progress) -> None:
@@ -180,7 +123,7 @@ def migrate(
             with open_writer(path) as writer:
                 start_again(writer, files.identity, files.location)
         judge = _route_pending(Answerer(store, runtime, routing.batch_size), routing, None)
-        return _result(store, set(store.database.column("SELECT key FROM facts")), judge)
+        return result_of(store, set(store.database.column("SELECT key FROM facts")), judge)
 
 
 def new_store(path: Path, runtime: Runtime, is_routing: bool = False) -> FactStore:
@@ -265,31 +208,3 @@ def _send_back(store: FactStore, keys: Collection[int]) -> None:
 def _keys(store: FactStore, intake: Intake, condition: str = "1") -> dict[str, int]:
     sql = f"SELECT hash, key FROM facts WHERE hash {LISTED} AND {condition}"
     return dict(store.database.run(sql, json.dumps(list(intake.facts))))
-
-
-def _result(store: FactStore, keys: set[int], judge: Judge | None) -> RouteResult:
-    listed = json.dumps(sorted(keys))
-    with store.reading():
-        rows = store.database.run(f"SELECT label, decided_by, mistaken FROM facts WHERE key {LISTED}", listed)
-        labels, deciders = (Counter(row[column] for row in rows) for column in (0, 1))
-        router: dict[str, Any] | None = None
-        if judge and judge.cascade:
-            router = {name: float(value) for name, value in vars(judge.cascade.policy).items() if name != "gate"}
-        small, large = (own and own[0].fingerprint for own in map(store.model, ("small", "model")))
-        return RouteResult(
-            facts=len(rows),
-            non_write=labels[NON_WRITE],
-            write_new=labels[WRITE_NEW],
-            write_update=labels[WRITE_UPDATE],
-            escalated=deciders["large"] if small not in (None, large) else 0,
-            probed=deciders["probe"],
-            audited=deciders["audit"],
-            audit_mistakes=sum(row[2] for row in rows),
-            superseded=store.database.value(f"SELECT count(*) FROM facts WHERE successor {LISTED}", listed),
-            unsure=unsure(store, keys),
-            added=0,
-            stored=store.count(),
-            ledger=store.size,
-            router=router,
-            seconds=judge.seconds if judge else {},
-        )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -18,8 +20,9 @@ from agentmem_stores.identity import ModelIdentity
 if TYPE_CHECKING:
     from agentmem_compilers.models.decoder import Decoder
     from agentmem_compilers.models.encoder import Encoder
+    from agentmem_compilers.models.memory import Request
     from agentmem_compilers.models.reranker import Reranker
-    from agentmem_compilers.models.writer import Writer
+    from agentmem_compilers.models.writer import Decoding, Reply, Writer
     from agentmem_stores.artifact import Artifact
 
 ROLES = ("model", "encoder")
@@ -42,6 +45,7 @@ class Runtime(ExitStack):
         super().__init__()
         self.settings, self.progress, self._training = settings, progress, training
         self._needs: list[Need] = []
+        self._writing = threading.Lock()
         self._files: dict[str, ModelFiles] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,6 +139,11 @@ class Runtime(ExitStack):
         from agentmem_compilers.models.generate import LocalWriter
 
         return LocalWriter(decoder)
+
+    def write(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
+        """`writer.write`, for a caller that may turn out to need no model. Any thread may call it."""
+        with self._writing:
+            return self.writer.write(requests, decoding)
 
     def load_writer(self) -> None:
         """Call it before the encoder loads, so that every job takes GPUs in one order."""

@@ -1,7 +1,7 @@
 """The stores as tools for another agent. Each method's docstring is what that agent reads."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -17,11 +17,9 @@ from agentmem_compilers.lifecycle.route import route_intake
 from agentmem_compilers.lifecycle.settings import RecallSettings, RouteSettings
 from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
 from agentmem_compilers.models.hub import find_artifact
-from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
-from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.memory import SharedMemory, open_memory
 from agentmem_compilers.workflows.memories import Memories
@@ -122,7 +120,7 @@ class Toolbox:
         """
         added = self._memories.add(messages, self._settings.view.scope, id=conversation, date=date)
         if self._settings.models.model and added.keys:
-            added = added.with_facts(self._memories.write_facts(added.keys, self._write, _TURNS_A_BATCH))
+            added = added.with_facts(self._memories.write_facts(added.keys, self._writing.write, _TURNS_A_BATCH))
         return added.record()
 
     def search_memories(self, query: str, count: int = 5, where: list[str] | None = None) -> dict[str, Any]:
@@ -230,9 +228,6 @@ class Toolbox:
         return self._runtime.enter_context(
             Runtime(replace(self._settings.models, shares_gpu=True), self._runtime.progress)
         )
-
-    def _write(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        return self._writing.writer.write(requests, decoding)
 
     def _retriever(self) -> Retriever:
         state = file_state((path := self._store("docs")) / DATABASE)

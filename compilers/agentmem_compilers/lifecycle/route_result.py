@@ -1,0 +1,102 @@
+"""What a run of `route` or `migrate` reports."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agentmem_compilers.lifecycle.conversations.adding import Kept
+from agentmem_compilers.lifecycle.conversations.writing import Written
+from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.facts.checking import unsure
+from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE
+
+if TYPE_CHECKING:
+    from agentmem_compilers.lifecycle.judge import Judge
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteResult:
+    """Up to `added`, the counts are of the facts given, whenever they were routed. `stored` and `ledger` are the
+    store's. `router` has the penalties and their held-out figures, if a router was used.
+
+    `ids` are those of the facts given. `replaced` has the `old` and `new` texts and ids wherever one superseded a
+    fact. Of the `turns` given, `new_turns` were added; `left_out` counts what nobody said. A model wrote `written`
+    facts, besides those `dropped`, and a `problem` kept it from the `unread` turns.
+    """
+
+    facts: int
+    non_write: int
+    write_new: int
+    write_update: int
+    escalated: int
+    probed: int
+    audited: int
+    audit_mistakes: int
+    superseded: int
+    unsure: list[list[str]]
+    added: int
+    stored: int
+    ledger: int
+    router: dict[str, float] | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+    read: list[Path] = field(default_factory=list)
+    replaced: list[dict[str, str]] = field(default_factory=list)
+    ids: list[str] = field(default_factory=list)
+    turns: int = 0
+    new_turns: int = 0
+    left_out: int = 0
+    written: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    unread: int = 0
+    problem: str | None = None
+
+
+def result_of(store: FactStore, keys: set[int], judge: Judge | None) -> RouteResult:
+    listed = json.dumps(sorted(keys))
+    with store.reading():
+        rows = store.database.run(f"SELECT label, decided_by, mistaken FROM facts WHERE key {LISTED}", listed)
+        labels, deciders = (Counter(row[column] for row in rows) for column in (0, 1))
+        router: dict[str, Any] | None = None
+        if judge and judge.cascade:
+            router = {name: float(value) for name, value in vars(judge.cascade.policy).items() if name != "gate"}
+        small, large = (own and own[0].fingerprint for own in map(store.model, ("small", "model")))
+        return RouteResult(
+            facts=len(rows),
+            non_write=labels[NON_WRITE],
+            write_new=labels[WRITE_NEW],
+            write_update=labels[WRITE_UPDATE],
+            escalated=deciders["large"] if small not in (None, large) else 0,
+            probed=deciders["probe"],
+            audited=deciders["audit"],
+            audit_mistakes=sum(row[2] for row in rows),
+            superseded=store.database.value(f"SELECT count(*) FROM facts WHERE successor {LISTED}", listed),
+            unsure=unsure(store, keys),
+            added=0,
+            stored=store.count(),
+            ledger=store.size,
+            router=router,
+            seconds=judge.seconds if judge else {},
+        )
+
+
+def with_details(result: RouteResult, store: FactStore, keys: set[int], kept: Kept, written: Written) -> RouteResult:
+    given, ended = store.entries_of(keys), store.entries(f"successor {LISTED}", json.dumps([*keys]))
+    pairs = ((old, given[old.successor or 0]) for old in ended)
+    return replace(
+        result,
+        replaced=[{"old": a.fact.text, "old_id": a.id, "new": b.fact.text, "new_id": b.id} for a, b in pairs],
+        ids=[entry.id for entry in given.values()],
+        turns=len(kept.keys),
+        new_turns=len(kept.new),
+        left_out=kept.left_out,
+        written=written.facts,
+        dropped=dict(written.dropped),
+        unread=written.unread,
+        problem=written.problem,
+    )
