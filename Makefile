@@ -12,8 +12,9 @@ install: $(INSTALLED)
 endif
 # Small models gain little from a second thread, so two files of tests run at once.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q --numprocesses 2 --dist loadfile
-BENCHES := $(addprefix bench-,gpu skills tools team documents facts guidelines redaction romem agent engines speed growth survival)
+BENCHES := $(addprefix bench-,gpu skills tools team documents facts conversations guidelines redaction request_costs romem agent engines speed growth survival)
 GPU_PARTS := $(addprefix gpu-,tests graphs skill answer compiled serve)
+GPU_TESTS := tests/gpu tests/cli/test_card.py tests/compilers/test_capture.py
 ENGINES := build/engines
 
 .PHONY: install demo reference lint test test-real test-lowest test-gpu test-engines gpu $(GPU_PARTS) bench $(BENCHES)
@@ -38,7 +39,7 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	HF_HUB_OFFLINE=1 HF_HOME=$(CURDIR)/build/no-models $(PYTEST) --ignore tests/real --ignore tests/gpu --ignore tests/engines
+	CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 HF_HOME=$(CURDIR)/build/no-models $(PYTEST) --ignore tests/real --ignore tests/gpu --ignore tests/engines
 
 test-real: install
 	$(PYTEST) -rs tests/real
@@ -51,13 +52,13 @@ test-lowest: build/lowest.txt
 	$(MAKE) test VENV=build/lowest CONSTRAINTS=$<
 
 test-gpu: install
-	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs tests/gpu
+	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs $(GPU_TESTS) -k 'not simulated'
 
 # Everything on a card. Each part is a target of its own, for machines that limit a command's time.
 gpu: $(GPU_PARTS)
 
 gpu-tests gpu-graphs: install
-	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs tests/gpu -k '$(if $(filter gpu-tests,$@),not )(graphs or midway)'
+	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs $(GPU_TESTS) -k 'not simulated and $(if $(filter gpu-tests,$@),not )(graphs or midway)'
 
 gpu-skill gpu-answer gpu-compiled gpu-serve: install
 	$(RUN) -m tests.benchmarks.gpu $(@:gpu-%=%)

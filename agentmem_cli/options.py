@@ -53,6 +53,9 @@ class Common:
         Option("--config", help="Defaults for flags. Default: agentmem.yaml.", is_eager=True, callback=apply_config),
     ] = None
     compile: Annotated[bool, flag("--compile", "Compile decoding steps; for long jobs on a GPU.")] = False
+    cuda_graphs: Annotated[bool, flag("--cuda-graphs", "Replay decoding steps as CUDA graphs, with no compiler.")] = (
+        False
+    )
 
     def models(self, allow_model_mismatch: bool = False) -> ModelSettings:
         return ModelSettings(
@@ -64,6 +67,7 @@ class Common:
             allow_model_mismatch,
             self.trust_remote_code,
             compile=self.compile,
+            cuda_graphs=self.cuda_graphs,
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentmem_compilers.models import graphs
+from agentmem_compilers.models import buffers, graphs
 from agentmem_compilers.models.generate import LocalWriter, decode
 from agentmem_compilers.models.writer import Decoding
 from tests import tiny
@@ -67,7 +67,7 @@ def test_another_skill_or_prompt_needs_no_other_graph():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])
 def test_a_team_thinks_in_the_graph_and_outgrows_its_buffers(architecture, monkeypatch):
-    monkeypatch.setattr(graphs, "_FEWEST_COLUMNS", 1)
+    monkeypatch.setattr(buffers, "_FEWEST_COLUMNS", 1)
     decoder = tiny.decoder(architecture, depth=2, spread=0.08)
     team, requests = team_of(decoder, hierarchical=True), with_skills(decoder)
     eager, traced = logits_by_row(team, requests), compiled(decoder)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from agentmem_compilers.models.checking import checked_decoder
 from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.scheduler import Scheduler
@@ -28,9 +29,18 @@ def test_requests_that_join_midway_get_the_cpus_replies(is_compiled):
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "gemma4"])
 def test_newer_architectures_get_the_cpus_replies(architecture):
-    from agentmem_compilers.models.checking import checked_decoder
-
     plain = [tiny.decoder(architecture, place) for place in ("cuda", "cpu")]
     decoders = [checked_decoder(decoder.model, decoder.chat.tokenizer, decoder.identity) for decoder in plain]
     on_gpu, on_cpu = (LocalWriter(decoder).write(REQUESTS, Decoding(4)) for decoder in decoders)
     assert on_gpu == on_cpu
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "granite", "phi3", "qwen3_moe", "gemma4", "qwen3_5"])
+def test_steps_are_captured_where_the_model_allows_and_the_card_stays_usable(architecture, dtype):
+    plain = tiny.decoder(architecture, "cuda", dtype, spread=0.05)
+    decoder = checked_decoder(plain.model, plain.chat.tokenizer, plain.identity, capture=True)
+    if architecture in ("llama", "qwen3", "gemma3", "granite"):
+        assert decoder.captured
+    assert all(reply.new_tokens for reply in LocalWriter(decoder).write(REQUESTS, Decoding(4)))
+    assert torch.rand(1, device="cuda").isfinite()  # a failed capture leaves the generator broken

@@ -1,8 +1,9 @@
 """Checking each of our shortcuts against a model's own logits, once, and choosing the decoder that fits."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from agentmem_compilers.models.capture import CapturedStep
 from agentmem_compilers.models.decoder import Abilities, Decoder, Prompt
 from agentmem_compilers.models.kv import BatchCache
 from agentmem_compilers.models.replay import ReplayDecoder
@@ -23,17 +25,39 @@ _FULL_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.15
 _LONG, _SHORT, _SHARED, _STEPS = 14, 9, 4, 3
 
 
-def checked_decoder(model: Any, tokenizer: Any, identity: ModelIdentity) -> Decoder:
-    """The verdict is cached for these weights, this precision and these versions of the libraries."""
-    setup = (model.config.to_json_string(), transformers.__version__, str(torch.__version__))
-    key, cache = content_hash(identity.fingerprint, *setup, str(model.dtype), model.device.type), Cache("abilities")
+def checked_decoder(model: Any, tokenizer: Any, identity: ModelIdentity, *, capture: bool = False) -> Decoder:
+    """The verdict is cached for these weights, this precision and these versions of the libraries.
+
+    With `capture`, decoding steps are CUDA graphs if the model lies on one card and allows it.
+    """
+    capture = capture and model.device.type == "cuda" and len({weight.device for weight in model.parameters()}) == 1
+    setup = (model.config.to_json_string(), transformers.__version__, str(torch.__version__), str(model.dtype))
+    key = content_hash(identity.fingerprint, *setup, model.device.type, capture)
+    cache = Cache("abilities")
     if stored := cache.get(key):
         abilities = Abilities(**json.loads(stored))
     else:
-        abilities = _Check(model, tokenizer, identity).abilities()
+        abilities = _Check(model, tokenizer, identity).abilities(capture)
         with suppress(OSError):
             cache.put(key, json.dumps(asdict(abilities)).encode())
-    return (Decoder if abilities.cache else ReplayDecoder)(model, tokenizer, identity, abilities)
+    return _decoder((model, tokenizer, identity), abilities)
+
+
+def _decoder(parts: tuple[Any, Any, ModelIdentity], abilities: Abilities) -> Decoder:
+    decoder = (Decoder if abilities.cache else ReplayDecoder)(*parts, abilities)
+    decoder.captured = CapturedStep(decoder) if abilities.capture else None
+    return decoder
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 class _Check:
@@ -46,7 +70,7 @@ class _Check:
         self._tolerance = _FULL_TOLERANCE if self._plain.dtype == torch.float32 else _HALF_TOLERANCE
 
     @torch.no_grad()
-    def abilities(self) -> Abilities:
+    def abilities(self, capture: bool) -> Abilities:
         plain, config = self._plain, self._plain.model.config.get_text_config()
         alone = [torch.tensor([row], device=plain.device) for row in self._rows]
         expected = torch.stack([plain.model(input_ids=row).logits[0, -_STEPS:] for row in alone]).float().cpu()
@@ -62,17 +86,18 @@ class _Check:
             # The median spares a position at which rounding sent a token to another expert.
             return bool(((errors / sizes).median(dim=1).values < self._tolerance).all())
 
-        def through(kind: type[Decoder], abilities: Abilities, skipping: bool = False) -> bool:
-            return agrees(lambda: self._logits(kind(*self._parts, abilities), skipping))
+        def through(abilities: Abilities, skipping: bool = False) -> bool:
+            return agrees(lambda: self._logits(_decoder(self._parts, abilities), skipping))
 
         found = Abilities()
         is_known = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
         for plain_head in (True, False) * is_known:
-            if through(Decoder, found := Abilities(plain_head=plain_head)):
-                return replace(found, layer_skipping=through(Decoder, found, skipping=True))
+            if through(found := Abilities(plain_head=plain_head)):
+                capture = capture and self._may_capture() and through(replace(found, capture=True))
+                return replace(found, layer_skipping=through(found, skipping=True), capture=capture)
         slow = Abilities(cache=False, layer_skipping=False, padding=agrees(self._padded_logits))
         for plain_head in (True, False):
-            if through(ReplayDecoder, found := replace(slow, plain_head=plain_head)):
+            if through(found := replace(slow, plain_head=plain_head)):
                 return found
         return replace(slow, hidden_states=False)
 
@@ -88,6 +113,21 @@ class _Check:
         cache = decoder.prefill([Prompt(row[:-_STEPS], _SHARED) for row in self._rows])[1]
         last = decoder.embeddings(decoder.pad([row[-_STEPS:] for row in self._rows], "right")[0])  # [B, _STEPS, D]
         return decoder.logits(torch.cat([decoder.step(column, cache, ()) for column in last.split(1, dim=1)], dim=1))
+
+    def _may_capture(self) -> bool:
+        """A step that waits for the card, as one that routes to experts may, cannot be captured.
+
+        A failed capture leaves CUDA in disorder, so such a step is found by a trial in which waiting is an error.
+        """
+        trial = CapturedStep(self._plain, lambda run, _: run)
+        hidden, cache = self._plain.prefill([Prompt(row) for row in self._rows])
+        try:
+            with _refusing_waits():
+                return trial(hidden[:, -1:], cache, ()) is not None
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return False
 
     def _padded_logits(self) -> Tensor:
         tokens, mask = self._plain.pad(self._rows, "left")

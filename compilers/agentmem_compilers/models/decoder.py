@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from agentmem_compilers.models.buffers import rounded
+from agentmem_compilers.models.capture import CapturedStep
 from agentmem_compilers.models.chat import ChatFormat, shared_length
 from agentmem_compilers.models.device import token_bytes
-from agentmem_compilers.models.graphs import CompiledStep, rounded
+from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.kv import BatchCache, Past, Window, truncated
 from agentmem_compilers.models.memory import Hook, LayerEdits, Request
 from agentmem_compilers.models.token_lookup import TokenLookup
@@ -52,6 +54,7 @@ class Abilities:
     plain_head: bool = True  # logits from the output matrix, a scale and a cap
     padding: bool = True  # left-padded batches
     hidden_states: bool = True
+    capture: bool = False  # decoding steps as CUDA graphs
 
 
 class Decoder:
@@ -69,6 +72,7 @@ class Decoder:
         self.cached_context = _rescaled_after(config) or self.context
         self.window = Window.of(config, self.dtype)
         self.compiled: CompiledStep | None = None
+        self.captured: CapturedStep | None = None
         self.is_hollow = False  # only the embeddings were loaded, because an engine runs the layers
         declared = model.generation_config.eos_token_id
         self.stop_tokens = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}
@@ -163,6 +167,8 @@ class Decoder:
         """`run` for one more token [B, 1, D] in each row. `edits` are for `step_rows` rows."""
         if self.compiled:
             return self.compiled(embedded, cache, edits)
+        if self.captured and (hidden := self.captured(embedded, cache, edits)) is not None:
+            return hidden
         with self.editing(*edits):
             return self.run(embedded, cache.mask.new_ones(len(embedded), 1), cache)
 

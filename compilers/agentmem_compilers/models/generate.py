@@ -18,7 +18,7 @@ from agentmem_compilers.models.sharing import with_shared_starts
 from agentmem_compilers.models.stepping import DecodedStep, TokenChooser, at_last_token, edits_of, filling_gaps
 from agentmem_compilers.models.writer import Decoding, Echo, Listener, Reply
 
-_STEPS_AHEAD = 8  # a compiled step is quicker than waiting for the GPU to tell its token
+_STEPS_AHEAD = 8  # launching a graph is quicker than waiting for the GPU to tell its token
 _BATCH_SHARE_OF_FREE = 0.5
 _GPU_BATCH_TOKENS, _SMALL_BATCH_TOKENS, _PADDING_TOLERATED = 131_072, 16_384, 96
 _ADVICE = "lower --batch-size or --max-new-tokens"
@@ -43,7 +43,8 @@ def decode_from(
     """Like `decode`, for prompts that are in the cache already and ended in `hidden` [B, T, D]."""
     rows, chooser = list(range(len(prompts))), TokenChooser(decoder, prompts, decoding)
     limits, edits = chooser.limits, edits_of(prompts, decoder.step_rows(cache))
-    ahead, untold = _STEPS_AHEAD if decoder.compiled and not chooser.grammar else 1, list[tuple[Tensor, Tensor]]()
+    ahead = _STEPS_AHEAD if (decoder.compiled or decoder.captured) and not chooser.grammar else 1
+    untold: list[tuple[Tensor, Tensor]] = []
     for written in range(1, max(limits) + 1):
         logits = decoder.logits(hidden[:, -1])  # [B, V]
         chosen = chooser.choose(logits, rows)  # [B]

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from agentmem_compilers.models.chat import ChatFormat
 from agentmem_compilers.models.checking import checked_decoder
 from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_quick_kernels
+from agentmem_compilers.models.cuda_kernels import use_fused_norms
 from agentmem_compilers.models.decoder import Decoder, context_length
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
 from agentmem_compilers.models.generate import LocalWriter
@@ -43,7 +44,11 @@ def open_decoder(
     """Wait for the GPU, load the model, and give the GPU back at the end."""
     with _open_model(AutoModelForCausalLM, files, settings, progress, training) as (model, tokenizer):
         with out_of_memory_advice("use a smaller --model"):
-            decoder = checked_decoder(model, tokenizer, files.identity)
+            decoder = checked_decoder(model, tokenizer, files.identity, capture=settings.cuda_graphs)
+        if settings.cuda_graphs and not decoder.captured:
+            progress(
+                Note("--cuda-graphs needs one CUDA card and a model that it can capture; it is ignored", warning=True)
+            )
         if not decoder.abilities.cache:
             progress(Note(f"{files.identity.name} decodes with its own generate, which is slower than our loop"))
         if settings.compile and not decoder.abilities.cache:
@@ -56,7 +61,7 @@ def open_decoder(
         try:
             yield decoder
         finally:
-            decoder.compiled = None
+            decoder.compiled = decoder.captured = None
             decoder.forget_prefixes()
 
 
@@ -142,6 +147,8 @@ def _open_model(
         # Layers that a GPU run has offloaded keep their hooks, and the compiler picks its own kernels.
         if placement.device.type == "cpu" and not settings.compile:
             use_quick_kernels(model)
+        elif placement.device.type == "cuda" and settings.cuda_graphs:
+            use_fused_norms(model)
         if settings.shares_gpu:
             turn.close()
         try:

@@ -31,6 +31,27 @@ Updates = Mapping[str, tuple["Tensor", "Tensor"]]
 """By a linear layer's name in the model, `down` [R, I] and `up` [O, R]. Its output gains `up @ down @ input`."""
 
 
+@dataclass(frozen=True)
+class RowEdit:
+    """An edit that can run inside a CUDA graph: `function(inputs, hidden)`, which depends on nothing else that changes.
+
+    `inputs` is a dataclass of tensors [B, ...], with a row for each of the batch's.
+    """
+
+    function: Callable[[Any, Tensor], Tensor]
+    inputs: Any
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.function(self.inputs, hidden)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(vars(self.inputs).values())
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> RowEdit:
+        return RowEdit(self.function, type(self.inputs)(*tensors))
+
+
 class HookSource(Protocol):
     def edits(self, states: Sequence[Any | None]) -> LayerEdits:
         """The edits for a batch, from each row's `Hook.state`. A row with None must stay unchanged."""
@@ -232,6 +253,11 @@ def framed(context: str, question: str = "") -> str:
 def after_context(text: str) -> str:
     """The question in a `framed` text. Any other text is all question."""
     return text.rpartition(_INSTRUCTION)[2]
+
+
+def without_context(text: str) -> str:
+    """Like `after_context`, for a text that a user may have typed."""
+    return after_context(text) if text.startswith("Context:\n") else text
 
 
 def with_text(system: str, text: str) -> str:

@@ -28,9 +28,10 @@ class ModelSettings:
     """`model` and `encoder` are hub ids or folders; None leaves the choice to the artifact, then to the device.
 
     With `text_only`, memories give their text to a model that someone else runs, and no decoder is ever loaded.
-    With `compile`, decoding steps run as compiled graphs. With `shares_gpu`, other jobs wait only while the models
-    load. With an `engine`, prompts are made here as for a local model, and that server runs the layers. A
-    `reranker` is a cross-encoder that reorders the best hits of every search. `int8_encoder` applies on a CPU.
+    With `compile`, decoding steps run as compiled graphs, and with `cuda_graphs` as captured ones. With `shares_gpu`,
+    other jobs wait only while the models load. With an `engine`, prompts are made here as for a local model, and that
+    server runs the layers. A `reranker` is a cross-encoder that reorders the best hits of every search.
+    `int8_encoder` applies on a CPU.
     """
 
     model: str | None = None
@@ -46,6 +47,7 @@ class ModelSettings:
     engine: "EngineInfo | None" = None
     reranker: str | None = None
     int8_encoder: bool = False
+    cuda_graphs: bool = False
 
     @property
     def is_local(self) -> bool:
@@ -56,6 +58,8 @@ class ModelSettings:
             raise InputError(f"--device must be auto, cpu, mps, cuda or cuda:N, not {self.device!r}")
         if self.dtype not in DTYPES:
             raise InputError(f"--dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        if self.compile and self.cuda_graphs:
+            raise InputError("give either --compile or --cuda-graphs; on a card, --compile makes CUDA graphs too")
         require_url(self.base_url)
         if self.base_url and not self.model:
             raise InputError("--base-url needs --model, the name that the server gives its model")

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import LayerEdits
+from agentmem_compilers.models.memory import LayerEdits, RowEdit
 from agentmem_stores.artifact import Array, Artifact
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.skill_file import MEMORY_WIDTH as MEMORY_WIDTH
@@ -79,7 +78,7 @@ class Reader(nn.Module):
         return {layer: module.prepare(memory, role) for layer, module in self.by_layer.items()}
 
     def edits(self, readings: Mapping[int, Reading]) -> LayerEdits:
-        return {layer: partial(module, readings[layer]) for layer, module in self.by_layer.items()}
+        return {layer: RowEdit(module, readings[layer]) for layer, module in self.by_layer.items()}
 
     def round_as_stored(self) -> None:
         """So that what is measured is what the file will hold."""

@@ -1,4 +1,4 @@
-"""Every job that uses a GPU, on a simulated one, where a tensor on the wrong device is an error."""
+"""Every job that uses a GPU: on a simulated one, where a tensor on the wrong device is an error, and on a real one."""
 
 from contextlib import ExitStack
 
@@ -21,8 +21,8 @@ CUDA = ["--device", "cuda", "--dtype", "fp32"]
 BRIEF = ["--steps", 2, "--reply-tokens", 3, "--max-prompts", 4]
 
 
-@pytest.fixture
-def on_card(agentmem, tmp_path):
+@pytest.fixture(params=["simulated", "real", "captured"])
+def on_card(agentmem, tmp_path, request):
     """Runs a command there, and demands that it succeeds and uses the card."""
 
     def call(*arguments):
@@ -31,7 +31,20 @@ def on_card(agentmem, tmp_path):
         assert done.code == 0 and card.operations > 100, done.err
         return done.json
 
-    return call
+    flags = ["--cuda-graphs"] * (request.param == "captured")
+
+    def call_really(*arguments):
+        torch.cuda.reset_peak_memory_stats()
+        before, done = torch.cuda.memory_allocated(), agentmem(*arguments, *CUDA, *flags, "--json")
+        assert done.code == 0 and torch.cuda.max_memory_allocated() > before, done.err
+        return done.json
+
+    if request.param == "simulated":
+        return call
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    pytest.importorskip("faiss")
+    return call_really
 
 
 def test_the_card_refuses_what_a_real_one_does():

@@ -1,0 +1,146 @@
+"""Captured steps against eager ones. Off a GPU, a trace stands in: it too repeats fixed operations."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from agentmem_compilers.models import buffers, capture
+from agentmem_compilers.models.cuda_kernels import use_fused_norms
+from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.memory import Hook
+from agentmem_compilers.models.scheduler import Scheduler
+from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.skill.lora import Lora, new_lora
+from tests import tiny
+from tests.callers import drain, submit
+from tests.compilers.test_graphs import by_row, steps_of
+from tests.compilers.test_scheduler import mixed_requests
+from tests.compilers.test_team import CLOSE, logits_by_row, team_of, with_skills
+
+
+@pytest.fixture(params=["simulated", "real"])
+def device(request):
+    if request.param == "real" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return "cuda" if request.param == "real" else "cpu"
+
+
+def captured(decoder):
+    """Returns the list of the graphs that will be captured."""
+    graphs = []
+
+    def counted(run, device):
+        graphs.append(capture.cuda_graph(run, device) if device.type == "cuda" else make_fx(run)())
+        return graphs[-1]
+
+    decoder.captured = capture.CapturedStep(decoder, counted)
+    return graphs
+
+
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mistral", "granite"])
+def test_one_graph_decodes_as_eager_steps_do_while_rows_leave(architecture, device):
+    decoder, decoding = tiny.decoder(architecture, device, depth=2, spread=0.08), Decoding(20, temperature=1)
+    requests = with_skills(decoder)
+    said = by_row(steps_of(decoder, requests, decoding))
+    decoder.stop_tokens = {said[1][2][0], said[0][10][0]}
+    eager, graphs = by_row(steps_of(decoder, requests, decoding)), captured(decoder)
+    assert len({len(row) for row in eager.values()}) > 2
+    torch.testing.assert_close(by_row(steps_of(decoder, requests, decoding)), eager, **CLOSE)
+    assert len(graphs) == 1
+
+
+def test_another_skill_needs_no_other_graph_and_no_skill_does(device):
+    decoder = tiny.decoder(device=device, depth=2)
+    first, second = with_skills(decoder)[1:3]
+    requests, writer = [first, replace(first, hooks=second.hooks), replace(first, hooks=())], LocalWriter(decoder)
+    eager, graphs = [writer.write([request], Decoding(6)) for request in requests], captured(decoder)
+    assert len({replies[0].text for replies in eager}) == 3
+    assert [writer.write([request], Decoding(6)) for request in requests * 2] == eager * 2
+    assert len(graphs) == 2
+
+
+def test_each_set_of_weights_has_its_graph(device):
+    decoder, random = tiny.decoder(device=device, depth=2), np.random.RandomState(0)
+    decoder.stop_tokens, shapes = set(), new_lora(decoder, 2, 0)
+    loras = [Lora(decoder, {name: 0.2 * random.standard_normal(t.shape) for name, t in shapes.items()}) for _ in "ab"]
+    requests = [tiny.request("Why do cats purr?", weights=weights) for weights in (None, *loras)]
+    eager = LocalWriter(decoder).write(requests, Decoding(6))
+    graphs, scheduler = captured(decoder), Scheduler(decoder)
+    callers = [submit(scheduler, decoder, request, Decoding(6)) for request in requests]
+    drain(scheduler)
+    assert len({reply.text for reply in eager}) == len(graphs) == 3
+    assert [caller.outcome for caller in callers] == eager == LocalWriter(decoder).write(requests, Decoding(6))
+    assert len(graphs) == 5  # the base model's graph served both batches
+
+
+def test_requests_that_join_and_leave_get_their_eager_replies(device):
+    decoder = tiny.decoder(device=device, depth=2, spread=0.08)
+    requests, callers = list(mixed_requests(decoder, 12)), []
+    eager = [LocalWriter(decoder).write([request], decoding)[0] for request, decoding in requests]
+    graphs, scheduler = captured(decoder), Scheduler(decoder)
+    for request, decoding in requests:
+        callers.append(submit(scheduler, decoder, request, decoding))
+        scheduler.step()
+    drain(scheduler)
+    assert graphs and [caller.outcome for caller in callers] == eager
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_a_team_thinks_in_the_graph_and_outgrows_its_buffers(architecture, device, monkeypatch):
+    monkeypatch.setattr(buffers, "_FEWEST_COLUMNS", 1)
+    decoder = tiny.decoder(architecture, device, depth=2, spread=0.08)
+    team, requests = team_of(decoder, hierarchical=True), with_skills(decoder)
+    eager, graphs = logits_by_row(team, requests), captured(decoder)
+    torch.testing.assert_close(logits_by_row(team, requests), eager, **CLOSE)
+    assert len(graphs) > 1
+
+
+def test_a_batch_goes_on_eagerly_once_its_buffers_would_not_fit(device, monkeypatch):
+    monkeypatch.setattr(buffers, "_FEWEST_COLUMNS", 1)
+    decoder = tiny.decoder(device=device, depth=2, spread=0.08)
+    decoder.stop_tokens, requests = set(), with_skills(decoder)[1:2]
+    cache = decoder.prefill([decoder.prompt(requests[0])])[1]
+    decoding = Decoding(buffers.shape_for(cache)[1])
+    monkeypatch.setattr(capture, "available_bytes", lambda _: 4 * buffers.bytes_for(cache))
+    eager, graphs = by_row(steps_of(decoder, requests, decoding)), captured(decoder)
+    torch.testing.assert_close(by_row(steps_of(decoder, requests, decoding)), eager, **CLOSE)
+    assert len(graphs) == 1
+
+
+def test_a_programs_edit_runs_at_every_step(device):
+    decoder, widths = tiny.decoder(device=device, depth=2), []
+
+    class Counting:
+        def edits(self, states):
+            return {1: lambda hidden: widths.append(hidden.shape[1]) or hidden}
+
+    decoder.stop_tokens, graphs = set(), captured(decoder)
+    LocalWriter(decoder).write([tiny.request("Hi", hooks=(Hook(Counting(), 1),))], Decoding(6))
+    assert (widths, graphs) == ([1] * 6, [])
+
+
+@pytest.mark.parametrize(("architecture", "is_fused"), [("qwen3", True), ("granite", True), ("gemma3", False)])
+def test_fused_norms_change_neither_logits_nor_gradients(architecture, is_fused, device):
+    decoder = tiny.decoder(architecture, device, spread=0.08)
+    for name, weight in decoder.model.named_parameters():
+        if "norm" in name:
+            weight.uniform_(0.5, 1.5)
+    embedded = torch.randn(2, 5, decoder.width).to(device).requires_grad_()
+
+    def logits_and_gradient():
+        logits = decoder.model(inputs_embeds=embedded).logits
+        return logits, torch.autograd.grad(logits.square().sum(), embedded)
+
+    plain = logits_and_gradient()
+    use_fused_norms(decoder.model)
+    torch.testing.assert_close(logits_and_gradient(), plain, **CLOSE)
+    assert ("forward" in vars(decoder.body.norm)) == is_fused
+
+
+def test_the_flag_warns_where_it_cannot_apply(agentmem, models):
+    asking = ["ask", "Hi", "--model", models / "model", "--max-new-tokens", 2, "--device", "cpu", "--cuda-graphs"]
+    assert "--cuda-graphs needs one CUDA card" in agentmem(*asking).err
+    assert agentmem(*asking, "--compile").failed(2, "either --compile or --cuda-graphs")
