@@ -26,6 +26,9 @@ def command(
     baseline: Annotated[Path | None, flag("--baseline", "An earlier result of eval --json.")] = None,
     report: Annotated[Path | None, flag("--report", "Write a report: .html, .json, or else Markdown.")] = None,
     controls_only: Annotated[bool, flag("--controls-only", "Leave out other modes and baselines.")] = False,
+    no_steps_control: Annotated[
+        bool, flag("--no-steps-control", "Also score a latent team with no latent steps.")
+    ] = False,
     romem: Annotated[Path | None, flag("--romem", "Operators to score, on tasks and with --pool.")] = None,
     judge: Annotated[str | None, flag("--judge", "With --romem, a model that judges; at --base-url if given.")] = None,
     pooling: Pooling,
@@ -57,7 +60,9 @@ def command(
         records = read_input(input, SCORED_BESIDE_TOOLS if answering.tools else SCORED_QUESTION, common, reporter)
         earlier = read_baseline(baseline, records.items) if baseline else None
         with open_agent(settings, reporter, records.items) as agent:
-            evaluation = evaluate(agent, records.items, reporter, baselines=not controls_only)
+            evaluation = evaluate(
+                agent, records.items, reporter, baselines=not controls_only, no_steps=no_steps_control
+            )
         answers = evaluation.conditions["memory"].answers
         if answering.skills and (bare := sum("skill" not in answer.labels for answer in answers)):
             reporter(Note(f"no skill fits {bare} of {len(answers)} question(s); --skill NAME applies one anyway", True))

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 QUESTIONS = "zzz zebra quiz xq 99\nWhy do cats purr when they are fed, and not otherwise?\nrefund my parcel number 9\n"
@@ -28,6 +30,16 @@ def test_eval_shows_one_agent_beside_a_team(agentmem, built, write):
     team, alone = (agentmem(*flags, *more).json["conditions"] for more in (["--team", "latent"], []))
     assert [*team] == [*alone, "single"]
     assert team["single"]["tokens"] == alone["memory"]["tokens"] < team["memory"]["tokens"] / 3
+
+
+def test_the_no_steps_control_is_the_team_with_no_latent_steps(agentmem, models, write):
+    asked = ["--input", write("asked.jsonl", [{"question": "Why?", "pattern": "."}]), "--model", models / "model"]
+    flags = [*asked, "--max-new-tokens", 8, "--json", "--team", "latent"]
+    thinking, bare = (agentmem("ask", *flags, "--latent-steps", steps).json["answer"] for steps in (10, 0))
+    write("asked.jsonl", [{"question": "Why?", "pattern": f"^{re.escape(bare)}$"}])
+    scores = agentmem("eval", *flags, "--no-steps-control").json["conditions"]
+    assert thinking != bare and (scores["memory"]["score"], scores["no steps"]["score"]) == (0, 1)
+    assert agentmem("eval", *asked, "--no-steps-control").failed(2, "--team latent")
 
 
 @pytest.mark.parametrize(

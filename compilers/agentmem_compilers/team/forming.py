@@ -15,6 +15,12 @@ class Team(Writer, Protocol):
         """The same model, answering alone."""
 
 
+@runtime_checkable
+class Thinks(Protocol):
+    def without_thoughts(self) -> Writer:
+        """The same roles and prompts with no latent steps."""
+
+
 def form_team(runtime: Runtime, settings: TeamSettings, reply_tokens: int) -> Team:
     if settings.kind == "text":
         return TextTeam(runtime.writer, settings, reply_tokens, None if runtime.settings.base_url else runtime.decoder)

@@ -48,6 +48,10 @@ class LatentTeam(LocalWriter):
     def cache_key(self) -> str:
         return content_hash(self.decoder.cache_key, asdict(self.settings))
 
+    def without_thoughts(self) -> "LatentTeam":
+        settings = replace(self.settings, latent_steps=0, realign="none")
+        return LatentTeam(self.decoder, settings, self._reply_tokens)
+
     def check(self, request: Request) -> None:
         self._prompts(request)
 

@@ -11,7 +11,7 @@ from agentmem_compilers.agent.agent import Agent, Answer
 from agentmem_compilers.metrics import call_scores, contains_answer, is_exact_call, repetition, wilson_interval
 from agentmem_compilers.models.memory import HasBaselines, Memory
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.team.forming import Team
+from agentmem_compilers.team.forming import Team, Thinks
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
@@ -57,7 +57,7 @@ class Condition:
 class Evaluation:
     """`conditions` has `none`, `text`, `memory` and `wrong`, then any baselines, less those in `unavailable`.
 
-    Beside a team, `single` is one agent with the same memories.
+    Beside a team, `single` is one agent with the same memories, and `no steps` a latent team with no thoughts.
     """
 
     questions: Sequence[Question]
@@ -99,14 +99,21 @@ def failed_gates(
 
 
 def evaluate(
-    agent: Agent, questions: Sequence[Question], progress: Progress = silent, *, baselines: bool = True
+    agent: Agent,
+    questions: Sequence[Question],
+    progress: Progress = silent,
+    *,
+    baselines: bool = True,
+    no_steps: bool = False,
 ) -> Evaluation:
     """Answer with no memory, with its knowledge as text, with the memory itself, and with the wrong one.
 
-    With `baselines`, also in every other way that a memory offers, and as an oracle that picks among those.
+    With `baselines`, also in every other way that a memory offers, and as an oracle that picks among those. With
+    `no_steps`, also by a latent team that takes no latent steps.
     """
     if not questions or not all(question.is_scorable for question in questions):
         raise InputError("an evaluation needs questions, each with answers, a pattern or forbid to score a reply by")
+    unthinking = _without_thoughts(agent) if no_steps else None
     questions = [turn for question in questions for turn in question.by_turn()]
     _require_offered_tools(agent, questions)
     own, choices = list(agent.memories), tuple[str, ...]()
@@ -143,7 +150,15 @@ def evaluate(
     if isinstance(agent.writer, Team):
         alone = replace(agent, writer=agent.writer.single)
         conditions["single"] = Condition(list(alone.ask_all(questions, progress, "single")))
+    if unthinking:
+        conditions["no steps"] = Condition(list(unthinking.ask_all(questions, progress, "no steps")))
     return Evaluation(questions, conditions, unavailable)
+
+
+def _without_thoughts(agent: Agent) -> Agent:
+    if not isinstance(agent.writer, Thinks):
+        raise InputError("--no-steps-control needs --team latent")
+    return replace(agent, writer=agent.writer.without_thoughts())
 
 
 def _require_offered_tools(agent: Agent, questions: Sequence[Question]) -> None:
