@@ -142,7 +142,7 @@ class CollectionWriter(Collection):
             key += 1
             own = (record.id, record.hash, record.title, record.scope, json.dumps(record.metadata))
             execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (key, *own, record.source, record.origin))
-            for name, value in (*filterable(record.metadata), *filterable({"title": record.title or None})):
+            for name, value in _filterable(record):
                 execute("INSERT INTO fields VALUES (?, ?, ?)", (key, name, value))
             for chunk in chunks:
                 chunk_key += 1
@@ -173,6 +173,10 @@ class CollectionWriter(Collection):
                 shutil.rmtree(folder)
         self.database.run("VACUUM")  # secure_delete misses copies that moving rows between pages left behind
         self.database.run("DELETE FROM settings WHERE name = 'erasing'")
+
+
+def _filterable(record: Record) -> list[tuple[str, str]]:
+    return [*filterable(record.metadata), *filterable({"title": record.title or None})]
 
 
 def forget(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> list[str]:
