@@ -87,7 +87,7 @@ def main():
     random.Random(0).shuffle(mixed := [*questions[:16], *problems[:8], *summaries[:8]])
     bench.measure("a batch of 32", side_by_side, bench, answerers, [mixed], bench.model)
     bench.measure("one at a time", side_by_side, bench, answerers, [[own] for own in mixed[:8]], bench.model)
-    storers = ["our_facts", "bare_facts", *["mem0_facts"] * ("MEM0_PACKAGES" in os.environ)]
+    storers = ["our_facts", "bare_facts"]
     bench.measure("facts", side_by_side, bench, storers, [facts[:1000]])
     bench.measure("start", starting, bench)
     sentences = sorted({*facts, *column(bench, "squad/qa", "question"), *column(bench, "clinc150/clinc150", "text")})
