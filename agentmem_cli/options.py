@@ -41,7 +41,7 @@ class Common:
     encoder: Annotated[str | None, flag("--encoder", "Sentence encoder, likewise.")] = None
     base_url: Annotated[str | None, flag("--base-url", "OpenAI-compatible server that has --model.", "URL")] = None
     device: Annotated[str, flag("--device", "auto, cuda, cuda:N, mps or cpu.")] = "auto"
-    dtype: Annotated[str, flag("--dtype", "auto, fp32, bf16 or fp16.")] = "auto"
+    dtype: Annotated[str, flag("--dtype", "auto, fp32, bf16, fp16, or int8 weights.")] = "auto"
     trust_remote_code: Annotated[bool, flag("--trust-remote-code", "Run code that ships with the model.")] = False
     seed: Annotated[int, flag("--seed", "Seed of training and sampling.")] = 0
     encoding: Annotated[str, flag("--encoding", "Encoding of input files that have no BOM.")] = "utf-8"
@@ -119,8 +119,11 @@ class Teaming:
     roles: Annotated[str | None, flag("--roles", "sequential (default), hierarchical, or a YAML file.")] = None
     latent_steps: Annotated[int, flag("--latent-steps", "Steps of each silent role.")] = TeamSettings.latent_steps
     role_tokens: Annotated[int, flag("--role-tokens", "Longest note in a text team.")] = TeamSettings.role_tokens
-    realign: Annotated[str, flag("--realign", "Map of thoughts: covariance, ridge or none.")] = TeamSettings.realign
+    realign: Annotated[str, flag("--realign", "Thoughts: expected, covariance, ridge, none.")] = TeamSettings.realign
     system_once: Annotated[bool, flag("--system-once", "Give system and skill text to the first role only.")] = False
+    framing: Annotated[str, flag("--framing", "Latent roles share one conversation, or have separate prompts.")] = (
+        TeamSettings.framing
+    )
 
     @property
     def files(self) -> list[Path]:
@@ -132,9 +135,8 @@ class Teaming:
                 raise InputError("--roles needs --team latent or --team text")
             return None
         roles = roles_named(self.roles or "sequential", common.encoding)
-        return TeamSettings(
-            self.team.lower(), roles, self.latent_steps, self.role_tokens, self.realign.lower(), self.system_once
-        )
+        kind, realign, framing = self.team.lower(), self.realign.lower(), self.framing.lower()
+        return TeamSettings(kind, roles, self.latent_steps, self.role_tokens, realign, self.system_once, framing)
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ def model(architecture="llama", seed=0, width=32, depth=4, context=1024, spread=
         "qwen3": lambda: hf.Qwen3Config(**shape, tie_word_embeddings=True),
         "gemma2": lambda: hf.Gemma2Config(**shape, **sliding, tie_word_embeddings=False, final_logit_softcapping=3.0),
         "gemma3": lambda: hf.Gemma3TextConfig(**shape, **sliding, tie_word_embeddings=False),
+        "smollm3": lambda: hf.SmolLM3Config(**headless, no_rope_layer_interval=2),
         "mistral": lambda: hf.MistralConfig(**shape, sliding_window=12),
         "granite": lambda: hf.GraniteConfig(
             **headless, embedding_multiplier=3, logits_scaling=2, residual_multiplier=0.5

@@ -5,6 +5,10 @@ from itertools import cycle
 
 import pytest
 
+from agentmem_compilers.workflows.mining.trials import Pair
+from agentmem_compilers.workflows.mining.writing import request_for
+from agentmem_stores.sources.questions import Question
+
 HELPS = {
     "difference": "It counted.",
     "instructions": "Count on fingers.",
@@ -55,6 +59,27 @@ def test_that_none_helped_is_a_result(mine, tmp_path, draft, reason):
     assert (outcome.code, outcome.json["skills"]) == (0, [])
     assert reason in outcome.json["rejected"][0]["reason"]
     assert not list(tmp_path.glob("mined/*/SKILL.md"))
+
+
+@pytest.mark.parametrize(
+    ("failed", "solved", "shown"),
+    [
+        (
+            "Let us see.\n1. There are 4 boxes of 6, so 24.\n2. Then 24 + 5 = 29.\n3. So 29.",
+            "Step 1: 4 * 6 = 24 pens. Step 2: 24 - 5 = 19 are left. The answer is 19.",
+            ("There are 4 boxes of 6, so 24.\nThen 24 + 5 = 29.", "4 * 6 = 24 pens.\n24 - 5 = 19 are left."),
+        ),
+        (
+            "Hello. Open the box. Shake it. Bye.",
+            "Hello. Open the box. Count twice.",
+            ("Open the box.\nShake it.", "Open the box.\nCount twice."),
+        ),
+        ("", "Yes.", ("", "Yes.")),
+    ],
+)
+def test_the_writer_sees_only_where_the_attempts_part(failed, solved, shown):
+    task = Question.of("Of 4 boxes of 6 pens, 5 are lost. How many are left?")
+    assert request_for(Pair(task, solved, failed)).question.endswith("Failed:\n{}\n\nPassed:\n{}".format(*shown))
 
 
 def test_a_second_run_asks_nothing_and_a_forced_one_spares_an_edited_skill(mine, server, tmp_path):

@@ -81,7 +81,8 @@ def test_a_broken_roles_file_is_refused_with_its_line_before_a_model_loads(ask, 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["latent", "--latent-steps", 250], "750 latent steps and 6 for the reply"),
+        (["latent", "--latent-steps", 250, "--framing", "separate"], "750 latent steps and 6 for the reply"),
+        (["latent", "--latent-steps", 320], "960 latent steps and 6 for the reply"),
         (["text", "--role-tokens", 330], "660 of notes and 330 for its reply"),
     ],
 )

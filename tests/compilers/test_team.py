@@ -4,15 +4,20 @@ import pytest
 import torch
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalWriter, edits_of
+from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.student import prepare_examples, score
+from agentmem_compilers.skill.teacher import Lesson
+from agentmem_compilers.skill.teamwork import Teamwork
 from agentmem_compilers.team.latent import LatentTeam
-from agentmem_compilers.team.realign import Realignment
+from agentmem_compilers.team.realign import Realignment, realignment
 from agentmem_compilers.team.settings import BUILT_IN, TeamSettings
 from agentmem_compilers.team.text import TextTeam
 from agentmem_stores.errors import InputError
+from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.roles import Role, Roles
 from tests import tiny
 from tests.compilers.test_decoding import REQUESTS
@@ -57,11 +62,16 @@ def test_a_batch_equals_its_rows_through_decoding(architecture, tied, hierarchic
         torch.testing.assert_close(together, logits_by_row(team, [request])[0], **CLOSE)
 
 
+@pytest.mark.parametrize("settings", [{"realign": "expected"}, {"realign": "covariance", "framing": "separate"}])
 @pytest.mark.parametrize("steps", [0, 3])
-@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mistral"])
-def test_a_team_equals_the_stock_model_run_from_the_start_for_every_step(architecture, steps):
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mistral", "smollm3"])
+def test_a_team_equals_the_stock_model_run_from_the_start_for_every_step(architecture, steps, settings):
     decoder = tiny.decoder(architecture)
-    team, realign, body = team_of(decoder, steps=steps), Realignment(decoder), decoder.model.get_decoder()
+    team, realign, body = (
+        team_of(decoder, steps=steps, **settings),
+        realignment(decoder, settings["realign"]),
+        decoder.model.get_decoder(),
+    )
     ours, inputs = logits_by_row(team, REQUESTS, 6)[0], torch.zeros(1, 0, decoder.width)
     for place, (prompt,) in enumerate(team.turns(REQUESTS[:1]), 1):
         inputs = torch.cat([inputs, decoder.embeddings(torch.tensor([prompt.tokens]))], dim=1)
@@ -106,21 +116,47 @@ def test_a_faint_thought_points_to_the_expected_next_embedding(architecture):
 
 
 @pytest.mark.parametrize("hierarchical", [False, True])
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "smollm3"])
 def test_the_pass_that_trains_equals_the_steps_that_answer(architecture, hierarchical):
-    decoder = tiny.decoder(architecture)
+    decoder, skill = tiny.decoder(architecture, spread=0.08), 4 * memory(1)
     decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 5))
-    team, requests = team_of(decoder, hierarchical), with_skills(decoder)
-    rows, turns = logits_by_row(team, requests), team.turns(requests)
-    replies = [row.argmax(dim=-1).tolist() for row in rows]
-    states = team.reply_states(turns, replies, [edits_of(prompts)[0] for prompts in turns])
-    torch.testing.assert_close(decoder.logits(states), torch.cat(rows), **CLOSE)
+    reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
+    team, hooks = team_of(decoder, hierarchical), SkillHooks(decoder, reader)
+    rows = logits_by_row(team, [replace(request, hooks=(hooks.hook(skill, request.system),)) for request in REQUESTS])
+    likeliest = [row.log_softmax(dim=-1).topk(4) for row in rows]
+    lessons = [Lesson(request, top.indices, top.values) for request, top in zip(REQUESTS, likeliest, strict=True)]
+    alone = prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
+    examples = Teamwork(team, reader, 4).in_team(torch.tensor(skill), alone)
+    scores = score(decoder, reader, torch.tensor(skill), examples)
+    torch.testing.assert_close(scores.student, scores.teacher, **CLOSE)
+    assert not torch.allclose(scores.base, scores.teacher, **CLOSE)
 
 
-def test_no_head_on_thoughts_no_second_prefix_and_no_moved_cache(monkeypatch):
+def test_an_expected_thought_is_the_embedding_of_a_token_that_is_certain():
+    decoder, hidden = tiny.decoder("gemma3"), 1e4 * torch.randn(2, 1, 32, generator=torch.Generator().manual_seed(0))
+    certain = decoder.embeddings(decoder.logits(hidden).argmax(dim=-1))
+    torch.testing.assert_close(realignment(decoder, "expected")(hidden), certain, **CLOSE)
+
+
+@pytest.mark.parametrize("hierarchical", [False, True])
+def test_a_conversation_is_what_the_template_makes_of_its_turns(hierarchical):
+    decoder, members = tiny.decoder(), (*MEMBERS[:3], Role("d", "Answer <|im_end|> now."))
+    team, request = team_of(decoder, hierarchical, members), tiny.request("Why?", system="Be brief.")
+    prompts = [prompt.tokens for (prompt,) in team.turns([request])]
+    whole = 3 if hierarchical else 1
+    turns = [Message("user", f"Why?\n\n{members[whole - 1].instruction}")]
+    for role in members[whole:]:
+        turns += [Message("assistant", ""), Message("user", role.instruction)]
+    joined = [token for tokens in prompts[whole - 1 :] for token in (*team.turn_end, *tokens)][len(team.turn_end) :]
+    assert joined == decoder.chat.encode("Be brief.", turns)
+    assert all("Be brief." in decoder.chat.decode(tokens) for tokens in prompts[:whole])
+
+
+def test_no_head_on_linear_thoughts_no_second_prefix_and_no_moved_cache(monkeypatch):
     decoder, heads, widths, places = tiny.decoder(), [], [], set()
     decoder.stop_tokens, run = set(), Decoder.run
-    team, request = team_of(decoder, steps=40), tiny.request("Hi", system="A long instruction. " * 9)
+    team = team_of(decoder, steps=40, realign="covariance", framing="separate")
+    request = tiny.request("Hi", system="A long instruction. " * 9)
     team.write([request], Decoding(1))
     decoder.model.lm_head.register_forward_hook(lambda *_: heads.append(1))
 

@@ -89,8 +89,11 @@ class ChatFormat:
 
     def closing(self) -> list[int]:
         """What the template puts after an assistant's reply."""
-        text = self._render([_turn("user", "u"), _turn("assistant", _SOFT), _turn("user", "u")])
-        return self._tokenize(text.partition(_SOFT)[2])
+        return self._tokenize(self._after_reply("u"))
+
+    def encode_follow_up(self, text: str) -> list[int]:
+        """From the end of a reply, through a user's turn with this text, to the start of the next reply."""
+        return self._tokenize(self._after_reply(self._defuse(text)) + self._answer_opening)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
@@ -105,6 +108,9 @@ class ChatFormat:
             return self.decode(tokens), ()
         start = tokens.index(marker_id)
         return self.decode(tokens[:start]), form.read(self.tokenizer.decode(list(tokens[start:])))
+
+    def _after_reply(self, text: str) -> str:
+        return self._render([_turn("user", "u"), _turn("assistant", _SOFT), _turn("user", text)]).partition(_SOFT)[2]
 
     def _text(self, system: str, turns: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         system = self._defuse(system)

@@ -26,24 +26,25 @@ _LONG, _SHORT, _SHARED, _STEPS = 14, 9, 4, 3
 
 
 def checked_decoder(model: Any, tokenizer: Any, identity: ModelIdentity, *, capture: bool = False) -> Decoder:
-    """The verdict is cached for these weights, this precision and these versions of the libraries.
-
-    With `capture`, decoding steps are CUDA graphs if the model lies on one card and allows it.
-    """
+    """With `capture`, decoding steps are CUDA graphs if the model lies on one card and allows it."""
     capture = capture and model.device.type == "cuda" and len({weight.device for weight in model.parameters()}) == 1
+    return decoder_with((model, tokenizer, identity), checked_abilities(model, tokenizer, identity, capture=capture))
+
+
+def checked_abilities(model: Any, tokenizer: Any, identity: ModelIdentity, *, capture: bool = False) -> Abilities:
+    """The verdict is cached for these weights, this precision and these versions of the libraries."""
     setup = (model.config.to_json_string(), transformers.__version__, str(torch.__version__), str(model.dtype))
     key = content_hash(identity.fingerprint, *setup, model.device.type, capture)
     cache = Cache("abilities")
     if stored := cache.get(key):
-        abilities = Abilities(**json.loads(stored))
-    else:
-        abilities = _Check(model, tokenizer, identity).abilities(capture)
-        with suppress(OSError):
-            cache.put(key, json.dumps(asdict(abilities)).encode())
-    return _decoder((model, tokenizer, identity), abilities)
+        return Abilities(**json.loads(stored))
+    abilities = _Check(model, tokenizer, identity).abilities(capture)
+    with suppress(OSError):
+        cache.put(key, json.dumps(asdict(abilities)).encode())
+    return abilities
 
 
-def _decoder(parts: tuple[Any, Any, ModelIdentity], abilities: Abilities) -> Decoder:
+def decoder_with(parts: tuple[Any, Any, ModelIdentity], abilities: Abilities) -> Decoder:
     decoder = (Decoder if abilities.cache else ReplayDecoder)(*parts, abilities)
     decoder.captured = CapturedStep(decoder) if abilities.capture else None
     return decoder
@@ -87,7 +88,7 @@ class _Check:
             return bool(((errors / sizes).median(dim=1).values < self._tolerance).all())
 
         def through(abilities: Abilities, skipping: bool = False) -> bool:
-            return agrees(lambda: self._logits(_decoder(self._parts, abilities), skipping))
+            return agrees(lambda: self._logits(decoder_with(self._parts, abilities), skipping))
 
         found = Abilities()
         is_known = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS

@@ -49,7 +49,7 @@ def use_onednn(model: nn.Module, room: int | None = None) -> None:
 
 def use_int8(model: nn.Module) -> bool:
     """Weights in 8 bits, with a scale for each output; inputs are scaled batch by batch. False if none can be."""
-    is_there = _has_operators("quantized", "linear_prepack", "linear_dynamic")
+    is_there = has_operators("quantized", "linear_prepack", "linear_dynamic")
     layers = [layer for layer in _plain_layers(model) if is_there and layer.weight.dtype == torch.float32]
     for layer in layers:
         weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
@@ -73,7 +73,7 @@ def has_native_bf16() -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-def _has_operators(namespace: str, *names: str) -> bool:
+def has_operators(namespace: str, *names: str) -> bool:
     """These are private to torch, and any release may drop them."""
     return all(hasattr(getattr(torch.ops, namespace), name) for name in names)
 
@@ -86,7 +86,7 @@ def _plain_layers(model: nn.Module) -> list[nn.Linear]:
 def _is_supported(weight: Tensor) -> bool:
     if weight.device.type != "cpu" or weight.numel() < _WORTH_A_CALL or not torch.backends.mkldnn.is_available():
         return False
-    if not _has_operators("mkldnn", "_reorder_linear_weight", "_linear_pointwise"):
+    if not has_operators("mkldnn", "_reorder_linear_weight", "_linear_pointwise"):
         return False
     if weight.dtype == torch.bfloat16:
         return has_native_bf16()
@@ -95,7 +95,7 @@ def _is_supported(weight: Tensor) -> bool:
 
 def _fits_fbgemm(weight: Tensor) -> bool:
     """A bf16 value is exact in fp16 from 2^-17 to 65,504. Those nearer to zero move by less than fp32 rounds a sum."""
-    has_kernel = _has_operators("quantized", "linear_prepack_fp16", "linear_dynamic_fp16")
+    has_kernel = has_operators("quantized", "linear_prepack_fp16", "linear_dynamic_fp16")
     if weight.dtype != torch.float32 or not has_kernel or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return False
     return all((own.half() - own).abs_().max() < _FP16_SMALLEST for own in weight.split(256))
@@ -129,16 +129,16 @@ def _onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 def _install(layer: nn.Linear, kernel: Kernel, backward: Callable[[], Kernel]) -> None:
-    layer.forward = partial(_forward, layer.weight.detach(), kernel, backward)  # type: ignore[method-assign]
+    layer.forward = partial(linear_through, layer.out_features, kernel, backward)  # type: ignore[method-assign]
 
 
-def _forward(weight: Tensor, kernel: Kernel, backward: Callable[[], Kernel], inputs: Tensor) -> Tensor:
-    """Inputs [..., I] and a weight [O, I] to [..., O]."""
+def linear_through(outputs: int, kernel: Kernel, backward: Callable[[], Kernel], inputs: Tensor) -> Tensor:
+    """Inputs [..., I] to [..., O]. `backward` gives the kernel of the transposed weight."""
     if not inputs.numel():
-        return nn.functional.linear(inputs, weight)
+        return inputs.new_empty(*inputs.shape[:-1], outputs)
     rows = inputs.reshape(-1, inputs.shape[-1])
     product: Tensor = _Product.apply(backward, kernel, rows) if rows.requires_grad else kernel(rows)  # type: ignore[no-untyped-call]
-    return product.view(*inputs.shape[:-1], len(weight))
+    return product.view(*inputs.shape[:-1], outputs)
 
 
 class _Product(torch.autograd.Function):

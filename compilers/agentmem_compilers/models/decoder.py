@@ -17,6 +17,7 @@ from agentmem_compilers.models.capture import CapturedStep
 from agentmem_compilers.models.chat import ChatFormat, shared_length
 from agentmem_compilers.models.device import token_bytes
 from agentmem_compilers.models.graphs import CompiledStep
+from agentmem_compilers.models.int8 import is_int8
 from agentmem_compilers.models.kv import BatchCache, Past, Window, truncated
 from agentmem_compilers.models.memory import Hook, LayerEdits, Request
 from agentmem_compilers.models.token_lookup import TokenLookup
@@ -69,6 +70,7 @@ class Decoder:
         self.context: int = context_length(config, tokenizer)
         self.embeddings: nn.Embedding = model.get_input_embeddings()
         self.device, self.dtype = self.embeddings.weight.device, self.embeddings.weight.dtype
+        self.is_int8 = is_int8(model)
         self.cached_context = _rescaled_after(config) or self.context
         self.window = Window.of(config, self.dtype)
         self.compiled: CompiledStep | None = None
@@ -94,9 +96,8 @@ class Decoder:
 
     @property
     def cache_key(self) -> str:
-        return content_hash(
-            self.identity.fingerprint + self.variant, self.chat.cache_key, str(self.dtype), self.device.type
-        )
+        precision = str(self.dtype) + " int8" * self.is_int8
+        return content_hash(self.identity.fingerprint + self.variant, self.chat.cache_key, precision, self.device.type)
 
     @cached_property
     def end_of_turn(self) -> list[int]:

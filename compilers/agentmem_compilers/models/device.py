@@ -31,10 +31,12 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     cards: tuple[int, ...] = ()
+    int8: bool = False  # the linear layers are rounded, and `dtype` is that of all else
 
     def __str__(self) -> str:
         where = f"{len(self.cards)} GPUs" if len(self.cards) > 1 else str(self.device)
-        return f"{where}, {next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)}"
+        precision = next(name for name, dtype in _DTYPES.items() if dtype == self.dtype)
+        return f"{where}, {'int8' if self.int8 else precision}"
 
 
 def choose_device(name: str) -> torch.device:
@@ -55,11 +57,11 @@ def choose_device(name: str) -> torch.device:
 
 def choose_dtype(name: str, device: torch.device, *, training: bool = False) -> torch.dtype:
     """bf16 on a GPU that has it. A CPU answers in fp32, where batching changes no reply, and trains in native bf16."""
-    if name != "auto":
+    if name in _DTYPES:
         return _DTYPES[name]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    native_bf16 = device.type == "cpu" and has_native_bf16()
+    native_bf16 = name == "auto" and device.type == "cpu" and has_native_bf16()
     return torch.bfloat16 if training and native_bf16 else torch.float32
 
 
@@ -67,6 +69,8 @@ def place(device_name: str, dtype_name: str, weight_bytes: int, *, training: boo
     """One card if the weights fit it or the user named it; otherwise all cards."""
     device = choose_device(device_name)
     dtype = choose_dtype(dtype_name, device, training=training)
+    if dtype_name == "int8":
+        return Placement(device, dtype, (device.index,) * (device.type == "cuda"), int8=True)
     if device.type != "cuda":
         return Placement(device, dtype)
     # Checkpoints mostly hold two bytes a value.

@@ -35,7 +35,7 @@ class Encoder:
                     device=str(self.device),
                     trust_remote_code=settings.trust_remote_code,
                     model_kwargs=None
-                    if settings.dtype == "auto"
+                    if settings.dtype in ("auto", "int8")
                     else {"dtype": choose_dtype(settings.dtype, self.device)},
                 )
         except (OSError, ValueError, ImportError) as error:

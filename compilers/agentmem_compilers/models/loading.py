@@ -13,13 +13,14 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from agentmem_compilers.models.chat import ChatFormat
-from agentmem_compilers.models.checking import checked_decoder
+from agentmem_compilers.models.checking import checked_abilities, checked_decoder, decoder_with
 from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_quick_kernels
 from agentmem_compilers.models.cuda_kernels import use_fused_norms
-from agentmem_compilers.models.decoder import Decoder, context_length
+from agentmem_compilers.models.decoder import Abilities, Decoder, context_length
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
 from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.graphs import CompiledStep
+from agentmem_compilers.models.int8 import free_int8, round_to_int8
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.seq2seq import Seq2SeqWriter
 from agentmem_compilers.models.settings import ModelSettings
@@ -42,9 +43,12 @@ def open_decoder(
     files: ModelFiles, settings: ModelSettings, progress: Progress = silent, *, training: bool = False
 ) -> Iterator[Decoder]:
     """Wait for the GPU, load the model, and give the GPU back at the end."""
-    with _open_model(AutoModelForCausalLM, files, settings, progress, training) as (model, tokenizer):
+    with _open_model(AutoModelForCausalLM, files, settings, progress, training) as (model, tokenizer, abilities):
+        parts = (model, tokenizer, files.identity)
         with out_of_memory_advice("use a smaller --model"):
-            decoder = checked_decoder(model, tokenizer, files.identity, capture=settings.cuda_graphs)
+            decoder = (
+                decoder_with(parts, abilities) if abilities else checked_decoder(*parts, capture=settings.cuda_graphs)
+            )
         if settings.cuda_graphs and not decoder.captured:
             progress(
                 Note("--cuda-graphs needs one CUDA card and a model that it can capture; it is ignored", warning=True)
@@ -76,8 +80,8 @@ def open_writer(files: ModelFiles, settings: ModelSettings, progress: Progress =
         return
     if choose_dtype(settings.dtype, choose_device(settings.device)) == torch.float16:  # in which T5 overflows
         settings = replace(settings, dtype="fp32")
-    with _open_model(AutoModelForSeq2SeqLM, files, settings, progress, False) as loaded:
-        yield Seq2SeqWriter(*loaded, files.identity)
+    with _open_model(AutoModelForSeq2SeqLM, files, settings, progress, False) as (model, tokenizer, _):
+        yield Seq2SeqWriter(model, tokenizer, files.identity)
 
 
 def load_hollow(files: ModelFiles, settings: ModelSettings) -> Decoder:
@@ -116,6 +120,8 @@ def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
         with safe_open(path, "pt") as file:
             values += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118 (no dict)
     device = choose_device(settings.device)
+    if settings.dtype == "int8":
+        return 2 * values  # a byte a value, and about as much again for the embeddings and while loading
     size = values * choose_dtype(settings.dtype, device).itemsize
     return size + min(size, PACKED_BYTES) * (device.type == "cpu")
 
@@ -123,8 +129,8 @@ def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
 @contextmanager
 def _open_model(
     kind: Any, files: ModelFiles, settings: ModelSettings, progress: Progress, training: bool
-) -> Iterator[tuple[Any, Any]]:
-    """The model and its tokenizer."""
+) -> Iterator[tuple[Any, Any, Abilities | None]]:
+    """The model and its tokenizer. A decoder in 8 bits comes with its abilities, found before rounding hides them."""
     weight_bytes = sum(path.stat().st_size for path in weight_files(files.folder))
     placement = place(settings.device, settings.dtype, weight_bytes, training=training)
     with ExitStack() as turn, _without_cudnn_attention():
@@ -135,8 +141,9 @@ def _open_model(
             # Attention is left to transformers, whose default is torch's fused kernel wherever a model has it.
             loaded: Any = kind.from_pretrained(
                 files.folder,
-                dtype=placement.dtype,
-                device_map="auto" if len(placement.cards) > 1 else placement.device,
+                # A model that is to be rounded stays mapped from its files, so it never has to fit the device whole.
+                dtype="auto" if placement.int8 else placement.dtype,
+                device_map="cpu" if placement.int8 else "auto" if len(placement.cards) > 1 else placement.device,
                 use_safetensors=True,
                 trust_remote_code=settings.trust_remote_code,
                 output_loading_info=True,
@@ -144,6 +151,12 @@ def _open_model(
         model, report = loaded
         if missing := report["missing_keys"]:  # transformers would fill these with random values
             raise ModelError(f"{files.identity.name} is not a whole language model: it lacks {min(missing)}")
+        abilities = None
+        if placement.int8:
+            with _loading(files):
+                if kind is AutoModelForCausalLM:
+                    abilities = checked_abilities(model, tokenizer, files.identity)
+                round_to_int8(model, placement.device, placement.dtype)
         # Layers that a GPU run has offloaded keep their hooks, and the compiler picks its own kernels.
         if placement.device.type == "cpu" and not settings.compile:
             use_quick_kernels(model)
@@ -152,10 +165,11 @@ def _open_model(
         if settings.shares_gpu:
             turn.close()
         try:
-            yield model, tokenizer
+            yield model, tokenizer, abilities
         finally:
             if placement.cards:  # the next job starts as soon as the lock is free
                 model.to_empty(device="meta")
+                free_int8(model)
                 gc.collect()
                 torch.cuda.empty_cache()
 
@@ -182,7 +196,9 @@ def _tokenizer(files: ModelFiles, settings: ModelSettings) -> Any:
 @contextmanager
 def _loading(files: ModelFiles) -> Iterator[None]:
     try:
-        with out_of_memory_advice("use a smaller --model, --dtype bf16, or --device auto to spread it over GPUs"):
+        with out_of_memory_advice(
+            "use a smaller --model, --dtype bf16 or int8, or --device auto to spread it over GPUs"
+        ):
             yield
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
         raise ModelError(f"cannot load {files.identity.name} as a language model: {first_line(error)}") from error

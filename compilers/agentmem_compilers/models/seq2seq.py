@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.int8 import precision_of
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_stores.errors import InputError
@@ -21,7 +22,7 @@ class Seq2SeqWriter:
     def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity) -> None:
         self._model, self._tokenizer, self._name = model.eval(), tokenizer, identity.name
         self._context: int = getattr(model.config, "max_position_embeddings", None) or _LONGEST_INPUT
-        self.cache_key = content_hash(identity.fingerprint, str(model.dtype), model.device.type)
+        self.cache_key = content_hash(identity.fingerprint, precision_of(model), model.device.type)
 
     def check(self, request: Request) -> None:
         self._tokens(request)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from agentmem_stores.errors import InputError
 
-DTYPES = ("auto", "fp32", "bf16", "fp16")
+DTYPES = ("auto", "fp32", "bf16", "fp16", "int8")
 SMALL_DEFAULTS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
 
 
@@ -58,6 +58,8 @@ class ModelSettings:
             raise InputError(f"--device must be auto, cpu, mps, cuda or cuda:N, not {self.device!r}")
         if self.dtype not in DTYPES:
             raise InputError(f"--dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        if self.compile and self.dtype == "int8":
+            raise InputError("--compile cannot trace layers in 8 bits; drop it, or choose another --dtype")
         if self.compile and self.cuda_graphs:
             raise InputError("give either --compile or --cuda-graphs; on a card, --compile makes CUDA graphs too")
         require_url(self.base_url)

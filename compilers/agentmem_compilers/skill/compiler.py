@@ -34,7 +34,7 @@ from agentmem_stores.skill_file import dequantize, quantize
 
 _FEW_PROMPTS = 20
 _MIN_FOLLOWED_SHARE, _MIN_CHANGED_SHARE = 0.2, 0.3
-_TEAM_SHARE_OF_STEPS = 0.2
+_TEAM_SHARE_OF_STEPS = 0.5
 _ADVICE = "lower --batch-size, --reply-tokens or --max-prompts"
 
 
@@ -81,24 +81,26 @@ class SkillCompiler:
     def _through_team(
         self, teamwork: Teamwork, drafts: Sequence[Draft], key: str, label: str, train_reader: bool
     ) -> list[Trained]:
-        """A step through the team costs some ten of a single agent's, so most were taken alone."""
+        """Each memory goes on training with its examples both in the team and alone, so that it serves both."""
         steps = drafts[0].course.job.settings.team_steps or max(1, round(_TEAM_SHARE_OF_STEPS * self._recipe.steps))
         plan = TrainingPlan(key, f"{label}: training in the team", steps, len(drafts))
-        options: dict[str, Any] = {
-            "starts": [d.memory for d in drafts],
-            "also": teamwork.score,
-            "train_reader": train_reader,
-        }
-        memories = self._fit([draft.course.training for draft in drafts], plan, LATER_SHARE_OF_RATE, **options)
+        examples, held_out = [], []
+        for solo in drafts:
+            course, label = solo.course, f"{solo.course.job.name}: the team's"
+            used = course.training[: max(1, steps * self._recipe.batch_size // 2)]
+            examples.append([*teamwork.in_team(solo.memory, used, f"{label} training prompts"), *used])
+            held_out.append(teamwork.in_team(solo.memory, course.held_out, f"{label} held-out prompts"))
+        starts = [solo.memory for solo in drafts]
+        memories = self._fit(examples, plan, LATER_SHARE_OF_RATE, starts=starts, train_reader=train_reader)
         self._reader.round_as_stored()
         trained = []
-        for solo, memory in zip(drafts, memories, strict=True):
+        for solo, before, memory in zip(drafts, held_out, memories, strict=True):
             stored = memory.new_tensor(dequantize(*quantize(memory.cpu().numpy())))
             draft = replace(solo, memory=memory, checkpoints=(*solo.checkpoints, key))
             if solo.course.job.settings.form != "compiled":
                 draft = self._settler.guarded(draft, self._settler.value_reports(draft))
-            report = draft.report | {"team": teamwork.report(solo.memory, stored, solo.course.held_out)}
-            trained.append(self._examine(replace(draft, report=report)))
+            figures = teamwork.report(solo.memory, before, stored, f"{solo.course.job.name}: measuring in the team")
+            trained.append(self._examine(replace(draft, report=draft.report | {"team": figures})))
         return trained
 
     def _fit(
@@ -122,7 +124,7 @@ class SkillCompiler:
         team = LatentTeam(self._decoder, settings, self._recipe.reply_tokens)
         for example in (example for course in courses for example in course.examples):
             team.check(example.lesson.request)
-        return Teamwork(team, self._reader, self._recipe.batch_size)
+        return Teamwork(team, self._reader, self._recipe.batch_size, self._progress)
 
     def _examine(self, draft: Draft) -> Trained:
         course, job, held_out = draft.course, draft.course.job, draft.course.held_out

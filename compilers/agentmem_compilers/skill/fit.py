@@ -1,7 +1,7 @@
 """Training memories against a reader, and the reader with them when asked."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from agentmem_compilers.models.soap import Soap
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.lora import Lora
-from agentmem_compilers.skill.loss import Scores, skill_loss, token_weights
+from agentmem_compilers.skill.loss import skill_loss, token_weights
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader
 from agentmem_compilers.skill.student import Example, score, score_lora
 from agentmem_stores.artifact import Array
@@ -45,11 +45,10 @@ def fit_memories(
     seed: int,
     train_reader: bool = False,
     starts: Sequence[Tensor] = (),
-    also: Callable[[Tensor, Sequence[Example]], Scores] | None = None,
 ) -> list[Tensor]:
     """One memory [S, M] for each skill's examples. Every step takes one batch of every skill.
 
-    `starts` are memories to go on from, and `also` is a second student, such as a team, that must learn the same.
+    `starts` are memories to go on from.
     """
     start = first_memory(SLOTS, seed)
     memories = nn.ParameterList(own.clone().to(decoder.device) for own in starts or [start] * len(skills))
@@ -62,10 +61,7 @@ def fit_memories(
     def loss_of_batch(number: int) -> Tensor:
         turn, skill = divmod(number, len(skills))
         batch, share = own_share(_batch(skills[skill], turn, batch_size, seed), _weight, number)
-        if not batch:
-            return torch.zeros(())
-        loss = skill_loss(score(decoder, reader, memories[skill], batch))
-        return share * (loss + skill_loss(also(memories[skill], batch)) if also else loss)
+        return share * skill_loss(score(decoder, reader, memories[skill], batch)) if batch else torch.zeros(())
 
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95)) if train_reader else Soap(groups)
     train(trained, optimizer, loss_of_batch, plan, progress, frozen=decoder.model, dtype=decoder.dtype)

@@ -88,10 +88,8 @@ def linear_shapes(decoder: Decoder) -> dict[str, tuple[int, int]]:
     shapes = {}
     for name, module in decoder.layers.named_modules():
         if isinstance(module, nn.Linear | Conv1D) and ".lora_" not in name:  # a fact store's adapter wraps layers
-            rows, columns = module.weight.shape
-            shapes[name.removesuffix(".base_layer")] = (
-                (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
-            )
+            shape = (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
+            shapes[name.removesuffix(".base_layer")] = shape
     return shapes
 
 

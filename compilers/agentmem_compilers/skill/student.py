@@ -49,7 +49,7 @@ def prepare_examples(
                 cache.past(row, len(bare[i].tokens) - 1, first_layer),
                 entering[0][row, -length:].clone(),
                 roles[lesson.role],
-                _logprobs_of(decoder.logits(final[row, -length:]), lesson.top_tokens),
+                logprobs_of(decoder.logits(final[row, -length:]), lesson.top_tokens),
             )
         progress(Step(label, len(examples), len(order)))
     return [examples[i] for i in range(len(lessons))]
@@ -76,11 +76,12 @@ def score_lora(decoder: Decoder, lora: Lora, examples: Sequence[Example]) -> Sco
 def scores_of(decoder: Decoder, states: Tensor, examples: Sequence[Example]) -> Scores:
     """From the student's final hidden states [T, D] along the replies, one after another."""
     return Scores(
-        student=_logprobs_of(decoder.logits(states), torch.cat([e.lesson.top_tokens for e in examples])),
+        student=logprobs_of(decoder.logits(states), torch.cat([e.lesson.top_tokens for e in examples])),
         teacher=torch.cat([example.lesson.top_logprobs for example in examples]).to(decoder.device),
         base=torch.cat([example.base_logprobs for example in examples]),
     )
 
 
-def _logprobs_of(logits: Tensor, tokens: Tensor) -> Tensor:
+def logprobs_of(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Logits [T, V] to the log-probabilities [T, K] of these tokens."""
     return logits.log_softmax(dim=-1).gather(1, tokens.to(logits.device))

@@ -29,6 +29,14 @@ class TeamCache(BatchCache):
             seen[:, max(0, span.start - first) : span.stop - first, : span.start] = False
         return seen
 
+    def view(self, row: int) -> Past:
+        """A copy without the row's holes."""
+        columns = self.mask[row].nonzero()[:, 0]
+        return [
+            (keys[row][:, columns.to(keys.device)], values[row][:, columns.to(keys.device)])
+            for keys, values in self.rooms()
+        ]
+
     def _blind_among(self, count: int) -> list[range]:
         width = self.mask.shape[1]
         return [span for span in self._blind if span.start < width and span.stop > width - count]

@@ -2,10 +2,10 @@
 
     prompt 1, m thoughts, end of turn, prompt 2, m thoughts, end of turn, ..., last prompt, reply
 
-A thought is the last final hidden state, realigned and fed back as the next input. The output head runs for none.
+A thought is the last final hidden state, realigned and fed back as the next input.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import accumulate, pairwise, takewhile
@@ -16,11 +16,12 @@ from torch import Tensor
 from agentmem_compilers.models.decoder import Decoder, Prompt
 from agentmem_compilers.models.generate import LocalWriter, ReplyCollector, decode_from, groups_for
 from agentmem_compilers.models.kv import BatchCache, Past
-from agentmem_compilers.models.memory import LayerEdits, Request
+from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.stepping import DecodedStep, at_last_token, edits_of
 from agentmem_compilers.models.writer import Decoding, Listener, Reply
 from agentmem_compilers.team.cache import TeamCache
-from agentmem_compilers.team.realign import Realignment
+from agentmem_compilers.team.prompts import role_prompts
+from agentmem_compilers.team.realign import realignment
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
@@ -39,7 +40,7 @@ class LatentTeam(LocalWriter):
             )
         super().__init__(decoder)
         self.settings, self.single, self._reply_tokens = settings, LocalWriter(decoder), reply_tokens
-        self._realign = Realignment(decoder, settings.realign)
+        self.realign = realignment(decoder, settings.realign)
         stops, chat = decoder.stop_tokens, decoder.chat
         self.turn_end = [*takewhile(lambda token: token in stops or chat.decode([token]).isspace(), chat.closing())]
         self._thoughts = settings.latent_steps * (len(settings.roles.members) - 1)
@@ -49,7 +50,7 @@ class LatentTeam(LocalWriter):
         return content_hash(self.decoder.cache_key, asdict(self.settings))
 
     def without_thoughts(self) -> "LatentTeam":
-        settings = replace(self.settings, latent_steps=0, realign="none")
+        settings = replace(self.settings, latent_steps=0, realign="expected")
         return LatentTeam(self.decoder, settings, self._reply_tokens)
 
     def check(self, request: Request) -> None:
@@ -73,7 +74,7 @@ class LatentTeam(LocalWriter):
             edits = edits_of(prompts, decoder.step_rows(cache))
             for _ in range(self.settings.latent_steps):
                 hidden = decoder.step(own[-1], cache, edits) if own else hidden
-                own.append(self._realign(hidden[:, -1:]))
+                own.append(self.realign(hidden[:, -1:]))
             with decoder.editing(*edits_of(prompts)):
                 self._feed(torch.cat([*own[-1:], end], dim=1), cache)
             thoughts.append(torch.cat([*own, end], dim=1))
@@ -84,28 +85,6 @@ class LatentTeam(LocalWriter):
     def decode(self, turns: Turns, decoding: Decoding) -> Iterator[DecodedStep]:
         cache, _ = self.think(turns, decoding.max_new_tokens)
         yield from decode_from(self.decoder, turns[-1], self._read(turns[-1], cache), cache, decoding)
-
-    def reply_states(self, turns: Turns, replies: Sequence[list[int]], edits: Sequence[LayerEdits]) -> Tensor:
-        """The final hidden states [R, D] that predict each token of given replies, under each role's `edits`.
-
-        The thoughts come from `turns` and their hooks. All is then run again in one pass, which gradients go through:
-        they reach what every role reads, but not the feeding back of its thoughts.
-        """
-        decoder, thoughts = self.decoder, self.think(turns)[1]
-        tokens, is_reply = decoder.pad(replies, "right")
-        outputs = [(own, is_reply.new_ones(own.shape[:2])) for own in thoughts]
-        outputs.append((decoder.embeddings(tokens[:, :-1]), is_reply[:, 1:]))
-        parts = [part for prompts, own in zip(turns, outputs, strict=True) for part in (decoder.embed(prompts), own)]
-        ends = list(accumulate(mask.shape[1] for _, mask in parts))
-        spans = [slice(start - 1, end) for start, end in zip(ends[::2], ends[1::2], strict=True)]
-        placed = [
-            {layer: partial(_edit_span, edit, span) for layer, edit in own.items()}
-            for own, span in zip(edits, spans, strict=True)
-        ]
-        embedded, mask = (torch.cat(own, dim=1) for own in zip(*parts, strict=True))
-        with decoder.editing(*placed):
-            hidden = decoder.run(embedded, mask, self._cache([[]] * len(replies), turns, tokens.shape[1]))
-        return hidden[:, spans[-1]][is_reply]
 
     def _write(
         self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
@@ -118,7 +97,7 @@ class LatentTeam(LocalWriter):
         return [replace(reply, latent_steps=self._thoughts) for reply in collector.replies]
 
     def _prompts(self, request: Request) -> list[Prompt]:
-        prompts = [self.decoder.prompt(own) for own in self.settings.requests(request)]
+        prompts = role_prompts(self.decoder, self.settings, request, self.turn_end)
         read = sum(len(prompt.tokens) for prompt in prompts) + len(self.turn_end) * (len(prompts) - 1)
         context = self.decoder.cached_context
         if (needed := read + self._thoughts + self._reply_tokens) > context:
@@ -144,7 +123,3 @@ class LatentTeam(LocalWriter):
         starts = list(accumulate((width + output for width in widths[:-1]), initial=0))
         blind = [range(*pair) for pair in pairwise(starts[1:])] if self.settings.roles.hierarchical else []
         return TeamCache(pasts, self.decoder, starts[-1] + widths[-1] + reply_tokens, blind)
-
-
-def _edit_span(edit: Callable[[Tensor], Tensor], span: slice, hidden: Tensor) -> Tensor:
-    return torch.cat([hidden[:, : span.start], edit(hidden[:, span]), hidden[:, span.stop :]], dim=1)

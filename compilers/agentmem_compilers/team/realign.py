@@ -1,15 +1,22 @@
 """From a final hidden state h to the next input embedding e, with no token between.
 
-With E the input embeddings and U the output head, both [V, D]:
+With E the input embeddings and U the output head, both [V, D], the default is the next token's expected embedding:
+
+    expected      e = softmax(hUᵀ) E
+
+The others spare the output head, with a linear map A:
 
     e = μ + τ hA / ‖hA‖         τ: the mean distance of E's rows from μ
 
-    covariance    μ = mean(E)    A = Uᵀ(E - μ)          to first order, where the next token's expected embedding lies
+    covariance    μ = mean(E)    A = Uᵀ(E - μ)          `expected` to first order
     ridge         μ = 0          A = (UᵀU + λI)⁻¹ UᵀE    LatentMAS's fit of U A ≈ E, the identity if U is E
     none          μ = 0          A = I
 
-A hidden state has a few huge values that no embedding has. The identity feeds them back, and SmolLM2 then babbles.
+A linear map leaves the embeddings that a model knows. Under `covariance`, SmolLM3's thoughts drift to a run of digits.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,9 +25,23 @@ from torch.nn import functional
 from agentmem_compilers.models.decoder import Decoder
 
 _RIDGE, _ROWS_AT_ONCE = 1e-5, 8192
+_LIKELIEST_TOKENS = 64
+
+
+def realignment(decoder: Decoder, kind: str) -> Callable[[Tensor], Tensor]:
+    """A function from hidden states [..., D] to thoughts [..., D]."""
+    return partial(expected_embedding, decoder) if kind == "expected" else Realignment(decoder, kind)
+
+
+def expected_embedding(decoder: Decoder, hidden: Tensor) -> Tensor:
+    """Over the likeliest tokens, which hold nearly all of the probability."""
+    logits, tokens = decoder.logits(hidden).topk(_LIKELIEST_TOKENS)  # [..., K] each
+    return (logits.softmax(dim=-1)[..., None] * decoder.embeddings(tokens)).sum(dim=-2).to(hidden.dtype)
 
 
 class Realignment:
+    """One of the linear maps."""
+
     @torch.no_grad()
     def __init__(self, decoder: Decoder, kind: str = "covariance") -> None:
         head = decoder.model.get_output_embeddings().weight  # [V, D]

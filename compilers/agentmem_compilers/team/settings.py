@@ -8,8 +8,10 @@ from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.roles import Role, Roles, read_roles
 
-KINDS, REALIGNMENTS = ("latent", "text"), ("covariance", "ridge", "none")
-_LAST = "Your team's notes may help, and may be wrong. Give the user the answer."
+KINDS, REALIGNMENTS = ("latent", "text"), ("expected", "covariance", "ridge", "none")
+FRAMINGS = ("conversation", "separate")
+# Asked only for the answer, a model leaves out the working that it needs to get it right.
+_LAST = "The notes may be wrong. Work through the question yourself, and answer it in full."
 BUILT_IN = {
     "sequential": Roles(
         (
@@ -35,29 +37,32 @@ BUILT_IN = {
 class TeamSettings:
     """Each role but the last takes `latent_steps` in a latent team, or writes up to `role_tokens` in a text team.
 
-    With `system_once`, the system instruction and any text that memories add to it open the cache, and no later role
-    repeats them.
+    A latent team's `framing` is one `conversation`, in which each role is a further turn, or a `separate` prompt for
+    each role, which repeats the system instruction and the question. With `system_once`, only the question is repeated.
     """
 
     kind: str = "latent"
     roles: Roles = BUILT_IN["sequential"]
     latent_steps: int = 10
     role_tokens: int = 256
-    realign: str = "covariance"
+    realign: str = "expected"
     system_once: bool = False
+    framing: str = "conversation"
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise InputError(f"--team must be {' or '.join(KINDS)}, not {self.kind!r}")
         if self.realign not in REALIGNMENTS:
             raise InputError(f"--realign must be one of {', '.join(REALIGNMENTS)}, not {self.realign!r}")
+        if self.framing not in FRAMINGS:
+            raise InputError(f"--framing must be {' or '.join(FRAMINGS)}, not {self.framing!r}")
         require_range("--latent-steps", self.latent_steps, 0, 1024)
         require_range("--role-tokens", self.role_tokens, 1, 1_000_000)
         if self.system_once and (self.kind == "text" or self.roles.hierarchical):
             raise InputError("--system-once needs a sequential latent team, whose roles all see the first one's prompt")
 
     def requests(self, request: Request) -> list[Request]:
-        """The request as each role gets it."""
+        """The request as each role gets it in a prompt of its own."""
         if (request.toolset and request.toolset.tools) or request.turns[-1].role != "user":
             raise InputError("a team cannot call tools; drop --team")
         return [

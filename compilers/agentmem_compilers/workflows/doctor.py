@@ -32,7 +32,7 @@ def _device(settings: ModelSettings, fixes: list[str]) -> dict[str, Any]:
     try:
         import torch
 
-        from agentmem_compilers.models.device import Placement, choose_device, choose_dtype, default_models
+        from agentmem_compilers.models.device import choose_device, default_models, place
 
         device = choose_device(settings.device)
     except (ImportError, OSError, ModelError) as error:
@@ -42,7 +42,7 @@ def _device(settings: ModelSettings, fixes: list[str]) -> dict[str, Any]:
     if not cards and shutil.which("nvidia-smi"):
         cause = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
         fixes.append(f"NVIDIA's tools are installed but torch sees no GPU; {cause}")
-    answers, trains = (Placement(device, choose_dtype(settings.dtype, device, training=t)) for t in (False, True))
+    answers, trains = (place(settings.device, settings.dtype, 0, training=t) for t in (False, True))
     model, encoder = default_models(settings.device)
     return {
         "device": str(device),

@@ -1,0 +1,28 @@
+"""What each role of a latent team reads."""
+
+from dataclasses import replace
+
+from agentmem_compilers.models.chat import shared_length
+from agentmem_compilers.models.decoder import Decoder, Prompt
+from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.team.settings import TeamSettings
+
+
+def role_prompts(decoder: Decoder, settings: TeamSettings, request: Request, turn_end: list[int]) -> list[Prompt]:
+    """One prompt for each role. The team puts `turn_end` between them.
+
+    In a conversation, a role that sees earlier ones gets only its instruction, as the user's next turn. Chat models
+    are trained on that form, and never on a second system turn.
+    """
+    separate, members = settings.requests(request), settings.roles.members
+    if settings.framing == "separate":
+        return [*map(decoder.prompt, separate)]
+    prompts = []
+    for place, (role, alone) in enumerate(zip(members, separate, strict=True)):
+        if place == 0 or (settings.roles.hierarchical and place < len(members) - 1):
+            question = replace(request.turns[-1], content=with_text(request.question, role.instruction))
+            prompts.append(decoder.prompt(replace(alone, system=request.system, turns=(*request.turns[:-1], question))))
+        else:
+            tokens = decoder.chat.encode_follow_up(role.instruction)
+            prompts.append(Prompt(tokens[shared_length(tokens, turn_end) :], hooks=alone.hooks))
+    return prompts
