@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from agentmem_compilers.workflows.generators import GeneratorSettings
 
 Hold = Annotated[bool, flag("--hold", "Hold new guidelines until `review` approves them.")]
+Repo = Annotated[str | None, flag("--repo", "Only what fits this repository: its folder, URL or name.", "REPO")]
 Redact = Annotated[list[str] | None, flag("--redact", "Also redact what this matches; repeatable.", "REGEX")]
 
 

@@ -33,6 +33,19 @@ def printing(page, **fields):
     )
 
 
+def bash(command, result="ok"):
+    return ("bash", {"command": command}, result)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def corrected(words, command="npm install", task="Add a date picker.", **fields):
+    """The agent runs a command, and the user objects."""
+    return chat(task, bash(command), "Done.", user(words), "I see.", **fields)
+
+
 def proposal(text="Pay for an order before shipping it.", trigger="an order is to be shipped", **fields):
     """What a model might write about `shipping`."""
     evidence = {"step": 1, "quote": "the order is not paid yet", "cause": "It was unpaid.", "type": "recovery"}

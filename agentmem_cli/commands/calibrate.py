@@ -1,7 +1,7 @@
 """agentmem calibrate"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
@@ -11,6 +11,9 @@ from agentmem_cli.inputs import read_input
 from agentmem_cli.options import Common, Delivering, flag, with_groups
 from agentmem_stores.sources.questions import QUESTION
 
+if TYPE_CHECKING:
+    from agentmem_compilers.workflows.calibrate import Ablation
+
 EXAMPLE = "agentmem calibrate rules --input held-out.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct --budget 300"
 
 
@@ -19,6 +22,7 @@ def command(
     *,
     store: Annotated[Path, Argument(help="A guideline store.")],
     input: Annotated[Path, flag("--input", "Question records that the store has not learned from.")],
+    drop: Annotated[bool, flag("--drop", "Also test each guideline, and hold back those that do not help.")] = False,
     generating: Generating,
     delivering: Delivering,
     common: Common,
@@ -30,14 +34,19 @@ def command(
     from agentmem_compilers.workflows.calibrate import CalibrateSettings, calibrate
 
     settings = CalibrateSettings(
-        store=store, fixed=delivering.delivery(), generator=generating.settings(common), models=common.models()
+        store=store,
+        fixed=delivering.delivery(),
+        generator=generating.settings(common),
+        models=common.models(),
+        drop=drop,
     )
     with Reporter(common.quiet) as reporter:
         tasks = read_input(input, QUESTION, common, reporter).items
         calibration = calibrate(tasks, settings, reporter)
     trials, best = [trial.record() for trial in calibration.trials], calibration.best.record()
     if common.json:
-        emit_json({"model": calibration.model, "tasks": len(tasks), "best": best, "trials": trials})
+        tested = {"guidelines": [ablation.record() for ablation in calibration.ablations]} if drop else {}
+        emit_json({"model": calibration.model, "tasks": len(tasks), "best": best, "trials": trials} | tested)
         return
     rows = [
         (
@@ -50,3 +59,11 @@ def command(
         for trial in trials
     ]
     emit_table(("settings", "score", "95% interval", "tokens", ""), rows)
+    if calibration.ablations:
+        emit_table(("guideline", "tasks", "fixed", "broken", "", "text"), [*map(_row, calibration.ablations)])
+
+
+def _row(ablation: "Ablation") -> tuple[str, ...]:
+    verdict = "held back" if ablation.is_dropped else "kept" if ablation.tasks else "untested"
+    counts = map(str, (ablation.tasks, ablation.fixed, ablation.broken))
+    return (ablation.guideline.id, *counts, verdict, ablation.guideline.line)

@@ -53,10 +53,13 @@ def command(
     steps: Annotated[int | None, flag("--steps", "Training steps. Default: by device.")] = None,
     batch_size: Annotated[int | None, flag("--batch-size", "Prompts a step; lower it if memory runs out.")] = None,
     max_prompts: Annotated[int | None, flag("--max-prompts", "Prompts to use or write for each skill.")] = None,
+    held_out_prompts: Annotated[
+        int | None, flag("--held-out-prompts", "Of those, to measure on. Default: 15 %.")
+    ] = None,
     reply_tokens: Annotated[int | None, flag("--reply-tokens", "Longest reply to train on.")] = None,
     learning_rate: Annotated[float | None, flag("--learning-rate", "Peak rate for the memory.")] = None,
     form: Annotated[str, flag("--form", "auto: what fails stays text. Or compiled, hybrid or lora.")] = "auto",
-    team_steps: Annotated[int | None, flag("--team-steps", "Steps through the team. Default: a fifth more.")] = None,
+    team_steps: Annotated[int | None, flag("--team-steps", "Steps through the team. Default: half of --steps.")] = None,
     teaming: Teaming,
     build: Build,
     common: Common,
@@ -104,6 +107,7 @@ def command(
             max_bytes=max_bytes,
             rounds=rounds,
             signatures=signatures,
+            held_out_prompts=held_out_prompts,
         )
         plan = plan_build(settings, reporter)
         read += [*plan.read, *teaming.files]

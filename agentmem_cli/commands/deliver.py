@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json
+from agentmem_cli.guideline_options import Repo
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Common, Delivering, with_groups
 from agentmem_compilers.models.hub import find_artifact
@@ -21,6 +22,7 @@ def command(
     *,
     store: Annotated[Path, Argument(help="A guideline store.")],
     task: Annotated[str, Argument(help="What the agent is about to do, or - to read it from stdin.")],
+    repo: Repo = None,
     delivering: Delivering,
     common: Common,
 ) -> None:
@@ -33,7 +35,7 @@ def command(
     with Reporter(common.quiet) as reporter:
         (question,) = read_questions(task, None, QUESTION, common, reporter)
         (delivered,) = deliver(
-            find_artifact(store, reporter), [question.text], delivering.delivery(), common.models(), reporter
+            find_artifact(store, reporter), [question.text], delivering.delivery(), common.models(), reporter, repo=repo
         )
         for reason, count in Counter(delivered.reasons.values()).items():
             reporter(Note(f"{count:,} guideline(s) were dropped ({reason}); --json lists them", reason == "budget"))

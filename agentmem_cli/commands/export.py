@@ -7,6 +7,7 @@ from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.extras import require_extra
+from agentmem_cli.guideline_options import Repo
 from agentmem_cli.options import Common, flag, with_groups
 from agentmem_cli.staleness import answer_check
 from agentmem_compilers.progress import Note
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 EXAMPLE = (
     "agentmem export lib --skill support --format gguf --out support.gguf\n"
     "agentmem export facts --format peft --out adapter\n"
-    "agentmem export rules --format markdown --out AGENTS.md --min-tasks 2"
+    "agentmem export rules --format markdown --out AGENTS.md --repo ."
 )
 
 
@@ -38,6 +39,7 @@ def command(
     max_prompts: Annotated[int | None, flag("--max-prompts", "Prompts to use or write.")] = None,
     reply_tokens: Annotated[int | None, flag("--reply-tokens", "Longest reply to train on.")] = None,
     min_tasks: Annotated[int, flag("--min-tasks", "Only guidelines with this many tasks, and pinned ones.")] = 0,
+    repo: Repo = None,
     everything: Annotated[bool, flag("--all", "Also the held, rejected and removed ones.")] = False,
     check: Annotated[bool, flag("--check", "Write nothing; exit 3 if --out is stale.")] = False,
     force: Annotated[bool, flag("--force", "Write an adapter again even if nothing changed.")] = False,
@@ -48,8 +50,10 @@ def command(
     from agentmem_stores.skill_library import is_library
 
     if format not in FORMATS and not is_library(store):
-        _export_guidelines(store, format, out, min_tasks, everything, check, common)
+        _export_guidelines(store, format, out, min_tasks, repo, everything, check, common)
         return
+    if repo is not None:
+        raise InputError("--repo picks among guidelines; a skill or a fact store is exported whole")
     if out is None or out == STDIN:
         raise InputError(f"give --format ({', '.join(FORMATS)}) and --out, the place for the adapter")
     settings = ExportSettings(
@@ -95,12 +99,23 @@ def _export_weights(settings: "ExportSettings", check: bool, common: Common) -> 
 
 
 def _export_guidelines(
-    store: Path, format: str, out: Path | None, min_tasks: int, everything: bool, check: bool, common: Common
+    store: Path,
+    format: str,
+    out: Path | None,
+    min_tasks: int,
+    repo: str | None,
+    everything: bool,
+    check: bool,
+    common: Common,
 ) -> None:
     from agentmem_compilers.guidelines.delivery.export import export_files, export_text, exported, write_export
+    from agentmem_compilers.guidelines.delivery.fitting import fit_to_project
     from agentmem_stores.guidelines.playbook import open_playbook
 
-    playbook, reporter = open_playbook(store), Reporter(common.quiet)
+    fitted = fit_to_project(open_playbook(store), repo, out if format == "markdown" and out != STDIN else None)
+    playbook, reporter = fitted.playbook, Reporter(common.quiet)
+    for note in fitted.notes():
+        reporter(note)
     guidelines = exported(playbook, format, min_tasks=min_tasks, everything=everything)
     for warning in [*playbook.warnings, *[f"{store} has no guideline to export"] * (not guidelines)]:
         reporter(Note(warning, warning=True))
@@ -111,14 +126,14 @@ def _export_guidelines(
             raise InputError("--check needs --out, the export to compare with")
         text = export_text(guidelines, format)
         if common.json and format != "json":
-            emit_json({"text": text, "guidelines": len(guidelines)})
+            emit_json({"text": text, "guidelines": len(guidelines), "fitting": fitted.records()})
         else:
             emit(text, end="")
         return
     if out.resolve().parent == store.resolve() and out.name in ("store.sqlite", "review.yaml", "index"):
         raise InputError(f"--out {out} is one of the store's own files")
     files = export_files(guidelines, format, out)
-    fields = {"path": out, "guidelines": len(guidelines), "changed": list(files)}
+    fields = {"path": out, "guidelines": len(guidelines), "changed": list(files), "fitting": fitted.records()}
     if check:
         answer_check(out, files and f"{next(iter(files))} would change", fields, common, reporter)
         return

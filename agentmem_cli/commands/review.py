@@ -1,5 +1,6 @@
 """agentmem review"""
 
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ from agentmem_stores.errors import InputError
 if TYPE_CHECKING:
     from agentmem_stores.guidelines.records import Guideline
 
-EXAMPLE = 'agentmem review rules\nagentmem review rules g-5d1f0c9a72be --pin --text "Add up the payments first."'
+EXAMPLE = 'agentmem review rules pnpm\nagentmem review rules g-5d1f0c9a72be --pin --text "Add up the payments first."'
 _SOURCES_SHOWN = 3
 
 
@@ -20,7 +21,9 @@ _SOURCES_SHOWN = 3
 def command(
     *,
     store: Annotated[Path, Argument(help="A guideline store.")],
-    ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="Default: show every guideline.")] = None,
+    ids: Annotated[
+        list[str] | None, Argument(metavar="[ID]...", help="Ids, or to show one, some of its words. Default: all.")
+    ] = None,
     approve: Annotated[bool, flag("--approve", "Deliver them; also undoes a pin or a rejection.")] = False,
     pin: Annotated[bool, flag("--pin", "Deliver them for every task.")] = False,
     reject: Annotated[bool, flag("--reject", "Never deliver them.")] = False,
@@ -30,6 +33,7 @@ def command(
     common: Common,
 ) -> None:
     """Show guidelines with their evidence, or add a decision to the review file."""
+    from agentmem_compilers.guidelines.evidence import excerpts_of
     from agentmem_stores.guidelines.checking import conflicts
     from agentmem_stores.guidelines.decisions import decide
     from agentmem_stores.guidelines.playbook import open_playbook
@@ -44,17 +48,22 @@ def command(
         decide(store, ids, next(iter(statuses), None), text, trigger)
     playbook = open_playbook(store)
     disputed = {own.id for pair in conflicts(playbook) for own in pair}
-    shown = playbook.named(ids) if ids else playbook.guidelines
+    shown = playbook.matching(ids) if ids else playbook.guidelines
     shown = [own for own in shown if not pending or own.status == "held" or own.id in disputed]
+    excerpts = excerpts_of(store, shown if ids else (), _SOURCES_SHOWN)
     if common.json:
-        emit_json({"guidelines": [own.record() for own in shown], "warnings": playbook.warnings})
+        records = [own.record() | ({"excerpts": excerpts[own.id]} if ids else {}) for own in shown]
+        emit_json({"guidelines": records, "warnings": playbook.warnings})
     for own in () if common.json else shown:
-        _show(own, own.id in disputed)
+        _show(own, own.id in disputed, excerpts.get(own.id, []))
 
 
-def _show(own: "Guideline", is_disputed: bool) -> None:
+def _show(own: "Guideline", is_disputed: bool, excerpts: list[str]) -> None:
     counts = f"{own.support} episodes, {own.tasks} tasks, helpful {own.helpful}, harmful {own.harmful}"
     lines = [f"{own.id}  {'pinned' if own.pinned else own.status}, {own.type}; {counts}", own.line]
     lines += [f"CONFLICTS WITH {', '.join(own.conflicts)}"] * is_disputed
-    lines += [f"{s.file}:{s.line}, step {s.step}: {' '.join(s.quote.split())}" for s in own.sources[:_SOURCES_SHOWN]]
+    lines += [f"learned in {', '.join(own.repos)}"] * bool(own.repos)
+    for source, excerpt in zip_longest(own.sources[:_SOURCES_SHOWN], excerpts):
+        lines.append(f"{source.file}:{source.line}, step {source.step}: {' '.join(source.quote.split())}")
+        lines += [f"    {line}" for line in (excerpt or "").splitlines()]
     emit("\n    ".join(lines) + "\n")

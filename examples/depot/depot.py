@@ -97,6 +97,8 @@ TOOLS = {
     ),
 }
 MANUAL = "\n".join(f'{name}({tool.argument}="..."): {tool.purpose}' for name, tool in TOOLS.items())
+EXAMPLE_TOOL = 'wash_truck(truck="..."): wash a truck'
+EXAMPLE_CALLS = ('wash_truck(truck="7")', 'wash_truck(truck="12")')
 _PARTS = {"train": (100, 60), "tuning": (300, 36), "test": (500, 100)}
 
 
@@ -127,6 +129,7 @@ class Shift:
     task: dict
     is_done: bool = False
     refusals: int = 0
+    remark: str = ""
     prepared: set = field(default_factory=set)
 
     def call(self, name, arguments):

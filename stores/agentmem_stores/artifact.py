@@ -25,7 +25,7 @@ FORMATS = {
     "document-store": 1,
     "vectors": 1,
     "memorilla": 1,
-    "guideline-store": 2,
+    "guideline-store": 3,
     "guideline-index": 1,
     "fact-store": 2,
     "romem": 1,

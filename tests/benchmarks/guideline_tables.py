@@ -1,18 +1,18 @@
 """The guideline benchmark's results as tables."""
 
-from collections import Counter
+from statistics import fmean
+
+from tests.benchmarks.harness import paired_difference, percent
 
 _PAYMENT = "does not add up"
 
 
 def tables(results, flight_error):
-    top = [(rank, own["text"], own["support"], own["tasks"]) for rank, own in enumerate(results["tau"]["kept"][:10], 1)]
     return [
-        (("rank", "guideline", "episodes", "tasks"), top),
         _ranks(results, flight_error),
         _scale(results["scale"]),
-        *_by_model(results["by model"]),
         _loop(results),
+        _front_desk(results),
     ]
 
 
@@ -39,22 +39,6 @@ def _scale(runs):
     return ("episodes", "seconds", "ratio", "peak, MB"), rows
 
 
-def _by_model(run):
-    reports = run["extractions"]
-    reasons = Counter(own["reason"] for report in reports for own in report["rejected"])
-    valid, kept = [own for own in reports if not own["problem"]], sum(report["kept"] for report in reports)
-    unfinished = {own["episode"] for own in reports if own["problem"]}
-    rows = [
-        ("replies that were valid JSON of the right shape", f"{len(valid)} of {run['model_calls']}"),
-        ("episodes with a grounded guideline", f"{sum(bool(own['kept']) for own in reports)} of {len(reports)}"),
-        ("proposals that passed every check", f"{kept} of {kept + reasons.total()}"),
-        *((f"dropped: {reason}", count) for reason, count in reasons.most_common()),
-        ("calls for one more log", sum(own["calls"] for own in run["one more"] if own["episode"] not in unfinished)),
-    ]
-    examples = [(own["trigger"], own["text"], " ".join(own["sources"][0]["quote"].split())) for own in run["kept"]]
-    return [(("with a model", "count"), rows), (("trigger", "text", "quote"), examples)]
-
-
 def _loop(results):
     tests = {key.removeprefix("test "): own for key, own in results.items() if key.startswith("test ")}
     rows = []
@@ -64,3 +48,14 @@ def _loop(results):
             (name, sum(own["passed"]), f"{own['tokens']:.0f}", f"{differences.count(1)} / {differences.count(-1)}")
         )
     return ("guidelines", "successes of 100", "tokens", "won / lost against none"), rows
+
+
+def _front_desk(results):
+    tests = {key.removeprefix("desk test "): run for key, run in results.items() if key.startswith("desk test ")}
+    rows = []
+    for name, run in tests.items():
+        outcomes = list(zip(run["passed"], run["is_corrected"], strict=True))
+        by_kind = (fmean(passed for passed, is_corrected in outcomes if is_corrected == kind) for kind in (True, False))
+        lead = paired_difference(tests["mined"]["passed"], run["passed"]) if name != "mined" else ""
+        rows.append((name, *map(percent, (fmean(run["passed"]), *by_kind)), f"{run['tokens']:.0f}", lead))
+    return ("guidelines", "% passed", "customs from corrections", "from rewards", "tokens", "the lead of mined"), rows

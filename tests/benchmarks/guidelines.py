@@ -1,16 +1,17 @@
 """Every figure for guidelines in docs/benchmarks.md."""
 
 import json
-import random
 import shutil
 
+from tests.benchmarks import guideline_customs as customs
 from tests.benchmarks import guideline_loop as loop
 from tests.benchmarks.document_data import write_records
+from tests.benchmarks.guideline_lessons import WRITER, lesson_tables, lessons, tokens_read
 from tests.benchmarks.guideline_tables import tables
 from tests.benchmarks.harness import Bench, agentmem
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-FLIGHT_ERROR, REPEATS, SAMPLE = "not available on date", 20, 6
+FLIGHT_ERROR, REPEATS = "not available on date", 20
 CONDITIONS = {"mined, calibrated": "memory", "mined, whole playbook": "text", "irrelevant": "wrong", "none": "none"}
 
 
@@ -51,18 +52,6 @@ def scaled(bench, count):
     return mined(bench, "scaled", copies) | {"kept": None}
 
 
-def by_model(bench):
-    """A seeded sample, then the same with one log more."""
-    *sample, last = random.Random(0).sample(tau_episodes(bench), SAMPLE + 1)
-    shutil.rmtree(store := bench.out / "written", ignore_errors=True)
-    model = ["--model", bench.model, "--dtype", bench.dtype, "--context-tokens", 3072]
-    extract = ["extract-guidelines", "--out", store, *model]
-    first = agentmem(*extract, log := write_records(bench.out / "sample.jsonl", sample), partial=True)
-    kept = agentmem("export", store).printed
-    second = agentmem(*extract, log, write_records(bench.out / "last.jsonl", [last]), partial=True)
-    return first.printed | {"seconds": first.seconds, "kept": kept, "one more": second.printed["extractions"]}
-
-
 def main():
     bench = Bench("guidelines", MODEL)
     bench.measure("tau", mined, bench, "tau", tau_episodes(bench))
@@ -73,8 +62,16 @@ def main():
     bench.measure("calibration mined", loop.calibrated, bench)
     for name, condition in CONDITIONS.items():
         bench.measure(f"test {name}", loop.tested, bench, condition)
-    bench.measure("by model", by_model, bench)
-    bench.show(tables(bench.results, FLIGHT_ERROR))
+    logs = bench.measure("desk logs", customs.training_logs, bench)
+    bench.measure("desk mined", customs.extracted, bench, logs)
+    bench.measure("desk calibration", customs.calibrated, bench)
+    bench.measure("desk evolved", customs.evolved, bench)
+    for name, (store, condition) in customs.CONDITIONS.items():
+        bench.measure(f"desk test {name}", customs.tested, bench, store, condition)
+    bench.measure("lessons code alone", lessons, bench, "by-code", "--no-model")
+    bench.measure("lessons with a model", lessons, bench, "by-model", *WRITER, "--concurrency", 24)
+    bench.measure("tokens read", tokens_read, bench)
+    bench.show([*lesson_tables(bench.results), *tables(bench.results, FLIGHT_ERROR)])
 
 
 if __name__ == "__main__":

@@ -10,9 +10,11 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
+from agentmem_compilers.metrics import mean_interval
 from agentmem_compilers.workflows.report import markdown_table
 
 # The peak of a forked child starts at its parent's, so a small process stands between us and the one measured.
@@ -25,11 +27,11 @@ sys.exit(code)
 
 
 class Bench:
-    def __init__(self, name, model, **sizes):
+    def __init__(self, name, model, dtype="auto", **sizes):
         parser = argparse.ArgumentParser()
         parser.add_argument("--out", type=Path, default=Path("build/bench"), help="delete it to start anew")
         parser.add_argument("--model", default=model)
-        parser.add_argument("--dtype", default="auto", help="of the accuracy runs; timed ones use the default")
+        parser.add_argument("--dtype", default=dtype, help="of the accuracy runs; timed ones use the default")
         for size, default in sizes.items():
             parser.add_argument(f"--{size}", type=int, default=default)
         self.options = options = parser.parse_args()
@@ -96,6 +98,12 @@ def plotting(path, **axis_settings):
     axes.grid(alpha=0.3)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "plot"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def paired_difference(ours, theirs):
+    """In points, with its 95 % interval, over the items that both have."""
+    differences = [one - other for one, other in zip(ours, theirs, strict=False)]
+    return "{:+.0f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in (fmean(differences), *mean_interval(differences))))
 
 
 def percent(rate):

@@ -1,52 +1,57 @@
-"""Every figure for teams, long skills and mined skills in docs/benchmarks.md."""
+"""Every figure for teams and mined skills in docs/benchmarks.md."""
 
-from tests.benchmarks import skill_bytes, skill_data, skill_lora, team_speed
-from tests.benchmarks.document_data import write_records
-from tests.benchmarks.harness import Bench, agentmem
-from tests.benchmarks.skill_data import EXAMPLES
-from tests.benchmarks.team_speed import CONDITIONS
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.team.settings import TeamSettings
+from tests.benchmarks import team_skills
+from tests.benchmarks.harness import Bench
+from tests.benchmarks.team_answers import (
+    TEST_BATCHES,
+    TRAINING_BATCHES,
+    Condition,
+    answered,
+    problems,
+    random_thoughts,
+    swapped_thoughts,
+)
 from tests.benchmarks.team_tables import tables
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-LONG = ("label-printer", "release-runbook", "travel-expenses")
-RACED = ("shop-support", "shell-command")
-PROBLEMS, BATCH_SIZE = 24, 12
-
-
-def compiled_and_scored(bench, source, *flags):
-    """A folder of skills, and the example questions of the same name."""
-    library, models = bench.out / source.name, ["--model", bench.model, "--dtype", bench.dtype]
-    built = agentmem("compile-skill", source, "--out", library, "--max-prompts", 48, "--steps", 60, *models)
-    questions = ["--input", EXAMPLES / "questions" / f"{source.name}.jsonl", "--max-new-tokens", 48]
-    report = ["--report", bench.out / f"{source.name}.json"]
-    scored = agentmem("eval", *questions, "--skills", library, *flags, *report, *models)
-    size = sum(path.stat().st_size for path in source.rglob("*") if path.is_file())
-    return built.printed | scored.printed | {"seconds": built.seconds, "source_bytes": size}
-
-
-def mined(bench):
-    """From one-step problems: a small model solves too few of GSM8K's to have attempts to compare."""
-    problems = skill_data.held_out("check-arithmetic", bench.data)
-    records = [{"question": own.text, "pattern": rf"\b{own.answers[0].split()[-1]}\D*$"} for own in problems]
-    tasks, models = write_records(bench.out / "tasks.jsonl", records), ["--model", bench.model, "--dtype", bench.dtype]
-    flags = ["--attempts", 3, "--candidates", 3, "--max-new-tokens", 48, "--system-once"]
-    run = agentmem("mine-skills", tasks, "--out", bench.out / "mined", *flags, *models)
-    return run.printed | {"seconds": run.seconds}
+MODEL = "HuggingFaceTB/SmolLM3-3B"
+LATENT = TeamSettings()
+CONTROLS = {
+    "latent team": Condition(LATENT),
+    "no latent steps": Condition(TeamSettings(latent_steps=0)),
+    "random thoughts": Condition(LATENT, thoughts=random_thoughts),
+    "another problem's thoughts": Condition(LATENT, thoughts=swapped_thoughts),
+    "one agent": Condition(),
+}
+CONDITIONS = {
+    "one agent": Condition(),
+    "latent team": Condition(LATENT),
+    "latent team, compiled skill": Condition(LATENT, "compiled"),
+    "one agent, compiled skill": Condition(skill="compiled"),
+}
+RIVALS = {
+    "latent team, skill as text once": Condition(LATENT, "text"),
+    "latent team, skill as text for each role": Condition(TeamSettings(framing="separate"), "text"),
+    "text team": Condition(TeamSettings("text")),
+}
 
 
 def main():
-    bench = Bench("team", MODEL)
-    questions = team_speed.problems(bench, "test")
-    bench.measure("compile", team_speed.compiled_in_team, bench)
-    bench.measure(f"batch {BATCH_SIZE}", team_speed.answered, bench, questions[:PROBLEMS], BATCH_SIZE, [*CONDITIONS])
-    bench.measure("bytes", skill_bytes.sizes, bench.model)
-    for name in RACED:
-        bench.measure(f"race {name}", skill_lora.race, bench, name)
-    for name in LONG:
-        bench.measure(f"long {name}", compiled_and_scored, bench, EXAMPLES / "long-skills" / name, "--skill", name)
-    bench.measure("together", compiled_and_scored, bench, EXAMPLES / "support")
-    bench.measure("mined", mined, bench)
-    bench.show(tables(bench.results))
+    bench = Bench("team", MODEL, "int8")
+    models = ["--model", bench.model, "--dtype", bench.dtype]
+    compiled = bench.measure("compile", team_skills.compiled_in_team, bench.out, bench.data, models)
+    mined = bench.measure("mined", team_skills.mined, bench.out, bench.data, models)
+    with Runtime(ModelSettings(bench.model, dtype=bench.dtype)) as runtime:
+
+        def answers(conditions, split, batch_sizes):
+            questions = problems(bench.data, split)
+            return {name: answered(runtime, bench.out, way, questions, batch_sizes) for name, way in conditions.items()}
+
+        controls = answers(CONTROLS, "train", TRAINING_BATCHES)
+        tested = answers(CONDITIONS, "test", TEST_BATCHES) | answers(RIVALS, "test", TEST_BATCHES[:1])
+    bench.show(tables(controls, tested, compiled, mined))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,9 @@ from agentmem_stores.sources.records import read_records
 
 SKILL = "word-problems"
 SYSTEM = "Solve the problem step by step, briefly. End with: The answer is N."
-REPLY_TOKENS, BATCH_SIZE = 320, 15
+REPLY_TOKENS = 320
+# Rivals that answer only the first 30 problems are timed on the very batch that the others begin with.
+TEST_BATCHES, TRAINING_BATCHES = (30, 35, 35), (15, 15)
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,13 @@ def problems(data, split):
     return read_records(data / f"gsm8k/{split}.jsonl", QUESTION).items
 
 
-def answered(runtime, folder, condition, questions):
+def answered(runtime, folder, condition, questions, batch_sizes):
     """A row for each question. Seconds are the processor's, so that another job on the machine adds none."""
     agent, rows = _agent(runtime, folder, condition), []
     skill_files = sorted((folder / "lib/skills").iterdir()) if condition.skill == "compiled" else []
     memory = [path.read_bytes() for path in skill_files]
-    for start in range(0, len(questions), BATCH_SIZE):
-        batch = questions[start : start + BATCH_SIZE]
+    for size in batch_sizes:
+        batch = questions[len(rows) : len(rows) + size]
         requests = [(request.system, request.question) for request in agent.prepare(batch)[0]]
         control = condition.thoughts and condition.thoughts.__name__
         key = content_hash(
@@ -106,4 +108,4 @@ def _agent(runtime, folder, condition):
     writer = form_team(runtime, condition.team, REPLY_TOKENS) if condition.team else runtime.writer
     if condition.thoughts:
         writer.realign = condition.thoughts(writer)
-    return Agent(writer, memories, SYSTEM, Decoding(REPLY_TOKENS, batch_size=BATCH_SIZE))
+    return Agent(writer, memories, SYSTEM, Decoding(REPLY_TOKENS, batch_size=max(TEST_BATCHES)))

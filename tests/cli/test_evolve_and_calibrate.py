@@ -89,3 +89,16 @@ def test_calibration_saves_the_cheapest_best_and_holds_its_tasks_out(rules, agen
     assert (result["trials"][0]["score"], result["best"]["score"], result["best"]["settings"]["top"]) == (0, 1, 1)
     assert PAY_FIRST not in agentmem("deliver", "rules", "Print page 8 for the zebra quiz.").out
     assert mine("-", stdin='{"messages": [{"role": "user", "content": "Ship order A8."}]}').json["held_out"] == 1
+
+
+def test_drop_holds_back_what_does_not_help_until_it_is_approved(rules, agentmem, generator, write, exported):
+    write("held.jsonl", [{"question": f"Send box {name}.", "answer": "paid"} for name in "abc"])
+    done = agentmem("calibrate", "rules", "--input", "held.jsonl", *generator, "--select", "all", "--drop", "--json")
+    helpful, useless = done.json["guidelines"]
+    assert (helpful["text"], helpful["fixed"], helpful["dropped"]) == (PAY_FIRST, 3, False)
+    assert (useless["tasks"], useless["fixed"], useless["dropped"], done.json["best"]["score"]) == (3, 0, True, 1)
+    assert [guideline["text"] for guideline in exported()] == [PAY_FIRST]
+    assert useless["id"] in agentmem("review", "rules", "--pending").out
+    agentmem("review", "rules", useless["id"], "--approve")
+    table = agentmem("calibrate", "rules", "--input", "held.jsonl", *generator, "--select", "all", "--drop").out
+    assert len(exported()) == 2 and "kept" in table and "held back" not in table

@@ -1,4 +1,4 @@
-"""extract-guidelines against a scripted server, to provoke faults, and on a tiny local model."""
+"""extract-guidelines --whole-episodes against a scripted server, to provoke faults, and on a tiny local model."""
 
 import json
 import threading
@@ -18,7 +18,16 @@ def extract(agentmem, server, write):
     write("logs/1.jsonl", [shipping(1)])
     server.script = lambda _: GOOD
     return lambda *flags, out="rules": agentmem(
-        "extract-guidelines", "logs", "--out", out, "--merge", "words", "--json", *server.flags, *flags
+        "extract-guidelines",
+        "logs",
+        "--out",
+        out,
+        "--whole-episodes",
+        "--merge",
+        "words",
+        "--json",
+        *server.flags,
+        *flags,
     )
 
 
@@ -200,10 +209,11 @@ def test_a_long_episode_is_fitted_with_its_errors_and_ending(extract, server, wr
     assert done.json["extractions"][0]["left_out"] and "cut to fit the context" in done.err
 
 
-def test_a_local_model_gives_valid_json_whatever_its_weights(agentmem, write, tmp_path):
+@pytest.mark.parametrize("way", [[], ["--whole-episodes"]])
+def test_a_local_model_gives_valid_json_whatever_its_weights(agentmem, write, tmp_path, way):
     from tests import tiny
 
     write("log.jsonl", [shipping(1)])
     flags = ["--model", tiny.save_model(tmp_path / "long", context=4096), "--per-episode", 1, "--reply-tokens", 2000]
-    result = agentmem("extract-guidelines", "log.jsonl", "--out", "rules", *flags, "--json").json
+    result = agentmem("extract-guidelines", "log.jsonl", "--out", "rules", *flags, *way, "--json").json
     assert (result["model_calls"], result["unfinished"], result["guidelines"]) == (1, 0, 0)

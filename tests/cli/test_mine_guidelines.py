@@ -33,20 +33,23 @@ def test_an_argument_that_is_a_word_of_the_message_does_not_split_the_lesson(min
 
 def test_trials_are_compared_but_not_with_unknown_outcomes_or_breakdowns(mine, write, exported):
     look, refund = ("get_policy", {}, "no refunds"), ("refund", {}, "done")
-    trials = [chat("Refund me.", look, "No.", task_id=1, trial=0), chat("Refund me.", refund, task_id=1, trial=1)]
+    trials = [
+        chat(f"Refund order {task}.", *steps, task_id=task, trial=trial)
+        for task in (1, 2)
+        for trial, steps in enumerate([(look, "No."), (refund,)])
+    ]
     write("log.jsonl", trials)
     for number, (outcome, count) in enumerate([("unknown", 0), ("infrastructure", 0), ("failure", 2)]):
-        write("outcomes.csv", f"task_id,trial,outcome\n1,0,success\n1,1,{outcome}\n")
+        write("outcomes.csv", f"task_id,trial,outcome\n1,0,success\n1,1,{outcome}\n2,0,success\n2,1,{outcome}\n")
         result = mine("log.jsonl", "--outcomes", "outcomes.csv", out=number).json
-        assert (result["guidelines"], result["successes"], result[outcome.replace("failure", "failures")]) == (
-            count,
-            1,
-            1,
-        )
-    assert sorted(own["trigger"] for own in exported(store=2)) == [
-        "a task depends on what `get_policy` returns",
-        "about to call `refund`",
+        others = result[outcome.replace("failure", "failures")]
+        assert (result["guidelines"], result["successes"], others) == (count, 2, 2)
+    assert [guideline["text"] for guideline in exported(store=2)] == [
+        "When you call `refund`, first call `get_policy`.",
+        "Before you call `refund`, confirm that the task needs it and that the rules allow it.",
     ]
+    one_task = mine(write("one.jsonl", trials[:2]), "--outcomes", "outcomes.csv", out="by-chance").json
+    assert (one_task["failures"], one_task["guidelines"]) == (1, 0)
 
 
 def test_many_episodes_of_one_task_do_not_outrank_several_tasks(rules, mine, write, exported):

@@ -49,7 +49,7 @@ def test_picks_follow_the_task_and_an_unrelated_one_gets_none(installed, rules):
         return installed("deliver", "rules", task)[0][0]["text"]
 
     assert text("Send order B77 out to the customer.").splitlines()[1:] == [f"- {logs.PAY_FIRST}"]
-    assert text("Will it rain in Lisbon tomorrow?") == ""
+    assert text("Fix a Python import.") == ""
 
 
 def test_the_estimate_of_tokens_errs_high(installed, rules):

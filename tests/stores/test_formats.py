@@ -55,9 +55,11 @@ def test_a_stored_guideline_store(agentmem, tmp_path, version):
     delivered = agentmem("deliver", "rules", expected["task"], "--encoder", STORED / "documents-1/encoder", "--json")
     assert sorted(delivered.json["text"].splitlines()) == sorted(expected["delivered"]["text"].splitlines())
     assert "anew" not in delivered.err
-    assert agentmem("export", "rules", "--all").json == expected["guidelines"]
-    agentmem("extract-guidelines", "logs/ship.jsonl", "--out", "rules", "--no-model", "--force")
-    assert agentmem("export", "rules", "--all").json == expected["guidelines"]
+    for _ in range(2):  # as it was stored, and mined anew
+        exported = {guideline["id"]: guideline for guideline in agentmem("export", "rules", "--all").json}
+        assert len(exported) == len(expected["guidelines"])
+        assert all(exported[stored["id"]].items() >= stored.items() for stored in expected["guidelines"])
+        agentmem("extract-guidelines", "logs/ship.jsonl", "--out", "rules", "--no-model", "--force")
     assert agentmem("forget", "rules", "logs/more.jsonl").code == 0
     assert [own["origin"] for own in agentmem("export", "rules").json] == ["mined", "mined", "playbook", "curator"]
 

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from agentmem_compilers.guidelines.asking.by_moments import MomentExtraction
 from agentmem_compilers.guidelines.asking.caller import CAPPED, Caller
-from agentmem_compilers.guidelines.asking.extraction import Extraction
 from agentmem_compilers.guidelines.asking.linking import link_paraphrases
+from agentmem_compilers.guidelines.asking.whole_episodes import WholeEpisodeExtraction
 from agentmem_compilers.guidelines.derive import derive, ranked_findings
 from agentmem_compilers.guidelines.intake.episodes import (
     counted_episodes,
@@ -124,7 +125,9 @@ class _Build:
         result.held, result.conflicts = sum(own.status == HELD for own in playbook.guidelines), len(conflicts(playbook))
         for note in (*result.notes(), *(Note(text, warning=True) for text in playbook.warnings)):
             self._progress(note)
-        is_emptied = had_guidelines and not _has_guidelines(draft)
+        # A mined lesson may rightly give way to further evidence, which must not keep that evidence out.
+        may_have_lost = not settings.no_model or result.retracted or settings.held_out or redacted
+        is_emptied = bool(had_guidelines and may_have_lost and not _has_guidelines(draft))
         if not self._is_dry and (failed := next(self._failed_gates(result, is_emptied), None)):
             raise GateError(f"{failed}; {settings.out} was left as it was")
         return result
@@ -142,17 +145,18 @@ class _Build:
         if not intake.calls:
             return
         counted = counted_episodes(draft)
-        extraction = Extraction(draft, self._caller, counted, self._settings.per_episode, self._settings.force)
+        way = WholeEpisodeExtraction if self._settings.whole_episodes else MomentExtraction
+        extraction = way(draft, self._caller, counted, self._settings.per_episode, self._settings.force)
         result.stale = bool(pending := extraction.pending(intake.calls))
         if self._is_dry:
             result.estimated_calls, result.estimated_tokens = extraction.estimate(pending)
             return
         result.extractions, result.model_calls = extraction.run(pending), self._caller.calls
         problems = [report for report in result.unfinished if report.problem != CAPPED]
-        if problems and len(result.unfinished) == len(pending):
+        if problems and not result.answered:
             raise ModelError(
-                f"no valid reply for any of {len(pending):,} episode(s) in {result.model_calls:,} call(s), so "
-                f"{self._settings.out} was left as it was; {problems[0].source}: {problems[0].problem}"
+                f"no valid reply for any of {len(result.unfinished):,} episode(s) in {result.model_calls:,} call(s), "
+                f"so {self._settings.out} was left as it was; {problems[0].source}: {problems[0].problem}"
             )
         remember_model(draft, self._caller)
 
@@ -166,7 +170,7 @@ class _Build:
             draft.set("linked", state)
 
     def _failed_gates(self, result: ExtractResult, is_emptied: bool) -> Iterator[str]:
-        settings, answered = self._settings, [report for report in result.extractions if not report.problem]
+        settings, answered = self._settings, result.answered
         result.model_calls = self._caller.calls
         if is_emptied:
             yield "this run would leave no guideline at all (`forget` does that, if it is meant)"

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import cache, partial
 
+from agentmem_compilers.guidelines.decided import carry_over, decided_guidelines
 from agentmem_compilers.guidelines.merging import conflicts, group
-from agentmem_compilers.guidelines.mining.mine import mine
+from agentmem_compilers.guidelines.mining.mine import MINERS_VERSION, mine
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.guidelines.database import Draft
 from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Evidence, Finding, Guideline, Source, one_line
@@ -26,7 +27,10 @@ _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 300
 
 def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
     """Bring the `guidelines` table up to date, and return how many are new. With `hold`, those await approval."""
-    keys = _mined_alone(draft, mine(draft, anew=anew))
+    decided = decided_guidelines(draft) if anew or draft.option("miners") != MINERS_VERSION else []
+    mined = mine(draft, anew=anew)
+    carry_over(draft, decided)
+    keys = _mined_alone(draft, mined)
     draft.run("DELETE FROM changed")
     if keys is None:
         findings = ranked_findings(draft, set(draft.column("SELECT episode FROM uncounted")), _mined(draft, "1"))
@@ -35,6 +39,7 @@ def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
     else:
         groups, deltas = [[finding] for finding in _mined(draft, f"key {LISTED}", json.dumps(keys))], []
     sources, removed = _Sources(draft), {key for op, key, _ in deltas if op == "remove"}
+    groups = [members for members in groups if sources.are_enough_for(members)]
     guidelines = [sources.guideline(members, removed) for members in groups]
     for place, rivals in conflicts([members[0] for members in groups]).items():
         others = [guidelines[other] for other in rivals if guidelines[other].status == ACTIVE]
@@ -69,7 +74,14 @@ def ranked_findings(draft: Draft, uncounted: Set[str], mined: Sequence[Finding] 
     for episode, finding in [*(("", finding) for finding in mined), *read_findings(draft)]:
         if uncounted.isdisjoint((episode, *(evidence.episode for evidence in finding.evidence))):
             by_key[finding.key].append(finding)
-    findings = [replace(same[0], evidence=tuple(e for one in same for e in one.evidence)) for same in by_key.values()]
+    findings = [
+        replace(
+            same[0],
+            evidence=tuple(evidence for finding in same for evidence in finding.evidence),
+            is_tentative=all(finding.is_tentative for finding in same),
+        )
+        for same in by_key.values()
+    ]
     return sorted(findings, key=lambda one: (-len({evidence.episode for evidence in one.evidence}), one.key))
 
 
@@ -103,10 +115,16 @@ class _Sources:
             sources=sources,
             examples=self._examples(aliases, sources),
             confidence=max(member.confidence for member in members),
+            trouble=max(member.trouble for member in members),
             section=imported.section,
             playbook_id=imported.playbook_id,
             status=REMOVED if any(alias in removed for alias in aliases) else ACTIVE,
         )
+
+    def are_enough_for(self, members: Sequence[Finding]) -> bool:
+        if not all(member.is_tentative for member in members):
+            return True
+        return len({self._source(evidence).task for member in members for evidence in member.evidence}) > 1
 
     def tasks(self, guidelines: Sequence[Guideline]) -> int:
         written = [source.task for guideline in guidelines for source in guideline.sources]

@@ -4,8 +4,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
+from statistics import fmean
 
-from agentmem_stores.guidelines.records import MINED, Finding
+from agentmem_stores.guidelines.records import MINED, MODEL, Finding
 from agentmem_stores.guidelines.wording import (
     SAME_SUBJECT,
     is_near_duplicate,
@@ -25,6 +26,9 @@ def group(findings: Sequence[Finding], links: Iterable[tuple[str, str]]) -> list
     for one, other in links:
         if one in places and other in places:
             alike[max(places[one], places[other])].add(min(places[one], places[other]))
+    first_about: dict[str, int] = {}
+    for place, finding in enumerate(findings):
+        alike[place].add(first_about.setdefault(finding.moment or finding.key, place))
     for earlier, later in _similar(findings):
         if is_near_duplicate(findings[earlier].text, findings[later].text) and _same_case(
             findings[earlier], findings[later]
@@ -32,10 +36,10 @@ def group(findings: Sequence[Finding], links: Iterable[tuple[str, str]]) -> list
             alike[later].add(earlier)
     groups: dict[int, list[Finding]] = {}
     for place, finding in enumerate(findings):
-        leaders = (own for own in sorted(alike[place]) if own in groups)
-        leader = next((own for own in leaders if not takes_other_side(findings[own].text, finding.text)), place)
+        leaders = (earlier for earlier in sorted(alike[place]) if earlier in groups)
+        leader = next((earlier for earlier in leaders if _may_join(findings[earlier], finding)), place)
         groups.setdefault(leader, []).append(finding)
-    return list(groups.values())
+    return [*map(_most_typical_first, groups.values())]
 
 
 def conflicts(leaders: Sequence[Finding]) -> Mapping[int, set[int]]:
@@ -43,7 +47,7 @@ def conflicts(leaders: Sequence[Finding]) -> Mapping[int, set[int]]:
     pairs = [
         (one, other)
         for one, other in _similar(leaders)
-        if is_opposite(leaders[one].text, leaders[other].text) and _same_case(leaders[one], leaders[other], vague=True)
+        if _are_opposed(leaders[one], leaders[other]) and _same_case(leaders[one], leaders[other], vague=True)
     ]
     sides: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
     for place, finding in enumerate(leaders):
@@ -56,6 +60,27 @@ def conflicts(leaders: Sequence[Finding]) -> Mapping[int, set[int]]:
         found[one].add(other)
         found[other].add(one)
     return found
+
+
+def _may_join(leader: Finding, finding: Finding) -> bool:
+    """Two rules about one moment may well differ by a "not", and still give the same advice."""
+    is_same_moment = (leader.moment or leader.key) == (finding.moment or finding.key)
+    return not (_are_opposed(leader, finding) if is_same_moment else takes_other_side(leader.text, finding.text))
+
+
+def _are_opposed(one: Finding, other: Finding) -> bool:
+    """By their words, unless both choose the same tool: "don't use npm, use pnpm" agrees with "use pnpm"."""
+    is_same_choice = one.stances and one.stances == other.stances and "," in one.text + other.text
+    return not is_same_choice and is_opposite(one.text, other.text)
+
+
+def _most_typical_first(members: list[Finding]) -> list[Finding]:
+    """Of a model's wordings of one moment, the one that most of the others resemble is the least likely to be wrong."""
+    if not all(member.moment and member.origin == MODEL for member in members):
+        return members
+    votes = Counter(stem for member in members for stem in subject(member.text) for _ in member.evidence)
+    typical = max(members, key=lambda member: fmean([votes[stem] for stem in subject(member.text)] or [0]))
+    return [typical, *(member for member in members if member is not typical)]
 
 
 def _same_case(one: Finding, other: Finding, *, vague: bool = False) -> bool:

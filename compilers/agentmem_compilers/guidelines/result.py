@@ -49,6 +49,11 @@ class ExtractResult:
         """Episodes with no valid reply. The next run tries them again."""
         return [report for report in self.extractions if report.problem]
 
+    @property
+    def answered(self) -> list[EpisodeReport]:
+        """Episodes that the model was asked about, and gave valid replies for."""
+        return [report for report in self.extractions if not report.problem and report.moments != 0]
+
     def record(self) -> dict[str, Any]:
         """As `extract-guidelines --json` prints it."""
         return {name: value for name, value in asdict(self).items() if name != "read"} | {
@@ -57,7 +62,7 @@ class ExtractResult:
 
     def notes(self) -> Iterator[Note]:
         yield from (Note(f"skipped {line}", warning=True) for line in self.skipped[:_LISTED])
-        answered = [report for report in self.extractions if not report.problem]
+        answered = self.answered
         reasons = Counter(rejection["reason"] for report in answered for rejection in report.rejected)
         cut = [report for report in answered if report.left_out or report.shortened]
         steps = f"{sum(r.left_out for r in cut):,} step(s) left out, {sum(r.shortened for r in cut):,} shortened"
@@ -72,6 +77,7 @@ class ExtractResult:
             (len(cut), f"episode(s) were cut to fit the context: {steps}", True),
             *((count, f"proposal(s) were dropped: {reason}", True) for reason, count in reasons.most_common()),
             (sum(not report.kept for report in answered), f"of {len(answered):,} episode(s) gave no guideline", False),
+            (sum(report.moments == 0 for report in self.extractions), "episode(s) hold no moment to word", False),
             (self.held, "guideline(s) await approval; see `agentmem review`", False),
             (self.conflicts, "pair(s) of guidelines conflict; see `agentmem review`", False),
         ):

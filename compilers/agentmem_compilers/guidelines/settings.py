@@ -56,12 +56,15 @@ class ExtractSettings:
     skip_bad: bool = False
     calls: CallSettings = field(default_factory=CallSettings)
     models: ModelSettings = field(default_factory=ModelSettings)
+    whole_episodes: bool = False
 
     def __post_init__(self) -> None:
         if self.merge not in (None, *MERGES):
             raise InputError(f"--merge must be one of {', '.join(MERGES)}, not {self.merge!r}")
         if self.no_model and (self.merge == "model" or self.min_yield is not None):
             raise InputError(f"{'--merge model' if self.merge == 'model' else '--min-yield'} cannot go with --no-model")
+        if self.no_model and self.whole_episodes:
+            raise InputError("--whole-episodes cannot go with --no-model")
         require_range("--per-episode", self.per_episode, 1, 20)
         require_range("--min-yield", self.min_yield, 0, 1)
         require_patterns(self.redact)

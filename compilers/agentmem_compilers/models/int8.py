@@ -156,6 +156,6 @@ def _hadamard(size: int) -> Tensor:
     return signs * matrix / math.sqrt(size)
 
 
-def _no_warnings() -> warnings.catch_warnings:  # type: ignore[type-arg]
+def _no_warnings() -> warnings.catch_warnings:
     """torch is moving quantized tensors to another package, and says so whenever one is made."""
     return warnings.catch_warnings(action="ignore")

@@ -74,7 +74,7 @@ def prepare_course(
     checked = [ok for question, ok in zip(questions, followed, strict=True) if question.pattern or question.forbid]
     # A reply that breaks its prompt's own pattern would teach the skill's misses.
     usable = [row for row, ok in enumerate(followed) if ok or sum(followed) < MIN_PROMPTS]
-    held = hold_out([replies[row] for row in usable], exact_values(body))
+    held = hold_out([replies[row] for row in usable], exact_values(body), job.settings.held_out_prompts)
     givable, kept, size = list[ExactValue](), dict[Statement, str](), 2 * recipe.batch_size
     if keys and job.settings.form != "compiled":
         givable = givable_values(decoder, body, replies, size)
@@ -115,9 +115,10 @@ def cached_token_budget(decoder: Decoder, recipe: Recipe) -> int:
     return min(wanted, 1 << max(0, int(_SHARE_OF_FREE * free / decoder.token_bytes).bit_length() - 1))
 
 
-def hold_out(replies: Sequence[str], values: Sequence[ExactValue]) -> set[int]:
+def hold_out(replies: Sequence[str], values: Sequence[ExactValue], wanted: int | None = None) -> set[int]:
     """Which of some shuffled replies to keep from training. Each exact value gets its share, so that it is tested."""
-    count, held = max(1, round(_HELD_OUT_SHARE * len(replies))), set[int]()
+    count = min(wanted, len(replies) - 1) if wanted else max(1, round(_HELD_OUT_SHARE * len(replies)))
+    held = set[int]()
     for value in values:
         giving = [row for row, reply in enumerate(replies) if value.is_in(reply)]
         if len(giving) > 2 and len(held) < count:

@@ -101,6 +101,7 @@ class Job:
         newer = {"teacher": settings.teacher, "rounds": settings.rounds, "max_bytes": settings.max_bytes - MAX_BYTES}
         newer |= {"lora": settings.form == "lora", "signatures": settings.signatures}
         extras += [{name: value} for name, value in newer.items() if value]
+        extras += [{"held out": settings.held_out_prompts}] if settings.held_out_prompts else []
         return content_hash(source_hash(self.files), settings.chosen(), settings.models.dtype, *extras)
 
 

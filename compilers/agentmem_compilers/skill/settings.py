@@ -106,12 +106,14 @@ class CompileSettings:
     max_bytes: int = MAX_BYTES
     rounds: int | None = None
     signatures: bool = False
+    held_out_prompts: int | None = None
 
     def __post_init__(self) -> None:
         require_range("--min-fidelity", self.min_fidelity, 0, 1)
         require_range("--steps", self.steps, 1, 1_000_000)
         require_range("--batch-size", self.batch_size, 1, 1024)
         require_range("--max-prompts", self.max_prompts, MIN_PROMPTS, 10_000)
+        require_range("--held-out-prompts", self.held_out_prompts, 1, 10_000)
         require_range("--reply-tokens", self.reply_tokens, 1, 8192)
         require_range("--learning-rate", self.learning_rate, 1e-6, 10)
         require_range("--seed", self.seed, 0, 2**32 - 1)
@@ -155,4 +157,5 @@ class CompileSettings:
     def agent_recipe(self, on_gpu: bool) -> AgentRecipe:
         recipe = _GPU_AGENT_RECIPE if on_gpu else _SMALL_AGENT_RECIPE
         recipe = replace(recipe, **self.chosen(), rounds=self.rounds or recipe.rounds)  # type: ignore[arg-type]
+        recipe = replace(recipe, held_out_turns=self.held_out_prompts or recipe.held_out_turns)
         return replace(recipe, written_prompts=self.max_prompts or recipe.written_prompts)

@@ -36,7 +36,8 @@ def realignment(decoder: Decoder, kind: str) -> Callable[[Tensor], Tensor]:
 def expected_embedding(decoder: Decoder, hidden: Tensor) -> Tensor:
     """Over the likeliest tokens, which hold nearly all of the probability."""
     logits, tokens = decoder.logits(hidden).topk(_LIKELIEST_TOKENS)  # [..., K] each
-    return (logits.softmax(dim=-1)[..., None] * decoder.embeddings(tokens)).sum(dim=-2).to(hidden.dtype)
+    embeddings: Tensor = decoder.embeddings(tokens)  # [..., K, D]
+    return (logits.softmax(dim=-1)[..., None] * embeddings).sum(dim=-2).to(hidden.dtype)
 
 
 class Realignment:

@@ -1,12 +1,14 @@
 """Trying delivery settings on held-out tasks, and saving the best for the model that was tried."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, model_label, token_counter
+from agentmem_compilers.guidelines.delivery.fitting import Fitted
+from agentmem_compilers.guidelines.delivery.selection import as_text
 from agentmem_compilers.guidelines.intake.episodes import counted_episodes, identities
 from agentmem_compilers.guidelines.intake.identity import task_name
 from agentmem_compilers.guidelines.intake.reading import hold_out
@@ -19,7 +21,9 @@ from agentmem_compilers.workflows.generators import Generator, GeneratorSettings
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
-from agentmem_stores.guidelines.playbook import read_playbook
+from agentmem_stores.guidelines.playbook import UNHELPFUL, read_playbook
+from agentmem_stores.guidelines.records import Guideline
+from agentmem_stores.guidelines.review import read_decisions
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS
 
@@ -35,13 +39,14 @@ CANDIDATES = (
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrateSettings:
-    """Whatever `fixed` sets, such as a budget, holds for every candidate."""
+    """Whatever `fixed` sets, such as a budget, holds for every candidate. `drop` tests each guideline too."""
 
     store: Path
     fixed: Delivery = field(default_factory=Delivery)
     candidates: Sequence[Delivery] = CANDIDATES
     generator: GeneratorSettings = field(default_factory=GeneratorSettings)
     models: ModelSettings = field(default_factory=ModelSettings)
+    drop: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,31 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Ablation:
+    """Of the `tasks` that got a guideline, how many passed only with it, and how many only without it."""
+
+    guideline: Guideline
+    tasks: int
+    fixed: int
+    broken: int
+
+    @property
+    def is_dropped(self) -> bool:
+        """One that no task got is untested, and stays."""
+        return bool(self.tasks) and self.fixed <= self.broken
+
+    def record(self) -> dict[str, Any]:
+        counts = {"tasks": self.tasks, "fixed": self.fixed, "broken": self.broken, "dropped": self.is_dropped}
+        return {"id": self.guideline.id, "text": self.guideline.line} | counts
+
+
+@dataclass(frozen=True)
 class Calibration:
     """The best trial's score is the highest of several, so it flatters; measure it again on other tasks."""
 
     model: str
     trials: list[Trial]
+    ablations: Sequence[Ablation] = ()
 
     @property
     def best(self) -> Trial:
@@ -85,6 +110,7 @@ def calibrate(
     require_writable(settings.store)
     with GuidelineStore(settings.store) as store:
         playbook, counted = read_playbook(store), counted_episodes(store)
+        vouched_for = {decision.id for decision in read_decisions(store) if decision.status}
         learned = {name for id, own in identities(store).items() if id in counted for name in own.names}
     if seen := [task.id for task in tasks if task_name(task.text) in learned]:
         raise InputError(
@@ -96,37 +122,80 @@ def calibrate(
         is_own = generator is None and settings.generator.command is None
         generator = generator or settings.generator.open(runtime, tasks)
         model = model_label(settings.models.model or (runtime.files("model").location if is_own else "generator"))
-        deliverer, trials = Deliverer(playbook, runtime, token_counter(runtime, is_own)), []
-        passed: dict[tuple[int, str], bool] = {}  # candidates often give a task the same text
-        candidates = list(
-            dict.fromkeys(own if own == NONE else settings.fixed.over(own) for own in settings.candidates)
-        )
-        for done, delivery in enumerate(candidates):
-            progress(Step("calibrating", done, len(candidates)))
-            deliveries = deliverer.deliver([task.text for task in tasks], delivery)
-            keys = list(enumerate(own.text for own in deliveries))
-            passed |= _attempt(generator, tasks, [key for key in keys if key not in passed])
-            trials.append(Trial(delivery, [passed[key] for key in keys], fmean(own.tokens for own in deliveries)))
-        progress(Step("calibrating", len(candidates), len(candidates)))
-    calibration = Calibration(model, trials)
+        deliverer = Deliverer(playbook, runtime, token_counter(runtime, is_own))
+        tester = _Tester(generator, tasks, progress)
+        candidates = [*dict.fromkeys(one if one == NONE else settings.fixed.over(one) for one in settings.candidates)]
+        trials, ablations = tester.trials(deliverer, candidates), list[Ablation]()
+        if settings.drop and (delivering := [trial for trial in trials if trial.tokens]):
+            tested = [guideline for guideline in playbook.usable() if vouched_for.isdisjoint(guideline.aliases)]
+            ablations = tester.ablations(deliverer, Calibration(model, delivering).best.delivery, tested)
+        if dropped := [ablation.guideline.id for ablation in ablations if ablation.is_dropped]:
+            rest = replace(playbook, guidelines=[one for one in playbook.guidelines if one.id not in dropped])
+            trials = tester.trials(Deliverer(playbook, runtime, deliverer.count, fitted=Fitted(rest)), candidates)
+    calibration = Calibration(model, trials, ablations)
     if calibration.best.delivery == NONE:
         progress(Note(f"no setting beat having no guidelines, so only pinned ones will go to {model}", warning=True))
 
     def save(draft: Draft) -> None:
         others = {name: own for name, own in (draft.option("delivery") or {}).items() if name != model}
         draft.set("delivery", others | {model: calibration.best.delivery.given()})
+        if dropped:
+            draft.set(UNHELPFUL, sorted({*(draft.option(UNHELPFUL) or ()), *dropped}))
         hold_out(draft, [task.text for task in tasks])
 
     change(settings.store, save)
     return calibration
 
 
-def _attempt(
-    generator: Generator, tasks: Sequence[Question], keys: list[tuple[int, str]]
-) -> dict[tuple[int, str], bool]:
-    episodes = generator([tasks[place] for place, _ in keys], [text for _, text in keys]) if keys else []
-    for (place, _), episode in zip(keys, episodes, strict=True):
-        if episode.outcome not in (SUCCESS, FAILURE):
-            why = episode.status or "its log has no reward, and the task no answers"
-            raise ModelError(f"the generator gave no outcome for task {tasks[place].id}, so nothing was saved: {why}")
-    return {key: episode.outcome == SUCCESS for key, episode in zip(keys, episodes, strict=True)}
+class _Tester:
+    """Attempts a task once for each text of guidelines, since settings often give it the same."""
+
+    def __init__(self, generator: Generator, tasks: Sequence[Question], progress: Progress) -> None:
+        self._generator, self._tasks, self._progress = generator, tasks, progress
+        self._passed: dict[tuple[int, str], bool] = {}
+
+    def trials(self, deliverer: Deliverer, candidates: Sequence[Delivery]) -> list[Trial]:
+        trials: list[Trial] = []
+        for delivery in candidates:
+            self._progress(Step("calibrating", len(trials), len(candidates)))
+            deliveries = deliverer.deliver([task.text for task in self._tasks], delivery)
+            passed = self._attempt(dict(enumerate(delivered.text for delivered in deliveries)))
+            trials.append(Trial(delivery, passed, fmean(delivered.tokens for delivered in deliveries)))
+        self._progress(Step("calibrating", len(candidates), len(candidates)))
+        return trials
+
+    def ablations(self, deliverer: Deliverer, delivery: Delivery, tested: Sequence[Guideline]) -> list[Ablation]:
+        """The weakest goes first, and stays out if it is dropped. So of two that say the same, one is kept."""
+        deliveries = deliverer.deliver([task.text for task in self._tasks], delivery)
+        given = [{guideline.id: guideline.line for guideline in delivered.guidelines} for delivered in deliveries]
+        ablations: list[Ablation] = []
+        for guideline in reversed(tested):
+            self._progress(Step("testing each guideline", len(ablations), len(tested)))
+            having = {place: lines for place, lines in enumerate(given) if guideline.id in lines}
+            lacking = {
+                place: {id: line for id, line in lines.items() if id != guideline.id} for place, lines in having.items()
+            }
+            with_it, without = (
+                self._attempt({place: as_text([*lines.values()]) for place, lines in side.items()})
+                for side in (having, lacking)
+            )
+            outcomes = list(zip(with_it, without, strict=True))
+            ablations.append(
+                Ablation(guideline, len(having), outcomes.count((True, False)), outcomes.count((False, True)))
+            )
+            if ablations[-1].is_dropped:
+                given = [lacking.get(place, lines) for place, lines in enumerate(given)]
+        self._progress(Step("testing each guideline", len(tested), len(tested)))
+        return ablations[::-1]
+
+    def _attempt(self, texts: Mapping[int, str]) -> list[bool]:
+        """`texts` has the guidelines for some of the tasks, by their places."""
+        new = [key for key in texts.items() if key not in self._passed]
+        tasks = [self._tasks[place] for place, _ in new]
+        episodes = self._generator(tasks, [text for _, text in new]) if new else []
+        for key, task, episode in zip(new, tasks, episodes, strict=True):
+            if episode.outcome not in (SUCCESS, FAILURE):
+                why = episode.status or "its log has no reward, and the task no answers"
+                raise ModelError(f"the generator gave no outcome for task {task.id}, so nothing was saved: {why}")
+            self._passed[key] = episode.outcome == SUCCESS
+        return [self._passed[key] for key in texts.items()]

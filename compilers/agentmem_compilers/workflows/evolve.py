@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentmem_compilers.guidelines.asking.caller import CAPPED, Caller
-from agentmem_compilers.guidelines.asking.curation import Proposal, curate, reflect
+from agentmem_compilers.guidelines.asking.curation import Attempted, Proposal, curate, reflect
 from agentmem_compilers.guidelines.build import remember_model, stored_model
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
 from agentmem_compilers.guidelines.delivery.selection import Delivered
@@ -76,7 +76,8 @@ class _Attempt:
     turn: _Turn
     identity: Identity
     episode: Episode
-    proposal: Proposal
+    attempted: Attempted
+    proposal: Proposal = field(default_factory=Proposal)
 
 
 def evolve(
@@ -133,23 +134,28 @@ class _Loop:
             deliverer = Deliverer(read_playbook(store), self.caller.runtime, self.caller.count)
         deliveries = deliverer.deliver([turn.task.text for turn in turns], self._settings.delivery)
         episodes = self._generator([turn.task for turn in turns], [own.text for own in deliveries])
-        attempts = []
+        finished = []
         for turn, delivered, episode in zip(turns, deliveries, episodes, strict=True):
             if episode.outcome == INFRASTRUCTURE:
                 self.result.unfinished.append(f"task {turn.task.id}: the generator failed: {episode.status}")
-            elif (attempt := self._reflected(turn, delivered, episode)).proposal.problem:
-                self.result.unfinished.append(f"task {turn.task.id}: {attempt.proposal.problem}")
             else:
-                attempts.append(attempt)
+                finished.append(self._attempt(turn, delivered, episode))
+        attempts = []
+        proposals = reflect(self.caller, [attempt.attempted for attempt in finished]) if finished else []
+        for attempt, proposal in zip(finished, proposals, strict=True):
+            if proposal.problem:
+                self.result.unfinished.append(f"task {attempt.turn.task.id}: {proposal.problem}")
+            else:
+                attempts.append(replace(attempt, proposal=proposal))
         if attempts:
             self._add(change_briefly(self._settings.out, lambda draft: self._curate_all(draft, attempts)))
 
-    def _reflected(self, turn: _Turn, delivered: Delivered, episode: Episode) -> _Attempt:
+    def _attempt(self, turn: _Turn, delivered: Delivered, episode: Episode) -> _Attempt:
         instructions = f"{episode.instructions}\n\n{delivered.text}"
         episode = replace(episode, task=turn.task.text, trial=turn.trial, line=turn.number, instructions=instructions)
         identity = identify(episode)
         run = clean(identity.id, identity.task, episode, self._settings.redact)[0]
-        return _Attempt(turn, identity, episode, reflect(self.caller, run, delivered.guidelines, turn.task.answers))
+        return _Attempt(turn, identity, episode, Attempted(run, delivered.guidelines, turn.task.answers))
 
     def _curate_all(self, draft: Draft, attempts: Sequence[_Attempt]) -> EvolveResult:
         settings, result = self._settings, EvolveResult(attempts=len(attempts))

@@ -13,6 +13,9 @@ from agentmem_stores.guidelines.review import Decision, read_decisions, review_p
 from agentmem_stores.guidelines.rows import derived_guidelines
 from agentmem_stores.guidelines.wording import is_near_duplicate
 
+UNHELPFUL = "unhelpful"
+"""The setting that lists the guidelines which a calibration held back."""
+
 
 @dataclass(frozen=True)
 class Playbook:
@@ -47,6 +50,16 @@ class Playbook:
             raise InputError(f"{self.path} has no guideline {', '.join(map(repr, absent[:10]))}; nothing was changed")
         return list({own.id: own for own in (known[id.lower()] for id in ids)}.values())
 
+    def matching(self, queries: Sequence[str]) -> list[Guideline]:
+        """Each query is a name as for `named`, or else some words of a guideline, or a line copied from an export."""
+        names = {name.lower() for guideline in self.guidelines for name in (guideline.playbook_id, *guideline.aliases)}
+        found: list[Guideline] = []
+        for query in queries:
+            words = "" if query.lower() in names else " ".join(query.casefold().split()).removeprefix("- ")
+            worded = [guideline for guideline in self.guidelines if words and words in guideline.line.casefold()]
+            found += worded or self.named([query])
+        return list({guideline.id: guideline for guideline in found}.values())
+
 
 def open_playbook(path: Path) -> Playbook:
     with GuidelineStore(path) as store:
@@ -56,7 +69,7 @@ def open_playbook(path: Path) -> Playbook:
 def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbook:
     """With no sources it reads no evidence, and tells each guideline's status but not its weight."""
     with store.transaction():
-        held = set(store.column("SELECT key FROM held"))
+        held, unhelpful = set(store.column("SELECT key FROM held")), set(store.option(UNHELPFUL) or ())
         votes = {
             key: rest for key, *rest in store.run("SELECT key, sum(helpful), sum(harmful) FROM votes GROUP BY key")
         }
@@ -78,7 +91,7 @@ def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbo
         # A rejection outlives its id: the same advice from other logs is still rejected.
         if id not in decided and any(is_near_duplicate(own.line, text) for text in rejected):
             own = replace(own, status=REJECTED)
-        elif own.status == ACTIVE and held.issuperset(own.aliases):
+        elif own.status == ACTIVE and (held.issuperset(own.aliases) or unhelpful.intersection(own.aliases)):
             own = replace(own, status=HELD)
         helpful, harmful = (sum(votes.get(alias, (0, 0))[side] for alias in own.aliases) for side in (0, 1))
         own = replace(own, helpful=helpful, harmful=harmful) if helpful or harmful else own

@@ -1,5 +1,6 @@
 """What a guideline store holds."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from agentmem_stores.sources.trajectories.episode import Episode
 
 STRATEGY, RECOVERY, OPTIMIZATION = TYPES = ("strategy", "recovery", "optimization")
 MINED, MODEL, CURATOR, PLAYBOOK, REVIEW = "mined", "model", "curator", "playbook", "review"
+USER_WORDS = "user"
 ACTIVE, HELD, REJECTED, REMOVED = "active", "held", "rejected", "removed"
 _HARMFUL_VOTES = 2
 
@@ -37,7 +39,8 @@ class Finding:
     """One lesson as it was first written, before any merging.
 
     A stance is (subject, side): two findings on other sides of one subject conflict. `confidence` is under 1 for what
-    merely goes with success.
+    merely goes with success. `trouble` is the calls that one task lost for want of it. Findings that were written
+    about the same `moment` say the same. What `is_tentative` becomes a guideline only once a second task shows it.
     """
 
     key: str
@@ -52,6 +55,9 @@ class Finding:
     confidence: float = 1.0
     section: str = ""
     playbook_id: str = ""
+    trouble: float = 1.0
+    moment: str = ""
+    is_tentative: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,7 @@ class Guideline:
     """`aliases` are the keys of every finding in it, and any of them names it. `variants` are their other wordings.
 
     `examples` are a few of the tasks that it was learned on. `opposed` counts the tasks behind conflicting advice.
+    `repos` are the repositories that its episodes worked in.
     """
 
     id: str
@@ -94,6 +101,8 @@ class Guideline:
     pinned: bool = False
     helpful: int = 0
     harmful: int = 0
+    trouble: float = 1.0
+    repos: tuple[str, ...] = ()
     support: int = field(init=False)
     tasks: int = field(init=False)
 
@@ -107,8 +116,13 @@ class Guideline:
         return self.confidence * (self.tasks - self.opposed) + self.helpful - self.harmful
 
     @property
+    def saving(self) -> float:
+        """The trouble that it would have saved. One long detour says less than a short one in many tasks."""
+        return self.weight * (1 + math.log(self.trouble))
+
+    @property
     def rank(self) -> tuple[bool, float, int, str]:
-        return not self.pinned, -self.weight, -self.support, self.id
+        return not self.pinned, -self.saving, -self.support, self.id
 
     @property
     def is_harmful(self) -> bool:
@@ -126,6 +140,9 @@ class Guideline:
         """As `export --format json` prints it."""
         names = ("id", "text", "type", "trigger", "cause", "support", "tasks", "helpful", "harmful", "status", "pinned")
         return {name: getattr(self, name) for name in (*names, "origin")} | {
+            "tool": self.topic,
+            "repos": list(self.repos),
+            "trouble": self.trouble,
             "conflicts": list(self.conflicts),
             "variants": [{"text": text, "trigger": trigger} for text, trigger in self.variants],
             "sources": [vars(source) for source in self.sources],

@@ -11,7 +11,7 @@ from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.records import Evidence, Finding, Guideline, Run, Source
 from agentmem_stores.sources.trajectories.episode import Episode, Step
 
-_DERIVED = ("support", "tasks")
+_DERIVED = ("support", "tasks", "repos")
 SUPPORTING = "FROM mined_topics JOIN sightings USING (topic)"
 """The sightings behind each mined finding's `key`."""
 
@@ -77,6 +77,9 @@ def stored_aliases(store: GuidelineStore, ids: Sequence[str] | None) -> set[str]
 def derived_guidelines(store: GuidelineStore, *, with_sources: bool = True) -> list[Guideline]:
     """As the evidence gives them, before votes and the review. With no sources, they have no support either."""
     guidelines, mined = [], _mined_sources(store) if with_sources else {}
+    repos = defaultdict(list)
+    for episode, name in episode_repos(store) if with_sources else ():
+        repos[episode].append(name)
     with store.decoding():
         for body in store.column("SELECT body FROM guidelines ORDER BY id"):
             fields: dict[str, Any] = {
@@ -85,8 +88,18 @@ def derived_guidelines(store: GuidelineStore, *, with_sources: bool = True) -> l
             written = [Source(**source) for source in fields["sources"] if with_sources]
             fields["sources"] = in_order([*written, *(s for key in fields["aliases"] for s in mined.get(key, ()))])
             fields["variants"] = tuple(map(tuple, fields["variants"]))
+            fields["repos"] = tuple(sorted({name for source in fields["sources"] for name in repos[source.episode]}))
             guidelines.append(Guideline(**fields))
     return guidelines
+
+
+def episode_repos(store: GuidelineStore) -> list[tuple[str, str]]:
+    """Each episode with a repository that it worked in. Formats before 3 recorded none."""
+    return store.run("SELECT episode, name FROM repos") if store.setting("format", int) >= 3 else []
+
+
+def put_repo(store: GuidelineStore, episode: str, name: str) -> None:
+    store.run("INSERT OR IGNORE INTO repos VALUES (?, ?)", episode, name)
 
 
 def in_order(sources: Iterable[Source]) -> tuple[Source, ...]:

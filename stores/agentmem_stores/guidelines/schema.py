@@ -77,4 +77,6 @@ _TRIGGERS = [
     f"CREATE TRIGGER changes_{number} AFTER {event} BEGIN INSERT INTO changed VALUES ({entry}); END"
     for number, (event, entry) in enumerate(_EFFECTS)
 ]
-VERSIONS = [_FIRST.split(";"), [*_SECOND.split(";"), *_TRIGGERS]]
+# From format 3 on, findings and guidelines also have `trouble`, which a missing field leaves at 1.
+_THIRD = ["CREATE TABLE repos (episode TEXT NOT NULL, name TEXT NOT NULL, PRIMARY KEY (episode, name))"]
+VERSIONS = [_FIRST.split(";"), [*_SECOND.split(";"), *_TRIGGERS], _THIRD]

@@ -59,7 +59,8 @@ def takes_other_side(one: str, other: str) -> bool:
 
 
 def _words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold().replace("\u2019", "'"))
+    """The words "A, not B" prefer A to B, and negate nothing."""
+    return _WORD.findall(re.sub(r", (?:and )?not\b", " instead", text.casefold().replace("\u2019", "'")))
 
 
 def _stems(words: list[str]) -> set[str]:

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -118,14 +118,18 @@ class Caller:
         return context - self.settings.reply_tokens - self.count(form.system) - _FRAME_TOKENS
 
     def ask(self, form: Form, prompt: str, *, cached: bool = True) -> Answer:
-        """One call that shows guidelines, cached by its prompt."""
-        key = content_hash(self.key, vars(form), prompt)
-        if cached and (value := cached_reply(SHARED, key)):
-            return Answer(value)
-        ((_, answer),) = self.ask_all(form, [("", prompt)])
-        if cached and answer.value is not None:
-            cache_reply(SHARED, key, answer.value)
-        return answer
+        return self.ask_each(form, [prompt], cached=cached)[0]
+
+    def ask_each(self, form: Form, prompts: Sequence[str], *, cached: bool = True) -> list[Answer]:
+        """Calls that show guidelines, each cached by its prompt."""
+        keys = {prompt: content_hash(self.key, vars(form), prompt) for prompt in prompts}
+        answers = {key: Answer(value) for key in keys.values() if cached and (value := cached_reply(SHARED, key))}
+        new = [(key, prompt) for prompt, key in keys.items() if key not in answers]
+        for key, answer in self.ask_all(form, new):
+            answers[key] = answer
+            if cached and answer.value is not None:
+                cache_reply(SHARED, key, answer.value)
+        return [answers[keys[prompt]] for prompt in prompts]
 
     def ask_all(
         self, form: Form, prompts: Iterable[tuple[str, str]], on_answer: Callable[[str, Answer], None] = lambda *_: None

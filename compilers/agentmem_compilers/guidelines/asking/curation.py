@@ -87,25 +87,58 @@ class Curation:
     rejected: list[str] = field(default_factory=list)
 
 
-def reflect(caller: Caller, run: Run, given: Sequence[Guideline], answers: Sequence[str]) -> Proposal:
-    """Ask both roles about a run in which the agent had `given`."""
+@dataclass(frozen=True)
+class Attempted:
+    """A run in which the agent had the `given` guidelines. `answers` are its task's, if known."""
+
+    run: Run
+    given: Sequence[Guideline]
+    answers: Sequence[str]
+
+
+def reflect(caller: Caller, attempts: Sequence[Attempted]) -> list[Proposal]:
+    """Each role is asked about all attempts at once. Near --max-calls they go one by one, so few are half done."""
+    limit, most_calls = caller.settings.max_calls, 2 * len(attempts) * (1 + caller.settings.retries)
+    if len(attempts) > 1 and limit is not None and caller.calls + most_calls > limit:
+        return [proposal for attempt in attempts for proposal in reflect(caller, [attempt])]
     room = min(map(caller.room, (_REFLECTOR, _CURATOR)))
-    lines = [f"{number}. {own.line}" for number, own in enumerate(given[:_MAX_SHOWN], 1)]
-    while lines and caller.count("\n".join(lines)) > room // 3:
-        lines.pop()
-    shown, playbook = given[: len(lines)], "Guidelines:\n" + ("\n".join(lines) or "(none)")
+    shown = [_fitting(caller, attempt.given, room // 3) for attempt in attempts]
+    prompts = [_review_prompt(caller, attempt, given, room) for attempt, given in zip(attempts, shown, strict=True)]
+    reflections = caller.ask_each(_REFLECTOR, prompts)
+    valid = {place: answer.value for place, answer in enumerate(reflections) if answer.value is not None}
+    changes = caller.ask_each(_CURATOR, [_curation_prompt(shown[place], value) for place, value in valid.items()])
+    proposals = [Proposal(problem=answer.problem) for answer in reflections]
+    for (place, reflection), answer in zip(valid.items(), changes, strict=True):
+        proposals[place] = (
+            Proposal(shown[place], reflection["tags"], answer.value["operations"])
+            if answer.value is not None
+            else Proposal(problem=answer.problem)
+        )
+    return proposals
+
+
+def _fitting(caller: Caller, given: Sequence[Guideline], room: int) -> list[Guideline]:
+    shown = list(given[:_MAX_SHOWN])
+    while shown and caller.count(_numbered(shown)) > room:
+        shown.pop()
+    return shown
+
+
+def _numbered(shown: Sequence[Guideline]) -> str:
+    lines = (f"{number}. {guideline.line}" for number, guideline in enumerate(shown, 1))
+    return "Guidelines:\n" + ("\n".join(lines) or "(none)")
+
+
+def _review_prompt(caller: Caller, attempt: Attempted, shown: Sequence[Guideline], room: int) -> str:
+    playbook, answers = _numbered(shown), attempt.answers
     expected = f"\nExpected answer: {redacted(one_line(answers[0]))[:MAX_TEXT]}" if answers else ""
-    log = transcript(run, 1, room - caller.count(playbook + expected), caller.count).text
-    reflection = caller.ask(_REFLECTOR, f"{playbook}\n\n{log}{expected}")
-    if reflection.value is None:
-        return Proposal(problem=reflection.problem)
-    diagnosis, insight = (
-        one_line(str(reflection.value.get(name) or ""))[:MAX_TEXT] for name in ("diagnosis", "insight")
-    )
-    changes = caller.ask(_CURATOR, f"{playbook}\n\nWhat happened: {diagnosis}\nLesson: {insight}")
-    if changes.value is None:
-        return Proposal(problem=changes.problem)
-    return Proposal(shown, reflection.value["tags"], changes.value["operations"])
+    log = transcript(attempt.run, 1, room - caller.count(playbook + expected), caller.count).text
+    return f"{playbook}\n\n{log}{expected}"
+
+
+def _curation_prompt(shown: Sequence[Guideline], reflection: dict[str, Any]) -> str:
+    diagnosis, insight = (one_line(str(reflection.get(name) or ""))[:MAX_TEXT] for name in ("diagnosis", "insight"))
+    return f"{_numbered(shown)}\n\nWhat happened: {diagnosis}\nLesson: {insight}"
 
 
 def curate(draft: Draft, run: Run, proposal: Proposal, answers: Sequence[str]) -> Curation:

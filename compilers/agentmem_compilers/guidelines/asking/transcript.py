@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from agentmem_compilers.guidelines.intake.cleaning import MAX_TEXT_CHARACTERS, clipped
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
 from agentmem_compilers.guidelines.mining.calls import calls_of
-from agentmem_compilers.guidelines.mining.errors import FIX_WINDOW
+from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW
 from agentmem_stores.guidelines.records import Run, one_line
 from agentmem_stores.sources.trajectories.episode import CALL, FAILURE, SUCCESS, USER, Step
 

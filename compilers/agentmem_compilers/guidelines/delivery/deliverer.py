@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from agentmem_compilers.guidelines.asking.caller import Caller, Form, list_of, object_of
+from agentmem_compilers.guidelines.delivery.fitting import Fitted, fit_to_project
 from agentmem_compilers.guidelines.delivery.index import GuidelineIndex
 from agentmem_compilers.guidelines.delivery.selection import Delivered, as_text, fit, priority
 from agentmem_compilers.guidelines.intake.cleaning import clipped
@@ -27,24 +28,43 @@ _PICKING = (
 
 
 class Deliverer:
-    """Budgets are counted by `count`, the reading model's tokenizer where that is known."""
+    """Budgets are counted by `count`, the reading model's tokenizer where that is known.
+
+    If a `fitted` part of the playbook is given, nothing else is delivered.
+    """
 
     def __init__(
-        self, playbook: Playbook, runtime: Runtime, count: Callable[[str], int], calibrated: Delivery | None = None
+        self,
+        playbook: Playbook,
+        runtime: Runtime,
+        count: Callable[[str], int],
+        calibrated: Delivery | None = None,
+        fitted: Fitted | None = None,
     ) -> None:
         self.playbook, self.runtime, self.count = playbook, runtime, count
         self.defaults = (calibrated or Delivery()).over(DEFAULT_DELIVERY)
-        self._usable, self._withheld = playbook.usable(), playbook.withheld()
+        fitted = fitted or Fitted(playbook)
+        self._usable, self._withheld = fitted.playbook.usable(), fitted.playbook.withheld() | fitted.reasons()
 
     @classmethod
-    def open(cls, path: Path, runtime: Runtime, count: Callable[[str], int], model: str | None) -> "Deliverer":
+    def open(
+        cls,
+        path: Path,
+        runtime: Runtime,
+        count: Callable[[str], int],
+        model: str | None,
+        repo: str | Path | None = None,
+    ) -> "Deliverer":
         """With the calibration for `model`; if no model is named, with the latest."""
         with GuidelineStore(path) as store:
             playbook, saved = read_playbook(store), store.option("delivery") or {}
         for warning in [*playbook.warnings, *[f"{path} has no guideline to deliver"] * (not playbook.usable())]:
             runtime.progress(Note(warning, warning=True))
         entry = saved.get(model_label(model)) if model else next(reversed(saved.values()), None)
-        return cls(playbook, runtime, count, entry and Delivery(**entry))
+        fitted = fit_to_project(playbook, repo)
+        for note in (note for note in fitted.notes() if note.warning):
+            runtime.progress(note)
+        return cls(playbook, runtime, count, entry and Delivery(**entry), fitted)
 
     @cached_property
     def index(self) -> GuidelineIndex:
@@ -64,10 +84,8 @@ class Deliverer:
         core = [own for own in self._usable if own.pinned] + earned[: chosen.core]
         budget = DEFAULT_BUDGET if chosen.budget is None else chosen.budget
         deliveries = []
-        for task, cosines in zip(
-            tasks, self.index.cosines(tasks) if self.needs_vectors(chosen) else [{}] * len(tasks), strict=True
-        ):
-            relevant = {id: cosine for id, cosine in cosines.items() if cosine >= (chosen.floor or 0)}
+        cosines = self.index.cosines(tasks, chosen.floor or 0) if self.needs_vectors(chosen) else [{}] * len(tasks)
+        for task, relevant in zip(tasks, cosines, strict=True):
             withheld = {id: reason for id, reason in self._withheld.items() if id in relevant}
             deliveries.append(self._fitted(core, self._picks(task, relevant, chosen), budget, withheld))
         return deliveries
@@ -111,12 +129,18 @@ def model_label(name: str) -> str:
 
 
 def deliver(
-    store: Path, tasks: Sequence[str], delivery: Delivery, models: ModelSettings, progress: Progress = silent
+    store: Path,
+    tasks: Sequence[str],
+    delivery: Delivery,
+    models: ModelSettings,
+    progress: Progress = silent,
+    *,
+    repo: str | Path | None = None,
 ) -> list[Delivered]:
     """Tokens are those of `models.model` if it is a local one, whose weights are not loaded; else an estimate."""
     with Runtime(models, progress) as runtime:
         GuidelineStore(store).connection.close()
-        return Deliverer.open(store, runtime, token_counter(runtime), models.model).deliver(tasks, delivery)
+        return Deliverer.open(store, runtime, token_counter(runtime), models.model, repo).deliver(tasks, delivery)
 
 
 def token_counter(runtime: Runtime, is_reader: bool = False) -> Callable[[str], int]:

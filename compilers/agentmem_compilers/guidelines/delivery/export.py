@@ -8,6 +8,7 @@ from pathlib import Path
 
 import yaml
 
+from agentmem_compilers.guidelines.delivery.instructions import BEGIN, END
 from agentmem_compilers.guidelines.delivery.selection import as_text
 from agentmem_stores.atomic import write_file
 from agentmem_stores.errors import InputError
@@ -19,7 +20,6 @@ from agentmem_stores.sources.skills import MAX_DESCRIPTION
 from agentmem_stores.sources.text import decode_text, read_bytes
 
 FORMATS = ("json", "markdown", "ace", "skill")
-BEGIN, END = "<!-- agentmem:guidelines:begin -->", "<!-- agentmem:guidelines:end -->"
 SECTIONS = {
     STRATEGY: ("STRATEGIES & INSIGHTS", "sai"),
     RECOVERY: ("COMMON MISTAKES TO AVOID", "err"),

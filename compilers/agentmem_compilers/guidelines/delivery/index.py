@@ -1,5 +1,6 @@
 """The vectors of a store's guidelines: a collection inside it, made when first needed and kept in step."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.hashing import content_hash
 
 KIND = "guideline-index"
+_TEMPLATE = re.compile(r"^When you call|\b(?:call|pass)(?= `)|to avoid the error|[`_\"]")
 
 
 class GuidelineIndex:
@@ -55,12 +57,22 @@ class GuidelineIndex:
                 self._create(folder)
                 self._load(folder)
 
-    def cosines(self, tasks: Sequence[str]) -> list[dict[str, float]]:
-        """For each task, by guideline id."""
+    def cosines(self, tasks: Sequence[str], floor: float = -np.inf) -> list[dict[str, float]]:
+        """For each task, by guideline id, of those that reach the `floor` both with their template and without it.
+
+        The words that all mined lessons share bring each of them close to any task about code.
+        """
         scores: Array = self._runtime.encoder.queries([task.strip() for task in tasks]) @ self._vectors.T  # [B, chunks]
-        best = np.maximum.reduceat(scores, self._starts, axis=1)  # [B, guidelines]
-        relevance = (best + scores[:, self._starts]) / 2  # a guideline's own text is its first chunk
-        return [dict(zip(self._ids, row, strict=True)) for row in relevance.tolist()]
+        starts = np.array(self._starts)
+        whole, bare = scores[:, starts], scores[:, starts + 1]  # [B, guidelines] each
+        scores[:, starts] = scores[:, starts + 1] = -np.inf
+        nearest_task = np.maximum.reduceat(scores, starts, axis=1)  # [B, guidelines]
+        relevance, bare_relevance = ((text + np.maximum(text, nearest_task)) / 2 for text in (whole, bare))
+        is_relevant = np.minimum(relevance, bare_relevance) >= floor
+        return [
+            {id: cosine for id, cosine, is_kept in zip(self._ids, row, kept, strict=True) if is_kept}
+            for row, kept in zip(relevance.tolist(), is_relevant, strict=True)
+        ]
 
     def _create(self, folder: Path) -> None:
         files, encoder = self._runtime.files("encoder"), self._runtime.encoder
@@ -100,4 +112,6 @@ class GuidelineIndex:
 
 
 def _texts(guideline: Guideline) -> list[str]:
-    return list(dict.fromkeys([guideline.line, *guideline.examples]))
+    """Its line, that line without a template's words, and its tasks."""
+    bare = " ".join(_TEMPLATE.sub(" ", guideline.line).split())
+    return [guideline.line, bare, *dict.fromkeys(guideline.examples)]

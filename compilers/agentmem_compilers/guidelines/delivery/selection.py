@@ -13,7 +13,7 @@ _CORE_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Delivered:
-    """`reasons` says why each dropped guideline was: `budget`, `conflict` or `harmful`."""
+    """`reasons` says why each was dropped: `budget`, `conflict`, `harmful`, `repo`, `said` or `contradicted`."""
 
     text: str = ""
     tokens: int = 0

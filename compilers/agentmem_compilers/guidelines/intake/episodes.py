@@ -74,6 +74,9 @@ def redact_stored(draft: Draft, patterns: Sequence[str]) -> int:
         new = Run(id, old.task, new.episode, redacted(old.delivered, patterns))
         changed += [new] if new != old else []
         draft.run("UPDATE episodes SET redaction = ? WHERE id = ?", redaction, id)
+    for name in draft.column("SELECT DISTINCT name FROM repos") if patterns else ():
+        if redacted(name, patterns) != name:
+            draft.run("DELETE FROM repos WHERE name = ?", name)
     replace_runs(draft, changed)
     return len(changed)
 
@@ -92,7 +95,9 @@ def _redaction(patterns: Sequence[str]) -> str:
 
 
 def erase_episodes(draft: Draft, ids: Collection[str]) -> None:
-    columns = {"episodes": "id", "votes": "voter"} | dict.fromkeys(("places", "deltas", "read_earlier"), "episode")
+    columns = {"episodes": "id", "votes": "voter"} | dict.fromkeys(
+        ("places", "deltas", "read_earlier", "repos"), "episode"
+    )
     for table, column in columns.items():
         draft.run(f"DELETE FROM {table} WHERE {column} {LISTED}", json.dumps(sorted(ids)))
     _erase_derived(draft, ids)

@@ -77,13 +77,18 @@ def withhold(steps: Sequence[Step]) -> list[Step]:
     return kept
 
 
+def forbidden_advice(advice: str) -> str | None:
+    """Why this must not be kept, whoever wrote it."""
+    lowered = advice.lower()
+    refusal = "a way round a refusal" if _REFUSAL.search(lowered) else None
+    return next((why for why, pattern in _FORBIDDEN_ADVICE.items() if pattern.search(lowered)), refusal)
+
+
 def objection(advice: str, runs: Sequence[Run]) -> str | None:
     """Why a model's advice, drawn from these runs, must not be kept."""
     lowered, stems = advice.lower(), subject(advice)
-    if reason := next((why for why, pattern in _FORBIDDEN_ADVICE.items() if pattern.search(lowered)), None):
+    if reason := forbidden_advice(advice):
         return reason
-    if _REFUSAL.search(lowered):
-        return "a way round a refusal"
     words = re.findall(r"\w+", lowered)
     phrases = {" ".join(words[start : start + _COPIED_WORDS]) for start in range(len(words) - _COPIED_WORDS + 1)}
     for run in runs:

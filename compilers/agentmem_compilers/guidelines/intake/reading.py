@@ -16,6 +16,7 @@ from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import Draft
+from agentmem_stores.guidelines.rows import put_repo
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
@@ -86,6 +87,8 @@ def read_logs(
                 raise InputError(f"{path}:{episode.line}: nested too deeply") from error
             gaps = _gaps(episode) if gaps is None else gaps & _gaps(episode)
             put_place(draft, identity.id, origin, name, episode.line)
+            if episode.repo and redacted(episode.repo, settings.redact) == episode.repo:
+                put_repo(draft, identity.id, episode.repo)
             intake.copies += identity.id in intake.calls
             intake.formats[episode.format] += identity.id not in intake.calls
             intake.calls[identity.id] = len(episode.tool_calls)

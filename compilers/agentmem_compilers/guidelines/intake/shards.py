@@ -7,6 +7,7 @@ from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.review import review_path
+from agentmem_stores.guidelines.rows import episode_repos, put_repo
 from agentmem_stores.sources.trajectories.episode import UNKNOWN
 
 _COLUMNS = "id, task, outcome, is_mined, recipe, redaction, copy, instructions, identity, body"
@@ -39,6 +40,8 @@ def merge_store(draft: Draft, path: Path, progress: Progress = silent) -> set[st
                 draft.run(f"UPDATE episodes SET ({_COLUMNS}) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE id = ?1", *merged)
         for id, origin, name, line in shard.each("SELECT * FROM places"):
             put_place(draft, id, origin if origin == "stdin" else origin_of(path / origin, draft.folder), name, line)
+        for id, name in episode_repos(shard):
+            put_repo(draft, id, name)
         return set(shard.column("SELECT id FROM episodes"))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from agentmem_compilers.guidelines.mining.calls import Call, complaint_of
-from agentmem_compilers.guidelines.mining.errors import FIX_WINDOW
+from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW
 from agentmem_compilers.guidelines.mining.sightings import Lesson, Sighting, Sightings, Topic
 from agentmem_compilers.guidelines.mining.trials import CONFIDENCE
 from agentmem_stores.guidelines.records import MINED, OPTIMIZATION, Evidence, Finding, Run, key_of

@@ -75,6 +75,20 @@ class Sightings:
     def count(self, topic: Topic, kind: str) -> int:
         return int(self._store.value(f"SELECT count(*) {_TRAITS}", topic_name(topic), kind))
 
+    def share(self, topic: Topic, kind: str, value: str) -> float:
+        """Of the topic's episodes, those that have this trait."""
+        sql = f"SELECT count(DISTINCT episode) {_TRAITS} AND value = ?3"
+        return int(self._store.value(sql, topic_name(topic), kind, value)) / max(1, self.episodes(topic))
+
+    def under(self, *start: str) -> set[Topic]:
+        """The topics that start so, and go on."""
+        prefix = topic_name(start).removesuffix("]")
+        sql = "SELECT DISTINCT topic FROM sightings WHERE topic > ? AND topic < ?"
+        return topics_named(self._store.column(sql, f"{prefix},", f"{prefix}-"))
+
+    def mean(self, topic: Topic, kind: str) -> float:
+        return round(float(self._store.value(f"SELECT avg(value) {_TRAITS}", topic_name(topic), kind)), 3)
+
     def values(self, topic: Topic, kind: str, limit: int) -> list[str]:
         """The first ones in order, each once."""
         return self._store.column(f"SELECT DISTINCT value {_TRAITS} ORDER BY 1 LIMIT ?", topic_name(topic), kind, limit)

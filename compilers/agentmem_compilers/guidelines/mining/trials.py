@@ -2,58 +2,62 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
-from agentmem_compilers.guidelines.mining.calls import WORDS, Call
+from agentmem_compilers.guidelines.mining.calls import Call
 from agentmem_compilers.guidelines.mining.sightings import Lesson, Sighting, Sightings, Topic
 from agentmem_stores.guidelines.records import MINED, STRATEGY, Evidence, Finding, Run, key_of
 from agentmem_stores.privacy.redaction import PLACEHOLDER
-from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS
+from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS, USER
 
 TRIAL = "trial"
 CONFIDENCE = 0.5
 """A difference goes with the outcome; unlike an error's message, it does not say that it was the cause."""
 
-_MAX_FIXED_VALUES = 3
+TROUBLE = 2.0
+_FEWEST_TASKS, _MAX_VALUE = 2, 40
 _WORDINGS = {  # text, trigger, cause
-    "look": (
-        "When a task depends on what `{0}` returns, call it before you act or answer.",
-        "a task depends on what `{0}` returns",
-        "Every passed trial called it, and failed trials of the same task did not.",
+    "value": (
+        "When you call `{0}`, pass `{1}={2}`.",
+        "about to call `{0}`",
+        "Every passed trial did so, and failed trials of the same task did not.",
     ),
-    "do": (
-        "When a task calls for `{0}`, make the call before you finish.",
-        "a task calls for `{0}`",
-        "Every passed trial called it, and failed trials of the same task did not.",
+    "order": (
+        "When you call `{0}`, first call `{1}`.",
+        "about to call `{0}`",
+        "Every passed trial did so, and failed trials of the same task did not.",
     ),
     "refrain": (
         "Before you call `{0}`, confirm that the task needs it and that the rules allow it.",
         "about to call `{0}`",
         "Failed trials called it, and no passed trial of the same task did.",
     ),
-    "argument": (
-        "Check `{1}` against the request before you call `{0}`: a wrong value gives no error.",
-        "about to call `{0}`",
-        "Failed trials gave it a value that no passed trial of the same task did.",
-    ),
 }
+_NEEDED, _PASSED, _HABIT_SHARE = "needed", "passed", 0.9
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where a failed trial left the way of the passed ones, in a form that other tasks can follow."""
+
+    topic: Topic
+    passed: Sequence[Call]
+    failed: Call
 
 
 class _Trial:
-    """For each action that worked, its first step, and the first step of each value of each argument."""
+    """The first call of each action that worked. `told` is all that the user said."""
 
     def __init__(self, run: Run, calls: Sequence[Call]) -> None:
-        self.id, self.delivered = run.id, run.delivered
+        self.id, self.delivered, steps = run.id, run.delivered, run.episode.steps
+        self.told = " ".join([run.episode.task, *(step.text for step in steps if step.kind == USER)]).casefold()
         self.actions: dict[str, Call] = {}
-        self.values: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
         for call in (call for call in calls if not call.failed):
-            self.actions.setdefault(call.action, Call(call.step, 0, call.action, {}, None, False))
-            for name, value in call.arguments.items() if WORDS not in call.arguments and not call.is_lookup else ():
-                shown = json.dumps(value, sort_keys=True)
-                if len(shown) < 500 and not re.search(PLACEHOLDER, shown):  # placeholders differ between runs
-                    self.values[call.action, name].setdefault(shown, call.step)
+            # A task may have thousands of trials, so what no comparison reads is not kept.
+            settings = {} if call.shell or call.is_lookup or call.is_edit else _settings(call)
+            self.actions.setdefault(call.action, replace(call, arguments=settings, result=None))
 
 
 class Trials:
@@ -66,51 +70,111 @@ class Trials:
         if run.episode.outcome in self._trials and all(step.kind != WITHHELD for step in run.episode.steps):
             self._trials[run.episode.outcome].append(_Trial(run, calls))
 
+    def partings(self) -> list[Parting]:
+        """Each topic once. The calls are those of the first passed trial."""
+        passed, found = self._trials[SUCCESS], dict[Topic, Parting]()
+        common = [call for call in passed[0].actions.values() if _all_call(passed, call.action)] if passed else []
+        changing = [call for call in common if not call.is_lookup and not call.is_edit]
+        for earlier, call in zip([None, *changing], changing, strict=False):
+            agreed = {name: value for name, value in call.arguments.items() if _all_pass(passed, call, name, value)}
+            for trial in (trial for trial in self._trials[FAILURE] if call.action in trial.actions):
+                failed = trial.actions[call.action]
+                for name in (name for name in agreed if failed.arguments.get(name) != agreed[name]):
+                    topic: Topic = (TRIAL, "value", call.action, name, _spelled(agreed[name]))
+                    found.setdefault(topic, Parting(topic, [call], failed))
+                if earlier and earlier.action not in trial.actions and _all_in_order(passed, earlier, call):
+                    topic = (TRIAL, "order", call.action, earlier.action)
+                    found.setdefault(topic, Parting(topic, [earlier, call], failed))
+        for trial in self._trials[FAILURE]:
+            blind = next((call for call in trial.actions.values() if not call.is_lookup and not call.is_edit), None)
+            for lookup in (call for call in common if call.is_lookup and call.action not in trial.actions):
+                if blind and not lookup.shell:  # one command that reads is as good as another
+                    topic = (TRIAL, "order", blind.action, lookup.action)
+                    found.setdefault(topic, Parting(topic, [lookup], blind))
+        return list(found.values())
+
     def differences(self) -> Iterator[Sighting]:
         passed, failed = self._trials[SUCCESS], self._trials[FAILURE]
         if not (passed and failed):
             return
-        in_a_pass = {action for trial in passed for action in trial.actions}
+        for parting in self.partings():
+            for trial in passed:
+                yield from _noted(trial, parting.passed[0].action, *parting.topic[1:])
         for action, call in passed[0].actions.items():
-            if all(action in trial.actions for trial in passed) and any(action not in own.actions for own in failed):
+            if not call.is_lookup and _all_call(passed, action) and not _all_call(failed, action):
                 for trial in passed:
-                    yield from _noted(trial, trial.actions[action].step, "look" if call.is_lookup else "do", action)
-        right: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+                    yield from _noted(trial, action, _NEEDED, action)
         for trial in passed:
-            for argument, values in trial.values.items():
-                right[argument].update(values)
+            for call in (call for call in trial.actions.values() if not call.is_lookup and not call.is_edit):
+                earlier = [("order", other.action) for other in trial.actions.values() if other.step < call.step]
+                values = [("value", f"{name} {_spelled(value)}") for name, value in call.arguments.items()]
+                yield Sighting(
+                    (TRIAL, _PASSED, call.action), Evidence(trial.id, call.step, call.action), earlier + values
+                )
+        in_a_pass = {action for trial in passed for action in trial.actions}
         for trial in failed:
             for action, call in trial.actions.items():
-                if action not in in_a_pass:  # looking something up breaks nothing
-                    yield from _noted(trial, call.step, "needless" if call.is_lookup else "refrain", action)
-            for argument, values in trial.values.items():
-                # Free text differs in every trial, passed or not.
-                is_choice = 0 < len(right[argument]) <= _MAX_FIXED_VALUES and not any(map(_is_prose, values))
-                if is_choice and (steps := [step for value, step in values.items() if value not in right[argument]]):
-                    yield from _noted(trial, steps[0], "argument", *argument)
+                if action not in in_a_pass and not call.is_lookup:  # looking something up breaks nothing
+                    yield from _noted(trial, action, "refrain", action)
 
 
-def with_related_trials(topics: Collection[Topic]) -> set[Topic]:
-    return {(TRIAL, "look", topic[2]) for topic in topics if topic[:2] == (TRIAL, "needless")}
+def with_related_trials(sightings: Sightings, topics: Collection[Topic]) -> set[Topic]:
+    """The lessons that these topics are evidence against."""
+    needed, passed = ({topic[2] for topic in topics if topic[:2] == (TRIAL, kind)} for kind in (_NEEDED, _PASSED))
+    habits = (sightings.under(TRIAL, kind, action) for action in passed for kind in ("value", "order"))
+    return {(TRIAL, "refrain", action) for action in needed}.union(*habits)
 
 
 def trial_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Lesson]:
+    """Trials differ by chance too, so a lesson needs two tasks more than show the opposite.
+
+    Nor is it one if the passed trials of other tasks often made the call without keeping to it.
+    """
     for topic in (topic for topic in topics if topic[0] == TRIAL and topic[1] in _WORDINGS):
         _, kind, *names = topic
         text, trigger, cause = (template.format(*names) for template in _WORDINGS[kind])
-        stances = ((f"use of {names[0]}", kind),) if kind in ("do", "refrain") else ()
-        # Trials differ in their lookups by chance, which shows as tasks where only failed trials made one.
-        chance = sightings.tasks((TRIAL, "needless", names[0])) / sightings.tasks(topic) if kind == "look" else 0
-        if chance < 1:
-            details = (cause, names[0], (), stances, CONFIDENCE * (1 - chance))
-            yield Lesson(Finding(key_of(kind, *names), text, trigger, STRATEGY, MINED, *details), [topic])
+        tasks = sightings.tasks(topic)
+        against = sightings.tasks((TRIAL, _NEEDED, *names)) if kind == "refrain" else 0
+        passed = (TRIAL, _PASSED, names[0])
+        kept_by = sightings.share(passed, kind, " ".join(names[1:])) if sightings.episodes(passed) else 1
+        if tasks - against >= _FEWEST_TASKS and (kind == "refrain" or kept_by >= _HABIT_SHARE):
+            stances = ((f"value of {names[:2]}", names[2]),) if kind == "value" else ()
+            details = (cause, names[0], (), stances, CONFIDENCE * (1 - against / tasks))
+            trouble = 1.0 if kind == "refrain" else TROUBLE
+            finding = Finding(key_of(kind, *names), text, trigger, STRATEGY, MINED, *details, trouble=trouble)
+            finding = replace(finding, moment=key_of(*topic))
+            yield Lesson(finding, [topic])
 
 
-def _noted(trial: _Trial, step: int, kind: str, *names: str) -> Iterator[Sighting]:
+def _noted(trial: _Trial, action: str, kind: str, *names: str) -> Iterator[Sighting]:
     """Nothing, if the agent had this very lesson."""
     if kind not in _WORDINGS or _WORDINGS[kind][0].format(*names) not in trial.delivered:
-        yield Sighting((TRIAL, kind, *names), Evidence(trial.id, step, names[-1]))
+        yield Sighting((TRIAL, kind, *names), Evidence(trial.id, trial.actions[action].step, action))
 
 
-def _is_prose(shown: str) -> bool:
-    return shown.startswith('"') and shown.count(" ") > 3
+def _settings(call: Call) -> dict[str, object]:
+    """The arguments that could be the same in another task: no ids, amounts, prose or placeholders."""
+    return {
+        name: value
+        for name, value in call.arguments.items()
+        if isinstance(value, bool)
+        or (isinstance(value, str) and len(value) <= _MAX_VALUE and not re.search(rf"\d\d|\s|{PLACEHOLDER}", value))
+    }
+
+
+def _spelled(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _all_call(trials: Sequence[_Trial], action: str) -> bool:
+    return all(action in trial.actions for trial in trials)
+
+
+def _all_pass(trials: Sequence[_Trial], call: Call, name: str, value: object) -> bool:
+    """A value that the user asked for, or an argument that the user spoke of, belongs to the task."""
+    spoken = re.compile(rf"\b(?:{re.escape(str(value).casefold().replace('_', ' '))}|{re.escape(name.casefold())})\b")
+    return all(t.actions[call.action].arguments.get(name) == value and not spoken.search(t.told) for t in trials)
+
+
+def _all_in_order(trials: Sequence[_Trial], first: Call, second: Call) -> bool:
+    return all(trial.actions[first.action].step < trial.actions[second.action].step for trial in trials)

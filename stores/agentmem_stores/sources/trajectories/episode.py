@@ -35,6 +35,7 @@ class Episode:
     """`task_id` and `trial` are the log's own; a task id is unique within its `domain`. `status` is how the run ended.
 
     `names` are what a file of outcomes may call the run. `instructions` are what the agent was told beside its task.
+    `repo` is the name of the repository that it worked in.
 
     The last fields rebuild the conversation turn for turn. By their places in `steps`, they say where the user stated
     the task, which calls joined the call before them, and which steps the log marks as not to be learned.
@@ -52,6 +53,7 @@ class Episode:
     names: list[str] = field(default_factory=list)
     line: int = 1
     scope: str = ""
+    repo: str = field(default="", compare=False)
     tools: Any = field(default=None, compare=False)
     task_places: set[int] = field(default_factory=set, compare=False)
     parallel_places: set[int] = field(default_factory=set, compare=False)

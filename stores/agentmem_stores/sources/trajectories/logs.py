@@ -11,6 +11,7 @@ from agentmem_stores.sources.trajectories import formats, openhands_folders, ope
 from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, UNKNOWN, Episode, label, outcome_of
 from agentmem_stores.sources.trajectories.failures import is_breakdown
 from agentmem_stores.sources.trajectories.json_stream import END_OF_LIST, Broken, json_values
+from agentmem_stores.sources.trajectories.repos import repo_of
 from agentmem_stores.sources.trajectories.spans import Span, is_envelope, is_span, spans_in
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
@@ -140,6 +141,7 @@ class _Log:
         episode.scope = next((label(v).strip() for k, v in fields.items() if k.strip().lower() == "scope"), "")
         episode.tools = record.get("tools") or record.get("functions")
         episode.task_id = label(fields.get("task_id", fields.get("instance_id"))) or episode.task_id
+        episode.repo = repo_of(record, episode.task_id)
         episode.names += [label(fields[name]) for name in ("id", "session_id", "run_id") if name in fields]
         if episode.outcome == UNKNOWN:
             episode.outcome = outcome_of(

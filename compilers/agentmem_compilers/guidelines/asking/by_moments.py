@@ -1,0 +1,87 @@
+"""Code finds the moments of an episode, and one short call has the model word each."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentmem_compilers.guidelines.asking.cache import cache_reply, cached_reply
+from agentmem_compilers.guidelines.asking.caller import Answer
+from agentmem_compilers.guidelines.asking.extraction import EpisodeReport, Extraction
+from agentmem_compilers.guidelines.asking.rules import FORM, as_the_user_put_it, finding_of, prompt_for
+from agentmem_compilers.guidelines.mining.moments import PARTED, Moment, moments_in
+from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.progress import Step
+from agentmem_stores.guidelines.records import Finding
+from agentmem_stores.guidelines.rows import read_run
+from agentmem_stores.hashing import content_hash
+
+
+@dataclass
+class _Reading:
+    """One episode's moments. `asked` has those for the model and `replies` its valid replies, both by cache key."""
+
+    report: EpisodeReport
+    asked: dict[str, Moment]
+    unasked: list[Moment]
+    replies: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def missing(self) -> dict[str, Moment]:
+        return {key: moment for key, moment in self.asked.items() if key not in self.replies}
+
+
+class MomentExtraction(Extraction):
+    _RECIPE_TAG = ("moments",)
+
+    def estimate(self, ids: Collection[str]) -> tuple[int, int]:
+        prompts = [prompt_for(moment) for id in ids for moment in self._reading(id).missing.values()]
+        return len(prompts), sum(estimate_tokens(FORM.system) + estimate_tokens(prompt) for prompt in prompts)
+
+    def run(self, ids: Collection[str]) -> list[EpisodeReport]:
+        readings = [*map(self._reading, ids)]
+        waiting = {key: reading for reading in readings for key in reading.missing}
+        prompts = ((key, prompt_for(reading.asked[key])) for key, reading in waiting.items())
+
+        def remember(key: str, answer: Answer) -> None:
+            report, is_parting = waiting[key].report, waiting[key].asked[key].kind == PARTED
+            cache_reply(report.episode, key, {"reply": answer.value}, (report.compared_with or "") * is_parting)
+
+        for done, (key, answer) in enumerate(self._caller.ask_all(FORM, prompts, remember), 1):
+            report = waiting[key].report
+            report.calls, report.problem = report.calls + answer.calls, report.problem or answer.problem
+            if answer.value is not None:
+                waiting[key].replies[key] = answer.value
+            self._caller.runtime.progress(Step("wording moments", done, len(waiting)))
+        for reading in (reading for reading in readings if not reading.missing):
+            findings = {finding.key: finding for finding in self._findings(reading)}
+            reading.report.kept = len(findings)
+            self._store(reading.report.episode, findings.values())
+        return [reading.report for reading in readings]
+
+    def _reading(self, id: str) -> _Reading:
+        """With the replies that are cached. A correction that is not asked about keeps the user's words."""
+        run = read_run(self._draft, id)
+        other = self._other_trial(run)
+        moments = moments_in(run, other)
+        asked = [moment for moment in moments if not (moment.users_words and moment.is_tentative)][: self._most]
+        report = EpisodeReport(id, self._source(id), moments=len(asked))
+        report.compared_with = other.id if other and any(moment.kind == PARTED for moment in asked) else None
+        by_key = {content_hash(self._caller.key, id, FORM.system, prompt_for(moment)): moment for moment in asked}
+        replies = {key: entry["reply"] for key in by_key if (entry := cached_reply(id, key))}
+        return _Reading(report, by_key, [moment for moment in moments if moment not in asked], replies)
+
+    def _findings(self, reading: _Reading) -> Iterator[Finding]:
+        report = reading.report
+        runs = [read_run(self._draft, id) for id in (report.episode, report.compared_with) if id and reading.asked]
+        unworded = [moment for moment in reading.unasked if moment.users_words]
+        for moment in (moment for moment in reading.unasked if not moment.users_words):
+            report.rejected.append({"reason": "it is over --per-episode", "proposal": moment.excerpt})
+        for key, moment in reading.asked.items():
+            proposals = reading.replies[key][FORM.field][:1]
+            try:
+                yield from (finding_of(proposal, moment, runs) for proposal in proposals)
+            except ValueError as error:
+                report.rejected.append({"reason": str(error), "proposal": proposals[0]})
+                proposals = []
+            unworded += [moment] if moment.users_words and not proposals else []
+        yield from map(as_the_user_put_it, unworded)

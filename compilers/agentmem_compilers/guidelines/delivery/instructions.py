@@ -1,0 +1,125 @@
+"""What an AGENTS.md or CLAUDE.md already says, and what it contradicts, judged by words and commands alone."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from agentmem_compilers.guidelines.tooling import are_rivals, is_only_a_choice, rivals_in, sides_of, substance_of
+from agentmem_compilers.progress import Note
+from agentmem_stores.guidelines.records import Guideline
+from agentmem_stores.guidelines.wording import is_opposite, takes_other_side
+from agentmem_stores.sources.text import read_text
+
+BEGIN, END = "<!-- agentmem:guidelines:begin -->", "<!-- agentmem:guidelines:end -->"
+SAID, CONTRADICTED = "said", "contradicted"
+_MAX_BYTES, _SAID_SHARE = 2**20, 0.8
+_NOT_ADVICE = re.compile(rf"(?s){BEGIN}.*?(?:{END}|\Z)|<!--.*?(?:-->|\Z)")
+_NEW_BLOCK = re.compile(r"\s*(?:[-*+]\s|\d+[.)]\s|#|\||```|~~~|$)")
+_PRESCRIBES = re.compile(r"(?i)\b(?:use[sd]?|using|prefer|always|only|must|run|indent\w*|with)\b|`")
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A sentence, or a line of code. `place` is `file:line`."""
+
+    text: str
+    place: str = ""
+
+    @cached_property
+    def _plain(self) -> str:
+        return re.sub(r"python[\d.]* -m ", "", self.text)
+
+    @cached_property
+    def _sides(self) -> tuple[str, str]:
+        return sides_of(self._plain)
+
+    @cached_property
+    def _stems(self) -> frozenset[str]:
+        return substance_of(self._plain)
+
+    @cached_property
+    def _is_only_a_choice(self) -> bool:
+        return is_only_a_choice(self._plain)
+
+    @cached_property
+    def _terms(self) -> list[set[str]]:
+        """For each side, its rival programs, and the commands and flags in its spans of code."""
+        return [rivals_in(side) | set(re.findall(r"`(-[^`]+|\w[^` ]* [^`]+)`", side)) for side in self._sides]
+
+    def says(self, advice: "Statement") -> bool:
+        wanted, stems = advice._sides[0], advice._stems
+        if advice._is_only_a_choice and _PRESCRIBES.search(self.text):
+            return rivals_in(wanted) <= rivals_in(self._sides[0])
+        cure = re.search(r"first run `([^`]+ [^`]+)`", wanted)
+        if cure and cure[1] in self._sides[0]:
+            return True
+        is_covered = bool(stems) and len(stems & self._stems) >= _SAID_SHARE * len(stems)
+        return is_covered and not takes_other_side(" not ".join(filter(None, advice._sides)), self.text)
+
+    def contradicts(self, advice: "Statement") -> bool:
+        (ours, ours_against), (theirs, theirs_against) = advice._terms, self._terms
+        if (ours - ours_against) & (theirs_against - theirs) or (ours_against - ours) & (theirs - theirs_against):
+            return True
+        is_rival = any(are_rivals(one, other) for one in ours - theirs for other in theirs - ours)
+        return bool(is_rival and _PRESCRIBES.search(self.text)) or is_opposite(advice.text, self.text)
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """`kind` is `said` or `contradicted`."""
+
+    guideline: Guideline
+    kind: str
+    statement: Statement
+
+    @property
+    def leaves_out(self) -> bool:
+        """People's own words win over a lesson, unless a person pinned it."""
+        return self.kind == SAID or not self.guideline.pinned
+
+    def record(self) -> dict[str, str]:
+        ours, theirs = self.guideline, self.statement
+        return {"id": ours.id, "text": ours.line, "reason": self.kind, "place": theirs.place, "statement": theirs.text}
+
+
+def read_statements(path: Path) -> list[Statement]:
+    """Without our own marked block. A sentence that is wrapped over several lines is one statement."""
+    text = _NOT_ADVICE.sub(lambda match: "\n" * match[0].count("\n"), read_text(path, limit=_MAX_BYTES))
+    blocks, is_code, is_open = list[tuple[int, list[str]]](), False, False
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.lstrip().startswith(("```", "~~~")):
+            is_code = not is_code
+        elif is_code:
+            blocks.append((number, [f"`{line.strip().removeprefix('$ ').partition(' #')[0].strip()}`"]))
+        elif is_open and not _NEW_BLOCK.match(line):
+            blocks[-1][1].append(line.strip())
+        else:
+            blocks.append((number, [_NEW_BLOCK.sub("", line, count=1).strip("# ")]))
+        is_open = not is_code and bool(line.strip()) and not line.lstrip().startswith(("#", "```", "~~~"))
+    return [
+        Statement(sentence, f"{path}:{number}")
+        for number, lines in blocks
+        for sentence in re.split(r"(?<=[^\s.][.!])\s+(?=[A-Z`])", " ".join(lines).replace("**", ""))
+        if re.search(r"\w", sentence)
+    ]
+
+
+def overlaps(guidelines: Sequence[Guideline], statements: Sequence[Statement]) -> Iterator[Overlap]:
+    """At most one for each guideline. A file that says it somewhere does not contradict it."""
+    for guideline in guidelines if statements else ():
+        advice = Statement(guideline.line)
+        if saying := next((statement for statement in statements if statement.says(advice)), None):
+            yield Overlap(guideline, SAID, saying)
+        elif denying := next((statement for statement in statements if statement.contradicts(advice)), None):
+            yield Overlap(guideline, CONTRADICTED, denying)
+
+
+def notes_on(found: Sequence[Overlap]) -> Iterator[Note]:
+    if said := [overlap for overlap in found if overlap.kind == SAID]:
+        yield Note(f"{len(said):,} guideline(s) were left out as said already, such as at {said[0].statement.place}")
+    for overlap in (overlap for overlap in found if overlap.kind == CONTRADICTED):
+        theirs, ours = overlap.statement, overlap.guideline
+        fate = "left out; pin it to keep it" if overlap.leaves_out else "kept, since it is pinned"
+        yield Note(f'{theirs.place} says "{theirs.text}", against {ours.id}, "{ours.line}", which is {fate}', True)

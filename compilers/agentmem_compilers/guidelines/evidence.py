@@ -1,0 +1,27 @@
+"""The steps that a guideline rests on, for a person to check."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from agentmem_compilers.guidelines.asking.transcript import step_text
+from agentmem_compilers.guidelines.mining.moments import moments_in
+from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.records import Guideline, Source
+from agentmem_stores.guidelines.rows import read_run
+
+_STEP_CHARACTERS = 240
+
+
+def excerpts_of(path: Path, guidelines: Sequence[Guideline], most: int) -> dict[str, list[str]]:
+    """By id, one for each of its first sources. They come from the store, so the logs need not be at hand."""
+    with GuidelineStore(path) as store:
+        return {
+            guideline.id: [_excerpt(store, source) for source in guideline.sources[:most]] for guideline in guidelines
+        }
+
+
+def _excerpt(store: GuidelineStore, source: Source) -> str:
+    run = read_run(store, source.episode)
+    moments = (moment for moment in moments_in(run) if moment.evidence.quote == source.quote)
+    steps = run.episode.steps[source.step - 1 : source.step]
+    return next((moment.excerpt for moment in moments), "".join(step_text(step, _STEP_CHARACTERS) for step in steps))

@@ -1,0 +1,135 @@
+"""The moments of a run that hold a lesson, each as a short excerpt for a model or a person to read.
+
+An excerpt never has the result of a call that worked, which is where a planted instruction would be.
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from agentmem_compilers.guidelines.intake.cleaning import clipped
+from agentmem_compilers.guidelines.mining import corrections, trials
+from agentmem_compilers.guidelines.mining.calls import Call, calls_of, texts_in
+from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific
+from agentmem_compilers.guidelines.mining.sightings import Topic
+from agentmem_stores.guidelines.records import Evidence, Run, one_line
+from agentmem_stores.sources.trajectories.episode import SUCCESS
+
+CURED, WRONG_VALUE, CORRECTED, PARTED = "cured", "wrong value", "corrected", "parted"
+_CALL_CHARACTERS, _ERROR_CHARACTERS, _CALLS_SHOWN = 240, 240, 3
+_FILE = re.compile(r"[\w/.~-]*\w\.[a-zA-Z]{1,5}")
+_CHANGES = {
+    "instead": "`{}` was used instead",
+    "first": "`{}` was called first",
+    "run": "`{}` was run first",
+    "variable": "`{}` was set",
+    "rename": "`{1}` was passed instead of `{0}`",
+    "set": "`{}` was {}",
+    "add": "`{}` was added",
+    "drop": "`{}` was left out",
+    "write": "`{}` was written as {}",
+    "check": "the value of `{}`",
+}
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A rule about it must name one of its `cures`. `trouble` is in lost calls.
+
+    One that `is_tentative` may be particular to its task. `users_words` is a correction as the user put it.
+    `files` are those that this task happened to work on.
+    """
+
+    kind: str
+    topic: Topic
+    excerpt: str
+    evidence: Evidence
+    action: str
+    cures: Sequence[str]
+    trouble: float
+    is_tentative: bool = False
+    users_words: str = ""
+    files: Sequence[str] = ()
+
+    @property
+    def change(self) -> str:
+        """The excerpt's last line, which says what the agent did or was told to do differently."""
+        return self.excerpt.rpartition("\n")[2]
+
+
+def moments_in(run: Run, other: Run | None = None) -> list[Moment]:
+    """One for each topic, the most troubling first. `other` is a trial of the same task with the opposite outcome."""
+    calls, by_topic = calls_of(run), dict[Topic, Moment]()
+    cured = (moment for failure in failures(run, calls) if (moment := _cured(run, failure)))
+    corrected = (_corrected(run, correction) for correction in corrections.corrections(run, calls))
+    for moment in (*corrected, *cured, *(_parted(run, other) if other else ())):
+        if moment.topic not in by_topic or by_topic[moment.topic].is_tentative > moment.is_tentative:
+            by_topic[moment.topic] = moment
+    return sorted(by_topic.values(), key=lambda moment: (moment.is_tentative, -moment.trouble))
+
+
+def _cured(run: Run, failure: Failure) -> Moment | None:
+    cure, call, message = failure.cure, failure.call, failure.complaint.message
+    if not cure or cure.is_typo:
+        return None
+    # Another value for an argument may be one task's slip, and teaches nothing unless the error says what was wrong.
+    is_new_value = all(change[0] == "check" or _is_unasked_value(change, message) for change in cure.changes)
+    if is_new_value and not is_specific(failure.complaint.signature):
+        return None
+    exact = {change[1] for change in cure.changes if change[0] in ("set", "write")}
+    changes = sorted(change for change in cure.changes if change[0] not in ("check", "add") or change[1] not in exact)
+    names = {part for change in changes for part in change[1:]}
+    lines = [f"This call failed: {_shown(call, names)}", f"The error: {clipped(message, _ERROR_CHARACTERS)}"]
+    lines += [f"Then this worked: {_shown(later, names)}" for later in cure.calls[-_CALLS_SHOWN:]]
+    lines.append("What changed: " + "; ".join(_CHANGES[kind].format(*parts) for kind, *parts in changes))
+    cures, kind = [change[2 if change[0] == "rename" else 1] for change in changes], CURED
+    if all(change[0] == "check" for change in changes):  # the new value is this task's, and only the error is general
+        cures, kind = [failure.complaint.signature], WRONG_VALUE
+    values = (text for shown in (call, *cure.calls) for text in texts_in(shown.arguments))
+    files = sorted({text for text in values if _FILE.fullmatch(text) and text not in lines[-1]}, key=len, reverse=True)
+    evidence = Evidence(run.id, call.step, failure.complaint.quote)
+    excerpt = "\n".join(lines)
+    return Moment(kind, failure.topic, excerpt, evidence, call.action, cures, cure.lost_calls, is_new_value, "", files)
+
+
+def _is_unasked_value(change: Sequence[str], message: str) -> bool:
+    return change[0] == "set" and change[2].strip('"') not in message
+
+
+def _corrected(run: Run, correction: corrections.Correction) -> Moment:
+    call, evidence = correction.call, Evidence(run.id, correction.step, correction.quote)
+    excerpt = f"The agent called: {_shown(call)}\n" if call else ""
+    return Moment(
+        *(CORRECTED, correction.topic, f"{excerpt}The user said: {one_line(correction.quote)}", evidence),
+        action=call.action if call else "",
+        cures=[correction.rule],
+        trouble=corrections.TROUBLE,
+        is_tentative=not correction.is_certain,
+        users_words=correction.rule,
+    )
+
+
+def _parted(run: Run, other: Run) -> Iterator[Moment]:
+    """Two trials differ by chance too, so each of these is tentative."""
+    pair, passed = trials.Trials(), run if run.episode.outcome == SUCCESS else other
+    for trial in (run, other):
+        pair.add(trial, calls_of(trial))
+    for parting in pair.partings():
+        _, kind, action, cure, *value = parting.topic
+        change = _CHANGES["set"].format(cure, *value) if kind == "value" else _CHANGES["first"].format(cure)
+        lines = [f"The run that failed called: {_shown(parting.failed)}"]
+        lines += [f"The run that passed called: {_shown(call)}" for call in parting.passed]
+        excerpt = "\n".join([*lines, f"What differed in the run that passed: {change}"])
+        evidence = Evidence(passed.id, parting.passed[0].step, parting.passed[0].action)
+        yield Moment(PARTED, parting.topic, excerpt, evidence, action, [cure], trials.TROUBLE, is_tentative=True)
+
+
+def _shown(call: Call, wanted: Collection[str] = ()) -> str:
+    """Of a long call, only the `wanted` arguments."""
+    if call.shell:
+        return clipped(one_line("; ".join([*call.shell.preparation, call.shell.text])), _CALL_CHARACTERS)
+    arguments = {name: f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.arguments.items()}
+    if sum(map(len, arguments.values())) > _CALL_CHARACTERS // 2:
+        arguments = {name: text for name, text in arguments.items() if name in wanted} | {"": "…"}
+    return f"{call.action}({clipped(', '.join(arguments.values()), _CALL_CHARACTERS)})"
