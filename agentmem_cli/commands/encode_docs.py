@@ -9,10 +9,10 @@ from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.make import make_target, own_files
 from agentmem_cli.options import Build, Common, flag, valid_text, with_groups
 from agentmem_cli.staleness import answer_check
-from agentmem_compilers.memorilla.store.settings import EncodeSettings
+from agentmem_compilers.documents.settings import EncodeSettings
 
 if TYPE_CHECKING:
-    from agentmem_compilers.memorilla.store.build import EncodeResult
+    from agentmem_compilers.documents.build import EncodeResult
 
 EXAMPLE = "agentmem encode-docs handbook/ tickets.jsonl --out docs --prune"
 
@@ -38,8 +38,8 @@ def command(
     common: Common,
 ) -> None:
     """Encode documents into a store, touching only those that changed."""
-    from agentmem_compilers.memorilla.store.build import encode_documents, planned_result
-    from agentmem_compilers.memorilla.store.plan import plan_encoding
+    from agentmem_compilers.documents.build import encode_documents, planned_result
+    from agentmem_compilers.documents.plan import plan_encoding
 
     with Reporter(common.quiet) as reporter, make_target(build, out, common.config) as read:
         settings = EncodeSettings(

@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
-from agentmem_cli.inputs import read_input
 from agentmem_cli.make import make_target
 from agentmem_cli.options import Build, Common, flag, with_groups
 from agentmem_cli.pooling import Pooling
 from agentmem_cli.staleness import answer_check
-from agentmem_compilers.progress import Note
+from agentmem_compilers.progress import Note, tell_left_out
 from agentmem_compilers.romem.settings import PoolSettings, Recipe, RomemSettings
 from agentmem_stores.sources.kinds import TASK
 from agentmem_stores.staleness import stale_reason
 
 if TYPE_CHECKING:
     from agentmem_compilers.romem.build import RomemResult
-from agentmem_stores.sources.records import unscoped
+from agentmem_stores.sources.records import sample_records, unscoped
 
 EXAMPLE = "agentmem train-romem tasks.jsonl --pool pool.yaml --out operators.safetensors --max-minutes 120"
 
@@ -59,10 +58,9 @@ def command(
             max_minutes=max_minutes,
             force=build.force,
         )
-        pool, records = (
-            pooling.members(common, reporter),
-            read_input(tasks, unscoped(TASK, "a file of operators"), common, reporter),
-        )
+        pool, kind = pooling.members(common, reporter), unscoped(TASK, "a file of operators")
+        records = sample_records(tasks, kind, settings.most_tasks, encoding=common.encoding, skip_bad=common.skip_bad)
+        tell_left_out(records, reporter)
         read += [path for path in (tasks, pooling.pool) if path and path.is_file()]
         if dry_run:
             calls = estimated_calls(records.items, pool, settings)

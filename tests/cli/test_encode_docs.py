@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from agentmem_compilers.memorilla.store import build
+from agentmem_compilers.documents import build
 from agentmem_compilers.models.encoder import Encoder
 from agentmem_stores.artifact import FORMATS
 from tests import samples, tiny
@@ -188,7 +188,7 @@ def test_a_store_inside_its_own_sources_moves_with_them(encode, search, write, t
 KILLED = """
 import os, sys
 from agentmem_cli.main import run
-from agentmem_compilers.memorilla.store import build
+from agentmem_compilers.documents import build
 from agentmem_stores.collection import writing
 build._PASSES_A_SAVE = 1
 writing._filterable = lambda record: os.kill(os.getpid(), 9) if record.id == "m30" else ()

@@ -102,11 +102,11 @@ def test_only_a_text_team_works_behind_a_server(agentmem, server):
 def test_compiling_through_a_team_trains_on_and_is_an_input_of_the_build(agentmem, built, quick):
     barely = ["--steps", 1, "--learning-rate", 0.3]  # so that all there is to learn is left for the team's steps
     build = ["compile-skill", "skills/zebra", "--out", "lib", *quick, *barely, "--json"]
-    team = ["--team", "--latent-steps", 2, "--team-steps", 24]
+    team = ["--team", "--latent-steps", 2, "--team-steps", 24, "--held-out-prompts", 3]
     assert agentmem(*build, *team, "--check").code == 3
     report = agentmem(*build, *team).json["skills"][0]["team"]
     assert report["roles"] == ["planner", "critic", "refiner", "judge"]
     assert report["fidelity"] > report["fidelity_before"] + 0.1
     assert report["fidelity"] != report["fidelity_without_role"]
-    assert report["role_difference"] > 0
+    assert report["role_difference"] > 0 and report["held_out_prompts"] == 3
     assert [agentmem(*build, *more, "--check").code for more in (team, [])] == [0, 3]

@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from agentmem_compilers.documents.passages import as_context
 from agentmem_compilers.memorilla import soft
 from agentmem_compilers.memorilla.chooser import Chooser
 from agentmem_compilers.memorilla.course import Course, Lesson
 from agentmem_compilers.memorilla.fit import answer_loss, fit_module
 from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.memorilla.passages import as_context
 from agentmem_compilers.memorilla.settings import Recipe
 from agentmem_compilers.memorilla.shape import LAYOUTS, Shape
 from agentmem_compilers.memorilla.soft import SoftReader

@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messag
 
 from agentmem_compilers.guidelines.intake.identity import identify
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.trajectories import json_stream
+from agentmem_stores.sources import json_stream
 from agentmem_stores.sources.trajectories.failures import reads_as_failure
 from agentmem_stores.sources.trajectories.logs import LogReader
 from agentmem_stores.sources.trajectories.outcomes import read_outcomes

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentmem_compilers.agent.budget import Budget
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Memory, Request, combine
-from agentmem_compilers.models.writer import Decoding, Writer
+from agentmem_compilers.models.writer import Decoding, TextGenerator
 from agentmem_compilers.progress import Progress, Step, silent
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import ToolCall
@@ -62,7 +62,7 @@ class Answer:
 class Agent:
     """`toolset` and `tool_choice` serve the questions that bring none of their own."""
 
-    writer: Writer
+    writer: TextGenerator
     memories: Sequence[Memory] = ()
     system: str = DEFAULT_SYSTEM
     decoding: Decoding = Decoding()  # noqa: RUF009 (frozen, so sharing it is safe)

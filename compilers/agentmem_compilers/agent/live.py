@@ -19,7 +19,7 @@ from agentmem_compilers.agent.setup import (
 from agentmem_compilers.lifecycle.memory import FactMemory
 from agentmem_compilers.models.memory import Memory, Request
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Writer
+from agentmem_compilers.models.writer import TextGenerator
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.skill.memory import SkillMemory
 from agentmem_stores.atomic import file_state
@@ -61,7 +61,7 @@ class LiveMemories:
             _ = self.writer
 
     @cached_property
-    def writer(self) -> Writer:
+    def writer(self) -> TextGenerator:
         return writer_of(self.settings, self.runtime)
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.scheduler import Scheduler
 from agentmem_compilers.models.vllm.writer import VllmWriter
-from agentmem_compilers.models.writer import Decoding, Streams, Writer
+from agentmem_compilers.models.writer import Decoding, Streams, TextGenerator
 
 _ENGINE_REQUESTS = 256
 
@@ -116,7 +116,7 @@ class EngineRunner(Runner):
         self._on_room()
 
 
-def runner_for(writer: Writer, decoding: Decoding, on_room: Callable[[], None]) -> Runner:
+def runner_for(writer: TextGenerator, decoding: Decoding, on_room: Callable[[], None]) -> Runner:
     """`on_room` is called, from any thread, when a job may start that could not before."""
     if isinstance(writer, VllmWriter):
         return EngineRunner(writer, decoding, on_room)

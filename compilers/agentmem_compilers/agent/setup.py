@@ -8,6 +8,7 @@ from typing import Any
 
 from agentmem_compilers.agent.agent import Agent
 from agentmem_compilers.agent.budget import Budget
+from agentmem_compilers.documents import KIND as DOCUMENT_STORE
 from agentmem_compilers.guidelines.delivery.memory import GuidelineMemory
 from agentmem_compilers.guidelines.settings import Delivery
 from agentmem_compilers.lifecycle.memory import FactMemory
@@ -15,14 +16,13 @@ from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.memorilla.memory import DocumentMemory, open_module
 from agentmem_compilers.memorilla.settings import DocumentSettings
 from agentmem_compilers.memorilla.shape import read_module
-from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
 from agentmem_compilers.models.calling.lark import checked_tools, enforceable
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Memory
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
-from agentmem_compilers.models.writer import Decoding, Writer
+from agentmem_compilers.models.writer import Decoding, TextGenerator
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.skill.memory import SkillMemory
 from agentmem_compilers.team.forming import form_team
@@ -192,7 +192,7 @@ def open_memory(kind: str, settings: AgentSettings, runtime: Runtime, stack: Exi
     return GuidelineMemory.open(path, settings.delivery, runtime)
 
 
-def writer_of(settings: AgentSettings, runtime: Runtime) -> Writer:
+def writer_of(settings: AgentSettings, runtime: Runtime) -> TextGenerator:
     return form_team(runtime, settings.team, settings.decoding.max_new_tokens) if settings.team else runtime.writer
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from agentmem_compilers.memorilla.settings import ModuleSettings, Recipe
 from agentmem_compilers.metrics import contains_answer, words
 from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Writer, write_cached
+from agentmem_compilers.models.writer import Decoding, TextGenerator, write_cached
 from agentmem_compilers.progress import Note, Progress, Step, tell_left_out
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Passage, View
@@ -95,7 +95,7 @@ def given_examples(questions: Sequence[Question], recipe: Recipe, *, trains: boo
 
 
 def made_examples(
-    store: Collection, view: View, writer: Writer, recipe: Recipe, progress: Progress, *, trains: bool
+    store: Collection, view: View, writer: TextGenerator, recipe: Recipe, progress: Progress, *, trains: bool
 ) -> ExampleSet:
     """Each passage is restated and has words blanked out. For some, the model also writes a question."""
     keys, shuffler = store.keys(view), random.Random(recipe.seed)
@@ -112,7 +112,7 @@ def made_examples(
 
 
 def _written(
-    passages: Sequence[Passage], store: Collection, writer: Writer, recipe: Recipe, progress: Progress
+    passages: Sequence[Passage], store: Collection, writer: TextGenerator, recipe: Recipe, progress: Progress
 ) -> dict[int, list[Example]]:
     """A question is kept only if its answer is in the sentence, and not in the question."""
     shots = tuple(

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
+from agentmem_compilers.documents.passages import Context, as_context
 from agentmem_compilers.memorilla.chooser import WAYS, Chooser
-from agentmem_compilers.memorilla.passages import Context, as_context
 from agentmem_compilers.memorilla.recall import Finder, Module, Recall
 from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile
 from agentmem_compilers.models.memory import Baselines, Contribution, Request, with_context

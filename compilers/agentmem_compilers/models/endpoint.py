@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible server, as a `Writer`."""
+"""A model behind an OpenAI-compatible server, as a `TextGenerator`."""
 
 import json
 import os

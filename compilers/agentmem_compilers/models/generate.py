@@ -107,7 +107,7 @@ def _fallback_groups(decoder: Decoder, prompts: Sequence[Prompt], decoding: Deco
 
 
 class LocalWriter:
-    """A decoder as a `Writer`."""
+    """A decoder as a `TextGenerator`."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder

@@ -24,7 +24,7 @@ from agentmem_compilers.models.int8 import free_int8, round_to_int8
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.seq2seq import Seq2SeqWriter
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.writer import Writer
+from agentmem_compilers.models.writer import TextGenerator
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ModelError, first_line
 from agentmem_stores.identity import weight_files
@@ -70,7 +70,7 @@ def open_decoder(
 
 
 @contextmanager
-def open_writer(files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> Iterator[Writer]:
+def open_writer(files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> Iterator[TextGenerator]:
     """Like `open_decoder`, for a model that only has to write text, and so may be an encoder-decoder."""
     with _loading(files):
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=settings.trust_remote_code)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from agentmem_compilers.models.encoder import Encoder
     from agentmem_compilers.models.memory import Request
     from agentmem_compilers.models.reranker import Reranker
-    from agentmem_compilers.models.writer import Decoding, Reply, Writer
+    from agentmem_compilers.models.writer import Decoding, Reply, TextGenerator
     from agentmem_stores.artifact import Artifact
 
 ROLES = ("model", "encoder")
@@ -124,7 +124,7 @@ class Runtime(ExitStack):
         return Reranker(locate(self.settings.reranker, self.progress), self.settings)
 
     @cached_property
-    def writer(self) -> Writer:
+    def writer(self) -> TextGenerator:
         if self.settings.base_url and self.settings.model:
             from agentmem_compilers.models.endpoint import Endpoint
 

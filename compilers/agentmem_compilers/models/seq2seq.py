@@ -1,4 +1,4 @@
-"""An encoder-decoder model, such as T5, as a `Writer`."""
+"""An encoder-decoder model, such as T5, as a `TextGenerator`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

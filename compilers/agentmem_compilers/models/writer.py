@@ -61,7 +61,7 @@ class Reply:
     tool_calls: tuple[ToolCall, ...] = ()
 
 
-class Writer(Protocol):
+class TextGenerator(Protocol):
     @property
     def cache_key(self) -> str:
         """Changes whenever the same request could get another reply."""
@@ -109,11 +109,11 @@ class Streams(Protocol):
     def stream(
         self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
     ) -> list[Reply]:
-        """Like `Writer.write`, with a listener for each request."""
+        """Like `TextGenerator.write`, with a listener for each request."""
 
 
 def write_cached(
-    writer: Writer, requests: Sequence[Request], decoding: Decoding, cache: Cache | None = None
+    writer: TextGenerator, requests: Sequence[Request], decoding: Decoding, cache: Cache | None = None
 ) -> Iterator[Reply]:
     """Answer text-only requests in order. A batch is the unit of caching, so a cache never changes a result."""
     cache = cache or Cache("replies")
@@ -133,3 +133,7 @@ def without_thinking(text: str) -> str:
     if text.startswith("<think>"):
         return text.partition("</think>")[2].strip()
     return text
+
+
+Writer = TextGenerator
+"""Its name in an earlier release."""

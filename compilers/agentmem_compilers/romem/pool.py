@@ -11,7 +11,7 @@ from functools import cache
 from agentmem_compilers.models.locate import ModelFiles, locate
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.writer import Decoding, Writer
+from agentmem_compilers.models.writer import Decoding, TextGenerator
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_compilers.romem.profiles import key_variable
 from agentmem_compilers.romem.settings import PoolSettings
@@ -56,7 +56,7 @@ class Pool(ExitStack):
         self._deadline = None if minutes is None else time.monotonic() + 60 * minutes
         self._files = {own.id: locate(location_of(own, settings), progress) for own in members if not own.base_url}
         self._endpoint = cache(self._connect)
-        self._loaded: dict[str, tuple[Writer, ExitStack, int]] = {}  # the least recently used first
+        self._loaded: dict[str, tuple[TextGenerator, ExitStack, int]] = {}  # the least recently used first
         self.callback(self._make_room, float("inf"))
 
     @property
@@ -111,12 +111,12 @@ class Pool(ExitStack):
         files, models = self._files.get(id), self._models
         return [files.identity.fingerprint, models.dtype, models.device] if files else [self.members[id].base_url, id]
 
-    def _connect(self, id: str) -> Writer:
+    def _connect(self, id: str) -> TextGenerator:
         from agentmem_compilers.models.endpoint import Endpoint
 
         return Endpoint(self.members[id].base_url or "", id, self._progress, key_variable(self.members[id]))
 
-    def _local(self, id: str) -> Writer:
+    def _local(self, id: str) -> TextGenerator:
         if id not in self._loaded:
             self._load(id, self._files[id])
         self._loaded[id] = self._loaded.pop(id)

@@ -6,6 +6,7 @@ from pathlib import Path
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
 
+_SAMPLED_TASKS = 10_000
 SHORTLIST = 10
 """The most entries of a bank that a reader gets."""
 
@@ -60,6 +61,11 @@ class RomemSettings:
     models: ModelSettings = field(default_factory=ModelSettings)
     max_minutes: float | None = None
     force: bool = False
+
+    @property
+    def most_tasks(self) -> int:
+        """How many to keep of a very large file."""
+        return max(_SAMPLED_TASKS, self.rounds * self.recipe.episodes + self.recipe.held_out)
 
     def __post_init__(self) -> None:
         require_range("--rounds", self.rounds, 1, 1000)

@@ -10,7 +10,7 @@ from itertools import cycle, islice
 
 from agentmem_compilers.models.everyday import everyday_prompts as everyday_prompts
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request
-from agentmem_compilers.models.writer import Decoding, Writer, write_cached
+from agentmem_compilers.models.writer import Decoding, TextGenerator, write_cached
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.settings import Recipe
 from agentmem_compilers.skill.values import exact_values
@@ -48,7 +48,7 @@ def errand_prompts() -> list[str]:
 
 
 def prompts_for(
-    skill: SkillSource, given: Sequence[Question], writer: Writer, recipe: Recipe, progress: Progress
+    skill: SkillSource, given: Sequence[Question], writer: TextGenerator, recipe: Recipe, progress: Progress
 ) -> PromptSet:
     if given:
         kept = _sample(given, recipe.max_prompts, recipe.seed)
@@ -67,7 +67,7 @@ def requests_for(questions: Sequence[Question]) -> list[Request]:
 
 
 def write_prompts(
-    writer: Writer, skill: SkillSource, count: int, seed: int, batch_size: int, progress: Progress
+    writer: TextGenerator, skill: SkillSource, count: int, seed: int, batch_size: int, progress: Progress
 ) -> PromptSet:
     """Half come from the model, given the description or a rule with an exact value; the rest are everyday ones.
 
@@ -88,7 +88,7 @@ def write_prompts(
 
 
 def write_messages(
-    writer: Writer, topics: Sequence[str], seed: int, batch_size: int, label: str, progress: Progress
+    writer: TextGenerator, topics: Sequence[str], seed: int, batch_size: int, label: str, progress: Progress
 ) -> list[str]:
     """A user's message on each topic; an empty one where the model wrote nothing of use."""
     shots = [

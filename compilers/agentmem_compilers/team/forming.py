@@ -1,23 +1,23 @@
-"""From settings to a team, which is a `Writer` like a single model."""
+"""From settings to a team, which is a `TextGenerator` like a single model."""
 
 from typing import Protocol, runtime_checkable
 
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Writer
+from agentmem_compilers.models.writer import TextGenerator
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_compilers.team.text import TextTeam
 
 
 @runtime_checkable
-class Team(Writer, Protocol):
+class Team(TextGenerator, Protocol):
     @property
-    def single(self) -> Writer:
+    def single(self) -> TextGenerator:
         """The same model, answering alone."""
 
 
 @runtime_checkable
 class Thinks(Protocol):
-    def without_thoughts(self) -> Writer:
+    def without_thoughts(self) -> TextGenerator:
         """The same roles and prompts with no latent steps."""
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Listener, Reply, Streams, Writer
+from agentmem_compilers.models.writer import Decoding, Listener, Reply, Streams, TextGenerator
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 class TextTeam:
     """`decoder` is the model behind `single`. A server has none, and its context is not known."""
 
-    def __init__(self, single: Writer, settings: TeamSettings, reply_tokens: int, decoder: Decoder | None) -> None:
+    def __init__(
+        self, single: TextGenerator, settings: TeamSettings, reply_tokens: int, decoder: Decoder | None
+    ) -> None:
         self.single, self.settings, self._reply_tokens, self._decoder = single, settings, reply_tokens, decoder
         self._names = [role.name for role in settings.roles.members[:-1]]
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentmem_compilers.documents import KIND as DOCUMENT_STORE
 from agentmem_compilers.guidelines.build import extract_guidelines
 from agentmem_compilers.guidelines.settings import ExtractSettings
-from agentmem_compilers.memorilla.store import KIND as DOCUMENT_STORE
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.collection.database import DATABASE, store_kind
 from agentmem_stores.collection.merging import merge_documents

@@ -1,6 +1,7 @@
 """Files of records: JSON Lines, a JSON array, YAML, CSV, TSV, xlsx, or text with one record a line."""
 
 import json
+import random
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
 from agentmem_stores.sources.files.workbooks import Sheet, read_sheets
 from agentmem_stores.sources.findings import Findings
+from agentmem_stores.sources.json_stream import END_OF_LIST, Broken, json_values
 from agentmem_stores.sources.tables import field_name, has_header, table_rows
 from agentmem_stores.sources.text import (
     MAX_FILE_BYTES,
@@ -64,6 +66,26 @@ def read_records(path: Path, kind: RecordKind[T], *, encoding: str = "utf-8", sk
     records = Records[T]()
     rows = _rows_of_bytes(read_bytes(path), path, kind, encoding, records.notes)
     return _gathered(rows, path, kind, records, skip_bad)
+
+
+def sample_records(
+    path: Path, kind: RecordKind[T], most: int, *, encoding: str = "utf-8", skip_bad: bool = False
+) -> Records[T]:
+    """Like `read_records`, for a job that needs only some of a large dataset.
+
+    A JSON file over the size limit is checked as a stream, and `most` records are drawn, the same ones on every run.
+    """
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") and path.is_file()
+    if not is_json or path.stat().st_size <= MAX_FILE_BYTES:
+        return read_records(path, kind, encoding=encoding, skip_bad=skip_bad)
+    records, chance, count = Records[T](), random.Random(0), 0
+    for count, (line, item) in enumerate(_built(_json_stream(path, encoding), path, kind, records, skip_bad), 1):
+        # Reservoir sampling: each record so far is among the kept with the same chance.
+        if (slot := count - 1 if count <= most else chance.randrange(count)) < most:
+            records.items[slot : slot + 1], records.places[slot : slot + 1] = [item], [f"{path}:{line}"]
+    if count > most:
+        records.notes.append(f"{path} has {count:,} {kind.name}s; a random {most:,} of them are used")
+    return records
 
 
 def parse_records(text: str, path: Path, kind: RecordKind[T], *, skip_bad: bool = False) -> Records[T]:
@@ -147,6 +169,13 @@ def _is_large_json_lines(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(64).lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{")
+
+
+def _json_stream(path: Path, encoding: str) -> Rows:
+    with path.open("rb") as file:
+        for line, value in json_values(file, str(path), encoding):
+            if value is not END_OF_LIST:
+                yield line, ValueError(value.reason) if isinstance(value, Broken) else value
 
 
 def _json_blocks(path: Path, encoding: str) -> Rows:

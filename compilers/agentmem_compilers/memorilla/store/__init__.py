@@ -1,3 +1,1 @@
-"""`encode-docs`: from files to a document store."""
-
-KIND = "document-store"
+"""Import paths of an earlier release. The code is in `agentmem_compilers.documents`."""

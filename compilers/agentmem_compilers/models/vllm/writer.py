@@ -1,4 +1,4 @@
-"""A vLLM server as a `Writer`. It gets our tokens and gives its own, so templates and calls are as on a local model."""
+"""A vLLM server as a generator. It gets our tokens and gives its own, so templates and calls are as on a local model."""
 
 import base64
 import io

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Reply, Writer, write_cached
+from agentmem_compilers.models.writer import Decoding, Reply, TextGenerator, write_cached
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_compilers.skill.job import Job
 from agentmem_compilers.skill.prompts import write_messages, write_prompts
@@ -33,7 +33,7 @@ _RESULT_SHOT = (
 class ExampleWriter:
     """A teacher that `is_student` is no better at choosing a tool than the model being taught, so it is told which."""
 
-    writer: Writer
+    writer: TextGenerator
     job: Job
     recipe: AgentRecipe
     is_student: bool

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.memory import Contribution, Request, combine
-from agentmem_compilers.models.writer import Decoding, Writer, write_cached
+from agentmem_compilers.models.writer import Decoding, TextGenerator, write_cached
 from agentmem_compilers.progress import Progress, Step
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.questions import Question
@@ -27,7 +27,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Attempter:
-    team: Writer
+    team: TextGenerator
     system: str
     progress: Progress
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from agentmem_stores.errors import InputError
+from agentmem_stores.sources.json_stream import END_OF_LIST, Broken, json_values
 from agentmem_stores.sources.text import display_name
 from agentmem_stores.sources.trajectories import formats, openhands_folders, openinference, otel_genai
 from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, UNKNOWN, Episode, label, outcome_of
 from agentmem_stores.sources.trajectories.failures import is_breakdown
-from agentmem_stores.sources.trajectories.json_stream import END_OF_LIST, Broken, json_values
 from agentmem_stores.sources.trajectories.repos import repo_of
 from agentmem_stores.sources.trajectories.spans import Span, is_envelope, is_span, spans_in
 

@@ -5,10 +5,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agentmem_compilers.memorilla.store import KIND
-from agentmem_compilers.memorilla.store.naming import file_id, origin_of, portable
-from agentmem_compilers.memorilla.store.settings import EncodeSettings
-from agentmem_compilers.memorilla.store.spool import Spool
+from agentmem_compilers.documents import KIND
+from agentmem_compilers.documents.naming import file_id, origin_of, portable
+from agentmem_compilers.documents.settings import EncodeSettings
+from agentmem_compilers.documents.spool import Spool
 from agentmem_compilers.models.locate import require_same_model
 from agentmem_compilers.progress import Note, Progress, Step, silent, tell_left_out
 from agentmem_stores.collection.checking import require_shards

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from agentmem_compilers.memorilla.store.spool import Spool
+from agentmem_compilers.documents.spool import Spool
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.text import STDIN

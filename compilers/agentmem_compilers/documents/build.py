@@ -1,0 +1,204 @@
+"""Bringing a document store up to date."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import islice, tee
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agentmem_compilers.documents import KIND
+from agentmem_compilers.documents.plan import Plan, plan_encoding
+from agentmem_compilers.documents.settings import DEFAULT_CHUNK_TOKENS, EncodeSettings
+from agentmem_compilers.models.processes import spread
+from agentmem_compilers.models.runtime import Need, Runtime
+from agentmem_compilers.progress import Note, Progress, Step, silent
+from agentmem_stores.collection.database import DATABASE, Database
+from agentmem_stores.collection.records import Space
+from agentmem_stores.collection.shards import SHARD_ROWS
+from agentmem_stores.collection.writing import REBUILD, CollectionWriter, write_lock
+from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.sources.sections import Section
+from agentmem_stores.sources.text import STDIN, read_bytes
+from agentmem_stores.staleness import require_replaceable
+
+# By device: tokens in one pass of the encoder, and tokens between two saves, which is what a kill can cost.
+_PASS_TOKENS = {"cuda": 32_768}
+_SMALL_PASS_TOKENS, _PASSES_A_SAVE = 2048, 48
+
+
+@dataclass(frozen=True)
+class EncodeResult:
+    """The first four count documents. `chunks` is the store's total, and `encoded` how many the encoder read."""
+
+    added: int
+    updated: int
+    unchanged: int
+    removed: int
+    chunks: int
+    encoded: int
+    skipped: list[str]
+    read: list[Path]
+
+
+def encode_documents(
+    settings: EncodeSettings, progress: Progress = silent, outputs: tuple[Path, ...] = ()
+) -> EncodeResult:
+    """Add and update documents, all at once or not at all. If nothing changed, no model is loaded.
+
+    `outputs` are files among the sources that are not documents, such as a configuration file.
+    """
+    stdin = read_bytes(STDIN) if STDIN in settings.paths else None
+    with ExitStack() as stack:
+        plan = _approved(stack.enter_context(plan_encoding(settings, progress, stdin, outputs)))
+        if not plan.is_stale and not (plan.spool.size("moved") and os.access(settings.out, os.W_OK)):
+            return planned_result(plan)
+        runtime = stack.enter_context(Runtime(_with_encoder(plan).models, progress))
+        if plan.spool.size("documents"):
+            runtime.files("encoder")  # a missing encoder is reported before anything is written
+        stack.enter_context(
+            write_lock(settings.out, lambda: progress(Note(f"waiting for another writer of {settings.out}")))
+        )
+        if _generation(settings.out) != plan.generation:
+            plan = _approved(stack.enter_context(plan_encoding(settings, silent, stdin, outputs)))
+            runtime = stack.enter_context(Runtime(_with_encoder(plan).models, progress))
+        return _write(plan, runtime)
+
+
+def planned_result(plan: Plan) -> EncodeResult:
+    counts = plan.added, plan.updated, plan.unchanged, len(plan.removed)
+    return EncodeResult(*counts, plan.chunks, 0, plan.skipped, plan.read)
+
+
+def _approved(plan: Plan) -> Plan:
+    settings = plan.settings
+    require_replaceable(plan.conflict, settings.force)
+    if 2 * len(plan.removed) > plan.prunable and not settings.force:
+        raise InputError(
+            f"--prune would remove {len(plan.removed)} of {plan.prunable} documents, as a partial export would;"
+            " add --force if that is meant"
+        )
+    return plan
+
+
+def _generation(path: Path) -> int | None:
+    if not (path / DATABASE).exists():
+        return None
+    with closing((database := Database(path)).connection):
+        return database.generation
+
+
+def _with_encoder(plan: Plan) -> EncodeSettings:
+    """The store supplies the encoder that the user did not name."""
+    settings = plan.settings
+    if settings.models.encoder or plan.generation is None:
+        return settings
+    with closing((database := Database(settings.out)).connection):
+        return replace(settings, models=replace(settings.models, encoder=database.space.location))
+
+
+def _write(plan: Plan, runtime: Runtime) -> EncodeResult:
+    settings, spool, encoded = plan.settings, plan.spool, 0
+    with ExitStack() as stack:
+        if plan.generation is None:
+            target = store = stack.enter_context(CollectionWriter.create(settings.out, KIND, *_recipe(plan, runtime)))
+        else:
+            target = store = stack.enter_context(CollectionWriter(settings.out, KIND))
+        if plan.rebuilds:
+            _spool_stored(plan, store)
+            target = stack.enter_context(_rebuild_target(store, *_recipe(plan, runtime, store)))
+        location = None
+        if spool.size("documents"):
+            runtime.add_need(Need("encoder", target.space.encoder, target.space.location, settings.out))
+            location = runtime.files("encoder").location
+            _split(plan, target, runtime)
+            encoded = _encode(plan, target, runtime)
+        target.commit(spool.chunked(), plan.removed if target is store else (), spool.moved(), location)
+        if target is not store:
+            store.become(target)
+        return replace(
+            planned_result(plan), chunks=store.database.value("SELECT count(*) FROM chunks"), encoded=encoded
+        )
+
+
+def _recipe(plan: Plan, runtime: Runtime, old: CollectionWriter | None = None) -> tuple[Space, dict[str, Any]]:
+    """The vector space and the settings of a new store. Prompts carry over only with their encoder."""
+    settings, files, encoder = plan.settings, runtime.files("encoder"), runtime.encoder
+    own = old.space if old and old.space.encoder.fingerprint == files.identity.fingerprint else encoder
+    query_prompt = own.query_prompt if settings.query_prompt is None else settings.query_prompt
+    document_prompt = own.document_prompt if settings.document_prompt is None else settings.document_prompt
+    chunk_tokens = settings.chunk_tokens or (old.database.setting("chunk_tokens", int) if old else DEFAULT_CHUNK_TOKENS)
+    space = Space(files.identity, files.location, encoder.width, query_prompt, document_prompt)
+    return space, {"chunk_tokens": chunk_tokens}
+
+
+def _spool_stored(plan: Plan, store: CollectionWriter) -> None:
+    """Documents that are not among the inputs are encoded again from their stored chunks."""
+    removed = set(plan.removed)
+    for record in store.records():
+        if record.id not in removed and not plan.spool.seen(record.id):
+            plan.spool.add(record, [Section.at(chunk.text, chunk.place) for chunk in store.chunks(record.id)])
+
+
+def _rebuild_target(store: CollectionWriter, space: Space, recipe: dict[str, Any]) -> CollectionWriter:
+    """A second store, which replaces the first once it is whole. One that a killed run left is used again."""
+    folder = store.path / REBUILD
+    try:
+        earlier = CollectionWriter(folder, KIND)
+        if (
+            earlier.space == space
+            and not earlier.count()
+            and all(earlier.database.setting(k, int) == v for k, v in recipe.items())
+        ):
+            return earlier
+        earlier.close()
+    except (InputError, ArtifactError):
+        pass
+    shutil.rmtree(folder, ignore_errors=True)
+    return CollectionWriter.create(folder, KIND, space, recipe)
+
+
+def _split(plan: Plan, store: CollectionWriter, runtime: Runtime) -> None:
+    from agentmem_compilers.models.chunking import Chunker
+
+    chunker = Chunker(runtime.encoder, store.space.document_prompt, store.database.setting("chunk_tokens", int))
+    spool, total = plan.spool, plan.spool.size("documents")
+    runtime.progress(Step("splitting", 0, total))
+    for batch in spool.documents():
+        split = list(chunker.split([(title, sections) for _, title, sections in batch]))
+        known = store.known_vectors([chunk.hash for chunks in split for chunk, _ in chunks])
+        for (number, _, _), chunks in zip(batch, split, strict=True):
+            for chunk, text in chunks:
+                spool.add_chunk(number, chunk)
+                if chunk.hash not in known:
+                    spool.add_input(chunk, text)
+        runtime.progress(Step("splitting", batch[-1][0], total))
+
+
+def _encode(plan: Plan, store: CollectionWriter, runtime: Runtime) -> int:
+    encoder, total, done = runtime.encoder, plan.spool.size("inputs"), 0
+    passes, ahead = tee(_passes(plan, _PASS_TOKENS.get(encoder.device.type, _SMALL_PASS_TOKENS)))
+    calls = (([text for _, text in batch], store.space.document_prompt, len(batch)) for batch in ahead)
+    hashes, vectors = list[str](), []
+    runtime.progress(Step("encoding", 0, total))
+    for batch, encoded in zip(passes, spread(encoder.fitted_documents, calls), strict=True):
+        vectors.append(encoded)
+        hashes += [hash for hash, _ in batch]
+        done += len(batch)
+        if len(hashes) >= SHARD_ROWS or len(vectors) == _PASSES_A_SAVE or done == total:
+            store.add_vectors(hashes, np.concatenate(vectors))
+            hashes, vectors = [], []
+        runtime.progress(Step("encoding", done, total))
+    return total
+
+
+def _passes(plan: Plan, tokens_a_pass: int) -> Iterator[list[tuple[str, str]]]:
+    """Batches of (hash, text). Short texts go in larger ones."""
+    inputs = plan.spool.inputs()
+    for hash, tokens, text in inputs:
+        size = plan.settings.batch_size or max(1, min(tokens_a_pass // (tokens + 2), SHARD_ROWS))
+        yield [(hash, text), *((hash, text) for hash, _, text in islice(inputs, size - 1))]
