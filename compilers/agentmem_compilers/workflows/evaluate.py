@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -58,11 +58,13 @@ class Evaluation:
     """`conditions` has `none`, `text`, `memory` and `wrong`, then any baselines, less those in `unavailable`.
 
     Beside a team, `single` is one agent with the same memories, and `no steps` a latent team with no thoughts.
+    `subject` maps a label, such as "Model", to what was evaluated. The reports show its entries in order.
     """
 
     questions: Sequence[Question]
     conditions: Mapping[str, Condition]
     unavailable: Sequence[str]
+    subject: Mapping[str, str] = field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
         conditions = {name: condition.summary() for name, condition in self.conditions.items()}
