@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentmem_compilers.guidelines.asking.cache import cache_reply, cached_reply
 from agentmem_compilers.guidelines.asking.caller import Answer
 from agentmem_compilers.guidelines.asking.extraction import EpisodeReport, Extraction
 from agentmem_compilers.guidelines.asking.rules import FORM, as_the_user_put_it, finding_of, prompt_for
@@ -12,6 +11,7 @@ from agentmem_compilers.guidelines.mining.moments import PARTED, Moment, moments
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.progress import Step
 from agentmem_stores.guidelines.records import Finding
+from agentmem_stores.guidelines.reply_cache import cache_reply, cached_reply
 from agentmem_stores.guidelines.rows import read_run
 from agentmem_stores.hashing import content_hash
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from typing import Any
 
-from agentmem_compilers.guidelines.asking.cache import cache_reply, cached_reply
 from agentmem_compilers.guidelines.asking.caller import SERVER_CONTEXT, Answer, Form
 from agentmem_compilers.guidelines.asking.extraction import EpisodeReport, Extraction
 from agentmem_compilers.guidelines.asking.proposals import checked_finding, extraction_form
@@ -13,6 +12,7 @@ from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.progress import Step
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.records import Run
+from agentmem_stores.guidelines.reply_cache import cache_reply, cached_reply
 from agentmem_stores.guidelines.rows import encode_run, read_run
 from agentmem_stores.hashing import content_hash
 

@@ -7,13 +7,13 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
-from agentmem_compilers.guidelines.asking.cache import erase_calls
 from agentmem_compilers.guidelines.intake.cleaning import clean
 from agentmem_compilers.guidelines.intake.identity import Identity, superseded
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.guidelines import INDEX
 from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.records import Run
+from agentmem_stores.guidelines.reply_cache import erase_calls
 from agentmem_stores.guidelines.rows import encode_run, read_findings, read_run
 from agentmem_stores.guidelines.schema import OPENING, TIP
 from agentmem_stores.hashing import content_hash
