@@ -18,12 +18,12 @@ from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.text import read_text
 
 _ROUNDING = 1e-9
-_UNBUDGETED = ("text", "full")  # they show what all of the knowledge gives
+_UNBUDGETED = ("text", "full")  # These conditions show the effect of all the knowledge, so no budget cuts them.
 
 
 @dataclass(frozen=True)
 class Condition:
-    """All questions answered one way. A reply passes if its answer, its form and its calls are all right."""
+    """The replies to all questions in one setup. A reply passes if its answer, form and tool calls are all right."""
 
     answers: Sequence[Answer]
 
@@ -36,7 +36,7 @@ class Condition:
         return fmean(self.passed)
 
     def summary(self) -> dict[str, Any]:
-        """`tokens` (of the prompt), `new_tokens` and `seconds` are means for one question."""
+        """The scores and costs. `tokens` (of the prompt), `new_tokens` and `seconds` are means per question."""
         pairs = [
             (a.tool_calls, a.question.expected_calls) for a in self.answers if a.question.expected_calls is not None
         ]
@@ -55,9 +55,12 @@ class Condition:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`conditions` has `none`, `text`, `memory` and `wrong`, then any baselines, less those in `unavailable`.
+    """The same questions, answered in several conditions.
 
-    Beside a team, `single` is one agent with the same memories, and `no steps` a latent team with no thoughts.
+    `conditions` has `none`, `text`, `memory` and `wrong`, then any baselines. Those that could not be run are named in
+    `unavailable` instead. A team adds `single`, which is one agent with the same memories, and may add `no steps`,
+    which is the latent team without its latent steps.
+
     `subject` maps a label, such as "Model", to what was evaluated. The reports show its entries in order.
     """
 
@@ -80,7 +83,9 @@ class Evaluation:
     def failed_gates(
         self, min_gain: float | None = None, max_loss: float | None = None, baseline: float | None = None
     ) -> list[str]:
-        return failed_gates({name: own.score for name, own in self.conditions.items()}, min_gain, max_loss, baseline)
+        return failed_gates(
+            {name: condition.score for name, condition in self.conditions.items()}, min_gain, max_loss, baseline
+        )
 
 
 def failed_gates(
@@ -91,7 +96,9 @@ def failed_gates(
     for control in ("none", "wrong"):
         if min_gain is not None and memory - scores[control] < min_gain - _ROUNDING:
             failed.append(f"memory {memory:.3f} is not {min_gain} above {control} {scores[control]:.3f}")
-    references = {name: s for name, s in (("text", scores.get("text")), ("the baseline", baseline)) if s is not None}
+    references = {
+        name: score for name, score in (("text", scores.get("text")), ("the baseline", baseline)) if score is not None
+    }
     if max_loss is not None and not references:
         failed.append("--max-loss has nothing to compare with: text is unavailable and there is no --baseline")
     for name, score in references.items():
@@ -110,21 +117,23 @@ def evaluate(
 ) -> Evaluation:
     """Answer with no memory, with its knowledge as text, with the memory itself, and with the wrong one.
 
-    With `baselines`, also in every other way that a memory offers, and as an oracle that picks among those. With
-    `no_steps`, also by a latent team that takes no latent steps.
+    `baselines` adds every other mode that a memory offers, and an oracle that picks among those modes. `no_steps` adds
+    a latent team that takes no latent steps.
     """
     if not questions or not all(question.is_scorable for question in questions):
         raise InputError("an evaluation needs questions, each with answers, a pattern or forbid to score a reply by")
-    unthinking = _without_thoughts(agent) if no_steps else None
+    stepless_agent = _without_thoughts(agent) if no_steps else None
     questions = [turn for question in questions for turn in question.by_turn()]
     _require_offered_tools(agent, questions)
-    own, choices = list(agent.memories), tuple[str, ...]()
-    text, wrong = ([memory.control(name, questions) for memory in own] for name in ("text", "wrong"))
-    mixes: dict[str, Sequence[Memory | None]] = {"none": [], "text": text, "memory": own, "wrong": wrong}
-    for place, memory in enumerate(own):
+    memories, choices = list(agent.memories), tuple[str, ...]()
+    text, wrong = ([memory.control(name, questions) for memory in memories] for name in ("text", "wrong"))
+    mixes: dict[str, Sequence[Memory | None]] = {"none": [], "text": text, "memory": memories, "wrong": wrong}
+    for index, memory in enumerate(memories):
         if baselines and isinstance(memory, HasBaselines):
             offered = memory.baselines(questions)
-            mixes |= {name: [*own[:place], other, *own[place + 1 :]] for name, other in offered.memories.items()}
+            mixes |= {
+                name: [*memories[:index], other, *memories[index + 1 :]] for name, other in offered.memories.items()
+            }
             choices = offered.choices or choices
     if isinstance(agent.writer, Team):
         agent.prepare(questions)
@@ -141,7 +150,7 @@ def evaluate(
             progress(Note(f"the {name} condition is unavailable: {why}", warning=name in ("text", "wrong")))
             continue
         budget = replace(agent.budget, limit=None) if name in _UNBUDGETED else agent.budget
-        choice = agent.tool_choice if mix or agent.toolset else None  # without a skill, its tools are gone too
+        choice = agent.tool_choice if mix or agent.toolset else None  # A skill's tools go away with the skill.
         agents[name] = replace(agent, memories=list(filter(None, mix)), budget=budget, tool_choice=choice)
         if same := next((earlier for earlier in conditions if agents[earlier] == agents[name]), None):
             conditions[name] = conditions[same]
@@ -150,10 +159,10 @@ def evaluate(
     if choices:
         conditions["oracle"] = oracle([conditions[name] for name in choices])
     if isinstance(agent.writer, Team):
-        alone = replace(agent, writer=agent.writer.single)
-        conditions["single"] = Condition(list(alone.ask_all(questions, progress, "single")))
-    if unthinking:
-        conditions["no steps"] = Condition(list(unthinking.ask_all(questions, progress, "no steps")))
+        single_agent = replace(agent, writer=agent.writer.single)
+        conditions["single"] = Condition(list(single_agent.ask_all(questions, progress, "single")))
+    if stepless_agent:
+        conditions["no steps"] = Condition(list(stepless_agent.ask_all(questions, progress, "no steps")))
     return Evaluation(questions, conditions, unavailable)
 
 
@@ -170,7 +179,7 @@ def _require_offered_tools(agent: Agent, questions: Sequence[Question]) -> None:
 
 
 def _fits(agent: Agent, mix: Sequence[Memory | None], questions: Sequence[Question]) -> bool:
-    """Every role of a team repeats a memory's text, so that control may overflow where the memory does not."""
+    """Whether the prompts fit the context. A team repeats a memory's text for every role, so they may not."""
     try:
         replace(agent, memories=list(filter(None, mix)), budget=replace(agent.budget, limit=None)).prepare(questions)
     except InputError:
@@ -179,15 +188,29 @@ def _fits(agent: Agent, mix: Sequence[Memory | None], questions: Sequence[Questi
 
 
 def oracle(choices: Sequence[Condition]) -> Condition:
-    """For each question, the shortest prompt that passes. It sees the answers, so it is a bound and not a method."""
-    rows = zip(*(zip(choice.passed, choice.answers, strict=True) for choice in choices), strict=True)
-    return Condition([min(row, key=lambda own: (not own[0], own[1].prompt_tokens))[1] for row in rows])
+    """For each question, pick the passing reply with the shortest prompt.
+
+    This looks at the right answers, so its score is an upper bound and not a usable method.
+    """
+    by_question = zip(*(zip(choice.passed, choice.answers, strict=True) for choice in choices), strict=True)
+    return Condition(
+        [
+            min(candidates, key=lambda candidate: (not candidate[0], candidate[1].prompt_tokens))[1]
+            for candidates in by_question
+        ]
+    )
 
 
 def questions_hash(questions: Sequence[Question]) -> str:
-    def hashed(q: Question) -> str:
-        calls = [] if q.expected_calls is None else [[str(call) for call in q.expected_calls]]
-        return content_hash([m.record() for m in q.messages], q.answers, q.pattern, q.forbid, *calls)
+    def hashed(question: Question) -> str:
+        calls = [] if question.expected_calls is None else [[str(call) for call in question.expected_calls]]
+        return content_hash(
+            [message.record() for message in question.messages],
+            question.answers,
+            question.pattern,
+            question.forbid,
+            *calls,
+        )
 
     return content_hash(sorted(hashed(turn) for question in questions for turn in question.by_turn()))
 

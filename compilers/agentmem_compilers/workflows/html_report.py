@@ -18,5 +18,5 @@ def html_page(
     """`changes` has, under each title, rows of the question, its answers, and the replies without and with memory."""
     source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(source)
-    most_tokens = max(1, *(own["tokens"] for own in summary["conditions"].values()))
+    most_tokens = max(1, *(figures["tokens"] for figures in summary["conditions"].values()))
     return template.render(summary, gates=failed_gates, tables=tables, changes=changes, most_tokens=most_tokens)

@@ -13,7 +13,7 @@ _CHANGES = {(True, False): "Broken", (False, False): "Still failing", (False, Tr
 
 
 def score_table(evaluation: Evaluation) -> tuple[Sequence[str], list[Sequence[str]]]:
-    """The header and the rows."""
+    """The header and the rows of the table of scores, with one row for each condition."""
     header: tuple[str, ...] = (
         "condition",
         "score",
@@ -43,10 +43,13 @@ def score_table(evaluation: Evaluation) -> tuple[Sequence[str], list[Sequence[st
 
 
 def full_record(evaluation: Evaluation, failed_gates: Sequence[str]) -> dict[str, Any]:
-    """The summary, which serves as a later --baseline, and every answer."""
+    """The summary and every reply. A later run can take this record as its --baseline."""
     answers = {
-        name: [answer.record() | {"passed": ok} for answer, ok in zip(c.answers, c.passed, strict=True)]
-        for name, c in evaluation.conditions.items()
+        name: [
+            answer.record() | {"passed": passed}
+            for answer, passed in zip(condition.answers, condition.passed, strict=True)
+        ]
+        for name, condition in evaluation.conditions.items()
     }
     return evaluation.summary() | {"failed_gates": list(failed_gates), "answers": answers}
 
@@ -66,17 +69,24 @@ def html_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
 
 
 def changes(evaluation: Evaluation) -> dict[str, list[Sequence[str]]]:
-    """What the memory broke, left failing and fixed: the question, what was expected, and both replies."""
-    bare, memory = evaluation.conditions["none"], evaluation.conditions["memory"]
-    found: dict[str, list[Sequence[str]]] = {title: [] for title in _CHANGES.values()}
-    for row, outcome in enumerate(zip(bare.passed, memory.passed, strict=True)):
+    """The questions that the memory broke, left failing and fixed, under those titles.
+
+    Each row has the question, what was expected, and the replies without and with the memory.
+    """
+    without_memory, with_memory = evaluation.conditions["none"], evaluation.conditions["memory"]
+    groups: dict[str, list[Sequence[str]]] = {title: [] for title in _CHANGES.values()}
+    for index, outcome in enumerate(zip(without_memory.passed, with_memory.passed, strict=True)):
         if title := _CHANGES.get(outcome):
-            own = evaluation.questions[row]
-            rules = [f"{name}: {text}" for name, text in (("pattern", own.pattern), ("forbid", own.forbid)) if text]
-            calls = [] if own.expected_calls is None else [*map(str, own.expected_calls)] or ["no call"]
-            expected = "\n".join([*own.answers, *rules, *calls])
-            found[title].append((own.text, expected, bare.answers[row].shown, memory.answers[row].shown))
-    return {title: rows for title, rows in found.items() if rows}
+            question = evaluation.questions[index]
+            rules = [
+                f"{name}: {text}" for name, text in (("pattern", question.pattern), ("forbid", question.forbid)) if text
+            ]
+            calls = [] if question.expected_calls is None else [*map(str, question.expected_calls)] or ["no call"]
+            expected = "\n".join([*question.answers, *rules, *calls])
+            groups[title].append(
+                (question.text, expected, without_memory.answers[index].shown, with_memory.answers[index].shown)
+            )
+    return {title: rows for title, rows in groups.items() if rows}
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -84,6 +94,6 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def literal(text: str) -> str:
-    """Text that renders as itself, on one line."""
+    """Escape text so that Markdown shows it as it is, on one line. Long text is cut."""
     text = " ".join(text.split())
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text[:_MAX_CELL]) + ("…" if len(text) > _MAX_CELL else "")
