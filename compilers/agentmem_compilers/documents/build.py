@@ -55,10 +55,10 @@ def encode_documents(
     stdin = read_bytes(STDIN) if STDIN in settings.paths else None
     with ExitStack() as stack:
         plan = _approved(stack.enter_context(plan_encoding(settings, progress, stdin, outputs)))
-        if not plan.is_stale and not (plan.spool.size("moved") and os.access(settings.out, os.W_OK)):
+        if not plan.is_stale and not (plan.spool.moved_count() and os.access(settings.out, os.W_OK)):
             return planned_result(plan)
         runtime = stack.enter_context(Runtime(_with_encoder(plan).models, progress))
-        if plan.spool.size("documents"):
+        if plan.spool.document_count():
             runtime.files("encoder")  # a missing encoder is reported before anything is written
         stack.enter_context(
             write_lock(settings.out, lambda: progress(Note(f"waiting for another writer of {settings.out}")))
@@ -112,7 +112,7 @@ def _write(plan: Plan, runtime: Runtime) -> EncodeResult:
             _spool_stored(plan, store)
             target = stack.enter_context(_rebuild_target(store, *_recipe(plan, runtime, store)))
         location = None
-        if spool.size("documents"):
+        if spool.document_count():
             runtime.add_need(Need("encoder", target.space.encoder, target.space.location, settings.out))
             location = runtime.files("encoder").location
             _split(plan, target, runtime)
@@ -120,9 +120,7 @@ def _write(plan: Plan, runtime: Runtime) -> EncodeResult:
         target.commit(spool.chunked(), plan.removed if target is store else (), spool.moved(), location)
         if target is not store:
             store.become(target)
-        return replace(
-            planned_result(plan), chunks=store.database.value("SELECT count(*) FROM chunks"), encoded=encoded
-        )
+        return replace(planned_result(plan), chunks=store.chunk_count(), encoded=encoded)
 
 
 def _recipe(plan: Plan, runtime: Runtime, old: CollectionWriter | None = None) -> tuple[Space, dict[str, Any]]:
@@ -166,7 +164,7 @@ def _split(plan: Plan, store: CollectionWriter, runtime: Runtime) -> None:
     from agentmem_compilers.models.chunking import Chunker
 
     chunker = Chunker(runtime.encoder, store.space.document_prompt, store.database.setting("chunk_tokens", int))
-    spool, total = plan.spool, plan.spool.size("documents")
+    spool, total = plan.spool, plan.spool.document_count()
     runtime.progress(Step("splitting", 0, total))
     for batch in spool.documents():
         split = list(chunker.split([(title, sections) for _, title, sections in batch]))
@@ -180,7 +178,7 @@ def _split(plan: Plan, store: CollectionWriter, runtime: Runtime) -> None:
 
 
 def _encode(plan: Plan, store: CollectionWriter, runtime: Runtime) -> int:
-    encoder, total, done = runtime.encoder, plan.spool.size("inputs"), 0
+    encoder, total, done = runtime.encoder, plan.spool.input_count(), 0
     passes, ahead = tee(_passes(plan, _PASS_TOKENS.get(encoder.device.type, _SMALL_PASS_TOKENS)))
     calls = (([text for _, text in batch], store.space.document_prompt, len(batch)) for batch in ahead)
     hashes, vectors = list[str](), []

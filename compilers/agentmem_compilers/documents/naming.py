@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from agentmem_compilers.documents.spool import Spool
 from agentmem_stores.collection.reading import Collection
+from agentmem_stores.collection.spool import Spool
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.text import STDIN
 
@@ -28,8 +28,7 @@ def file_id(
     ids = [f"{scope}/{own}" if scope else own for own in (name, *longer)]
     ids = [id for id in ids if not spool.seen(id)]
     if store:
-        sql = "SELECT id FROM records WHERE origin = ? AND +scope = ? AND source IN (id, substr(id, ?))"
-        known = store.database.column(sql, origin, scope, len(scope) + 2)
+        known = store.whole_file_ids(origin, scope)
         stored = {id: store.record(id) for id in ids}
         # A stored document whose file is no longer there has moved here. One with the same bytes surely has.
         free = [

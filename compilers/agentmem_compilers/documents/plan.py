@@ -8,13 +8,13 @@ from pathlib import Path
 from agentmem_compilers.documents import KIND
 from agentmem_compilers.documents.naming import file_id, origin_of, portable
 from agentmem_compilers.documents.settings import EncodeSettings
-from agentmem_compilers.documents.spool import Spool
 from agentmem_compilers.models.locate import require_same_model
 from agentmem_compilers.progress import Note, Progress, Step, silent, tell_left_out
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, sqlite_errors
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Record
+from agentmem_stores.collection.spool import Spool
 from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import AgentmemError, ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
@@ -71,7 +71,7 @@ def plan_encoding(
         if (settings.out / DATABASE).exists():
             store = stack.enter_context(Collection(settings.out, KIND))
             plan.generation, plan.conflict = store.database.generation, _conflict(store, settings)
-            plan.chunks = store.database.value("SELECT count(*) FROM chunks")
+            plan.chunks = store.chunk_count()
         elif (settings.out / READER).exists():
             raise InputError(f"--out {settings.out} is a skill library; choose another folder")
         else:
@@ -194,7 +194,7 @@ class _Comparison:
         roots = [origin_of(path, settings.out) for path in settings.paths if path != STDIN]
         folders = tuple(f"{root}/" for root in roots)
         gone = []
-        for id, scope, origin in store.database.each("SELECT id, scope, origin FROM records ORDER BY id"):
+        for id, scope, origin in store.record_origins():
             if settings.scope in (None, scope):
                 plan.prunable += 1
                 if not plan.spool.seen(id) and (settings.prune or origin in roots or origin.startswith(folders)):

@@ -17,7 +17,7 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import GateError
 from agentmem_stores.facts.adapters import adapter_path
-from agentmem_stores.facts.ledger import IN_FORCE, FactStore
+from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, Entry, Probe
 from agentmem_stores.facts.rounds import Outcome, commit_round, round_lock, undo_after
 from agentmem_stores.facts.timeline import paired_keys
@@ -50,7 +50,7 @@ class ConsolidateResult:
 def is_due(path: Path) -> bool:
     """Whether a fact awaits its first round, or the adapter holds a forgotten one. It loads no model."""
     with FactStore(path) as store, store.reading():
-        seen = max([store.database.setting("unteachable_to", int), *(own.last_key for own in store.rounds())])
+        seen = max([store.unteachable_to, *(own.last_key for own in store.rounds())])
         return store.holds_forgotten or any(own.key > seen and own.place == STORED for own in _teachable(store))
 
 
@@ -69,7 +69,7 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
             return _result(store, "unchanged")
         with store.reading():
             entries, is_rebuilt = _teachable(store), store.holds_forgotten
-            last_key = store.database.value("SELECT coalesce(max(key), 0) FROM facts")
+            last_key = store.last_key
         wanted = [own for own in entries if own.place == STORED or (is_rebuilt and own.place == TRAINED)]
         if wanted:
             answerer.check()
@@ -81,7 +81,7 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
             if is_rebuilt:
                 undo_after(writer, 0)
             else:  # so that the same facts do not load the model again
-                writer.database.set("unteachable_to", last_key)
+                writer.set_unteachable_to(last_key)
         return replace(_result(store, "emptied" if is_rebuilt else "unchanged"), unprobed=len(wanted))
 
 
@@ -123,22 +123,22 @@ def _round(
         )
 
     # Read again, because routing went on during training.
-    cold = {own.key: own for own in store.entries(f"place != 'stored' AND {IN_FORCE}", store.now()) if own.probe}
+    cold = {own.key: own for own in store.entries_in_weights(store.now()) if own.probe}
     asked = {**{key: own.probe for key, own in cold.items() if own.probe}, **new}
     with adapter.applied():
         missed = misses(
             {key: _exam(own) for key, own in asked.items()}, asked, partial(answerer.write, stage="examining")
         )
     with open_writer(store.path) as writer:
-        staying = {own.key for own in writer.entries("place = 'stored'")} - {own.key for own in _teachable(writer)}
+        staying = {own.key for own in writer.stored_entries()} - {own.key for own in _teachable(writer)}
         places = {
             key: _place(own, TRAINED if key in new else cold[key].place, key in cold)
             for key, own in missed.items()
             if key not in staying
         }
-        before = set(writer.database.column("SELECT key FROM facts WHERE listed IS NOT NULL"))
+        before = writer.searchable_keys()
         commit_round(writer, Outcome(files, last_key, list(probes), new, places))
-        after = set(writer.database.column("SELECT key FROM facts WHERE listed IS NOT NULL"))
+        after = writer.searchable_keys()
     store.cache.remove(checkpoint)
     result = replace(_result(store, "trained"), trained=len(new), replayed=len(probes) - len(new), harm=drift)
     return replace(result, evicted=len(before - after), restored=len(after - before), examined=len(cold))
@@ -146,7 +146,7 @@ def _round(
 
 def _teachable(store: FactStore) -> list[Entry]:
     paired, now = paired_keys(store.database), store.now()
-    return [own for own in store.entries("until IS NULL AND scope = ''") if not why_it_stays(own, paired, now)]
+    return [own for own in store.shared_entries_without_end() if not why_it_stays(own, paired, now)]
 
 
 def _probes(answerer: Answerer, entries: Sequence[Entry]) -> dict[int, Probe]:
@@ -155,8 +155,7 @@ def _probes(answerer: Answerer, entries: Sequence[Entry]) -> dict[int, Probe]:
     probes = {entry.key: entry.probe for entry in entries if entry.probe and entry.key in facts}
     write = partial(answerer.write, stage="writing questions")
     probes |= probes_for({key: fact for key, fact in facts.items() if key not in probes}, write)
-    replayed = set(answerer.store.database.column("SELECT DISTINCT fact FROM taught"))
-    return with_held_out(facts, dict(sorted(probes.items())), write, replayed)
+    return with_held_out(facts, dict(sorted(probes.items())), write, answerer.store.taught_keys())
 
 
 def _replayed(entries: Sequence[Entry], new: Mapping[int, Probe], seed: int) -> dict[int, Probe]:

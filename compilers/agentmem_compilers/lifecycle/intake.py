@@ -97,7 +97,7 @@ def check_ids(facts: Sequence[tuple[Fact, str]], store: FactStore | None) -> Non
         if not fact.id:
             continue
         if (name := (fact.id, fact.scope or "")) not in latest and store:
-            for entry in store.entries("id = ? AND +scope = ?", *name)[-1:]:  # the plus shuns the index of scopes
+            for entry in store.versions_of(*name)[-1:]:
                 latest[name] = entry.fact, entry.source
         if name in latest and not _may_be_versions(fact, latest[name][0]):
             raise InputError(

@@ -53,7 +53,7 @@ class Judge:
             state, store = self._answerer.state, self._store
             labels = store.label_count
             if state != self._fitted_on[0]:
-                keys = store.database.column("SELECT key FROM facts WHERE place = 'trained'")
+                keys = store.keys_in_adapter()
                 self.cascade, self._trained, self._fitted_on = None, store.ledger_vectors(keys), (state, 0)
             if labels < self._settings.min_labels:
                 return min(self._settings.min_labels - labels + 4, _FACTS_A_CHUNK // 4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -23,7 +22,6 @@ from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.collection.database import DATABASE
-from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.records import Space, View
 from agentmem_stores.collection.writing import require_vacant, write_lock
 from agentmem_stores.errors import InputError
@@ -43,7 +41,7 @@ def unrouted(settings: RouteSettings, progress: Progress = silent, outputs: Sequ
     if not (settings.out / DATABASE).exists():
         return len(intake.facts) + sum(len(conversation.turns) for conversation in conversations)
     with FactStore(settings.out) as store:
-        known = _keys(store, intake, "label IS NOT NULL")
+        known = store.keys_by_hash(intake.facts, routed_only=True)
         changed = returning(store, intake, known) | amended(store, intake, known)
         turns = count_new_turns(store, conversations, with_unread=settings.writes_facts)
         return len(intake.facts) - len(known) + len(changed) + turns
@@ -66,7 +64,7 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
         raise InputError("routing reads the model's hidden states; drop --base-url, or add --keep-all")
     with ExitStack() as stack:
         store = stack.enter_context(FactStore(settings.out)) if (settings.out / DATABASE).exists() else None
-        known = _keys(store, intake) if store else {}
+        known = store.keys_by_hash(intake.facts) if store else {}
         returns = returning(store, intake, known) if store and not settings.keep_both else set()
         known = {hash: key for hash, key in known.items() if hash not in returns}
         new = [given for hash, given in intake.facts.items() if hash not in known]
@@ -86,7 +84,7 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
         if new:
             admit(new, store, runtime, settings, returns)
         follow_records(store, intake, known, keep_both=settings.keep_both)
-        keys = set(_keys(store, intake).values())
+        keys = set(store.keys_by_hash(intake.facts).values())
         if settings.force:
             _send_back(store, keys)
         kept = keep_conversations(intake.conversations, store, runtime)
@@ -123,7 +121,7 @@ def migrate(
             with open_writer(path) as writer:
                 start_again(writer, files.identity, files.location)
         judge = _route_pending(Answerer(store, runtime, routing.batch_size), routing, None)
-        return result_of(store, set(store.database.column("SELECT key FROM facts")), judge)
+        return result_of(store, set(store.fact_keys()), judge)
 
 
 def new_store(path: Path, runtime: Runtime, is_routing: bool = False) -> FactStore:
@@ -141,15 +139,12 @@ def new_store(path: Path, runtime: Runtime, is_routing: bool = False) -> FactSto
 def _route_pending(answerer: Answerer, routing: Routing, kept: Collection[int] | None) -> Judge | None:
     """Every fact with no label, also those that a killed run left. Given `kept`, only those, and with no model."""
     store = answerer.store
-    if not (pending := store.entries("label IS NULL")):
+    if not (pending := store.unrouted_entries()):
         return None
     paired, now = paired_keys(store.database, [entry.key for entry in pending]), store.now()
-    cold = store.database.column(
-        f"SELECT key FROM facts WHERE place != 'stored' AND key {LISTED}", json.dumps([*paired])
-    )
-    if cold:
+    if cold := store.keys_in_weights(paired):
         _send_back(store, cold)
-        pending = store.entries("label IS NULL")
+        pending = store.unrouted_entries()
     ruled = {entry.key: own for entry in pending if (own := by_rule(entry, paired, now))}
     if kept is not None:
         ruled |= {entry.key: KEPT for entry in pending if entry.key in kept and entry.key not in ruled}
@@ -203,8 +198,3 @@ def _send_back(store: FactStore, keys: Collection[int]) -> None:
     with open_writer(store.path) as writer, writer.change() as touched:
         unroute(writer, keys)
         touched.update(keys)
-
-
-def _keys(store: FactStore, intake: Intake, condition: str = "1") -> dict[str, int]:
-    sql = f"SELECT hash, key FROM facts WHERE hash {LISTED} AND {condition}"
-    return dict(store.database.run(sql, json.dumps(list(intake.facts))))

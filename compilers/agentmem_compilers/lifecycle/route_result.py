@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.lifecycle.conversations.adding import Kept
 from agentmem_compilers.lifecycle.conversations.writing import Written
-from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.facts.checking import unsure
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE
@@ -58,9 +56,8 @@ class RouteResult:
 
 
 def result_of(store: FactStore, keys: set[int], judge: Judge | None) -> RouteResult:
-    listed = json.dumps(sorted(keys))
     with store.reading():
-        rows = store.database.run(f"SELECT label, decided_by, mistaken FROM facts WHERE key {LISTED}", listed)
+        rows = store.routing_decisions(keys)
         labels, deciders = (Counter(row[column] for row in rows) for column in (0, 1))
         router: dict[str, Any] | None = None
         if judge and judge.cascade:
@@ -75,7 +72,7 @@ def result_of(store: FactStore, keys: set[int], judge: Judge | None) -> RouteRes
             probed=deciders["probe"],
             audited=deciders["audit"],
             audit_mistakes=sum(row[2] for row in rows),
-            superseded=store.database.value(f"SELECT count(*) FROM facts WHERE successor {LISTED}", listed),
+            superseded=store.count_superseded_by(keys),
             unsure=unsure(store, keys),
             added=0,
             stored=store.count(),
@@ -86,7 +83,7 @@ def result_of(store: FactStore, keys: set[int], judge: Judge | None) -> RouteRes
 
 
 def with_details(result: RouteResult, store: FactStore, keys: set[int], kept: Kept, written: Written) -> RouteResult:
-    given, ended = store.entries_of(keys), store.entries(f"successor {LISTED}", json.dumps([*keys]))
+    given, ended = store.entries_of(keys), store.entries_superseded_by(keys)
     pairs = ((old, given[old.successor or 0]) for old in ended)
     return replace(
         result,

@@ -22,7 +22,7 @@ def describe_collection(collection: Collection) -> dict[str, Any]:
             "query_prompt": space.query_prompt or None,
             "document_prompt": space.document_prompt or None,
             "documents": collection.count(),
-            "chunks": database.value("SELECT count(*) FROM chunks"),
+            "chunks": collection.chunk_count(),
             "scopes": database.value("SELECT count(DISTINCT scope) FROM records WHERE scope > ''"),
             "bytes": _size(collection.path / DATABASE) + int(database.value("SELECT total(bytes) FROM shards")),
             "index_bytes": _size(collection.path / INDEX),

@@ -90,11 +90,24 @@ class Collection:
         condition, values = (view or View(all_scopes=True)).condition()
         return int(self.database.value(f"SELECT count(*) FROM records WHERE {condition}", *values))
 
+    def chunk_count(self) -> int:
+        return int(self.database.value("SELECT count(*) FROM chunks"))
+
     def record(self, id: str) -> Record | None:
         return next(map(_record, self.database.run(f"{_RECORDS} WHERE id = ?", id)), None)
 
     def records(self) -> Iterator[Record]:
         return map(_record, self.database.each(f"{_RECORDS} ORDER BY id"))
+
+    def record_origins(self) -> Iterator[tuple[str, str, str]]:
+        """Yield (id, scope, origin) for every record, ordered by id."""
+        return self.database.each("SELECT id, scope, origin FROM records ORDER BY id")
+
+    def whole_file_ids(self, origin: str, scope: str) -> list[str]:
+        """Return the ids under which the file at `origin` is stored as one document of this scope."""
+        # Such a record's source is its id, without any "SCOPE/" prefix. The plus keeps SQLite on the origin index.
+        sql = "SELECT id FROM records WHERE origin = ? AND +scope = ? AND source IN (id, substr(id, ?))"
+        return self.database.column(sql, origin, scope, len(scope) + 2)
 
     def chunks(self, id: str) -> list[Chunk]:
         sql = """SELECT text, place, tokens, vectors.hash FROM records JOIN chunks ON record = records.key

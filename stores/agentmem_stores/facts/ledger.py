@@ -75,6 +75,59 @@ class FactStore(Collection):
     def entries_of(self, keys: Iterable[int]) -> dict[int, Entry]:
         return {entry.key: entry for entry in self.entries(f"key {LISTED}", json.dumps(list(keys)))}
 
+    def versions_of(self, id: str, scope: str) -> list[Entry]:
+        """Return the facts of this scope that have this id, oldest first."""
+        return self.entries("id = ? AND +scope = ?", id, scope)  # the plus keeps SQLite from using the scope index
+
+    def unrouted_entries(self) -> list[Entry]:
+        return self.entries("label IS NULL")
+
+    def stored_entries(self) -> list[Entry]:
+        """Return the facts whose place is `stored`, including those that have ended."""
+        return self.entries("place = 'stored'")
+
+    def entries_in_weights(self, moment: str) -> list[Entry]:
+        """Return the facts that are left to the model or its adapter, and have not ended by `moment`."""
+        return self.entries(f"place != 'stored' AND {IN_FORCE}", moment)
+
+    def shared_entries_without_end(self) -> list[Entry]:
+        return self.entries("until IS NULL AND scope = ''")
+
+    def entries_superseded_by(self, keys: Iterable[int]) -> list[Entry]:
+        return self.entries(f"successor {LISTED}", json.dumps([*keys]))
+
+    def count_superseded_by(self, keys: Iterable[int]) -> int:
+        return int(self.database.value(f"SELECT count(*) FROM facts WHERE successor {LISTED}", json.dumps([*keys])))
+
+    def fact_keys(self) -> list[int]:
+        return self.database.column("SELECT key FROM facts")
+
+    def keys_by_hash(self, hashes: Iterable[str], *, routed_only: bool = False) -> dict[str, int]:
+        """Return the key of each of these facts that the ledger has."""
+        sql = f"SELECT hash, key FROM facts WHERE hash {LISTED} AND {'label IS NOT NULL' if routed_only else '1'}"
+        return dict(self.database.run(sql, json.dumps([*hashes])))
+
+    def searchable_keys(self) -> set[int]:
+        return set(self.database.column("SELECT key FROM facts WHERE listed IS NOT NULL"))
+
+    def keys_in_weights(self, keys: Iterable[int]) -> list[int]:
+        """Return those of these keys whose facts are left to the model or its adapter."""
+        sql = f"SELECT key FROM facts WHERE place != 'stored' AND key {LISTED}"
+        return self.database.column(sql, json.dumps([*keys]))
+
+    def keys_in_adapter(self) -> list[int]:
+        """Return the keys of the facts whose place is `trained`."""
+        return self.database.column("SELECT key FROM facts WHERE place = 'trained'")
+
+    def taught_keys(self) -> set[int]:
+        """Return the keys of the facts that any round trained on, whether or not the adapter learned them."""
+        return set(self.database.column("SELECT DISTINCT fact FROM taught"))
+
+    def routing_decisions(self, keys: Iterable[int]) -> list[tuple[str | None, str | None, int]]:
+        """Return each fact's label, what decided it, and 1 if an audit overruled the router."""
+        sql = f"SELECT label, decided_by, mistaken FROM facts WHERE key {LISTED}"
+        return self.database.run(sql, json.dumps([*keys]))
+
     def model(self, role: str = "model") -> tuple[ModelIdentity, str] | None:
         """The answering `model` or the `small` one, and where it was last found."""
         if not (fields := self.database.setting(role, dict)):
@@ -110,6 +163,16 @@ class FactStore(Collection):
     @property
     def size(self) -> int:
         return int(self.database.value("SELECT count(*) FROM facts"))
+
+    @property
+    def last_key(self) -> int:
+        """The key of the newest fact, or 0 if there is none."""
+        return int(self.database.value("SELECT coalesce(max(key), 0) FROM facts"))
+
+    @property
+    def unteachable_to(self) -> int:
+        """The last key that a consolidation saw when it found nothing to train on."""
+        return int(self.database.setting("unteachable_to", int))
 
     def now(self) -> str:
         """Never before the last arrival, which a machine with another clock may have stamped."""

@@ -97,7 +97,7 @@ def undo_after(writer: FactWriter, version: int) -> None:
         touched.update(key for *_, key in moves)
         sql = "UPDATE facts SET place = 'stored', reason = ? WHERE judged_at > ? AND place != 'stored' RETURNING key"
         touched.update(database.column(sql, _UNDONE, version))
-        database.set("unteachable_to", 0)
+        writer.set_unteachable_to(0)
         database.run("UPDATE facts SET judged_at = ? WHERE judged_at > ?", version, version)
         for table in ("moves", "taught", "samples", "rounds"):
             database.run(f"DELETE FROM {table} WHERE version > ?", version)
@@ -109,8 +109,8 @@ def start_again(writer: FactWriter, identity: ModelIdentity, location: str) -> N
         for table in ("moves", "taught", "samples", "rounds"):
             writer.database.run(f"DELETE FROM {table}")
         writer.set_model("model", identity, location)
-        writer.database.set("unteachable_to", 0)
-        touched.update(keys := writer.database.column("SELECT key FROM facts"))
+        writer.set_unteachable_to(0)
+        touched.update(keys := writer.fact_keys())
         unroute(writer, keys)
 
 

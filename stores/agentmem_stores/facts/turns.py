@@ -109,8 +109,13 @@ class Turns:
         sql = f"SELECT previous, key FROM turns WHERE previous {LISTED} OR (key {LISTED} AND previous)"
         return self._database.run(sql, *[json.dumps([*exchanges])] * 2)
 
-    def passages(self, column: str, keys: Iterable[int], view: View, until: str | None) -> list[TurnPassage]:
-        """Those with these values of `column`: `key` or `exchange`."""
+    def passages(self, keys: Iterable[int], view: View, until: str | None) -> list[TurnPassage]:
+        return self._passages_by("key", keys, view, until)
+
+    def passages_of_exchanges(self, exchanges: Iterable[int], view: View, until: str | None) -> list[TurnPassage]:
+        return self._passages_by("exchange", exchanges, view, until)
+
+    def _passages_by(self, column: str, keys: Iterable[int], view: View, until: str | None) -> list[TurnPassage]:
         sql = f"SELECT key, turn, exchange, role, text, vector FROM passages WHERE {column} {LISTED} ORDER BY key"
         rows = self._database.run(sql, json.dumps([*keys]))
         if until or view.is_filtered:

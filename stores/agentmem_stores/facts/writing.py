@@ -208,6 +208,9 @@ class FactWriter(CollectionWriter, FactStore):
                 self.database.run("DELETE FROM samples")
             self.database.set(role, vars(identity) | {"location": location})
 
+    def set_unteachable_to(self, last_key: int) -> None:
+        self.database.set("unteachable_to", last_key)
+
     def unlist(self, keys: Iterable[int]) -> None:
         listed = json.dumps(list(keys))
         self._delete(self.database.column(f"SELECT listed FROM facts WHERE key {LISTED} AND listed > ''", listed))

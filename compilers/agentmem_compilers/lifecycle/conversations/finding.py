@@ -44,7 +44,7 @@ def find_exchanges(
         shortlist |= {*turns.exchanges_of(turns.said_in(cues.periods, _CANDIDATES, view, until)).values()}
     pairs = turns.beside(shortlist)
     sides: defaultdict[int, dict[str, _Scored]] = defaultdict(dict)  # by exchange, each role's best passage
-    for passage in turns.passages("exchange", shortlist.union(*pairs), view, until):
+    for passage in turns.passages_of_exchanges(shortlist.union(*pairs), view, until):
         cosine = float(passage.vector @ vector)
         scored = _Scored(passage, cosine, (1 - word_weight) * cosine + by_words.get(passage.key, 0))
         if scored.score > getattr(sides[passage.exchange].get(passage.role), "score", -2):
@@ -65,7 +65,7 @@ def find_exchanges(
 def user_passages(store: FactStore, query: Array, question: Array, count: int, sight: Sight) -> list[Recollection]:
     """What users said, nearest to `query` [width], each with its cosine to `question`."""
     turns, until = store.turns, sight.turns_until
-    passages = turns.passages("key", turns.nearest(query, count, sight.view, USER, until), sight.view, until)
+    passages = turns.passages(turns.nearest(query, count, sight.view, USER, until), sight.view, until)
     said = turns.by_key(passage.turn for passage in passages)
     return [Recollection.of_exchange([(said[p.turn], p)], float(p.vector @ question), 0) for p in passages]
 

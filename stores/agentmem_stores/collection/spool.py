@@ -47,7 +47,16 @@ class Spool:
         parts = json.dumps(vars(record)), json.dumps([vars(section) for section in sections])
         self._execute("INSERT INTO documents VALUES (NULL, ?, ?)", parts)
 
-    def size(self, table: str) -> int:
+    def document_count(self) -> int:
+        return self._count("documents")
+
+    def moved_count(self) -> int:
+        return self._count("moved")
+
+    def input_count(self) -> int:
+        return self._count("inputs")
+
+    def _count(self, table: str) -> int:
         return int(self._execute(f"SELECT count(*) FROM {table}").fetchone()[0])
 
     def documents(self) -> Iterator[list[tuple[int, str, list[Section]]]]:
