@@ -11,6 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
+from agentmem_stores.artifact_kinds import ARTIFACT_KINDS
 from agentmem_stores.errors import ArtifactError, TooNewError, first_line
 from agentmem_stores.hashing import canonical_json, content_hash
 from agentmem_stores.identity import ModelIdentity
@@ -18,19 +19,7 @@ from agentmem_stores.identity import ModelIdentity
 Array = NDArray[Any]
 T = TypeVar("T")
 
-FORMATS = {
-    "skill": 3,
-    "skill-text": 2,
-    "skill-reader": 1,
-    "document-store": 1,
-    "vectors": 1,
-    "memorilla": 1,
-    "guideline-store": 3,
-    "guideline-index": 1,
-    "fact-store": 2,
-    "romem": 1,
-    "romem-bank": 1,
-}
+FORMATS = {name: kind.format for name, kind in ARTIFACT_KINDS.items()}
 """The newest format version of each kind that this release reads and writes."""
 
 _KEY = "agentmem"

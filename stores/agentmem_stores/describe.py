@@ -6,18 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_stores.artifact import Artifact, read_artifact
-from agentmem_stores.collection.checking import check_collection, describe_collection
+from agentmem_stores.artifact_kinds import artifact_kind, load_function
 from agentmem_stores.collection.database import DATABASE, store_kind
-from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.shards import SHARDS
 from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.facts import KIND as FACT_STORE
-from agentmem_stores.facts.checking import check_facts, describe_facts
-from agentmem_stores.guidelines.checking import check_store, describe_store
-from agentmem_stores.guidelines.database import is_guideline_store
 from agentmem_stores.identity import ModelIdentity
-from agentmem_stores.skill_file import skill_of
 from agentmem_stores.skill_library import SkillLibrary, open_library
 from agentmem_stores.sources.records import SUFFIXES
 
@@ -33,13 +27,8 @@ class Verdict:
 
 def describe(path: Path) -> dict[str, Any]:
     """JSON-ready facts about a library, a store or one artifact file. Raises ArtifactError if it is damaged."""
-    if is_guideline_store(path):
-        return describe_store(path)
-    if store_kind(path) == FACT_STORE:
-        return describe_facts(path)
     if (path / DATABASE).exists():
-        with Collection(path) as collection:
-            return describe_collection(collection)
+        return dict(load_function(artifact_kind(store_kind(path)).describe)(path))
     if _is_folder(path):
         return _describe_library(open_library(path).require_sound())
     artifact = _read_file(path)
@@ -50,7 +39,7 @@ def describe(path: Path) -> dict[str, Any]:
 def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Verdict:
     """Read every byte against its checksum. `models` has the `model` and `encoder` that it should be made for."""
     if (path / DATABASE).exists():
-        return _verify_collection(path, models or {})
+        return _verify_store(path, models or {})
     if _is_folder(path):
         library = open_library(path)
         artifact, sourceless = library.reader, [name for name in library.skills if not library.source(name)]
@@ -73,16 +62,16 @@ def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Ver
     return verdict
 
 
-def _verify_collection(path: Path, models: Mapping[str, ModelIdentity]) -> Verdict:
+def check_guidelines(path: Path, _models: Mapping[str, ModelIdentity]) -> tuple[int, list[str], list[str]]:
+    """Give the check of a guideline store, which fits any model, the signature that `ArtifactKind.check` asks for."""
+    from agentmem_stores.guidelines.checking import check_store
+
+    return 1, [], check_store(path)
+
+
+def _verify_store(path: Path, models: Mapping[str, ModelIdentity]) -> Verdict:
     try:
-        if is_guideline_store(path):
-            return Verdict(1, [], check_store(path))
-        if store_kind(path) == FACT_STORE:
-            return Verdict(*check_facts(path, models))
-        with Collection(path) as collection:
-            if encoder := models.get("encoder"):
-                collection.space.encoder.require(encoder, path, "encoder")
-            return Verdict(*check_collection(collection))
+        return Verdict(*load_function(artifact_kind(store_kind(path)).check)(path, models))
     except ArtifactError as error:
         return Verdict(1, [str(error)])
 
@@ -99,8 +88,8 @@ def _read_file(path: Path) -> Artifact:
     if path.suffix.lower() in (*SUFFIXES, ".md"):
         raise InputError(f"{path} is a source, not an artifact; `inspect --records KIND` shows how records are read")
     artifact = read_artifact(path)
-    if artifact.manifest["kind"] == "skill":
-        skill_of(artifact)
+    if parse := artifact_kind(str(artifact.manifest["kind"])).parse:
+        load_function(parse)(artifact)
     return artifact
 
 

@@ -2,13 +2,32 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from agentmem_stores.artifact import FORMATS
+from agentmem_stores.artifact import FORMATS, read_artifact
+from agentmem_stores.artifact_kinds import ARTIFACT_KINDS, load_function
+from agentmem_stores.collection.database import DATABASE, Database
 
 STORED = Path(__file__).parents[1] / "formats"
+
+
+def test_the_samples_hold_every_format_of_every_kind_and_no_other():
+    files = [path for path in STORED.rglob("*.safetensors") if not path.name.endswith("model.safetensors")]
+    manifests = [read_artifact(path).manifest for path in files]
+    sampled = {(manifest["kind"], manifest["format"]) for manifest in manifests}
+    for path in STORED.rglob(DATABASE):
+        with closing((database := Database(path.parent)).connection):
+            sampled.add((database.kind, database.setting("format", int)))
+    assert sampled == {(kind, version) for kind, newest in FORMATS.items() for version in range(1, newest + 1)}
+
+
+@pytest.mark.parametrize("name", ARTIFACT_KINDS)
+def test_the_functions_that_a_kind_names_exist(name):
+    kind = ARTIFACT_KINDS[name]
+    assert all(callable(load_function(reference)) for reference in (kind.parse, kind.describe, kind.check) if reference)
 
 
 @pytest.mark.parametrize("version", range(1, max(FORMATS["skill"], FORMATS["skill-text"]) + 1))

@@ -1,3 +1,5 @@
 """Documents as text: from files to a store (`encode-docs`), and from its passages to a prompt."""
 
-KIND = "document-store"
+from agentmem_stores.artifact_kinds import DOCUMENT_STORE
+
+KIND = DOCUMENT_STORE

@@ -1,5 +1,6 @@
 """Describing and verifying a collection."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,20 @@ from agentmem_stores.collection.index import INDEX, index_is_sound
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.shards import lost_vectors, read_shard, shard_path
 from agentmem_stores.errors import ArtifactError
+from agentmem_stores.identity import ModelIdentity
+
+
+def describe_collection_at(path: Path) -> dict[str, Any]:
+    with Collection(path) as collection:
+        return describe_collection(collection)
+
+
+def check_collection_at(path: Path, models: Mapping[str, ModelIdentity]) -> tuple[int, list[str], list[str]]:
+    """Run `check_collection`, after refusing an `encoder` in `models` that is not the collection's."""
+    with Collection(path) as collection:
+        if encoder := models.get("encoder"):
+            collection.space.encoder.require(encoder, path, "encoder")
+        return check_collection(collection)
 
 
 def describe_collection(collection: Collection) -> dict[str, Any]:

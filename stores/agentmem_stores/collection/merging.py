@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, UNUSED
 from agentmem_stores.collection.reading import Collection
@@ -19,8 +20,6 @@ from agentmem_stores.collection.shards import read_shard
 from agentmem_stores.collection.writing import CollectionWriter, require_vacant, write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.skill_library import READER
-
-_KIND = "document-store"
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def merge_documents(
     if out.resolve() in map(Path.resolve, paths):
         raise InputError(f"{out} is the output, so it cannot be an input too")
     with ExitStack() as stack:
-        inputs = [stack.enter_context(Collection(path, _KIND)) for path in paths]
+        inputs = [stack.enter_context(Collection(path, DOCUMENT_STORE)) for path in paths]
         for store in inputs:
             stack.enter_context(store.reading())
             require_shards(store)
@@ -75,7 +74,9 @@ def merge_documents(
         inputs.sort(key=Collection.content_hash)
         settings = {"chunk_tokens": inputs[0].database.setting("chunk_tokens", int)}
         is_new = not (out / DATABASE).exists()
-        with CollectionWriter.create(out, _KIND, inputs[0].space, settings) if is_new else CollectionWriter(out) as own:
+        with (
+            CollectionWriter.create(out, DOCUMENT_STORE, inputs[0].space, settings) if is_new else CollectionWriter(out)
+        ) as own:
             for store in inputs:
                 _copy_vectors(store, own)
             chosen = changes.added + changes.updated
@@ -107,7 +108,7 @@ def _compare(inputs: Sequence[Collection], out: Path, prune: bool, force: bool) 
         require_vacant(out)
         return _Changes(added=[(record.id, store) for record, store in _union(inputs)])
     changes, seen = _Changes(), set()
-    with Collection(out, _KIND) as target, target.reading():
+    with Collection(out, DOCUMENT_STORE) as target, target.reading():
         require_shards(target)
         _require_alike(inputs[0], target)
         for record, store in _union(inputs):
