@@ -10,6 +10,8 @@ import pytest
 from agentmem_stores.artifact import FORMATS, read_artifact
 from agentmem_stores.artifact_kinds import ARTIFACT_KINDS, load_function
 from agentmem_stores.collection.database import DATABASE, Database
+from agentmem_stores.collection.writing import forget
+from agentmem_stores.errors import ArtifactError, InputError
 
 STORED = Path(__file__).parents[1] / "formats"
 
@@ -28,6 +30,20 @@ def test_the_samples_hold_every_format_of_every_kind_and_no_other():
 def test_the_functions_that_a_kind_names_exist(name):
     kind = ARTIFACT_KINDS[name]
     assert all(callable(load_function(reference)) for reference in (kind.parse, kind.describe, kind.check) if reference)
+
+
+@pytest.mark.parametrize(
+    ("sample", "error", "words"),
+    [
+        ("facts-2/facts", InputError, "use forget_facts"),
+        ("guidelines-3/rules", ArtifactError, "not a store of passages"),
+    ],
+)
+def test_forgetting_records_refuses_a_store_that_holds_more(contents, tmp_path, sample, error, words):
+    before = contents(store := shutil.copytree(STORED / sample, tmp_path / "store"))
+    with pytest.raises(error, match=words):
+        forget(store, ["any"])
+    assert contents(store) == before
 
 
 @pytest.mark.parametrize("version", range(1, max(FORMATS["skill"], FORMATS["skill-text"]) + 1))

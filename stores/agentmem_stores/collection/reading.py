@@ -11,6 +11,7 @@ from typing import Any, Self
 from filelock import FileLock
 
 from agentmem_stores.artifact import Array
+from agentmem_stores.artifact_kinds import artifact_kind
 from agentmem_stores.atomic import LOCK
 from agentmem_stores.cache import Cache
 from agentmem_stores.collection.bm25 import ALL_ROWS, WordRanker, chunks_in
@@ -20,7 +21,6 @@ from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.index import Subset, VectorIndex
 from agentmem_stores.collection.records import Chunk, Passage, Record, View
 from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.guidelines import KIND as GUIDELINE_STORE
 
 WORD_WEIGHT = 0.5
 _CANDIDATES = 50
@@ -60,7 +60,7 @@ class Collection:
         if not (path / DATABASE).is_file():
             raise InputError(f"{path} is not a store; make one with `agentmem encode-docs PATH --out {path}`")
         self.path, self.database = path, Database(path)
-        if (kind and self.database.kind != kind) or self.database.kind == GUIDELINE_STORE:
+        if (kind and self.database.kind != kind) or not artifact_kind(self.database.kind).has_passages:
             self.close()
             raise ArtifactError(f"{path} is a {self.database.kind}, not a {kind or 'store of passages'}")
         self.space = self.database.space

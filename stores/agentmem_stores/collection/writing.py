@@ -12,6 +12,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from agentmem_stores.artifact import Array
+from agentmem_stores.artifact_kinds import artifact_kind
 from agentmem_stores.atomic import LOCK, require_writable
 from agentmem_stores.collection import shards
 from agentmem_stores.collection.database import DATABASE, create_database, sqlite_errors
@@ -20,7 +21,6 @@ from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, filterable
 from agentmem_stores.collection.words import spaced
 from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.facts import KIND as FACT_STORE
 
 REBUILD = ".rebuild"
 _UNUSED_SHARE_KEPT = 0.5
@@ -187,9 +187,8 @@ def forget(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> lis
     if not ids and not scope:
         raise InputError("give the ids to forget, or --scope NAME")
     with Collection(path) as collection:  # before the lock, which would make the folder
-        is_facts = collection.database.kind == FACT_STORE
-    if is_facts:
-        raise InputError(f"{path} is a fact store, whose ledger must be erased too; use forget_facts")
+        if refusal := artifact_kind(collection.database.kind).forget_refusal:
+            raise InputError(f"{path} {refusal}")
     with write_lock(path), CollectionWriter(path) as writer:
         if ids:
             found = {id: writer.record(id) for id in ids}
