@@ -1,3 +1,4 @@
+import json
 import re
 
 import numpy as np
@@ -20,6 +21,7 @@ from agentmem_compilers.lifecycle.wordings import answers_of, probe_of, probes_f
 from agentmem_compilers.models.forcing import Forced, reply_states
 from agentmem_compilers.progress import silent
 from agentmem_stores.cache import Cache
+from agentmem_stores.facts.adapters import CONFIG
 from tests import tiny
 from tests.facts import fact
 
@@ -170,6 +172,21 @@ def test_forced_rows_equal_the_models_own_pass(architecture):
     torch.testing.assert_close(decoder.logits(reply_states(decoder, ROWS)[0]), torch.cat(whole), atol=1e-4, rtol=1e-4)
     facts = [CHAD, fact("Ana lives in Paris.")]
     np.testing.assert_allclose(fact_features(decoder, facts, 2), fact_features(decoder, facts, 1), atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_new_adapter_follows_its_seed_and_leaves_the_global_generators_alone(architecture, monkeypatch):
+    decoder = tiny.decoder(architecture)
+    state = torch.get_rng_state()
+    with monkeypatch.context() as patch:
+        for name in ("manual_seed", "manual_seed_all"):
+            patch.setattr(torch.cuda, name, lambda _: pytest.fail("a CUDA generator was seeded"))
+        adapter = Adapter.new(decoder, "tiny", 4, seed=7)
+    assert torch.equal(torch.get_rng_state(), state)
+    files = adapter.files()
+    adapter.remove()
+    torch.manual_seed(7)
+    assert Adapter(decoder, json.loads(files[CONFIG])).files() == files
 
 
 def trained_adapter(decoder):

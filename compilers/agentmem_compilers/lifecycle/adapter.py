@@ -44,7 +44,6 @@ class Adapter:
             if weight.ndim == 3 and "experts" in name
         ]
         targets = [name for name in linear if "att" not in name] or ([] if experts else list(linear))
-        torch.manual_seed(seed)
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -58,7 +57,10 @@ class Adapter:
             "layers_to_transform": layers,
             "fan_in_fan_out": any(isinstance(own, Conv1D) for own in linear.values()),
         }
-        return cls(decoder, config | ({"target_parameters": experts} if experts else {}))
+        # PEFT draws the first weights from the global CPU generator, and then moves them to the model's device.
+        with torch.random.fork_rng([]), torch.device("cpu"):
+            torch.default_generator.manual_seed(seed)
+            return cls(decoder, config | ({"target_parameters": experts} if experts else {}))
 
     @classmethod
     def load(cls, decoder: Decoder, files: AdapterFiles) -> "Adapter":
