@@ -60,7 +60,7 @@ def test_eval_shows_every_mode_beside_the_controls(ask, write):
     rows = [{"question": f"The {id} pen?", "pattern": "e", "doc_ids": [id]} for id in ("zebra north", "lynx east")]
     ask("--input", write("q.jsonl", rows), *MODULE, "--report", "r.json", command="eval")
     report = json.loads(write("q.jsonl", rows).with_name("r.json").read_text())
-    scores = {name: own["score"] for name, own in report["conditions"].items()}
+    scores = {name: figures["score"] for name, figures in report["conditions"].items()}
     assert list(scores) == ["none", "text", "memory", "wrong", "rag", "passage", "soft", "hybrid", "full", "oracle"]
     assert scores["oracle"] >= max(scores[name] for name in ("rag", "passage", "soft", "hybrid"))
     for row, right, wrong in zip(rows, report["answers"]["rag"], report["answers"]["wrong"], strict=True):

@@ -29,17 +29,17 @@ def test_the_gradient_is_that_of_the_plain_loss(models):
     with Runtime(ModelSettings(str(models / "model"), str(models / "encoder"))) as runtime:
         module = new_module(runtime.encoder.width, runtime.decoder, 0, slots=8).eval()
         policy = Policy(runtime.decoder, runtime.encoder, module)
-        here = Situation((Move("A hall.", "go"),), "Doors.", ("go", "go north", "go north now", "take key"))
-        assert float(policy.log_probabilities(here, None).exp().sum()) == pytest.approx(1, abs=1e-5)
+        situation = Situation((Move("A hall.", "go"),), "Doors.", ("go", "go north", "go north now", "take key"))
+        assert float(policy.log_probabilities(situation, None).exp().sum()) == pytest.approx(1, abs=1e-5)
         episodes = play(policy, open_environment(DOORS)[0], "hall-1", 64, 8, "seed")
-        rewards = torch.tensor([own.reward for own in episodes])
+        rewards = torch.tensor([episode.reward for episode in episodes])
         advantages = (rewards - rewards.mean()) / rewards.std(correction=0)
         plain = sum(
             -advantage * policy.log_probabilities(situation, policy.soft_tokens(situation))[choice] / 128
-            for own, advantage in zip(episodes, advantages, strict=True)
-            for situation, choice in own.choices
+            for episode, advantage in zip(episodes, advantages, strict=True)
+            for situation, choice in episode.choices
         )
-        expected, got = (torch.autograd.grad(own, module.slots)[0] for own in (plain, group_loss(policy, episodes)))
+        expected, got = (torch.autograd.grad(loss, module.slots)[0] for loss in (plain, group_loss(policy, episodes)))
     assert expected.abs().max() > 0
     torch.testing.assert_close(got, expected, atol=1e-6, rtol=1e-3)
 
@@ -56,7 +56,7 @@ def test_a_module_learns_to_steer_a_frozen_model(build, agentmem):
     actions = ("open red", "open blue", "open green")
     with open_policy(Path("player.safetensors")) as policy:
         histories = [(Move(f"A sign says: {action[5:]}.", "walk on"),) for action in actions]
-        chosen = [policy.choose(Situation(own, "You see three doors.", actions)) for own in histories]
+        chosen = [policy.choose(Situation(history, "You see three doors.", actions)) for history in histories]
     assert sum(map(str.__eq__, chosen, actions)) >= 2
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from agentmem_compilers.documents.passages import as_context
 from agentmem_compilers.memorilla import soft
 from agentmem_compilers.memorilla.chooser import Chooser
-from agentmem_compilers.memorilla.course import Course, Lesson
+from agentmem_compilers.memorilla.dataset import Dataset, EncodedExample
 from agentmem_compilers.memorilla.fit import answer_loss, fit_module
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.settings import Recipe
@@ -55,8 +55,8 @@ def test_an_imported_module_gives_the_authors_outputs(published, variant):
     assert {"single", "padded", "small_scale"} <= cases
     for case in cases:
         documents, question = (stored[f"{case}.{name}_embeds"].float() for name in ("doc", "question"))
-        reading = module(documents, question, stored.get(f"{case}.doc_padding_mask", unpadded(documents)))
-        torch.testing.assert_close(reading.soft_tokens, stored[f"{case}.output_fp32"], atol=1e-5, rtol=0)
+        output = module(documents, question, stored.get(f"{case}.doc_padding_mask", unpadded(documents)))
+        torch.testing.assert_close(output.soft_tokens, stored[f"{case}.output_fp32"], atol=1e-5, rtol=0)
 
 
 def test_a_wrapped_checkpoint_without_its_config_is_read(published, tmp_path):
@@ -92,8 +92,8 @@ def test_the_released_sizes_give_the_published_parameter_count():
 def test_neither_order_nor_padding_changes_a_reading(variant):
     module, documents, question = module_of(**variant), unit(1, 3), unit(1)
     padded = torch.cat([torch.randn(1, 2, 16), documents.flip(1)], dim=1)
-    reading = module(padded, question, torch.arange(5)[None] < 2)
-    torch.testing.assert_close(reading.soft_tokens, module(documents, question, unpadded(documents)).soft_tokens)
+    output = module(padded, question, torch.arange(5)[None] < 2)
+    torch.testing.assert_close(output.soft_tokens, module(documents, question, unpadded(documents)).soft_tokens)
     with pytest.raises(ValueError, match="at least one document"):
         module(documents, question, ~unpadded(documents))
 
@@ -112,9 +112,11 @@ def test_cached_and_batched_readings_equal_plain_ones(variant, monkeypatch):
     module, table, questions = module_of(**variant), unit(9), unit(3)
     reader, rows = SoftReader(module, tiny.decoder()), [[0, 1, 2, 3, 4], [4, 4, 5], [8, 7, 6, 0]]
     for _ in range(2):
-        read = reader.read(questions.numpy(), [list(map(str, own)) for own in rows], [table[r].numpy() for r in rows])
-        for (tokens, _), own, question in zip(read, rows, questions, strict=True):
-            plain = module(table[None, own], question[None], unpadded(table[None, own]))
+        outputs = reader.read(
+            questions.numpy(), [list(map(str, row)) for row in rows], [table[row].numpy() for row in rows]
+        )
+        for (tokens, _), row, question in zip(outputs, rows, questions, strict=True):
+            plain = module(table[None, row], question[None], unpadded(table[None, row]))
             torch.testing.assert_close(tokens, plain.soft_tokens[0])
 
 
@@ -130,26 +132,28 @@ def test_a_document_s_keys_and_values_are_computed_once():
 def course_of(decoder, layout="question"):
     """Each question is near one of six documents, which alone tells its answer."""
     torch.manual_seed(1)
-    table, lessons = unit(6), []
+    table, examples = unit(6), []
     for number in range(6):
         request = tiny.request("Which" + "?" * number, soft_tokens=(torch.empty(4, 0),), soft_frame=LAYOUTS[layout])
         answer = [100 + number] * (1 + number % 2)
-        lessons.append(Lesson("given", table[number], torch.arange(6), decoder.prompt(request), answer, answer))
-    return Course(lessons, table.to(decoder.device))
+        examples.append(
+            EncodedExample("given", table[number], torch.arange(6), decoder.prompt(request), answer, answer)
+        )
+    return Dataset(examples, table.to(decoder.device))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_the_loss_is_the_model_s_own_on_the_answer_tokens(architecture, layout):
     decoder, module = tiny.decoder(architecture), module_of()
-    course, losses = course_of(decoder, layout), []
-    for lesson in course.lessons:
-        prompt, tokens = lesson.prompt, torch.tensor(lesson.prompt.tokens + lesson.reply)
+    dataset, losses = course_of(decoder, layout), []
+    for example in dataset.lessons:
+        prompt, tokens = example.prompt, torch.tensor(example.prompt.tokens + example.reply)
         embedded = decoder.embeddings(tokens)
-        embedded[prompt.soft_start : prompt.soft_start + 4] = module(*course.inputs([lesson])).soft_tokens[0]
+        embedded[prompt.soft_start : prompt.soft_start + 4] = module(*dataset.inputs([example])).soft_tokens[0]
         logits = decoder.model(inputs_embeds=embedded[None]).logits[0, len(prompt.tokens) - 1 : -1]
-        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(lesson.reply), reduction="none"))
-    torch.testing.assert_close(answer_loss(module, decoder, course, course.lessons), torch.cat(losses).mean())
+        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(example.reply), reduction="none"))
+    torch.testing.assert_close(answer_loss(module, decoder, dataset, dataset.lessons), torch.cat(losses).mean())
 
 
 def test_the_published_layout_ends_the_system_message():
@@ -165,27 +169,27 @@ RECIPE = Recipe(steps=30, warm_steps=10, batch_size=6, held_out=1, written_quest
 
 def test_training_lowers_the_loss_and_a_resumed_run_ends_in_the_same_place():
     decoder, whole, resumed = tiny.decoder(), module_of(), module_of()
-    course, recipe = course_of(decoder), replace(RECIPE, learning_rate=0.01)
-    before = answer_loss(whole, decoder, course, course.lessons)
-    fit_module(whole, decoder, course, recipe, "whole", silent)
-    assert answer_loss(whole, decoder, course, course.lessons) < before - 1
+    dataset, recipe = course_of(decoder), replace(RECIPE, learning_rate=0.01)
+    before = answer_loss(whole, decoder, dataset, dataset.lessons)
+    fit_module(whole, decoder, dataset, recipe, "whole", silent)
+    assert answer_loss(whole, decoder, dataset, dataset.lessons) < before - 1
 
     def interrupt(event):
         if event == Step("training", 7, recipe.steps):
             os.kill(os.getpid(), 2)
 
     with pytest.raises(KeyboardInterrupt):
-        fit_module(module_of(), decoder, course, recipe, "resumed", interrupt)
-    fit_module(resumed, decoder, course, recipe, "resumed", silent)
+        fit_module(module_of(), decoder, dataset, recipe, "resumed", interrupt)
+    fit_module(resumed, decoder, dataset, recipe, "resumed", silent)
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
 
 
 def test_the_warm_start_runs_no_decoder_and_spells_the_answer():
     decoder, module = tiny.decoder(), module_of(output_scale=0.2)
-    course = course_of(decoder)
+    dataset = course_of(decoder)
     decoder.layers[0].register_forward_pre_hook(lambda *_: pytest.fail("the decoder ran"))
-    fit_module(module, decoder, course, replace(RECIPE, steps=0, warm_steps=300), "warm", silent)
-    first = module(*course.inputs(course.lessons)).soft_tokens[:, 0]
+    fit_module(module, decoder, dataset, replace(RECIPE, steps=0, warm_steps=300), "warm", silent)
+    first = module(*dataset.inputs(dataset.lessons)).soft_tokens[:, 0]
     assert torch.cdist(first, decoder.embeddings.weight).argmin(dim=1).tolist() == list(range(100, 106))
 
 

@@ -21,7 +21,7 @@ from agentmem_stores.staleness import StaleError, require_replaceable, stale_rea
 
 @dataclass(frozen=True)
 class ModuleResult:
-    """`status` is built, unchanged, or unwritten when the gate failed. `report` has the held-out measurements."""
+    """`status` is "built", "unchanged", or "unwritten" if the gate failed. `report` has the held-out scores."""
 
     path: Path
     parameters: int
@@ -33,7 +33,7 @@ class ModuleResult:
 
 
 class GainError(GateError):
-    """The module is under `min_gain`. Nothing was written; `result` has the figures."""
+    """The module gains less than `min_gain` over its control. Nothing was written; `result` has the scores."""
 
     def __init__(self, message: str, result: ModuleResult) -> None:
         super().__init__(message)
@@ -41,11 +41,14 @@ class GainError(GateError):
 
 
 def build_module(settings: ModuleSettings, progress: Progress = silent, *, check: bool = False) -> ModuleResult:
-    """Bring `settings.out` up to date. If nothing changed, no model is loaded. With `check`, stale is a GateError."""
+    """Bring `settings.out` up to date. If nothing changed, no model is loaded.
+
+    With `check`, nothing is built, and a stale module raises a GateError.
+    """
     with Collection(settings.store, document_store.KIND) as store:
         plan = plan_module(settings, store, progress)
         if plan.current and not plan.is_stale:
-            return _gated(plan, plan.current.artifact, "unchanged")
+            return _checked_result(plan, plan.current.artifact, "unchanged")
         if check:
             raise StaleError(settings.out, stale_reason(settings.out, plan.conflict))
         require_replaceable(plan.conflict, settings.force)
@@ -62,20 +65,21 @@ def build_module(settings: ModuleSettings, progress: Progress = silent, *, check
             from agentmem_compilers.memorilla.produce import produce
 
             data, checkpoints = produce(plan, retriever)
-    result = _gated(plan, decode_artifact(data, settings.out), "unwritten")
+    result = _checked_result(plan, decode_artifact(data, settings.out), "unwritten")
     write_file(settings.out, data)
     for key in checkpoints:
         Cache(CHECKPOINTS).remove(key)
     return replace(result, status="built")
 
 
-def _gated(plan: Plan, artifact: Artifact, status: str) -> ModuleResult:
-    report, least = artifact.field("report", dict), plan.settings.min_gain
+def _checked_result(plan: Plan, artifact: Artifact, status: str) -> ModuleResult:
+    """The module's result. Raises GainError if it scores too little above the wrong-documents control."""
+    report, min_gain = artifact.field("report", dict), plan.settings.min_gain
     parameters = artifact.field("parameters", int)
     result = ModuleResult(plan.settings.out, parameters, artifact.size, status, report, plan.skipped, plan.read)
     soft, wrong = (report["control"][name]["score"] for name in ("soft", "wrong"))
-    if least is not None and soft - wrong < least - 1e-9:
+    if min_gain is not None and soft - wrong < min_gain - 1e-9:
         raise GainError(
-            f"soft {soft:.3f} is not {least} above wrong {wrong:.3f}; {result.path} was not changed", result
+            f"soft {soft:.3f} is not {min_gain} above wrong {wrong:.3f}; {result.path} was not changed", result
         )
     return result

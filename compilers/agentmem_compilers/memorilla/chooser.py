@@ -1,6 +1,6 @@
-"""The hybrid's chooser: for each question, the cheapest way of remembering that is likely to be right.
+"""The hybrid's chooser: for each question, it picks the cheapest mode that is likely to give a right answer.
 
-For each way, a logistic regression predicts a right answer from how the search went. The choice maximises that
+For each mode, a logistic regression predicts a right answer from features of the search. The choice maximises that
 probability minus a price for each memory token.
 """
 
@@ -13,8 +13,8 @@ import numpy as np
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import Hit
 
-WAYS = ("soft", "passage", "rag")
-"""Soft tokens, the best passage as text, or several passages."""
+CHOOSER_MODES = ("soft", "passage", "rag")
+"""The chooser picks among soft tokens, the best passage as text, and several passages as text."""
 
 DEFAULT_TOKEN_PRICE = 0.0001
 MIN_QUESTIONS = 16
@@ -31,7 +31,10 @@ def features(hits: Sequence[Hit], attention: Sequence[float], grounding: float) 
 
 @dataclass(frozen=True)
 class Chooser:
-    """`weights` [ways, F + 1] apply to standardised features and a constant. The others are [F]."""
+    """`weights` [modes, F + 1] apply to standardised features and a constant.
+
+    `mean`, `spread` and `highest` [F] are statistics of the features that the chooser was fitted on.
+    """
 
     mean: Array
     spread: Array
@@ -40,36 +43,40 @@ class Chooser:
 
     @classmethod
     def fit(cls, rows: Array, correct: Array) -> "Chooser":
-        """From features [Q, F], and whether each way was right [Q, ways]."""
+        """Fit on the questions' features [Q, F], and on whether each mode answered them rightly [Q, modes]."""
         mean, spread = rows.mean(axis=0), np.maximum(rows.std(axis=0), 0.02)
         inputs = _with_constant((rows - mean) / spread)
-        return cls(mean, spread, rows.max(axis=0), np.stack([_regress(inputs, column) for column in correct.T]))
+        return cls(
+            mean, spread, rows.max(axis=0), np.stack([_logistic_regression(inputs, column) for column in correct.T])
+        )
 
     def choose(self, row: Sequence[float], tokens: Sequence[int], token_price: float) -> str:
-        """`tokens` is what each way would cost."""
-        # A passage longer than any that it was fitted on holds more than the soft tokens were seen to carry.
+        """Pick a mode from one question's features. `tokens` has the cost of each mode."""
+        # Soft tokens were never measured on a passage this long, so they are not trusted to carry it.
         if row[_LENGTH] > self.highest[_LENGTH] + _LENGTH_MARGIN:
             return "rag"
-        standard = np.clip((np.array([row]) - self.mean) / self.spread, -3, 3)
-        chances = _sigmoid(self.weights @ _with_constant(standard)[0])
-        return WAYS[int(np.argmax(chances - token_price * np.array(tokens)))]
+        standardised = np.clip((np.array([row]) - self.mean) / self.spread, -3, 3)
+        probabilities = _sigmoid(self.weights @ _with_constant(standardised)[0])
+        return CHOOSER_MODES[int(np.argmax(probabilities - token_price * np.array(tokens)))]
 
     def tensors(self) -> dict[str, Array]:
         return {f"chooser.{name}": array.astype(np.float32) for name, array in vars(self).items()}
 
     @classmethod
     def stored(cls, tensors: Mapping[str, Array]) -> "Chooser | None":
-        own = {name.removeprefix("chooser."): array for name, array in tensors.items() if name.startswith("chooser.")}
-        return cls(**own) if own else None
+        arrays = {
+            name.removeprefix("chooser."): array for name, array in tensors.items() if name.startswith("chooser.")
+        }
+        return cls(**arrays) if arrays else None
 
 
-def _regress(inputs: Array, outcomes: Array) -> Array:
+def _logistic_regression(inputs: Array, outcomes: Array) -> Array:
     penalty = np.diag([_PENALTY] * (inputs.shape[1] - 1) + [_INTERCEPT_PENALTY])
     weights = np.zeros(inputs.shape[1])
     for _ in range(_NEWTON_STEPS):
-        chances = _sigmoid(inputs @ weights)
-        curvature = (inputs.T * chances * (1 - chances)) @ inputs + penalty
-        weights -= np.linalg.solve(curvature, inputs.T @ (chances - outcomes) + penalty @ weights)
+        probabilities = _sigmoid(inputs @ weights)
+        curvature = (inputs.T * probabilities * (1 - probabilities)) @ inputs + penalty
+        weights -= np.linalg.solve(curvature, inputs.T @ (probabilities - outcomes) + penalty @ weights)
     return weights
 
 
@@ -78,5 +85,5 @@ def _with_constant(rows: Array) -> Array:
 
 
 def _sigmoid(values: Array) -> Array:
-    chances: Array = 0.5 * (1 + np.tanh(values / 2))
-    return chances
+    probabilities: Array = 0.5 * (1 + np.tanh(values / 2))
+    return probabilities

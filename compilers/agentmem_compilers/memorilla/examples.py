@@ -19,12 +19,12 @@ from agentmem_stores.sources.questions import QUESTION, Question
 from agentmem_stores.sources.records import Records, read_records
 
 _HELD_OUT_SHARE = 0.2
-_PASSAGES_A_WRITTEN_QUESTION, _MIN_PASSAGES, _BLANKS_A_PASSAGE = 16, 64, 2
+_PASSAGES_PER_WRITTEN_QUESTION, _MIN_PASSAGES, _BLANKS_PER_PASSAGE = 16, 64, 2
 _WRITTEN_TOKENS, _SENTENCE_CHARACTERS = 40, 400
 _SENTENCE_END = re.compile(r"(?<=[^\W\dA-Z]{2}[.!?])\s+|(?<=\d[.!?])\s+|(?<=\u3002)|\n+")
 _NAME_OR_NUMBER = re.compile(r"(?<=[^\s.:] )(?:[A-Z]\w+(?: (?:of )?[A-Z]\w+)*|\d(?:[\d,.:]*\d)?)\b")
-_WRITER_SYSTEM = "Write one question that the sentence answers, then the answer in a few of the sentence's own words."
-_WRITER_SHOTS = (
+_QUESTION_SYSTEM = "Write one question that the sentence answers, then the answer in a few of the sentence's own words."
+_QUESTION_SHOTS = (
     ("The north gate of the depot closes at 6 pm.", "When does the north gate of the depot close?", "6 pm"),
     ("Lake Orvel is located in Peru.", "Which country is Lake Orvel located in?", "Peru"),
     ("The kettle's handle is made of walnut.", "What is the kettle's handle made of?", "walnut"),
@@ -33,9 +33,10 @@ _WRITER_SHOTS = (
 
 @dataclass(frozen=True)
 class Example:
-    """The reply to learn is the question's first answer. `passage` is where it stands, if that is known.
+    """The model learns to reply with the question's first answer. `passage` contains that answer, if it is known.
 
-    `kind` is given, written, blank or restated.
+    `kind` is "given" (by the user), "written" (by the model), "blank" (a cloze question) or "restated" (the reply
+    repeats the passage).
     """
 
     question: Question
@@ -50,7 +51,7 @@ class ExampleSet:
 
 
 def read_qa(settings: ModuleSettings, store: Collection, progress: Progress) -> Records[Question]:
-    """The questions of --qa. One that names documents of a scope gets that scope."""
+    """Read the questions of --qa. A question that names documents of a scope gets that scope."""
 
     def checked(fields: Fields, number: int) -> Question:
         question = QUESTION.build(fields, number)
@@ -76,7 +77,7 @@ def read_qa(settings: ModuleSettings, store: Collection, progress: Progress) -> 
 
 
 def given_examples(questions: Sequence[Question], recipe: Recipe, *, trains: bool) -> ExampleSet:
-    """Questions on one document stay together, so that the held-out ones are about documents that it never learned."""
+    """Split the user's questions by document, so that held-out questions are about documents not trained on."""
     by_document = len({question.doc_ids[:1] for question in questions}) > 1
     groups: dict[str, list[Question]] = {}
     for question in questions:
@@ -85,47 +86,62 @@ def given_examples(questions: Sequence[Question], recipe: Recipe, *, trains: boo
         )
     if trains and len(groups) < 2:
         raise InputError("--qa needs at least two different questions: one to train on and one to measure on")
-    waiting = list(groups.values())
-    random.Random(recipe.seed).shuffle(waiting)
-    wanted = min(recipe.held_out, len(questions) * (_HELD_OUT_SHARE if trains else 1))
+    remaining = list(groups.values())
+    random.Random(recipe.seed).shuffle(remaining)
+    held_out_count = min(recipe.held_out, len(questions) * (_HELD_OUT_SHARE if trains else 1))
     held_out: list[Question] = []
-    while len(held_out) < wanted and len(waiting) > trains:
-        held_out += waiting.pop()
-    return ExampleSet([Example(question) for group in waiting for question in group], held_out[: recipe.held_out])
+    while len(held_out) < held_out_count and len(remaining) > trains:
+        held_out += remaining.pop()
+    return ExampleSet([Example(question) for group in remaining for question in group], held_out[: recipe.held_out])
 
 
-def made_examples(
-    store: Collection, view: View, writer: TextGenerator, recipe: Recipe, progress: Progress, *, trains: bool
+def synthetic_examples(
+    store: Collection, view: View, generator: TextGenerator, recipe: Recipe, progress: Progress, *, trains: bool
 ) -> ExampleSet:
-    """Each passage is restated and has words blanked out. For some, the model also writes a question."""
-    keys, shuffler = store.keys(view), random.Random(recipe.seed)
-    most = max(_MIN_PASSAGES, recipe.written_questions * _PASSAGES_A_WRITTEN_QUESTION) if trains else recipe.held_out
-    passages = list({p.hash: p for p in store.passages(shuffler.sample(keys, min(most, len(keys))))}.values())
+    """Make cloze questions and a restating example from each passage. For some, the model also writes a question."""
+    keys, rng = store.keys(view), random.Random(recipe.seed)
+    max_passages = (
+        max(_MIN_PASSAGES, recipe.written_questions * _PASSAGES_PER_WRITTEN_QUESTION) if trains else recipe.held_out
+    )
+    passages = list(
+        {passage.hash: passage for passage in store.passages(rng.sample(keys, min(max_passages, len(keys))))}.values()
+    )
     if trains and len(passages) < 2:
         raise InputError(f"{store.path} has one passage; a module needs one to train on and one to measure on")
-    if trains and len(keys) > most:
-        progress(Note(f"training on {most:,} of {len(keys):,} passages; a higher --written-questions takes more"))
-    kept_back = max(1, min(recipe.held_out, int(len(passages) * _HELD_OUT_SHARE))) if trains else len(passages)
-    written = _written(passages[: recipe.written_questions], store, writer, recipe, progress)
-    made = [[*written.get(passage.key, ()), *_blanked(passage, shuffler), _restated(passage)] for passage in passages]
-    return ExampleSet([e for own in made[kept_back:] for e in own], [own[0].question for own in made[:kept_back]])
+    if trains and len(keys) > max_passages:
+        progress(
+            Note(f"training on {max_passages:,} of {len(keys):,} passages; a higher --written-questions takes more")
+        )
+    held_out_count = max(1, min(recipe.held_out, int(len(passages) * _HELD_OUT_SHARE))) if trains else len(passages)
+    written = _generated_examples(passages[: recipe.written_questions], store, generator, recipe, progress)
+    by_passage = [
+        [*written.get(passage.key, ()), *_cloze_examples(passage, rng), _restating_example(passage)]
+        for passage in passages
+    ]
+    return ExampleSet(
+        [example for examples in by_passage[held_out_count:] for example in examples],
+        [examples[0].question for examples in by_passage[:held_out_count]],
+    )
 
 
-def _written(
-    passages: Sequence[Passage], store: Collection, writer: TextGenerator, recipe: Recipe, progress: Progress
+def _generated_examples(
+    passages: Sequence[Passage], store: Collection, generator: TextGenerator, recipe: Recipe, progress: Progress
 ) -> dict[int, list[Example]]:
-    """A question is kept only if its answer is in the sentence, and not in the question."""
+    """Have the model write a question on a sentence of each passage. The result is keyed by passage.
+
+    A question is kept only if its answer is in the sentence, and not in the question.
+    """
     shots = tuple(
         turn
-        for sentence, question, answer in _WRITER_SHOTS
+        for sentence, question, answer in _QUESTION_SHOTS
         for turn in (Message("user", sentence), Message("assistant", f"Question: {question}\nAnswer: {answer}"))
     )
-    sentences = [random.Random(f"{recipe.seed}{p.hash}").choice(_sentences(p)) for p in passages]
-    requests = [Request((*shots, Message("user", sentence)), _WRITER_SYSTEM) for sentence in sentences]
+    sentences = [random.Random(f"{recipe.seed}{passage.hash}").choice(_sentences(passage)) for passage in passages]
+    requests = [Request((*shots, Message("user", sentence)), _QUESTION_SYSTEM) for sentence in sentences]
     decoding = Decoding(_WRITTEN_TOKENS, batch_size=min(4 * recipe.batch_size, 4096))
     written: dict[int, list[Example]] = {}
     progress(Step("writing questions", 0, len(requests)))
-    for row, reply in enumerate(write_cached(writer, requests, decoding, store.cache)):
+    for row, reply in enumerate(write_cached(generator, requests, decoding, store.cache)):
         if parts := re.match(r"Question: *(.+\?)\s*Answer: *(.+?)\.?$", reply.text, re.MULTILINE):
             question, answer = parts.groups()
             if words(answer) and contains_answer(sentences[row], [answer]) and not contains_answer(question, [answer]):
@@ -136,17 +152,19 @@ def _written(
     return written
 
 
-def _blanked(passage: Passage, shuffler: random.Random) -> Iterator[Example]:
-    """Names and numbers where there are any, otherwise a sentence's last long word."""
+def _cloze_examples(passage: Passage, rng: random.Random) -> Iterator[Example]:
+    """Replace a name or a number by "what". If the passage has none, replace a sentence's last long word."""
     sentences = _sentences(passage)
     spans = [(sentence, span) for sentence in sentences for span in _NAME_OR_NUMBER.finditer(sentence)]
-    spans = spans or [(s, span) for s in sentences for span in list(re.finditer(r"(?<= )\w{4,}", s))[-1:]]
-    for sentence, span in shuffler.sample(spans, min(_BLANKS_A_PASSAGE, len(spans))):
+    spans = spans or [
+        (sentence, span) for sentence in sentences for span in list(re.finditer(r"(?<= )\w{4,}", sentence))[-1:]
+    ]
+    for sentence, span in rng.sample(spans, min(_BLANKS_PER_PASSAGE, len(spans))):
         question = f"{sentence[: span.start()]}what{sentence[span.end() :]}".rstrip(".!?") + "?"
         yield _example(passage, "blank", question, span[0])
 
 
-def _restated(passage: Passage) -> Example:
+def _restating_example(passage: Passage) -> Example:
     return _example(passage, "restated", "Restate the passage.", passage.text)
 
 
@@ -156,7 +174,7 @@ def _sentences(passage: Passage) -> list[str]:
 
 
 def _example(passage: Passage, kind: str, question: str, answer: str) -> Example:
-    asked = replace(
+    labelled = replace(
         Question.of(question, passage.id), answers=(answer,), doc_ids=(passage.id,), scope=passage.scope or None
     )
-    return Example(asked, kind, passage)
+    return Example(labelled, kind, passage)

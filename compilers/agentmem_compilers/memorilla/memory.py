@@ -8,8 +8,8 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from agentmem_compilers.documents.passages import Context, as_context
-from agentmem_compilers.memorilla.chooser import WAYS, Chooser
-from agentmem_compilers.memorilla.recall import Finder, Module, Recall
+from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, Chooser
+from agentmem_compilers.memorilla.recall import ModuleHandle, PassageFinder, Recall
 from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile
 from agentmem_compilers.models.memory import Baselines, Contribution, Request, with_context
 from agentmem_compilers.models.retriever import Retriever
@@ -21,12 +21,12 @@ from agentmem_stores.sources.questions import Question
 if TYPE_CHECKING:
     from agentmem_compilers.memorilla.soft import SoftReader
 
-_QUESTIONS_A_READ, _REPLY_SHARE, _SEAM_TOKENS = 64, 4, 4
+_QUESTION_BATCH, _REPLY_SHARE, _SEAM_TOKENS = 64, 4, 4
 
 
 @dataclass(frozen=True)
-class DocumentMemory(Finder):
-    """Passages leave room in the context for `reply_tokens`."""
+class DocumentMemory(PassageFinder):
+    """Passages are cut so that `reply_tokens` of the model's context stay free for the reply."""
 
     reply_tokens: int = 0
 
@@ -43,57 +43,61 @@ class DocumentMemory(Finder):
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
         contributions = []
-        for start in range(0, len(questions), _QUESTIONS_A_READ):
-            part = slice(start, start + _QUESTIONS_A_READ)
-            for request, recall in zip(requests[part], self.recall(questions[part]), strict=True):
+        for start in range(0, len(questions), _QUESTION_BATCH):
+            batch = slice(start, start + _QUESTION_BATCH)
+            for request, recall in zip(requests[batch], self.recall(questions[batch]), strict=True):
                 contributions.append(self._contribution(request, recall))
-        if cut := sum(own.was_cut for own in contributions):
+        if cut_count := sum(contribution.was_cut for contribution in contributions):
             limit = "--memory-tokens or the model's context" if self.settings.memory_tokens else "the model's context"
-            self.retriever.runtime.progress(Note(f"the passages of {cut} question(s) were cut to fit {limit}", True))
+            self.retriever.runtime.progress(
+                Note(f"the passages of {cut_count} question(s) were cut to fit {limit}", True)
+            )
         return contributions
 
     def control(self, condition: str, questions: Sequence[Question]) -> DocumentMemory:
         return replace(self, wrong=True) if condition == "wrong" else replace(self, mode="rag")
 
     def baselines(self, questions: Sequence[Question]) -> Baselines:
-        """Every mode, and as the oracle's choices, the ways that the chooser has."""
+        """One baseline for each mode. The oracle picks among the same modes as the chooser."""
         modes = ["rag", "passage", "soft", "hybrid"] if self.module else ["rag"]
         memories: dict[str, DocumentMemory | None] = {mode: replace(self, mode=mode) for mode in modes}
-        memories["full"] = replace(self, mode="full") if self._all_fits(questions) else None
-        return Baselines(memories, WAYS if self.module else ())
+        memories["full"] = replace(self, mode="full") if self._whole_store_fits(questions) else None
+        return Baselines(memories, CHOOSER_MODES if self.module else ())
 
     def _contribution(self, request: Request, recall: Recall) -> Contribution:
-        way, soft_tokens = self.mode, recall.soft_tokens
+        mode, soft_tokens = self.mode, recall.soft_tokens
         if not recall.passages and soft_tokens is None:
             return Contribution(labels={"mode": None, "citations": []}, kind="documents")
         contexts: dict[str, Context] = {}
-        if way != "soft":
+        if mode != "soft":
             budget = self._budget(request, 0 if soft_tokens is None else len(soft_tokens))
-            counts = {"passage": 1, "rag": None} if way == "hybrid" else {way: 1 if way == "passage" else None}
+            counts = {"passage": 1, "rag": None} if mode == "hybrid" else {mode: 1 if mode == "passage" else None}
             contexts = {name: self._context(recall.passages[:count], budget) for name, count in counts.items()}
-        if way == "hybrid" and self.module and self.module.chooser and soft_tokens is not None:
+        if mode == "hybrid" and self.module and self.module.chooser and soft_tokens is not None:
             costs = [len(soft_tokens), contexts["passage"].tokens, contexts["rag"].tokens]
-            way = self.module.chooser.choose(recall.features, costs, self.settings.token_price)
-        context = contexts.get("rag" if way == "hybrid" else way)  # with no chooser, hybrid is both at once
-        contribution = self._given(way, recall, context)
+            mode = self.module.chooser.choose(recall.features, costs, self.settings.token_price)
+        context = contexts.get(
+            "rag" if mode == "hybrid" else mode
+        )  # with no chooser, hybrid gives text and soft tokens
+        contribution = self._contribution_in_mode(mode, recall, context)
         if not context or self.mode == "full":
             return contribution
         return replace(
             contribution,
-            within=lambda tokens, count: self._given(
-                way, recall, as_context(context.passages, count, max(0, tokens - contribution.soft_count))
+            within=lambda tokens, count: self._contribution_in_mode(
+                mode, recall, as_context(context.passages, count, max(0, tokens - contribution.soft_count))
             ),
         )
 
-    def _given(self, way: str, recall: Recall, context: Context | None) -> Contribution:
-        used = context.passages if context else recall.read
-        is_soft = self.module is not None and way in ("soft", "hybrid")
+    def _contribution_in_mode(self, mode: str, recall: Recall, context: Context | None) -> Contribution:
+        used = context.passages if context else recall.attended
+        is_soft = self.module is not None and mode in ("soft", "hybrid")
         return Contribution(
             context=context.text if context else "",
             soft_tokens=recall.soft_tokens if is_soft else None,
             soft_frame=LAYOUTS[self.module.usage.layout] if self.module and is_soft else None,
             sources=tuple(dict.fromkeys(passage.id for passage in used)),
-            labels={"mode": way, "citations": [passage.source for passage in used]},
+            labels={"mode": mode, "citations": [passage.source for passage in used]},
             kind="documents",
             was_cut=bool(context and context.was_cut),
         )
@@ -107,23 +111,24 @@ class DocumentMemory(Finder):
         return context
 
     def _count(self, text: str) -> int:
-        """A server does not share its tokenizer, so the encoder's stands in."""
+        """Count a text's tokens. A server does not share its tokenizer, so the encoder's is used instead."""
         runtime = self.retriever.runtime
         if runtime.settings.is_local:
             return len(runtime.decoder.chat.encode_text(text))
         return runtime.encoder.count([text])[0]
 
     def _budget(self, request: Request, soft_tokens: int) -> int | None:
-        runtime, chosen = self.retriever.runtime, self.settings.memory_tokens
+        """The most tokens that passages may take in this request, or None if no limit is known."""
+        runtime, limit = self.retriever.runtime, self.settings.memory_tokens
         if not runtime.settings.is_local:
-            return chosen
+            return limit
         decoder = runtime.decoder
         prompt = decoder.chat.encode(request.system, with_context(request.turns, " "), request.listed_tools)
         taken = len(prompt) + soft_tokens + _SEAM_TOKENS
-        room = max(0, decoder.context - taken - min(self.reply_tokens, decoder.context // _REPLY_SHARE))
-        return min(room, chosen or room)
+        free = max(0, decoder.context - taken - min(self.reply_tokens, decoder.context // _REPLY_SHARE))
+        return min(free, limit or free)
 
-    def _all_fits(self, questions: Sequence[Question]) -> bool:
+    def _whole_store_fits(self, questions: Sequence[Question]) -> bool:
         runtime, collection = self.retriever.runtime, self.retriever.collection
         views = self._views(questions)
         # A server's context is unknown. The encoder's count rules out a large store without reading it.
@@ -136,8 +141,8 @@ class DocumentMemory(Finder):
         return True
 
 
-def open_module(file: ModuleFile, retriever: Retriever) -> Module:
-    """Check a module against the store and the models, leaving its weights for later."""
+def open_module(file: ModuleFile, retriever: Retriever) -> ModuleHandle:
+    """Check a module against the store and the models. Its weights load on first use."""
     runtime, path = retriever.runtime, file.artifact.path
     file.usage.require_store(retriever.collection, file.shape, str(path))
     if not runtime.settings.allow_model_mismatch:
@@ -156,4 +161,4 @@ def open_module(file: ModuleFile, retriever: Retriever) -> Module:
             raise ArtifactError(f"{path} writes tokens of width {file.shape.model_width}, but the model's is {width}")
         return SoftReader(load_module(file), runtime.decoder)
 
-    return Module(reader, file.usage, Chooser.stored(file.artifact.tensors))
+    return ModuleHandle(reader, file.usage, Chooser.stored(file.artifact.tensors))

@@ -11,9 +11,9 @@ from agentmem_compilers.memorilla.shape import Shape
 
 
 @dataclass(frozen=True)
-class Reading:
+class MemorillaOutput:
     soft_tokens: Tensor  # [B, S, D]
-    attention: Tensor  # [B, N], each document's share, averaged over slots, heads and blocks
+    attention: Tensor  # [B, N], each document's share of attention, averaged over slots, heads and blocks
 
 
 class Attention(nn.Module):
@@ -22,16 +22,16 @@ class Attention(nn.Module):
         width, self._heads = shape.encoder_width, shape.heads
         self.query, self.key_value, self.output = (nn.Linear(width, n * width) for n in (1, 2, 1))
         self.dropout = nn.Dropout(shape.dropout)
-        for weight in (self.query.weight, self.key_value.weight):  # Xavier for the three as one matrix
+        for weight in (self.query.weight, self.key_value.weight):  # Xavier, as if Q, K and V were one matrix
             nn.init.uniform_(weight, -math.sqrt(1.5 / width), math.sqrt(1.5 / width))
         for linear in (self.query, self.key_value, self.output):
             nn.init.zeros_(linear.bias)
 
-    def forward(self, asking: Tensor, entries: Tensor, bias: Tensor | float) -> tuple[Tensor, Tensor]:
-        """`asking` [B, T, W] attends to `key_value`'s output [B, N, 2W], with `bias` [B, 1, 1, N] on the scores."""
+    def forward(self, states: Tensor, entries: Tensor, bias: Tensor | float) -> tuple[Tensor, Tensor]:
+        """`states` [B, T, W] attend to `key_value`'s output [B, N, 2W], with `bias` [B, 1, 1, N] on the scores."""
         queries, keys, values = (
             part.unflatten(-1, (self._heads, -1)).transpose(1, 2)  # [B, H, T or N, E]
-            for part in (self.query(asking), *entries.chunk(2, dim=-1))
+            for part in (self.query(states), *entries.chunk(2, dim=-1))
         )
         weights = (queries @ keys.mT / math.sqrt(keys.shape[-1]) + bias).softmax(dim=-1)  # [B, H, T, N]
         return self.output((self.dropout(weights) @ values).transpose(1, 2).flatten(2)), weights
@@ -69,36 +69,43 @@ class Memorilla(nn.Module):
         nn.init.xavier_uniform_(self.output.weight)
 
     def entries(self, documents: Tensor, padding: Tensor) -> Tensor:
-        """Keys and values [B, N, L, 2W] of documents [B, N, W]. Without document layers, each stands alone."""
-        drop, hidden = self.dropout, _hiding(padding, documents)
+        """Keys and values [B, N, L, 2W] of documents [B, N, W].
+
+        Without document layers, a document's entries do not depend on the other documents.
+        """
+        drop, bias = self.dropout, _padding_bias(padding, documents)
         for layer in _blocks(self.document_layers):
-            attended, _ = layer.attention(documents, layer.attention.key_value(documents), hidden)
+            attended, _ = layer.attention(documents, layer.attention.key_value(documents), bias)
             documents = layer.attention_norm(documents + drop(attended))
             documents = layer.feed_norm(documents + drop(layer.down(drop(layer.up(documents).relu()))))
         normed = self.document_norm(documents)
         return torch.stack([block.attention.key_value(normed) for block in _blocks(self.blocks)], dim=2)
 
-    def forward(self, documents: Tensor, question: Tensor, padding: Tensor, entries: Tensor | None = None) -> Reading:
+    def forward(
+        self, documents: Tensor, question: Tensor, padding: Tensor, entries: Tensor | None = None
+    ) -> MemorillaOutput:
         """`documents` [B, N, W], `question` [B, W]; `padding` [B, N] is True where there is no document."""
         if padding.all(dim=1).any():
             raise ValueError("every row needs at least one document")
         entries = self.entries(documents, padding) if entries is None else entries
         cosines = functional.cosine_similarity(documents, question[:, None], dim=-1)  # [B, N]
-        bias = self.shape.cosine_weight * cosines[:, None, None] + _hiding(padding, documents)
+        bias = self.shape.cosine_weight * cosines[:, None, None] + _padding_bias(padding, documents)
 
         slots = (
             self._nearest(documents, cosines, padding)
             if self.shape.retrieval_init
             else self.slots.expand(len(question), -1, -1)
         )
-        asked, _ = self.question_attention(slots, self.question_attention.key_value(question[:, None]), 0.0)
-        slots, shares, drop = self.question_norm(slots + asked), [], self.dropout  # [B, S, W]
+        from_question, _ = self.question_attention(slots, self.question_attention.key_value(question[:, None]), 0.0)
+        slots, shares, drop = self.question_norm(slots + from_question), [], self.dropout  # [B, S, W]
         for number, block in enumerate(_blocks(self.blocks)):
-            read, weights = block.attention(block.attention_norm(slots), entries[:, :, number], bias)
-            slots = slots + drop(read)
+            attended, weights = block.attention(block.attention_norm(slots), entries[:, :, number], bias)
+            slots = slots + drop(attended)
             slots = slots + drop(block.down(drop(functional.gelu(block.up(block.feed_norm(slots))))))
             shares.append(weights.mean(dim=(1, 2)))
-        return Reading(self.shape.output_scale * self.output(self.output_norm(slots)), torch.stack(shares).mean(dim=0))
+        return MemorillaOutput(
+            self.shape.output_scale * self.output(self.output_norm(slots)), torch.stack(shares).mean(dim=0)
+        )
 
     def _nearest(self, documents: Tensor, cosines: Tensor, padding: Tensor) -> Tensor:
         """The S documents nearest to the question, best first, then zeros."""
@@ -107,7 +114,7 @@ class Memorilla(nn.Module):
         return functional.pad(nearest, (0, 0, 0, self.shape.slots - nearest.shape[1]))
 
 
-def _hiding(padding: Tensor, like: Tensor) -> Tensor:
+def _padding_bias(padding: Tensor, like: Tensor) -> Tensor:
     return like.new_zeros(padding.shape).masked_fill(padding, -math.inf)[:, None, None]  # [B, 1, 1, N]
 
 

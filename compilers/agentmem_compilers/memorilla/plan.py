@@ -25,7 +25,10 @@ _WEIGHTS, _CONFIG = "memory.pt", "config.json"
 
 @dataclass
 class Plan:
-    """It starts from `earlier`, a module of ours, from `published` weights, or anew. `out` holds `current`."""
+    """Training starts from `earlier` (a module in our format), from `published` weights, or from scratch.
+
+    `current` is the module that --out holds now, and `inputs` hashes all that decides the result.
+    """
 
     settings: ModuleSettings
     questions: list[Question] | None = None
@@ -36,7 +39,7 @@ class Plan:
     inputs: str = ""
     read: list[Path] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    view: View = field(default_factory=View)  # the documents that it may train and be measured on
+    view: View = field(default_factory=View)  # the documents that the module may be trained and measured on
     holds_scoped_data: bool | None = False
 
     @property
@@ -64,34 +67,44 @@ def plan_module(settings: ModuleSettings, store: Collection, progress: Progress)
         plan.read += files
         start = [_file_hash(file) for file in files]
     scoping = _limit_to_shared(plan, store, progress)
-    asked = [([m.record() for m in q.messages], q.answers, q.doc_ids, q.scope) for q in plan.questions or ()]
+    questions = [
+        ([message.record() for message in question.messages], question.answers, question.doc_ids, question.scope)
+        for question in plan.questions or ()
+    ]
     plan.inputs = content_hash(
-        store.content_hash(), store.space.query_prompt, asked, start, settings.chosen(), *scoping
+        store.content_hash(), store.space.query_prompt, questions, start, settings.chosen(), *scoping
     )
     _read_current(plan)
     return plan
 
 
 def _limit_to_shared(plan: Plan, store: Collection, progress: Progress) -> list[object]:
-    """All scopes use one module, which can repeat its training data. Returns what this choice adds to the inputs."""
-    settings, scoped = plan.settings, store.count() - store.count(View())
+    """Leave scoped data out of training unless the user allows it, and return what that adds to the inputs' hash.
+
+    All scopes use one module, which can repeat its training data.
+    """
+    settings, scoped_documents = plan.settings, store.count() - store.count(View())
     shared = [question for question in plan.questions or () if not question.scope]
-    private = len(plan.questions or ()) - len(shared)
+    scoped_questions = len(plan.questions or ()) - len(shared)
     plan.holds_scoped_data = plan.earlier.holds_scoped_data if plan.earlier else False
     is_import = plan.published and not (settings.qa or settings.steps or settings.warm_steps)
-    if is_import or not (private if settings.qa else scoped):
+    if is_import or not (scoped_questions if settings.qa else scoped_documents):
         plan.view = View(all_scopes=True)
         return []
     if settings.train_on_scoped:
         plan.view, plan.holds_scoped_data = View(all_scopes=True), True
         return ["with scoped data"]
-    what = f"{private:,} question(s) of {settings.qa}" if settings.qa else f"{scoped:,} document(s) of {store.path}"
+    description = (
+        f"{scoped_questions:,} question(s) of {settings.qa}"
+        if settings.qa
+        else f"{scoped_documents:,} document(s) of {store.path}"
+    )
     if not (shared if settings.qa else store.count(View())):
         raise InputError(
-            f"all {what} have a scope, and a module could tell them to other scopes; train on documents without "
+            f"all {description} have a scope, and a module could tell them to other scopes; train on documents without "
             "one, or accept that with --train-on-scoped"
         )
-    progress(Note(f"{what} have a scope, and are left out of training; see --train-on-scoped", warning=True))
+    progress(Note(f"{description} have a scope, and are left out of training; see --train-on-scoped", warning=True))
     plan.questions = shared if settings.qa else None
     return ["without scoped data"]
 
@@ -113,7 +126,7 @@ def _read_current(plan: Plan) -> None:
 
 
 def _find_start(name: str, progress: Progress) -> Path:
-    """A file, a folder, or OWNER/REPOSITORY/SUBFOLDER on the hub."""
+    """The weights that --from names: a file, a folder, or OWNER/REPOSITORY/SUBFOLDER on the hub."""
     if (path := Path(name)).exists():
         if path.is_dir() and not (path / _WEIGHTS).is_file():
             stages = ", ".join(str(found.parent) for found in sorted(path.glob(f"*/{_WEIGHTS}")))

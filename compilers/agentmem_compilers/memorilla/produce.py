@@ -1,4 +1,4 @@
-"""From a plan to the bytes of a module: start it, train it, measure it."""
+"""From a plan to the bytes of a module: initialise it, train it and measure it."""
 
 import math
 from collections import Counter
@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from agentmem_compilers.memorilla.course import prepare_course
-from agentmem_compilers.memorilla.examples import given_examples, made_examples
+from agentmem_compilers.memorilla.dataset import prepare_course
+from agentmem_compilers.memorilla.examples import given_examples, synthetic_examples
 from agentmem_compilers.memorilla.fit import checkpoint_keys, fit_module
 from agentmem_compilers.memorilla.memory import DocumentMemory
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.plan import Plan
 from agentmem_compilers.memorilla.quality import measure
-from agentmem_compilers.memorilla.recall import Module
+from agentmem_compilers.memorilla.recall import ModuleHandle
 from agentmem_compilers.memorilla.settings import Recipe
 from agentmem_compilers.memorilla.shape import KIND, Shape, Usage, stored_location
 from agentmem_compilers.memorilla.soft import SoftReader
@@ -28,14 +28,14 @@ from agentmem_stores.artifact import encode_artifact
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash
 
-# The published modules read every document, evenly. This keeps that for all but large stores.
+# The published modules read every document, with no retrieval. A shortlist this long keeps that in all but huge stores.
 PUBLISHED_USAGE = Usage("system", shortlist=4096, query_prompted=False, document_prompt="")
 
 
 def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
-    """The file, and the keys of the checkpoints that it makes needless."""
+    """Returns the module's file, and the keys of the checkpoints to remove once it is written."""
     settings, runtime, store = plan.settings, retriever.runtime, retriever.collection
-    module, usage = _earlier(plan, retriever)
+    module, usage = _starting_module(plan, retriever)
     decoder = runtime.decoder
     retriever.load()
     recipe = _recipe(plan, decoder)
@@ -62,14 +62,16 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
     if plan.questions:
         examples = given_examples(plan.questions, recipe, trains=trains)
     else:
-        examples = made_examples(store, plan.view, runtime.writer, recipe, runtime.progress, trains=trains)
+        examples = synthetic_examples(store, plan.view, runtime.writer, recipe, runtime.progress, trains=trains)
     key = content_hash(plan.inputs, decoder.cache_key, asdict(recipe), asdict(module.shape))
     if trains:
-        course = prepare_course(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
-        fit_module(module, decoder, course, recipe, key, runtime.progress)
+        dataset = prepare_course(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
+        fit_module(module, decoder, dataset, recipe, key, runtime.progress)
 
     reader = SoftReader(module, decoder)
-    memory = DocumentMemory(retriever, Module(lambda: reader, usage, None), "soft", reply_tokens=recipe.answer_tokens)
+    memory = DocumentMemory(
+        retriever, ModuleHandle(lambda: reader, usage, None), "soft", reply_tokens=recipe.answer_tokens
+    )
     report, chooser = measure(
         memory, examples.held_out, Decoding(recipe.answer_tokens, batch_size=4 * recipe.batch_size)
     )
@@ -78,27 +80,27 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
         **module_fields(module, usage, runtime, settings.out),
         "recipe": {name: value for name, value in asdict(recipe).items() if name not in _IN_SHAPE_OR_USAGE},
         "inputs": plan.inputs,
-        "report": report | {"trained_on": Counter(e.kind for e in examples.training) if trains else {}},
+        "report": report | {"trained_on": Counter(example.kind for example in examples.training) if trains else {}},
     }
     fields["report"]["scoped_data"] = plan.holds_scoped_data
     return encode_artifact(KIND, fields, tensors | (chooser.tensors() if chooser else {})), checkpoint_keys(key)
 
 
 def module_fields(module: Memorilla, usage: Usage, runtime: Runtime, out: Path) -> dict[str, Any]:
-    """What every module's manifest has."""
+    """The manifest fields that every module has, however it was trained."""
     return {
         **{role: vars(runtime.files(role).identity) for role in ROLES},
         "locations": {role: stored_location(runtime.files(role).location, out) for role in ROLES},
         "shape": asdict(module.shape),
         "usage": asdict(usage),
-        "parameters": sum(own.numel() for own in module.parameters()),
+        "parameters": sum(parameter.numel() for parameter in module.parameters()),
     }
 
 
 _IN_SHAPE_OR_USAGE = ("soft_tokens", "variant", "cosine_weight", "shortlist")
 
 
-def _earlier(plan: Plan, retriever: Retriever) -> tuple[Memorilla | None, Usage | None]:
+def _starting_module(plan: Plan, retriever: Retriever) -> tuple[Memorilla | None, Usage | None]:
     """The module of --from, with the settings that the user changed."""
     settings = plan.settings
     if plan.earlier:
@@ -114,7 +116,10 @@ def _earlier(plan: Plan, retriever: Retriever) -> tuple[Memorilla | None, Usage 
 
 
 def _recipe(plan: Plan, decoder: Decoder) -> Recipe:
-    """A warm start would undo an earlier stage. Published weights are left as they are unless there is --qa."""
+    """With --from, the defaults change.
+
+    There is no warm start, which would undo the earlier stage. Published weights are trained only if there is --qa.
+    """
     settings = plan.settings
     recipe = settings.recipe(decoder.device.type == "cuda")
     if settings.start and settings.warm_steps is None:
@@ -122,15 +127,17 @@ def _recipe(plan: Plan, decoder: Decoder) -> Recipe:
     return replace(recipe, steps=0) if plan.published and not plan.questions and settings.steps is None else recipe
 
 
-def new_module(encoder_width: int, decoder: Decoder, seed: int, **choices: Any) -> Memorilla:
-    some_words = decoder.embeddings(torch.arange(0, decoder.embeddings.num_embeddings, 16, device=decoder.device))
+def new_module(encoder_width: int, decoder: Decoder, seed: int, **shape_fields: Any) -> Memorilla:
+    sampled_embeddings = decoder.embeddings(
+        torch.arange(0, decoder.embeddings.num_embeddings, 16, device=decoder.device)
+    )
     shape = Shape(
         encoder_width,
         decoder.width,
         heads=math.gcd(8, encoder_width),
-        **choices,
-        # Soft tokens start as large as words, so that one learning rate suits every model.
-        output_scale=float(f"{some_words.float().square().mean().sqrt():.2g}"),
+        **shape_fields,
+        # Soft tokens start at the scale of the input embeddings, so that one learning rate suits every model.
+        output_scale=float(f"{sampled_embeddings.float().square().mean().sqrt():.2g}"),
     )
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""After training, on held-out questions: the wrong-documents control, and the outcomes that the chooser learns from."""
+"""Measuring a trained module on held-out questions, against the wrong-documents control, and fitting its chooser."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from agentmem_compilers.memorilla.chooser import MIN_QUESTIONS, WAYS, Chooser
+from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, MIN_QUESTIONS, Chooser
 from agentmem_compilers.memorilla.memory import DocumentMemory
 from agentmem_compilers.metrics import contains_answer, wilson_interval
 from agentmem_compilers.models.memory import Request, combine
@@ -24,26 +24,27 @@ def measure(
 ) -> tuple[dict[str, Any], Chooser | None]:
     """The report, and a chooser if there are enough questions to fit one."""
     memories = {"soft": replace(memory, mode="soft"), "wrong": replace(memory, mode="soft", wrong=True)}
-    memories |= {way: replace(memory, mode=way) for way in WAYS[1:]}
-    correct = {name: _correct(own, questions, decoding, f"held-out: {name}") for name, own in memories.items()}
+    memories |= {mode: replace(memory, mode=mode) for mode in CHOOSER_MODES[1:]}
+    correct = {name: _correct(variant, questions, decoding, f"held-out: {name}") for name, variant in memories.items()}
     helped, hurt = int((correct["soft"] & ~correct["wrong"]).sum()), int((correct["wrong"] & ~correct["soft"]).sum())
     report = {
         "held_out": len(questions),
         "control": {
-            name: {"score": fmean(own), "interval": list(wilson_interval(int(own.sum()), len(own)))}
-            for name, own in correct.items()
+            name: {"score": fmean(outcomes), "interval": list(wilson_interval(int(outcomes.sum()), len(outcomes)))}
+            for name, outcomes in correct.items()
         },
-        # A sign test on the questions where the two differ.
+        # A sign test on the questions where the right and the wrong documents give different outcomes.
         "ignores_documents": helped - hurt <= _CLEAR_DEVIATIONS * math.sqrt(helped + hurt),
         "has_chooser": len(questions) >= MIN_QUESTIONS,
     }
     if not report["has_chooser"]:
         return report, None
     rows = np.array([recall.features for recall in replace(memory, mode="hybrid").recall(questions)])
-    return report, Chooser.fit(rows, np.column_stack([correct[way] for way in WAYS]))
+    return report, Chooser.fit(rows, np.column_stack([correct[mode] for mode in CHOOSER_MODES]))
 
 
 def _correct(memory: DocumentMemory, questions: Sequence[Question], decoding: Decoding, label: str) -> Any:
+    """For each question, whether the model's reply with this memory contains an answer."""
     runtime, correct = memory.retriever.runtime, list[bool]()
     runtime.progress(Step(label, 0, len(questions)))
     for start in range(0, len(questions), decoding.batch_size):
@@ -53,6 +54,8 @@ def _correct(memory: DocumentMemory, questions: Sequence[Question], decoding: De
             combine(request, [part]) for request, part in zip(bare, memory.contribute(bare, batch), strict=True)
         ]
         replies = runtime.writer.write(requests, decoding)
-        correct += [contains_answer(reply.text, q.answers) for reply, q in zip(replies, batch, strict=True)]
+        correct += [
+            contains_answer(reply.text, question.answers) for reply, question in zip(replies, batch, strict=True)
+        ]
         runtime.progress(Step(label, len(correct), len(questions)))
     return np.array(correct)

@@ -14,7 +14,10 @@ _MAX_SHORTLIST = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class DocumentSettings:
-    """`mode` defaults to hybrid with a module, and to rag without. `shortlist` defaults to the module's; 0 is all."""
+    """`mode` defaults to hybrid with a module, and to rag without.
+
+    `shortlist` defaults to the one that the module was trained with; 0 means every document.
+    """
 
     mode: str | None = None
     passages: int = 3
@@ -57,7 +60,7 @@ _SMALL_RECIPE = Recipe(steps=150, warm_steps=600, batch_size=8, held_out=128, wr
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleSettings:
-    """Each field is the flag of the same name; `start` is --from. A field left at None suits the device."""
+    """Each field is the flag of the same name; `start` is --from. None takes the default for the device."""
 
     store: Path
     out: Path
@@ -106,7 +109,10 @@ class ModuleSettings:
             raise InputError("a module trains on a model's input embeddings, which no server takes; drop --base-url")
 
     def chosen(self) -> dict[str, int | float | str]:
-        """The parts of the recipe that the user set. Only these make a build stale, so that machines agree."""
+        """The recipe fields that the user set.
+
+        Only these make a build stale, so that a module is up to date on a machine with other defaults.
+        """
         return {name: value for name in vars(_SMALL_RECIPE) if (value := getattr(self, name)) is not None}
 
     def recipe(self, on_gpu: bool) -> Recipe:

@@ -1,4 +1,4 @@
-"""A module's sizes and its file, without torch."""
+"""A module's sizes and its file. This does not import torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -74,7 +74,7 @@ class ModuleFile:
 
     @property
     def holds_scoped_data(self) -> bool | None:
-        """None for a module from a release that trained on every scope and did not record it."""
+        """Whether it was trained on scoped data. None for older files, trained on every scope with no record of it."""
         recorded: bool | None = self.artifact.manifest.get("report", {}).get("scoped_data")
         return recorded
 

@@ -1,4 +1,4 @@
-"""Reading passages with a module. Their keys and values are computed once."""
+"""Turning passages into soft tokens with a module. Each passage's keys and values are cached."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_stores.artifact import Array
 
 _CACHE_BYTES = 2**29
-_DOCUMENTS_A_PASS = 4096
+_DOCUMENTS_PER_BATCH = 4096
 
 
 class SoftReader:
-    """The cache is in memory alone, and keyed by content, so a store can change under it."""
+    """The cache is never written to disk. It is keyed by content, so it stays valid when the store changes."""
 
     def __init__(self, module: Memorilla, decoder: Decoder) -> None:
         self.module, self._decoder = module.to(decoder.device).eval(), decoder
@@ -29,38 +29,47 @@ class SoftReader:
     ) -> list[tuple[Tensor, list[float]]]:
         """For each question [W] and its documents [N, W], soft tokens [S, D] and each document's share of attention."""
         results: list[tuple[Tensor, list[float]]] = []
-        rows = max(1, _DOCUMENTS_A_PASS // max(map(len, hashes)))
+        batch_size = max(1, _DOCUMENTS_PER_BATCH // max(map(len, hashes)))
         with out_of_memory_advice("lower --shortlist"):
-            for start in range(0, len(hashes), rows):
-                own = hashes[start : start + rows]
+            for start in range(0, len(hashes), batch_size):
+                batch_hashes = hashes[start : start + batch_size]
                 documents = [
-                    torch.from_numpy(array).to(self._decoder.device) for array in vectors[start : start + rows]
+                    torch.from_numpy(array).to(self._decoder.device) for array in vectors[start : start + batch_size]
                 ]
                 padded = _padded(documents)  # [B, N, W]
-                lengths = torch.tensor([len(row) for row in own], device=padded.device)
+                lengths = torch.tensor([len(row) for row in batch_hashes], device=padded.device)
                 padding = torch.arange(padded.shape[1], device=padded.device) >= lengths[:, None]
                 is_cacheable = not self.module.shape.document_layers
                 entries = (
-                    _padded([self._cached(*row) for row in zip(own, documents, strict=True)]) if is_cacheable else None
+                    _padded([self._cached_entries(*row) for row in zip(batch_hashes, documents, strict=True)])
+                    if is_cacheable
+                    else None
                 )
-                asked = torch.from_numpy(questions[start : start + rows]).to(padded.device)
-                reading = self.module(padded, asked, padding, entries)
-                shares = [share[: len(row)] for share, row in zip(reading.attention.tolist(), own, strict=True)]
-                results += zip(reading.soft_tokens.to(self._decoder.dtype), shares, strict=True)
+                batch_questions = torch.from_numpy(questions[start : start + batch_size]).to(padded.device)
+                output = self.module(padded, batch_questions, padding, entries)
+                shares = [share[: len(row)] for share, row in zip(output.attention.tolist(), batch_hashes, strict=True)]
+                results += zip(output.soft_tokens.to(self._decoder.dtype), shares, strict=True)
         return results
 
     @torch.no_grad()
     def grounding(self, soft_tokens: Tensor, text: str) -> float:
-        """How near soft tokens [S, D] come to any one token of a text: high when they name something in it."""
-        decoder = self._decoder
-        words = decoder.embeddings(torch.tensor(decoder.chat.encode_text(" " + text), device=decoder.device))  # [T, D]
-        return float(torch.cosine_similarity(soft_tokens[:1].float(), words.float()).max())
+        """The highest cosine between the first of the soft tokens [S, D] and the embedding of any token of `text`.
 
-    def _cached(self, hashes: Sequence[str], documents: Tensor) -> Tensor:
-        """[N, L, 2W]."""
-        if new := [row for row, hash in enumerate(hashes) if hash not in self._entries]:
-            computed = self.module.entries(documents[None, new], documents.new_zeros(1, len(new), dtype=torch.bool))[0]
-            self._entries.update((hashes[row], entry.clone()) for row, entry in zip(new, computed, strict=True))
+        It is high when the soft tokens name something in the text.
+        """
+        decoder = self._decoder
+        embedded = decoder.embeddings(
+            torch.tensor(decoder.chat.encode_text(" " + text), device=decoder.device)
+        )  # [T, D]
+        return float(torch.cosine_similarity(soft_tokens[:1].float(), embedded.float()).max())
+
+    def _cached_entries(self, hashes: Sequence[str], documents: Tensor) -> Tensor:
+        """The keys and values [N, L, 2W] of documents [N, W]. The least recently used are evicted."""
+        if missing := [row for row, hash in enumerate(hashes) if hash not in self._entries]:
+            computed = self.module.entries(
+                documents[None, missing], documents.new_zeros(1, len(missing), dtype=torch.bool)
+            )[0]
+            self._entries.update((hashes[row], entry.clone()) for row, entry in zip(missing, computed, strict=True))
         entries = torch.stack([self._entries[hash] for hash in hashes])
         for hash in hashes:
             self._entries.move_to_end(hash)

@@ -13,7 +13,7 @@ from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.shape import ModuleFile, Shape
 from agentmem_stores.errors import ArtifactError, first_line
 
-_CONFIG = {
+_SHAPE_FIELDS = {
     "embedding_dim": "encoder_width",
     "output_dim": "model_width",
     "num_memories": "slots",
@@ -23,7 +23,7 @@ _CONFIG = {
     "dropout": "dropout",
     "retrieval_init": "retrieval_init",
 }
-_NAMES = {
+_TENSOR_RENAMES = {
     r"^memory_queries": "slots",
     r"^query_cond_attn": "question_attention",
     r"^query_cond_norm": "question_norm",
@@ -48,13 +48,13 @@ _NAMES = {
 def load_module(file: ModuleFile) -> Memorilla:
     tensors = {name: torch.tensor(array) for name, array in file.artifact.tensors.items() if "chooser." not in name}
     try:
-        return _filled(file.shape, tensors)
+        return _module_with(file.shape, tensors)
     except ValueError as error:
         raise file.artifact.damaged(str(error)) from error
 
 
 def load_published(weights: Path) -> Memorilla:
-    """From `memory.pt`, and `config.json` if it is beside it. Only tensors are loaded; no code in the file runs."""
+    """Load `memory.pt`, and `config.json` if it is beside it. Only tensors are loaded; no code in the file runs."""
     try:
         stored = torch.load(weights, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling a damaged file can raise anything
@@ -63,16 +63,18 @@ def load_published(weights: Path) -> Memorilla:
         tensors = _renamed(_unwrapped(stored))
         config = weights.with_name("config.json")
         stated = json.loads(config.read_bytes()) if config.exists() else {}
-        if unknown := stated.keys() - _CONFIG.keys():
+        if unknown := stated.keys() - _SHAPE_FIELDS.keys():
             raise ValueError(f"config.json has the unknown key {min(unknown)}")
-        return _filled(Shape(**_sizes(tensors) | {_CONFIG[key]: value for key, value in stated.items()}), tensors)
+        return _module_with(
+            Shape(**_sizes(tensors) | {_SHAPE_FIELDS[key]: value for key, value in stated.items()}), tensors
+        )
     except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise ArtifactError(f"{weights} is not a Memorilla checkpoint: {reason}") from error
 
 
 def _unwrapped(stored: Any) -> dict[str, Tensor]:
-    """Training wrappers add prefixes, and a whole model's checkpoint has the module under `memory.`."""
+    """Strip the prefixes that training wrappers add. Of a whole model's checkpoint, keep what is under `memory.`."""
     tensors = dict(stored.get("state_dict", stored))
     while tensors and all(re.match(r"(module|_orig_mod)\.", name) for name in tensors):
         tensors = {name.partition(".")[2]: value for name, value in tensors.items()}
@@ -82,8 +84,8 @@ def _unwrapped(stored: Any) -> dict[str, Tensor]:
 def _renamed(published: Mapping[str, Tensor]) -> dict[str, Tensor]:
     tensors = {}
     for name, value in published.items():
-        for theirs, ours in _NAMES.items():
-            name = re.sub(theirs, ours, name)
+        for pattern, replacement in _TENSOR_RENAMES.items():
+            name = re.sub(pattern, replacement, name)
         if ".in_proj_" in name:  # the rows of queries, keys and values, stacked
             tensors[name.replace("in_proj_", "query.")] = value[: len(value) // 3]
             tensors[name.replace("in_proj_", "key_value.")] = value[len(value) // 3 :]
@@ -100,7 +102,7 @@ def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return sizes | ({"slots": len(tensors["slots"])} if "slots" in tensors else {})
 
 
-def _filled(shape: Shape, tensors: Mapping[str, Tensor]) -> Memorilla:
+def _module_with(shape: Shape, tensors: Mapping[str, Tensor]) -> Memorilla:
     with torch.device("meta"):
         module = Memorilla(shape)
     expected = {name: value.shape for name, value in module.state_dict().items()}

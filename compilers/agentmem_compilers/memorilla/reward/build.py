@@ -30,13 +30,13 @@ _HELD_OUT_SHARE = 4
 
 
 def build_by_reward(settings: RewardSettings, progress: Progress = silent, *, check: bool = False) -> ModuleResult:
-    """Like `build_module`, for an environment."""
+    """Like `build_module`, but the module learns from the rewards of an environment."""
     environment, files = open_environment(settings.env)
     tasks, read = _split(environment.tasks, settings.recipe.held_out), [settings.env, *files]
     inputs = content_hash([content_hash(path.read_bytes()) for path in files], tasks, asdict(settings.recipe))
     current = read_module(settings.out) if settings.out.exists() and not settings.force else None
     if current and current.artifact.manifest.get("inputs") == inputs and _has_models(current, settings.models):
-        return _gated(settings, current.artifact, "unchanged", read)
+        return _checked_result(settings, current.artifact, "unchanged", read)
     if check:
         raise StaleError(settings.out, stale_reason(settings.out))
     require_writable(settings.out.parent)
@@ -48,7 +48,7 @@ def build_by_reward(settings: RewardSettings, progress: Progress = silent, *, ch
         from agentmem_compilers.memorilla.reward.produce import produce
 
         data, checkpoint = produce(settings, environment, tasks, inputs, runtime)
-    result = _gated(settings, decode_artifact(data, settings.out), "unwritten", read)
+    result = _checked_result(settings, decode_artifact(data, settings.out), "unwritten", read)
     write_file(settings.out, data)
     Cache(CHECKPOINTS).remove(checkpoint)
     return replace(result, status="built")
@@ -56,7 +56,7 @@ def build_by_reward(settings: RewardSettings, progress: Progress = silent, *, ch
 
 @contextmanager
 def open_policy(module: Path, models: ModelSettings | None = None, progress: Progress = silent) -> Iterator[Policy]:
-    """The module's own model, ready to choose actions with it."""
+    """Load a module and the model that it was trained for, as a policy that chooses actions."""
     file = read_module(module)
     with Runtime(models or ModelSettings(), progress) as runtime:
         file.require_models(runtime)
@@ -66,17 +66,19 @@ def open_policy(module: Path, models: ModelSettings | None = None, progress: Pro
         yield Policy(runtime.decoder, runtime.encoder, load_module(file).to(runtime.decoder.device))
 
 
-def _split(tasks: Sequence[str], most_held_out: int) -> tuple[list[str], list[str]]:
+def _split(tasks: Sequence[str], max_held_out: int) -> tuple[list[str], list[str]]:
+    """The tasks to train on, and those held out."""
     shuffled = sorted(set(tasks), key=content_hash)
     if len(shuffled) < _HELD_OUT_SHARE:
         raise InputError(
             f"--env has {len(shuffled)} task(s), but at least {_HELD_OUT_SHARE} are needed to hold one out"
         )
-    count = min(most_held_out, len(shuffled) // _HELD_OUT_SHARE)
+    count = min(max_held_out, len(shuffled) // _HELD_OUT_SHARE)
     return shuffled[count:], shuffled[:count]
 
 
 def _has_models(file: ModuleFile, models: ModelSettings) -> bool:
+    """False if a model that is named, or found on disk, has other weights than the module was trained for."""
     for role in ROLES:
         files = locate(given) if (given := getattr(models, role)) else find_on_disk(file.location(role))
         if files and files.identity.fingerprint != file.artifact.identity(role).fingerprint:
@@ -84,10 +86,10 @@ def _has_models(file: ModuleFile, models: ModelSettings) -> bool:
     return True
 
 
-def _gated(settings: RewardSettings, artifact: Artifact, status: str, read: list[Path]) -> ModuleResult:
+def _checked_result(settings: RewardSettings, artifact: Artifact, status: str, read: list[Path]) -> ModuleResult:
     report = artifact.field("report", dict)
     result = ModuleResult(settings.out, artifact.field("parameters", int), artifact.size, status, report, [], read)
-    scores = {name: own["score"] for name, own in report["control"].items()}
+    scores = {name: figures["score"] for name, figures in report["control"].items()}
     for control in ("history", "untrained") if settings.min_gain is not None else ():
         if scores["trained"] - scores[control] < (settings.min_gain or 0) - 1e-9:
             failed = f"trained {scores['trained']:.3f} is not {settings.min_gain} above {control} {scores[control]:.3f}"

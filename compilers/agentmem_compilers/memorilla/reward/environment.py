@@ -21,7 +21,7 @@ class Turn:
 
 
 Game = Generator[Turn, str, None]
-"""Yields the first turn, and then the next for each action that it is sent."""
+"""A game yields its first turn, and then the next turn for each action that it is sent."""
 
 
 class Environment(Protocol):
@@ -30,11 +30,11 @@ class Environment(Protocol):
         """The names of its games."""
 
     def play(self, task: str) -> Game:
-        """A new game. Several of one task run at once."""
+        """Start a new game. Several games of one task may run at once."""
 
 
 def open_environment(path: Path) -> tuple[Environment, list[Path]]:
-    """A folder of TextWorld games, or a Python file that sets `environment`. Also returns the files read."""
+    """Open a folder of TextWorld games, or a Python file that sets `environment`. Also returns the files read."""
     if path.is_dir():
         from agentmem_compilers.memorilla.reward.textworld_games import TextWorldGames
 

@@ -15,7 +15,7 @@ from agentmem_stores.errors import InputError, first_line
 
 @dataclass
 class Episode:
-    """`choices` has each situation, and the number of the action taken in it."""
+    """One game as it was played. `choices` has each situation, and the index of the action taken in it."""
 
     choices: list[tuple[Situation, int]] = field(default_factory=list)
     reward: float = 0.0
@@ -24,23 +24,25 @@ class Episode:
 
 @torch.no_grad()
 def play(policy: Policy, environment: Environment, task: str, count: int, turns: int, seed: str) -> list[Episode]:
-    """Sample `count` games of a task. A situation that several reach goes through the model once."""
-    chances: dict[Situation, list[float]] = {}
+    """Sample `count` games of a task. A situation that several games reach goes through the model once."""
+    probabilities: dict[Situation, list[float]] = {}
     episodes = [Episode() for _ in range(count)]
     for number, episode in enumerate(episodes):
         rng, history = random.Random(f"{seed}:{number}"), tuple[Move, ...]()
         with closing(environment.play(task)) as game:
-            with _blamed(task):
+            with _reporting_failure(task):
                 turn = _checked(next(game))
             while turn.actions and len(history) < turns:
-                here = Situation(history, turn.observation, tuple(dict.fromkeys(turn.actions)))
-                if here not in chances:
-                    chances[here] = policy.log_probabilities(here, policy.soft_tokens(here)).exp().tolist()
-                (choice,) = rng.choices(range(len(here.actions)), chances[here])
-                with _blamed(task):
-                    turn = _checked(game.send(here.actions[choice]))
-                history += (Move(here.observation, here.actions[choice], turn.reward),)
-                episode.choices.append((here, choice))
+                situation = Situation(history, turn.observation, tuple(dict.fromkeys(turn.actions)))
+                if situation not in probabilities:
+                    probabilities[situation] = (
+                        policy.log_probabilities(situation, policy.soft_tokens(situation)).exp().tolist()
+                    )
+                (choice,) = rng.choices(range(len(situation.actions)), probabilities[situation])
+                with _reporting_failure(task):
+                    turn = _checked(game.send(situation.actions[choice]))
+                history += (Move(situation.observation, situation.actions[choice], turn.reward),)
+                episode.choices.append((situation, choice))
                 episode.reward, episode.is_won = episode.reward + turn.reward, bool(turn.is_won)
     return episodes
 
@@ -49,7 +51,7 @@ def _checked(turn: Turn) -> Turn:
     texts = [turn.observation, *turn.actions]
     if (
         isinstance(turn.actions, str)
-        or not all(isinstance(own, str) for own in texts)
+        or not all(isinstance(text, str) for text in texts)
         or not math.isfinite(turn.reward)
     ):
         raise TypeError("a Turn needs text, a list of texts and a finite reward")
@@ -57,8 +59,8 @@ def _checked(turn: Turn) -> Turn:
 
 
 @contextmanager
-def _blamed(task: str) -> Iterator[None]:
-    """A game that breaks is never scored as lost."""
+def _reporting_failure(task: str) -> Iterator[None]:
+    """Turn an error in a game's code into an InputError, so that a broken game is never scored as lost."""
     try:
         yield
     except StopIteration as error:

@@ -23,20 +23,25 @@ from agentmem_compilers.progress import Progress
 
 
 def group_loss(policy: Policy, episodes: Sequence[Episode]) -> Tensor:
-    """A stand-in with the loss's gradient. The model's graph is freed after each situation, however long the games."""
-    rewards, choices = [own.reward for own in episodes], sum(len(own.choices) for own in episodes)
+    """A surrogate loss with the same gradient as the policy loss.
+
+    The model's graph is freed after each situation, so only one is held at a time, however long the games.
+    """
+    rewards, choice_count = [episode.reward for episode in episodes], sum(len(episode.choices) for episode in episodes)
     mean, spread = fmean(rewards), pstdev(rewards)
     weights: dict[Situation, Tensor] = {}  # each [A]
     for episode in episodes if spread else ():
         for situation, choice in episode.choices:
-            own = weights.setdefault(situation, torch.zeros(len(situation.actions), device=policy.decoder.device))
-            own[choice] += (episode.reward - mean) / spread / choices
+            action_weights = weights.setdefault(
+                situation, torch.zeros(len(situation.actions), device=policy.decoder.device)
+            )
+            action_weights[choice] += (episode.reward - mean) / spread / choice_count
     assert policy.module
     total = 0 * policy.module.output.bias.sum()
     for situation, weight in weights.items():
         if len(weight) > 1 and (soft := policy.soft_tokens(situation)) is not None:
-            loss = -weight @ policy.log_probabilities(situation, cut := soft.detach().requires_grad_())
-            total = total + (soft * torch.autograd.grad(loss, cut)[0]).sum()
+            loss = -weight @ policy.log_probabilities(situation, detached := soft.detach().requires_grad_())
+            total = total + (soft * torch.autograd.grad(loss, detached)[0]).sum()
     return total
 
 
@@ -47,10 +52,10 @@ def fit_by_reward(
     """Train in place, with no dropout, so that the policy that learns is the one that played."""
 
     def loss_of_batch(number: int) -> Tensor:
-        epoch, place = divmod(number, len(tasks))
-        task = random.Random(f"{recipe.seed}:{epoch}").sample(tasks, len(tasks))[place]
-        is_ours, share = own_share([task], turn=number)
-        if not is_ours:
+        epoch, index = divmod(number, len(tasks))
+        task = random.Random(f"{recipe.seed}:{epoch}").sample(tasks, len(tasks))[index]
+        local_tasks, share = own_share([task], turn=number)
+        if not local_tasks:
             return torch.zeros(())
         episodes = play(policy, environment, task, recipe.group, recipe.turns, f"{recipe.seed}:{number}")
         return share * group_loss(policy, episodes)

@@ -34,7 +34,7 @@ class Situation:
 
 
 class Policy:
-    """With no `module`, the model has the history alone."""
+    """With no `module`, the model gets only the history as text."""
 
     def __init__(self, decoder: Decoder, encoder: Encoder, module: Memorilla | None) -> None:
         self.decoder, self.module, self._encoder = decoder, module, encoder
@@ -49,7 +49,7 @@ class Policy:
         return situation.actions[int(self.log_probabilities(situation, self.soft_tokens(situation)).argmax())]
 
     def soft_tokens(self, situation: Situation) -> Tensor | None:
-        """[S, D]. Each finished turn is a document, and the present observation is the question."""
+        """Soft tokens [S, D]. Each finished turn is a document, and the present observation is the question."""
         if self.module is None or not situation.history:
             return None
         texts = [
@@ -63,24 +63,35 @@ class Policy:
         return soft
 
     def log_probabilities(self, situation: Situation, soft_tokens: Tensor | None) -> Tensor:
-        """[A]. Each action's chance if the model writes its reply with every token held to those that spell one."""
-        decoder, past = self.decoder, "".join(f"{own.observation}\n> {own.action}\n" for own in situation.history)
-        text = f"{past}{situation.observation}\nCommands: {', '.join(situation.actions)}"
+        """The log probability [A] of each action, if decoding is constrained to spell one of the actions."""
+        decoder, history = self.decoder, "".join(f"{move.observation}\n> {move.action}\n" for move in situation.history)
+        text = f"{history}{situation.observation}\nCommands: {', '.join(situation.actions)}"
         soft = () if soft_tokens is None else (soft_tokens.to(decoder.dtype),)
         prompt = decoder.prompt(Request((Message("user", text),), SYSTEM, soft))
-        start, last = replace(prompt, tokens=prompt.tokens[:-1], shared=0), prompt.tokens[-1]
-        read = decoder.prefill([start])[1].past(0, len(start.tokens))
+        prefix, last = replace(prompt, tokens=prompt.tokens[:-1], shared=0), prompt.tokens[-1]
+        prefix_cache = decoder.prefill([prefix])[1].past(0, len(prefix.tokens))
         replies = [decoder.chat.encode_text(action) + decoder.end_of_turn for action in situation.actions]
         tokens, mask = decoder.pad([[last, *reply[:-1]] for reply in replies], "right")
-        hidden = decoder.run(decoder.embeddings(tokens), mask, BatchCache([read] * len(replies), decoder.device))
-        return torch.stack([_held(decoder, own, reply, replies) for own, reply in zip(hidden, replies, strict=True)])
+        hidden = decoder.run(
+            decoder.embeddings(tokens), mask, BatchCache([prefix_cache] * len(replies), decoder.device)
+        )
+        return torch.stack(
+            [
+                _constrained_log_probability(decoder, states, reply, replies)
+                for states, reply in zip(hidden, replies, strict=True)
+            ]
+        )
 
 
-def _held(decoder: Decoder, hidden: Tensor, reply: list[int], replies: Sequence[list[int]]) -> Tensor:
-    """The log probability of a reply from its states [T, D]. Only where replies part is there a choice."""
+def _constrained_log_probability(
+    decoder: Decoder, hidden: Tensor, reply: list[int], replies: Sequence[list[int]]
+) -> Tensor:
+    """The log probability of a reply, from its states [T, D]. Only tokens at which `replies` diverge count."""
     total = hidden.new_zeros((), dtype=torch.float32)
-    for place, token in enumerate(reply):
-        allowed = sorted({other[place] for other in replies if len(other) > place and other[:place] == reply[:place]})
+    for position, token in enumerate(reply):
+        allowed = sorted(
+            {other[position] for other in replies if len(other) > position and other[:position] == reply[:position]}
+        )
         if len(allowed) > 1:
-            total = total + decoder.logits(hidden[place])[allowed].log_softmax(dim=0)[allowed.index(token)]
+            total = total + decoder.logits(hidden[position])[allowed].log_softmax(dim=0)[allowed.index(token)]
     return total

@@ -20,7 +20,7 @@ from agentmem_compilers.progress import Step
 from agentmem_stores.artifact import encode_artifact
 from agentmem_stores.hashing import content_hash
 
-GAMES_A_TEST = 4
+GAMES_PER_HELD_OUT_TASK = 4
 
 
 def produce(
@@ -34,16 +34,19 @@ def produce(
     recipe, decoder, encoder, (training, held_out) = settings.recipe, runtime.decoder, runtime.encoder, tasks
     module = new_module(encoder.width, decoder, recipe.seed, slots=recipe.soft_tokens, document_layers=1)
     modules = {"history": None, "untrained": copy.deepcopy(module.to(decoder.device).eval()), "trained": module}
-    policies = {name: Policy(decoder, encoder, own) for name, own in modules.items()}
-    key, won = content_hash(inputs, decoder.cache_key), {name: list[float]() for name in policies}
+    policies = {name: Policy(decoder, encoder, variant) for name, variant in modules.items()}
+    key, win_rates = content_hash(inputs, decoder.cache_key), {name: list[float]() for name in policies}
     with out_of_memory_advice("lower --turns"):
         fit_by_reward(policies["trained"], environment, training, recipe, key, runtime.progress)
         for done, task in enumerate(held_out, 1):
-            for name, policy in policies.items():  # with the same draws, so that differences are paired
-                episodes = play(policy, environment, task, GAMES_A_TEST, recipe.turns, f"test:{task}")
-                won[name].append(fmean(own.is_won for own in episodes))
+            for name, policy in policies.items():  # all use the same seed, so that differences are paired
+                episodes = play(policy, environment, task, GAMES_PER_HELD_OUT_TASK, recipe.turns, f"test:{task}")
+                win_rates[name].append(fmean(episode.is_won for episode in episodes))
             runtime.progress(Step("held-out games", done, len(held_out)))
-    report = {"held_out": len(held_out), "control": {name: _figures(own, won["history"]) for name, own in won.items()}}
+    report = {
+        "held_out": len(held_out),
+        "control": {name: _figures(rates, win_rates["history"]) for name, rates in win_rates.items()},
+    }
     usage = Usage("question", 0, False, encoder.document_prompt)
     fields = module_fields(module, usage, runtime, settings.out)
     fields |= {"recipe": asdict(recipe), "inputs": inputs, "report": report | {"trained_on": {"games": len(training)}}}
@@ -51,8 +54,13 @@ def produce(
     return encode_artifact(KIND, fields, tensors), key
 
 
-def _figures(won: Sequence[float], history: Sequence[float]) -> dict[str, Any]:
+def _figures(win_rates: Sequence[float], history_rates: Sequence[float]) -> dict[str, Any]:
     """Intervals are over tasks, since games of one task are alike."""
-    gains = [own - other for own, other in zip(won, history, strict=True)]
-    interval = [min(1.0, max(0.0, end)) for end in mean_interval(won)]
-    return {"score": fmean(won), "interval": interval, "gain": fmean(gains), "gain_interval": [*mean_interval(gains)]}
+    gains = [rate - baseline for rate, baseline in zip(win_rates, history_rates, strict=True)]
+    interval = [min(1.0, max(0.0, end)) for end in mean_interval(win_rates)]
+    return {
+        "score": fmean(win_rates),
+        "interval": interval,
+        "gain": fmean(gains),
+        "gain_interval": [*mean_interval(gains)],
+    }

@@ -9,7 +9,7 @@ from agentmem_stores.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class RewardRecipe:
-    """A step plays `group` games, of at most `turns` turns, of each of `batch_size` tasks."""
+    """A step takes `batch_size` tasks, and plays `group` games of each. A game has at most `turns` turns."""
 
     steps: int = 100
     batch_size: int = 4
@@ -30,7 +30,7 @@ class RewardRecipe:
 
 @dataclass(frozen=True, kw_only=True)
 class RewardSettings:
-    """`min_gain` is in the share of held-out games won, over the history alone and over an untrained module."""
+    """`min_gain` is the least lead, in the share of held-out games won, over no module and over an untrained one."""
 
     env: Path
     out: Path

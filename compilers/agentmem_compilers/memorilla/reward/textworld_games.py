@@ -25,31 +25,31 @@ class TextWorldGames:
         if not self._games:
             raise InputError(f"{folder} has no .z8 game; make some with `tw-make`")
         self.tasks = list(self._games)
-        self.files = [own for path in self._games.values() for own in (path, path.with_suffix(".json"))]
+        self.files = [file for path in self._games.values() for file in (path, path.with_suffix(".json"))]
         if missing := next((path for path in self.files if not path.is_file()), None):
             raise InputError(f"{missing} is missing; `tw-make` writes it beside the game, and it lists the commands")
 
     def play(self, task: str) -> Game:
         import textworld
 
-        wanted = textworld.EnvInfos(admissible_commands=True, objective=True, description=True, won=True, score=True)
+        infos = textworld.EnvInfos(admissible_commands=True, objective=True, description=True, won=True, score=True)
         with warnings.catch_warnings():  # the interpreter cannot score these games, but TextWorld does that itself
             warnings.filterwarnings("ignore", "Game .* is not fully supported")
-            game = textworld.start(str(self._games[task]), wanted)
+            game = textworld.start(str(self._games[task]), infos)
         try:
             state, score = game.reset(), 0
             action = yield Turn(_plain(f"{state.objective} {state.description}"), _commands(state))
             while True:
-                before, (state, score, is_over) = score, game.step(action)
+                previous_score, (state, score, is_over) = score, game.step(action)
                 action = yield Turn(
-                    _plain(state.feedback), () if is_over else _commands(state), score - before, state.won
+                    _plain(state.feedback), () if is_over else _commands(state), score - previous_score, state.won
                 )
         finally:
             game.close()
 
 
 def _commands(state: Any) -> list[str]:
-    return [own for own in state.admissible_commands if not own.startswith(_ONLY_LOOKS)] or ["look"]
+    return [command for command in state.admissible_commands if not command.startswith(_ONLY_LOOKS)] or ["look"]
 
 
 def _plain(text: str) -> str:
