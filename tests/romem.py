@@ -21,7 +21,7 @@ def task(number):
 
 
 def reply(body):
-    """`terse` is lost in whole pages, and `wordy` without them. `judge` passes any door."""
+    """The reader `terse` fails when given whole pages, and `wordy` fails without them. `judge` accepts any door."""
     context, _, question = body["messages"][-1]["content"].rpartition("Question: ")
     if body["model"] == "judge":
         return "Yes." if "Reply: d" in question else "No."
@@ -32,7 +32,9 @@ def reply(body):
 
 def pool(url):
     descriptions = {"terse": "zzz quiz xq", "wordy": "Likes long and patient explanations."}
-    return {"models": [{"id": id, "description": own, "base_url": url} for id, own in descriptions.items()]}
+    return {
+        "models": [{"id": id, "description": description, "base_url": url} for id, description in descriptions.items()]
+    }
 
 
 def training(models):

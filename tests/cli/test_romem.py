@@ -39,15 +39,15 @@ def test_each_reader_gets_its_own_format_and_beats_every_fixed_one(train, agentm
     write("new.jsonl", [romem.task(number) for number in range(50, 56)])
     scoring = ["eval", "--input", "new.jsonl", "--romem", OPERATORS, "--pool", "pool.yaml", "--json"]
     result = agentmem(*scoring, "--judge", "judge", "--base-url", server.url, "--report", "report.md").json
-    scores = {name: own["score"] for name, own in result["conditions"].items()}
+    scores = {name: figures["score"] for name, figures in result["conditions"].items()}
     halves = ["text", "chain of thought", "self-ask", "top-k", "best fixed format", "no profile"]
     assert scores == dict.fromkeys(halves, 0.5) | {"none": 0, "wrong": 0, "memory": 1} | {
         "no write operator": scores["no write operator"]
     }
     memory = result["conditions"]["memory"]
     assert [memory[key] for key in ("exact", "contains", "judged", "gain")] == [1, 1, 1, 0.5]
-    assert [own["gain"] for own in memory["readers"].values()] == [1, 0]
-    assert [own["questions"] for own in memory["pairs"]] == [3] * 4
+    assert [figures["gain"] for figures in memory["readers"].values()] == [1, 0]
+    assert [figures["questions"] for figures in memory["pairs"]] == [3] * 4
     assert "| terse | wordy |" in (tmp_path / "report.md").read_text()
     assert [agentmem(*scoring, "--controls-only", "--max-loss", loss).code for loss in (-0.5, -0.6)] == [0, 3]
 
@@ -102,7 +102,7 @@ def test_local_models_of_both_kinds_mix_with_a_server_within_a_memory_budget(tra
     flags = ["--pool", "pools/pool.yaml", "--rounds", 1, "--episodes", 4, "--answer-tokens", 3]
     roomy, tight = train(*flags), train(*flags, "--pool-memory", 0, "--answer-tokens", 4, out="tight.safetensors")
     assert len(roomy.json["gain"]) == len(tight.json["gain"]) == 3
-    assert ["loads alone" in own.err for own in (roomy, tight)] == [False, True]
+    assert ["loads alone" in outcome.err for outcome in (roomy, tight)] == [False, True]
 
 
 def test_each_server_gets_its_own_key_and_none_is_stored(train, write, server, tmp_path, monkeypatch):
@@ -114,7 +114,7 @@ def test_each_server_gets_its_own_key_and_none_is_stored(train, write, server, t
     server.script = lambda body: keys.add((body["model"], body["authorization"])) or romem.reply(body)
     assert train("--rounds", 1).code == 0
     assert keys == {("terse", "Bearer own-secret"), ("wordy", "Bearer shared-secret")}
-    assert not any(own in (tmp_path / OPERATORS).read_bytes() for own in (b"secret", b"127.0.0.1"))
+    assert not any(secret in (tmp_path / OPERATORS).read_bytes() for secret in (b"secret", b"127.0.0.1"))
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_bank_keeps_writers_and_raw_steps_and_reads_differently_for_each_model
     first, again = (bank("write", "--as", "newcomer", *flags).json for _ in "12")
     assert first == again
     terse, wordy = (bank("read", "--as", id, "Where does k7 lead?").json for id in ("terse", "wordy"))
-    assert [romem.FILLER in own["text"] for own in (terse, wordy)] == [False, True]
+    assert [romem.FILLER in read["text"] for read in (terse, wordy)] == [False, True]
     (entry,) = terse["entries"]
     assert {name: entry[name] for name in (*step(7), "writer")} == step(7, writer="newcomer")
     assert romem.FILLER not in bank("read", "--as", "new", "--description", "zzz quiz xq", "Where?").json["text"]
@@ -169,7 +169,7 @@ def test_a_long_bank_is_shortlisted_in_order_within_its_scope(bank, write):
 
 def test_what_an_operator_invents_is_flagged(bank, monkeypatch):
     monkeypatch.setattr(
-        Operators, "_written", lambda _, name, profiles, *more: ["Door d7 is in Oslo, 12 m up."] * len(profiles)
+        Operators, "_generate", lambda _, name, profiles, *more: ["Door d7 is in Oslo, 12 m up."] * len(profiles)
     )
     outcome = bank("write", "--as", "terse", "-", "--action", "d7", stdin=step(7)["observation"])
     assert outcome.json["invented"] == ["Oslo", "12"]

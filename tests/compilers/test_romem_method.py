@@ -23,7 +23,7 @@ from agentmem_compilers.romem.fit import fit_operators, layout_loss
 from agentmem_compilers.romem.forms import FIXED, Layout, evidence, invented
 from agentmem_compilers.romem.operators import Operators
 from agentmem_compilers.romem.pool import Pool
-from agentmem_compilers.romem.rollouts import Lesson
+from agentmem_compilers.romem.rollouts import OperatorExample
 from agentmem_compilers.romem.settings import PoolSettings, Recipe
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError
@@ -44,7 +44,7 @@ def read_task(record):
     [
         PAGES,
         json.dumps(PAGES),
-        *({"title": ["Mill", "Oak"], name: [own[1] for own in PAGES]} for name in ("sentences", "content")),
+        *({"title": ["Mill", "Oak"], name: [page[1] for page in PAGES]} for name in ("sentences", "content")),
     ],
 )
 def test_hotpotqa_and_2wiki_are_read_as_published(context):
@@ -83,26 +83,26 @@ def test_a_broken_context_is_named(context):
 
 
 @given(st.lists(st.lists(st.integers(0, 40), min_size=1, max_size=3), max_size=25), st.integers(1, 9))
-def test_held_out_tasks_share_no_paragraph_with_the_rest(pages, most):
+def test_held_out_tasks_share_no_paragraph_with_the_rest(pages, max_held_out):
     pages = [*pages, [98], [99]]
     tasks = [
-        Task(str(n), f"Q{n}", ("a",), tuple(Paragraph("", str(p), {}) for p in own), (), {})
-        for n, own in enumerate(pages)
+        Task(str(n), f"Q{n}", ("a",), tuple(Paragraph("", str(p), {}) for p in numbers), (), {})
+        for n, numbers in enumerate(pages)
     ]
-    parts = split(tasks, most, 0)
-    assert parts == split(tasks[::-1], most, 0)
+    parts = split(tasks, max_held_out, 0)
+    assert parts == split(tasks[::-1], max_held_out, 0)
     assert sorted(int(task.id) for part in parts for task in part) == [*range(len(tasks))]
     assert all(parts)
-    assert not set.intersection(*({seen for task in part for _, seen in steps_of(task)} for part in parts))
+    assert not set.intersection(
+        *({observation for task in part for _, observation in steps_of(task)} for part in parts)
+    )
 
 
 def test_the_curriculum_favours_low_gains_and_far_profiles():
-    def drawn(gains, strength, place):
-        chance, profiles = random.Random(0), np.array([[1, 0], [1, 0], [-1, 0]])
-        draws = (
-            curriculum.draw(2, dict(zip("abc", gains, strict=True)), profiles, strength, chance) for _ in range(3000)
-        )
-        counts = Counter(own[place] for own in draws if not place or own[0] == "a")
+    def drawn(gains, strength, position):
+        rng, profiles = random.Random(0), np.array([[1, 0], [1, 0], [-1, 0]])
+        draws = (curriculum.draw(2, dict(zip("abc", gains, strict=True)), profiles, strength, rng) for _ in range(3000))
+        counts = Counter(ids[position] for ids in draws if not position or ids[0] == "a")
         return [counts[id] / counts.total() for id in "abc"]
 
     weights = np.exp(-1.4 * np.array([-1, 0, 1]) * math.sqrt(1.5))
@@ -133,11 +133,11 @@ def test_the_write_operator_learns_each_writers_note_and_leaves_the_read_operato
     notes = {"zzz quiz xq": "How", "A patient tutor.": "What"}
     with Runtime(ModelSettings(str(models / "model"), str(models / "encoder"), dtype="fp32")) as runtime:
         operators = Operators(runtime, [*notes])
-        before, lessons = (
+        before, examples = (
             operators.network.tensors(),
-            [Lesson(p, operators.shown_step(ENTRY), n) for p, n in notes.items()],
+            [OperatorExample(p, operators.write_input(ENTRY), n) for p, n in notes.items()],
         )
-        fit_operators(operators, lessons, [], Recipe(epochs=200, learning_rate=1e-2), "key", silent)
+        fit_operators(operators, examples, [], Recipe(epochs=200, learning_rate=1e-2), "key", silent)
         operators.is_trained, after = True, operators.network.tensors()
         assert [entry.note for entry in operators.write([ENTRY] * 2, [*notes])] == [*notes.values()]
     assert {name.partition(".")[0] for name in after if (after[name] != before[name]).any()} == {"write", "map"}

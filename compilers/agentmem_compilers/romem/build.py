@@ -26,12 +26,12 @@ from agentmem_stores.sources.kinds import PoolModel, Task
 from agentmem_stores.staleness import conflict_in, require_replaceable
 
 if TYPE_CHECKING:
-    from agentmem_compilers.romem.rounds import State
+    from agentmem_compilers.romem.rounds import TrainerState
 
 
 @dataclass(frozen=True)
 class RomemResult:
-    """`status` is trained, unchanged, or stopped by `max_minutes`. `gain` is in F1, on the held-out tasks."""
+    """`status` is "trained", "unchanged", or "stopped" by `max_minutes`. `gain` is in F1, on the held-out tasks."""
 
     path: Path
     status: str
@@ -43,20 +43,24 @@ class RomemResult:
 
 
 def estimated_calls(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> int:
-    """About the most that a run from an empty cache makes. Equal prompts are asked once, so it is often fewer."""
+    """An estimate of the most calls that a run makes from an empty cache. Repeated prompts often make it fewer."""
     require_pool(pool)
     recipe = settings.recipe
     training, held_out = split(tasks, recipe.held_out, recipe.seed)
-    steps, later = fmean(len(steps_of(task)) for task in training), min(recipe.rollouts + 2, len(LAYOUTS) + 1)
-    an_episode = settings.rounds * steps + len(FIXED) + (settings.rounds - 1) * later
-    measuring = sum(len(steps_of(task)) + (settings.rounds + 1) * len(pool) for task in held_out)
-    return round(min(recipe.episodes, len(training)) * an_episode) + measuring + sum(bool(own.base_url) for own in pool)
+    steps, later_rollouts = fmean(len(steps_of(task)) for task in training), min(recipe.rollouts + 2, len(LAYOUTS) + 1)
+    calls_per_episode = settings.rounds * steps + len(FIXED) + (settings.rounds - 1) * later_rollouts
+    held_out_calls = sum(len(steps_of(task)) + (settings.rounds + 1) * len(pool) for task in held_out)
+    return (
+        round(min(recipe.episodes, len(training)) * calls_per_episode)
+        + held_out_calls
+        + sum(bool(model.base_url) for model in pool)
+    )
 
 
 def current_result(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> RomemResult | None:
-    """That of the file at `out`, if it was trained to the end on these inputs. It loads no model."""
+    """The result stored at `out`, if its training finished on these inputs. This loads no model."""
     require_pool(pool)
-    if not (stored := _earlier(settings)) or len(stored.rounds) != settings.rounds:
+    if not (stored := _existing_file(settings)) or len(stored.rounds) != settings.rounds:
         return None
     for role in ROLES:
         given, identity = getattr(settings.models, role), stored.artifact.identity(role)
@@ -73,23 +77,28 @@ def current_result(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: R
 def train_romem(
     tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings, progress: Progress = silent
 ) -> RomemResult:
-    """`out` has the best round so far after each one. Running it again after any kind of stop goes on from there."""
+    """After each round, `out` holds the best round so far. After any stop, the same call resumes the run."""
     if (current := current_result(tasks, pool, settings)) and not settings.force:
         return current
-    recipe, earlier, status = settings.recipe, _earlier(settings), "trained"
-    if earlier:
-        require_replaceable(conflict_in(partial(_require_its_models, earlier, settings)), settings.force)
+    recipe, existing, status = settings.recipe, _existing_file(settings), "trained"
+    if existing:
+        require_replaceable(conflict_in(partial(_require_same_models, existing, settings)), settings.force)
     training, held_out = split(tasks, recipe.held_out, recipe.seed)
     require_writable(settings.out.parent)
-    model, encoder = (getattr(settings.models, r) or (earlier.artifact.location(r) if earlier else None) for r in ROLES)
+    model, encoder = (
+        getattr(settings.models, role) or (existing.artifact.location(role) if existing else None) for role in ROLES
+    )
     with (
         Pool(pool, settings.pool, settings.models, progress, settings.max_minutes) as models,
         Runtime(replace(settings.models, model=model, encoder=encoder), progress, training=True) as runtime,
     ):
-        files, profiles = {role: runtime.files(role) for role in ROLES}, {own.id: profile_of(own) for own in pool}
+        files, profiles = (
+            {role: runtime.files(role) for role in ROLES},
+            {member.id: profile_of(member) for member in pool},
+        )
         models.reach_servers()
-        fields: dict[str, Any] = {role: vars(own.identity) for role, own in files.items()} | {
-            "locations": {role: stored_location(own.location, settings.out) for role, own in files.items()},
+        fields: dict[str, Any] = {role: vars(found.identity) for role, found in files.items()} | {
+            "locations": {role: stored_location(found.location, settings.out) for role, found in files.items()},
             "profiles": profiles,
             "pool_weights": models.fingerprints,
             "inputs": _inputs_hash(tasks, pool, settings),
@@ -113,20 +122,20 @@ def train_romem(
                 )
                 progress(Note(f"round {record['round']} of {settings.rounds}, gain in F1: {', '.join(figures)}"))
         except OutOfTimeError as error:
-            if earlier and not trainer.state.rounds:
+            if existing and not trainer.state.rounds:
                 raise OutOfTimeError(f"{error} in the first round, so {settings.out} is left as it was") from error
             _store(settings.out, fields, trainer.state)
             status = "stopped"
         return replace(_result(read_operators(settings.out), status), model_calls=models.calls)
 
 
-def _store(path: Path, fields: dict[str, Any], state: State) -> None:
+def _store(path: Path, fields: dict[str, Any], state: TrainerState) -> None:
     write_file(
         path, encode_artifact(KIND, fields | {"rounds": state.rounds, "best_round": state.best_round}, state.best)
     )
 
 
-def _earlier(settings: RomemSettings) -> OperatorFile | None:
+def _existing_file(settings: RomemSettings) -> OperatorFile | None:
     out = settings.out
     if not out.exists():
         return None
@@ -140,7 +149,7 @@ def _earlier(settings: RomemSettings) -> OperatorFile | None:
         return None
 
 
-def _require_its_models(stored: OperatorFile, settings: RomemSettings) -> None:
+def _require_same_models(stored: OperatorFile, settings: RomemSettings) -> None:
     artifact = stored.artifact
     for role in ROLES:
         given = getattr(settings.models, role)
@@ -148,9 +157,11 @@ def _require_its_models(stored: OperatorFile, settings: RomemSettings) -> None:
 
 
 def _inputs_hash(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> str:
-    own = sorted(content_hash(task.question, task.answers, steps_of(task)) for task in tasks)
+    task_hashes = sorted(content_hash(task.question, task.answers, steps_of(task)) for task in tasks)
     models = [(profile_of(model), model.base_url) for model in pool]
-    return content_hash(own, models, asdict(settings.recipe), settings.pool.answer_tokens, settings.models.dtype)
+    return content_hash(
+        task_hashes, models, asdict(settings.recipe), settings.pool.answer_tokens, settings.models.dtype
+    )
 
 
 def _result(stored: OperatorFile, status: str) -> RomemResult:

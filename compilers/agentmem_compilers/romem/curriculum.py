@@ -1,4 +1,4 @@
-"""The minimum-gain curriculum: who takes part in an episode.
+"""The minimum-gain curriculum: which models take part in an episode.
 
     weight = exp(-strength * standardised running gain) * (1 + distance to the nearest model already drawn)
 
@@ -12,23 +12,23 @@ import numpy as np
 
 from agentmem_stores.artifact import Array
 
-_NEW_SHARE = 0.5
-_LEAST_SPREAD = 0.05  # gains closer than this are noise, which standardising must not blow up
+_SMOOTHING = 0.5
+_MIN_SPREAD = 0.05  # gains closer than this are noise, which standardising must not blow up
 
 
-def draw(count: int, gains: Mapping[str, float], profiles: Array, strength: float, chance: random.Random) -> list[str]:
-    """`count` ids. `profiles` [N, K] are unit vectors, in the order of `gains`."""
+def draw(count: int, gains: Mapping[str, float], profiles: Array, strength: float, rng: random.Random) -> list[str]:
+    """Draw `count` model ids, with replacement. `profiles` [N, K] are unit vectors, in the order of `gains`."""
     values, drawn = np.array([*gains.values()]), list[int]()
-    weights = np.exp(-strength * (values - values.mean()) / max(values.std(), _LEAST_SPREAD))
+    weights = np.exp(-strength * (values - values.mean()) / max(values.std(), _MIN_SPREAD))
     for _ in range(count):
         distance = 1 - (profiles @ profiles[drawn].T).max(axis=1) if drawn and strength else 0
-        drawn += chance.choices(range(len(values)), (weights * (1 + distance)).tolist())
+        drawn += rng.choices(range(len(values)), (weights * (1 + distance)).tolist())
     return [[*gains][row] for row in drawn]
 
 
-def updated(gains: Mapping[str, float], seen: Mapping[str, Sequence[float]]) -> dict[str, float]:
-    """`seen` has the gains of a round's episodes, for each model that took part in them."""
+def updated(gains: Mapping[str, float], episode_gains: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """The running gains after a round. `episode_gains` has, for each model, those of the episodes that it was in."""
     return {
-        id: gain + _NEW_SHARE * (float(np.mean(seen[id])) - gain) if seen.get(id) else gain
+        id: gain + _SMOOTHING * (float(np.mean(episode_gains[id])) - gain) if episode_gains.get(id) else gain
         for id, gain in gains.items()
     }

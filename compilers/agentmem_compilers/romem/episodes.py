@@ -1,7 +1,7 @@
 """A task as steps that pool models take, and a last question that one answers from their notes.
 
-Steps see no bank, only earlier answers through `#1`. Both sides of a gain therefore have the same steps, and differ in
-the last reader's context alone. Nothing here reads a gold answer or a `supporting` flag.
+Steps see no bank, only earlier answers through `#1`. An episode and its raw baseline therefore have the same steps, and
+differ only in the last reader's context. Nothing here reads a gold answer or a `supporting` flag.
 """
 
 import random
@@ -17,7 +17,7 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Task
 
 _HELD_OUT_SHARE = 0.25
-BRIEF = "Answer in a few words."
+BRIEF_INSTRUCTION = "Answer in a few words."
 
 
 @dataclass(frozen=True)
@@ -29,65 +29,76 @@ class Episode:
 
 def steps_of(task: Task) -> list[tuple[str, str]]:
     """Each step's question and observation. With no decomposition, each paragraph is asked the task's question."""
-    texts = [f"{own.title}: {own.text}" if own.title else own.text for own in task.paragraphs]
-    return [(hop.question, texts[hop.paragraph]) for hop in task.decomposition] or [(task.question, t) for t in texts]
+    texts = [
+        f"{paragraph.title}: {paragraph.text}" if paragraph.title else paragraph.text for paragraph in task.paragraphs
+    ]
+    return [(hop.question, texts[hop.paragraph]) for hop in task.decomposition] or [
+        (task.question, text) for text in texts
+    ]
 
 
-def prompt_for(question: str, context: str, manner: str = BRIEF) -> str:
-    return f"{context}\n\n{manner}\nQuestion: {question}".strip()
+def prompt_for(question: str, context: str, instruction: str = BRIEF_INSTRUCTION) -> str:
+    return f"{context}\n\n{instruction}\nQuestion: {question}".strip()
 
 
 def take_steps(pool: Pool, tasks: Sequence[Task], writers: Sequence[Sequence[str]], label: str) -> list[list[Entry]]:
-    """Each task's bank of raw entries, with no notes yet."""
+    """Have the writers take every step. Returns each task's bank of raw entries, with no notes yet."""
     banks: list[list[Entry]] = [[] for _ in tasks]
     steps = [steps_of(task) for task in tasks]
-    for place in range(max(map(len, steps))):
-        rows = [row for row, own in enumerate(steps) if place < len(own)]
-        asked = [(writers[row][place], _filled(steps[row][place][0], banks[row]), steps[row][place][1]) for row in rows]
-        said = pool.ask(
-            [(id, prompt_for(question, seen)) for id, question, seen in asked], f"{label}, step {place + 1}"
+    for index in range(max(map(len, steps))):
+        rows = [row for row, task_steps in enumerate(steps) if index < len(task_steps)]
+        step_inputs = [
+            (writers[row][index], _with_earlier_answers(steps[row][index][0], banks[row]), steps[row][index][1])
+            for row in rows
+        ]
+        replies = pool.ask(
+            [(id, prompt_for(question, observation)) for id, question, observation in step_inputs],
+            f"{label}, step {index + 1}",
         )
-        for row, step, reply in zip(rows, asked, said, strict=True):
+        for row, step, reply in zip(rows, step_inputs, replies, strict=True):
             banks[row].append(Entry(*step, reply.text))
     return banks
 
 
-def _filled(question: str, earlier: Sequence[Entry]) -> str:
+def _with_earlier_answers(question: str, earlier: Sequence[Entry]) -> str:
     actions = {f"#{number}": " ".join(entry.action.split()).rstrip(".") for number, entry in enumerate(earlier, 1)}
     return re.sub(r"#\d+", lambda match: actions.get(match[0], match[0]), question)
 
 
-def in_turn(tasks: Sequence[Task], ids: Sequence[str]) -> list[tuple[str, ...]]:
-    """One writer for all steps of a task, and the next for the next, so that every pair of models is measured."""
+def round_robin_writers(tasks: Sequence[Task], ids: Sequence[str]) -> list[tuple[str, ...]]:
+    """Each model in turn writes all steps of one task, so that every pair of writer and reader is measured."""
     return [(ids[row % len(ids)],) * len(steps_of(task)) for row, task in enumerate(tasks)]
 
 
-def split(tasks: Sequence[Task], most: int, seed: int, share: float = _HELD_OUT_SHARE) -> tuple[list[Task], list[Task]]:
+def split(
+    tasks: Sequence[Task], max_held_out: int, seed: int, share: float = _HELD_OUT_SHARE
+) -> tuple[list[Task], list[Task]]:
     """Tasks to train on, and some to hold out that share no question and no observation with those."""
-    groups = _linked(sorted(tasks, key=lambda task: content_hash(task.question, steps_of(task))))
+    groups = _connected_groups(sorted(tasks, key=lambda task: content_hash(task.question, steps_of(task))))
     if len(groups) < 2:
         raise InputError(f"{len(tasks)} task(s) that all share paragraphs leave none to hold out; give a few hundred")
     random.Random(seed).shuffle(groups)
-    room, training, held_out = min(most, max(1, round(share * len(tasks)))), list[Task](), list[Task]()
-    room = max(room, min(map(len, groups)))
+    capacity, training, held_out = min(max_held_out, max(1, round(share * len(tasks)))), list[Task](), list[Task]()
+    capacity = max(capacity, min(map(len, groups)))
     for group in groups:
-        (held_out if len(held_out) + len(group) <= room else training).extend(group)
+        (held_out if len(held_out) + len(group) <= capacity else training).extend(group)
     return training, held_out
 
 
-def _linked(tasks: Sequence[Task]) -> list[list[Task]]:
-    texts = [[task.question, *(seen for _, seen in steps_of(task))] for task in tasks]
-    having: defaultdict[str, list[int]] = defaultdict(list)
-    for row, own in enumerate(texts):
-        for text in own:
-            having[text].append(row)
-    groups, placed = [], set[int]()
+def _connected_groups(tasks: Sequence[Task]) -> list[list[Task]]:
+    """Group the tasks that share a question or an observation, directly or through other tasks."""
+    texts = [[task.question, *(observation for _, observation in steps_of(task))] for task in tasks]
+    rows_by_text: defaultdict[str, list[int]] = defaultdict(list)
+    for row, task_texts in enumerate(texts):
+        for text in task_texts:
+            rows_by_text[text].append(row)
+    groups, visited = [], set[int]()
     for first in range(len(tasks)):
-        group, waiting = [], [first]
-        while waiting:
-            if (row := waiting.pop()) not in placed:
-                placed.add(row)
+        group, stack = [], [first]
+        while stack:
+            if (row := stack.pop()) not in visited:
+                visited.add(row)
                 group.append(tasks[row])
-                waiting += [other for text in texts[row] for other in having.pop(text, ())]
+                stack += [other for text in texts[row] for other in rows_by_text.pop(text, ())]
         groups.append(group)
     return [group for group in groups if group]

@@ -11,9 +11,9 @@ from agentmem_compilers.metrics import answer_f1, contains_answer, is_exact_answ
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.romem.episodes import BRIEF, in_turn, prompt_for, take_steps
+from agentmem_compilers.romem.episodes import BRIEF_INSTRUCTION, prompt_for, round_robin_writers, take_steps
 from agentmem_compilers.romem.forms import FIXED, FORMS, RAW, Layout
-from agentmem_compilers.romem.pool import Pool, Said
+from agentmem_compilers.romem.pool import Completion, Pool
 from agentmem_compilers.romem.profiles import require_pool
 from agentmem_compilers.romem.settings import PoolSettings
 from agentmem_compilers.romem.stored import read_operators
@@ -26,26 +26,26 @@ if TYPE_CHECKING:
 
 BEST_FIXED = "best fixed format"
 _TOP_K, _REASONING_TOKENS = 2, 96
-_REASONING = {
+_REASONING_INSTRUCTIONS = {
     "chain of thought": 'Think step by step, then end with "So the answer is" and a few words.',
     "self-ask": 'Ask and answer follow-up questions, as "Follow up:" and "Intermediate answer:" lines. '
     'Then end with "So the answer is" and a few words.',
 }
 _CONCLUSION = re.compile(r".*\b(?:final answer|the answer)(?: is\b:?|:)\s*([^\n]+)", re.IGNORECASE | re.DOTALL)
-_JUDGING = "Question: {}\nCorrect answer: {}\nReply: {}\n\nDoes the reply give the correct answer? Say yes or no."
+_JUDGE_PROMPT = "Question: {}\nCorrect answer: {}\nReply: {}\n\nDoes the reply give the correct answer? Say yes or no."
 Contexts = Callable[[str], Sequence[str]]
-"""From a reader's id to its context for each task."""
+"""Takes a reader's id, and returns that reader's context for each task."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`answer` is the reply, or the conclusion of one that reasons."""
+    """One reader's reply to one task. `answer` is the whole reply, or its conclusion if it was asked to reason."""
 
     task: Task
     writer: str
     reader: str
     context: str
-    said: Said
+    said: Completion
     answer: str
     judged: bool | None = None
 
@@ -54,38 +54,53 @@ class Outcome:
         return answer_f1(self.answer, self.task.answers)
 
     def record(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("writer", "reader", "context", "answer", "f1", "judged")}
-        return {"id": self.task.id, "question": self.task.question, **own}
+        fields = {name: getattr(self, name) for name in ("writer", "reader", "context", "answer", "f1", "judged")}
+        return {"id": self.task.id, "question": self.task.question, **fields}
 
 
 @dataclass(frozen=True)
 class RomemEvaluation:
-    """All conditions have one order. `text` is raw concatenation, and `wrong` another task's bank."""
+    """Every condition lists its outcomes in the same order.
+
+    The condition `text` is the raw steps joined together, and `wrong` is another task's bank.
+    """
 
     conditions: Mapping[str, Sequence[Outcome]]
     best_fixed: str | None
 
     def summary(self) -> dict[str, Any]:
-        """`score` is F1. `gain` is over `text`, and `lead` is that of `memory` over this condition; both are paired."""
-        first = self.conditions["text"]
-        readers = {id: [own.reader == id for own in first] for id in dict.fromkeys(own.reader for own in first)}
+        """`score` is F1. `gain` is a condition's lead over `text`, and `lead` is that of `memory` over the condition.
+
+        Both are paired by task.
+        """
+        outcomes = self.conditions["text"]
+        readers = {
+            id: [outcome.reader == id for outcome in outcomes]
+            for id in dict.fromkeys(outcome.reader for outcome in outcomes)
+        }
         pairs = {
-            pair: [(own.writer, own.reader) == pair for own in first]
-            for pair in sorted({(o.writer, o.reader) for o in first})
+            pair: [(outcome.writer, outcome.reader) == pair for outcome in outcomes]
+            for pair in sorted({(outcome.writer, outcome.reader) for outcome in outcomes})
         }
         conditions = {
-            name: self._figures(name, [True] * len(first))
+            name: self._figures(name, [True] * len(outcomes))
             | {"readers": {id: self._figures(name, rows) for id, rows in readers.items()}}
-            | {"pairs": [{"writer": w, "reader": r, **self._figures(name, rows)} for (w, r), rows in pairs.items()]}
+            | {
+                "pairs": [
+                    {"writer": writer, "reader": reader, **self._figures(name, rows)}
+                    for (writer, reader), rows in pairs.items()
+                ]
+            }
             for name in self.conditions
         }
-        return {"questions": len(first) // len(readers), "conditions": conditions, "best_fixed": self.best_fixed}
+        return {"questions": len(outcomes) // len(readers), "conditions": conditions, "best_fixed": self.best_fixed}
 
     def _figures(self, name: str, chosen: Sequence[bool]) -> dict[str, Any]:
-        own, raw, memory = (
-            [o for o, ok in zip(self.conditions[n], chosen, strict=True) if ok] for n in (name, "text", "memory")
+        outcomes, raw, memory = (
+            [outcome for outcome, is_chosen in zip(self.conditions[condition], chosen, strict=True) if is_chosen]
+            for condition in (name, "text", "memory")
         )
-        scores = _by_task(own)
+        scores = _by_task(outcomes)
         gains, leads = (
             [a - b for a, b in zip(*pair, strict=True)]
             for pair in ((scores, _by_task(raw)), (_by_task(memory), scores))
@@ -96,21 +111,21 @@ class RomemEvaluation:
             "gain": fmean(gains),
             "gain_interval": list(mean_interval(gains)),
             "lead_interval": list(mean_interval(leads)),
-            "exact": fmean(is_exact_answer(o.answer, o.task.answers) for o in own),
-            "contains": fmean(contains_answer(o.answer, o.task.answers) for o in own),
-            "judged": None if own[0].judged is None else fmean(bool(o.judged) for o in own),
-            "tokens": fmean(o.said.tokens for o in own),
-            "seconds": fmean(o.said.seconds for o in own),
-            "truncated": sum(o.said.truncated for o in own),
+            "exact": fmean(is_exact_answer(outcome.answer, outcome.task.answers) for outcome in outcomes),
+            "contains": fmean(contains_answer(outcome.answer, outcome.task.answers) for outcome in outcomes),
+            "judged": None if outcomes[0].judged is None else fmean(bool(outcome.judged) for outcome in outcomes),
+            "tokens": fmean(outcome.said.tokens for outcome in outcomes),
+            "seconds": fmean(outcome.said.seconds for outcome in outcomes),
+            "truncated": sum(outcome.said.truncated for outcome in outcomes),
             "questions": len(scores),
         }
 
 
 def _by_task(outcomes: Sequence[Outcome]) -> list[float]:
-    """Several readers of one task are not independent, so intervals are over each task's mean."""
+    """Each task's mean F1. The readers of one task are not independent, so intervals are over these means."""
     scores: dict[int, list[float]] = {}
-    for own in outcomes:
-        scores.setdefault(id(own.task), []).append(own.f1)
+    for outcome in outcomes:
+        scores.setdefault(id(outcome.task), []).append(outcome.f1)
     return [*map(fmean, scores.values())]
 
 
@@ -125,40 +140,48 @@ def evaluate_romem(
     judge: PoolModel | None = None,
     baselines: bool = True,
 ) -> RomemEvaluation:
-    """The models write in turn, one for each task. The best fixed format is picked with hindsight, on these tasks."""
+    """The models take turns to write a task's steps. The best fixed format is picked with hindsight, on these tasks."""
     require_pool(members, fewest=1)
     if len(tasks) < 2:
         raise InputError("an evaluation needs two tasks or more, since the wrong control is another task's bank")
-    stored, models, ids = read_operators(operators), models or ModelSettings(), [own.id for own in members]
-    settings, profiles = settings or PoolSettings(), {own.id: stored.profile(own) for own in members}
+    stored, models, ids = read_operators(operators), models or ModelSettings(), [member.id for member in members]
+    settings, profiles = settings or PoolSettings(), {member.id: stored.profile(member) for member in members}
     with Pool(members, settings, models, progress) as pool, Runtime(models, progress) as runtime:
         runtime.add_needs_of(stored.artifact)
         runtime.files("model")
         pool.reach_servers()
-        writers, conditions = in_turn(tasks, ids), dict[str, list[Outcome]]()
+        writers, conditions = round_robin_writers(tasks, ids), dict[str, list[Outcome]]()
         banks = take_steps(pool, tasks, writers, "writing")
         for name, contexts in _conditions(stored.load(runtime), tasks, banks, profiles, baselines):
             rows = [
                 row
                 for id in ids
-                for row in zip(tasks, (own[0] for own in writers), [id] * len(tasks), contexts(id), strict=True)
+                for row in zip(
+                    tasks, (task_writers[0] for task_writers in writers), [id] * len(tasks), contexts(id), strict=True
+                )
             ]
-            calls = [(id, prompt_for(task.question, text, _REASONING.get(name, BRIEF))) for task, _, id, text in rows]
-            said = pool.ask(
-                calls, name, max(_REASONING_TOKENS, 4 * settings.answer_tokens) if name in _REASONING else None
+            calls = [
+                (id, prompt_for(task.question, text, _REASONING_INSTRUCTIONS.get(name, BRIEF_INSTRUCTION)))
+                for task, _, id, text in rows
+            ]
+            replies = pool.ask(
+                calls,
+                name,
+                max(_REASONING_TOKENS, 4 * settings.answer_tokens) if name in _REASONING_INSTRUCTIONS else None,
             )
             answers = (
-                match[1] if name in _REASONING and (match := _CONCLUSION.match(o.text)) else o.text for o in said
+                match[1] if name in _REASONING_INSTRUCTIONS and (match := _CONCLUSION.match(reply.text)) else reply.text
+                for reply in replies
             )
             conditions[name] = [
-                Outcome(*row, own, answer) for row, own, answer in zip(rows, said, answers, strict=True)
+                Outcome(*row, reply, answer) for row, reply, answer in zip(rows, replies, answers, strict=True)
             ]
     fixed = {form: conditions.pop(form) for form in FIXED if form in conditions}
-    best = max(fixed, key=lambda form: fmean(own.f1 for own in fixed[form]), default=None)
+    best = max(fixed, key=lambda form: fmean(outcome.f1 for outcome in fixed[form]), default=None)
     conditions |= {BEST_FIXED: fixed[best]} if best else {}
     if judge:
         with Pool([judge], settings, models, progress) as pool:
-            conditions = {name: _judged(pool, judge.id, own, progress) for name, own in conditions.items()}
+            conditions = {name: _judged(pool, judge.id, outcomes, progress) for name, outcomes in conditions.items()}
     return RomemEvaluation(conditions, best)
 
 
@@ -169,8 +192,8 @@ def _conditions(
     profiles: Mapping[str, str],
     baselines: bool,
 ) -> Iterator[tuple[str, Contexts]]:
-    from agentmem_compilers.romem.operators import NO_PROFILE, Reading
-    from agentmem_compilers.romem.rollouts import noted
+    from agentmem_compilers.romem.operators import NO_PROFILE, ReadRequest
+    from agentmem_compilers.romem.rollouts import write_notes
 
     def shortlisted(*count: int) -> list[tuple[Entry, ...]]:
         return [operators.shortlist(bank, task.question, *count) for bank, task in zip(banks, tasks, strict=True)]
@@ -180,28 +203,39 @@ def _conditions(
 
     def read(notes: Sequence[tuple[Entry, ...]], profile: str) -> list[str]:
         return [
-            own.text
-            for own in operators.read([Reading(profile, t.question, n) for t, n in zip(tasks, notes, strict=True)])
+            context.text
+            for context in operators.read(
+                [ReadRequest(profile, task.question, entries) for task, entries in zip(tasks, notes, strict=True)]
+            )
         ]
 
-    short, raw = shortlisted(), for_all([RAW.context(bank) for bank in banks])
-    notes = noted(operators, short, profiles)
-    ours = {id: read(notes, profile) for id, profile in profiles.items()}
-    yield from {"none": for_all([""] * len(tasks)), "text": raw, "memory": ours.__getitem__}.items()
-    yield "wrong", lambda id: ours[id][1:] + ours[id][:1]
+    shortlists, raw = shortlisted(), for_all([RAW.context(bank) for bank in banks])
+    notes = write_notes(operators, shortlists, profiles)
+    by_reader = {id: read(notes, profile) for id, profile in profiles.items()}
+    yield from {"none": for_all([""] * len(tasks)), "text": raw, "memory": by_reader.__getitem__}.items()
+    yield "wrong", lambda id: by_reader[id][1:] + by_reader[id][:1]
     if not baselines:
         return
-    yield from ((name, raw) for name in _REASONING)
+    yield from ((name, raw) for name in _REASONING_INSTRUCTIONS)
     yield "top-k", for_all([*map(RAW.context, shortlisted(_TOP_K))])
-    yield from ((form, for_all([*map(Layout(form).context, short)])) for form in FIXED)
-    yield "no profile", for_all(read(noted(operators, short, dict.fromkeys(profiles, NO_PROFILE)), NO_PROFILE))
-    unwritten = [tuple(replace(entry, note=FORMS["raw"](entry)) for entry in bank) for bank in short]
-    yield "no write operator", lambda id: read(unwritten, profiles[id])
+    yield from ((form, for_all([*map(Layout(form).context, shortlists)])) for form in FIXED)
+    yield (
+        "no profile",
+        for_all(read(write_notes(operators, shortlists, dict.fromkeys(profiles, NO_PROFILE)), NO_PROFILE)),
+    )
+    raw_notes = [tuple(replace(entry, note=FORMS["raw"](entry)) for entry in bank) for bank in shortlists]
+    yield "no write operator", lambda id: read(raw_notes, profiles[id])
 
 
 def _judged(pool: Pool, judge: str, outcomes: Sequence[Outcome], progress: Progress) -> list[Outcome]:
-    calls = [(judge, _JUDGING.format(own.task.question, " or ".join(own.task.answers), own.answer)) for own in outcomes]
-    verdicts = [re.search(r"\b(yes|no)\b", own.text.lower()) for own in pool.ask(calls, "judging")]
+    calls = [
+        (judge, _JUDGE_PROMPT.format(outcome.task.question, " or ".join(outcome.task.answers), outcome.answer))
+        for outcome in outcomes
+    ]
+    verdicts = [re.search(r"\b(yes|no)\b", reply.text.lower()) for reply in pool.ask(calls, "judging")]
     if unclear := verdicts.count(None):
         progress(Note(f"the judge said neither yes nor no {unclear} time(s), which counts as no", warning=True))
-    return [replace(own, judged=bool(said and said[1] == "yes")) for own, said in zip(outcomes, verdicts, strict=True)]
+    return [
+        replace(outcome, judged=bool(verdict and verdict[1] == "yes"))
+        for outcome, verdict in zip(outcomes, verdicts, strict=True)
+    ]

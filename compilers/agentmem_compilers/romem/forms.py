@@ -10,21 +10,23 @@ from agentmem_stores.bank import Entry
 _SENTENCE_END = re.compile(r"(?<=[^\W\dA-Z]{2}[.!?])\s+(?![a-z])|(?<=[\d)\"][.!?])\s+(?![a-z])|(?<=\u3002)|\n+")
 _NAME_OR_NUMBER = re.compile(r"\d+(?:[.,]\d+)*\w*|[^\W\d_]+")
 _LONGEST_EVIDENCE = 400
-# Our own labels, and words that are capitalised for starting a sentence.
-_NO_NAMES = frozenset(
+# These are capitalised without being names: our labels, and words that often start a sentence.
+_IGNORED_WORDS = frozenset(
     words("Q A Question Answer The An It He She They This That There In On At His Her Its I We Yes No")
 )
 
 
 def evidence(entry: Entry) -> str:
-    """The observation's sentence that has most of the action's words, and then of the question's."""
-    done, asked = set(words(entry.action)), set(words(entry.question))
+    """The observation's sentence that shares the most words with the action and, at half weight, the question."""
+    action_words, question_words = set(words(entry.action)), set(words(entry.question))
 
     def overlap(sentence: str) -> float:
-        own = set(words(sentence))
-        return 2 * len(own & done) / max(1, len(done)) + len(own & asked) / max(1, len(asked))
+        sentence_words = set(words(sentence))
+        return 2 * len(sentence_words & action_words) / max(1, len(action_words)) + len(
+            sentence_words & question_words
+        ) / max(1, len(question_words))
 
-    sentences = [own.strip() for own in _SENTENCE_END.split(entry.observation) if own.strip()]
+    sentences = [sentence.strip() for sentence in _SENTENCE_END.split(entry.observation) if sentence.strip()]
     return max(sentences, key=overlap, default="")[:_LONGEST_EVIDENCE]
 
 
@@ -32,8 +34,8 @@ def exchange(entry: Entry) -> str:
     return " ".join((f"Q: {entry.question} A: {entry.action}" if entry.question else entry.action).split())
 
 
-def _row(entry: Entry) -> str:
-    return "| " + " | ".join(" ".join(own.replace("|", "/").split()) for own in (entry.question, entry.action)) + " |"
+def _table_row(entry: Entry) -> str:
+    return "| " + " | ".join(" ".join(cell.replace("|", "/").split()) for cell in (entry.question, entry.action)) + " |"
 
 
 FORMS: dict[str, Callable[[Entry], str]] = {
@@ -42,14 +44,14 @@ FORMS: dict[str, Callable[[Entry], str]] = {
     "evidence": evidence,
     "answers": exchange,
     "evidence and answers": lambda entry: f"{evidence(entry)} {exchange(entry)}".strip(),
-    "table": _row,
+    "table": _table_row,
     "notes": lambda entry: entry.note,
 }
 NOTES, REWRITTEN = "notes", "rewritten"
 FIXED = tuple(form for form in FORMS if form != NOTES)
-"""Those that code alone makes of the raw steps."""
+"""The forms that code makes from the raw steps, with no operator."""
 NOTE_SEEDS = ("evidence and answers", "answers", "evidence")
-"""Those short enough for the write operator to learn from. An untrained one writes the first."""
+"""The forms that are short enough to be the write operator's targets. Until it is trained, notes take the first."""
 
 
 @dataclass(frozen=True)
@@ -66,17 +68,20 @@ class Layout:
         return "\n".join(header + [line for line in lines if line])
 
 
-# Stored operators score these by their place, so a new one goes at the end. In the last, the operator writes freely.
+# Stored operators score layouts by index, so a new one goes at the end. In REWRITTEN, the operator writes the context.
 LAYOUTS = (*(Layout(form, order) for form in FORMS for order in (False, True)), Layout(REWRITTEN))
 RAW = LAYOUTS[0]
 
 
 def invented(text: str, entries: Sequence[Entry], question: str = "") -> tuple[str, ...]:
     """The names and numbers of a text that are in none of the raw steps, nor in the question."""
-    known = {*_NO_NAMES, *map(_plain, _NAME_OR_NUMBER.findall(" ".join([question, *map(FORMS["raw"], entries)])))}
-    found = (own for own in _NAME_OR_NUMBER.findall(text) if own[0].isupper() or own[0].isdigit())
-    return tuple(dict.fromkeys(own for own in found if _plain(own) not in known))
+    known = {
+        *_IGNORED_WORDS,
+        *map(_normalised, _NAME_OR_NUMBER.findall(" ".join([question, *map(FORMS["raw"], entries)]))),
+    }
+    found = (word for word in _NAME_OR_NUMBER.findall(text) if word[0].isupper() or word[0].isdigit())
+    return tuple(dict.fromkeys(word for word in found if _normalised(word) not in known))
 
 
-def _plain(word: str) -> str:
+def _normalised(word: str) -> str:
     return "".join(words(word))

@@ -28,8 +28,8 @@ _SHARED = View()
 
 
 @dataclass(frozen=True)
-class Recalled:
-    """A reader's context. `entries` are those that it was made from, by id, out of `total` in sight."""
+class ReadResult:
+    """A reader's context. It was made from `entries`, by id, out of the `total` that the reader's view can see."""
 
     text: str
     layout: str
@@ -39,11 +39,11 @@ class Recalled:
 
 
 class SharedMemory:
-    """A model is named by its id. Its profile comes from `pool`, or else from training, or else is that id alone."""
+    """Models are named by id. A model's profile comes from `pool`, else from training, else from its id alone."""
 
     def __init__(self, stored: OperatorFile, bank: Path, runtime: Runtime, pool: Sequence[PoolModel] = ()) -> None:
         require_pool(pool, fewest=0)
-        self._stored, self._bank, self._runtime, self._pool = stored, bank, runtime, {own.id: own for own in pool}
+        self._stored, self._bank, self._runtime, self._pool = stored, bank, runtime, {model.id: model for model in pool}
         runtime.add_needs_of(stored.artifact)
 
     def write(self, steps: Sequence[Entry]) -> dict[str, Entry]:
@@ -56,23 +56,23 @@ class SharedMemory:
         space = Space(files.identity, files.location, encoder.width, encoder.query_prompt, encoder.document_prompt)
         return add_entries(self._bank, space, entries, encoder.documents([entry.searchable for entry in entries]))
 
-    def read(self, reader: str, question: str, view: View = _SHARED, count: int = SHORTLIST) -> Recalled:
-        """A long bank is shortlisted to the `count` entries that best fit the question, by meaning and by words."""
+    def read(self, reader: str, question: str, view: View = _SHARED, count: int = SHORTLIST) -> ReadResult:
+        """The context for `reader`. A long bank is searched, by meaning and by words, for the best `count` entries."""
         require_range("--top", count, 1, 1000)
         profile = self._profile(reader)
         with open_bank(self._bank) as bank:
             if not (total := bank.count(view)):
                 self._runtime.progress(Note(f"no entry of {self._bank} is in sight", warning=True))
-                return Recalled("", "raw", {}, 0, ())
+                return ReadResult("", "raw", {}, 0, ())
             retriever, operators = Retriever(bank, self._runtime), self._operators
             with bank.reading():
                 hits = retriever.search([question], count, view)[0] if total > count else None
                 passages = bank.passages(bank.keys(view)) if hits is None else [hit.passage for hit in hits]
                 entries = entries_of(bank, [passage.id for passage in passages])
-        from agentmem_compilers.romem.operators import Reading
+        from agentmem_compilers.romem.operators import ReadRequest
 
-        (context,) = operators.read([Reading(profile, question, tuple(entries.values()))])
-        return Recalled(context.text, str(context.layout), entries, total, context.invented)
+        (context,) = operators.read([ReadRequest(profile, question, tuple(entries.values()))])
+        return ReadResult(context.text, str(context.layout), entries, total, context.invented)
 
     def _profile(self, id: str) -> str:
         if not id.strip():

@@ -22,7 +22,7 @@ _RANK, _PREFIX_TOKENS = 8, 4
 
 
 class ProfileMap(nn.Module):
-    """`pool` [N, K] embeds the profiles that it is trained with. `scale` is the size of an input embedding's values."""
+    """`pool` [N, K] has the embeddings of the training profiles. `scale` is the RMS of the model's input embeddings."""
 
     centre: Tensor
     spread: Tensor
@@ -39,25 +39,25 @@ class ProfileMap(nn.Module):
         nn.init.zeros_(self.layout.bias)
         self._scale = scale
 
-    def placed(self, embedded: Tensor) -> Tensor:
-        """[B, K] to z [B, K]. A profile far from the pool is drawn in to its edge, where training has been."""
+    def standardised(self, embedded: Tensor) -> Tensor:
+        """[B, K] to z [B, K]. A profile far from the pool is pulled in to its edge, which training has covered."""
         offset = (embedded - self.centre) / self.spread
-        placed: Tensor = offset / (offset.norm(dim=-1, keepdim=True) / 1.5).clamp(min=1)
-        return placed
+        z: Tensor = offset / (offset.norm(dim=-1, keepdim=True) / 1.5).clamp(min=1)
+        return z
 
-    def prefixes(self, placed: Tensor) -> Tensor:
+    def prefixes(self, z: Tensor) -> Tensor:
         """[B, K] to [B, P, D]."""
-        prefixes: Tensor = self._scale * self.prefix(placed).unflatten(-1, (_PREFIX_TOKENS, -1))
+        prefixes: Tensor = self._scale * self.prefix(z).unflatten(-1, (_PREFIX_TOKENS, -1))
         return prefixes
 
-    def layout_logits(self, hidden: Tensor, placed: Tensor) -> Tensor:
+    def layout_logits(self, hidden: Tensor, z: Tensor) -> Tensor:
         """[B, D] and [B, K] to [B, L]."""
-        logits: Tensor = self.layout(torch.cat([functional.normalize(hidden.float(), dim=-1), placed], dim=-1))
+        logits: Tensor = self.layout(torch.cat([functional.normalize(hidden.float(), dim=-1), z], dim=-1))
         return logits
 
 
 class Network:
-    """It takes over `decoder`, whose model keeps the adapters."""
+    """The adapters are added to `decoder`'s model, and stay there."""
 
     def __init__(self, decoder: Decoder, pool: Tensor, seed: int = 0) -> None:
         torch.manual_seed(seed)
@@ -65,28 +65,35 @@ class Network:
         self._decoder = decoder
         self._peft: Any = get_peft_model(decoder.model, LoraConfig(**config), WRITE)
         self._peft.add_adapter(READ, LoraConfig(**config))
-        self.adapters = nn.ParameterList(own for name, own in decoder.model.named_parameters() if "lora_" in name)
+        self.adapters = nn.ParameterList(
+            parameter for name, parameter in decoder.model.named_parameters() if "lora_" in name
+        )
         self.adapters.float()
         scale = float(decoder.embeddings(torch.arange(256, device=decoder.device)).float().square().mean().sqrt())
         self.map = ProfileMap(pool, decoder.width, scale).to(decoder.device)
 
     def switch(self, operator: str) -> None:
         self._peft.set_adapter(operator)
-        self._decoder.forget_prefixes()  # they were computed with other weights
+        self._decoder.forget_prefixes()  # the cached prefixes were computed with the other adapter
 
     def tensors(self) -> dict[str, Array]:
         parts = {
-            own: get_peft_model_state_dict(self._peft, None, own, save_embedding_layers=False) for own in (WRITE, READ)
+            operator: get_peft_model_state_dict(self._peft, None, operator, save_embedding_layers=False)
+            for operator in (WRITE, READ)
         }
         parts["map"] = self.map.state_dict()
         return {
-            f"{part}.{name}": own.detach().cpu().numpy().copy() for part in parts for name, own in parts[part].items()
+            f"{part}.{name}": tensor.detach().cpu().numpy().copy()
+            for part in parts
+            for name, tensor in parts[part].items()
         }
 
     def load(self, tensors: Mapping[str, Array]) -> None:
-        def part(start: str) -> dict[str, Tensor]:
+        def part(prefix: str) -> dict[str, Tensor]:
             return {
-                name.removeprefix(start): torch.tensor(own) for name, own in tensors.items() if name.startswith(start)
+                name.removeprefix(prefix): torch.tensor(array)
+                for name, array in tensors.items()
+                if name.startswith(prefix)
             }
 
         for operator in (WRITE, READ):

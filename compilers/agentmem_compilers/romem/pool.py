@@ -30,8 +30,8 @@ class OutOfTimeError(PartialError):
 
 
 @dataclass(frozen=True)
-class Said:
-    """`tokens` are the prompt's."""
+class Completion:
+    """A pool model's reply. `tokens` counts the prompt's tokens. The field names are stored in the cache."""
 
     text: str
     tokens: int
@@ -40,7 +40,7 @@ class Said:
 
 
 class Pool(ExitStack):
-    """Use it in a `with` block. `calls` counts those that the cache did not answer. A failed call raises ModelError."""
+    """Use it in a `with` block. `calls` counts the calls that missed the cache. A failed call raises ModelError."""
 
     def __init__(
         self,
@@ -51,60 +51,64 @@ class Pool(ExitStack):
         minutes: float | None = None,
     ) -> None:
         super().__init__()
-        self.members, self.settings, self.calls = {own.id: own for own in members}, settings, 0
+        self.members, self.settings, self.calls = {member.id: member for member in members}, settings, 0
         self._models, self._progress, self._cache = models, progress, Cache("pool")
         self._deadline = None if minutes is None else time.monotonic() + 60 * minutes
-        self._files = {own.id: locate(location_of(own, settings), progress) for own in members if not own.base_url}
+        self._files = {
+            member.id: locate(location_of(member, settings), progress) for member in members if not member.base_url
+        }
         self._endpoint = cache(self._connect)
         self._loaded: dict[str, tuple[TextGenerator, ExitStack, int]] = {}  # the least recently used first
-        self.callback(self._make_room, float("inf"))
+        self.callback(self._unload_to_fit, float("inf"))
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """Of the local models' weights, by id."""
+        """The fingerprint of each local model's weights, by id."""
         return {id: files.identity.fingerprint for id, files in self._files.items()}
 
     def reach_servers(self) -> None:
-        """So that an unreachable one fails now, and not an hour in."""
+        """Call each server once, so that an unreachable one fails now, and not an hour in."""
         for id in sorted(self.members.keys() - self._files.keys()):
-            self._write(id, ["Say yes."], Decoding(self.settings.answer_tokens))
+            self._generate(id, ["Say yes."], Decoding(self.settings.answer_tokens))
 
     def check_time(self) -> None:
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise OutOfTimeError("--max-minutes has passed")
 
-    def ask(self, calls: Sequence[Call], label: str, tokens: int | None = None) -> list[Said]:
+    def ask(self, calls: Sequence[Call], label: str, tokens: int | None = None) -> list[Completion]:
         decoding, size = Decoding(tokens or self.settings.answer_tokens), self.settings.batch_size
         keys = {call: content_hash(self._identity(call[0]), call[1], decoding.max_new_tokens) for call in calls}
-        said = {call: Said(**json.loads(data)) for call, key in keys.items() if (data := self._cache.get(key))}
-        cached = len(said)
+        replies = {call: Completion(**json.loads(data)) for call, key in keys.items() if (data := self._cache.get(key))}
+        cached = len(replies)
         for id in sorted(self.members, key=lambda id: id not in self._loaded):
-            due = sorted((prompt for own, prompt in keys if own == id and (own, prompt) not in said), key=len)
-            for batch in (due[start : start + size] for start in range(0, len(due), size)):
-                for prompt, reply in zip(batch, self._write(id, batch, decoding), strict=False):
+            pending = sorted(
+                (prompt for model_id, prompt in keys if model_id == id and (model_id, prompt) not in replies), key=len
+            )
+            for batch in (pending[start : start + size] for start in range(0, len(pending), size)):
+                for prompt, reply in zip(batch, self._generate(id, batch, decoding), strict=False):
                     self._cache.put(keys[id, prompt], json.dumps(asdict(reply)).encode())
-                    said[id, prompt] = reply
-                if (id, batch[-1]) not in said:
-                    raise self._capped()
-                self._progress(Step(label, len(said) - cached, len(keys) - cached))
-        return [said[call] for call in calls]
+                    replies[id, prompt] = reply
+                if (id, batch[-1]) not in replies:
+                    raise self._max_calls_error()
+                self._progress(Step(label, len(replies) - cached, len(keys) - cached))
+        return [replies[call] for call in calls]
 
-    def _write(self, id: str, prompts: Sequence[str], decoding: Decoding) -> list[Said]:
+    def _generate(self, id: str, prompts: Sequence[str], decoding: Decoding) -> list[Completion]:
         """Replies to as many of the prompts as `max_calls` allows."""
         self.check_time()
         if self.settings.max_calls is not None and not (prompts := prompts[: self.settings.max_calls - self.calls]):
-            raise self._capped()
-        writer = self._local(id) if id in self._files else self._endpoint(id)
+            raise self._max_calls_error()
+        generator = self._local(id) if id in self._files else self._endpoint(id)
         started = time.perf_counter()
         try:
-            replies = writer.write([Request((Message("user", prompt),)) for prompt in prompts], decoding)
+            replies = generator.write([Request((Message("user", prompt),)) for prompt in prompts], decoding)
         except InputError as error:
             raise InputError(f"{id}, asked {prompts[-1][-80:]!r}: {error}") from error
         self.calls += len(prompts)
         seconds = (time.perf_counter() - started) / len(prompts)
-        return [Said(own.text, own.prompt_tokens, seconds, own.truncated) for own in replies]
+        return [Completion(reply.text, reply.prompt_tokens, seconds, reply.truncated) for reply in replies]
 
-    def _capped(self) -> PartialError:
+    def _max_calls_error(self) -> PartialError:
         return PartialError(f"stopped at --max-calls {self.settings.max_calls}; run this again to go on")
 
     def _identity(self, id: str) -> list[str | None]:
@@ -127,17 +131,17 @@ class Pool(ExitStack):
 
         if (size := loaded_bytes(files, self._models)) > self.settings.memory * 2**30:
             self._progress(Note(f"{id} takes {size / 2**30:.1f} GiB, over --pool-memory, so it loads alone", True))
-        self._make_room(size)
-        held = ExitStack()
-        self._loaded[id] = held.enter_context(open_writer(files, self._models, self._progress)), held, size
+        self._unload_to_fit(size)
+        stack = ExitStack()
+        self._loaded[id] = stack.enter_context(open_writer(files, self._models, self._progress)), stack, size
 
-    def _make_room(self, size: float) -> None:
-        while self._loaded and sum(own[2] for own in self._loaded.values()) + size > self.settings.memory * 2**30:
+    def _unload_to_fit(self, size: float) -> None:
+        while self._loaded and sum(loaded[2] for loaded in self._loaded.values()) + size > self.settings.memory * 2**30:
             self._loaded.pop(next(iter(self._loaded)))[1].close()
             gc.collect()
 
 
 def location_of(model: PoolModel, settings: PoolSettings) -> str:
-    """A folder is named from the pool's file."""
+    """The model's folder, relative to the pool's file, if there is one. Otherwise its id."""
     beside = settings.folder / model.id
     return str(beside) if beside.is_dir() else model.id

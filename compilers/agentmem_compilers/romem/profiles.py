@@ -8,26 +8,26 @@ from agentmem_stores.sources.kinds import PoolModel
 from agentmem_stores.sources.tables import field_name
 
 _KEY_VARIABLE = "api_key_env"
-_MOST_MODELS = 256
+_MAX_MODELS = 256
 
 
 def profile_of(model: PoolModel) -> str:
-    """Its id, description and other metadata. Where it is served is no part of it."""
+    """The model's id, description and other metadata. Where it is served is left out."""
     fields = sorted((field_name(name), value) for name, value in model.extra.items())
     metadata = [f"{name}: {value}" for name, value in fields if name != _KEY_VARIABLE and value not in (None, "")]
     return "\n".join([model.id, *filter(None, [model.description]), *metadata])
 
 
 def key_variable(model: PoolModel) -> str:
-    """The environment variable with its server's key."""
+    """The name of the environment variable that holds the key of the model's server."""
     named = (str(value) for name, value in model.extra.items() if field_name(name) == _KEY_VARIABLE and value)
     return next(named, "OPENAI_API_KEY")
 
 
 def require_pool(models: Sequence[PoolModel], fewest: int = 2) -> None:
-    if not fewest <= len(models) <= _MOST_MODELS:
+    if not fewest <= len(models) <= _MAX_MODELS:
         raise InputError(
-            f"the pool has {len(models)} model(s), but needs {fewest} to {_MOST_MODELS} to pass notes between"
+            f"the pool has {len(models)} model(s), but needs {fewest} to {_MAX_MODELS} to pass notes between"
         )
     ids = [model.id for model in models]
     for model in models:

@@ -13,7 +13,7 @@ from agentmem_compilers.metrics import answer_f1, contains_answer
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.romem.episodes import Episode, prompt_for, take_steps
 from agentmem_compilers.romem.forms import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, NOTES, RAW, REWRITTEN, Layout
-from agentmem_compilers.romem.operators import CONTEXT_TOKENS, Context, Operators, Reading
+from agentmem_compilers.romem.operators import CONTEXT_TOKENS, Operators, ReaderContext, ReadRequest
 from agentmem_compilers.romem.pool import Pool
 from agentmem_stores.bank import Entry
 
@@ -21,8 +21,11 @@ _TEMPERATURE, _EXPLORING_SHARE = 0.7, 0.5
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What an operator was `shown`, and should have written, if anything. A read lesson has `rewards`, by layout."""
+class OperatorExample:
+    """A training example: an operator's input `shown`, and the `target` that it should write, if any.
+
+    An example for the read operator also has `rewards`, by layout. The field names are stored in checkpoints.
+    """
 
     profile: str
     shown: str
@@ -32,96 +35,113 @@ class Lesson:
 
 @dataclass(frozen=True)
 class _Rollout:
-    reading: Reading
-    context: Context
+    request: ReadRequest
+    context: ReaderContext
     reward: float
 
 
 @dataclass(frozen=True)
-class Harvest:
-    """`gains` has the gain that the operators as they are can expect, for each episode."""
+class Exploration:
+    """What a round's rollouts gave. `gains` has, for each episode, the expected gain of the present operators."""
 
-    writing: list[Lesson]
-    reading: list[Lesson]
+    write_examples: list[OperatorExample]
+    read_examples: list[OperatorExample]
     gains: list[float]
 
 
-def noted(
-    operators: Operators, banks: Sequence[Sequence[Entry]], profiles: Mapping[str, str], heat: float = 0, seed: int = 0
+def write_notes(
+    operators: Operators,
+    banks: Sequence[Sequence[Entry]],
+    profiles: Mapping[str, str],
+    temperature: float = 0,
+    seed: int = 0,
 ) -> list[tuple[Entry, ...]]:
+    """Each bank, with the write operator's note on every entry."""
     entries = [entry for bank in banks for entry in bank]
-    written = iter(operators.write(entries, [profiles[entry.writer] for entry in entries], heat, seed))
+    written = iter(operators.write(entries, [profiles[entry.writer] for entry in entries], temperature, seed))
     return [tuple(next(written) for _ in bank) for bank in banks]
 
 
 def explore(
     operators: Operators, pool: Pool, episodes: Sequence[Episode], profiles: Mapping[str, str], count: int, seed: int
-) -> Harvest:
+) -> Exploration:
     """Each episode gets `count` rollouts besides the raw one. Untrained operators try the fixed forms."""
     tasks = [episode.task for episode in episodes]
     banks = take_steps(pool, tasks, [episode.writers for episode in episodes], "episodes")
     banks = [[*operators.shortlist(bank, task.question)] for bank, task in zip(banks, tasks, strict=True)]
-    readings = [
-        Reading(profiles[episode.reader], episode.task.question, entries)
-        for episode, entries in zip(episodes, noted(operators, banks, profiles), strict=True)
+    requests = [
+        ReadRequest(profiles[episode.reader], episode.task.question, entries)
+        for episode, entries in zip(episodes, write_notes(operators, banks, profiles), strict=True)
     ]
-    chances, generator = operators.chances(readings), np.random.default_rng(seed)
+    probabilities, rng = operators.layout_probabilities(requests), np.random.default_rng(seed)
     tried = [
-        (row, readings[row], layout)
-        for row, own in enumerate(chances)
-        for layout in (RAW, *(_sampled(own, count, generator) if operators.is_trained else map(Layout, FIXED[1:])))
+        (row, requests[row], layout)
+        for row, episode_probabilities in enumerate(probabilities)
+        for layout in (
+            RAW,
+            *(_sample_layouts(episode_probabilities, count, rng) if operators.is_trained else map(Layout, FIXED[1:])),
+        )
     ]
     if operators.is_trained:  # the write operator explores too
-        sampled = noted(operators, banks, profiles, _TEMPERATURE, seed)
-        tried += [(row, replace(readings[row], entries=own), Layout(NOTES)) for row, own in enumerate(sampled)]
-    rows, asked, layouts = zip(*tried, strict=True)
-    contexts = operators.contexts(asked, layouts, Decoding(CONTEXT_TOKENS, _TEMPERATURE, seed))
+        sampled = write_notes(operators, banks, profiles, _TEMPERATURE, seed)
+        tried += [(row, replace(requests[row], entries=entries), Layout(NOTES)) for row, entries in enumerate(sampled)]
+    rows, tried_requests, layouts = zip(*tried, strict=True)
+    contexts = operators.contexts(tried_requests, layouts, Decoding(CONTEXT_TOKENS, _TEMPERATURE, seed))
     calls = [
-        (episodes[r].reader, prompt_for(tasks[r].question, own.text)) for r, own in zip(rows, contexts, strict=True)
+        (episodes[row].reader, prompt_for(tasks[row].question, context.text))
+        for row, context in zip(rows, contexts, strict=True)
     ]
     rollouts: list[list[_Rollout]] = [[] for _ in episodes]
-    for row, reading, context, said in zip(rows, asked, contexts, pool.ask(calls, "rollouts"), strict=True):
-        reward = (answer_f1(said.text, tasks[row].answers) + contains_answer(said.text, tasks[row].answers)) / 2
-        # A lucky invention must not be learned.
-        rollouts[row].append(_Rollout(reading, context, 0.0 if context.invented else reward))
-    return Harvest(
-        [lesson for own in rollouts for lesson in _write_lessons(operators, own, profiles)],
-        [lesson for own in rollouts if (lesson := _read_lesson(operators, own))],
-        [_expected_gain(own, row) for own, row in zip(rollouts, chances, strict=True)],
+    for row, request, context, reply in zip(rows, tried_requests, contexts, pool.ask(calls, "rollouts"), strict=True):
+        reward = (answer_f1(reply.text, tasks[row].answers) + contains_answer(reply.text, tasks[row].answers)) / 2
+        # A context with invented names or numbers gets no reward, so that a lucky guess is not learned.
+        rollouts[row].append(_Rollout(request, context, 0.0 if context.invented else reward))
+    return Exploration(
+        [example for group in rollouts for example in _write_examples(operators, group, profiles)],
+        [example for group in rollouts if (example := _read_example(operators, group))],
+        [_expected_gain(group, row) for group, row in zip(rollouts, probabilities, strict=True)],
     )
 
 
-def _sampled(chances: np.ndarray, count: int, generator: np.random.Generator) -> list[Layout]:
-    """Other layouts than the raw one: partly as the operator would choose, and partly by chance."""
-    weights = (1 - _EXPLORING_SHARE) * chances[1:] + _EXPLORING_SHARE / len(chances)
-    places = generator.choice(len(weights), min(count, len(weights)), replace=False, p=weights / weights.sum())
-    return [LAYOUTS[1 + place] for place in places]
+def _sample_layouts(probabilities: np.ndarray, count: int, rng: np.random.Generator) -> list[Layout]:
+    """Sample layouts other than the raw one, from a mix of the operator's probabilities and uniform ones."""
+    weights = (1 - _EXPLORING_SHARE) * probabilities[1:] + _EXPLORING_SHARE / len(probabilities)
+    indices = rng.choice(len(weights), min(count, len(weights)), replace=False, p=weights / weights.sum())
+    return [LAYOUTS[1 + index] for index in indices]
 
 
 def _best(rollouts: Sequence[_Rollout], forms: Sequence[str]) -> _Rollout | None:
-    """Of these forms, the first with the most reward, if that is some and no less than the raw steps'."""
-    among = [own for form in forms for own in rollouts if own.context.layout.form == form]
-    best = max(among, key=lambda own: own.reward, default=None)
+    """The best rollout in one of `forms`; a tie goes to the earlier form.
+
+    None unless its reward is above zero, and at least that of the raw steps, which are the first rollout.
+    """
+    candidates = [rollout for form in forms for rollout in rollouts if rollout.context.layout.form == form]
+    best = max(candidates, key=lambda rollout: rollout.reward, default=None)
     return best if best and best.reward > 0 and best.reward >= rollouts[0].reward else None
 
 
-def _write_lessons(operators: Operators, rollouts: Sequence[_Rollout], profiles: Mapping[str, str]) -> list[Lesson]:
+def _write_examples(
+    operators: Operators, rollouts: Sequence[_Rollout], profiles: Mapping[str, str]
+) -> list[OperatorExample]:
     if not (best := _best(rollouts, (NOTES, *NOTE_SEEDS))):
         return []
     note_of = FORMS[best.context.layout.form]
-    return [Lesson(profiles[own.writer], operators.shown_step(own), note_of(own)) for own in best.reading.entries]
+    return [
+        OperatorExample(profiles[entry.writer], operators.write_input(entry), note_of(entry))
+        for entry in best.request.entries
+    ]
 
 
-def _read_lesson(operators: Operators, rollouts: Sequence[_Rollout]) -> Lesson | None:
-    """None if the layout made no difference."""
-    reading, best = rollouts[0].reading, _best(rollouts, (REWRITTEN, "answers", NOTES, "evidence"))
-    rewards = {str(own.context.layout): own.reward for own in rollouts if own.reading is reading}
+def _read_example(operators: Operators, rollouts: Sequence[_Rollout]) -> OperatorExample | None:
+    """The read operator's example from one episode, or None if the layout made no difference."""
+    request, best = rollouts[0].request, _best(rollouts, (REWRITTEN, "answers", NOTES, "evidence"))
+    rewards = {str(rollout.context.layout): rollout.reward for rollout in rollouts if rollout.request is request}
     if len(set(rewards.values())) == 1:
         return None
     target = best.context.text if best and best.reward > rollouts[0].reward else ""
-    return Lesson(reading.profile, operators.shown_bank(reading), target, rewards)
+    return OperatorExample(request.profile, operators.read_input(request), target, rewards)
 
 
-def _expected_gain(rollouts: Sequence[_Rollout], chances: np.ndarray) -> float:
-    weights = [chances[LAYOUTS.index(own.context.layout)] + 1e-9 for own in rollouts]
-    return float(np.average([own.reward for own in rollouts], weights=weights)) - rollouts[0].reward
+def _expected_gain(rollouts: Sequence[_Rollout], probabilities: np.ndarray) -> float:
+    weights = [probabilities[LAYOUTS.index(rollout.context.layout)] + 1e-9 for rollout in rollouts]
+    return float(np.average([rollout.reward for rollout in rollouts], weights=weights)) - rollouts[0].reward

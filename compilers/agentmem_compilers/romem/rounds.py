@@ -14,12 +14,12 @@ import numpy as np
 from agentmem_compilers.metrics import answer_f1
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem import curriculum
-from agentmem_compilers.romem.episodes import Episode, in_turn, prompt_for, steps_of, take_steps
+from agentmem_compilers.romem.episodes import Episode, prompt_for, round_robin_writers, steps_of, take_steps
 from agentmem_compilers.romem.fit import fit_operators
 from agentmem_compilers.romem.forms import RAW
-from agentmem_compilers.romem.operators import Operators, Reading
+from agentmem_compilers.romem.operators import Operators, ReadRequest
 from agentmem_compilers.romem.pool import Pool
-from agentmem_compilers.romem.rollouts import Lesson, explore, noted
+from agentmem_compilers.romem.rollouts import OperatorExample, explore, write_notes
 from agentmem_compilers.romem.settings import Recipe
 from agentmem_compilers.romem.stored import KIND
 from agentmem_stores.artifact import Array, decode_artifact, encode_artifact
@@ -29,107 +29,117 @@ from agentmem_stores.sources.kinds import Task
 
 
 @dataclass
-class State:
-    """All that the next round goes on from. `best` are the weights of `best_round`."""
+class TrainerState:
+    """What the next round starts from. The field names are stored in checkpoints.
+
+    `best` has the weights of `best_round`. `writing` and `reading` have each operator's examples from all rounds.
+    """
 
     running_gains: dict[str, float]
     best: dict[str, Array]
     best_round: int = 0
     rounds: list[dict[str, Any]] = field(default_factory=list)
-    writing: list[Lesson] = field(default_factory=list)
-    reading: list[Lesson] = field(default_factory=list)
+    writing: list[OperatorExample] = field(default_factory=list)
+    reading: list[OperatorExample] = field(default_factory=list)
 
 
 class Trainer:
-    """`key` hashes all that decides the result. Finished rounds are found again under it, up to `most` of them."""
+    """`key` hashes all that decides the result. Finished rounds are checkpointed under it."""
 
     def __init__(self, operators: Operators, pool: Pool, profiles: Mapping[str, str], recipe: Recipe, key: str) -> None:
         self._operators, self._pool, self._profiles, self._recipe, self._key = operators, pool, profiles, recipe, key
-        self._checkpoints, operators.pause = Cache(CHECKPOINTS), pool.check_time
-        self.state = State(dict.fromkeys(profiles, 0.0), operators.network.tensors())
+        self._checkpoints, operators.between_batches = Cache(CHECKPOINTS), pool.check_time
+        self.state = TrainerState(dict.fromkeys(profiles, 0.0), operators.network.tensors())
 
-    def resume(self, most: int) -> None:
-        """Go on from the checkpoint, unless it is past round `most`."""
+    def resume(self, max_rounds: int) -> None:
+        """Continue from the checkpoint, unless it has more than `max_rounds` rounds."""
         if not (data := self._checkpoints.get(self._key)):
             return
         tensors = decode_artifact(data, Path("checkpoint")).tensors
         fields = json.loads(tensors.pop("state").tobytes())
-        if len(fields["rounds"]) <= most:
-            lessons = {name: [Lesson(**own) for own in fields[name]] for name in ("writing", "reading")}
+        if len(fields["rounds"]) <= max_rounds:
+            examples = {name: [OperatorExample(**record) for record in fields[name]] for name in ("writing", "reading")}
             best = {name: tensors.pop(f"best.{name}") for name in self.state.best}
-            self.state = State(**fields | lessons, best=best)
+            self.state = TrainerState(**fields | examples, best=best)
             self._operators.network.load(tensors)
             self._operators.is_trained = bool(self.state.reading)
 
     def run_round(self, training: Sequence[Task], held_out: Sequence[Task], progress: Progress) -> dict[str, Any]:
-        """Returns its record. If it is stopped, the state stays that of the round before."""
+        """Returns the round's record. If the round is interrupted, the state stays that of the round before."""
         operators, recipe, state, number = self._operators, self._recipe, self.state, len(self.state.rounds) + 1
         episodes, key = self._episodes(training, number), content_hash(self._key, number)
         seed = (recipe.seed + number) % 2**32
-        harvest = explore(operators, self._pool, episodes, self._profiles, recipe.rollouts, seed)
-        writing, reading = state.writing + harvest.writing, state.reading + harvest.reading
-        if reading:
-            fit_operators(operators, writing, reading, recipe, key, progress)
+        exploration = explore(operators, self._pool, episodes, self._profiles, recipe.rollouts, seed)
+        write_examples, read_examples = (
+            state.writing + exploration.write_examples,
+            state.reading + exploration.read_examples,
+        )
+        if read_examples:
+            fit_operators(operators, write_examples, read_examples, recipe, key, progress)
             operators.is_trained = True
-        seen, draws = defaultdict[str, list[float]](list), Counter[str]()
-        for episode, gain in zip(episodes, harvest.gains, strict=True):
+        episode_gains, draws = defaultdict[str, list[float]](list), Counter[str]()
+        for episode, gain in zip(episodes, exploration.gains, strict=True):
             draws.update(models := (*episode.writers, episode.reader))
             for id in set(models):
-                seen[id].append(gain)
-        record: dict[str, Any] = self._measured(held_out) | {
+                episode_gains[id].append(gain)
+        record: dict[str, Any] = self._held_out_scores(held_out) | {
             "round": number,
             "draw_rate": {id: draws[id] / draws.total() for id in self._profiles},
-            "lessons": {"write": len(harvest.writing), "read": len(harvest.reading)},
+            "lessons": {"write": len(exploration.write_examples), "read": len(exploration.read_examples)},
         }
         state.running_gains, state.writing, state.reading = (
-            curriculum.updated(state.running_gains, seen),
-            writing,
-            reading,
+            curriculum.updated(state.running_gains, episode_gains),
+            write_examples,
+            read_examples,
         )
         state.rounds.append(record)
         tensors = operators.network.tensors()
-        if reading and record["mean_gain"] >= max(0, *(own["mean_gain"] for own in state.rounds)):
+        if read_examples and record["mean_gain"] >= max(0, *(earlier["mean_gain"] for earlier in state.rounds)):
             state.best, state.best_round = tensors, number
         self._save(tensors)
         self._checkpoints.remove(key)
         return record
 
     def _episodes(self, tasks: Sequence[Task], number: int) -> list[Episode]:
-        """Every task comes once before any comes again."""
-        recipe, chance, gains = self._recipe, random.Random(f"{self._recipe.seed}:{number}"), self.state.running_gains
+        """Draw a round's episodes. Every task is used once before any is used again."""
+        recipe, rng, gains = self._recipe, random.Random(f"{self._recipe.seed}:{number}"), self.state.running_gains
         order, vectors = (
             random.Random(recipe.seed).sample(tasks, len(tasks)),
             self._operators.embed([*self._profiles.values()]),
         )
         count, episodes = min(recipe.episodes, len(tasks)), []
-        for task in (order[place % len(order)] for place in range((number - 1) * count, number * count)):
-            reader, *writers = curriculum.draw(1 + len(steps_of(task)), gains, vectors, recipe.strength, chance)
+        for task in (order[index % len(order)] for index in range((number - 1) * count, number * count)):
+            reader, *writers = curriculum.draw(1 + len(steps_of(task)), gains, vectors, recipe.strength, rng)
             episodes.append(Episode(task, tuple(writers), reader))
         return episodes
 
-    def _measured(self, tasks: Sequence[Task]) -> dict[str, Any]:
+    def _held_out_scores(self, tasks: Sequence[Task]) -> dict[str, Any]:
         """Each model reads every held-out task. Its gain is in F1."""
         operators, ids = self._operators, [*self._profiles]
-        banks = take_steps(self._pool, tasks, in_turn(tasks, ids), "held out")
-        short = [operators.shortlist(bank, task.question) for bank, task in zip(banks, tasks, strict=True)]
-        notes, gains, layouts = noted(operators, short, self._profiles), {}, {}
+        banks = take_steps(self._pool, tasks, round_robin_writers(tasks, ids), "held out")
+        shortlists = [operators.shortlist(bank, task.question) for bank, task in zip(banks, tasks, strict=True)]
+        notes, gains, layouts = write_notes(operators, shortlists, self._profiles), {}, {}
         for id, profile in self._profiles.items():
-            contexts = operators.read([Reading(profile, t.question, own) for t, own in zip(tasks, notes, strict=True)])
+            contexts = operators.read(
+                [ReadRequest(profile, task.question, entries) for task, entries in zip(tasks, notes, strict=True)]
+            )
             scores = []
-            for texts in ([own.text for own in contexts], [RAW.context(bank) for bank in banks]):
+            for texts in ([context.text for context in contexts], [RAW.context(bank) for bank in banks]):
                 calls = [(id, prompt_for(task.question, text)) for task, text in zip(tasks, texts, strict=True)]
-                said = self._pool.ask(calls, f"held out, {id}")
-                scores.append(fmean(answer_f1(own.text, task.answers) for own, task in zip(said, tasks, strict=True)))
+                replies = self._pool.ask(calls, f"held out, {id}")
+                scores.append(
+                    fmean(answer_f1(reply.text, task.answers) for reply, task in zip(replies, tasks, strict=True))
+                )
             gains[id], layouts[id] = (
                 scores[0] - scores[1],
-                dict(Counter(str(own.layout) for own in contexts).most_common()),
+                dict(Counter(str(context.layout) for context in contexts).most_common()),
             )
         return {"gain": gains, "mean_gain": fmean(gains.values()), "layouts": layouts}
 
     def _save(self, latest: Mapping[str, Array]) -> None:
         state = self.state
-        fields = json.dumps({name: own for name, own in vars(state).items() if name != "best"}, default=asdict)
-        tensors = {**latest, **{f"best.{name}": own for name, own in state.best.items()}}
+        fields = json.dumps({name: value for name, value in vars(state).items() if name != "best"}, default=asdict)
+        tensors = {**latest, **{f"best.{name}": array for name, array in state.best.items()}}
         self._checkpoints.put(
             self._key, encode_artifact(KIND, {}, tensors | {"state": np.frombuffer(fields.encode(), np.uint8)})
         )

@@ -64,7 +64,7 @@ class RomemSettings:
 
     @property
     def most_tasks(self) -> int:
-        """How many to keep of a very large file."""
+        """How many tasks to sample from a very large file."""
         return max(_SAMPLED_TASKS, self.rounds * self.recipe.episodes + self.recipe.held_out)
 
     def __post_init__(self) -> None:

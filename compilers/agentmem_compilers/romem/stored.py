@@ -21,13 +21,13 @@ KIND = "romem"
 
 @dataclass(frozen=True)
 class OperatorFile:
-    """It holds the weights of round `best_round`. In round 0, nothing is trained."""
+    """The file holds the weights of round `best_round`. Round 0 means that the operators are untrained."""
 
     artifact: Artifact
 
     @property
     def profiles(self) -> Mapping[str, str]:
-        """Of the pool that it was trained with, by id."""
+        """The profiles of the pool that the operators were trained with, by id."""
         return self.artifact.field("profiles", dict)
 
     @property
@@ -40,8 +40,8 @@ class OperatorFile:
 
     def profile(self, model: PoolModel) -> str:
         """A model that is given by its id alone has the profile that it was trained with, if there is one."""
-        own = profile_of(model)
-        return self.profiles.get(model.id, own) if own == model.id else own
+        given = profile_of(model)
+        return self.profiles.get(model.id, given) if given == model.id else given
 
     def load(self, runtime: Runtime) -> Operators:
         runtime.add_needs_of(self.artifact)
