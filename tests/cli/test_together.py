@@ -33,9 +33,9 @@ def test_all_memories_and_a_team_in_one_answer(agentmem, memories):
     answer = agentmem(
         "ask", QUESTION, *memories, *module, "--team", "latent", "--picks", 0, "--max-facts", 1, "--trace"
     ).json
-    forms = {own["memory"]: own["forms"] for own in answer["trace"]}
+    forms = {entry["memory"]: entry["forms"] for entry in answer["trace"]}
     assert forms == {"skills": ["compiled"], "documents": ["soft"], "facts": ["text"], "guidelines": ["text"]}
-    assert [source for own in answer["trace"] for source in own["sources"]] == answer["sources"]
+    assert [source for entry in answer["trace"] for source in entry["sources"]] == answer["sources"]
     assert "skills: 0 tokens (compiled) from skill:zebra" in agentmem("ask", QUESTION, *memories[:-1], "--trace").err
     record = json.dumps({"question": QUESTION, "trace": "mine"})
     assert agentmem("ask", "--input", "-", *memories, stdin=record).json["trace"] == "mine"
@@ -45,7 +45,7 @@ def test_the_budget_is_shared_and_what_it_costs_is_said(agentmem, memories, mode
     bare = agentmem("ask", QUESTION, "--model", models / "model", "--max-new-tokens", 1, "--json").json
     whole = agentmem("ask", QUESTION, *memories, "--trace").json
     added = whole["prompt_tokens"] - bare["prompt_tokens"]
-    assert not any(own["cut"] for own in whole["trace"])
+    assert not any(entry["cut"] for entry in whole["trace"])
     for budget in (0, added // 3, added - 30):
         outcome = agentmem("ask", QUESTION, *memories, "--trace", "--context-budget", budget)
         assert outcome.json["prompt_tokens"] - bare["prompt_tokens"] <= budget and "cut to fit" in outcome.err
@@ -64,7 +64,7 @@ def test_memories_that_overflow_only_together_share_the_context(agentmem, encode
 
 @given(st.lists(st.lists(st.integers(1, 60), max_size=6), max_size=4), st.integers(0, 500))
 def test_a_budget_is_never_passed_and_no_memory_is_starved(sizes, limit):
-    parts = [shrinkable(lambda own: Contribution(context="|".join(own)), ["x" * n for n in row]) for row in sizes]
+    parts = [shrinkable(lambda texts: Contribution(context="|".join(texts)), ["x" * n for n in row]) for row in sizes]
     request = tiny.request("")
     (fitted,) = Budget(limit, len).fit([request], [parts])
     assert len(combine(request, fitted).question) <= limit
@@ -97,7 +97,7 @@ def test_chat_keeps_the_conversation_until_it_is_reset_or_full(agentmem, built):
     flags = ["--skills", "lib", "--max-new-tokens", 4]
     outcome = agentmem("chat", *flags, "--json", stdin="zzz zebra quiz xq\n\nAnd?\n/trace\n/reset\nAnd?\n/quit\nNo\n")
     first, second, anew = outcome.rows
-    assert [own["skill"] for own in outcome.rows] == ["zebra", "zebra", None] and "from skill:zebra" in outcome.err
+    assert [row["skill"] for row in outcome.rows] == ["zebra", "zebra", None] and "from skill:zebra" in outcome.err
     assert second["prompt_tokens"] > first["prompt_tokens"] > anew["prompt_tokens"]
     assert agentmem("chat", *flags, stdin="And?\n").out == anew["answer"] + "\n"
     long = agentmem("chat", *flags, "--json", stdin=("xq " * 70 + "\n") * 8)
@@ -149,12 +149,13 @@ def test_artifacts_and_pinned_models_load_from_the_hubs_cache(agentmem, memories
     publish("model", "c" * 40, *(models / "other").iterdir())
     flags = [*memories, "--memorilla", "module.safetensors"]
     names = {name: f"hf://team/memories/{name}" for name in ("lib", "facts", "rules", "module.safetensors")}
-    hubbed = [(names | {"docs": f"team/memories@{'a' * 40}/docs"}).get(own, own) for own in flags]
+    hub_flags = [(names | {"docs": f"team/memories@{'a' * 40}/docs"}).get(flag, flag) for flag in flags]
     local, fetched = (
-        agentmem("ask", QUESTION, *own).json for own in (flags, [*hubbed, "--model", f"team/model@{'b' * 40}"])
+        agentmem("ask", QUESTION, *arguments).json
+        for arguments in (flags, [*hub_flags, "--model", f"team/model@{'b' * 40}"])
     )
     assert local | {"seconds": 0} == fetched | {"seconds": 0}
-    assert agentmem("ask", QUESTION, *hubbed, "--model", "team/model").failed(2, "team/model")
+    assert agentmem("ask", QUESTION, *hub_flags, "--model", "team/model").failed(2, "team/model")
     assert agentmem("ask", QUESTION, "--skills", "hf://team/nothing").failed(2, "the hub did not supply")
     assert agentmem("ask", QUESTION, "--skills", "build/lib").failed(2, "does not exist", "hf://build/lib")
     assert agentmem("init", "new", "--model", "team/model", "--encoder", models / "encoder").code == 0

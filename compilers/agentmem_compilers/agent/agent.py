@@ -19,7 +19,7 @@ from agentmem_stores.tools.definitions import Toolset
 class Answer:
     """`seconds` leaves out loading; a batch's time is shared among its rows. `labels` come from the memories.
 
-    `trace` says what each memory added. `offered_tools` is whether the model could have made `tool_calls`.
+    `trace` says what each memory added. `offered_tools` is whether the model had any tool to call.
     """
 
     question: Question
@@ -36,12 +36,12 @@ class Answer:
 
     @property
     def shown(self) -> str:
-        """The words, and then each call on a line of its own."""
+        """The reply's text, and then each tool call on a line of its own."""
         return "\n".join(filter(None, [self.text, *map(str, self.tool_calls)]))
 
     def record(self) -> dict[str, Any]:
-        """As `ask --json` prints it. The question's unknown fields pass through."""
-        own = {
+        """The answer as `ask --json` prints it. The question's unknown fields pass through."""
+        fields = {
             "id": self.question.id,
             "question": self.question.text,
             "answer": self.text,
@@ -54,13 +54,15 @@ class Answer:
             "seconds": self.seconds,
         }
         if self.offered_tools:
-            own["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in self.tool_calls]
-        return own | {name: value for name, value in self.question.extra.items() if name not in own}
+            fields["tool_calls"] = [
+                {"id": call.id, "name": call.name, "arguments": call.arguments} for call in self.tool_calls
+            ]
+        return fields | {name: value for name, value in self.question.extra.items() if name not in fields}
 
 
 @dataclass(frozen=True)
 class Agent:
-    """`toolset` and `tool_choice` serve the questions that bring none of their own."""
+    """`toolset` and `tool_choice` are the defaults for questions that do not set their own."""
 
     writer: TextGenerator
     memories: Sequence[Memory] = ()
@@ -107,7 +109,9 @@ class Agent:
             seconds = preparing + (time.perf_counter() - started) / len(replies)
             for row, reply in enumerate(replies, start):
                 labels = {key: value for part in parts[row] for key, value in part.labels.items()}
-                labels |= {key: own for key in ("latent_steps", "notes") if (own := getattr(reply, key)) is not None}
+                labels |= {
+                    key: value for key in ("latent_steps", "notes") if (value := getattr(reply, key)) is not None
+                }
                 sources = tuple(source for part in parts[row] for source in part.sources)
                 counts = (reply.prompt_tokens, reply.new_tokens, reply.truncated)
                 trace, toolset = self.budget.trace(parts[row]), requests[row].toolset
@@ -123,15 +127,18 @@ def gather(
     toolset: Toolset | None = None,
 ) -> tuple[list[Request], list[list[Contribution]]]:
     """Each question's request, and what each memory added to it within the budget."""
-    toolsets = [toolset if q.tools is None else Toolset(q.tools) if q.tools else None for q in questions]
+    toolsets = [
+        toolset if question.tools is None else Toolset(question.tools) if question.tools else None
+        for question in questions
+    ]
     bare = [Request.of(question.messages, system, tools) for question, tools in zip(questions, toolsets, strict=True)]
     by_memory = [memory.contribute(bare, questions) for memory in memories]
     parts = budget.fit(bare, [[contributions[row] for contributions in by_memory] for row in range(len(questions))])
-    return [combine(request, own) for request, own in zip(bare, parts, strict=True)], parts
+    return [combine(request, contributions) for request, contributions in zip(bare, parts, strict=True)], parts
 
 
 def _with_choice(request: Request, question: Question, default: str | None) -> Request:
-    """It comes last, since the tools may be a skill's."""
+    """Apply the tool choice. This comes after the memories, since a skill may supply the tools."""
     choice = question.tool_choice or default
     if request.toolset is None and question.expected_calls is not None:
         return request  # a control that lacks the skill lacks its tools too

@@ -46,7 +46,7 @@ class Attachment:
         self._edited_columns = 1
 
     def messages(self, conversation: Conversation) -> list[dict[str, Any]]:
-        """For a chat template: the conversation with `system`, and with any passages that it calls for."""
+        """The conversation for a chat template, with `system` and any passages of the skill that it needs."""
         request = self._request_for(conversation)
         return [{"role": "system", "content": request.system}, *(turn.record() for turn in request.turns)]
 
@@ -76,7 +76,7 @@ class Attachment:
 
         def generate_with_skill(*args: Any, **kwargs: Any) -> Any:
             try:
-                return generate(*args, **self._prepared(args, kwargs))
+                return generate(*args, **self._generate_kwargs(args, kwargs))
             finally:
                 self._prompt_tokens = None
 
@@ -94,8 +94,13 @@ class Attachment:
     def _request_for(self, conversation: Conversation) -> Request:
         records = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
         turns = tuple(
-            Message(r["role"], r.get("content") or "", calls_of(r.get("tool_calls")), r.get("tool_call_id") or "")
-            for r in records
+            Message(
+                record["role"],
+                record.get("content") or "",
+                calls_of(record.get("tool_calls")),
+                record.get("tool_call_id") or "",
+            )
+            for record in records
         )
         if Request.of(turns, self._given_system).system != self._given_system:
             raise InputError(
@@ -104,8 +109,11 @@ class Attachment:
         self._has_looked_up = True
         return gather([self._memory], [Question("1", turns)], self._given_system, Budget())[0][0]
 
-    def _prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Refuse a call in which part of the skill would be lost. An agent's calls are held to its grammar."""
+    def _generate_kwargs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The keyword arguments for `generate`, with the grammar of tool calls if the skill has tools.
+
+        A call in which part of the skill would be lost is refused.
+        """
         tokens = _first_given([*args[:1], kwargs.get("inputs"), kwargs.get("input_ids")])
         inputs, mask = _first_given([kwargs.get("inputs_embeds"), tokens]), kwargs.get("attention_mask")
         if inputs is None or (mask is not None and not mask[:, -1].all()):
@@ -123,7 +131,10 @@ class Attachment:
         return kwargs | {"logits_processor": LogitsProcessorList(processors)}
 
     def _before_pass(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """A pass may hold a chunk of the prompt, several drafted tokens, or with no cache the whole reply so far."""
+        """Count the columns of this forward pass that the skill edits: those from the prompt's last token on.
+
+        A pass may hold a chunk of the prompt, several drafted tokens, or with no cache the whole reply so far.
+        """
         columns = _first_given([*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")]).shape[1]
         self._edited_columns = 1
         if columns > 1 and self._prompt_tokens is not None:
@@ -163,7 +174,7 @@ def attached(
     settings = ModelSettings(device="cpu", allow_model_mismatch=allow_model_mismatch)
     with Runtime(settings) as runtime:
         files = _files_of(model)
-        runtime.adopt(_borrowed(model, tokenizer, files.identity), files)
+        runtime.adopt(_unfrozen_decoder(model, tokenizer, files.identity), files)
         memory = SkillMemory(library, runtime, skill=skill or library.names[0])
         memory.prepare([replace(Question.of("?"), skill=skill)])
         with (attachment := Attachment(runtime.decoder, memory, system)).applied():
@@ -171,7 +182,7 @@ def attached(
 
 
 def _files_of(model: Any) -> ModelFiles:
-    """A model that came from no files is saved for a moment, since a fingerprint is taken from files."""
+    """The model's files. A model that has none is saved to a temporary folder, since a fingerprint needs files."""
     if model.name_or_path and (files := find_on_disk(str(model.name_or_path))):
         return files
     with tempfile.TemporaryDirectory() as folder:
@@ -179,8 +190,8 @@ def _files_of(model: Any) -> ModelFiles:
         return ModelFiles("", Path(), ModelIdentity(type(model).__name__, fingerprint_weights(Path(folder))))
 
 
-def _borrowed(model: Any, tokenizer: Any, identity: ModelIdentity) -> Decoder:
-    """A decoder freezes its model, which is not ours to do here."""
+def _unfrozen_decoder(model: Any, tokenizer: Any, identity: ModelIdentity) -> Decoder:
+    """Wrap the user's model in a `Decoder`, and undo the freezing and the eval mode that this sets."""
     training = [module for module in model.modules() if module.training]
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from agentmem_compilers.agent.runners import Runner
 
 MAX_WAITING = 256
-_NO_CALLERS_SCOPE = " "  # no request can name it, so none shares its prefixes
+_INTERNAL_SCOPE = " "  # no caller can name this scope, so none shares its cached prefixes
 T = TypeVar("T")
 
 
@@ -34,7 +34,7 @@ class BusyError(AgentmemError):
 
 
 class Batcher:
-    """Entering it loads the models. Jobs start oldest first. One that finds no other running begins a new batch."""
+    """Entering it loads the models. Jobs start oldest first; one that starts with no other running begins a batch."""
 
     def __init__(self, settings: AgentSettings, progress: Progress = silent, max_waiting: int = MAX_WAITING) -> None:
         self.settings, self._progress, self._max_waiting = settings, progress, max_waiting
@@ -68,7 +68,7 @@ class Batcher:
 
     @property
     def runtime(self) -> Runtime:
-        """Other threads may use its encoder."""
+        """The loaded models. Other threads may use the encoder."""
         return self._loaded.result().runtime
 
     @property
@@ -84,14 +84,14 @@ class Batcher:
 
     def submit(self, job: Job) -> None:
         with self._changed:
-            self._waiting = deque(own for own in self._waiting if not own.is_cancelled)
+            self._waiting = deque(other for other in self._waiting if not other.is_cancelled)
             if len(self._waiting) >= self._max_waiting:
                 raise BusyError(f"{len(self._waiting):,} requests are waiting already; try again shortly")
             self._waiting.append(job)
             self._changed.notify()
 
     def call(self, function: Callable[[Runtime], T]) -> Future[T]:
-        """Run other work that needs the models, between two steps."""
+        """Run other work that needs the models on their thread, between two decoding steps."""
         with self._changed:
             if len(self._calls) >= self._max_waiting:
                 raise BusyError(f"{len(self._calls):,} requests are waiting already; try again shortly")
@@ -100,10 +100,10 @@ class Batcher:
         return result
 
     def write(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        """Greedy replies with no memories, written in the callers' batch. Any other thread may wait for them."""
+        """Greedy replies with no memories, batched with the callers' jobs. Any thread but the batcher's may call it."""
         results = [Future[Reply]() for _ in requests]
         for request, result in zip(requests, results, strict=True):
-            question = Question("1", request.turns, scope=_NO_CALLERS_SCOPE)
+            question = Question("1", request.turns, scope=_INTERNAL_SCOPE)
             self.submit(Job(question, partial(_settle, result), Sampling(), decoding.max_new_tokens, bare=request))
         return [result.result() for result in results]
 
@@ -143,7 +143,7 @@ class Batcher:
             self._changed.notify()
 
     def _has_work(self) -> bool:
-        """Waits for some. False once closed and drained."""
+        """Wait until there is work. Returns False once the batcher is closed and drained."""
         with self._changed:
             while not (self._calls or self._startable() or (self._runner and self._runner.needs_steps)):
                 if self._is_closed and not self.running:
@@ -152,7 +152,7 @@ class Batcher:
             return True
 
     def _startable(self) -> list[Job]:
-        """Jobs that want no reply take no room. The caller holds the lock."""
+        """The waiting jobs that can start now. Those that want no reply always can. The caller holds the lock."""
         writing, recalling = list[Job](), list[Job]()
         for job in (job for job in self._waiting if not job.is_cancelled):
             if not job.sampling:
@@ -162,6 +162,7 @@ class Batcher:
         return writing + recalling
 
     def _admitted(self, live: LiveMemories) -> list[Job]:
+        """Take the startable jobs off the queue, unless that would swap an adapter under running replies."""
         with suppress(AgentmemError, OSError):  # a damaged store is reported to the callers, when it is read
             if self._waiting and self.running and live.would_swap_adapter():
                 return []
@@ -171,7 +172,7 @@ class Batcher:
             return jobs
 
     def _start(self, live: LiveMemories, jobs: Sequence[Job]) -> None:
-        """No failure ends the thread: the callers get it."""
+        """Start the jobs. An error is sent to their callers, and never ends the thread."""
         bare, jobs = {job: job.bare for job in jobs if job.bare}, [job for job in jobs if not job.bare]
         for group in ([job for job in jobs if not job.sampling], [job for job in jobs if job.sampling], [*bare]):
             try:
@@ -182,7 +183,7 @@ class Batcher:
                     job.finish(error)
 
     def _recall(self, live: LiveMemories, batch: Sequence[Job]) -> dict[Job, Request]:
-        """The requests of the jobs that want a reply. A bad question fails alone."""
+        """Consult the memories, and return the requests of the jobs that want a reply. A bad question fails alone."""
         questions = [job.question for job in batch]
         try:
             if batch[0].sampling:
@@ -191,12 +192,13 @@ class Batcher:
                 requests, parts = gather(live.memories(), questions, self.settings.system, live.budget)
         except InputError as error:
             if len(batch) > 1:
-                return {job: request for own in batch for job, request in self._recall(live, [own]).items()}
+                return {job: request for single in batch for job, request in self._recall(live, [single]).items()}
             batch[0].finish(error.__cause__ if isinstance(error.__cause__, InputError) else error)
             return {}
-        for job, own in zip(batch, parts, strict=True):
+        for job, contributions in zip(batch, parts, strict=True):
             recalled = replace(
-                Recalled.of(own, live.budget.trace(own)), not_enforced=not_enforced(job.question.tools or ())
+                Recalled.of(contributions, live.budget.trace(contributions)),
+                not_enforced=not_enforced(job.question.tools or ()),
             )
             (job.send if job.sampling else job.finish)(recalled)
         return {job: request for job, request in zip(batch, requests, strict=True) if job.sampling}

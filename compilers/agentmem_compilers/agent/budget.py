@@ -15,7 +15,7 @@ _SEAM_TOKENS, _REPLY_SHARE = 3, 4
 
 @dataclass(frozen=True)
 class Budget:
-    """Memories add at most `limit` tokens to a prompt, and together no more than the `room` that the model has."""
+    """Memories add at most `limit` tokens to a prompt. Together they must also fit `room`, the model's free context."""
 
     limit: int | None = None
     count: Count = estimate_tokens
@@ -35,9 +35,11 @@ class Budget:
 
     def fit(self, requests: Sequence[Request], parts: Sequence[list[Contribution]]) -> list[list[Contribution]]:
         fitted = list(map(self._fit, requests, parts))
-        if cut := sum(own is not whole for own, whole in zip(fitted, parts, strict=True)):
+        if cut_count := sum(kept is not whole for kept, whole in zip(fitted, parts, strict=True)):
             limit = "the model's context" if self.limit is None else "--context-budget or the model's context"
-            self.progress(Note(f"the memories of {cut} question(s) were cut to fit {limit}; --trace says how", True))
+            self.progress(
+                Note(f"the memories of {cut_count} question(s) were cut to fit {limit}; --trace says how", True)
+            )
         return fitted
 
     def trace(self, parts: Sequence[Contribution]) -> list[dict[str, Any]]:
@@ -55,35 +57,39 @@ class Budget:
         ]
 
     def _fit(self, request: Request, parts: list[Contribution]) -> list[Contribution]:
-        """What cannot shrink is served first. The rest is shared equally, and what one leaves goes to the others."""
-        taking = [place for place, own in enumerate(parts) if own.text or own.context or own.soft_count]
+        """Each memory first gets the tokens that it cannot do without.
+
+        The rest of the budget is shared equally, and what one memory does not need goes to the others.
+        """
+        active = [index for index, part in enumerate(parts) if part.text or part.context or part.soft_count]
         limits = [] if self.limit is None else [self.limit]
-        limits += (
-            [self.room(without_compiled(request, parts))] if self.room and len(taking) > 1 else []
-        )  # one alone minds the context itself
+        # A memory that is alone in the prompt already keeps within the model's context.
+        limits += [self.room(without_compiled(request, parts))] if self.room and len(active) > 1 else []
         if not limits:
             return parts
-        frames = [text for own in parts for text in own.soft_frame or ()]
-        frames += [framed("")] * any(own.context for own in parts)
-        left = min(limits) - sum(map(self.count, frames)) - _SEAM_TOKENS * len(taking)
-        wanted = {place: parts[place].tokens(self.count) for place in taking}
-        if sum(wanted.values()) <= max(left, 0):
+        frames = [text for part in parts for text in part.soft_frame or ()]
+        frames += [framed("")] * any(part.context for part in parts)
+        remaining = min(limits) - sum(map(self.count, frames)) - _SEAM_TOKENS * len(active)
+        wanted = {index: parts[index].tokens(self.count) for index in active}
+        if sum(wanted.values()) <= max(remaining, 0):
             return parts
-        least = {place: self._shrunk(parts[place], 0).tokens(self.count) for place in taking}
-        if self.limit is not None and (fixed := sum(least.values())) > self.limit:
+        minimum = {index: self._shrunk(parts[index], 0).tokens(self.count) for index in active}
+        if self.limit is not None and (fixed := sum(minimum.values())) > self.limit:
             raise InputError(f"--context-budget is {self.limit:,}, but what cannot be cut takes {fixed:,} tokens")
-        fitted, left = list(parts), left - sum(least.values())
-        for served, place in enumerate(sorted(taking, key=lambda place: wanted[place] - least[place])):
-            if (share := least[place] + max(left, 0) // (len(taking) - served)) < wanted[place]:
-                fitted[place] = self._shrunk(parts[place], share)
-            left -= fitted[place].tokens(self.count) - least[place]
-        return fitted if any(own is not whole for own, whole in zip(fitted, parts, strict=True)) else parts
+        fitted, remaining = list(parts), remaining - sum(minimum.values())
+        for served, index in enumerate(sorted(active, key=lambda index: wanted[index] - minimum[index])):
+            if (share := minimum[index] + max(remaining, 0) // (len(active) - served)) < wanted[index]:
+                fitted[index] = self._shrunk(parts[index], share)
+            remaining -= fitted[index].tokens(self.count) - minimum[index]
+        return fitted if any(kept is not whole for kept, whole in zip(fitted, parts, strict=True)) else parts
 
     def _shrunk(self, part: Contribution, tokens: int) -> Contribution:
         if not part.within:
             return part
         shorter = part.within(tokens, self.count)
-        return replace(shorter, was_cut=True, left_out=tuple(own for own in part.sources if own not in shorter.sources))
+        return replace(
+            shorter, was_cut=True, left_out=tuple(source for source in part.sources if source not in shorter.sources)
+        )
 
 
 def _forms(part: Contribution) -> dict[str, object]:

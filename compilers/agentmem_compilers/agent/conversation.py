@@ -25,11 +25,11 @@ class Conversation:
         return self.turns[-1 - results].tool_calls[results:] if self.turns else ()
 
     def say(self, text: str, on_text: Callable[[str], None] | None = None) -> Answer:
-        """A turn that fails leaves the conversation as it was."""
+        """Answer a user's turn. If that fails, the conversation stays as it was."""
         return self._answer(Message("user", text), on_text)
 
     def give_result(self, text: str, on_text: Callable[[str], None] | None = None) -> Answer | None:
-        """The result of the first awaited call. The model answers once every call has one."""
+        """Add the result of the first awaited call. The model answers once every call has one."""
         first, *others = self.awaited_calls
         result = Message(TOOL, text, tool_call_id=first.id)
         if others:
@@ -59,7 +59,7 @@ class Conversation:
 
         Earlier turns may take half of a local model's context, so that memories and the reply have room.
         """
-        starts = [place for place, turn in enumerate(turns) if turn.role == "user"]
+        starts = [index for index, turn in enumerate(turns) if turn.role == "user"]
         if not self.live.settings.models.is_local:
             return starts
         decoder, system = self.live.runtime.decoder, self.live.settings.system

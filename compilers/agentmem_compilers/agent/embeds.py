@@ -12,7 +12,7 @@ from agentmem_stores.sources.questions import Question
 def completion_bodies(
     settings: AgentSettings, questions: Sequence[Question], progress: Progress = silent
 ) -> Iterator[dict[str, Any]]:
-    """For each question, a body for vLLM's /v1/completions. That route applies no template, so these have it."""
+    """For each question, a body for vLLM's /v1/completions. That route applies no chat template, so we apply it."""
     if not settings.models.is_local or settings.models.engine or settings.team:
         raise InputError("a prompt's embeddings come from one local model; drop --base-url and --team")
     if settings.skills and not settings.as_text:

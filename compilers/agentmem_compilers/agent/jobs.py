@@ -25,7 +25,7 @@ class Recalled:
 
     @property
     def reported(self) -> dict[str, Any]:
-        """What a reply tells its caller. `compiled` says what a skill stood in for."""
+        """The fields that a response reports to its caller. `compiled` says what text a skill replaced."""
         compiled = next((entry["compiled"] for entry in self.trace if "compiled" in entry), None)
         remarks = {"compiled": compiled, "not_enforced": self.not_enforced}
         return {"trace": self.trace} | {name: remark for name, remark in remarks.items() if remark}
@@ -33,7 +33,7 @@ class Recalled:
 
 @dataclass(frozen=True)
 class Sampling:
-    """With no `seed`, one is drawn."""
+    """With no `seed`, a random one is used."""
 
     temperature: float = 0.0
     seed: int | None = None
@@ -50,10 +50,10 @@ Event = Recalled | str | Reply | Exception
 
 @dataclass(eq=False)
 class Job:
-    """`send` gets a `Recalled`, then pieces of text, then the `Reply`; an exception ends it at any point.
+    """`send` gets a `Recalled`, then pieces of text, then the `Reply`; an exception ends the job at any point.
 
-    With no `sampling`, it gets only the first. A reply ends before any of its `stops`. A `bare` request gets no
-    memories, and no `Recalled`.
+    With no `sampling`, it gets only the `Recalled`. A reply ends before the first of its `stops`. A `bare` request gets
+    no memories, and no `Recalled`.
     """
 
     question: Question
@@ -69,10 +69,11 @@ class Job:
     _is_stopped: bool = field(default=False, init=False)
 
     def hear(self, piece: str, tokens: int) -> bool:
+        """Take the next piece of the reply, which now has `tokens` tokens. Returns whether to go on decoding."""
         self._text += "" if self._is_stopped else piece
-        if found := [at for stop in self.stops if (at := self._text.find(stop, self._sent)) >= 0]:
+        if found := [position for stop in self.stops if (position := self._text.find(stop, self._sent)) >= 0]:
             self._text, self._is_stopped = self._text[: min(found)], True
-        self._send_all_but(0 if self._is_stopped else max(map(self._started, self.stops), default=0))
+        self._send_all_but(0 if self._is_stopped else max(map(self._partial_stop_length, self.stops), default=0))
         return not (self._is_stopped or self.is_cancelled) and tokens < self.max_tokens
 
     def end(self, reply: Reply) -> None:
@@ -85,8 +86,8 @@ class Job:
             self.is_done = True
             self.send(event)
 
-    def _started(self, stop: str) -> int:
-        """How many of the last characters may turn out to begin the stop."""
+    def _partial_stop_length(self, stop: str) -> int:
+        """How many characters at the end of the text could be the start of this stop string."""
         return next((size for size in range(len(stop) - 1, 0, -1) if self._text.endswith(stop[:size])), 0)
 
     def _send_all_but(self, held: int) -> None:

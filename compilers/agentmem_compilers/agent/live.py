@@ -34,9 +34,9 @@ _State = dict[Path, object]
 
 
 class LiveMemories:
-    """Use it from the thread that opened it, as SQLite asks.
+    """Use it only from the thread that opened it, as SQLite requires.
 
-    If a changed artifact cannot be opened, the one before it stays in use, and `problems` says why.
+    If a changed artifact cannot be opened, its previous version stays in use, and `problems` says why.
     """
 
     def __init__(self, settings: AgentSettings, runtime: Runtime) -> None:
@@ -52,7 +52,7 @@ class LiveMemories:
     def load(self) -> None:
         """Every artifact is checked before a model loads."""
         self._memories = {
-            kind: open_memory(kind, self.settings, self.runtime, own) for kind, own in self._stacks.items()
+            kind: open_memory(kind, self.settings, self.runtime, stack) for kind, stack in self._stacks.items()
         }
         for memory in self._memories.values():
             memory.prepare(None)
@@ -83,12 +83,17 @@ class LiveMemories:
         return self._state("facts") != self._states["facts"] or facts.store.state != facts.answerer.state
 
     def require_room(self, question: Question) -> None:
-        """Refuse what no prompt could hold, before any memory reads it. Any thread may call this."""
+        """Refuse a question too long for the model's context, before any memory reads it. Any thread may call this."""
         decoder, skills = self.runtime.decoder, self._memories.get("skills")
         request, context = Request.of(question.messages, ""), decoder.context
-        turns = "\n".join([*(t.content for t in request.turns), *(str(c) for t in request.turns for c in t.tool_calls)])
+        text = "\n".join(
+            [
+                *(turn.content for turn in request.turns),
+                *(str(call) for turn in request.turns for call in turn.tool_calls),
+            ]
+        )
         compiled = skills.longest_prompt if isinstance(skills, SkillMemory) else 0
-        if decoder.chat.exceeds(turns, context) or decoder.chat.exceeds(request.system[compiled:], context):
+        if decoder.chat.exceeds(text, context) or decoder.chat.exceeds(request.system[compiled:], context):
             raise InputError(f"the prompt is too long: the context of {decoder.identity.name} holds {context:,} tokens")
 
     def agent(self) -> Agent:
@@ -110,7 +115,7 @@ class LiveMemories:
                 return
             self._stacks[kind].close()
             self._stacks[kind], self._memories[kind] = stack.pop_all(), new
-        self.problems = {other: why for other, why in self.problems.items() if other != kind}
+        self.problems = {other: problem for other, problem in self.problems.items() if other != kind}
         self.runtime.progress(Note(f"{path} has changed, and was opened again"))
         warn_of_adapter(self.settings, [new], self.runtime.progress)
 
@@ -129,7 +134,10 @@ class LiveMemories:
         return {file: state for file in files if (state := file_state(file))}
 
     def _facts_identity(self, path: Path) -> object:
-        """An open fact store follows new facts and turns by itself. Only another file or model needs opening again."""
+        """What must change for a fact store to be reopened: its file, its id or its model's state.
+
+        An open store sees new facts and turns by itself.
+        """
         if (state := file_state(path / DATABASE)) != self._facts_seen[0]:
             self._facts_seen = state, None
             with suppress(AgentmemError, OSError), FactStore(path) as store:

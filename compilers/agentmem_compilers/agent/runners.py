@@ -16,7 +16,7 @@ _ENGINE_REQUESTS = 256
 
 
 class Runner:
-    """Batch by batch, for teams and for models that decode with `generate`. `start` returns when all have ended."""
+    """Writes batch by batch, for teams and models that decode with `generate`. `start` blocks until all jobs end."""
 
     def __init__(self, writer: Streams, decoding: Decoding) -> None:
         self._writer, self._decoding = writer, decoding
@@ -34,8 +34,8 @@ class Runner:
         return 0
 
     def takes(self, job: Job, taken: Sequence[Job]) -> bool:
-        """Whether this job can start now, beside those."""
-        return len(taken) < self._decoding.batch_size and all(_may_share(job, other) for other in taken)
+        """Whether this job can start now, in a batch with the jobs already `taken`."""
+        return len(taken) < self._decoding.batch_size and all(_may_share_batch(job, other) for other in taken)
 
     def start(self, requests: Mapping[Job, Request]) -> None:
         self._write(requests)
@@ -94,9 +94,9 @@ class ContinuousRunner(Runner):
 class EngineRunner(Runner):
     """The engine does the batching, so each request goes to it at once, on a thread of its own."""
 
-    def __init__(self, writer: VllmWriter, decoding: Decoding, on_room: Callable[[], None]) -> None:
+    def __init__(self, writer: VllmWriter, decoding: Decoding, on_job_end: Callable[[], None]) -> None:
         super().__init__(writer, decoding)
-        self._pool, self._jobs, self._on_room = ThreadPoolExecutor(_ENGINE_REQUESTS), set[Job](), on_room
+        self._pool, self._jobs, self._on_job_end = ThreadPoolExecutor(_ENGINE_REQUESTS), set[Job](), on_job_end
 
     @property
     def running(self) -> int:
@@ -113,20 +113,20 @@ class EngineRunner(Runner):
     def _run(self, job: Job, request: Request) -> None:
         self._write({job: request})
         self._jobs.discard(job)
-        self._on_room()
+        self._on_job_end()
 
 
-def runner_for(writer: TextGenerator, decoding: Decoding, on_room: Callable[[], None]) -> Runner:
-    """`on_room` is called, from any thread, when a job may start that could not before."""
+def runner_for(writer: TextGenerator, decoding: Decoding, on_job_end: Callable[[], None]) -> Runner:
+    """`on_job_end` is called, from any thread, when a job has ended on an engine, so that another may start."""
     if isinstance(writer, VllmWriter):
-        return EngineRunner(writer, decoding, on_room)
+        return EngineRunner(writer, decoding, on_job_end)
     if type(writer) is LocalWriter and writer.decoder.abilities.cache:
         return ContinuousRunner(writer, decoding)
     assert isinstance(writer, Streams)
     return Runner(writer, decoding)
 
 
-def _may_share(one: Job, other: Job) -> bool:
-    """A sample is seeded by its prompt, so two equal prompts in one batch would get the same one."""
-    is_drawn = one.sampling and one.sampling.temperature and one.sampling.seed is None
-    return one.sampling == other.sampling and not (is_drawn and one.question.messages == other.question.messages)
+def _may_share_batch(job: Job, other: Job) -> bool:
+    """Sampling is seeded by the prompt, so two equal prompts in one batch would get the same reply."""
+    is_unseeded = job.sampling and job.sampling.temperature and job.sampling.seed is None
+    return job.sampling == other.sampling and not (is_unseeded and job.question.messages == other.question.messages)

@@ -65,7 +65,7 @@ class AgentSettings:
 
     @property
     def kinds(self) -> list[str]:
-        """The memories named, in the order in which their text stands in a prompt."""
+        """The kinds of memory that are set, in the order in which their text appears in a prompt."""
         return [kind for kind in ("skills", "docs", "facts", "guidelines") if getattr(self, kind)]
 
     @property
@@ -100,7 +100,7 @@ def open_agent(
 ) -> Iterator[Agent]:
     """Check the artifacts, then load the models.
 
-    Given the `questions` to come, it checks those first too, and loads only what they need.
+    If the `questions` are known in advance, they are checked first too, and only what they need is loaded.
     """
     settings = with_local_artifacts(settings, progress)
     settings = for_engine(settings, settings.models.base_url) or settings
@@ -118,7 +118,7 @@ def open_agent(
 
 
 def for_engine(settings: AgentSettings, url: str | None) -> AgentSettings | None:
-    """The settings for a vLLM server that has our plugin. None if text is all that the server needs, or can take."""
+    """The settings for a vLLM server that has our plugin. None if the server is to be sent only text."""
     if not url or not (settings.has_compiled or settings.memorilla or _has_adapter(settings)):
         return None
     from agentmem_compilers.models.vllm.handshake import on_engine, shake_hands
@@ -135,7 +135,7 @@ def for_engine(settings: AgentSettings, url: str | None) -> AgentSettings | None
 
 
 def _has_adapter(settings: AgentSettings) -> bool:
-    """With --allow-model-mismatch, the user says that the server's model has it already."""
+    """Whether a fact adapter must be applied. With --allow-model-mismatch, the server's model is taken to have it."""
     recall = settings.recall
     if not settings.facts or not recall.adapter or recall.as_of or settings.models.allow_model_mismatch:
         return False
@@ -173,7 +173,7 @@ def with_local_artifacts(settings: AgentSettings, progress: Progress) -> AgentSe
 
 
 def open_memory(kind: str, settings: AgentSettings, runtime: Runtime, stack: ExitStack) -> Memory:
-    """Check one of `settings.kinds`, and load no model. Its store is closed with the `stack`."""
+    """Open and check the memory of one of `settings.kinds`, loading no model. `stack` closes its store."""
     path: Path = getattr(settings, kind)
     if kind == "skills":
         library = open_library(path).require_sound()
@@ -197,7 +197,7 @@ def writer_of(settings: AgentSettings, runtime: Runtime) -> TextGenerator:
 
 
 def warn_of_adapter(settings: AgentSettings, memories: Sequence[Memory], progress: Progress) -> None:
-    if settings.has_compiled and any(isinstance(own, FactMemory) and own.answerer.weights for own in memories):
+    if settings.has_compiled and any(isinstance(memory, FactMemory) and memory.answerer.weights for memory in memories):
         cause = f"the adapter of {settings.facts} changes the model that skills and modules were trained on"
         progress(
             Note(f"{cause}; `eval` shows the effect as `no adapter`, and --no-adapter leaves it off", warning=True)
