@@ -15,7 +15,7 @@ RECIPE = ["--steps", 30, "--batch-size", 2, "--turns", 3]
 
 
 def beside_adapter(bench, store):
-    """The skill was compiled for the base model. No fact bears on its questions."""
+    """Evaluate a skill that was compiled for the base model, with the fact adapter on. No fact is relevant."""
     models, library = ["--model", bench.model, "--dtype", bench.dtype], bench.out / "lib"
     agentmem("compile-skill", SKILLS / SKILL, "--out", library, *models)
     questions = ["--input", EXAMPLES / "questions" / f"{SKILL}.jsonl", "--max-new-tokens", 32]
@@ -35,13 +35,20 @@ def played(bench):
 def main():
     store, bench = all_rounds(Bench("facts", MODEL)), Bench("agent", MODEL)
     scores = bench.measure("beside", beside_adapter, bench, store)
-    rows = [(name, percent(own["followed"]), percent(own["correct"])) for name, own in scores["conditions"].items()]
+    rows = [
+        (name, percent(figures["followed"]), percent(figures["correct"]))
+        for name, figures in scores["conditions"].items()
+    ]
     tables = [((f"{scores['questions']} questions", "% in form", "% correct"), rows)]
     if find_spec("textworld"):
         games = bench.measure("games", played, bench)
         rows = [
-            (name, percent(own["score"]), "{} ({} to {})".format(*map(percent, (own["gain"], *own["gain_interval"]))))
-            for name, own in games["control"].items()
+            (
+                name,
+                percent(figures["score"]),
+                "{} ({} to {})".format(*map(percent, (figures["gain"], *figures["gain_interval"]))),
+            )
+            for name, figures in games["control"].items()
         ]
         tables.append(((f"{games['held_out']} games", "% won", "gain over history"), rows))
     else:

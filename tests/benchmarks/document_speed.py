@@ -25,7 +25,7 @@ print(json.dumps({"encoded": len(model.encode(json.load(open(sys.argv[2]))))}))
 
 
 def encoding(out, encoded):
-    """Two whole processes, start-up included, on the chunks of the store `encoded` and of its file of records."""
+    """Time a bare encoder against encode-docs, each as a whole process, on the chunks of the store `encoded`."""
     with Collection(encoded) as store:
         texts = [f"{passage.title}\n{passage.text}" for passage in store.passages(store.keys(View()))]
     (chunks := out / "chunks.json").write_text(json.dumps(texts))
@@ -48,7 +48,7 @@ def encode_notes(out, count, store):
 
 
 def growth(out):
-    """Peak memory at two sizes, then one more document in the file of the larger."""
+    """Peak memory at two sizes of store, then the cost of adding one document to the larger one's source file."""
     results = {}
     for count in (10_000, 100_000):
         shutil.rmtree(store := out / f"notes-{count}", ignore_errors=True)
@@ -67,21 +67,24 @@ def growth(out):
 
 def answering(out, module):
     """The median time of a whole answer, search included, one question at a time."""
-    ways = {}
+    agents = {}
     with ExitStack() as stack:
         for count, modes in ((10, ("soft", "rag", "full")), (200, ("full",)), (10_000, ("soft", "rag", "hybrid"))):
             encode_notes(out, count, store := out / f"notes-{count}")
             settings = AgentSettings(docs=store, memorilla=module, decoding=Decoding(_TIMED_TOKENS))
             agent = stack.enter_context(open_agent(settings))
             agent.writer.decoder.stop_tokens = set()
-            ways |= {
-                f"{m}, {count:,}": (replace(agent, memories=[replace(agent.memories[0], mode=m)]), count) for m in modes
+            agents |= {
+                f"{mode}, {count:,}": (replace(agent, memories=[replace(agent.memories[0], mode=mode)]), count)
+                for mode in modes
             }
-        seconds, tokens = {name: [] for name in ways}, {}
+        seconds, tokens = {name: [] for name in agents}, {}
         for number in range(_TIMED_QUESTIONS + 1):
-            for name in sorted(ways, reverse=number % 2 == 1):
-                agent, count = ways[name]
+            for name in sorted(agents, reverse=number % 2 == 1):
+                agent, count = agents[name]
                 started = time.perf_counter()
                 tokens[name] = agent.ask(f"Which bay is crate {number * 487 % count} in?").prompt_tokens
                 seconds[name] += [time.perf_counter() - started] if number else []
-    return {name: {"seconds": median(own), "tokens": tokens[name], "n": len(own)} for name, own in seconds.items()}
+    return {
+        name: {"seconds": median(times), "tokens": tokens[name], "n": len(times)} for name, times in seconds.items()
+    }

@@ -31,7 +31,7 @@ def _modes(sets):
             return "too long"
         return f"{percent(measured['conditions'][name]['score'])} ({_memory_tokens(measured, name):,.0f})"
 
-    rows = [(name, own["questions"], *(cell(own, mode) for mode in _MODES)) for name, own in sets.items()]
+    rows = [(name, results["questions"], *(cell(results, mode) for mode in _MODES)) for name, results in sets.items()]
     return ("% right (memory tokens)", "n", *_MODES), rows
 
 
@@ -54,8 +54,8 @@ def _chats(results):
         "0": results["by_shortlist chats-no-prior"]["conditions"],
     }
     rows = [
-        (prior, size, *(percent(own[mode + suffix]["score"]) for mode in ("soft", "wrong", "hybrid")))
-        for prior, own in priors.items()
+        (prior, size, *(percent(conditions[mode + suffix]["score"]) for mode in ("soft", "wrong", "hybrid")))
+        for prior, conditions in priors.items()
         for size, suffix in (("32", ""), ("none", ", no shortlist"))
     ]
     return ("cosine weight", "shortlist", "soft", "wrong", "hybrid"), rows
@@ -65,12 +65,12 @@ def _builds(results):
     rows = [
         (
             key.removeprefix("build "),
-            f"{sum(own['trained_on'].values()):,}",
-            f"{own['seconds']:.0f}",
-            f"{own['peak_bytes'] / 1e9:.1f}",
-            "yes" if own["ignores_documents"] else "no",
+            f"{sum(build['trained_on'].values()):,}",
+            f"{build['seconds']:.0f}",
+            f"{build['peak_bytes'] / 1e9:.1f}",
+            "yes" if build["ignores_documents"] else "no",
         )
-        for key, own in results.items()
+        for key, build in results.items()
         if key.startswith("build ")
     ]
     return ("module", "questions trained on", "build, s", "peak, GB", "warned that it ignores its documents"), rows
@@ -78,15 +78,17 @@ def _builds(results):
 
 def _search(search):
     count = search["questions"]
-    rows = [(name, *(f"{100 * hits / count:.1f}" for hits in own.values())) for name, own in search["found"].items()]
+    rows = [
+        (name, *(f"{100 * hits / count:.1f}" for hits in found.values())) for name, found in search["found"].items()
+    ]
     return (f"{count:,} questions", "top 1, %", "top 5, %"), rows
 
 
-def _answering(ways):
-    base = ways["soft, 10"]["seconds"]
+def _answering(timings):
+    base = timings["soft, 10"]["seconds"]
     rows = [
-        (name, f"{own['tokens']:,}", f"{1000 * own['seconds']:,.0f}", f"{own['seconds'] / base:.2f}")
-        for name, own in ways.items()
+        (name, f"{timing['tokens']:,}", f"{1000 * timing['seconds']:,.0f}", f"{timing['seconds'] / base:.2f}")
+        for name, timing in timings.items()
     ]
     return ("mode, documents", "prompt tokens", "ms", "against soft over 10"), rows
 
@@ -99,19 +101,21 @@ def _encoding(encoding, growth):
             f"{ours:.1f} s against {bare:.1f} s bare: {bare / ours:.2f}x its speed",
         )
     ]
-    for count, own in growth["sizes"].items():
-        sizes = f"peak {own['peak_bytes'] / 1e6:,.0f} MB, index {own['index_bytes'] / 1e6:,.0f} MB"
-        rows.append((f"{int(count):,} one-line records", f"{own['seconds']:.0f} s, {sizes}"))
-    one = growth["one more"]
-    written = f"{one['encoded']} encoded, {one['vector_bytes_written']:,} bytes of vectors and index written"
-    return ("encode-docs", "result"), [*rows, ("one more in that file", f"{one['seconds']:.0f} s, {written}")]
+    for count, run in growth["sizes"].items():
+        sizes = f"peak {run['peak_bytes'] / 1e6:,.0f} MB, index {run['index_bytes'] / 1e6:,.0f} MB"
+        rows.append((f"{int(count):,} one-line records", f"{run['seconds']:.0f} s, {sizes}"))
+    added = growth["one more"]
+    written = f"{added['encoded']} encoded, {added['vector_bytes_written']:,} bytes of vectors and index written"
+    return ("encode-docs", "result"), [*rows, ("one more in that file", f"{added['seconds']:.0f} s, {written}")]
 
 
 def plot(mix, path):
     labels = {"xlabel": "mean memory tokens a question", "ylabel": f"% right, of {mix['questions']}"}
     with plotting(path, **labels, xlim=0, ylim=(0, 100)) as axes:
         for mode, style in (("rag", "o-"), ("hybrid", "s-"), ("passage", "D"), ("soft", "^"), ("oracle", "*")):
-            own = {name: figures for name, figures in mix["conditions"].items() if name.partition(",")[0] == mode}
-            points = sorted((_memory_tokens(mix, name), 100 * figures["score"]) for name, figures in own.items())
+            conditions = {
+                name: figures for name, figures in mix["conditions"].items() if name.partition(",")[0] == mode
+            }
+            points = sorted((_memory_tokens(mix, name), 100 * figures["score"]) for name, figures in conditions.items())
             axes.plot(*zip(*points, strict=True), style, label=mode)
         axes.legend(ncols=5, loc="upper center", fontsize="small")

@@ -23,8 +23,8 @@ RAG_BUDGETS, TOKEN_PRICES = (16, 48, 192), (0, 0.001, 0.003)
 
 
 @dataclass
-class Remembering:
-    """A writer that answers each prompt once. Hybrid's prompts are those of the other modes."""
+class CachingWriter:
+    """Answers each distinct prompt once. This saves time, since hybrid's prompts repeat those of the other modes."""
 
     writer: LocalWriter
     replies: dict
@@ -34,7 +34,8 @@ class Remembering:
 
     def write(self, requests, decoding, on_text=None):
         keys = [
-            (r.turns, *(content_hash(part.float().cpu().numpy().tobytes()) for part in r.soft_tokens)) for r in requests
+            (request.turns, *(content_hash(part.float().cpu().numpy().tobytes()) for part in request.soft_tokens))
+            for request in requests
         ]
         if new := {key: request for key, request in zip(keys, requests, strict=True) if key not in self.replies}:
             self.replies.update(zip(new, self.writer.write(list(new.values()), decoding), strict=True))
@@ -42,7 +43,7 @@ class Remembering:
 
 
 def prepared(bench, source, part):
-    """The store and the file of questions."""
+    """Encode a part of a data set. Returns its store, and its file of questions."""
     documents, questions = source(bench.data, part)
     store = bench.out / f"{source.__name__}-{part}"
     records = data.write_records(store.with_suffix(".jsonl"), documents)
@@ -51,7 +52,7 @@ def prepared(bench, source, part):
 
 
 def build(bench, name, source, *flags):
-    """With default settings. `name` is the module's file."""
+    """Build a module with default settings, into the file `name`."""
     store, questions = prepared(bench, source, "train")
     run = agentmem(
         *("build-memorilla", store, "--qa", questions, "--out", bench.out / name, "--train-on-scoped"),
@@ -73,7 +74,7 @@ def with_agent(bench, name, source, run, replies):
     with open_agent(settings, questions=questions) as agent:
         return {
             "questions": len(questions),
-            "conditions": run(replace(agent, writer=Remembering(agent.writer, replies)), questions),
+            "conditions": run(replace(agent, writer=CachingWriter(agent.writer, replies)), questions),
         }
 
 
@@ -104,9 +105,13 @@ def trade_offs(agent, questions):
 
 
 def by_shortlist(agent, questions):
-    ways = {"soft": ("soft",), "wrong": ("soft", True), "hybrid": ("hybrid",)}
+    variants = {"soft": ("soft",), "wrong": ("soft", True), "hybrid": ("hybrid",)}
     sizes = {"": None, ", no shortlist": 0}
-    return {w + s: asked(agent, questions, *ways[w], shortlist=sizes[s]) for w in ways for s in sizes}
+    return {
+        name + suffix: asked(agent, questions, *variants[name], shortlist=sizes[suffix])
+        for name in variants
+        for suffix in sizes
+    }
 
 
 def search(bench):
@@ -118,7 +123,10 @@ def search(bench):
     with open_retriever(bench.out / "squad") as retriever:
         for name, weight in (("search", WORD_WEIGHT), ("encoder alone", 0), ("words alone", 1)):
             hits = retriever.search([question["question"] for question in questions], 5, word_weight=weight)
-            right = [[h.passage.id in q["doc_ids"] for h in own] for q, own in zip(questions, hits, strict=True)]
+            right = [
+                [hit.passage.id in question["doc_ids"] for hit in ranked]
+                for question, ranked in zip(questions, hits, strict=True)
+            ]
             found[name] = {"top 1": sum(row[0] for row in right), "top 5": sum(map(any, right))}
     return {"questions": len(questions), "found": found}
 

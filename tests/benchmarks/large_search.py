@@ -1,4 +1,4 @@
-"""Searching a million passages. To spare their encoding, each is two real sentences with their mean vector."""
+"""Searching a million passages. To save encoding them, each joins two real sentences and has their mean vector."""
 
 import shutil
 import time
@@ -19,11 +19,14 @@ _SHARD, _QUERIES, _NEIGHBOURS, _SLOW_QUERIES = 20_000, 200, 10, 50
 
 
 def search(folder, sentences, queries, count):
-    """The two take turns, one query at a time. Neither's time includes encoding the query."""
+    """Our search and an exact index take turns, one query at a time. Neither's time includes encoding the query."""
     import faiss
 
     with Runtime(ModelSettings(encoder=ENCODER)) as runtime:
-        vectors, asked = runtime.encoder.documents(sentences), runtime.encoder.queries(queries := queries[:_QUERIES])
+        vectors, query_vectors = (
+            runtime.encoder.documents(sentences),
+            runtime.encoder.queries(queries := queries[:_QUERIES]),
+        )
         space = Space(runtime.files("encoder").identity, ENCODER, runtime.encoder.width, "", "")
     exact, started = faiss.IndexFlatIP(space.width), time.perf_counter()
     _fill(folder, space, sentences, vectors, count, exact)
@@ -36,8 +39,8 @@ def search(folder, sentences, queries, count):
         return result
 
     with Collection(folder) as store:
-        store.search(queries[:1], asked[:1], _NEIGHBOURS, View())
-        for text, query in zip(queries, asked[:, None], strict=True):
+        store.search(queries[:1], query_vectors[:1], _NEIGHBOURS, View())
+        for text, query in zip(queries, query_vectors[:, None], strict=True):
             nearest = set(map(str, clocked("exact", exact.search, query, _NEIGHBOURS)[1][0]))
             (found,) = clocked("by meaning", store.nearest, query, _NEIGHBOURS, View())
             (hits,) = clocked("with words", store.search, [text], query, _NEIGHBOURS, View())
@@ -45,9 +48,9 @@ def search(folder, sentences, queries, count):
                 store.exact = True
                 (best,) = clocked("with words, --exact", store.search, [text], query, _NEIGHBOURS, View())
                 store.exact = False
-                agreed.append(len({own.passage.id for own in hits} & {own.passage.id for own in best}) / _NEIGHBOURS)
-            recalls.append(fmean(own.id in nearest for own in found))
-    medians = {name: median(own) for name, own in seconds.items()}
+                agreed.append(len({hit.passage.id for hit in hits} & {hit.passage.id for hit in best}) / _NEIGHBOURS)
+            recalls.append(fmean(passage.id in nearest for passage in found))
+    medians = {name: median(times) for name, times in seconds.items()}
     return {"passages": count, "recall": fmean(recalls), "agreed": fmean(agreed), "built": built, "seconds": medians}
 
 

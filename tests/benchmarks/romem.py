@@ -29,7 +29,7 @@ def task_files(bench):
     training, tests = [], []
     for name, held_out in TESTS.items():
         path = bench.data / f"{name}.jsonl"
-        records = {own["id"]: own for own in map(json.loads, path.read_text("utf-8").splitlines())}
+        records = {record["id"]: record for record in map(json.loads, path.read_text("utf-8").splitlines())}
         parts = split(read_records(path, TASK).items, held_out, 0, share=1)
         training += [records[task.id] for task in parts[0][:MOST_TRAINING]]
         tests += [records[task.id] for task in parts[1]]
@@ -45,34 +45,37 @@ def trained(bench, name, tasks, *flags):
 
 
 def scored(bench, name, tasks, *flags):
-    """The report beside the results has every context and reply."""
+    """Evaluate the operators `name`. A report with every context and reply is written beside the results."""
     (pool := bench.out / "pool.yaml").write_text(yaml.safe_dump([*yaml.safe_load(POOL.read_text())["models"], UNSEEN]))
     memory = ["--romem", bench.out / f"{name}.safetensors", "--pool", pool, "--dtype", bench.dtype]
     return agentmem("eval", "--input", tasks, *memory, "--report", bench.out / f"{name}.json", *flags).printed
 
 
 def tables(results):
-    def row(name, own):
-        gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in (own["gain"], *own["gain_interval"])))
+    def row(name, figures):
+        gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in (figures["gain"], *figures["gain_interval"])))
         return (
             name,
-            f"{100 * own['score']:.1f}",
+            f"{100 * figures['score']:.1f}",
             gain,
-            percent(own["exact"]),
-            percent(own["contains"]),
-            f"{own['tokens']:.0f}",
+            percent(figures["exact"]),
+            percent(figures["contains"]),
+            f"{figures['tokens']:.0f}",
         )
 
     scores, header = results["scores"], ("F1", "gain over raw", "% exact", "% contains", "prompt tokens")
     conditions = scores["conditions"] | {"uniform sampling": results["uniform scores"]["conditions"]["memory"]}
     readers = conditions["memory"]["readers"]
     rounds = [
-        (own["round"], *(f"{100 * own['gain'][id]:+.1f} ({percent(own['draw_rate'][id])} %)" for id in own["gain"]))
-        for own in results["training"]["rounds"]
+        (
+            record["round"],
+            *(f"{100 * record['gain'][id]:+.1f} ({percent(record['draw_rate'][id])} %)" for id in record["gain"]),
+        )
+        for record in results["training"]["rounds"]
     ]
     return [
-        ((f"{scores['questions']} tasks", *header), [row(*own) for own in conditions.items()]),
-        (("reader", *header), [row(*own) for own in readers.items()]),
+        ((f"{scores['questions']} tasks", *header), [row(*item) for item in conditions.items()]),
+        (("reader", *header), [row(*item) for item in readers.items()]),
         (("round: gain (drawn)", *results["training"]["gain"]), rounds),
     ]
 
