@@ -35,7 +35,7 @@ from agentmem_compilers.skill.prompts import everyday_prompts
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
 from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import teach
+from agentmem_compilers.skill.teacher import run_teacher
 from agentmem_compilers.workflows.report import markdown_table
 from agentmem_stores.identity import ModelIdentity
 from tests import tiny
@@ -52,7 +52,7 @@ EAGER, CAPTURED, COMPILED = "default", "--cuda-graphs", "--compile"
 
 
 def decoders(name, ways):
-    """One model, prepared in each way in turn. It never stops by itself, so every reply has the full length."""
+    """Yield one model, prepared in each way in turn. It has no stop tokens, so every reply has the full length."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(QWEN3[name], dtype=torch.bfloat16)
@@ -67,7 +67,7 @@ def decoders(name, ways):
 
 @torch.no_grad()
 def forced_logits(decoder):
-    """[TOKENS, V], a step at a time along one fixed text."""
+    """Return the logits [TOKENS, V] along one fixed text, decoded a step at a time."""
     tokens = decoder.chat.encode_text(" ".join(everyday_prompts()))[: 2 * TOKENS]
     cache = decoder.prefill([Prompt(tokens[:TOKENS])])[1]
     columns = decoder.embeddings(torch.tensor([tokens[TOKENS:]], device="cuda")).split(1, dim=1)
@@ -75,7 +75,7 @@ def forced_logits(decoder):
 
 
 def generate_seconds(decoder, times=5):
-    """transformers' own loop, on a prompt of the same length and with no documents to read."""
+    """Time transformers' own loop, on a prompt of the same length and with no documents to read."""
     soft_tokens = torch.zeros(Shape(ENCODER_WIDTH, decoder.width).slots, decoder.width)
     prompt, seconds = decoder.prompt(tiny.request(QUESTION, soft_tokens=(soft_tokens,))), []
     tokens, mask = decoder.pad([prompt.tokens], "left")
@@ -87,7 +87,7 @@ def generate_seconds(decoder, times=5):
 
 
 def answer_seconds(decoder, times=20):
-    """The first and the median, from the vectors of a question and its documents to the reply's text."""
+    """Return the first and the median time from the vectors of a question and its documents to the reply's text."""
     reader, writer = SoftReader(Memorilla(Shape(ENCODER_WIDTH, decoder.width)), decoder), LocalWriter(decoder)
     vectors, seconds = np.random.default_rng(0).standard_normal((DOCUMENTS + 1, ENCODER_WIDTH), np.float32), []
     for _ in range(3 + times):  # compiling, warming up and recording come first
@@ -100,14 +100,14 @@ def answer_seconds(decoder, times=20):
 
 
 def skill_seconds(decoder, **changes):
-    """The teacher's replies and the training, with a GPU's default recipe, and the fidelity on training prompts."""
+    """Time the teacher and the training with a GPU's default recipe, and measure fidelity on training prompts."""
     recipe = replace(CompileSettings(sources=[Path()], out=Path()).recipe(on_gpu=True), **changes)
     texts, started = everyday_prompts(), time.perf_counter()
     requests = [tiny.request(f"{n}. {texts[n % len(texts)]}") for n in range(recipe.max_prompts)]
     reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
     decoding = Decoding(recipe.reply_tokens, batch_size=recipe.decoded_rows)
-    lessons = teach(decoder, " ".join(texts[:4]), requests, decoding, "", silent)
-    examples = prepare_examples(decoder, reader.first_layer, lessons, 2 * recipe.batch_size, "", silent)
+    teacher_outputs = run_teacher(decoder, " ".join(texts[:4]), requests, decoding, "", silent)
+    examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 2 * recipe.batch_size, "", silent)
     options = {"batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate, "seed": 0}
     taught = time.perf_counter()
     (memory,) = fit_memories(decoder, reader, [examples], TrainingPlan("timed", "", recipe.steps), silent, **options)
@@ -117,7 +117,7 @@ def skill_seconds(decoder, **changes):
 
 
 def serving_rate(decoder, clients=16, requests=128):
-    """New tokens a second of the running batch, which a new request joins whenever one ends."""
+    """Measure the new tokens a second of the running batch, which a new request joins whenever one ends."""
     scheduler, texts, callers, started = Scheduler(decoder), everyday_prompts(), [], time.perf_counter()
     for number in range(requests):
         request = tiny.request(f"{number}. {' '.join(texts[: 1 + number % 16])}")

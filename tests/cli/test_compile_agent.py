@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.skill import course
+from agentmem_compilers.skill import dataset
 from agentmem_compilers.skill.imitation import compiler, frozen
 from agentmem_compilers.skill.imitation.compiler import AgentCompiler
 from agentmem_compilers.skill.sizes import Size, smallest_as_good
@@ -76,8 +76,8 @@ def test_a_bare_model_calls_too_and_only_then_has_the_key(agentmem, harbour, mod
 
 
 def test_chat_takes_the_next_line_as_the_result(agentmem, harbour):
-    said = agentmem("chat", "--skills", "lib", stdin=f"{ASKING}\n3.4 m\n").out
-    assert said == 'tide_height {"harbour": "Orrin"}\nIt is high.\n'
+    printed = agentmem("chat", "--skills", "lib", stdin=f"{ASKING}\n3.4 m\n").out
+    assert printed == 'tide_height {"harbour": "Orrin"}\nIt is high.\n'
 
 
 def test_eval_scores_calls_and_turns_without_one(agentmem, harbour, write):
@@ -161,8 +161,8 @@ def test_a_value_that_training_loses_stays_text(build, write, harbour):
 
 
 def test_an_agent_whose_text_does_better_stays_text(agentmem, build, monkeypatch):
-    measured = AgentCompiler._beside_text
-    monkeypatch.setattr(AgentCompiler, "_beside_text", lambda *given: measured(*given) | {"text_is_better": True})
+    measured = AgentCompiler._text_baseline
+    monkeypatch.setattr(AgentCompiler, "_text_baseline", lambda *given: measured(*given) | {"text_is_better": True})
     assert build(*AGENT, "--examples", "logs.jsonl").json["skills"][0]["tokens_saved"] == 0
     ask = ["ask", ASKING, "--skills", "new", "--max-new-tokens", 6, "--json"]
     compiled, text = agentmem(*ask).json, agentmem(*ask, "--as-text").json
@@ -227,7 +227,7 @@ def test_a_skill_from_text_also_tries_larger_sizes_and_shares_a_batch(agentmem, 
 
 def test_a_short_skill_keeps_the_values_that_its_text_could_give(agentmem, quick, monkeypatch, tmp_path):
     monkeypatch.setattr(
-        course, "givable_values", lambda decoder, text, *_: exact_values(text)
+        dataset, "reproducible_values", lambda decoder, text, *_: exact_values(text)
     )  # a random model gives none
     flags = [CASES / "skills/palette", "--out", "lib", *quick, "--json"]
     assert len(agentmem("compile-skill", *flags, "--form", "compiled").json["skills"][0]["lost_values"]) == 3
@@ -258,8 +258,8 @@ def test_no_part_of_an_always_on_skill_waits_to_be_looked_up(agentmem, models, q
 
 
 def test_a_tool_that_a_skill_spells_out_stays_text_however_often_replies_name_it(agentmem, quick, monkeypatch, write):
-    monkeypatch.setattr(course, "givable_values", lambda decoder, text, *_: exact_values(text))
-    monkeypatch.setattr(course, "LEARNABLE_REPLIES", 0)
+    monkeypatch.setattr(dataset, "reproducible_values", lambda decoder, text, *_: exact_values(text))
+    monkeypatch.setattr(dataset, "LEARNABLE_REPLIES", 0)
     block = '```json\n{"name": "update_address"}\n```'
     write("desk.md", f"Be brief.\n\n{block}")
     outcome = agentmem("compile-skill", "desk.md", "--out", "lib", *quick)

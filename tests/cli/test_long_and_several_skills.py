@@ -50,20 +50,22 @@ def test_a_long_skill_keeps_its_table_and_references_as_text(hybrid, ask, agentm
 
 @pytest.mark.parametrize("opening_is_held", [False, True])
 def test_the_memory_is_made_to_fit_the_text_that_stays(build, built, monkeypatch, opening_is_held):
-    def examine_parts(decoder, outline, *_):
-        ways = [hybrids.COMPILED if opening_is_held else hybrids.ALWAYS, hybrids.ALWAYS]
-        return [hybrids.Finding(part, way, "") for part, way in zip(outline.standing, ways, strict=True)]
+    def ablate_parts(decoder, outline, *_):
+        placements = [hybrids.COMPILED if opening_is_held else hybrids.ALWAYS, hybrids.ALWAYS]
+        return [
+            hybrids.PartDecision(part, placement, "") for part, placement in zip(outline.core, placements, strict=True)
+        ]
 
     def fit_memories(decoder, reader, skills, *more, **options):
-        systems.append(skills[0][0].lesson.request.system)
+        systems.append(skills[0][0].teacher_output.request.system)
         return fit.fit_memories(decoder, reader, skills, *more, **options)
 
     systems, source = [], built / "skills/zebra/SKILL.md"
     source.write_text(source.read_text() + "\n## Tone\n\nAlways be kind.\n" + TABLE)
-    monkeypatch.setattr(compiler, "examine_parts", examine_parts)
+    monkeypatch.setattr(compiler, "ablate_parts", ablate_parts)
     monkeypatch.setattr(compiler, "fit_memories", fit_memories)
     report = build().json["skills"][1]
-    assert ["Always be kind." in own for own in systems] == [False, True][: 1 + opening_is_held]
+    assert ["Always be kind." in system for system in systems] == [False, True][: 1 + opening_is_held]
     assert open_library(built / "lib").skills["zebra"].memory.any() == opening_is_held
     assert report["form"] == "hybrid" and not list(built.glob("cache/checkpoints/*"))
 

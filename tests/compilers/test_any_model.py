@@ -12,7 +12,7 @@ from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
 from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import teach
+from agentmem_compilers.skill.teacher import run_teacher
 from agentmem_stores.identity import ModelIdentity
 from tests import tiny
 
@@ -57,7 +57,7 @@ def test_a_batch_gives_the_logits_of_generate(architecture):
 def test_a_skill_scores_in_training_as_it_does_in_answering(architecture):
     decoder, memory = checked(architecture), torch.randn(24, 256, generator=torch.Generator().manual_seed(0))
     reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
-    lessons = teach(decoder, "Be brief.", [*map(tiny.request, TEXTS)], Decoding(1), "", lambda _: None)
+    lessons = run_teacher(decoder, "Be brief.", [*map(tiny.request, TEXTS)], Decoding(1), "", lambda _: None)
     examples = prepare_examples(decoder, reader.first_layer, lessons, 2, "", lambda _: None)
     scores = score(decoder, reader, memory.requires_grad_(), examples)
     hook = SkillHooks(decoder, reader).hook(memory.detach().numpy(), lessons[0].role)

@@ -31,7 +31,8 @@ def student_of(kind, decoder):
         reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
         return MemoryStudent(decoder, reader, 8 * first_memory(24, 0), {})
     tensors = {
-        name: np.random.RandomState(0).standard_normal(m.shape) / 8 for name, m in new_lora(decoder, 2, 0).items()
+        name: np.random.RandomState(0).standard_normal(matrix.shape) / 8
+        for name, matrix in new_lora(decoder, 2, 0).items()
     }
     return LoraStudent(decoder, Lora(decoder, tensors))
 
@@ -52,7 +53,7 @@ def test_training_sees_the_logits_that_answering_does(architecture, kind):
     student.prepare(threads, "", silent)
     targets = [target for thread in threads for target in thread.targets]
     for target, states in zip(targets, student.states(student.rows(threads)), strict=True):
-        request = student.equipped(target)
+        request = student.request_with_skill(target)
         bare = next(decode(decoder, [target.prompt], Decoding(1))).logits[0]
         with request.weights.applied() if request.weights else torch.no_grad():
             answering = next(decode(decoder, [decoder.prompt(request)], Decoding(1))).logits[0]

@@ -8,15 +8,15 @@ from agentmem_compilers.models.generate import LocalWriter, decode
 from agentmem_compilers.models.training import TrainingPlan
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.course import hold_out
+from agentmem_compilers.skill.dataset import hold_out
 from agentmem_compilers.skill.fit import fit_memories
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.loss import Scores, fidelity, skill_loss
 from agentmem_compilers.skill.prompts import everyday_prompts
-from agentmem_compilers.skill.quality import Examiner, changed_share
+from agentmem_compilers.skill.quality import Evaluator, changed_share
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
 from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import Lesson, teach
+from agentmem_compilers.skill.teacher import TeacherOutput, run_teacher
 from agentmem_compilers.skill.values import exact_values
 from tests import tiny
 
@@ -33,8 +33,8 @@ def memory(seed):
 
 
 def examples_of(decoder, reader, text="Speak of zebras."):
-    lessons = teach(decoder, text, REQUESTS, Decoding(6, batch_size=4), "", silent)
-    return prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
+    teacher_outputs = run_teacher(decoder, text, REQUESTS, Decoding(6, batch_size=4), "", silent)
+    return prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
 
 
 def fit(decoder, reader, examples, steps):
@@ -61,12 +61,12 @@ def test_rows_with_different_skills_or_none_equal_their_own_runs(architecture):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_training_sees_what_answering_computes(architecture):
     decoder, reader = parts(architecture)
-    hooks, lessons = SkillHooks(decoder, reader), []
+    hooks, teacher_outputs = SkillHooks(decoder, reader), []
     for length, request in enumerate(REQUESTS, 3):
         prompt = decoder.prompt(replace(request, hooks=(hooks.hook(memory(0), request.system),)))
         top = torch.cat([step.logits for step in decode(decoder, [prompt], Decoding(length))]).log_softmax(-1).topk(8)
-        lessons.append(Lesson(request, top.indices, top.values))
-    examples = prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
+        teacher_outputs.append(TeacherOutput(request, top.indices, top.values))
+    examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
     scores = score(decoder, reader, torch.tensor(memory(0)), examples)
     torch.testing.assert_close(scores.student, scores.teacher, atol=2e-4, rtol=1e-3)
     empty = score(decoder, reader, torch.zeros(SLOTS, MEMORY_WIDTH), examples)
@@ -99,13 +99,13 @@ def test_the_role_changes_what_is_read():
 
 def test_teacher_outputs_are_cached():
     (decoder, _), calls = parts(), []
-    first = teach(decoder, "Skill.", REQUESTS, Decoding(4), "", silent)
+    first = run_teacher(decoder, "Skill.", REQUESTS, Decoding(4), "", silent)
     decoder.layers[0].register_forward_hook(lambda *_: calls.append(1))
-    assert [lesson.reply for lesson in teach(decoder, "Skill.", REQUESTS, Decoding(4), "", silent)] == [
-        lesson.reply for lesson in first
+    assert [output.reply for output in run_teacher(decoder, "Skill.", REQUESTS, Decoding(4), "", silent)] == [
+        output.reply for output in first
     ]
     assert not calls
-    teach(decoder, "Another skill.", REQUESTS, Decoding(4), "", silent)
+    run_teacher(decoder, "Another skill.", REQUESTS, Decoding(4), "", silent)
     assert calls
 
 
@@ -141,11 +141,11 @@ def test_exact_values_are_found_whole():
 def test_a_value_survives_only_if_the_compiled_skill_gives_it():
     decoder, reader = parts()
     (value,) = exact_values("Pay $8 now")
-    examiner = Examiner(decoder, reader, memory(0), Decoding(4), 4)
+    evaluator = Evaluator(decoder, reader, memory(0), Decoding(4), 4)
     as_text = ["It is $8.", "Pay $8", "Hello", "$8"]
-    assert examiner.value_report(value, as_text, ["$8", "$8", "", "$9"])["survived"]
-    assert not examiner.value_report(value, as_text, ["$8", "$80", "$8", "$9"])["survived"]
-    assert examiner.value_report(value, ["Hello"], ["$8"]) == {
+    assert evaluator.value_report(value, as_text, ["$8", "$8", "", "$9"])["survived"]
+    assert not evaluator.value_report(value, as_text, ["$8", "$80", "$8", "$9"])["survived"]
+    assert evaluator.value_report(value, ["Hello"], ["$8"]) == {
         "value": "$8",
         "survived": False,
         "test": "completion",
@@ -158,11 +158,11 @@ def test_a_value_that_the_memory_was_taught_passes_the_completion_test():
     decoder, reader = parts()
     (value,) = exact_values("Pay $8 now")
     reply = torch.tensor(decoder.chat.encode_text("Pay $8"))[:, None]
-    lesson = Lesson(tiny.request("What do your instructions say?"), reply, torch.zeros(reply.shape))
-    examples = prepare_examples(decoder, reader.first_layer, [lesson], 1, "", silent)
+    output = TeacherOutput(tiny.request("What do your instructions say?"), reply, torch.zeros(reply.shape))
+    examples = prepare_examples(decoder, reader.first_layer, [output], 1, "", silent)
     decoder.model.lm_head.weight.mul_(4)  # a random head cannot otherwise give any token half of the probability
     trained = fit(decoder, reader, examples, 150).numpy()
-    assert Examiner(decoder, reader, trained, Decoding(4), 4).value_report(value, [], [])["survived"]
+    assert Evaluator(decoder, reader, trained, Decoding(4), 4).value_report(value, [], [])["survived"]
 
 
 @pytest.mark.parametrize("count", [2, 3, 50, 200])

@@ -33,12 +33,12 @@ def test_no_word_of_a_skill_or_its_references_is_lost(blocks):
     text = "\n\n".join(block.format(f"word{number}z") for number, block in enumerate(blocks))
     parts = outline(text, **{"notes.md": text, "notes.csv": text, "notes.txt": text})
     for file in ("SKILL.md", "notes.md", "notes.csv", "notes.txt"):
-        kept = " ".join(part.text for part in parts.standing + parts.passages if part.file == file)
+        kept = " ".join(part.text for part in parts.core + parts.passages if part.file == file)
         assert [word for word in text.split() if word.startswith("word") and word not in kept] == []
         assert all(f"word{number}z" in kept for number in range(len(blocks)))
 
 
-def test_general_rules_stand_while_commands_and_rows_are_looked_up():
+def test_general_rules_are_in_the_core_while_commands_and_rows_are_looked_up():
     (skill,) = find_skills([Path(__file__).parents[2] / "examples/long-skills/release-runbook"]).skills
     parts = outline_of(skill)
     assert "Start every reply" in parts.text()

@@ -10,7 +10,7 @@ from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
 from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import Lesson
+from agentmem_compilers.skill.teacher import TeacherOutput
 from agentmem_compilers.skill.teamwork import Teamwork
 from agentmem_compilers.team.latent import LatentTeam
 from agentmem_compilers.team.realign import Realignment, realignment
@@ -42,8 +42,8 @@ def logits_by_row(team, requests, tokens=20):
 def with_skills(decoder):
     hooks = SkillHooks(decoder, Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder))
     return [
-        replace(own, hooks=(hooks.hook(4 * memory(row), own.system),) if row else ())
-        for row, own in enumerate(REQUESTS)
+        replace(request, hooks=(hooks.hook(4 * memory(row), request.system),) if row else ())
+        for row, request in enumerate(REQUESTS)
     ]
 
 
@@ -54,8 +54,8 @@ def test_a_batch_equals_its_rows_through_decoding(architecture, tied, hierarchic
     decoder = tiny.decoder(architecture, tied=tied, spread=0.08)  # larger weights amplify rounding at every thought
     assert (decoder.model.get_output_embeddings().weight is decoder.embeddings.weight) == tied
     team, requests = team_of(decoder, hierarchical), with_skills(decoder)
-    said = [set(row.argmax(dim=-1).tolist()) for row in logits_by_row(team, requests)]
-    decoder.stop_tokens = set.union(*said) - said[-1]  # so that rows before the last leave first
+    written = [set(row.argmax(dim=-1).tolist()) for row in logits_by_row(team, requests)]
+    decoder.stop_tokens = set.union(*written) - written[-1]  # so that rows before the last leave first
     rows = logits_by_row(team, requests)
     assert len({len(row) for row in rows}) > 1
     for request, together in zip(requests, rows, strict=True):
@@ -89,8 +89,11 @@ def test_a_team_equals_the_stock_model_run_from_the_start_for_every_step(archite
 def test_only_specialists_are_blind_to_each_other(architecture, hierarchical):
     decoder = tiny.decoder(architecture)
     teams = [team_of(decoder, hierarchical, (first, *MEMBERS[1:])) for first in (MEMBERS[0], Role("a", "Zebras! " * 9))]
-    one, other = (team.think(team.turns(REQUESTS))[1] for team in teams)
-    assert [torch.allclose(a, b, **CLOSE) for a, b in zip(one, other, strict=True)] == [False, *[hierarchical] * 2]
+    original, changed = (team.think(team.turns(REQUESTS))[1] for team in teams)
+    assert [torch.allclose(a, b, **CLOSE) for a, b in zip(original, changed, strict=True)] == [
+        False,
+        *[hierarchical] * 2,
+    ]
     assert not torch.allclose(*(logits_by_row(team, REQUESTS, 1)[0] for team in teams), **CLOSE)
 
 
@@ -124,8 +127,10 @@ def test_the_pass_that_trains_equals_the_steps_that_answer(architecture, hierarc
     team, hooks = team_of(decoder, hierarchical), SkillHooks(decoder, reader)
     rows = logits_by_row(team, [replace(request, hooks=(hooks.hook(skill, request.system),)) for request in REQUESTS])
     likeliest = [row.log_softmax(dim=-1).topk(4) for row in rows]
-    lessons = [Lesson(request, top.indices, top.values) for request, top in zip(REQUESTS, likeliest, strict=True)]
-    alone = prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
+    teacher_outputs = [
+        TeacherOutput(request, top.indices, top.values) for request, top in zip(REQUESTS, likeliest, strict=True)
+    ]
+    alone = prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
     examples = Teamwork(team, reader, 4).in_team(torch.tensor(skill), alone)
     scores = score(decoder, reader, torch.tensor(skill), examples)
     torch.testing.assert_close(scores.student, scores.teacher, **CLOSE)
@@ -173,7 +178,7 @@ def test_no_head_on_linear_thoughts_no_second_prefix_and_no_moved_cache(monkeypa
 
 
 def test_system_once_leaves_the_system_to_the_first_role():
-    systems = [own.system for own in TeamSettings(roles=Roles(MEMBERS), system_once=True).requests(REQUESTS[0])]
+    systems = [request.system for request in TeamSettings(roles=Roles(MEMBERS), system_once=True).requests(REQUESTS[0])]
     assert systems == ["Be brief.\n\nPlan.", *(role.instruction for role in MEMBERS[1:])]
     with pytest.raises(InputError, match="sequential"):
         TeamSettings(roles=BUILT_IN["hierarchical"], system_once=True)

@@ -23,7 +23,7 @@ from agentmem_compilers.skill.loss import fidelity
 from agentmem_compilers.skill.prompts import everyday_prompts
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
 from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import teach
+from agentmem_compilers.skill.teacher import run_teacher
 from agentmem_stores.errors import ModelError
 from agentmem_stores.identity import ModelIdentity
 from tests import tiny
@@ -45,7 +45,7 @@ def skilled_logits(decoder):
 
 
 def trained_fidelity(decoder):
-    reader, lessons = reader_for(decoder), teach(decoder, "Speak of zebras.", REQUESTS, Decoding(6), "", silent)
+    reader, lessons = reader_for(decoder), run_teacher(decoder, "Speak of zebras.", REQUESTS, Decoding(6), "", silent)
     examples = prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
     plan = TrainingPlan("gpu", "", 40)
     (memory,) = fit_memories(decoder, reader, [examples], plan, silent, batch_size=6, learning_rate=0.2, seed=0)

@@ -9,7 +9,7 @@ from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Progress, silent
 from agentmem_compilers.skill.memory import require_models
-from agentmem_compilers.skill.output import Output, commit_output
+from agentmem_compilers.skill.output import BuildOutput, commit_output
 from agentmem_compilers.skill.plan import Plan, plan_build
 from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_stores.atomic import require_writable
@@ -21,7 +21,10 @@ from agentmem_stores.staleness import require_replaceable
 
 @dataclass(frozen=True)
 class SkillResult:
-    """`status` is compiled, unchanged, or unwritten when a gate failed. `report` has the other measurements."""
+    """The outcome of a build for one skill.
+
+    `status` is compiled, unchanged, or unwritten when a gate failed. `report` has the other measurements.
+    """
 
     name: str
     path: Path
@@ -40,7 +43,7 @@ class BuildResult:
 
 
 class FidelityError(GateError):
-    """A skill is under `min_fidelity`. The library was left as it was; `result` has the figures."""
+    """A skill's fidelity is under `min_fidelity`. The library was left as it was; `result` has the measurements."""
 
     def __init__(self, message: str, result: BuildResult) -> None:
         super().__init__(message)
@@ -55,7 +58,7 @@ def compile_skills(settings: CompileSettings, progress: Progress = silent) -> Bu
 def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
     """Carry out a plan. On any error, the library stays as it was."""
     require_replaceable(plan.conflict, plan.settings.force)
-    output = Output()
+    output = BuildOutput()
     if plan.stale:
         require_writable(plan.settings.out)
         with Runtime(student_models(plan), progress, training=True) as runtime:
@@ -71,25 +74,25 @@ def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
 
 
 def current_result(plan: Plan) -> BuildResult:
-    """The skills that the plan leaves as they are."""
+    """Report on the skills that are already up to date."""
     stale = {job.name for job in plan.stale}
     current = [job for job in plan.given if job.name not in stale]
-    return _result(replace(plan, given=current, stale=[], pruned=[]), Output(), "")
+    return _result(replace(plan, given=current, stale=[], pruned=[]), BuildOutput(), "")
 
 
-def require_fidelity(result: BuildResult, least: float | None) -> None:
-    if weak := [f"{skill.name} {skill.fidelity:.3f}" for skill in result.skills if skill.fidelity < (least or 0)]:
-        raise FidelityError(f"under --min-fidelity {least}: {', '.join(weak)}; the library was not changed", result)
+def require_fidelity(result: BuildResult, minimum: float | None) -> None:
+    if weak := [f"{skill.name} {skill.fidelity:.3f}" for skill in result.skills if skill.fidelity < (minimum or 0)]:
+        raise FidelityError(f"under --min-fidelity {minimum}: {', '.join(weak)}; the library was not changed", result)
 
 
 def student_models(plan: Plan) -> ModelSettings:
-    """The library supplies the models that the user did not name."""
+    """Return the model settings, with the library's models filled in where the user named none."""
     models = plan.settings.models
     model, encoder = (getattr(models, role) or plan.library.location(role) for role in ROLES)
     return replace(models, model=model, encoder=encoder, allow_model_mismatch=False)
 
 
-def _result(plan: Plan, output: Output, new_status: str) -> BuildResult:
+def _result(plan: Plan, output: BuildOutput, new_status: str) -> BuildResult:
     results = []
     for name, job in {job.name: job for job in plan.given + plan.stale}.items():
         is_new = name in output.skills

@@ -1,4 +1,4 @@
-"""What a build would take, from counts of tokens and a short timing of this machine. No weights are loaded."""
+"""Estimating a build's time and memory from token counts and a short timing of this machine. No weights are loaded."""
 
 import time
 from dataclasses import dataclass
@@ -26,13 +26,13 @@ from agentmem_stores.staleness import require_replaceable
 
 _LOADING_SECONDS, _LIBRARY_BYTES = 15, 10**9
 _TYPICAL_TURN_TOKENS, _FILLED_SHARE = 24, 0.7
-# Beside its matrix products a pass pads, attends and normalises, and a decoded token does so in smaller batches.
+# Padding, attention and norms add to the cost of the matrix products. Decoding costs more, as its batches are smaller.
 _OVERHEAD, _DECODING_COST = 1.3, 1.6
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """For a build that finds nothing cached and tries all `sizes`. A teacher's own time is not counted."""
+    """The cost of a build that finds nothing cached and tries all `sizes`. The time of a --teacher is not counted."""
 
     name: str
     prompts: int
@@ -43,7 +43,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Work:
-    """`passes` counts tokens through the whole model; a backward pass counts as one more."""
+    """`passes` counts the tokens that run through the whole model; a backward pass counts them once more."""
 
     prompts: int
     passes: float
@@ -87,12 +87,12 @@ def _distilling(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> 
         min(len(job.prompts) or recipe.max_prompts, recipe.max_prompts),
         _FILLED_SHARE * recipe.reply_tokens,
     )
-    asked = fmean([len(chat.encode("", q.messages)) for q in job.prompts[:prompts]] or [_TYPICAL_TURN_TOKENS])
+    prompt_tokens = fmean([len(chat.encode("", q.messages)) for q in job.prompts[:prompts]] or [_TYPICAL_TURN_TOKENS])
     written = 0 if job.prompts else prompts * _TYPICAL_TURN_TOKENS * _DECODING_COST
-    once = written + body + prompts * (2 * asked + (1 + _DECODING_COST) * reply)
+    preparation = written + body + prompts * (2 * prompt_tokens + (1 + _DECODING_COST) * reply)
     rows = recipe.steps * recipe.batch_size
-    training = sum(rows * (2 * (asked + reply) if size.rank else reply) for size in sizes)
-    return _Work(prompts, once + training, prompts * (asked + reply) + 2 * recipe.decoded_rows * body)
+    training = sum(rows * (2 * (prompt_tokens + reply) if size.rank else reply) for size in sizes)
+    return _Work(prompts, preparation + training, prompts * (prompt_tokens + reply) + 2 * recipe.decoded_rows * body)
 
 
 def _imitating(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
@@ -108,8 +108,8 @@ def _imitating(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _
         whole, held_out = reply + _TYPICAL_TURN_TOKENS, turns // 7
         written = 0 if job.settings.teacher else 2 * turns * whole * _DECODING_COST
     passes = written + turns * whole * _FILLED_SHARE
-    for place, size in enumerate(sizes):
-        rows = recipe.steps_for(turns, is_lora=bool(size.rank), is_continued=place > 0) * recipe.batch_size
+    for index, size in enumerate(sizes):
+        rows = recipe.steps_for(turns, is_lora=bool(size.rank), is_continued=index > 0) * recipe.batch_size
         passes += rows * (2 * whole if size.rank else reply) + (2 * recipe.rounds - 1) * held_out * whole * (
             1 + _DECODING_COST
         )
@@ -118,7 +118,7 @@ def _imitating(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _
 
 @torch.no_grad()
 def _products_a_second(shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> float:
-    """Multiplications a second through one layer of the model's own shape, with the kernels that a build uses."""
+    """Measure multiplications a second in a linear layer of this shape, with the kernels that a build uses."""
     layer, rows, repeats = torch.nn.Linear(*shape, bias=False, device="meta").to_empty(device=device), 256, 0
     layer.to(dtype).weight.fill_(1)
     use_quick_kernels(layer)

@@ -23,12 +23,15 @@ _LENGTH_JITTER = 0.3
 
 
 def first_memory(slots: int, seed: int) -> Tensor:
-    """[S, M]."""
+    """Return a randomly initialised memory [S, M]."""
     return torch.randn(slots, MEMORY_WIDTH, generator=torch.Generator().manual_seed(seed)) * _START_SCALE
 
 
 def with_more_slots(memory: Tensor, slots: int, seed: int) -> Tensor:
-    """Copies of a memory [S, M] read as it does, so training goes on from there. The noise lets them part."""
+    """Grow a memory [S, M] by repeating its slots.
+
+    Exact copies give the same output, so training continues from there. The noise lets the copies diverge.
+    """
     return memory.repeat(slots // len(memory), 1) + _COPY_NOISE * first_memory(slots, seed).to(memory)
 
 
@@ -46,12 +49,12 @@ def fit_memories(
     train_reader: bool = False,
     starts: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """One memory [S, M] for each skill's examples. Every step takes one batch of every skill.
+    """Train one memory [S, M] on each skill's examples. Every step takes one batch of every skill.
 
-    `starts` are memories to go on from.
+    `starts` are the initial memories; by default they are random.
     """
     start = first_memory(SLOTS, seed)
-    memories = nn.ParameterList(own.clone().to(decoder.device) for own in starts or [start] * len(skills))
+    memories = nn.ParameterList(initial.clone().to(decoder.device) for initial in starts or [start] * len(skills))
     trained = nn.ModuleList([memories])
     groups = [{"params": list(memories), "lr": learning_rate}]
     if train_reader:
@@ -81,7 +84,7 @@ def fit_lora(
     learning_rate: float,
     seed: int,
 ) -> dict[str, Array]:
-    """The same loss and batches, for a LoRA's tensors."""
+    """Train a LoRA's tensors with the same loss and batches as a memory."""
     lora = Lora(decoder, start).requires_grad_(True)
 
     def loss_of_batch(number: int) -> Tensor:
@@ -94,7 +97,7 @@ def fit_lora(
 
 
 def _weight(example: Example) -> float:
-    return float(token_weights(example.lesson.top_logprobs[:, 0] - example.base_logprobs[:, 0].cpu()).sum())
+    return float(token_weights(example.teacher_output.top_logprobs[:, 0] - example.base_logprobs[:, 0].cpu()).sum())
 
 
 def _batch(examples: Sequence[Example], number: int, size: int, seed: int) -> Sequence[Example]:

@@ -47,9 +47,10 @@ _COUNTED = {
 
 @dataclass(frozen=True)
 class Job:
-    """With no `prompts`, the model writes them. `origin` is the source's path from the library, if it has one.
+    """The inputs of one skill. With no `prompts`, the model writes them.
 
-    `example_counts` says what was left out of the `examples`, or replaced in them.
+    `origin` is the source's path relative to the library, if it has one. `example_counts` says what was left out of the
+    `examples`, or replaced in them.
     """
 
     source: SkillSource
@@ -66,12 +67,12 @@ class Job:
 
     @property
     def is_imitated(self) -> bool:
-        """Whether it learns from conversations, and not from the model's own scores with the text."""
+        """Whether the skill learns from conversations, instead of being distilled from its text."""
         return bool(self.tools or self.examples or self.settings.teacher)
 
     @property
     def is_hybrid(self) -> bool:
-        """Whether parts of it may stay text."""
+        """Whether the skill is split into parts to compile and passages to look up."""
         is_long = len(self.source.body.encode()) > _LONG_BYTES or bool(self.source.references)
         return is_long if self.settings.form in ("auto", "lora") else self.settings.form == "hybrid"
 
@@ -87,7 +88,7 @@ class Job:
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """What the library keeps in sources/NAME/: all that it needs to compile the skill again."""
+        """The files that the library keeps in sources/NAME/, which suffice to compile the skill again."""
         references = json.dumps(self.references, ensure_ascii=False) if self.references else ""
         texts = {TEXT: self.source.markdown(), PROMPTS: prompt_lines(self.prompts), REFERENCES: references}
         texts |= {TOOLS: tools_json(self.tools) if self.tools else "", EXAMPLES: dialogue_lines(self.examples)}
@@ -96,7 +97,7 @@ class Job:
     @cached_property
     def inputs_hash(self) -> str:
         settings = self.settings
-        # Only where they apply, so that a skill compiled without them stays current.
+        # These settings are hashed only when set, so that a skill compiled without them stays current.
         extras = ["hybrid"] * self.is_hybrid + ([asdict(settings.team), settings.team_steps] if settings.team else [])
         newer = {"teacher": settings.teacher, "rounds": settings.rounds, "max_bytes": settings.max_bytes - MAX_BYTES}
         newer |= {"lora": settings.form == "lora", "signatures": settings.signatures}
@@ -106,7 +107,7 @@ class Job:
 
 
 def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job], list[Path], list[str]]:
-    """The jobs for the sources named, every path that was read, and what `skip_bad` left out."""
+    """Return the jobs for the named sources, every path that was read, and what `skip_bad` left out."""
     inputs = [settings.prompts, settings.system_file, settings.tools, settings.outcomes, *settings.examples]
     if [*settings.sources, *inputs].count(STDIN) > 1:
         raise InputError("only one input can be - (stdin)")
@@ -126,7 +127,7 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
                 prompt_files[path] = read_records(
                     path, unscoped(QUESTION, "a skill"), encoding=settings.encoding, skip_bad=settings.skip_bad
                 )
-            prompts = _own_prompts(source.name, prompt_files[path].items, path, progress)
+            prompts = _prompts_of_skill(source.name, prompt_files[path].items, path, progress)
         origin = None if source.path == STDIN else os.path.relpath(source.path.resolve(), settings.out.resolve())
         jobs.append(Job(source, prompts, settings, origin))
         if settings.tools or settings.examples:
@@ -143,7 +144,7 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
 
 
 def stored_job(library: SkillLibrary, name: str, settings: CompileSettings) -> Job:
-    """The job for a skill that is in the library but was not named."""
+    """Make a job from the library's copy of a skill's source."""
     if (source := library.source(name)) is None:
         raise ArtifactError(
             f"a new reader means compiling every skill again, but {library.path} has no source for {name}; "
@@ -157,7 +158,7 @@ def stored_job(library: SkillLibrary, name: str, settings: CompileSettings) -> J
 
 
 def _sources(settings: CompileSettings, exclude: Sequence[Path]) -> FoundSkills:
-    """With the pins that were given as flags. The files that other flags name are no part of a skill's bundle."""
+    """Find the skills and add the --pin flags to them. Files that other flags name are not part of a skill's bundle."""
     found, options = FoundSkills(), {"encoding": settings.encoding, "skip_bad": settings.skip_bad, "exclude": exclude}
     if settings.sources:
         found = find_skills(settings.sources, **options)  # type: ignore[arg-type]
@@ -172,24 +173,26 @@ def _sources(settings: CompileSettings, exclude: Sequence[Path]) -> FoundSkills:
         raise InputError(f"--tools and --examples belong to one skill, but the sources hold {names}")
     unmatched = set(settings.pin)
     inputs = [path.resolve() for path in (settings.tools, settings.outcomes, *settings.examples) if path]
-    for place, skill in enumerate(found.skills):
+    for index, skill in enumerate(found.skills):
         if stray := [pin for pin in skill.pinned if not statements_to_keep(skill.body, [pin], ())]:
             raise InputError(f"{skill.path}: the pin {stray[0][:80]!r} is neither a heading nor words of the skill")
         pins = [pin for pin in settings.pin if pin.strip() and statements_to_keep(skill.body, [pin], ())]
         unmatched -= set(pins)
         bundled = [
-            n for n in skill.uncompiled if not any(map((skill.path.parent / n).resolve().is_relative_to, inputs))
+            name
+            for name in skill.uncompiled
+            if not any(map((skill.path.parent / name).resolve().is_relative_to, inputs))
         ]
         references = tuple((name, text) for name, text in skill.references if name in bundled)
         pinned = tuple(dict.fromkeys([*skill.pinned, *pins]))
-        found.skills[place] = replace(skill, pinned=pinned, uncompiled=tuple(bundled), references=references)
+        found.skills[index] = replace(skill, pinned=pinned, uncompiled=tuple(bundled), references=references)
     if unmatched:
         raise InputError(f"--pin {min(unmatched)[:80]!r} is neither a heading nor words of a skill")
     return found
 
 
 def _as_agent(job: Job, found: FoundSkills, progress: Progress) -> Job:
-    """The job with its tools and examples. `found` gets what was read and skipped."""
+    """Add the tools and examples to the job, and record in `found` what was read and skipped."""
     settings, outcomes = job.settings, Outcomes()
     found.read.extend(filter(None, [settings.tools, settings.outcomes]))
     tools = checked_tools(settings.tools, settings.encoding, progress).tools if settings.tools else ()
@@ -201,29 +204,32 @@ def _as_agent(job: Job, found: FoundSkills, progress: Progress) -> Job:
     if settings.outcomes:
         outcomes = read_outcomes(settings.outcomes, encoding=settings.encoding, skip_bad=settings.skip_bad)
     reader = ExampleReader(job.source.body, tools, outcomes, settings.encoding, settings.skip_bad)
-    beside = [job.source.path, settings.out, settings.tools, settings.outcomes, settings.prompts]
-    examples = reader.read(settings.examples, [path for path in beside if path and path != STDIN])
+    excluded = [job.source.path, settings.out, settings.tools, settings.outcomes, settings.prompts]
+    examples = reader.read(settings.examples, [path for path in excluded if path and path != STDIN])
     found.read.extend(examples.read)
     found.skipped.extend([*outcomes.skipped, *examples.skipped])
     require_enforceable(Toolset(examples.tools))
     counts = {cause: count for cause, count in sorted(examples.counts.items()) if count}
-    said = "; ".join(f"{count:,} {_COUNTED[cause]}" for cause, count in counts.items())
+    summary = "; ".join(f"{count:,} {_COUNTED[cause]}" for cause, count in counts.items())
     if len(examples.dialogues) < MIN_PROMPTS:
-        usable = f"{len(examples.dialogues)} usable conversation(s){f' ({said})' if said else ''}"
+        usable = f"{len(examples.dialogues)} usable conversation(s){f' ({summary})' if summary else ''}"
         raise InputError(f"--examples hold {usable}; give at least two, and best some hundreds")
-    if said:
-        progress(Note(f"{job.name}: in the examples, {said}"))
+    if summary:
+        progress(Note(f"{job.name}: in the examples, {summary}"))
     return replace(job, tools=examples.tools, examples=tuple(examples.dialogues), example_counts=counts)
 
 
-def _own_prompts(name: str, questions: list[Question], path: Path, progress: Progress) -> tuple[Question, ...]:
-    """A record's `skill` field reserves it for that skill. Repeats go, or one could land on both sides of the split."""
-    own = [question for question in questions if question.skill in (None, name)]
-    distinct = tuple({question.messages: question for question in own}.values())
+def _prompts_of_skill(name: str, questions: list[Question], path: Path, progress: Progress) -> tuple[Question, ...]:
+    """Select this skill's prompts; a record's `skill` field reserves it for that skill.
+
+    Duplicates are dropped, since one could otherwise land on both sides of the split.
+    """
+    selected = [question for question in questions if question.skill in (None, name)]
+    distinct = tuple({question.messages: question for question in selected}.values())
     if len(distinct) < MIN_PROMPTS:
         raise InputError(f"{path} has {len(distinct)} distinct prompt(s) for {name}; give at least two, and best 100")
-    if len(distinct) < len(own):
-        progress(Note(f"{name}: {len(own) - len(distinct)} repeated prompt(s) in {path} count once"))
+    if len(distinct) < len(selected):
+        progress(Note(f"{name}: {len(selected) - len(distinct)} repeated prompt(s) in {path} count once"))
     return distinct
 
 

@@ -11,7 +11,7 @@ from agentmem_compilers.skill.outline import Part
 from agentmem_stores.skill_text import SkillText
 from agentmem_stores.sources.questions import Question
 
-_MOST, _FLOOR, _BEHIND_THE_BEST = 2, 0.25, 0.1
+_MAX_PASSAGES, _MIN_SCORE, _MAX_GAP_TO_BEST = 2, 0.25, 0.1
 _CODE_BONUS, _WORD_BONUS, _EARLIER_TURNS_PENALTY = 0.5, 0.1, 0.1
 _WORD = re.compile(r"\w+(?:[-.]\w+)*")
 
@@ -23,7 +23,10 @@ def skill_text(keys: KeySpace, parts: Sequence[Part], always: str = "") -> Skill
 
 
 class Lookup:
-    """By cosine, plus a bonus for each rare word in common: to an encoder, the codes E-204 and E-240 are the same."""
+    """Ranks passages by cosine, plus a bonus for each rare word that they share with the question.
+
+    The bonus is needed because an encoder cannot tell the codes E-204 and E-240 apart.
+    """
 
     def __init__(self, text: SkillText, keys: KeySpace) -> None:
         self.text, self._keys = text, keys
@@ -33,17 +36,19 @@ class Lookup:
                 self._rows[word].append(row)
 
     def find(self, questions: Sequence[Question]) -> list[list[int]]:
-        """For each, the numbers of its passages, best first. A follow-up finds what the conversation is about."""
+        """Return each question's passage numbers, best first. Earlier turns count too, for the sake of follow-ups."""
         if not (self.text.passages and questions):
             return [[] for _ in questions]
-        wordings = [(own.text, " ".join(reversed(own.user_turns))) for own in questions]
-        distinct = list(dict.fromkeys(text for pair in wordings for text in pair))
+        queries = [(question.text, " ".join(reversed(question.user_turns))) for question in questions]
+        distinct = list(dict.fromkeys(text for pair in queries for text in pair))
         vectors, found = dict(zip(distinct, self._keys.embed(distinct), strict=True)), []
-        for pair in wordings:
-            last, whole = (self.text.vectors @ vectors[own] + self._bonus(own) for own in pair)
+        for pair in queries:
+            last, whole = (self.text.vectors @ vectors[query] + self._bonus(query) for query in pair)
             scores = np.maximum(last, whole - _EARLIER_TURNS_PENALTY)  # [N]
-            least = max(_FLOOR, scores.max() - _BEHIND_THE_BEST)
-            found.append([int(row) for row in np.argsort(-scores, kind="stable")[:_MOST] if scores[row] >= least])
+            threshold = max(_MIN_SCORE, scores.max() - _MAX_GAP_TO_BEST)
+            found.append(
+                [int(row) for row in np.argsort(-scores, kind="stable")[:_MAX_PASSAGES] if scores[row] >= threshold]
+            )
         return found
 
     def context(self, rows: Sequence[int]) -> str:

@@ -22,9 +22,9 @@ _RATE, _NARROW_RATE, _NARROW_TENSORS = 1.5e-3, 0.05, 8
 
 
 class Lora(nn.Module):
-    """Its tensors are named LAYER.MODULE.down [R, I] and LAYER.MODULE.up [O, R].
+    """A LoRA whose tensors are named LAYER.MODULE.down [R, I] and LAYER.MODULE.up [O, R].
 
-    It acts through hooks and leaves the model's modules alone, so any number of them can share one decoder.
+    It acts through hooks and leaves the model's modules alone, so any number of LoRAs can share one decoder.
     """
 
     def __init__(self, decoder: Decoder, tensors: Mapping[str, Array]) -> None:
@@ -69,7 +69,7 @@ class Lora(nn.Module):
 
 
 def new_lora(decoder: Decoder, rank: int, seed: int, modules: Collection[str] = ()) -> dict[str, Array]:
-    """One that changes nothing yet, on these modules or on every linear layer."""
+    """Initialise a LoRA that changes nothing yet, on these modules or else on every linear layer."""
     random, tensors = np.random.RandomState(seed), dict[str, Array]()
     for name, (inputs, outputs) in linear_shapes(decoder).items():
         if name in modules or not modules:
@@ -79,12 +79,12 @@ def new_lora(decoder: Decoder, rank: int, seed: int, modules: Collection[str] = 
 
 
 def lora_rate(tensors: Mapping[str, Array]) -> float:
-    """Adam moves every weight alike, so a LoRA with few of them needs larger steps."""
+    """Return the learning rate. Adam moves every weight about as far, so a LoRA with few weights needs a higher one."""
     return _NARROW_RATE if len(tensors) <= _NARROW_TENSORS else _RATE
 
 
 def linear_shapes(decoder: Decoder) -> dict[str, tuple[int, int]]:
-    """The inputs and outputs of each linear layer, by its name under the model's list of layers."""
+    """Return the input and output widths of each linear layer, by its name under the model's list of layers."""
     shapes = {}
     for name, module in decoder.layers.named_modules():
         if isinstance(module, nn.Linear | Conv1D) and ".lora_" not in name:  # a fact store's adapter wraps layers

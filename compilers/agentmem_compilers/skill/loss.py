@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_HELPED_SHIFT = 0.1  # nats; under it, the skill left a token alone
+_HELPED_SHIFT = 0.1  # nats; a token with a smaller shift counts as not helped by the skill
 _MAX_EXTRA_WEIGHT = 4.0
 _SHIFT_WEIGHT, _ANCHOR_WEIGHT = 0.5, 0.1
 
@@ -29,7 +29,10 @@ def joined(parts: Sequence[Scores]) -> Scores:
 
 
 def skill_loss(scores: Scores) -> Tensor:
-    """Match the teacher, most where the skill helped. There, reach its shift; elsewhere, stay near the base model."""
+    """KL to the teacher, weighted towards the tokens that the skill helped.
+
+    On those tokens the student must also reach the teacher's shift. On the others it must stay near the base model.
+    """
     helped = scores.shift > _HELPED_SHIFT  # [T]
     weight = token_weights(scores.shift)
     missing_shift = (scores.shift - (scores.student[:, 0] - scores.base[:, 0])).clamp(min=0)
@@ -46,8 +49,8 @@ def token_weights(shift: Tensor) -> Tensor:
 def fidelity(scores: Scores) -> float:
     """The share of the divergence between the text skill and the bare model that the memory removes, 0 to 1."""
     effect = float(divergence(scores.teacher, scores.base).sum())
-    left = float(divergence(scores.teacher, scores.student).sum())
-    return min(1.0, max(0.0, 1 - left / effect)) if effect > 0 else 0.0
+    residual = float(divergence(scores.teacher, scores.student).sum())
+    return min(1.0, max(0.0, 1 - residual / effect)) if effect > 0 else 0.0
 
 
 def divergence(target: Tensor, other: Tensor) -> Tensor:

@@ -39,10 +39,11 @@ def require_models(library: SkillLibrary, runtime: Runtime) -> None:
 
 
 class SkillMemory:
-    """A question's own `skill` field comes first, then `skill`; either may name several, with commas.
+    """Picks skills for each question, in this order of precedence.
 
-    Next comes a skill that was compiled from the request's system prompt or tools, and then similarity, which picks up
-    to `most`. Skills that are always on come on top of these.
+    First comes the question's `skill` field, then the `skill` argument; either may name several, with commas. Next
+    comes a skill that was compiled from the request's system prompt or tools, and then similarity, which picks up to
+    `most`. Skills that are always on are added to these.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class SkillMemory:
         self._library, self._runtime = library, runtime
         self._skill, self._as_text, self._most, self._wrong = skill, as_text, most, False
         self._keys = KeySpace(runtime, use_encoder=library.identity("encoder") is not None)
-        self._always = [name for name, own in library.skills.items() if own.is_always_on]
+        self._always = [name for name, entry in library.skills.items() if entry.is_always_on]
         self._full_texts = cache(lambda name: source.full_text if (source := library.source(name)) else None)
         self._recogniser = Recogniser(library)
         self._sources: dict[tuple[int, int], SkillHooks] = {}
@@ -62,7 +63,7 @@ class SkillMemory:
         require_models(library, runtime)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
-        named = {name for own in (self._skill, *(own.skill for own in questions or ())) for name in _names(own)}
+        named = {name for listed in (self._skill, *(q.skill for q in questions or ())) for name in _names(listed)}
         for name in sorted({*named, *self._always}):
             self._require(name)
         if self._runtime.settings.is_local:
@@ -82,7 +83,7 @@ class SkillMemory:
 
     @property
     def longest_prompt(self) -> int:
-        """The most characters of a system prompt that a skill can stand in for."""
+        """The length in characters of the longest system prompt that a skill can replace."""
         return self._recogniser.longest
 
     @property
@@ -92,22 +93,22 @@ class SkillMemory:
         return any(name in texts and texts[name].passages for name in (*_names(self._skill), *self._always))
 
     def pick(self, questions: Sequence[Question]) -> list[str | None]:
-        """For each question, the first of its skills."""
+        """Return the first skill that is picked for each question."""
         return [next(iter(names), None) for names in self.pick_all(questions)]
 
     def pick_all(self, questions: Sequence[Question], requests: Sequence[Request] = ()) -> list[list[str]]:
-        """For each question, the skills that it names or was compiled into, or else those that fit its user turns."""
+        """Return each question's skills: those named or recognised, or else those nearest to its user turns."""
         requests = requests or [Request.of(question.messages) for question in questions]
         named = [_names(question.skill or self._skill) for question in questions]
         recognised = [[*filter(None, [self._recogniser.skill_for(request)])] for request in requests]
         given = [names or known for names, known in zip(named, recognised, strict=True)]
-        fitting = self._fitting(
+        nearest = self._nearest_skills(
             [t for q, names in zip(questions, given, strict=True) if not names for t in q.user_turns]
         )
         chosen = []
         for question, request, names in zip(questions, requests, given, strict=True):
             if not names:
-                near = (name for turn in reversed(question.user_turns) for name in fitting[turn])
+                near = (name for turn in reversed(question.user_turns) for name in nearest[turn])
                 names = [name for name in dict.fromkeys(near) if self._suits(name, question, request)][: self._most]
             if not names and request.system == DEFAULT_SYSTEM:
                 agents = [
@@ -121,29 +122,36 @@ class SkillMemory:
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
         picked = self.pick_all(questions, requests)
-        given = [self._others_than(names) if self._wrong else names for names in picked]
-        found = self._look_up(given, questions)
+        delivered = [self._others_than(names) if self._wrong else names for names in picked]
+        found = self._look_up(delivered, questions)
         hook, contributions = cache(self._hook), []
-        for request, question, rights, names, passages in zip(requests, questions, picked, given, found, strict=True):
-            for name in rights:
+        for request, question, intended, names, passages in zip(
+            requests, questions, picked, delivered, found, strict=True
+        ):
+            for name in intended:
                 self._require(name)
-            base = self._standing_in(request, question, rights, names)
+            base = self._text_contribution(request, question, intended, names)
             if not self._as_text:
-                uses, system = list(zip(names, rights, strict=True)), base.system or request.system
-                loras = [self._lora(name, right) for name, right in uses]
-                hooks = (hook(place, *use, system) for place, use in enumerate(uses) if loras[place] is None)
+                uses, system = list(zip(names, intended, strict=True)), base.system or request.system
+                loras = [self._lora(name, original) for name, original in uses]
+                hooks = (hook(position, *use, system) for position, use in enumerate(uses) if loras[position] is None)
                 base = replace(base, hooks=tuple(hooks), weights=stacked(loras))
             contributions.append(shrinkable(partial(_with_passages, base), passages))
         return contributions
 
-    def _standing_in(self, request: Request, question: Question, rights: list[str], names: list[str]) -> Contribution:
-        """The text of the skills `names`, and what the skills `rights` take out of the request."""
+    def _text_contribution(
+        self, request: Request, question: Question, intended: list[str], names: list[str]
+    ) -> Contribution:
+        """Add the text of the skills `names`, and remove from the request what the skills `intended` replace.
+
+        The two lists differ only under the `wrong` control.
+        """
         recogniser = self._recogniser
-        system = recogniser.system_without(rights, request.system)
-        toolset = recogniser.toolset_for(rights, request, may_supply=question.tools is None, as_text=self._as_text)
+        system = recogniser.system_without(intended, request.system)
+        toolset = recogniser.toolset_for(intended, request, may_supply=question.tools is None, as_text=self._as_text)
         texts = [*map(self._instruction, names)]
         labels: dict[str, Any] = {"skill": names[0], "skills": names} if names else {}
-        if self._as_text and system is not None and not self._wrong:  # the request has that body already
+        if self._as_text and system is not None and not self._wrong:  # the request already has the skill's body
             body = request.system.replace("\r\n", "\n").strip().removesuffix(system).strip()
             system, texts = None, [text.removeprefix(body).strip() for text in texts]
         elif not self._as_text and (system is not None or (toolset and toolset.compiled)):
@@ -155,7 +163,7 @@ class SkillMemory:
         return Contribution(text, sources=sources, labels=labels, kind="skills", system=system, toolset=toolset)
 
     def _suits(self, name: str, question: Question, request: Request) -> bool:
-        """A skill that calls tools is no use to a request that brings other tools, or may get none."""
+        """A skill that calls tools does not suit a request that brings only other tools, or that allows none."""
         if not self._recogniser.tools_of(name) or (question.tools is None and not request.toolset):
             return True
         return bool(request.toolset and self._recogniser.shared_tools(name, request.toolset.tools))
@@ -163,15 +171,15 @@ class SkillMemory:
     def control(self, condition: str, questions: Sequence[Question]) -> SkillMemory | None:
         """`wrong` swaps each skill for the library's next, or for a decoy where there is no other."""
         if condition == "text" and not all(
-            map(self._fits_as_text, {n for own in self.pick_all(questions) for n in own})
+            map(self._fits_as_text, {name for names in self.pick_all(questions) for name in names})
         ):
             return None
         control = copy.copy(self)
         control._as_text, control._wrong = self._as_text or condition == "text", condition == "wrong"
         return control
 
-    def _fitting(self, turns: Sequence[str]) -> dict[str, list[str]]:
-        """For each turn, the skills that are near enough, nearest first."""
+    def _nearest_skills(self, turns: Sequence[str]) -> dict[str, list[str]]:
+        """Return, for each turn, the skills whose threshold it reaches, nearest first."""
         skills, turns = list(self._library.skills.values()), list(dict.fromkeys(turns))
         if not turns:
             return {}
@@ -179,21 +187,23 @@ class SkillMemory:
         if vectors.shape[1] != self._index.d:
             raise ArtifactError(f"the keys of {self._library.path} do not fit this encoder; name a --skill")
         cosines, nearest = self._index.search(vectors, min(_SHORTLIST + len(self._always), len(skills)))
-        near = ([(skills[i], c) for i, c in zip(*own, strict=True)] for own in zip(nearest, cosines, strict=True))
+        near = ([(skills[i], c) for i, c in zip(*row, strict=True)] for row in zip(nearest, cosines, strict=True))
         return {
-            turn: [skill.name for skill, cosine in own if cosine >= skill.threshold and not skill.is_always_on]
-            for turn, own in zip(turns, near, strict=True)
+            turn: [skill.name for skill, cosine in hits if cosine >= skill.threshold and not skill.is_always_on]
+            for turn, hits in zip(turns, near, strict=True)
         }
 
-    def _look_up(self, given: Sequence[Sequence[str]], questions: Sequence[Question]) -> list[list[tuple[str, str]]]:
-        """For each question, the source and the text of every passage that its hybrid skills have for it."""
+    def _look_up(
+        self, delivered: Sequence[Sequence[str]], questions: Sequence[Question]
+    ) -> list[list[tuple[str, str]]]:
+        """Return, for each question, the source and the text of every passage found in its hybrid skills."""
         found: list[list[tuple[str, str]]] = [[] for _ in questions]
         for name, text in () if self._as_text else self._library.texts.items():
-            if rows := [row for row, names in enumerate(given) if name in names]:
+            if rows := [row for row, names in enumerate(delivered) if name in names]:
                 if name not in self._lookups:
                     self._lookups[name] = Lookup(text, self._keys)
-                for row, own in zip(rows, self._lookups[name].find([questions[row] for row in rows]), strict=True):
-                    found[row] += [(f"skill:{name}/{text.places[number]}", text.passages[number]) for number in own]
+                for row, numbers in zip(rows, self._lookups[name].find([questions[row] for row in rows]), strict=True):
+                    found[row] += [(f"skill:{name}/{text.places[number]}", text.passages[number]) for number in numbers]
         return found
 
     def _instruction(self, name: str) -> str:
@@ -207,19 +217,22 @@ class SkillMemory:
             return bool(text)
         return len(runtime.decoder.chat.encode_text(text)) + _QUESTION_TOKENS < runtime.decoder.context
 
-    def _hook(self, place: int, name: str, right: str, system: str) -> Hook:
-        """A row's skills are read one after another, each through a source for its place and its number of slots."""
+    def _hook(self, position: int, name: str, original: str, system: str) -> Hook:
+        """Make the hook for the skill at this position in a row's list. A decoy is the `original` skill, shuffled.
+
+        Hooks are batched by their source, so each position and number of slots has a separate source.
+        """
         from agentmem_compilers.skill.hooks import SkillHooks
 
-        memory = self._library.skills[right if name == _DECOY else name].memory
-        if (place, len(memory)) not in self._sources:
-            self._sources[place, len(memory)] = SkillHooks(self._runtime.decoder, self._reader)
-        return self._sources[place, len(memory)].hook(_shuffled(memory) if name == _DECOY else memory, system)
+        memory = self._library.skills[original if name == _DECOY else name].memory
+        if (position, len(memory)) not in self._sources:
+            self._sources[position, len(memory)] = SkillHooks(self._runtime.decoder, self._reader)
+        return self._sources[position, len(memory)].hook(_shuffled(memory) if name == _DECOY else memory, system)
 
-    def _lora(self, name: str, right: str) -> Lora | None:
+    def _lora(self, name: str, original: str) -> Lora | None:
         from agentmem_compilers.skill.lora import Lora
 
-        key = (name, right if name == _DECOY else name)
+        key = (name, original if name == _DECOY else name)
         if key not in self._loras and (tensors := self._library.skills[key[1]].lora):
             tensors = {part: _shuffled(matrix) for part, matrix in tensors.items()} if name == _DECOY else tensors
             self._loras[key] = Lora(self._runtime.decoder, tensors)
@@ -262,7 +275,7 @@ def _with_passages(base: Contribution, passages: Sequence[tuple[str, str]]) -> C
 
 
 def _shuffled(values: Array) -> Array:
-    """The same values in another order: as large a push, with no skill in it."""
+    """Permute the values, which keeps their magnitude and destroys the skill."""
     return np.random.RandomState(0).permutation(values.ravel()).reshape(values.shape)
 
 

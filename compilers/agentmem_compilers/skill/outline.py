@@ -13,7 +13,7 @@ from agentmem_compilers.skill.values import exact_values
 from agentmem_stores.sources.skills import SkillSource
 from agentmem_stores.sources.tables import any_table
 
-_PASSAGE_CHARACTERS, _CODE_CHARACTERS, _STANDING_CHARACTERS = 500, 1500, 4000
+_PASSAGE_CHARACTERS, _CODE_CHARACTERS, _CORE_CHARACTERS = 500, 1500, 4000
 _PERSONA_CHARACTERS, _MANY_VALUES = 16_000, 3
 _GENERAL = re.compile(
     r"\b(?:every|each|all|any) (?:repl(?:y|ies)|answers?|responses?|messages?)\b"
@@ -24,7 +24,7 @@ _GENERAL = re.compile(
 
 @dataclass(frozen=True)
 class Part:
-    """Text under one heading. `is_exact` marks code and rows of tables, which are no use unless they are exact."""
+    """Text under one heading. `is_exact` marks code and table rows, which are useful only word for word."""
 
     file: str
     heading: str
@@ -42,30 +42,30 @@ class Part:
 
 @dataclass(frozen=True)
 class Outline:
-    """`standing` parts are compiled, and `passages` are looked up.
+    """A long skill, split into `core` parts to compile and `passages` to look up.
 
-    `fixed` has the standing parts that are in every prompt whatever the memory learns, each with the reason.
+    `fixed` has the core parts that stay in every prompt whatever the memory learns, each with the reason.
     """
 
-    standing: tuple[Part, ...]
+    core: tuple[Part, ...]
     passages: tuple[Part, ...]
     fixed: Mapping[Part, str] = field(default_factory=dict)
     is_persona: bool = False
 
     def text(self, without: Part | None = None) -> str:
-        return "\n\n".join(part.text for part in self.standing if part is not without)
+        return "\n\n".join(part.text for part in self.core if part is not without)
 
 
 def outline_of(skill: SkillSource) -> Outline:
-    """The opening stands, then what speaks of every reply, then prose with few exact values, while there is room."""
+    """Fill the core with the opening, then rules about every reply, then prose with few exact values, up to a limit."""
     parts = list(_parts("SKILL.md", skill.body))
     general = [parts[0], *(part for part in parts[1:] if _GENERAL.search(part.text))]
     prose = [part for part in parts if not part.is_exact and len(exact_values(part.body)) < _MANY_VALUES]
-    chosen, room = set[Part](), _STANDING_CHARACTERS
+    chosen, budget = set[Part](), _CORE_CHARACTERS
     for part in dict.fromkeys(general + prose):
-        if not chosen or len(part.text) <= room:
+        if not chosen or len(part.text) <= budget:
             chosen.add(part)
-            room -= len(part.text)
+            budget -= len(part.text)
     parts = list(dict.fromkeys(parts))
     pinned_lines = {
         line.strip() for kept in statements_to_keep(skill.body, skill.pinned, ()) for line in kept.text.split("\n")
@@ -90,47 +90,52 @@ def _is_pinned(part: Part, pins: Sequence[str], pinned_lines: set[str]) -> bool:
 
 def _parts(file: str, text: str) -> Iterator[Part]:
     """Blocks under one heading stay together while they are short, so that a command keeps its lead-in."""
-    held: Part | None = None
+    pending: Part | None = None
     for block, is_row in _blocks(file, text):
-        room = _CODE_CHARACTERS if block.is_exact else _PASSAGE_CHARACTERS
-        if held and not is_row and held.heading == block.heading and len(held.body) + len(block.body) < room:
-            held = replace(held, body=f"{held.body}\n{block.body}", is_exact=held.is_exact or block.is_exact)
+        limit = _CODE_CHARACTERS if block.is_exact else _PASSAGE_CHARACTERS
+        if pending and not is_row and pending.heading == block.heading and len(pending.body) + len(block.body) < limit:
+            pending = replace(
+                pending, body=f"{pending.body}\n{block.body}", is_exact=pending.is_exact or block.is_exact
+            )
             continue
-        yield from filter(None, [held, is_row and block])
-        held = None if is_row else block
-    yield from filter(None, [held])
+        yield from filter(None, [pending, is_row and block])
+        pending = None if is_row else block
+    yield from filter(None, [pending])
 
 
 def _blocks(file: str, text: str) -> Iterator[tuple[Part, bool]]:
-    """Each block, and whether it is a row, which stands alone."""
+    """Yield each block, and whether it is a row, which is never merged with its neighbours."""
     if file.lower().endswith((".md", ".markdown")):
         return _markdown_blocks(file, text)
     if file.lower().endswith((".csv", ".tsv")) and (table := any_table(text)):
         titles, header, rows = table
         return ((Part(file, " ".join(titles), _named(header, row), True), True) for row in rows)
-    return ((Part(file, "", own, True), True) for own in TextSplitter(_PASSAGE_CHARACTERS).chunks(text))
+    return ((Part(file, "", chunk, True), True) for chunk in TextSplitter(_PASSAGE_CHARACTERS).chunks(text))
 
 
 def _markdown_blocks(file: str, text: str) -> Iterator[tuple[Part, bool]]:
-    """A block's heading is the path to it, such as "Paris > Hotels", less a title that has text of its own."""
+    """A block's heading is the path to it, such as "Paris > Hotels". A title with text directly below is left out."""
     lines, tokens = text.split("\n"), MarkdownIt("commonmark").enable("table").parse(text)
-    starts = [(place, token) for place, token in enumerate(tokens) if token.level == 0 and token.map]
+    starts = [(index, token) for index, token in enumerate(tokens) if token.level == 0 and token.map]
     # A block runs to the next, so that lines which make no token, such as link definitions, are kept too.
     edges = [0, *(token.map[0] for _, token in starts[1:] if token.map), len(lines)]
     tags = [token.tag if token.type == "heading_open" else "text" for _, token in starts] + ["h1"]
     path, heading = dict[str, str](), ""
-    for (place, token), after, start, end in zip(starts, tags[1:], edges, edges[1:], strict=False):
+    for (index, token), next_tag, start, end in zip(starts, tags[1:], edges, edges[1:], strict=False):
         assert token.map
-        own = lines[slice(*token.map)]
+        block_lines = lines[slice(*token.map)]
         if token.type == "heading_open":
-            path = {tag: name for tag, name in path.items() if tag < token.tag} | {token.tag: tokens[place + 1].content}
+            path = {tag: name for tag, name in path.items() if tag < token.tag} | {token.tag: tokens[index + 1].content}
             heading = " > ".join(path.values())
-            own = [] if after > token.tag else own  # with nothing under it, a heading is text itself
-            path = {} if (token.tag, after) == ("h1", "text") else path
-        elif token.type == "table_open" and own[2:]:
-            yield from ((Part(file, heading, _named(_cells(own[0]), _cells(row)), True), True) for row in own[2:])
-            own = []
-        body = "\n".join([*lines[start : token.map[0]], *own, *lines[token.map[1] : end]])
+            block_lines = [] if next_tag > token.tag else block_lines  # a heading with nothing under it is kept as text
+            path = {} if (token.tag, next_tag) == ("h1", "text") else path
+        elif token.type == "table_open" and block_lines[2:]:
+            yield from (
+                (Part(file, heading, _named(_cells(block_lines[0]), _cells(row)), True), True)
+                for row in block_lines[2:]
+            )
+            block_lines = []
+        body = "\n".join([*lines[start : token.map[0]], *block_lines, *lines[token.map[1] : end]])
         is_code = token.type in ("fence", "code_block")
         pieces = TextSplitter(_CODE_CHARACTERS if is_code else _PASSAGE_CHARACTERS).chunks(body)
         yield from ((Part(file, heading, piece, is_code or "```" in piece), False) for piece in pieces)
@@ -143,6 +148,6 @@ def _cells(line: str) -> list[str]:
 
 
 def _named(header: list[str], row: list[str]) -> str:
-    """Each cell after its column's name, which a small model reads better than a table."""
+    """Write each cell after its column's name, which a small model reads better than a table."""
     pairs = zip_longest(header, row, fillvalue="")
     return "; ".join(f"{name}: {cell}" if name else cell for name, cell in pairs if cell)

@@ -26,8 +26,8 @@ from agentmem_stores.skill_library import (
 
 
 @dataclass
-class Output:
-    """`files` are by path in the library. `reader` is the one that `skills` were compiled against."""
+class BuildOutput:
+    """What a build made. `files` are keyed by their path in the library; `skills` were compiled against `reader`."""
 
     files: dict[str, bytes] = field(default_factory=dict)
     reader: Artifact | None = None
@@ -37,8 +37,8 @@ class Output:
     checkpoints: set[str] = field(default_factory=set)
 
 
-def commit_output(plan: Plan, output: Output) -> None:
-    """Write nothing at all if the library already holds exactly this."""
+def commit_output(plan: Plan, output: BuildOutput) -> None:
+    """Write the output into the library in one atomic change. Nothing is written if there is nothing to change."""
     files = output.files | _source_files(plan, output)
     if output.locations:
         files[LOCATIONS] = _json(output.locations)
@@ -51,7 +51,7 @@ def commit_output(plan: Plan, output: Output) -> None:
                 files.pop(READER, None)  # a parallel build wrote the same one first
         for name in plan.pruned:
             change.remove_skill(name)
-        for job in plan.stale:  # unless they are written again
+        for job in plan.stale:  # these files are removed unless the build writes them again
             change.removed += [
                 text_path(job.name),
                 *(source_path(job.name, file) for file in (PROMPTS, REFERENCES, TOOLS, EXAMPLES)),
@@ -62,8 +62,11 @@ def commit_output(plan: Plan, output: Output) -> None:
         Cache(CHECKPOINTS).remove(key)
 
 
-def _source_files(plan: Plan, output: Output) -> dict[str, bytes]:
-    """Also for unchanged skills: one that was copied in gains its source, and one that moved, its new origin."""
+def _source_files(plan: Plan, output: BuildOutput) -> dict[str, bytes]:
+    """Return the files to write under sources/.
+
+    Unchanged skills count too: one that was copied in gains its source, and one that moved gains its new origin.
+    """
     files: dict[str, bytes] = {}
     for job in plan.given + plan.stale:
         wanted = dict(job.files)
@@ -77,7 +80,7 @@ def _source_files(plan: Plan, output: Output) -> dict[str, bytes]:
 
 
 def _require_compatible(plan: Plan, reader: Artifact, current: SkillLibrary) -> None:
-    """A new reader would orphan a skill added meanwhile; and a reader replaced meanwhile would orphan ours."""
+    """Refuse to commit if a parallel build changed the library so that some skills would not match its reader."""
     if plan.new_reader:
         compatible = _checksums(current) == _checksums(plan.library)
     else:

@@ -16,7 +16,7 @@ from agentmem_stores.skill_library import READER, SkillLibrary, open_library
 
 @dataclass(frozen=True)
 class Plan:
-    """`stale` are to be compiled; with `new_reader`, they are all of the library's skills.
+    """The work of one build. `stale` are the jobs to compile; with `new_reader`, that is every skill of the library.
 
     `conflict` is why the library cannot be built on as it is; only `force` overrides it.
     """
@@ -70,7 +70,7 @@ def plan_build(settings: CompileSettings, progress: Progress = silent) -> Plan:
 
 
 def joint_hash(jobs: list[Job]) -> str:
-    """What a trained reader was trained on."""
+    """Hash the inputs of all the skills that a reader is trained on."""
     return content_hash(sorted(job.inputs_hash for job in jobs))
 
 
@@ -78,7 +78,7 @@ def _is_current(library: SkillLibrary, job: Job) -> bool:
     skill = library.skills.get(job.name)
     if skill is None or skill.inputs_hash != job.inputs_hash:
         return False
-    # The form is not among a short skill's hashed inputs, but one that lost a value unchecked is not what auto ships.
+    # A short skill's hash omits --form, so check what was built: `compiled` keeps no text, and `auto` guards values.
     report = library.report(job.name)
     is_unchecked = report.get("lost_values") and not report.get("values_guarded")
     has_text = job.name in library.texts and bool(library.texts[job.name].always)
@@ -86,7 +86,10 @@ def _is_current(library: SkillLibrary, job: Job) -> bool:
 
 
 def _is_gone(library: SkillLibrary, name: str, given: list[Job]) -> bool:
-    """Its file no longer exists, or now holds a skill of another name. One that was copied in has none to lose."""
+    """Whether the skill's source file no longer exists, or now holds a skill of another name.
+
+    A skill that was copied into the library has no source file, so it is never gone.
+    """
     if (origin := library.origin(name)) is None:
         return False
     return not origin.exists() or any(job.origin and origin.samefile(job.source.path) for job in given)

@@ -13,12 +13,12 @@ from agentmem_compilers.skill.imitation.writing import ExampleWriter
 from agentmem_compilers.skill.job import Job
 from agentmem_compilers.skill.keys import KeySpace
 from agentmem_compilers.skill.outline import outline_of
-from agentmem_compilers.skill.output import Output
+from agentmem_compilers.skill.output import BuildOutput
 from agentmem_compilers.skill.plan import Plan, joint_hash
 from agentmem_compilers.skill.prompts import other_systems
 from agentmem_compilers.skill.reader import load_reader, random_reader, reader_layers
 from agentmem_compilers.skill.settings import CompileSettings
-from agentmem_compilers.skill.trained import Trained
+from agentmem_compilers.skill.trained import TrainedSkill
 from agentmem_stores.artifact import Array, Artifact, decode_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.skill_file import encode_reader, encode_skill, reader_id, skill_of
@@ -30,8 +30,8 @@ from agentmem_stores.tools.dialogues import Dialogue
 _WRITTEN_PROMPT_TOKENS = 48
 
 
-def produce(plan: Plan, runtime: Runtime) -> Output:
-    settings, output = plan.settings, Output()
+def produce(plan: Plan, runtime: Runtime) -> BuildOutput:
+    settings, output = plan.settings, BuildOutput()
     _check_lengths(plan, runtime)
     roles = ("model", "encoder") if plan.uses_encoder else ("model",)
     output.locations = {role: runtime.files(role).location for role in roles}
@@ -55,17 +55,17 @@ def produce(plan: Plan, runtime: Runtime) -> Output:
         trained = compiler.compile(sorted(distilled, key=lambda job: job.name), train_reader=True)
         artifact = reader_file(reader.export(), joint_hash(plan.stale))
     else:
-        trained = [one for job in distilled for one in compiler.compile([job])]
+        trained = [skill for job in distilled for skill in compiler.compile([job])]
     for job in (job for job in plan.stale if job.is_imitated):
         trained.append(AgentCompiler(runtime, reader, reader_id(artifact), keys, job, dialogues[job.name]).compile())
     output.reader = artifact
-    for one in trained:
-        _add_skill(output, one, keys, artifact, plan)
+    for skill in trained:
+        _add_skill(output, skill, keys, artifact, plan)
     return output
 
 
-def retrained(job: Job, library: SkillLibrary, runtime: Runtime) -> Trained:
-    """One of a library's skills under the job's settings. Nothing is written."""
+def retrained(job: Job, library: SkillLibrary, runtime: Runtime) -> TrainedSkill:
+    """Train one of a library's skills again with the job's settings. Nothing is written."""
     assert library.reader
     dialogues, decoder = _dialogues([job], job.settings, runtime), runtime.decoder
     reader, keys = load_reader(library.reader, decoder), KeySpace(runtime, library.identity("encoder") is not None)
@@ -76,25 +76,25 @@ def retrained(job: Job, library: SkillLibrary, runtime: Runtime) -> Trained:
 
 
 def _dialogues(jobs: list[Job], settings: CompileSettings, runtime: Runtime) -> dict[str, list[Dialogue]]:
-    """Each agent's examples, and those written for it. A teacher is gone again before the student loads."""
+    """Return each agent's given and generated examples. A separate teacher is unloaded before the student loads."""
     recipe = settings.agent_recipe(choose_device(settings.models.device).type == "cuda")
     teacher = (
         replace(settings.models, model=settings.teacher, base_url=settings.teacher_url)
         if settings.teacher
         else runtime.settings
     )
-    with Runtime(teacher, runtime.progress) as teachers:
+    with Runtime(teacher, runtime.progress) as teacher_runtime:
 
         def written(job: Job) -> list[Dialogue]:
             if job.examples and not job.prompts:
                 return []
-            writer = (teachers if settings.teacher else runtime).writer
-            return ExampleWriter(writer, job, recipe, not settings.teacher, runtime.progress).write()
+            generator = (teacher_runtime if settings.teacher else runtime).writer
+            return ExampleWriter(generator, job, recipe, not settings.teacher, runtime.progress).write()
 
         return {job.name: [*job.examples, *written(job)] for job in jobs if job.is_imitated}
 
 
-def _add_skill(output: Output, trained: Trained, keys: KeySpace, reader: Artifact, plan: Plan) -> None:
+def _add_skill(output: BuildOutput, trained: TrainedSkill, keys: KeySpace, reader: Artifact, plan: Plan) -> None:
     job, path = trained.job, skill_path(trained.job.name)
     report: dict[str, Any] = trained.report | {"values_guarded": job.settings.form != "compiled"}
     key, threshold = keys.key(job.source, trained.topical_prompts)
@@ -129,8 +129,8 @@ def _check_lengths(plan: Plan, runtime: Runtime) -> None:
     chat, context = load_chat(files, runtime.settings)
     longest_system = max(other_systems(), key=len)
     for job in (job for job in plan.stale if not job.is_imitated):  # an agent's student never reads its prompt
-        taught = outline_of(job.source).text() if job.is_hybrid else job.source.body
-        system = with_text(longest_system, taught)
+        text = outline_of(job.source).text() if job.is_hybrid else job.source.body
+        system = with_text(longest_system, text)
         if (needed := len(chat.encode(system, [Message("user", "?")])) + _WRITTEN_PROMPT_TOKENS) >= context:
             raise InputError(
                 f"{job.source.path}: the skill and a question need {needed:,} tokens, but the context of "
@@ -138,7 +138,7 @@ def _check_lengths(plan: Plan, runtime: Runtime) -> None:
             )
         for question in job.prompts:
             request = Request.of(question.messages, longest_system)
-            if (needed := len(chat.encode(with_text(request.system, taught), request.turns))) >= context:
+            if (needed := len(chat.encode(with_text(request.system, text), request.turns))) >= context:
                 raise InputError(
                     f"prompt {question.id} and the skill {job.name} need {needed:,} tokens, but the context of "
                     f"{files.identity.name} holds {context:,}; shorten or remove the prompt"

@@ -30,7 +30,7 @@ _WRITER_SHOTS = (
 
 @dataclass(frozen=True)
 class PromptSet:
-    """`questions` are distinct and shuffled. `topical` are the texts that stand for the skill in its retrieval key."""
+    """`questions` are distinct and shuffled. `topical` are the texts that the skill's retrieval key is made from."""
 
     questions: list[Question]
     topical: list[str]
@@ -38,22 +38,22 @@ class PromptSet:
 
 @cache
 def other_systems() -> list[str]:
-    """Training under these keeps a skill working under a system instruction that it has never seen."""
+    """Return varied system instructions. Training under them keeps a skill working under one that it has never seen."""
     return files(__package__).joinpath("systems.txt").read_text("utf-8").splitlines()
 
 
-def errand_prompts() -> list[str]:
-    """Requests about the user's own affairs, which sound like a support skill's without being on its topic."""
-    return files(__package__).joinpath("errands.txt").read_text("utf-8").splitlines()
+def hard_negative_prompts() -> list[str]:
+    """Return requests about the user's own affairs, which resemble a support skill's prompts but are off its topic."""
+    return files(__package__).joinpath("hard_negatives.txt").read_text("utf-8").splitlines()
 
 
 def prompts_for(
-    skill: SkillSource, given: Sequence[Question], writer: TextGenerator, recipe: Recipe, progress: Progress
+    skill: SkillSource, given: Sequence[Question], generator: TextGenerator, recipe: Recipe, progress: Progress
 ) -> PromptSet:
     if given:
         kept = _sample(given, recipe.max_prompts, recipe.seed)
         return PromptSet(kept, [" ".join(question.user_turns) for question in kept])
-    return write_prompts(writer, skill, recipe.max_prompts, recipe.seed, recipe.decoded_rows, progress)
+    return write_prompts(generator, skill, recipe.max_prompts, recipe.seed, recipe.decoded_rows, progress)
 
 
 def _sample(questions: Sequence[Question], limit: int, seed: int) -> list[Question]:
@@ -61,23 +61,23 @@ def _sample(questions: Sequence[Question], limit: int, seed: int) -> list[Questi
 
 
 def requests_for(questions: Sequence[Question]) -> list[Request]:
-    """Every other one has the default system instruction."""
+    """Give every second question the default system instruction, and the others one of `other_systems`."""
     systems = cycle(system for other in other_systems() for system in (DEFAULT_SYSTEM, other))
     return [Request.of(question.messages, system) for question, system in zip(questions, systems, strict=False)]
 
 
 def write_prompts(
-    writer: TextGenerator, skill: SkillSource, count: int, seed: int, batch_size: int, progress: Progress
+    generator: TextGenerator, skill: SkillSource, count: int, seed: int, batch_size: int, progress: Progress
 ) -> PromptSet:
-    """Half come from the model, given the description or a rule with an exact value; the rest are everyday ones.
+    """Generate half of the prompts from the description or from a rule with an exact value, and add everyday ones.
 
-    The everyday ones teach a format or a tone on the subjects that its description does not mention.
+    The everyday prompts teach a format or a tone on subjects that the skill's description does not mention.
     """
     rules = dict.fromkeys(value.line for value in exact_values(skill.body))
     topics = [topic for rule in rules for topic in (skill.description, f"{skill.description} {rule}")]
     topics = list(islice(cycle(topics or [skill.description]), count // 2))
     written: dict[str, Question] = {}
-    messages = write_messages(writer, topics, seed, batch_size, f"{skill.name}: writing prompts", progress)
+    messages = write_messages(generator, topics, seed, batch_size, f"{skill.name}: writing prompts", progress)
     for number, text in enumerate(messages, 1):
         if text:
             written.setdefault(text.casefold(), Question.of(text, f"written-{number}"))
@@ -88,9 +88,9 @@ def write_prompts(
 
 
 def write_messages(
-    writer: TextGenerator, topics: Sequence[str], seed: int, batch_size: int, label: str, progress: Progress
+    generator: TextGenerator, topics: Sequence[str], seed: int, batch_size: int, label: str, progress: Progress
 ) -> list[str]:
-    """A user's message on each topic; an empty one where the model wrote nothing of use."""
+    """Generate a user's message on each topic. A message is empty if the model wrote nothing usable."""
     shots = [
         turn for job, opening, message in _WRITER_SHOTS for turn in (_task(job, opening), Message("assistant", message))
     ]
@@ -99,7 +99,7 @@ def write_messages(
     tasks = [_task(topic, shuffler.choice(_OPENINGS), number) for number, topic in enumerate(topics)]
     requests, messages = [Request((*shots, task), _WRITER_SYSTEM) for task in tasks], list[str]()
     progress(Step(label, 0, len(requests)))
-    for reply in write_cached(writer, requests, Decoding(_WRITTEN_TOKENS, 0.9, seed, batch_size)):
+    for reply in write_cached(generator, requests, Decoding(_WRITTEN_TOKENS, 0.9, seed, batch_size)):
         # A reply that ran into the limit is kept up to its last whole sentence.
         text = reply.text.partition("\n")[0]
         text = (re.sub(r"[^.?!]*$", "", text) if reply.truncated else text).strip(' "')

@@ -17,7 +17,7 @@ from agentmem_compilers.skill.lora import Lora
 from agentmem_compilers.skill.loss import Scores, joined
 from agentmem_compilers.skill.reader import Reader
 from agentmem_compilers.skill.student import Example, prepare_examples, score, score_lora
-from agentmem_compilers.skill.teacher import Lesson, score_replies
+from agentmem_compilers.skill.teacher import TeacherOutput, score_replies
 from agentmem_compilers.skill.values import ExactValue, exact_values
 from agentmem_stores.artifact import Array
 from agentmem_stores.sources.messages import Message
@@ -29,12 +29,12 @@ _CLOZE_REQUEST = Request((Message("user", "What do your instructions say?"),))
 
 def changed_share(examples: Sequence[Example]) -> float:
     """The share of replies that the skill, as text, clearly changed."""
-    peaks = [(e.lesson.top_logprobs[:, 0] - e.base_logprobs[:, 0].cpu()).max() for e in examples]
+    peaks = [(e.teacher_output.top_logprobs[:, 0] - e.base_logprobs[:, 0].cpu()).max() for e in examples]
     return sum(float(peak) >= _CLEAR_SHIFT for peak in peaks) / len(peaks)
 
 
-class Examiner:
-    """Tests one memory [S, M], exactly as it is stored."""
+class Evaluator:
+    """Evaluates one memory [S, M], exactly as it is stored."""
 
     def __init__(self, decoder: Decoder, reader: Reader, memory: Array, decoding: Decoding, batch_size: int) -> None:
         self._decoder, self._reader, self._memory = decoder, reader, memory
@@ -45,30 +45,37 @@ class Examiner:
         size = self._batch_size
         return joined([self._score(examples[start : start + size]) for start in range(0, len(examples), size)])
 
-    def replies(self, lessons: Sequence[Lesson]) -> list[Reply]:
-        """Free replies to the lessons' requests, with the compiled skill."""
-        requests, writer, size = self._equipped(lessons), LocalWriter(self._decoder), self._decoding.batch_size
+    def replies(self, teacher_outputs: Sequence[TeacherOutput]) -> list[Reply]:
+        """Generate replies to the same requests with the compiled skill."""
+        requests, generator, size = (
+            self._requests_with_skill(teacher_outputs),
+            LocalWriter(self._decoder),
+            self._decoding.batch_size,
+        )
         batches = (requests[start : start + size] for start in range(0, len(requests), size))
-        return [reply for batch in batches for reply in writer.write(batch, self._decoding)]
+        return [reply for batch in batches for reply in generator.write(batch, self._decoding)]
 
     def _score(self, examples: Sequence[Example]) -> Scores:
         return score(self._decoder, self._reader, torch.tensor(self._memory), examples)
 
-    def _equipped(self, lessons: Sequence[Lesson]) -> list[Request]:
+    def _requests_with_skill(self, teacher_outputs: Sequence[TeacherOutput]) -> list[Request]:
         hooks = SkillHooks(self._decoder, self._reader)
-        return [replace(lesson.request, hooks=(hooks.hook(self._memory, lesson.role),)) for lesson in lessons]
+        return [replace(output.request, hooks=(hooks.hook(self._memory, output.role),)) for output in teacher_outputs]
 
     def value_report(self, value: ExactValue, as_text: Sequence[str], compiled: Sequence[str]) -> dict[str, Any]:
-        """A value survives if the compiled skill gives it for most held-out prompts where the text skill does.
+        """Test whether an exact value survived compiling.
 
-        Where no such prompt exists, it must complete the skill's own line up to the value.
+        The student must write it for most of the held-out prompts where the teacher does. If there is no such prompt,
+        the student must write it when given the skill's line up to the value.
         """
-        given = [value.is_in(ours) for theirs, ours in zip(as_text, compiled, strict=True) if value.is_in(theirs)]
-        outcomes = given or [self._completes(value)]
+        matches = [
+            value.is_in(student) for teacher, student in zip(as_text, compiled, strict=True) if value.is_in(teacher)
+        ]
+        outcomes = matches or [self._completes(value)]
         return {
             "value": value.text,
             "survived": 2 * sum(outcomes) > len(outcomes),
-            "test": "held-out" if given else "completion",
+            "test": "held-out" if matches else "completion",
             "passed": sum(outcomes),
             "trials": len(outcomes),
         }
@@ -76,13 +83,13 @@ class Examiner:
     def _completes(self, value: ExactValue) -> bool:
         lead_in, wanted = _cloze(self._decoder, value)
         reply = torch.tensor(lead_in + wanted)[:, None]  # [T, 1]
-        lesson = Lesson(_CLOZE_REQUEST, reply, torch.zeros(reply.shape))
-        examples = prepare_examples(self._decoder, self._reader.first_layer, [lesson], 1, "", silent)
+        output = TeacherOutput(_CLOZE_REQUEST, reply, torch.zeros(reply.shape))
+        examples = prepare_examples(self._decoder, self._reader.first_layer, [output], 1, "", silent)
         # A token with more than half of the probability is the one that greedy decoding writes.
         return bool((self.scores(examples).student[-len(wanted) :].exp() > 0.5).all())
 
 
-class LoraExaminer(Examiner):
+class LoraEvaluator(Evaluator):
     def __init__(self, decoder: Decoder, reader: Reader, lora: Lora, decoding: Decoding, batch_size: int) -> None:
         super().__init__(decoder, reader, np.zeros(0), decoding, batch_size)
         self._lora = lora
@@ -90,24 +97,25 @@ class LoraExaminer(Examiner):
     def _score(self, examples: Sequence[Example]) -> Scores:
         return score_lora(self._decoder, self._lora, examples)
 
-    def _equipped(self, lessons: Sequence[Lesson]) -> list[Request]:
-        return [replace(lesson.request, weights=self._lora) for lesson in lessons]
+    def _requests_with_skill(self, teacher_outputs: Sequence[TeacherOutput]) -> list[Request]:
+        return [replace(output.request, weights=self._lora) for output in teacher_outputs]
 
 
-def givable_values(decoder: Decoder, text: str, replies: Sequence[str], batch_size: int) -> list[ExactValue]:
-    """Those that the skill gives as text: in one of these replies, or when it goes on with the value's own line."""
+def reproducible_values(decoder: Decoder, text: str, replies: Sequence[str], batch_size: int) -> list[ExactValue]:
+    """Return the exact values that the teacher can reproduce: in one of these replies, or by completing their line."""
     values = exact_values(text)
-    unsaid = [value for value in values if not any(map(value.is_in, replies))]
-    lines = [Reply(value.lead_in + value.text, 0, 0, truncated=True) for value in unsaid]
-    lessons = score_replies(decoder, text, [_CLOZE_REQUEST] * len(unsaid), lines, batch_size)
+    absent = [value for value in values if not any(map(value.is_in, replies))]
+    lines = [Reply(value.lead_in + value.text, 0, 0, truncated=True) for value in absent]
+    teacher_outputs = score_replies(decoder, text, [_CLOZE_REQUEST] * len(absent), lines, batch_size)
     logprobs = (
-        lesson.top_logprobs[-len(_cloze(decoder, value)[1]) :, 0] for value, lesson in zip(unsaid, lessons, strict=True)
+        output.top_logprobs[-len(_cloze(decoder, value)[1]) :, 0]
+        for value, output in zip(absent, teacher_outputs, strict=True)
     )
-    beyond = {value for value, row in zip(unsaid, logprobs, strict=True) if row.exp().mean() < _GIVABLE_PROBABILITY}
-    return [value for value in values if value not in beyond]
+    unlikely = {value for value, row in zip(absent, logprobs, strict=True) if row.exp().mean() < _GIVABLE_PROBABILITY}
+    return [value for value in values if value not in unlikely]
 
 
 def _cloze(decoder: Decoder, value: ExactValue) -> tuple[list[int], list[int]]:
-    """The tokens of the value's line before it, and its own."""
+    """Return the tokens that precede the value in its line, and the tokens of the value."""
     lead_in = value.lead_in.rstrip()
     return decoder.chat.encode_text(lead_in), decoder.chat.encode_text(value.lead_in[len(lead_in) :] + value.text)

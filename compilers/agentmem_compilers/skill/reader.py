@@ -21,8 +21,8 @@ _OUTPUT_GAIN, _ROLE_GAIN = 0.25, 0.1
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What one layer needs for a batch. It depends on the skill and the role alone, so it is computed once."""
+class ProjectedMemory:
+    """One reader layer's keys, values and role input for a batch. They do not depend on the tokens of a reply."""
 
     keys: Tensor  # [B, H, S, E]
     values: Tensor  # [B, H, S, E]
@@ -39,49 +39,49 @@ class ReaderLayer(nn.Module):
         self.gate = nn.Parameter(weights["gate"])  # [H * E, 1]
         self.output = nn.Parameter(weights["output"])  # [H * E, D]
 
-    def prepare(self, memory: Tensor, role: Tensor) -> Reading:
+    def prepare(self, memory: Tensor, role: Tensor) -> ProjectedMemory:
         """`memory` is [B, S, M] and `role` is [B, D]."""
         memory = memory.to(self.key.device)
         keys, values = (torch.einsum("bsm,mhe->bhse", memory, weight) for weight in (self.key, self.value))
-        return Reading(keys, values, self.role_input(role))
+        return ProjectedMemory(keys, values, self.role_input(role))
 
     def role_input(self, role: Tensor) -> Tensor:
         return (role.to(self.key.device) * self.role_gain)[:, None]
 
-    def forward(self, reading: Reading, hidden: Tensor) -> Tensor:
+    def forward(self, projected: ProjectedMemory, hidden: Tensor) -> Tensor:
         """Add what `hidden` [B, T, D] reads from the memory. A memory of zeros adds exactly nothing."""
         states = hidden.to(self.query.device, torch.float32)
-        size = (states.square().mean(dim=-1, keepdim=True) + 1e-12).sqrt()  # [B, T, 1]
-        queries = ((states / size + reading.role) @ self.query.flatten(1)).unflatten(-1, self.query.shape[1:])
-        scores = queries.transpose(1, 2) @ reading.keys.mT / math.sqrt(queries.shape[-1])  # [B, H, T, S]
-        read = (scores.softmax(dim=-1) @ reading.values).transpose(1, 2).flatten(2)  # [B, T, H * E]
-        added: Tensor = torch.sigmoid(read @ self.gate) * size * (read @ self.output)  # [B, T, D]
+        rms = (states.square().mean(dim=-1, keepdim=True) + 1e-12).sqrt()  # [B, T, 1]
+        queries = ((states / rms + projected.role) @ self.query.flatten(1)).unflatten(-1, self.query.shape[1:])
+        scores = queries.transpose(1, 2) @ projected.keys.mT / math.sqrt(queries.shape[-1])  # [B, H, T, S]
+        read = (scores.softmax(dim=-1) @ projected.values).transpose(1, 2).flatten(2)  # [B, T, H * E]
+        added: Tensor = torch.sigmoid(read @ self.gate) * rms * (read @ self.output)  # [B, T, D]
         return hidden + added.to(hidden)
 
 
 class Reader(nn.Module):
-    """Its tensors are named LAYER.PART, after the model's layer whose input they edit."""
+    """The reader's tensors are named LAYER.PART, after the model's layer whose input they edit."""
 
     def __init__(self, tensors: Mapping[str, Array], decoder: Decoder, id: str = "") -> None:
         super().__init__()
         self.id = id
         self.by_layer: dict[int, ReaderLayer] = {}
         for layer in sorted({int(name.partition(".")[0]) for name in tensors}):
-            own = {name.partition(".")[2]: array for name, array in tensors.items() if name.startswith(f"{layer}.")}
-            module = ReaderLayer({part: torch.tensor(array, dtype=torch.float32) for part, array in own.items()})
+            arrays = {name.partition(".")[2]: array for name, array in tensors.items() if name.startswith(f"{layer}.")}
+            module = ReaderLayer({part: torch.tensor(array, dtype=torch.float32) for part, array in arrays.items()})
             self.by_layer[layer] = module.to(decoder.layer_device(layer))
             self.add_module(str(layer), module)
         self.first_layer = min(self.by_layer) if decoder.abilities.layer_skipping else 0  # where training resumes
         self.requires_grad_(False)
 
-    def prepare(self, memory: Tensor, role: Tensor) -> dict[int, Reading]:
+    def prepare(self, memory: Tensor, role: Tensor) -> dict[int, ProjectedMemory]:
         return {layer: module.prepare(memory, role) for layer, module in self.by_layer.items()}
 
-    def edits(self, readings: Mapping[int, Reading]) -> LayerEdits:
-        return {layer: RowEdit(module, readings[layer]) for layer, module in self.by_layer.items()}
+    def edits(self, projected: Mapping[int, ProjectedMemory]) -> LayerEdits:
+        return {layer: RowEdit(module, projected[layer]) for layer, module in self.by_layer.items()}
 
     def round_as_stored(self) -> None:
-        """So that what is measured is what the file will hold."""
+        """Round the weights to fp16, so that they are measured exactly as the file will hold them."""
         for parameter in self.parameters():
             parameter.copy_(parameter.half())
 
@@ -90,7 +90,7 @@ class Reader(nn.Module):
 
 
 def load_reader(artifact: Artifact, decoder: Decoder) -> Reader:
-    """Refuses a model of another shape, which even --allow-model-mismatch cannot serve."""
+    """Load a stored reader. A model of another shape is refused, even with --allow-model-mismatch."""
     for name, tensor in artifact.tensors.items():
         layer, _, part = name.partition(".")
         if int(layer) >= len(decoder.layers) or (part == "query" and len(tensor) != decoder.width):
@@ -99,12 +99,12 @@ def load_reader(artifact: Artifact, decoder: Decoder) -> Reader:
 
 
 def reader_layers(depth: int) -> list[int]:
-    """Four layers over the upper half. The lower half never sees the memory, so training runs it only once."""
+    """Choose four layers in the upper half. The lower half never sees the memory, so training runs it only once."""
     return sorted({depth * eighths // 8 for eighths in (4, 5, 6, 7)})
 
 
 def random_reader(width: int, layers: Sequence[int]) -> dict[str, Array]:
-    """The fixed reader. It is the same on every machine, so a skill file works in any library for its model."""
+    """Make the default reader. It is the same on every machine, so a skill file works in any library for its model."""
     random = np.random.RandomState(0)  # the one NumPy generator whose stream is frozen across versions
     per_head = (HEADS, MEMORY_WIDTH // HEADS)
     tensors: dict[str, Array] = {}

@@ -1,4 +1,4 @@
-"""Telling which parts of a request a skill was compiled from, and so may be left out of the prompt."""
+"""Recognising the parts of a request that a skill was compiled from, which can be left out of the prompt."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Recogniser:
         self.longest = max(self._lengths, default=0)
 
     def by_prompt(self, system: str) -> tuple[list[str], str]:
-        """The skills whose body is this system prompt, or its first lines, and the lines that follow."""
+        """Return the skills whose body is this system prompt or its first lines, and the rest of the prompt."""
         system = system.replace("\r\n", "\n").strip()
         for length in self._lengths:
             head, rest = system[:length], system[length:]
@@ -31,7 +31,7 @@ class Recogniser:
         return [], system
 
     def skill_for(self, request: Request) -> str | None:
-        """The one compiled from its system prompt. If it has none, the one compiled from exactly its tools."""
+        """Find the skill compiled from the request's system prompt or, if it has none, from exactly its tools."""
         names, offered = self.by_prompt(request.system)[0], request.toolset.tools if request.toolset else ()
         if not names and offered and request.system == DEFAULT_SYSTEM:
             counts = (
@@ -44,17 +44,17 @@ class Recogniser:
         return self._library.texts[name].tools if name in self._library.texts else ()
 
     def shared_tools(self, name: str, offered: Sequence[Tool]) -> list[str]:
-        """Those whose name, description and schema are all as the skill had them."""
+        """Name the offered tools whose name, description and schema all equal those of a tool of the skill."""
         compiled = {tool.fingerprint for tool in self.tools_of(name)}
         return [tool.name for tool in offered if tool.fingerprint in compiled]
 
     def system_without(self, names: Sequence[str], system: str) -> str | None:
-        """What is left of the system prompt if it starts with the body of one of these skills, and otherwise None."""
+        """Remove the body of one of these skills from the start of the system prompt. Return None if none matches."""
         matching, rest = self.by_prompt(system)
         return rest or DEFAULT_SYSTEM if set(matching) & set(names) else None
 
     def toolset_for(self, names: Sequence[str], request: Request, *, may_supply: bool, as_text: bool) -> Toolset | None:
-        """The request's tools, with the compiled ones marked. With `may_supply`, one that has none gets the skills'."""
+        """Mark the request's compiled tools. With `may_supply`, a request without tools gets those of the skills."""
         if not (tools := {tool.name: tool for name in reversed(names) for tool in self.tools_of(name)}):
             return None
         toolset = request.toolset or Toolset(tuple(tools.values()) if may_supply else ())

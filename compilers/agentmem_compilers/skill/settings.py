@@ -17,7 +17,7 @@ MIN_PROMPTS = 2  # one to train on, one to measure on
 
 @dataclass(frozen=True)
 class Recipe:
-    """What decides a skill's memory, besides its source, the model and the reader."""
+    """The hyperparameters for distilling a skill from its text."""
 
     steps: int
     batch_size: int
@@ -28,15 +28,15 @@ class Recipe:
 
     @property
     def decoded_rows(self) -> int:
-        """Decoding keeps no gradients, so its batches are larger. One flag still lowers both."""
+        """The batch size for decoding, which keeps no gradients and so can be larger. --batch-size scales it too."""
         return min(16 * self.batch_size, 4096)
 
 
 @dataclass(frozen=True)
 class AgentRecipe:
-    """The same for a skill that learns from conversations. `max_prompts` counts assistant turns.
+    """The hyperparameters for a skill that learns from conversations. `max_prompts` counts assistant turns.
 
-    With no `steps`, they follow from the number of turns, up to `most_steps`.
+    If `steps` is None, the number of steps follows from the number of turns, up to `most_steps`.
     """
 
     batch_size: int
@@ -55,7 +55,7 @@ class AgentRecipe:
         return min(8 * self.batch_size, 4096)
 
     def steps_for(self, turns: int, *, is_lora: bool = False, is_continued: bool = False) -> int:
-        """A LoRA needs fewer steps than a memory, and a memory that goes on from a smaller one fewer still."""
+        """A LoRA needs fewer steps than a memory, and a memory that starts from a smaller one needs fewer still."""
         steps = self.steps or min(self.most_steps, max(_FEWEST_STEPS, _EPOCHS * turns // self.batch_size))
         return max(
             1, round(steps * (_LORA_SHARE_OF_STEPS if is_lora else _CONTINUED_SHARE_OF_STEPS if is_continued else 1))
@@ -148,7 +148,10 @@ class CompileSettings:
             )
 
     def chosen(self) -> dict[str, int | float]:
-        """The parts of the recipe that the user set. Only these make a build stale, so that machines agree."""
+        """Return the hyperparameters that the user set.
+
+        Only these make a build stale. The defaults depend on the device, and all machines must agree on staleness.
+        """
         return {name: value for name in vars(_SMALL_RECIPE) if (value := getattr(self, name)) is not None}
 
     def recipe(self, on_gpu: bool) -> Recipe:

@@ -14,7 +14,10 @@ _WHOLE_BLOCKS = ("fence", "code_block", "table_open", "html_block")
 
 @dataclass(frozen=True)
 class Statement:
-    """A rule, a list item, a table or a block of code. `lines` also has its headings and any line that leads in."""
+    """A rule, a list item, a table or a block of code.
+
+    `lines` has its line numbers, with those of its headings and of any line that introduces it.
+    """
 
     text: str
     headings: tuple[str, ...]
@@ -35,13 +38,13 @@ def statements_of(body: str) -> tuple[Statement, ...]:
     found: list[Statement] = []
     headings: dict[str, tuple[str, range]] = {}  # by tag, h1 to h6
     lead_in = range(0)
-    for place, token in enumerate(tokens):
+    for index, token in enumerate(tokens):
         if not token.map:
             continue
         span = range(*token.map)
         if token.type == "heading_open":
             headings = {tag: heading for tag, heading in headings.items() if tag < token.tag}
-            headings[token.tag], lead_in = (tokens[place + 1].content, span), range(0)
+            headings[token.tag], lead_in = (tokens[index + 1].content, span), range(0)
         elif token.type in (*_WHOLE_BLOCKS, "paragraph_open"):
             text, is_in_list = "\n".join(lines[span.start : span.stop]), token.level > 0
             is_introduced = is_in_list or (lead_in and not "".join(lines[lead_in.stop : span.start]).strip())
@@ -60,13 +63,13 @@ def statements_of(body: str) -> tuple[Statement, ...]:
 
 
 def _by_sentence_ends(lines: Sequence[str], span: range) -> list[range]:
-    """A system prompt often has one rule a line, with no blank line between them."""
+    """Split a paragraph after each line that ends a sentence. System prompts often have one rule on each line."""
     cuts = [number + 1 for number in span[:-1] if lines[number].rstrip().endswith((".", "!"))]
     return [range(start, stop) for start, stop in pairwise([span.start, *cuts, span.stop])]
 
 
 def is_pinned(headings: Iterable[str], text: str, pins: Collection[str]) -> bool:
-    """A pin is a section's heading, or else words that the text holds."""
+    """Whether a pin names one of the headings, or occurs in the text."""
     names = {heading.casefold() for heading in headings}
     return any(
         pin.strip("# ").casefold() in names or pin.casefold() in " ".join(text.split()).casefold() for pin in pins
@@ -74,20 +77,25 @@ def is_pinned(headings: Iterable[str], text: str, pins: Collection[str]) -> bool
 
 
 def statements_to_keep(body: str, pins: Collection[str], values: Collection[ExactValue]) -> dict[Statement, str]:
-    """Each with the reason. A pin that names a heading does not also pin text that mentions it."""
+    """Return the statements that stay text, each with the reason.
+
+    A pin that names a heading does not also pin text that mentions it.
+    """
     statements, kept = statements_of(body), dict[Statement, str]()
     names = {heading.casefold() for statement in statements for heading in statement.headings}
     phrases = [pin for pin in pins if pin.strip("# ").casefold() not in names]
     for statement in statements:
         if is_pinned(statement.headings, "", pins) or is_pinned((), statement.text, phrases):
             kept[statement] = "pinned"
-        elif held := [v.text for v in values if any(map(v.is_in, (statement.text, *statement.headings)))]:
-            kept[statement] = f"holds {', '.join(held)}"
+        elif contained := [
+            value.text for value in values if any(map(value.is_in, (statement.text, *statement.headings)))
+        ]:
+            kept[statement] = f"holds {', '.join(contained)}"
     return kept
 
 
 def text_of_statements(body: str, statements: Iterable[Statement]) -> str:
-    """In the skill's own order and layout."""
+    """Join the statements in the order and layout that they have in the skill."""
     numbers, lines, kept = {n for statement in statements for n in statement.lines}, body.split("\n"), list[str]()
     for number, line in enumerate(lines):
         if number in numbers or (not line.strip() and kept and kept[-1].strip()):
@@ -96,9 +104,12 @@ def text_of_statements(body: str, statements: Iterable[Statement]) -> str:
 
 
 def section_report(body: str, kept: dict[Statement, str]) -> list[dict[str, str]]:
-    """For each section, what was compiled and what stays text."""
+    """Report for each section what was compiled and what stays text."""
     reasons: dict[tuple[str, str], dict[str, None]] = {}
     for statement in statements_of(body):
-        way, why = ("always", kept[statement]) if statement in kept else ("compiled", "it lost no exact value")
-        reasons.setdefault((statement.place, way), {})[why] = None
-    return [{"place": place, "kept": way, "why": "; ".join(whys)} for (place, way), whys in reasons.items()]
+        placement, reason = ("always", kept[statement]) if statement in kept else ("compiled", "it lost no exact value")
+        reasons.setdefault((statement.place, placement), {})[reason] = None
+    return [
+        {"place": place, "kept": placement, "why": "; ".join(distinct)}
+        for (place, placement), distinct in reasons.items()
+    ]

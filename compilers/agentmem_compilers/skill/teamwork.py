@@ -1,7 +1,7 @@
-"""A memory read by every role of a latent team. The teacher is still one agent with the skill as text.
+"""Training a memory that every role of a latent team reads. The teacher is still one agent with the skill as text.
 
-The silent roles run once for each example, and their cache is then held fixed. What is left is one agent's training
-with a longer past: only the reply runs, and only through the upper layers.
+The silent roles run once for each example, and their cache is then held fixed. The rest is like training one agent with
+a longer prompt: only the reply runs, and only through the upper layers.
 """
 
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Teamwork:
 
     @torch.no_grad()
     def in_team(self, memory: Tensor, examples: Sequence[Example], label: str = "") -> list[Example]:
-        """The same examples as the last role meets them, after the silent roles have read `memory` [S, M]."""
+        """Prepare the examples as the last role sees them, after the silent roles have read `memory` [S, M]."""
         hooks = [Hook(self._hooks, self._reader.prepare(memory[None], role[None])) for role in self._roles]
         order = sorted(range(len(examples)), key=lambda row: len(examples[row].hidden))
         prepared: dict[int, Example] = {}
@@ -43,9 +43,10 @@ class Teamwork:
 
     @torch.no_grad()
     def report(self, solo: Tensor, before: Sequence[Example], memory: Tensor, label: str = "") -> dict[str, Any]:
-        """`solo` is the memory as it was trained alone, and `before` the held-out examples `in_team` with it.
+        """Compare `memory` in the team with `solo`, the memory as it was trained without the team.
 
-        Every fidelity is counted from the same start: a last role that reads no skill.
+        `before` has the held-out examples that `in_team` prepared with `solo`. Every fidelity has the same baseline: a
+        last role that reads no skill.
         """
         after = [
             replace(new, base_logprobs=old.base_logprobs)
@@ -64,20 +65,22 @@ class Teamwork:
         decoder, first_layer = self._team.decoder, self._reader.first_layer
         turns = [
             [replace(prompt, hooks=(hook,)) for prompt in prompts]
-            for prompts, hook in zip(self._team.turns([e.lesson.request for e in examples]), hooks, strict=True)
+            for prompts, hook in zip(self._team.turns([e.teacher_output.request for e in examples]), hooks, strict=True)
         ]
-        replies = [example.lesson.reply for example in examples]
+        replies = [example.teacher_output.reply for example in examples]
         cache = self._team.think(turns, max(map(len, replies)))[0]
-        answered = [replace(p, tokens=p.tokens + reply[:-1]) for p, reply in zip(turns[-1], replies, strict=True)]
+        answered = [
+            replace(prompt, tokens=prompt.tokens + reply[:-1]) for prompt, reply in zip(turns[-1], replies, strict=True)
+        ]
         with decoder.recording(first_layer) as entering:
             final = decoder.run(*decoder.embed(answered), cache)  # [B, T, D]
         return [
             Example(
-                example.lesson,
+                example.teacher_output,
                 cache.past(row, int(cache.mask[row].sum()) - len(reply), first_layer),
                 entering[0][row, -len(reply) :].clone(),
                 self._roles[-1],
-                logprobs_of(decoder.logits(final[row, -len(reply) :]), example.lesson.top_tokens),
+                logprobs_of(decoder.logits(final[row, -len(reply) :]), example.teacher_output.top_tokens),
             )
             for row, (example, reply) in enumerate(zip(examples, replies, strict=True))
         ]
@@ -87,7 +90,7 @@ class Teamwork:
         return fidelity(joined([score(self._team.decoder, self._reader, memory, batch) for batch in batches]))
 
     def _role_difference(self, memory: Tensor, hidden: Tensor) -> float:
-        """How far apart two roles' reads are for the same hidden states [T, D], as a share of a read's length."""
+        """Return the mean relative distance between what two roles read for the same hidden states [T, D]."""
         layer, states = self._reader.by_layer[min(self._reader.by_layer)], hidden.float()[None]
         reads = [layer(layer.prepare(memory[None], role[None]), states) - states for role in self._roles]
-        return fmean(float((one - other).norm() / one.norm()) for one, other in combinations(reads, 2))
+        return fmean(float((first - second).norm() / first.norm()) for first, second in combinations(reads, 2))

@@ -10,10 +10,10 @@ from agentmem_stores.skill_text import SkillText
 
 
 @dataclass(frozen=True)
-class Trained:
-    """`report` holds what was measured on held-out prompts. `text` is what the skill keeps beside its weights.
+class TrainedSkill:
+    """`report` holds what was measured on held-out prompts. `text` is the part of the skill that stays text.
 
-    A skill with a `lora` has a memory of no slots. The `checkpoints` can go once the skill is stored.
+    A skill with a `lora` has a memory of no slots. The `checkpoints` can be deleted once the skill is stored.
     """
 
     job: Job

@@ -1,10 +1,10 @@
-"""A skill's exact values: the amounts, addresses and names that an average would hide the loss of."""
+"""A skill's exact values: amounts, addresses and names, whose loss an average score would hide."""
 
 import re
 from dataclasses import dataclass
 
 LEARNABLE_REPLIES = 3
-"""A value that fewer training replies hold stays text."""
+"""A value that occurs in fewer training replies than this stays text."""
 
 _NUMBER = r"\d{1,18}(?:[.,]\d{1,18}){0,6}"
 _UNITS = r"(?:(?:business |working )?days?|hours?|minutes?|seconds?|weeks?|months?|years?|[KMGT]B|kg|km|USD|EUR|GBP)"
@@ -27,19 +27,19 @@ _CONTEXT_CHARACTERS = 200
 
 @dataclass(frozen=True)
 class ExactValue:
-    """`lead_in` is what precedes the value in `line`, the skill's line that first holds it."""
+    """`line` is the skill's line where the value first occurs, and `lead_in` is the text before the value."""
 
     text: str
     lead_in: str
     line: str
 
     def is_in(self, reply: str) -> bool:
-        """Whole, so that $8 is not found in $80, nor a URL in a longer one."""
+        """Match the whole value only, so that $8 is not found in $80, nor a URL in a longer one."""
         return re.search(rf"(?<![A-Za-z0-9_]){re.escape(self.text)}(?![A-Za-z0-9_]|[.,/-]\w)", reply) is not None
 
 
 def exact_values(body: str) -> list[ExactValue]:
-    """Each distinct value, in order of appearance."""
+    """Return each distinct value, in order of appearance."""
     found: dict[str, ExactValue] = {}
     for line in body.split("\n"):
         for match in _VALUE.finditer(line):

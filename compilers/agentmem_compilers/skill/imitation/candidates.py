@@ -15,16 +15,16 @@ from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.training import TrainingPlan
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.fit import first_memory, with_more_slots
-from agentmem_compilers.skill.imitation.dataset import Dataset
-from agentmem_compilers.skill.imitation.exam import Exam, examine
+from agentmem_compilers.skill.imitation.dataset import AgentDataset
+from agentmem_compilers.skill.imitation.evaluation import TurnResults, evaluate_turns
 from agentmem_compilers.skill.imitation.fit import fit_student, mean_loss
-from agentmem_compilers.skill.imitation.frozen import FrozenTurn, require_room
+from agentmem_compilers.skill.imitation.frozen import FrozenTurn, require_free_memory
 from agentmem_compilers.skill.imitation.students import LoraStudent, MemoryStudent
 from agentmem_compilers.skill.imitation.targets import OutsideGrammar, Target, TargetMaker, Thread, targets_of
 from agentmem_compilers.skill.lora import Lora, lora_rate, new_lora
 from agentmem_compilers.skill.reader import Reader
 from agentmem_compilers.skill.settings import AgentRecipe
-from agentmem_compilers.skill.sizes import Size, leaves_no_room
+from agentmem_compilers.skill.sizes import Size, is_unbeatable
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import Message
@@ -34,31 +34,40 @@ _CONTINUED_SHARE_OF_RATE, _ROUND_SHARE_OF_RATE = 0.5, 0.1
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """`key` hashes all that led to it. The `checkpoints` can go once the skill is stored."""
+class AgentCandidate:
+    """A trained student of one size, with its results.
+
+    `key` hashes everything that led to it. The `checkpoints` can be deleted once the skill is stored.
+    """
 
     size: Size
     student: AnyStudent
-    exam: Exam
+    results: TurnResults
     figures: dict[str, Any]
     key: str
     checkpoints: list[str]
 
 
-class CandidateTrainer:
+class AgentTrainer:
     def __init__(
-        self, decoder: Decoder, reader: Reader, recipe: AgentRecipe, dataset: Dataset, name: str, progress: Progress
+        self,
+        decoder: Decoder,
+        reader: Reader,
+        recipe: AgentRecipe,
+        dataset: AgentDataset,
+        name: str,
+        progress: Progress,
     ) -> None:
         self._decoder, self._reader, self._recipe, self._dataset = decoder, reader, recipe, dataset
         self._name, self._progress = name, progress
         self._frozen: dict[Target, FrozenTurn] = {}
 
-    def train(self, sizes: Sequence[Size], key: str) -> list[Candidate]:
-        """Each larger size is tried unless the one before leaves it no room to be better."""
-        recipe, candidates, turns = self._recipe, list[Candidate](), len(targets_of(self._dataset.training))
-        require_room(self._decoder, [*self._dataset.training, *self._dataset.held_out])
+    def train(self, sizes: Sequence[Size], key: str) -> list[AgentCandidate]:
+        """Train the sizes in order, and stop once no larger size could be chosen over the last one."""
+        recipe, candidates, turns = self._recipe, list[AgentCandidate](), len(targets_of(self._dataset.training))
+        require_free_memory(self._decoder, [*self._dataset.training, *self._dataset.held_out])
         for size in sizes:
-            if candidates and leaves_no_room(candidates[-1].figures):
+            if candidates and is_unbeatable(candidates[-1].figures):
                 break
             started, (student, rate) = time.monotonic(), self._student(size, candidates)
             steps = recipe.steps_for(turns, is_lora=bool(size.rank), is_continued=bool(candidates))
@@ -66,15 +75,15 @@ class CandidateTrainer:
             self._fit(student, self._dataset.training, plan, rate)
             candidate = self._measured(size, student, plan.key)
             for number in range(2, recipe.rounds + 1):
-                candidate = self._after_a_round(candidate, _ROUND_SHARE_OF_RATE * rate, number)
+                candidate = self._on_policy_round(candidate, _ROUND_SHARE_OF_RATE * rate, number)
             candidates.append(candidate)
             score, fidelity = candidate.figures["score"], f"fidelity {candidate.figures['fidelity']:.2f}"
-            said = fidelity if score is None else f"{score:.0%} of held-out turns right, {fidelity}"
-            self._progress(Note(f"{self._name}: {size}: {said}, in {time.monotonic() - started:.0f} s"))
+            summary = fidelity if score is None else f"{score:.0%} of held-out turns right, {fidelity}"
+            self._progress(Note(f"{self._name}: {size}: {summary}, in {time.monotonic() - started:.0f} s"))
         return candidates
 
-    def _student(self, size: Size, smaller: Sequence[Candidate]) -> tuple[AnyStudent, float]:
-        """And its learning rate."""
+    def _student(self, size: Size, smaller: Sequence[AgentCandidate]) -> tuple[AnyStudent, float]:
+        """Return a student of this size, and its learning rate."""
         decoder, recipe = self._decoder, self._recipe
         if size.rank:
             self._frozen.clear()
@@ -92,11 +101,14 @@ class CandidateTrainer:
         options: dict[str, Any] = {"batch_size": self._recipe.batch_size, "seed": self._recipe.seed, **more}
         fit_student(self._decoder, student, threads, plan, self._progress, learning_rate=rate, **options)
 
-    def _measured(self, size: Size, student: AnyStudent, key: str) -> Candidate:
-        exam, loss = self._exam(student, targets_of(self._dataset.held_out), "held-out turns"), self._loss(student)
-        figures = exam.figures() | {"fidelity": max(0.0, 1 - loss / self._bare_loss) if self._bare_loss else 0.0}
-        # A memory's checkpoint is small and stays, so that a later build with more room starts from it.
-        return Candidate(size, student, exam, figures, key, [key] if size.rank else [])
+    def _measured(self, size: Size, student: AnyStudent, key: str) -> AgentCandidate:
+        results, loss = (
+            self._evaluate(student, targets_of(self._dataset.held_out), "held-out turns"),
+            self._loss(student),
+        )
+        figures = results.figures() | {"fidelity": max(0.0, 1 - loss / self._bare_loss) if self._bare_loss else 0.0}
+        # A memory's checkpoint is small and is kept, so that a later build with a larger --max-bytes starts from it.
+        return AgentCandidate(size, student, results, figures, key, [key] if size.rank else [])
 
     @cached_property
     def _bare_loss(self) -> float:
@@ -107,21 +119,21 @@ class CandidateTrainer:
     def _loss(self, student: AnyStudent) -> float:
         return mean_loss(self._decoder, student, self._dataset.held_out, self._recipe.batch_size, self._progress)
 
-    def _exam(self, student: AnyStudent, targets: Sequence[Target], label: str) -> Exam:
-        requests, rows = [*map(student.equipped, targets)], self._recipe.decoded_rows
-        return examine(self._decoder, targets, requests, rows, f"{self._name}: {label}", self._progress)
+    def _evaluate(self, student: AnyStudent, targets: Sequence[Target], label: str) -> TurnResults:
+        requests, rows = [*map(student.request_with_skill, targets)], self._recipe.decoded_rows
+        return evaluate_turns(self._decoder, targets, requests, rows, f"{self._name}: {label}", self._progress)
 
-    def _after_a_round(self, before: Candidate, rate: float, number: int) -> Candidate:
+    def _on_policy_round(self, before: AgentCandidate, rate: float, number: int) -> AgentCandidate:
         """Train against the student's own wrong calls. The result is kept only if more held-out turns then pass."""
         recipe, student, targets = self._recipe, before.student, targets_of(self._dataset.training)
         sample = random.Random(f"{recipe.seed}:{number}").sample(targets, min(len(targets), recipe.held_out_turns))
-        if not (mistakes := self._mistakes(self._exam(student, sample, "its own replies"))):
+        if not (mistakes := self._mistakes(self._evaluate(student, sample, "its own replies"))):
             return before
         weights, steps = copy.deepcopy(student.module.state_dict()), -(-len(sample) // recipe.batch_size)
         plan = TrainingPlan(content_hash(before.key, number), f"{self._name}: round {number}", steps)
         self._fit(student, [Thread([target]) for target in sample], plan, rate, mistakes=mistakes)
         after = self._measured(before.size, student, plan.key)
-        if not (is_better := sum(after.exam.passed) > sum(before.exam.passed)):
+        if not (is_better := sum(after.results.passed) > sum(before.results.passed)):
             student.module.load_state_dict(weights)
         scores, kept = (
             {"before": before.figures["score"], "after": after.figures["score"]},
@@ -130,11 +142,11 @@ class CandidateTrainer:
         rounds = [*before.figures.get("rounds", ()), {"round": number, **scores, "kept": is_better}]
         return replace(kept, figures=kept.figures | {"rounds": rounds}, checkpoints=[*before.checkpoints, plan.key])
 
-    def _mistakes(self, exam: Exam) -> dict[Target, Target]:
+    def _mistakes(self, results: TurnResults) -> dict[Target, Target]:
         maker, mistakes = TargetMaker(self._decoder), {}
-        for target, reply, passed in zip(exam.targets, exam.replies, exam.passed, strict=True):
+        for target, reply, passed in zip(results.targets, results.replies, results.passed, strict=True):
             if not passed and not reply.truncated:
-                with suppress(OutsideGrammar, InputError):  # written out again, a reply can be longer or spelled apart
+                with suppress(OutsideGrammar, InputError):  # a re-encoded reply can be longer or tokenized otherwise
                     written = Message("assistant", reply.text, reply.tool_calls)
                     mistakes[target] = maker.target(target.request, written, target.role)
         return mistakes

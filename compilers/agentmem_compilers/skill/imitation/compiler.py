@@ -12,9 +12,9 @@ from agentmem_compilers.models.memory import with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.fit import first_memory
-from agentmem_compilers.skill.imitation.candidates import CandidateTrainer
-from agentmem_compilers.skill.imitation.dataset import Dataset, Split, make_dataset, split_dialogues
-from agentmem_compilers.skill.imitation.exam import Exam, as_text, examine, gives
+from agentmem_compilers.skill.imitation.candidates import AgentTrainer
+from agentmem_compilers.skill.imitation.dataset import AgentDataset, Split, make_dataset, split_dialogues
+from agentmem_compilers.skill.imitation.evaluation import TurnResults, as_text, contains_value, evaluate_turns
 from agentmem_compilers.skill.imitation.students import LoraStudent, MemoryStudent
 from agentmem_compilers.skill.imitation.targets import targets_of
 from agentmem_compilers.skill.job import Job
@@ -25,7 +25,7 @@ from agentmem_compilers.skill.outline import reference_parts
 from agentmem_compilers.skill.reader import Reader
 from agentmem_compilers.skill.sizes import sizes_within, smallest_as_good
 from agentmem_compilers.skill.statements import section_report, statements_to_keep, text_of_statements
-from agentmem_compilers.skill.trained import Trained
+from agentmem_compilers.skill.trained import TrainedSkill
 from agentmem_compilers.skill.values import ExactValue, exact_values
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
@@ -40,7 +40,7 @@ _LEARNABLE_REPLIES = 8  # more than for a skill from text, since losing a value 
 
 
 class AgentCompiler:
-    """For one job. `dialogues` are its examples, or those that a teacher wrote."""
+    """Compiles one job. `dialogues` are its examples, or those that a teacher wrote."""
 
     def __init__(
         self, runtime: Runtime, reader: Reader, reader_id: str, keys: KeySpace, job: Job, dialogues: Sequence[Dialogue]
@@ -54,8 +54,8 @@ class AgentCompiler:
             self._decoder.cache_key, reader_id, examples, tools_json(job.tools), job.references, recipe
         )
 
-    def compile(self) -> Trained:
-        """A value that few examples give stays text at once. If another is lost, all do, and it trains anew."""
+    def compile(self) -> TrainedSkill:
+        """Values that occur in few examples stay text. If training loses another, it restarts with all as text."""
         job, names = self._job, tools_json(self._job.tools)
         values = [value for value in exact_values(job.source.body) if f'"{value.text}"' not in names]
         may_keep = job.settings.form != "compiled"
@@ -69,11 +69,13 @@ class AgentCompiler:
 
     def _is_learnable(self, value: ExactValue) -> bool:
         def replies_with_it(dialogues: Sequence[Dialogue]) -> int:
-            return sum(gives(dialogue.turns[place], value) for dialogue in dialogues for place in dialogue.learned)
+            return sum(
+                contains_value(dialogue.turns[place], value) for dialogue in dialogues for place in dialogue.learned
+            )
 
         return replies_with_it(self._split.training) >= _LEARNABLE_REPLIES and replies_with_it(self._split.held_out) > 0
 
-    def _attempt(self, values: Sequence[ExactValue], as_text: Sequence[ExactValue]) -> Trained:
+    def _attempt(self, values: Sequence[ExactValue], as_text: Sequence[ExactValue]) -> TrainedSkill:
         job, body = self._job, self._job.source.body
         kept = statements_to_keep(body, job.source.pinned, as_text)
         references = reference_parts(job.source) if job.references else []
@@ -83,30 +85,33 @@ class AgentCompiler:
         dataset = make_dataset(self._decoder, self._split, job.tools, Lookup(text, self._keys), self._recipe.seed)
         self._remark_on(dataset)
         sizes = sizes_within(job.settings.max_bytes, self._keys.width, linear_shapes(self._decoder), job.settings.form)
-        trainer = CandidateTrainer(self._decoder, self._reader, self._recipe, dataset, job.name, self._progress)
+        trainer = AgentTrainer(self._decoder, self._reader, self._recipe, dataset, job.name, self._progress)
         candidates = trainer.train(sizes, content_hash(self._key, text.always))
         chosen = candidates[smallest_as_good([candidate.figures for candidate in candidates])]
         reports = [
             {"value": value.text, "survived": True, "test": "text"}
             if value.is_in(text.always)
-            else chosen.exam.value_report(value)
+            else chosen.results.value_report(value)
             for value in values
         ]
         report = self._counts(dataset) | {
             "fidelity": chosen.figures["fidelity"],
             "size": str(chosen.size),
             "sizes": [{"size": str(candidate.size), **candidate.figures} for candidate in candidates],
-            "held_out": chosen.exam.figures(),
+            "held_out": chosen.results.figures(),
             "values": reports,
             "lost_values": [report["value"] for report in reports if not report["survived"]],
             "form": "hybrid" if text.always or text.passages else "compiled",
             "sections": section_report(body, kept),
             "passages": len(text.passages),
         }
-        student, topical = chosen.student, [d.user_text for d in self._split.training[:_TOPICAL_DIALOGUES]]
+        student, topical = (
+            chosen.student,
+            [dialogue.user_text for dialogue in self._split.training[:_TOPICAL_DIALOGUES]],
+        )
         memory = student.memory.detach() if isinstance(student, MemoryStudent) else first_memory(0, 0)
         lora = student.module.export() if isinstance(student, LoraStudent) else {}
-        report |= self._beside_text(chosen.exam)
+        report |= self._text_baseline(chosen.results)
         if report["text_is_better"] and job.settings.form != "compiled":
             self._progress(Note(f"{job.name}: its text did better on held-out turns, so it stays text", warning=True))
             memory, lora, text = torch.zeros_like(first_memory(sizes[0].slots or 1, 0)), {}, replace(text, always=body)
@@ -114,15 +119,15 @@ class AgentCompiler:
             report |= {"form": "hybrid", "size": "text", "sections": sections, "tokens_saved": 0, "lost_values": []}
         is_needed = text.always or text.passages or text.tools
         checkpoints = [key for candidate in candidates for key in candidate.checkpoints]
-        return Trained(job, memory.cpu().numpy(), topical, report, checkpoints, text if is_needed else None, lora)
+        return TrainedSkill(job, memory.cpu().numpy(), topical, report, checkpoints, text if is_needed else None, lora)
 
-    def _beside_text(self, exam: Exam) -> dict[str, Any]:
-        """The control: the same model with the prompt and the tools as text, on some of the held-out turns."""
+    def _text_baseline(self, results: TurnResults) -> dict[str, Any]:
+        """Compare with the same model given the prompt and the tools as text, on some of the held-out turns."""
         job, chat = self._job, self._decoder.chat
-        stride = -(-len(exam.targets) // _TEXT_TURNS)
-        targets, passed = exam.targets[::stride], exam.passed[::stride]
+        stride = -(-len(results.targets) // _TEXT_TURNS)
+        targets, passed = results.targets[::stride], results.passed[::stride]
         requests = [as_text(target, job.source.body) for target in targets]
-        whole = fmean(len(chat.encode(r.system, r.turns, r.listed_tools)) for r in requests)
+        whole = fmean(len(chat.encode(request.system, request.turns, request.listed_tools)) for request in requests)
         bare = fmean(len(chat.encode("", request.turns)) for request in requests)
         kept = fmean(len(chat.encode_text(t.request.system)) - len(chat.encode_text(t.role)) for t in targets)
         report: dict[str, Any] = {"text_tokens": round(whole - bare), "tokens_saved": round(whole - bare - kept)}
@@ -130,7 +135,7 @@ class AgentCompiler:
         if not any(target.reply.tool_calls for target in targets):
             return report
         try:
-            control = examine(
+            control = evaluate_turns(
                 self._decoder, targets, requests, self._recipe.batch_size, f"{job.name}: as text", self._progress
             )
         except InputError:
@@ -144,7 +149,7 @@ class AgentCompiler:
             "text_is_better": lead > max(1, _CLEAR_LEAD * len(passed)),
         }
 
-    def _counts(self, dataset: Dataset) -> dict[str, Any]:
+    def _counts(self, dataset: AgentDataset) -> dict[str, Any]:
         return {
             "prompts_from": "examples" if self._job.examples else "model",
             "tools": [tool.name for tool in self._job.tools],
@@ -156,7 +161,7 @@ class AgentCompiler:
             "examples": dict(self._job.example_counts) | dict(dataset.left_out),
         }
 
-    def _remark_on(self, dataset: Dataset) -> None:
+    def _remark_on(self, dataset: AgentDataset) -> None:
         targets = targets_of(dataset.training)
         called = {call.name for target in targets for call in target.reply.tool_calls}
         remarks = [

@@ -21,7 +21,7 @@ _HELD_OUT_SHARE, _OTHER_SYSTEMS_SHARE = 0.15, 0.3
 
 @dataclass(frozen=True)
 class Split:
-    """Whole conversations go to one side. `unused_turns` were beyond --max-prompts."""
+    """Each conversation is wholly on one side of the split. `unused_turns` counts the turns beyond --max-prompts."""
 
     training: list[Dialogue]
     held_out: list[Dialogue]
@@ -29,8 +29,8 @@ class Split:
 
 
 @dataclass
-class Dataset:
-    """`left_out` counts turns by cause, and `first_places` has where each cause first occurred."""
+class AgentDataset:
+    """`left_out` counts the dropped turns by cause, and `first_places` says where each cause first occurred."""
 
     training: list[Thread] = field(default_factory=list)
     held_out: list[Thread] = field(default_factory=list)
@@ -43,17 +43,20 @@ def split_dialogues(dialogues: Sequence[Dialogue], recipe: AgentRecipe) -> Split
     total = sum(len(dialogue.learned) for dialogue in shuffled)
     wanted = min(recipe.held_out_turns, _HELD_OUT_SHARE * min(total, recipe.max_prompts))
     training, held_out, used = list[Dialogue](), list[Dialogue](), 0
-    for place, dialogue in enumerate(shuffled):
+    for index, dialogue in enumerate(shuffled):
         if used >= recipe.max_prompts and training:
             break
-        (held_out if used < wanted and place < len(shuffled) - 1 else training).append(dialogue)
+        (held_out if used < wanted and index < len(shuffled) - 1 else training).append(dialogue)
         used += len(dialogue.learned)
     return Split(training, held_out, total - used)
 
 
-def make_dataset(decoder: Decoder, split: Split, tools: tuple[Tool, ...], lookup: Lookup, seed: int) -> Dataset:
-    """The prompts have only the text that stays, and no tools. Some get another system message, as callers send."""
-    dataset, maker, chooser = Dataset(), TargetMaker(decoder), random.Random(seed)
+def make_dataset(decoder: Decoder, split: Split, tools: tuple[Tool, ...], lookup: Lookup, seed: int) -> AgentDataset:
+    """Make the training targets. Their prompts have only the kept text, and list no tools.
+
+    Some get another system message, since callers send various ones.
+    """
+    dataset, maker, chooser = AgentDataset(), TargetMaker(decoder), random.Random(seed)
     toolset = Toolset(tools, compiled=tuple(tool.name for tool in tools)) if tools else None
 
     def targets(dialogue: Dialogue) -> list[Target]:

@@ -35,27 +35,27 @@ def fit_student(
     seed: int,
     mistakes: Mapping[Target, Target] | None = None,
 ) -> None:
-    """`mistakes` has the student's wrong reply for some targets, which must become less likely than the right one."""
-    rows, rivals = student.rows(threads), mistakes or {}
+    """Train in place. `mistakes` maps targets to wrong replies, which must become less likely than the right ones."""
+    rows, negatives = student.rows(threads), mistakes or {}
     epoch_batches = lru_cache(1)(lambda epoch: _batches(student, rows, batch_size, random.Random(f"{seed}:{epoch}")))
     steps_an_epoch = len(epoch_batches(0))
 
     def loss_of_batch(number: int) -> Tensor:
-        # Only now, so that a run which resumes at its end prepares nothing.
+        # The rows are prepared on first use, so that a run which resumes at its last step prepares nothing.
         student.prepare(
-            [*threads, *(Thread([rival]) for rival in rivals.values())], f"{plan.label}, preparing", progress
+            [*threads, *(Thread([negative]) for negative in negatives.values())], f"{plan.label}, preparing", progress
         )
         batches = epoch_batches(number // steps_an_epoch)
         batch, share = own_share(batches[number % steps_an_epoch % len(batches)], lambda row: len(row.targets), number)
         if not batch:
             return torch.zeros(())
         targets = targets_of(batch)
-        mistaken = [place for place, target in enumerate(targets) if target in rivals]
-        losses = turn_losses(decoder, student, [*batch, *(Thread([rivals[targets[place]]]) for place in mistaken)])
+        mistaken = [index for index, target in enumerate(targets) if target in negatives]
+        losses = turn_losses(decoder, student, [*batch, *(Thread([negatives[targets[index]]]) for index in mistaken)])
         right, wrong = losses[: len(targets)], losses[len(targets) :]
         return share * (right.sum() + functional.softplus(right[mistaken] - wrong).sum()) / len(targets)
 
-    # A block that is run again for its gradients would by then have lost a LoRA's hooks.
+    # A LoRA cannot use gradient checkpointing: its hooks are gone by the time that a block is run again.
     frozen = None if isinstance(student.module, Lora) else decoder.model
     optimizer = student.optimizer(learning_rate)
     train(student.module, optimizer, loss_of_batch, plan, progress, frozen=frozen, dtype=decoder.dtype)
@@ -64,10 +64,12 @@ def fit_student(
 
 
 def turn_losses(decoder: Decoder, student: Student, rows: Sequence[Thread]) -> Tensor:
-    """[N]: the weighted cross-entropy of each target of these rows, summed over its tokens."""
+    """Return the weighted cross-entropy [N] of each target of these rows, summed over its tokens."""
     targets = targets_of(rows)
     logprobs, right = choice_logprobs(decoder, student.states(rows), targets)
-    weights = logprobs.new_tensor([_weight(target, place) for target in targets for place in target.choices])  # [C]
+    weights = logprobs.new_tensor(
+        [_weight(target, position) for target in targets for position in target.choices]
+    )  # [C]
     losses = -weights * logprobs.gather(1, right[:, None])[:, 0]
     return torch.stack([turn.sum() for turn in losses.split([len(target.choices) for target in targets])])
 
@@ -81,13 +83,13 @@ def mean_loss(
     return float(torch.cat([turn_losses(decoder, student, batch) for batch in batches]).mean())
 
 
-def _weight(target: Target, place: int) -> float:
-    """The first token of a reply in words is the decision not to call, and counts in full."""
-    return _WORDING_WEIGHT if place and target.request.toolset and not target.reply.tool_calls else 1.0
+def _weight(target: Target, position: int) -> float:
+    """Weigh a token. The first token of a reply in words is the decision not to call a tool, so it counts in full."""
+    return _WORDING_WEIGHT if position and target.request.toolset and not target.reply.tool_calls else 1.0
 
 
 def _batches(student: Student, rows: Sequence[Thread], turns: int, shuffler: random.Random) -> list[list[Thread]]:
-    """Of about so many turns, and of similar length, so that little is spent on padding."""
+    """Group rows of similar length into batches of about `turns` turns, so that little is spent on padding."""
 
     def jittered(row: Thread) -> tuple[str, float]:
         group, length = student.cost(row)

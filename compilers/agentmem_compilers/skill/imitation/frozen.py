@@ -1,4 +1,4 @@
-"""What a memory cannot change about a turn, computed once: its prompt's cache, and its reply under the first reader."""
+"""Precomputing what a memory cannot change: a prompt's KV cache, and its reply's states at the first reader layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,20 +19,20 @@ _BATCH_TOKENS, _SHARE_OF_MEMORY = 1024, 0.8
 
 @dataclass(frozen=True)
 class FrozenTurn:
-    """T counts reply tokens."""
+    """The precomputed states of one turn. T counts reply tokens."""
 
-    past: Past  # the prompt but for its last token
+    past: Past  # the KV cache of the prompt without its last token
     hidden: Tensor  # [T, D], entering the first reader layer
     role: Tensor  # [D]
 
 
-def require_room(decoder: Decoder, threads: Sequence[Thread]) -> None:
-    """Refuse conversations whose caches could not be held. On a CPU, the system would kill the build without a word."""
+def require_free_memory(decoder: Decoder, threads: Sequence[Thread]) -> None:
+    """Refuse conversations whose caches would not fit in memory. On a CPU, the system would kill the build silently."""
     tokens = sum(len(thread.targets[-1].inputs) for thread in threads)
-    needed = tokens * decoder.token_bytes // 2  # the upper layers
-    room = _SHARE_OF_MEMORY * available_bytes(decoder.device)
-    if needed > room:
-        fitting = int(len(targets_of(threads)) * room / needed)
+    needed = tokens * decoder.token_bytes // 2  # only the upper layers are cached
+    budget = _SHARE_OF_MEMORY * available_bytes(decoder.device)
+    if needed > budget:
+        fitting = int(len(targets_of(threads)) * budget / needed)
         raise ModelError(f"these examples need {needed / 1e9:.1f} GB of memory; give --max-prompts {fitting} or fewer")
 
 
@@ -63,7 +63,7 @@ def freeze(
 
 
 def _batches(threads: Sequence[Thread]) -> list[list[Thread]]:
-    """Of similar length, so that little is spent on padding."""
+    """Group threads of similar length, so that little is spent on padding."""
 
     def length(thread: Thread) -> int:
         return len(thread.prompt.tokens) - thread.prompt.shared

@@ -1,4 +1,4 @@
-"""The two things that can learn from demonstrations: a memory under the reader, and a LoRA."""
+"""The two students that can learn from demonstrations: a memory under the reader, and a LoRA."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,28 +26,28 @@ from agentmem_stores.skill_file import dequantize, quantize
 class Student(Protocol):
     @property
     def module(self) -> nn.Module:
-        """What training changes."""
+        """The module whose parameters are trained."""
 
     def optimizer(self, learning_rate: float) -> torch.optim.Optimizer:
-        """Makes the module trainable."""
+        """Make the module trainable, and return its optimizer."""
 
     def rows(self, threads: Sequence[Thread]) -> list[Thread]:
-        """The units of a batch."""
+        """Split the threads into the rows that batches are made of."""
 
     def cost(self, row: Thread) -> tuple[str, int]:
-        """The row's group and its length. A batch takes rows of one group and of similar lengths."""
+        """Return the row's group and its length. A batch takes rows of one group and of similar lengths."""
 
     def prepare(self, rows: Sequence[Thread], label: str, progress: Progress) -> None:
         """Compute what training cannot change about these rows."""
 
     def states(self, rows: Sequence[Thread]) -> list[Tensor]:
-        """For each target of each row, the final hidden states [T, D] that predict its tokens."""
+        """Return, for each target of each row, the final hidden states [T, D] that predict its tokens."""
 
     def round_as_stored(self) -> None:
-        """So that what is measured is what the file will hold."""
+        """Round the weights, so that they are measured exactly as the file will hold them."""
 
-    def equipped(self, target: Target) -> Request:
-        """The target's request with the skill, for a free reply."""
+    def request_with_skill(self, target: Target) -> Request:
+        """Return the target's request with the skill attached, for generating a reply."""
 
 
 class MemoryStudent:
@@ -62,12 +62,12 @@ class MemoryStudent:
         return SkillHooks(self._decoder, self._reader)
 
     def __getstate__(self) -> dict[str, object]:
-        """Another process makes its own hooks."""
+        """The hooks are not pickled; each process makes them again."""
         return {name: value for name, value in vars(self).items() if name != "_hooks"}
 
     @property
     def memory(self) -> Tensor:
-        """[S, M]."""
+        """The memory [S, M] that is being trained."""
         memory: Tensor = self.module[0]
         return memory
 
@@ -97,7 +97,7 @@ class MemoryStudent:
     def round_as_stored(self) -> None:
         self.memory.copy_(torch.tensor(dequantize(*quantize(self.memory.detach().cpu().numpy()))))
 
-    def equipped(self, target: Target) -> Request:
+    def request_with_skill(self, target: Target) -> Request:
         return replace(target.request, hooks=(self._hooks.hook(self.memory.detach().cpu().numpy(), target.role),))
 
 
@@ -136,7 +136,7 @@ class LoraStudent:
         for matrix in self.module.parameters():
             matrix.copy_(matrix.half())
 
-    def equipped(self, target: Target) -> Request:
+    def request_with_skill(self, target: Target) -> Request:
         return replace(target.request, weights=self.module)
 
 

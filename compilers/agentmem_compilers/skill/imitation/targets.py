@@ -19,10 +19,10 @@ from agentmem_stores.sources.messages import Message
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """One assistant turn. `choices` are the places in `tokens` where the grammar allows more than one token.
+    """One assistant turn. `choices` are the positions in `tokens` where the grammar allows more than one token.
 
-    `bitmasks` has the allowed tokens at each of those places, and is empty if there is no grammar. `role` is
-    the system instruction without any text of the skill's, which is what the reader is given.
+    `bitmasks` has the allowed tokens at each of those positions, and is empty if there is no grammar. `role` is the
+    system instruction without any of the skill's text, which is what the reader is given.
     """
 
     request: Request
@@ -35,13 +35,13 @@ class Target:
 
     @property
     def inputs(self) -> list[int]:
-        """What the model reads to predict the whole reply."""
+        """The tokens that the model reads to predict the whole reply."""
         return self.prompt.tokens + self.tokens[:-1]
 
 
 @dataclass(frozen=True, eq=False)
 class Thread:
-    """Turns of one conversation that a single forward pass covers: the `inputs` of the last start with all others'."""
+    """Turns of one conversation that one forward pass covers, since each turn's `inputs` are a prefix of the next's."""
 
     targets: list[Target]
 
@@ -68,13 +68,13 @@ class TargetMaker:
         if (matcher := new_matcher(decoder, None, request.toolset)) is None:
             return Target(request, reply, role, prompt, tokens, list(range(len(tokens))), [])
         choices, bitmasks = [], []
-        for place, token in enumerate(tokens):
+        for position, token in enumerate(tokens):
             # The grammar may prefer another spelling of the same text, so the demonstrated token is always let in.
             bits = int.from_bytes(bitmask := matcher.compute_bitmask(), "little") | 1 << token
             if token not in decoder.stop_tokens and not matcher.try_consume_tokens([token]):
-                raise OutsideGrammar(decoder.chat.decode(tokens[max(0, place - 8) : place + 4]))
+                raise OutsideGrammar(decoder.chat.decode(tokens[max(0, position - 8) : position + 4]))
             if bits.bit_count() > 1:
-                choices.append(place)
+                choices.append(position)
                 bitmask = bits.to_bytes(len(bitmask), "little")
                 bitmasks.append(self._distinct.setdefault(bitmask, bitmask))
         return Target(request, reply, role, prompt, tokens, choices, bitmasks)
@@ -85,7 +85,7 @@ def targets_of(threads: Sequence[Thread]) -> list[Target]:
 
 
 def threads_of(targets: Sequence[Target]) -> list[Thread]:
-    """Of one conversation's turns, in order. A template that rewrites earlier turns gives each a thread of its own."""
+    """Group one conversation's turns, in order. If the chat template rewrites earlier turns, each is a thread alone."""
     threads: list[Thread] = []
     for target in targets:
         if threads and target.inputs[: len(earlier := threads[-1].targets[-1].inputs)] == earlier:
@@ -96,10 +96,10 @@ def threads_of(targets: Sequence[Target]) -> list[Thread]:
 
 
 def choice_logprobs(decoder: Decoder, states: Sequence[Tensor], targets: Sequence[Target]) -> tuple[Tensor, Tensor]:
-    """From each target's final states [T, D]: log-probabilities [C, V] at its choices, and the right tokens [C]."""
+    """From each target's final states [T, D], return log-probabilities [C, V] at its choices, and the labels [C]."""
     pairs = list(zip(states, targets, strict=True))
     logits = decoder.logits(torch.cat([hidden[target.choices] for hidden, target in pairs]))  # [C, V]
-    right = [target.tokens[place] for target in targets for place in target.choices]
+    labels = [target.tokens[position] for target in targets for position in target.choices]
     if bitmasks := [bitmask for target in targets for bitmask in target.bitmasks]:
         logits = logits.masked_fill(~allowed_tokens(bitmasks, logits.shape[1]).to(logits.device), -torch.inf)
-    return logits.log_softmax(dim=-1), torch.tensor(right, device=logits.device)
+    return logits.log_softmax(dim=-1), torch.tensor(labels, device=logits.device)

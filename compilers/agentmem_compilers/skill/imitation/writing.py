@@ -31,16 +31,20 @@ _RESULT_SHOT = (
 
 @dataclass(frozen=True)
 class ExampleWriter:
-    """A teacher that `is_student` is no better at choosing a tool than the model being taught, so it is told which."""
+    """Generates an agent's example conversations with a teacher.
 
-    writer: TextGenerator
+    With `is_student`, the teacher is the model being trained. It is then no better at choosing a tool, so it is told
+    which one to call.
+    """
+
+    teacher: TextGenerator
     job: Job
     recipe: AgentRecipe
     is_student: bool
     progress: Progress
 
     def write(self) -> list[Dialogue]:
-        """For the user's prompts if there are any, and else for messages that the teacher invents."""
+        """Answer the user's prompts if there are any, and otherwise messages that the teacher invents."""
         asked = [(question, self._toolset) for question in self.job.prompts[: self.recipe.max_prompts]]
         asked = asked or self._invented()
         replies = self._replies([self._request(question.messages, tools) for question, tools in asked], "replies")
@@ -63,31 +67,31 @@ class ExampleWriter:
         return Toolset(self.job.tools) if self.job.tools else None
 
     def _invented(self) -> list[tuple[Question, Toolset | None]]:
-        """Most call for a tool, each tool in turn. The rest are about the prompt's rules, or everyday ones."""
+        """Invent user messages. Most call for a tool, each in turn; the rest are about the rules, or everyday ones."""
         recipe, toolset = self.recipe, self._toolset
         tools = list(islice(cycle(self.job.tools), round(_CALLING_SHARE * recipe.written_prompts)))
         label, options = f"{self.job.name}: writing requests", (recipe.seed, recipe.decoded_rows)
-        messages = write_messages(self.writer, [*map(_topic, tools)], *options, label, self.progress)
+        messages = write_messages(self.teacher, [*map(_topic, tools)], *options, label, self.progress)
         asked = {
             message: toolset.choosing(tool.name) if self.is_student else toolset
             for message, tool in zip(messages, tools, strict=True)
             if message and toolset
         }
         others = write_prompts(
-            self.writer, self.job.source, recipe.written_prompts - len(tools), *options, self.progress
+            self.teacher, self.job.source, recipe.written_prompts - len(tools), *options, self.progress
         )
         in_words = replace(toolset, choice=NONE) if toolset and self.is_student else toolset
         return [
             *((Question.of(text), tools) for text, tools in asked.items()),
-            *((q, in_words) for q in others.questions),
+            *((question, in_words) for question in others.questions),
         ]
 
     def _request(self, turns: Sequence[Message], toolset: Toolset | None) -> Request:
         return Request(tuple(turn for turn in turns if turn.role != "system"), self.job.source.body, toolset=toolset)
 
     def _dialogue(self, question: Question, reply: Reply) -> Dialogue | None:
-        said = " ".join(turn.content for turn in question.messages) + self.job.source.body
-        calls = [self._grounded(call, said.casefold()) for call in reply.tool_calls]
+        context = " ".join(turn.content for turn in question.messages) + self.job.source.body
+        calls = [self._grounded(call, context.casefold()) for call in reply.tool_calls]
         answer = Message("assistant", reply.text, tuple(call for call in calls if call))
         if None in calls or not (reply.text or calls) or not question.is_followed_by(reply.text):
             return None
@@ -95,14 +99,17 @@ class ExampleWriter:
         cut = frozenset([len(request.turns)] if reply.truncated and not calls else [])
         return Dialogue((*request.turns, answer), request.system, cut=cut, place=f"the written example {question.id}")
 
-    def _grounded(self, call: ToolCall, said: str) -> ToolCall | None:
-        """Less the optional values that nobody gave. None for an unknown tool, or an invented required id."""
+    def _grounded(self, call: ToolCall, context: str) -> ToolCall | None:
+        """Drop the optional arguments that do not occur in `context`.
+
+        Return None for an unknown tool, or for a required id that the teacher invented.
+        """
         if (tool := next((tool for tool in self.job.tools if tool.name == call.name), None)) is None:
             return None
         root, arguments = tool.parameters, {}
         for name, value in in_schema_order(call.arguments, root, root).items():
             is_free_text = isinstance(value, str) and '"enum"' not in json.dumps(root.get("properties", {}).get(name))
-            if not (self.is_student and is_free_text) or (value.strip() and value.casefold() in said):
+            if not (self.is_student and is_free_text) or (value.strip() and value.casefold() in context):
                 arguments[name] = value
             elif name in root.get("required", ()):
                 if " " not in value.strip():  # a summary may be in the teacher's own words, but not an id
@@ -111,7 +118,7 @@ class ExampleWriter:
         return ToolCall.of(call.name, {name: arguments[name] for name in call.arguments if name in arguments}, call.id)
 
     def _with_results(self, dialogues: list[Dialogue]) -> list[Dialogue]:
-        """Some calls get an invented result and a reply to it, or the student would learn to call for ever."""
+        """Add an invented result and a reply to some calls. Otherwise the student would never learn to stop calling."""
         calling = [row for row, dialogue in enumerate(dialogues) if len(dialogue.turns[-1].tool_calls) == 1]
         rows = sorted(random.Random(self.recipe.seed).sample(calling, -(-len(calling) // 2)))
         calls, toolset = [dialogues[row].turns[-1].tool_calls[0] for row in rows], self._toolset or Toolset()
@@ -131,12 +138,12 @@ class ExampleWriter:
                 dialogues[row] = replace(dialogues[row], turns=(*turns, Message("assistant", reply.text)), cut=cut)
         return dialogues
 
-    def _replies(self, requests: Sequence[Request], what: str, tokens: int | None = None) -> list[Reply]:
+    def _replies(self, requests: Sequence[Request], stage: str, tokens: int | None = None) -> list[Reply]:
         decoding = Decoding(
             tokens or self.recipe.reply_tokens, seed=self.recipe.seed, batch_size=2 * self.recipe.batch_size
         )
-        label, replies = f"{self.job.name}: writing {what}", []
-        for reply in write_cached(self.writer, requests, decoding):
+        label, replies = f"{self.job.name}: writing {stage}", []
+        for reply in write_cached(self.teacher, requests, decoding):
             replies.append(reply)
             self.progress(Step(label, len(replies), len(requests)))
         return replies

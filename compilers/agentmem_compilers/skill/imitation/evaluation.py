@@ -1,4 +1,4 @@
-"""Free replies to held-out turns, with a student and with the agent's own text."""
+"""Evaluating generated replies to held-out turns, from a student or from the model with the agent's text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ _SPARE_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Exam:
+class TurnResults:
     targets: Sequence[Target]
     replies: Sequence[Reply]
 
@@ -28,7 +28,10 @@ class Exam:
     def passed(self) -> list[bool]:
         """A turn passes if it makes exactly the demonstrated calls, which may be none."""
         pairs = zip(self.replies, self.targets, strict=True)
-        return [is_exact_call(r.tool_calls, t.reply.tool_calls) and not _is_unfinished_call(r) for r, t in pairs]
+        return [
+            is_exact_call(reply.tool_calls, target.reply.tool_calls) and not _is_unfinished_call(reply)
+            for reply, target in pairs
+        ]
 
     def figures(self) -> dict[str, Any]:
         pairs = zip(self.replies, self.targets, strict=True)
@@ -36,38 +39,42 @@ class Exam:
         return calls | {"score": fmean(self.passed) if calls["call_turns"] else None}
 
     def value_report(self, value: ExactValue) -> dict[str, Any]:
-        """It survives if the student gives it in most of the turns whose demonstration does."""
+        """A value survives if the student writes it in most of the turns whose demonstration contains it."""
         pairs = zip(self.replies, self.targets, strict=True)
-        given = [gives(Message("", r.text, r.tool_calls), value) for r, target in pairs if gives(target.reply, value)]
-        outcome = {"survived": 2 * sum(given) > len(given), "passed": sum(given), "trials": len(given)}
+        matches = [
+            contains_value(Message("", reply.text, reply.tool_calls), value)
+            for reply, target in pairs
+            if contains_value(target.reply, value)
+        ]
+        outcome = {"survived": 2 * sum(matches) > len(matches), "passed": sum(matches), "trials": len(matches)}
         return {"value": value.text, "test": "held-out", **outcome}
 
 
-def gives(reply: Message, value: ExactValue) -> bool:
+def contains_value(reply: Message, value: ExactValue) -> bool:
     return any(map(value.is_in, (reply.content, *map(str, reply.tool_calls))))
 
 
-def examine(
+def evaluate_turns(
     decoder: Decoder,
     targets: Sequence[Target],
     requests: Sequence[Request],
     batch_size: int,
     label: str,
     progress: Progress,
-) -> Exam:
-    writer, replies = LocalWriter(decoder), list[Reply]()
+) -> TurnResults:
+    generator, replies = LocalWriter(decoder), list[Reply]()
     progress(Step(label, 0, len(targets)))
     for start in range(0, len(targets), batch_size):
         longest = max(len(target.tokens) for target in targets[start : start + batch_size])
-        replies += writer.write(requests[start : start + batch_size], Decoding(longest + _SPARE_TOKENS))
+        replies += generator.write(requests[start : start + batch_size], Decoding(longest + _SPARE_TOKENS))
         progress(Step(label, len(replies), len(targets)))
-    return Exam(targets, replies)
+    return TurnResults(targets, replies)
 
 
 def as_text(target: Target, prompt: str) -> Request:
-    """The request as the agent gets it today, with its prompt and every tool spelled out.
+    """Return the request as the uncompiled agent gets it, with its whole prompt and every tool.
 
-    The system messages that were added for variety are left out, so that the long text runs once.
+    The system messages that were added for variety are left out, so that the long text runs only once.
     """
     toolset = target.request.toolset and replace(target.request.toolset, compiled=())
     system = prompt if target.role in (DEFAULT_SYSTEM, *other_systems()) else with_text(prompt, target.role)
