@@ -1,11 +1,15 @@
 """An evaluation as a table, as Markdown for a CI summary, as a page, and as JSON with every reply."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.workflows.evaluate import Evaluation
-from agentmem_compilers.workflows.html_report import html_page
+from agentmem_compilers.workflows.html_report import AnsweredQuestion, ScoredReply, encodable, html_page
+from agentmem_stores.sources.questions import Question
+
+if TYPE_CHECKING:
+    from agentmem_compilers.romem.evaluation import RomemEvaluation
 
 _MAX_LISTED, _MAX_CELL = 50, 300
 _CALL_RATES = {"right_tool": "right tool", "exact_call": "exact call", "no_call": "rightly no call"}
@@ -55,7 +59,8 @@ def full_record(evaluation: Evaluation, failed_gates: Sequence[str]) -> dict[str
 
 
 def markdown_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
-    parts = ["# Evaluation", f"{len(evaluation.questions)} questions.", markdown_table(*score_table(evaluation))]
+    parts = [markdown_heading(evaluation.subject), f"{len(evaluation.questions)} questions."]
+    parts.append(markdown_table(*score_table(evaluation)))
     parts += [f"**Gate failed:** {gate}" for gate in failed_gates]
     for title, rows in changes(evaluation).items():
         shown = f", first {_MAX_LISTED} shown" if len(rows) > _MAX_LISTED else ""
@@ -64,8 +69,47 @@ def markdown_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def markdown_heading(subject: Mapping[str, str]) -> str:
+    """The title of a report, and one line that names what was evaluated."""
+    entries = " · ".join(f"**{literal(label)}:** {literal(value)}" for label, value in subject.items())
+    return encodable(f"# Evaluation\n\n{entries}".rstrip())
+
+
 def html_report(evaluation: Evaluation, failed_gates: Sequence[str]) -> str:
-    return html_page(evaluation.summary(), failed_gates, [score_table(evaluation)], changes(evaluation))
+    return html_page(
+        evaluation.summary(),
+        failed_gates,
+        [score_table(evaluation)],
+        changes(evaluation),
+        subject=evaluation.subject,
+        answered=_answered_questions(evaluation),
+    )
+
+
+def _answered_questions(evaluation: Evaluation) -> list[AnsweredQuestion]:
+    replies: list[list[ScoredReply]] = [[] for _ in evaluation.questions]
+    for name, condition in evaluation.conditions.items():
+        for row, answer, passed in zip(replies, condition.answers, condition.passed, strict=True):
+            row.append(ScoredReply(name, "passed" if passed else "failed", answer.shown))
+    return [
+        AnsweredQuestion(question.id, question.text, _expected(question), row)
+        for question, row in zip(evaluation.questions, replies, strict=True)
+    ]
+
+
+def answered_tasks(evaluation: "RomemEvaluation") -> list[AnsweredQuestion]:
+    """RoMem's tasks for `html_page`. A task is listed once for each model that read it."""
+    answered = []
+    for outcomes in zip(*evaluation.conditions.values(), strict=True):
+        replies = [
+            ScoredReply(name, f"F1 {outcome.f1:.2f}", outcome.answer)
+            for name, outcome in zip(evaluation.conditions, outcomes, strict=True)
+        ]
+        task, reader = outcomes[0].task, outcomes[0].reader
+        answered.append(
+            AnsweredQuestion(f"{task.id}, read by {reader}", task.question, "\n".join(task.answers), replies)
+        )
+    return answered
 
 
 def changes(evaluation: Evaluation) -> dict[str, list[Sequence[str]]]:
@@ -78,15 +122,16 @@ def changes(evaluation: Evaluation) -> dict[str, list[Sequence[str]]]:
     for index, outcome in enumerate(zip(without_memory.passed, with_memory.passed, strict=True)):
         if title := _CHANGES.get(outcome):
             question = evaluation.questions[index]
-            rules = [
-                f"{name}: {text}" for name, text in (("pattern", question.pattern), ("forbid", question.forbid)) if text
-            ]
-            calls = [] if question.expected_calls is None else [*map(str, question.expected_calls)] or ["no call"]
-            expected = "\n".join([*question.answers, *rules, *calls])
-            groups[title].append(
-                (question.text, expected, without_memory.answers[index].shown, with_memory.answers[index].shown)
-            )
+            replies = without_memory.answers[index].shown, with_memory.answers[index].shown
+            groups[title].append((question.text, _expected(question), *replies))
     return {title: rows for title, rows in groups.items() if rows}
+
+
+def _expected(question: Question) -> str:
+    """Everything that a reply is scored by, one item a line."""
+    rules = [f"{name}: {text}" for name, text in (("pattern", question.pattern), ("forbid", question.forbid)) if text]
+    calls = [] if question.expected_calls is None else [*map(str, question.expected_calls)] or ["no call"]
+    return "\n".join([*question.answers, *rules, *calls])
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
