@@ -1,6 +1,6 @@
 """One decoding step as a CUDA graph, captured from the model's ordinary code.
 
-Python takes longer to launch a step's thousand kernels than a card takes to run them. A capture replays them with one
+Python takes longer to launch a step's thousand kernels than a GPU takes to run them. A capture replays them with one
 launch, and needs no compiler. It fixes every address, so a step's inputs are copied to where the graph reads them.
 """
 
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.buffers import StepBuffers, bytes_for, shape_for, with_rows
+from agentmem_compilers.models.buffers import StepBuffers, bytes_for, padded_to_rows, shape_for
 from agentmem_compilers.models.device import available_bytes
 from agentmem_compilers.models.kv import BatchCache
 from agentmem_compilers.models.memory import LayerEdits, RowEdit
@@ -26,16 +26,16 @@ if TYPE_CHECKING:
 
 _BUFFER_SHARE_OF_FREE, _GRAPHS_KEPT = 0.25, 8
 
-Pass = Callable[[], Tensor]
+ForwardPass = Callable[[], Tensor]
 
 
-def cuda_graph(run: Pass, device: torch.device) -> Pass:
-    """A function that repeats the kernels of `run`, and returns the same tensor each time."""
+def cuda_graph(run: ForwardPass, device: torch.device) -> ForwardPass:
+    """Return a function that replays the kernels of `run`, and that returns the same tensor each time."""
     graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         run()  # libraries set themselves up at first use, which a capture forbids
-        with _collecting_no_garbage(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        with _gc_disabled(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = run()
 
     def replay() -> Tensor:
@@ -46,7 +46,7 @@ def cuda_graph(run: Pass, device: torch.device) -> Pass:
 
 
 @contextmanager
-def _collecting_no_garbage() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """Destroying an old graph in the middle of a capture would spoil it."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -64,27 +64,32 @@ def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
 
 @dataclass
 class _Graph:
-    replay: Pass
+    replay: ForwardPass
     inputs: list[Tensor]  # the token's embeddings, then each edit's tensors
-    batch: Callable[[], BatchCache | None]  # the one that it was captured for
+    batch: Callable[[], BatchCache | None]  # a weak reference to the cache that the graph was captured for
 
 
 @dataclass
-class _Shape:
+class _BuffersAndGraphs:
     buffers: StepBuffers
     graphs: OrderedDict[Hashable, _Graph] = field(default_factory=OrderedDict)
 
 
 class CapturedStep:
-    """There is a graph for each shape of batch, set of weights and kind of edit. Another skill is other inputs."""
+    """Keeps a graph for each batch shape, set of weights and kind of edit. Another skill only changes the inputs."""
 
-    def __init__(self, decoder: "Decoder", capture: Callable[[Pass, torch.device], Pass] = cuda_graph) -> None:
+    def __init__(
+        self, decoder: "Decoder", capture: Callable[[ForwardPass, torch.device], ForwardPass] = cuda_graph
+    ) -> None:
         self._decoder, self._capture = decoder, capture
-        self._shapes = OrderedDict[tuple[int, int], _Shape]()
+        self._shapes = OrderedDict[tuple[int, int], _BuffersAndGraphs]()
 
     @torch.no_grad()
     def __call__(self, embedded: Tensor, cache: BatchCache, edits: Sequence[LayerEdits]) -> Tensor | None:
-        """[B, 1, D] to [B, 1, D]. None, with nothing changed, if an edit is no `RowEdit` or memory is short."""
+        """Run one step, from embeddings [B, 1, D] to hidden states [B, 1, D].
+
+        Returns None, and changes nothing, if an edit is not a `RowEdit` or if memory is short.
+        """
         listed = [(layer, edit) for by_layer in edits for layer, edit in by_layer.items()]
         row_edits = [(layer, edit) for layer, edit in listed if isinstance(edit, RowEdit)]
         if len(row_edits) < len(listed) or not (shape := self._shape_for(cache)):
@@ -96,19 +101,19 @@ class CapturedStep:
             fixed[: len(tensor)] = tensor
         return graph.replay()[: len(embedded)].clone()  # the next replay writes over the graph's output
 
-    def _shape_for(self, cache: BatchCache) -> _Shape | None:
+    def _shape_for(self, cache: BatchCache) -> _BuffersAndGraphs | None:
         if (key := shape_for(cache)) not in self._shapes:
             held = sum(shape.buffers.size for shape in self._shapes.values())
-            if (room := _BUFFER_SHARE_OF_FREE * (available_bytes(self._decoder.device) + held) - bytes_for(cache)) < 0:
+            if (free := _BUFFER_SHARE_OF_FREE * (available_bytes(self._decoder.device) + held) - bytes_for(cache)) < 0:
                 return None
-            while held > room:
+            while held > free:
                 held -= self._shapes.popitem(last=False)[1].buffers.size
-            self._shapes[key] = _Shape(StepBuffers(cache))
+            self._shapes[key] = _BuffersAndGraphs(StepBuffers(cache))
         self._shapes.move_to_end(key)
         return self._shapes[key]
 
     def _graph_for(
-        self, shape: _Shape, cache: BatchCache, embedded: Tensor, edits: Sequence[tuple[int, RowEdit]]
+        self, shape: _BuffersAndGraphs, cache: BatchCache, embedded: Tensor, edits: Sequence[tuple[int, RowEdit]]
     ) -> _Graph:
         variant, graphs = self._decoder.variant, shape.graphs
         key = (variant, *((layer, edit.function, *(t.shape[1:] for t in edit.tensors)) for layer, edit in edits))
@@ -124,8 +129,8 @@ class CapturedStep:
         self, buffers: StepBuffers, cache: BatchCache, embedded: Tensor, edits: Sequence[tuple[int, RowEdit]]
     ) -> _Graph:
         decoder, rows = self._decoder, len(buffers.positions)
-        token = with_rows(embedded, rows)
-        fixed = [(layer, edit.with_tensors([with_rows(t, rows) for t in edit.tensors])) for layer, edit in edits]
+        token = padded_to_rows(embedded, rows)
+        fixed = [(layer, edit.with_tensors([padded_to_rows(t, rows) for t in edit.tensors])) for layer, edit in edits]
 
         def run() -> Tensor:
             masks = decoder.window.masks(buffers.seen, buffers.ages)

@@ -15,15 +15,15 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import TOOL, Message, ToolCall
 from agentmem_stores.tools.definitions import Tool
 
-# Lone surrogates: no valid text contains them, so they cannot collide with a user's.
+# These markers are lone surrogates. No valid text contains one, so they cannot collide with a user's text.
 _SPLIT, _SOFT = "\ud800", "\ud801"
 _SWITCHES = ("/think", "/no_think", "/system_override")
-_CHARACTERS_A_TOKEN = 8
+_CHARACTERS_PER_TOKEN = 8
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
 
 
 class ChatFormat:
-    """Probes what a template can do; never looks at the model's name."""
+    """Encodes conversations. It probes what the template can do, and never looks at the model's name."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -42,7 +42,7 @@ class ChatFormat:
 
     @property
     def cache_key(self) -> str:
-        """Some templates write today's date into the prompt, and then a rendered one is part of the key."""
+        """Some templates write today's date into the prompt. For those, the key includes a rendered prompt."""
         dated = [self._text("s", [Message("user", "u")])] if "strftime_now" in str(self.tokenizer.chat_template) else []
         return content_hash(self.tokenizer.chat_template, len(self.tokenizer), *dated)
 
@@ -57,7 +57,10 @@ class ChatFormat:
     def encode_around_soft_tokens(
         self, system: str, turns: Sequence[Message], frame: tuple[str, str] | None = None, tools: Sequence[Tool] = ()
     ) -> tuple[list[int], list[int]]:
-        """The prompt before and after the start of the last turn's content, or the middle of a frame after `system`."""
+        """The prompt's tokens before and after the place where soft tokens go.
+
+        That place is the start of the last turn's content or, with a `frame`, between its two texts after `system`.
+        """
         if frame:
             system += _SOFT.join(frame)
         else:
@@ -67,11 +70,11 @@ class ChatFormat:
 
     def encode_text(self, text: str) -> list[int]:
         """Plain text, with no template around it."""
-        return self._tokenize(self._defuse(text))
+        return self._tokenize(self._escape(text))
 
     def exceeds(self, text: str, tokens: int) -> bool:
-        """Whether a text has more than so many tokens. Of a far longer one, only the start is read."""
-        size = _CHARACTERS_A_TOKEN * tokens
+        """Whether a text has more than this many tokens. If it is far longer, only its start is tokenized."""
+        size = _CHARACTERS_PER_TOKEN * tokens
         while size < len(text) and len(self.encode_text(text[:size])) <= tokens + 1:  # the cut may split a token
             size *= 2
         return size < len(text) or (
@@ -84,22 +87,22 @@ class ChatFormat:
 
     def prefix(self, system: str, tools: Sequence[Tool] = ()) -> list[int]:
         """The tokens that all prompts with this system instruction and these tools start with."""
-        one, other = (self.encode(system, [Message("user", word)], tools) for word in ("a", "?"))
-        return one[: shared_length(one, other)]
+        first, second = (self.encode(system, [Message("user", word)], tools) for word in ("a", "?"))
+        return first[: shared_length(first, second)]
 
     def closing(self) -> list[int]:
         """What the template puts after an assistant's reply."""
         return self._tokenize(self._after_reply("u"))
 
     def encode_follow_up(self, text: str) -> list[int]:
-        """From the end of a reply, through a user's turn with this text, to the start of the next reply."""
-        return self._tokenize(self._after_reply(self._defuse(text)) + self._answer_opening)
+        """The tokens from the end of a reply, through a user's turn with this text, to the start of the next reply."""
+        return self._tokenize(self._after_reply(self._escape(text)) + self._answer_opening)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
 
     def split_reply(self, tokens: Sequence[int]) -> tuple[str, tuple[ToolCall, ...]]:
-        """A reply's words, and its whole calls."""
+        """Split a reply into its words and its complete tool calls."""
         form = self.tool_support.form
         if form.marker not in self.control_tokens:
             words, marker, rest = self.decode(tokens).partition(form.marker)
@@ -113,7 +116,7 @@ class ChatFormat:
         return self._render([_turn("user", "u"), _turn("assistant", _SOFT), _turn("user", text)]).partition(_SOFT)[2]
 
     def _text(self, system: str, turns: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-        system = self._defuse(system)
+        system = self._escape(system)
         for switch in self._switches:
             system = system.replace(switch, switch[0] + _SPLIT + switch[1:])
         return self._conversation(system, self._as_text_turns(turns), tools) + self._answer_opening
@@ -126,7 +129,10 @@ class ChatFormat:
 
     @cached_property
     def _answer_opening(self) -> str:
-        """What takes the model past its reasoning: the end of a block that the template opens, or a final channel."""
+        """The text that takes the model past its reasoning.
+
+        It closes a reasoning block that the template opens, or it starts the template's final channel.
+        """
         asking = self._render([_turn("user", "u")])
         if asking.rstrip().endswith("<think>"):
             return "\n</think>\n\n"
@@ -141,7 +147,7 @@ class ChatFormat:
         if not tools:
             return self._render(self._with_system(system, messages))
         support = self.tool_support
-        records = [json.loads(self._defuse(json.dumps(tool.record(), ensure_ascii=False))) for tool in tools]
+        records = [json.loads(self._escape(json.dumps(tool.record(), ensure_ascii=False))) for tool in tools]
         if support.lists_tools:
             instructed = self._with_system(f"{system}\n\n{support.instruction}".strip(), messages)
             # Some templates drop the tools under certain system messages, so each prompt is checked.
@@ -164,15 +170,15 @@ class ChatFormat:
             if turn.role != TOOL or self.tool_support.keeps_results:
                 messages.append(_turn(turn.role, self._content(turn)))
                 continue
-            result = f"<result>{self._defuse(turn.content)}</result>"
+            result = f"<result>{self._escape(turn.content)}</result>"
             if before and before.role == TOOL:  # some templates demand that user and assistant take turns
                 result = f"{messages.pop()['content']}\n{result}"
             messages.append(_turn("user", result))
         return messages
 
     def _content(self, turn: Message) -> str:
-        calls = self.tool_support.form.write(turn.tool_calls, self._defuse) if turn.tool_calls else ""
-        return "\n".join(filter(None, [self._defuse(turn.content), calls]))
+        calls = self.tool_support.form.write(turn.tool_calls, self._escape) if turn.tool_calls else ""
+        return "\n".join(filter(None, [self._escape(turn.content), calls]))
 
     def _render(self, messages: Sequence[dict[str, Any]], **options: Any) -> str:
         try:
@@ -189,8 +195,8 @@ class ChatFormat:
         except (TemplateError, TypeError) as error:
             raise InputError(f"the model's chat template refuses this conversation: {first_line(error)}") from error
 
-    def _defuse(self, text: str) -> str:
-        """Mark a cut inside each control token that a user's text spells out, so that it is read as text."""
+    def _escape(self, text: str) -> str:
+        """Mark a split inside each control token that a user's text spells out, so that it is tokenized as text."""
         return self._marker.sub(lambda match: match[0][0] + _SPLIT + match[0][1:], text)
 
     def _tokenize(self, text: str) -> list[int]:
@@ -202,6 +208,8 @@ def _turn(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many tokens two sequences share at their start."""
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )

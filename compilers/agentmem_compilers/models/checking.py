@@ -1,4 +1,4 @@
-"""Checking each of our shortcuts against a model's own logits, once, and choosing the decoder that fits."""
+"""Checking each of our shortcuts against a model's own logits, once, and choosing the decoder class that fits."""
 
 import json
 import warnings
@@ -26,19 +26,19 @@ _LONG, _SHORT, _SHARED, _STEPS = 14, 9, 4, 3
 
 
 def checked_decoder(model: Any, tokenizer: Any, identity: ModelIdentity, *, capture: bool = False) -> Decoder:
-    """With `capture`, decoding steps are CUDA graphs if the model lies on one card and allows it."""
+    """With `capture`, decoding steps are CUDA graphs if the model lies on one GPU and allows it."""
     capture = capture and model.device.type == "cuda" and len({weight.device for weight in model.parameters()}) == 1
     return decoder_with((model, tokenizer, identity), checked_abilities(model, tokenizer, identity, capture=capture))
 
 
 def checked_abilities(model: Any, tokenizer: Any, identity: ModelIdentity, *, capture: bool = False) -> Abilities:
-    """The verdict is cached for these weights, this precision and these versions of the libraries."""
+    """The result is cached for these weights, this precision and these versions of the libraries."""
     setup = (model.config.to_json_string(), transformers.__version__, str(torch.__version__), str(model.dtype))
     key = content_hash(identity.fingerprint, *setup, model.device.type, capture)
     cache = Cache("abilities")
     if stored := cache.get(key):
         return Abilities(**json.loads(stored))
-    abilities = _Check(model, tokenizer, identity).abilities(capture)
+    abilities = _AbilityCheck(model, tokenizer, identity).abilities(capture)
     with suppress(OSError):
         cache.put(key, json.dumps(asdict(abilities)).encode())
     return abilities
@@ -51,7 +51,7 @@ def decoder_with(parts: tuple[Any, Any, ModelIdentity], abilities: Abilities) ->
 
 
 @contextmanager
-def _refusing_waits() -> Iterator[None]:
+def _forbidding_syncs() -> Iterator[None]:
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -61,8 +61,11 @@ def _refusing_waits() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
-class _Check:
-    """Two rows of different lengths share a prefix. Each way must give the logits of their last `_STEPS` tokens."""
+class _AbilityCheck:
+    """Runs two rows of different lengths that share a prefix.
+
+    A shortcut passes if it gives the model's own logits for each row's last `_STEPS` tokens.
+    """
 
     def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity) -> None:
         self._parts, self._plain = (model, tokenizer, identity), Decoder(model, tokenizer, identity)
@@ -73,8 +76,8 @@ class _Check:
     @torch.no_grad()
     def abilities(self, capture: bool) -> Abilities:
         plain, config = self._plain, self._plain.model.config.get_text_config()
-        alone = [torch.tensor([row], device=plain.device) for row in self._rows]
-        expected = torch.stack([plain.model(input_ids=row).logits[0, -_STEPS:] for row in alone]).float().cpu()
+        single_rows = [torch.tensor([row], device=plain.device) for row in self._rows]
+        expected = torch.stack([plain.model(input_ids=row).logits[0, -_STEPS:] for row in single_rows]).float().cpu()
 
         def agrees(logits: Callable[[], Tensor]) -> bool:
             try:
@@ -84,26 +87,26 @@ class _Check:
             except Exception:  # a model's code fails in any way on inputs that it was not written for
                 return False
             sizes = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
-            # The median spares a position at which rounding sent a token to another expert.
+            # The median tolerates a position at which rounding sent a token to another expert of a mixture.
             return bool(((errors / sizes).median(dim=1).values < self._tolerance).all())
 
-        def through(abilities: Abilities, skipping: bool = False) -> bool:
+        def passes(abilities: Abilities, skipping: bool = False) -> bool:
             return agrees(lambda: self._logits(decoder_with(self._parts, abilities), skipping))
 
         found = Abilities()
-        is_known = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
-        for plain_head in (True, False) * is_known:
-            if through(found := Abilities(plain_head=plain_head)):
-                capture = capture and self._may_capture() and through(replace(found, capture=True))
-                return replace(found, layer_skipping=through(found, skipping=True), capture=capture)
+        has_only_attention = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
+        for plain_head in (True, False) * has_only_attention:
+            if passes(found := Abilities(plain_head=plain_head)):
+                capture = capture and self._may_capture() and passes(replace(found, capture=True))
+                return replace(found, layer_skipping=passes(found, skipping=True), capture=capture)
         slow = Abilities(cache=False, layer_skipping=False, padding=agrees(self._padded_logits))
         for plain_head in (True, False):
-            if through(found := replace(slow, plain_head=plain_head)):
+            if passes(found := replace(slow, plain_head=plain_head)):
                 return found
         return replace(slow, hidden_states=False)
 
     def _logits(self, decoder: Decoder, skipping: bool) -> Tensor:
-        """[B, _STEPS, V], token by token as in decoding, or from the middle layer on as in training."""
+        """Logits [B, _STEPS, V], token by token as in decoding, or from the middle layer on as in training."""
         if skipping:
             middle = len(decoder.layers) // 2
             with decoder.recording(middle) as entering:
@@ -116,14 +119,14 @@ class _Check:
         return decoder.logits(torch.cat([decoder.step(column, cache, ()) for column in last.split(1, dim=1)], dim=1))
 
     def _may_capture(self) -> bool:
-        """A step that waits for the card, as one that routes to experts may, cannot be captured.
+        """A step that synchronises with the GPU, as one that routes to experts may, cannot be captured.
 
-        A failed capture leaves CUDA in disorder, so such a step is found by a trial in which waiting is an error.
+        A failed capture leaves CUDA in disorder, so such a step is found by a trial in which a sync is an error.
         """
         trial = CapturedStep(self._plain, lambda run, _: run)
         hidden, cache = self._plain.prefill([Prompt(row) for row in self._rows])
         try:
-            with _refusing_waits():
+            with _forbidding_syncs():
                 return trial(hidden[:, -1:], cache, ()) is not None
         except torch.OutOfMemoryError:
             raise

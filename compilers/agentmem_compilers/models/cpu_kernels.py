@@ -1,8 +1,8 @@
 """Running a frozen model's linear layers through quicker kernels than eager torch picks on an x86 CPU.
 
 Eager torch rearranges a weight for every product, and in fp32 uses MKL, which leaves half of an AMD core idle. So
-weights are rearranged once, for oneDNN. Decoding is bound by reading them, and most are published in 16 bits: those
-go to FBGEMM, which reads them as fp16 and still computes in fp32.
+weights are rearranged once, for oneDNN. Decoding is bound by reading the weights, and most are published in 16 bits.
+Those go to FBGEMM, which reads them as fp16 and still computes in fp32.
 """
 
 import warnings
@@ -17,40 +17,43 @@ from torch import Tensor, nn
 PACKED_BYTES = 2 * 2**30
 """The most memory that one model's rearranged copies of its weights may take. Training may double it."""
 
-_WORTH_A_CALL = 2**16  # values in a weight
+_MIN_WEIGHT_VALUES = 2**16  # a smaller weight is left to torch's own kernel
 _FP16_SMALLEST = 2**-24
 
 Kernel = Callable[[Tensor], Tensor]
-"""Rows [N, I] to [N, O]."""
+"""A linear layer's product, from rows [N, I] to [N, O]."""
 
 
 def use_quick_kernels(model: nn.Module) -> None:
     """The model's own weights must not change or move afterwards. Gradients still reach inputs and adapters."""
-    room, halved = PACKED_BYTES, []
+    bytes_left, fp16_layers = PACKED_BYTES, []
     for layer in _plain_layers(model):
-        if (size := layer.weight.nbytes // 2) <= room and _fits_fbgemm(layer.weight.detach()):
-            room -= size
-            halved.append(layer)
+        if (size := layer.weight.nbytes // 2) <= bytes_left and _fits_fbgemm(layer.weight.detach()):
+            bytes_left -= size
+            fp16_layers.append(layer)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # FBGEMM packs on one thread
-        for layer, kernel in zip(halved, pool.map(_fbgemm_kernel, halved), strict=True):
+        for layer, kernel in zip(fp16_layers, pool.map(_fbgemm_kernel, fp16_layers), strict=True):
             _install(layer, kernel, cache(partial(_fbgemm_backward_kernel, layer.weight.detach())))
-    use_onednn(model, room)
+    use_onednn(model, bytes_left)
 
 
-def use_onednn(model: nn.Module, room: int | None = None) -> None:
-    """`use_quick_kernels` without FBGEMM, whose packing is slow and pays off only in decoding."""
-    room = PACKED_BYTES if room is None else room
+def use_onednn(model: nn.Module, bytes_left: int | None = None) -> None:
+    """Like `use_quick_kernels`, but without FBGEMM, whose packing is slow and pays off only in decoding."""
+    bytes_left = PACKED_BYTES if bytes_left is None else bytes_left
     for layer in _plain_layers(model):
         weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
-        room -= weight.nbytes
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight) if room >= 0 else weight
+        bytes_left -= weight.nbytes
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight) if bytes_left >= 0 else weight
         _install(layer, partial(_onednn_kernel, weight, packed, bias), partial(_onednn_backward_kernel, weight))
 
 
 def use_int8(model: nn.Module) -> bool:
-    """Weights in 8 bits, with a scale for each output; inputs are scaled batch by batch. False if none can be."""
-    is_there = has_operators("quantized", "linear_prepack", "linear_dynamic")
-    layers = [layer for layer in _plain_layers(model) if is_there and layer.weight.dtype == torch.float32]
+    """Round weights to 8 bits, with a scale for each output. Inputs are scaled batch by batch.
+
+    Returns False if no layer can be rounded.
+    """
+    has_kernel = has_operators("quantized", "linear_prepack", "linear_dynamic")
+    layers = [layer for layer in _plain_layers(model) if has_kernel and layer.weight.dtype == torch.float32]
     for layer in layers:
         weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
         scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-12).double()
@@ -74,17 +77,17 @@ def has_native_bf16() -> bool:
 
 
 def has_operators(namespace: str, *names: str) -> bool:
-    """These are private to torch, and any release may drop them."""
+    """Whether torch has these operators. They are private to it, and any release may drop them."""
     return all(hasattr(getattr(torch.ops, namespace), name) for name in names)
 
 
 def _plain_layers(model: nn.Module) -> list[nn.Linear]:
-    layers = (own for own in model.modules() if type(own) is nn.Linear and "forward" not in vars(own))
-    return [own for own in layers if _is_supported(own.weight)]
+    layers = (layer for layer in model.modules() if type(layer) is nn.Linear and "forward" not in vars(layer))
+    return [layer for layer in layers if _is_supported(layer.weight)]
 
 
 def _is_supported(weight: Tensor) -> bool:
-    if weight.device.type != "cpu" or weight.numel() < _WORTH_A_CALL or not torch.backends.mkldnn.is_available():
+    if weight.device.type != "cpu" or weight.numel() < _MIN_WEIGHT_VALUES or not torch.backends.mkldnn.is_available():
         return False
     if not has_operators("mkldnn", "_reorder_linear_weight", "_linear_pointwise"):
         return False
@@ -94,11 +97,14 @@ def _is_supported(weight: Tensor) -> bool:
 
 
 def _fits_fbgemm(weight: Tensor) -> bool:
-    """A bf16 value is exact in fp16 from 2^-17 to 65,504. Those nearer to zero move by less than fp32 rounds a sum."""
+    """Whether FBGEMM is available, and fp16 can hold this weight.
+
+    A bf16 value is exact in fp16 from 2^-17 to 65,504. A value nearer to zero moves by less than fp32 rounds a sum.
+    """
     has_kernel = has_operators("quantized", "linear_prepack_fp16", "linear_dynamic_fp16")
     if weight.dtype != torch.float32 or not has_kernel or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return False
-    return all((own.half() - own).abs_().max() < _FP16_SMALLEST for own in weight.split(256))
+    return all((rows.half() - rows).abs_().max() < _FP16_SMALLEST for rows in weight.split(256))
 
 
 def _fbgemm_kernel(layer: nn.Linear) -> Kernel:
@@ -108,7 +114,7 @@ def _fbgemm_kernel(layer: nn.Linear) -> Kernel:
 
 
 def _fbgemm_backward_kernel(weight: Tensor) -> Kernel:
-    """The transposed weight, packed when the first gradient arrives, so that only trained-through layers pay for it."""
+    """Pack the transposed weight. This waits for the first gradient, so a layer that gets none never pays for it."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight.T.contiguous(), None)
     return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed)
 
@@ -133,7 +139,7 @@ def _install(layer: nn.Linear, kernel: Kernel, backward: Callable[[], Kernel]) -
 
 
 def linear_through(outputs: int, kernel: Kernel, backward: Callable[[], Kernel], inputs: Tensor) -> Tensor:
-    """Inputs [..., I] to [..., O]. `backward` gives the kernel of the transposed weight."""
+    """Apply `kernel` to inputs [..., I], giving [..., O]. `backward` returns the kernel of the transposed weight."""
     if not inputs.numel():
         return inputs.new_empty(*inputs.shape[:-1], outputs)
     rows = inputs.reshape(-1, inputs.shape[-1])

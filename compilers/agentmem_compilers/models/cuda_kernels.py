@@ -1,4 +1,4 @@
-"""Running a frozen model's RMS norms as one kernel each. Their own code launches seven or more."""
+"""Running a frozen model's RMS norms as one kernel each. The model's own code launches seven or more for a norm."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 @torch.no_grad()
 def use_fused_norms(model: nn.Module) -> None:
-    """Families differ in what they call an RMS norm, so each one is replaced only if the kernel gives its result."""
+    """Model families define an RMS norm differently, so a norm is replaced only if the kernel gives its result."""
     for norm in model.modules():
         weight, epsilon = getattr(norm, "weight", None), getattr(norm, "variance_epsilon", None)
         is_plain = type(norm).__name__.endswith("RMSNorm") and "forward" not in vars(norm)
@@ -22,7 +22,7 @@ def use_fused_norms(model: nn.Module) -> None:
 
 def _rms_norm(norm: nn.Module, epsilon: float, hidden_states: Tensor) -> Tensor:
     weight = norm.get_parameter("weight")
-    if hidden_states.dtype != weight.dtype:  # the kernel takes one precision
+    if hidden_states.dtype != weight.dtype:  # the kernel needs both in the same precision
         result: Tensor = type(norm).forward(norm, hidden_states)
         return result
     return nn.functional.rms_norm(hidden_states, weight.shape, weight, epsilon)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from agentmem_compilers.models.buffers import rounded
+from agentmem_compilers.models.buffers import next_power_of_two
 from agentmem_compilers.models.capture import CapturedStep
 from agentmem_compilers.models.chat import ChatFormat, shared_length
 from agentmem_compilers.models.device import token_bytes
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.int8 import is_int8
-from agentmem_compilers.models.kv import BatchCache, Past, Window, truncated
+from agentmem_compilers.models.kv import BatchCache, Past, SlidingWindow, truncated
 from agentmem_compilers.models.memory import Hook, LayerEdits, Request
 from agentmem_compilers.models.token_lookup import TokenLookup
 from agentmem_compilers.models.writer import without_thinking
@@ -48,7 +48,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Abilities:
-    """Which of our shortcuts give a model's own logits."""
+    """Which of our shortcuts reproduce the model's own logits."""
 
     cache: bool = True  # our key-value cache; without it, the model's `generate` decodes
     layer_skipping: bool = True  # training from a middle layer on
@@ -59,7 +59,7 @@ class Abilities:
 
 
 class Decoder:
-    """`checked_decoder` finds the `abilities` of a model."""
+    """Runs a frozen model. `checked_decoder` makes one with the `abilities` that the model was found to have."""
 
     def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity, abilities: Abilities | None = None) -> None:
         self.model, self.identity = model.eval().requires_grad_(False), identity
@@ -72,10 +72,10 @@ class Decoder:
         self.device, self.dtype = self.embeddings.weight.device, self.embeddings.weight.dtype
         self.is_int8 = is_int8(model)
         self.cached_context = _rescaled_after(config) or self.context
-        self.window = Window.of(config, self.dtype)
+        self.window = SlidingWindow.of(config, self.dtype)
         self.compiled: CompiledStep | None = None
         self.captured: CapturedStep | None = None
-        self.is_hollow = False  # only the embeddings were loaded, because an engine runs the layers
+        self.is_hollow = False  # true if only the embeddings were loaded, because a server runs the layers
         declared = model.generation_config.eos_token_id
         self.stop_tokens = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}
         self._softcap = getattr(config, "final_logit_softcapping", None)
@@ -84,7 +84,7 @@ class Decoder:
         # transformers 5.27 renamed this argument.
         self._cache_name = "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
         self._prefixes: OrderedDict[tuple[str | int, ...], Past] = OrderedDict()
-        self.variant = ""  # names the adapter that is switched on, so that caches tell it from the base model
+        self.variant = ""  # names the active adapter, so that caches keep it apart from the base model
 
     @cached_property
     def layers(self) -> nn.ModuleList:
@@ -105,7 +105,7 @@ class Decoder:
         return [*(token for token in self.chat.closing() if token in self.stop_tokens), *sorted(self.stop_tokens)][:1]
 
     def can_cache(self, prompt: Prompt, new_tokens: int) -> bool:
-        """Whether our cache is right for this prompt and a reply of up to so many tokens."""
+        """Whether our key-value cache is valid for this prompt and a reply of up to `new_tokens` tokens."""
         return self.abilities.cache and min(len(prompt.tokens) + new_tokens, self.context) <= self.cached_context
 
     def prompt(self, request: Request) -> Prompt:
@@ -138,7 +138,7 @@ class Decoder:
         width = max(len(prompt.tokens) - prompt.shared for prompt in prompts)
         if (longest := max(len(prompt.tokens) for prompt in prompts)) > self.cached_context:
             width = longest
-        # A row with fewer tokens of its own repeats the end of its prefix, where padding would leave a hole.
+        # A row with fewer unshared tokens runs the end of its prefix again, because padding would leave a hole.
         cached = [max(0, len(prompt.tokens) - width) for prompt in prompts]
         pasts = [
             truncated(prompt.past or self._prefix(prompt), count) if count else []
@@ -149,7 +149,7 @@ class Decoder:
             return self.run(*self.embed(prompts, width), cache), cache
 
     def embed(self, prompts: Sequence[Prompt], last: int = 0) -> tuple[Tensor, Tensor]:
-        """Input embeddings [B, T, D], right-aligned, and their mask: of the `last` tokens, or else of all."""
+        """Right-aligned input embeddings [B, T, D] and their mask, for the `last` tokens, or for all if that is 0."""
         tokens, mask = self.pad([prompt.tokens[-last:] for prompt in prompts], "left")
         embedded = self.embeddings(tokens)  # [B, T, D]
         for row, prompt in enumerate(prompts):
@@ -165,7 +165,7 @@ class Decoder:
         return self.forward(embedded, cache.attention(mask.shape[1]), positions, cache.layers)
 
     def step(self, embedded: Tensor, cache: BatchCache, edits: Sequence[LayerEdits]) -> Tensor:
-        """`run` for one more token [B, 1, D] in each row. `edits` are for `step_rows` rows."""
+        """Like `run`, for one more token [B, 1, D] in each row. `edits` must be made for `step_rows` rows."""
         if self.compiled:
             return self.compiled(embedded, cache, edits)
         if self.captured and (hidden := self.captured(embedded, cache, edits)) is not None:
@@ -174,11 +174,11 @@ class Decoder:
             return self.run(embedded, cache.mask.new_ones(len(embedded), 1), cache)
 
     def step_rows(self, cache: BatchCache) -> int:
-        """A compiled step has idle rows after the cache's own."""
-        return rounded(cache.first_rows) if self.compiled else len(cache.mask)
+        """How many rows a step runs. A compiled step has idle rows after those of the cache."""
+        return next_power_of_two(cache.initial_rows) if self.compiled else len(cache.mask)
 
     def forward(self, embedded: Tensor, masks: Tensor | dict[str, Tensor], positions: Tensor, layers: Any) -> Tensor:
-        """The model under its output head, with a transformers cache."""
+        """Run the model without its output head. `layers` is a transformers cache."""
         if self.is_hollow:
             raise InputError("this needs the model's hidden states, which no server gives; drop --base-url")
         inputs = self.model_inputs(embedded) | {self._cache_name: layers}
@@ -203,14 +203,14 @@ class Decoder:
             return self.run(hidden.to(self.device), mask, cache)
 
     def run_until(self, layer: int, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
-        """Like `run`, but returns the hidden states [B, T, D] that enter `layer`. The cache is of no use afterwards."""
+        """Like `run`, but returns the hidden states [B, T, D] that enter `layer`. The cache is unusable afterwards."""
         with self._skipping(range(layer, len(self.layers))), self.recording(layer) as entering:
             self.run(embedded, mask, cache)
         return entering[-1]
 
     @contextmanager
     def recording(self, layer: int) -> Iterator[list[Tensor]]:
-        """The list holds the hidden states [B, T, D] that entered `layer` in the latest pass."""
+        """Yield a list that holds the hidden states [B, T, D] that entered `layer` in the latest pass."""
         entering: list[Tensor] = []
 
         def remember(hidden: Tensor) -> Tensor:
@@ -241,7 +241,7 @@ class Decoder:
         return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
 
     def _logits_by_model(self, hidden: Tensor) -> Tensor:
-        """The model's whole forward call, with a body that only returns `hidden`."""
+        """Get logits from the model's whole forward call, with its body replaced by one that returns `hidden`."""
         rows, forward = hidden.reshape(1, -1, hidden.shape[-1]), self.body.forward
         self.body.forward = lambda *_, **__: _BodyOutput(last_hidden_state=rows)
         try:
@@ -252,7 +252,7 @@ class Decoder:
 
     @contextmanager
     def editing(self, *edits: LayerEdits, first: bool = False) -> Iterator[None]:
-        """Change what enters some layers, until the block ends."""
+        """Change the hidden states that enter some layers, until the block ends."""
         with ExitStack() as hooks:
             for layer, edit in (item for by_layer in edits for item in by_layer.items()):
                 hook = partial(_edit_input, partial(self._edited, edit))
@@ -267,7 +267,7 @@ class Decoder:
         return without_thinking(self.chat.decode([token for token in reply if token not in self.stop_tokens]))
 
     def pad(self, rows: Sequence[Sequence[int]], side: str) -> tuple[Tensor, Tensor]:
-        """Tokens and their mask, both [B, T]."""
+        """Pad rows on this side. Returns the tokens and their mask, both [B, T]."""
         tokens = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, -1, side).to(self.device)
         return tokens.clamp(min=0), tokens >= 0
 
@@ -276,17 +276,17 @@ class Decoder:
         return self.device if device.type == "meta" else device  # offloaded layers run on the main device
 
     def forget_prefixes(self, keep_tokens: int = 0) -> None:
-        """Free the prefixes used least recently."""
+        """Free the least recently used prefixes, until at most `keep_tokens` tokens remain."""
         while sum(map(len, self._prefixes)) > keep_tokens:
             self._prefixes.popitem(last=False)
 
     @torch.no_grad()
     def past_of(self, prompt: Prompt, tokens: int) -> Past:
-        """The keys and values of a prompt's first `tokens` tokens, which are more than its shared ones."""
+        """The keys and values of a prompt's first `tokens` tokens. That must be more than `prompt.shared`."""
         return self.prefill([replace(prompt, tokens=prompt.tokens[:tokens])])[1].past(0, tokens)
 
     def _prefix(self, prompt: Prompt) -> Past:
-        """Each is computed whole, so that its rounding does not depend on what ran earlier."""
+        """Each prefix is computed whole, so that its rounding does not depend on what ran earlier."""
         tokens = prompt.tokens[: prompt.shared]
         key: tuple[str | int, ...] = (self.variant, *tokens)
         if key not in self._prefixes:
@@ -302,20 +302,20 @@ def context_length(config: Any, tokenizer: Any) -> int:
 
 
 def _rescaled_after(config: Any) -> int | None:
-    """Past this many tokens, LongRoPE turns every position by other angles, so cached keys no longer hold."""
+    """The length past which LongRoPE rotates every position by other angles, so that cached keys become invalid."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 class _BodyOutput(BaseModelOutputWithPast):
     def __getattr__(self, name: str) -> None:
-        """Heads pass on further fields of their body's output, such as router logits."""
+        """Any other field is None, because heads pass on fields of their body's output, such as router logits."""
         if name.startswith("_"):
             raise AttributeError(name)
 
 
 class _Skipped(nn.Module):
-    """Stands in for a layer whose output is already known. Models read attributes off their layers, so it has them."""
+    """Stands in for a layer whose output is already known. It keeps the layer's attributes, which models read."""
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()

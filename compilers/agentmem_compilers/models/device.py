@@ -13,7 +13,7 @@ import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
 from agentmem_compilers.models.cpu_kernels import has_native_bf16
-from agentmem_compilers.models.processes import own_card
+from agentmem_compilers.models.processes import local_gpu
 from agentmem_compilers.models.settings import SMALL_DEFAULTS
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import ModelError
@@ -31,7 +31,7 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     cards: tuple[int, ...] = ()
-    int8: bool = False  # the linear layers are rounded, and `dtype` is that of all else
+    int8: bool = False  # the linear layers are in 8 bits, and `dtype` applies to the other weights
 
     def __str__(self) -> str:
         where = f"{len(self.cards)} GPUs" if len(self.cards) > 1 else str(self.device)
@@ -40,14 +40,14 @@ class Placement:
 
 
 def choose_device(name: str) -> torch.device:
-    """CUDA first, then MPS, then the CPU."""
+    """For `auto`, prefer CUDA, then MPS, then the CPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda":
-        if device.index is not None and own_card() is not None:
+        if device.index is not None and local_gpu() is not None:
             raise ModelError(f"--device {name}: each process of a launch takes its own GPU; give --device cuda")
-        device = torch.device("cuda", device.index or own_card() or 0)
+        device = torch.device("cuda", device.index or local_gpu() or 0)
         if device.index >= torch.cuda.device_count():
             raise ModelError(f"--device {name}: torch sees {torch.cuda.device_count()} GPUs; run `agentmem doctor`")
     if device.type == "mps" and not torch.backends.mps.is_available():
@@ -56,7 +56,10 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device, *, training: bool = False) -> torch.dtype:
-    """bf16 on a GPU that has it. A CPU answers in fp32, where batching changes no reply, and trains in native bf16."""
+    """By default, a GPU uses bf16 if it has it, and fp16 otherwise.
+
+    A CPU answers in fp32, where batching changes no reply, and trains in bf16 if it has that natively.
+    """
     if name in _DTYPES:
         return _DTYPES[name]
     if device.type == "cuda":
@@ -66,7 +69,7 @@ def choose_dtype(name: str, device: torch.device, *, training: bool = False) -> 
 
 
 def place(device_name: str, dtype_name: str, weight_bytes: int, *, training: bool = False) -> Placement:
-    """One card if the weights fit it or the user named it; otherwise all cards."""
+    """Use one GPU if the weights fit it or the user named it, and all GPUs otherwise."""
     device = choose_device(device_name)
     dtype = choose_dtype(dtype_name, device, training=training)
     if dtype_name == "int8":
@@ -75,7 +78,7 @@ def place(device_name: str, dtype_name: str, weight_bytes: int, *, training: boo
         return Placement(device, dtype)
     # Checkpoints mostly hold two bytes a value.
     fits = weight_bytes * dtype.itemsize / 2 <= _WEIGHTS_SHARE_OF_CARD * _card_bytes(device)
-    is_given = ":" in device_name or own_card() is not None
+    is_given = ":" in device_name or local_gpu() is not None
     cards = (device.index,) if fits or is_given else tuple(range(torch.cuda.device_count()))
     return Placement(device, dtype, cards)
 
@@ -87,20 +90,20 @@ def default_models(device_name: str) -> tuple[str, str]:
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """What a card has left, with what torch holds and does not use. None off CUDA."""
+    """The free memory of a GPU, including what torch has reserved and does not use. None if the device is not CUDA."""
     if device.type != "cuda":
         return None
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def available_bytes(device: torch.device) -> int:
-    """`free_bytes` on a card, and what the system can give otherwise."""
+    """The free memory of a CUDA GPU, or else the system's available memory."""
     free = free_bytes(device)
     return int(psutil.virtual_memory().available) if free is None else free
 
 
 def token_bytes(config: Any, dtype: torch.dtype) -> int:
-    """About what a prompt's token takes: its keys and values in every layer, and one layer's activations."""
+    """Estimate the memory for one prompt token: its keys and values in every layer, and one layer's activations."""
     # A config may give each layer a size of its own, and then has none for the whole model.
     sizes = config.to_dict() | {name: getattr(config, name) for name in config.attribute_map}
     width, heads = config.hidden_size, sizes.get("num_attention_heads") or 1
@@ -131,8 +134,8 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         # Only CUDA has an exception class for it; MPS and the CPU allocator raise RuntimeError.
-        said = "out of memory" in str(error) or "allocate memory" in str(error)
-        if said or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        is_oom_message = "out of memory" in str(error) or "allocate memory" in str(error)
+        if is_oom_message or isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise ModelError(f"out of memory; {advice}") from error
         raise
 

@@ -1,4 +1,4 @@
-"""A sentence encoder that cuts no text silently."""
+"""A sentence encoder that warns whenever it cuts a text."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -15,17 +15,17 @@ from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ModelError, first_line
 
-_MOST_CHARACTERS_A_TOKEN = 100
+_MAX_CHARACTERS_PER_TOKEN = 100
 
 
 class Encoder:
-    """Texts to unit vectors [N, width]. A `prompt` of None is the encoder's own for queries or for documents."""
+    """Turns texts into unit vectors [N, width]. A `prompt` of None means the default for queries or documents."""
 
     def __init__(self, files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> None:
         from sentence_transformers import SentenceTransformer
 
-        self._progress, self._turn = progress, threading.Lock()  # a tokenizer that pads serves one thread at a time
-        # Beside an endpoint, no decoder is loaded and so no turn on the GPU is held.
+        self._progress, self._lock = progress, threading.Lock()  # a tokenizer that pads serves one thread at a time
+        # With a remote model, no decoder is loaded and so the GPU's lock is not held. The encoder then uses the CPU.
         self.device = choose_device(settings.device if settings.is_local else "cpu")
         progress(Note(f"encoder: {files.identity.name} on {self.device}"))
         try:
@@ -44,9 +44,9 @@ class Encoder:
             progress(Note("the encoder runs in 8 bits only from fp32 on an x86 CPU, so it runs as it is", warning=True))
         use_onednn(self._model)
         self.limit: int = self._model.max_seq_length or 2**31
-        self._rooms: dict[str, int] = {}
-        self.query_prompt = self._own_prompt("query")
-        self.document_prompt = self._own_prompt("document", "passage", "corpus")
+        self._room_by_prompt: dict[str, int] = {}
+        self.query_prompt = self._default_prompt("query")
+        self.document_prompt = self._default_prompt("document", "passage", "corpus")
 
     @cached_property
     def width(self) -> int:
@@ -54,30 +54,30 @@ class Encoder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """A copy for counting. The encoder's own truncates and pads, and so would make any text seem to fit."""
+        """A copy of the tokenizer for counting. The original truncates and pads, so any text would seem to fit."""
         from tokenizers import Tokenizer
 
-        own = self._model.tokenizer
-        copy = Tokenizer.from_str(getattr(own, "backend_tokenizer", own).to_str())
+        original = self._model.tokenizer
+        copy = Tokenizer.from_str(getattr(original, "backend_tokenizer", original).to_str())
         copy.no_truncation()
         copy.no_padding()
         return copy
 
     def count(self, texts: Sequence[str]) -> list[int]:
-        """Tokens of each text, without the special ones around it."""
+        """Count each text's tokens, without the special tokens around it."""
         return [len(encoded) for encoded in self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def room(self, prompt: str) -> int:
         """How many tokens of text fit beside this prompt, the special tokens, and any chat template around them."""
-        if prompt not in self._rooms:
-            with self._turn:
+        if prompt not in self._room_by_prompt:
+            with self._lock:
                 wrapped = self._model.preprocess(["a"], prompt=prompt)["input_ids"].numel()
-            self._rooms[prompt] = self.limit - wrapped + self.count(["a"])[0]
-        return self._rooms[prompt]
+            self._room_by_prompt[prompt] = self.limit - wrapped + self.count(["a"])[0]
+        return self._room_by_prompt[prompt]
 
     def queries(self, texts: Sequence[str], prompt: str | None = None) -> Array:
         prompt = self.query_prompt if prompt is None else prompt
-        texts = [text[: _MOST_CHARACTERS_A_TOKEN * self.limit] for text in texts]  # a huge one is not tokenized whole
+        texts = [text[: _MAX_CHARACTERS_PER_TOKEN * self.limit] for text in texts]  # spares tokenizing a huge text
         self._report_cuts(texts, prompt)
         return self._encode(self._model.encode_query, texts, prompt, 32)
 
@@ -87,10 +87,10 @@ class Encoder:
         return self.fitted_documents(texts, prompt, 32)
 
     def fitted_documents(self, texts: Sequence[str], prompt: str, batch_size: int) -> Array:
-        """For texts that are known to fit."""
+        """Like `documents`, for texts that are known to fit, and so need not be counted."""
         return self._encode(self._model.encode_document, texts, prompt, batch_size)
 
-    def _own_prompt(self, *names: str) -> str:
+    def _default_prompt(self, *names: str) -> str:
         return next(filter(None, map(self._model.prompts.get, (*names, self._model.default_prompt_name or ""))), "")
 
     def _report_cuts(self, texts: Sequence[str], prompt: str) -> None:
@@ -99,7 +99,7 @@ class Encoder:
             self._progress(Note(f"the encoder read only the first {self.limit} tokens of {cut} text(s)", warning=True))
 
     def _encode(self, encode: Callable[..., Any], texts: Sequence[str], prompt: str, batch_size: int) -> Array:
-        with self._turn, out_of_memory_advice("lower --batch-size or use a smaller --encoder"):
+        with self._lock, out_of_memory_advice("lower --batch-size or use a smaller --encoder"):
             vectors = np.asarray(
                 encode(list(texts), prompt=prompt, batch_size=batch_size, show_progress_bar=False), np.float32
             )

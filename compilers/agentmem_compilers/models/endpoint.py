@@ -32,7 +32,7 @@ _UNFINISHED = ("length", "content_filter", None)
 
 
 class Endpoint:
-    """The key is read from the environment and goes nowhere but to the server."""
+    """The API key is read from the environment, and is sent only to the server."""
 
     def __init__(
         self, base_url: str, model: str, progress: Progress = silent, key_variable: str = "OPENAI_API_KEY"
@@ -55,8 +55,8 @@ class Endpoint:
             with ThreadPoolExecutor(_MAX_CONCURRENT) as pool:
                 return list(pool.map(lambda request: self._reply(request, decoding, on_text), requests))
         except openai.OpenAIError as error:
-            said = first_line(error).replace(self._key, "***") if self._key else first_line(error)
-            raise ModelError(f"{self.model} at {self.host} failed: {said}") from error
+            message = first_line(error).replace(self._key, "***") if self._key else first_line(error)
+            raise ModelError(f"{self.model} at {self.host} failed: {message}") from error
         except (AttributeError, IndexError, TypeError, ValueError) as error:  # the client does not validate replies
             raise ModelError(f"{self.host} did not send a chat completion; does --base-url end in /v1?") from error
 
@@ -67,7 +67,7 @@ class Endpoint:
         else:
             response = self._create(request, decoding)
             choice, usage = response.choices[0], response.usage
-            text, finish = _said(choice.message), choice.finish_reason
+            text, finish = _content_of(choice.message), choice.finish_reason
             calls = [call.model_dump() for call in choice.message.tool_calls or ()]
         if finish == "content_filter":
             self._progress(Note(f"the content filter of {self.host} withheld all or part of a reply", warning=True))
@@ -79,22 +79,22 @@ class Endpoint:
         text = without_thinking(text if "<think>" in text else text.split("</think>", 1)[-1])
         if finish == "length" and not text and not calls:
             self._warn_once("empty", f"{self.model} spent a reply's tokens on reasoning; raise --max-new-tokens")
-        return Reply(text, prompt_tokens, new_tokens, finish in _UNFINISHED, tool_calls=self._whole(calls))
+        return Reply(text, prompt_tokens, new_tokens, finish in _UNFINISHED, tool_calls=self._valid_calls(calls))
 
     def _warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             self._progress(Note(text, warning=True))
 
-    def _whole(self, calls: Sequence[dict[str, Any]]) -> tuple[ToolCall, ...]:
-        """A server without a grammar may send arguments that are no JSON."""
-        whole: list[ToolCall] = []
+    def _valid_calls(self, calls: Sequence[dict[str, Any]]) -> tuple[ToolCall, ...]:
+        """Leave out calls whose arguments are not JSON, which a server without a grammar may send."""
+        valid: list[ToolCall] = []
         for call in calls:
             try:
-                whole += calls_of([call])
+                valid += calls_of([call])
             except ValueError as error:
                 self._progress(Note(f"a reply from {self.host} {error}, which was left out", warning=True))
-        return tuple(whole)
+        return tuple(valid)
 
     def _stream(
         self, request: Request, decoding: Decoding, on_text: Callable[[str], None]
@@ -104,7 +104,7 @@ class Endpoint:
         for chunk in self._create(request, decoding, stream=True, stream_options={"include_usage": True}):
             usage = chunk.usage or usage
             for choice in chunk.choices:
-                text, finish = text + _said(choice.delta), choice.finish_reason or finish
+                text, finish = text + _content_of(choice.delta), choice.finish_reason or finish
                 for piece in choice.delta.tool_calls or ():
                     call = calls.setdefault(piece.index, {"id": piece.id, "name": "", "arguments": ""})
                     for key in ("name", "arguments"):
@@ -130,12 +130,14 @@ class Endpoint:
         sampling = {n: value for n in SAMPLING_FIELDS if (value := getattr(decoding, n)) != getattr(Decoding, n)}
         arguments = {limit_name: decoding.max_new_tokens, **_tool_fields(request.toolset), **options}
         try:
-            return self._patiently(messages=messages, seed=decoding.seed, extra_body=optional | sampling, **arguments)
+            return self._create_with_retries(
+                messages=messages, seed=decoding.seed, extra_body=optional | sampling, **arguments
+            )
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            # Ollama knows only the old name, and some hosted models only the new one.
+            # Ollama knows only `max_tokens`, and some hosted models know only `max_completion_tokens`.
             if limit_name == "max_tokens" and "max_completion_tokens" in str(error):
                 self._limit_name = "max_completion_tokens"
-            elif (name := _blamed(str(error), optional)) is None:
+            elif (name := _refused_field(str(error), optional)) is None:
                 raise
             else:
                 self._refused.add(name)
@@ -143,8 +145,8 @@ class Endpoint:
                     self._warn_once(name, f"{self.host} refused a request with {name}; asking without it")
             return self._create(request, decoding, **options)
 
-    def _patiently(self, **arguments: Any) -> Any:
-        """The client library gives up on a rate limit within seconds, and most last a minute."""
+    def _create_with_retries(self, **arguments: Any) -> Any:
+        """Wait out a rate limit. The client library gives up within seconds, and most limits last a minute."""
         for attempt in range(_RATE_LIMIT_WAITS):
             try:
                 return self._client.chat.completions.create(model=self.model, **arguments)
@@ -152,34 +154,39 @@ class Endpoint:
                 if error.code == "insufficient_quota":
                     raise
                 self._warn_once("rate", f"{self.host} limits our rate; waiting")
-                time.sleep(min(_asked_wait(error.response.headers) or 2**attempt, _LONGEST_WAIT_SECONDS))
+                time.sleep(min(_retry_after_seconds(error.response.headers) or 2**attempt, _LONGEST_WAIT_SECONDS))
         return self._client.chat.completions.create(model=self.model, **arguments)
 
 
-def _blamed(refusal: str, sent: Collection[str]) -> str | None:
-    """The optional field that a refusal names. If it names none, the one that servers most often lack."""
+def _refused_field(refusal: str, sent: Collection[str]) -> str | None:
+    """The optional field that a refusal names. If it names none, guess the field that servers most often lack."""
     if re.search(r"context (length|size|window)", refusal):
         return None
     suspects = [name for name in sent if name in refusal] + [n for n in ("response_format", _THINKING) if n in sent]
     return next(iter(suspects), None)
 
 
-def _asked_wait(headers: Mapping[str, str]) -> float | None:
+def _retry_after_seconds(headers: Mapping[str, str]) -> float | None:
     for name, seconds in (("retry-after-ms", 0.001), ("retry-after", 1)):
         if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
             return float(value) * seconds
     return None
 
 
-def _looks_cut(request: Request, read: int) -> bool:
-    """A server read fewer tokens than the prompt has words, or stopped at a power of two short of its likely length."""
+def _looks_cut(request: Request, tokens_read: int) -> bool:
+    """Whether the server seems to have cut the prompt.
+
+    It does if it read fewer tokens than the prompt has words, or stopped at a power of two short of the likely length.
+    """
     text = " ".join([request.system, *(turn.content for turn in request.turns)])
-    fills_a_context = read + _CONTEXT_MARGIN >= max(_SMALLEST_CONTEXT, 1 << (read - 1).bit_length())
-    return read >= _SMALLEST_CONTEXT // 2 and (read < len(text.split()) or (fills_a_context and read < len(text) / 4.5))
+    fills_a_context = tokens_read + _CONTEXT_MARGIN >= max(_SMALLEST_CONTEXT, 1 << (tokens_read - 1).bit_length())
+    return tokens_read >= _SMALLEST_CONTEXT // 2 and (
+        tokens_read < len(text.split()) or (fills_a_context and tokens_read < len(text) / 4.5)
+    )
 
 
 def _tool_fields(toolset: Toolset | None) -> dict[str, Any]:
-    """What is at its default is not sent, since some servers refuse the fields that they do not know."""
+    """A field at its default is not sent, since some servers refuse the fields that they do not know."""
     if not (toolset and toolset.tools):
         return {}
     fields: dict[str, Any] = {"tools": [tool.record() for tool in toolset.tools]}
@@ -189,6 +196,6 @@ def _tool_fields(toolset: Toolset | None) -> dict[str, Any]:
     return fields if toolset.parallel else fields | {"parallel_tool_calls": False}
 
 
-def _said(message: Any) -> str:
-    """A refusal comes in a field of its own, with no content."""
+def _content_of(message: Any) -> str:
+    """A message's text. When a model refuses, the text is in `refusal` and there is no content."""
     return str(message.content or message.refusal or "")

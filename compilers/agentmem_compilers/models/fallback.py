@@ -1,4 +1,4 @@
-"""Decoding with a model's own `generate`, for what our cache cannot hold. Tokens are still ours to choose."""
+"""Decoding with a model's own `generate`, for what our cache cannot hold. Our sampler still chooses the tokens."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,17 +15,17 @@ from agentmem_compilers.models.writer import Decoding
 def generate_steps(
     decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding, on_step: Callable[[DecodedStep], None]
 ) -> None:
-    """Several prompts need a decoder that `pads_safely`."""
+    """Call `on_step` for each token. Several prompts at once need a decoder with `abilities.padding`."""
     chooser, rows, written = TokenChooser(decoder, prompts, decoding), list(range(len(prompts))), 0
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        """Logits [B, V] to scores that leave one token for each row."""
+        """Turn logits [B, V] into scores that leave `generate` only our chosen token in each row."""
         nonlocal rows, written
         written += 1
-        chosen = chooser.choose(writing := logits[rows], rows)
+        chosen = chooser.choose(active_logits := logits[rows], rows)
         scores = torch.full_like(logits, -torch.inf)
         scores[:, 0], scores[rows, chosen] = -1, 0
-        on_step(step := DecodedStep(rows, chosen.tolist(), writing))
+        on_step(step := DecodedStep(rows, chosen.tolist(), active_logits))
         ended = step.ended | {row for row, token in zip(rows, step.tokens, strict=True) if token in decoder.stop_tokens}
         rows = [row for row in rows if row not in ended and written < chooser.limits[row]]
         return scores
@@ -37,7 +37,7 @@ def generate_steps(
     has_soft_tokens = any(prompt.soft_tokens is not None for prompt in prompts)
     inputs = decoder.model_inputs(decoder.embed(prompts)[0]) if has_soft_tokens else {}
     # A model that drops its cache midway reads the reply again, so the edits cover all of it.
-    edits, declared = at_last_token(edits_of(prompts), lambda: written + 1), decoder.model.generation_config
+    edits, original_config = at_last_token(edits_of(prompts), lambda: written + 1), decoder.model.generation_config
     decoder.model.generation_config = GenerationConfig()  # the model's own penalties would change the logits
     try:
         with decoder.editing(*edits):
@@ -51,4 +51,4 @@ def generate_steps(
                 **inputs,
             )
     finally:
-        decoder.model.generation_config = declared
+        decoder.model.generation_config = original_config

@@ -15,13 +15,13 @@ from agentmem_compilers.models.kv import BatchCache
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.replies import ReplyBuilder
 from agentmem_compilers.models.sharing import with_shared_starts
-from agentmem_compilers.models.stepping import DecodedStep, TokenChooser, at_last_token, edits_of, filling_gaps
+from agentmem_compilers.models.stepping import DecodedStep, TokenChooser, at_last_token, compacted_order, edits_of
 from agentmem_compilers.models.writer import Decoding, Echo, Listener, Reply
 
-_STEPS_AHEAD = 8  # launching a graph is quicker than waiting for the GPU to tell its token
+_STEPS_AHEAD = 8  # launching the next graph is quicker than waiting to read a token back from the GPU
 _BATCH_SHARE_OF_FREE = 0.5
 _GPU_BATCH_TOKENS, _SMALL_BATCH_TOKENS, _PADDING_TOLERATED = 131_072, 16_384, 96
-_ADVICE = "lower --batch-size or --max-new-tokens"
+_MEMORY_ADVICE = "lower --batch-size or --max-new-tokens"
 
 
 @torch.no_grad()
@@ -40,50 +40,55 @@ def decode(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> I
 def decode_from(
     decoder: Decoder, prompts: Sequence[Prompt], hidden: Tensor, cache: BatchCache, decoding: Decoding
 ) -> Iterator[DecodedStep]:
-    """Like `decode`, for prompts that are in the cache already and ended in `hidden` [B, T, D]."""
+    """Like `decode`, for prompts that are already in the cache. `hidden` [B, T, D] are their final hidden states."""
     rows, chooser = list(range(len(prompts))), TokenChooser(decoder, prompts, decoding)
     limits, edits = chooser.limits, edits_of(prompts, decoder.step_rows(cache))
     ahead = _STEPS_AHEAD if (decoder.compiled or decoder.captured) and not chooser.grammar else 1
-    untold: list[tuple[Tensor, Tensor]] = []
+    pending: list[tuple[Tensor, Tensor]] = []  # the tokens and logits of steps that are not yet yielded
     for written in range(1, max(limits) + 1):
         logits = decoder.logits(hidden[:, -1])  # [B, V]
         chosen = chooser.choose(logits, rows)  # [B]
-        untold.append((chosen, logits))
-        if len(untold) == ahead or any(written == limits[row] for row in rows):
-            unfinished = yield from _told(untold, rows, decoder)
-            untold, going = [], filling_gaps([place for place in unfinished if written < limits[rows[place]]])
-            if not going:
+        pending.append((chosen, logits))
+        if len(pending) == ahead or any(written == limits[row] for row in rows):
+            unfinished = yield from _yield_pending(pending, rows, decoder)
+            pending, active = [], compacted_order([index for index in unfinished if written < limits[rows[index]]])
+            if not active:
                 return
-            if len(going) < len(rows):
-                kept = torch.tensor(going, device=decoder.device)
-                rows, chosen = [rows[place] for place in going], chosen[kept]
+            if len(active) < len(rows):
+                kept = torch.tensor(active, device=decoder.device)
+                rows, chosen = [rows[index] for index in active], chosen[kept]
                 cache.keep(kept)
                 edits = edits_of([prompts[row] for row in rows], decoder.step_rows(cache))
         hidden = decoder.step(decoder.embeddings(chosen[:, None]), cache, edits)
 
 
-def _told(
-    untold: Sequence[tuple[Tensor, Tensor]], rows: list[int], decoder: Decoder
+def _yield_pending(
+    pending: Sequence[tuple[Tensor, Tensor]], rows: list[int], decoder: Decoder
 ) -> Generator[DecodedStep, None, list[int]]:
-    """Yield steps of tokens [B] and logits [B, V], each row up to its end. Returns the places of those that go on."""
-    going = list(range(len(rows)))
-    for tokens, (_, logits) in zip(torch.stack([chosen for chosen, _ in untold]).tolist(), untold, strict=True):
-        if going:
-            own = logits if len(going) == len(rows) else logits[going]
-            yield (step := DecodedStep([rows[i] for i in going], [tokens[i] for i in going], own))
-            going = [i for i in going if rows[i] not in step.ended and tokens[i] not in decoder.stop_tokens]
-    return going
+    """Yield steps of tokens [B] and logits [B, V], each row up to its end. Returns the indices of unfinished rows."""
+    active = list(range(len(rows)))
+    for tokens, (_, logits) in zip(torch.stack([chosen for chosen, _ in pending]).tolist(), pending, strict=True):
+        if active:
+            active_logits = logits if len(active) == len(rows) else logits[active]
+            yield (step := DecodedStep([rows[i] for i in active], [tokens[i] for i in active], active_logits))
+            active = [i for i in active if rows[i] not in step.ended and tokens[i] not in decoder.stop_tokens]
+    return active
 
 
 def groups_of(prompts: Sequence[Prompt], on_gpu: bool, gpu_tokens: int = _GPU_BATCH_TOKENS) -> list[list[int]]:
-    """The rows that decode together. Long prompts go few at a time; off the GPU, padding costs as much as text."""
-    own = [len(prompt.tokens) - prompt.shared for prompt in prompts]
+    """Split rows into batches. Long prompts go few at a time.
+
+    Off the GPU, padding costs as much as text, so only rows of similar lengths go together.
+    """
+    unshared = [len(prompt.tokens) - prompt.shared for prompt in prompts]
     groups: list[list[int]] = [[]]
     longest = 0
-    for row in sorted(range(len(prompts)), key=own.__getitem__):
+    for row in sorted(range(len(prompts)), key=unshared.__getitem__):
         longest = max(longest, len(prompts[row].tokens))
         is_full = (len(groups[-1]) + 1) * longest > (gpu_tokens if on_gpu else _SMALL_BATCH_TOKENS)
-        if groups[-1] and (is_full or (not on_gpu and own[row] > 1.25 * own[groups[-1][0]] + _PADDING_TOLERATED)):
+        if groups[-1] and (
+            is_full or (not on_gpu and unshared[row] > 1.25 * unshared[groups[-1][0]] + _PADDING_TOLERATED)
+        ):
             groups.append([])
             longest = len(prompts[row].tokens)
         groups[-1].append(row)
@@ -91,16 +96,16 @@ def groups_of(prompts: Sequence[Prompt], on_gpu: bool, gpu_tokens: int = _GPU_BA
 
 
 def groups_for(decoder: Decoder, prompts: Sequence[Prompt], reply_tokens: int) -> list[list[int]]:
-    """`groups_of`, sized to the memory that the decoder's card has free."""
+    """Like `groups_of`, with batches sized to the free memory of the decoder's GPU."""
     if (free := free_bytes(decoder.device)) is None:
         return groups_of(prompts, False)
-    mean = sum(len(prompt.tokens) for prompt in prompts) / len(prompts)
-    held = _BATCH_SHARE_OF_FREE * free / decoder.token_bytes
-    return groups_of(prompts, True, int(held * mean / (mean + reply_tokens)))
+    mean_length = sum(len(prompt.tokens) for prompt in prompts) / len(prompts)
+    tokens_that_fit = _BATCH_SHARE_OF_FREE * free / decoder.token_bytes
+    return groups_of(prompts, True, int(tokens_that_fit * mean_length / (mean_length + reply_tokens)))
 
 
 def _fallback_groups(decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> list[list[int]]:
-    """Rows go alone if padding changes the model's logits, or if a long row would change a short one's."""
+    """Each row goes alone if padding changes the model's logits, or if a long row would change a short one's."""
     if decoder.abilities.padding and decoder.cached_context == decoder.context:
         return groups_for(decoder, [replace(prompt, shared=0) for prompt in prompts], decoding.max_new_tokens)
     return [[row] for row in range(len(prompts))]
@@ -141,21 +146,21 @@ class LocalWriter:
         decoder, prompts = self.decoder, [self.decoder.prompt(request) for request in requests]
         cached = [row for row, prompt in enumerate(prompts) if decoder.can_cache(prompt, decoding.max_new_tokens)]
         others, collector = sorted(set(range(len(prompts))) - set(cached)), ReplyCollector(decoder, prompts, listeners)
-        with out_of_memory_advice(_ADVICE):
-            sharing = with_shared_starts(decoder, [prompts[row] for row in cached]) if cached else []
-            for group in groups_for(decoder, sharing, decoding.max_new_tokens) if cached else ():
+        with out_of_memory_advice(_MEMORY_ADVICE):
+            with_prefixes = with_shared_starts(decoder, [prompts[row] for row in cached]) if cached else []
+            for group in groups_for(decoder, with_prefixes, decoding.max_new_tokens) if cached else ():
                 collector.run(
-                    [cached[place] for place in group], decode(decoder, [sharing[p] for p in group], decoding)
+                    [cached[index] for index in group], decode(decoder, [with_prefixes[p] for p in group], decoding)
                 )
             for group in _fallback_groups(decoder, [prompts[row] for row in others], decoding) if others else ():
-                rows = [others[place] for place in group]
+                rows = [others[index] for index in group]
                 generate_steps(decoder, [prompts[row] for row in rows], decoding, partial(collector.take, rows))
                 collector.finish(rows)
         return collector.replies
 
 
 class ReplyCollector:
-    """The replies to some prompts, which are decoded in groups. A step's rows are places in its group."""
+    """Collects the replies to prompts that are decoded in groups. A step's rows are indices into its group."""
 
     def __init__(self, decoder: Decoder, prompts: Sequence[Prompt], listeners: Sequence[Listener | None]) -> None:
         self._builders = [ReplyBuilder(decoder, *pair) for pair in zip(prompts, listeners, strict=True)]
@@ -166,16 +171,16 @@ class ReplyCollector:
         return [self._finished[row] for row in range(len(self._builders))]
 
     def run(self, group: Sequence[int], steps: Iterable[DecodedStep]) -> None:
-        with out_of_memory_advice(_ADVICE):
+        with out_of_memory_advice(_MEMORY_ADVICE):
             for step in steps:
                 self.take(group, step)
         self.finish(group)
 
     def take(self, group: Sequence[int], step: DecodedStep) -> None:
-        self.finish(set(group) - {group[place] for place in step.rows})
-        for place, token in zip(step.rows, step.tokens, strict=True):
-            if not self._builders[group[place]].add(token):
-                step.ended.add(place)
+        self.finish(set(group) - {group[index] for index in step.rows})
+        for index, token in zip(step.rows, step.tokens, strict=True):
+            if not self._builders[group[index]].add(token):
+                step.ended.add(index)
 
     def finish(self, rows: Iterable[int]) -> None:
         for row in set(rows) - self._finished.keys():

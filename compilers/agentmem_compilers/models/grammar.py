@@ -1,4 +1,4 @@
-"""Holding a local model's reply to a JSON Schema, or to valid tool calls, with llguidance."""
+"""Constraining a local model's reply to a JSON Schema, or to valid tool calls, with llguidance."""
 
 import json
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from agentmem_compilers.models.decoder import Decoder
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.tools.definitions import Toolset
 
-_COMPILERS: WeakKeyDictionary[Decoder, "_Compiler"] = WeakKeyDictionary()
+_COMPILERS: WeakKeyDictionary[Decoder, "_GrammarCompiler"] = WeakKeyDictionary()
 _GRAMMARS_KEPT = 64
 
 
 def require_schema(schema: str) -> None:
-    """For a schema that a user gave."""
+    """Refuse a user's schema if llguidance cannot enforce it."""
     from llguidance import LLMatcher
 
     try:
@@ -32,25 +32,25 @@ def require_schema(schema: str) -> None:
 
 
 def new_matcher(decoder: Decoder, schema: str | None, toolset: Toolset | None) -> Any:
-    """An llguidance matcher at the start of a reply, or None if the reply is free."""
+    """An llguidance matcher at the start of a reply, or None if the reply is unconstrained."""
     if schema is None and toolset is None:
         return None
     return _compiler(decoder).matcher(schema, toolset).deep_copy()
 
 
 def grammar_text(decoder: Decoder, schema: str | None, toolset: Toolset | None) -> str:
-    """The same grammar in Lark, less one option that vLLM's older llguidance refuses."""
+    """The grammar of `new_matcher` as Lark text, without one option that vLLM's older llguidance refuses."""
     return _compiler(decoder).text(schema, toolset).replace(f", {json.dumps(UNICODE_ESCAPES)[1:-1]}", "")
 
 
 def allowed_tokens(bitmasks: Sequence[bytes], vocabulary_size: int) -> Tensor:
-    """[B, V] booleans, from matchers' bit masks."""
+    """Unpack matchers' bit masks into booleans [B, V]."""
     bits = np.stack([np.frombuffer(bitmask, np.uint8) for bitmask in bitmasks])
     return torch.from_numpy(np.unpackbits(bits, axis=1, count=vocabulary_size, bitorder="little")).bool()
 
 
 class Grammar:
-    """The state of each row of a batch. A finished reply may only stop."""
+    """Tracks where each row of a batch is in its grammar. Once a reply is complete, only a stop token is allowed."""
 
     def __init__(self, decoder: Decoder, schema: str | None, toolsets: Sequence[Toolset | None]) -> None:
         self._matchers = [new_matcher(decoder, schema, toolset) for toolset in toolsets]
@@ -58,9 +58,9 @@ class Grammar:
     def restrict(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         """Logits [B, V] with -inf at every token that would break a row's grammar."""
         allowed = torch.ones(logits.shape, dtype=torch.bool)
-        if places := [place for place, row in enumerate(rows) if self._matchers[row]]:
-            bitmasks = [self._matchers[rows[place]].compute_bitmask() for place in places]
-            allowed[places] = allowed_tokens(bitmasks, logits.shape[1])
+        if indices := [index for index, row in enumerate(rows) if self._matchers[row]]:
+            bitmasks = [self._matchers[rows[index]].compute_bitmask() for index in indices]
+            allowed[indices] = allowed_tokens(bitmasks, logits.shape[1])
         return logits.masked_fill(~allowed.to(logits.device), -torch.inf)
 
     def advance(self, tokens: Sequence[int], rows: Sequence[int]) -> None:
@@ -79,10 +79,10 @@ def _vocabulary(decoder: Decoder) -> Any:
         raise ModelError(f"cannot hold {decoder.identity.name} to a grammar: {first_line(error)}") from error
 
 
-class _Compiler:
+class _GrammarCompiler:
     def __init__(self, decoder: Decoder) -> None:
         self._vocabulary, self._chat = _vocabulary(decoder), decoder.chat
-        # To llguidance, a control token is no text, and must be named by its number.
+        # llguidance does not match a control token as text, so a grammar must name it by its id.
         self._token_ids = {
             text: n for text, n in self._chat.control_tokens.items() if self._vocabulary.is_special_token(n)
         }
@@ -105,7 +105,7 @@ class _Compiler:
         return matcher
 
 
-def _compiler(decoder: Decoder) -> _Compiler:
+def _compiler(decoder: Decoder) -> _GrammarCompiler:
     if decoder not in _COMPILERS:
-        _COMPILERS[decoder] = _Compiler(decoder)
+        _COMPILERS[decoder] = _GrammarCompiler(decoder)
     return _COMPILERS[decoder]

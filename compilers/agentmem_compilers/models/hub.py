@@ -14,9 +14,10 @@ _NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.-]+))?(?:
 
 
 def find_artifact(path: Path, progress: Progress = silent) -> Path:
-    """A path as it is, or `hf://OWNER/NAME[@REVISION][/PATH]` in the hub's cache, fetched if it has changed.
+    """Return a local path as it is, or fetch `hf://OWNER/NAME[@REVISION][/PATH]` into the hub's cache if it changed.
 
-    Without the prefix only the cache is tried: a folder that is not built yet must not fetch a stranger's namesake.
+    Without the prefix, only the cache is tried. Otherwise a folder that is not built yet could fetch a stranger's
+    repository of the same name.
     """
     is_explicit = path.parts[:1] == (PREFIX,)
     named = _NAME.fullmatch("/".join(path.parts[is_explicit:]))
@@ -42,7 +43,8 @@ def find_artifact(path: Path, progress: Progress = silent) -> Path:
     folder = Path(found)
     if not (folder / inner).exists():
         raise InputError(f"{named['repo']} has no {inner}")
-    for lock in filter(Path.is_symlink, list(folder.rglob(LOCK))):  # fetched by another tool; a link cannot be locked
+    # Another tool may have fetched the lock files as symbolic links, which cannot be locked.
+    for lock in filter(Path.is_symlink, list(folder.rglob(LOCK))):
         lock.unlink(missing_ok=True)
     progress(Note(f"using {named['repo']} at {folder.name[:12]}, from the hub"))
     return folder / inner

@@ -1,8 +1,8 @@
 """A language model's linear layers in 8 bits, for `--dtype int8`.
 
-Each output has its own scale. On a card only the weights are rounded, which halves their memory. An x86 CPU rounds
+Each output has its own scale. On a GPU only the weights are rounded, which halves their memory. An x86 CPU rounds
 the inputs too, and multiplies in integers, which is twice as quick as fp32. A few of a hidden state's values are
-huge, and a scale that fits them would round the rest to zero. So inputs and weights are first turned by the same
+huge, and a scale that fits them would round the rest to zero. So inputs and weights are first given the same
 rotation R, which spreads those values out and changes no product (as in QuaRot, arXiv 2404.00456):
 
     x Wᵀ = (x R)(W R)ᵀ        R: Hadamard blocks on the diagonal
@@ -26,23 +26,23 @@ _INTEGER_PRODUCT = "linear_with_input_q_dq_qweight_dq_output_fp32"
 
 
 class RoundedMatrix:
-    """A weight [O, I] that is widened again for each product. It runs on any device."""
+    """An int8 weight [O, I] that is dequantized for each product. It runs on any device."""
 
     def __init__(self, weight: Tensor, device: torch.device) -> None:
         self._values, self._scales = _rounded(weight.to(device))
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return nn.functional.linear(rows, self.widened(rows.dtype))
+        return nn.functional.linear(rows, self.dequantized(rows.dtype))
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
         return self._values * self._scales.to(dtype)[:, None]
 
     def transposed(self) -> Kernel:
-        return lambda rows: rows @ self.widened(rows.dtype)
+        return lambda rows: rows @ self.dequantized(rows.dtype)
 
 
 class IntegerMatrix:
-    """A rotated weight [O, I], packed for FBGEMM. Each input row has its own scale, so rows do not affect another."""
+    """A rotated weight [O, I], packed for FBGEMM. Each input row has its own scale, so rows are independent."""
 
     def __init__(self, weight: Tensor) -> None:
         parts = [_rounded(_rotated(rows.float())) for rows in weight.split(_ROWS_AT_ONCE)]
@@ -58,18 +58,18 @@ class IntegerMatrix:
         product: Tensor = multiply(rotated.div_(scales), 1.0, _INPUT_LEVELS + 1, self._packed)
         return product.mul_(scales)
 
-    def widened(self, dtype: torch.dtype) -> Tensor:
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
         with _no_warnings():
             rotated = torch.ops.quantized.linear_unpack(self._packed)[0].dequantize()
         return _rotated(rotated, back=True).to(dtype)
 
     def transposed(self) -> Kernel:
         with _no_warnings():
-            return IntegerMatrix(self.widened(torch.float32).T)
+            return IntegerMatrix(self.dequantized(torch.float32).T)
 
 
 class Int8Linear(nn.Linear):
-    """It is a `Linear`, so that adapters attach to it. Its `weight` is rebuilt for whoever reads it."""
+    """Subclasses `Linear`, so that adapters attach to it. Its `weight` is dequantized each time that it is read."""
 
     def __init__(self, layer: nn.Linear, device: torch.device, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
@@ -80,7 +80,7 @@ class Int8Linear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return self._matrix.widened(self._dtype)
+        return self._matrix.dequantized(self._dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
         product = linear_through(self.out_features, self._matrix, lambda: self._backward, inputs)
@@ -88,7 +88,7 @@ class Int8Linear(nn.Linear):
 
     @cached_property
     def _backward(self) -> Kernel:
-        """Made when the first gradient arrives, so that only the layers that training passes through pay for it."""
+        """This kernel is made when the first gradient arrives, so a layer that gets none never pays for it."""
         return self._matrix.transposed()
 
 
@@ -109,7 +109,7 @@ def round_to_int8(model: Any, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def free_int8(model: nn.Module) -> None:
-    """Rounded weights are no parameters, so moving the model off a card leaves them there."""
+    """Delete the rounded weights. They are not parameters, so moving the model off a GPU leaves them there."""
     for layer in model.modules():
         if isinstance(layer, Int8Linear):
             vars(layer).pop("_backward", None)
@@ -121,7 +121,7 @@ def is_int8(model: nn.Module) -> bool:
 
 
 def precision_of(model: Any) -> str:
-    """For cache keys: results differ with it."""
+    """The model's precision as text. It goes into cache keys, because results differ with it."""
     return str(model.dtype) + " int8" * is_int8(model)
 
 
@@ -148,7 +148,7 @@ def _rotated(rows: Tensor, *, back: bool = False) -> Tensor:
 
 @cache
 def _hadamard(size: int) -> Tensor:
-    """Orthogonal [size, size]. Its rows have random signs, or an input's mean would pile up in one value."""
+    """An orthogonal matrix [size, size]. Without its rows' random signs, an input's mean would pile up in one value."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
@@ -157,5 +157,5 @@ def _hadamard(size: int) -> Tensor:
 
 
 def _no_warnings() -> warnings.catch_warnings:
-    """torch is moving quantized tensors to another package, and says so whenever one is made."""
+    """torch is moving quantized tensors to another package, and warns of that whenever one is made."""
     return warnings.catch_warnings(action="ignore")

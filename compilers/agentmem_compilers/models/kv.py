@@ -1,4 +1,4 @@
-"""The key-value cache of a batch whose rows have different pasts.
+"""The key-value cache of a batch whose rows have pasts of different lengths.
 
 Padding is on the left of a row's past, never inside it, so sliding windows count real tokens only.
 """
@@ -24,56 +24,56 @@ class _GrowingLayer(DynamicLayer):
     def __init__(self, reserve: int = 0) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._reserve = reserve
-        self._room: list[Tensor] = []  # keys and values [B, H, capacity, E]
-        self._storage: list[Tensor] = []  # the same, with the rows that have left
+        self._buffers: list[Tensor] = []  # keys and values [B, H, capacity, E]
+        self._storage: list[Tensor] = []  # the same buffers, including the rows that were dropped
         self._length = 0
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start, self._length = self._length, self._length + key_states.shape[2]
-        if not self._room or self._length > self._room[0].shape[2]:
+        if not self._buffers or self._length > self._buffers[0].shape[2]:
             grown = self._length + max(_GROWTH_TOKENS, self._length // 4)
             capacity = self._reserve if self._length <= self._reserve else grown
             larger = [new.new_empty(*new.shape[:2], capacity, new.shape[3]) for new in (key_states, value_states)]
-            for room, old in zip(larger, self._room, strict=False):
-                room[:, :, :start] = old[:, :, :start]
-            self._room = self._storage = larger
-        for room, new in zip(self._room, (key_states, value_states), strict=True):
-            room[:, :, start : self._length] = new
-        return self._expose()
+            for buffer, old in zip(larger, self._buffers, strict=False):
+                buffer[:, :, :start] = old[:, :, :start]
+            self._buffers = self._storage = larger
+        for buffer, new in zip(self._buffers, (key_states, value_states), strict=True):
+            buffer[:, :, start : self._length] = new
+        return self._update_views()
 
     def shrink(self, moves: Sequence[tuple[int, int]], rows: int) -> None:
-        """Copy rows to other places, each move as (to, from), and keep the first `rows`."""
+        """Copy rows within the buffers, each move given as (target, source), and keep the first `rows` rows."""
         if moves:
             targets, sources = map(list, zip(*moves, strict=True))
-            for room in self._room:
-                room[targets, :, : self._length] = room[sources, :, : self._length]
-        self._room = [room[:rows] for room in self._room]
-        self._expose()
+            for buffer in self._buffers:
+                buffer[targets, :, : self._length] = buffer[sources, :, : self._length]
+        self._buffers = [buffer[:rows] for buffer in self._buffers]
+        self._update_views()
 
     @property
     def spare_rows(self) -> int:
-        return len(self._storage[0]) - len(self._room[0])
+        return len(self._storage[0]) - len(self._buffers[0])
 
     def append_row(self, keys_and_values: Sequence[Tensor]) -> None:
         """Put a past [H, T, E] into a spare row, so that it ends at the last column."""
-        self._room = [storage[: len(self._room[0]) + 1] for storage in self._storage]
-        for room, part in zip(self._room, keys_and_values, strict=True):
+        self._buffers = [storage[: len(self._buffers[0]) + 1] for storage in self._storage]
+        for buffer, part in zip(self._buffers, keys_and_values, strict=True):
             start = self._length - part.shape[1]
-            room[-1, :, :start], room[-1, :, start : self._length] = 0, part
-        self._expose()
+            buffer[-1, :, :start], buffer[-1, :, start : self._length] = 0, part
+        self._update_views()
 
-    def move_to(self, rooms: Sequence[Tensor]) -> None:
-        for new, old in zip(rooms, self._room, strict=True):
+    def move_to(self, buffers: Sequence[Tensor]) -> None:
+        for new, old in zip(buffers, self._buffers, strict=True):
             new[: len(old), :, : self._length] = old[:, :, : self._length]
-        self._room, self._storage = [new[: len(self._room[0])] for new in rooms], list(rooms)
-        self._expose()
+        self._buffers, self._storage = [new[: len(self._buffers[0])] for new in buffers], list(buffers)
+        self._update_views()
 
-    def expose(self, length: int) -> None:
+    def set_length(self, length: int) -> None:
         self._length = length
-        self._expose()
+        self._update_views()
 
-    def _expose(self) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = (room[:, :, : self._length] for room in self._room)
+    def _update_views(self) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = (buffer[:, :, : self._length] for buffer in self._buffers)
         self.is_initialized = True
         return self.keys, self.values
 
@@ -82,10 +82,13 @@ class BatchCache:
     """A transformers cache, and the mask [B, T] that says which of its columns are real."""
 
     def __init__(self, pasts: Sequence[Past], device: torch.device, reserve: int = 0) -> None:
-        """`pasts` has one entry a row; an empty one is a row with no past. Up to `reserve` columns, nothing moves."""
+        """`pasts` has an entry for each row, which is empty if the row has no past.
+
+        The first `reserve` columns are allocated at once, so that nothing is copied until they are full.
+        """
         layer_class: Any = partial(_GrowingLayer, reserve)
         self.layers = Cache(layer_class_to_replicate=layer_class)
-        self.first_rows = len(pasts)
+        self.initial_rows = len(pasts)
         lengths = torch.tensor([past[0][0].shape[1] if past else 0 for past in pasts])
         width = int(lengths.max())
         self.mask = (torch.arange(width) >= width - lengths[:, None]).to(device)
@@ -106,42 +109,45 @@ class BatchCache:
         return self.mask
 
     def seen(self, count: int) -> Tensor:
-        """[B, count, T]: which columns each of the last `count` attends to, windows aside."""
+        """A mask [B, count, T] of the columns that each of the last `count` attends to, ignoring sliding windows."""
         columns = torch.arange(self.mask.shape[1], device=self.mask.device)
         return self.mask[:, None] & (columns <= columns[-count:, None])
 
     def ages(self, count: int) -> Tensor:
-        """[B, count, T]: how many positions each column lies before each of the last `count`."""
+        """Distances [B, count, T]: how many positions each column lies before each of the last `count` columns."""
         positions = self.mask.cumsum(dim=1)
         return positions[:, -count:, None] - positions[:, None]
 
     def rooms(self) -> list[list[Tensor]]:
         """Each layer's keys and values [B, H, capacity, E], unused columns included."""
-        return [layer._room for layer in self._growing()]
+        return [layer._buffers for layer in self._growing_layers()]
 
-    def move_to(self, rooms: Sequence[Sequence[Tensor]]) -> None:
-        """Live in the first rows of these tensors from now on."""
-        for layer, room in zip(self._growing(), rooms, strict=True):
-            layer.move_to(room)
+    def move_to(self, buffers: Sequence[Sequence[Tensor]]) -> None:
+        """Copy the keys and values into the first rows of these buffers, and use them from now on."""
+        for layer, layer_buffers in zip(self._growing_layers(), buffers, strict=True):
+            layer.move_to(layer_buffers)
 
-    def expose_all(self) -> None:
-        """Count in the columns that were written straight into the rooms."""
-        for layer in self._growing():
-            layer.expose(self.mask.shape[1])
+    def sync_length(self) -> None:
+        """Make each layer as long as the mask, after columns were written straight into its buffers."""
+        for layer in self._growing_layers():
+            layer.set_length(self.mask.shape[1])
 
     def keep(self, rows: Tensor) -> None:
-        """Drop every other row. Only those whose place changes are copied."""
+        """Keep only these rows, in this order. A row is copied only if its index changes."""
         self.mask = self.mask[rows]
-        moves = [(place, row) for place, row in enumerate(rows.tolist()) if place != row]
-        for layer in self._growing():
+        moves = [(index, row) for index, row in enumerate(rows.tolist()) if index != row]
+        for layer in self._growing_layers():
             layer.shrink(moves, len(rows))
 
     def joined(self, pasts: Sequence[Past]) -> "BatchCache":
-        """With these rows added. They take the places of rows that left, unless the columns no longer fit."""
-        width, layers = self.mask.shape[1], self._growing()
+        """The cache with these rows added. They take the space of dropped rows, or else a new cache is made.
+
+        A new cache is also made if the rows are too long for the columns, or if too many columns are unused.
+        """
+        width, layers = self.mask.shape[1], self._growing_layers()
         lengths = [past[0][0].shape[1] for past in pasts]
         unused = width - max([int(self.mask.sum(dim=1).max()), *lengths])
-        spare_rows = min(self.first_rows - len(self.mask), layers[0].spare_rows)
+        spare_rows = min(self.initial_rows - len(self.mask), layers[0].spare_rows)
         if len(pasts) > spare_rows or not 0 <= unused <= _GROWTH_TOKENS + _UNUSED_SHARE * width:
             return BatchCache([*map(self.view, range(len(self.mask))), *pasts], self.mask.device)
         for past, length in zip(pasts, lengths, strict=True):
@@ -151,7 +157,7 @@ class BatchCache:
         return self
 
     def view(self, row: int) -> Past:
-        """A row's whole past, which changes with the cache."""
+        """A row's whole past. It is a view, and so changes with the cache."""
         start, end = int(self.mask[row].int().argmax()), self.mask.shape[1]
         return [(keys[row, :, start:end], values[row, :, start:end]) for keys, values in self.rooms()]
 
@@ -164,20 +170,23 @@ class BatchCache:
             past.append((keys.clone(), values.clone()))
         return past
 
-    def _growing(self) -> list[_GrowingLayer]:
+    def _growing_layers(self) -> list[_GrowingLayer]:
         return [layer for layer in self.layers.layers if isinstance(layer, _GrowingLayer)]
 
 
 @dataclass(frozen=True)
-class Window:
-    """How far back a model's sliding layers see, if it has any. With `by_kind`, it takes a mask for each kind."""
+class SlidingWindow:
+    """How far back a model's sliding layers see, if it has any.
+
+    With `by_kind`, the model takes one mask for its sliding layers and another for its full ones.
+    """
 
     size: int | None
     by_kind: bool
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, config: Any, dtype: torch.dtype) -> "Window":
+    def of(cls, config: Any, dtype: torch.dtype) -> "SlidingWindow":
         kinds = set(getattr(config, "layer_types", None) or ())
         is_sliding = "sliding_attention" in kinds or not kinds
         return cls(getattr(config, "sliding_window", None) if is_sliding else None, bool(kinds), dtype)

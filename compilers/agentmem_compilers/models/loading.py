@@ -42,7 +42,7 @@ def load_chat(files: ModelFiles, settings: ModelSettings) -> tuple[ChatFormat, i
 def open_decoder(
     files: ModelFiles, settings: ModelSettings, progress: Progress = silent, *, training: bool = False
 ) -> Iterator[Decoder]:
-    """Wait for the GPU, load the model, and give the GPU back at the end."""
+    """Wait for the GPU, load the model, and release the GPU at the end."""
     with _open_model(AutoModelForCausalLM, files, settings, progress, training) as (model, tokenizer, abilities):
         parts = (model, tokenizer, files.identity)
         with out_of_memory_advice("use a smaller --model"):
@@ -58,7 +58,7 @@ def open_decoder(
         if settings.compile and not decoder.abilities.cache:
             progress(Note("--compile applies to our loop only, and is ignored", warning=True))
         elif settings.compile:
-            if len({own.device for own in model.parameters()}) > 1:
+            if len({weight.device for weight in model.parameters()}) > 1:
                 raise ModelError("--compile needs the whole model on one device; drop it, or give --device cuda:N")
             progress(Note("compiling: the first batch of each size waits a minute or more"))
             decoder.compiled = CompiledStep(decoder)
@@ -71,21 +71,21 @@ def open_decoder(
 
 @contextmanager
 def open_writer(files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> Iterator[TextGenerator]:
-    """Like `open_decoder`, for a model that only has to write text, and so may be an encoder-decoder."""
+    """Like `open_decoder`, for a model that only has to generate text, and so may be an encoder-decoder."""
     with _loading(files):
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=settings.trust_remote_code)
     if not config.is_encoder_decoder:
         with open_decoder(files, settings, progress) as decoder:
             yield LocalWriter(decoder)
         return
-    if choose_dtype(settings.dtype, choose_device(settings.device)) == torch.float16:  # in which T5 overflows
+    if choose_dtype(settings.dtype, choose_device(settings.device)) == torch.float16:  # T5 overflows in fp16
         settings = replace(settings, dtype="fp32")
     with _open_model(AutoModelForSeq2SeqLM, files, settings, progress, False) as (model, tokenizer, _):
         yield Seq2SeqWriter(model, tokenizer, files.identity)
 
 
 def load_hollow(files: ModelFiles, settings: ModelSettings) -> Decoder:
-    """A decoder with only its tokenizer and embeddings, on the CPU. It makes prompts for an engine, and cannot run."""
+    """Load only the tokenizer and embeddings, on the CPU. This decoder makes prompts for a server, and cannot run."""
     remote_code, dtype = settings.trust_remote_code, choose_dtype(settings.dtype, torch.device("cpu"))
     with _loading(files):
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=remote_code)
@@ -103,10 +103,10 @@ def load_hollow(files: ModelFiles, settings: ModelSettings) -> Decoder:
 
 
 def _stored_tensor(files: ModelFiles, ending: str, shape: list[int]) -> torch.Tensor:
-    """Checkpoints differ in how their names begin."""
+    """Find a tensor by its shape and the end of its name, since checkpoints differ in how their names begin."""
     for path in weight_files(files.folder):
         with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118 (no dict)
+            for name in file.keys():  # noqa: SIM118 (not a dict)
                 if name.endswith(ending) and file.get_slice(name).get_shape() == shape:
                     tensor: torch.Tensor = file.get_tensor(name)
                     return tensor
@@ -114,32 +114,35 @@ def _stored_tensor(files: ModelFiles, ending: str, shape: list[int]) -> torch.Te
 
 
 def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
-    """What the weights will take in memory, from their files' headers."""
+    """Estimate the memory that the loaded weights will take, from their files' headers."""
     values = 0
     for path in weight_files(files.folder):
         with safe_open(path, "pt") as file:
             values += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118 (no dict)
     device = choose_device(settings.device)
     if settings.dtype == "int8":
-        return 2 * values  # a byte a value, and about as much again for the embeddings and while loading
+        return 2 * values  # one byte for each value, and about as much again for the embeddings and while loading
     size = values * choose_dtype(settings.dtype, device).itemsize
     return size + min(size, PACKED_BYTES) * (device.type == "cpu")
 
 
 @contextmanager
 def _open_model(
-    kind: Any, files: ModelFiles, settings: ModelSettings, progress: Progress, training: bool
+    model_class: Any, files: ModelFiles, settings: ModelSettings, progress: Progress, training: bool
 ) -> Iterator[tuple[Any, Any, Abilities | None]]:
-    """The model and its tokenizer. A decoder in 8 bits comes with its abilities, found before rounding hides them."""
+    """Yield the model, its tokenizer and, for a decoder in 8 bits, its abilities.
+
+    Those are checked before rounding, whose errors would make every check fail.
+    """
     weight_bytes = sum(path.stat().st_size for path in weight_files(files.folder))
     placement = place(settings.device, settings.dtype, weight_bytes, training=training)
-    with ExitStack() as turn, _without_cudnn_attention():
-        turn.enter_context(gpu_turn(placement.cards, progress))
+    with ExitStack() as gpu_lock, _without_cudnn_attention():
+        gpu_lock.enter_context(gpu_turn(placement.cards, progress))
         progress(Note(f"model: {files.identity.name} on {placement}"))
         with _loading(files):
             tokenizer = _tokenizer(files, settings)
             # Attention is left to transformers, whose default is torch's fused kernel wherever a model has it.
-            loaded: Any = kind.from_pretrained(
+            loaded: Any = model_class.from_pretrained(
                 files.folder,
                 # A model that is to be rounded stays mapped from its files, so it never has to fit the device whole.
                 dtype="auto" if placement.int8 else placement.dtype,
@@ -154,16 +157,16 @@ def _open_model(
         abilities = None
         if placement.int8:
             with _loading(files):
-                if kind is AutoModelForCausalLM:
+                if model_class is AutoModelForCausalLM:
                     abilities = checked_abilities(model, tokenizer, files.identity)
                 round_to_int8(model, placement.device, placement.dtype)
-        # Layers that a GPU run has offloaded keep their hooks, and the compiler picks its own kernels.
+        # CPU kernels are not for layers offloaded from a GPU, which keep their hooks, or for a compiled model.
         if placement.device.type == "cpu" and not settings.compile:
             use_quick_kernels(model)
         elif placement.device.type == "cuda" and settings.cuda_graphs:
             use_fused_norms(model)
         if settings.shares_gpu:
-            turn.close()
+            gpu_lock.close()
         try:
             yield model, tokenizer, abilities
         finally:
@@ -180,7 +183,7 @@ _cudnn_settings: list[bool] = []
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
     """cuDNN's attention plans anew for each shape, and decoding has a new shape at every token."""
-    # Models may close in any order, so the last one puts back what the first one found.
+    # Models may close in any order, so the last to close restores the setting that the first to open found.
     _cudnn_settings.append(_cudnn_settings[0] if _cudnn_settings else torch.backends.cuda.cudnn_sdp_enabled())
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:

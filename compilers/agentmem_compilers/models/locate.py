@@ -1,4 +1,4 @@
-"""From a hub id or a folder to files on disk and an identity, without importing torch."""
+"""Finding a model's files and identity from a hub id or a folder, without importing torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +7,13 @@ from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ModelError, first_line
 from agentmem_stores.identity import ModelIdentity, fingerprint_weights, weight_files
 
-# No pickled weights, and none of the other formats that many repositories carry beside the safetensors.
+# This leaves out pickled weights, and the other formats that many repositories carry beside the safetensors.
 _WANTED = ["*.json", "model*.safetensors", "*/model.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """`location` finds the model again: a hub id, with any @REVISION, or an absolute path."""
+    """`location` is how to find the model again: a hub id, with any @REVISION, or an absolute path."""
 
     location: str
     folder: Path
@@ -51,7 +51,7 @@ def locate(name: str, progress: Progress = silent) -> ModelFiles:
 
 
 def pinned(name: str) -> str:
-    """A hub id with the commit that it stands for now: the one on disk, or else the hub's. A folder stays as it is."""
+    """Pin a hub id to its current commit: the one on disk, or else the hub's. A folder's path is returned as it is."""
     if Path(name).is_dir():
         return name
     repo, _, revision = name.partition("@")
@@ -66,18 +66,21 @@ def pinned(name: str) -> str:
 
 
 def _snapshot(repo: str, revision: str) -> Path | None:
-    """By the cache's documented layout: the hub's own lookup imports an HTTP client, a fifth of an up-to-date build."""
+    """Find a snapshot by the documented layout of the hub's cache.
+
+    The hub's own lookup imports an HTTP client, which would take a fifth of the time of an up-to-date build.
+    """
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    if "--" in repo:  # no hub id has that, since the cache writes a slash so
+    if "--" in repo:  # no hub id contains "--", which stands for a slash in the cache
         return None
     cached = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
     commit = ref.read_text() if (ref := cached / "refs" / revision).is_file() else revision
-    return next((own.parent for own in cached.glob("snapshots/*/config.json") if own.parent.name == commit), None)
+    return next((path.parent for path in cached.glob("snapshots/*/config.json") if path.parent.name == commit), None)
 
 
 def _is_complete(folder: Path) -> bool:
-    """False after an interrupted download, which `locate` then resumes."""
+    """Whether a download has finished. `locate` resumes one that was interrupted."""
     weights = weight_files(folder)
     if not weights or not (folder / "tokenizer_config.json").exists():
         return False
@@ -92,6 +95,9 @@ def has_other_weights(name: str, fingerprint: str | None) -> bool:
 
 
 def require_same_model(out: Path, role: str, stored: ModelIdentity, given: str | None, location: str) -> None:
-    """Refuse to build on `out` with another model: the one given, or else what is now at its stored location."""
+    """Refuse to build on `out` with another model than `stored`.
+
+    The model that is checked is the one `given`, or else whatever is now at the stored `location`.
+    """
     if files := locate(given) if given else find_on_disk(location):
         stored.require(files.identity, out, role)

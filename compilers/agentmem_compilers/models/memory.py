@@ -1,4 +1,4 @@
-"""The protocol through which every kind of memory meets the agent."""
+"""The `Memory` protocol, through which every kind of memory adds to the agent's requests."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _INSTRUCTION = "Answer from the context."
 
 T = TypeVar("T")
 Count = Callable[[str], int]
-"""The tokens in a text."""
+"""Counts the tokens in a text."""
 
 LayerEdits = Mapping[int, Callable[["Tensor"], "Tensor"]]
 """By layer number, a change to the hidden states [B, T, D] that enter the layer."""
@@ -35,7 +35,7 @@ Updates = Mapping[str, tuple["Tensor", "Tensor"]]
 class RowEdit:
     """An edit that can run inside a CUDA graph: `function(inputs, hidden)`, which depends on nothing else that changes.
 
-    `inputs` is a dataclass of tensors [B, ...], with a row for each of the batch's.
+    `inputs` is a dataclass of tensors [B, ...], with one row for each row of the batch.
     """
 
     function: Callable[[Any, Tensor], Tensor]
@@ -58,14 +58,14 @@ class HookSource(Protocol):
 
 
 @runtime_checkable
-class KnowsRoles(Protocol):
+class RoleAwareSource(Protocol):
     def for_role(self, state: Any, instruction: str) -> Any:
-        """A `Hook.state` as the team's role with this instruction has it."""
+        """Adapt a `Hook.state` to the team role that has this instruction."""
 
 
 @dataclass(frozen=True, eq=False)
 class SkillUse:
-    """All that an engine with the reader of this id needs to apply a skill."""
+    """What a server needs to apply a skill. `reader` is the id of the reader that the server must have."""
 
     reader: str
     memory: Array  # [S, M]
@@ -74,9 +74,9 @@ class SkillUse:
 
 @dataclass(frozen=True)
 class Hook:
-    """One row's use of a source. It acts on the last prompt token and on every token of the reply.
+    """One row's use of a `HookSource`. It acts on the last prompt token and on every token of the reply.
 
-    `state` is for a model in this process, and `skill` says the same to an engine.
+    `state` is what a model in this process needs, and `skill` is the same in the form that a server takes.
     """
 
     source: HookSource
@@ -85,12 +85,12 @@ class Hook:
 
     def for_role(self, instruction: str) -> Hook:
         source = self.source
-        return Hook(source, source.for_role(self.state, instruction)) if isinstance(source, KnowsRoles) else self
+        return Hook(source, source.for_role(self.state, instruction)) if isinstance(source, RoleAwareSource) else self
 
 
 class Weights(Protocol):
     def applied(self) -> AbstractContextManager[None]:
-        """The model has these weights, such as an adapter's, until the block ends."""
+        """Apply these weights, such as an adapter's, to the model until the block ends."""
 
     def updates(self) -> list[Updates]:
         """The same weights as a sum of low-rank updates, for an engine or a file."""
@@ -112,7 +112,7 @@ class _Stacked:
 
 
 def stacked(parts: Sequence[Weights | None]) -> Weights | None:
-    """All of these weights at once."""
+    """Combine several sets of weights into one that applies them all."""
     given = tuple(weights for weights in parts if weights is not None)
     return _Stacked(given) if len(given) > 1 else next(iter(given), None)
 
@@ -123,7 +123,7 @@ class Request:
 
     `soft_tokens` are runs of input embeddings, each [T, D], that go at the start of the last turn. With a
     `soft_frame`, they go at the end of the system instruction instead, between its two texts. With a `toolset`,
-    the reply is held to valid calls or words.
+    the reply is constrained to valid calls or words.
     """
 
     turns: tuple[Message, ...]
@@ -137,8 +137,8 @@ class Request:
     @classmethod
     def of(cls, messages: Sequence[Message], system: str = DEFAULT_SYSTEM, toolset: Toolset | None = None) -> Request:
         """A conversation's own system turns take the place of `system`."""
-        own = "\n\n".join(message.content for message in messages if message.role == "system")
-        return cls(tuple(message for message in messages if message.role != "system"), own or system, toolset=toolset)
+        given_system = "\n\n".join(message.content for message in messages if message.role == "system")
+        return cls(tuple(turn for turn in messages if turn.role != "system"), given_system or system, toolset=toolset)
 
     @property
     def question(self) -> str:
@@ -146,7 +146,7 @@ class Request:
 
     @property
     def listed_tools(self) -> list[Tool]:
-        """Those that the prompt must describe."""
+        """The tools that the prompt must describe."""
         return self.toolset.listed if self.toolset else []
 
 
@@ -154,8 +154,8 @@ class Request:
 class Contribution:
     """What one memory adds to one answer. `labels` become keys of the answer, such as `skill`.
 
-    `text` is an instruction, and joins the system's. `context` is material to answer from, and precedes the question.
-    `within` gives a shorter one, of at most so many tokens if it can; `left_out` has the sources that this lost.
+    `text` is added to the system instruction. `context` is material to answer from, and precedes the question.
+    `within` shortens the contribution to a number of tokens if it can, and `left_out` has the sources that it dropped.
     `system` and `toolset` take the place of the request's, for a memory that was compiled from them.
     """
 
@@ -183,7 +183,7 @@ class Contribution:
 
 
 def shrinkable(make: Callable[[Sequence[T]], Contribution], items: Sequence[T]) -> Contribution:
-    """The contribution of all `items`, which come best first, and which shrinks by losing the last of them."""
+    """The contribution of all `items`, which come best first. To fit a budget, it drops items from the end."""
 
     def within(tokens: int, count: Count) -> Contribution:
         kept = bisect_right(range(1, len(items) + 1), tokens, key=lambda end: make(items[:end]).tokens(count))
@@ -194,10 +194,10 @@ def shrinkable(make: Callable[[Sequence[T]], Contribution], items: Sequence[T]) 
 
 class Memory(Protocol):
     def prepare(self, questions: Sequence[Question] | None) -> None:
-        """Refuse questions that cannot be served, then load what they need. None stands for any question."""
+        """Refuse questions that cannot be served, then load what the others need. None means any question."""
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
-        """One contribution a request. Its question may hold more, such as the name of a skill to use."""
+        """Return a contribution for each request. Its question may say more, such as which skill to use."""
 
     def control(self, condition: str, questions: Sequence[Question]) -> Memory | None:
         """This memory as the `text` or `wrong` control for these questions; None if that is unavailable."""
@@ -205,7 +205,7 @@ class Memory(Protocol):
 
 @dataclass(frozen=True)
 class Baselines:
-    """Other ways to use one memory, by name; None is unavailable. An oracle may pick among `choices`."""
+    """Other ways to use one memory, by name, with None for those unavailable. An oracle may pick among `choices`."""
 
     memories: Mapping[str, Memory | None]
     choices: tuple[str, ...] = ()
@@ -214,11 +214,11 @@ class Baselines:
 @runtime_checkable
 class HasBaselines(Protocol):
     def baselines(self, questions: Sequence[Question]) -> Baselines:
-        """What an evaluation shows beside the three controls."""
+        """The baselines that an evaluation shows beside its three controls."""
 
 
 def without_compiled(request: Request, parts: Sequence[Contribution]) -> Request:
-    """The request less the system instruction and the tool descriptions that these memories stand in for."""
+    """The request without the system instruction and the tool descriptions that these memories stand in for."""
     for part in parts:
         system = request.system if part.system is None else part.system
         request = replace(request, system=system, toolset=part.toolset or request.toolset)
@@ -251,12 +251,12 @@ def framed(context: str, question: str = "") -> str:
 
 
 def after_context(text: str) -> str:
-    """The question in a `framed` text. Any other text is all question."""
+    """The question in a `framed` text. Any other text is returned whole."""
     return text.rpartition(_INSTRUCTION)[2]
 
 
 def without_context(text: str) -> str:
-    """Like `after_context`, for a text that a user may have typed."""
+    """Like `after_context`, but only if the text starts like a `framed` one, since a user may have typed it."""
     return after_context(text) if text.startswith("Context:\n") else text
 
 

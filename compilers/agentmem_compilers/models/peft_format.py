@@ -1,4 +1,4 @@
-"""Low-rank updates in PEFT's files, which is how other engines take them."""
+"""Low-rank updates in PEFT's file format, in which other engines take them."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _PREFIX = "base_model.model."
 
 @dataclass(frozen=True, eq=False)
 class StoredAdapter:
-    """An adapter that only an engine applies."""
+    """An adapter's files, for a server to apply. They cannot be applied to a local model."""
 
     files: AdapterFiles
 
@@ -43,7 +43,7 @@ def updates_of(files: AdapterFiles) -> Updates:
 
 
 def summed(parts: Sequence[Updates]) -> Updates:
-    """One update whose ranks are those of all parts, side by side. Zeros bring every module to the same rank."""
+    """Sum updates by concatenating them along their rank. Zeros pad every module to the same rank."""
     joined = {}
     for name in sorted({name for part in parts for name in part}):
         downs, ups = zip(*((m.float().cpu() for m in part[name]) for part in parts if name in part), strict=True)
@@ -65,7 +65,7 @@ def peft_weights(updates: Updates) -> bytes:
 
 
 def peft_files(updates: Updates, model_name: str, *, is_transposed: bool) -> AdapterFiles:
-    """`is_transposed` is for GPT-2's kind of linear layer."""
+    """The files of a PEFT adapter. Set `is_transposed` for layers that store their weights transposed, as in GPT-2."""
     rank = len(next(iter(updates.values()))[0])
     config = {
         "peft_type": "LORA",

@@ -1,4 +1,4 @@
-"""Hidden states from a model whose cache we cannot share or cut, such as one with recurrent layers."""
+"""Hidden states from a model whose cache we cannot share or truncate, such as one with recurrent layers."""
 
 from collections.abc import Callable
 
@@ -10,16 +10,16 @@ from agentmem_stores.errors import ModelError
 
 
 class ReplayDecoder(Decoder):
-    """The cache holds input embeddings, and each run reads all of them again. Edits last for one run only."""
+    """Its cache holds input embeddings, and each run reads all of them again. Edits last for one run only."""
 
-    _new_columns: tuple[Tensor, Tensor] | None = None  # their positions and mask, both [B, T]
+    _new_columns: tuple[Tensor, Tensor] | None = None  # the positions and mask [B, T] of this run's tokens
 
     def run(self, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
         if not self.abilities.hidden_states:
             raise ModelError(f"{self.identity.name} gives no hidden states to train on; it takes text memories only")
         positions = cache.extend(mask)
         stored = cache.layers.update(embedded[:, None], embedded[:, None, :, :1], 0)[0][:, 0]  # [B, W, D]
-        # With the padding last, no real token sees it, whatever the model makes of masks.
+        # Padding is moved to the end, where no real token sees it even if the model ignores masks.
         order = cache.mask.int().argsort(dim=1, descending=True, stable=True)[:, : int(positions.max()) + 1]
         self._new_columns = positions, mask
         try:
@@ -29,7 +29,7 @@ class ReplayDecoder(Decoder):
         return _columns(output.last_hidden_state.to(self.device), positions)
 
     def _edited(self, edit: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        """An edit is given the new columns alone, as it would be beside a real cache."""
+        """Apply an edit to the new columns only, as would happen with a real cache."""
         if self._new_columns is None:
             return edit(hidden)
         positions, mask = (tensor.to(hidden.device) for tensor in self._new_columns)
@@ -37,6 +37,6 @@ class ReplayDecoder(Decoder):
         return hidden.index_put((mask.nonzero()[:, 0], positions[mask]), edited[mask])
 
 
-def _columns(states: Tensor, places: Tensor) -> Tensor:
-    """States [B, W, D] at places [B, T], as [B, T, D]."""
-    return states.gather(1, places[..., None].expand(-1, -1, states.shape[2]))
+def _columns(states: Tensor, positions: Tensor) -> Tensor:
+    """Gather states [B, W, D] at positions [B, T], giving [B, T, D]."""
+    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[2]))

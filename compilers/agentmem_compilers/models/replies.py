@@ -1,4 +1,4 @@
-"""Turning a row's tokens into its reply, and telling a listener as they come."""
+"""Turning a row's tokens into its reply, and streaming the text to a listener."""
 
 from dataclasses import replace
 
@@ -9,39 +9,39 @@ from agentmem_stores.sources.messages import ToolCall
 
 
 class ReplyBuilder:
-    """Every engine hands its tokens to one of these, so that all read words and calls alike."""
+    """Every engine gives its tokens to a builder, so that all engines parse words and tool calls alike."""
 
     def __init__(self, decoder: Decoder, prompt: Prompt, listener: Listener | None) -> None:
         self._decoder, self._prompt, self._listener = decoder, prompt, listener
         self._may_call = bool(prompt.toolset and prompt.toolset.allowed)
-        self._shown = 0
+        self._sent_length = 0
         self.tokens: list[int] = []
 
     def add(self, token: int) -> bool:
-        """False if the listener wants no more."""
+        """Add a token. Returns False if the listener wants no more."""
         self.tokens.append(token)
-        return self._listener is None or self._tell(self._listener, self._settled_words())
+        return self._listener is None or self._send_new_text(self._listener, self._settled_words())
 
     def finish(self) -> Reply:
         is_cut = not self.tokens or self.tokens[-1] not in self._decoder.stop_tokens
         text, calls = self._words_and_calls()
         reply = Reply(text, len(self._prompt.tokens), len(self.tokens), is_cut, tool_calls=calls)
         if self._listener:
-            self._tell(self._listener, text)
+            self._send_new_text(self._listener, text)
             self._listener.end(reply)
         return reply
 
-    def _tell(self, listener: Listener, text: str) -> bool:
-        piece, self._shown = text[self._shown :], max(self._shown, len(text))
+    def _send_new_text(self, listener: Listener, text: str) -> bool:
+        piece, self._sent_length = text[self._sent_length :], max(self._sent_length, len(text))
         return listener.hear(piece, len(self.tokens))
 
     def _words_and_calls(self) -> tuple[str, tuple[ToolCall, ...]]:
         if not self._may_call:
             return self._decoder.text(self.tokens), ()
         words, calls = self._split()
-        # Ids differ within a conversation, and repeat when it is run again.
+        # Call ids are content hashes, so they differ within a conversation and repeat when it is run again.
         seed = content_hash(self._prompt.tokens, self.tokens)
-        named = (replace(call, id=f"call_{content_hash(seed, place)[:24]}") for place, call in enumerate(calls))
+        named = (replace(call, id=f"call_{content_hash(seed, index)[:24]}") for index, call in enumerate(calls))
         return without_thinking(words), tuple(named)
 
     def _split(self) -> tuple[str, tuple[ToolCall, ...]]:
@@ -49,7 +49,7 @@ class ReplyBuilder:
         return decoder.chat.split_reply([token for token in self.tokens if token not in decoder.stop_tokens])
 
     def _settled_words(self) -> str:
-        """The words so far, less an ending that may be half of a character or the start of a call."""
+        """The words so far, without an ending that may be half of a character or the start of a tool call."""
         if not self._may_call:
             return self._decoder.text(self.tokens).rstrip("\ufffd")
         words = without_thinking(self._split()[0]).rstrip("\ufffd")

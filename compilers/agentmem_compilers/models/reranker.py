@@ -1,4 +1,4 @@
-"""A cross-encoder, which reads a query beside each hit."""
+"""A cross-encoder, which scores each search hit together with the query."""
 
 from collections.abc import Sequence
 
@@ -22,14 +22,14 @@ class Reranker:
         try:
             kinds = AutoConfig.from_pretrained(files.folder, trust_remote_code=remote_code).architectures or ()
             if not any(kind.endswith(("ForSequenceClassification", "ForCausalLM")) for kind in kinds):
-                raise ValueError("it has no head that scores a pair")  # and would be given a random one
+                raise ValueError("it has no head that scores a pair")  # loading would add a random head
             self._model = CrossEncoder(str(files.folder), device=str(device), trust_remote_code=remote_code)
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"cannot load {files.identity.name} as a reranker: {first_line(error)}") from error
         use_onednn(self._model)
 
     def fused(self, query: str, texts: Sequence[str]) -> list[float]:
-        """For texts that come best first, the mean reciprocal rank in that order and in the model's, 0 to 1."""
+        """Score texts from 0 to 1 by reciprocal rank fusion of their given order, best first, and the model's order."""
         with out_of_memory_advice("use a smaller --reranker"):
             scores = np.asarray(self._model.predict([(query, text) for text in texts], show_progress_bar=False))
         ranks = np.argsort(np.argsort(-scores.reshape(len(texts), -1)[:, -1], kind="stable")).tolist()

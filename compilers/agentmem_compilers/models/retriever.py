@@ -1,4 +1,4 @@
-"""A collection with its encoder: from texts to passages."""
+"""Searching a collection for passages, with the encoder that its vectors were made by."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,8 +18,8 @@ from agentmem_stores.facts import KIND as FACT_STORE
 from agentmem_stores.facts.ledger import FactStore
 
 T = TypeVar("T")
-_SHARED = View()
-_RERANKED = 30
+_DEFAULT_VIEW = View()
+_RERANKED_HITS = 30
 
 
 class _Hit(Protocol):
@@ -36,10 +36,11 @@ Scored = TypeVar("Scored", bound=_Hit)
 
 
 class Retriever:
-    """Each text comes with its own view, so that one batch can serve several scopes."""
+    """Each query comes with its own view, so that one batch can serve several scopes."""
 
     def __init__(self, collection: Collection, runtime: Runtime) -> None:
-        if collection.database.kind != FACT_STORE and not collection.count():  # its model may know every fact
+        # A fact store may be empty, because the model may already know every fact that it was given.
+        if collection.database.kind != FACT_STORE and not collection.count():
             raise InputError(f"{collection.path} is empty; add to it with `agentmem encode-docs`")
         self.collection, self.runtime = collection, runtime
         runtime.add_need(Need("encoder", collection.space.encoder, collection.space.location, collection.path))
@@ -66,7 +67,7 @@ class Retriever:
         if encoder.width != space.width:
             raise ArtifactError(f"{self.collection.path} has vectors of width {space.width}, not {encoder.width}")
         _ = self.runtime.reranker
-        if isinstance(self.collection, FactStore):  # which is searched through its ledger
+        if isinstance(self.collection, FactStore):  # a fact store is searched through its ledger, not an index
             return
         self.collection.gpu = encoder.device.index if encoder.device.type == "cuda" else None
         if self.collection.index().was_rebuilt:
@@ -80,7 +81,7 @@ class Retriever:
         self,
         texts: Sequence[str],
         count: int,
-        views: View | Sequence[View] = _SHARED,
+        views: View | Sequence[View] = _DEFAULT_VIEW,
         word_weight: float = WORD_WEIGHT,
         vectors: Array | None = None,
     ) -> list[list[Hit]]:
@@ -95,18 +96,18 @@ class Retriever:
         return [self.reranked(text, hits)[:count] for text, hits in zip(texts, found, strict=True)]
 
     def depth(self, count: int) -> int:
-        """How many hits to find, so that `count` can be picked from them."""
-        return max(count, _RERANKED) if self.runtime.settings.reranker else count
+        """How many hits to retrieve, so that the best `count` can be picked from them after reranking."""
+        return max(count, _RERANKED_HITS) if self.runtime.settings.reranker else count
 
     def reranked(self, text: str, hits: Sequence[Scored]) -> list[Scored]:
-        """With a reranker, their scores become its fused ranks."""
+        """With a reranker, sort the hits by its fused ranks, which replace their scores."""
         if not hits or not (reranker := self.runtime.reranker):
             return [*hits]
         scored = zip(hits, reranker.fused(text, [hit.text for hit in hits]), strict=True)
         return sorted((replace(hit, score=score) for hit, score in scored), key=lambda hit: -hit.score)
 
     def nearest(self, vectors: Array, count: int, views: Sequence[View]) -> list[list[Passage]]:
-        """By cosine alone."""
+        """The passages nearest to each vector by cosine similarity, with no word matching or reranking."""
         return self._by_view(views, lambda rows, view: self.collection.nearest(vectors[rows], count, view))
 
     def _by_view(self, views: Sequence[View], find: Callable[[list[int], View], list[T]]) -> list[T]:
@@ -124,7 +125,7 @@ class Retriever:
 def open_retriever(
     path: Path, models: ModelSettings | None = None, progress: Progress = silent, views: Sequence[View] = ()
 ) -> Iterator[Retriever]:
-    """Check the store and the `views` to come, then load its encoder."""
+    """Check the store and the `views` that will be searched, then load the store's encoder."""
     kind = FactStore if store_kind(path) == FACT_STORE else Collection
     with kind(path) as collection, Runtime(models or ModelSettings(), progress) as runtime:
         retriever = Retriever(collection, runtime)

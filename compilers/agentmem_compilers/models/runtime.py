@@ -30,7 +30,7 @@ ROLES = ("model", "encoder")
 
 @dataclass(frozen=True)
 class Need:
-    """An artifact's claim on the `model` or the `encoder`, and where that was last found."""
+    """The `model` or the `encoder` that an artifact was made with, and where that was last found."""
 
     role: str
     identity: ModelIdentity
@@ -45,21 +45,21 @@ class Runtime(ExitStack):
         super().__init__()
         self.settings, self.progress, self._training = settings, progress, training
         self._needs: list[Need] = []
-        self._writing = threading.Lock()
+        self._generation_lock = threading.Lock()
         self._files: dict[str, ModelFiles] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _helpers_runtime, (self.settings, self._training, {r: own.location for r, own in self._files.items()})
+        return _worker_runtime, (self.settings, self._training, {r: files.location for r, files in self._files.items()})
 
     def add_need(self, need: Need) -> None:
-        """The artifact supplies the default for that role, and any other model is refused."""
+        """Make the artifact's model the default for its role, and refuse any other model in that role."""
         if need.role in self._files:
             self._check(need, self._files[need.role])
         elif need not in self._needs:
             self._needs.append(need)
 
     def add_needs_of(self, artifact: Artifact) -> None:
-        """For a file that names both its models."""
+        """Add the needs of an artifact that names both its model and its encoder."""
         for role in ROLES:
             self.add_need(Need(role, artifact.identity(role), artifact.location(role), artifact.path))
 
@@ -141,12 +141,12 @@ class Runtime(ExitStack):
         return LocalWriter(decoder)
 
     def write(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-        """`writer.write`, for a caller that may turn out to need no model. Any thread may call it."""
-        with self._writing:
+        """Call `writer.write`, which loads the model only now, since a job may need none. Any thread may call this."""
+        with self._generation_lock:
             return self.writer.write(requests, decoding)
 
     def load_writer(self) -> None:
-        """Call it before the encoder loads, so that every job takes GPUs in one order."""
+        """Load the generator. Call this before the encoder loads, so that every job locks GPUs in the same order."""
         if not self.settings.text_only:
             _ = self.writer
 
@@ -164,13 +164,13 @@ class Runtime(ExitStack):
             self.progress(Note(f"{need.artifact} was made for {need.identity}, not {files.identity}", warning=True))
 
 
-def _helpers_runtime(settings: ModelSettings, training: bool, locations: dict[str, str]) -> Runtime:
-    """Another process's runtime, in this one. It stays open, so that each model loads once."""
-    runtime = _kept_runtime(settings, training)
-    runtime._files |= {role: locate(own) for role, own in locations.items() if role not in runtime._files}
+def _worker_runtime(settings: ModelSettings, training: bool, locations: dict[str, str]) -> Runtime:
+    """A worker's copy of the leader's runtime. It stays open, so that each model loads once."""
+    runtime = _cached_runtime(settings, training)
+    runtime._files |= {role: locate(location) for role, location in locations.items() if role not in runtime._files}
     return runtime
 
 
 @cache
-def _kept_runtime(settings: ModelSettings, training: bool) -> Runtime:
+def _cached_runtime(settings: ModelSettings, training: bool) -> Runtime:
     return Runtime(settings, training=training)

@@ -14,7 +14,7 @@ def row_seed(decoding: Decoding, prompt: Sequence[int]) -> int:
 
 
 class Sampler:
-    """For one batch. Each row is seeded by its prompt, so that its reply does not depend on its neighbours."""
+    """Samples for one batch. Each row is seeded by its prompt, so that its reply does not depend on its neighbours."""
 
     def __init__(self, decoding: Decoding, prompts: Sequence[Sequence[int]]) -> None:
         self._decoding, self._prompts = decoding, prompts
@@ -22,7 +22,7 @@ class Sampler:
         self._written: list[list[int]] = [[] for _ in prompts]
 
     def choose(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
-        """Logits [B, V] of these rows to tokens [B]."""
+        """Choose tokens [B] from the logits [B, V] of these rows."""
         if not self._decoding.has_penalties:
             return self._draw(logits, rows)
         tokens = self._draw(torch.stack([self._penalised(*pair) for pair in zip(logits, rows, strict=True)]), rows)
@@ -31,7 +31,7 @@ class Sampler:
         return tokens
 
     def _penalised(self, logits: Tensor, row: int) -> Tensor:
-        """[V]. The repetition penalty counts the prompt too, and the other two count only the reply."""
+        """Penalise logits [V]. The repetition penalty counts the prompt too, and the other two count only the reply."""
         decoding, written = self._decoding, torch.tensor(self._written[row], dtype=torch.long, device=logits.device)
         counts = torch.bincount(written, minlength=len(logits))  # [V]
         is_seen = (counts > 0).index_fill(0, written.new_tensor(self._prompts[row]), True)

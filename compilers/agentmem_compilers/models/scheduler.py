@@ -15,7 +15,7 @@ from agentmem_compilers.models.kv import BatchCache, Past
 from agentmem_compilers.models.memory import LayerEdits, Weights
 from agentmem_compilers.models.prefixes import PrefixCache, common_length
 from agentmem_compilers.models.replies import ReplyBuilder
-from agentmem_compilers.models.stepping import TokenChooser, at_last_token, edits_of, filling_gaps
+from agentmem_compilers.models.stepping import TokenChooser, at_last_token, compacted_order, edits_of
 from agentmem_compilers.models.writer import Decoding, Listener
 from agentmem_stores.artifact import Array
 
@@ -29,12 +29,15 @@ class Caller(Listener, Protocol):
     def is_cancelled(self) -> bool: ...
 
     def finish(self, event: Exception) -> None:
-        """The reply failed."""
+        """End the reply with an error."""
 
 
 @dataclass(eq=False)
 class _Row:
-    """`past` covers the first `read` tokens of the prompt. No memory's edit reaches the `shareable` tokens."""
+    """A request in progress. `past` covers the first `prefilled` tokens of the prompt.
+
+    `shareable` are the tokens that no memory changes, so that other requests may reuse their keys and values.
+    """
 
     prompt: Prompt
     weights: Weights | None
@@ -44,12 +47,12 @@ class _Row:
     reply: ReplyBuilder
     shareable: Array
     past: Past = field(default_factory=list)
-    read: int = 0
+    prefilled: int = 0
     steps_waited: int = 0
 
     @property
-    def unread(self) -> int:
-        return len(self.prompt.tokens) - self.read
+    def remaining(self) -> int:
+        return len(self.prompt.tokens) - self.prefilled
 
 
 @dataclass
@@ -62,7 +65,7 @@ class _Batch:
 
 
 class Scheduler:
-    """Each step reads one chunk of waiting prompts, the shortest first, and then writes one token of every reply."""
+    """Each step prefills one chunk of waiting prompts, shortest first, and then decodes a token of every reply."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._on_gpu = decoder, decoder.device.type == "cuda"
@@ -71,7 +74,7 @@ class Scheduler:
         self._batches: dict[Weights | None, _Batch] = {}
         free = available_bytes(decoder.device)
         prefix_bytes = min(_PREFIX_SHARE_OF_FREE * free, free if self._on_gpu else _SMALL_PREFIX_BYTES)
-        self._most_tokens = _BATCH_SHARE_OF_FREE * free / decoder.token_bytes
+        self._max_tokens = _BATCH_SHARE_OF_FREE * free / decoder.token_bytes
         self.prefixes = PrefixCache(int(prefix_bytes / decoder.token_bytes))
         self.reused_tokens = 0
 
@@ -81,7 +84,7 @@ class Scheduler:
     def add(
         self, prompt: Prompt, decoding: Decoding, caller: Caller, weights: Weights | None, scope: str | None
     ) -> None:
-        """Scopes share no prefixes, since a quick reply would tell one what another had asked."""
+        """Queue a request. Scopes share no prefixes, since a quick reply would reveal what another scope had asked."""
         shareable = prompt.tokens[: -1 if prompt.soft_tokens is None else prompt.soft_start]
         chooser, reply = TokenChooser(self._decoder, [prompt], decoding), ReplyBuilder(self._decoder, prompt, caller)
         self._waiting.append(_Row(prompt, weights, scope, caller, chooser, reply, np.array(shareable, np.int32)))
@@ -89,16 +92,16 @@ class Scheduler:
     @torch.no_grad()
     def step(self) -> None:
         self._waiting = [row for row in self._waiting if not row.caller.is_cancelled]
-        if rows := self._next_to_read():
+        if rows := self._next_to_prefill():
             with self._running(rows):
-                self._read(rows)
+                self._prefill(rows)
         for batch in list(self._batches.values()):
             with self._running(batch.rows):
                 self._decode(batch)
 
     @contextmanager
     def _running(self, rows: Sequence[_Row]) -> Iterator[None]:
-        """Under these rows' weights. A failure ends these rows and no others."""
+        """Apply these rows' weights for the block. A failure ends only these rows, and any batch that they are in."""
         weights = rows[0].weights
         try:
             with out_of_memory_advice("lower --batch-size"), weights.applied() if weights else nullcontext():
@@ -111,27 +114,29 @@ class Scheduler:
             for row in rows:
                 row.caller.finish(error)
 
-    def _next_to_read(self) -> list[_Row]:
+    def _next_to_prefill(self) -> list[_Row]:
         for row in self._waiting:
             row.steps_waited += 1
-            if (found := self.prefixes.longest((row.weights, row.scope), row.shareable))[0] > row.read:
-                self.reused_tokens += found[0] - row.read
-                row.read, row.past = found
+            if (found := self.prefixes.longest((row.weights, row.scope), row.shareable))[0] > row.prefilled:
+                self.reused_tokens += found[0] - row.prefilled
+                row.prefilled, row.past = found
         running, chosen = [row for batch in self._batches.values() for row in batch.rows], list[_Row]()
-        # Waiting counts against length, so that a long prompt is not overtaken for ever.
-        for row in sorted(self._waiting, key=lambda row: row.unread - _AGEING_SHARE * self._chunk * row.steps_waited):
+        # A prompt counts as shorter the longer it has waited, so that a long one is not overtaken for ever.
+        for row in sorted(
+            self._waiting, key=lambda row: row.remaining - _AGEING_SHARE * self._chunk * row.steps_waited
+        ):
             together = [*running, *chosen, row]
             longest = max(len(other.prompt.tokens) + len(other.reply.tokens) for other in together)
-            if len(together) > 1 and len(together) * longest > self._most_tokens:
+            if len(together) > 1 and len(together) * longest > self._max_tokens:
                 break
             if not chosen or self._may_join(row, chosen):
                 chosen.append(row)
         return chosen
 
     def _may_join(self, row: _Row, chosen: Sequence[_Row]) -> bool:
-        """A row that starts like a chosen one waits a step, and then finds that start cached."""
-        lengths = [other.unread for other in (*chosen, row)]
-        repeated = max(common_length(row.shareable, other.shareable) for other in chosen) - row.read
+        """A row that shares a prefix with a chosen row waits a step, and then finds that prefix cached."""
+        lengths = [other.remaining for other in (*chosen, row)]
+        repeated = max(common_length(row.shareable, other.shareable) for other in chosen) - row.prefilled
         return (
             row.weights == chosen[0].weights
             and len(lengths) * max(lengths) <= self._chunk
@@ -139,21 +144,21 @@ class Scheduler:
             and repeated < _WORTH_SHARING_TOKENS
         )
 
-    def _read(self, rows: list[_Row]) -> None:
-        decoder, prompts = self._decoder, [replace(row.prompt, shared=row.read, past=row.past) for row in rows]
-        if (first := rows[0]).unread > self._chunk:
-            end = first.read + self._chunk
-            first.past, first.read = decoder.past_of(prompts[0], end), end
+    def _prefill(self, rows: list[_Row]) -> None:
+        decoder, prompts = self._decoder, [replace(row.prompt, shared=row.prefilled, past=row.past) for row in rows]
+        if (first := rows[0]).remaining > self._chunk:
+            end = first.prefilled + self._chunk
+            first.past, first.prefilled = decoder.past_of(prompts[0], end), end
             return
         hidden, cache = decoder.prefill(prompts, at_last_token(edits_of(prompts)))
         self._waiting = [row for row in self._waiting if row not in rows]
-        going = self._write(rows, hidden)
-        for place, row in enumerate(rows):
+        unfinished = self._add_tokens(rows, hidden)
+        for index, row in enumerate(rows):
             row.past = []
-            self.prefixes.add((row.weights, row.scope), row.shareable, cache.past(place, len(row.shareable)))
-        if not going:
+            self.prefixes.add((row.weights, row.scope), row.shareable, cache.past(index, len(row.shareable)))
+        if not unfinished:
             return
-        joining, pasts = [rows[place] for place in going], [cache.view(place) for place in going]
+        joining, pasts = [rows[index] for index in unfinished], [cache.view(index) for index in unfinished]
         if batch := self._batches.get(first.weights):
             batch.rows, batch.edits = [*batch.rows, *joining], None
             batch.cache = batch.cache.joined(pasts)
@@ -165,21 +170,21 @@ class Scheduler:
         if batch.edits is None:
             batch.edits = edits_of([row.prompt for row in batch.rows], decoder.step_rows(batch.cache))
         tokens = torch.tensor([row.reply.tokens[-1:] for row in batch.rows], device=decoder.device)  # [B, 1]
-        going = self._write(batch.rows, decoder.step(decoder.embeddings(tokens), batch.cache, batch.edits))
-        if not going:
+        unfinished = self._add_tokens(batch.rows, decoder.step(decoder.embeddings(tokens), batch.cache, batch.edits))
+        if not unfinished:
             del self._batches[batch.rows[0].weights]
-        elif len(going) < len(batch.rows):
-            batch.cache.keep(torch.tensor(places := filling_gaps(going), device=decoder.device))
-            batch.rows, batch.cache, batch.edits = [batch.rows[p] for p in places], batch.cache.joined([]), None
+        elif len(unfinished) < len(batch.rows):
+            batch.cache.keep(torch.tensor(order := compacted_order(unfinished), device=decoder.device))
+            batch.rows, batch.cache, batch.edits = [batch.rows[i] for i in order], batch.cache.joined([]), None
 
-    def _write(self, rows: Sequence[_Row], hidden: Tensor) -> list[int]:
-        """Give each row the token that follows its states [B, T, D]. Returns the places of those that go on."""
-        logits, going = self._decoder.logits(hidden[:, -1]), []  # [B, V]
+    def _add_tokens(self, rows: Sequence[_Row], hidden: Tensor) -> list[int]:
+        """Give each row the token that follows its hidden states [B, T, D]. Returns the indices of unfinished rows."""
+        logits, unfinished = self._decoder.logits(hidden[:, -1]), []  # [B, V]
         chosen = torch.cat([row.chooser.choose(scores[None], [0]) for row, scores in zip(rows, logits, strict=True)])
-        for place, (row, token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
+        for index, (row, token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
             is_wanted = row.reply.add(token) and len(row.reply.tokens) < row.chooser.limits[0]
             if is_wanted and token not in self._decoder.stop_tokens:
-                going.append(place)
+                unfinished.append(index)
             else:
                 row.reply.finish()
-        return going
+        return unfinished

@@ -13,11 +13,11 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 
-_LONGEST_INPUT = 8192  # for relative positions, which set no limit, though attention grows with its square
+_LONGEST_INPUT = 8192  # relative positions set no limit, but attention's cost grows with the square of the length
 
 
 class Seq2SeqWriter:
-    """It has no chat format: the turns are its input, and the system instruction is left out. It decodes greedily."""
+    """Decodes greedily. The model has no chat format, so it gets the turns' text and no system instruction."""
 
     def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity) -> None:
         self._model, self._tokenizer, self._name = model.eval(), tokenizer, identity.name
@@ -48,7 +48,7 @@ class Seq2SeqWriter:
 
     def _tokens(self, request: Request) -> list[int]:
         text, tokenizer = "\n\n".join(turn.content for turn in request.turns), self._tokenizer
-        for marker in tokenizer.all_special_tokens:  # T5's are pieces of its vocabulary, so they must be broken up
+        for marker in tokenizer.all_special_tokens:  # T5 would read these as special tokens unless they are broken up
             text = text.replace(marker, f"{marker[0]} {marker[1:]}")
         tokens: list[int] = tokenizer(text, verbose=False)["input_ids"]
         if len(tokens) > self._context:

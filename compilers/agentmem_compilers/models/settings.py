@@ -11,7 +11,7 @@ SMALL_DEFAULTS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What a vLLM server with our plugin said of itself. `fingerprint` is that of its weights, if it could tell."""
+    """What a vLLM server with our plugin reports. `fingerprint` identifies its weights, if it could read them."""
 
     url: str
     names: tuple[str, ...]
@@ -27,11 +27,11 @@ class EngineInfo:
 class ModelSettings:
     """`model` and `encoder` are hub ids or folders; None leaves the choice to the artifact, then to the device.
 
-    With `text_only`, memories give their text to a model that someone else runs, and no decoder is ever loaded.
+    With `text_only`, memories give their text to a model that runs elsewhere, and no decoder is ever loaded.
     With `compile`, decoding steps run as compiled graphs, and with `cuda_graphs` as captured ones. With `shares_gpu`,
     other jobs wait only while the models load. With an `engine`, prompts are made here as for a local model, and that
     server runs the layers. A `reranker` is a cross-encoder that reorders the best hits of every search.
-    `int8_encoder` applies on a CPU.
+    With `int8_encoder`, the encoder runs in 8 bits if it is on a CPU.
     """
 
     model: str | None = None

@@ -15,7 +15,7 @@ _EPSILON = 1e-8
 
 
 class Soap(torch.optim.Optimizer):
-    """A side longer than 512, and every side of a tensor that is no matrix, is left as Adam would leave it."""
+    """A matrix is not rotated along an axis longer than 512, and a tensor that is not a matrix gets plain Adam."""
 
     def __init__(self, params: Iterable[Any], lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.95)) -> None:
         super().__init__(params, {"lr": lr, "betas": betas})

@@ -18,7 +18,7 @@ from agentmem_compilers.models.writer import Decoding
 class DecodedStep:
     """One new token for each row that is still writing, and the logits [B, V] that chose them.
 
-    A row that the caller adds to `ended` writes no more.
+    The caller can stop a row by adding it to `ended`.
     """
 
     rows: list[int]
@@ -28,7 +28,7 @@ class DecodedStep:
 
 
 class TokenChooser:
-    """The sampler and the grammar of some prompts. `limits` has the most tokens that each may write."""
+    """The sampler and the grammar of a batch. `limits` has the most tokens that each row may write."""
 
     def __init__(self, decoder: Decoder, prompts: Sequence[Prompt], decoding: Decoding) -> None:
         self.limits = [min(decoding.max_new_tokens, decoder.context - len(prompt.tokens)) for prompt in prompts]
@@ -36,7 +36,7 @@ class TokenChooser:
         self.grammar = Grammar(decoder, decoding.schema, toolsets) if decoding.schema or any(toolsets) else None
 
     def choose(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
-        """Logits [B, V] of these rows to tokens [B]."""
+        """Choose tokens [B] from the logits [B, V] of these rows."""
         if not self.grammar:
             return self._sampler.choose(logits, rows)
         chosen = self._sampler.choose(self.grammar.restrict(logits, rows), rows)
@@ -44,14 +44,14 @@ class TokenChooser:
         return chosen
 
 
-def filling_gaps(going: list[int]) -> list[int]:
-    """The same rows, with the last ones in the places of those that left, so that the others' caches stay put."""
-    staying, late = set(going), [row for row in going if row >= len(going)]
-    return [place if place in staying else late.pop() for place in range(len(going))]
+def compacted_order(kept: list[int]) -> list[int]:
+    """Order the kept rows so that the last ones fill the gaps left by dropped rows, and no other row's cache moves."""
+    kept_set, movers = set(kept), [row for row in kept if row >= len(kept)]
+    return [index if index in kept_set else movers.pop() for index in range(len(kept))]
 
 
 def edits_of(prompts: Sequence[Prompt], rows: int = 0) -> list[LayerEdits]:
-    """What the prompts' hooks do to a batch, which may have more `rows`."""
+    """The layer edits that the prompts' hooks make to a batch, which may be padded to `rows` rows."""
     states = [{hook.source: hook.state for hook in prompt.hooks} for prompt in prompts] + [{}] * (rows - len(prompts))
     sources = dict.fromkeys(source for row in states for source in row)
     return [source.edits([row.get(source) for row in states]) for source in sources]

@@ -7,24 +7,24 @@ _COMPARED_VALUES, _ROWS_AT_ONCE = 8, 8192
 
 
 class TokenLookup:
-    """By the exact bits of an embedding's first values. The model's own way compares whole tables for each token."""
+    """Matches the exact bits of an embedding's first values. The model's own lookup scans its table for each token."""
 
     @torch.no_grad()
     def __init__(self, embeddings: nn.Embedding, unknown: int) -> None:
         tokens = torch.arange(len(embeddings.weight), device=embeddings.weight.device)
-        self._marks, self._tokens = torch.cat([_mark(embeddings(part)) for part in tokens.split(_ROWS_AT_ONCE)]).sort()
+        self._hashes, self._tokens = torch.cat([_hash(embeddings(part)) for part in tokens.split(_ROWS_AT_ONCE)]).sort()
         self._unknown = unknown
 
     def __call__(self, embedded: Tensor) -> Tensor:
-        """[B, T, D] to [B, T]. A soft token becomes the unknown token."""
-        marks = _mark(embedded.detach().to(self._marks.device))
-        places = torch.searchsorted(self._marks, marks).clamp(max=len(self._marks) - 1)
-        return torch.where(self._marks[places] == marks, self._tokens[places], self._unknown)
+        """Turn embeddings [B, T, D] into tokens [B, T]. A soft token becomes the unknown token."""
+        hashes = _hash(embedded.detach().to(self._hashes.device))
+        indices = torch.searchsorted(self._hashes, hashes).clamp(max=len(self._hashes) - 1)
+        return torch.where(self._hashes[indices] == hashes, self._tokens[indices], self._unknown)
 
 
-def _mark(embedded: Tensor) -> Tensor:
-    """[..., D] to one integer [...]: a polynomial hash, which wraps around."""
-    marks = embedded.new_zeros(embedded.shape[:-1], dtype=torch.long)
+def _hash(embedded: Tensor) -> Tensor:
+    """Hash embeddings [..., D] to integers [...], with a polynomial that wraps around on overflow."""
+    hashes = embedded.new_zeros(embedded.shape[:-1], dtype=torch.long)
     for bits in embedded[..., :_COMPARED_VALUES].float().contiguous().view(torch.int32).unbind(-1):
-        marks = marks * 1_000_003 + (bits >> 13)  # the lower bits of a 16-bit float are zero
-    return marks
+        hashes = hashes * 1_000_003 + (bits >> 13)  # the lower bits of a 16-bit float are zero
+    return hashes

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop that every method uses."""
 
 import json
 import math
@@ -14,7 +14,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from agentmem_compilers.models.processes import average, from_leader, is_sharing, place_in_group
+from agentmem_compilers.models.processes import average, from_leader, in_shared_call, rank_and_size
 from agentmem_compilers.models.recompute import recomputing
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.cache import CHECKPOINTS, Cache
@@ -49,11 +49,12 @@ def train(
 
     `loss_of_batch(n)` must depend on `n` and the weights alone. Then a resumed run ends exactly where an
     uninterrupted one would. Inside a call that all processes share, each gets every `n` and takes its `own_share` of
-    the rows, so that they end where one process would. Processes of a program's own take whole batches in turn.
+    the rows, so that they end where one process would. Processes that a user's program started itself take whole
+    batches in turn.
 
     If the GPU runs out of memory, the `frozen` model's activations are recomputed from that step on.
     """
-    rank, processes = place_in_group() if is_sharing() else _place_among_own()
+    rank, processes = rank_and_size() if in_shared_call() else _accelerate_rank_and_size()
     checkpoints = checkpoints or Cache(CHECKPOINTS)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -63,8 +64,8 @@ def train(
         progress(Note(f"{plan.label}: resuming at step {first_step} of {plan.steps}"))
     due = time.monotonic() + _CHECKPOINT_SECONDS
 
-    def find_gradients(step: int) -> None:
-        """fp16 rounds small gradients to zero, so they are scaled up, by less and less until none overflows."""
+    def compute_gradients(step: int) -> None:
+        """fp16 rounds small gradients to zero, so the loss is scaled up, by less each time until none overflows."""
         for scale in _FP16_LOSS_SCALES if dtype == torch.float16 else (1,):
             backpropagate(step, scale)
             if scale == 1 or _unscale(parameters, scale, processes):
@@ -74,7 +75,7 @@ def train(
         optimizer.zero_grad()
         for part in range(plan.accumulate):
             batch = step * plan.accumulate + part
-            loss = loss_of_batch(batch if is_sharing() else batch * processes + rank)
+            loss = loss_of_batch(batch if in_shared_call() else batch * processes + rank)
             if loss.requires_grad:  # a process may have had no row
                 torch.autograd.backward(scale * loss / plan.accumulate)
 
@@ -83,13 +84,13 @@ def train(
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * _rate_factor(step, plan.steps)
             if frozen is None:
-                find_gradients(step)
-            elif not _fits(find_gradients, step):
+                compute_gradients(step)
+            elif not _fits_in_memory(compute_gradients, step):
                 progress(Note(f"{plan.label}: short of GPU memory; recomputing activations, which is slower"))
                 saving_memory.enter_context(recomputing(frozen))
                 frozen = None
-                find_gradients(step)
-            stopping = _agree(parameters, interrupted.is_set()) if processes > 1 else False
+                compute_gradients(step)
+            stopping = _sync_gradients(parameters, interrupted.is_set()) if processes > 1 else False
             if not nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise ModelError(f"{plan.label}: gradients overflowed; use --dtype fp32 or a lower --learning-rate")
             optimizer.step()
@@ -101,13 +102,16 @@ def train(
                 due = started + max(_CHECKPOINT_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
             if stopping:
                 raise KeyboardInterrupt
-    # The caller removes this once its artifact is stored, so that a failure before then repeats no step.
+    # The caller removes this checkpoint once its artifact is stored, so that a failure before then repeats no step.
     if rank == 0:
         checkpoints.put(plan.key, _snapshot(plan.steps, module, optimizer))
 
 
 def _unscale(parameters: Sequence[Tensor], scale: int, processes: int) -> bool:
-    """Whether every process's gradients are finite. They must agree, since a loss may wait for all of them."""
+    """Divide the gradients by `scale`, and return whether they are finite in every process.
+
+    The processes must agree on whether to try again, since computing a loss may wait for all of them.
+    """
     overflows = parameters[0].new_zeros(1)
     for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
         overflows += (~gradient.div_(scale).isfinite().all()).to(overflows)
@@ -116,24 +120,30 @@ def _unscale(parameters: Sequence[Tensor], scale: int, processes: int) -> bool:
     return not overflows.item()
 
 
-def _fits(find_gradients: Callable[[int], None], step: int) -> bool:
-    """The error holds the failed step's tensors, so it must be gone before another try."""
+def _fits_in_memory(compute_gradients: Callable[[int], None], step: int) -> bool:
+    """Try a step. The error holds the failed step's tensors, so it must be out of scope before another try."""
     try:
-        find_gradients(step)
+        compute_gradients(step)
     except torch.OutOfMemoryError:
         return False
     return True
 
 
-def _place_among_own() -> tuple[int, int]:
+def _accelerate_rank_and_size() -> tuple[int, int]:
     accelerator = Accelerator(device_placement=False, mixed_precision="no")
     return accelerator.process_index, accelerator.num_processes
 
 
-def _agree(parameters: Sequence[Tensor], is_stopping: bool) -> bool:
-    """Average the processes' gradients, and tell whether any wants to stop. What none has a gradient for keeps none."""
-    flags = parameters[0].new_tensor([is_stopping, *(own.grad is not None for own in parameters)])
-    parts = [flags, *((torch.zeros_like(own) if own.grad is None else own.grad).flatten() for own in parameters)]
+def _sync_gradients(parameters: Sequence[Tensor], is_stopping: bool) -> bool:
+    """Average the gradients over the processes, and return whether any process wants to stop.
+
+    A parameter that has no gradient in any process is left without one.
+    """
+    flags = parameters[0].new_tensor([is_stopping, *(weight.grad is not None for weight in parameters)])
+    parts = [
+        flags,
+        *((torch.zeros_like(weight) if weight.grad is None else weight.grad).flatten() for weight in parameters),
+    ]
     average(values := torch.cat(parts))
     flags, *gradients = values.split([len(part) for part in parts])
     is_stopping, *is_used = flags.bool().tolist()
@@ -143,7 +153,7 @@ def _agree(parameters: Sequence[Tensor], is_stopping: bool) -> bool:
 
 
 def _rate_factor(step: int, steps: int) -> float:
-    """A linear warm-up, then a cosine to a twentieth."""
+    """The learning rate's factor: a linear warm-up, then a cosine decay to a twentieth."""
     warmup = min(1.0, (step + 1) / (_WARMUP_SHARE * steps))
     return warmup * (0.525 + 0.475 * math.cos(math.pi * step / steps))
 

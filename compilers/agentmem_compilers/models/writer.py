@@ -1,4 +1,4 @@
-"""One interface for a model that writes text, local or behind a URL, and its cache."""
+"""`TextGenerator`, the interface of a local or remote model that generates text, and a cache of its replies."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ SAMPLING_FIELDS = ("top_p", "top_k", "frequency_penalty", "presence_penalty", "r
 
 @dataclass(frozen=True)
 class Decoding:
-    """Greedy at temperature 0. `schema` is a JSON Schema, as text, that the reply is held to.
+    """Decoding is greedy at temperature 0. `schema` is a JSON Schema, as text, that the reply must match.
 
     The other fields mean what they do in OpenAI's API and in vLLM's; a `top_k` of 0 is no limit.
     """
@@ -50,7 +50,7 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Reply:
-    """`truncated` means that a token limit ended the reply. A team also tells what its other roles did."""
+    """`truncated` means that a token limit ended the reply. Only a team sets `latent_steps` and `notes`."""
 
     text: str
     prompt_tokens: int
@@ -64,7 +64,7 @@ class Reply:
 class TextGenerator(Protocol):
     @property
     def cache_key(self) -> str:
-        """Changes whenever the same request could get another reply."""
+        """A key that changes whenever the same request could get another reply."""
 
     def check(self, request: Request) -> None:
         """Raise InputError if the request is known not to fit the model."""
@@ -76,18 +76,18 @@ class TextGenerator(Protocol):
 
 
 class Listener(Protocol):
-    """Follows one row of a batch."""
+    """Receives the reply of one row of a batch while it is generated."""
 
     def hear(self, piece: str, tokens: int) -> bool:
-        """New text, which may be empty, once so many tokens are written. False ends the reply."""
+        """Receive new text, which may be empty, and the number of tokens so far. Return False to end the reply."""
 
     def end(self, reply: Reply) -> None:
-        """The reply is whole, though others of its batch may go on."""
+        """Receive the finished reply. Other rows of its batch may still be running."""
 
 
 @dataclass(frozen=True)
 class Echo:
-    """A listener that passes each piece of text on."""
+    """A listener that passes each piece of text to a callback."""
 
     on_text: Callable[[str], None]
 
@@ -136,4 +136,4 @@ def without_thinking(text: str) -> str:
 
 
 Writer = TextGenerator
-"""Its name in an earlier release."""
+"""The name that `TextGenerator` had in an earlier release."""

@@ -9,9 +9,9 @@ from agentmem_stores.sources.messages import ToolCall
 
 @dataclass(frozen=True)
 class CallForm:
-    """Two calls read: opening NAME middle ARGUMENTS separator NAME middle ARGUMENTS closing.
+    """Two calls are written as: opening NAME middle ARGUMENTS separator NAME middle ARGUMENTS closing.
 
-    `marker` is the start of `opening`, and tells calls from words. With no `separator`, a turn holds one call.
+    `marker` is the start of `opening`, and sets calls apart from words. With no `separator`, a turn holds one call.
     """
 
     marker: str
@@ -27,7 +27,7 @@ class CallForm:
         return self.opening + separator.join(written) + self.closing
 
     def read(self, text: str) -> tuple[ToolCall, ...]:
-        """The whole calls in a text that starts with `opening`. One that was cut short is left out."""
+        """Parse the calls in a text that starts with `opening`. A call that was cut short is left out."""
         calls, position, lead = list[ToolCall](), 0, self.opening or ""
         while text.startswith(lead, position) and (end := text.find(self.middle, position + len(lead))) >= 0:
             name = text[position + len(lead) : end]
@@ -48,7 +48,7 @@ class CallForm:
 
 
 PLAIN = CallForm("<call>", "<call>", " ", "\n<call>", "")
-"""For a model that has no form of its own. It is short, since every token of a call costs a decoding step."""
+"""The form for a model that has none of its own. It is short, since every token of a call costs a decoding step."""
 
 BY_MARKER_TOKEN = (
     CallForm("<|tool_call|>", '<|tool_call|>[{"name": "', '", "arguments": ', '}, {"name": "', "}]"),
@@ -60,4 +60,4 @@ BY_MARKER_TOKEN = (
         "}\n</tool_call>",
     ),
 )
-"""Granite's and the Hermes form, for templates that ask for calls but cannot write one."""
+"""Granite's form and the Hermes form, for chat templates that ask for calls but cannot render one."""

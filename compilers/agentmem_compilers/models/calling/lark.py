@@ -36,7 +36,7 @@ _SHAPING_KEYWORDS = ("anyOf", "oneOf", "allOf", "patternProperties", "minPropert
 
 @dataclass(frozen=True)
 class Enforceable:
-    """A tool's schema as far as a grammar can hold a reply to it. `loosened` names what it cannot."""
+    """The part of a tool's schema that a grammar can enforce. `loosened` names the constraints that it cannot."""
 
     schema: Schema
     loosened: tuple[str, ...]
@@ -47,13 +47,16 @@ def enforceable(tool: Tool) -> Enforceable:
     """Raises InputError if no reply could satisfy the schema."""
     loosened: list[str] = []
     schema = _closed(rewritten(tool.parameters, lambda subschema: _loosened(subschema, loosened)))
-    if problem := _problem(f"start: {_json_rule(schema, schema)}"):
+    if problem := _grammar_error(f"start: {_json_rule(schema, schema)}"):
         raise InputError(f"the schema of {tool.name} is broken: {problem}")
     return Enforceable(schema, tuple(dict.fromkeys(loosened)))
 
 
 def reply_grammar(toolset: Toolset, form: CallForm, token_ids: Mapping[str, int], schema: str | None = None) -> str:
-    """Words, calls, or words and then calls. `token_ids` has the model's control tokens; `schema` holds the words."""
+    """The grammar of a reply that is words, calls, or words and then calls.
+
+    `token_ids` has the model's control tokens. With a `schema`, the words must be JSON that matches it.
+    """
 
     def literal(text: str) -> str:
         pieces = re.split(f"({'|'.join(map(re.escape, token_ids)) or '(?!)'})", text)
@@ -88,7 +91,7 @@ def schema_rule(schema: str) -> str:
 
 
 def checked_tools(path: Path, encoding: str, progress: Progress) -> Toolset:
-    """Read a file of tools. Refuses a schema that no reply could satisfy, and says what is not enforced."""
+    """Read a file of tools. Refuse a schema that no reply could satisfy, and warn of what is not enforced."""
     places = read_tools(path, encoding)
     for tool, place in places.items():
         try:
@@ -101,20 +104,21 @@ def checked_tools(path: Path, encoding: str, progress: Progress) -> Toolset:
 
 
 def not_enforced(tools: Sequence[Tool]) -> dict[str, list[str]]:
-    """By tool, what its schema demands and the grammar does not."""
+    """By tool name, the constraints of its schema that the grammar does not enforce."""
     return {tool.name: list(loosened) for tool in tools if (loosened := enforceable(tool).loosened)}
 
 
 def require_enforceable(toolset: Toolset) -> None:
-    """For tools that a user gave, which may be too many or too intricate together."""
-    if problem := _problem(reply_grammar(toolset, PLAIN, {})):
+    """Refuse a user's tools if together they are too many or too intricate for one grammar."""
+    if problem := _grammar_error(reply_grammar(toolset, PLAIN, {})):
         raise InputError(f"a reply cannot be held to these tools: {problem}")
 
 
 def _argument_rules(rule: str, root: Schema) -> list[str]:
-    """The arguments in any order, each at most once. A plain %json rule would fix their order, which models ignore.
+    """Rules that take the arguments in any order, each at most once.
 
-    The rule's parameter has one bit for each argument written so far. The required ones take the lowest bits.
+    A plain %json rule would fix their order, which models ignore. The rule's parameter has one bit for each argument
+    written so far, and the required arguments take the lowest bits.
     """
     schema = resolved(root, root)
     properties = {name: child for name, child in schema.get("properties", {}).items() if child is not False}
@@ -138,7 +142,7 @@ def _argument_rules(rule: str, root: Schema) -> list[str]:
 
 
 def _json_rule(schema: Any, root: Schema) -> str:
-    """A part of a schema as a document of its own. References are turned to a copy of the whole, to keep working."""
+    """A %json rule for a part of a schema. Its references are redirected to an embedded copy of the `root`."""
 
     def redirected(subschema: Schema) -> Schema:
         return subschema | {"$ref": "#/$defs/root" + subschema["$ref"][1:]} if "$ref" in subschema else subschema
@@ -164,8 +168,8 @@ def _loosened(schema: Schema, loosened: list[str]) -> Schema:
 
 
 def _closed(parameters: Schema) -> Schema:
-    """Refuse keys that a schema does not name, unless it allows them outright. Most schemas forget to."""
-    is_composed = '"allOf"' in json.dumps(parameters)  # each part names only some of the keys
+    """Make a schema refuse keys that it does not name, unless it allows them outright. Most schemas forget to."""
+    is_composed = '"allOf"' in json.dumps(parameters)  # each part of an allOf names only some of the keys
 
     def close(schema: Schema) -> Schema:
         if schema.get("properties") and not is_composed and not any(key in schema for key in ("anyOf", "oneOf")):
@@ -178,10 +182,10 @@ def _closed(parameters: Schema) -> Schema:
 
 
 def _is_refused_alone(key: str, value: object) -> bool:
-    return key in _TRIED_ALONE and bool(_problem(f"start: %json {json.dumps({key: value})}"))
+    return key in _TRIED_ALONE and bool(_grammar_error(f"start: %json {json.dumps({key: value})}"))
 
 
-def _problem(grammar: str) -> str:
+def _grammar_error(grammar: str) -> str:
     from llguidance import LLMatcher
 
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)

@@ -1,4 +1,4 @@
-"""Finding out what a chat template does with tools. Many drop tools or earlier calls without a word."""
+"""Finding out what a chat template does with tools. Many templates silently drop tools or earlier calls."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from agentmem_compilers.models.calling.forms import BY_MARKER_TOKEN, PLAIN, Call
 from agentmem_stores.errors import InputError
 
 Render = Callable[..., str]
-"""Messages as dictionaries, and optionally `tools`, to text. Raises InputError if the template refuses them."""
+"""Renders messages, as dictionaries, and any `tools` to text. Raises InputError if the template refuses them."""
 
 _TOOL = {
     "type": "function",
@@ -31,7 +31,7 @@ _SYSTEM = {"role": "system", "content": "probe-system"}
 class ToolSupport:
     """`lists_tools` and `keeps_results` say whether the template can be trusted with `tools=` and with `tool` turns.
 
-    `instruction` is how the template tells the model to call, if a caller's system message would remove that.
+    `instruction` is the template's text on how to call a tool. It is set only if a system message would remove it.
     """
 
     form: CallForm

@@ -1,4 +1,4 @@
-"""Asking a server whether it has our plugin. One that lacks it would ignore a skill and answer anyway."""
+"""Asking a server whether it has our plugin. A server without it would ignore a skill and answer anyway."""
 
 import os
 from dataclasses import fields, replace
@@ -18,13 +18,13 @@ def new_client(url: str) -> openai.OpenAI:
 
 
 def failure(url: str, error: Exception) -> ModelError:
-    """Without the key, which some servers repeat."""
-    said, key = first_line(error), os.environ.get("OPENAI_API_KEY")
-    return ModelError(f"{url.rpartition('@')[2]} failed: {said.replace(key, '***') if key else said}")
+    """Wrap a client's error, and hide the API key, which some servers repeat in their messages."""
+    message, key = first_line(error), os.environ.get("OPENAI_API_KEY")
+    return ModelError(f"{url.rpartition('@')[2]} failed: {message.replace(key, '***') if key else message}")
 
 
 def shake_hands(url: str) -> EngineInfo | None:
-    """None if the server answers, but not as our plugin does."""
+    """Ask the server about itself. Returns None if it answers, but not as our plugin does."""
     try:
         with new_client(url) as client:
             about = client.with_options(max_retries=0, timeout=_TIMEOUT_SECONDS).get("/agentmem", cast_to=object)
@@ -41,7 +41,10 @@ def shake_hands(url: str) -> EngineInfo | None:
 
 
 def on_engine(models: ModelSettings, engine: EngineInfo) -> ModelSettings:
-    """A --model that is only the server's name for it leaves the local files to the artifacts."""
+    """The settings for answering on this server.
+
+    If --model is only the server's name for the model, it is dropped, so that the artifacts name the local files.
+    """
     is_alias = models.model in engine.names and not Path(models.model or "").is_dir()
     model = None if is_alias else models.model
     return replace(models, model=model, base_url=None, text_only=False, device="cpu", compile=False, engine=engine)

@@ -1,4 +1,7 @@
-"""A vLLM server as a generator. It gets our tokens and gives its own, so templates and calls are as on a local model."""
+"""A vLLM server as a `TextGenerator`.
+
+It takes and returns token ids, so chat templates and tool calls work as they do on a local model.
+"""
 
 import base64
 import io
@@ -25,11 +28,11 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.hashing import content_hash
 
-_MOST_CONCURRENT = 256
+_MAX_CONCURRENT = 256
 
 
 class VllmWriter:
-    """`decoder` may be hollow."""
+    """`decoder` only makes prompts and reads replies, so it may come from `load_hollow`."""
 
     def __init__(self, decoder: Decoder, engine: EngineInfo, progress: Progress) -> None:
         self.decoder, self._engine, self._client = decoder, engine, new_client(engine.url)
@@ -63,13 +66,13 @@ class VllmWriter:
         self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
     ) -> list[Reply]:
         try:
-            with ThreadPoolExecutor(_MOST_CONCURRENT) as pool:
+            with ThreadPoolExecutor(_MAX_CONCURRENT) as pool:
                 return list(pool.map(self._reply, requests, [decoding] * len(requests), listeners))
         except openai.OpenAIError as error:
             raise failure(self._engine.url, error) from error
 
     def body(self, request: Request, decoding: Decoding) -> dict[str, Any]:
-        """For /v1/completions. Every sampling field is given, or the model's own defaults would apply."""
+        """The body for /v1/completions. Every sampling field is given, or the model's own defaults would apply."""
         self.check(request)
         decoder, prompt = self.decoder, self.decoder.prompt(request)
         body: dict[str, Any] = {
@@ -100,7 +103,7 @@ class VllmWriter:
 
     def _reply(self, request: Request, decoding: Decoding, listener: Listener | None) -> Reply:
         builder = ReplyBuilder(self.decoder, self.decoder.prompt(request), listener)
-        with self._open(request, decoding) as chunks:  # leaving it early ends the request on the server
+        with self._open(request, decoding) as chunks:  # closing the stream early ends the request on the server
             for token in _tokens(chunks):
                 if not builder.add(token):
                     break
@@ -135,7 +138,7 @@ class VllmWriter:
 
 
 def encoded_embeddings(decoder: Decoder, prompt: Prompt) -> str:
-    """A whole prompt [T, D], in the one format that vLLM takes."""
+    """A whole prompt's embeddings [T, D], in the only format that vLLM takes: `torch.save` in base64."""
     with torch.no_grad():
         torch.save(decoder.embed([prompt])[0][0].cpu().clone(), saved := io.BytesIO())
     return base64.b64encode(saved.getvalue()).decode()
