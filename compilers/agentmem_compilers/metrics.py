@@ -26,46 +26,52 @@ def words(text: str) -> list[str]:
 
 def contains_answer(reply: str, answers: Sequence[str]) -> bool:
     """Whether the reply holds one of the answers as whole words."""
-    said = words(reply)
+    reply_words = words(reply)
     for answer in answers:
-        wanted = words(answer)
-        if not wanted:  # symbols alone
+        answer_words = words(answer)
+        if not answer_words:  # the answer has only symbols
             if answer in reply:
                 return True
             continue
-        ignored = _ARTICLES if set(wanted) - _ARTICLES else set()
-        haystack, needle = (" ".join(word for word in text if word not in ignored) for text in (said, wanted))
+        ignored = _ARTICLES if set(answer_words) - _ARTICLES else set()
+        haystack, needle = (
+            " ".join(word for word in text if word not in ignored) for text in (reply_words, answer_words)
+        )
         if f" {needle} " in f" {haystack} ":
             return True
     return False
 
 
 def is_exact_answer(reply: str, answers: Sequence[str]) -> bool:
-    return any(_telling(reply) == _telling(answer) for answer in answers)
+    return any(_content_words(reply) == _content_words(answer) for answer in answers)
 
 
 def answer_f1(reply: str, answers: Sequence[str]) -> float:
     """The best overlap of words with an answer, as in SQuAD."""
-    said, wanted = Counter(_telling(reply)), (Counter(_telling(answer)) for answer in answers)
-    return max(2 * (said & own).total() / (said.total() + own.total()) for own in wanted)
+    predicted, references = Counter(_content_words(reply)), (Counter(_content_words(answer)) for answer in answers)
+    return max(2 * (predicted & gold).total() / (predicted.total() + gold.total()) for gold in references)
 
 
-def _telling(text: str) -> list[str]:
-    said = words(text)
-    return [word for word in said if word not in _ARTICLES] or said or [text.strip()]
+def _content_words(text: str) -> list[str]:
+    """The words without articles. A text with only articles keeps them, and one with no words stays whole."""
+    all_words = words(text)
+    return [word for word in all_words if word not in _ARTICLES] or all_words or [text.strip()]
 
 
 def is_exact_call(made: Sequence[ToolCall], expected: Sequence[ToolCall]) -> bool:
-    """The same tools with the same arguments, in any order. Case, outer spaces and null arguments do not count."""
+    """Whether the calls have the same tools and arguments, in any order.
 
-    def spelled(calls: Sequence[ToolCall]) -> list[str]:
+    Case, outer spaces and null arguments do not count.
+    """
+
+    def as_json(calls: Sequence[ToolCall]) -> list[str]:
         return sorted(json.dumps([call.name, _comparable(call.arguments)], sort_keys=True) for call in calls)
 
-    return spelled(made) == spelled(expected)
+    return as_json(made) == as_json(expected)
 
 
 def call_scores(pairs: Sequence[tuple[Sequence[ToolCall], Sequence[ToolCall]]]) -> dict[str, Any]:
-    """From the calls made and expected in each turn. A rate is None if there is no turn of its kind."""
+    """Score the calls made in each turn against those expected. A rate is None if no turn is of its kind."""
     calling = [(made, expected) for made, expected in pairs if expected]
     right_tool = [sorted(c.name for c in made) == sorted(c.name for c in expected) for made, expected in calling]
     no_call = [not made for made, expected in pairs if not expected]
@@ -89,16 +95,16 @@ def _comparable(value: Any) -> Any:
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float]:
-    """The 95 % interval of a mean of scores, or of their paired differences. One value bounds nothing."""
+    """The 95 % interval of a mean of scores, or of their paired differences. A single value gets a margin of 1."""
     margin = _Z_95 * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 1.0
     return fmean(values) - margin, fmean(values) + margin
 
 
 def repetition(reply: str) -> float:
-    """The share of three-word runs that already occurred in the reply."""
-    said = words(reply)
-    runs = list(zip(said, said[1:], said[2:], strict=False))
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+    """The share of word trigrams that occurred earlier in the reply."""
+    reply_words = words(reply)
+    trigrams = list(zip(reply_words, reply_words[1:], reply_words[2:], strict=False))
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
 def wilson_interval(successes: float, trials: int) -> tuple[float, float]:

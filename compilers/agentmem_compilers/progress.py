@@ -35,6 +35,7 @@ def silent(event: Step | Note) -> None:
 
 
 def tell_left_out(records: Records[Any], progress: Progress) -> None:
+    """Report the reader's notes, and warn of each record that it skipped."""
     for note in records.notes:
         progress(Note(note))
     for line in records.skipped:

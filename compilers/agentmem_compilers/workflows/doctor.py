@@ -1,4 +1,4 @@
-"""What this machine has, and what stands between it and a fast, working install."""
+"""Diagnosing an install: what this machine has, and what keeps agentmem from working or from being fast."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ _LOW_DISK_BYTES = 2 * 2**30
 
 
 def diagnose(settings: ModelSettings) -> dict[str, Any]:
-    """JSON-ready findings. `fixes` lists what to change; a broken library is a finding, not an error."""
+    """Return findings that are ready for JSON. `fixes` lists what to change; a broken library raises no error."""
     versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     fixes = [f"{name} is missing; install agentmem again" for name, found in versions.items() if found is None]
     return {
@@ -42,14 +42,14 @@ def _device(settings: ModelSettings, fixes: list[str]) -> dict[str, Any]:
     if not cards and shutil.which("nvidia-smi"):
         cause = "check the driver and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
         fixes.append(f"NVIDIA's tools are installed but torch sees no GPU; {cause}")
-    answers, trains = (place(settings.device, settings.dtype, 0, training=t) for t in (False, True))
+    answering, training = (place(settings.device, settings.dtype, 0, training=t) for t in (False, True))
     model, encoder = default_models(settings.device)
     return {
         "device": str(device),
         "gpus": [f"{card.name}, {card.total_memory / 2**30:.0f} GiB" for card in cards],
         "threads": torch.get_num_threads(),
-        "answers_on": str(answers),
-        "trains_on": str(trains),
+        "answers_on": str(answering),
+        "trains_on": str(training),
         "default_model": settings.model or model,
         "default_encoder": settings.encoder or encoder,
     }

@@ -1,4 +1,4 @@
-"""The stores as tools for another agent. Each method's docstring is what that agent reads."""
+"""The stores as tools for another agent, which reads each tool method's docstring as the tool's description."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -36,12 +36,12 @@ from agentmem_stores.sources.text import STDIN
 
 Tool = Callable[..., dict[str, Any]]
 MAX_CHARACTERS, MAX_RESULTS = 1_000_000, 100
-_TURNS_A_BATCH = 16
+_TURNS_PER_BATCH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolSettings:
-    """The `view` is the owner's choice and no tool's argument, so that no prompt can reach another scope.
+    """The owner sets the `view`, and no tool takes it as an argument, so that no prompt can reach another scope.
 
     With `hold`, guidelines from saved trajectories wait for a review.
     """
@@ -65,28 +65,34 @@ class ToolSettings:
 
 
 class Toolbox:
-    """Each call sees what others have written. Models stay loaded, and so does the documents' index."""
+    """Each call sees what other processes have written. Models and the document index stay loaded between calls."""
 
     def __init__(self, settings: ToolSettings, runtime: Runtime, shared: SharedMemory | None) -> None:
-        self._settings, self._runtime, self._shared = settings, runtime, shared
+        self._settings, self._runtime, self._shared_memory = settings, runtime, shared
         self._open_documents = runtime.enter_context(ExitStack())
-        self._searching: tuple[object, Retriever] | None = None
+        self._cached_retriever: tuple[object, Retriever] | None = None  # (the database's state, its retriever)
 
     @property
     def reading(self) -> list[Tool]:
-        own = self._settings
-        tools: list[tuple[Path | None, Tool]] = [(own.docs, self.search_documents), (own.facts, self.recall_facts)]
-        tools += [(own.facts, tool) for tool in (self.search_memories, self.get_context, self.list_memories)]
-        tools += [(own.guidelines, self.get_guidelines), (own.bank, self.romem_read)]
+        settings = self._settings
+        tools: list[tuple[Path | None, Tool]] = [
+            (settings.docs, self.search_documents),
+            (settings.facts, self.recall_facts),
+        ]
+        tools += [(settings.facts, tool) for tool in (self.search_memories, self.get_context, self.list_memories)]
+        tools += [(settings.guidelines, self.get_guidelines), (settings.bank, self.romem_read)]
         return [tool for store, tool in tools if store]
 
     @property
     def writing(self) -> list[Tool]:
-        own = self._settings
-        tools: list[tuple[Path | None, Tool]] = [(own.facts, self.remember_fact), (own.bank, self.romem_write)]
-        tools += [(own.guidelines, self.save_trajectory), (own.guidelines, self.give_feedback)]
-        tools += [(own.facts, self.add_memories)]
-        return [tool for store, tool in tools if store and not own.read_only]
+        settings = self._settings
+        tools: list[tuple[Path | None, Tool]] = [
+            (settings.facts, self.remember_fact),
+            (settings.bank, self.romem_write),
+        ]
+        tools += [(settings.guidelines, self.save_trajectory), (settings.guidelines, self.give_feedback)]
+        tools += [(settings.facts, self.add_memories)]
+        return [tool for store, tool in tools if store and not settings.read_only]
 
     @property
     def erasing(self) -> list[Tool]:
@@ -120,7 +126,9 @@ class Toolbox:
         """
         added = self._memories.add(messages, self._settings.view.scope, id=conversation, date=date)
         if self._settings.models.model and added.keys:
-            added = added.with_facts(self._memories.write_facts(added.keys, self._writing.write, _TURNS_A_BATCH))
+            added = added.with_facts(
+                self._memories.write_facts(added.keys, self._generator_runtime.write, _TURNS_PER_BATCH)
+            )
         return added.record()
 
     def search_memories(self, query: str, count: int = 5, where: list[str] | None = None) -> dict[str, Any]:
@@ -199,24 +207,24 @@ class Toolbox:
     def give_feedback(self, ids: list[str], helpful: bool, run: str | None = None) -> dict[str, Any]:
         """Say whether guidelines from `get_guidelines` helped or did harm. A named `run` votes only once."""
         voted = give_feedback(self._store("guidelines"), ids, helpful=helpful, run=run)
-        return {"guidelines": [{"id": own.id, "helpful": own.helpful, "harmful": own.harmful} for own in voted]}
+        return {"guidelines": [{"id": rule.id, "helpful": rule.helpful, "harmful": rule.harmful} for rule in voted]}
 
     def romem_write(self, model: str, observation: str, action: str = "", question: str = "") -> dict[str, Any]:
         """Leave a note for other models: what the model with this id saw, what it did, and what it was finding out."""
-        assert self._shared
+        assert self._shared_memory
         _text(question + observation + action, "observation")
         step = Entry(
             model, question.strip(), observation.strip(), action.strip(), scope=self._settings.view.scope or ""
         )
-        ((id, entry),) = self._shared.write([step]).items()
+        ((id, entry),) = self._shared_memory.write([step]).items()
         return {"id": id, "text": entry.note, "invented": list(entry.invented)}
 
     def romem_read(self, model: str, question: str) -> dict[str, Any]:
         """Read the notes that bear on a question, laid out for the model with this id."""
-        assert self._shared
+        assert self._shared_memory
         if not (self._store("bank") / DATABASE).exists():
             return {"text": "", "layout": "raw", "entries": [], "total": 0, "invented": []}
-        recalled = self._shared.read(model, _text(question, "question"), self._settings.view)
+        recalled = self._shared_memory.read(model, _text(question, "question"), self._settings.view)
         return asdict(recalled) | {"entries": list(recalled.entries), "invented": list(recalled.invented)}
 
     @cached_property
@@ -224,19 +232,19 @@ class Toolbox:
         return self._runtime.enter_context(closing(Memories(self._store("facts"), self._runtime)))
 
     @cached_property
-    def _writing(self) -> Runtime:
+    def _generator_runtime(self) -> Runtime:
         return self._runtime.enter_context(
             Runtime(replace(self._settings.models, shares_gpu=True), self._runtime.progress)
         )
 
     def _retriever(self) -> Retriever:
         state = file_state((path := self._store("docs")) / DATABASE)
-        if not self._searching or self._searching[0] != state:
-            self._searching = None
+        if not self._cached_retriever or self._cached_retriever[0] != state:
+            self._cached_retriever = None
             self._open_documents.close()
             store = self._open_documents.enter_context(Collection(path, DOCUMENT_STORE))
-            self._searching = state, Retriever(store, self._runtime)
-        return self._searching[1]
+            self._cached_retriever = state, Retriever(store, self._runtime)
+        return self._cached_retriever[1]
 
     def _store(self, name: str) -> Path:
         path: Path = getattr(self._settings, name)
@@ -245,7 +253,7 @@ class Toolbox:
 
 @contextmanager
 def open_toolbox(settings: ToolSettings, progress: Progress = silent) -> Iterator[Toolbox]:
-    """Check the stores. One that tools write to is made on the first write. Models load on first need."""
+    """Check the stores. A store that tools write to is made on the first write, and models load on first use."""
     settings = replace(settings, docs=settings.docs and find_artifact(settings.docs, progress))
     with ExitStack() as stack:
         if settings.docs:
