@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP server's app and its routes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -20,7 +20,7 @@ from agentmem_cli.serving.guards import Guards
 from agentmem_cli.serving.memories import MemoryRoutes
 from agentmem_cli.serving.messages import OUR_FIELDS, header_scope, question_of, with_memories
 from agentmem_cli.serving.metrics import Metrics
-from agentmem_cli.serving.responses import ResponseWriter, as_chat_request, messages_of, with_recalled
+from agentmem_cli.serving.responses import ResponseBuilder, as_chat_request, messages_of, with_recalled
 from agentmem_cli.serving.upstream import Upstream
 from agentmem_compilers.agent.batching import Batcher
 from agentmem_compilers.agent.jobs import Event, Job, Recalled
@@ -30,10 +30,10 @@ from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
 
 if TYPE_CHECKING:
-    from agentmem_cli.serving.options import Options
+    from agentmem_cli.serving.options import ChatOptions
 
 _Route = Callable[[Request], Awaitable[Response]]
-_CLIENT_LEFT = 499
+_CLIENT_DISCONNECTED = 499
 
 
 def make_app(
@@ -43,13 +43,13 @@ def make_app(
     memories: MemoryRoutes | None = None,
     learner: Learner | None = None,
 ) -> FastAPI:
-    """With a `base_url`, that server answers. A `learner` hears every conversation."""
+    """With a `base_url`, requests are forwarded to that server. A `learner` is given every conversation."""
     routes = _Routes(batcher, guards, Upstream(base_url) if base_url else None, learner)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        if learner:  # here, since a SIGTERM ends the process as soon as the server has stopped
+        if learner:  # this cannot wait until later: SIGTERM ends the process as soon as the server has stopped
             await asyncio.to_thread(learner.wait_until_stored)
         if routes.upstream:
             await routes.upstream.client.aclose()
@@ -85,7 +85,7 @@ class _Routes:
                 self.guards.admit(request)
                 response = await route(request)
             except ClientDisconnect:
-                response = Response(status_code=_CLIENT_LEFT)
+                response = Response(status_code=_CLIENT_DISCONNECTED)
             except Exception as error:
                 response = error_response(error)
             if route != self.report:
@@ -95,10 +95,12 @@ class _Routes:
         return call
 
     async def health(self, request: Request) -> Response:
-        """It needs no key, so it names no file."""
-        own = self.batcher
-        counts = {"waiting": own.waiting, "requests": own.jobs, "batches": own.batches}
-        return JSONResponse({"status": "stale" if own.problems else "ok", "stale": sorted(own.problems), **counts})
+        """This route needs no API key, so its reply names no file."""
+        batcher = self.batcher
+        counts = {"waiting": batcher.waiting, "requests": batcher.jobs, "batches": batcher.batches}
+        return JSONResponse(
+            {"status": "stale" if batcher.problems else "ok", "stale": sorted(batcher.problems), **counts}
+        )
 
     async def report(self, request: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -111,7 +113,7 @@ class _Routes:
 
     async def model(self, request: Request) -> Response:
         name = request.path_params["id"]
-        if self.upstream and not {".", ".."} & set(name.split("/")):  # these would lead to another of its routes
+        if self.upstream and not {".", ".."} & set(name.split("/")):  # these would reach other routes
             return await self.upstream.send(f"models/{quote(name)}", None, self._callers_key(request))
         if not self.batcher.settings.models.is_local or name != self.batcher.model:
             raise HTTPException(404, f"there is no model {name[:200]!r}; see /v1/models")
@@ -120,7 +122,9 @@ class _Routes:
     async def embed(self, request: Request) -> Response:
         body = await self.guards.body(request)
         if self.upstream:
-            return await _unless_left(request, self.upstream.send("embeddings", body, self._callers_key(request)))
+            return await _unless_disconnected(
+                request, self.upstream.send("embeddings", body, self._callers_key(request))
+            )
         return JSONResponse(await asyncio.wrap_future(self.batcher.call(partial(embeddings_of, body))))
 
     async def context(self, request: Request) -> Response:
@@ -131,7 +135,7 @@ class _Routes:
     async def forward(self, request: Request) -> Response:
         recalled = await self._recall(request, body := await self.guards.body(request))
         body["messages"] = with_memories(body["messages"], recalled)
-        return await self._send_on(request, "chat/completions", body)
+        return await self._send_upstream(request, "chat/completions", body)
 
     async def forward_response(self, request: Request) -> Response:
         body = await self.guards.body(request)
@@ -139,35 +143,35 @@ class _Routes:
         messages = messages_of(body)
         if any(message["role"] == "user" for message in messages):
             body = with_recalled(body, await self._recall(request, body | {"messages": messages}))
-        return await self._send_on(request, "responses", body)
+        return await self._send_upstream(request, "responses", body)
 
     async def complete(self, request: Request) -> Response:
         options, events = await self._start(request, await self.guards.body(request))
 
         async def reply() -> Response:
-            model, recalled = self.batcher.model or "", await _first(events)
+            model, recalled = self.batcher.model or "", await _first_event(events)
             if options.stream:
                 return _event_stream(streamed_reply(model, recalled, events, options.stream_usage))
             return JSONResponse(await whole_reply(model, recalled, events))
 
-        return await _unless_left(request, reply())
+        return await _unless_disconnected(request, reply())
 
     async def respond(self, request: Request) -> Response:
         body = await self.guards.body(request)
         options, events = await self._start(request, as_chat_request(body))
 
         async def reply() -> Response:
-            writer = ResponseWriter(body, self.batcher.model or "", await _first(events))
+            builder = ResponseBuilder(body, self.batcher.model or "", await _first_event(events))
             return (
-                _event_stream(writer.streamed(events)) if options.stream else JSONResponse(await writer.whole(events))
+                _event_stream(builder.streamed(events)) if options.stream else JSONResponse(await builder.whole(events))
             )
 
-        return await _unless_left(request, reply())
+        return await _unless_disconnected(request, reply())
 
     def _model_record(self) -> dict[str, Any]:
         return {"id": self.batcher.model, "object": "model", "created": 0, "owned_by": "agentmem"}
 
-    async def _start(self, request: Request, body: dict[str, Any]) -> tuple["Options", AsyncIterator[Event]]:
+    async def _start(self, request: Request, body: dict[str, Any]) -> tuple["ChatOptions", AsyncIterator[Event]]:
         """Check a chat request. Its job is submitted when the first event is asked for."""
         if not self.batcher.settings.models.is_local:
             raise HTTPException(404, "this server has no model; use /v1/context, or start it with --base-url")
@@ -181,12 +185,12 @@ class _Routes:
             question, sampling=options.sampling, max_tokens=options.max_tokens, stops=options.stops
         )
 
-    async def _send_on(self, request: Request, path: str, body: dict[str, Any]) -> Response:
+    async def _send_upstream(self, request: Request, path: str, body: dict[str, Any]) -> Response:
         assert self.upstream
         body = {name: value for name, value in body.items() if name not in OUR_FIELDS}
         if model := self.batcher.model:
             body.setdefault("model", model)
-        return await _unless_left(request, self.upstream.send(path, body, self._callers_key(request)))
+        return await _unless_disconnected(request, self.upstream.send(path, body, self._callers_key(request)))
 
     async def _recall(self, request: Request, body: dict[str, Any]) -> Recalled:
         question = question_of(body, header_scope(request), whole=False)
@@ -196,13 +200,13 @@ class _Routes:
         return recalled
 
     def _remember(self, question: Question, reply: Sequence[Message]) -> None:
-        """Only after the memories are looked up, or the question would find itself."""
+        """Call this only after the memories are looked up, or the question would be recalled for itself."""
         if self.learner:
             scope = self.batcher.settings.view.narrowed(question.scope).scope
             self.learner.hear([turn.record() for turn in (*question.messages, *reply)], scope)
 
     async def _events(self, question: Question, **options: Any) -> AsyncIterator[Event]:
-        """The job is cancelled as soon as nobody reads these."""
+        """Submit a job and yield its events. The job is cancelled as soon as nobody reads them."""
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[Event]()
         observe = self.metrics.observer()
 
@@ -225,12 +229,12 @@ class _Routes:
             job.is_cancelled = True
 
     def _callers_key(self, request: Request) -> str | None:
-        """Our own key never goes on."""
+        """The caller's Authorization header, to forward. It is withheld if it holds this server's own key."""
         return None if self.guards.key else request.headers.get("authorization")
 
 
-async def _first(events: AsyncIterator[Event]) -> Recalled:
-    """A refusal comes here, while it can still be a status."""
+async def _first_event(events: AsyncIterator[Event]) -> Recalled:
+    """Wait for a job's first event. A refusal is raised here, while it can still become an HTTP status."""
     recalled = await anext(events)
     assert isinstance(recalled, Recalled)
     return recalled
@@ -240,12 +244,15 @@ def _event_stream(events: AsyncIterator[str]) -> Response:
     return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
 
-async def _unless_left(request: Request, work: Awaitable[Response]) -> Response:
-    """Once the body is read, the only message left is that the caller has gone."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+async def _unless_disconnected(request: Request, work: Awaitable[Response]) -> Response:
+    """Await `work`, and cancel it if the client disconnects.
+
+    Once the body is read, the only message that a request can still receive is the disconnect.
+    """
+    working, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return working.result() if working.done() else Response(status_code=_CLIENT_LEFT)
+        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else Response(status_code=_CLIENT_DISCONNECTED)
     finally:
         working.cancel()
-        leaving.cancel()
+        disconnect.cancel()

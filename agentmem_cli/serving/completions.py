@@ -16,14 +16,14 @@ async def whole_reply(model: str, recalled: Recalled, events: AsyncIterator[Even
     message: dict[str, Any] = {"role": "assistant", "content": reply.text, "refusal": None}
     if reply.tool_calls:
         message |= {"content": reply.text or None, "tool_calls": [call.record() for call in reply.tool_calls]}
-    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish(reply)}
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(reply)}
     return _head(model, "chat.completion") | {"choices": [choice], "usage": _usage(reply)} | recalled.reported
 
 
 async def streamed_reply(
     model: str, recalled: Recalled, events: AsyncIterator[Event], with_usage: bool
 ) -> AsyncIterator[str]:
-    """Server-sent events. The status has been sent by then, so a failure is an event too."""
+    """Yield server-sent events. The HTTP status has been sent by then, so a failure is an event too."""
     head = _head(model, "chat.completion.chunk") | ({"usage": None} if with_usage else {})
 
     def chunk(delta: dict[str, Any], finish: str | None = None, /, **more: object) -> str:
@@ -37,7 +37,7 @@ async def streamed_reply(
             elif isinstance(event, Reply):
                 for index, call in enumerate(event.tool_calls):
                     yield chunk({"tool_calls": [{"index": index, **call.record()}]})
-                yield chunk({}, _finish(event))
+                yield chunk({}, _finish_reason(event))
                 if with_usage:
                     yield _event(head | {"choices": [], "usage": _usage(event)})
     except Exception as error:
@@ -49,7 +49,7 @@ def _head(model: str, kind: str) -> dict[str, Any]:
     return {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
-def _finish(reply: Reply) -> str:
+def _finish_reason(reply: Reply) -> str:
     return "length" if reply.truncated else "tool_calls" if reply.tool_calls else "stop"
 
 

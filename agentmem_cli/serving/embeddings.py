@@ -7,7 +7,7 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.errors import InputError
 
 MAX_INPUTS = 2048
-_MOST_CHARACTERS_A_TOKEN = 100
+_MAX_CHARACTERS_PER_TOKEN = 100
 
 
 def embeddings_of(body: dict[str, Any], runtime: Runtime) -> dict[str, Any]:
@@ -23,11 +23,11 @@ def embeddings_of(body: dict[str, Any], runtime: Runtime) -> dict[str, Any]:
     encoder = runtime.encoder
     if body.get("dimensions") not in (None, encoder.width):
         raise InputError(f"dimensions must be {encoder.width}, the width of this encoder")
-    room = encoder.room(encoder.document_prompt)
-    lengths = encoder.count([text[: room * _MOST_CHARACTERS_A_TOKEN] for text in texts])
+    max_tokens = encoder.room(encoder.document_prompt)
+    lengths = encoder.count([text[: max_tokens * _MAX_CHARACTERS_PER_TOKEN] for text in texts])
     for index, (text, length) in enumerate(zip(texts, lengths, strict=True)):
-        if length > room or len(text) > room * _MOST_CHARACTERS_A_TOKEN:
-            raise InputError(f"input[{index}] is longer than the encoder's {room:,} tokens; split it")
+        if length > max_tokens or len(text) > max_tokens * _MAX_CHARACTERS_PER_TOKEN:
+            raise InputError(f"input[{index}] is longer than the encoder's {max_tokens:,} tokens; split it")
     vectors = encoder.fitted_documents(texts, encoder.document_prompt, 32).astype("<f4")
     rows = (base64.b64encode(row.tobytes()).decode() if form == "base64" else row.tolist() for row in vectors)
     return {

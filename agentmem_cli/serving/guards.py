@@ -1,4 +1,4 @@
-"""Who may call the server, and with how much."""
+"""Who may call the server, and how large a request may be."""
 
 import ipaddress
 import json
@@ -30,7 +30,7 @@ class Guards:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), self.key.encode()):
                 raise HTTPException(401, "give the server's key as `Authorization: Bearer KEY`")
-        elif not is_loopback(request.url.hostname or ""):  # a web page can point a name of its own at this machine
+        elif not is_loopback(request.url.hostname or ""):  # a web page can rebind its own DNS name to this machine
             raise HTTPException(403, f"call this server as localhost, or start it with {KEY_VARIABLE} set")
 
     async def body(self, request: Request) -> dict[str, Any]:

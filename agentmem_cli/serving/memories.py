@@ -13,18 +13,18 @@ from agentmem_compilers.workflows.learner import Learner
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 
-_PAGE = 100
+_PAGE_SIZE = 100
 
 
 class MemoryRoutes:
-    """`view` is the server's, which no request can leave."""
+    """`view` is what the server may see. A request can narrow it, but never widen it."""
 
     def __init__(self, learner: Learner, view: View, guards: Guards, *, is_writable: bool) -> None:
         self._learner, self._memories, self._view = learner, learner.memories, view
         self._guards, self._is_writable = guards, is_writable
 
     async def add(self, request: Request) -> Response:
-        """It answers once the turns are on disk. A model writes its facts afterwards."""
+        """Reply once the turns are on disk. A model extracts facts from them afterwards."""
         self._require_writable()
         body = await self._guards.body(request)
         scope, keep_both = self._view_for(request, body).scope, _field(body, "keep_both", bool, False)
@@ -32,37 +32,39 @@ class MemoryRoutes:
         metadata = _field(body, "metadata", dict, {})
         added = await asyncio.to_thread(self._memories.add, given, scope, metadata, keep_both=keep_both)
         self._learner.read(added.keys)
-        return JSONResponse({name: value for name, value in added.record().items() if name not in _OF_THE_MODEL})
+        return JSONResponse(
+            {name: value for name, value in added.record().items() if name not in _FACT_EXTRACTION_FIELDS}
+        )
 
     async def search(self, request: Request) -> Response:
         body = await self._guards.body(request)
         view, where = self._view_for(request, body), _field(body, "where", list, [])
         if not all(isinstance(condition, str) for condition in where):
             raise InputError('where must be a list of conditions, such as "date>=2024-05"')
-        asked = (
+        arguments = (
             _field(body, "query", str, ""),
             view.filtered(where),
             _field(body, "count", int, 10),
             _field(body, "as_of", str, None),
         )
-        return await _answer(lambda: {"hits": [hit.record() for hit in self._memories.search(*asked)]})
+        return await _json_from_thread(lambda: {"hits": [hit.record() for hit in self._memories.search(*arguments)]})
 
     async def listed(self, request: Request) -> Response:
         query = request.query_params
         view = self._view_for(request, dict(query)).filtered(query.getlist("where"))
         if not all(query.get(name, "0").isdecimal() for name in ("limit", "offset")):
             raise InputError("limit and offset must be whole numbers")
-        limit, offset = int(query.get("limit", _PAGE)), int(query.get("offset", 0))
-        return await _answer(lambda: self._memories.page(view, limit, offset))
+        limit, offset = int(query.get("limit", _PAGE_SIZE)), int(query.get("offset", 0))
+        return await _json_from_thread(lambda: self._memories.page(view, limit, offset))
 
     async def forget(self, request: Request) -> Response:
-        """A whole scope goes only if the request itself names it."""
+        """Forget one memory by its id, or a whole scope, but only if the request itself names that scope."""
         self._require_writable()
         query, id = dict(request.query_params), request.path_params.get("id")
         if id is None and not scope_of(query, header_scope(request)):
             raise InputError("name an id in the path, or the scope to forget as ?scope=NAME")
         scope = self._view_for(request, query).scope
-        return await _answer(lambda: vars(self._memories.forget(None if id is None else [id], scope)))
+        return await _json_from_thread(lambda: vars(self._memories.forget(None if id is None else [id], scope)))
 
     def _view_for(self, request: Request, fields: dict[str, Any]) -> View:
         return self._view.narrowed(scope_of(fields, header_scope(request)))
@@ -72,7 +74,7 @@ class MemoryRoutes:
             raise HTTPException(403, "this server only reads; start it with --writable or --remember")
 
 
-_OF_THE_MODEL = ("written", "dropped", "unread", "problem")
+_FACT_EXTRACTION_FIELDS = ("written", "dropped", "unread", "problem")
 
 
 def _field(body: dict[str, Any], name: str, kind: type, default: Any) -> Any:
@@ -82,5 +84,5 @@ def _field(body: dict[str, Any], name: str, kind: type, default: Any) -> Any:
     return default if body.get(name) is None else body[name]
 
 
-async def _answer(work: Callable[[], object]) -> Response:
+async def _json_from_thread(work: Callable[[], object]) -> Response:
     return JSONResponse(await asyncio.to_thread(work))

@@ -21,8 +21,8 @@ MAX_MESSAGES = 10_000
 _SYSTEM = ("system", "developer")
 
 
-def question_of(body: dict[str, Any], in_header: str | None, *, whole: bool) -> Question:
-    """With `whole`, we answer it ourselves: all turns and tools are kept, and parts that are not text are refused.
+def question_of(body: dict[str, Any], scope_header: str | None, *, whole: bool) -> Question:
+    """With `whole`, this server answers: all turns and tools are kept, and parts that are not text are refused.
 
     Otherwise only memories are looked up, for the text up to the last user turn.
     """
@@ -36,19 +36,19 @@ def question_of(body: dict[str, Any], in_header: str | None, *, whole: bool) -> 
     if last is None:
         raise InputError("messages has no user turn")
     kept = tuple(turn for turn in turns[: last + 1] if turn.role in ROLES)
-    question = Question("1", kept, skill=_name(body, "skill"), scope=scope_of(body, in_header), tools=())
+    question = Question("1", kept, skill=_name(body, "skill"), scope=scope_of(body, scope_header), tools=())
     return _with_tools(replace(question, messages=tuple(turns)), body) if whole else question
 
 
-def scope_of(body: dict[str, Any], in_header: str | None) -> str | None:
+def scope_of(body: dict[str, Any], scope_header: str | None) -> str | None:
     scope = _name(body, "scope")
-    if in_header is not None and (not in_header.strip() or scope not in (None, in_header)):
+    if scope_header is not None and (not scope_header.strip() or scope not in (None, scope_header)):
         raise InputError("the X-Agentmem-Scope header is empty, or differs from the field scope")
-    return in_header or scope
+    return scope_header or scope
 
 
 def header_scope(request: Request) -> str | None:
-    """Headers arrive read as Latin-1, though most clients write UTF-8."""
+    """The X-Agentmem-Scope header. Headers arrive decoded as Latin-1, though most clients write UTF-8."""
     scope = request.headers.get("x-agentmem-scope")
     with suppress(UnicodeError):
         return scope and scope.encode("latin-1").decode()
@@ -62,7 +62,7 @@ def _name(body: dict[str, Any], field: str) -> str | None:
 
 
 def _with_tools(question: Question, body: dict[str, Any]) -> Question:
-    """A request with no `tools` gets no calls, whatever its skill has."""
+    """A request with no `tools` gets no tool calls, even if its skill was compiled with tools."""
     if not isinstance(parallel := body.get("parallel_tool_calls"), bool | None):
         raise InputError("parallel_tool_calls must be true or false")
     try:
@@ -75,7 +75,7 @@ def _with_tools(question: Question, body: dict[str, Any]) -> Question:
 
 
 def with_memories(messages: list[dict[str, Any]], recalled: Recalled) -> list[dict[str, Any]]:
-    """Only the first system turn and the last user turn change."""
+    """Add the recalled memories to the messages. Only the first system turn and the last user turn change."""
     messages, last = [dict(message) for message in messages], _last_user(messages)
     if recalled.context and last is not None:
         content = messages[last].get("content") or ""
@@ -114,7 +114,7 @@ def _turn(message: Any, where: str, whole: bool) -> Message:
 
 
 def _last_user(messages: list[dict[str, Any]]) -> int | None:
-    return next((place for place in reversed(range(len(messages))) if messages[place]["role"] == "user"), None)
+    return next((index for index in reversed(range(len(messages))) if messages[index]["role"] == "user"), None)
 
 
 def _part(text: str) -> dict[str, str]:

@@ -43,7 +43,7 @@ class Metrics(Collector):
         )
 
     def observer(self) -> Callable[[Event], None]:
-        """For the events of a request that arrives now."""
+        """Return a callback that times and counts the events of a request that arrives now."""
         started, has_begun = time.monotonic(), False
 
         def observe(event: Event) -> None:

@@ -19,13 +19,13 @@ _WITHOUT_EFFECT = (
     *("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
     *("store", "service_tier"),
 )
-# Clients send these unasked. Each is accepted at the value that changes nothing.
+# Clients send these fields by default. Each is accepted only at the value that changes nothing.
 _NEUTRAL: dict[str, object] = {"n": 1, "logit_bias": {}, "logprobs": False, "top_logprobs": 0, "modalities": ["text"]}
 _MAX_STOPS, _MAX_STOP_CHARACTERS = 16, 256
 
 
 @dataclass(frozen=True)
-class Options:
+class ChatOptions:
     sampling: Sampling
     max_tokens: int
     stops: list[str]
@@ -33,7 +33,7 @@ class Options:
     stream_usage: bool
 
 
-def options_of(body: dict[str, Any], settings: AgentSettings) -> Options:
+def options_of(body: dict[str, Any], settings: AgentSettings) -> ChatOptions:
     given = {name: value for name, value in body.items() if value is not None}
     for name, value in given.items():
         if name not in (*_USED, *_LIMITS, *_WITHOUT_EFFECT, *OUR_FIELDS, *TOOL_FIELDS) and _NEUTRAL.get(name) != value:
@@ -48,7 +48,7 @@ def options_of(body: dict[str, Any], settings: AgentSettings) -> Options:
     limit = next((name for name in _LIMITS if name in given), _LIMITS[0])
     max_tokens = field(limit, [int], "a whole number", settings.decoding.max_new_tokens)
     temperature = field("temperature", [int, float], "a number", settings.decoding.temperature)
-    # A team's need of context was checked for the server's own limit.
+    # A team was checked to fit the context only at the server's own token limit, so a request may not exceed that.
     require_range(limit, max_tokens, 1, settings.decoding.max_new_tokens if settings.team else 1_000_000)
     require_range("temperature", temperature, 0, 10)
     seed, stops = field("seed", [int], "a whole number", None), field("stop", [str, list], "text or a list", [])
@@ -58,13 +58,15 @@ def options_of(body: dict[str, Any], settings: AgentSettings) -> Options:
     ):
         raise InputError(f"stop takes up to {_MAX_STOPS} texts of 1 to {_MAX_STOP_CHARACTERS} characters")
     schema = _schema(field("response_format", [dict], "an object", {"type": "text"}))
-    shaping = {name: field(name, [int, float], "a number", getattr(Sampling, name)) for name in _NUMBERS}
+    sampling_fields = {name: field(name, [int, float], "a number", getattr(Sampling, name)) for name in _NUMBERS}
     top_k = field("top_k", [int], "a whole number", 0)
-    shaping["top_k"] = 0 if top_k == -1 else top_k  # vLLM's spelling of no limit
-    replace(settings.decoding, **shaping)  # checks their ranges
-    sampling = Sampling(temperature, seed % 2**32 if temperature and seed is not None else None, schema, **shaping)
+    sampling_fields["top_k"] = 0 if top_k == -1 else top_k  # vLLM's spelling of no limit
+    replace(settings.decoding, **sampling_fields)  # checks their ranges
+    sampling = Sampling(
+        temperature, seed % 2**32 if temperature and seed is not None else None, schema, **sampling_fields
+    )
     usage = field("stream_options", [dict], "an object", {}).get("include_usage")
-    return Options(sampling, max_tokens, stops, field("stream", [bool], "true or false", False), bool(usage))
+    return ChatOptions(sampling, max_tokens, stops, field("stream", [bool], "true or false", False), bool(usage))
 
 
 def _schema(form: dict[str, Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""The Responses API: its requests as chat completion requests, and replies as its items and events."""
+"""The Responses API: converting its requests to chat completion requests, and replies to its items and events."""
 
 import json
 import time
@@ -29,7 +29,7 @@ _ECHOED_TOOLS = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True
 
 
 def as_chat_request(body: dict[str, Any]) -> dict[str, Any]:
-    """Fields that it does not know pass through, to be accepted or refused as a chat request's are."""
+    """Unknown fields pass through, to be accepted or refused like those of a chat request."""
     if stateful := [name for name in _STATEFUL if body.get(name)]:
         raise InputError(f"{stateful[0]} is not supported, since no response is stored; send the whole conversation")
     chat = {
@@ -45,7 +45,7 @@ def as_chat_request(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def messages_of(body: dict[str, Any]) -> list[dict[str, Any]]:
-    """Items that only their provider can read, such as reasoning, are passed over."""
+    """The input items as chat messages. Items that only their provider can read, such as reasoning, are skipped."""
     messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     for item in _items(body):
         if item.get("type") == "function_call":
@@ -62,19 +62,19 @@ def messages_of(body: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def with_recalled(body: dict[str, Any], recalled: Recalled) -> dict[str, Any]:
-    """For another server. Only the instructions and the last user item change."""
+    """Add recalled memories to a request for another server. Only the instructions and the last user item change."""
     body, items = dict(body), [dict(item) for item in _items(body)]
     if recalled.text:
         body["instructions"] = with_text(body.get("instructions") or "", recalled.text)
-    if recalled.context and (asked := [item for item in items if item.get("role") == "user"]):
-        content, frame = asked[-1].get("content") or "", {"type": "input_text", "text": framed(recalled.context)}
-        asked[-1]["content"] = framed(recalled.context, content) if isinstance(content, str) else [frame, *content]
+    if recalled.context and (user_items := [item for item in items if item.get("role") == "user"]):
+        content, frame = user_items[-1].get("content") or "", {"type": "input_text", "text": framed(recalled.context)}
+        user_items[-1]["content"] = framed(recalled.context, content) if isinstance(content, str) else [frame, *content]
         body["input"] = items
     return body
 
 
-class ResponseWriter:
-    """One response, whole or as server-sent events."""
+class ResponseBuilder:
+    """Builds one response, whole or as server-sent events."""
 
     def __init__(self, body: dict[str, Any], model: str, recalled: Recalled) -> None:
         self._id, self._numbers = uuid.uuid4().hex, count()

@@ -1,4 +1,4 @@
-"""The user's own server, to which requests go on and whose replies come back byte for byte."""
+"""The user's own server. Requests are forwarded to it, and its replies are returned byte for byte."""
 
 import os
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ import httpx2
 from fastapi import HTTPException, Response
 from fastapi.responses import StreamingResponse
 
-# These describe one connection, or are set again by our own server.
+# These headers describe one connection, or are set again by our own server.
 _NOT_PASSED = {"connection", "content-encoding", "content-length", "date", "keep-alive", "server", "transfer-encoding"}
 _TIMEOUT = httpx2.Timeout(600, connect=10)
 
@@ -21,7 +21,7 @@ class Upstream:
         self._key = os.environ.get("OPENAI_API_KEY")
 
     async def send(self, path: str, body: dict[str, Any] | None, authorization: str | None) -> Response:
-        """`authorization` is the caller's, which serves if this process has no key for that server."""
+        """`authorization` is the caller's header. It is used only if this process has no API key for that server."""
         authorization = f"Bearer {self._key}" if self._key else authorization
         headers = {"Authorization": authorization} if authorization else None
         request = self.client.build_request("GET" if body is None else "POST", path, json=body, headers=headers)
