@@ -1,4 +1,4 @@
-"""Putting the reader in front of a vLLM model's layers."""
+"""Installing the skill reader in front of a vLLM model's layers."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from .errors import ModelError
 from .reader import ReaderLayer, SkillBuffers
 from .settings import Settings
 
-# vLLM's own layers differ in what they pass on, so only those whose code was read are accepted.
+# vLLM's native layers differ in the arguments that they take, so only those whose code we have read are accepted.
 _NATIVE_LAYERS = ("Qwen3DecoderLayer", "GraniteDecoderLayer")
 
 
@@ -41,7 +41,7 @@ def _before_transformers_layer(layer: Any, args: tuple[Any, ...]) -> tuple[Any, 
 
 
 def _before_native_layer(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Some of these layers take the stream [T, D] in two parts, and add them up in their first norm."""
+    """Some native layers take the residual stream [T, D] in two parts, and add them up in their first norm."""
     positions, hidden, *rest = args
     stream = hidden + rest[0] if rest and rest[0] is not None else hidden
     return positions, hidden + layer.agentmem(stream), *rest

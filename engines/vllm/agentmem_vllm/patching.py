@@ -1,4 +1,4 @@
-"""Where the plugin meets vLLM: the front end checks skills, the cache tells them apart, and the worker applies them."""
+"""Patches to vLLM: the front end checks skills, the prefix cache keeps them apart, and the worker applies them."""
 
 import inspect
 import logging
@@ -16,7 +16,7 @@ from .settings import Settings, served_fingerprint, settings_of
 
 _VERSIONS = ("0.36.",)
 _MODEL_STATE = "vllm.v1.worker.gpu.model_states.interface:ModelState"
-# Each of these splits or reorders a pass's tokens on their way through the layers.
+# Each of these features splits or reorders a pass's tokens on their way through the layers.
 _UNSUPPORTED = {
     "parallel_config.use_ubatching": "dual-batch overlap",
     "parallel_config.use_sequence_parallel_moe": "sequence parallelism",
@@ -30,13 +30,13 @@ def register() -> None:
     if not version("vllm").startswith(_VERSIONS):
         raise ModelError(f"agentmem-vllm supports vLLM {', '.join(f'{v}x' for v in _VERSIONS)}, not {version('vllm')}")
     wrappers: dict[tuple[str, str, str], Callable[..., Any]] = {
-        ("vllm.v1.engine.input_processor:InputProcessor", "process_inputs", "self request_id prompt params"): _checked,
+        ("vllm.v1.engine.input_processor:InputProcessor", "process_inputs", "self request_id prompt params"): _validate,
         (
             "vllm.v1.core.kv_cache_utils",
             "generate_block_hash_extra_keys",
             "request start_token_idx end_token_idx",
-        ): _keys,
-        ("vllm.v1.engine.core", "frontend_block_hashes", "request"): _hashed_by_the_engine,
+        ): _block_hash_keys,
+        ("vllm.v1.engine.core", "frontend_block_hashes", "request"): _frontend_block_hashes,
         ("vllm.v1.worker.gpu.model_states", "resolve_model_state_cls", "vllm_config model"): _state_with_skills,
     }
     require_hook(_MODEL_STATE, "add_request", "self req_index new_req_data")
@@ -48,7 +48,7 @@ def register() -> None:
 
 
 def require_hook(owner: str, name: str, parameters: str) -> Any:
-    """A function of vLLM's, provided that its parameters begin with these."""
+    """Return a function of vLLM's, and fail unless its parameters begin with these."""
     try:
         function = getattr(resolve_name(owner), name)
     except (ImportError, AttributeError) as error:
@@ -66,10 +66,10 @@ def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Calla
     return call
 
 
-def _checked(
+def _validate(
     original: Any, processor: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """An error here is a 400 for one request. In the worker, it would end the engine."""
+    """Check a request's skills in the front end, where an error is a 400. In the worker, it would end the engine."""
     from vllm.exceptions import VLLMValidationError
 
     if fields := fields_of(params):
@@ -84,16 +84,19 @@ def _checked(
     return original(processor, request_id, prompt, params, *args, **kwargs)
 
 
-def _keys(original: Any, request: Any, start: int, end: int, *args: Any, **kwargs: Any) -> Any:
-    """Blocks before the prompt's last token are untouched by any skill, and so stay shared among all requests."""
+def _block_hash_keys(original: Any, request: Any, start: int, end: int, *args: Any, **kwargs: Any) -> Any:
+    """Add a request's skills to the hashes of the cache blocks that they change.
+
+    Blocks before the prompt's last token are untouched by any skill, and so stay shared among all requests.
+    """
     keys, next_media = original(request, start, end, *args, **kwargs)
     if end >= request.num_prompt_tokens and (digest := digest_of(request.sampling_params)):
         keys = (*(keys or ()), ("cache_salt", f"agentmem:{digest}:{request.num_prompt_tokens}"))
     return keys, next_media
 
 
-def _hashed_by_the_engine(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    """A front end's own hashes know nothing of skills."""
+def _frontend_block_hashes(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """The front end's block hashes ignore skills, so the engine must hash a request that has any."""
     return None if fields_of(request.sampling_params) else original(request, *args, **kwargs)
 
 
@@ -110,7 +113,7 @@ def _state_with_skills(original: Any, vllm_config: Any, model: Any) -> Any:
 
 
 class _SkillState:
-    """Mixed into the model runner's state. It writes the buffers outside the graph, and the layers only read them."""
+    """A mixin for the model runner's state. It writes the buffers outside the CUDA graph; the layers only read them."""
 
     agentmem_settings: Settings
     max_num_reqs: int
@@ -142,6 +145,6 @@ class _SkillState:
 
 
 def _installed_reader(worker: Any) -> str | None:
-    """The front end asks each worker this at start, since another model runner would pass our hook by."""
+    """The id of a worker's reader. The front end checks it at start, since other model runners skip our hook."""
     state = getattr(worker.model_runner, "model_state", None)
     return state.agentmem_settings.reader_id if isinstance(state, _SkillState) else None

@@ -1,4 +1,4 @@
-"""The skills that travel with a request, in its `vllm_xargs`. The server stores none, so none can be stale."""
+"""The skills that a request carries in its `vllm_xargs`. The server stores no skill, so none can be stale."""
 
 import base64
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The reader over a flat batch of tokens. Shapes and addresses never change, as CUDA graphs need.
+"""The skill reader over a flat batch of tokens. Shapes and addresses never change, as CUDA graphs require.
 
 T counts tokens, R requests, K skills of a request, S slots, M a slot's width, D the model's, H heads and E a head's.
 """
@@ -14,7 +14,7 @@ from .settings import Settings
 
 
 class SkillBuffers(nn.Module):
-    """One row for each running request, and a last one of zeros for the tokens that no skill acts on."""
+    """Has a row for each running request, and a last row of zeros for the tokens that no skill acts on."""
 
     memories: Tensor  # [K, R + 1, S, M]
     slot_bias: Tensor  # [K, R + 1, S], -inf at the slots that a smaller memory lacks
@@ -35,26 +35,26 @@ class SkillBuffers(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def store(self, row: int, skills: Skills | None, prompt_tokens: int) -> None:
-        """A skill acts on the last token of the prompt, and on the reply."""
+        """Put a request's skills in its row. They act on the last token of the prompt, and on the reply."""
         self.first_positions[row] = prompt_tokens - 1 if skills else torch.iinfo(torch.long).max
         if skills:
             self.memories[:, row], self.slot_bias[:, row] = 0, 0
             self.roles[row].copy_(torch.from_numpy(skills.role))
-            for place, memory in enumerate(skills.memories):
-                self.memories[place, row, : len(memory)].copy_(torch.from_numpy(memory))
-                self.slot_bias[place, row, len(memory) :] = -torch.inf
+            for index, memory in enumerate(skills.memories):
+                self.memories[index, row, : len(memory)].copy_(torch.from_numpy(memory))
+                self.slot_bias[index, row, len(memory) :] = -torch.inf
 
     def select(self, request_rows: Tensor, request_ends: Tensor, positions: Tensor) -> None:
-        """Before each pass. `request_ends` [R] says where each request's tokens end among `positions` [T]."""
-        places = torch.arange(len(positions), device=positions.device)
-        requests = torch.searchsorted(request_ends.long(), places, right=True).clamp(max=len(request_rows) - 1)
+        """Give each token of a pass its row. `request_ends` [R] says where each request ends in `positions` [T]."""
+        indices = torch.arange(len(positions), device=positions.device)
+        requests = torch.searchsorted(request_ends.long(), indices, right=True).clamp(max=len(request_rows) - 1)
         rows = request_rows.long()[requests]  # [T]
         self.token_rows.fill_(self._no_skill)
         self.token_rows[: len(rows)] = torch.where(positions >= self.first_positions[rows], rows, self._no_skill)
 
 
 class ReaderLayer(nn.Module):
-    """The key and value matrices are applied on the query's side, so that a token gathers only its slots."""
+    """The key and value matrices are applied on the query's side, so that each token gathers only its raw slots."""
 
     role_gain: Tensor  # [D]
     query: Tensor  # [D, H, E]
@@ -70,13 +70,13 @@ class ReaderLayer(nn.Module):
             self.register_buffer(name, tensor.float(), persistent=False)
 
     def forward(self, stream: Tensor) -> Tensor:
-        """What each token of the residual stream [T, D] gains. Its skills are read one after another."""
+        """The update to add to the residual stream [T, D]. A token's skills are read one after another."""
         rows, states = self.skills.token_rows[: stream.shape[0]], stream.float()
-        role, gained = self.skills.roles[rows] * self.role_gain, torch.zeros_like(states)  # [T, D]
-        for place in range(self.skills.memories.shape[0]):
-            memory, bias = self.skills.memories[place][rows], self.skills.slot_bias[place][rows]
-            gained = gained + self._read(states + gained, role, memory, bias)
-        return gained.to(stream.dtype)
+        role, update = self.skills.roles[rows] * self.role_gain, torch.zeros_like(states)  # [T, D]
+        for index in range(self.skills.memories.shape[0]):
+            memory, bias = self.skills.memories[index][rows], self.skills.slot_bias[index][rows]
+            update = update + self._read(states + update, role, memory, bias)
+        return update.to(stream.dtype)
 
     def _read(self, states: Tensor, role: Tensor, memory: Tensor, bias: Tensor) -> Tensor:
         size = (states.square().mean(dim=-1, keepdim=True) + 1e-12).sqrt()  # [T, 1]

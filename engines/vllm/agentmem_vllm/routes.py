@@ -1,4 +1,4 @@
-"""The handshake, and the upload of adapters. Both lie under /v1, where vLLM checks its API key."""
+"""The routes for the handshake and for uploading adapters. Both lie under /v1, where vLLM checks its API key."""
 
 import asyncio
 import copy
@@ -19,7 +19,7 @@ from .hashing import content_hash
 from .settings import served_fingerprint, settings_of
 
 PROTOCOL = 1
-_MOST_ADAPTER_BYTES, _MOST_STORED_BYTES = 2**30, 8 * 2**30
+_MAX_ADAPTER_BYTES, _MAX_STORED_BYTES = 2**30, 8 * 2**30
 
 
 class Routes:
@@ -74,7 +74,10 @@ class Routes:
 
     @cached_property
     def _weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Each linear layer's outputs and inputs, by its name in PEFT's files. vLLM's own layers are fused."""
+        """Each linear layer's (outputs, inputs), by its name in PEFT's files.
+
+        The shapes come from the transformers model, because vLLM's own layers are fused.
+        """
         from transformers import AutoModelForCausalLM
 
         with torch.device("meta"):
@@ -86,7 +89,7 @@ class Routes:
         config = adapter_config(data, self._about["max_lora_rank"], self._weight_shapes)
         folder = Path(self._folder.name, name)
         if not folder.exists():
-            if self._stored_bytes + len(data) > _MOST_STORED_BYTES:
+            if self._stored_bytes + len(data) > _MAX_STORED_BYTES:
                 raise HTTPException(507, "agentmem: the server holds too many adapters; restart it")
             self._stored_bytes += len(data)
             folder.mkdir()
@@ -96,7 +99,10 @@ class Routes:
 
 
 def adapter_config(data: bytes, max_rank: int, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-    """Made from the weights, so that a caller can set nothing else. vLLM would stop halfway into a misshapen one."""
+    """Check an adapter's weights and derive its config from them, so that a caller can set nothing else.
+
+    vLLM would stop halfway through loading an adapter of the wrong shape.
+    """
     try:
         tensors = safetensors.torch.load(data)
     except SafetensorError as error:
@@ -104,7 +110,7 @@ def adapter_config(data: bytes, max_rank: int, shapes: Mapping[str, tuple[int, .
     modules = {name.rpartition(".lora_")[0] for name in tensors}
     pairs = [[tensors.get(f"{module}.lora_{part}.weight") for part in "AB"] for module in modules]
     matrices = [matrix for pair in pairs for matrix in pair if matrix is not None and matrix.ndim == 2]
-    ranks = {matrix.shape[place % 2] for place, matrix in enumerate(matrices)}
+    ranks = {matrix.shape[index % 2] for index, matrix in enumerate(matrices)}
     if not len(tensors) == len(matrices) == 2 * len(modules) or len(ranks) != 1:
         raise HTTPException(400, "agentmem: an adapter must have a lora_A and a lora_B of one rank for each module")
     for module in modules:
@@ -125,7 +131,7 @@ async def _body(request: Request) -> bytes:
         raise HTTPException(415, "agentmem: send the adapter as application/octet-stream")
     data = bytearray()
     async for chunk in request.stream():
-        if len(data) + len(chunk) > _MOST_ADAPTER_BYTES:
-            raise HTTPException(413, f"agentmem: an adapter may take {_MOST_ADAPTER_BYTES:,} bytes")
+        if len(data) + len(chunk) > _MAX_ADAPTER_BYTES:
+            raise HTTPException(413, f"agentmem: an adapter may take {_MAX_ADAPTER_BYTES:,} bytes")
         data += chunk
     return bytes(data)

@@ -28,14 +28,14 @@ class Settings:
 
 
 def settings_of(vllm_config: Any) -> Settings | None:
-    """None if the server was started without a library, and so takes no compiled skill."""
+    """Returns None if the server was started without a library, and so takes no compiled skill."""
     extra = vllm_config.additional_config
     given = extra.get("agentmem") if isinstance(extra, dict) else None
     return None if given is None else _parsed(json.dumps(given))
 
 
 def served_fingerprint(vllm_config: Any) -> str | None:
-    """None if the weights are not safetensors files on this machine."""
+    """The fingerprint of the served weights, or None if they are not safetensors files on this machine."""
     return _fingerprint(vllm_config.model_config.model, vllm_config.model_config.revision)
 
 
