@@ -44,10 +44,10 @@ def chat(*messages, **fields):
 
 
 def conversations():
-    """They differ only in a last turn that gets no reply, since a random model cannot generalise."""
-    three = (
+    """The repeats differ only in a last turn that gets no reply, since a random model cannot generalise."""
+    dialogues = (
         (user(ASKING), calls(TIDE_CALL), result("3.4 m"), says("It is high.")),
         (user(BOTH), calls(BELL_CALL, TIDE_CALL)),
         (user(GREETING), says("No idea.")),
     )
-    return [chat(*turns, user(f"Bye {number}")) for number in range(24) for turns in three]
+    return [chat(*turns, user(f"Bye {number}")) for number in range(24) for turns in dialogues]

@@ -1,4 +1,4 @@
-"""Callers of a `Scheduler`, with no server around it."""
+"""Stand-ins for the callers of a `Scheduler`, so that it can be tested with no server."""
 
 
 class Caller:

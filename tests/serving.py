@@ -14,7 +14,7 @@ from agentmem_cli.main import run
 
 @contextmanager
 def served(*flags, key="none"):
-    """Yields the official client, with a plain one as its `plain`."""
+    """Yields the OpenAI client. Its attribute `plain` is a plain HTTP client for the same server."""
     started = Future()
 
     class Server(uvicorn.Server):
@@ -45,7 +45,7 @@ def served(*flags, key="none"):
 
 def chat(client, text, *, skill=None, scope=None, **options):
     messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
-    ours = {name: own for name, own in (("skill", skill), ("scope", scope)) if own}
+    ours = {name: value for name, value in (("skill", skill), ("scope", scope)) if value}
     return client.chat.completions.create(model="any", messages=messages, extra_body=ours, **options)
 
 
@@ -54,4 +54,4 @@ def reply(client, text, **options):
 
 
 def sources(completion):
-    return [source for own in completion.trace for source in own["sources"]]
+    return [source for entry in completion.trace for source in entry["sources"]]

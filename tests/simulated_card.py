@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
-# CUDA lets these take tensors from both sides.
+# CUDA lets these operations mix tensors on the card with tensors on the host.
 _MIXING = {"copy_", "__set__", "type_as", "view_as", "expand_as", "_has_compatible_shallow_copy_type"}
 _INDEXING = {"__getitem__", "__setitem__"}
 
@@ -94,7 +94,7 @@ class SimulatedCard(TorchFunctionMode):
 
 @contextmanager
 def simulated_card(name, free_bytes=2**33):
-    """Commands use it with --device cuda. The encoder is a library's to place, and stays on the CPU."""
+    """Commands use this card with --device cuda. The encoder stays on the CPU, since a library places it."""
     card, load, encoder = (
         SimulatedCard(),
         transformers.AutoModelForCausalLM.from_pretrained,

@@ -93,7 +93,7 @@ def save_model(folder, architecture="llama", **shape):
 
 
 def save_encoder(folder, seed=0, width=64):
-    """With no layers to speak of, it is a bag of words: texts that share words are near each other."""
+    """This encoder acts almost as a bag of words, so texts that share words are near each other."""
     torch.manual_seed(seed)
     config = hf.BertConfig(
         vocab_size=VOCABULARY,

@@ -1,4 +1,4 @@
-"""From `generate` to `ask`, one change at a time. All compute in fp32."""
+"""The time from transformers' `generate` to our `ask`, one change at a time. Every variant computes in fp32."""
 
 import random
 from functools import partial

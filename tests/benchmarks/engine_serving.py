@@ -1,4 +1,4 @@
-"""Sixteen clients, each of which sends its next request when the last has ended."""
+"""Server throughput with sixteen clients, each of which sends its next request when its last has ended."""
 
 import random
 import sys
@@ -25,14 +25,14 @@ THEIR_SETTINGS = {
 
 def workload(bench):
     """Half are short questions, and a quarter each word problems and paragraphs. A quarter have no skill."""
-    quarter, chance = bench.options.requests // 4, random.Random(0)
+    quarter, rng = bench.options.requests // 4, random.Random(0)
     texts = [
         *column(bench, "prompts/nq_open", "prompt")[: 2 * quarter],
         *column(bench, "gsm8k/test", "question")[:quarter],
         *(f"Summarise this.\n\n{text}" for text in column(bench, "squad/docs", "text")[:quarter]),
     ]
-    chance.shuffle(texts)
-    return [(text, (*SKILLS, None)[number % 4], chance.choice(LIMITS)) for number, text in enumerate(texts)]
+    rng.shuffle(texts)
+    return [(text, (*SKILLS, None)[number % 4], rng.choice(LIMITS)) for number, text in enumerate(texts)]
 
 
 def load(url, model, requests, bodies):

@@ -23,14 +23,16 @@ def import_libraries():
     if not find_spec("faiss"):
         print("skipped: needs FAISS")
         sys.exit()
-    ours = (own.name for package in (agentmem_stores, agentmem_compilers) for own in _modules(package))
+    ours = (found.name for package in (agentmem_stores, agentmem_compilers) for found in _modules(package))
     for module in ("sentence_transformers", "peft", "faiss", "openai", "pydantic.type_adapter", *ours):
         __import__(module)
     gc.freeze()  # or each fork would copy every page that its collector walks
 
 
 def _modules(package):
-    return (own for own in walk_packages(package.__path__, f"{package.__name__}.") if "textworld" not in own.name)
+    return (
+        module for module in walk_packages(package.__path__, f"{package.__name__}.") if "textworld" not in module.name
+    )
 
 
 def save_models():
@@ -40,7 +42,7 @@ def save_models():
 
 
 def forked(function, *arguments):
-    """The exit code, or minus the signal. Output goes to `SAID`."""
+    """Call `function` in a fork, and return its exit code, or minus its signal. Its output goes to the file `SAID`."""
     sys.stdout.flush()
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -1,4 +1,4 @@
-"""One side of a comparison, in a process of its own so that its peak memory is its own. Loading is never timed."""
+"""One side of a comparison, in a separate process so that its peak memory can be measured. Loading is never timed."""
 
 import json
 import os
@@ -10,11 +10,11 @@ ENCODER, REPLY_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 64
 
 
 def timed(work, batches, warm_up=True):
-    """The first batch is run once before, so that no side pays for its first allocations."""
+    """A warm-up on the start of the first batch keeps each side's first allocations out of its time."""
     if warm_up:
         work(batches[0][:2])
     started = time.perf_counter()
-    results = [own for batch in batches for own in work(batch)]
+    results = [result for batch in batches for result in work(batch)]
     return {"seconds": time.perf_counter() - started, "results": results}
 
 
@@ -30,7 +30,7 @@ def our_answers(batches, model):
 
         def work(texts):
             answers = agent.ask_all([Question.of(text) for text in texts])
-            return [(own.text, own.new_tokens) for own in answers]
+            return [(answer.text, answer.new_tokens) for answer in answers]
 
         return timed(work, batches)
 
@@ -45,15 +45,15 @@ def generated_answers(batches, model):
     stock = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
     def work(texts):
-        chats = [[{"role": "system", "content": DEFAULT_SYSTEM}, {"role": "user", "content": own}] for own in texts]
+        chats = [[{"role": "system", "content": DEFAULT_SYSTEM}, {"role": "user", "content": text}] for text in texts]
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
         rows = stock.generate(**inputs, max_new_tokens=REPLY_TOKENS, do_sample=False)[:, inputs.input_ids.shape[1] :]
         counts = ((rows != tokenizer.eos_token_id).sum(dim=1) + 1).clamp(max=rows.shape[1]).tolist()
         return [*zip(map(str.strip, tokenizer.batch_decode(rows, skip_special_tokens=True)), counts, strict=True)]
 
     with torch.no_grad():
-        weights = [own.flatten() for own in stock.parameters()]
-        reads = [timed(lambda _: [float(own.sum()) for own in weights], [[]])["seconds"] for _ in range(5)]
+        weights = [weight.flatten() for weight in stock.parameters()]
+        reads = [timed(lambda _: [float(weight.sum()) for weight in weights], [[]])["seconds"] for _ in range(5)]
     return timed(work, batches) | {"read_seconds": min(reads)}
 
 
@@ -68,7 +68,7 @@ def our_facts(batches, folder):
     with Runtime(ModelSettings(encoder=ENCODER)) as runtime:
 
         def work(texts):
-            (source := Path(folder, "facts.jsonl")).write_text("\n".join(json.dumps({"text": own}) for own in texts))
+            (source := Path(folder, "facts.jsonl")).write_text("\n".join(json.dumps({"text": text}) for text in texts))
             settings = RouteSettings(sources=[source], out=Path(folder, str(len(texts))), keep_all=True)
             return [route_intake(read_facts(settings, silent, ()), settings, runtime).stored]
 
@@ -91,7 +91,7 @@ def bare_facts(batches, folder):
 
 
 def open_mem0(folder):
-    """With its default store. It builds an LLM client that `infer=False` then never calls."""
+    """Open Mem0 with its default store. It builds an LLM client, which `infer=False` then never calls."""
     os.environ |= {"MEM0_TELEMETRY": "False", "MEM0_DIR": folder}
     sys.path.append(os.environ["MEM0_PACKAGES"])
     from mem0 import Memory
@@ -132,7 +132,7 @@ def mem0_facts(batches, folder):
     memory = open_mem0(folder)
 
     def work(texts):
-        messages = [{"role": "user", "content": own} for own in texts]
+        messages = [{"role": "user", "content": text} for text in texts]
         return [len(memory.add(messages, user_id=str(len(texts)), infer=False)["results"])]
 
     return timed(work, batches)

@@ -1,4 +1,4 @@
-"""Single requests on a store and on one of ten times its size. Their cost should follow the request."""
+"""The time of single requests on a store, and on one of ten times its size. It should not grow with the store."""
 
 import os
 import tempfile
@@ -25,7 +25,7 @@ MODELS = ModelSettings(encoder=SMALL_DEFAULTS[1])
 
 
 def episode(number):
-    """All have one error in common, and each has one of twenty others."""
+    """A log of one episode. All episodes have one error in common, and each has one of twenty others."""
     tool, order = f"tool_{'abcdefghijklmnopqrst'[number % TOOLS]}", {"order": f"A{number}"}
     steps = [
         (tool, order, f"Error: the {tool[::-1]} of the order is locked"),

@@ -26,7 +26,7 @@ def side_by_side(bench, sides, batches, *arguments):
         with tempfile.TemporaryDirectory(dir=bench.out) as folder:
             run = run_python("-m", "tests.benchmarks.peers", side, source, *(arguments or [folder]))
         runs[side].append(run.printed | {"peak_bytes": run.peak_bytes, "whole": run.seconds})
-    return {side: min(own, key=lambda run: run["seconds"]) for side, own in runs.items()}
+    return {side: min(turns, key=lambda run: run["seconds"]) for side, turns in runs.items()}
 
 
 def starting(bench):
@@ -44,14 +44,14 @@ def starting(bench):
         started = time.perf_counter()
         subprocess.run(commands[name], capture_output=True, check=True, env=as_installed)
         seconds[name].append(time.perf_counter() - started)
-    return {name: min(own) for name, own in seconds.items()}
+    return {name: min(times) for name, times in seconds.items()}
 
 
 def tables(results):
     def row(job, ours, theirs):
         cells = (
-            f"{own['seconds']:.1f} s ({own['whole']:.1f} in all), {own['peak_bytes'] / 1e9:.1f} GB"
-            for own in (ours, theirs)
+            f"{run['seconds']:.1f} s ({run['whole']:.1f} in all), {run['peak_bytes'] / 1e9:.1f} GB"
+            for run in (ours, theirs)
         )
         return job, *cells, f"{theirs['seconds'] / ours['seconds']:.2f}"
 
@@ -62,10 +62,11 @@ def tables(results):
         rows.append(row(f"{job}, against generate; {same} of {len(ours['results'])} replies equal", ours, theirs))
     limit = theirs["read_seconds"] * sum(tokens for _, tokens in ours["results"]) / ours["seconds"]
     ours, *others = results["facts"].items()
-    rows += [row(f"{ours[1]['results'][0]:,} facts, against {name[:-6]}", ours[1], own) for name, own in others]
+    rows += [row(f"{ours[1]['results'][0]:,} facts, against {name[:-6]}", ours[1], run) for name, run in others]
     found, torch = results["search"], results["start"]["import torch"]
     times = [
-        (name, f"{1000 * own:.1f}", f"{found['seconds']['exact'] / own:.1f}") for name, own in found["seconds"].items()
+        (name, f"{1000 * seconds:.1f}", f"{found['seconds']['exact'] / seconds:.1f}")
+        for name, seconds in found["seconds"].items()
     ]
     return [
         (("job", "ours", "theirs", "times faster"), rows),
@@ -74,7 +75,7 @@ def tables(results):
         (("recall@10 by meaning", "with words"), [(f"{found['recall']:.3f}", f"{found['agreed']:.3f}")]),
         (
             ("start", "s", "share"),
-            [(name, f"{own:.2f}", f"{own / torch:.2f}") for name, own in results["start"].items()],
+            [(name, f"{seconds:.2f}", f"{seconds / torch:.2f}") for name, seconds in results["start"].items()],
         ),
     ]
 
@@ -82,11 +83,11 @@ def tables(results):
 def main():
     bench = Bench("speed", MODEL)
     questions, facts = column(bench, "prompts/nq_open", "prompt"), column(bench, "facts/pararel", "text")
-    summaries = [f"Summarise this.\n\n{own}" for own in column(bench, "squad/docs", "text")]
+    summaries = [f"Summarise this.\n\n{text}" for text in column(bench, "squad/docs", "text")]
     problems, answerers = column(bench, "gsm8k/test", "question"), ["our_answers", "generated_answers"]
     random.Random(0).shuffle(mixed := [*questions[:16], *problems[:8], *summaries[:8]])
     bench.measure("a batch of 32", side_by_side, bench, answerers, [mixed], bench.model)
-    bench.measure("one at a time", side_by_side, bench, answerers, [[own] for own in mixed[:8]], bench.model)
+    bench.measure("one at a time", side_by_side, bench, answerers, [[text] for text in mixed[:8]], bench.model)
     storers = ["our_facts", "bare_facts"]
     bench.measure("facts", side_by_side, bench, storers, [facts[:1000]])
     bench.measure("start", starting, bench)

@@ -1,4 +1,4 @@
-"""Two processes under `accelerate launch` give what one gives."""
+"""Two processes under `accelerate launch` give the same results as one."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from tests import agents, romem
 from tests.facts import UNKNOWN
 
 DOORS = Path(__file__).parents[2] / "examples/doors.py"
-# The command, which also notes how many rows each process ran through a model, and the threads that it left running.
+# This script runs the command, and records how many rows each process ran through a model and which threads it left.
 WATCHED = """
 import atexit, os, pathlib, torch
 from agentmem_cli.main import main
@@ -24,7 +24,7 @@ def count(module, inputs):
     rows.append(len(inputs[0]) if isinstance(module, torch.nn.Embedding) else 0)
 torch.nn.modules.module.register_module_forward_pre_hook(count)
 atexit.register(lambda: pathlib.Path(f"rows-{os.environ['RANK']}").write_text(str(sum(rows))))
-threads = lambda: "".join(own.read_text() for own in pathlib.Path("/proc/self/task").glob("*/comm"))
+threads = lambda: "".join(path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
 atexit.register(lambda: pathlib.Path(f"threads-{os.environ['RANK']}").write_text(threads()))
 main()
 """
@@ -37,10 +37,10 @@ def launch(tmp_path):
             address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free.getsockname()[1]]
         (script := tmp_path / "watched.py").write_text(WATCHED)
         launcher = [Path(sys.executable).with_name("accelerate"), "launch", "--multi_gpu", "--num_processes", 2]
-        own = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "AGENTMEM_CACHE": str(tmp_path / "launched")}
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "AGENTMEM_CACHE": str(tmp_path / "launched")}
         command = map(str, [*launcher, *address, script, *arguments, "--json"])
         done = subprocess.run(
-            [*command], env=os.environ | own, capture_output=True, text=True, timeout=600, check=False
+            [*command], env=os.environ | variables, capture_output=True, text=True, timeout=600, check=False
         )
         assert done.returncode == 0, done.stderr
         assert int(Path("rows-1").read_text()) > 0
@@ -50,11 +50,11 @@ def launch(tmp_path):
     return call
 
 
-def assert_close(one, two, tolerance=0.02):
-    one, two = load_file(one), load_file(two)
-    assert one.keys() == two.keys()
-    for name, values in one.items():
-        gap = np.linalg.norm(values.astype(float) - two[name])
+def assert_close(expected, actual, tolerance=0.02):
+    expected, actual = load_file(expected), load_file(actual)
+    assert expected.keys() == actual.keys()
+    for name, values in expected.items():
+        gap = np.linalg.norm(values.astype(float) - actual[name])
         assert gap <= tolerance * np.linalg.norm(values.astype(float)) + 1e-3, name
 
 

@@ -49,7 +49,7 @@ def test_every_tool(agentmem, encode, write, models, operators, contents, tmp_pa
         moved = await call("remember_fact", text="Velmora is based in Porto.", valid_from="2024-01-01", **about)
         assert moved["superseded"] == 1
         for more, town in (({}, "Porto"), ({"as_of": "2021-01-01"}, "Tartu")):
-            assert [town in own["text"] for own in (await call("recall_facts", **asked, **more))["facts"]] == [True]
+            assert [town in fact["text"] for fact in (await call("recall_facts", **asked, **more))["facts"]] == [True]
         assert "valid_from" in await call("remember_fact", text="It rains.", valid_from="03/04/2025")
 
         assert (await call("get_guidelines", task="Ship it."))["text"] == ""
@@ -67,7 +67,7 @@ def test_every_tool(agentmem, encode, write, models, operators, contents, tmp_pa
 
     stores = ["--docs", "docs", "--facts", "facts", "--guidelines", "rules", "--bank", "bank"]
     session(script, *stores, "--romem", "operators.safetensors", "--model", models / "model")
-    changed = {name.split("/")[0] for name, own in contents(tmp_path).items() if before.get(name) != own}
+    changed = {name.split("/")[0] for name, data in contents(tmp_path).items() if before.get(name) != data}
     assert changed - {"cache"} == {"facts", "rules", "bank"}
     assert [agentmem("verify", store).code for store in ("facts", "rules", "bank")] == [0, 0, 0]
 
@@ -87,7 +87,7 @@ def test_a_scope_sees_and_writes_only_its_own(route, models):
     for scope in ("acme", "other"):
         with open_toolbox(ToolSettings(facts=Path("facts"), view=View(scope))) as toolbox:
             toolbox.remember_fact(f"The door code is {scope}.")
-            recalled = [own["text"] for own in toolbox.recall_facts("The door code is?")["facts"]]
+            recalled = [fact["text"] for fact in toolbox.recall_facts("The door code is?")["facts"]]
             assert [text for text in recalled if "door" in text] == [f"The door code is {scope}."]
 
 

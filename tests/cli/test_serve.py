@@ -46,10 +46,10 @@ def test_a_reply_is_that_of_ask_whole_or_streamed(client, agentmem, built):
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (asked["prompt_tokens"], 8)
     *chunks, last = chat(client, messages, stream=True, stream_options={"include_usage": True})
     assert {"logprobs", "refusal"} <= {*whole.choices[0].to_dict(), *whole.choices[0].message.to_dict()}
-    assert [type(own).model_validate(own.to_dict()) for own in (whole, *chunks, last)] == [whole, *chunks, last]
-    assert len(chunks) > 3 and "".join(own.choices[0].delta.content or "" for own in chunks) == asked["answer"]
+    assert [type(part).model_validate(part.to_dict()) for part in (whole, *chunks, last)] == [whole, *chunks, last]
+    assert len(chunks) > 3 and "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == asked["answer"]
     assert (chunks[-1].choices[0].finish_reason, last.usage, last.choices) == ("length", whole.usage, [])
-    assert [own.id for own in client.models.list()] == [whole.model] == ["model"]
+    assert [model.id for model in client.models.list()] == [whole.model] == ["model"]
 
 
 def test_stops_limits_seeds_and_schemas(client):
@@ -116,30 +116,30 @@ def test_bodies_and_hosts_are_checked(client):
 def test_16_clients_lose_and_cross_none_of_1000_requests(built, encode, write, agentmem):
     write("notes.jsonl", [{"id": f"note-{n}", "text": f"Code {n * 7919}.", "scope": f"c{n}"} for n in range(16)])
     encode("notes.jsonl")
-    kinds = [
+    cases = [
         {"question": f"Code {n % 5}?", "skill": ("zebra", "refunds")[n // 16 % 2], "scope": f"c{n % 16}"}
         for n in range(160)
     ]
     flags = ["--skills", "lib", "--docs", "docs", "--max-new-tokens", 4]
-    expected = agentmem("ask", "--input", write("q.jsonl", kinds), *flags, "--json").rows
-    assert len({own["answer"] for own in expected}) > 16
+    expected = agentmem("ask", "--input", write("q.jsonl", cases), *flags, "--json").rows
+    assert len({row["answer"] for row in expected}) > 16
 
     def call(number):
-        own, options = kinds[number % 160], {"stream": number % 3 == 0}
+        case, options = cases[number % 160], {"stream": number % 3 == 0}
         if number % 50 == 49:
             with pytest.raises(openai.BadRequestError):
                 chat(client, "x", skill="nope")
-        got = chat(client, own["question"], skill=own["skill"], scope=own["scope"], **options)
+        got = chat(client, case["question"], skill=case["skill"], scope=case["scope"], **options)
         if not options["stream"]:
             return got.choices[0].message.content, sources(got)
         chunks = list(got)
-        return "".join(own.choices[0].delta.content or "" for own in chunks), sources(chunks[0])
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks), sources(chunks[0])
 
     with served(*flags) as client, ThreadPoolExecutor(16) as pool:
         got = list(pool.map(call, range(1000)))
         health = client.plain.get("/health").json()
     assert got == [(expected[n % 160]["answer"], expected[n % 160]["sources"]) for n in range(1000)]
-    assert [own[1][1:] for own in got] == [[f"note-{n % 16}"] for n in range(1000)]
+    assert [result[1][1:] for result in got] == [[f"note-{n % 16}"] for n in range(1000)]
     assert health["requests"] == 1020 and health["batches"] < 510
 
 

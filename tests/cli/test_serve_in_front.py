@@ -1,4 +1,4 @@
-"""The server in front of another, and with no model at all."""
+"""The server in front of another server, and with no model at all."""
 
 import json
 
@@ -54,7 +54,7 @@ def test_streams_errors_and_keys(memories, server, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     server.script = lambda body: f"key {body['authorization']}"
     with served(*memories, *server.flags, key="ours") as client:
-        assert "".join(own.choices[0].delta.content or "" for own in chat(client, "Hi", stream=True)) == "key None"
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chat(client, "Hi", stream=True)) == "key None"
         server.script = lambda _: mock_server.failure(400, "their own words")
         with pytest.raises(openai.BadRequestError, match="their own words"):
             reply(client, "Hi")
@@ -69,12 +69,12 @@ def test_context_only(memories, agentmem):
     body = {"messages": [{"role": "user", "content": "Ship order A9."}]}
     with served(*memories, "--context-only", "--scope", "acme") as client:
         shown = client.plain.post("/v1/context", json=body).json()
-        assert [own["memory"] for own in shown["trace"] if own["tokens"]] == [
+        assert [entry["memory"] for entry in shown["trace"] if entry["tokens"]] == [
             "skills",
             "documents",
             "facts",
             "guidelines",
         ]
-        assert [own["role"] for own in shown["messages"]] == ["system", "user"]
+        assert [message["role"] for message in shown["messages"]] == ["system", "user"]
         assert client.plain.post("/v1/context", json=body, headers={"x-agentmem-scope": "other"}).status_code == 400
         assert client.plain.post("/v1/chat/completions", json=body).status_code == 404

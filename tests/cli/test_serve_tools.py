@@ -75,13 +75,13 @@ def test_nothing_is_dropped_that_was_not_compiled(client):
         return getattr(completion, "compiled", None), completion.usage.prompt_tokens
 
     _, least = asked(PROMPT, [TIDE, BELL])
-    said, tokens = asked(PROMPT, [TIDE, BELL | {"description": "Ring the bell twice."}])
-    assert said == ALL | {"tools": ["tide_height"], "tools_in_prompt": ["ring_bell"]} and tokens > least + 50
-    said, tokens = asked(PROMPT.replace("never", "always"), [TIDE, BELL])
-    assert not (said or {}).get("system") and tokens > least + 10
+    compiled, tokens = asked(PROMPT, [TIDE, BELL | {"description": "Ring the bell twice."}])
+    assert compiled == ALL | {"tools": ["tide_height"], "tools_in_prompt": ["ring_bell"]} and tokens > least + 50
+    compiled, tokens = asked(PROMPT.replace("never", "always"), [TIDE, BELL])
+    assert not (compiled or {}).get("system") and tokens > least + 10
     assert not (asked(f"{PROMPT} Or do.", [TIDE, BELL])[0] or {}).get("system")
-    said, tokens = asked(PROMPT + "\nIt is Monday." * 9, [TIDE, BELL])
-    assert said == ALL and tokens > least + 40
+    compiled, tokens = asked(PROMPT + "\nIt is Monday." * 9, [TIDE, BELL])
+    assert compiled == ALL and tokens > least + 40
     assert asked("You sell hats.", [{"name": "sell_hat"}])[0] is None
 
 

@@ -1,4 +1,4 @@
-"""Captured steps against eager ones. Off a GPU, a trace stands in: it too repeats fixed operations."""
+"""Captured steps against eager ones. Without a GPU, an FX trace stands in, since it too repeats fixed operations."""
 
 from dataclasses import replace
 
@@ -29,7 +29,7 @@ def device(request):
 
 
 def captured(decoder):
-    """Returns the list of the graphs that will be captured."""
+    """Make the decoder capture its steps. Returns a list that will hold the captured graphs."""
     graphs = []
 
     def counted(run, device):
@@ -44,8 +44,8 @@ def captured(decoder):
 def test_one_graph_decodes_as_eager_steps_do_while_rows_leave(architecture, device):
     decoder, decoding = tiny.decoder(architecture, device, depth=2, spread=0.08), Decoding(20, temperature=1)
     requests = with_skills(decoder)
-    said = by_row(steps_of(decoder, requests, decoding))
-    decoder.stop_tokens = {said[1][2][0], said[0][10][0]}
+    unstopped = by_row(steps_of(decoder, requests, decoding))
+    decoder.stop_tokens = {unstopped[1][2][0], unstopped[0][10][0]}
     eager, graphs = by_row(steps_of(decoder, requests, decoding)), captured(decoder)
     assert len({len(row) for row in eager.values()}) > 2
     torch.testing.assert_close(by_row(steps_of(decoder, requests, decoding)), eager, **CLOSE)

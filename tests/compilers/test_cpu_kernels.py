@@ -11,7 +11,7 @@ FP32, BF16 = torch.float32, torch.bfloat16
 
 
 def pair(architecture, dtype=torch.float32, stored=torch.float32):
-    """A model wide enough for our kernels, and the same with torch's own."""
+    """A model that is wide enough for our kernels: one copy with torch's kernels, and one with ours."""
     plain = tiny.model(architecture, width=256, depth=2, spread=0.05).to(stored).to(dtype).eval().requires_grad_(False)
     quick = copy.deepcopy(plain)
     cpu_kernels.use_quick_kernels(quick)
@@ -20,10 +20,10 @@ def pair(architecture, dtype=torch.float32, stored=torch.float32):
     return plain, quick
 
 
-@pytest.mark.parametrize("room", [0, 2**19, 2**30])
+@pytest.mark.parametrize("packed_bytes", [0, 2**19, 2**30])
 @pytest.mark.parametrize(("dtype", "stored", "tolerance"), [(FP32, FP32, 1e-4), (FP32, BF16, 1e-4), (BF16, BF16, 3e-2)])
-def test_logits_and_input_gradients_are_torchs_own(monkeypatch, room, dtype, stored, tolerance):
-    monkeypatch.setattr(cpu_kernels, "PACKED_BYTES", room)
+def test_logits_and_input_gradients_are_torchs_own(monkeypatch, packed_bytes, dtype, stored, tolerance):
+    monkeypatch.setattr(cpu_kernels, "PACKED_BYTES", packed_bytes)
     results = []
     for model in pair("llama", dtype, stored):
         inputs = torch.randn(3, 7, 256, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
@@ -42,7 +42,7 @@ def test_an_adapter_gets_the_same_gradients(stored):
         adapted = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
         tokens = torch.arange(5, 25).view(2, 10)
         adapted(tokens, labels=tokens).loss.backward()
-        gradients.append(torch.cat([own.grad.flatten() for own in adapted.parameters() if own.requires_grad]))
+        gradients.append(torch.cat([weight.grad.flatten() for weight in adapted.parameters() if weight.requires_grad]))
     assert (gradients[1] - gradients[0]).norm() < 1e-4 * gradients[0].norm()
 
 

@@ -112,7 +112,7 @@ def test_reasoning_is_not_part_of_the_reply(text, reply):
 
 def test_batches_are_sized_to_the_free_memory(monkeypatch):
     decoder, prompts = tiny.decoder(), [generate.Prompt([5] * 100)] * 8
-    cached = sum(own.nbytes for room in decoder.prefill(prompts[:1])[1].past(0, 100) for own in room)
+    cached = sum(part.nbytes for layer in decoder.prefill(prompts[:1])[1].past(0, 100) for part in layer)
     sizes = []
     for free in (1, 50 * cached, 1000 * cached):
         monkeypatch.setattr(generate, "free_bytes", lambda _, free=free: free)

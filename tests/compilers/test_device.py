@@ -1,4 +1,4 @@
-"""The choices made for GPUs, against described cards. tests/gpu runs the same paths on a real one."""
+"""The choices made for GPUs, against mocked GPUs. tests/gpu runs the same paths on a real one."""
 
 import threading
 from types import SimpleNamespace

@@ -32,7 +32,7 @@ def compiled(decoder):
 
 
 def steps_of(decoder, requests, decoding):
-    return decode(decoder, [decoder.prompt(own) for own in requests], decoding)
+    return decode(decoder, [decoder.prompt(request) for request in requests], decoding)
 
 
 def by_row(steps):
@@ -47,8 +47,8 @@ def by_row(steps):
 def test_one_graph_decodes_as_eager_steps_do_while_rows_leave(architecture):
     decoder, decoding = tiny.decoder(architecture, depth=2, spread=0.08), Decoding(20, temperature=1)
     requests = with_skills(decoder)
-    said = by_row(steps_of(decoder, requests, decoding))
-    decoder.stop_tokens = {said[0][2][0], said[1][10][0]}
+    unstopped = by_row(steps_of(decoder, requests, decoding))
+    decoder.stop_tokens = {unstopped[0][2][0], unstopped[1][10][0]}
     eager, traced = by_row(steps_of(decoder, requests, decoding)), compiled(decoder)
     assert len({len(row) for row in eager.values()}) > 2
     torch.testing.assert_close(by_row(steps_of(decoder, requests, decoding)), eager, **CLOSE)
@@ -59,9 +59,9 @@ def test_another_skill_or_prompt_needs_no_other_graph():
     decoder = tiny.decoder(depth=2)
     first, second = with_skills(decoder)[1:3]
     requests, writer = [first, replace(first, hooks=second.hooks), second], LocalWriter(decoder)
-    eager, traced = [writer.write([own], Decoding(6)) for own in requests], compiled(decoder)
+    eager, traced = [writer.write([request], Decoding(6)) for request in requests], compiled(decoder)
     assert eager[0] != eager[1]
-    assert [writer.write([own], Decoding(6)) for own in requests] == eager
+    assert [writer.write([request], Decoding(6)) for request in requests] == eager
     assert len(traced) == 1
 
 
@@ -78,10 +78,10 @@ def test_a_team_thinks_in_the_graph_and_outgrows_its_buffers(architecture, monke
 def test_two_batches_that_take_turns_keep_their_own_pasts():
     decoder = tiny.decoder(depth=2, spread=0.08)
     decoder.stop_tokens, requests = set(), with_skills(decoder)[1:3]
-    eager = [by_row(steps_of(decoder, [own], Decoding(20))) for own in requests]
+    eager = [by_row(steps_of(decoder, [request], Decoding(20))) for request in requests]
     compiled(decoder)
-    turns = zip(*(steps_of(decoder, [own], Decoding(20)) for own in requests), strict=True)
-    torch.testing.assert_close([by_row(own) for own in zip(*turns, strict=True)], eager, **CLOSE)
+    turns = zip(*(steps_of(decoder, [request], Decoding(20)) for request in requests), strict=True)
+    torch.testing.assert_close([by_row(steps) for steps in zip(*turns, strict=True)], eager, **CLOSE)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")

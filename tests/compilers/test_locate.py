@@ -20,10 +20,10 @@ OLD, NEW = "a" * 40, "b" * 40
 )
 def test_a_revision_is_found_where_the_hub_client_finds_it(tmp_path, monkeypatch, name, commit):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    for ref, own in {"main": NEW, "refs/pr/1": OLD, "gone": "c" * 40}.items():
-        samples.write(tmp_path / "models--team--m/refs" / ref, own)
-    for own in (OLD, NEW):
-        tiny.save_model(tmp_path / "models--team--m/snapshots" / own, depth=1)
+    for ref, target in {"main": NEW, "refs/pr/1": OLD, "gone": "c" * 40}.items():
+        samples.write(tmp_path / "models--team--m/refs" / ref, target)
+    for snapshot in (OLD, NEW):
+        tiny.save_model(tmp_path / "models--team--m/snapshots" / snapshot, depth=1)
     repo, _, revision = name.partition("@")
     ours, theirs = find_on_disk(name), try_to_load_from_cache(repo, "config.json", revision=revision or None)
     assert (ours and ours.folder) == (theirs and Path(theirs).parent)

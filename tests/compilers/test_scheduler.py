@@ -25,24 +25,24 @@ SENTENCE = "Why do cats purr, and why do they sleep all day? "
 
 
 def mixed_requests(decoder, count):
-    chance, numbers = random.Random(0), np.random.RandomState(0)
+    rng, numpy_rng = random.Random(0), np.random.RandomState(0)
     hooks = SkillHooks(decoder, Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder))
-    skills = [(), *((hooks.hook(numbers.standard_normal((24, 256)).astype("f4"), "s"),) for _ in range(2))]
-    lora = Lora(decoder, {name: numbers.standard_normal(m.shape) / 8 for name, m in new_lora(decoder, 2, 0).items()})
+    skills = [(), *((hooks.hook(numpy_rng.standard_normal((24, 256)).astype("f4"), "s"),) for _ in range(2))]
+    lora = Lora(decoder, {name: numpy_rng.standard_normal(m.shape) / 8 for name, m in new_lora(decoder, 2, 0).items()})
     for number in range(count):
-        soft = (torch.tensor(numbers.standard_normal((30, decoder.width)), dtype=torch.float32).to(decoder.device),) * (
-            number % 5 == 0
-        )
-        fields = {"hooks": chance.choice(skills), "weights": lora if number % 4 == 3 else None, "soft_tokens": soft}
-        request = tiny.request(SENTENCE * chance.choice([0, 1, 1, 6]) + str(number % 7), **fields)
-        yield request, Decoding(chance.choice([1, 3, 9, 40]), temperature=chance.choice([0, 0, 1]), seed=number)
+        soft = (
+            torch.tensor(numpy_rng.standard_normal((30, decoder.width)), dtype=torch.float32).to(decoder.device),
+        ) * (number % 5 == 0)
+        fields = {"hooks": rng.choice(skills), "weights": lora if number % 4 == 3 else None, "soft_tokens": soft}
+        request = tiny.request(SENTENCE * rng.choice([0, 1, 1, 6]) + str(number % 7), **fields)
+        yield request, Decoding(rng.choice([1, 3, 9, 40]), temperature=rng.choice([0, 0, 1]), seed=number)
 
 
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "gemma4", "compiled"])
 def test_requests_that_come_and_go_get_the_replies_that_they_get_alone(architecture, monkeypatch):
     monkeypatch.setattr(scheduling, "_SMALL_CHUNK_TOKENS", 48)
     decoder = tiny.decoder("llama" if architecture == "compiled" else architecture)
-    cases, chance, callers = (
+    cases, rng, callers = (
         list(mixed_requests(decoder, 8 if architecture == "compiled" else 24)),
         random.Random(1),
         [],
@@ -53,7 +53,7 @@ def test_requests_that_come_and_go_get_the_replies_that_they_get_alone(architect
     scheduler = Scheduler(decoder)
     for request, decoding in cases:
         callers.append(submit(scheduler, decoder, request, decoding))
-        for _ in range(chance.choice([0, 0, 1, 6])):
+        for _ in range(rng.choice([0, 0, 1, 6])):
             scheduler.step()
     drain(scheduler)
     assert [caller.outcome for caller in callers] == expected and scheduler.reused_tokens > 0

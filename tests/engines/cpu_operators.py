@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 def write_to_cache(keys, values, key_cache, value_cache, slots, *_, **__):
-    """Keys and values [T, H, E] into caches [blocks, H, block size, E]. A negative slot is padding."""
+    """Write keys and values [T, H, E] into caches [blocks, H, block size, E]. A negative slot is padding."""
     for token, slot in enumerate(slots[: len(keys)].tolist()):
         if slot >= 0:
             block, offset = divmod(slot, key_cache.shape[2])

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 
 def convert(folder, path):
-    """In fp32, so that llama.cpp's tokens can be compared with ours. It shares no code with the export under test."""
+    """Convert in fp32, so that llama.cpp's tokens can be compared with ours. No code is shared with our own export."""
     config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     writer = gguf.GGUFWriter(path, "llama")
     for name, value in {

@@ -56,7 +56,7 @@ def running(command, folder, environment=(), health="/health"):
 
 
 def vllm(model, library, folder, *flags):
-    """A pass holds 64 tokens, so that longer prompts are read in chunks."""
+    """Start vLLM. A forward pass holds 64 tokens, so that longer prompts are read in chunks."""
     plugins = Path(folder, "plugins")
     (metadata := plugins / "cpu_operators-0.dist-info").mkdir(parents=True, exist_ok=True)
     (metadata / "METADATA").write_text("Name: cpu_operators\nVersion: 0\n")

@@ -82,8 +82,8 @@ def qwen(build, models, tmp_path_factory):
 
 
 @contextmanager
-def both(library, url):
-    """Yields a function from a question to its request body, and to our own tokens and their log-probabilities."""
+def case_maker(library, url):
+    """Yields a function that gives a question's request body for vLLM, and our own tokens and log-probabilities."""
     local = AgentSettings(skills=library, models=ModelSettings(dtype="fp32"))
     with open_agent(local) as here, open_agent(replace(local, models=ModelSettings("served", base_url=url))) as there:
 
@@ -105,7 +105,7 @@ def complete(url, body):
 
 
 def assert_same(url, cases):
-    """All are sent at once. Returns how many tokens of each came from the prefix cache."""
+    """Send all cases at once, and compare the replies. Returns how many tokens of each came from the prefix cache."""
     with ThreadPoolExecutor(len(cases)) as pool:
         replies = [reply.json() for reply in pool.map(lambda case: complete(url, case[0]), cases)]
     for reply, (_, tokens, logprobs) in zip(replies, cases, strict=True):
@@ -114,10 +114,12 @@ def assert_same(url, cases):
     return [(reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0) for reply in replies]
 
 
-def assert_mixed_batch(library, url, one, other):
-    with both(library, url) as case:
+def assert_mixed_batch(library, url, first, second):
+    with case_maker(library, url) as case:
         cases = [
-            case(text, skill) for text in ("List the files.", LONG) for skill in (one, other, None, f"{one},{other}")
+            case(text, skill)
+            for text in ("List the files.", LONG)
+            for skill in (first, second, None, f"{first},{second}")
         ]
     assert len({tuple(logprobs) for _, _, logprobs in cases}) == len(cases) and len(cases[-1][0]["prompt"]) > 64
     assert_same(url, cases)
@@ -128,7 +130,7 @@ def test_each_request_of_a_batch_gets_its_own_skills_on_native_qwen3(qwen):
 
 
 def test_skills_share_the_prompts_blocks_and_never_a_block_that_one_of_them_changed(qwen):
-    with both(qwen.library, qwen.url) as case:
+    with case_maker(qwen.library, qwen.url) as case:
         texts = ("Tell me" + " a" * count for count in range(40, 80))
         text = next(text for text in texts if len(case(text, None, 1)[0]["prompt"]) % servers.BLOCK_TOKENS == 0)
         first, second, bare = (case(text, skill, 2) for skill in ("zebra", "refunds", None))
@@ -141,7 +143,7 @@ def test_skills_share_the_prompts_blocks_and_never_a_block_that_one_of_them_chan
 
 
 def test_a_bad_skill_or_adapter_fails_its_request_and_no_other(qwen):
-    with both(qwen.library, qwen.url) as case:
+    with case_maker(qwen.library, qwen.url) as case:
         good = case("Hello", "zebra", 2)
     fields = good[0]["vllm_xargs"]
     not_finite = base64.b64encode(np.full((24, 256), np.nan, "<f4").tobytes()).decode()
@@ -219,7 +221,7 @@ def test_native_granite_and_replies_that_were_preempted(build, models, tmp_path)
     """The cache holds 12 blocks, and the eight replies together outgrow that."""
     compile_tiny(build, tmp_path, models / "encoder", "granite")
     with servers.vllm(tmp_path / "model", tmp_path / "lib", tmp_path, "--num-gpu-blocks-override", 12) as url:
-        with both(tmp_path / "lib", url) as case:
+        with case_maker(tmp_path / "lib", url) as case:
             cases = [case(f"{n} Hello", ("zebra", "refunds")[n % 2], 36) for n in range(8)]
         assert_same(url, cases)
         metrics = httpx2.get(url.removesuffix("v1") + "metrics").text.splitlines()
