@@ -11,7 +11,7 @@ from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.scheduler import Scheduler
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.skill.course import cached_token_budget
+from agentmem_compilers.skill.dataset import cached_token_budget
 from agentmem_compilers.skill.settings import Recipe
 from tests import facts, romem, tiny
 from tests.compilers import test_scheduler as scheduled
@@ -23,7 +23,7 @@ BRIEF = ["--steps", 2, "--reply-tokens", 3, "--max-prompts", 4]
 
 @pytest.fixture(params=["simulated", "real", "captured"])
 def on_card(agentmem, tmp_path, request):
-    """Runs a command there, and demands that it succeeds and uses the card."""
+    """Runs a command on the GPU, and demands that it succeeds and that it uses the GPU."""
 
     def call(*arguments):
         with simulated_card(tmp_path.name) as card:
@@ -116,7 +116,7 @@ def test_the_teachers_batches_shrink_with_the_free_memory(tmp_path):
 
 @pytest.fixture
 def no_open_model(monkeypatch):
-    """Whatever other tests of this process still hold open."""
+    """Hides any model that other tests of this process still hold open."""
     monkeypatch.setattr(loading, "_cudnn_settings", [])
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
         yield
