@@ -57,12 +57,12 @@ def test_a_batch_gives_the_logits_of_generate(architecture):
 def test_a_skill_scores_in_training_as_it_does_in_answering(architecture):
     decoder, memory = checked(architecture), torch.randn(24, 256, generator=torch.Generator().manual_seed(0))
     reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
-    lessons = run_teacher(decoder, "Be brief.", [*map(tiny.request, TEXTS)], Decoding(1), "", lambda _: None)
-    examples = prepare_examples(decoder, reader.first_layer, lessons, 2, "", lambda _: None)
+    outputs = run_teacher(decoder, "Be brief.", [*map(tiny.request, TEXTS)], Decoding(1), "", lambda _: None)
+    examples = prepare_examples(decoder, reader.first_layer, outputs, 2, "", lambda _: None)
     scores = score(decoder, reader, memory.requires_grad_(), examples)
-    hook = SkillHooks(decoder, reader).hook(memory.detach().numpy(), lessons[0].role)
+    hook = SkillHooks(decoder, reader).hook(memory.detach().numpy(), outputs[0].role)
     answering = torch.cat(logits_by_row(decoder, [tiny.request(text, hooks=(hook,)) for text in TEXTS], 1))
-    top_tokens = torch.cat([lesson.top_tokens for lesson in lessons])
+    top_tokens = torch.cat([output.top_tokens for output in outputs])
     torch.testing.assert_close(scores.student, answering.log_softmax(-1).gather(1, top_tokens), **CLOSE)
     assert not torch.allclose(scores.student, scores.base, atol=1e-2)
     assert torch.autograd.grad(scores.student.sum(), memory)[0].abs().sum() > 0
