@@ -12,6 +12,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 @pytest.mark.parametrize("hierarchical", [False, True])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3"])
 def test_a_team_with_skills_equals_the_cpu(architecture, hierarchical):
-    decoders = (tiny.decoder(architecture, place, spread=0.08) for place in ("cuda", "cpu"))
-    on_gpu, on_cpu = (torch.cat(logits_by_row(team_of(own, hierarchical), with_skills(own), 4)) for own in decoders)
+    decoders = (tiny.decoder(architecture, device, spread=0.08) for device in ("cuda", "cpu"))
+    on_gpu, on_cpu = (
+        torch.cat(logits_by_row(team_of(decoder, hierarchical), with_skills(decoder), 4)) for decoder in decoders
+    )
     torch.testing.assert_close(on_gpu.cpu(), on_cpu, atol=2e-3, rtol=1e-2)

@@ -9,34 +9,35 @@ from agentmem_compilers.models.kv import BatchCache, Past
 
 
 class TeamCache(BatchCache):
-    """Each role's prompts are padded on the left, so rows have holes, and a window must count positions, not columns.
+    """A KV cache whose rows have gaps, because each role's prompts are padded on the left.
 
-    `blind` are spans of columns that see nothing before their own start: a hierarchical team's specialists.
+    A sliding window must therefore count positions, not columns. `isolated` are the spans of columns that attend to
+    nothing before their start: those of a hierarchical team's specialists.
     """
 
-    def __init__(self, pasts: Sequence[Past], decoder: Decoder, reserve: int, blind: Sequence[range] = ()) -> None:
+    def __init__(self, pasts: Sequence[Past], decoder: Decoder, reserve: int, isolated: Sequence[range] = ()) -> None:
         super().__init__(pasts, decoder.device, reserve)
-        self._window, self._blind = decoder.window, blind
+        self._window, self._isolated = decoder.window, isolated
 
     def attention(self, count: int) -> Tensor | dict[str, Tensor]:
-        if self._window.size or self._blind_among(count):
+        if self._window.size or self._isolated_among(count):
             return self._window.masks(self.seen(count), self.ages(count))
         return self.mask
 
     def seen(self, count: int) -> Tensor:
         seen, first = super().seen(count), self.mask.shape[1] - count
-        for span in self._blind_among(count):
+        for span in self._isolated_among(count):
             seen[:, max(0, span.start - first) : span.stop - first, : span.start] = False
         return seen
 
     def view(self, row: int) -> Past:
-        """A copy without the row's holes."""
+        """Return a copy of the row without its gaps."""
         columns = self.mask[row].nonzero()[:, 0]
         return [
             (keys[row][:, columns.to(keys.device)], values[row][:, columns.to(keys.device)])
             for keys, values in self.rooms()
         ]
 
-    def _blind_among(self, count: int) -> list[range]:
+    def _isolated_among(self, count: int) -> list[range]:
         width = self.mask.shape[1]
-        return [span for span in self._blind if span.start < width and span.stop > width - count]
+        return [span for span in self._isolated if span.start < width and span.stop > width - count]

@@ -18,7 +18,7 @@ class Team(TextGenerator, Protocol):
 @runtime_checkable
 class Thinks(Protocol):
     def without_thoughts(self) -> TextGenerator:
-        """The same roles and prompts with no latent steps."""
+        """Return a team with the same roles and prompts, but no latent steps."""
 
 
 def form_team(runtime: Runtime, settings: TeamSettings, reply_tokens: int) -> Team:

@@ -27,11 +27,11 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 
 Turns = Sequence[Sequence[Prompt]]
-"""For each role, one prompt a row."""
+"""The prompts of a batch, indexed by role and then by row."""
 
 
 class LatentTeam(LocalWriter):
-    """`reply_tokens` is the room that the last role must be left."""
+    """`reply_tokens` is how much of the context must stay free for the last role's reply."""
 
     def __init__(self, decoder: Decoder, settings: TeamSettings, reply_tokens: int) -> None:
         if not decoder.abilities.cache:
@@ -61,23 +61,23 @@ class LatentTeam(LocalWriter):
 
     @torch.no_grad()
     def think(self, turns: Turns, reply_tokens: int = 0) -> tuple[TeamCache, list[Tensor]]:
-        """Run the silent roles. Returns the cache, with room for the rest, and each one's output [B, T, D]."""
+        """Run the silent roles. Return the cache, with space for the last role, and each role's output [B, T, D]."""
         decoder, thoughts = self.decoder, []
         new_cache = partial(self._cache, turns=turns, reply_tokens=reply_tokens)
         end = decoder.embeddings(torch.tensor([self.turn_end] * len(turns[0]), dtype=torch.long, device=decoder.device))
         # Only the first role has nothing before it, so only its prefix is the same for every question.
         hidden, cache = decoder.prefill(turns[0], at_last_token(edits_of(turns[0])), new_cache)
-        for place, prompts in enumerate(turns[:-1]):
-            if place:
+        for index, prompts in enumerate(turns[:-1]):
+            if index:
                 hidden = self._read(prompts, cache)
-            own: list[Tensor] = []
+            role_thoughts: list[Tensor] = []
             edits = edits_of(prompts, decoder.step_rows(cache))
             for _ in range(self.settings.latent_steps):
-                hidden = decoder.step(own[-1], cache, edits) if own else hidden
-                own.append(self.realign(hidden[:, -1:]))
+                hidden = decoder.step(role_thoughts[-1], cache, edits) if role_thoughts else hidden
+                role_thoughts.append(self.realign(hidden[:, -1:]))
             with decoder.editing(*edits_of(prompts)):
-                self._feed(torch.cat([*own[-1:], end], dim=1), cache)
-            thoughts.append(torch.cat([*own, end], dim=1))
+                self._feed(torch.cat([*role_thoughts[-1:], end], dim=1), cache)
+            thoughts.append(torch.cat([*role_thoughts, end], dim=1))
         assert isinstance(cache, TeamCache)
         return cache, thoughts
 
@@ -98,11 +98,11 @@ class LatentTeam(LocalWriter):
 
     def _prompts(self, request: Request) -> list[Prompt]:
         prompts = role_prompts(self.decoder, self.settings, request, self.turn_end)
-        read = sum(len(prompt.tokens) for prompt in prompts) + len(self.turn_end) * (len(prompts) - 1)
+        length = sum(len(prompt.tokens) for prompt in prompts) + len(self.turn_end) * (len(prompts) - 1)
         context = self.decoder.cached_context
-        if (needed := read + self._thoughts + self._reply_tokens) > context:
+        if (needed := length + self._thoughts + self._reply_tokens) > context:
             raise InputError(
-                f"the team needs {needed:,} tokens ({read:,} of prompts for {len(prompts)} roles, {self._thoughts:,} "
+                f"the team needs {needed:,} tokens ({length:,} of prompts for {len(prompts)} roles, {self._thoughts:,} "
                 f"latent steps and {self._reply_tokens:,} for the reply), but the context of "
                 f"{self.decoder.identity.name} holds {context:,}; shorten one of these, or use fewer roles"
             )
@@ -121,5 +121,5 @@ class LatentTeam(LocalWriter):
         widths = [max(len(prompt.tokens) for prompt in prompts) for prompts in turns]
         output = self.settings.latent_steps + len(self.turn_end)
         starts = list(accumulate((width + output for width in widths[:-1]), initial=0))
-        blind = [range(*pair) for pair in pairwise(starts[1:])] if self.settings.roles.hierarchical else []
-        return TeamCache(pasts, self.decoder, starts[-1] + widths[-1] + reply_tokens, blind)
+        isolated = [range(*pair) for pair in pairwise(starts[1:])] if self.settings.roles.hierarchical else []
+        return TeamCache(pasts, self.decoder, starts[-1] + widths[-1] + reply_tokens, isolated)

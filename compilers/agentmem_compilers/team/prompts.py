@@ -1,4 +1,4 @@
-"""What each role of a latent team reads."""
+"""The prompt that each role of a latent team gets."""
 
 from dataclasses import replace
 
@@ -9,17 +9,17 @@ from agentmem_compilers.team.settings import TeamSettings
 
 
 def role_prompts(decoder: Decoder, settings: TeamSettings, request: Request, turn_end: list[int]) -> list[Prompt]:
-    """One prompt for each role. The team puts `turn_end` between them.
+    """Return one prompt for each role. The team puts `turn_end` between them.
 
-    In a conversation, a role that sees earlier ones gets only its instruction, as the user's next turn. Chat models
-    are trained on that form, and never on a second system turn.
+    In a conversation, a role that sees earlier ones gets only its instruction, as the user's next turn. Chat models are
+    trained on that form, and never on a second system turn.
     """
     separate, members = settings.requests(request), settings.roles.members
     if settings.framing == "separate":
         return [*map(decoder.prompt, separate)]
     prompts = []
-    for place, (role, alone) in enumerate(zip(members, separate, strict=True)):
-        if place == 0 or (settings.roles.hierarchical and place < len(members) - 1):
+    for index, (role, alone) in enumerate(zip(members, separate, strict=True)):
+        if index == 0 or (settings.roles.hierarchical and index < len(members) - 1):
             question = replace(request.turns[-1], content=with_text(request.question, role.instruction))
             prompts.append(decoder.prompt(replace(alone, system=request.system, turns=(*request.turns[:-1], question))))
         else:

@@ -4,7 +4,7 @@ With E the input embeddings and U the output head, both [V, D], the default is t
 
     expected      e = softmax(hUᵀ) E
 
-The others spare the output head, with a linear map A:
+The other kinds skip the output head, and use a linear map A:
 
     e = μ + τ hA / ‖hA‖         τ: the mean distance of E's rows from μ
 
@@ -12,7 +12,8 @@ The others spare the output head, with a linear map A:
     ridge         μ = 0          A = (UᵀU + λI)⁻¹ UᵀE    LatentMAS's fit of U A ≈ E, the identity if U is E
     none          μ = 0          A = I
 
-A linear map leaves the embeddings that a model knows. Under `covariance`, SmolLM3's thoughts drift to a run of digits.
+A linear map can give inputs unlike any embedding that the model was trained on. Under `covariance`, SmolLM3's thoughts
+drift to a run of digits.
 """
 
 from collections.abc import Callable
@@ -29,35 +30,35 @@ _LIKELIEST_TOKENS = 64
 
 
 def realignment(decoder: Decoder, kind: str) -> Callable[[Tensor], Tensor]:
-    """A function from hidden states [..., D] to thoughts [..., D]."""
+    """Return a function from hidden states [..., D] to thoughts [..., D]."""
     return partial(expected_embedding, decoder) if kind == "expected" else Realignment(decoder, kind)
 
 
 def expected_embedding(decoder: Decoder, hidden: Tensor) -> Tensor:
-    """Over the likeliest tokens, which hold nearly all of the probability."""
+    """Take the expectation over the likeliest tokens only, which hold nearly all of the probability."""
     logits, tokens = decoder.logits(hidden).topk(_LIKELIEST_TOKENS)  # [..., K] each
     embeddings: Tensor = decoder.embeddings(tokens)  # [..., K, D]
     return (logits.softmax(dim=-1)[..., None] * embeddings).sum(dim=-2).to(hidden.dtype)
 
 
 class Realignment:
-    """One of the linear maps."""
+    """A linear realignment: `covariance`, `ridge` or `none`."""
 
     @torch.no_grad()
     def __init__(self, decoder: Decoder, kind: str = "covariance") -> None:
         head = decoder.model.get_output_embeddings().weight  # [V, D]
         fits = kind == "covariance" or (kind == "ridge" and head is not decoder.embeddings.weight)
-        # Tables are padded with rows that no token has. Rows come through the module, since Gemma's scales them.
+        # The table's padding rows belong to no token and are skipped. The module is called, since Gemma's scales rows.
         tokens = torch.arange(min(len(head), len(decoder.chat.tokenizer)), device=decoder.device)
-        sums = [decoder.embeddings(some).float().sum(dim=0) for some in tokens.split(_ROWS_AT_ONCE)]
+        sums = [decoder.embeddings(chunk).float().sum(dim=0) for chunk in tokens.split(_ROWS_AT_ONCE)]
         self.centre = torch.stack(sums).sum(dim=0) / len(tokens) * (kind == "covariance")  # [D]
         lengths = []
         gram, target = torch.zeros(2, *[decoder.width * fits] * 2, dtype=torch.float64)  # [D, D] each
-        for some in tokens.split(_ROWS_AT_ONCE):
-            inputs = decoder.embeddings(some).float() - self.centre
+        for chunk in tokens.split(_ROWS_AT_ONCE):
+            inputs = decoder.embeddings(chunk).float() - self.centre
             lengths.append(inputs.norm(dim=-1))
             if fits:
-                outputs = head[some.to(head.device)].to(inputs)
+                outputs = head[chunk.to(head.device)].to(inputs)
                 target += (outputs.T @ inputs).cpu()
                 gram += (outputs.T @ outputs).cpu() if kind == "ridge" else 0
         if fits and kind == "ridge":
@@ -66,6 +67,6 @@ class Realignment:
         self.matrix = target.float().to(decoder.device) if fits else None
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """[..., D] to [..., D]."""
+        """Map hidden states [..., D] to thoughts [..., D]."""
         states = hidden.float() if self.matrix is None else hidden.float() @ self.matrix
         return (self.centre + self.length * functional.normalize(states, dim=-1, eps=1e-6)).to(hidden.dtype)

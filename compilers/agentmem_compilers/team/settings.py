@@ -62,20 +62,20 @@ class TeamSettings:
             raise InputError("--system-once needs a sequential latent team, whose roles all see the first one's prompt")
 
     def requests(self, request: Request) -> list[Request]:
-        """The request as each role gets it in a prompt of its own."""
+        """Return the request as each role gets it in a separate prompt."""
         if (request.toolset and request.toolset.tools) or request.turns[-1].role != "user":
             raise InputError("a team cannot call tools; drop --team")
         return [
             replace(
                 request,
-                system=with_text("" if place and self.system_once else request.system, role.instruction),
+                system=with_text("" if index and self.system_once else request.system, role.instruction),
                 toolset=None,
                 hooks=tuple(hook.for_role(role.instruction) for hook in request.hooks),
             )
-            for place, role in enumerate(self.roles.members)
+            for index, role in enumerate(self.roles.members)
         ]
 
 
 def roles_named(name: str, encoding: str = "utf-8") -> Roles:
-    """A built-in team, or else a roles file."""
+    """Return the built-in team of this name, or else read the roles file at this path."""
     return BUILT_IN.get(name.lower()) or read_roles(Path(name), encoding)

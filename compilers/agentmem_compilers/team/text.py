@@ -1,4 +1,4 @@
-"""The text team: the same roles, each of which writes notes for those who may see them."""
+"""The text team: every role but the last writes notes, which later roles get in their prompts."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class TextTeam:
-    """`decoder` is the model behind `single`. A server has none, and its context is not known."""
+    """`decoder` is the model behind `single`. It is None for a server, whose context length is not known."""
 
     def __init__(
         self, single: TextGenerator, settings: TeamSettings, reply_tokens: int, decoder: Decoder | None
@@ -34,14 +34,14 @@ class TextTeam:
         if not (decoder := self._decoder):
             return
         longest = self.settings.role_tokens
-        for place, own in enumerate(self.settings.requests(request)):
-            seen = self._seen(place)
-            read = len(decoder.prompt(self._with_notes(own, [""] * seen)).tokens)
-            reply = longest if place < len(self._names) else self._reply_tokens
-            if (needed := read + seen * longest + reply) > decoder.context:
+        for index, role_request in enumerate(self.settings.requests(request)):
+            seen = self._seen(index)
+            length = len(decoder.prompt(self._with_notes(role_request, [""] * seen)).tokens)
+            reply = longest if index < len(self._names) else self._reply_tokens
+            if (needed := length + seen * longest + reply) > decoder.context:
                 raise InputError(
-                    f"the role {self.settings.roles.members[place].name} needs {needed:,} tokens ({read:,} of prompt, "
-                    f"{seen * longest:,} of notes and {reply:,} for its reply), but the context of "
+                    f"the role {self.settings.roles.members[index].name} needs {needed:,} tokens ({length:,} of "
+                    f"prompt, {seen * longest:,} of notes and {reply:,} for its reply), but the context of "
                     f"{decoder.identity.name} holds {decoder.context:,}; lower --role-tokens or --max-new-tokens"
                 )
 
@@ -54,7 +54,7 @@ class TextTeam:
     def stream(
         self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
     ) -> list[Reply]:
-        """For a local model. Listeners hear the last role."""
+        """Stream the last role's reply to the listeners. This needs a local model."""
         single = self.single
         assert isinstance(single, Streams)
         return self._write(requests, decoding, lambda asked: single.stream(asked, decoding, listeners))
@@ -62,30 +62,30 @@ class TextTeam:
     def _write(
         self, requests: Sequence[Request], decoding: Decoding, last: Callable[[list[Request]], list[Reply]]
     ) -> list[Reply]:
-        said: list[list[Reply]] = [[] for _ in requests]
+        histories: list[list[Reply]] = [[] for _ in requests]
         noting = replace(decoding, max_new_tokens=self.settings.role_tokens, schema=None)
-        for place, turn in enumerate(zip(*map(self.settings.requests, requests), strict=True)):
-            notes = ([note.text for note in own[: self._seen(place)]] for own in said)
+        for index, turn in enumerate(zip(*map(self.settings.requests, requests), strict=True)):
+            notes = ([note.text for note in history[: self._seen(index)]] for history in histories)
             asked = list(map(self._with_notes, turn, notes))
-            replies = last(asked) if place == len(self._names) else self.single.write(asked, noting)
-            for own, reply in zip(said, replies, strict=True):
-                own.append(reply)
+            replies = last(asked) if index == len(self._names) else self.single.write(asked, noting)
+            for history, reply in zip(histories, replies, strict=True):
+                history.append(reply)
         return [
             replace(
-                own[-1],
-                prompt_tokens=sum(reply.prompt_tokens for reply in own),
-                new_tokens=sum(reply.new_tokens for reply in own),
+                history[-1],
+                prompt_tokens=sum(reply.prompt_tokens for reply in history),
+                new_tokens=sum(reply.new_tokens for reply in history),
                 notes=[
                     {"role": name, "text": note.text, "truncated": note.truncated}
-                    for name, note in zip(self._names, own, strict=False)
+                    for name, note in zip(self._names, history, strict=False)
                 ],
             )
-            for own in said
+            for history in histories
         ]
 
-    def _seen(self, place: int) -> int:
-        """How many earlier roles' notes this one gets."""
-        return 0 if self.settings.roles.hierarchical and place < len(self._names) else place
+    def _seen(self, index: int) -> int:
+        """Return how many earlier roles' notes the role at this index gets."""
+        return 0 if self.settings.roles.hierarchical and index < len(self._names) else index
 
     def _with_notes(self, request: Request, notes: Sequence[str]) -> Request:
         parts = [f"Notes of the {name}:\n{note}" for name, note in zip(self._names, notes, strict=False)]
