@@ -1,11 +1,11 @@
-"""A scripted server stands for both the agent and the writer, so that what helps is known."""
+"""A scripted server plays both the agent and the writer, so that the tests know which skill helps."""
 
 import json
 from itertools import cycle
 
 import pytest
 
-from agentmem_compilers.workflows.mining.trials import Pair
+from agentmem_compilers.workflows.mining.trials import AttemptPair
 from agentmem_compilers.workflows.mining.writing import request_for
 from agentmem_stores.sources.questions import Question
 
@@ -41,8 +41,8 @@ def mine(agentmem, server, write):
 
 def test_only_a_draft_that_helps_on_held_out_tasks_is_kept(mine, tmp_path, agentmem, quick):
     result = mine([USELESS, HELPS]).json
-    assert [(own["name"], own["before"], own["after"]) for own in result["skills"]] == [("counting", 0, 12)]
-    assert [(own["name"], own["fixed"]) for own in result["rejected"]] == [("humming", 0)]
+    assert [(entry["name"], entry["before"], entry["after"]) for entry in result["skills"]] == [("counting", 0, 12)]
+    assert [(entry["name"], entry["fixed"]) for entry in result["rejected"]] == [("humming", 0)]
     evidence = json.loads((tmp_path / "mined/counting/evidence.json").read_text())
     assert (evidence["failed"], int(evidence["solved"])) == ("0", 2 * int(evidence["question"].split()[-1]))
     assert evidence["task"] not in evidence["fixed"]
@@ -77,9 +77,9 @@ def test_that_none_helped_is_a_result(mine, tmp_path, draft, reason):
         ("", "Yes.", ("", "Yes.")),
     ],
 )
-def test_the_writer_sees_only_where_the_attempts_part(failed, solved, shown):
+def test_the_writer_sees_only_where_the_attempts_diverge(failed, solved, shown):
     task = Question.of("Of 4 boxes of 6 pens, 5 are lost. How many are left?")
-    assert request_for(Pair(task, solved, failed)).question.endswith("Failed:\n{}\n\nPassed:\n{}".format(*shown))
+    assert request_for(AttemptPair(task, solved, failed)).question.endswith("Failed:\n{}\n\nPassed:\n{}".format(*shown))
 
 
 def test_a_second_run_asks_nothing_and_a_forced_one_spares_an_edited_skill(mine, server, tmp_path):
@@ -88,7 +88,7 @@ def test_a_second_run_asks_nothing_and_a_forced_one_spares_an_edited_skill(mine,
     assert (mine([HELPS]).json["status"], mine([HELPS], "--check").code, server.seen) == ("unchanged", 0, [])
     assert mine([HELPS], "--check", "--alpha", 0.01).code == 3
     (tmp_path / "mined/counting/SKILL.md").write_text("Mine now.")
-    assert [own["name"] for own in mine([HELPS], "--force").json["skills"]] == ["counting-2"]
+    assert [skill["name"] for skill in mine([HELPS], "--force").json["skills"]] == ["counting-2"]
     assert (tmp_path / "mined/counting/SKILL.md").read_text() == "Mine now."
 
 

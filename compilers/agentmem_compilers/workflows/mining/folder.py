@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from agentmem_compilers.workflows.mining.writing import Draft
+from agentmem_compilers.workflows.mining.writing import DraftSkill
 from agentmem_stores import atomic
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
@@ -19,13 +19,13 @@ RECORD = "mining.json"
 
 
 @dataclass(frozen=True)
-class Kept:
-    draft: Draft
+class KeptSkill:
+    draft: DraftSkill
     evidence: dict[str, Any]
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """The last run's record; empty if there was none."""
+    """Return the last run's record, which is empty if there was no run."""
     if not (folder / RECORD).exists():
         return {}
     with suppress(ValueError, RecursionError, KeyError, TypeError):
@@ -36,24 +36,28 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def write_folder(
-    folder: Path, kept: Sequence[Kept], tasks: Sequence[Question], record: dict[str, Any]
+    folder: Path, kept: Sequence[KeptSkill], tasks: Sequence[Question], record: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
-    """Replace the last run's skills, but for those edited since. Returns the record, and the names of the edited."""
+    """Replace the last run's skills, except those edited since. Return the record and the edited skills' names."""
     folder.mkdir(parents=True, exist_ok=True)
     with atomic.locked(folder):
         earlier = read_record(folder).get("files", {})
         hashes = {name: content_hash((folder / name).read_bytes()) for name in earlier if (folder / name).is_file()}
-        edited = {Path(name).parts[0] for name, own in hashes.items() if own != earlier[name]}
+        edited = {Path(name).parts[0] for name, digest in hashes.items() if digest != earlier[name]}
         removed = [name for name in hashes if Path(name).parts[0] not in edited]
-        taken = {own.name.casefold() for own in folder.iterdir()} - {Path(name).parts[0] for name in removed}
+        taken = {path.name.casefold() for path in folder.iterdir()} - {Path(name).parts[0] for name in removed}
         files, skills = dict[str, bytes](), []
-        for own in kept:
-            names = (own.draft.name + f"-{number}" * (number > 1) for number in count(1))
+        for skill in kept:
+            names = (skill.draft.name + f"-{number}" * (number > 1) for number in count(1))
             taken.add(name := next(name for name in names if name not in taken))
-            source = SkillSource(name, own.draft.description, own.draft.instructions, folder)
-            texts = {"SKILL.md": source.markdown(), EVIDENCE: _json(own.evidence), "prompts.jsonl": prompt_lines(tasks)}
+            source = SkillSource(name, skill.draft.description, skill.draft.instructions, folder)
+            texts = {
+                "SKILL.md": source.markdown(),
+                EVIDENCE: _json(skill.evidence),
+                "prompts.jsonl": prompt_lines(tasks),
+            }
             files |= {f"{name}/{file}": text.encode() for file, text in texts.items()}
-            skills.append({"name": name, **own.evidence["held_out"]})
+            skills.append({"name": name, **skill.evidence["held_out"]})
         record = record | {
             "files": {name: content_hash(data) for name, data in files.items()},
             "result": record["result"] | {"skills": skills},

@@ -14,8 +14,8 @@ from agentmem_stores.errors import InputError
 class MineSettings:
     """With no `team`, one agent attempts the tasks. With no `writer`, that agent's model writes the skills.
 
-    `decoding` is that of the attempts; the held-out tasks are answered greedily. `alpha` bounds the chance that any
-    skill which does not help is kept.
+    `decoding` applies to the attempts; the held-out tasks are answered greedily. `alpha` bounds the probability of
+    keeping any skill that does not help.
     """
 
     out: Path

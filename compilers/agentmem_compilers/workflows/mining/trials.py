@@ -19,7 +19,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Pair:
+class AttemptPair:
     task: Question
     solved: str
     failed: str
@@ -32,7 +32,7 @@ class Attempter:
     progress: Progress
 
     def requests(self, tasks: Sequence[Question], skill: str = "") -> list[Request]:
-        """Refuses a task that does not fit the model."""
+        """Make the tasks' requests, and refuse a task that does not fit the model's context."""
         requests = [combine(Request.of(task.messages, self.system), [Contribution(skill)]) for task in tasks]
         for task, request in zip(tasks, requests, strict=True):
             try:
@@ -52,17 +52,22 @@ class Attempter:
         return attempts
 
 
-def pairs_of(tasks: Sequence[Question], rounds: Sequence[Sequence[Attempt]]) -> list[Pair]:
-    """One for each task that was both solved and failed. Those most often failed come first: they teach the most."""
+def pairs_of(tasks: Sequence[Question], rounds: Sequence[Sequence[Attempt]]) -> list[AttemptPair]:
+    """Pair up the attempts at each task that was both solved and failed.
+
+    The tasks that failed most often come first, since they teach the most.
+    """
     found = []
-    for task, own in zip(tasks, zip(*rounds, strict=True), strict=True):
-        solved, failed = ([one.text for one in own if one.passed is outcome] for outcome in (True, False))
+    for task, attempts in zip(tasks, zip(*rounds, strict=True), strict=True):
+        solved, failed = (
+            [attempt.text for attempt in attempts if attempt.passed is outcome] for outcome in (True, False)
+        )
         if solved and failed:
-            found.append((len(solved), Pair(task, min(solved, key=len), failed[0])))
-    return [pair for _, pair in sorted(found, key=lambda own: own[0])]
+            found.append((len(solved), AttemptPair(task, min(solved, key=len), failed[0])))
+    return [pair for _, pair in sorted(found, key=lambda entry: entry[0])]
 
 
 def sign_test(fixed: int, broken: int) -> float:
-    """The chance of this many fixes or more, if a skill were as likely to break a task as to fix it."""
+    """Return the probability of this many fixes or more, if a skill were as likely to break a task as to fix it."""
     changed = fixed + broken
     return sum(math.comb(changed, count) for count in range(fixed, changed + 1)) / (1 << changed)

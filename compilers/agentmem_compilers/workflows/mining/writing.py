@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from agentmem_compilers.metrics import contains_answer, words
 from agentmem_compilers.models.memory import Request
-from agentmem_compilers.workflows.mining.parting import parting_of
-from agentmem_compilers.workflows.mining.trials import Pair
+from agentmem_compilers.workflows.mining.divergence import diverging_steps
+from agentmem_compilers.workflows.mining.trials import AttemptPair
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.skills import MAX_DESCRIPTION
 
@@ -35,26 +35,26 @@ _EXAMPLE_SKILL = {
     "description": "Questions that add a duration to a time of day.",
     "name": "clock arithmetic",
 }
-_SHOWN_CHARACTERS, _COPIED_WORDS, _TELLING_CHARACTERS = 1500, 8, 3
+_SHOWN_CHARACTERS, _COPIED_WORDS, _MIN_ANSWER_CHARACTERS = 1500, 8, 3
 
 
 @dataclass(frozen=True)
-class Draft:
+class DraftSkill:
     name: str
     description: str
     instructions: str
     difference: str
 
 
-def request_for(pair: Pair) -> Request:
+def request_for(pair: AttemptPair) -> Request:
     task = "\n".join(turn.content for turn in pair.task.messages)
     example = (_comparison(*_EXAMPLE), Message("assistant", json.dumps(_EXAMPLE_SKILL)))
-    parting = parting_of(task, pair.failed, pair.solved)
-    return Request((*example, _comparison(task, parting.solved, parting.failed)), _SYSTEM)
+    steps = diverging_steps(task, pair.failed, pair.solved)
+    return Request((*example, _comparison(task, steps.solved, steps.failed)), _SYSTEM)
 
 
-def draft_of(reply: str, pair: Pair) -> Draft:
-    """Raises ValueError with the reason to drop it."""
+def draft_of(reply: str, pair: AttemptPair) -> DraftSkill:
+    """Parse and check the writer's reply. A ValueError gives the reason to reject it."""
     try:  # a server that takes no schema may put words or a fence around the object
         fields = json.JSONDecoder().raw_decode(reply, reply.index("{"))[0]
         texts = {name: fields[name].strip().encode().decode() for name in _FIELDS}
@@ -64,22 +64,22 @@ def draft_of(reply: str, pair: Pair) -> Draft:
         raise ValueError("the writer's reply is not a whole skill")
     if texts["instructions"] == _EXAMPLE_SKILL["instructions"]:
         raise ValueError("it copies the writer's example")
-    telling = [own for own in pair.task.answers if len(own) >= _TELLING_CHARACTERS]
-    if contains_answer(texts["instructions"], telling):
+    distinctive = [answer for answer in pair.task.answers if len(answer) >= _MIN_ANSWER_CHARACTERS]
+    if contains_answer(texts["instructions"], distinctive):
         raise ValueError("it gives away its task's answer")
-    if _runs(texts["instructions"]) & _runs(pair.task.text):
+    if _ngrams(texts["instructions"]) & _ngrams(pair.task.text):
         raise ValueError("it repeats its task")
     name = "-".join(re.findall(r"[a-z0-9]+", texts["name"].lower()))[: _FIELDS["name"]].strip("-") or "skill"
     description = " ".join(texts["description"].split())[:MAX_DESCRIPTION]
-    return Draft(name, description, texts["instructions"], texts["difference"])
+    return DraftSkill(name, description, texts["instructions"], texts["difference"])
 
 
 def _comparison(*texts: str) -> Message:
     half = _SHOWN_CHARACTERS // 2
-    task, solved, failed = (own if len(own) <= 2 * half else f"{own[:half]} [...] {own[-half:]}" for own in texts)
+    task, solved, failed = (text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}" for text in texts)
     return Message("user", f"Task:\n{task}\n\nFailed:\n{failed}\n\nPassed:\n{solved}")
 
 
-def _runs(text: str) -> set[tuple[str, ...]]:
-    said = words(text)
-    return {tuple(said[start : start + _COPIED_WORDS]) for start in range(len(said) - _COPIED_WORDS + 1)}
+def _ngrams(text: str) -> set[tuple[str, ...]]:
+    text_words = words(text)
+    return {tuple(text_words[start : start + _COPIED_WORDS]) for start in range(len(text_words) - _COPIED_WORDS + 1)}

@@ -1,4 +1,4 @@
-"""The step at which a failed attempt parts from a solved one.
+"""Finding the step at which a failed attempt diverges from a solved one.
 
 Sampled replies differ in wording from their first line on, so steps are compared by the numbers that they arrive at.
 Replies without such a number are compared by their words.
@@ -16,16 +16,18 @@ _SAME_STEP_OVERLAP = 0.6
 
 
 @dataclass(frozen=True)
-class Parting:
-    """The first step of each reply that the other lacks, after the step that leads up to it."""
+class DivergingSteps:
+    """For each reply, the first step that the other reply lacks, preceded by the step before it."""
 
     failed: str
     solved: str
 
 
-def parting_of(task: str, failed: str, solved: str) -> Parting:
+def diverging_steps(task: str, failed: str, solved: str) -> DivergingSteps:
     failed_steps, solved_steps = _steps(failed), _steps(solved)
-    return Parting(_first_new_step(task, failed_steps, solved_steps), _first_new_step(task, solved_steps, failed_steps))
+    return DivergingSteps(
+        _first_new_step(task, failed_steps, solved_steps), _first_new_step(task, solved_steps, failed_steps)
+    )
 
 
 def _steps(reply: str) -> list[str]:
@@ -34,18 +36,18 @@ def _steps(reply: str) -> list[str]:
 
 
 def _first_new_step(task: str, steps: Sequence[str], others: Sequence[str]) -> str:
-    """Where every step is in the other reply too, the two part at the end."""
+    """If the other reply has every one of these steps, the two count as diverging at the last step."""
     known, other_words = _numbers(" ".join([task, *others])), [set(words(other)) for other in others]
-    by_number = (place for place, step in enumerate(steps) if _numbers(step) - known)
-    by_words = (place for place, step in enumerate(steps) if not _has_like(set(words(step)), other_words))
-    place = next(by_number, None)
-    place = next(by_words, len(steps) - 1) if place is None else place
-    return "\n".join(steps[max(0, place - 1) : place + 1])
+    by_number = (index for index, step in enumerate(steps) if _numbers(step) - known)
+    by_words = (index for index, step in enumerate(steps) if not _has_similar(set(words(step)), other_words))
+    index = next(by_number, None)
+    index = next(by_words, len(steps) - 1) if index is None else index
+    return "\n".join(steps[max(0, index - 1) : index + 1])
 
 
 def _numbers(text: str) -> set[str]:
     return {word for word in words(text) if word[-1].isdigit()}
 
 
-def _has_like(step: set[str], others: Sequence[set[str]]) -> bool:
+def _has_similar(step: set[str], others: Sequence[set[str]]) -> bool:
     return any(len(step & other) >= _SAME_STEP_OVERLAP * len(step | other) for other in others)
