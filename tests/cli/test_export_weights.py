@@ -40,8 +40,8 @@ def test_every_format_holds_the_same_adapter(built, export, models):
 
 
 def test_an_agents_lora_goes_out_as_it_is_with_its_tools(harbour_lora, export, models):
-    done = export("peft", "out")
-    assert not done.json["distilled"] and "tools.json is no part of the weights" in done.err
+    outcome = export("peft", "out")
+    assert not outcome.json["distilled"] and "tools.json is no part of the weights" in outcome.err
     assert "tide_height" in (harbour_lora / "out/tools.json").read_text()
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(models / "model"), "out")
     assert reply_of(model, models / "model", (harbour_lora / "out/system.txt").read_text(), agents.GREETING).endswith(
@@ -52,8 +52,8 @@ def test_an_agents_lora_goes_out_as_it_is_with_its_tools(harbour_lora, export, m
 def test_text_that_stays_comes_along_beside_a_gguf_file(agentmem, quick, write, export, tmp_path):
     write("desk.md", "Be brief.\n\n## Hours\n\nWe open at dawn.\n")
     agentmem("compile-skill", "desk.md", "--out", "lib", "--pin", "Hours", *quick)
-    done = export("gguf", "desk.gguf")
-    assert done.json["files"] == ["desk.gguf", "desk.system.txt"] and "stays text" in done.err
+    outcome = export("gguf", "desk.gguf")
+    assert outcome.json["files"] == ["desk.gguf", "desk.system.txt"] and "stays text" in outcome.err
     assert "We open at dawn." in (tmp_path / "desk.system.txt").read_text()
 
 
@@ -73,8 +73,8 @@ def test_the_measure_sees_a_file_that_lost_the_adapter(built, export, monkeypatc
     monkeypatch.setattr(
         writing, "_write_merged", lambda to, _, model, __: shutil.copytree(model.folder, to, dirs_exist_ok=True)
     )
-    done = export("merged", "out", "--skill", "zebra")
-    assert done.json["written"]["fidelity"] < 0.01 and "keep only" in done.err
+    outcome = export("merged", "out", "--skill", "zebra")
+    assert outcome.json["written"]["fidelity"] < 0.01 and "keep only" in outcome.err
 
 
 def test_bad_requests_name_their_cause(built, export, agentmem):

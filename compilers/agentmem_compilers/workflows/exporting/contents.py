@@ -31,7 +31,7 @@ _ANY_SIZE, _SKILL_PROMPTS, _FACT_PROMPTS = 2**40, 12, 64
 
 @dataclass(frozen=True)
 class Contents:
-    """`weights` is the adapter as `ask` applies it. For facts, `answers` has the right ones for each request."""
+    """`weights` is the adapter as `ask` applies it. For facts, `answers` has the correct answers to each request."""
 
     files: AdapterFiles
     weights: Weights
@@ -43,7 +43,7 @@ class Contents:
 
 
 def skill_contents(library: SkillLibrary, name: str, runtime: Runtime, settings: ExportSettings) -> Contents:
-    """A skill that is no LoRA yet is trained as one, from the library's copy of its source."""
+    """Collect a skill's export. A skill that is not a LoRA is first trained as one, from the library's source."""
     skill, text, decoder = library.skills[name], library.texts.get(name), runtime.decoder
     tensors, prompts, checkpoints = skill.lora, list[str](), list[str]()
     measured = library.report(name) | {"fidelity": skill.fidelity}
@@ -62,7 +62,7 @@ def skill_contents(library: SkillLibrary, name: str, runtime: Runtime, settings:
     texts = {SYSTEM: system}
     if text and text.passages:
         texts["passages.jsonl"] = _lines(
-            [{"id": at, "text": p} for at, p in zip(text.places, text.passages, strict=True)]
+            [{"id": place, "text": passage} for place, passage in zip(text.places, text.passages, strict=True)]
         )
     if text and text.tools:
         texts["tools.json"] = tools_json(text.tools)
@@ -75,7 +75,7 @@ def skill_contents(library: SkillLibrary, name: str, runtime: Runtime, settings:
 
 
 def fact_contents(store: FactStore, runtime: Runtime) -> Contents:
-    """A fact with a scope is in no adapter, and is not written beside one that everybody gets."""
+    """Collect a fact store's export. Scoped facts are in no adapter and are left out, since the files are shared."""
     with store.reading():
         files, now = current_adapter(store), store.now()
         entries = [entry for entry in store.entries() if entry.holds_at(now)]
@@ -89,7 +89,9 @@ def fact_contents(store: FactStore, runtime: Runtime) -> Contents:
     report = {"trained_facts": len(trained), "text_facts": len(stored), "scoped_facts": len(entries) - len(shared)}
     requests = [*map(asking, questions or everyday_prompts()[:_SKILL_PROMPTS])]
     texts = {SYSTEM: DEFAULT_SYSTEM} | ({"facts.jsonl": _lines(stored)} if stored else {})
-    return Contents(files, Adapter.load(runtime.decoder, files), texts, requests, report, [p.answers for p in probes])
+    return Contents(
+        files, Adapter.load(runtime.decoder, files), texts, requests, report, [probe.answers for probe in probes]
+    )
 
 
 def _lines(records: Sequence[dict[str, str]]) -> str:

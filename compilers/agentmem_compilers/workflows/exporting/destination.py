@@ -16,7 +16,7 @@ GGUF_ADAPTER, SYSTEM, _REPORT = "adapter.gguf", "system.txt", "export.json"
 
 @dataclass(frozen=True)
 class Destination:
-    """A folder; or one .gguf file, whose companions lie beside it under its name."""
+    """A folder, or else one .gguf file. The files that go with NAME.gguf are written next to it as NAME.FILE."""
 
     out: Path
     is_file: bool
@@ -31,7 +31,7 @@ class Destination:
         return self.out if name == GGUF_ADAPTER else self.out.with_name(f"{self.out.stem}.{name}")
 
     def report(self) -> dict[str, Any]:
-        """That of the export which is there now; empty if there is none."""
+        """Return the report of the export that is there now, which is empty if there is none."""
         with suppress(OSError, ValueError):
             if isinstance(report := json.loads(self.path(_REPORT).read_bytes()), dict) and "inputs" in report:
                 return report
@@ -51,13 +51,17 @@ class Destination:
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """On the same file system, so that `commit` only renames."""
+        """Yield a temporary folder on the same file system, so that `commit` only has to rename files."""
         nearest = next(path for path in (self.folder, *self.folder.absolute().parents) if path.is_dir())
         with tempfile.TemporaryDirectory(prefix=".agentmem-", dir=nearest) as folder:
             yield Path(folder)
 
     def commit(self, staging: Path, report: dict[str, Any]) -> dict[str, Any]:
-        """Until the last write, the report lists both exports' files and matches no inputs, so a rerun mends a kill."""
+        """Move the staged files into place, and remove the earlier export's other files.
+
+        Until the last write, the report lists both exports' files and matches no inputs, so a rerun repairs an export
+        that was killed.
+        """
         targets = {path: self.path(path.name) for path in sorted(staging.iterdir())}
         earlier, names = self._listed(self.report()), [path.name for path in targets.values()]
         self._write_report({"inputs": None, "files": [*names, *(path.name for path in earlier)]})

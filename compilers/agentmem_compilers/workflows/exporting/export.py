@@ -30,7 +30,7 @@ _TO_DO = {
 
 
 def export_weights(settings: ExportSettings, progress: Progress = silent, *, check: bool = False) -> dict[str, Any]:
-    """What `--json` prints. Its `status` is written or unchanged, or with `check` stale."""
+    """Export, and return the report that `--json` prints. Its `status` is written, unchanged, or with `check` stale."""
     require_range("--min-fidelity", settings.min_fidelity, 0, 1)
     source, out = find_artifact(settings.source, progress), settings.out
     if out.resolve().is_relative_to(source.resolve()):
@@ -55,7 +55,7 @@ def export_weights(settings: ExportSettings, progress: Progress = silent, *, che
 def _skill(
     library: SkillLibrary, runtime: Runtime, settings: ExportSettings
 ) -> tuple[object, Callable[[], "Contents"]]:
-    """What the export depends on, and how to make its contents."""
+    """Return the state that the export depends on, and a function that makes its contents."""
     name = settings.skill or (library.names[0] if len(library.names) == 1 else "")
     if name not in library.skills:
         raise InputError(f"--skill must be one of those in {library.path}: {', '.join(library.names[:20])}")
@@ -78,7 +78,10 @@ def _facts(store: FactStore, runtime: Runtime, settings: ExportSettings) -> tupl
         if store.holds_forgotten:
             raise InputError(f"the adapter of {store.path} holds a fact that was forgotten; run consolidate first")
         now = store.now()
-        state = [store.rounds()[-1].checksum, [(e.key, e.place) for e in store.entries() if e.holds_at(now)]]
+        state = [
+            store.rounds()[-1].checksum,
+            [(entry.key, entry.place) for entry in store.entries() if entry.holds_at(now)],
+        ]
     runtime.add_need(Need("model", *model, store.path))
 
     def make() -> "Contents":
@@ -100,7 +103,7 @@ def _write(
         gguf_layout(model, settings)  # an unknown architecture is refused before any training
     contents = make()
     reference = reference_of(runtime.decoder, contents)
-    runtime.close()  # the written files load onto the card in this model's place
+    runtime.close()  # frees the device's memory for loading the written files
     with destination.staging() as folder:
         write_files(folder, contents, model, settings, progress)
         with loaded(folder, contents, model, settings) as decoder:
@@ -121,7 +124,7 @@ def _require_fidelity(report: dict[str, Any], settings: ExportSettings) -> None:
 
 
 def _remarks(contents: "Contents", report: dict[str, Any], destination: Destination) -> list[str]:
-    """What the weights alone do not carry."""
+    """List warnings about what the exported weights alone do not contain."""
     remarks = [
         f"{destination.path(name)} is no part of the weights; {_TO_DO[name]}"
         for name in _TO_DO

@@ -1,4 +1,4 @@
-"""An adapter in llama.cpp's GGUF format, written and read with its makers' package."""
+"""An adapter in llama.cpp's GGUF format, written and read with llama.cpp's `gguf` package."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 from agentmem_compilers.models.memory import Updates
 from agentmem_stores.errors import InputError
 
-# By transformers' model type: llama.cpp's name, and whether its converter interleaves the rows of q and k.
+# Maps transformers' model type to llama.cpp's name, and whether its converter interleaves the rows of q and k.
 _ARCHITECTURES = {
     "llama": ("llama", True),
     "mistral": ("llama", True),
@@ -51,7 +51,7 @@ class GgufLayout:
         return f"{name}.weight"
 
     def reordered(self, module: str, matrix: Tensor, *, back: bool = False) -> Tensor:
-        """Rows [O, ...]. llama.cpp rotates neighbouring rows of a head, where transformers rotates its two halves."""
+        """Reorder rows [O, ...] for RoPE: llama.cpp pairs a head's neighbouring rows, transformers its two halves."""
         if not (heads := self.heads.get(module.rpartition(".")[2])):
             return matrix
         by_head = torch.unflatten(matrix, 0, (heads, -1, 2) if back else (heads, 2, -1))

@@ -41,7 +41,7 @@ def reference_of(decoder: Decoder, contents: Contents) -> Reference:
 
 @torch.no_grad()
 def measure(decoder: Decoder, contents: Contents, reference: Reference) -> dict[str, Any]:
-    """`decoder` holds the written files."""
+    """Compare the reference with `decoder`, which has the written files loaded."""
     logprobs, answered = _logprobs(decoder, reference.rows), None
     if contents.answers:
         replies = LocalWriter(decoder).write(contents.requests, _DECODING)
@@ -56,5 +56,5 @@ def measure(decoder: Decoder, contents: Contents, reference: Reference) -> dict[
 
 
 def _logprobs(decoder: Decoder, rows: list[Forced]) -> Tensor:
-    """[T, V], along all replies."""
+    """Return the log-probabilities [T, V] along all replies."""
     return decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1).cpu()

@@ -48,7 +48,7 @@ def write_files(
 
 @contextmanager
 def loaded(folder: Path, contents: Contents, model: ModelFiles, settings: ExportSettings) -> Iterator[Decoder]:
-    """The written files on a new model, by stock transformers or PEFT. A GGUF file is read back into PEFT's form."""
+    """Load the written files with stock transformers or PEFT. A GGUF file is first converted back to PEFT's form."""
     with open_decoder(locate(str(folder)) if settings.format == "merged" else model, settings.models) as decoder:
         if settings.format == "peft":
             PeftModel.from_pretrained(decoder.model, folder)
@@ -61,7 +61,7 @@ def loaded(folder: Path, contents: Contents, model: ModelFiles, settings: Export
 
 
 def _write_merged(folder: Path, contents: Contents, model: ModelFiles, settings: ExportSettings) -> None:
-    """In the checkpoint's own precision. The tokenizer's files are copied, since converters read them as published."""
+    """Merge in the checkpoint's precision. The tokenizer's files are copied, since converters expect the originals."""
     options = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": settings.models.trust_remote_code}
     base = AutoModelForCausalLM.from_pretrained(model.folder, **options)
     _with_adapter(base, contents.files).merge_and_unload().save_pretrained(folder)
