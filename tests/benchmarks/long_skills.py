@@ -11,7 +11,7 @@ RACED = ("shop-support", "shell-command")
 
 
 def compiled_and_scored(bench, source, *flags):
-    """A folder of skills, and the example questions of the same name."""
+    """Compile a folder of skills, and score it on the example questions of the same name."""
     library, models = bench.out / source.name, ["--model", bench.model, "--dtype", bench.dtype]
     built = agentmem("compile-skill", source, "--out", library, "--max-prompts", 48, "--steps", 60, *models)
     questions = ["--input", EXAMPLES / "questions" / f"{source.name}.jsonl", "--max-new-tokens", 48]

@@ -1,4 +1,4 @@
-"""What a library of skills weighs, against the same skills as KV caches or as LoRA adapters. No weights are needed."""
+"""The size of a library of skills, against the same skills as KV caches or as LoRA adapters. No weights are needed."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def sizes(model):
 
 
 def _bytes(config):
-    """Ours are real files, with the widest key that a skill can have, and the index of those keys."""
+    """Our size is that of real files, with the widest key that a skill can have, plus the index of those keys."""
     identity, depth = ModelIdentity("an-organisation/a-model-Instruct", "0" * 64), config.num_hidden_layers
     tensors = random_reader(config.hidden_size, reader_layers(depth))
     reader = encode_reader(tensors, {"model": identity, "encoder": identity}, None)

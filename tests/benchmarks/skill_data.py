@@ -12,7 +12,7 @@ from agentmem_stores.sources.records import read_records
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SKILLS = EXAMPLES / "skills"
 TOPICAL = ("shop-support", "check-arithmetic", "shell-command")
-# Skills for any question, which are measured on public questions: a pattern, and what is forbidden.
+# These skills apply to any question, so they are measured on public ones. Each has a required and a forbidden pattern.
 GENERAL = {
     "json-answer": (r'^\{\s*"answer":\s*("([^"\\\n]|\\.)+"|-?\d+(\.\d+)?)\s*\}$', None),
     "bullet-points": (r"^(- .+(\n|$))+(-\s*)?$", None),
@@ -36,7 +36,7 @@ def held_out(name, data):
 
 
 def unrelated(data):
-    """CLINC150's requests, less the intents that an example skill rightly answers, and Natural Questions."""
+    """Return Natural Questions and CLINC150's requests, without the intents that an example skill should answer."""
     rows = [json.loads(line) for line in (data / "clinc150/clinc150.jsonl").read_text("utf-8").splitlines()]
     texts = [row["text"] for row in rows if row["intent"] not in ("calculator", "order_status", "order")]
     random.Random(0).shuffle(texts)

@@ -17,8 +17,8 @@ def tables(results):
 
 def _following(results, conditions):
     rows = []
-    for name, own in conditions.items():
-        rate = {condition: figures["followed"] for condition, figures in own.items()}
+    for name, by_condition in conditions.items():
+        rate = {condition: figures["followed"] for condition, figures in by_condition.items()}
         pairs = [(rate[f"text{system}"], rate[f"memory{system}"]) for system in ("", ", new system")]
         met = "met" if all(memory >= 0.9 * text for text, memory in pairs) else "missed"
         rates = (rate["none"], rate["wrong"], *pairs[0], *pairs[1])
@@ -38,18 +38,21 @@ def _following(results, conditions):
 
 
 def _quality(conditions):
-    def triple(own, key, show):
-        return " / ".join(show(own[condition][key]) for condition in ("none", "text", "memory"))
+    def triple(by_condition, key, show):
+        return " / ".join(show(by_condition[condition][key]) for condition in ("none", "text", "memory"))
 
     shown = {"correct": percent, "repetition": "{:.3f}".format, "truncated": str, "tokens": "{:.0f}".format}
-    rows = [(name, *(triple(own, key, show) for key, show in shown.items())) for name, own in conditions.items()]
+    rows = [
+        (name, *(triple(by_condition, key, show) for key, show in shown.items()))
+        for name, by_condition in conditions.items()
+    ]
     return ("none / text / compiled", "correct, %", "repetition", "cut short", "prompt tokens"), rows
 
 
 def _selection(results):
     rows = [
-        (kind, *(f"{hits}/{count} ({percent(hits / count)} %)" for hits, count in own.values()))
-        for kind, own in results["selection"].items()
+        (kind, *(f"{hits}/{count} ({percent(hits / count)} %)" for hits, count in counts.values()))
+        for kind, counts in results["selection"].items()
     ]
     return ("keys", *results["selection"]["encoder"]), rows
 
@@ -57,11 +60,13 @@ def _selection(results):
 def _cost(results):
     rows = []
     for name in NAMES:
-        own = results[f"compile {name}"]
-        kept = f"{len(own['values']) - len(own['lost_values'])}/{len(own['values'])}" if own["values"] else "-"
-        fidelity = f"{own['fidelity']:.2f} ({own['held_out_prompts']})"
-        times = f"{own['seconds']:.0f}", f"{own['seconds_again']:.1f}", f"{own['peak_bytes'] / 1e9:.1f}"
-        rows.append((name, own["prompts_from"], f"{own['bytes']:,}", fidelity, kept, *times))
+        report = results[f"compile {name}"]
+        kept = (
+            f"{len(report['values']) - len(report['lost_values'])}/{len(report['values'])}" if report["values"] else "-"
+        )
+        fidelity = f"{report['fidelity']:.2f} ({report['held_out_prompts']})"
+        times = f"{report['seconds']:.0f}", f"{report['seconds_again']:.1f}", f"{report['peak_bytes'] / 1e9:.1f}"
+        rows.append((name, report["prompts_from"], f"{report['bytes']:,}", fidelity, kept, *times))
     return (
         "skill",
         "prompts from",
@@ -78,11 +83,11 @@ def _speed(results):
     rows = [
         (
             size,
-            own["tokens"],
-            f"{1000 * own['bare']:.1f}",
-            f"{1000 * own['compiled']:.1f}",
-            f"{own['compiled'] / own['bare']:.3f}",
+            timing["tokens"],
+            f"{1000 * timing['bare']:.1f}",
+            f"{1000 * timing['compiled']:.1f}",
+            f"{timing['compiled'] / timing['bare']:.3f}",
         )
-        for size, own in results["speed"].items()
+        for size, timing in results["speed"].items()
     ]
     return ("batch", "steps timed", "bare, ms", "compiled, ms", "ratio"), rows

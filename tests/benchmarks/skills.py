@@ -37,7 +37,7 @@ def compile_skill(name, library, model):
 
 
 def adherence(agent, questions):
-    """The four conditions of `eval`, then text and memory again under a system prompt that training never saw."""
+    """Score the four conditions of `eval`, then text and memory under a system prompt that training never saw."""
     record = full_record(evaluate(agent, questions), [])
     as_text = [memory.control("text", questions) for memory in agent.memories]
     for name, memories in (("text", as_text), ("memory", agent.memories)):
@@ -47,7 +47,7 @@ def adherence(agent, questions):
 
 
 def selection(library, data):
-    """The library as built; then with its general skills pickable too; then keyed by the model."""
+    """Score picking with the library as built, with its general skills pickable too, and with keys from the model."""
     topical = [(name, question) for name in skill_data.TOPICAL for question in skill_data.held_out(name, data)]
     results = {}
     with Runtime(ModelSettings(), training=True) as runtime:

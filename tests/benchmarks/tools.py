@@ -43,8 +43,8 @@ class Case:
     def file(self, name):
         return self.bench.data / "toolcalls" / self.data / name
 
-    def measure(self, what, function, *arguments):
-        return self.bench.measure(f"{self.model} {self.data} {what}", function, *arguments)
+    def measure(self, name, function, *arguments):
+        return self.bench.measure(f"{self.model} {self.data} {name}", function, *arguments)
 
     def library(self, max_bytes):
         return self.bench.out / f"{self.model.rpartition('/')[2]}-{self.data}-{max_bytes}{self.variant}"
@@ -70,7 +70,7 @@ class Case:
         return self.measure(f"build {max_bytes}{self.variant}", build)
 
     def compiled(self, max_bytes):
-        """As the agent's own client would ask: with the whole prompt and every tool."""
+        """Ask the compiled agent as its client would: with the whole prompt and every tool."""
         self.built(max_bytes)
         name = f"answers {max_bytes}{self.variant}"
         return self.measure(name, self._answers, PROMPTS[self.data], self.turns, self.library(max_bytes))
@@ -98,7 +98,7 @@ class Case:
         ]
 
     def _prompt_with_examples(self):
-        """Training conversations in the model's own form of a call, as evenly over the tools as they allow."""
+        """Add training conversations to the prompt, in the model's call format and spread evenly over the tools."""
         form = load_chat(locate(self.model), ModelSettings())[0].tool_support.form
         by_tool = {}
         for line in random.Random(0).sample(lines := self.file("train.jsonl").read_text().splitlines(), len(lines)):
@@ -108,11 +108,11 @@ class Case:
         groups = sorted(by_tool.items(), key=lambda item: (-len(item[0]), sorted(item[0])))
         shown = [messages for row in zip(*(group for _, group in groups), strict=False) for messages in row]
 
-        def said(turn):
+        def rendered(turn):
             calls = calls_of(turn.get("tool_calls"))
             return f"{turn['role'].capitalize()}: {form.write(calls) if calls else turn['content']}"
 
-        examples = ["\n".join(map(said, messages)) for messages in shown[: SHOWN_CONVERSATIONS[self.data]]]
+        examples = ["\n".join(map(rendered, messages)) for messages in shown[: SHOWN_CONVERSATIONS[self.data]]]
         return "\n\n".join([PROMPTS[self.data], "Examples:", *examples])
 
 
@@ -160,7 +160,7 @@ def cases(bench):
 
 
 def bank_lora(bank):
-    """The memory leaves no room to be better there, so no build would choose a LoRA by itself."""
+    """Force a LoRA. On the bank data the memory is too good to be beaten, so no build would choose one."""
     return bank.with_flags("only", "--form", "lora", "--steps", 150)
 
 
@@ -172,7 +172,7 @@ if __name__ == "__main__":
     voice, bank, large = cases(bench := new_bench())
     bench.show(
         [
-            table(voice, [(voice, ROOM_FOR_A_LORA), (voice, 9600)]),  # the first trains the second on its way
+            table(voice, [(voice, ROOM_FOR_A_LORA), (voice, 9600)]),  # the first build also trains the second size
             table(bank, [(bank, 9600), (bank_lora(bank), ROOM_FOR_A_LORA)]),
             table(large, [(large, 9600), (large.with_flags("signatures", "--signatures"), 9600)]),
         ]

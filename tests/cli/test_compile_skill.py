@@ -19,8 +19,8 @@ from tests import tiny
 
 @pytest.fixture
 def build(agentmem, quick):
-    return lambda *more, sources="skills", out="lib", **k: agentmem(
-        "compile-skill", sources, "--out", out, *quick, *more, **k
+    return lambda *more, sources="skills", out="lib", **options: agentmem(
+        "compile-skill", sources, "--out", out, *quick, *more, **options
     )
 
 
@@ -136,9 +136,9 @@ def test_what_was_left_out_is_said(build, built):
     (built / "skills/zebra/scripts/[red]run.py").write_text("")
     (built / "p.csv").write_text("prompt,pattern\n" + "".join(f"q{n},^never$\n" for n in range(15)) + "bad,(\n")
     assert build("--prompts", "p.csv").failed(2, "p.csv:17", "pattern")
-    said = build("--prompts", "p.csv", "--skip-bad", "--quiet", sources="skills/zebra").err
+    stderr = build("--prompts", "p.csv", "--skip-bad", "--quiet", sources="skills/zebra").err
     for words in ("scripts/[red]run.py", "skipped p.csv:17", "3 prompts beyond", "cut at --reply", "even as text"):
-        assert words in said
+        assert words in stderr
 
 
 @pytest.mark.parametrize(
