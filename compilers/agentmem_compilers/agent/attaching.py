@@ -151,10 +151,8 @@ class _GrammarProcessor:
     def __call__(self, tokens: Tensor, logits: Tensor) -> Tensor:
         """Tokens [B, T] so far and logits [B, V]. A row that has ended gets padding, which the grammar must not see."""
         if self._grammar is None:
-            self._grammar, self._rows = (
-                Grammar(self._decoder, None, [self._toolset] * len(logits)),
-                [*range(len(logits))],
-            )
+            self._grammar = Grammar(self._decoder, None, [self._toolset] * len(logits))
+            self._rows = [*range(len(logits))]
         else:
             last = tokens[:, -1].tolist()
             self._rows = [row for row in self._rows if last[row] not in self._decoder.stop_tokens]

@@ -86,12 +86,8 @@ class LiveMemories:
         """Refuse a question too long for the model's context, before any memory reads it. Any thread may call this."""
         decoder, skills = self.runtime.decoder, self._memories.get("skills")
         request, context = Request.of(question.messages, ""), decoder.context
-        text = "\n".join(
-            [
-                *(turn.content for turn in request.turns),
-                *(str(call) for turn in request.turns for call in turn.tool_calls),
-            ]
-        )
+        calls = [str(call) for turn in request.turns for call in turn.tool_calls]
+        text = "\n".join([*(turn.content for turn in request.turns), *calls])
         compiled = skills.longest_prompt if isinstance(skills, SkillMemory) else 0
         if decoder.chat.exceeds(text, context) or decoder.chat.exceeds(request.system[compiled:], context):
             raise InputError(f"the prompt is too long: the context of {decoder.identity.name} holds {context:,} tokens")
@@ -134,7 +130,7 @@ class LiveMemories:
         return {file: state for file in files if (state := file_state(file))}
 
     def _facts_identity(self, path: Path) -> object:
-        """What must change for a fact store to be reopened: its file, its id or its model's state.
+        """What must change for a fact store to be reopened: its file, its id, its version or its model.
 
         An open store sees new facts and turns by itself.
         """

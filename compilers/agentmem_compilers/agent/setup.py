@@ -181,10 +181,8 @@ def open_memory(kind: str, settings: AgentSettings, runtime: Runtime, stack: Exi
     if kind == "docs":
         retriever = Retriever(stack.enter_context(Collection(path, DOCUMENT_STORE)), runtime)
         module = open_module(read_module(settings.memorilla), retriever) if settings.memorilla else None
-        mode, reply_tokens = (
-            settings.documents.mode or ("hybrid" if module else "rag"),
-            settings.decoding.max_new_tokens,
-        )
+        mode = settings.documents.mode or ("hybrid" if module else "rag")
+        reply_tokens = settings.decoding.max_new_tokens
         return DocumentMemory(retriever, module, mode, settings.documents, settings.view, reply_tokens=reply_tokens)
     if kind == "facts":
         memory = FactMemory.open(path, settings.recall, settings.view, runtime, stack)

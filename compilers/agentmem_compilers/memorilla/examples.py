@@ -81,9 +81,8 @@ def given_examples(questions: Sequence[Question], recipe: Recipe, *, trains: boo
     by_document = len({question.doc_ids[:1] for question in questions}) > 1
     groups: dict[str, list[Question]] = {}
     for question in questions:
-        groups.setdefault(question.doc_ids[0] if question.doc_ids and by_document else question.text, []).append(
-            question
-        )
+        key = question.doc_ids[0] if question.doc_ids and by_document else question.text
+        groups.setdefault(key, []).append(question)
     if trains and len(groups) < 2:
         raise InputError("--qa needs at least two different questions: one to train on and one to measure on")
     remaining = list(groups.values())
@@ -103,9 +102,8 @@ def synthetic_examples(
     max_passages = (
         max(_MIN_PASSAGES, recipe.written_questions * _PASSAGES_PER_WRITTEN_QUESTION) if trains else recipe.held_out
     )
-    passages = list(
-        {passage.hash: passage for passage in store.passages(rng.sample(keys, min(max_passages, len(keys))))}.values()
-    )
+    sampled = store.passages(rng.sample(keys, min(max_passages, len(keys))))
+    passages = list({passage.hash: passage for passage in sampled}.values())
     if trains and len(passages) < 2:
         raise InputError(f"{store.path} has one passage; a module needs one to train on and one to measure on")
     if trains and len(keys) > max_passages:

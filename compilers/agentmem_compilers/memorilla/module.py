@@ -44,11 +44,8 @@ class Block(nn.Module):
         super().__init__()
         width = shape.encoder_width
         self.attention, self.attention_norm = Attention(shape), nn.LayerNorm(width)
-        self.up, self.down, self.feed_norm = (
-            nn.Linear(width, 4 * width),
-            nn.Linear(4 * width, width),
-            nn.LayerNorm(width),
-        )
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.feed_norm = nn.LayerNorm(width)
 
 
 class Memorilla(nn.Module):

@@ -81,11 +81,8 @@ class PassageFinder:
                 shortlists = self._shortlists(vectors, views)
                 self._read(vectors, shortlists, recalls)
                 if wrong_passages:  # the right documents' features are kept, so that the chooser picks the same mode
-                    self._read(
-                        vectors,
-                        [wrong[: len(right)] for wrong, right in zip(wrong_passages, shortlists, strict=True)],
-                        recalls,
-                    )
+                    swapped = [wrong[: len(right)] for wrong, right in zip(wrong_passages, shortlists, strict=True)]
+                    self._read(vectors, swapped, recalls)
         for recall, wrong in zip(recalls, wrong_passages or (), strict=False):
             recall.passages = wrong[: len(recall.passages)]
         return recalls
@@ -111,10 +108,8 @@ class PassageFinder:
         if not (rows := [row for row, shortlist in enumerate(shortlists) if shortlist]):
             return
         reader, nonempty = self.module.reader(), [shortlists[row] for row in rows]
-        documents = {
-            id(shortlist): self._vectors(shortlist)
-            for shortlist in {id(shortlist): shortlist for shortlist in nonempty}.values()
-        }
+        distinct = {id(shortlist): shortlist for shortlist in nonempty}  # questions may share one list of all passages
+        documents = {key: self._vectors(shortlist) for key, shortlist in distinct.items()}
         outputs = reader.read(
             vectors[rows],
             [[passage.hash for passage in shortlist] for shortlist in nonempty],

@@ -58,17 +58,15 @@ class SoftReader:
         It is high when the soft tokens name something in the text.
         """
         decoder = self._decoder
-        embedded = decoder.embeddings(
-            torch.tensor(decoder.chat.encode_text(" " + text), device=decoder.device)
-        )  # [T, D]
+        tokens = torch.tensor(decoder.chat.encode_text(" " + text), device=decoder.device)
+        embedded = decoder.embeddings(tokens)  # [T, D]
         return float(torch.cosine_similarity(soft_tokens[:1].float(), embedded.float()).max())
 
     def _cached_entries(self, hashes: Sequence[str], documents: Tensor) -> Tensor:
         """The keys and values [N, L, 2W] of documents [N, W]. The least recently used are evicted."""
         if missing := [row for row, hash in enumerate(hashes) if hash not in self._entries]:
-            computed = self.module.entries(
-                documents[None, missing], documents.new_zeros(1, len(missing), dtype=torch.bool)
-            )[0]
+            padding = documents.new_zeros(1, len(missing), dtype=torch.bool)
+            computed = self.module.entries(documents[None, missing], padding)[0]
             self._entries.update((hashes[row], entry.clone()) for row, entry in zip(missing, computed, strict=True))
         entries = torch.stack([self._entries[hash] for hash in hashes])
         for hash in hashes:

@@ -50,11 +50,8 @@ def estimated_calls(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: 
     steps, later_rollouts = fmean(len(steps_of(task)) for task in training), min(recipe.rollouts + 2, len(LAYOUTS) + 1)
     calls_per_episode = settings.rounds * steps + len(FIXED) + (settings.rounds - 1) * later_rollouts
     held_out_calls = sum(len(steps_of(task)) + (settings.rounds + 1) * len(pool) for task in held_out)
-    return (
-        round(min(recipe.episodes, len(training)) * calls_per_episode)
-        + held_out_calls
-        + sum(bool(model.base_url) for model in pool)
-    )
+    server_checks = sum(bool(model.base_url) for model in pool)
+    return round(min(recipe.episodes, len(training)) * calls_per_episode) + held_out_calls + server_checks
 
 
 def current_result(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> RomemResult | None:
@@ -92,10 +89,8 @@ def train_romem(
         Pool(pool, settings.pool, settings.models, progress, settings.max_minutes) as models,
         Runtime(replace(settings.models, model=model, encoder=encoder), progress, training=True) as runtime,
     ):
-        files, profiles = (
-            {role: runtime.files(role) for role in ROLES},
-            {member.id: profile_of(member) for member in pool},
-        )
+        files = {role: runtime.files(role) for role in ROLES}
+        profiles = {member.id: profile_of(member) for member in pool}
         models.reach_servers()
         fields: dict[str, Any] = {role: vars(found.identity) for role, found in files.items()} | {
             "locations": {role: stored_location(found.location, settings.out) for role, found in files.items()},

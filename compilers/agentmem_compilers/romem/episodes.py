@@ -32,9 +32,8 @@ def steps_of(task: Task) -> list[tuple[str, str]]:
     texts = [
         f"{paragraph.title}: {paragraph.text}" if paragraph.title else paragraph.text for paragraph in task.paragraphs
     ]
-    return [(hop.question, texts[hop.paragraph]) for hop in task.decomposition] or [
-        (task.question, text) for text in texts
-    ]
+    hops = [(hop.question, texts[hop.paragraph]) for hop in task.decomposition]
+    return hops or [(task.question, text) for text in texts]
 
 
 def prompt_for(question: str, context: str, instruction: str = BRIEF_INSTRUCTION) -> str:

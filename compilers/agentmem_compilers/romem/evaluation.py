@@ -154,11 +154,9 @@ def evaluate_romem(
         banks = take_steps(pool, tasks, writers, "writing")
         for name, contexts in _conditions(stored.load(runtime), tasks, banks, profiles, baselines):
             rows = [
-                row
+                (task, task_writers[0], id, context)
                 for id in ids
-                for row in zip(
-                    tasks, (task_writers[0] for task_writers in writers), [id] * len(tasks), contexts(id), strict=True
-                )
+                for task, task_writers, context in zip(tasks, writers, contexts(id), strict=True)
             ]
             calls = [
                 (id, prompt_for(task.question, text, _REASONING_INSTRUCTIONS.get(name, BRIEF_INSTRUCTION)))
@@ -202,12 +200,8 @@ def _conditions(
         return lambda _: texts
 
     def read(notes: Sequence[tuple[Entry, ...]], profile: str) -> list[str]:
-        return [
-            context.text
-            for context in operators.read(
-                [ReadRequest(profile, task.question, entries) for task, entries in zip(tasks, notes, strict=True)]
-            )
-        ]
+        requests = [ReadRequest(profile, task.question, entries) for task, entries in zip(tasks, notes, strict=True)]
+        return [context.text for context in operators.read(requests)]
 
     shortlists, raw = shortlisted(), for_all([RAW.context(bank) for bank in banks])
     notes = write_notes(operators, shortlists, profiles)
@@ -219,10 +213,8 @@ def _conditions(
     yield from ((name, raw) for name in _REASONING_INSTRUCTIONS)
     yield "top-k", for_all([*map(RAW.context, shortlisted(_TOP_K))])
     yield from ((form, for_all([*map(Layout(form).context, shortlists)])) for form in FIXED)
-    yield (
-        "no profile",
-        for_all(read(write_notes(operators, shortlists, dict.fromkeys(profiles, NO_PROFILE)), NO_PROFILE)),
-    )
+    anonymous_notes = write_notes(operators, shortlists, dict.fromkeys(profiles, NO_PROFILE))
+    yield "no profile", for_all(read(anonymous_notes, NO_PROFILE))
     raw_notes = [tuple(replace(entry, note=FORMS["raw"](entry)) for entry in bank) for bank in shortlists]
     yield "no write operator", lambda id: read(raw_notes, profiles[id])
 

@@ -50,9 +50,8 @@ def fit_operators(
         from_leader(operators.between_batches)
         step, turn = divmod(number, len(datasets))
         operator, examples = datasets[turn]
-        return _loss(
-            operators, operator, [examples[(step * _BATCH_SIZE + row) % len(examples)] for row in range(_BATCH_SIZE)]
-        )
+        batch = [examples[(step * _BATCH_SIZE + row) % len(examples)] for row in range(_BATCH_SIZE)]
+        return _loss(operators, operator, batch)
 
     groups = [
         {"params": [*network.adapters, *network.map.prefix.parameters()], "lr": recipe.learning_rate},
@@ -70,9 +69,8 @@ def _loss(operators: Operators, operator: str, examples: Sequence[OperatorExampl
     replies = [
         decoder.chat.encode_text(example.target) + decoder.end_of_turn if example.target else [] for example in examples
     ]
-    replies = [
-        reply if len(reply) <= (NOTE_TOKENS if operator == WRITE else CONTEXT_TOKENS) else [] for reply in replies
-    ]
+    max_tokens = NOTE_TOKENS if operator == WRITE else CONTEXT_TOKENS
+    replies = [reply if len(reply) <= max_tokens else [] for reply in replies]
     (examples, row_share), (replies, token_share) = own_share(examples), own_share(replies, len)
     if not (profiles := [example.profile for example in examples]):
         return torch.zeros(())
@@ -88,9 +86,8 @@ def _loss(operators: Operators, operator: str, examples: Sequence[OperatorExampl
     loss = token_share * functional.cross_entropy(logits, tokens, reduction="sum") / max(1, len(tokens))
     if operator == WRITE:
         return loss
-    logits = operators.network.map.layout_logits(
-        torch.stack([row[0] for row in states]), operators.profile_vectors(profiles)
-    )
+    prompt_states = torch.stack([row[0] for row in states])  # [B, D]
+    logits = operators.network.map.layout_logits(prompt_states, operators.profile_vectors(profiles))
     rewards = [[example.rewards.get(str(layout), math.nan) for layout in LAYOUTS] for example in examples]
     return loss + row_share * layout_loss(logits, logits.new_tensor(rewards))
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoder import Prompt
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.generate import LocalWriter
 from agentmem_compilers.models.memory import Request
@@ -109,13 +108,10 @@ class Operators:
         inputs = [*map(self.read_input, read_requests)]
         for rows in self._batches(READ, inputs) if self.is_trained else ():
             profiles = [read_requests[row].profile for row in rows]
-            prompts: list[Prompt] = [
-                *map(self.decoder.prompt, self.requests(READ, profiles, [inputs[row] for row in rows]))
-            ]
+            prompts = [*map(self.decoder.prompt, self.requests(READ, profiles, [inputs[row] for row in rows]))]
             with out_of_memory_advice("use a smaller --model"):
-                logits = self.network.map.layout_logits(
-                    self.decoder.prefill(prompts)[0][:, -1], self.profile_vectors(profiles)
-                )
+                hidden = self.decoder.prefill(prompts)[0][:, -1]  # [B, D]
+                logits = self.network.map.layout_logits(hidden, self.profile_vectors(profiles))
             probabilities[rows] = logits.softmax(dim=-1).cpu().numpy()
         return probabilities
 
@@ -126,11 +122,8 @@ class Operators:
         to_rewrite = [
             request for request, layout in zip(read_requests, layouts, strict=True) if layout.form == REWRITTEN
         ]
-        written = iter(
-            self._generate(
-                READ, [request.profile for request in to_rewrite], [*map(self.read_input, to_rewrite)], decoding
-            )
-        )
+        profiles = [request.profile for request in to_rewrite]
+        written = iter(self._generate(READ, profiles, [*map(self.read_input, to_rewrite)], decoding))
         contexts = []
         for request, layout in zip(read_requests, layouts, strict=True):
             text = next(written) if layout.form == REWRITTEN else layout.context(request.entries)

@@ -70,10 +70,8 @@ class Trainer:
         episodes, key = self._episodes(training, number), content_hash(self._key, number)
         seed = (recipe.seed + number) % 2**32
         exploration = explore(operators, self._pool, episodes, self._profiles, recipe.rollouts, seed)
-        write_examples, read_examples = (
-            state.writing + exploration.write_examples,
-            state.reading + exploration.read_examples,
-        )
+        write_examples = state.writing + exploration.write_examples
+        read_examples = state.reading + exploration.read_examples
         if read_examples:
             fit_operators(operators, write_examples, read_examples, recipe, key, progress)
             operators.is_trained = True
@@ -87,11 +85,8 @@ class Trainer:
             "draw_rate": {id: draws[id] / draws.total() for id in self._profiles},
             "lessons": {"write": len(exploration.write_examples), "read": len(exploration.read_examples)},
         }
-        state.running_gains, state.writing, state.reading = (
-            curriculum.updated(state.running_gains, episode_gains),
-            write_examples,
-            read_examples,
-        )
+        state.running_gains = curriculum.updated(state.running_gains, episode_gains)
+        state.writing, state.reading = write_examples, read_examples
         state.rounds.append(record)
         tensors = operators.network.tensors()
         if read_examples and record["mean_gain"] >= max(0, *(earlier["mean_gain"] for earlier in state.rounds)):
@@ -103,10 +98,8 @@ class Trainer:
     def _episodes(self, tasks: Sequence[Task], number: int) -> list[Episode]:
         """Draw a round's episodes. Every task is used once before any is used again."""
         recipe, rng, gains = self._recipe, random.Random(f"{self._recipe.seed}:{number}"), self.state.running_gains
-        order, vectors = (
-            random.Random(recipe.seed).sample(tasks, len(tasks)),
-            self._operators.embed([*self._profiles.values()]),
-        )
+        order = random.Random(recipe.seed).sample(tasks, len(tasks))
+        vectors = self._operators.embed([*self._profiles.values()])
         count, episodes = min(recipe.episodes, len(tasks)), []
         for task in (order[index % len(order)] for index in range((number - 1) * count, number * count)):
             reader, *writers = curriculum.draw(1 + len(steps_of(task)), gains, vectors, recipe.strength, rng)
@@ -130,10 +123,8 @@ class Trainer:
                 scores.append(
                     fmean(answer_f1(reply.text, task.answers) for reply, task in zip(replies, tasks, strict=True))
                 )
-            gains[id], layouts[id] = (
-                scores[0] - scores[1],
-                dict(Counter(str(context.layout) for context in contexts).most_common()),
-            )
+            gains[id] = scores[0] - scores[1]
+            layouts[id] = dict(Counter(str(context.layout) for context in contexts).most_common())
         return {"gain": gains, "mean_gain": fmean(gains.values()), "layouts": layouts}
 
     def _save(self, latest: Mapping[str, Array]) -> None:
