@@ -17,14 +17,14 @@ from agentmem_compilers.memorilla.plan import Plan
 from agentmem_compilers.memorilla.quality import measure
 from agentmem_compilers.memorilla.recall import ModuleHandle
 from agentmem_compilers.memorilla.settings import Recipe
-from agentmem_compilers.memorilla.shape import KIND, Shape, Usage, stored_location
+from agentmem_compilers.memorilla.shape import KIND, Shape, Usage
 from agentmem_compilers.memorilla.soft import SoftReader
 from agentmem_compilers.memorilla.weights import load_module, load_published
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.writer import Decoding
-from agentmem_stores.artifact import encode_artifact
+from agentmem_stores.artifact import encode_artifact, stored_location
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_stores import artifact as artifacts
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.errors import ArtifactError, InputError
@@ -83,10 +82,6 @@ class ModuleFile:
 
     def require_models(self, runtime: Runtime) -> None:
         runtime.add_needs_of(self.artifact)
-
-
-def stored_location(location: str, module: Path) -> str:
-    return artifacts.stored_location(location, module)
 
 
 def read_module(path: Path) -> ModuleFile:
