@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentmem_compilers.memorilla.build import GainError, ModuleResult
-from agentmem_compilers.memorilla.reward.environment import open_environment
+from agentmem_compilers.memorilla.reward.loading import open_environment
 from agentmem_compilers.memorilla.reward.settings import RewardSettings
 from agentmem_compilers.memorilla.shape import ModuleFile, read_module
 from agentmem_compilers.models.locate import find_on_disk, locate
