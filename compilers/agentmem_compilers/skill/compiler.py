@@ -137,10 +137,8 @@ class SkillCompiler:
 
     def _measure(self, candidate: SkillCandidate) -> TrainedSkill:
         dataset, job, held_out = candidate.dataset, candidate.dataset.job, candidate.dataset.held_out
-        followed, changed = (
-            dataset.followed_share,
-            changed_share(held_out if dataset.kept_statements else dataset.examples),
-        )
+        followed = dataset.followed_share
+        changed = changed_share(held_out if dataset.kept_statements else dataset.examples)
         value_reports = (
             candidate.report["values"] if "values" in candidate.report else self._fallback.value_reports(candidate)
         )

@@ -83,10 +83,8 @@ def estimate_build(plan: Plan, progress: Progress = silent) -> list[Estimate]:
 
 def _distilling(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
     recipe, body = job.settings.recipe(on_gpu), len(chat.encode_text(job.source.body))
-    prompts, reply = (
-        min(len(job.prompts) or recipe.max_prompts, recipe.max_prompts),
-        _FILLED_SHARE * recipe.reply_tokens,
-    )
+    prompts = min(len(job.prompts) or recipe.max_prompts, recipe.max_prompts)
+    reply = _FILLED_SHARE * recipe.reply_tokens
     prompt_tokens = fmean([len(chat.encode("", q.messages)) for q in job.prompts[:prompts]] or [_TYPICAL_TURN_TOKENS])
     written = 0 if job.prompts else prompts * _TYPICAL_TURN_TOKENS * _DECODING_COST
     preparation = written + body + prompts * (2 * prompt_tokens + (1 + _DECODING_COST) * reply)

@@ -24,20 +24,16 @@ class TextFallback:
 
     def value_reports(self, candidate: SkillCandidate) -> list[dict[str, Any]]:
         """Test each exact value. A value that stays in the prompt is tested only if a held-out reply contains it."""
-        evaluator, held_out, values = (
-            self._trainer.evaluator(candidate),
-            candidate.dataset.held_out,
-            exact_values(candidate.dataset.text),
-        )
+        evaluator = self._trainer.evaluator(candidate)
+        held_out = candidate.dataset.held_out
+        values = exact_values(candidate.dataset.text)
         as_text = [self._trainer.runtime.decoder.text(example.teacher_output.reply) for example in held_out]
         rows_with_values = [row for row, reply in enumerate(as_text) if any(value.is_in(reply) for value in values)]
         compiled = [
             reply.text for reply in evaluator.replies([held_out[row].teacher_output for row in rows_with_values])
         ]
-        as_text, kept = (
-            [as_text[row] for row in rows_with_values],
-            "\n".join([candidate.text.always, *candidate.text.passages] if candidate.text else []),
-        )
+        as_text = [as_text[row] for row in rows_with_values]
+        kept = "\n".join([candidate.text.always, *candidate.text.passages] if candidate.text else [])
         return [
             {"value": value.text, "survived": True, "test": "text"}
             if value.is_in(kept) and not any(map(value.is_in, as_text))
@@ -69,10 +65,8 @@ class TextFallback:
     ) -> SkillCandidate:
         """Keep as text the parts that the memory did not learn, and continue training with that text in the prompt."""
         assert candidate.dataset.outline
-        text, is_learned = (
-            text_to_keep(self._keys, candidate.dataset.outline, decisions),
-            [decision.placement == COMPILED for decision in decisions],
-        )
+        text = text_to_keep(self._keys, candidate.dataset.outline, decisions)
+        is_learned = [decision.placement == COMPILED for decision in decisions]
         sections = [
             {"place": decision.part.place, "kept": decision.placement, "why": decision.reason} for decision in decisions
         ]
@@ -98,13 +92,11 @@ class TextFallback:
             passages = dataset.outline.passages if dataset.outline else ()
             candidate = self._emptied(self._with_text(candidate, skill_text(self._keys, passages, dataset.text)), why)
             reports = [{"value": report["value"], "survived": True, "test": "text"} for report in reports]
-            candidate, lost = (
-                replace(
-                    candidate,
-                    report=candidate.report | {"sections": [{"place": "SKILL.md", "kept": ALWAYS, "why": why}]},
-                ),
-                [],
+            candidate = replace(
+                candidate,
+                report=candidate.report | {"sections": [{"place": "SKILL.md", "kept": ALWAYS, "why": why}]},
             )
+            lost = []
         missing = [] if dataset.outline else [value.text for value in lost]
         return replace(candidate, report=candidate.report | {"values": reports, "lost_values": missing})
 

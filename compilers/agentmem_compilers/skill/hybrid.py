@@ -44,10 +44,8 @@ def ablate_parts(
     memory removes half of that divergence there. Any other part is always in the prompt if it affects half of the
     replies or belongs to a persona, and is looked up otherwise.
     """
-    residual, lengths = (
-        divergence(scores.teacher, scores.student),
-        [len(example.teacher_output.reply) for example in held_out],
-    )
+    residual = divergence(scores.teacher, scores.student)
+    lengths = [len(example.teacher_output.reply) for example in held_out]
     whole, decisions = _logprobs(decoder, outline.text(), held_out, batch_size), []
     for part in outline.core:
         if part in outline.fixed:

@@ -47,11 +47,9 @@ class Evaluator:
 
     def replies(self, teacher_outputs: Sequence[TeacherOutput]) -> list[Reply]:
         """Generate replies to the same requests with the compiled skill."""
-        requests, generator, size = (
-            self._requests_with_skill(teacher_outputs),
-            LocalWriter(self._decoder),
-            self._decoding.batch_size,
-        )
+        requests = self._requests_with_skill(teacher_outputs)
+        generator = LocalWriter(self._decoder)
+        size = self._decoding.batch_size
         batches = (requests[start : start + size] for start in range(0, len(requests), size))
         return [reply for batch in batches for reply in generator.write(batch, self._decoding)]
 

@@ -102,10 +102,8 @@ class AgentTrainer:
         fit_student(self._decoder, student, threads, plan, self._progress, learning_rate=rate, **options)
 
     def _measured(self, size: Size, student: AnyStudent, key: str) -> AgentCandidate:
-        results, loss = (
-            self._evaluate(student, targets_of(self._dataset.held_out), "held-out turns"),
-            self._loss(student),
-        )
+        results = self._evaluate(student, targets_of(self._dataset.held_out), "held-out turns")
+        loss = self._loss(student)
         figures = results.figures() | {"fidelity": max(0.0, 1 - loss / self._bare_loss) if self._bare_loss else 0.0}
         # A memory's checkpoint is small and is kept, so that a later build with a larger --max-bytes starts from it.
         return AgentCandidate(size, student, results, figures, key, [key] if size.rank else [])
@@ -135,10 +133,8 @@ class AgentTrainer:
         after = self._measured(before.size, student, plan.key)
         if not (is_better := sum(after.results.passed) > sum(before.results.passed)):
             student.module.load_state_dict(weights)
-        scores, kept = (
-            {"before": before.figures["score"], "after": after.figures["score"]},
-            after if is_better else before,
-        )
+        scores = {"before": before.figures["score"], "after": after.figures["score"]}
+        kept = after if is_better else before
         rounds = [*before.figures.get("rounds", ()), {"round": number, **scores, "kept": is_better}]
         return replace(kept, figures=kept.figures | {"rounds": rounds}, checkpoints=[*before.checkpoints, plan.key])
 

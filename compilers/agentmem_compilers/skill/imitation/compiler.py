@@ -105,10 +105,8 @@ class AgentCompiler:
             "sections": section_report(body, kept),
             "passages": len(text.passages),
         }
-        student, topical = (
-            chosen.student,
-            [dialogue.user_text for dialogue in self._split.training[:_TOPICAL_DIALOGUES]],
-        )
+        student = chosen.student
+        topical = [dialogue.user_text for dialogue in self._split.training[:_TOPICAL_DIALOGUES]]
         memory = student.memory.detach() if isinstance(student, MemoryStudent) else first_memory(0, 0)
         lora = student.module.export() if isinstance(student, LoraStudent) else {}
         report |= self._text_baseline(chosen.results)
