@@ -1,6 +1,5 @@
 """Bringing a guideline store up to date with some logs."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -26,14 +25,16 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.collection.database import DATABASE
-from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.errors import GateError, InputError, ModelError
 from agentmem_stores.guidelines.checking import conflicts
 from agentmem_stores.guidelines.database import Draft, GuidelineStore, change, change_briefly
+from agentmem_stores.guidelines.derived import has_guidelines
+from agentmem_stores.guidelines.episodes import episode_ids, episodes_after, last_episode_row, outcomes_of, read_run
+from agentmem_stores.guidelines.places import places_with_step_kind
 from agentmem_stores.guidelines.playbook import read_playbook
+from agentmem_stores.guidelines.processing import enable_mining
 from agentmem_stores.guidelines.records import HELD
 from agentmem_stores.guidelines.review import read_decisions
-from agentmem_stores.guidelines.rows import read_run
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.text import STDIN, read_bytes
 from agentmem_stores.sources.trajectories.episode import OUTCOMES
@@ -95,8 +96,8 @@ class _Build:
         if settings.review:
             draft.keep("review", Path(os.path.relpath(settings.review.resolve(), settings.out.resolve())).as_posix())
         read_decisions(draft)  # checked before any model loads
-        last_row, had_guidelines = draft.value("SELECT max(rowid) FROM episodes") or 0, _has_guidelines(draft)
-        stored = set(draft.column("SELECT id FROM episodes") if settings.prune else ())
+        last_row, had_guidelines = last_episode_row(draft), has_guidelines(draft)
+        stored = set(episode_ids(draft) if settings.prune else ())
         if redacted := redact_stored(draft, settings.redact):
             effect = "a model's guidelines from them are dropped until it reads their logs again"
             self._progress(Note(f"more is redacted in {redacted:,} stored episode(s); {effect}", warning=True))
@@ -104,15 +105,13 @@ class _Build:
         if not intake.calls and not intake.merged and draft.base is None:
             raise InputError("the logs hold no episode" + "".join(f"; {line}" for line in intake.skipped[:1]))
         given = intake.calls.keys() | intake.merged
-        new = draft.column("SELECT id FROM episodes WHERE rowid > ?", last_row)
+        new = episodes_after(draft, last_row)
         result = ExtractResult(retracted=self._prune(draft, stored - given, len(stored)))
         counted = counted_episodes(draft, given)
         _describe(draft, intake, counted, result)
         result.new_episodes = len(counted.intersection(new))
         if settings.no_model or settings.mine:
-            draft.run(
-                f"UPDATE episodes SET is_mined = 1 WHERE NOT is_mined AND id {LISTED}", json.dumps([*intake.calls])
-            )
+            enable_mining(draft, intake.calls)
         if not settings.no_model:
             self._ask(draft, intake, result)
         if not self._is_dry:
@@ -127,7 +126,7 @@ class _Build:
             self._progress(note)
         # A mined lesson may rightly give way to further evidence, which must not keep that evidence out.
         may_have_lost = not settings.no_model or result.retracted or settings.held_out or redacted
-        is_emptied = bool(had_guidelines and may_have_lost and not _has_guidelines(draft))
+        is_emptied = bool(had_guidelines and may_have_lost and not has_guidelines(draft))
         if not self._is_dry and (failed := next(self._failed_gates(result, is_emptied), None)):
             raise GateError(f"{failed}; {settings.out} was left as it was")
         return result
@@ -164,7 +163,7 @@ class _Build:
         merge = self._settings.merge or ("words" if self._settings.no_model else "encoder")
         if merge == "words":
             return
-        findings = ranked_findings(draft, set(draft.column("SELECT id FROM episodes")) - counted_episodes(draft))
+        findings = ranked_findings(draft, set(episode_ids(draft)) - counted_episodes(draft))
         if findings and draft.option("linked") != (state := content_hash(merge, sorted(own.key for own in findings))):
             link_paraphrases(draft, findings, self._caller, by_model=merge == "model")
             draft.set("linked", state)
@@ -180,21 +179,15 @@ class _Build:
             yield f"{fruitful} of {len(answered)} episode(s) gave a guideline, under --min-yield {settings.min_yield}"
 
 
-def _has_guidelines(draft: Draft) -> bool:
-    return bool(draft.value("SELECT 1 FROM guidelines LIMIT 1"))
-
-
 def _describe(draft: Draft, intake: Intake, counted: set[str], result: ExtractResult) -> None:
     distinct = intake.calls.keys() - superseded_among(draft, intake.calls)
-    outcomes = Counter(draft.column(f"SELECT outcome FROM episodes WHERE id {LISTED}", ids := json.dumps([*distinct])))
+    outcomes = Counter(outcomes_of(draft, distinct))
     result.successes, result.failures, result.unknown, result.infrastructure = (outcomes[name] for name in OUTCOMES)
     result.episodes, result.tool_calls = len(distinct), sum(intake.calls[id] for id in distinct)
     result.duplicates, result.held_out = intake.copies + len(intake.calls) - len(distinct), len(distinct - counted)
     result.formats, result.cut_texts = dict(sorted(intake.formats.items())), intake.cut_texts
     result.skipped, result.read = intake.skipped, intake.read
-    sql = f"""SELECT id, min(name || ':' || line) FROM episodes JOIN places ON episode = id
-              WHERE id {LISTED} AND instr(body, ?) GROUP BY id ORDER BY 2"""
-    for id, place in draft.run(sql, ids, f'"kind":"{WITHHELD}"'):
+    for id, place in places_with_step_kind(draft, distinct, WITHHELD):
         steps = read_run(draft, id).episode.steps
         for number, step in enumerate(steps):
             if step.kind == WITHHELD and (not number or steps[number - 1].kind != WITHHELD):

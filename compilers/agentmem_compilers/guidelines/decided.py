@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 from agentmem_compilers.guidelines.asking.transcript import step_text
 from agentmem_stores.guidelines.database import Draft
+from agentmem_stores.guidelines.derived import derived_guidelines
+from agentmem_stores.guidelines.episodes import has_episode, read_run
+from agentmem_stores.guidelines.findings import has_finding, put_findings
+from agentmem_stores.guidelines.grouping import put_delta
+from agentmem_stores.guidelines.mined import keys_mined_from
 from agentmem_stores.guidelines.records import Evidence, Finding, Guideline, Source
 from agentmem_stores.guidelines.review import read_decisions
-from agentmem_stores.guidelines.rows import SUPPORTING, derived_guidelines, put_findings, read_run
 
 
 def decided_guidelines(draft: Draft) -> list[Guideline]:
@@ -18,9 +22,8 @@ def decided_guidelines(draft: Draft) -> list[Guideline]:
 def carry_over(draft: Draft, decided: Sequence[Guideline]) -> None:
     """Write down each that has lost its findings but not its evidence. What is mined from the same steps joins it."""
     for guideline in decided:
-        sql = "SELECT 1 FROM mined WHERE key = ?1 UNION SELECT 1 FROM findings WHERE key = ?1"
-        missing = [key for key in guideline.aliases if not draft.value(sql, key)]
-        sources = [s for s in guideline.sources if draft.value("SELECT 1 FROM episodes WHERE id = ?", s.episode)]
+        missing = [key for key in guideline.aliases if not has_finding(draft, key)]
+        sources = [s for s in guideline.sources if has_episode(draft, s.episode)]
         if not missing or not sources or not all(_is_unredacted(draft, source) for source in sources):
             continue
         evidence = tuple(Evidence(source.episode, source.step, source.quote) for source in sources)
@@ -35,11 +38,9 @@ def carry_over(draft: Draft, decided: Sequence[Guideline]) -> None:
         put_findings(draft, "", [Finding(key, *wording, evidence, confidence=guideline.confidence) for key in missing])
         successors = set(guideline.aliases)
         for source in sources:
-            sql = f"""SELECT key FROM mined WHERE json_extract(body, '$.type') = ?
-                      AND key IN (SELECT key {SUPPORTING} WHERE episode = ? AND step = ?)"""
-            successors.update(draft.column(sql, guideline.type, source.episode, source.step))
+            successors.update(keys_mined_from(draft, source, guideline.type))
         for key in sorted(successors - {guideline.id}):
-            draft.run("INSERT OR IGNORE INTO deltas VALUES (NULL, '', 'merge', ?, ?)", key, guideline.id)
+            put_delta(draft, "", "merge", key, guideline.id)
 
 
 def _is_unredacted(draft: Draft, source: Source) -> bool:

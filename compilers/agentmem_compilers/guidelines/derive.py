@@ -1,6 +1,5 @@
 """From a store's evidence to its guidelines. Every count is taken from sources, and none is ever added up."""
 
-import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import replace
@@ -9,18 +8,16 @@ from functools import cache, partial
 from agentmem_compilers.guidelines.decided import carry_over, decided_guidelines
 from agentmem_compilers.guidelines.merging import conflicts, group
 from agentmem_compilers.guidelines.mining.mine import MINERS_VERSION, mine
-from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.guidelines.changes import clear_changes, needs_regrouping
+from agentmem_stores.guidelines.counting import uncounted_ids
 from agentmem_stores.guidelines.database import Draft
-from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Evidence, Finding, Guideline, Source, one_line
-from agentmem_stores.guidelines.rows import (
-    SUPPORTING,
-    decode_finding,
-    in_order,
-    put_guidelines,
-    read_findings,
-    stored_aliases,
-)
-from agentmem_stores.guidelines.schema import WRITTEN
+from agentmem_stores.guidelines.derived import held_keys, hold_for_approval, in_order, put_guidelines, stored_aliases
+from agentmem_stores.guidelines.episodes import read_task_text
+from agentmem_stores.guidelines.findings import read_findings
+from agentmem_stores.guidelines.grouping import has_deltas_on, read_deltas, read_links
+from agentmem_stores.guidelines.mined import count_supporting_tasks, example_episodes, keys_with_stances, read_mined
+from agentmem_stores.guidelines.places import source_of
+from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Finding, Guideline, Source, one_line
 
 _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 300
 
@@ -31,13 +28,13 @@ def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
     mined = mine(draft, anew=anew)
     carry_over(draft, decided)
     keys = _mined_alone(draft, mined)
-    draft.run("DELETE FROM changed")
+    clear_changes(draft)
     if keys is None:
-        findings = ranked_findings(draft, set(draft.column("SELECT episode FROM uncounted")), _mined(draft, "1"))
-        deltas = draft.run("SELECT op, key, other FROM deltas WHERE episode NOT IN uncounted ORDER BY number")
-        groups = _with_deltas(group(findings, draft.run("SELECT one, other FROM links")), deltas)
+        findings = ranked_findings(draft, uncounted_ids(draft), read_mined(draft))
+        deltas = read_deltas(draft)
+        groups = _with_deltas(group(findings, read_links(draft)), deltas)
     else:
-        groups, deltas = [[finding] for finding in _mined(draft, f"key {LISTED}", json.dumps(keys))], []
+        groups, deltas = [[finding] for finding in read_mined(draft, keys)], []
     sources, removed = _Sources(draft), {key for op, key, _ in deltas if op == "remove"}
     groups = [members for members in groups if sources.are_enough_for(members)]
     guidelines = [sources.guideline(members, removed) for members in groups]
@@ -47,25 +44,18 @@ def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
         guidelines[place] = replace(guidelines[place], conflicts=ids, opposed=sources.tasks(others))
     known = stored_aliases(draft, keys)
     if hold:
-        held = set(draft.column("SELECT key FROM held"))
+        held = held_keys(draft)
         for guideline in guidelines:
             if held.issuperset(known.intersection(guideline.aliases)):
-                draft.connection.executemany("INSERT OR IGNORE INTO held VALUES (?)", zip(guideline.aliases))
+                hold_for_approval(draft, guideline)
     put_guidelines(draft, guidelines, keys)
     return sum(known.isdisjoint(guideline.aliases) for guideline in guidelines)
 
 
 def _mined_alone(draft: Draft, keys: Collection[str]) -> list[str] | None:
     """These mined findings and those that they may conflict with, if no other guideline can have changed."""
-    related = sorted({*keys, *draft.column("SELECT key FROM mined WHERE has_stances = 1")})
-    is_curated = draft.value(f"SELECT 1 FROM deltas WHERE key {LISTED}", json.dumps(related))
-    return None if is_curated or draft.value("SELECT 1 FROM changed WHERE episode = ?", WRITTEN) else related
-
-
-def _mined(draft: Draft, condition: str, *parameters: object) -> list[Finding]:
-    bodies = draft.column(f"SELECT body FROM mined WHERE {condition} ORDER BY key", *parameters)
-    with draft.decoding():
-        return [*map(decode_finding, bodies)]
+    related = sorted({*keys, *keys_with_stances(draft)})
+    return None if has_deltas_on(draft, related) or needs_regrouping(draft) else related
 
 
 def ranked_findings(draft: Draft, uncounted: Set[str], mined: Sequence[Finding] = ()) -> list[Finding]:
@@ -107,7 +97,7 @@ class _Sources:
 
     def guideline(self, members: Sequence[Finding], removed: Collection[str]) -> Guideline:
         leader, aliases = members[0], tuple(sorted(member.key for member in members))
-        sources = in_order(self._source(evidence) for member in members for evidence in member.evidence)
+        sources = in_order(source_of(self._draft, evidence) for member in members for evidence in member.evidence)
         imported = next((member for member in members if member.section), leader)
         return Guideline(
             *(leader.key, leader.text, leader.trigger, leader.type, leader.origin, leader.cause, leader.topic, aliases),
@@ -124,29 +114,19 @@ class _Sources:
     def are_enough_for(self, members: Sequence[Finding]) -> bool:
         if not all(member.is_tentative for member in members):
             return True
-        return len({self._source(evidence).task for member in members for evidence in member.evidence}) > 1
+        return len({source_of(self._draft, evidence).task for member in members for evidence in member.evidence}) > 1
 
     def tasks(self, guidelines: Sequence[Guideline]) -> int:
         written = [source.task for guideline in guidelines for source in guideline.sources]
         aliases = [alias for guideline in guidelines for alias in guideline.aliases]
-        sql = f"SELECT count(*) FROM (SELECT task {SUPPORTING} WHERE key {LISTED} UNION SELECT value FROM json_each(?))"
-        return int(self._draft.value(sql, json.dumps(aliases), json.dumps(written)))
+        return count_supporting_tasks(self._draft, aliases, written)
 
     def _examples(self, aliases: Sequence[str], sources: Iterable[Source]) -> tuple[str, ...]:
         episodes = {source.task: source.episode for source in sources}
-        first = "SELECT task, min(episode) FROM sightings WHERE topic = ? GROUP BY task ORDER BY task LIMIT ?"
-        for topic in self._draft.column(f"SELECT topic FROM mined_topics WHERE key {LISTED}", json.dumps(aliases)):
-            for task, episode in self._draft.run(first, topic, _EXAMPLES):
-                episodes[task] = min(episode, episodes.get(task, episode))
+        for task, episode in example_episodes(self._draft, aliases, _EXAMPLES):
+            episodes[task] = min(episode, episodes.get(task, episode))
         return tuple(filter(None, (self._task_text(id) for _, id in sorted(episodes.items())[:_EXAMPLES])))
-
-    def _source(self, evidence: Evidence) -> Source:
-        sql = """SELECT name, line, task, outcome FROM episodes JOIN places ON episode = id WHERE id = ?
-                 ORDER BY name, line LIMIT 1"""
-        ((name, line, task, outcome),) = self._draft.run(sql, evidence.episode)
-        return Source(name, line, evidence.step, evidence.quote, evidence.episode, task, outcome)
 
 
 def _task_text(draft: Draft, id: str) -> str:
-    text = draft.value("SELECT json_extract(body, '$.task') FROM episodes WHERE id = ?", id)
-    return one_line(text)[:_EXAMPLE_CHARACTERS]
+    return one_line(read_task_text(draft, id))[:_EXAMPLE_CHARACTERS]

@@ -6,8 +6,8 @@ from pathlib import Path
 from agentmem_compilers.guidelines.asking.transcript import step_text
 from agentmem_compilers.guidelines.mining.moments import moments_in
 from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.episodes import read_run
 from agentmem_stores.guidelines.records import Guideline, Source
-from agentmem_stores.guidelines.rows import read_run
 
 _STEP_CHARACTERS = 240
 

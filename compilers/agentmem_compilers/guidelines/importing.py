@@ -7,9 +7,10 @@ from pathlib import Path
 from agentmem_compilers.guidelines.delivery.export import SECTIONS
 from agentmem_compilers.guidelines.derive import derive
 from agentmem_stores.guidelines.database import Draft, change
+from agentmem_stores.guidelines.decisions import add_votes
+from agentmem_stores.guidelines.findings import put_findings
 from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.records import PLAYBOOK, STRATEGY, Finding, key_of, one_line
-from agentmem_stores.guidelines.rows import put_findings
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.playbooks import Bullet
@@ -52,7 +53,7 @@ def import_playbook(bullets: Sequence[Bullet], out: Path, *, hold: bool = False)
         for id, votes in lacking.items():
             if max(votes) > 0:
                 voter = content_hash(PLAYBOOK, votes, owners[id].helpful, owners[id].harmful)
-                draft.run("INSERT OR IGNORE INTO votes VALUES (?, ?, ?, ?)", id, voter, *(max(0, n) for n in votes))
+                add_votes(draft, id, voter, *(max(0, n) for n in votes))
         added = len(playbook.guidelines) - len(before)
         return ImportResult(len(bullets), added, len(bullets) - added, cleaned, len(playbook.active))
 

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentmem_compilers.guidelines.derive import derive
-from agentmem_compilers.guidelines.intake.episodes import erase_episodes, identities, origin_of
+from agentmem_compilers.guidelines.intake.episodes import erase_episodes, origin_of
 from agentmem_compilers.guidelines.intake.identity import identify, superseded
 from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.counting import all_identities
 from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
+from agentmem_stores.guidelines.episodes import episode_ids
+from agentmem_stores.guidelines.places import episodes_by_id_or_origin, episodes_of_log_name, origins_of_log_name
 from agentmem_stores.sources.trajectories.logs import LogReader
 
 
@@ -22,7 +25,7 @@ def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[s
 
     def work(draft: Draft) -> list[str]:
         ids = {id for log in logs for id in _episodes_of(draft, log, encoding)}
-        known = identities(draft)
+        known = all_identities(draft)
         states = {state for id in ids for state in known[id].states}
         ids |= {id for id in superseded(known) if known[id].tip in states}  # or they would count again
         erase_episodes(draft, ids)
@@ -34,18 +37,15 @@ def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[s
 
 def _episodes_of(draft: Draft, log: str, encoding: str) -> set[str]:
     path = Path(log)
-    sql = (
-        "SELECT episode FROM places WHERE episode = ?1 OR origin = ?2 OR substr(origin, 1, length(?2) + 1) = ?2 || '/'"
-    )
-    ids = set(draft.column(sql, log, origin_of(path, draft.folder))) if log.strip() else set()
+    ids = episodes_by_id_or_origin(draft, log, origin_of(path, draft.folder)) if log.strip() else set()
     if path.is_file():  # under whatever name it was first read
         read = {identify(episode).id for episode in LogReader(encoding, skip_bad=True).read(path)}
-        ids |= read.intersection(draft.column("SELECT id FROM episodes"))
+        ids |= read.intersection(episode_ids(draft))
     if ids:
         return ids
-    if len(origins := draft.column("SELECT DISTINCT origin FROM places WHERE name = ?", log)) > 1:
+    if len(origins := origins_of_log_name(draft, log)) > 1:
         raise InputError(f"{len(origins)} logs of {draft.folder} are named {log!r}; give the path. Nothing was removed")
     if not origins:
         hint = "; reject a guideline with `agentmem review`" if log.startswith("g-") else ""
         raise InputError(f"{draft.folder} has no log or episode {log!r}, so nothing was removed{hint}")
-    return set(draft.column("SELECT episode FROM places WHERE name = ?", log))
+    return episodes_of_log_name(draft, log)

@@ -9,7 +9,7 @@ from typing import Any
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, model_label, token_counter
 from agentmem_compilers.guidelines.delivery.fitting import Fitted
 from agentmem_compilers.guidelines.delivery.selection import as_text
-from agentmem_compilers.guidelines.intake.episodes import counted_episodes, identities
+from agentmem_compilers.guidelines.intake.episodes import counted_episodes
 from agentmem_compilers.guidelines.intake.identity import task_name
 from agentmem_compilers.guidelines.intake.reading import hold_out
 from agentmem_compilers.guidelines.settings import Delivery
@@ -20,6 +20,7 @@ from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_compilers.workflows.generators import Generator, GeneratorSettings
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import InputError, ModelError
+from agentmem_stores.guidelines.counting import all_identities
 from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
 from agentmem_stores.guidelines.playbook import UNHELPFUL, read_playbook
 from agentmem_stores.guidelines.records import Guideline
@@ -111,7 +112,7 @@ def calibrate(
     with GuidelineStore(settings.store) as store:
         playbook, counted = read_playbook(store), counted_episodes(store)
         vouched_for = {decision.id for decision in read_decisions(store) if decision.status}
-        learned = {name for id, own in identities(store).items() if id in counted for name in own.names}
+        learned = {name for id, own in all_identities(store).items() if id in counted for name in own.names}
     if seen := [task.id for task in tasks if task_name(task.text) in learned]:
         raise InputError(
             f"{settings.store} learned from {len(seen)} of these tasks, such as {seen[0]}; use held-out ones"

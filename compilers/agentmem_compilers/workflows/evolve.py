@@ -12,17 +12,21 @@ from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
 from agentmem_compilers.guidelines.delivery.selection import Delivered
 from agentmem_compilers.guidelines.derive import derive
 from agentmem_compilers.guidelines.intake.cleaning import clean
-from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode, put_place
-from agentmem_compilers.guidelines.intake.identity import Identity, identify, task_name
+from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode
+from agentmem_compilers.guidelines.intake.identity import identify, task_name
 from agentmem_compilers.guidelines.settings import CallSettings, Delivery, require_patterns
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_compilers.workflows.generators import Generator, GeneratorSettings
 from agentmem_stores.errors import ModelError
+from agentmem_stores.guidelines.counting import held_out_hashes
 from agentmem_stores.guidelines.database import Draft, change_briefly, open_or_empty
+from agentmem_stores.guidelines.episodes import read_run
+from agentmem_stores.guidelines.places import put_place
 from agentmem_stores.guidelines.playbook import read_playbook
-from agentmem_stores.guidelines.rows import read_run
+from agentmem_stores.guidelines.processing import recipes_starting_with, set_recipe
+from agentmem_stores.guidelines.records import Identity
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, Episode
@@ -116,8 +120,8 @@ class _Loop:
     def pending(self, tasks: Sequence[Question]) -> list[_Turn]:
         with open_or_empty(self._settings.out) as store:
             read_playbook(store, with_sources=False)  # checked before any model loads
-            done = set(store.column(f"SELECT recipe FROM episodes WHERE recipe GLOB '{_TRIAL}*'"))
-            held_out = set(store.column("SELECT hash FROM held_out"))
+            done = recipes_starting_with(store, _TRIAL)
+            held_out = held_out_hashes(store)
         kept = {task_name(task.text): (task, number) for number, task in reversed(list(enumerate(tasks, 1)))}
         self.result.held_out = len(kept.keys() & held_out)
         turns = [
@@ -163,7 +167,7 @@ class _Loop:
             turn, id = attempt.turn, attempt.identity.id
             put_episode(draft, attempt.identity, attempt.episode, settings.source.name, settings.redact)
             put_place(draft, id, origin_of(settings.source, settings.out), settings.source.name, turn.number)
-            draft.run("UPDATE episodes SET recipe = ? WHERE id = ?", turn.trial, id)
+            set_recipe(draft, id, turn.trial)
             curation = curate(draft, read_run(draft, id), attempt.proposal, turn.task.answers)
             result.successes += attempt.episode.outcome == SUCCESS
             result.applied += curation.applied

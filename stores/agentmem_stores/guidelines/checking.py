@@ -7,9 +7,10 @@ from typing import Any
 from agentmem_stores.collection.database import DATABASE, damaged
 from agentmem_stores.guidelines import KIND
 from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.episodes import episode_ids, read_run
+from agentmem_stores.guidelines.findings import read_findings
 from agentmem_stores.guidelines.playbook import Playbook, read_playbook
 from agentmem_stores.guidelines.records import ACTIVE, HELD, REJECTED, REMOVED, Guideline
-from agentmem_stores.guidelines.rows import read_findings, read_run
 from agentmem_stores.hashing import content_hash
 
 _COMPARED = ("text", "trigger", "type", "status", "pinned", "support", "tasks", "helpful", "harmful", "conflicts")
@@ -48,7 +49,7 @@ def check_store(path: Path) -> list[str]:
     with GuidelineStore(path) as store, store.transaction():
         if (finding := store.value("PRAGMA integrity_check(1)")) != "ok":
             raise damaged(path, " ".join(finding.split()))
-        ids = {read_run(store, id).id for id in store.column("SELECT id FROM episodes")}
+        ids = {read_run(store, id).id for id in episode_ids(store)}
         playbook = read_playbook(store)
         cited = {evidence.episode for _, finding in read_findings(store) for evidence in finding.evidence}
         if (cited | {source.episode for own in playbook.guidelines for source in own.sources}) - ids:

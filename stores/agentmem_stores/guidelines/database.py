@@ -162,6 +162,10 @@ def is_guideline_store(folder: Path) -> bool:
     return store_kind(folder) == KIND
 
 
+def compact_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
 def _generation(folder: Path) -> int | None:
     if not (folder / DATABASE).exists():
         return None

@@ -28,6 +28,11 @@ def vote(store: GuidelineStore, guideline: Guideline, voter: str, helpful: int, 
     store.run("INSERT INTO votes VALUES (?, ?, ?, ?)", guideline.id, voter, helpful, harmful)
 
 
+def add_votes(store: GuidelineStore, id: str, voter: str, helpful: int, harmful: int) -> None:
+    """Count these votes unless the voter has voted on this id already. Unlike `vote`, it replaces nothing."""
+    store.run("INSERT OR IGNORE INTO votes VALUES (?, ?, ?, ?)", id, voter, helpful, harmful)
+
+
 def decide(
     path: Path, ids: Sequence[str], status: str | None = None, text: str | None = None, trigger: str | None = None
 ) -> list[Guideline]:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.derived import derived_guidelines, held_keys
 from agentmem_stores.guidelines.records import ACTIVE, HELD, REJECTED, REVIEW, STRATEGY, Guideline
 from agentmem_stores.guidelines.review import Decision, read_decisions, review_path
-from agentmem_stores.guidelines.rows import derived_guidelines
 from agentmem_stores.guidelines.wording import is_near_duplicate
 
 UNHELPFUL = "unhelpful"
@@ -69,7 +69,7 @@ def open_playbook(path: Path) -> Playbook:
 def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbook:
     """With no sources it reads no evidence, and tells each guideline's status but not its weight."""
     with store.transaction():
-        held, unhelpful = set(store.column("SELECT key FROM held")), set(store.option(UNHELPFUL) or ())
+        held, unhelpful = held_keys(store), set(store.option(UNHELPFUL) or ())
         votes = {
             key: rest for key, *rest in store.run("SELECT key, sum(helpful), sum(harmful) FROM votes GROUP BY key")
         }

@@ -26,6 +26,22 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """`states` hash each beginning of the run, and `tip` is the one that a longer copy would share.
+
+    `size` orders copies: by length, then by whether the log says that the run is over, then by whether it names a task.
+    `names` hash what a list of held-out tasks may call its task.
+    """
+
+    id: str
+    task: str
+    states: list[str]
+    tip: str
+    size: list[int]
+    names: list[str]
+
+
+@dataclass(frozen=True)
 class Evidence:
     """`step` counts from 1."""
 

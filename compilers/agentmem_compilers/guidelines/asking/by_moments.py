@@ -10,9 +10,10 @@ from agentmem_compilers.guidelines.asking.rules import FORM, as_the_user_put_it,
 from agentmem_compilers.guidelines.mining.moments import PARTED, Moment, moments_in
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.progress import Step
+from agentmem_stores.guidelines.episodes import read_run
+from agentmem_stores.guidelines.places import first_place
 from agentmem_stores.guidelines.records import Finding
 from agentmem_stores.guidelines.reply_cache import cache_reply, cached_reply
-from agentmem_stores.guidelines.rows import read_run
 from agentmem_stores.hashing import content_hash
 
 
@@ -64,7 +65,7 @@ class MomentExtraction(Extraction):
         other = self._other_trial(run)
         moments = moments_in(run, other)
         asked = [moment for moment in moments if not (moment.users_words and moment.is_tentative)][: self._most]
-        report = EpisodeReport(id, self._source(id), moments=len(asked))
+        report = EpisodeReport(id, first_place(self._draft, id), moments=len(asked))
         report.compared_with = other.id if other and any(moment.kind == PARTED for moment in asked) else None
         by_key = {content_hash(self._caller.key, id, FORM.system, prompt_for(moment)): moment for moment in asked}
         replies = {key: entry["reply"] for key in by_key if (entry := cached_reply(id, key))}

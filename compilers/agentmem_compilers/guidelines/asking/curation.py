@@ -13,6 +13,8 @@ from agentmem_compilers.guidelines.intake.guards import WITHHELD
 from agentmem_compilers.metrics import contains_answer
 from agentmem_stores.guidelines.database import Draft
 from agentmem_stores.guidelines.decisions import vote
+from agentmem_stores.guidelines.findings import put_findings
+from agentmem_stores.guidelines.grouping import put_delta
 from agentmem_stores.guidelines.records import (
     CURATOR,
     STRATEGY,
@@ -24,7 +26,6 @@ from agentmem_stores.guidelines.records import (
     key_of,
     one_line,
 )
-from agentmem_stores.guidelines.rows import put_findings
 from agentmem_stores.guidelines.wording import subject, takes_other_side
 from agentmem_stores.privacy.redaction import redacted
 
@@ -184,7 +185,7 @@ def _apply(draft: Draft, operation: Any, run: Run, shown: Sequence[Guideline], a
         put_findings(draft, run.id, [finding])
         key = finding.key
     for target in targets:
-        draft.run("INSERT OR IGNORE INTO deltas VALUES (NULL, ?, ?, ?, ?)", run.id, op, target.id, key)
+        put_delta(draft, run.id, op, target.id, key)
     return op
 
 

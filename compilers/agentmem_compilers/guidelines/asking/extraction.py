@@ -9,10 +9,12 @@ from typing import Any, ClassVar
 from agentmem_compilers.guidelines.asking.caller import Caller
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
 from agentmem_stores.guidelines.database import Draft
+from agentmem_stores.guidelines.episodes import read_run, tasks_and_outcomes
+from agentmem_stores.guidelines.findings import replace_findings
+from agentmem_stores.guidelines.processing import episode_recipes, set_recipe
 from agentmem_stores.guidelines.records import Finding, Run
-from agentmem_stores.guidelines.rows import put_findings, read_run
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, SUCCESS, USER
+from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS, USER
 
 _OTHER_OUTCOME = {SUCCESS: FAILURE, FAILURE: SUCCESS}
 
@@ -47,12 +49,12 @@ class Extraction(ABC):
         # An episode that this model has read whole keeps its guidelines, and costs no new call.
         self._current_recipes = {self._recipe, content_hash(caller.key, per_episode)}
         self._trials: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-        for id, task, outcome in draft.run("SELECT id, task, outcome FROM episodes ORDER BY id"):
+        for id, task, outcome in tasks_and_outcomes(draft):
             self._trials[task, outcome] += [id] if id in counted else []
 
     def pending(self, ids: Collection[str]) -> list[str]:
         """Runs in which the agent did something, and the machinery did not break."""
-        rows = self._draft.run("SELECT id, recipe FROM episodes WHERE outcome != ? ORDER BY id", INFRASTRUCTURE)
+        rows = episode_recipes(self._draft)
         given = ((id, recipe) for id, recipe in rows if id in ids and id in self._counted)
         stale = (id for id, recipe in given if self._force or recipe not in self._current_recipes)
         return [
@@ -71,11 +73,5 @@ class Extraction(ABC):
         return read_run(self._draft, others[0]) if others else None
 
     def _store(self, episode: str, findings: Iterable[Finding]) -> None:
-        self._draft.run("DELETE FROM findings WHERE episode = ?", episode)
-        put_findings(self._draft, episode, findings)
-        self._draft.run("UPDATE episodes SET recipe = ? WHERE id = ?", self._recipe, episode)
-
-    def _source(self, id: str) -> str:
-        return str(
-            self._draft.value("SELECT name || ':' || line FROM places WHERE episode = ? ORDER BY name, line", id)
-        )
+        replace_findings(self._draft, episode, findings)
+        set_recipe(self._draft, episode, self._recipe)

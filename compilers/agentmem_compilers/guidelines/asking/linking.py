@@ -7,6 +7,7 @@ import numpy as np
 from agentmem_compilers.guidelines.asking.caller import Caller, Form, list_of, object_of
 from agentmem_compilers.progress import Note
 from agentmem_stores.guidelines.database import Draft
+from agentmem_stores.guidelines.grouping import put_link
 from agentmem_stores.guidelines.records import Finding
 from agentmem_stores.guidelines.wording import may_merge
 
@@ -27,7 +28,7 @@ def link_paraphrases(draft: Draft, findings: Sequence[Finding], caller: Caller, 
     pairs = _close_pairs(findings, caller, _WORTH_ASKING if by_model else _SAME_TEXT)
     for one, other in _confirmed(findings, pairs, caller) if by_model else pairs:
         if may_merge(findings[one].text, findings[other].text):
-            draft.run("INSERT OR IGNORE INTO links VALUES (?, ?)", *sorted((findings[one].key, findings[other].key)))
+            put_link(draft, findings[one].key, findings[other].key)
 
 
 def _close_pairs(findings: Sequence[Finding], caller: Caller, least: float) -> Iterator[tuple[int, int]]:

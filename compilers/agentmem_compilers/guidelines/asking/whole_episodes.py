@@ -11,9 +11,10 @@ from agentmem_compilers.guidelines.asking.transcript import transcript
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.progress import Step
 from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.episodes import encode_run, read_run
+from agentmem_stores.guidelines.places import first_place
 from agentmem_stores.guidelines.records import Run
 from agentmem_stores.guidelines.reply_cache import cache_reply, cached_reply
-from agentmem_stores.guidelines.rows import encode_run, read_run
 from agentmem_stores.hashing import content_hash
 
 _MIN_ROOM = 256
@@ -32,7 +33,7 @@ class WholeEpisodeExtraction(Extraction):
         return len(tokens), sum(tokens)
 
     def run(self, ids: Collection[str]) -> list[EpisodeReport]:
-        reports = {id: EpisodeReport(id, self._source(id)) for id in ids}
+        reports = {id: EpisodeReport(id, first_place(self._draft, id)) for id in ids}
         asked: dict[str, tuple[str, dict[str, Any]]] = {}
 
         def prompts() -> Iterator[tuple[str, str]]:

@@ -3,27 +3,11 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.intake.guards import without_delivered
+from agentmem_stores.guidelines.records import Identity
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.trajectories.episode import CALL, SAY, UNKNOWN, Episode
-
-
-@dataclass(frozen=True)
-class Identity:
-    """`states` hash each beginning of the run, and `tip` is the one that a longer copy would share.
-
-    `size` orders copies: by length, then by whether the log says that the run is over, then by whether it names a task.
-    `names` hash what a list of held-out tasks may call its task.
-    """
-
-    id: str
-    task: str
-    states: list[str]
-    tip: str
-    size: list[int]
-    names: list[str]
 
 
 def identify(episode: Episode) -> Identity:

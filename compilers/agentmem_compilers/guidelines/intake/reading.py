@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode, put_place
+from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode
 from agentmem_compilers.guidelines.intake.identity import identify, task_name
 from agentmem_compilers.guidelines.intake.rereading import Rereading
 from agentmem_compilers.guidelines.intake.shards import merge_store
@@ -15,8 +15,9 @@ from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.counting import put_held_out
 from agentmem_stores.guidelines.database import Draft
-from agentmem_stores.guidelines.rows import put_repo
+from agentmem_stores.guidelines.places import put_place, put_repo
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
@@ -120,7 +121,7 @@ def _gaps(episode: Episode) -> set[str]:
 def hold_out(draft: Draft, names: Collection[str]) -> None:
     """From now on, no trial of a task with one of these texts or ids supports a guideline."""
     for name in names:
-        draft.run("INSERT OR IGNORE INTO held_out VALUES (?)", task_name(name))
+        put_held_out(draft, task_name(name))
 
 
 class _Any(frozenset[str]):

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 
 from agentmem_compilers.guidelines.intake.cleaning import clean
 from agentmem_compilers.guidelines.intake.episodes import erase_episodes, replace_runs
-from agentmem_compilers.guidelines.intake.identity import Identity
 from agentmem_stores.guidelines.database import Draft
-from agentmem_stores.guidelines.records import Run
-from agentmem_stores.guidelines.rows import encode_run, read_run
+from agentmem_stores.guidelines.episodes import encode_run, read_run
+from agentmem_stores.guidelines.processing import mark_all_read_earlier, mark_reread, read_earlier_at
+from agentmem_stores.guidelines.records import Identity, Run
 from agentmem_stores.sources.trajectories.episode import Episode
 
 _READERS_VERSION = 1  # raise it when a reader of logs is mended
@@ -22,18 +22,17 @@ class Rereading:
         self._mended: dict[str, Run] = {}
         self._misread: set[str] = set()
         if draft.option("readers") != _READERS_VERSION:
-            draft.run("INSERT OR IGNORE INTO read_earlier SELECT id FROM episodes")
+            mark_all_read_earlier(draft)
             draft.set("readers", _READERS_VERSION)
 
     def compare(self, identity: Identity, episode: Episode, origin: str) -> None:
         """With the earlier readings at the same line of the same file."""
-        sql = "SELECT episode FROM places WHERE origin = ? AND line = ? AND episode IN read_earlier"
-        for id in self._draft.column(sql, origin, episode.line) if origin != "stdin" else ():
+        for id in read_earlier_at(self._draft, origin, episode.line) if origin != "stdin" else ():
             old, new = read_run(self._draft, id), clean(identity.id, identity.task, episode, self._patterns)[0]
             if id == identity.id:
                 if encode_run(new).count(_HIDDEN) < encode_run(old).count(_HIDDEN):
                     continue  # what an earlier --redact hid must not come back
-                self._draft.run("DELETE FROM read_earlier WHERE episode = ?", id)
+                mark_reread(self._draft, id)
                 self._mended |= {id: new} if encode_run(new) != encode_run(old) else {}
             elif _is_same_run(old.episode, new.episode):  # a rotated log has other runs, which keep their support
                 self._misread.add(id)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.intake.guards import WITHHELD, forbidden_advice
 from agentmem_compilers.guidelines.mining.calls import Call
-from agentmem_compilers.guidelines.mining.sightings import Lesson, Sighting, Sightings, Topic
 from agentmem_compilers.guidelines.tooling import choices_in, is_only_a_choice, programs_in
+from agentmem_stores.guidelines.mined import Lesson
 from agentmem_stores.guidelines.records import STRATEGY, USER_WORDS, Evidence, Finding, Run, key_of, one_line
+from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.guidelines.wording import subject
 from agentmem_stores.privacy.redaction import PLACEHOLDER
 from agentmem_stores.sources.trajectories.episode import CALL, SAY, USER, Step

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.mining.calls import Call, Complaint, complaint_of
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW, Cure, cure_of
-from agentmem_compilers.guidelines.mining.sightings import Lesson, Sighting, Sightings, Topic
+from agentmem_stores.guidelines.mined import Lesson
 from agentmem_stores.guidelines.records import MINED, RECOVERY, Evidence, Finding, Run, key_of
+from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.privacy.redaction import PLACEHOLDER
 
 _ERROR = "error"

@@ -12,8 +12,8 @@ from agentmem_compilers.guidelines.intake.cleaning import clipped
 from agentmem_compilers.guidelines.mining import corrections, trials
 from agentmem_compilers.guidelines.mining.calls import Call, calls_of, texts_in
 from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific
-from agentmem_compilers.guidelines.mining.sightings import Topic
 from agentmem_stores.guidelines.records import Evidence, Run, one_line
+from agentmem_stores.guidelines.sightings import Topic
 from agentmem_stores.sources.trajectories.episode import SUCCESS
 
 CURED, WRONG_VALUE, CORRECTED, PARTED = "cured", "wrong value", "corrected", "parted"

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from agentmem_compilers.guidelines.mining.calls import Call, complaint_of
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW
-from agentmem_compilers.guidelines.mining.sightings import Lesson, Sighting, Sightings, Topic
 from agentmem_compilers.guidelines.mining.trials import CONFIDENCE
+from agentmem_stores.guidelines.mined import Lesson
 from agentmem_stores.guidelines.records import MINED, OPTIMIZATION, Evidence, Finding, Run, key_of
+from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 
 _REPEAT = "repeat"
 _WORDINGS = {  # by whether the call failed: text, trigger, cause

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
 from agentmem_compilers.guidelines.mining.calls import Call
-from agentmem_compilers.guidelines.mining.sightings import Lesson, Sighting, Sightings, Topic
+from agentmem_stores.guidelines.mined import Lesson
 from agentmem_stores.guidelines.records import MINED, STRATEGY, Evidence, Finding, Run, key_of
+from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.privacy.redaction import PLACEHOLDER
 from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS, USER
 

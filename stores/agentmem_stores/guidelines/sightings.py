@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.guidelines.database import GuidelineStore
-from agentmem_stores.guidelines.records import Evidence, Finding
+from agentmem_stores.guidelines.records import Evidence
 
 Topic = tuple[str, ...]
 """What makes two sightings the same thing. It starts with its miner's name."""
@@ -19,14 +19,6 @@ class Sighting:
     topic: Topic
     evidence: Evidence
     traits: Sequence[tuple[str, str]] = ()
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """A finding whose evidence is the sightings of `topics`. Where an episode has several, the first one's counts."""
-
-    finding: Finding
-    topics: Sequence[Topic]
 
 
 def topic_name(topic: Topic) -> str:
