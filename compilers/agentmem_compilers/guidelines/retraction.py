@@ -8,7 +8,7 @@ from agentmem_compilers.guidelines.intake.episodes import erase_episodes, origin
 from agentmem_compilers.guidelines.intake.identity import identify, superseded
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.counting import all_identities
-from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
+from agentmem_stores.guidelines.database import Draft, change, require_guideline_store
 from agentmem_stores.guidelines.episodes import episode_ids
 from agentmem_stores.guidelines.places import episodes_by_id_or_origin, episodes_of_log_name, origins_of_log_name
 from agentmem_stores.sources.trajectories.logs import LogReader
@@ -21,7 +21,7 @@ def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[s
     """
     if not logs:
         raise InputError("give the logs to retract")
-    GuidelineStore(store).connection.close()
+    require_guideline_store(store)
 
     def work(draft: Draft) -> list[str]:
         ids = {id for log in logs for id in _episodes_of(draft, log, encoding)}

@@ -162,6 +162,11 @@ def is_guideline_store(folder: Path) -> bool:
     return store_kind(folder) == KIND
 
 
+def require_guideline_store(folder: Path) -> None:
+    """Raise the error that opening the store would raise, so that a command can fail before it does slow work."""
+    GuidelineStore(folder).connection.close()
+
+
 def compact_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 

@@ -15,7 +15,7 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ModelError
-from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.database import GuidelineStore, require_guideline_store
 from agentmem_stores.guidelines.playbook import Playbook, read_playbook
 from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.privacy.redaction import redacted
@@ -139,7 +139,7 @@ def deliver(
 ) -> list[Delivered]:
     """Tokens are those of `models.model` if it is a local one, whose weights are not loaded; else an estimate."""
     with Runtime(models, progress) as runtime:
-        GuidelineStore(store).connection.close()
+        require_guideline_store(store)
         return Deliverer.open(store, runtime, token_counter(runtime), models.model, repo).deliver(tasks, delivery)
 
 

@@ -12,7 +12,7 @@ from agentmem_compilers.guidelines.tokens import reader_count
 from agentmem_compilers.models.memory import Contribution, Request, shrinkable
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
-from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.database import require_guideline_store
 from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.sources.questions import Question
 
@@ -35,7 +35,7 @@ class GuidelineMemory:
 
     @classmethod
     def open(cls, path: Path, delivery: Delivery, runtime: Runtime) -> "GuidelineMemory":
-        GuidelineStore(path).connection.close()  # before any model is fetched
+        require_guideline_store(path)  # before any model is fetched
         model = runtime.settings.model or (runtime.files("model").location if runtime.settings.is_local else None)
         return cls(Deliverer.open(path, runtime, reader_count(runtime), model), delivery)
 
