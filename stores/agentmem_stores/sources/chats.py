@@ -1,4 +1,4 @@
-"""Chat histories as sections: one for each exchange, with its date in the text, since vectors have no order."""
+"""Reads chat histories as sections, one for each exchange. The date goes into the text, as vectors have no order."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +19,7 @@ ASSISTANT_ROLES = {"assistant", "gpt", "ai", "bot", "model", "tool", "function"}
 
 @dataclass(frozen=True)
 class Turn:
-    """`omitted` counts parts that are not text, such as images and tool calls."""
+    """One turn of a chat history. `omitted` counts parts that are not text, such as images and tool calls."""
 
     speaker: str
     text: str
@@ -43,7 +43,7 @@ def read_turn(fields: Fields) -> Turn:
 
 
 def attribution(fields: Fields) -> str:
-    """What stands before the text of a record that is one turn, and nothing for other records."""
+    """The "[date] speaker: " prefix for a record that is a chat turn. It is empty for any other record."""
     fields = fields.widened(TURN_FIELDS)
     speaker = next(filter(None, (_text_field(fields, name) for name in SPEAKER[1:])), None)
     if not speaker and (role := _text_field(fields, "role") or "").lower() in {
@@ -52,18 +52,18 @@ def attribution(fields: Fields) -> str:
         "system",
         *ASSISTANT_ROLES,
     }:
-        speaker = role  # any other role is likelier a job's
+        speaker = role  # Any other `role` is more likely a job title.
     if not speaker:
         return ""
     date = read_date(fields) if not any(isinstance(fields.raw(n), dict | list) for n in DATE if fields.has(n)) else None
-    return _dated(date) + Turn(speaker, "", None, 0, _text_field(fields, "name")).label + ": "
+    return _date_prefix(date) + Turn(speaker, "", None, 0, _text_field(fields, "name")).label + ": "
 
 
 def _text_field(fields: Fields, name: str) -> str | None:
     return fields.optional(name) if fields.has(name) and isinstance(fields.raw(name), str) else None
 
 
-def _dated(date: str | None) -> str:
+def _date_prefix(date: str | None) -> str:
     return f"[{date}] " if date else ""
 
 
@@ -72,7 +72,7 @@ def read_turns(fields: Fields) -> list[Turn]:
 
 
 def turn_records(fields: Fields) -> list[Fields]:
-    """From a list of turns, or from the tree of a ChatGPT export."""
+    """The record's turns, taken from a list of turns or from the tree of a ChatGPT export."""
     if name := next(filter(fields.has, TURN_LISTS), None):
         return fields.records(name, TURN_FIELDS)
     try:
@@ -82,7 +82,7 @@ def turn_records(fields: Fields) -> list[Fields]:
 
 
 def read_date(fields: Fields) -> str | None:
-    """Seconds since 1970 become a day; any other spelling stays as it was written."""
+    """The record's date. A Unix timestamp becomes YYYY-MM-DD, and any other spelling stays as it was written."""
     if (text := next(filter(None, map(fields.optional, DATE)), None)) is None:
         return None
     with suppress(ValueError, OverflowError, OSError):
@@ -92,22 +92,22 @@ def read_date(fields: Fields) -> str | None:
 
 
 def chat_sections(turns: Iterable[Turn], date: str | None = None) -> list[Section]:
-    """An assistant's turn stays with the turn that it answers."""
+    """One section for each exchange. An assistant's turn stays in the section of the turn that it answers."""
     exchanges: list[tuple[int, list[Turn]]] = []
     for number, turn in enumerate(turns, 1):
         if turn.text and exchanges and turn.speaker.lower() in ASSISTANT_ROLES:
             exchanges[-1][1].append(turn)
         elif turn.text:
             exchanges.append((number, [turn]))
-    return [_exchange(said, said[0].date or date, f"#turn={number}") for number, said in exchanges]
+    return [_exchange(exchange, exchange[0].date or date, f"#turn={number}") for number, exchange in exchanges]
 
 
 def _exchange(turns: list[Turn], date: str | None, place: str) -> Section:
     """A chunk that starts within a long turn is given the turn's date and speaker again."""
     lines, contexts, start = list[str](), [], 0
     for turn in turns:
-        when = _dated(turn.date or date)
-        is_dated = not lines or when[:11] != _dated(date)[:11]  # the same day is not said twice
+        when = _date_prefix(turn.date or date)
+        is_dated = not lines or when[:11] != _date_prefix(date)[:11]  # The same day is not repeated.
         lines.append(f"{when * is_dated}{turn.label}: {turn.text}")
         contexts += [(start, "" if is_dated else when.strip()), (start + 1, f"{when}{turn.label}:")]
         start += len(lines[-1]) + 1
@@ -115,7 +115,7 @@ def _exchange(turns: list[Turn], date: str | None, place: str) -> Section:
 
 
 def _tree_turns(nodes: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Every branch, so that an edited or regenerated turn is kept too."""
+    """The turns of every branch, so that an edited or regenerated turn is kept too."""
     waiting, seen = [key for key, node in nodes.items() if node.get("parent") not in nodes][::-1], set()
     while waiting:
         if (key := waiting.pop()) in seen or key not in nodes:

@@ -1,4 +1,4 @@
-"""Conversations to remember, and files in which they stand among facts."""
+"""Reads conversations for a fact store, and files that mix conversations with facts."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from agentmem_stores.sources.records import RecordKind
 
 USER, ASSISTANT = "user", "assistant"
 MAX_TURNS, MAX_TURN_CHARACTERS, MAX_NAME_CHARACTERS = 100_000, 1_000_000, 500
-_OF_A_REPLY = {"tool_calls", "function_call", "refusal", "audio", "annotations", "reasoning_content"}
-_NOT_SAID = {"system", "developer", "tool", "function", "observation", "function_call"}
+_REPLY_FIELDS = {"tool_calls", "function_call", "refusal", "audio", "annotations", "reasoning_content"}
+_IGNORED_ROLES = {"system", "developer", "tool", "function", "observation", "function_call"}
 
 
 @dataclass(frozen=True)
 class Said:
-    """One turn. `speaker` is a name, or else the role. `date` is ISO 8601 in UTC."""
+    """One turn of a conversation. `speaker` is a name, or else the role. `date` is ISO 8601 in UTC."""
 
     role: str
     speaker: str
@@ -39,43 +39,44 @@ class Conversation:
     date: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     left_out: int = 0
-    is_fragment: bool = False  # one turn of a conversation that fills its file
+    is_fragment: bool = False  # The record is a single turn, and its whole file is the conversation.
 
 
 def conversation_of(fields: Fields) -> Conversation:
-    """From a record with a list of turns, or from one that is a single turn."""
+    """Read a record that has a list of turns, or a record that is a single turn."""
     fields = fields.widened((*chats.TURN_LISTS, "mapping", "id", "uuid", "scope", *chats.DATE))
     scope = _name(fields, "scope")
     if not any(fields.raw(name) is not None for name in (*chats.TURN_LISTS, "mapping")):
-        return replace(_of_turns([fields.widened(chats.TURN_FIELDS)]), scope=scope, is_fragment=True)
+        return replace(_from_turns([fields.widened(chats.TURN_FIELDS)]), scope=scope, is_fragment=True)
     if not (turns := chats.turn_records(fields)) or len(turns) > MAX_TURNS:
         raise fields.error("messages", f"must be a list of 1 to {MAX_TURNS:,} turns")
     id = _name(fields, "id") or _name(fields, "uuid")
-    return replace(_of_turns(turns), id=id, scope=scope, date=_date(fields), metadata=fields.extra)
+    return replace(_from_turns(turns), id=id, scope=scope, date=_date(fields), metadata=fields.extra)
 
 
 def joined(fragments: Sequence[Conversation]) -> Conversation:
+    """Join single-turn records into one conversation."""
     turns = [turn for fragment in fragments for turn in fragment.turns]
     return Conversation(turns, scope=fragments[0].scope, left_out=sum(fragment.left_out for fragment in fragments))
 
 
-def _of_turns(records: Sequence[Fields]) -> Conversation:
+def _from_turns(records: Sequence[Fields]) -> Conversation:
     turns, left_out = [], 0
     for fields in records:
         turn = chats.read_turn(fields := fields.widened(["id"]))
         kind = unicodedata.normalize("NFKC", turn.speaker).lower().rstrip(".:")
-        is_said, role = kind not in _NOT_SAID, ASSISTANT if kind in chats.ASSISTANT_ROLES else USER
-        is_lacking = not turn.omitted and all(fields.raw(name) is None for name in chats.CONTENT)
-        if is_said and is_lacking and (role == USER or fields.extra.keys() - _OF_A_REPLY):
+        is_spoken, role = kind not in _IGNORED_ROLES, ASSISTANT if kind in chats.ASSISTANT_ROLES else USER
+        lacks_content = not turn.omitted and all(fields.raw(name) is None for name in chats.CONTENT)
+        if is_spoken and lacks_content and (role == USER or fields.extra.keys() - _REPLY_FIELDS):
             found = f"; the turn has {', '.join(map(ascii, [*fields.extra][:6]))}" if fields.extra else ""
             raise fields.error("content", f"is missing{found}")
         if len(turn.text) > MAX_TURN_CHARACTERS:
             raise fields.error("content", f"is over {MAX_TURN_CHARACTERS:,} characters; use encode-docs for documents")
-        left_out += max(turn.omitted, not turn.text) if is_said else 1
-        if is_said and turn.text:
+        left_out += max(turn.omitted, not turn.text) if is_spoken else 1
+        if is_spoken and turn.text:
             speaker = turn.name or (turn.speaker if role == USER and kind != USER else role)
             metadata = {name: value for name, value in fields.extra.items() if name != "tool_calls"}
-            text = turn.text.replace("\0", "\ufffd")  # SQLite's functions would end the text there
+            text = turn.text.replace("\0", "\ufffd")  # SQLite's functions would end the text at a NUL.
             turns.append(Said(role, speaker[:MAX_NAME_CHARACTERS], text, _date(fields), _name(fields, "id"), metadata))
     return Conversation(turns, left_out=left_out)
 
@@ -87,7 +88,7 @@ def _name(fields: Fields, name: str) -> str | None:
 
 
 def _date(fields: Fields) -> str | None:
-    """Exports write "1:56 pm on 8 May, 2023", of which the day serves."""
+    """The date in ISO 8601. From a spelling such as "1:56 pm on 8 May, 2023", only the day is kept."""
     if (text := chats.read_date(fields)) is None:
         return None
     try:
@@ -99,13 +100,17 @@ def _date(fields: Fields) -> str | None:
 
 
 def _fact_or_conversation(fields: Fields, number: int) -> Fact | Conversation:
-    listed = fields.widened(("mapping", *chats.SPEAKER))
-    is_talk = any(listed.raw(name) is not None for name in (*chats.TURN_LISTS, "mapping", "content", *chats.SPEAKER))
-    if is_talk and not fields.has("text"):
+    widened = fields.widened(("mapping", *chats.SPEAKER))
+    is_conversation = any(
+        widened.raw(name) is not None for name in (*chats.TURN_LISTS, "mapping", "content", *chats.SPEAKER)
+    )
+    if is_conversation and not fields.has("text"):
         return conversation_of(fields)
     fact = FACT.build(fields, number)
-    return replace(fact, extra=fact.extra | {name: fields.raw(name) for name in _TALK if fields.has(name)})
+    return replace(
+        fact, extra=fact.extra | {name: fields.raw(name) for name in _CONVERSATION_FIELDS if fields.has(name)}
+    )
 
 
-_TALK = (*chats.TURN_LISTS, "content")
-FACT_OR_CONVERSATION = RecordKind("fact", (*FACT.main, *_TALK), FACT.other, _fact_or_conversation)
+_CONVERSATION_FIELDS = (*chats.TURN_LISTS, "content")
+FACT_OR_CONVERSATION = RecordKind("fact", (*FACT.main, *_CONVERSATION_FIELDS), FACT.other, _fact_or_conversation)

@@ -1,4 +1,4 @@
-"""The days, months and years that a text names, and those that its relative words mean on a given day."""
+"""Finds the days, months and years that a text names, outright or in relative words such as "yesterday"."""
 
 import re
 from collections.abc import Iterator
@@ -21,11 +21,11 @@ _UNIT, _COUNT = "(?:day|week|month|year)", rf"(?:\d{{1,3}}|an?|{'|'.join(_NUMBER
 _RELATIVE = re.compile(
     r"(?<!\bthe )(?<!\bmy )\b(?:(?P<near>(?:the day (?:before|after) )?(?:yesterday|tomorrow)|today|tonight|last night"
     r"|this (?:morning|afternoon|evening))"
-    rf"|(?P<way>last|next|this) (?P<unit>week|month|year|{'|'.join(_WEEKDAYS)})"
+    rf"|(?P<direction>last|next|this) (?P<unit>week|month|year|{'|'.join(_WEEKDAYS)})"
     rf"|(?P<back>{_COUNT}) (?P<back_unit>{_UNIT})s? ago)\b(?!['\u2019]s)",
     re.IGNORECASE,
 )
-_WAYS = {"last": -1, "this": 0, "next": 1}
+_DIRECTIONS = {"last": -1, "this": 0, "next": 1}
 
 
 def first_period(text: str) -> str | None:
@@ -33,48 +33,48 @@ def first_period(text: str) -> str | None:
 
 
 def named_periods(text: str) -> Iterator[str]:
-    """Each as the start of an ISO date: YYYY, YYYY-MM or YYYY-MM-DD. `ANY_YEAR` stands for a year that is not given."""
-    for found in _NAMED.finditer(text):
-        day = found["day"] or found["later_day"]
-        if whole := found["iso"] or found["whole_year"]:
+    """Yield each period that the text names, as YYYY, YYYY-MM or YYYY-MM-DD. A missing year is `ANY_YEAR`."""
+    for match in _NAMED.finditer(text):
+        day = match["day"] or match["later_day"]
+        if whole := match["iso"] or match["whole_year"]:
             yield whole
-        elif day or found["year"] or found["during"]:  # a bare May is likelier a verb
-            month = 1 + [name[:3] for name in MONTHS].index(found["month"][:3].title())
-            yield f"{found['year'] or ANY_YEAR}-{month:02}" + (f"-{int(day):02}" if day else "")
+        elif day or match["year"] or match["during"]:  # "May" on its own is more likely a verb.
+            month = 1 + [name[:3] for name in MONTHS].index(match["month"][:3].title())
+            yield f"{match['year'] or ANY_YEAR}-{month:02}" + (f"-{int(day):02}" if day else "")
 
 
 def with_dates_resolved(text: str, today: date) -> str:
-    """As in "I moved on 7 May 2023" for "I moved yesterday". A week is named by its Monday."""
+    """Turn "I moved yesterday" into "I moved on 7 May 2023". A week is named by its Monday."""
 
-    def resolved(found: re.Match[str]) -> str:
+    def resolved(match: re.Match[str]) -> str:
         with suppress(ValueError, OverflowError):
-            words = _spelled(*_meant(found, today))
-            has_preposition = re.search(r"(?i)\b(?:by|since|until|from|for|of) $", text[: found.start()][-8:])
+            words = _spelled(*_relative_period(match, today))
+            has_preposition = re.search(r"(?i)\b(?:by|since|until|from|for|of) $", text[: match.start()][-8:])
             return words.partition(" ")[2] if has_preposition else words
-        return found[0]
+        return match[0]
 
     return _RELATIVE.sub(resolved, text)
 
 
 def relative_periods(text: str, today: date) -> Iterator[str]:
-    """Like `named_periods`, for words such as "last week", which gives its seven days."""
-    for found in _RELATIVE.finditer(text):
+    """Like `named_periods`, but for relative words. "Last week" yields its seven days."""
+    for match in _RELATIVE.finditer(text):
         with suppress(ValueError, OverflowError):
-            day, unit = _meant(found, today)
+            day, unit = _relative_period(match, today)
             days = [day + timedelta(number) for number in range(7 if unit == "week" else 1)]
-            yield from (each.isoformat()[: {"year": 4, "month": 7}.get(unit, 10)] for each in days)
+            yield from (period_day.isoformat()[: {"year": 4, "month": 7}.get(unit, 10)] for period_day in days)
 
 
-def _meant(found: re.Match[str], today: date) -> tuple[date, str]:
-    """The first day of the period, and its unit."""
-    if near := (found["near"] or "").lower():
-        way = -1 if near.endswith(("yesterday", "last night")) else int(near.endswith("tomorrow"))
-        return today + timedelta(way * (2 if near.startswith("the day") else 1)), "day"
-    if found["back"]:
-        word, unit = found["back"].lower(), found["back_unit"].lower()
+def _relative_period(match: re.Match[str], today: date) -> tuple[date, str]:
+    """The first day of the period that a relative phrase means, and the period's unit."""
+    if near := (match["near"] or "").lower():
+        direction = -1 if near.endswith(("yesterday", "last night")) else int(near.endswith("tomorrow"))
+        return today + timedelta(direction * (2 if near.startswith("the day") else 1)), "day"
+    if match["back"]:
+        word, unit = match["back"].lower(), match["back_unit"].lower()
         steps = -(int(word) if word.isdigit() else _NUMBERS.index(word) if word in _NUMBERS else 1)
     else:
-        steps, unit = _WAYS[found["way"].lower()], found["unit"].lower()
+        steps, unit = _DIRECTIONS[match["direction"].lower()], match["unit"].lower()
     if unit in _WEEKDAYS:
         ahead = _WEEKDAYS.index(unit) - today.weekday()
         return today + timedelta({-1: ahead % 7 - 7, 0: ahead, 1: ahead % 7 or 7}[steps]), "day"

@@ -1,4 +1,4 @@
-"""Documents from one file: a whole file of any format, records or chat histories."""
+"""Reads the documents in one file, which may be a single document of any format, records or chat histories."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -33,15 +33,15 @@ DOCUMENT_SUFFIXES = (*_TEXT, *MARKDOWN, *CODE, *_HTML, ".pdf", ".docx", ".pptx",
 _ARCHIVES = {b"mimetypeapplication/epub": ".epub", b"word/document": ".docx", b"ppt/presentation.xml": ".pptx"}
 _ARCHIVES |= {b"xl/workbook.xml": ".xlsx"}
 _READER_VERSION = 2
-"""Part of a whole file's hash. Raise it when a reader is mended, so that stores read their files again."""
-_PAGE = re.compile(r"(?i)\s*<(!doctype html|html)\b")
+"""This is part of a file's hash. Raise it when a reader is fixed, so that stores read their files again."""
+_HTML_TAG = re.compile(r"(?i)\s*<(!doctype html|html)\b")
 _CONTROL = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 _MAX_CONTROL_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class SourceDocument:
-    """`sections` reads the text, which a document whose `hash` is known never needs.
+    """A document as it was read. Its text is parsed only when `sections` is called, so a known `hash` saves that.
 
     A whole file has no `line` and no `id`. A record has a `line`, and an `id` if it was given one.
     """
@@ -56,8 +56,8 @@ class SourceDocument:
 
 
 @dataclass(frozen=True)
-class _Entry:
-    """One record: a text, a conversation, or one turn of a conversation that fills the file."""
+class _DocumentRecord:
+    """A record that holds a text, a conversation, or (if `is_turn`) one turn of a file-long conversation."""
 
     fields: Fields
     text: str | None
@@ -68,7 +68,7 @@ class _Entry:
 def read_documents(
     path: Path, findings: Findings, *, encoding: str = "utf-8", skip_bad: bool = False, data: bytes | None = None
 ) -> Iterator[SourceDocument]:
-    """`data` is the file's contents, if they have been read already."""
+    """Yield the file's documents. Pass its contents as `data` if they have been read already."""
     name, suffix = display_name(path), path.suffix.lower()
     if suffix not in _RECORDS or suffix == ".xlsx":
         data = read_bytes(path) if data is None else data
@@ -89,7 +89,7 @@ def _suffix_by_content(data: bytes, name: str, encoding: str, is_stdin: bool) ->
         if suffix := next((suffix for member, suffix in _ARCHIVES.items() if member in data), None):
             return suffix
         raise InputError(f"{name} is a binary file of another kind; save it as docx, xlsx, pptx or PDF, or unpack it")
-    if _PAGE.match(data[:200].decode("latin-1")) or _PAGE.match(text := _text(data, name, encoding).lstrip()):
+    if _HTML_TAG.match(data[:200].decode("latin-1")) or _HTML_TAG.match(text := _text(data, name, encoding).lstrip()):
         return ".html"
     if re.match(r'\{\s*"cells"', text):
         return ".ipynb"
@@ -129,53 +129,53 @@ def _sections(data: bytes, name: str, suffix: str, encoding: str, findings: Find
     return [text_section(_text(data, name, encoding), suffix)]
 
 
-def _entry(fields: Fields, number: int) -> _Entry:
+def _document_record(fields: Fields, number: int) -> _DocumentRecord:
     for name in ("id", "uuid", "title", "scope"):
-        if "\0" in (fields.optional(name) or ""):  # SQLite's JSON functions would end the text there
+        if "\0" in (fields.optional(name) or ""):  # SQLite's JSON functions would end the text at a NUL.
             raise fields.error(name, "has a NUL character")
     if any(map(fields.has, (*chats.TURN_LISTS, "mapping"))):
         chats.read_date(fields.widened(chats.DATE))
-        return _Entry(fields, fields.optional("text"), chats.read_turns(fields), False)
+        return _DocumentRecord(fields, fields.optional("text"), chats.read_turns(fields), False)
     if not fields.has("text"):
         turn = fields.widened(chats.TURN_FIELDS)
         if any(map(turn.has, chats.SPEAKER)):
-            return _Entry(fields, None, [chats.read_turn(turn)], True)
-        found = f"; the record has {', '.join(map(ascii, list(fields.extra)[:6]))}" if fields.extra else ""
-        raise fields.error("text", f"(or messages) is missing or empty{found}")
-    return _Entry(fields, chats.attribution(fields) + fields.text("text"), [], False)
+            return _DocumentRecord(fields, None, [chats.read_turn(turn)], True)
+        present = f"; the record has {', '.join(map(ascii, list(fields.extra)[:6]))}" if fields.extra else ""
+        raise fields.error("text", f"(or messages) is missing or empty{present}")
+    return _DocumentRecord(fields, chats.attribution(fields) + fields.text("text"), [], False)
 
 
-_ENTRY = RecordKind(
-    "document", ("text", *chats.TURN_LISTS, "content"), ("id", "uuid", "title", "scope", "mapping"), _entry
+_DOCUMENT_RECORD = RecordKind(
+    "document", ("text", *chats.TURN_LISTS, "content"), ("id", "uuid", "title", "scope", "mapping"), _document_record
 )
 
 
 def _from_records(
     path: Path, findings: Findings, encoding: str, skip_bad: bool, data: bytes | None
 ) -> Iterator[SourceDocument]:
-    found, omitted = Records[_Entry](skipped=findings.skipped, notes=findings.notes), 0
-    loose: dict[str, tuple[int, list[chats.Turn]]] = {}  # single turns, by scope
-    for line, entry in stream_records(path, _ENTRY, found, encoding=encoding, skip_bad=skip_bad, data=data):
-        fields = entry.fields
-        scope, omitted = fields.optional("scope") or "", omitted + sum(turn.omitted for turn in entry.turns)
-        if entry.is_turn:
-            loose.setdefault(scope, (line, []))[1].extend(entry.turns)
+    report, omitted = Records[_DocumentRecord](skipped=findings.skipped, notes=findings.notes), 0
+    turns_by_scope: dict[str, tuple[int, list[chats.Turn]]] = {}  # Each value is the first line, and the turns.
+    for line, record in stream_records(path, _DOCUMENT_RECORD, report, encoding=encoding, skip_bad=skip_bad, data=data):
+        fields = record.fields
+        scope, omitted = fields.optional("scope") or "", omitted + sum(turn.omitted for turn in record.turns)
+        if record.is_turn:
+            turns_by_scope.setdefault(scope, (line, []))[1].extend(record.turns)
             continue
-        sections = [Section.at(entry.text)] if entry.text else []
-        if entry.turns:
-            sections += chats.chat_sections(entry.turns, chats.read_date(fields.widened(chats.DATE)))
+        sections = [Section.at(record.text)] if record.text else []
+        if record.turns:
+            sections += chats.chat_sections(record.turns, chats.read_date(fields.widened(chats.DATE)))
         title, id = fields.optional("title") or "", fields.optional("id") or fields.optional("uuid")
         metadata = fields.extra | ({"content": fields.raw("content")} if fields.has("content") else {})
-        yield _held(sections, line, id, title, scope, metadata)
-    for scope, (line, turns) in loose.items():
+        yield _record_document(sections, line, id, title, scope, metadata)
+    for scope, (line, turns) in turns_by_scope.items():
         sections = chats.chat_sections(turns)
-        is_whole_file = len(loose) == 1 and not scope
-        yield _held(sections, None if is_whole_file else line, None, "", scope, {})
+        is_whole_file = len(turns_by_scope) == 1 and not scope
+        yield _record_document(sections, None if is_whole_file else line, None, "", scope, {})
     if omitted:
         findings.warnings.append(f"{display_name(path)}: left out {omitted} part(s) that are not text, such as images")
 
 
-def _held(
+def _record_document(
     sections: list[Section], line: int | None, id: str | None, title: str, scope: str, metadata: dict[str, Any]
 ) -> SourceDocument:
     hash = content_hash(

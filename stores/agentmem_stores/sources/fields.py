@@ -15,7 +15,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Fields:
-    """Typed access by name. Every method raises ValueError with a message that names the field."""
+    """Typed access to the `known` fields of a record, by name. The other fields are in `extra`.
+
+    Every method raises ValueError with a message that names the field.
+    """
 
     def __init__(self, raw: object, known: Collection[str], prefix: str = "") -> None:
         if not isinstance(raw, Mapping):
@@ -37,7 +40,7 @@ class Fields:
         return ValueError(f"field {self._prefix}{name} {problem}")
 
     def widened(self, known: Collection[str]) -> "Fields":
-        """The same record, with more of its fields known by name."""
+        """The same record, with these fields also known, so that they move out of `extra`."""
         return Fields(self._values | self.extra, [*self._values, *known], self._prefix)
 
     def raw(self, name: str) -> Any:
@@ -48,7 +51,7 @@ class Fields:
         return bool(value.strip()) if isinstance(value, str) else value not in (None, [])
 
     def verbatim(self, name: str) -> str | None:
-        """Text with its surrounding spaces, for where they mean something."""
+        """The field's text with its surrounding spaces kept, as a regular expression needs them."""
         return self._as_text(self._values[name], name) if self.has(name) else None
 
     def optional(self, name: str) -> str | None:
@@ -60,7 +63,7 @@ class Fields:
         return text
 
     def texts(self, name: str) -> tuple[str, ...]:
-        """A list, or one value."""
+        """The texts in a field that holds a list or a single value."""
         texts = (self._as_text(item, name).strip() for item in self._list(name) if item is not None)
         return tuple(text for text in texts if text)
 
@@ -68,14 +71,14 @@ class Fields:
         return [Fields(item, known, f"{self._prefix}{name}[{i}].") for i, item in enumerate(self._list(name))]
 
     def objects(self, name: str) -> list[dict[str, Any]] | None:
-        """A list of objects, which may be empty; None if the field is missing or holds anything else."""
+        """The field's list of objects, which may be empty. None if the field is missing or holds anything else."""
         value = self._values.get(name)
         if isinstance(value, str) and re.match(r"\s*\[\s*(\{|\]\s*$)", value):
             value = self._list(name)
         return value if isinstance(value, list) and all(isinstance(item, dict) for item in value) else None
 
     def moment(self, name: str) -> str | None:
-        """A date or time, as ISO 8601 in UTC."""
+        """The field's date or time, as ISO 8601 in UTC."""
         if (text := self.optional(name)) is None:
             return None
         try:

@@ -1,11 +1,11 @@
-"""What a reader has to tell about the parts that it left out."""
+"""Collects a reader's messages about the parts of a file that it left out."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Findings:
-    """`skipped` has bad records; `warnings`, anything else that was left out; `notes`, what is merely of interest."""
+    """`skipped` lists bad records, `warnings` other content that was left out, and `notes` harmless omissions."""
 
     skipped: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

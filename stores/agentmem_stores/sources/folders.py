@@ -1,4 +1,4 @@
-"""The files under the paths that a user gave."""
+"""Lists the files under the paths that a user gave."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -13,7 +13,10 @@ MAX_FOLDER_DEPTH = 64
 
 @dataclass
 class Listing:
-    """Each file comes with its path below the folder that was given, or its name if it was given itself."""
+    """The result of `list_files`. `passed_over` has other kinds of file, and folders of third-party code.
+
+    Each file comes with its path relative to the folder that was given, or with its name if it was given directly.
+    """
 
     files: list[tuple[Path, str]] = field(default_factory=list)
     folders: list[Path] = field(default_factory=list)
@@ -21,9 +24,10 @@ class Listing:
 
 
 def list_files(paths: Sequence[Path], suffixes: Collection[str], outputs: Collection[Path], marker: str) -> Listing:
-    """In a folder, only files with these suffixes count. Hidden entries, outputs and folders with `marker` do not.
+    """List the given files, and the files with these suffixes in the given folders.
 
-    A file or folder that is reached twice counts once.
+    Hidden entries, `outputs`, and folders that contain a file named `marker` are left out. A file or folder that is
+    reached twice is listed once.
     """
     listing, seen = Listing(), {path.resolve() for path in outputs}
 
@@ -39,7 +43,7 @@ def list_files(paths: Sequence[Path], suffixes: Collection[str], outputs: Collec
         for path in sorted(folder.iterdir()):
             if path.name.startswith((".", "~$")) or (path / marker).exists():  # Word marks an open file with ~$
                 continue
-            if path.name == "node_modules" or (path / "pyvenv.cfg").exists():  # other people's code
+            if path.name == "node_modules" or (path / "pyvenv.cfg").exists():  # These hold third-party code.
                 listing.passed_over.append(path)
             elif path.is_dir():
                 yield from walk(path, depth + 1) if is_new(path) else ()

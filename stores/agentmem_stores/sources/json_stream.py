@@ -1,4 +1,4 @@
-"""The values of a JSON or JSON Lines file of any size, a block at a time."""
+"""Reads the values of a JSON or JSON Lines file of any size, a block at a time."""
 
 import json
 import re
@@ -18,33 +18,33 @@ END_OF_LIST = object()
 
 
 @dataclass(frozen=True)
-class Broken:
-    """Text that is not JSON. `is_last_line` if it is only the unfinished end of a file of lines."""
+class BrokenJson:
+    """Text that is not JSON. `is_last_line` means that it is only the unfinished last line of a JSON Lines file."""
 
     reason: str
     is_last_line: bool = False
 
 
 def json_values(file: BinaryIO, name: str, encoding: str) -> Iterator[tuple[int, object]]:
-    """Each value with its line. A list at the top gives its items, then END_OF_LIST."""
-    text, in_list = _Text(decode_pieces(_blocks(file), name, encoding), name), False
-    while first := text.next_character():
-        line = text.line
+    """Yield each value with its line. A top-level list yields its items, and then END_OF_LIST."""
+    buffer, in_list = _JsonBuffer(decode_pieces(_blocks(file), name, encoding), name), False
+    while first := buffer.next_character():
+        line = buffer.line
         if first == ("]" if in_list else "["):
-            text.advance(text.position + 1)
+            buffer.advance(buffer.position + 1)
             if not (in_list := not in_list):
                 yield line, END_OF_LIST
             continue
-        value = text.next_value()
-        if not isinstance(value, Broken):
+        value = buffer.next_value()
+        if not isinstance(value, BrokenJson):
             yield line, value
             continue
-        yield line, Broken(value.reason, value.is_last_line and not in_list)
+        yield line, BrokenJson(value.reason, value.is_last_line and not in_list)
         if in_list:
             return
-        text.skip_record()
+        buffer.skip_record()
     if in_list:
-        yield text.line, Broken("broken JSON: the file ends before its list does")
+        yield buffer.line, BrokenJson("broken JSON: the file ends before its list does")
 
 
 def _blocks(file: BinaryIO) -> Iterator[bytes]:
@@ -52,10 +52,12 @@ def _blocks(file: BinaryIO) -> Iterator[bytes]:
     while following := file.read(_BLOCK_BYTES):
         yield block[:-3]
         block = block[-3:] + following
-    yield block[:-3] + _HALF_A_CHARACTER.sub(b"", block[-3:])  # a writer may be in the middle of one
+    yield block[:-3] + _HALF_A_CHARACTER.sub(b"", block[-3:])  # The file may still be growing mid-character.
 
 
-class _Text:
+class _JsonBuffer:
+    """The part of a file that has been decoded and not yet parsed."""
+
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self._pieces, self._name, self._text = pieces, name, ""
         self.position, self.line = 0, 1
@@ -79,9 +81,9 @@ class _Text:
                 if ran_out and self._read_more():
                     continue
                 rest = self._text[self.position :].rstrip() if ran_out else "\n"
-                return Broken(f"broken JSON: {error.msg.removesuffix(' at')}", "\n" not in rest and rest[0] == "{")
+                return BrokenJson(f"broken JSON: {error.msg.removesuffix(' at')}", "\n" not in rest and rest[0] == "{")
             except (RecursionError, ValueError) as error:
-                return Broken("nested too deeply" if isinstance(error, RecursionError) else "a number is too long")
+                return BrokenJson("nested too deeply" if isinstance(error, RecursionError) else "a number is too long")
             self.advance(end)
             return value
 
@@ -93,7 +95,7 @@ class _Text:
         self.advance(match.end())
 
     def _read_more(self) -> bool:
-        """As much again, up to the limit, so that parsing a large value anew stays linear."""
+        """Double the unparsed text, up to the limit, so that retries on a large value take linear time in all."""
         rest, added = self._text[self.position :], list[str]()
         if len(rest) > MAX_FILE_BYTES:
             raise InputError(f"{self._name}:{self.line}: a record is over the limit of {MAX_FILE_BYTES // 2**20} MiB")

@@ -43,7 +43,7 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Hop:
-    """`paragraph` indexes the task's paragraphs."""
+    """One sub-question of a multi-hop task. `paragraph` is an index into the task's paragraphs."""
 
     question: str
     paragraph: int

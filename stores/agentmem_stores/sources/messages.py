@@ -1,4 +1,4 @@
-"""One turn of a conversation."""
+"""The messages of a conversation, and the tool calls in them."""
 
 import json
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class ToolCall:
         return dict(json.loads(self.arguments_json))
 
     def record(self) -> dict[str, Any]:
-        """As OpenAI's chat API writes a call."""
+        """The call in the form of OpenAI's chat API."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments_json}}
 
     def __str__(self) -> str:
@@ -43,7 +43,10 @@ class Message:
     tool_call_id: str = ""
 
     def record(self) -> dict[str, Any]:
-        """As OpenAI's chat API writes a message. Stored hashes depend on a plain turn having these two keys alone."""
+        """The message in the form of OpenAI's chat API.
+
+        A plain turn must have only `role` and `content`, since stored hashes depend on that.
+        """
         record: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.tool_calls:
             record["tool_calls"] = [call.record() for call in self.tool_calls]
@@ -53,5 +56,5 @@ class Message:
 
 
 def last_user_turn(turns: Sequence[Message]) -> int:
-    """The place of the turn that holds the question. Calls and their results may follow it."""
-    return next((place for place in reversed(range(len(turns))) if turns[place].role == "user"), len(turns) - 1)
+    """The index of the turn that holds the question. Tool calls and their results may follow it."""
+    return next((index for index in reversed(range(len(turns))) if turns[index].role == "user"), len(turns) - 1)

@@ -1,11 +1,11 @@
-"""The headings and the column names that each part of a text stands under."""
+"""Tracks the headings and the column names that each part of a text falls under."""
 
 TRAIL_SEPARATOR = " > "
 _MAX_CHARACTERS = 400
 
 
 class Outline:
-    """Told of a text's headings and tables in their order, it gives a section's `contexts`."""
+    """Builds a section's `contexts`. Call `heading` and `rows` in the order of the text."""
 
     def __init__(self) -> None:
         self.contexts: list[tuple[int, str]] = []
@@ -19,12 +19,12 @@ class Outline:
         self.rows(end, "")
 
     def rows(self, start: int, header: str) -> None:
-        """A table's rows follow from `start`. With no `header`, they end there."""
+        """Note that a table's rows begin at the offset `start`. An empty `header` means that the table ends there."""
         lines = TRAIL_SEPARATOR.join(dict.fromkeys(self._trail.values())), header[: 4 * _MAX_CHARACTERS].strip()
         self.contexts.append((start, "\n".join(filter(None, lines))))
 
-    def turn_page(self) -> list[tuple[int, str]]:
-        """The contexts so far. The next text starts under the same headings."""
+    def finish_section(self) -> list[tuple[int, str]]:
+        """Return the contexts so far, and start the next section under the same headings."""
         contexts, self.contexts = self.contexts, []
         self.rows(0, "")
         return contexts

@@ -1,4 +1,4 @@
-"""ACE's playbook: level-two headings, and one bullet a line with its id and its counters."""
+"""Reads and writes ACE's playbook format: level-two headings, and one bullet a line with its id and counters."""
 
 import re
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ class Bullet:
 
 
 def read_bullets(path: Path, *, encoding: str = "utf-8", skip_bad: bool = False) -> Records[Bullet]:
-    """A line right under a bullet continues it: ACE's own curator writes bullets of several lines."""
-    name, found, section = display_name(path), Records[Bullet](), "OTHERS"
+    """Read a playbook. A line right under a bullet continues it, as ACE's curator writes bullets of several lines."""
+    name, bullets, section = display_name(path), Records[Bullet](), "OTHERS"
     blocks: list[tuple[int, str, list[str]]] = []
     is_open = False
     for number, line in enumerate(map(str.strip, read_text(path, encoding).split("\n")), 1):
@@ -40,18 +40,18 @@ def read_bullets(path: Path, *, encoding: str = "utf-8", skip_bad: bool = False)
     for number, section, lines in blocks:
         match = _LINE.fullmatch(" ".join(lines))
         if match and 0 < len(match[4].strip()) <= MAX_BULLET_CHARACTERS:
-            found.items.append(Bullet(match[1], section, match[4].strip(), int(match[2]), int(match[3])))
-            found.places.append(f"{name}:{number}")
-        elif not found.items and "::" not in lines[0] and "[" not in lines[0][:3]:
-            found.notes.append(f"{name}:{number}: text above the first bullet was read as a title")
+            bullets.items.append(Bullet(match[1], section, match[4].strip(), int(match[2]), int(match[3])))
+            bullets.places.append(f"{name}:{number}")
+        elif not bullets.items and "::" not in lines[0] and "[" not in lines[0][:3]:
+            bullets.notes.append(f"{name}:{number}: text above the first bullet was read as a title")
         else:
             shape = f"`[id] helpful=N harmful=N :: text`, with 1 to {MAX_BULLET_CHARACTERS:,} characters of text"
-            found.skipped.append(problem := f"{name}:{number}: a bullet must be {shape}")
+            bullets.skipped.append(problem := f"{name}:{number}: a bullet must be {shape}")
             if not skip_bad:
                 raise InputError(problem)
-    if not found.items:
+    if not bullets.items:
         raise InputError(f"{name} holds no bullets of the form `[id] helpful=N harmful=N :: text`")
-    return found
+    return bullets
 
 
 def playbook_text(bullets: Sequence[Bullet]) -> str:

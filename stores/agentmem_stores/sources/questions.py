@@ -18,10 +18,13 @@ _TOOL_FIELDS = ("tools", "tool_choice", "tool_calls")
 
 @dataclass(frozen=True)
 class Question:
-    """`messages` ends with a user turn or a tool's result.
+    """What to ask, and what a good reply looks like. `messages` ends with a user turn or a tool's result.
 
-    A good reply holds an answer, matches `pattern` and not `forbid`, and makes the `expected_calls`, which may be none.
-    With `tools` of None, those of the agent or its skill are offered. `tool_choice` is in any spelling of the APIs.
+    A good reply contains one of the `answers`, matches `pattern`, does not match `forbid`, and makes the
+    `expected_calls`. An empty tuple there expects no call, and None leaves calls unchecked.
+
+    If `tools` is None, the tools of the agent or its skill are offered. `tool_choice` may be in OpenAI's or Anthropic's
+    spelling.
     """
 
     id: str
@@ -56,20 +59,20 @@ class Question:
         return bool(self.answers or self.pattern or self.forbid) or self.expected_calls is not None
 
     def by_turn(self) -> list["Question"]:
-        """A logged conversation as one question for each assistant turn, which expects that turn's calls."""
+        """Split a logged conversation into one question for each assistant turn, which expects that turn's calls."""
         if not self.scores_every_turn:
             return [self]
         last = replace(self, scores_every_turn=False)
         earlier = [
             replace(
                 last,
-                id=f"{self.id}#{place}",
-                messages=self.messages[:place],
+                id=f"{self.id}#{index}",
+                messages=self.messages[:index],
                 expected_calls=turn.tool_calls,
                 extra=self.extra | {"reference": turn.content},
             )
-            for place, turn in enumerate(self.messages)
-            if place and turn.role == "assistant" and self.messages[place - 1].role in ("user", TOOL)
+            for index, turn in enumerate(self.messages)
+            if index and turn.role == "assistant" and self.messages[index - 1].role in ("user", TOOL)
         ]
         return [*earlier, last]
 
@@ -82,7 +85,12 @@ class Question:
 def prompt_lines(questions: Sequence[Question]) -> str:
     """JSONL that reads back as these prompts, with the form that their replies must have."""
     records = (
-        {"messages": [m.record() for m in q.messages], "pattern": q.pattern, "forbid": q.forbid} for q in questions
+        {
+            "messages": [message.record() for message in question.messages],
+            "pattern": question.pattern,
+            "forbid": question.forbid,
+        }
+        for question in questions
     )
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
@@ -112,7 +120,10 @@ def _question(fields: Fields, number: int) -> Question:
 
 
 def _with_tools(question: Question, fields: Fields, reply: Message | None) -> Question:
-    """A column of these names that holds no JSON objects is the user's own, and only passes through."""
+    """Add the record's tools and expected calls.
+
+    A column named `tools` or `tool_calls` that holds no JSON objects is the user's data, and only passes through.
+    """
     expected = None
     if (listed := fields.objects("tools")) is not None:
         try:
@@ -134,7 +145,7 @@ def _calls(listed: object, fields: Fields) -> tuple[ToolCall, ...]:
 
 
 def _conversation(fields: Fields) -> tuple[list[Message], Message | None]:
-    """Chat data sets end with the reply to be learned, which is returned apart."""
+    """The record's messages, and separately the assistant's last reply, with which chat datasets end."""
     messages = []
     for turn in fields.records("messages", ("role", "content", "tool_calls", "tool_call_id")):
         role = turn.text("role").lower().replace("developer", "system")
@@ -185,7 +196,7 @@ QUESTION = RecordKind(
 )
 SCORED_QUESTION = replace(QUESTION, build=_scored_question)
 SCORED_BESIDE_TOOLS = replace(QUESTION, build=_scored_turn)
-"""Where tools are on offer, a conversation in words alone expects no call."""
+"""This kind is used when tools are offered. A logged conversation with no calls then expects no call in any turn."""
 
 
 def _query(fields: Fields, number: int) -> Question:

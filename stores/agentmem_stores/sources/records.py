@@ -1,4 +1,4 @@
-"""Files of records: JSON Lines, a JSON array, YAML, CSV, TSV, xlsx, or text with one record a line."""
+"""Reads files of records: JSON Lines, a JSON array, YAML, CSV, TSV, xlsx, or text with one record a line."""
 
 import json
 import random
@@ -16,7 +16,7 @@ from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
 from agentmem_stores.sources.files.workbooks import Sheet, read_sheets
 from agentmem_stores.sources.findings import Findings
-from agentmem_stores.sources.json_stream import END_OF_LIST, Broken, json_values
+from agentmem_stores.sources.json_stream import END_OF_LIST, BrokenJson, json_values
 from agentmem_stores.sources.tables import field_name, has_header, table_rows
 from agentmem_stores.sources.text import (
     MAX_FILE_BYTES,
@@ -30,7 +30,7 @@ from agentmem_stores.sources.text import (
 
 T = TypeVar("T")
 Rows = Iterator[tuple[int, object]]
-"""Raw records by line. One that could not be parsed is a ValueError."""
+"""Each raw record with its line. A record that could not be parsed is given as a ValueError."""
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".yaml", ".yml", ".csv", ".tsv", ".xlsx", ".txt")
 _FENCED = re.compile(r"(\s*```\w*\n)(.*\n)```", re.DOTALL)
@@ -40,9 +40,10 @@ _SPACE = re.compile(r"\s*")
 
 @dataclass(frozen=True)
 class RecordKind(Generic[T]):
-    """A record has at least one of the `main` fields; a bare line of text fills the first.
+    """Describes one kind of record: its known fields, and the function that builds it.
 
-    `build` also gets the record's number in its file, which serves as an id.
+    A record has at least one of the `main` fields, and a bare line of text fills the first of them. `build` also gets
+    the record's number in its file, which serves as an id.
     """
 
     name: str
@@ -53,7 +54,10 @@ class RecordKind(Generic[T]):
 
 @dataclass(frozen=True)
 class Records(Generic[T]):
-    """`places` has FILE:LINE for each item. `skipped` lists bad records; `notes`, other text that was passed over."""
+    """The records that were read. `places` has FILE:LINE for each item.
+
+    `skipped` lists the bad records, and `notes` describes other text that was left out.
+    """
 
     items: list[T] = field(default_factory=list)
     places: list[str] = field(default_factory=list)
@@ -65,7 +69,7 @@ def read_records(path: Path, kind: RecordKind[T], *, encoding: str = "utf-8", sk
     """Read every record. The first bad one raises InputError, unless `skip_bad` lists it and goes on."""
     records = Records[T]()
     rows = _rows_of_bytes(read_bytes(path), path, kind, encoding, records.notes)
-    return _gathered(rows, path, kind, records, skip_bad)
+    return _collect_records(rows, path, kind, records, skip_bad)
 
 
 def sample_records(
@@ -78,10 +82,10 @@ def sample_records(
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") and path.is_file()
     if not is_json or path.stat().st_size <= MAX_FILE_BYTES:
         return read_records(path, kind, encoding=encoding, skip_bad=skip_bad)
-    records, chance, count = Records[T](), random.Random(0), 0
-    for count, (line, item) in enumerate(_built(_json_stream(path, encoding), path, kind, records, skip_bad), 1):
+    records, rng, count = Records[T](), random.Random(0), 0
+    for count, (line, item) in enumerate(_parse_rows(_json_stream(path, encoding), path, kind, records, skip_bad), 1):
         # Reservoir sampling: each record so far is among the kept with the same chance.
-        if (slot := count - 1 if count <= most else chance.randrange(count)) < most:
+        if (slot := count - 1 if count <= most else rng.randrange(count)) < most:
             records.items[slot : slot + 1], records.places[slot : slot + 1] = [item], [f"{path}:{line}"]
     if count > most:
         records.notes.append(f"{path} has {count:,} {kind.name}s; a random {most:,} of them are used")
@@ -91,32 +95,36 @@ def sample_records(
 def parse_records(text: str, path: Path, kind: RecordKind[T], *, skip_bad: bool = False) -> Records[T]:
     """Like `read_records`, given the text of the file at `path`."""
     records = Records[T]()
-    return _gathered(_rows_of_text(text, path, kind, records.notes), path, kind, records, skip_bad)
+    return _collect_records(_rows_of_text(text, path, kind, records.notes), path, kind, records, skip_bad)
 
 
-def _gathered(rows: Rows, path: Path, kind: RecordKind[T], records: Records[T], skip_bad: bool) -> Records[T]:
-    for line, item in _built(rows, path, kind, records, skip_bad):
+def _collect_records(rows: Rows, path: Path, kind: RecordKind[T], records: Records[T], skip_bad: bool) -> Records[T]:
+    for line, item in _parse_rows(rows, path, kind, records, skip_bad):
         records.items.append(item)
         records.places.append(f"{display_name(path)}:{line}")
     return records
 
 
 def stream_records(
-    path: Path, kind: RecordKind[T], found: Records[T], *, encoding: str, skip_bad: bool, data: bytes | None = None
+    path: Path, kind: RecordKind[T], report: Records[T], *, encoding: str, skip_bad: bool, data: bytes | None = None
 ) -> Iterator[tuple[int, T]]:
-    """Each record with its line, keeping none; `found` gets what was left out. `data` stands in for the file.
+    """Yield each record with its line, keeping none in memory. What was left out is added to `report`.
 
-    A large JSON Lines file is read a block at a time, and may be of any size.
+    A large JSON Lines file is read a block at a time, and may be of any size. If `data` is given, it is read in place
+    of the file.
     """
     if data is None and _is_large_json_lines(path):
         rows: Rows = (row for line, value in _json_blocks(path, encoding) for row in _unwrapped(line, value, kind))
-        return _built(rows, path, kind, found, skip_bad)
-    rows = _rows_of_bytes(read_bytes(path) if data is None else data, path, kind, encoding, found.notes)
-    return _built(rows, path, kind, found, skip_bad)
+        return _parse_rows(rows, path, kind, report, skip_bad)
+    rows = _rows_of_bytes(read_bytes(path) if data is None else data, path, kind, encoding, report.notes)
+    return _parse_rows(rows, path, kind, report, skip_bad)
 
 
 def sheets_with(columns: Collection[str], sheets: Sequence[Sheet]) -> list[Sheet]:
-    """Those whose header names one of these columns. The header is the first row that is as full as a usual one."""
+    """The sheets whose header names one of these columns.
+
+    The header is the first row with at least the median number of filled cells. The rows above it count too.
+    """
 
     def has_column(sheet: Sheet) -> bool:
         filled = [sum(map(bool, row)) for row in sheet.rows.values()]
@@ -135,12 +143,18 @@ def _rows_of_bytes(data: bytes, path: Path, kind: RecordKind[Any], encoding: str
     sheets = read_sheets(data, name, Findings(warnings=notes))
     if not (tables := sheets_with(kind.main, sheets)):
         raise InputError(f"{name}: no header row with a column named {' or '.join(kind.main)}")
-    notes += [f"{name}: left out the sheet {s.name!r}, which has no {kind.main[0]}" for s in sheets if s not in tables]
+    notes += [
+        f"{name}: left out the sheet {sheet.name!r}, which has no {kind.main[0]}"
+        for sheet in sheets
+        if sheet not in tables
+    ]
     return (row for sheet in tables for row in _rows(sheet.as_csv(), name, ".csv", kind, notes))
 
 
-def _built(rows: Rows, path: Path, kind: RecordKind[T], found: Records[T], skip_bad: bool) -> Iterator[tuple[int, T]]:
-    name, known, skipped_before, any_good = display_name(path), kind.main + kind.other, len(found.skipped), False
+def _parse_rows(
+    rows: Rows, path: Path, kind: RecordKind[T], report: Records[T], skip_bad: bool
+) -> Iterator[tuple[int, T]]:
+    name, known, skipped_before, any_good = display_name(path), kind.main + kind.other, len(report.skipped), False
     for number, (line, raw) in enumerate(rows, 1):
         try:
             if isinstance(raw, ValueError):
@@ -149,18 +163,18 @@ def _built(rows: Rows, path: Path, kind: RecordKind[T], found: Records[T], skip_
         except ValueError as error:
             if not skip_bad:
                 raise InputError(f"{name}:{line}: {error}") from error
-            found.skipped.append(f"{name}:{line}: {error}")
+            report.skipped.append(f"{name}:{line}: {error}")
         else:
             any_good = True
             yield line, item
     if not any_good:
-        why = f"; the first bad one is {found.skipped[skipped_before]}" if found.skipped[skipped_before:] else ""
+        why = f"; the first bad one is {report.skipped[skipped_before]}" if report.skipped[skipped_before:] else ""
         raise InputError(f"{name} holds no {kind.name} records{why}")
 
 
 def _rows_of_text(text: str, path: Path, kind: RecordKind[Any], notes: list[str]) -> Rows:
-    if fenced := _FENCED.fullmatch(text.rstrip()):  # as pasted from a chat; blank lines keep the numbering
-        text = "\n" * fenced[1].count("\n") + fenced[2]
+    if fenced := _FENCED.fullmatch(text.rstrip()):  # The text was pasted from a chat, in a code fence.
+        text = "\n" * fenced[1].count("\n") + fenced[2]  # Blank lines keep the line numbers right.
     return _rows(text, display_name(path), path.suffix.lower(), kind, notes) if text.strip() else iter(())
 
 
@@ -175,11 +189,11 @@ def _json_stream(path: Path, encoding: str) -> Rows:
     with path.open("rb") as file:
         for line, value in json_values(file, str(path), encoding):
             if value is not END_OF_LIST:
-                yield line, ValueError(value.reason) if isinstance(value, Broken) else value
+                yield line, ValueError(value.reason) if isinstance(value, BrokenJson) else value
 
 
 def _json_blocks(path: Path, encoding: str) -> Rows:
-    """A block ends where a line starts a new record."""
+    """Parse a JSON Lines file in blocks. Each block is cut just before a line that starts a new record."""
     rest, lines_before = "", 0
     with path.open("rb") as file:
         for piece in chain(decode_pieces(iter(lambda: file.read(_BLOCK_BYTES), b""), str(path), encoding), [None]):
@@ -210,7 +224,7 @@ def _rows(text: str, name: str, suffix: str, kind: RecordKind[Any], notes: list[
 
 
 def _suffix_by_content(text: str, kind: RecordKind[Any]) -> str:
-    """For stdin and other files whose name does not tell."""
+    """Guess the format of stdin, or of a file whose suffix is unknown."""
     start = text.lstrip()[:200]
     if re.match(r'\{|\[\s*[{"\]]', start):
         return ".json"
@@ -229,8 +243,8 @@ def _unwrapped(line: int, value: object, kind: RecordKind[Any]) -> Rows:
 
 
 def _json_lines(text: str) -> Rows:
-    """Values one after another, usually one a line. After a broken one, reading goes on at the next line."""
-    with suppress(ValueError):  # one value, however it is laid out
+    """Parse values that follow each other, usually one a line. After a broken one, go on at the next line."""
+    with suppress(ValueError):  # The whole text may be one value, on any number of lines.
         value, end = decode_json(text, first := _after_space(text, 0))
         if _after_space(text, end) == len(text):
             yield text.count("\n", 0, first) + 1, value
@@ -240,7 +254,7 @@ def _json_lines(text: str) -> Rows:
     for number, line in enumerate(lines, 1):
         if number <= start or not line.strip():
             continue
-        if line.rstrip() == "{":  # pretty-printed, so it closes on a line that is not indented
+        if line.rstrip() == "{":  # A pretty-printed value ends at the next line that is not indented.
             last = next((i for i in range(number, len(lines)) if lines[i][:1].strip()), None)
             if last is not None and lines[last][0] == "}":
                 line, start = "\n".join(lines[number - 1 : last + 1]), last + 1
@@ -282,7 +296,7 @@ def _broken(error: ValueError) -> ValueError:
 
 
 def unscoped(kind: RecordKind[T], product: str) -> RecordKind[T]:
-    """The same kind for a job whose `product` every scope uses, and which so must refuse a record with a scope."""
+    """The same kind of record, but refusing any that has a scope, because all scopes share the job's `product`."""
 
     def build(fields: Fields, number: int) -> T:
         if scope := fields.optional("scope"):

@@ -1,4 +1,4 @@
-"""A document's text, with a way back to where each part of it stands in its file."""
+"""A stretch of a document's text, with a map from its offsets to places in the file, such as lines or pages."""
 
 import re
 from bisect import bisect_right
@@ -8,9 +8,10 @@ from operator import itemgetter
 
 @dataclass(frozen=True)
 class Section:
-    """No chunk crosses a section's end. From the offset `starts[i]` on, the text stands at `places[i]`.
+    """Text that is chunked on its own, so that no chunk crosses its end.
 
-    `contexts` has (offset, text), in order: a chunk that starts from that offset on is given that text before its own.
+    The text from the offset `starts[i]` onwards comes from `places[i]` in the file. `contexts` is a sorted list of
+    (offset, text): a chunk that starts at or after that offset is prefixed with that text, such as its headings.
     """
 
     text: str
@@ -32,5 +33,5 @@ class Section:
         return self.places[max(0, bisect_right(self.starts, offset) - 1)]
 
     def context(self, offset: int) -> str:
-        found = bisect_right(self.contexts, offset, key=itemgetter(0))
-        return self.contexts[found - 1][1] if found else ""
+        index = bisect_right(self.contexts, offset, key=itemgetter(0))
+        return self.contexts[index - 1][1] if index else ""

@@ -1,4 +1,4 @@
-"""Skill sources: Agent Skills folders, plain Markdown or text files, and folders of either."""
+"""Finds and reads skills: Agent Skills folders, plain Markdown or text files, and folders of either."""
 
 import json
 import os
@@ -16,12 +16,12 @@ from agentmem_stores.sources.records import SUFFIXES
 from agentmem_stores.sources.text import STDIN, display_name, load_yaml, read_text
 
 MAX_SKILL_BYTES, MAX_REFERENCE_BYTES = 2**20, 16 * 2**20
-MAX_NAME, MAX_DESCRIPTION = 64, 1024  # from the Agent Skills specification
+MAX_NAME, MAX_DESCRIPTION = 64, 1024  # The Agent Skills specification sets these limits.
 _MAX_FOLDER_DEPTH = 16
 _SKILL_SUFFIXES = (".md", ".markdown", ".txt")
 _REFERENCE_SUFFIXES = (*_SKILL_SUFFIXES, ".rst", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml")
 _NOT_SKILLS = {"readme", "license", "licence", "notice", "changelog", "contributing", "requirements", "prompts"}
-EVIDENCE = "evidence.json"  # beside a mined skill; it is about the skill, not a part of it
+EVIDENCE = "evidence.json"  # This file lies beside a mined skill and describes it, but is not part of it.
 _PICK, _PIN = "agentmem-pick", "agentmem-pin"
 _MAX_DESCRIPTION_READ = 64 * MAX_DESCRIPTION
 _PLAIN_DESCRIPTION = re.compile(
@@ -33,11 +33,14 @@ _FRONT_MATTER = re.compile(r"(\s*)---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DO
 
 @dataclass(frozen=True)
 class SkillSource:
-    """`uncompiled` names the bundled scripts, references and assets, which no compiled skill holds.
+    """A skill as its author wrote it.
 
-    Those of them that can be looked up are also in `references`, each as its name and its text. A skill that is not
-    `pickable` applies only where it is named, and one that is `always_on`, everywhere. One that `is_default` also
-    serves a request that has no system prompt and fits no other skill. `pinned` are headings or phrases that stay text.
+    `uncompiled` names the bundled scripts, references and assets, which no compiled skill holds. The text files among
+    them that can be looked up are also in `references`, as (name, text). `pinned` lists headings or phrases that must
+    stay text.
+
+    A skill that is not `pickable` applies only when it is named. An `always_on` skill applies to every request. An
+    `is_default` skill also serves a request that has no system prompt and fits no other skill.
     """
 
     name: str
@@ -67,9 +70,10 @@ class SkillSource:
 
 @dataclass(frozen=True)
 class FoundSkills:
-    """`read` has the skills' files and folders; `searched`, folders in which only a prompts file was looked for.
+    """The skills that were found, and what was looked at on the way.
 
-    `ignored` has the files that are no skill's, and `unread` has warnings, such as why a reference stays out.
+    `read` has the skills' files and folders. `searched` has the folders in which only a prompts file was looked for.
+    `ignored` has the files that belong to no skill. `unread` has warnings, such as why a reference was left out.
     """
 
     skills: list[SkillSource] = field(default_factory=list)
@@ -83,9 +87,9 @@ class FoundSkills:
 def find_skills(
     paths: Sequence[Path], *, encoding: str = "utf-8", skip_bad: bool = False, exclude: Sequence[Path] = ()
 ) -> FoundSkills:
-    """Read all skills at or under `paths`, but for those in `exclude`."""
+    """Read all skills at or under `paths`, except those in `exclude`."""
     found, by_name = FoundSkills(), dict[str, SkillSource]()
-    record_files = cache(_record_files)  # a folder of many skills is listed once
+    record_files = cache(_record_files)  # A folder of many skills is then listed only once.
     seen = {path.resolve() for path in exclude}
     for file in (file for path in paths for file in _skill_files(path, found, seen, 0)):
         try:
@@ -115,7 +119,7 @@ def find_skills(
 
 
 def is_skill_name(name: str) -> bool:
-    """Lowercase letters and digits with single hyphens between them, which is also safe as a file name."""
+    """Whether it is lowercase letters and digits with single hyphens between, which is safe as a file name."""
     return (
         len(name) <= MAX_NAME
         and len(name.encode()) <= 2 * MAX_NAME
@@ -144,7 +148,7 @@ def parse_skill(text: str, path: Path) -> SkillSource:
         or re.search("[\ud800-\udfff]", name + description)
     ):
         raise InputError(f"{where}: name and description must be text; put them in quotes")
-    # Spelling that people type is forgiven; anything that could be a path is not.
+    # Capitals, spaces and underscores are corrected, but a name that could be a path is refused.
     if not is_skill_name(slug := re.sub(r"[\s_]+", "-", unicodedata.normalize("NFC", name).strip().lower())):
         raise InputError(
             f"{where}: the name {name[:80]!r} must be 1 to {MAX_NAME} letters, digits and single hyphens; "
@@ -171,7 +175,7 @@ def read_system_prompt(path: Path, encoding: str = "utf-8") -> SkillSource:
 
 
 def _quoted(match: re.Match[str]) -> str:
-    """Agents read a plain description to the end of its line. YAML would stop at ` #`, and refuse `: `."""
+    """Quote a plain description. Agents read it to the line's end, but YAML would stop at ` #` and refuse `: `."""
     text = " ".join(match[2].split())
     if text in ("~", "null") or not re.search(r": |:$| #|^[#*&!%@`]", text) or re.fullmatch(r"\{.*\}|\[.*\]", text):
         return match[0]
@@ -201,7 +205,7 @@ def _skill_files(path: Path, found: FoundSkills, seen: set[Path], depth: int) ->
         return
     if not path.exists():
         raise InputError(f"{path} does not exist" + (" (a broken link)" if path.is_symlink() else ""))
-    if path.resolve() in seen:  # given twice, excluded, or a link back up
+    if path.resolve() in seen:  # The path was given twice, is excluded, or is a link to a parent folder.
         return
     seen.add(path.resolve())
     if not path.is_dir():
@@ -223,7 +227,7 @@ def _skill_files(path: Path, found: FoundSkills, seen: set[Path], depth: int) ->
 
 
 def _record_files(folder: Path) -> dict[str, list[Path]]:
-    """By lower-case stem."""
+    """The folder's files of records, grouped by their lower-case stem."""
     by_stem: dict[str, list[Path]] = {}
     for entry in _entries(folder):
         if entry.suffix.lower() in SUFFIXES:
@@ -244,24 +248,27 @@ def _with_neighbours(skill: SkillSource, record_files: Callable[[Path], dict[str
     if owns_folder:
         for parent, folders, files in os.walk(folder):
             folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-            if (Path(parent) / "reader.safetensors").exists():  # a library built inside the skill's folder
+            if (Path(parent) / "reader.safetensors").exists():  # A library was built inside the skill's folder.
                 folders.clear()
                 continue
             bundled += [Path(parent, name) for name in files if not name.startswith(".")]
-    own = (skill.path, folder / EVIDENCE, *prompts)
-    others = sorted(path.relative_to(folder).as_posix() for path in bundled if path not in own)
+    not_bundled = (skill.path, folder / EVIDENCE, *prompts)
+    others = sorted(path.relative_to(folder).as_posix() for path in bundled if path not in not_bundled)
     return replace(skill, prompts_file=next(iter(prompts), None), uncompiled=tuple(others))
 
 
 def _is_named(name: str, body: str) -> bool:
-    """In any letter case, or by a folder that holds it, as in `themes/`."""
+    """Whether the body mentions the file, in any letter case, or a folder that holds it, such as `themes/`."""
     name, body = name.casefold(), body.casefold()
     folders = [f"{folder.as_posix()}/" for folder in Path(name).parents[:-1]]
     return name in body or any(re.search(rf"(?<![\w-]){re.escape(folder)}(?![\w.-]*\w)", body) for folder in folders)
 
 
 def _references(skill: SkillSource, encoding: str, unread: list[str]) -> Iterator[tuple[str, str]]:
-    """Text files under references/, or that the skill names. A link out of its folder is not followed."""
+    """Yield the text files under references/, and those that the skill mentions, as (name, text).
+
+    A link that leads out of the skill's folder is not followed.
+    """
     folder = skill.path.parent
     names = [
         name

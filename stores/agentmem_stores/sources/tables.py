@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them: any of the usual separators, empty rows, a title above the header."""
+"""Reads CSV and TSV as spreadsheets save them, with any usual separator, empty rows, or a title above the header."""
 
 import csv
 import io
@@ -10,13 +10,13 @@ from statistics import median_high
 from agentmem_stores.errors import InputError
 
 _SEPARATORS = ",\t;|"
-_NO_SEPARATOR = "\0"  # never in the text
+_NO_SEPARATOR = "\0"  # Decoding refuses NUL, so the text never has one.
 _MAX_TITLE_ROWS = 50
 _MAX_CELL_CHARACTERS = 2**28
 
 
 def field_name(name: str) -> str:
-    """Case and surrounding spaces do not count, and `Doc IDs` is `doc_ids`."""
+    """Normalise a field's name. Case and surrounding spaces do not count, and `Doc IDs` becomes `doc_ids`."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
@@ -40,7 +40,7 @@ def table_rows(
     rows = _split(lines[header_at:], separator, csv.QUOTE_MINIMAL)
     if "\t" in (separator, usual) and any(isinstance(cells, ValueError) for _, cells in rows):
         rows = _split(lines[header_at:], separator, csv.QUOTE_NONE)
-    elif separator == "\t" and (line := _swallowing_rows(rows)):
+    elif separator == "\t" and (line := _runaway_quote_line(rows)):
         cause = "a quote opens a cell that holds what looks like further rows"
         raise InputError(
             f"{name}:{header_at + line}: {cause}; if it is a plain character, quote the cell and double it"
@@ -69,7 +69,8 @@ def table_rows(
 def any_table(text: str) -> tuple[list[str], list[str], list[list[str]]] | None:
     """The title lines, header and rows of a table whose columns are not known. None if it is no table.
 
-    The separator fills the most cells of a usual row, and the header is the first row that is as full as that.
+    The separator is the one that gives the median row the most filled cells. The header is the first row with that
+    many.
     """
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     lines = [line for line in io.StringIO(text).readlines() if not line.startswith(("sep=", "```"))]
@@ -78,10 +79,12 @@ def any_table(text: str) -> tuple[list[str], list[str], list[list[str]]] | None:
         split = [cells for _, cells in _split(lines, separator, csv.QUOTE_MINIMAL)]
         rows = [[cell.strip() for cell in cells] for cells in split if isinstance(cells, list)]
         if len(rows) == len(split) and (rows := [row for row in rows if any(row)]):
-            best = max(best, (median_high(sum(map(bool, row)) for row in rows), rows), key=lambda own: own[0])
+            best = max(
+                best, (median_high(sum(map(bool, row)) for row in rows), rows), key=lambda candidate: candidate[0]
+            )
     filled, rows = best
     # Spreadsheets leave the header of an index column empty.
-    start = next((place for place, row in enumerate(rows) if sum(map(bool, row[1:])) + 1 >= filled), len(rows))
+    start = next((index for index, row in enumerate(rows) if sum(map(bool, row[1:])) + 1 >= filled), len(rows))
     titles = [" ".join(row).strip() for row in rows[:start]]
     return (titles, rows[start], rows[start + 1 :]) if rows[start + 1 :] else None
 
@@ -96,13 +99,13 @@ def _find_header(
         }
         if fitting := [separator for separator, names in readings.items() if set(names) & set(wanted)]:
             if all(len(names) == 1 for names in readings.values()):
-                return number, _NO_SEPARATOR  # one column, so a comma in a cell is just a comma
+                return number, _NO_SEPARATOR  # With one column, a comma in a cell is just a comma.
             return number, max(fitting, key=lambda separator: len(set(readings[separator]) & set(known)))
     raise InputError(f"{name}: no header row with a column named {' or '.join(wanted)}")
 
 
-def _swallowing_rows(rows: list[tuple[int, list[str] | ValueError]]) -> int | None:
-    """The line of a row with a cell that spans a whole row's tabs. It could merge records, and lose their scopes."""
+def _runaway_quote_line(rows: list[tuple[int, list[str] | ValueError]]) -> int | None:
+    """The line of a quoted cell that seems to hold further rows. It could merge records, and lose their scopes."""
     width = len(header) if isinstance(header := rows[0][1], list) else 1
     for line, cells in rows[1:] if width > 1 else ():
         if isinstance(cells, list) and any("\n" in cell and cell.count("\t") >= width - 1 for cell in cells):

@@ -1,4 +1,4 @@
-"""Bytes to text, and text to JSON or YAML values, within stated limits."""
+"""Decodes bytes to text, and text to JSON or YAML values, within limits on size and nesting."""
 
 import codecs
 import json
@@ -44,11 +44,11 @@ def decode_text(data: bytes, name: str, encoding: str = "utf-8") -> str:
 
 
 def decode_pieces(pieces: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
-    """Text as its bytes arrive, with line ends as they are."""
+    """Decode bytes as they arrive, leaving line ends unchanged."""
     line = 1
     try:
         codec = webencodings.lookup(encoding) or webencodings.Encoding(encoding, codecs.lookup(encoding))
-        "".encode(codec.codec_info.name)  # refuses codecs that are not for text, such as hex
+        "".encode(codec.codec_info.name)  # This refuses codecs that are not for text, such as hex.
         for text in webencodings.iter_decode(pieces, codec, errors="strict")[0]:
             if "\0" in text:
                 raise InputError(f"{name} holds NUL bytes; if it is text, name its encoding, as in --encoding utf-16le")

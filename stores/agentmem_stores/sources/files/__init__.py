@@ -1,1 +1,1 @@
-"""The text that a reader sees in a file, with one module for each format."""
+"""Extracts the visible text of a document, with one module for each format."""

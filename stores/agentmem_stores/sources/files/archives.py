@@ -1,4 +1,4 @@
-"""What the readers of binary files share."""
+"""Opening and error handling that the readers of binary files share."""
 
 import io
 import zipfile
@@ -13,17 +13,18 @@ ZIP, OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 @contextmanager
 def unreadable(name: str, format: str) -> Iterator[None]:
+    """Turn any failure inside the block into an InputError that names the file."""
     try:
         yield
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # these libraries let any exception through on a damaged file
+    except Exception as error:  # The parsing libraries raise all kinds of exception on a damaged file.
         raise InputError(f"{name} is not a readable {format} file: {first_line(error)}") from error
 
 
 @contextmanager
 def opened(data: bytes, name: str, format: str) -> Iterator[zipfile.ZipFile]:
-    """A format that is a zip archive. Any fault inside the block is the file's."""
+    """Open a format that is a zip archive. Any failure inside the block is reported as a damaged file."""
     if data.startswith(OLD_OFFICE):
         remedy = f"save it as .{format} without a password"
         raise InputError(f"{name} is encrypted, or in the old .{format[:3]} format; {remedy}")

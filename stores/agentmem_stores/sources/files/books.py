@@ -1,4 +1,4 @@
-"""EPUB: a section for each chapter, in reading order."""
+"""Reads EPUB, with a section for each chapter, in reading order."""
 
 import posixpath
 from urllib.parse import unquote

@@ -1,4 +1,4 @@
-"""Office's equations on one line, as in (a+b)/2."""
+"""Writes Office's equations on one line, as in (a+b)/2."""
 
 import re
 from xml.etree.ElementTree import Element

@@ -1,4 +1,4 @@
-"""The text that a reader sees in HTML."""
+"""Extracts the visible text of HTML."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from html.parser import HTMLParser
 
 from agentmem_stores.sources.files.layout import CELL_SEPARATOR, row_text
-from agentmem_stores.sources.files.scripts import lowered, raised
+from agentmem_stores.sources.files.scripts import subscript, superscript
 from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.outline import Outline
 from agentmem_stores.sources.sections import Section
@@ -21,10 +21,10 @@ _PARAGRAPHS = {
     *("p", "div", "title", *_HEADINGS, "pre", "blockquote", "table", "ul", "ol", "dl", "hr"),
     *("section", "article", "header", "footer", "nav", "aside", "main", "figure", "figcaption", "caption", "summary"),
 }
-# HTML lets these go without an end tag. Each ends where one of its like starts, within the same list or table.
+# HTML allows these elements to omit their end tag. Each ends when one of the listed tags starts right inside it.
 _ENDED_BY = {"td": {"td", "th", "tr"}, "th": {"td", "th", "tr"}, "dt": {"dt", "dd"}, "dd": {"dt", "dd"}}
 _ENDED_BY |= {"tr": {"tr"}, "li": {"li"}, "option": {"option"}, "p": (_PARAGRAPHS | _LINES | {"td", "th"}) - {"br"}}
-# MathML, by the sign that stands before each part.
+# For each MathML element, the nth character is the sign that is written before its nth child.
 _MATHS = {"msup": " ^", "msub": " _", "mfrac": " /", "msubsup": " _^", "msqrt": "√", "mroot": "√,"}
 _GAPS = ("", " ", "\n", "\n\n")
 _MAX_SPAN, _MAX_REPEATED = 100, 80
@@ -32,7 +32,7 @@ _MAX_SPAN, _MAX_REPEATED = 100, 80
 
 @dataclass
 class _Table:
-    """`spanning` has, by column, the text of a cell that reaches down, and for how many more rows."""
+    """The current row of a table. `spanning` maps a column to the text of a rowspan cell and its remaining rows."""
 
     cells: list[str] = field(default_factory=list)
     spanning: dict[int, tuple[str, int]] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class _Table:
 
 @dataclass
 class _Element:
-    """`first_run` is where its text starts. `count` numbers a list's items, or a formula's parts."""
+    """An open element. `first_run` is where its text starts. `count` numbers a list's items or a formula's parts."""
 
     tag: str
     attributes: dict[str, str]
@@ -52,7 +52,7 @@ class _Element:
 
 
 class _VisibleText(HTMLParser):
-    """Runs of text, each with its line. A table's row stays on one line, so that its cells stay together."""
+    """Collects runs of text, each with its source line. A table's row is kept on one line of the output."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,9 +85,9 @@ class _VisibleText(HTMLParser):
         first, is_verbatim = self.getpos()[0], self._open["pre"] and not self._is_in_cell
         for line, text in enumerate(data.split("\n"), first):
             if line > first or (text[:1].isspace() and not is_verbatim):
-                self._widen("\n" if is_verbatim else " ")
+                self._widen_gap("\n" if is_verbatim else " ")
             if shown := text if is_verbatim else " ".join(text.split()):
-                self._write(self._marked(shown), line)
+                self._write(self._with_script(shown), line)
                 self._gap = " " if text[-1].isspace() else ""
 
     def close(self) -> None:
@@ -136,9 +136,11 @@ class _VisibleText(HTMLParser):
         self._break_at(tag)
         return tag
 
-    def _marked(self, text: str) -> str:
+    def _with_script(self, text: str) -> str:
         before = "".join(run for run, _ in self.runs[-3:]) if self._open["sup"] or self._open["sub"] else ""
-        return raised(text, before) if self._open["sup"] else lowered(text, before) if self._open["sub"] else text
+        return (
+            superscript(text, before) if self._open["sup"] else subscript(text, before) if self._open["sub"] else text
+        )
 
     def _end_cell(self, cell: _Element) -> None:
         """A cell that spans columns or rows is repeated in each."""
@@ -161,7 +163,7 @@ class _VisibleText(HTMLParser):
 
     def _next_cell(self, text: str) -> None:
         if self._table.cells:
-            self._widen(" ")
+            self._widen_gap(" ")
             self._write(CELL_SEPARATOR.strip())
             self._gap = " "
         self._table.cells.append(text)
@@ -187,11 +189,11 @@ class _VisibleText(HTMLParser):
     def _break_at(self, tag: str) -> None:
         is_first_in_item = self._stack[-1].tag == "li" and self._stack[-1].start == self._length
         if self._is_in_cell or is_first_in_item or tag in ("td", "th"):
-            self._widen(" " if tag in _LINES or tag in _PARAGRAPHS or tag in ("td", "th") else "")
+            self._widen_gap(" " if tag in _LINES or tag in _PARAGRAPHS or tag in ("td", "th") else "")
         elif tag in _LINES or tag in _PARAGRAPHS:
-            self._widen("\n" if tag in _LINES else "\n\n")
+            self._widen_gap("\n" if tag in _LINES else "\n\n")
 
-    def _widen(self, gap: str) -> None:
+    def _widen_gap(self, gap: str) -> None:
         self._gap = max(self._gap, gap, key=_GAPS.index)
 
 
@@ -216,12 +218,12 @@ def html_section(html: str, name: str, findings: Findings) -> Section:
 
 
 def by_paragraphs(section: Section, prefix: str = "#") -> Section:
-    """For formats that have no pages or lines until they are laid out."""
+    """Cite places by paragraph number, for formats that have no pages or lines until they are laid out."""
     starts = [match.start() for match in re.finditer(".+", section.text)] or [0]
     return replace(section, starts=starts, places=[f"{prefix}paragraph={n}" for n in range(1, len(starts) + 1)])
 
 
 def declared_encoding(data: bytes) -> str | None:
-    """The charset that a page names, where browsers look for it."""
-    found = re.search(rb"""(?i)<(?:meta\b[^>]*charset|\?xml\b[^>]*encoding)\s*=\s*["']?\s*([\w.:-]+)""", data[:4096])
-    return found[1].decode() if found else None
+    """The charset that a page declares near its start, where browsers look for it."""
+    match = re.search(rb"""(?i)<(?:meta\b[^>]*charset|\?xml\b[^>]*encoding)\s*=\s*["']?\s*([\w.:-]+)""", data[:4096])
+    return match[1].decode() if match else None

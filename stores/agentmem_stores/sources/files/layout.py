@@ -1,4 +1,4 @@
-"""Putting headings, paragraphs and tables together as one section's text."""
+"""Joins headings, paragraphs and tables into the text of a section."""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,12 +14,15 @@ def row_text(cells: Iterable[str]) -> str:
 
 
 class Layout:
+    """Builds sections from headings, paragraphs and tables, which are added in reading order."""
+
     def __init__(self) -> None:
         self._outline, self._length = Outline(), 0
         self._pieces: list[str] = []
         self._places: dict[int, str] = {}
 
     def move_to(self, place: str) -> None:
+        """Note that the text from here on comes from this place in the file, such as `#page=2`."""
         self._places[self._length] = place
 
     def paragraph(self, text: str, end: str = "\n\n") -> None:
@@ -28,13 +31,13 @@ class Layout:
             self._length += len(self._pieces[-1])
 
     def heading(self, level: int, title: str, *, is_shown: bool = True) -> None:
-        """One that is not shown still stands before every passage under it."""
+        """Add a heading. One that is not shown stays out of the text, but is still the context of its passages."""
         start = self._length
         self.paragraph(title if is_shown else "")
         self._outline.heading(level, title, start, self._length)
 
     def table(self, rows: Iterable[Sequence[str]], places: Sequence[str] = ()) -> None:
-        """The header is the first row with two cells filled. Those above it are a title."""
+        """Add a table. Its header is the first row with two cells filled, and the rows above that are a title."""
         has_header = False
         for number, cells in enumerate(rows):
             if filled := sum(bool(cell.strip()) for cell in cells):
@@ -49,7 +52,7 @@ class Layout:
         self._outline.rows(self._length, "")
 
     def section(self) -> Section:
-        """All since the last one."""
+        """Return everything that was added since the previous section, and start a new one."""
         text, places = "".join(self._pieces).rstrip(), self._places or {0: ""}
         self._pieces, self._places, self._length = [], {}, 0
-        return Section(text, list(places), list(places.values()), contexts=self._outline.turn_page())
+        return Section(text, list(places), list(places.values()), contexts=self._outline.finish_section())

@@ -1,4 +1,4 @@
-"""Jupyter notebooks as Markdown: their prose, their code, and what the code printed."""
+"""Reads Jupyter notebooks as Markdown: their prose, their code, and what the code printed."""
 
 import json
 import re

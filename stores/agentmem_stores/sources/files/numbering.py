@@ -1,4 +1,4 @@
-"""The numbers of a docx file's lists and headings, which Word works out when it shows them."""
+"""Computes the numbers of a docx file's lists and headings, which Word does not store."""
 
 import re
 from collections import defaultdict
@@ -13,23 +13,23 @@ class Numbering:
         self._lists = _by_attribute(numbering, "num", "numId")
         self._definitions = _by_attribute(numbering, "abstractNum", "abstractNumId")
         self._styles = _by_attribute(styles, "style", "styleId")
-        # Lists that share a definition count on together, unless one says where it starts.
+        # Lists that share a definition share their counters, unless one sets its own start.
         self._counts: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._begun: set[tuple[str, int]] = set()
 
     def next_label(self, properties: Element) -> str:
-        """For the next paragraph, such as "2.1" or "(b)". Empty if it has no number."""
+        """The label of the next paragraph, such as "2.1" or "(b)". It is empty if the paragraph has no number."""
         list_id, depth = self._inherited(properties, "numId"), int(self._inherited(properties, "ilvl") or 0)
-        if (listed := self._lists.get(list_id)) is None or not 0 <= depth < _LEVELS:
+        if (word_list := self._lists.get(list_id)) is None or not 0 <= depth < _LEVELS:
             return ""
-        definition, overrides = value_of(listed, "abstractNumId"), _by_attribute(listed, "lvlOverride", "ilvl")
+        definition, overrides = value_of(word_list, "abstractNumId"), _by_attribute(word_list, "lvlOverride", "ilvl")
         levels = _by_attribute(self._definitions.get(definition), "lvl", "ilvl")
         levels |= {key: level for key, override in overrides.items() for level in override.iterfind("{*}lvl")}
         if (level := levels.get(str(depth))) is None:
             return ""
 
-        def start(place: int) -> int:
-            return int(value_of(levels.get(str(place)), "start", "1"))
+        def start(level_index: int) -> int:
+            return int(value_of(levels.get(str(level_index)), "start", "1"))
 
         counts = self._counts[definition] = {d: n for d, n in self._counts[definition].items() if d <= depth}
         restart = "" if (list_id, depth) in self._begun else value_of(overrides.get(str(depth)), "startOverride")
@@ -37,8 +37,10 @@ class Numbering:
         self._begun.add((list_id, depth))
 
         def number(mark: re.Match[str]) -> str:
-            place = int(mark[1]) - 1
-            return _spelled(counts.get(place, start(place)), value_of(levels.get(str(place)), "numFmt"))
+            level_index = int(mark[1]) - 1
+            return _spelled(
+                counts.get(level_index, start(level_index)), value_of(levels.get(str(level_index)), "numFmt")
+            )
 
         return "" if value_of(level, "numFmt") == "bullet" else re.sub(r"%(\d)", number, value_of(level, "lvlText"))
 
@@ -51,7 +53,7 @@ class Numbering:
 
 
 def value_of(element: Element | None, path: str, default: str = "") -> str:
-    """The `val` of a child."""
+    """The `val` attribute of the child at `path`."""
     child = None if element is None else element.find(f"{{*}}{path}")
     return default if child is None else _attribute(child, "val")
 
@@ -68,7 +70,7 @@ def _spelled(number: int, format: str) -> str:
     if not 0 < number < 4000 or not format.endswith(("Letter", "Roman")):
         return str(number)
     text = ""
-    if format.endswith("Letter"):  # after z come aa and bb
+    if format.endswith("Letter"):  # After z come aa and bb.
         text = chr(ord("a") + (number - 1) % 26) * ((number + 25) // 26)
     else:
         for letters, worth in _ROMAN.items():

@@ -1,4 +1,4 @@
-"""The headings and tables of Markdown, of other text formats and of source code."""
+"""Finds the headings and tables in Markdown, in other text formats and in source code."""
 
 import re
 from dataclasses import replace
@@ -12,7 +12,7 @@ CODE = (
     *(".py", ".pyi", ".js", ".jsx", ".mjs", ".ts", ".tsx", ".java", ".kt", ".scala", ".go", ".rs", ".swift", ".cs"),
     *(".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rb", ".php", ".lua", ".r", ".jl", ".sh", ".ps1", ".sql", ".proto"),
 )
-# Headings of one `rank` are of one level, and the ranks are ordered as they first appear.
+# Headings with the same `rank` group have the same level. Levels follow the order in which the ranks first appear.
 _DEFINITION = r"^(?P<rank>)(?P<title>(?:\w+ ){0,4}?(?:def|class|func|fn|fun|function|struct|impl|interface)\b.*)"
 _HEADINGS = {
     ".rst": r"^(?P<title>\S.*)\n(?P<rank>[-=~^*#])(?P=rank){2,}$",
@@ -28,8 +28,8 @@ def text_section(text: str, suffix: str) -> Section:
         _outline_markdown(section, outline)
     elif pattern := _HEADINGS.get(suffix):
         levels: dict[str, int] = {}
-        for found in re.finditer(pattern, text, re.MULTILINE):
-            outline.heading(levels.setdefault(found["rank"], len(levels)), found["title"], *found.span())
+        for match in re.finditer(pattern, text, re.MULTILINE):
+            outline.heading(levels.setdefault(match["rank"], len(levels)), match["title"], *match.span())
     return replace(section, contexts=outline.contexts)
 
 
@@ -37,7 +37,7 @@ def _outline_markdown(section: Section, outline: Outline) -> None:
     from markdown_it import MarkdownIt
 
     starts, text = [*section.starts, len(section.text)], section.text
-    # The rule under front matter would make a heading of it.
+    # Front matter is blanked, since its closing --- would turn it into a Markdown heading.
     front = re.match(r"---\n(?:\w.*\n(?:[ \t-].+\n)*){1,200}---\n", text)
     body = "\n" * front[0].count("\n") + text[front.end() :] if front else text
     for token, following in pairwise(MarkdownIt().enable("table").disable("inline").parse(body)):

@@ -1,4 +1,4 @@
-"""PowerPoint's pptx: a section for each slide, with its speaker's notes."""
+"""Reads PowerPoint's pptx, with a section for each slide and its speaker's notes."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from agentmem_stores.sources.files.archives import opened
 from agentmem_stores.sources.files.layout import Layout
-from agentmem_stores.sources.files.scripts import lowered, raised
+from agentmem_stores.sources.files.scripts import subscript, superscript
 from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.sections import Section
 
@@ -23,7 +23,7 @@ def pptx_sections(data: bytes, name: str, findings: Findings) -> list[Section]:
             layout, title = Layout(), slide.shapes.title
             layout.move_to(f"#slide={number}")
             layout.heading(1, "" if title is None else _text(title.text_frame))
-            unread += [number for shape in _shapes(slide.shapes) if shape != title and not _add(shape, layout)]
+            unread += [number for shape in _shapes(slide.shapes) if shape != title and not _add_shape(shape, layout)]
             unread += [number] * len(slide.element.findall(".//{*}oMath"))
             if slide.has_notes_slide and (notes := slide.notes_slide.notes_text_frame) is not None:
                 layout.paragraph(_text(notes))
@@ -40,8 +40,8 @@ def _shapes(shapes: Iterable[Any]) -> Iterator[Any]:
         yield from _shapes(shape.shapes) if hasattr(shape, "shapes") else [shape]
 
 
-def _add(shape: Any, layout: Layout) -> bool:
-    """Whether all that it shows could be read."""
+def _add_shape(shape: Any, layout: Layout) -> bool:
+    """Add the shape's text to the layout. Returns whether everything that the shape shows could be read."""
     if shape.has_text_frame:
         layout.paragraph(_text(shape.text_frame))
     elif getattr(shape, "has_table", False):
@@ -53,7 +53,7 @@ def _add(shape: Any, layout: Layout) -> bool:
             layout.table([["", *plot.categories], *rows])
         return all(len(plot.categories) for plot in shape.chart.plots)
     else:
-        return hasattr(shape, "begin_x")  # a connecting line says nothing
+        return hasattr(shape, "begin_x")  # A connector line has no content to lose.
     return True
 
 
@@ -72,6 +72,6 @@ def _text(frame: Any) -> str:
             style: dict[str, str] = next((found.attrib for found in run.iterfind("{*}rPr")), {})
             if style.get("strike", "noStrike") == "noStrike" and text:
                 shift = float(style.get("baseline", "0").rstrip("%"))
-                line += raised(text, line) if shift > 0 else lowered(text, line) if shift < 0 else text
+                line += superscript(text, line) if shift > 0 else subscript(text, line) if shift < 0 else text
         lines.append(line)
     return "\n".join(filter(str.strip, lines))

@@ -1,4 +1,4 @@
-"""Word's docx, through mammoth, which is first given as plain text what it would drop."""
+"""Reads Word's docx with mammoth. What mammoth would drop, such as equations, is first rewritten as plain text."""
 
 import io
 import re
@@ -42,22 +42,22 @@ def _is_read(part: str) -> bool:
 
 
 def _prepared(root: Element, numbering: Numbering) -> bytes:
-    word = root.tag[: root.tag.index("}") + 1]
+    namespace = root.tag[: root.tag.index("}") + 1]
     for mark in root.findall(".//{*}rPr/{*}vanish") + root.findall(".//{*}rPr/{*}dstrike"):
-        mark.tag = f"{word}strike"
+        mark.tag = f"{namespace}strike"
     for equation in root.findall(".//{*}oMathPara") + root.findall(".//{*}oMath"):
-        _become_run(equation, linear(equation), word)
-    for paragraph in root.findall(f".//{word}p"):
+        _become_run(equation, linear(equation), namespace)
+    for paragraph in root.findall(f".//{namespace}p"):
         if (properties := paragraph.find("{*}pPr")) is not None and (label := numbering.next_label(properties)):
-            # Number 0 is no list, which keeps mammoth from counting again in its own way.
-            properties[:] = [child for child in properties if child.tag != f"{word}numPr"]
-            unlisted = SubElement(properties, f"{word}numPr")
-            unlisted.extend(Element(f"{word}{tag}", {f"{word}val": "0"}) for tag in ("ilvl", "numId"))
-            paragraph.insert(1, _become_run(Element(""), f"{label} ", word))
+            # List id 0 means "not in a list", which keeps mammoth from numbering the paragraph again.
+            properties[:] = [child for child in properties if child.tag != f"{namespace}numPr"]
+            unlisted = SubElement(properties, f"{namespace}numPr")
+            unlisted.extend(Element(f"{namespace}{tag}", {f"{namespace}val": "0"}) for tag in ("ilvl", "numId"))
+            paragraph.insert(1, _become_run(Element(""), f"{label} ", namespace))
     return bytes(ElementTree.tostring(root))
 
 
-def _become_run(element: Element, text: str, word: str) -> Element:
+def _become_run(element: Element, text: str, namespace: str) -> Element:
     element.clear()
-    element.tag, SubElement(element, f"{word}t").text = f"{word}r", text
+    element.tag, SubElement(element, f"{namespace}t").text = f"{namespace}r", text
     return element

@@ -1,4 +1,4 @@
-"""Excel's xlsx, with each cell as text."""
+"""Reads Excel's xlsx, with each cell as text."""
 
 import csv
 import io
@@ -25,14 +25,14 @@ class Sheet:
     rows: dict[int, list[str]]
 
     def as_csv(self) -> str:
-        """With each row on the line of its number, unless a cell above it has several lines."""
+        """The sheet as CSV. Row N is on line N, unless a cell above it has several lines."""
         rows = (self.rows.get(number, []) for number in range(1, max(self.rows) + 1))
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
         return text.getvalue()
 
     def section(self) -> Section:
         layout, width = Layout(), max(map(len, self.rows.values()))
-        first = min(next(place for place, cell in enumerate(row) if cell) for row in self.rows.values())
+        first = min(next(column for column, cell in enumerate(row) if cell) for row in self.rows.values())
         layout.heading(1, self.name, is_shown=False)
         places = [f"#sheet={self.name}&row={number}" for number in self.rows]
         layout.table(((row + [""] * (width - len(row)))[first:] for row in self.rows.values()), places)
@@ -40,20 +40,21 @@ class Sheet:
 
 
 def read_sheets(data: bytes, name: str, findings: Findings) -> list[Sheet]:
-    """The visible ones that are not empty."""
+    """Read the sheets that are visible and not empty."""
     import openpyxl
 
     sheets, cells = [], 0
-    with opened(data, name, "xlsx") as archive, warnings.catch_warnings(action="ignore"):  # they are about styles
+    # openpyxl's warnings are about styles, which do not matter here.
+    with opened(data, name, "xlsx") as archive, warnings.catch_warnings(action="ignore"):
         for sheet in openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets:
             if sheet.sheet_state != "visible":
                 findings.warnings.append(f"{name}: left out the hidden sheet {sheet.title!r}")
                 continue
-            sheet.reset_dimensions()  # some programs state a wrong size
+            sheet.reset_dimensions()  # Some programs store a wrong size.
             rows, width = dict[int, list[str]](), 0
             for number, row in enumerate(sheet.iter_rows(), 1):
                 texts = [_shown(cell) for cell in row]
-                if filled := max((place for place, text in enumerate(texts, 1) if text), default=0):
+                if filled := max((column for column, text in enumerate(texts, 1) if text), default=0):
                     rows[number], width = texts[:filled], max(width, filled)
                 if (cells := cells + len(row) + 1) > MAX_CELLS or len(rows) * width > MAX_CELLS:
                     raise InputError(f"{name} is over the limit of {MAX_CELLS:,} cells; split it")
@@ -68,7 +69,7 @@ def read_sheets(data: bytes, name: str, findings: Findings) -> list[Sheet]:
 
 
 def _shown(cell: Any) -> str:
-    """Of a number's format, only what changes its meaning is kept: a percent sign, and leading zeros."""
+    """The cell's text. Of a number's format, only what changes its meaning is kept: percent and leading zeros."""
     if (value := cell.value) is None or (cell.font and cell.font.strike):
         return ""
     if isinstance(value, datetime):

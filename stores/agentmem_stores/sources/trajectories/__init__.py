@@ -1,1 +1,1 @@
-"""Agents' logs: one small reader a format, and one episode type."""
+"""Reads agents' logs. Each format has a small reader, and all of them produce an `Episode`."""

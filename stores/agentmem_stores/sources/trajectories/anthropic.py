@@ -14,7 +14,7 @@ def read(record: dict[str, Any]) -> Episode:
 
 
 def add_message(transcript: Transcript, role: str, content: Any) -> None:
-    """A server's own tools put the call and its result in one turn."""
+    """Add one message. A server-side tool has its call and its result in the same message."""
     blocks = content if isinstance(content, list) else [{"type": "text", "text": text_of(content)}]
     text = text_of([block for block in blocks if block.get("type") == "text"])
     if role == "assistant":

@@ -16,10 +16,10 @@ def is_event(item: dict[str, Any]) -> bool:
 
 def read(record: dict[str, Any]) -> Episode:
     transcript = Transcript("claude-code")
-    lines = {line["uuid"]: line for line in record["events"] if is_event(line)}.values()  # resuming repeats lines
-    # A sub-agent's own file is all sidechain, and there its prompt is the task.
+    lines = {line["uuid"]: line for line in record["events"] if is_event(line)}.values()  # Resuming repeats lines.
+    # In a sub-agent's file every line is a sidechain, and the sub-agent's prompt counts as the task.
     has_main_thread = not all(line.get("isSidechain") for line in lines)
-    command = ""  # a slash command is a request only if the agent answers it, which it does not for /clear or /model
+    command = ""  # A slash command counts as a request only if the agent answers it, unlike /clear or /model.
     for line in lines:
         role, content = line.get("type"), line["message"].get("content")
         if role not in ("user", "assistant"):

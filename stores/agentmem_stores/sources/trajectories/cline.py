@@ -56,7 +56,10 @@ def _add_results(transcript: Transcript, blocks: list[dict[str, Any]]) -> None:
 
 
 def _add_result(transcript: Transcript, text: str, id: object) -> None:
-    """Words in a result are the user's only where the user was asked, since a file may hold the same tags."""
+    """Add a tool's result, and the user's reply if the result holds one.
+
+    Tags such as <feedback> count only if the user was asked or refused, since a file may hold the same tags.
+    """
     text = text[header.end() :] if (header := _RESULT.match(text)) else text
     last_call = next((step.name for step in reversed(transcript.episode.steps) if step.kind == CALL), "")
     if status := _EXIT_CODE.match(text):
@@ -72,7 +75,7 @@ def _add_result(transcript: Transcript, text: str, id: object) -> None:
 
 
 def _elements(text: str) -> Iterator[tuple[str, str]]:
-    """Names and contents, side by side. The contents are not escaped, so no XML parser takes them."""
+    """Yield the name and content of each top-level element. The contents are unescaped, so XML parsers fail."""
     position = 0
     while (tag := _OPENING_TAG.search(text, position)) and (end := text.find(f"</{tag[1]}>", tag.end())) >= 0:
         yield tag[1], text[tag.end() : end].strip()

@@ -32,13 +32,15 @@ class Step:
 
 @dataclass
 class Episode:
-    """`task_id` and `trial` are the log's own; a task id is unique within its `domain`. `status` is how the run ended.
+    """One run of an agent.
 
-    `names` are what a file of outcomes may call the run. `instructions` are what the agent was told beside its task.
-    `repo` is the name of the repository that it worked in.
+    `task_id` and `trial` come from the log, and a task id is unique within its `domain`. `status` is how the run ended.
+    `names` are the names by which a file of outcomes may refer to the run. `instructions` are the system messages.
+    `repo` is the name of the repository that the agent worked in.
 
-    The last fields rebuild the conversation turn for turn. By their places in `steps`, they say where the user stated
-    the task, which calls joined the call before them, and which steps the log marks as not to be learned.
+    The last three fields hold indices into `steps`, and allow the conversation to be rebuilt turn for turn.
+    `task_places` is where the user stated the task. `parallel_places` has the calls that were made together with the
+    call before them. `unweighted_places` has the steps that the log marks as not to be trained on.
     """
 
     format: str = ""
@@ -76,7 +78,7 @@ class Transcript:
             self.episode.instructions = f"{self.episode.instructions}\n{text}".strip()
 
     def user(self, text: str) -> None:
-        """The first is the task, which some converters repeat."""
+        """Add a user's turn. The first one is the task, and repeats of it, which some converters make, add no step."""
         if not self.episode.task:
             self.episode.task = text.strip()
         elif text.strip() not in ("", self.episode.task):
@@ -97,7 +99,10 @@ class Transcript:
         self._waiting[label(id)].append(step)
 
     def result(self, content: object, id: object = None, *, flagged: object = False, exit_code: object = None) -> None:
-        """With no id, it answers the oldest of the latest calls. One that answers no call is a step with no name."""
+        """Add a call's result. With no id, it answers the oldest of the unanswered calls at the end.
+
+        A result that answers no call becomes a step with no name.
+        """
         waiting = self._waiting[label(id)]
         while waiting and waiting[0].result is not None:
             waiting.popleft()
@@ -109,16 +114,16 @@ class Transcript:
         step.failed = step.flagged or (reads_as_failure(step.result) if step.exit_code is None else step.exit_code != 0)
 
     def _latest_unanswered(self) -> Step | None:
-        found = None
+        oldest = None
         for step in reversed(self.episode.steps):
             if step.kind != CALL or step.result is not None:
                 break
-            found = step
-        return found
+            oldest = step
+        return oldest
 
 
 def text_of(content: object) -> str:
-    """A string, or the text among parts. Images and other blobs are left out."""
+    """The text of a message's content, which is a string or a list of parts. Images and other blobs are left out."""
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list) and all(isinstance(part, str) or _is_part(part) for part in content):
@@ -135,14 +140,14 @@ _PART_TYPES = ("text", "image", "input_", "output_", "document", "file", "refusa
 
 
 def named_arguments(arguments: object) -> dict[str, Any]:
-    """Most formats hold them as a JSON string, which a model may have got wrong."""
+    """A call's arguments as a dict. Most formats hold them as a JSON string, which a model may have got wrong."""
     if isinstance(value := parsed(arguments), dict):
         return value
     return {} if value in (None, "") else {"input": value}
 
 
 def parsed(value: object) -> Any:
-    """The value of a JSON string; anything else as it is."""
+    """Parse a JSON string. Any other value is returned unchanged."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
@@ -150,7 +155,7 @@ def parsed(value: object) -> Any:
 
 
 def label(value: object) -> str:
-    """An id as text. Zero is an id."""
+    """An id as text. None becomes empty, but zero is a valid id."""
     return "" if value is None else str(value)
 
 

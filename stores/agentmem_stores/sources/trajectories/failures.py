@@ -1,4 +1,4 @@
-"""Telling from its text that a call, or a whole run, went wrong. The word "error" somewhere inside proves nothing."""
+"""Decides from its text whether a call or a whole run went wrong. The word "error" in the middle proves nothing."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _OPENING = re.compile(
 )
 _RETRY_REQUEST = "Fix the errors and try again."
 _MAX_STATUS_CHARACTERS = 100_000
-_AGENTS_OWN = re.compile(
+_ENDED_BY_AGENT = re.compile(
     r"submit|limit ?s?(exceeded|reached)|max(imum)?[ _](iteration|step|budget|error)|exit_(cost|context|format|forfeit)"
     r"|stuck|context.?window|too_many_errors|_stop$|format.?error",
     re.IGNORECASE,
@@ -40,5 +40,5 @@ def status_fields(result: str) -> dict[str, object]:
 
 
 def is_breakdown(status: str) -> bool:
-    """Whether a run ended because its machinery broke. Running out of steps or context is the agent's own doing."""
-    return bool(_BREAKDOWN.search(status)) and not _AGENTS_OWN.search(status)
+    """Whether a run ended because its infrastructure failed. Running out of steps or context does not count."""
+    return bool(_BREAKDOWN.search(status)) and not _ENDED_BY_AGENT.search(status)

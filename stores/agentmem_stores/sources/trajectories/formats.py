@@ -1,4 +1,4 @@
-"""Which format a value is in, told by its content, most specific sign first."""
+"""Detects a log's format from its content. The most specific signs are checked first."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +34,7 @@ _RESPONSES_ITEMS = (*openai_responses.CALLS, *openai_responses.RESULTS, "reasoni
 
 
 def record_reader(record: dict[str, Any]) -> Reader | None:
-    """The reader of a record that is a whole episode."""
+    """The reader for a record that is a whole episode, or None if the record is not one."""
     if label(record.get("schema_version")).startswith("ATIF"):
         return atif.read
     if label(record.get("trajectory_format")).startswith("mini-swe-agent"):
@@ -57,7 +57,7 @@ def record_reader(record: dict[str, Any]) -> Reader | None:
         openhands.is_event(event) for name in ("history", "events", "items") for event in _objects(record.get(name))
     ):
         return openhands.read
-    if {"history", "instance_id", "error"} <= record.keys():  # a run that broke before its first event
+    if {"history", "instance_id", "error"} <= record.keys():  # The run broke before its first event.
         return openhands.read
     if any("from" in turn for turn in _objects(record.get("conversations"))):
         return sharegpt.read
@@ -67,7 +67,7 @@ def record_reader(record: dict[str, Any]) -> Reader | None:
 
 
 def events_as_record(events: list[Any]) -> tuple[Reader, dict[str, Any]] | None:
-    """The reader of loose events that make one episode together, and the record to give it."""
+    """For separate events that together make one episode, return their reader and the record to give it."""
     objects = list(_objects(events))
     if any(map(claude_code.is_event, objects)):
         return claude_code.read, {"events": objects}
@@ -89,7 +89,7 @@ def events_as_record(events: list[Any]) -> tuple[Reader, dict[str, Any]] | None:
 
 
 def _typed_messages_reader(messages: object) -> Reader | None:
-    """For messages that have no `role` of their own."""
+    """The reader for messages that have no top-level `role` field."""
     signs = {
         langchain.is_message: langchain.read,
         pydantic_ai.is_message: pydantic_ai.read,
@@ -117,6 +117,6 @@ def _is_item(item: dict[str, Any]) -> bool:
 
 
 def _objects(value: object) -> Iterator[dict[str, Any]]:
-    """The objects in a list, or in its lists."""
+    """Yield the objects in a list, and in the lists directly inside it."""
     for item in value if isinstance(value, list) else ():
         yield from (inner for inner in (item if isinstance(item, list) else [item]) if isinstance(inner, dict))

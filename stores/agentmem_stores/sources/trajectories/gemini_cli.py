@@ -28,7 +28,7 @@ def read(record: dict[str, Any]) -> Episode:
 
 
 def words_of(content: Any) -> str:
-    """The text among Gemini's parts, less its thoughts."""
+    """The text in Gemini's parts, without the model's thoughts."""
     parts = content if isinstance(content, list) else [content or ""]
     return text_of([part for part in parts if isinstance(part, str) or ("text" in part and not part.get("thought"))])
 
@@ -48,4 +48,6 @@ def _messages(lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _response(result: Any) -> str:
     parts = [part for part in (result if isinstance(result, list) else [result]) if isinstance(part, dict)]
     responses = [part["functionResponse"].get("response") or {} for part in parts if "functionResponse" in part]
-    return "\n".join(text_of(r.get("error") or r.get("output", r)) for r in responses) or words_of(result)
+    return "\n".join(
+        text_of(response.get("error") or response.get("output", response)) for response in responses
+    ) or words_of(result)

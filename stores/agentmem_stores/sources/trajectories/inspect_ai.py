@@ -15,7 +15,7 @@ def read(record: dict[str, Any]) -> Episode:
     transcript, attachments = Transcript("inspect"), record.get("attachments") or {}
 
     def resolved(value: Any) -> Any:
-        """A long text is stored once, apart from its message."""
+        """Look up an attachment. Inspect stores a long text once, and refers to it from the messages."""
         is_attached = isinstance(value, str) and value.startswith("attachment://")
         return attachments.get(value.removeprefix("attachment://"), value) if is_attached else value
 

@@ -20,7 +20,7 @@ def read(record: dict[str, Any]) -> Episode:
 
 
 def as_chat_message(message: dict[str, Any]) -> dict[str, Any]:
-    """In OpenAI's form. A call whose arguments did not parse is listed apart, and is a call all the same."""
+    """Convert to OpenAI's form. LangChain lists calls with unparsable arguments apart, and they are kept too."""
     fields: dict[str, Any] = message.get("kwargs") or message.get("data") or message
     calls = [*(fields.get("tool_calls") or ()), *(fields.get("invalid_tool_calls") or ())]
     return fields | {"role": _ROLES.get(kind := _kind(message)) or fields.get("role") or kind, "tool_calls": calls}

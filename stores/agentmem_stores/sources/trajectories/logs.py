@@ -1,4 +1,4 @@
-"""From a log file to its episodes, one at a time."""
+"""Reads the episodes of a log file, one at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.json_stream import END_OF_LIST, Broken, json_values
+from agentmem_stores.sources.json_stream import END_OF_LIST, BrokenJson, json_values
 from agentmem_stores.sources.text import display_name
 from agentmem_stores.sources.trajectories import formats, openhands_folders, openinference, otel_genai
 from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, UNKNOWN, Episode, label, outcome_of
@@ -22,7 +22,10 @@ _WRAPPERS = ("simulations", "episodes", "trajectories", "results", "runs", "data
 
 @dataclass
 class LogReader:
-    """`skipped` gets what was left out. A bad record raises InputError unless `skip_bad`; an unfinished line never."""
+    """Reads log files. `skipped` collects a message for everything that was left out.
+
+    A bad record raises InputError unless `skip_bad` is set. An unfinished last line is always skipped.
+    """
 
     encoding: str = "utf-8"
     skip_bad: bool = False
@@ -30,26 +33,30 @@ class LogReader:
     _event_folders: set[Path] = field(default_factory=set, init=False)
 
     def read(self, path: Path, file: BinaryIO | None = None) -> Iterator[Episode]:
-        """`file` stands in for the path's own contents."""
+        """Yield the episodes of a log. If `file` is given, it is read in place of the path."""
         if file is None and openhands_folders.is_part(path):
             if openhands_folders.is_event(path) and (folder := path.resolve().parent) not in self._event_folders:
                 self._event_folders.add(folder)
                 yield from self.read(path.parent, openhands_folders.joined(path.parent, self.encoding))
             return
         if file is None:
-            with path.open("rb") as own:
-                yield from self.read(path, own)
+            with path.open("rb") as opened:
+                yield from self.read(path, opened)
             return
         try:
-            yield from _Log(self, path).episodes(file)
+            yield from _LogFile(self, path).episodes(file)
         except InputError as error:
             if not self.skip_bad:
                 raise
             self.skipped.append(str(error))
 
 
-class _Log:
-    """Records are episodes at once. Loose events wait for the end of their list or file, and spans for the file's."""
+class _LogFile:
+    """The state of reading one file.
+
+    A whole record becomes an episode at once. Separate events are held until their list or the file ends, and spans are
+    held until the file ends.
+    """
 
     def __init__(self, reader: LogReader, path: Path) -> None:
         self._reader, self._path, self._name = reader, path, display_name(path)
@@ -62,14 +69,14 @@ class _Log:
         if self._path.suffix.lower() == ".eval":
             raise InputError(f"{self._name} is an archive; write it as JSON with `inspect log convert --to json`")
         for line, value in json_values(file, self._name, self._reader.encoding):
-            if not isinstance(value, Broken):
+            if not isinstance(value, BrokenJson):
                 yield from self._guarded(line, self._finish_events if value is END_OF_LIST else self._add, line, value)
             elif value.is_last_line and (not is_empty or self._path.suffix.lower() in (".jsonl", ".ndjson")):
                 self._reader.skipped.append(f"{self._name}:{line}: the last line is unfinished, so it was left out")
             elif is_empty and "Expecting value" in value.reason and self._path.suffix.lower() not in SUFFIXES:
-                raise self._unknown(line, "it is not JSON")
+                raise self._unknown_format(line, "it is not JSON")
             else:
-                self._bad(line, value.reason)
+                self._reject(line, value.reason)
             is_empty = False
         yield from self._guarded(self._events[0][0] if self._events else 1, self._finish_events)
         for line, spans in self._traces.values():
@@ -78,7 +85,7 @@ class _Log:
             self._reader.skipped.append(f"{self._name}: the file is empty")
 
     def _guarded(self, line: int, read: Callable[..., Iterator[Episode]], *arguments: object) -> Iterator[Episode]:
-        """Readers assume their format's shape, and a record of another shape ends up here."""
+        """Run a reader, and report its failure as a bad record. Readers do not check their format's shape."""
         try:
             yield from read(*arguments)
         except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
@@ -87,7 +94,7 @@ class _Log:
                 ValueError: str(error),
                 RecursionError: "nested too deeply",
             }
-            self._bad(line, reasons.get(type(error), f"a field has the wrong type ({error})"))
+            self._reject(line, reasons.get(type(error), f"a field has the wrong type ({error})"))
 
     def _add(self, line: int, value: object) -> Iterator[Episode]:
         if isinstance(value, list) and (found := formats.events_as_record(value)):
@@ -105,7 +112,7 @@ class _Log:
             self._events.append((line, value))
             self._has_events = self._has_events or formats.events_as_record([value]) is not None
             if not self._has_events and len(self._events) > _MAX_UNKNOWN_VALUES and not self._has_records:
-                raise self._unknown(self._events[0][0], _fields(self._events[0][1]))
+                raise self._unknown_format(self._events[0][0], _describe_fields(self._events[0][1]))
 
     def _finish_events(self, *_: object) -> Iterator[Episode]:
         events, self._events = self._events, []
@@ -115,11 +122,11 @@ class _Log:
             yield self._episode(events[0][0], *found)
         elif self._has_records or self._traces:
             for line, value in events:
-                self._bad(line, f"this record is not an episode: {_fields(value)}")
+                self._reject(line, f"this record is not an episode: {_describe_fields(value)}")
         elif any(isinstance(v, dict) and ("sessionId" in v or "leafUuid" in v or "snapshot" in v) for _, v in events):
             self._reader.skipped.append(f"{self._name}: a transcript with no messages yet")
         else:
-            raise self._unknown(events[0][0], _fields(events[0][1]))
+            raise self._unknown_format(events[0][0], _describe_fields(events[0][1]))
 
     def _finish_trace(self, line: int, spans: list[Span]) -> Iterator[Episode]:
         spans.sort(key=lambda span: span.start)
@@ -136,7 +143,7 @@ class _Log:
         episode = read(record)
         if len(episode.steps) > MAX_STEPS:
             raise ValueError(f"an episode is over the limit of {MAX_STEPS:,} steps")
-        fields = (own if isinstance(own := record.get("metadata"), dict) else {}) | record
+        fields = (metadata if isinstance(metadata := record.get("metadata"), dict) else {}) | record
         episode.line, episode.trial = line, label(fields.get("trial")) or episode.trial
         episode.scope = next((label(v).strip() for k, v in fields.items() if k.strip().lower() == "scope"), "")
         episode.tools = record.get("tools") or record.get("functions")
@@ -151,19 +158,19 @@ class _Log:
             episode.outcome = INFRASTRUCTURE
         return episode
 
-    def _bad(self, line: int, reason: str) -> None:
+    def _reject(self, line: int, reason: str) -> None:
         if not self._reader.skip_bad:
             raise InputError(f"{self._name}:{line}: {reason}")
         self._reader.skipped.append(f"{self._name}:{line}: {reason}")
 
-    def _unknown(self, line: int, reason: str) -> InputError:
+    def _unknown_format(self, line: int, reason: str) -> InputError:
         if "resolved_ids" in reason or "total_instances" in reason:
             return InputError(f"{self._name} is a SWE-bench report, not a log; give it as --outcomes")
         return InputError(f"{self._name}:{line}: unknown log format: {reason}; known are {', '.join(formats.NAMES)}")
 
 
 def _wrapped(record: dict[str, Any]) -> list[Any]:
-    """Episodes under one key, as tau2 has its simulations."""
+    """The episodes that a record lists under one key, such as tau2's `simulations`."""
     inner: list[Any] = next((record[name] for name in _WRAPPERS if isinstance(record.get(name), list)), [])
     if not any(isinstance(item, dict) and formats.record_reader(item) for item in inner):
         return []
@@ -172,7 +179,7 @@ def _wrapped(record: dict[str, Any]) -> list[Any]:
     return [{"domain": domain} | item if isinstance(item, dict) else item for item in inner]
 
 
-def _fields(value: object) -> str:
+def _describe_fields(value: object) -> str:
     if isinstance(value, dict):
         return f"it has the fields {', '.join(ascii(name)[1:-1][:40] for name in list(value)[:6]) or 'none'}"
     return "it has no named fields"

@@ -30,7 +30,7 @@ def read(record: dict[str, Any]) -> Episode:
 
 
 def _task(prompt: str) -> str:
-    """Without the template around it, which all tasks share."""
+    """The task in a prompt, without the template around it that all tasks share."""
     for opening in ("Consider the following PR description:", "Please solve this issue:"):
         prompt = prompt.split(opening, 1)[-1]
     return prompt.split("</pr_description>")[0].split("\nYou can execute bash commands")[0]

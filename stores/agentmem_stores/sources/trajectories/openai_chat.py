@@ -18,7 +18,7 @@ def read(record: dict[str, Any]) -> Episode:
     add_messages(transcript, [*record["messages"], *replies])
     episode = transcript.episode
     if any(step.fenced for step in episode.steps):
-        episode.task = _TASK.split(episode.task)[-1]  # after a preamble, which may hold worked examples
+        episode.task = _TASK.split(episode.task)[-1]  # The task follows a preamble, which may hold worked examples.
     return episode
 
 

@@ -12,11 +12,11 @@ def is_message(item: dict[str, Any]) -> bool:
 def read(record: dict[str, Any]) -> Episode:
     transcript = Transcript("opencode")
     for message in record["messages"]:
-        speak = transcript.user if message["info"]["role"] == "user" else transcript.say
+        add_text = transcript.user if message["info"]["role"] == "user" else transcript.say
         for part in message["parts"]:
-            # Synthetic text is the harness's own, such as a file that the user attached.
+            # Synthetic text was inserted by opencode, such as the contents of a file that the user attached.
             if part["type"] == "text" and not (part.get("synthetic") or part.get("ignored")):
-                speak(part["text"])
+                add_text(part["text"])
             elif part["type"] == "tool":
                 _add_call(transcript, part)
     return transcript.episode

@@ -17,8 +17,8 @@ def is_event(item: dict[str, Any]) -> bool:
 def read(record: dict[str, Any]) -> Episode:
     transcript = Transcript("openhands")
     for entry in record.get("history") or record.get("events") or record.get("items") or ():
-        for event in entry if isinstance(entry, list) else [entry]:  # old histories are pairs
-            (_add_typed if "kind" in event else _add)(transcript, event)
+        for event in entry if isinstance(entry, list) else [entry]:  # Old histories are (action, observation) pairs.
+            (_add_v1_event if "kind" in event else _add_v0_event)(transcript, event)
     episode = transcript.episode
     task = episode.task or text_of(record.get("instruction"))
     episode.task = task.split("<issue_description>", 1)[-1].split("</issue_description>")[0].strip()
@@ -26,7 +26,7 @@ def read(record: dict[str, Any]) -> Episode:
     return episode
 
 
-def _add(transcript: Transcript, event: dict[str, Any]) -> None:
+def _add_v0_event(transcript: Transcript, event: dict[str, Any]) -> None:
     action, observation, fields = event.get("action"), event.get("observation"), event.get("args") or event
     if action == "system":
         transcript.system(text_of(fields.get("content")))
@@ -43,7 +43,7 @@ def _add(transcript: Transcript, event: dict[str, Any]) -> None:
         transcript.result(event.get("content"), event.get("cause"), flagged=flagged, exit_code=exit_code)
 
 
-def _add_typed(transcript: Transcript, event: dict[str, Any]) -> None:
+def _add_v1_event(transcript: Transcript, event: dict[str, Any]) -> None:
     kind, id = event["kind"], event.get("tool_call_id")
     if kind == "SystemPromptEvent":
         transcript.system(text_of([event.get("system_prompt") or ""]))
@@ -55,8 +55,10 @@ def _add_typed(transcript: Transcript, event: dict[str, Any]) -> None:
         arguments = {name: value for name, value in (event.get("action") or {}).items() if name != "kind"}
         transcript.call(event.get("tool_name"), arguments, id)
     elif kind == "ObservationEvent":
-        seen = event["observation"]
-        transcript.result(seen.get("content"), id, flagged=seen.get("is_error"), exit_code=seen.get("exit_code"))
+        observation = event["observation"]
+        transcript.result(
+            observation.get("content"), id, flagged=observation.get("is_error"), exit_code=observation.get("exit_code")
+        )
     elif kind == "AgentErrorEvent":
         transcript.result(event.get("error"), id, flagged=True)
     elif kind == "UserRejectObservation":

@@ -16,7 +16,7 @@ def is_event(path: Path) -> bool:
 
 
 def is_part(path: Path) -> bool:
-    """An event, or a file of settings beside the events' folder."""
+    """Whether the file is an event, or a file of settings beside the events' folder."""
     return is_event(path) or (path.name in _STATE_FILES and any(map(is_event, path.with_name("events").glob("*"))))
 
 

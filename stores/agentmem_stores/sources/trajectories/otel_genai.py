@@ -21,7 +21,7 @@ _RESULTS = (
 
 def read(spans: Sequence[Span]) -> Episode:
     is_langfuse = any(f"{LANGFUSE}type" in span.attributes for span in spans)
-    transcript, said = Transcript("langfuse" if is_langfuse else "otel-genai"), ""
+    transcript, last_reply = Transcript("langfuse" if is_langfuse else "otel-genai"), ""
     for number, span in enumerate(spans):
         fields = span.attributes
         if _is_tool(span):
@@ -37,8 +37,8 @@ def read(spans: Sequence[Span]) -> Episode:
             if role in ("system", "user"):
                 getattr(transcript, role)(text)
         for _, text in _messages(fields, "gen_ai.output.messages", "gen_ai.completion"):
-            if text != said:  # several layers may log one reply
-                transcript.say(said := text)
+            if text != last_reply:  # Several layers may log the same reply.
+                transcript.say(last_reply := text)
     inputs = [
         parsed(s.attributes[name]) for s in spans if not _is_tool(s) for name in _INPUTS if s.attributes.get(name)
     ]
@@ -63,7 +63,7 @@ def _first_user_turn(value: Any) -> str:
 
 
 def _lone_text(value: Any) -> str:
-    """The input of a chain, such as {"question": "..."}."""
+    """The text of a chain's input that has a single value, such as {"question": "..."}."""
     texts = [*value.values()] if isinstance(value, dict) else [value]
     return texts[0].strip() if len(texts) == 1 and isinstance(texts[0], str) else ""
 

@@ -1,4 +1,4 @@
-"""Outcomes kept beside the logs: a table, or a SWE-bench report."""
+"""Reads outcomes that are kept apart from the logs, in a table or a SWE-bench report."""
 
 import re
 from dataclasses import dataclass, field
@@ -32,14 +32,17 @@ _REPORT = {"unresolved_ids": FAILURE, "empty_patch_ids": FAILURE, "error_ids": I
 
 @dataclass
 class Outcomes:
-    """By (name, trial); a trial of "" stands for all."""
+    """`rows` maps (name, trial) to an outcome. A trial of "" matches every trial."""
 
     rows: dict[tuple[str, str], str] = field(default_factory=dict)
     used: set[tuple[str, str]] = field(default_factory=set)
     skipped: list[str] = field(default_factory=list)
 
     def of(self, episode: Episode, path: Path) -> str:
-        """A run that broke down stays so: a report that grades its task is about another run, or about nothing."""
+        """The episode's outcome, from the matching row if there is one.
+
+        An infrastructure failure is never overridden: a report that grades its task is about another run, or none.
+        """
         parts = path.absolute().parts
         files = [PurePosixPath(*parts[start:]).as_posix() for start in range(len(parts))]
         names = [*episode.names, *files, episode.task_id, path.name.partition(".")[0], path.stem]
@@ -74,17 +77,19 @@ def _outcome(fields: Fields, number: int) -> tuple[tuple[str, str], str]:
     column = next((column for column in _VERDICTS if fields.has(column)), None)
     if column is None and fields.extra:
         raise fields.error("outcome", f"(or reward) is missing; the record has {', '.join(map(ascii, fields.extra))}")
-    said = fields.text(column) if column else ""
-    outcome = _WORDS.get(field_name(said))
-    if outcome is None and re.fullmatch(r"[-+]?[01](?:[.,]\d+)?", said):
-        outcome = outcome_of(float(said.replace(",", ".")))
+    verdict = fields.text(column) if column else ""
+    outcome = _WORDS.get(field_name(verdict))
+    if outcome is None and re.fullmatch(r"[-+]?[01](?:[.,]\d+)?", verdict):
+        outcome = outcome_of(float(verdict.replace(",", ".")))
     if outcome is None:
-        raise fields.error(column or "", f"must be success, failure, unknown, infrastructure or 0 to 1, not {said!r}")
-    return (_whole(name).replace("\\", "/").removeprefix("./"), _whole(fields.optional("trial") or "")), outcome
+        raise fields.error(
+            column or "", f"must be success, failure, unknown, infrastructure or 0 to 1, not {verdict!r}"
+        )
+    return (_plain_id(name).replace("\\", "/").removeprefix("./"), _plain_id(fields.optional("trial") or "")), outcome
 
 
-def _whole(text: str) -> str:
-    """A spreadsheet may have made 11.0 of 11."""
+def _plain_id(text: str) -> str:
+    """Drop the decimals that a spreadsheet may have added, turning the id 11.0 back into 11."""
     return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
 
 

@@ -1,4 +1,4 @@
-"""The repository that a run worked in, by name."""
+"""Finds the name of the repository that a run worked in."""
 
 import re
 from typing import Any
@@ -10,15 +10,18 @@ _HOME = re.compile(r"(?i)(?:[a-z]:)?/(?:home|users)/[^/]+|/root|~")
 _EVENTS_SEARCHED, _MAX_DEPTH, _MAX_NAME = 20, 3, 100
 
 
-def repo_name(place: str) -> str:
-    """Of a folder, a URL or `owner/name`. A home folder is no repository, and its name is a person's."""
-    place = place.strip().replace("\\", "/").rstrip("/")
-    name = "" if _HOME.fullmatch(place) else re.split("[/:]", place)[-1]
+def repo_name(location: str) -> str:
+    """The repository's name in a folder path, a URL or `owner/name`.
+
+    A home folder gives no name, since it is not a repository and is named after a person.
+    """
+    location = location.strip().replace("\\", "/").rstrip("/")
+    name = "" if _HOME.fullmatch(location) else re.split("[/:]", location)[-1]
     return name.removesuffix(".git").casefold()[:_MAX_NAME].strip(".")
 
 
 def repo_of(record: dict[str, Any], task_id: str) -> str:
-    """From SWE-bench's form of id, or from a field of the record or of one of its first events."""
+    """Take the name from a SWE-bench id, or else from a field of the record or of one of its first events."""
     if match := _SWE_BENCH_ID.fullmatch(task_id):
         return repo_name(match[1])
     events = [event for value in record.values() if isinstance(value, list) for event in value[:_EVENTS_SEARCHED]]
@@ -26,5 +29,5 @@ def repo_of(record: dict[str, Any], task_id: str) -> str:
     for _ in range(_MAX_DEPTH):
         level = [holder[name] for holder in level for name in _HOLDERS if isinstance(holder.get(name), dict)]
         holders = holders + level
-    places = (holder[name] for name in _FIELDS for holder in holders if isinstance(holder.get(name), str))
-    return next(filter(None, map(repo_name, places)), "")
+    locations = (holder[name] for name in _FIELDS for holder in holders if isinstance(holder.get(name), str))
+    return next(filter(None, map(repo_name, locations)), "")

@@ -40,5 +40,5 @@ def _add_calls(transcript: Transcript, text: str) -> None:
     for call in value if isinstance(value, list) else [value]:
         if isinstance(call, dict):
             transcript.call(call.get("name"), call.get("arguments"))
-        else:  # the model wrote broken JSON
+        else:  # The model wrote broken JSON.
             transcript.say(text)

@@ -32,7 +32,10 @@ def read_steps(record: dict[str, Any]) -> Episode:
 
 
 def read_messages(record: dict[str, Any]) -> Episode:
-    """Before they are sent, its own two roles become the assistant's and the user's, and neighbours are merged."""
+    """Read the messages of a run.
+
+    Before it sends them, smolagents turns its two tool roles into assistant and user, and merges neighbours.
+    """
     transcript = Transcript("smolagents")
     for message in record["messages"]:
         role, text = message["role"], text_of(message.get("content"))

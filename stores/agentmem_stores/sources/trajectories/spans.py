@@ -1,4 +1,4 @@
-"""Spans out of their envelopes: flat lists, OTLP, Tempo, Jaeger and Phoenix tables."""
+"""Extracts trace spans from their envelopes: flat lists, OTLP, Tempo, Jaeger and Phoenix tables."""
 
 import re
 from collections.abc import Iterator
@@ -67,12 +67,12 @@ def numbered(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
 
 
 def _is_observation(item: dict[str, Any]) -> bool:
-    """Langfuse's name for a span, in its API and its exports."""
+    """Whether the item is an observation, which is Langfuse's name for a span in its API and its exports."""
     return {"type", "level"} <= item.keys() and ("traceId" in item or "trace_id" in item)
 
 
 def _observation(item: dict[str, Any]) -> Span:
-    """With the attributes that Langfuse gives the same span over OpenTelemetry."""
+    """Convert an observation, giving it the attributes that Langfuse sends for it over OpenTelemetry."""
     attributes = {f"{LANGFUSE}{name}": item.get(name) for name in ("type", "input", "output")}
     error = label(_first(item, "statusMessage", "status_message")) if item["level"] == "ERROR" else None
     start = 0, label(_first(item, "startTime", "start_time"))
@@ -85,20 +85,24 @@ def _span(item: dict[str, Any]) -> Span:
     fields = (item.get("context") or {}) | item
     trace = _first(fields, "trace_id", "traceId", "traceID", "context.trace_id")
     start = label(_first(fields, "start_time", "startTimeUnixNano", "startTime"))
-    status = own if isinstance(own := item.get("status"), dict) else {"code": own or item.get("status_code")}
+    status = (
+        raw_status
+        if isinstance(raw_status := item.get("status"), dict)
+        else {"code": raw_status or item.get("status_code")}
+    )
     code = label(_first(status, "code", "status_code") or attributes.get("otel.status_code")).upper()
     failed = code.endswith("ERROR") or code == "2" or attributes.get("error") is True or "error.type" in attributes
     events = (_attributes(event.get("attributes") or {}) for event in item.get("events") or ())
-    raised = next(filter(None, (event.get("exception.message") for event in events)), None)
-    said = _first(status, "message", "description") or attributes.get("otel.status_description")
+    exception = next(filter(None, (event.get("exception.message") for event in events)), None)
+    message = _first(status, "message", "description") or attributes.get("otel.status_description")
     if attributes.get(f"{LANGFUSE}level") == "ERROR":
-        failed, said = True, said or attributes.get(f"{LANGFUSE}status_message")
+        failed, message = True, message or attributes.get(f"{LANGFUSE}status_message")
     return Span(
         f"{trace:032x}" if isinstance(trace, int) else label(trace),
         label(_first(item, "name", "operationName")),
         (int(start) if start.isdecimal() else 0, start),
         {key: value for key, value in attributes.items() if key.startswith(_KEPT) and value is not None},
-        label(raised or said or attributes.get("error.type")) if failed or raised else None,
+        label(exception or message or attributes.get("error.type")) if failed or exception else None,
     )
 
 

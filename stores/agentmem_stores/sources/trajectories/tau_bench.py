@@ -9,7 +9,7 @@ from agentmem_stores.sources.trajectories.openai_chat import add_message
 def read(record: dict[str, Any]) -> Episode:
     transcript = Transcript("tau-bench")
     for message in record["traj"] if "traj" in record else record["messages"]:
-        if message.get("requestor") != "user":  # in tau2 the customer has tools too
+        if message.get("requestor") != "user":  # In tau2 the simulated customer calls tools too.
             add_message(transcript, message)
     episode = transcript.episode
     episode.outcome = outcome_of((record.get("reward_info") or record).get("reward"))

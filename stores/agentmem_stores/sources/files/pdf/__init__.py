@@ -1,1 +1,4 @@
-"""A PDF holds placed glyphs and no more. `lines` reads them, `blocks` finds tables and columns, `pages` joins them."""
+"""Reads PDF, which stores only positioned glyphs.
+
+`lines` groups the glyphs into lines, `blocks` finds paragraphs, tables and columns, and `pages` joins the pages.
+"""

@@ -1,22 +1,23 @@
-"""A page's paragraphs and tables. Lines that stand side by side are a table's rows, or columns of prose."""
+"""Finds a page's paragraphs and tables. Text that is side by side is either a table or columns of prose."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from agentmem_stores.sources.files.pdf.lines import Fragment, Glyph, Line, text_of
+from agentmem_stores.sources.files.pdf.lines import Fragment, Glyph, Line, glyph_text
 
 Band = tuple[float, float]
+"""The left and right edges of a column."""
 _LABEL = re.compile(r"\W{1,2}|\(?(?:[\d.]{1,8}|[a-zA-Z]|[ivx]{1,4})[.)]")
 _PROSE_CHARACTERS, _PROSE_SHARE = 22, 0.7
-# From one line's bottom to the next, as shares of their height.
+# These are the largest distances between the bottoms of two lines that belong together, in line heights.
 _PARAGRAPH_STEP, _ROW_STEP = 1.6, 2.6
 
 
 @dataclass
 class Block:
-    """A paragraph in letters of this `height`, or a table's `rows`."""
+    """Either a paragraph, with the `height` of its letters, or the `rows` of a table."""
 
     text: str = ""
     height: float = 0
@@ -24,13 +25,14 @@ class Block:
 
 
 class RuledTable:
-    """From pdfplumber, whose positions count down from the page's `top`."""
+    """A table with drawn borders, as pdfplumber found it. pdfplumber measures down from the page's `top`."""
 
     def __init__(self, table: Any, top: float) -> None:
         self._top, self._box = top, table.bbox
         self._rows = [(row.bbox, [(cell, list[Glyph]()) for cell in row.cells]) for row in table.rows]
 
     def take(self, glyph: Glyph) -> bool:
+        """Put the glyph into the cell that it lies in. Returns False if there is no such cell."""
         x, y = (glyph.left + glyph.right) / 2, self._top - (glyph.bottom + glyph.top) / 2
 
         def holds(box: Sequence[float] | None) -> bool:
@@ -44,11 +46,11 @@ class RuledTable:
         return False
 
     def block(self) -> Block:
-        return Block(rows=[[text_of(glyphs) for _, glyphs in cells] for _, cells in self._rows])
+        return Block(rows=[[glyph_text(glyphs) for _, glyphs in cells] for _, cells in self._rows])
 
 
 def parts_of(lines: Iterable[list[Glyph]], tables: Sequence[RuledTable]) -> list[Line | Block]:
-    """A ruled table stands where its first glyph is drawn."""
+    """The page's lines and ruled tables, in order. A table is placed where its first glyph is drawn."""
     parts: list[Line | RuledTable] = []
     for glyphs in lines:
         owners = [next((table for table in tables if table.take(glyph)), None) for glyph in glyphs]
@@ -70,13 +72,14 @@ def blocks_of(parts: Sequence[Line | Block]) -> Iterator[Block]:
 
 
 def _unruled(lines: Sequence[Line]) -> Iterator[Block]:
-    start = place = 0
-    while place < len(lines):
-        end, bands = _side_by_side(lines, place)
-        if sum(map(_has_cells, run := lines[place:end])) < 2:
-            place += 1
+    """Split lines into paragraphs, columns of prose, and tables that have no borders."""
+    start = index = 0
+    while index < len(lines):
+        end, bands = _side_by_side(lines, index)
+        if sum(map(_has_cells, run := lines[index:end])) < 2:
+            index += 1
             continue
-        yield from _paragraphs(lines[start:place])
+        yield from _paragraphs(lines[start:index])
         rows = [[_text_in(line, band) for band in bands] for line in run]
         columns = list(zip(*rows, strict=True))
         if all(map(_is_prose, columns)):
@@ -86,12 +89,12 @@ def _unruled(lines: Sequence[Line]) -> Iterator[Block]:
                 yield from _paragraphs(narrowed)
         else:
             yield Block(rows=rows)
-        start = place = end
+        start = index = end
     yield from _paragraphs(lines[start:])
 
 
 def _side_by_side(lines: Sequence[Line], start: int) -> tuple[int, list[Band]]:
-    """Where the lines end that leave the gaps between the first one's fragments open, and the bands that they fill."""
+    """Find the run of lines from `start` that share its column gaps. Returns the run's end, and its columns."""
     bands, end = _merged([], lines[start]), start + 1
     while end < len(lines) and _has_cells(lines[start]) and len(bands) > 1:
         line, wider = lines[end], _merged(bands, lines[end])
@@ -114,7 +117,7 @@ def _merged(bands: Sequence[Band], line: Line) -> list[Band]:
 
 
 def _has_cells(line: Line) -> bool:
-    """A list's bullet or number is no cell."""
+    """Whether the line has several cells. A list's bullet or number does not count as one."""
     return len(line.fragments) > 1 + bool(_LABEL.fullmatch(line.fragments[0].text))
 
 
@@ -123,7 +126,7 @@ def _text_in(line: Line, band: Band) -> str:
 
 
 def _is_prose(column: Sequence[str]) -> bool:
-    """Its lines are long, and some go on with the sentence of the line above."""
+    """A column is prose if most of its lines are long, and some continue the sentence of the line above."""
     texts = [text for text in column if text]
     is_long = sum(len(text.encode()) >= _PROSE_CHARACTERS for text in texts) >= _PROSE_SHARE * len(texts)
     return is_long and any(text[0].isalpha() and not text[0].isupper() for text in texts[1:])

@@ -1,15 +1,15 @@
-"""A page's lines, in the order in which they are drawn. Positions are in points from the lower left corner."""
+"""Reads a page's lines in the order in which they are drawn. Positions are in points from the lower left corner."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple
 
-from agentmem_stores.sources.files.scripts import raised
+from agentmem_stores.sources.files.scripts import superscript
 
 BROKEN_WORD = "\x02"
 """PDFium's mark for a hyphen at the end of a line."""
-# As shares of the text's height.
+# These are fractions of the text's height.
 _WORD_GAP, _CELL_GAP, _SCRIPT_SIZE, _SCRIPT_RISE = 0.15, 1.0, 0.87, 0.2
 
 
@@ -50,7 +50,7 @@ class Line:
             if glyph.text[0] == " " and glyph.left - last.right > _CELL_GAP * height and glyph.bottom < last.top:
                 groups.append([])
             groups[-1].append(glyph)
-        fragments = [Fragment(text_of(run), min(g.left for g in run), max(g.right for g in run)) for run in groups]
+        fragments = [Fragment(glyph_text(run), min(g.left for g in run), max(g.right for g in run)) for run in groups]
         return cls(fragments, bottom, height)
 
     @property
@@ -58,16 +58,16 @@ class Line:
         return " ".join(fragment.text for fragment in self.fragments)
 
 
-def text_of(glyphs: Sequence[Glyph]) -> str:
-    text, place = "", 0
-    while place < len(glyphs):
-        base, end = glyphs[place], place + 1
+def glyph_text(glyphs: Sequence[Glyph]) -> str:
+    text, index = "", 0
+    while index < len(glyphs):
+        base, end = glyphs[index], index + 1
         while end < len(glyphs) and _is_raised(glyphs[end], base):
             end += 1
         text += base.text
-        if script := "".join(glyph.text for glyph in glyphs[place + 1 : end]).strip():
-            text += raised(script, text)
-        place = end
+        if script := "".join(glyph.text for glyph in glyphs[index + 1 : end]).strip():
+            text += superscript(script, text)
+        index = end
     return text.strip().encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -87,7 +87,7 @@ def glyphs_by_line(page: Any) -> Iterator[list[Glyph]]:
             continue
         glyph = Glyph(character, *text.get_charbox(index, loose=True))
         # PDFium also breaks a line where text is only raised or lowered.
-        if line and (line[-1].text.endswith(BROKEN_WORD) or ("\n" in space and not _goes_on(glyph, line[-1]))):
+        if line and (line[-1].text.endswith(BROKEN_WORD) or ("\n" in space and not _continues_line(glyph, line[-1]))):
             yield line
             line = []
         touches = line and space == "\r\n" and glyph.left - line[-1].right < _WORD_GAP * glyph.height
@@ -96,6 +96,6 @@ def glyphs_by_line(page: Any) -> Iterator[list[Glyph]]:
     yield line
 
 
-def _goes_on(glyph: Glyph, last: Glyph) -> bool:
+def _continues_line(glyph: Glyph, last: Glyph) -> bool:
     overlap = min(glyph.top, last.top) - max(glyph.bottom, last.bottom)
     return overlap > 0.4 * min(glyph.height, last.height) and glyph.left > last.left

@@ -1,4 +1,4 @@
-"""A PDF as one section a page, without what every page repeats, and with broken words and sentences joined."""
+"""Reads a PDF as one section a page. Running headers and footers are dropped, and split words are rejoined."""
 
 import io
 import logging
@@ -21,14 +21,14 @@ from agentmem_stores.sources.sections import Section
 _MARGIN = 0.1
 _SCAN_AREA, _SCAN_CHARACTERS = 0.5, 200
 _HEADING_SIZE, _HEADING_CHARACTERS = 1.15, 120
-_RULES = range(4, 2000)  # more lines than that are a drawing
+_TABLE_PATH_COUNTS = range(4, 2000)  # A page with this many paths may have a ruled table. More paths mean a drawing.
 _UNREADABLE = re.compile("[\x00\x01\x03-\x08\x0e-\x1f\ufffd\ufffe]")
 _SILENT = logging.NullHandler()
 
 
 @dataclass
 class _Page:
-    """`margins` has the lines at its head and at its foot, by their places among the `parts`."""
+    """`margins` has the lines in the page's top margin and in its bottom margin, keyed by their index in `parts`."""
 
     parts: list[Line | Block]
     margins: tuple[dict[int, str], dict[int, str]]
@@ -56,11 +56,11 @@ def pdf_sections(data: bytes, name: str, findings: Findings) -> list[Section]:
         layout.move_to(f"#page={number}")
         for block in page.blocks:
             if block.rows:
-                layout.table([_mended(cell, words) for cell in row] for row in block.rows)
+                layout.table([_dehyphenated(cell, words) for cell in row] for row in block.rows)
             elif block.height > _HEADING_SIZE * body_height and len(block.text) < _HEADING_CHARACTERS:
-                layout.heading(-round(block.height), _mended(block.text, words))
+                layout.heading(-round(block.height), _dehyphenated(block.text, words))
             else:
-                layout.paragraph(_mended(block.text, words))
+                layout.paragraph(_dehyphenated(block.text, words))
         sections.append(layout.section())
     findings.left_out(name, sum(section.text.count("\ufffd") for section in sections), "glyph(s) of unknown meaning")
     return sections
@@ -70,7 +70,8 @@ def _read_pages(data: bytes, name: str) -> Iterator[_Page]:
     import pdfplumber
     import pypdfium2
 
-    logging.getLogger("pdfminer").addHandler(_SILENT)  # its remarks name no file, and are about faults that it repairs
+    # pdfminer's log messages name no file, and are about faults that it repairs.
+    logging.getLogger("pdfminer").addHandler(_SILENT)
     try:
         document = pypdfium2.PdfDocument(data)
     except pypdfium2.PdfiumError as error:
@@ -82,15 +83,15 @@ def _read_pages(data: bytes, name: str) -> Iterator[_Page]:
         for number, page in enumerate(document):
             left, bottom, right, top = page.get_mediabox()
             drawn, is_upright, tables = list(page.get_objects()), not page.get_rotation(), []
-            if is_upright and sum(item.type == pypdfium2.raw.FPDF_PAGEOBJ_PATH for item in drawn) in _RULES:
+            if is_upright and sum(item.type == pypdfium2.raw.FPDF_PAGEOBJ_PATH for item in drawn) in _TABLE_PATH_COUNTS:
                 plumbed = plumbed or pdfplumber.open(io.BytesIO(data))
                 tables = _ruled_tables(plumbed.pages[number], top - bottom)
             pictures = (item.get_bounds() for item in drawn if item.type == pypdfium2.raw.FPDF_PAGEOBJ_IMAGE)
             covered = sum((box[2] - box[0]) * (box[3] - box[1]) for box in pictures)
             parts, margin = parts_of(glyphs_by_line(page), tables), _MARGIN * (top - bottom)
-            lines = {place: part for place, part in enumerate(parts) if is_upright and isinstance(part, Line)}
-            head = {place: line.text for place, line in lines.items() if line.bottom > top - margin}
-            foot = {place: line.text for place, line in lines.items() if line.bottom < bottom + margin}
+            lines = {index: part for index, part in enumerate(parts) if is_upright and isinstance(part, Line)}
+            head = {index: line.text for index, line in lines.items() if line.bottom > top - margin}
+            foot = {index: line.text for index, line in lines.items() if line.bottom < bottom + margin}
             yield _Page(parts, (head, foot), covered > _SCAN_AREA * (right - left) * (top - bottom))
             page.close()
 
@@ -101,48 +102,51 @@ def _ruled_tables(page: Any, height: float) -> list[RuledTable]:
 
 
 def _take_running_lines(pages: Sequence[_Page], name: str, findings: Findings) -> list[str]:
-    """Makes each page's blocks of its other lines. Returns the header, if one stands on most pages."""
+    """Drop running headers and footers, and build each page's blocks from its other lines.
+
+    Returns the header lines that appear on most pages.
+    """
 
     def forms(line: str, page: int) -> set[str]:
-        """A number may differ from page to page only as the page's number does."""
+        """The line, and its variants with one number made relative to the page, so that page numbers match."""
         numbers = re.finditer(r"\d{1,5}", line[: 2 * _HEADING_CHARACTERS])
         return {line} | {f"{line[: n.start()]}\0{int(n[0]) - page}\0{line[n.end() :]}" for n in numbers}
 
     seen = Counter[str]()
     for number, page in enumerate(pages):
         seen.update({form for lines in page.margins for line in lines.values() for form in forms(line, number)})
-    least, running, headers = min(max(2, len(pages) // 2), 3), dict[str, str](), dict[str, None]()
+    min_pages, running, headers = min(max(2, len(pages) // 2), 3), dict[str, str](), dict[str, None]()
     for number, page in enumerate(pages):
         (head, foot), taken = page.margins, set[int]()
-        for place, line in (head | foot).items():
+        for index, line in (head | foot).items():
             form = max(sorted(forms(line, number)), key=seen.__getitem__)
-            if seen[form] < least or (place in head and _are_rows(page.parts[place : place + 2])):
+            if seen[form] < min_pages or (index in head and _are_table_rows(page.parts[index : index + 2])):
                 continue
-            taken.add(place)
-            if place in head and seen[line] > len(pages) / 2:
+            taken.add(index)
+            if index in head and seen[line] > len(pages) / 2:
                 headers[line] = None
             elif re.search(r"[^\W\d]", line):
                 running.setdefault(form, line[:80])
-        page.blocks = list(blocks_of([part for place, part in enumerate(page.parts) if place not in taken]))
+        page.blocks = list(blocks_of([part for index, part in enumerate(page.parts) if index not in taken]))
     if running:
         shown = ", ".join(map(repr, list(running.values())[:3]))
         findings.notes.append(f"{name}: left out {len(running)} running header(s) or footer(s), such as {shown}")
     return list(headers)
 
 
-def _are_rows(parts: Sequence[Line | Block]) -> bool:
-    """A long table repeats its header at the top of each page."""
+def _are_table_rows(parts: Sequence[Line | Block]) -> bool:
+    """Whether these lines start a table. A long table repeats its header on each page, and that must be kept."""
     return len(parts) > 1 and all(isinstance(part, Line) and part.fragments[1:] for part in parts)
 
 
 def _is_unread(page: _Page) -> bool:
-    """A scan may bear a stamp or a page number as text."""
+    """Whether the page has no real text. A scanned page may still have a stamp or a page number as text."""
     characters = sum(len(block.text) + sum(len(cell) for row in block.rows for cell in row) for block in page.blocks)
     return characters < (_SCAN_CHARACTERS if page.is_picture else 1)
 
 
 def _join_across_pages(pages: Sequence[_Page]) -> None:
-    """A paragraph stays whole on the page where it starts, and a table that goes on gets its header again."""
+    """Keep a paragraph whole on the page where it starts, and repeat the header of a table that continues."""
     for page, following in pairwise(pages):
         if not page.blocks or not following.blocks:
             continue
@@ -154,8 +158,8 @@ def _join_across_pages(pages: Sequence[_Page]) -> None:
             first.rows[:0] = [header] if re.search(r"\d", "".join(top)) else []
 
 
-def _mended(text: str, words: set[str]) -> str:
-    """A hyphen at a line's end stays only if the document shows that it belongs to the word."""
+def _dehyphenated(text: str, words: set[str]) -> str:
+    """Rejoin words that were split at a line's end. The hyphen stays if the document shows it is part of the word."""
 
     def joined(broken: re.Match[str]) -> str:
         start, end = broken[1].lower(), broken[2].lower()
