@@ -1,6 +1,6 @@
-"""Taking secrets and personal identifiers out of an episode.
+"""Removes secrets and personal identifiers from an episode.
 
-A value becomes a numbered placeholder, the same throughout its episode, so that a lesson can still tell two apart.
+A value becomes a numbered placeholder that is the same throughout its episode, so that two values stay distinct.
 """
 
 import re
@@ -12,7 +12,7 @@ from typing import Any
 from agentmem_stores.privacy.secrets import secret_spans
 
 RULES_VERSION = 3
-"""Raise it when the rules find more, so that stores redact their episodes again."""
+"""Raise this when the rules find more, so that stores redact their episodes again."""
 PLACEHOLDER = r"<[a-z]+-\d+>"
 _SECRET_FIELD = (
     r"pass(?:word|wd|phrase)|secret(?:_?(?:access_?)?key)?|(?:api|access|private)[_-]?key|token|authorization"
@@ -30,10 +30,10 @@ _NOT_A_VALUE = re.compile(
     r"(?i)string|str|none|null|true|false|required|missing|invalid|expired|bearer|basic|[$<{\[(].*"
 )
 _START = r"(?<![\w.%+-])"
-# Each is skipped unless the text has one of its marks, which is far quicker than a search.
+# A pattern is skipped unless the text contains one of its markers, since that check is far quicker than a search.
 _PATTERNS = [
-    (kind, marks, re.compile(pattern))
-    for kind, marks, pattern in (
+    (kind, markers, re.compile(pattern))
+    for kind, markers, pattern in (
         ("email", ("@",), _START + r"[\w.%+-]{1,64}@(?:[\w-]{1,63}\.){1,8}[A-Za-z]{2,}"),
         (
             "user",
@@ -51,39 +51,39 @@ _PATTERNS = [
     )
 ]
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WORDS, _LEAST_REPEATED = re.compile(r"\w+"), 6
+_WORDS, _MIN_REMEMBERED_LENGTH = re.compile(r"\w+"), 6
 
 
 class Redactor:
-    """For one episode. A value that is once seen in a telling field, such as `last_name`, goes wherever it stands."""
+    """Redacts one episode. A value seen in a sensitive field, such as `last_name`, is then removed everywhere."""
 
     def __init__(self, patterns: Sequence[str] = ()) -> None:
-        self._own = [re.compile(pattern) for pattern in patterns]
-        self._known: dict[str, dict[str, str]] = {}  # by a value's first word
+        self._user_patterns = [re.compile(pattern) for pattern in patterns]
+        self._known: dict[str, dict[str, str]] = {}  # This maps a value's first word to {value: kind}.
         self._placeholders: dict[str, str] = {}
-        self._taken: set[str] = set()  # also by an earlier redaction of the same text
+        self._taken: set[str] = set()  # These placeholders are in use, also from an earlier redaction of the text.
         self.counts: Counter[str] = Counter()
-        self.originals: dict[str, str] = {}  # by placeholder
+        self.originals: dict[str, str] = {}  # This maps a placeholder to the value that it replaced.
 
     def learn(self, value: Any, name: str = "") -> None:
-        """Note the telling fields in a text or a JSON value."""
+        """Remember the values of the sensitive fields in a text or a JSON value."""
         if isinstance(value, dict | list):
             for key, inner in value.items() if isinstance(value, dict) else ((name, item) for item in value):
                 self.learn(inner, key)
         elif isinstance(value, str | int) and not isinstance(value, bool):
-            self._note(name, text := str(value), is_quoted=True)
+            self._remember(name, text := str(value), is_quoted=True)
             self._taken.update(re.findall(PLACEHOLDER, text))
             named = f'{name}="{text}"' if name and "\n" not in text and '"' not in text else text
             for start, end in secret_spans(named):
-                if end - start >= _LEAST_REPEATED and (first := _WORDS.search(named, start, end)):
+                if end - start >= _MIN_REMEMBERED_LENGTH and (first := _WORDS.search(named, start, end)):
                     self._known.setdefault(first[0], {})[named[first.start() : end]] = "secret"
             for match in _ASSIGNED.finditer(str(value)):
-                self._note(match[1], match[2] or match[3].rstrip(".)}]"), is_quoted=bool(match[2]))
-                if match[3] and "=" in match[3]:  # as in a URL's query
+                self._remember(match[1], match[2] or match[3].rstrip(".)}]"), is_quoted=bool(match[2]))
+                if match[3] and "=" in match[3]:  # The value holds further assignments, as a URL's query does.
                     self.learn(match[3])
 
     def learn_other_cases(self) -> None:
-        """A name that a field spells one way is often typed another way in a message."""
+        """Also remember each value in lower, title and upper case, since users type names differently."""
         for value, kind in [item for values in self._known.values() for item in values.items()]:
             for spelling in (value.lower(), value.title(), value.upper()):
                 if first := _WORDS.match(spelling):
@@ -91,15 +91,15 @@ class Redactor:
 
     def text(self, text: str) -> str:
         text = text.replace("\0", " ") if text.isascii() else _SURROGATE.sub("\ufffd", text.replace("\0", " "))
-        for pattern in self._own:
+        for pattern in self._user_patterns:
             text = pattern.sub(lambda match: match[0] and self._placeholder("redacted", match[0]), text)
         pieces, done = [], 0
         for start, end in secret_spans(text):
             pieces += [text[done:start], self._placeholder("secret", text[start:end])]
             done = end
         text = "".join([*pieces, text[done:]])
-        for kind, marks, pattern in _PATTERNS:
-            if any(mark in text for mark in marks):
+        for kind, markers, pattern in _PATTERNS:
+            if any(marker in text for marker in markers):
                 text = pattern.sub(lambda match, kind=kind: self._placeholder(kind, match[0]), text)  # type: ignore[misc]
         return self._without_known(text) if self._known else text
 
@@ -112,7 +112,7 @@ class Redactor:
             return self.text(value)
         return changed if type(value) is int and (changed := self.text(str(value))) != str(value) else value
 
-    def _note(self, name: str, value: str, *, is_quoted: bool) -> None:
+    def _remember(self, name: str, value: str, *, is_quoted: bool) -> None:
         if not (field := _FIELD.search(name[-40:])) or len(value := value.strip()) < 3 - (not value.isascii()):
             return
         # Unquoted, a plain word or a dotted name is prose or code: "token is expired", "password=args.password".
@@ -126,14 +126,14 @@ class Redactor:
             return text
         for word in _WORDS.finditer(text):
             values = self._known.get(word[0], {}) if word.start() >= end else {}
-            if value := max((own for own in values if text.startswith(own, word.start())), key=len, default=None):
+            if value := max((known for known in values if text.startswith(known, word.start())), key=len, default=None):
                 pieces += [text[end : word.start()], self._placeholder(values[value], value)]
                 end = word.start() + len(value)
         return "".join([*pieces, text[end:]])
 
     def _placeholder(self, kind: str, value: str) -> str:
-        if kind == "ip" and ":" in value and "::" not in value and value.count(":") < 7:  # a time, not an address
-            return value
+        if kind == "ip" and ":" in value and "::" not in value and value.count(":") < 7:
+            return value  # This is a time, not an address.
         if kind == "card" and not _passes_luhn(filter(str.isdecimal, value)):
             return value
         if value not in self._placeholders:
@@ -146,12 +146,12 @@ class Redactor:
 
 
 def redacted(text: str, patterns: Sequence[str] = ()) -> str:
-    """One text on its own."""
+    """Redact a single text, with no memory of others."""
     redactor = Redactor(patterns)
     redactor.learn(text)
     return redactor.text(text)
 
 
 def _passes_luhn(digits: Iterable[str]) -> bool:
-    doubled = (int(digit) * (1 + place % 2) for place, digit in enumerate(reversed(list(digits))))
+    doubled = (int(digit) * (1 + index % 2) for index, digit in enumerate(reversed(list(digits))))
     return sum(value // 10 + value % 10 for value in doubled) % 10 == 0

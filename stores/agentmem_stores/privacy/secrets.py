@@ -1,10 +1,10 @@
-"""Finding secrets in a text: by a vendor's prefix, by the syntax around them, or by the name that they are given."""
+"""Finds secrets in a text: by a vendor's prefix, by the syntax around them, or by the name that they are given."""
 
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
-Span = tuple[int, int]
+Offsets = tuple[int, int]
 
 # A word also starts after an escaped line break or a character of a script without spaces.
 _START = r"(?:(?<![A-Za-z0-9_-])|(?<=\\[nrt])|(?<=%[23]\w))"
@@ -21,10 +21,10 @@ _QUOTED = r"""\\?["'`](?P<quoted>(?:[^"'`\\\n]|\\(?![n"'`])){2,8000})\\?["'`]"""
 _VALUE = rf"""(?:{_QUOTED}|(?P<bare>[^\s"'`,;\\<>\x1b\u3000-\u9fff\uff00-\uffef]{{2,8000}}))"""
 _ARGUMENTS = r"\b[^\n|;&]{0,200}? "
 _USER = r"""\\?["'][^"'\n]{1,100}["'], ?"""
-# Each is skipped unless the text has one of its marks in lower case, which is far quicker than a search.
+# A pattern is skipped unless the lower-cased text has one of its markers, since that is far quicker than a search.
 _SYNTAX = [
-    (marks.split(), re.compile(pattern))
-    for marks, pattern in (
+    (markers.split(), re.compile(pattern))
+    for markers, pattern in (
         ("private", r"(?s)(?P<bare>-----BEGIN [A-Z ]{0,30}PRIVATE KEY.*?(?:-----END [A-Z ]{0,40}-----|\Z))"),
         ("://", r"://(?P<bare>[^\s/:@]{0,100}:[^\s/]{1,300}|[\w-]{20,300})@[\w\[.-]"),
         ("@tcp(", r":(?P<bare>[^\s:]{3,200})@tcp\("),
@@ -69,10 +69,10 @@ _SYNTAX = [
     )
 ]
 _PASSWORD = "passwort|kennwort|wachtwoord|contraseña|senha|mot de passe|ароль|密码|密钥|パスワード|비밀번호"
-_TELLING = re.compile(
+_SECRET_WORD = re.compile(
     rf"{_PASSWORD}|pass|pwd|pw\b|psk|secret|token|key|cred|auth|sig\b|signature|sess|pin\b|pat\b|salt"
 )
-# Prose has too many forms to list, so near these words anything counts that looks like a password, or like a key.
+# Prose has too many forms to list, so near these words, anything that looks like a password or a key is a secret.
 _NEARBY = [
     (re.compile(words), re.compile(rf"""(?<![^\s"'`(:=/>]){value}(?=[.,)]?(?:[\s"'`<\\]|$))""", re.ASCII), before)
     for words, value, before in (
@@ -91,7 +91,7 @@ _NAME_START, _NAME_END = re.compile(r"[\w.-]{0,60}$", re.ASCII), re.compile(r"[\
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033)\[[\d;]{0,30}[mK]")
 _CLOSED, _EQUALS = r"""\\?["'`*]{0,2}\]?""", r"[ \t]{0,40}(?::=|=>|\?=|[:=\uff1a])\**[ \t]{0,40}"
 _WRAPPER = r"(?:\[\]byte|(?:new )?(?:Secret\w*|String(?:::from)?|Buffer\.from|Some))\("
-# What may stand between a name and its value. A declaration may have a type, and a string a prefix.
+# These match what may come between a name and its value, including a declaration's type and a string's prefix.
 _LINKS = (
     rf"""(?P<assigned>{_CLOSED}(?:(?:: ?&?[\w' ]{{1,16}}?)?{_EQUALS}(?:[bfr]|{_WRAPPER})?(?=["'])|{_EQUALS}))""",
     r"""(?P<tagged>\\?["']?>\s?(?:<value>|<!\[CDATA\[)?|\\?["']?,?(?:\s|\\n){1,40}\\?["']?value\\?["']?[:=] ?)""",
@@ -100,7 +100,7 @@ _LINKS = (
     r"(?P<spaced>[ \t|│]{1,60})(?![\w-]+=[^\s=])",
 )
 _AFTER_NAME = [re.compile(link + _VALUE) for link in _LINKS]
-_STRONG = re.compile(
+_SURE_SECRET_NAME = re.compile(
     rf"(?:{_PASSWORD}|pass(?:word|wd|phrase|code)|(?<![a-z])(?:pass|pwd|pw|pin|psk)|secret"
     r"|(?:require|store|key|db)pass"
     r"|token|(?:api|access|private|secret|account|master|signing|encryption|license)_?key|masterauth)$"
@@ -118,15 +118,17 @@ _NOT_A_VALUE = re.compile(
 _CODE = re.compile(r"[A-Za-z_]+(?:\.\w+)+|[\w.]+[(\[].*|[A-Za-z]+(?:_[A-Za-z]+)+|.*(?i:pass|secret|token|key)\D*")
 _CALL = re.compile(r"[A-Za-z_]+[(\[]|[a-z_][a-z\d_]*\(|self\.|[a-z_\d]+(?:\.[a-z_]+)+\W*$|[a-z_]+=\d$")
 _DIRECTIVE = re.compile("requirepass|masterauth|rootpw|bindpw")
-# Ten letters or more, without the endings of the adjectives in "the password is incorrect".
-_COINED = re.compile(r"[a-z]{10,}(?<!ed|al|ly|ry|id)(?<!ing|ive|ble|ent|ant|ect|ate|ful|ous|ure|ion|ess|ard|ere|ete)")
+# This matches ten letters or more, unless they end like the adjective in "the password is incorrect".
+_MADE_UP_WORD = re.compile(
+    r"[a-z]{10,}(?<!ed|al|ly|ry|id)(?<!ing|ive|ble|ent|ant|ect|ate|ful|ous|ure|ion|ess|ard|ere|ete)"
+)
 _UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
 
 
-def secret_spans(text: str) -> list[Span]:
-    """In order, and none overlaps another."""
-    spans: list[Span] = []
-    # Colour codes are read past. Each moves all that follows it.
+def secret_spans(text: str) -> list[Offsets]:
+    """The (start, end) offsets of the secrets in a text. They are in order, and none overlaps another."""
+    spans: list[Offsets] = []
+    # The search ignores terminal colour codes, so its offsets are shifted back by the codes before them.
     cuts, shifts = list[int](), [0]
     for code in _COLOUR.finditer(text):
         cuts.append(code.start() - shifts[-1])
@@ -140,42 +142,49 @@ def secret_spans(text: str) -> list[Span]:
     return spans
 
 
-def _candidates(text: str) -> Iterator[Span]:
+def _candidates(text: str) -> Iterator[Offsets]:
     lower = text.lower() if text.isascii() else re.sub("[A-Z]+", lambda capitals: capitals[0].lower(), text)
     if _LONG_WORD.search(text):
-        yield from (found.span() for found in _VENDOR.finditer(text) if _is_random(found[0][3:], 14))
-    for marks, pattern in _SYNTAX:
-        for found in pattern.finditer(text) if any(mark in lower for mark in marks) else ():
-            if found.lastgroup == "cookies":
-                values = re.compile(r"=([^\s;]{8,})").finditer(text, *found.span("cookies"))
+        yield from (match.span() for match in _VENDOR.finditer(text) if _is_random(match[0][3:], 14))
+    for markers, pattern in _SYNTAX:
+        for match in pattern.finditer(text) if any(marker in lower for marker in markers) else ():
+            if match.lastgroup == "cookies":
+                values = re.compile(r"=([^\s;]{8,})").finditer(text, *match.span("cookies"))
                 yield from (value.span(1) for value in values if _is_random(value[1], 8))
-            elif not _NOT_A_VALUE.fullmatch(found[part := found.lastgroup or 0]) or "PRIVATE" in found[0]:
-                yield found.span(part)
+            elif not _NOT_A_VALUE.fullmatch(match[part := match.lastgroup or 0]) or "PRIVATE" in match[0]:
+                yield match.span(part)
     for words, likely, before in _NEARBY:
         for word in words.finditer(lower):
             near = likely.finditer(text, max(0, word.start() - before), word.end() + 8 * _REACH)
-            for value in (found for found in near if found.start() < word.end() + _REACH):
-                if _is_random(value[0], 8) and not _ID.fullmatch(value[0]) and not _TELLING.search(value[0].lower()):
+            for value in (match for match in near if match.start() < word.end() + _REACH):
+                if (
+                    _is_random(value[0], 8)
+                    and not _ID.fullmatch(value[0])
+                    and not _SECRET_WORD.search(value[0].lower())
+                ):
                     yield value.span()
     yield from _named(text, lower)
     if "," in text or "\t" in text:
         yield from _in_columns(text, lower)
 
 
-def _in_columns(text: str, lower: str) -> Iterator[Span]:
-    """The cells under a header such as `user,password,role`."""
+def _in_columns(text: str, lower: str) -> Iterator[Offsets]:
+    """Find the secret cells of a table with a header such as `user,password,role`."""
     for header in _HEADER.finditer(lower) if _COLUMN.search(lower) else ():
         names, start = header[0].split(separator := header[1]), header.end() + 1
-        columns = [place for place, name in enumerate(names) if _COLUMN.search(name) and _STRONG.search(name)]
+        columns = [
+            column for column, name in enumerate(names) if _COLUMN.search(name) and _SURE_SECRET_NAME.search(name)
+        ]
         while columns and (row := _LINE.match(text, start)) and len(cells := row[0].split(separator)) == len(names):
-            for place in (place for place in columns if cells[place] and not _NOT_A_VALUE.fullmatch(cells[place])):
-                yield (first := start + len(separator.join([*cells[:place], ""]))), first + len(cells[place])
+            for column in (column for column in columns if cells[column] and not _NOT_A_VALUE.fullmatch(cells[column])):
+                yield (first := start + len(separator.join([*cells[:column], ""]))), first + len(cells[column])
             start = row.end() + 1
 
 
-def _named(text: str, lower: str) -> Iterator[Span]:
+def _named(text: str, lower: str) -> Iterator[Offsets]:
+    """Find the values that follow a name such as `api_key` or `password`."""
     end = 0
-    for word in _TELLING.finditer(lower):
+    for word in _SECRET_WORD.finditer(lower):
         if word.start() >= end:
             before = _NAME_START.search(text, max(0, word.start() - 60), word.start())
             after = _NAME_END.match(text, word.end())
@@ -184,22 +193,22 @@ def _named(text: str, lower: str) -> Iterator[Span]:
             yield from _named_value(text, text[before.start() : end], end)
 
 
-def _named_value(text: str, name: str, end: int) -> Iterator[Span]:
+def _named_value(text: str, name: str, end: int) -> Iterator[Offsets]:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).lower()
     if _NO_SECRET.search(words) and "sess" not in words:
         return
-    is_strong = bool(_STRONG.search(words))
-    for found in filter(None, (link.match(text, end) for link in _AFTER_NAME)):
-        part, link = found.lastgroup or "", next(iter(found.groupdict()))
-        value = found[part] if part == "quoted" else re.sub(r"&[\w-]+=.*|[.)}\]]+$", "", found[part])
-        if words == "pass" and link in ("spoken", "spaced") and name != "PASS":  # the verb
+    is_sure_name = bool(_SURE_SECRET_NAME.search(words))
+    for match in filter(None, (link.match(text, end) for link in _AFTER_NAME)):
+        part, link = match.lastgroup or "", next(iter(match.groupdict()))
+        value = match[part] if part == "quoted" else re.sub(r"&[\w-]+=.*|[.)}\]]+$", "", match[part])
+        if words == "pass" and link in ("spoken", "spaced") and name != "PASS":  # Here "pass" is a verb.
             continue
         if _NOT_A_VALUE.fullmatch(value) or ("sess" in words and _UUID.fullmatch(value)):
             continue
-        # A setting's value is literal: nothing but its line's end follows it, or its name is a variable's or a flag's.
-        is_last = text[found.end() : found.end() + 1] in ("", "\n", "\\", "<", ";", "\x1b")
+        # A value is a literal, not code, if it ends its line or belongs to an environment variable or a flag.
+        is_last = text[match.end() : match.end() + 1] in ("", "\n", "\\", "<", ";", "\x1b")
         is_literal = name.isupper() or name.startswith("--") or (link in ("assigned", "tagged") and is_last)
-        if not is_strong:
+        if not is_sure_name:
             is_secret = _is_random(value, 16) and " " not in value and (link != "spoken" or "key" in words)
         elif part == "quoted":
             is_secret = (
@@ -213,16 +222,21 @@ def _named_value(text: str, name: str, end: int) -> Iterator[Span]:
             is_plain = is_literal and (link != "spaced" or name.startswith("--")) and link != "spoken"
             is_secret = _is_random(value, 6) or (is_plain and len(value) >= 4 and not _CODE.fullmatch(value))
             is_secret |= value.isdecimal() and "token" not in words
-            is_told = link == "spoken" and "pass" in words and (is_last or found[part].endswith("."))
-            is_secret |= bool((is_told or (is_last and _DIRECTIVE.fullmatch(words))) and _COINED.fullmatch(value))
+            is_stated = link == "spoken" and "pass" in words and (is_last or match[part].endswith("."))
+            is_secret |= bool(
+                (is_stated or (is_last and _DIRECTIVE.fullmatch(words))) and _MADE_UP_WORD.fullmatch(value)
+            )
         if is_secret:
-            yield found.start(part), found.start(part) + len(value)
+            yield match.start(part), match.start(part) + len(value)
             return
 
 
-def _is_random(value: str, least: int) -> bool:
-    """Whether it is unlike a word or a name in code: it mixes letters with digits or signs, or changes case often."""
-    if len(value) < least or _CALL.match(value):
+def _is_random(value: str, min_length: int) -> bool:
+    """Whether the value is unlike a word or an identifier.
+
+    Such a value mixes letters with digits or signs, or changes case often.
+    """
+    if len(value) < min_length or _CALL.match(value):
         return False
     changes = len(re.findall(r"[a-z](?=[A-Z])", value))
     return bool(re.search("[A-Za-z]", value) and re.search(r"[\d!@#$%^*+]", value)) or changes > max(2, len(value) / 7)

@@ -25,7 +25,10 @@ _SECRET_LENGTH = 8
 
 
 class StandIns:
-    """For one conversation. A value that `public` holds, such as a support address in the prompt, is left alone."""
+    """Replaces the private values of one conversation.
+
+    A value that appears in `public`, such as a support address in the prompt, is left alone.
+    """
 
     def __init__(self, seed: str, public: str = "") -> None:
         self._redactor, self._seed, self._public = Redactor(), seed, public
@@ -33,7 +36,7 @@ class StandIns:
         self.secrets, self.personal_values = set[str](), set[str]()
 
     def learn(self, value: Any) -> None:
-        """Note the telling fields in a text or a JSON value. Call it on the whole conversation before changing any."""
+        """Remember the sensitive fields of a text or JSON value. Call it on all turns before changing any."""
         self._redactor.learn(value)
         self._redactor.learn_other_cases()
 
@@ -41,7 +44,7 @@ class StandIns:
         return self._filled(self._redactor.text(text))
 
     def value(self, value: Any) -> Any:
-        """A JSON value. Its keys are the schema's, and a number stays a number."""
+        """Replace the private values in a JSON value. Keys are kept, and a number stays a number."""
         if isinstance(value, dict):
             return {name: self.value(inner) for name, inner in value.items()}
         if isinstance(value, list):
@@ -55,7 +58,7 @@ class StandIns:
 
     def _stand_in(self, placeholder: str) -> str:
         kind, original = placeholder[1:].partition("-")[0], self._redactor.originals.get(placeholder)
-        if original is None and kind not in _KINDS:  # markup that only looks like a placeholder
+        if original is None and kind not in _KINDS:  # This is markup that only looks like a placeholder.
             return placeholder
         rng = random.Random(f"{self._seed}:{(original or placeholder).casefold()}")
         if kind == "secret":
@@ -65,7 +68,7 @@ class StandIns:
         if original and re.search(rf"(?<!\w){re.escape(original)}(?!\w)", self._public):
             return original
         self.personal_values.add((original or placeholder).casefold())
-        if kind == "ip":  # a range that is reserved for documentation
+        if kind == "ip":  # This range of addresses is reserved for documentation.
             return f"203.0.113.{rng.randint(1, 254)}"
         shape = original or _ALREADY_REDACTED.get(kind, "000000")
         shape, at, _ = shape.partition("@")
@@ -73,17 +76,17 @@ class StandIns:
         return _PIECE.sub(lambda match: self._piece(match[0], salt), shape) + "@example.com" * bool(at)
 
     def _piece(self, piece: str, salt: str) -> str:
-        """A word or a number gets the same stand-in wherever it stands, so that a name still matches its address."""
+        """A word or a number always gets the same stand-in, so that a name still matches its email address."""
         if piece.casefold() in _KEPT_WORDS:
             return piece
         if (key := salt + piece.casefold()) not in self._pieces:
             rng, taken = random.Random(f"{self._seed}:{key}"), {piece.casefold(), *self._pieces.values()}
             if piece.isdecimal():
-                made = rng.choice("123456789") + "".join(rng.choices(string.digits, k=len(piece) - 1))
+                stand_in = rng.choice("123456789") + "".join(rng.choices(string.digits, k=len(piece) - 1))
             elif len(piece) < 3 and piece.isascii():
-                made = "".join(rng.choices(string.ascii_lowercase, k=len(piece)))
+                stand_in = "".join(rng.choices(string.ascii_lowercase, k=len(piece)))
             else:
-                made = rng.choice([name for name in _NAMES if name.lower() not in taken] or _NAMES).lower()
-            self._pieces[key] = made
-        made = self._pieces[key]
-        return made.upper() if piece.isupper() else made if piece.islower() else made.capitalize()
+                stand_in = rng.choice([name for name in _NAMES if name.lower() not in taken] or _NAMES).lower()
+            self._pieces[key] = stand_in
+        stand_in = self._pieces[key]
+        return stand_in.upper() if piece.isupper() else stand_in if piece.islower() else stand_in.capitalize()
