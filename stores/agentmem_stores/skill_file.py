@@ -21,9 +21,9 @@ _MAX_MODEL_NAME = 64
 
 @dataclass(frozen=True)
 class CompiledSkill:
-    """A question whose cosine with `key` reaches `threshold` calls for this skill.
+    """A compiled skill. It applies to a question whose cosine similarity with `key` reaches `threshold`.
 
-    A hybrid skill is not whole without the text file that has `text_checksum`.
+    A hybrid skill also needs the file in texts/ whose checksum is `text_checksum`.
     """
 
     artifact: Artifact
@@ -45,17 +45,20 @@ class CompiledSkill:
 
     @property
     def lora(self) -> dict[str, Array]:
-        """Empty unless the skill is a LoRA, whose memory then has no slots."""
+        """The LoRA matrices by name. They are empty unless the skill is a LoRA, whose memory has no slots."""
         return {name.removeprefix(_LORA): t for name, t in self.artifact.tensors.items() if name.startswith(_LORA)}
 
     @property
     def is_empty(self) -> bool:
-        """All of it stayed text."""
+        """Whether nothing was compiled, because the whole skill stayed text."""
         return bool(len(self.memory)) and not self.memory.any()
 
     @property
     def is_agent(self) -> bool:
-        """It stands for a whole system prompt, and so serves a request that has none and fits no other skill."""
+        """Whether the skill replaces a whole system prompt.
+
+        Such a skill also serves a request that has no system prompt and fits no other skill.
+        """
         return bool(self.artifact.manifest.get("agent"))
 
     @property
@@ -68,9 +71,11 @@ class CompiledSkill:
 
     def require_reader(self, reader: Artifact) -> None:
         """Refuse a skill that was compiled for another library's model, encoder or reader."""
-        path, own, wanted = self.artifact.path, self.artifact.identity("model"), reader.identity("model")
-        if own.fingerprint != wanted.fingerprint:
-            raise ArtifactError(f"{path} was made for the model {own}, but its library is for {wanted}; recompile it")
+        path, actual, wanted = self.artifact.path, self.artifact.identity("model"), reader.identity("model")
+        if actual.fingerprint != wanted.fingerprint:
+            raise ArtifactError(
+                f"{path} was made for the model {actual}, but its library is for {wanted}; recompile it"
+            )
         if self.artifact.field("reader", str) != reader_id(reader):
             raise ArtifactError(f"{path} was made for another reader or encoder than {reader.path}; recompile it")
 
@@ -81,16 +86,16 @@ def prompt_mark(prompt: str) -> str:
 
 
 def reader_id(reader: Artifact) -> str:
-    """Covers the weights, the model and the encoder, but not the names under which those two were loaded."""
+    """A hash of the reader's weights, the model and the encoder. The names that they were loaded by do not count."""
     return reader.field("id", str)
 
 
 def encode_reader(tensors: Mapping[str, Array], models: Mapping[str, ModelIdentity], trained_on: str | None) -> bytes:
-    """`models` has the `model`, and the `encoder` unless keys come from the model itself."""
+    """Serialise a reader. `models` has the `model`, and the `encoder` unless keys come from the model itself."""
     fingerprints = {role: identity.fingerprint for role, identity in models.items()}
-    own_id = content_hash(fingerprints, sorted(tensors), *(tensors[name].tobytes() for name in sorted(tensors)))
+    identifier = content_hash(fingerprints, sorted(tensors), *(tensors[name].tobytes() for name in sorted(tensors)))
     fields = {role: vars(identity) for role, identity in models.items()}
-    return encode_artifact("skill-reader", {**fields, "id": own_id, "trained_on": trained_on}, tensors)
+    return encode_artifact("skill-reader", {**fields, "id": identifier, "trained_on": trained_on}, tensors)
 
 
 def encode_skill(
@@ -126,7 +131,7 @@ def encode_skill(
     levels, scales = quantize(memory)
     tensors = {"memory": levels, "scales": scales, "key": key.astype(np.float16)}
     tensors |= {_LORA + part: matrix.astype(np.float16) for part, matrix in (lora or {}).items()}
-    # The lowest version that holds the skill, so that an earlier release refuses only what it cannot use.
+    # The file gets the lowest version that can hold the skill, so an earlier release refuses only what it cannot use.
     version = 3 if has_tools or len(memory) != SLOTS else 2 if text_checksum else 1
     data = encode_artifact("skill", fields, tensors, version)
     assert len(data) <= max_bytes, f"{name} takes {len(data)} bytes"
@@ -154,7 +159,7 @@ def skill_of(artifact: Artifact) -> CompiledSkill:
 
 
 def quantize(memory: Array) -> tuple[Array, Array]:
-    """int8 [S, M] and one fp16 scale a slot: twice the slots that fp16 would fit in the file."""
+    """Quantize to int8 [S, M], with one fp16 scale a slot. The file then holds twice as many slots as in fp16."""
     scales = np.maximum(np.abs(memory).max(axis=1) / 127, 1e-4).astype(np.float16)
     return np.round(memory / scales[:, None]).clip(-127, 127).astype(np.int8), scales
 

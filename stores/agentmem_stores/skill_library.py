@@ -1,4 +1,4 @@
-"""A skill library: skills/ and texts/ with a file for each NAME, the reader, sources/NAME/ and a derived index."""
+"""A skill library on disk: skills/ and texts/ with a file for each skill, sources/NAME/, the reader and an index."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,18 +16,18 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.skill_file import CompiledSkill, read_skill
 from agentmem_stores.skill_text import KIND as SKILL_TEXT
-from agentmem_stores.skill_text import SkillText, text_of
+from agentmem_stores.skill_text import SkillText, decode_skill_text
 from agentmem_stores.sources.skills import SkillSource, is_skill_name, parse_skill
 
 READER, LOCATIONS, INDEX = "reader.safetensors", "locations.json", "index.faiss"
 TEXT, PROMPTS, REPORT, ORIGIN = "SKILL.md", "prompts.jsonl", "report.json", "origin.json"
 REFERENCES, TOOLS, EXAMPLES = "references.json", "tools.json", "examples.jsonl"
-_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN)  # of sources/NAME/
+_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN)  # These are the files in sources/NAME/.
 
 
 @dataclass(frozen=True)
 class SkillLibrary:
-    """A library as it was at one moment. Only sound skills are in `skills`; `problems` says what ails the rest."""
+    """A snapshot of a library. `skills` has the usable skills, and `problems` the error of each other one."""
 
     path: Path
     reader: Artifact | None = None
@@ -46,11 +46,11 @@ class SkillLibrary:
 
     @property
     def names(self) -> list[str]:
-        """Every skill, sound or not."""
+        """The names of all skills, usable or not."""
         return sorted({*self.skills, *self.problems} - {READER})
 
     def identity(self, role: str) -> ModelIdentity | None:
-        """The `model`, or the `encoder`; the latter is None where keys come from the model itself."""
+        """The identity of the `model` or the `encoder`. There is no encoder if keys come from the model itself."""
         artifact = self.reader
         return artifact.identity(role) if artifact and artifact.manifest.get(role) else None
 
@@ -65,7 +65,7 @@ class SkillLibrary:
         return files.get(file) if skill and skill.source_hash == source_hash(files) else None
 
     def source(self, name: str) -> SkillSource | None:
-        """None for a skill file that was copied in without its source."""
+        """The skill's source, or None for a skill file that was copied in without it."""
         if (text := self.source_file(name, TEXT)) is None:
             return None
         references = tuple(_json_object(self.source_file(name, REFERENCES)).items())
@@ -110,7 +110,7 @@ def open_library(path: Path, *, missing_ok: bool = False) -> SkillLibrary:
             return _snapshot(path)
     if not missing_ok:
         raise InputError(f"{path} is not a skill library; make one with `agentmem compile-skill SOURCE --out {path}`")
-    # Only a library's own sources/ may be written over.
+    # A build writes into sources/, so it must not take over a folder of that name that belongs to the user.
     if not (path / atomic.LOCK).exists() and any(path.glob("sources/*")):
         raise InputError(f"--out {path} is not a skill library, yet has a sources folder; choose another folder")
     return SkillLibrary(path)
@@ -138,7 +138,7 @@ def changing(path: Path) -> Iterator[LibraryChange]:
         yield change
         atomic.commit(path, change.files, change.removed)
         if skills := list(_snapshot(path).skills.values()):
-            with suppress(OSError):  # derived: a stale index is noticed, and rebuilt in memory
+            with suppress(OSError):  # A stale index is harmless: it is noticed on loading, and rebuilt in memory.
                 atomic.write_file(path / INDEX, _index_bytes(skills))
         else:
             (path / INDEX).unlink(missing_ok=True)
@@ -172,7 +172,7 @@ def _index_bytes(skills: Sequence[CompiledSkill]) -> bytes:
 
 
 def _index_stamp(skills: Sequence[CompiledSkill], data: bytes) -> bytes:
-    """Ties an index to the skills that it was built from and to its own bytes."""
+    """A hash that ties an index to its own bytes and to the skills that it was built from."""
     return content_hash([skill.checksum for skill in skills], data).encode()
 
 
@@ -215,11 +215,11 @@ def _text_beside(skill: CompiledSkill, path: Path) -> SkillText:
     if artifact is None or artifact.checksum != skill.text_checksum:
         fault = "is from another build" if artifact else "is missing"
         raise ArtifactError(f"{skill.name} keeps a part as text, but {path} {fault}; copy both files, or recompile it")
-    return text_of(artifact)
+    return decode_skill_text(artifact)
 
 
 def _json_object(data: bytes | None) -> dict[str, Any]:
-    """For files that only add convenience, where a damaged one counts as missing."""
+    """Parse an optional JSON file. A damaged one counts as missing."""
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(data or b"{}"), dict):
             return value

@@ -13,9 +13,10 @@ KIND = "skill-text"
 
 @dataclass(frozen=True)
 class SkillText:
-    """`always` joins the system instruction. `passages` are looked up for each question, by their `vectors`.
+    """The text of a hybrid skill. `always` is added to the system message of every request.
 
-    `tools` never enter the prompt. The grammar is made from them, and requests are matched against them.
+    `passages` are looked up for each question by their `vectors`, and `places` says where each came from. `tools` never
+    enter the prompt: the grammar is made from them, and requests are matched against them.
     """
 
     always: str
@@ -26,7 +27,7 @@ class SkillText:
 
 
 def encode_text(name: str, text: SkillText) -> bytes:
-    """The words are a tensor of bytes, since references can be larger than a manifest may be."""
+    """Serialise the text. It is stored as a tensor of bytes, since references can be too large for a manifest."""
     words = json.dumps([text.always, text.passages, text.places], ensure_ascii=False).encode()
     tensors: dict[str, Array] = {"words": np.frombuffer(words, np.uint8), "vectors": text.vectors.astype(np.float16)}
     if text.tools:
@@ -35,7 +36,7 @@ def encode_text(name: str, text: SkillText) -> bytes:
     return encode_artifact(KIND, {"name": name}, tensors, 2 if text.tools else 1)
 
 
-def text_of(artifact: Artifact) -> SkillText:
+def decode_skill_text(artifact: Artifact) -> SkillText:
     always, passages, places = json.loads(artifact.tensor("words", 1).tobytes())
     tools = json.loads(artifact.tensor("tools", 1).tobytes()) if "tools" in artifact.tensors else []
     vectors = artifact.tensor("vectors", 2).astype(np.float32)

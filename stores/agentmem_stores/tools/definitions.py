@@ -1,4 +1,4 @@
-"""Tool definitions, as OpenAI, Anthropic, Gemini, MCP and Pydantic write them."""
+"""Reads tool definitions as OpenAI, Anthropic, Gemini, MCP and Pydantic write them."""
 
 import difflib
 import json
@@ -41,15 +41,15 @@ class Tool:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for one tool in any client's spelling: these add titles, and differ in the order of keys."""
-        return content_hash(self.name, self.description, rewritten(self.parameters, _essence))
+        """A hash that is the same for one tool from any client, although clients add titles and reorder keys."""
+        return content_hash(self.name, self.description, rewritten(self.parameters, _normalized))
 
     @property
     def signature(self) -> str:
         return f"{self.name}({', '.join(self.record()['function']['parameters'].get('properties', ()))})"
 
     def record(self) -> dict[str, Any]:
-        """As OpenAI's chat API writes a tool."""
+        """The tool in the form of OpenAI's chat API."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
@@ -58,7 +58,8 @@ class Tool:
 class Toolset:
     """The tools of one request.
 
-    `choice` is auto, none or required; `forced` names the one tool to call. The prompt leaves out the `compiled` ones.
+    `choice` is auto, none or required, and `forced` names the one tool that must be called. `compiled` names the tools
+    that a compiled skill stands in for, which the prompt leaves out.
     """
 
     tools: tuple[Tool, ...] = ()
@@ -76,7 +77,7 @@ class Toolset:
         return [tool for tool in self.tools if self.choice != NONE and self.forced in (None, tool.name)]
 
     def choosing(self, choice: object) -> "Toolset":
-        """With a `tool_choice` in OpenAI's or Anthropic's spelling, or a tool's name. Raises ValueError."""
+        """A copy with this `tool_choice`: OpenAI's or Anthropic's spelling, or a tool's name. Raises ValueError."""
         name = None
         if isinstance(choice, dict):
             function = choice.get("function")
@@ -92,7 +93,7 @@ class Toolset:
         return replace(self, choice=REQUIRED if choice == "any" else str(choice), forced=None)
 
     def named(self, name: str) -> Tool:
-        """Raises ValueError for an unknown tool."""
+        """The tool with this name. Raises ValueError if there is none."""
         names = [tool.name for tool in self.tools]
         if name not in names:
             close = difflib.get_close_matches(name[:200], names, 1)
@@ -102,12 +103,12 @@ class Toolset:
 
 
 def tool_of(raw: object) -> Tool:
-    """Raises ValueError."""
+    """Read one tool definition in any of the known forms. Raises ValueError."""
     if not isinstance(raw, dict):
         raise ValueError("a tool must be an object with a name")
     fields = raw["function"] if isinstance(raw.get("function"), dict) else raw
     name, schema = fields.get("name"), next((fields[key] for key in _SCHEMA_KEYS if key in fields), None)
-    if name is None and "title" in fields and fields.get("type") == "object":  # Pydantic's model_json_schema()
+    if name is None and "title" in fields and fields.get("type") == "object":  # This is Pydantic's model_json_schema().
         name, schema = fields["title"], {key: value for key, value in fields.items() if key != "description"}
     elif raw.get("type") not in (None, "function", "custom") and schema is None:
         raise ValueError(f"a tool of type {str(raw['type'])[:40]!r} is run by its provider; only functions work here")
@@ -118,14 +119,14 @@ def tool_of(raw: object) -> Tool:
     try:
         parameters = standard_parameters(json.loads(schema) if isinstance(schema, str) else schema)
         tool = Tool(name, str(fields.get("description") or "").strip(), json.dumps(parameters, ensure_ascii=False))
-        (tool.description + tool.parameters_json).encode()  # finds half a surrogate pair
+        (tool.description + tool.parameters_json).encode()  # This raises on half of a surrogate pair.
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the schema of {name} is broken: {error}") from error
     return tool
 
 
 def tools_of(listed: object) -> tuple[Tool, ...]:
-    """The `tools` of a request or a record. Raises ValueError."""
+    """Read the `tools` list of a request or a record. Raises ValueError."""
     if not isinstance(listed, list) or len(listed) > MAX_TOOLS:
         raise ValueError(f"tools must be a list of at most {MAX_TOOLS:,}")
     tools: dict[str, Tool] = {}
@@ -165,9 +166,9 @@ def _add(tools: dict[str, Tool], tool: Tool) -> None:
         raise ValueError(f"there are more than {MAX_TOOLS:,} tools")
 
 
-def _essence(schema: Schema) -> Schema:
+def _normalized(schema: Schema) -> Schema:
     kept = {key: value for key, value in schema.items() if key not in ("title", "$schema", "required")}
-    if kept.get("additionalProperties") is False:  # the grammar refuses unknown keys anyway
+    if kept.get("additionalProperties") is False:  # The grammar refuses unknown keys anyway.
         del kept["additionalProperties"]
     return kept | {"required": sorted(schema.get("required", ()))}
 
@@ -185,7 +186,7 @@ def _json_values(text: str, where: str) -> Iterator[tuple[int, object]]:
 
 
 def _yaml_value(text: str, where: str) -> object:
-    load_yaml(text, where)  # refuses what is broken or past the limits
+    load_yaml(text, where)  # This refuses YAML that is broken or over the limits.
     try:
         return yaml.load(text, _JsonScalars)
     except yaml.YAMLError as error:
@@ -213,7 +214,7 @@ def _unwrapped(value: object) -> Iterator[object]:
 
 
 def _position_of(raw: object, text: str, start: int) -> int:
-    """Where the tool's name stands, after the tool before it."""
+    """The offset of the tool's name in the text, searching from `start`."""
     fields = raw.get("function", raw) if isinstance(raw, dict) else None
     name = fields.get("name", fields.get("title")) if isinstance(fields, dict) else None
     named = re.compile(rf"""(?:name|title)["']?\s*:\s*["']?{re.escape(str(name)[:200])}(?![\w.-])""")

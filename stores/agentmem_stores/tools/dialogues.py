@@ -1,4 +1,4 @@
-"""A conversation to learn from, made from a logged episode."""
+"""Turns a logged episode into a conversation to train on."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -11,9 +11,11 @@ from agentmem_stores.tools.turns import calls_of
 
 @dataclass(frozen=True)
 class Dialogue:
-    """`unlearned` has the places of the assistant turns that are only context, and `cut` of those that were cut short.
+    """A conversation to train on.
 
-    `system` is what the agent was told beside the prompt that is being compiled.
+    `unlearned` has the indices of the assistant turns that are only context, and `cut` those of the turns that were cut
+    short. `system` is the part of the system message beyond the prompt that is being compiled. `place` is the FILE:LINE
+    of the log.
     """
 
     turns: tuple[Message, ...]
@@ -24,10 +26,10 @@ class Dialogue:
 
     @property
     def learned(self) -> list[int]:
-        """The places of the turns to train on. Each answers a user or a tool."""
-        first_user = next((place for place, turn in enumerate(self.turns) if turn.role == "user"), len(self.turns))
-        replies = (place for place in range(first_user, len(self.turns)) if self.turns[place].role == "assistant")
-        return [place for place in replies if place not in self.unlearned and self.turns[place - 1].role != "assistant"]
+        """The indices of the turns to train on. Each of those answers a user or a tool."""
+        first_user = next((index for index, turn in enumerate(self.turns) if turn.role == "user"), len(self.turns))
+        replies = (index for index in range(first_user, len(self.turns)) if self.turns[index].role == "assistant")
+        return [index for index in replies if index not in self.unlearned and self.turns[index - 1].role != "assistant"]
 
     @property
     def user_text(self) -> str:
@@ -35,10 +37,10 @@ class Dialogue:
 
 
 def dialogue_of(episode: Episode, tool_names: Collection[str]) -> tuple[Dialogue, int]:
-    """Also returns how many calls had failed.
+    """Convert an episode, and also return how many of its calls failed.
 
-    A failed call that was tried again at once is removed, so that the model learns to get it right the first time. Any
-    other stays as context for the reply to it.
+    A failed call that was retried at once is removed, so that the model learns to get it right the first time. Any
+    other failed call stays, as context for the reply to it.
     """
     groups, turns, unlearned, failures = _by_turn(episode), list[Message](), set[int](), 0
     for (steps, is_weighted), (following, _) in zip(groups, [*groups[1:], ([], True)], strict=True):
@@ -58,7 +60,7 @@ def dialogue_of(episode: Episode, tool_names: Collection[str]) -> tuple[Dialogue
 
 
 def dialogue_lines(dialogues: Sequence[Dialogue]) -> str:
-    """In OpenAI's fine-tuning format, where a turn of weight 0 is not learned."""
+    """Write JSON Lines in OpenAI's fine-tuning format, where a turn of weight 0 is not trained on."""
     lines = []
     for dialogue in dialogues:
         system = [Message("system", dialogue.system).record()] if dialogue.system else []
@@ -68,7 +70,7 @@ def dialogue_lines(dialogues: Sequence[Dialogue]) -> str:
 
 
 def parse_dialogue_lines(text: str) -> list[Dialogue]:
-    """The reverse of `dialogue_lines`, for a library's own copy."""
+    """The reverse of `dialogue_lines`. It checks nothing, so it is only for the copy that a library stores."""
     dialogues = []
     for line in filter(None, text.split("\n")):
         records = json.loads(line)["messages"]
@@ -81,31 +83,34 @@ def parse_dialogue_lines(text: str) -> list[Dialogue]:
 
 
 def _by_turn(episode: Episode) -> list[tuple[list[Step], bool]]:
-    """The steps of each turn, and whether the log wants it learned."""
+    """Group the steps by turn. Each group comes with whether the log wants it trained on."""
     groups: list[tuple[list[Step], bool]] = []
-    for place in range(len(episode.steps) + 1):
-        if place in episode.task_places or (not place and episode.task and not episode.task_places):
+    for index in range(len(episode.steps) + 1):
+        if index in episode.task_places or (not index and episode.task and not episode.task_places):
             groups.append(([Step(USER, episode.task)], True))
-        if place == len(episode.steps):
+        if index == len(episode.steps):
             break
-        step, last = episode.steps[place], groups[-1][0][-1] if groups else None
+        step, last = episode.steps[index], groups[-1][0][-1] if groups else None
         follows_words = last is not None and last.kind == SAY and step.kind != USER
-        if follows_words or (last and last.kind == CALL and place in episode.parallel_places):
+        if follows_words or (last and last.kind == CALL and index in episode.parallel_places):
             groups[-1][0].append(step)
         else:
-            groups.append(([step], place not in episode.unweighted_places))
+            groups.append(([step], index not in episode.unweighted_places))
     return groups
 
 
 def _reply_turns(words: list[str], calls: Sequence[Step], tool_names: Collection[str], number: int) -> list[Message]:
-    """An assistant's turn and the results that answer it. Code that is no tool's call stays a block in the text."""
-    made, results = [], []
-    for place, step in enumerate(calls):
+    """Build an assistant's turn and the results that answer it.
+
+    Fenced code that does not call a known tool stays in the text as a code block.
+    """
+    tool_calls, results = [], []
+    for index, step in enumerate(calls):
         if step.fenced and step.name not in tool_names:
             words = [*words, f"```{step.name}\n{next(iter(step.arguments.values()), '')}\n```"]
             result = Message("user", f"Output:\n{step.result}")
         else:
-            made.append(ToolCall.of(step.name, step.arguments, f"call_{number}_{place}"))
-            result = Message(TOOL, step.result or "", tool_call_id=made[-1].id)
+            tool_calls.append(ToolCall.of(step.name, step.arguments, f"call_{number}_{index}"))
+            result = Message(TOOL, step.result or "", tool_call_id=tool_calls[-1].id)
         results += [result] if step.result is not None else []
-    return [Message("assistant", "\n\n".join(words), tuple(made)), *results] if words or made else []
+    return [Message("assistant", "\n\n".join(words), tuple(tool_calls)), *results] if words or tool_calls else []

@@ -1,4 +1,4 @@
-"""Reading an agent's logs as examples to train on: checked against its tools, and cleared of private values."""
+"""Reads an agent's logs as training examples, checked against its tools and cleared of private values."""
 
 import io
 import json
@@ -26,7 +26,10 @@ MAX_EXAMPLE_CHARACTERS = 256 * 2**20
 
 @dataclass
 class Examples:
-    """`counts` says what was left out or replaced. `tools` are those given, or else those that the records list."""
+    """The training examples that were read. `counts` says how much was left out or replaced.
+
+    `tools` are the tools that were given, or else those that the records list.
+    """
 
     tools: tuple[Tool, ...]
     dialogues: list[Dialogue] = field(default_factory=list)
@@ -37,7 +40,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class ExampleReader:
-    """`prompt` is the system prompt being compiled. `outcomes` mark episodes as failed beside the logs' own marks."""
+    """`prompt` is the system prompt being compiled. `outcomes` can mark episodes as failed, as the logs can."""
 
     prompt: str
     tools: tuple[Tool, ...] = ()
@@ -63,7 +66,7 @@ class ExampleReader:
                     raise InputError(
                         f"{place}: the examples are over {MAX_EXAMPLE_CHARACTERS // 2**20} MiB; give fewer"
                     )
-        kept = _without_beginnings(list(distinct))
+        kept = _without_prefixes(list(distinct))
         examples.counts["repeated_conversations"] += len(distinct) - len(kept)
         public = self.prompt + tools_json(examples.tools)
         examples.dialogues = [cleared(dialogue, public, examples.counts) for dialogue in kept]
@@ -82,23 +85,23 @@ class ExampleReader:
                 yield f"{display_name(path)}:{episode.line}", episode
 
     def _dialogue(self, episode: Episode, examples: Examples) -> Dialogue | None:
-        """Raises ValueError for a record that must not be trained on."""
+        """Convert an episode; None if it teaches nothing. Raises ValueError if it must not be trained on."""
         if episode.scope:
             raise ValueError(f"the record has the scope {episode.scope[:80]!r}, and a skill is shared by all scopes")
         if episode.outcome in (FAILURE, INFRASTRUCTURE):
             examples.counts["failed_episodes"] += 1
             return None
         if not self.tools and episode.tools:
-            examples.tools = tools_of([*(tool.record() for tool in examples.tools), *tools_of_record(episode.tools)])
+            examples.tools = tools_of([*(tool.record() for tool in examples.tools), *_listed_tools(episode.tools)])
         toolset = Toolset(examples.tools)
         dialogue, failures = dialogue_of(episode, [tool.name for tool in toolset.tools])
         examples.counts["failed_calls"] += failures
         turns = list(dialogue.turns)
-        for place in (place for place, turn in enumerate(turns) if turn.tool_calls and place not in dialogue.unlearned):
+        for index in (index for index, turn in enumerate(turns) if turn.tool_calls and index not in dialogue.unlearned):
             if not toolset.tools:
-                raise ValueError(f"it calls {turns[place].tool_calls[0].name[:130]}, but no --tools were given")
-            turns[place] = replace(
-                turns[place], tool_calls=tuple(_ordered(c, toolset) for c in turns[place].tool_calls)
+                raise ValueError(f"it calls {turns[index].tool_calls[0].name[:130]}, but no --tools were given")
+            turns[index] = replace(
+                turns[index], tool_calls=tuple(_ordered(call, toolset) for call in turns[index].tool_calls)
             )
         if not dialogue.learned:
             examples.counts["without_a_reply"] += 1
@@ -108,32 +111,35 @@ class ExampleReader:
         return replace(dialogue, turns=tuple(turns), system=f"{before}{after}".strip() if found else "")
 
 
-def tools_of_record(listed: object) -> list[object]:
-    """ShareGPT holds them as JSON text."""
+def _listed_tools(listed: object) -> list[object]:
+    """A record's tools as a list. ShareGPT holds them as JSON text."""
     return value if isinstance(value := parsed(listed), list) else [value]
 
 
 def _ordered(call: ToolCall, toolset: Toolset) -> ToolCall:
-    """The arguments keep their order, which the grammar leaves free. Objects inside them get their schema's."""
+    """Put the keys of nested objects in their schema's order. The grammar leaves top-level arguments in any order."""
     root = toolset.named(call.name).parameters
     nested = in_schema_order(call.arguments, root, root)
     return ToolCall.of(call.name, {name: nested[name] for name in call.arguments}, call.id)
 
 
-def _without_beginnings(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
-    """A log of requests holds each conversation once for every turn. No copy may be held out from another."""
-    beginnings, wholes = set[int](), []
+def _without_prefixes(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
+    """Drop each conversation that is the start of a longer one.
+
+    A log of requests repeats a conversation once for every turn, and such copies would leak into the held-out set.
+    """
+    prefixes, full_hashes = set[int](), []
     for dialogue in dialogues:
         state = hash(dialogue.system)
         for turn in dialogue.turns:
-            beginnings.add(state)
+            prefixes.add(state)
             state = hash((state, turn))
-        wholes.append(state)
-    return [dialogue for dialogue, whole in zip(dialogues, wholes, strict=True) if whole not in beginnings]
+        full_hashes.append(state)
+    return [dialogue for dialogue, full_hash in zip(dialogues, full_hashes, strict=True) if full_hash not in prefixes]
 
 
 def cleared(dialogue: Dialogue, public: str, counts: Counter[str]) -> Dialogue:
-    """Without secrets, and with stand-ins for personal values. Values that `public` holds stay."""
+    """A copy without secrets, and with stand-ins for personal values. Personal values that are in `public` stay."""
     stand_ins = StandIns(content_hash([turn.record() for turn in dialogue.turns]), public)
     results = [parsed(turn.content) for turn in dialogue.turns if turn.role == TOOL]
     arguments = [call.arguments for turn in dialogue.turns for call in turn.tool_calls]

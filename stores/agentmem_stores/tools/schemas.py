@@ -1,4 +1,4 @@
-"""Turning the schemas that people really write into standard JSON Schema."""
+"""Turns the loose schemas that people write into standard JSON Schema."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +32,7 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema], depth: int = 0) -
     if depth > MAX_NESTING:
         raise ValueError(f"the schema is nested deeper than {MAX_NESTING} levels")
     copy = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
-    if isinstance(copy.get("items"), list):  # the spelling of tuples before the 2020 draft
+    if isinstance(copy.get("items"), list):  # JSON Schema wrote tuples this way before its 2020 draft.
         copy["prefixItems"] = copy.pop("items")
     for key, value in copy.items():
         if key in _NAMED_CHILDREN:
@@ -59,7 +59,7 @@ def standard_parameters(schema: Any) -> Schema:
 
 
 def resolved(schema: Any, root: Schema) -> Any:
-    """The schema that a `$ref` points to; any other schema as it is."""
+    """The schema that a `$ref` points to. Any other schema is returned unchanged."""
     for _ in range(MAX_NESTING):
         if not isinstance(schema, dict) or "$ref" not in schema:
             return schema
@@ -99,7 +99,7 @@ def _standard(schema: Schema) -> Schema:
         else:
             types = list(dict.fromkeys(map(_type_name, listed)))
             schema["type"] = types[0] if len(types) == 1 else types
-    if isinstance(schema.get("required"), bool):  # the third draft marks the property itself
+    if isinstance(schema.get("required"), bool):  # JSON Schema's draft 3 put this on the property itself.
         del schema["required"]
     required = schema.get("required", [])
     if not isinstance(required, list) or not all(isinstance(name, str) for name in required):

@@ -1,4 +1,4 @@
-"""Calls as OpenAI's chat messages hold them."""
+"""Reads the tool calls of a message in OpenAI's chat format."""
 
 import json
 
@@ -23,7 +23,7 @@ def _call(raw: object) -> ToolCall:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, dict):
             call = ToolCall.of(name, arguments, str(raw.get("call_id") or raw.get("id") or ""))
-            call.arguments_json.encode()  # finds half a surrogate pair
+            call.arguments_json.encode()  # This raises on half of a surrogate pair.
             return call
     except (ValueError, RecursionError):
         pass
