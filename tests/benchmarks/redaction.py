@@ -18,7 +18,7 @@ HARMLESS = {
 
 
 def is_caught(text, secret):
-    """No stretch of it that could be of use is left, unless the rest of the text has that stretch too."""
+    """Whether no usable part of the secret is left. A part that also occurs elsewhere in the text does not count."""
     left, rest, size = redacted(text), text.replace(secret, " "), min(SHORTEST_LEAK, len(secret))
     stretches = (secret[start : start + size] for start in range(len(secret) - size + 1))
     return not any(stretch in left and stretch not in rest for stretch in stretches)

@@ -1,4 +1,4 @@
-"""What each format shows a reader is what its text says."""
+"""The text that is extracted from each format matches what a reader of the file sees."""
 
 import io
 import json
@@ -24,16 +24,16 @@ from tests.samples import docx_of, pdf, placed, xlsx, zipped
 PRICES = "Plan | Setup fee | Monthly fee\nBasic | | 12\nPro | 50 |"
 
 
-class Read:
+class Extracted:
     def __init__(self, name, content=None):
         content = (CASES / "docs" / name).read_bytes() if content is None else content
         findings, data = Findings(), content.encode() if isinstance(content, str) else content
         self.sections = [s for document in read_documents(Path(name), findings, data=data) for s in document.sections()]
         self.text = "\n\n".join(section.text for section in self.sections).strip()
-        self.told = "\n".join(findings.warnings + findings.notes)
+        self.messages = "\n".join(findings.warnings + findings.notes)
 
     def at(self, words):
-        """The place and the context."""
+        """Where these words are in the file, and the headings or table header that they fall under."""
         (section,) = [section for section in self.sections if words in section.text]
         return section.place(offset := section.text.index(words)), section.context(offset)
 
@@ -56,7 +56,7 @@ class Read:
     ],
 )
 def test_a_file_keeps_its_meaning(name, text):
-    assert text in Read(name).text
+    assert text in Extracted(name).text
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_file_keeps_its_meaning(name, text):
     ],
 )
 def test_html_keeps_its_meaning(html, text):
-    assert " ".join(Read("a.html", html).text.split()) == text
+    assert " ".join(Extracted("a.html", html).text.split()) == text
 
 
 TAGS = ["p", "td", "tr", "table", "ol", "li", "h2", "sub", "pre", "td rowspan=2", "mfrac"]
@@ -101,9 +101,9 @@ def test_word_s_numbers_hidden_text_equations_and_comments():
     fraction = "<m:f><m:num><m:r><m:t>a+1</m:t></m:r></m:num><m:den><m:r><m:t>2</m:t></m:r></m:den></m:f>"
     between = run("no", "<w:vanish/>") + run("x=", '<w:vanish w:val="0"/>') + f"<m:oMath>{fraction}</m:oMath>"
     body = item("a", 0) + item("b", 1) + f"<w:p>{between}</w:p>" + item("c", 1) + item("d", 0) + item("e", 1)
-    read = Read("a.docx", docx_of(document=body, numbering=numbering, comments='<w:comment w:id="1"/>'))
+    read = Extracted("a.docx", docx_of(document=body, numbering=numbering, comments='<w:comment w:id="1"/>'))
     assert read.text.split("\n\n") == ["IV. a", "IV(a) b", "x=(a+1)/2", "IV(b) c", "V. d", "V(a) e"]
-    assert "1 comment" in read.told and "1 struck or hidden" in read.told
+    assert "1 comment" in read.messages and "1 struck or hidden" in read.messages
 
 
 CELLS = [(50, 700, "Plan"), (150, 700, "Setup fee"), (250, 700, "Monthly fee")]
@@ -113,31 +113,31 @@ RULES = "".join(f"{x} {y} 100 20 re S\n" for x in (45, 145, 245) for y in (655, 
 
 @pytest.mark.parametrize("page", [placed(*CELLS), RULES + placed(*sorted(CELLS))], ids=["by rows", "ruled, by columns"])
 def test_a_pdf_s_table_keeps_its_empty_cells(page):
-    read = Read("a.pdf", pdf(page))
+    read = Extracted("a.pdf", pdf(page))
     assert (read.text, read.at("Pro")) == (PRICES, ("#page=1", "Plan | Setup fee | Monthly fee"))
 
 
 def test_a_pdf_s_exponents_compounds_and_headings():
     lines = ["A well-known pump, and a well-", "known valve, need main-", "tenance."]
     first = placed((50, 700, "Wren", 20), *((50, 670 - 14 * n, line) for n, line in enumerate(lines)))
-    read = Read("a.pdf", pdf(first, placed((50, 700, "10"), (63.5, 705, "3", 8), (72, 700, "litres."))))
+    read = Extracted("a.pdf", pdf(first, placed((50, 700, "10"), (63.5, 705, "3", 8), (72, 700, "litres."))))
     assert "a well-known valve, need maintenance." in read.text
     assert read.at("10^3 litres") == ("#page=2", "Wren")
 
 
 def test_what_every_page_repeats_leaves_the_text_but_a_changing_total_stays():
-    read = Read("running-header.pdf")
-    assert "Tern" not in read.text and "ask your dealer" in read.told
+    read = Extracted("running-header.pdf")
+    assert "Tern" not in read.text and "ask your dealer" in read.messages
     assert read.at("six years") == ("#page=6", "Tern 40 Dehumidifier - Owner Guide")
     bills = (placed((50, 700, "A bill."), (50, 30, f"Total {total}")) for total in (12, 50, 7))
-    assert Read("a.pdf", pdf(*bills)).text.count("Total") == 3
+    assert Extracted("a.pdf", pdf(*bills)).text.count("Total") == 3
 
 
 def test_a_scan_under_a_stamp_is_reported():
     with pytest.raises(InputError, match="OCR"):
-        Read("stamped-scan.pdf")
+        Extracted("stamped-scan.pdf")
     scan = b"q 600 0 0 800 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID x EI Q\n" + placed((300, 30, "2"))
-    assert "no readable text on page 2" in Read("a.pdf", pdf("Cover", scan)).told
+    assert "no readable text on page 2" in Extracted("a.pdf", pdf("Cover", scan)).messages
 
 
 @pytest.mark.parametrize(
@@ -153,16 +153,16 @@ def test_a_scan_under_a_stamp_is_reported():
     ],
 )
 def test_text_knows_what_it_stands_under(name, text, context):
-    assert Read(name, text).at("here")[1] == context
+    assert Extracted(name, text).at("here")[1] == context
 
 
 def test_a_workbook_is_its_tables_as_they_are_shown():
     cells = [(123, "00000"), (0.07, "0%"), datetime(2024, 5, 1), "=1+1"]
     rows = [["Rates"], [], ["Zip", "Rate", "From", "Twice"], cells]
-    read = Read("a.xlsx", xlsx(North=[*rows, [None, 0.1 + 0.2]]))
+    read = Extracted("a.xlsx", xlsx(North=[*rows, [None, 0.1 + 0.2]]))
     assert read.text == "Rates\nZip | Rate | From | Twice\n00123 | 7% | 2024-05-01 |\n| 0.3 | |"
     assert read.at("0.3") == ("#sheet=North&row=5", "North\nZip | Rate | From | Twice")
-    assert "1 formula(s) with no saved result" in read.told
+    assert "1 formula(s) with no saved result" in read.messages
 
 
 def test_records_may_be_a_workbook(tmp_path):
@@ -172,8 +172,8 @@ def test_records_may_be_a_workbook(tmp_path):
     (fact,) = records.items
     assert (fact.id, fact.text, fact.valid_from[:10]) == ("7", "Open, at\nsix", "2024-05-01")
     assert records.places == [f"{path}:4"] and "left out the sheet 'About'" in records.notes[0]
-    assert Read("a.xlsx", content).text == "Open, at\nsix"
-    assert Read("a.xlsx", xlsx(Columns=[["Name", "Type"], ["note", "text"]])).text == "Name | Type\nnote | text"
+    assert Extracted("a.xlsx", content).text == "Open, at\nsix"
+    assert Extracted("a.xlsx", xlsx(Columns=[["Name", "Type"], ["note", "text"]])).text == "Name | Type\nnote | text"
 
 
 def test_slides_have_their_tables_charts_and_notes():
@@ -193,9 +193,9 @@ def test_slides_have_their_tables_charts_and_notes():
     slide.shapes.add_chart(XL_CHART_TYPE.LINE, *box, chart)
     slide.notes_slide.notes_text_frame.text = "Say it slowly."
     deck.save(data := io.BytesIO())
-    read = Read("deck", data.getvalue())
+    read = Extracted("deck", data.getvalue())
     assert read.text == f"Prices\n\n10^6\n\n{PRICES}\n\n| May | June\nSales | 3 | 4.5\n\nSay it slowly."
-    assert read.at("slowly") == ("#slide=1", "Prices") and "slide 2, which is hidden" in read.told
+    assert read.at("slowly") == ("#slide=1", "Prices") and "slide 2, which is hidden" in read.messages
 
 
 def test_a_book_is_read_in_its_spine_s_order():
@@ -207,23 +207,23 @@ def test_a_book_is_read_in_its_spine_s_order():
         "in/a.xhtml": "<script/><p>The end.</p>",
         "in/b c.xhtml": "<h1>One</h1><p>It began.</p>",
     }
-    read = Read("a.epub", zipped(book))
+    read = Extracted("a.epub", zipped(book))
     assert (read.text, read.at("began")) == ("One\n\nIt began.\n\nThe end.", ("#chapter=b c.xhtml&paragraph=2", "One"))
     with pytest.raises(InputError, match="DRM"):
-        Read("a.epub", zipped(book | {"META-INF/encryption.xml": '<e><CipherReference URI="in/a.xhtml"/></e>'}))
+        Extracted("a.epub", zipped(book | {"META-INF/encryption.xml": '<e><CipherReference URI="in/a.xhtml"/></e>'}))
 
 
 def test_a_notebook_is_its_cells_and_their_printed_output():
     plot = {"output_type": "display_data", "data": {"image/png": "AAAA", "text/plain": ["<Figure>"]}}
     outputs = [{"output_type": "stream", "text": ["\x1b[1m42\n"]}, plot]
     cells = [{"cell_type": "markdown", "source": "# Loss"}, {"cell_type": "code", "source": ["# x\n", "f()"]}]
-    read = Read("a.ipynb", json.dumps({"cells": [cells[0], cells[1] | {"outputs": outputs}]}))
+    read = Extracted("a.ipynb", json.dumps({"cells": [cells[0], cells[1] | {"outputs": outputs}]}))
     assert (read.text, read.at("42")) == ("# Loss\n\n```\n# x\nf()\n```\n```\n42\n```", ("#cell=2", "Loss"))
-    assert "1 output(s)" in read.told
+    assert "1 output(s)" in read.messages
 
 
 @pytest.mark.parametrize("suffix", ["xlsx", "pptx", "epub", "ipynb", "odt"])
 @pytest.mark.parametrize("content", [b"PK\x03\x04 cut off", zipped({"other": "x"}), b"\xd0\xcf\x11\xe0"], ids=len)
 def test_a_damaged_file_is_named(suffix, content):
     with pytest.raises(InputError, match=f"a.{suffix}"):
-        Read(f"a.{suffix}", content)
+        Extracted(f"a.{suffix}", content)

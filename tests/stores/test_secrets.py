@@ -73,8 +73,8 @@ def test_spans_are_in_order_and_apart(parts):
 
 
 def test_stored_episodes_are_redacted_again_by_newer_rules(agentmem, tmp_path, monkeypatch):
-    said = f"Use gsk_{KEY} with password: 'Otter2024'"
-    samples.write(tmp_path / "old.jsonl", [logs.chat(said, ("ship", {"order": "A"}, "ok"))])
+    task = f"Use gsk_{KEY} with password: 'Otter2024'"
+    samples.write(tmp_path / "old.jsonl", [logs.chat(task, ("ship", {"order": "A"}, "ok"))])
     samples.write(tmp_path / "new.jsonl", [logs.shipping(1)])
     with monkeypatch.context() as earlier:
         earlier.setattr(redaction, "secret_spans", lambda _: [])

@@ -142,8 +142,8 @@ def test_a_log_of_requests_gives_each_conversation_once(read):
 
 
 def test_only_what_follows_the_compiled_prompt_stays_as_the_system_message(read):
-    told = [{"role": "system", "content": text} for text in (f"{PROMPT}\nIt is Monday.", "An older prompt.")]
-    examples = read(chat(told[0], user("a"), says("b")), chat(told[1], user("c"), says("d")))
+    system_messages = [{"role": "system", "content": text} for text in (f"{PROMPT}\nIt is Monday.", "An older prompt.")]
+    examples = read(chat(system_messages[0], user("a"), says("b")), chat(system_messages[1], user("c"), says("d")))
     assert [dialogue.system for dialogue in examples.dialogues] == ["It is Monday.", ""]
     assert examples.counts["other_system_prompts"] == 1
 
@@ -172,10 +172,12 @@ def test_records_may_list_the_tools_themselves(read):
 
 def test_private_values_get_stand_ins_that_hold_throughout_a_conversation(read):
     key, details = "sk-" + "a1B2" * 8, {"first_name": "Zebedee", "email": "zeb@farm.test", "zip": 90210}
-    said = f"I am zebedee, zeb@farm.test, in 90210. My key is {key}. I was <person-7>."
+    user_text = f"I am zebedee, zeb@farm.test, in 90210. My key is {key}. I was <person-7>."
     turns = [calls(("find", details)), result(json.dumps(details)), says("Hello Zebedee. Write to help@shop.test.")]
     tools = [{"name": "find", "parameters": {"properties": dict.fromkeys(details, True)}}]
-    examples = read(*(chat(user(f"{n} {said}"), *turns) for n in range(6)), tools=tools, prompt="See help@shop.test.")
+    examples = read(
+        *(chat(user(f"{n} {user_text}"), *turns) for n in range(6)), tools=tools, prompt="See help@shop.test."
+    )
     stored = dialogue_lines(examples.dialogues)
     assert not re.search(f"(?i)zebedee|farm|90210|a1B2|{PLACEHOLDER}", stored)
     for asked, call, answer, reply in (dialogue.turns for dialogue in examples.dialogues):

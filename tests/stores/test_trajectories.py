@@ -1,4 +1,4 @@
-"""Reading logs and outcomes, on files of our own."""
+"""Reading logs and outcomes, on files that the tests write."""
 
 import io
 import json
@@ -41,7 +41,7 @@ def span(start, attributes):
 
 
 def otlp(*attributes):
-    spans = [span(9 + place, own) for place, own in enumerate(attributes)]
+    spans = [span(9 + index, fields) for index, fields in enumerate(attributes)]
     return [{"resourceSpans": [{"scopeSpans": [{"spans": spans[::-1]}]}]}]
 
 
@@ -283,7 +283,7 @@ def test_the_word_error_inside_a_result_is_no_failure():
 def test_outcomes_keep_unknown_and_infrastructure_apart_from_failure(table):
     outcomes = read_outcomes(samples.write(Path("outcomes.json" if table[0] == "{" else "outcomes.csv"), table))
     episodes, _ = read([logs.shipping(number, task_id=number) for number in (11, 12, 13, 14)])
-    assert [outcomes.of(own, Path("log.jsonl")) for own in episodes] == [
+    assert [outcomes.of(episode, Path("log.jsonl")) for episode in episodes] == [
         "success",
         "failure",
         "infrastructure",
