@@ -17,7 +17,7 @@ from agentmem_stores.sources.records import SUFFIXES
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verification:
     """A problem makes the artifact unusable; a warning only limits it."""
 
     files: int = 0
@@ -36,23 +36,23 @@ def describe(path: Path) -> dict[str, Any]:
     return {"path": str(path), "bytes": artifact.size, **artifact.manifest, "tensors": shapes}
 
 
-def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Verdict:
+def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Verification:
     """Read every byte against its checksum. `models` has the `model` and `encoder` that it should be made for."""
     if (path / DATABASE).exists():
         return _verify_store(path, models or {})
     if _is_folder(path):
         library = open_library(path)
         artifact, sourceless = library.reader, [name for name in library.skills if not library.source(name)]
-        verdict = Verdict(
+        verdict = Verification(
             len(library.names) + len(library.texts) + 1,
             [str(problem) for problem in library.problems.values()],
             [f"the source of {name} is missing or was edited, so its text is unavailable" for name in sourceless],
         )
     else:
         try:
-            artifact, verdict = _read_file(path), Verdict(1)
+            artifact, verdict = _read_file(path), Verification(1)
         except ArtifactError as error:
-            return Verdict(1, [str(error)])
+            return Verification(1, [str(error)])
     for role, given in (models or {}).items():
         try:
             if artifact and artifact.manifest.get(role):
@@ -69,11 +69,11 @@ def check_guidelines(path: Path, _models: Mapping[str, ModelIdentity]) -> tuple[
     return 1, [], check_store(path)
 
 
-def _verify_store(path: Path, models: Mapping[str, ModelIdentity]) -> Verdict:
+def _verify_store(path: Path, models: Mapping[str, ModelIdentity]) -> Verification:
     try:
-        return Verdict(*load_function(artifact_kind(store_kind(path)).check)(path, models))
+        return Verification(*load_function(artifact_kind(store_kind(path)).check)(path, models))
     except ArtifactError as error:
-        return Verdict(1, [str(error)])
+        return Verification(1, [str(error)])
 
 
 def _is_folder(path: Path) -> bool:

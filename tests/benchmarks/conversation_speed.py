@@ -11,7 +11,7 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.threads import place, store_turns
+from agentmem_stores.facts.threads import place_conversation, store_turns
 from agentmem_stores.facts.writing import open_writer
 from agentmem_stores.sources.conversations import USER, Conversation, Said
 from tests.benchmarks.conversation_recall import ENCODER
@@ -57,7 +57,7 @@ def fill(path, sentences, vectors, random):
             def passages(turn, means=means):
                 return [(turn.text, means[turn.text] / np.linalg.norm(means[turn.text]))]
 
-            store_turns(writer.database, talk, place(writer.database, talk), "", writer.now(), passages)
+            store_turns(writer.database, talk, place_conversation(writer.database, talk), "", writer.now(), passages)
 
 
 def tables(results):

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from agentmem_compilers.lifecycle.features import fact_features
-from agentmem_compilers.lifecycle.router import CURVE_POINTS, Head, best_policy
+from agentmem_compilers.lifecycle.router import CURVE_POINTS, RouterHead, best_policy
 from agentmem_compilers.lifecycle.rules import by_rule
 from agentmem_compilers.lifecycle.settings import Routing
 from agentmem_compilers.models.runtime import Runtime
@@ -22,7 +22,9 @@ def trade_off(bench, path, small_model):
         keys, need, stale, *blobs = zip(*store.database.run(sql, "probe"), strict=True)
         entries = [own for own in store.entries("key > ?", max(keys)) if not by_rule(own, (), store.now())]
     need, facts = np.array(need), [entry.fact for entry in entries]
-    small, large = (Head(np.stack([np.frombuffer(row, "<f4") for row in own]), need, np.array(stale)) for own in blobs)
+    small, large = (
+        RouterHead(np.stack([np.frombuffer(row, "<f4") for row in own]), need, np.array(stale)) for own in blobs
+    )
 
     def policy(storage=None, first=small):
         return best_policy(Routing.retain, storage, None, need, first.held_out, large.held_out)

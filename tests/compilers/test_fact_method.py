@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from agentmem_compilers.lifecycle.adapter import Adapter
 from agentmem_compilers.lifecycle.claims import claims_of
 from agentmem_compilers.lifecycle.conversations.support import objection
-from agentmem_compilers.lifecycle.course import lessons_for
+from agentmem_compilers.lifecycle.dataset import training_batches
 from agentmem_compilers.lifecycle.features import fact_features
 from agentmem_compilers.lifecycle.fit import fit, harm
 from agentmem_compilers.lifecycle.probing import examine
 from agentmem_compilers.lifecycle.recall import is_about_another
-from agentmem_compilers.lifecycle.router import SURPRISE, Head, best_policy
+from agentmem_compilers.lifecycle.router import SURPRISE, RouterHead, best_policy
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings
 from agentmem_compilers.lifecycle.wordings import answers_of, probe_of, probes_for, reply_of, with_held_out
 from agentmem_compilers.models.forcing import Forced, reply_states
@@ -125,7 +125,9 @@ def test_the_held_out_wording_is_in_no_lesson():
     probes = with_held_out({1: CHAD}, {1: probe_of(CHAD, [CHAD.question])}, lambda _: next(written))
     assert (probes[1].questions, probes[1].held_out) == ((CHAD.question,), "Name the seat of government of Chad.")
     probes[2] = probe_of(CHAD, [probes[1].held_out.upper()])  # another fact's own question
-    lessons = lessons_for({1: CHAD, 2: CHAD}, probes, [1, 2], [probes[1].held_out], ConsolidateSettings(store=None))
+    lessons = training_batches(
+        {1: CHAD, 2: CHAD}, probes, [1, 2], [probes[1].held_out], ConsolidateSettings(store=None)
+    )
     asked = " ".join(request.question for lesson in lessons for request, _ in lesson.exchanges).lower()
     assert len(lessons) == 40 and "what is the capital" in asked and "government" not in asked
 
@@ -145,12 +147,12 @@ def world(count, noise, seed):
 
 def test_a_head_cannot_flatter_itself_on_noise():
     features, need = world(200, 1000, 1)
-    assert abs(np.corrcoef(Head(features, need, 0 * need).held_out, need)[0, 1]) < 0.3
+    assert abs(np.corrcoef(RouterHead(features, need, 0 * need).held_out, need)[0, 1]) < 0.3
 
 
 def test_the_cascade_keeps_its_promise_on_new_facts():
     (small, need), (large, _) = world(2400, 0.5, 1), world(2400, 0.1, 2)
-    heads = [Head(own[:400], need[:400], 0 * need[:400]) for own in (small, large)]
+    heads = [RouterHead(own[:400], need[:400], 0 * need[:400]) for own in (small, large)]
     first, second = (head.predict(own[400:])[0] for head, own in zip(heads, (small, large), strict=True))
 
     def outcome(*penalties):
@@ -192,7 +194,7 @@ def test_a_new_adapter_follows_its_seed_and_leaves_the_global_generators_alone(a
 def trained_adapter(decoder):
     adapter, probes = Adapter.new(decoder, "tiny", 4, 0), {1: probe_of(CHAD, [CHAD.question])}
     assert harm(decoder, adapter, ROWS) == pytest.approx(0, abs=1e-6)
-    lessons = lessons_for({1: CHAD}, probes, [1], [], ConsolidateSettings(store=None, min_steps=3))
+    lessons = training_batches({1: CHAD}, probes, [1], [], ConsolidateSettings(store=None, min_steps=3))
     fit(decoder, adapter, lessons, ROWS, 0.05, Cache("test"), silent)
     return adapter
 

@@ -7,7 +7,7 @@ from agentmem_stores.facts.checking import check_facts
 from agentmem_stores.facts.forgetting import forget_facts
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import Claim
-from agentmem_stores.facts.timeline import Member, arrange
+from agentmem_stores.facts.timeline import TimelineClaim, arrange
 from agentmem_stores.facts.writing import Arrival, create_store, open_writer
 from agentmem_stores.identity import ModelIdentity
 from tests.facts import fact
@@ -21,14 +21,14 @@ def holding(members, moment):
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), YEARS), min_size=1, max_size=8), YEARS)
 def test_the_latest_date_holds_and_arrival_breaks_ties(claims, moment):
-    members = arrange([Member(key, frozenset(value), date, "2020") for key, (value, date) in enumerate(claims)])
+    members = arrange([TimelineClaim(key, frozenset(value), date, "2020") for key, (value, date) in enumerate(claims)])
     begun = sorted((date, key, value) for key, (value, date) in enumerate(claims) if date <= moment)
     assert {claims[key][0] for key in holding(members, moment)} == {value for *_, value in begun[-1:]}
 
 
 def test_a_fact_with_no_date_holds_from_its_arrival():
     dates = [(None, "2019"), ("2010", "2020"), ("2030", "2020"), (None, "2021")]
-    members = arrange([Member(key, frozenset([str(key)]), *own) for key, own in enumerate(dates)])
+    members = arrange([TimelineClaim(key, frozenset([str(key)]), *own) for key, own in enumerate(dates)])
     assert [holding(members, moment) for moment in ("2005", "2020", "2022", "2031")] == [[0], [1], [3], [2]]
 
 

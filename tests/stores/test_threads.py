@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from agentmem_stores.collection.ranges import in_range
 from agentmem_stores.collection.records import Space
-from agentmem_stores.facts.threads import place, store_turns
+from agentmem_stores.facts.threads import place_conversation, store_turns
 from agentmem_stores.facts.writing import create_store, open_writer
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.conversations import ASSISTANT, USER, Conversation, Said
@@ -29,8 +29,8 @@ def stored(conversations):
         create_store(Path(folder), Space(ModelIdentity("e", "e"), "e", 2, "", ""))
         with open_writer(Path(folder)) as writer, writer.change():
             for said in conversations:
-                placed = place(writer.database, said)
-                store_turns(writer.database, said, placed, "", writer.now(), lambda turn: [(turn.text, np.ones(2))])
+                placement = place_conversation(writer.database, said)
+                store_turns(writer.database, said, placement, "", writer.now(), lambda turn: [(turn.text, np.ones(2))])
             by_name = {}
             for turn in writer.turns.select():
                 by_name.setdefault(turn.conversation, []).append(turn.text)

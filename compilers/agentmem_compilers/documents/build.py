@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from agentmem_compilers.documents import KIND
-from agentmem_compilers.documents.plan import Plan, plan_encoding
+from agentmem_compilers.documents.plan import EncodingPlan, plan_encoding
 from agentmem_compilers.documents.settings import DEFAULT_CHUNK_TOKENS, EncodeSettings
 from agentmem_compilers.models.processes import spread
 from agentmem_compilers.models.runtime import Need, Runtime
@@ -69,12 +69,12 @@ def encode_documents(
         return _write(plan, runtime)
 
 
-def planned_result(plan: Plan) -> EncodeResult:
+def planned_result(plan: EncodingPlan) -> EncodeResult:
     counts = plan.added, plan.updated, plan.unchanged, len(plan.removed)
     return EncodeResult(*counts, plan.chunks, 0, plan.skipped, plan.read)
 
 
-def _approved(plan: Plan) -> Plan:
+def _approved(plan: EncodingPlan) -> EncodingPlan:
     settings = plan.settings
     require_replaceable(plan.conflict, settings.force)
     if 2 * len(plan.removed) > plan.prunable and not settings.force:
@@ -92,7 +92,7 @@ def _generation(path: Path) -> int | None:
         return database.generation
 
 
-def _with_encoder(plan: Plan) -> EncodeSettings:
+def _with_encoder(plan: EncodingPlan) -> EncodeSettings:
     """The store supplies the encoder that the user did not name."""
     settings = plan.settings
     if settings.models.encoder or plan.generation is None:
@@ -101,7 +101,7 @@ def _with_encoder(plan: Plan) -> EncodeSettings:
         return replace(settings, models=replace(settings.models, encoder=database.space.location))
 
 
-def _write(plan: Plan, runtime: Runtime) -> EncodeResult:
+def _write(plan: EncodingPlan, runtime: Runtime) -> EncodeResult:
     settings, spool, encoded = plan.settings, plan.spool, 0
     with ExitStack() as stack:
         if plan.generation is None:
@@ -123,7 +123,7 @@ def _write(plan: Plan, runtime: Runtime) -> EncodeResult:
         return replace(planned_result(plan), chunks=store.chunk_count(), encoded=encoded)
 
 
-def _recipe(plan: Plan, runtime: Runtime, old: CollectionWriter | None = None) -> tuple[Space, dict[str, Any]]:
+def _recipe(plan: EncodingPlan, runtime: Runtime, old: CollectionWriter | None = None) -> tuple[Space, dict[str, Any]]:
     """The vector space and the settings of a new store. Prompts carry over only with their encoder."""
     settings, files, encoder = plan.settings, runtime.files("encoder"), runtime.encoder
     own = old.space if old and old.space.encoder.fingerprint == files.identity.fingerprint else encoder
@@ -134,7 +134,7 @@ def _recipe(plan: Plan, runtime: Runtime, old: CollectionWriter | None = None) -
     return space, {"chunk_tokens": chunk_tokens}
 
 
-def _spool_stored(plan: Plan, store: CollectionWriter) -> None:
+def _spool_stored(plan: EncodingPlan, store: CollectionWriter) -> None:
     """Documents that are not among the inputs are encoded again from their stored chunks."""
     removed = set(plan.removed)
     for record in store.records():
@@ -160,7 +160,7 @@ def _rebuild_target(store: CollectionWriter, space: Space, recipe: dict[str, Any
     return CollectionWriter.create(folder, KIND, space, recipe)
 
 
-def _split(plan: Plan, store: CollectionWriter, runtime: Runtime) -> None:
+def _split(plan: EncodingPlan, store: CollectionWriter, runtime: Runtime) -> None:
     from agentmem_compilers.models.chunking import Chunker
 
     chunker = Chunker(runtime.encoder, store.space.document_prompt, store.database.setting("chunk_tokens", int))
@@ -177,7 +177,7 @@ def _split(plan: Plan, store: CollectionWriter, runtime: Runtime) -> None:
         runtime.progress(Step("splitting", batch[-1][0], total))
 
 
-def _encode(plan: Plan, store: CollectionWriter, runtime: Runtime) -> int:
+def _encode(plan: EncodingPlan, store: CollectionWriter, runtime: Runtime) -> int:
     encoder, total, done = runtime.encoder, plan.spool.input_count(), 0
     passes, ahead = tee(_passes(plan, _PASS_TOKENS.get(encoder.device.type, _SMALL_PASS_TOKENS)))
     calls = (([text for _, text in batch], store.space.document_prompt, len(batch)) for batch in ahead)
@@ -194,7 +194,7 @@ def _encode(plan: Plan, store: CollectionWriter, runtime: Runtime) -> int:
     return total
 
 
-def _passes(plan: Plan, tokens_a_pass: int) -> Iterator[list[tuple[str, str]]]:
+def _passes(plan: EncodingPlan, tokens_a_pass: int) -> Iterator[list[tuple[str, str]]]:
     """Batches of (hash, text). Short texts go in larger ones."""
     inputs = plan.spool.inputs()
     for hash, tokens, text in inputs:

@@ -29,7 +29,7 @@ _NAMES_SHOWN = 20
 
 
 @dataclass
-class Plan:
+class EncodingPlan:
     """`generation` is the store's when it was compared, or None if there was none.
 
     `conflict` is why the store must be encoded anew, which takes `force`.
@@ -62,10 +62,10 @@ class Plan:
 @contextmanager
 def plan_encoding(
     settings: EncodeSettings, progress: Progress = silent, stdin: bytes | None = None, outputs: tuple[Path, ...] = ()
-) -> Iterator[Plan]:
+) -> Iterator[EncodingPlan]:
     """`stdin` has the bytes of `-`, if they were read already. `outputs` are never taken for documents."""
     with ExitStack() as stack:
-        plan = Plan(settings, stack.enter_context(closing(Spool())))
+        plan = EncodingPlan(settings, stack.enter_context(closing(Spool())))
         stack.enter_context(sqlite_errors(settings.out))
         store = None
         if (settings.out / DATABASE).exists():
@@ -98,7 +98,7 @@ def _conflict(store: Collection, settings: EncodeSettings) -> AgentmemError | No
 
 
 class _Comparison:
-    def __init__(self, plan: Plan, store: Collection | None, progress: Progress) -> None:
+    def __init__(self, plan: EncodingPlan, store: Collection | None, progress: Progress) -> None:
         self._plan, self._settings, self._store, self._progress = plan, plan.settings, store, progress
         self._skipped_any = False
         self._taken_over, self._first_taken_over = 0, ""

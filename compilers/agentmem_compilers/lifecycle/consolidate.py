@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from agentmem_compilers.lifecycle.answerer import Answerer
-from agentmem_compilers.lifecycle.course import lessons_for
+from agentmem_compilers.lifecycle.dataset import training_batches
 from agentmem_compilers.lifecycle.probing import misses
-from agentmem_compilers.lifecycle.rules import why_it_stays
+from agentmem_compilers.lifecycle.rules import reason_to_stay_searchable
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings
 from agentmem_compilers.lifecycle.wordings import probes_for, routing_wordings, with_held_out
 from agentmem_compilers.models.everyday import everyday_prompts
@@ -18,8 +18,8 @@ from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import GateError
 from agentmem_stores.facts.adapters import adapter_path
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, Entry, Probe
-from agentmem_stores.facts.rounds import Outcome, commit_round, round_lock, undo_after
+from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, LedgerEntry, Probe
+from agentmem_stores.facts.rounds import RoundOutcome, commit_round, round_lock, undo_after
 from agentmem_stores.facts.timeline import paired_keys
 from agentmem_stores.facts.writing import open_writer
 
@@ -88,7 +88,7 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
 def _round(
     answerer: Answerer,
     settings: ConsolidateSettings,
-    entries: Sequence[Entry],
+    entries: Sequence[LedgerEntry],
     new: Mapping[int, Probe],
     last_key: int,
     is_rebuilt: bool,
@@ -101,7 +101,7 @@ def _round(
     probes = {**_replayed(entries, new, settings.seed), **new}
     facts = {entry.key: entry.fact for entry in entries if entry.key in probes}
     all_probes = [*(entry.probe for entry in entries if entry.probe), *new.values()]
-    lessons = lessons_for(facts, probes, new, [own.held_out for own in all_probes if own.held_out], settings)
+    lessons = training_batches(facts, probes, new, [own.held_out for own in all_probes if own.held_out], settings)
     if not lessons:
         return None
     prompts = random.Random(0).sample(everyday_prompts(), _ANCHORS + _GENERAL_TESTS)
@@ -137,19 +137,19 @@ def _round(
             if key not in staying
         }
         before = writer.searchable_keys()
-        commit_round(writer, Outcome(files, last_key, list(probes), new, places))
+        commit_round(writer, RoundOutcome(files, last_key, list(probes), new, places))
         after = writer.searchable_keys()
     store.cache.remove(checkpoint)
     result = replace(_result(store, "trained"), trained=len(new), replayed=len(probes) - len(new), harm=drift)
     return replace(result, evicted=len(before - after), restored=len(after - before), examined=len(cold))
 
 
-def _teachable(store: FactStore) -> list[Entry]:
+def _teachable(store: FactStore) -> list[LedgerEntry]:
     paired, now = paired_keys(store.database), store.now()
-    return [own for own in store.shared_entries_without_end() if not why_it_stays(own, paired, now)]
+    return [own for own in store.shared_entries_without_end() if not reason_to_stay_searchable(own, paired, now)]
 
 
-def _probes(answerer: Answerer, entries: Sequence[Entry]) -> dict[int, Probe]:
+def _probes(answerer: Answerer, entries: Sequence[LedgerEntry]) -> dict[int, Probe]:
     """For each fact that can be probed: wordings to train on, and one to hold out."""
     facts = {entry.key: entry.fact for entry in entries if answerer.fits(entry.fact)}
     probes = {entry.key: entry.probe for entry in entries if entry.probe and entry.key in facts}
@@ -158,7 +158,7 @@ def _probes(answerer: Answerer, entries: Sequence[Entry]) -> dict[int, Probe]:
     return with_held_out(facts, dict(sorted(probes.items())), write, answerer.store.taught_keys())
 
 
-def _replayed(entries: Sequence[Entry], new: Mapping[int, Probe], seed: int) -> dict[int, Probe]:
+def _replayed(entries: Sequence[LedgerEntry], new: Mapping[int, Probe], seed: int) -> dict[int, Probe]:
     """As many known facts as there are new ones, and as many from earlier rounds."""
     chosen, rng = dict[int, Probe](), random.Random(seed + len(entries))
     for place in (KNOWN, TRAINED):

@@ -7,7 +7,7 @@ import torch
 
 from agentmem_compilers.lifecycle.probing import asking
 from agentmem_compilers.lifecycle.router import CURVE_POINTS
-from agentmem_compilers.lifecycle.wordings import own_questions, reply_of
+from agentmem_compilers.lifecycle.wordings import given_questions, reply_of
 from agentmem_compilers.models.chat import shared_length
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import out_of_memory_advice
@@ -34,7 +34,7 @@ def fact_features(decoder: Decoder, facts: Sequence[Fact], batch_size: int) -> A
         values = torch.cat([nll[:, None], lead[:, None], states.float()], dim=1).cpu()
         for row, own in zip(batch, values.split([len(rows[row].reply) for row in batch]), strict=True):
             nlls, leads, hidden = own[:, 0].numpy(), own[:, 1].numpy(), own[:, 2:].numpy()
-            surprise = _surprise(nlls, leads, spans[row], bool(own_questions(facts[row])))
+            surprise = _surprise(nlls, leads, spans[row], bool(given_questions(facts[row])))
             features[row] = np.concatenate([surprise, hidden.mean(axis=0)])
     return np.stack([features[row] for row in range(len(rows))]).astype("<f4")
 
@@ -52,5 +52,5 @@ def _as_reply(decoder: Decoder, fact: Fact) -> tuple[Forced, slice]:
     (text, start, end), encode = reply_of(fact), decoder.chat.encode_text
     reply = encode(text)
     first = min(shared_length(encode(text[:start].rstrip()), reply), len(reply) - 1)
-    prompt = decoder.prompt(asking(next(iter(own_questions(fact)), _NO_QUESTION))).tokens
+    prompt = decoder.prompt(asking(next(iter(given_questions(fact)), _NO_QUESTION))).tokens
     return Forced(prompt, reply), slice(first, max(first + 1, len(encode(text[:end]))))

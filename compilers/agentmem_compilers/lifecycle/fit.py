@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from agentmem_compilers.lifecycle.adapter import Adapter
-from agentmem_compilers.lifecycle.course import Lesson
+from agentmem_compilers.lifecycle.dataset import TrainingBatch
 from agentmem_compilers.lifecycle.probing import asking
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import out_of_memory_advice
@@ -43,7 +43,7 @@ def general_replies(decoder: Decoder, prompts: Sequence[str]) -> list[Forced]:
 def fit(
     decoder: Decoder,
     adapter: Adapter,
-    lessons: Sequence[Lesson],
+    lessons: Sequence[TrainingBatch],
     anchors: Sequence[Forced],
     learning_rate: float,
     checkpoints: Cache,

@@ -11,15 +11,15 @@ import numpy as np
 
 from agentmem_compilers.lifecycle.answerer import Answerer
 from agentmem_compilers.lifecycle.features import fact_features
-from agentmem_compilers.lifecycle.probing import Finding, examine
-from agentmem_compilers.lifecycle.router import Head, Policy, best_policy
+from agentmem_compilers.lifecycle.probing import ProbeResult, examine
+from agentmem_compilers.lifecycle.router import CascadePolicy, RouterHead, best_policy
 from agentmem_compilers.lifecycle.rules import UNPROBED
 from agentmem_compilers.lifecycle.settings import Routing
-from agentmem_compilers.lifecycle.wordings import own_questions, probes_for
+from agentmem_compilers.lifecycle.wordings import given_questions, probes_for
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.artifact import Array
-from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, Entry, Verdict
-from agentmem_stores.facts.writing import Sample
+from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, LedgerEntry, Verdict
+from agentmem_stores.facts.writing import RouterSample
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Fact
 
@@ -31,9 +31,9 @@ _FACTS_A_CHUNK = 256
 class Cascade:
     """With one model, `small` is None and the large head decides everything."""
 
-    small: Head | None
-    large: Head
-    policy: Policy
+    small: RouterHead | None
+    large: RouterHead
+    policy: CascadePolicy
 
 
 class Judge:
@@ -62,7 +62,9 @@ class Judge:
             self.cascade, self._fitted_on = self._fit(samples), (state, labels)
         return _FACTS_A_CHUNK
 
-    def judge(self, entries: Sequence[Entry], vectors: Array) -> tuple[dict[int, Verdict], dict[int, Sample]]:
+    def judge(
+        self, entries: Sequence[LedgerEntry], vectors: Array
+    ) -> tuple[dict[int, Verdict], dict[int, RouterSample]]:
         """Verdicts, and labels to learn from, by key. `vectors` [N, width] are the encoder's."""
         facts = {entry.key: entry.fact for entry in entries if self._answerer.fits(entry.fact)}
         # The small model has no adapter, so it cannot see that a fact was trained in under another wording.
@@ -74,7 +76,7 @@ class Judge:
             routed = self._route(fresh, self.cascade) if self.cascade and fresh else {}
         audited = {key: facts[key] for key in routed if self._is_audited(facts[key])}
         # Nothing is dropped without a probe by which a later round can tell that it broke.
-        unasked = {key for key, own in routed.items() if own.label == NON_WRITE and not own_questions(facts[key])}
+        unasked = {key for key, own in routed.items() if own.label == NON_WRITE and not given_questions(facts[key])}
         direct = {key: own for key, own in facts.items() if key not in routed or key in unasked - audited.keys()}
         with self._timed("probing"):
             probed, samples = self._probe(direct, () if self.cascade else fresh)
@@ -93,7 +95,7 @@ class Judge:
             escalated = policy.escalates(need)
         if rows := np.flatnonzero(escalated).tolist():
             need[rows], stale[rows] = cascade.large.predict(self._features([listed[row] for row in rows]))
-        probes = probes_for({key: fact for key, fact in facts.items() if own_questions(fact)}, lambda _: [])
+        probes = probes_for({key: fact for key, fact in facts.items() if given_questions(fact)}, lambda _: [])
         verdicts = {}
         for key, own, writes, is_stale, is_large in zip(
             facts, need, policy.writes(need), stale, escalated, strict=True
@@ -108,7 +110,7 @@ class Judge:
 
     def _probe(
         self, facts: Mapping[int, Fact], labelled: Collection[int]
-    ) -> tuple[dict[int, Verdict], dict[int, Sample]]:
+    ) -> tuple[dict[int, Verdict], dict[int, RouterSample]]:
         if not facts:
             return {}, {}
         probes = probes_for(facts, self._answerer.write)
@@ -121,10 +123,10 @@ class Judge:
             large, small = self._features(listed), self._features(listed, self._small) if self._small else None
             for row, key in enumerate(keys):
                 own = None if small is None else small[row].tobytes()
-                samples[key] = Sample(findings[key].need, findings[key].stale, own, large[row].tobytes())
+                samples[key] = RouterSample(findings[key].need, findings[key].stale, own, large[row].tobytes())
         return dict.fromkeys(facts, UNPROBED) | verdicts, samples
 
-    def _verdict(self, finding: Finding) -> Verdict:
+    def _verdict(self, finding: ProbeResult) -> Verdict:
         reason = f"alone, the model answered {finding.asked - finding.missed} of {finding.asked} probe(s)"
         if finding.need <= (self._settings.storage_penalty or 0):
             return Verdict(NON_WRITE, "probe", reason)
@@ -142,8 +144,8 @@ class Judge:
         needs, stales, smalls, larges = zip(*samples, strict=True)
         need, stale, settings = np.array(needs), np.array(stales), self._settings
 
-        def head(rows: Sequence[bytes]) -> Head:
-            return Head(np.stack([np.frombuffer(row, "<f4") for row in rows]), need, stale)
+        def head(rows: Sequence[bytes]) -> RouterHead:
+            return RouterHead(np.stack([np.frombuffer(row, "<f4") for row in rows]), need, stale)
 
         large, small = head(larges), head(smalls) if self._small and all(smalls) else None
         penalties = (settings.storage_penalty, settings.escalation_penalty)

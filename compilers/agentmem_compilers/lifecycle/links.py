@@ -24,7 +24,7 @@ from agentmem_compilers.lifecycle.recollection import Recollection
 from agentmem_compilers.models.encoder import Encoder
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.ledger import FactStore, Sight
+from agentmem_stores.facts.ledger import FactStore, Visibility
 
 LINKED, SURELY_LINKED = 0.2, 0.65
 _QUESTION_SHARE, _BEHIND_THE_BEST_SHARE, _CANDIDATES = 0.5, 0.5, 16
@@ -53,8 +53,14 @@ def change_direction(encoder: Encoder, prompt: str) -> Array:
 class Linker:
     """For one question, inside the store's `reading` block. Links never cross scopes."""
 
-    def __init__(self, store: FactStore, sight: Sight, change: Array, question: str, vector: Array) -> None:
-        self._store, self._sight, self._change, self._question, self._vector = store, sight, change, question, vector
+    def __init__(self, store: FactStore, visibility: Visibility, change: Array, question: str, vector: Array) -> None:
+        self._store, self._visibility, self._change, self._question, self._vector = (
+            store,
+            visibility,
+            change,
+            question,
+            vector,
+        )
         self._has_turns = cache(store.turns.are_in)
 
     def links(self, found: Sequence[Recollection]) -> list[Recollection]:
@@ -77,7 +83,7 @@ class Linker:
         return sorted(later, key=lambda link: -link.score)[:1]
 
     def _links(self, seed: Recollection, asked: Array | int) -> Iterator[Recollection]:
-        rivals = self._store.rivals(seed.key, self._sight) if seed.entry else []
+        rivals = self._store.rivals(seed.key, self._visibility) if seed.entry else []
         for other in self._near(seed, seed.vector + asked + self._change, rivals):
             if other.key == seed.key or other.scope != seed.scope or {*other.turns} & {*seed.turns}:
                 continue
@@ -92,12 +98,12 @@ class Linker:
                 yield replace(other, score=(LINKED + cosine) / 2)  # what was once true matters less
 
     def _near(self, seed: Recollection, query: Array, rivals: Sequence[int]) -> list[Recollection]:
-        sight = replace(self._sight, view=View(seed.scope))
-        keys = [*self._store.nearest_facts(query, _CANDIDATES, sight), *rivals]
+        visibility = replace(self._visibility, view=View(seed.scope))
+        keys = [*self._store.nearest_facts(query, _CANDIDATES, visibility), *rivals]
         near = recollected(self._store, dict.fromkeys(keys, 0.0), self._vector, 0)
-        if self._has_turns(sight.view):
-            near += user_passages(self._store, query, self._vector, _CANDIDATES, sight)
-        return [other for other in near if self._sight.view.admits(other.metadata)]
+        if self._has_turns(visibility.view):
+            near += user_passages(self._store, query, self._vector, _CANDIDATES, visibility)
+        return [other for other in near if self._visibility.view.admits(other.metadata)]
 
     def _has_same_subject(self, seed: Recollection, other: Recollection) -> bool:
         """Statements about the world are alike in form for every county and firm, so names must tell."""

@@ -17,8 +17,8 @@ from agentmem_compilers.progress import Note
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.adapters import current_adapter
-from agentmem_stores.facts.ledger import FactStore, Sight
-from agentmem_stores.facts.records import Entry
+from agentmem_stores.facts.ledger import FactStore, Visibility
+from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
 
@@ -28,14 +28,14 @@ _DECOY = "The Orrin Hills are the source of the river Tamsel."
 
 @dataclass(frozen=True)
 class FactMemory:
-    """`way` is the adapter and the layer, the layer alone, or with the base model the ledger or the wrong facts."""
+    """`mode` is the adapter and the layer, the layer alone, or with the base model the ledger or the wrong facts."""
 
     store: FactStore
     retriever: Retriever
     answerer: Answerer
     settings: RecallSettings
     view: View
-    way: str
+    mode: str
     is_beside_compiled: bool = False
 
     @classmethod
@@ -47,17 +47,17 @@ class FactMemory:
         if view.is_filtered:
             raise InputError("--where filters documents, and cannot be used with --facts")
         # The adapter knows only the present, and a server's model may know nothing of what ours did.
-        way = LEDGER if settings.as_of or not settings.adapter else BOTH
-        if not models.is_local and way == BOTH:
-            way = LAYER if models.allow_model_mismatch else LEDGER
-            if way == LEDGER and store.model():
+        mode = LEDGER if settings.as_of or not settings.adapter else BOTH
+        if not models.is_local and mode == BOTH:
+            mode = LAYER if models.allow_model_mismatch else LEDGER
+            if mode == LEDGER and store.model():
                 runtime.progress(
                     Note(f"the reading model is not known to be {path}'s, so the whole ledger is searched")
                 )
         answerer = Answerer(store, runtime)
-        if way == BOTH:
+        if mode == BOTH:
             current_adapter(store)  # a damaged one is refused before a model loads
-        return cls(store, Retriever(store, runtime), answerer, settings, view, way)
+        return cls(store, Retriever(store, runtime), answerer, settings, view, mode)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
         for question in questions or ():
@@ -67,12 +67,12 @@ class FactMemory:
             self.answerer.check()
         runtime.load_writer()
         self.retriever.load()
-        if self.way == BOTH:
+        if self.mode == BOTH:
             self.answerer.refresh()
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
         chosen = self.recollect(questions)
-        if self.way == WRONG:
+        if self.mode == WRONG:
             views = [self.view.narrowed(own.scope) for own in questions]
             with self.store.reading():
                 visible = {
@@ -81,10 +81,10 @@ class FactMemory:
                 rows = zip(questions, views, chosen, strict=True)
                 others = [self._others(question.text, visible[view], own) for question, view, own in rows]
             return [shrinkable(lambda texts: Contribution(context="\n".join(texts)), own) for own in others]
-        weights = self.answerer.weights if self.way == BOTH else None
+        weights = self.answerer.weights if self.mode == BOTH else None
         return [shrinkable(partial(_given, weights), entries) for entries in chosen]
 
-    def recall(self, questions: Sequence[Question]) -> list[list[Entry]]:
+    def recall(self, questions: Sequence[Question]) -> list[list[LedgerEntry]]:
         """The facts that bear on each question, best first."""
         return [[item.entry for item in found if item.entry] for found in self.recollect(questions)]
 
@@ -94,20 +94,20 @@ class FactMemory:
         texts, views = [own.text for own in questions], [self.view.narrowed(own.scope) for own in questions]
         vectors = self.retriever.embed(texts)
         with store.reading():  # a fact that has just left the layer must meet the adapter that holds it
-            if self.way == BOTH:
+            if self.mode == BOTH:
                 self.answerer.refresh()
-            when = (settings.moment or store.now(), self.way in (BOTH, LAYER), bool(settings.as_of))
+            when = (settings.moment or store.now(), self.mode in (BOTH, LAYER), bool(settings.as_of))
             rows = zip(texts, vectors, views, strict=True)
-            return [recaller.for_prompt(text, vector, Sight(view, *when), settings) for text, vector, view in rows]
+            return [recaller.for_prompt(text, vector, Visibility(view, *when), settings) for text, vector, view in rows]
 
     def control(self, condition: str, questions: Sequence[Question]) -> "FactMemory":
         """The `text` control is a store that kept everything, read by the base model."""
-        return replace(self, way=WRONG if condition == "wrong" else LEDGER)
+        return replace(self, mode=WRONG if condition == "wrong" else LEDGER)
 
     def baselines(self, questions: Sequence[Question]) -> Baselines:
         """What the adapter costs the memories that were trained without it."""
-        is_shown = self.is_beside_compiled and self.way == BOTH and self.answerer.weights
-        return Baselines({"no adapter": replace(self, way=LEDGER)} if is_shown else {})
+        is_shown = self.is_beside_compiled and self.mode == BOTH and self.answerer.weights
+        return Baselines({"no adapter": replace(self, mode=LEDGER)} if is_shown else {})
 
     def _others(self, question: str, keys: Sequence[int], right: Sequence[Recollection]) -> list[str]:
         """As many facts as the question would get, from elsewhere in the ledger."""

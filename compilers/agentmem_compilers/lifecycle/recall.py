@@ -12,7 +12,7 @@ from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
-from agentmem_stores.facts.ledger import FactStore, Sight
+from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.marks import is_first_person
 from agentmem_stores.sources.kinds import Fact
 
@@ -21,11 +21,11 @@ _SPELLED_ALIKE, _LONG_WORD = 0.8, re.compile(r"\b[^\W\d_]{5,40}\b")
 
 
 def find_facts(
-    store: FactStore, text: str, vector: Array, count: int, sight: Sight, word_weight: float = WORD_WEIGHT
+    store: FactStore, text: str, vector: Array, count: int, visibility: Visibility, word_weight: float = WORD_WEIGHT
 ) -> list[Recollection]:
     """Candidates for the best `count`, by meaning and by words, scored as passages are."""
-    words = store.facts_with_words(text, count + _CANDIDATES, sight) if word_weight else {}
-    best, near = max(words.values(), default=1.0), store.nearest_facts(vector, count + _CANDIDATES, sight)
+    words = store.facts_with_words(text, count + _CANDIDATES, visibility) if word_weight else {}
+    best, near = max(words.values(), default=1.0), store.nearest_facts(vector, count + _CANDIDATES, visibility)
     return recollected(store, {key: words.get(key, 0) / best for key in (*near, *words)}, vector, word_weight)
 
 

@@ -12,7 +12,7 @@ from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.ledger import FactStore, Sight
+from agentmem_stores.facts.ledger import FactStore, Visibility
 
 _SEEDS, _LINKS, _FIRST_LINKS = 3, 4, 2
 _TURN_ALLOWANCE = 0.1  # a turn says several things at once, and so is further from a question than a fact is
@@ -24,20 +24,22 @@ class Recaller:
     def __init__(self, store: FactStore, retriever: Retriever) -> None:
         self.store, self.retriever = store, retriever
 
-    def for_prompt(self, text: str, vector: Array, sight: Sight, settings: RecallSettings) -> list[Recollection]:
+    def for_prompt(
+        self, text: str, vector: Array, visibility: Visibility, settings: RecallSettings
+    ) -> list[Recollection]:
         """In the order in which they should survive a budget."""
         store, retriever = self.store, self.retriever
-        candidates = find_facts(store, text, vector, settings.count, sight)
+        candidates = find_facts(store, text, vector, settings.count, visibility)
         facts = relevant(store, respelled(store, retriever, text, candidates), candidates, settings)
-        exchanges = find_exchanges(store, text, vector, settings.turns and retriever.depth(settings.turns), sight)
+        exchanges = find_exchanges(store, text, vector, settings.turns and retriever.depth(settings.turns), visibility)
         exchanges = retriever.reranked(
             text, [item for item in exchanges if item.cosine >= settings.floor - _TURN_ALLOWANCE]
         )
         found = _interleaved(facts, exchanges[: settings.turns])
-        standing = store.standing(sight)[-PROFILE_FACTS:][::-1]
+        standing = store.profile_entries(visibility)[-PROFILE_FACTS:][::-1]
         if not found and not standing:
             return []
-        linker = self._linker(text, vector, sight)
+        linker = self._linker(text, vector, visibility)
         profile = recollected(store, {entry.key: 0.0 for entry in standing}, vector, 0)
         updates = {fact.key: link for fact in profile for link in linker.sure_update(fact)}
         links = linker.links(found[:_SEEDS])
@@ -53,22 +55,22 @@ class Recaller:
         return _distinct([*profile, *first, *updates.values(), *rest], {link.key for link in links})
 
     def search(
-        self, text: str, vector: Array, count: int, sight: Sight, word_weight: float | None = None
+        self, text: str, vector: Array, count: int, visibility: Visibility, word_weight: float | None = None
     ) -> list[Recollection]:
         """The best hits. The first few have what is `linked` to them."""
         store, depth = self.store, self.retriever.depth(count)
         weights = (WORD_WEIGHT, TURN_WORD_WEIGHT) if word_weight is None else (word_weight, word_weight)
-        found = find_facts(store, text, vector, depth, sight, weights[0])
-        found += find_exchanges(store, text, vector, depth, sight, weights[1])
+        found = find_facts(store, text, vector, depth, visibility, weights[0])
+        found += find_exchanges(store, text, vector, depth, visibility, weights[1])
         hits = self.retriever.reranked(text, sorted(found, key=lambda hit: (-hit.score, -hit.key))[:depth])[:count]
         for place, hit in enumerate(hits[:_SEEDS]):
-            links = sorted(self._linker(text, vector, sight).links([hit])[:_LINKS], key=lambda link: link.time)
+            links = sorted(self._linker(text, vector, visibility).links([hit])[:_LINKS], key=lambda link: link.time)
             hits[place] = replace(hit, linked=links)
         return hits
 
-    def _linker(self, text: str, vector: Array, sight: Sight) -> Linker:
+    def _linker(self, text: str, vector: Array, visibility: Visibility) -> Linker:
         change = change_direction(self.retriever.runtime.encoder, self.store.space.document_prompt)
-        return Linker(self.store, sight, change, text, vector)
+        return Linker(self.store, visibility, change, text, vector)
 
 
 def search_layer(
@@ -82,7 +84,7 @@ def search_layer(
     """`Recaller.search` over the turns and the searchable layer, whose ids tell apart facts that share one."""
     recaller, rows = Recaller(store, retriever), zip(texts, retriever.embed(texts), views, strict=True)
     with store.reading():
-        found = [recaller.search(t, v, count, Sight(view, store.now(), True), word_weight) for t, v, view in rows]
+        found = [recaller.search(t, v, count, Visibility(view, store.now(), True), word_weight) for t, v, view in rows]
         return [[replace(hit, id=store.listed_id(hit.key) or hit.id) for hit in hits] for hits in found]
 
 

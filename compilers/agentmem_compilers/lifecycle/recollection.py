@@ -6,7 +6,7 @@ from typing import Any
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.facts.marks import is_personal
-from agentmem_stores.facts.records import Entry
+from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.turns import Turn, TurnPassage
 
 _HEADER = "Oldest first:"
@@ -30,13 +30,13 @@ class Recollection:
     key: int = field(repr=False)
     date: str = field(repr=False)
     vector: Array = field(repr=False, compare=False)
-    entry: Entry | None = field(default=None, repr=False)
+    entry: LedgerEntry | None = field(default=None, repr=False)
     is_linked: bool = field(default=False, repr=False)
     is_unasked: bool = field(default=False, repr=False)  # shown only because it is in the profile
     linked: Sequence["Recollection"] = ()
 
     @classmethod
-    def of_fact(cls, entry: Entry, vector: Array, cosine: float, score: float) -> "Recollection":
+    def of_fact(cls, entry: LedgerEntry, vector: Array, cosine: float, score: float) -> "Recollection":
         fact, place = entry.fact, (entry.key, entry.date, vector)
         return cls(entry.id, fact.text, score, entry.fields, fact.scope, entry.source, cosine, *place, entry)
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from agentmem_compilers.lifecycle.claims import id_topic
 from agentmem_compilers.lifecycle.intake import Intake
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.ledger import FactStore, Sight
+from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.marks import changes_marks, is_personal
-from agentmem_stores.facts.records import Entry
+from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.writing import open_writer
 
-_CANDIDATES, _MAY_BEAR = 16, 0.2
+_CANDIDATES, _RELATED_COSINE = 16, 0.2
 
 
 def returning(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[str]:
@@ -66,12 +66,12 @@ def _said_anew(store: FactStore, intake: Intake, known: Mapping[str, int]) -> se
     return anew & known.keys()
 
 
-def _followers(store: FactStore, entry: Entry) -> set[int]:
+def _followers(store: FactStore, entry: LedgerEntry) -> set[int]:
     """Keys of the later facts that superseded it, or that would be shown after it."""
-    sight = Sight(View(entry.fact.scope), store.now())
-    keys = set(store.rivals(entry.key, sight))
+    visibility = Visibility(View(entry.fact.scope), store.now())
+    keys = set(store.rivals(entry.key, visibility))
     if is_personal(entry.fact) and not entry.successor:
-        near = store.nearest_facts(store.ledger_vectors([entry.key])[0], _CANDIDATES, sight)
-        keys |= {key for key, cosine in near.items() if cosine >= _MAY_BEAR}
+        near = store.nearest_facts(store.ledger_vectors([entry.key])[0], _CANDIDATES, visibility)
+        keys |= {key for key, cosine in near.items() if cosine >= _RELATED_COSINE}
     in_scope = (key for key, other in store.entries_of(keys).items() if other.fact.scope == entry.fact.scope)
     return {key for key in in_scope if key > entry.key} | ({entry.successor} if entry.successor else set())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from agentmem_compilers.lifecycle.answerer import Answerer
 from agentmem_compilers.lifecycle.conversations.adding import count_new_turns, keep_conversations
-from agentmem_compilers.lifecycle.conversations.writing import Written, write_facts
+from agentmem_compilers.lifecycle.conversations.writing import WrittenFacts, write_facts
 from agentmem_compilers.lifecycle.intake import Intake, admit, check_ids, read_facts
 from agentmem_compilers.lifecycle.revisiting import amended, follow_records, returning
 from agentmem_compilers.lifecycle.route_result import RouteResult as RouteResult
@@ -25,7 +25,7 @@ from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.records import Space, View
 from agentmem_stores.collection.writing import require_vacant, write_lock
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.ledger import FactStore, Sight
+from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.rounds import round_lock, start_again
 from agentmem_stores.facts.timeline import paired_keys
 from agentmem_stores.facts.writing import create_store, open_writer, unroute
@@ -89,7 +89,7 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
             _send_back(store, keys)
         kept = keep_conversations(intake.conversations, store, runtime)
         judge = _route_pending(answerer, settings.routing, None if is_routing else keys)
-        written = Written()
+        written = WrittenFacts()
         if settings.writes_facts:
             written = write_facts(store, runtime, kept.keys, runtime.write, settings.routing.batch_size)
         scopes = {fact.scope for fact, _ in new} | {turn.scope or None for turn in kept.new}
@@ -100,7 +100,7 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
 
 def warn_of_profiles(store: FactStore, scopes: Collection[str | None], progress: Progress) -> None:
     for scope in scopes:
-        if (count := len(store.standing(Sight(View(scope), store.now())))) > PROFILE_FACTS:
+        if (count := len(store.profile_entries(Visibility(View(scope), store.now())))) > PROFILE_FACTS:
             whose = f"the profile of {scope!r}" if scope else "the shared profile"
             effect = f"only the newest {PROFILE_FACTS} are always shown; the others are found like any fact"
             progress(Note(f"{whose} has {count:,} facts, and {effect}", warning=True))

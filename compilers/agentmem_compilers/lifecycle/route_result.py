@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentmem_compilers.lifecycle.conversations.adding import Kept
-from agentmem_compilers.lifecycle.conversations.writing import Written
+from agentmem_compilers.lifecycle.conversations.adding import StoredTurns
+from agentmem_compilers.lifecycle.conversations.writing import WrittenFacts
 from agentmem_stores.facts.checking import unsure
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE
@@ -82,7 +82,9 @@ def result_of(store: FactStore, keys: set[int], judge: Judge | None) -> RouteRes
         )
 
 
-def with_details(result: RouteResult, store: FactStore, keys: set[int], kept: Kept, written: Written) -> RouteResult:
+def with_details(
+    result: RouteResult, store: FactStore, keys: set[int], kept: StoredTurns, written: WrittenFacts
+) -> RouteResult:
     given, ended = store.entries_of(keys), store.entries_superseded_by(keys)
     pairs = ((old, given[old.successor or 0]) for old in ended)
     return replace(

@@ -24,7 +24,7 @@ _GATE_CENTRES = np.linspace(-2, 5, 8)
 _ESCALATION_COST = 0.05
 
 
-class Head:
+class RouterHead:
     """Ridge regression on features [N, F], then a logistic curve, since regression shrinks toward the mean.
 
     `held_out` [N] is each fact's need as predicted from all the others, which has a closed form.
@@ -56,7 +56,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Policy:
+class CascadePolicy:
     """The penalties, their gate, and what they do on held-out labels, as shares."""
 
     storage_penalty: float
@@ -73,7 +73,7 @@ class Policy:
         return np.asarray(need > self.storage_penalty)
 
 
-def policy_at(storage: float, escalation: float, need: Array, small: Array, large: Array) -> Policy:
+def policy_at(storage: float, escalation: float, need: Array, small: Array, large: Array) -> CascadePolicy:
     """From true need [N] and both heads' held-out predictions [N]. Heads that had seen a fact would never disagree."""
     inputs = _gate_inputs(small, storage)
     # Labels are few and coarse, so the large head's own estimate steadies them.
@@ -83,12 +83,12 @@ def policy_at(storage: float, escalation: float, need: Array, small: Array, larg
     predicted = np.where(escalated, large, small)
     dropped = predicted <= storage
     lost = max(need[dropped].sum(), predicted[dropped].sum())  # the best of many tries is lucky on one of the two
-    return Policy(storage, escalation, gate, 1 - lost / len(need), dropped.mean(), escalated.mean())
+    return CascadePolicy(storage, escalation, gate, 1 - lost / len(need), dropped.mean(), escalated.mean())
 
 
 def best_policy(
     retain: float, storage: float | None, escalation: float | None, need: Array, small: Array, large: Array
-) -> Policy:
+) -> CascadePolicy:
     """Penalties that are not given are picked to drop the most facts while keeping `retain`."""
     pairs = product(
         _STORAGE_PENALTIES.tolist() if storage is None else [storage],

@@ -2,15 +2,15 @@
 
 from collections.abc import Collection
 
-from agentmem_compilers.lifecycle.wordings import answers_of, own_questions, probe_of
+from agentmem_compilers.lifecycle.wordings import answers_of, given_questions, probe_of
 from agentmem_stores.facts.marks import is_first_person
-from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, Entry, Verdict
+from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, LedgerEntry, Verdict
 
 UNPROBED = Verdict(WRITE_NEW, "rule", "no probe could show that the model has all that it says")
 KEPT = Verdict(WRITE_NEW, "rule", "--keep-all was given")
 
 
-def why_it_stays(entry: Entry, paired: Collection[int], now: str) -> str | None:
+def reason_to_stay_searchable(entry: LedgerEntry, paired: Collection[int], now: str) -> str | None:
     """Why a fact must be neither dropped nor trained in. `paired` are the keys in unsure pairs."""
     if entry.fact.scope:
         return "it has a scope, so it is always stored and never trained in"
@@ -27,14 +27,14 @@ def why_it_stays(entry: Entry, paired: Collection[int], now: str) -> str | None:
     return None
 
 
-def by_rule(entry: Entry, paired: Collection[int], now: str) -> Verdict | None:
+def by_rule(entry: LedgerEntry, paired: Collection[int], now: str) -> Verdict | None:
     """None leaves it to the model."""
     if entry.until and entry.until <= now:
         cause = "a later fact had superseded it" if entry.successor else "it had ended"
         return Verdict(NON_WRITE, "rule", f"{cause} before it was routed")
-    if reason := why_it_stays(entry, paired, now):
+    if reason := reason_to_stay_searchable(entry, paired, now):
         return Verdict(WRITE_UPDATE if entry.replaces else WRITE_NEW, "rule", reason)
     if entry.replaces:  # the model may hold the old value in some wordings and the new one in others
         return Verdict(WRITE_UPDATE, "rule", "it supersedes an earlier fact")
-    questions = own_questions(entry.fact)
+    questions = given_questions(entry.fact)
     return None if (probe_of(entry.fact, questions) if questions else answers_of(entry.fact)) else UNPROBED

@@ -12,7 +12,7 @@ from agentmem_stores.facts.records import Probe
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.messages import Message
 
-Write = Callable[[Sequence[Request]], list[str]]
+GenerateTexts = Callable[[Sequence[Request]], list[str]]
 
 # A sentence, its answer, and a question for it in each of three styles.
 _EXAMPLES = (
@@ -54,7 +54,7 @@ def answers_of(fact: Fact) -> tuple[str, ...]:
     return () if _GUESSABLE & set(map(english.plain, found)) else found
 
 
-def own_questions(fact: Fact) -> list[str]:
+def given_questions(fact: Fact) -> list[str]:
     return list(dict.fromkeys(filter(None, (fact.question, (answered(fact.text) or [None])[0], *fact.paraphrases))))
 
 
@@ -76,7 +76,7 @@ def probe_of(fact: Fact, questions: Sequence[str]) -> Probe | None:
         return None
     asked = set(english.content(" ".join([*fair, *answers, fact.relation or ""])))
     unasked = set(english.content(fact.text)) - asked
-    if unasked & english.names(fact.text, first=not own_questions(fact)) or len(unasked) > _WORDS_UNASKED:
+    if unasked & english.names(fact.text, first=not given_questions(fact)) or len(unasked) > _WORDS_UNASKED:
         return None
     reply, start, end = reply_of(fact)
     if any(map(str.isalnum, reply[end:])):
@@ -86,11 +86,11 @@ def probe_of(fact: Fact, questions: Sequence[str]) -> Probe | None:
     return Probe(tuple(fair), answers, cloze if cloze and not contains_answer(cloze, answers) else None)
 
 
-def probes_for(facts: Mapping[int, Fact], write: Write) -> dict[int, Probe]:
+def probes_for(facts: Mapping[int, Fact], generate: GenerateTexts) -> dict[int, Probe]:
     """By key, for those that can be probed. The model writes a question for each that has none."""
-    questions = {key: own_questions(fact) for key, fact in facts.items() if answers_of(fact)}
+    questions = {key: given_questions(fact) for key, fact in facts.items() if answers_of(fact)}
     bare = [key for key, own in questions.items() if not own]
-    for key, reply in zip(bare, write([_asking(facts[key]) for key in bare]), strict=True):
+    for key, reply in zip(bare, generate([_asking(facts[key]) for key in bare]), strict=True):
         questions[key] = [line] if (line := _first_line(reply)).endswith("?") else []
     return {key: probe for key, own in questions.items() if (probe := probe_of(facts[key], own))}
 
@@ -100,7 +100,7 @@ def routing_wordings(probe: Probe) -> list[str]:
 
 
 def with_held_out(
-    facts: Mapping[int, Fact], probes: Mapping[int, Probe], write: Write, replayed: Collection[int] = ()
+    facts: Mapping[int, Fact], probes: Mapping[int, Probe], generate: GenerateTexts, replayed: Collection[int] = ()
 ) -> dict[int, Probe]:
     """More wordings to train on, and one that is never trained on. A probe for which there is none is left out.
 
@@ -109,7 +109,7 @@ def with_held_out(
     questions = {key: list(probe.questions) for key, probe in probes.items() if not probe.held_out}
     for style in (1, 2):
         keys = [key for key, own in questions.items() if len(own) < 4 or key in replayed]
-        for key, reply in zip(keys, write([_rewording(questions[key][0], style) for key in keys]), strict=True):
+        for key, reply in zip(keys, generate([_rewording(questions[key][0], style) for key in keys]), strict=True):
             if _is_rewording(line := _first_line(reply), questions[key], probes[key].answers):
                 questions[key].append(line)
     changed = {}

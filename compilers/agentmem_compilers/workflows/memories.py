@@ -11,7 +11,7 @@ from typing import Any
 
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.lifecycle.conversations.adding import CLOSING, OPENING, keep_conversations
-from agentmem_compilers.lifecycle.conversations.writing import Write, Written, write_facts
+from agentmem_compilers.lifecycle.conversations.writing import Write, WrittenFacts, write_facts
 from agentmem_compilers.lifecycle.intake import given_record
 from agentmem_compilers.lifecycle.recaller import Recaller
 from agentmem_compilers.lifecycle.recollection import Recollection, as_text
@@ -26,7 +26,7 @@ from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.forgetting import Forgotten, forget_facts
-from agentmem_stores.facts.ledger import FactStore, Sight
+from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.listing import Listed, list_memories
 from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, USER
 from agentmem_stores.sources.tables import field_name
@@ -55,7 +55,7 @@ class Added:
     problem: str | None = None
     keys: Sequence[int] = field(default=(), repr=False)
 
-    def with_facts(self, written: Written) -> "Added":
+    def with_facts(self, written: WrittenFacts) -> "Added":
         dropped = dict(written.dropped)
         return replace(self, written=written.facts, dropped=dropped, unread=written.unread, problem=written.problem)
 
@@ -110,7 +110,7 @@ class Memories:
             warn_of_profiles(store, [intake.conversations[0][0].scope] if kept.new else (), self.runtime.progress)
         return Added([turn.id for turn in kept.new], len(kept.keys), len(kept.new), kept.left_out, keys=kept.keys)
 
-    def write_facts(self, keys: Sequence[int], write: Write, batch_size: int) -> Written:
+    def write_facts(self, keys: Sequence[int], write: Write, batch_size: int) -> WrittenFacts:
         """From those of these turns that no model has read."""
         with self._writable() as store:
             return write_facts(store, self.runtime, keys, write, batch_size)
@@ -123,7 +123,7 @@ class Memories:
                 return []
             (vector,) = recaller.retriever.embed([query])
             with recaller.store.reading():
-                return recaller.search(query, vector, count, _sight(recaller.store, view, settings))
+                return recaller.search(query, vector, count, _visibility(recaller.store, view, settings))
 
     def recollect(self, question: str, view: View, settings: RecallSettings | None = None) -> list[Recollection]:
         """What a prompt would get, the most needed first."""
@@ -133,7 +133,7 @@ class Memories:
                 return []
             (vector,) = recaller.retriever.embed([question])
             with recaller.store.reading():
-                return recaller.for_prompt(question, vector, _sight(recaller.store, view, settings), settings)
+                return recaller.for_prompt(question, vector, _visibility(recaller.store, view, settings), settings)
 
     def context(self, given: Given, view: View, budget: int | None = None) -> str:
         """Text for a prompt, on a question or on the last user turn, in about `budget` tokens at most."""
@@ -212,8 +212,8 @@ def _query(text: str) -> str:
     return text.strip().encode(errors="replace").decode()
 
 
-def _sight(store: FactStore, view: View, settings: RecallSettings) -> Sight:
-    return Sight(view, settings.moment or store.now(), is_past=bool(settings.as_of))
+def _visibility(store: FactStore, view: View, settings: RecallSettings) -> Visibility:
+    return Visibility(view, settings.moment or store.now(), is_past=bool(settings.as_of))
 
 
 def _enclosed(found: Sequence[Recollection]) -> Contribution:

@@ -18,7 +18,7 @@ _FEW_ROWS, _GROWTH_BEFORE_RECOUNT = 2_000, 1.25
 
 
 @dataclass(frozen=True)
-class Among:
+class RowFilter:
     """The rows that may be ranked, as SQL in which the full-text table has its own name."""
 
     joins: str = ""
@@ -26,12 +26,12 @@ class Among:
     values: Sequence[object] = ()
 
 
-ALL_ROWS = Among()
+ALL_ROWS = RowFilter()
 
 
-def chunks_in(view: View) -> Among:
+def chunks_in(view: View) -> RowFilter:
     joins = "CROSS JOIN chunks ON chunks.key = words.rowid CROSS JOIN records ON records.key = record"
-    return Among(joins, *view.condition())
+    return RowFilter(joins, *view.condition())
 
 
 class WordRanker:
@@ -43,10 +43,10 @@ class WordRanker:
         self._rows_with = lru_cache(_COUNTS_KEPT)(self._count)
         self._common, self._counted_to = 0, 0
 
-    def exact(self, text: str, count: int, among: Among = ALL_ROWS) -> dict[int, float]:
+    def exact(self, text: str, count: int, among: RowFilter = ALL_ROWS) -> dict[int, float]:
         return self._best(query_terms(text), count, among)
 
-    def approximate(self, text: str, count: int, among: Among = ALL_ROWS) -> dict[int, float]:
+    def approximate(self, text: str, count: int, among: RowFilter = ALL_ROWS) -> dict[int, float]:
         """With few rows, it is exact."""
         if (last := self._database.value(f"SELECT max(key) FROM {self._rows}") or 0) < _FEW_ROWS:
             return self.exact(text, count, among)
@@ -61,20 +61,20 @@ class WordRanker:
         rare = [term for term, total in totals if total <= max(_SCORED_CHUNKS, rarest)]
         if among is ALL_ROWS and len(rare) < len(telling):
             # The plus keeps SQLite from running the outer match once for each row.
-            among = Among("", f"+{self._table}.rowid IN ({self._matching})", [" OR ".join(rare)])
+            among = RowFilter("", f"+{self._table}.rowid IN ({self._matching})", [" OR ".join(rare)])
         return self._best(telling, count, among) or self._best(terms, count, among)
 
-    def with_terms(self, terms: list[str], text: str, count: int, among: Among) -> dict[int, float]:
+    def with_terms(self, terms: list[str], text: str, count: int, among: RowFilter) -> dict[int, float]:
         """`exact`, among the rows that have one of these terms."""
         condition = f"{among.condition} AND +{self._table}.rowid IN ({self._matching})"
         return self._best(
-            query_terms(text) + terms, count, Among(among.joins, condition, [*among.values, " OR ".join(terms)])
+            query_terms(text) + terms, count, RowFilter(among.joins, condition, [*among.values, " OR ".join(terms)])
         )
 
     def _count(self, term: str) -> int:
         return int(self._database.value(f"SELECT count(*) FROM ({self._matching} LIMIT ?)", term, self._common))
 
-    def _best(self, terms: list[str], count: int, among: Among) -> dict[int, float]:
+    def _best(self, terms: list[str], count: int, among: RowFilter) -> dict[int, float]:
         table = self._table
         sql = f"""SELECT {table}.rowid, -bm25({table}) FROM {table} {among.joins}
                   WHERE {table} MATCH ? AND {among.condition} ORDER BY 2 DESC LIMIT ?"""

@@ -21,7 +21,7 @@ _MAX_GPU_NEIGHBOURS = 1024
 _BLOCK_BYTES, _MAX_STAMP_BYTES = 2**20, 2**24
 
 
-class Subset:
+class VectorSubset:
     """The keys of the vectors that a view may see, with what an index has prepared for searching them."""
 
     def __init__(self, keys: Sequence[int]) -> None:
@@ -57,7 +57,7 @@ class VectorIndex:
         self._unused = np.array(database.column(f"SELECT key FROM vectors WHERE {UNUSED}"), np.int64)
 
     def nearest(
-        self, queries: Array, count: int, allowed: Subset | None = None, *, exact: bool = False
+        self, queries: Array, count: int, allowed: VectorSubset | None = None, *, exact: bool = False
     ) -> list[list[int]]:
         """For queries [B, width], the keys of the nearest vectors among `allowed`, nearest first.
 

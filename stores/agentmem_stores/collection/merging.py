@@ -23,7 +23,7 @@ from agentmem_stores.skill_library import READER
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergeCounts:
     """Counts of documents."""
 
     added: int
@@ -43,8 +43,8 @@ class _Changes:
     removed: list[str] = field(default_factory=list)
     unchanged: int = 0
 
-    def counted(self) -> Merged:
-        return Merged(len(self.added), len(self.updated), self.unchanged, len(self.removed))
+    def counted(self) -> MergeCounts:
+        return MergeCounts(len(self.added), len(self.updated), self.unchanged, len(self.removed))
 
 
 def merge_documents(
@@ -55,7 +55,7 @@ def merge_documents(
     force: bool = False,
     dry_run: bool = False,
     on_wait: Callable[[], None] = lambda: None,
-) -> Merged:
+) -> MergeCounts:
     """Bring `out` up to date with the documents of all `paths`, all at once or not at all."""
     if out.resolve() in map(Path.resolve, paths):
         raise InputError(f"{out} is the output, so it cannot be an input too")

@@ -18,7 +18,7 @@ from agentmem_stores.collection.bm25 import ALL_ROWS, WordRanker, chunks_in
 from agentmem_stores.collection.chats import chat_score, dated_words, is_chat, neighbours
 from agentmem_stores.collection.cues import Cues
 from agentmem_stores.collection.database import DATABASE, Database
-from agentmem_stores.collection.index import Subset, VectorIndex
+from agentmem_stores.collection.index import VectorIndex, VectorSubset
 from agentmem_stores.collection.records import Chunk, Passage, Record, View
 from agentmem_stores.errors import ArtifactError, InputError
 
@@ -69,7 +69,7 @@ class Collection:
         self.reading = self.database.transaction
         self._index: VectorIndex | None = None
         self._words = WordRanker(self.database)
-        self._allowed: tuple[View, Subset | None] | None = None
+        self._allowed: tuple[View, VectorSubset | None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -223,13 +223,16 @@ class Collection:
                         self._index.save(self.database)
             return self._index
 
-    def _allowed_vectors(self, view: View) -> Subset | None:
+    def _allowed_vectors(self, view: View) -> VectorSubset | None:
         """None if the view hides nothing."""
         if self._allowed is None or self._allowed[0] != view:
             scoped = not view.all_scopes and self.database.value("SELECT 1 FROM records WHERE scope > '' LIMIT 1")
             condition, values = view.condition()
             sql = f"SELECT vector FROM records JOIN chunks ON record = records.key WHERE {condition}"
-            self._allowed = view, Subset(self.database.column(sql, *values)) if scoped or view.is_filtered else None
+            self._allowed = (
+                view,
+                VectorSubset(self.database.column(sql, *values)) if scoped or view.is_filtered else None,
+            )
         return self._allowed[1]
 
     def _bm25(self, text: str, count: int, view: View) -> dict[int, float]:

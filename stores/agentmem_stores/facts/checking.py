@@ -13,7 +13,7 @@ from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.facts.adapters import adapter_path, read_adapter
 from agentmem_stores.facts.forgetting import find
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.records import Entry
+from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.timeline import unsure_pairs
 from agentmem_stores.identity import ModelIdentity
 
@@ -117,7 +117,7 @@ def history(path: Path, about: str, scope: str | None = None) -> list[dict[str, 
         return _stories(store, sorted(entries, key=lambda own: (own.until is None, own.until, own.since, own.key)))
 
 
-def _stories(store: FactStore, entries: Sequence[Entry]) -> list[dict[str, Any]]:
+def _stories(store: FactStore, entries: Sequence[LedgerEntry]) -> list[dict[str, Any]]:
     now, others = store.now(), store.entries_of({key for e in entries for key in (e.replaces, e.successor) if key})
     ids = {key: entry.id for key, entry in others.items()}
     return [
@@ -142,7 +142,7 @@ def _stories(store: FactStore, entries: Sequence[Entry]) -> list[dict[str, Any]]
     ]
 
 
-def _place(entry: Entry, now: str) -> str:
+def _place(entry: LedgerEntry, now: str) -> str:
     if entry.until is None or entry.until > now:
         return entry.place
     return "superseded" if entry.successor else "ended"

@@ -8,7 +8,7 @@ from pathlib import Path
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.records import Entry
+from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.timeline import settle
 from agentmem_stores.facts.turns import Turn
 from agentmem_stores.facts.writing import open_writer, unroute
@@ -58,7 +58,7 @@ def forget_facts(path: Path, ids: Sequence[str] = (), scope: str | None = None) 
     return Forgotten(erased + _ids(entries), _ids([e for e in entries if e.key in taught]), _ids(revived), still_said)
 
 
-def _find_with_turns(store: FactStore, ids: Sequence[str], scope: str | None) -> tuple[list[Entry], list[Turn]]:
+def _find_with_turns(store: FactStore, ids: Sequence[str], scope: str | None) -> tuple[list[LedgerEntry], list[Turn]]:
     if not ids:
         turns = store.turns.select("scope = ?", scope)
         return store.entries("scope = ?", scope) if turns else find(store, ids, scope), turns
@@ -83,13 +83,13 @@ def _erase_turns(store: FactStore, turns: Sequence[Turn]) -> None:
         store.database.run("INSERT INTO passage_words (passage_words) VALUES ('rebuild')")
 
 
-def find(store: FactStore, ids: Sequence[str], scope: str | None) -> list[Entry]:
+def find(store: FactStore, ids: Sequence[str], scope: str | None) -> list[LedgerEntry]:
     """Every version of these ids, or with none every fact of the scope. An id in several scopes needs `scope`."""
     if not ids:
         if not (entries := store.entries("scope = ?", scope)):
             raise InputError(f"{store.path} has no fact in the scope {scope!r}")
         return entries
-    found: dict[int, Entry] = {}
+    found: dict[int, LedgerEntry] = {}
     for id in ids:
         named = "(id = ?1 OR (id, scope) IN (SELECT id, scope FROM facts WHERE listed = ?1))"
         if not (entries := store.entries(f"{named} AND (?2 IS NULL OR scope = ?2)", id, scope)):
@@ -100,5 +100,5 @@ def find(store: FactStore, ids: Sequence[str], scope: str | None) -> list[Entry]
     return list(found.values())
 
 
-def _ids(entries: Sequence[Entry]) -> list[str]:
+def _ids(entries: Sequence[LedgerEntry]) -> list[str]:
     return list(dict.fromkeys(entry.id for entry in entries))

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_stores.artifact import Array
-from agentmem_stores.collection.bm25 import Among, WordRanker
+from agentmem_stores.collection.bm25 import RowFilter, WordRanker
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import match_expression
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts import KIND
-from agentmem_stores.facts.nearby import Nearby, unpacked
-from agentmem_stores.facts.records import Entry, Probe, Round, clock
+from agentmem_stores.facts.nearby import VectorScan, unpacked
+from agentmem_stores.facts.records import LedgerEntry, Probe, Round, clock
 from agentmem_stores.facts.schema import STAND_INS
 from agentmem_stores.facts.turns import Turns
 from agentmem_stores.identity import ModelIdentity
@@ -33,7 +33,7 @@ FROM facts
 
 
 @dataclass(frozen=True)
-class Sight:
+class Visibility:
     """The facts of a view that hold at `moment`: the whole ledger's, or those of the searchable layer.
 
     Only a question about the past hides turns by their dates, since another machine's clock may run ahead.
@@ -64,36 +64,36 @@ class FactStore(Collection):
             for statement in STAND_INS:
                 self.database.run(statement)
         vectors = "SELECT key, scope, vector FROM facts CROSS JOIN fact_vectors ON fact_vectors.fact = key"
-        self._nearby = Nearby(self.database, self.space.width, vectors)
+        self._nearby = VectorScan(self.database, self.space.width, vectors)
         self._fact_words = WordRanker(self.database, "fact_words", "facts")
         self.turns = Turns(self.database, self.space.width)
 
-    def entries(self, condition: str = "1", *values: object) -> list[Entry]:
+    def entries(self, condition: str = "1", *values: object) -> list[LedgerEntry]:
         """In order of arrival. `condition` is SQL over `facts`."""
         return [_entry(row) for row in self.database.run(f"{_ENTRIES} WHERE {condition} ORDER BY key", *values)]
 
-    def entries_of(self, keys: Iterable[int]) -> dict[int, Entry]:
+    def entries_of(self, keys: Iterable[int]) -> dict[int, LedgerEntry]:
         return {entry.key: entry for entry in self.entries(f"key {LISTED}", json.dumps(list(keys)))}
 
-    def versions_of(self, id: str, scope: str) -> list[Entry]:
+    def versions_of(self, id: str, scope: str) -> list[LedgerEntry]:
         """Return the facts of this scope that have this id, oldest first."""
         return self.entries("id = ? AND +scope = ?", id, scope)  # the plus keeps SQLite from using the scope index
 
-    def unrouted_entries(self) -> list[Entry]:
+    def unrouted_entries(self) -> list[LedgerEntry]:
         return self.entries("label IS NULL")
 
-    def stored_entries(self) -> list[Entry]:
+    def stored_entries(self) -> list[LedgerEntry]:
         """Return the facts whose place is `stored`, including those that have ended."""
         return self.entries("place = 'stored'")
 
-    def entries_in_weights(self, moment: str) -> list[Entry]:
+    def entries_in_weights(self, moment: str) -> list[LedgerEntry]:
         """Return the facts that are left to the model or its adapter, and have not ended by `moment`."""
         return self.entries(f"place != 'stored' AND {IN_FORCE}", moment)
 
-    def shared_entries_without_end(self) -> list[Entry]:
+    def shared_entries_without_end(self) -> list[LedgerEntry]:
         return self.entries("until IS NULL AND scope = ''")
 
-    def entries_superseded_by(self, keys: Iterable[int]) -> list[Entry]:
+    def entries_superseded_by(self, keys: Iterable[int]) -> list[LedgerEntry]:
         return self.entries(f"successor {LISTED}", json.dumps([*keys]))
 
     def count_superseded_by(self, keys: Iterable[int]) -> int:
@@ -188,40 +188,40 @@ class FactStore(Collection):
         rows = dict(self.database.run(f"SELECT fact, vector FROM fact_vectors WHERE fact {LISTED}", json.dumps(keys)))
         return unpacked(self.database, [rows.get(key, b"") for key in keys], self.space.width)
 
-    def nearest_facts(self, query: Array, count: int, sight: Sight) -> dict[int, float]:
+    def nearest_facts(self, query: Array, count: int, visibility: Visibility) -> dict[int, float]:
         """The best products with `query` [width], by key."""
-        return self._nearby.nearest(query, count, sight.view, lambda keys: self._in_sight(keys, sight))
+        return self._nearby.nearest(query, count, visibility.view, lambda keys: self._visible_keys(keys, visibility))
 
-    def facts_with_words(self, text: str, count: int, sight: Sight) -> dict[int, float]:
+    def facts_with_words(self, text: str, count: int, visibility: Visibility) -> dict[int, float]:
         """BM25 by key."""
-        among = Among("CROSS JOIN facts ON key = fact_words.rowid", *sight.condition())
+        among = RowFilter("CROSS JOIN facts ON key = fact_words.rowid", *visibility.condition())
         scores = (self._fact_words.exact if self.exact else self._fact_words.approximate)(text, count, among)
-        return {key: scores[key] for key in self._in_sight(json.dumps([*scores]), sight)}
+        return {key: scores[key] for key in self._visible_keys(json.dumps([*scores]), visibility)}
 
-    def standing(self, sight: Sight) -> list[Entry]:
+    def profile_entries(self, visibility: Visibility) -> list[LedgerEntry]:
         """The profile, oldest first. Whoever sees every scope is no one user, and gets the shared one."""
-        condition, values = sight.condition()
+        condition, values = visibility.condition()
         profile = "key IN (SELECT fact FROM profile WHERE scope IN ('', ?))"
-        return self.entries(f"{profile} AND {condition}", sight.view.scope or "", *values)
+        return self.entries(f"{profile} AND {condition}", visibility.view.scope or "", *values)
 
-    def rivals(self, key: int, sight: Sight) -> list[int]:
+    def rivals(self, key: int, visibility: Visibility) -> list[int]:
         """The latest other facts that make a claim on one of this fact's topics."""
         sql = """SELECT DISTINCT other.fact FROM claims AS claim JOIN claims AS other USING (topic, scope)
                  WHERE claim.fact = ?1 AND other.fact != ?1 ORDER BY 1 DESC LIMIT ?2"""
-        return self._in_sight(json.dumps(self.database.column(sql, key, _RIVALS)), sight)
+        return self._visible_keys(json.dumps(self.database.column(sql, key, _RIVALS)), visibility)
 
     def listed_id(self, key: int) -> str | None:
         """Its id in the searchable layer, which differs from the fact's where another fact has that."""
         id: str | None = self.database.value("SELECT listed FROM facts WHERE key = ?", key)
         return id
 
-    def _in_sight(self, keys: str, sight: Sight) -> list[int]:
-        condition, values = sight.condition()
-        if sight.view.is_filtered:
+    def _visible_keys(self, keys: str, visibility: Visibility) -> list[int]:
+        condition, values = visibility.condition()
+        if visibility.view.is_filtered:
             return [
                 e.key
                 for e in self.entries(f"key {LISTED} AND {condition}", keys, *values)
-                if sight.view.admits(e.fields)
+                if visibility.view.admits(e.fields)
             ]
         return self.database.column(f"SELECT key FROM facts WHERE key {LISTED} AND {condition}", keys, *values)
 
@@ -245,11 +245,11 @@ class FactStore(Collection):
         return self.database.run(sql, self.version, most)
 
 
-def _entry(row: Sequence[Any]) -> Entry:
+def _entry(row: Sequence[Any]) -> LedgerEntry:
     key, id, fact, source, arrived, place, label, by, reason, probe, *time, is_standing, turns = row
     asked = Probe(**_with_tuples(probe)) if probe else None
     fields: list[Any] = [key, id, Fact(**_with_tuples(fact)), source, arrived, place, label, by, reason, asked, *time]
-    return Entry(*fields, is_standing=bool(is_standing), turns=tuple(json.loads(turns)))  # type: ignore[misc]
+    return LedgerEntry(*fields, is_standing=bool(is_standing), turns=tuple(json.loads(turns)))  # type: ignore[misc]
 
 
 def _with_tuples(text: str) -> dict[str, Any]:

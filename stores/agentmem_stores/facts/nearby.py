@@ -12,7 +12,7 @@ from agentmem_stores.collection.records import View
 
 _KEPT_BYTES, _ROWS_A_READ, _WIDENING = 2**30, 8192, 8
 
-Passing = Callable[[str], Collection[int]]
+KeyFilter = Callable[[str], Collection[int]]
 """Given keys as a JSON list, those that still exist and may be found."""
 
 
@@ -30,14 +30,14 @@ class _Block:
         self.keys[start : self.count], self.vectors[start : self.count] = keys, vectors
 
 
-class Nearby:
+class VectorScan:
     """`rows` is SQL that selects a key, a scope and an fp16 vector. A key always names the same vector."""
 
     def __init__(self, database: Database, width: int, rows: str) -> None:
         self._database, self._width, self._rows = database, width, rows
         self._blocks = OrderedDict[str | None, _Block]()
 
-    def nearest(self, query: Array, count: int, view: View, passing: Passing) -> dict[int, float]:
+    def nearest(self, query: Array, count: int, view: View, passing: KeyFilter) -> dict[int, float]:
         """The best `count` products with `query` [width] in the view's scopes, by key, best first."""
         blocks = [self._block(scope) for scope in ([None] if view.all_scopes else {"", view.scope or ""})]
         keys = np.concatenate([block.keys[: block.count] for block in blocks])

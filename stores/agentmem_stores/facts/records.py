@@ -43,7 +43,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Entry:
+class LedgerEntry:
     """A fact in the ledger. `key` is its order of arrival; `label` is None until it is routed.
 
     It holds from `since` and before `until`. `replaces` and `successor` are keys of its neighbours in time.

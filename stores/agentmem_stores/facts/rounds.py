@@ -19,7 +19,7 @@ _UNDONE = "the adapter that knew it was rolled back"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RoundOutcome:
     """What a round found, by fact key. `places` has the place and the reason for each fact that it examined."""
 
     files: AdapterFiles
@@ -47,7 +47,7 @@ def round_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterat
         yield
 
 
-def commit_round(writer: FactWriter, outcome: Outcome) -> int:
+def commit_round(writer: FactWriter, outcome: RoundOutcome) -> int:
     """The adapter and the places change together. Returns the new version."""
     database = writer.database
     with writer.change() as touched:

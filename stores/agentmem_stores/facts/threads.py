@@ -14,22 +14,22 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.conversations import USER, Conversation, Said
 
 _CANDIDATES = 20
-Mark = tuple[str, int]
+TurnFingerprint = tuple[str, int]
 """A turn's digest, and which occurrence of it in its conversation the turn is."""
 Passages = Callable[[Said], Sequence[tuple[str, Array]]]
 """A turn's passages, each with its vector."""
 
 
 @dataclass(frozen=True)
-class Placed:
+class Placement:
     """For each turn, the `marks` by which it is known again, and its key if the conversation `name` has it already."""
 
     name: str
-    marks: list[Mark]
+    marks: list[TurnFingerprint]
     keys: list[int | None]
 
 
-def place(database: Database, conversation: Conversation, *, is_live: bool = False) -> Placed:
+def place_conversation(database: Database, conversation: Conversation, *, is_live: bool = False) -> Placement:
     """With `is_live`, a conversation that has just begun is new, unless it repeats the scope's very last turn."""
     scope, turns, seen = conversation.scope or "", conversation.turns, Counter[str]()
     marks = []
@@ -39,10 +39,10 @@ def place(database: Database, conversation: Conversation, *, is_live: bool = Fal
     name = conversation.id or _name_for(database, conversation, marks, is_live)
     sql = f"SELECT digest, occurrence, key FROM turns WHERE digest {LISTED} AND scope = ? AND conversation = ?"
     stored = {(digest, n): key for digest, n, key in database.run(sql, json.dumps([*seen]), scope, name)}
-    return Placed(name, marks, [stored.get(mark) for mark in marks])
+    return Placement(name, marks, [stored.get(mark) for mark in marks])
 
 
-def _name_for(database: Database, conversation: Conversation, marks: Sequence[Mark], is_live: bool) -> str:
+def _name_for(database: Database, conversation: Conversation, marks: Sequence[TurnFingerprint], is_live: bool) -> str:
     """That of the stored conversation which this one best repeats or continues, or else a new one."""
     scope, stem = conversation.scope or "", f"{(conversation.date or 'c')[:10]}-"
     spoken = [mark for mark, turn in zip(marks, conversation.turns, strict=True) if turn.role == USER] or marks[:1]
@@ -64,7 +64,7 @@ def _name_for(database: Database, conversation: Conversation, marks: Sequence[Ma
     return next(name for name in names if not database.value(taken, name, scope))
 
 
-def _is_same(given: Sequence[Mark], stored: Sequence[Mark]) -> bool:
+def _is_same(given: Sequence[TurnFingerprint], stored: Sequence[TurnFingerprint]) -> bool:
     """Only users' turns are compared, since clients write a reply anew, and may drop a history's oldest turns."""
     shared = set(stored).intersection(given)
     return len(shared) > 1 or (bool(shared) and (given[0] == stored[-1] or [*given] == stored[:1]))
@@ -76,16 +76,16 @@ def next_key(database: Database) -> int:
 
 
 def store_turns(
-    database: Database, conversation: Conversation, placed: Placed, source: str, now: str, passages: Passages
+    database: Database, conversation: Conversation, placement: Placement, source: str, now: str, passages: Passages
 ) -> list[int]:
-    """Add those that `placed` has no key for, inside the caller's transaction. Returns every turn's key."""
-    execute, scope, name = database.connection.execute, conversation.scope or "", placed.name
+    """Add those that `placement` has no key for, inside the caller's transaction. Returns every turn's key."""
+    execute, scope, name = database.connection.execute, conversation.scope or "", placement.name
     here = "FROM turns WHERE conversation = ? AND scope = ?"
     latest, number = execute(f"SELECT max(exchange), count(*) {here}", (name, scope)).fetchone()
     exchange, keys = latest, []
     last_passage = database.value("SELECT coalesce(max(key), 0) FROM passages")
     free_key = next_key(database)
-    for turn, mark, key in zip(conversation.turns, placed.marks, placed.keys, strict=True):
+    for turn, mark, key in zip(conversation.turns, placement.marks, placement.keys, strict=True):
         if key is not None:
             exchange = database.value("SELECT exchange FROM turns WHERE key = ?", key)
             keys.append(key)

@@ -28,7 +28,7 @@ WHERE NOT exclusive AND facts.successor IS NULL AND {} ORDER BY topic, claims.sc
 
 
 @dataclass
-class Member:
+class TimelineClaim:
     """One fact's claim on a topic. The last four fields are worked out by `arrange`."""
 
     key: int
@@ -42,7 +42,7 @@ class Member:
     successor: int | None = None
 
 
-def arrange(members: Sequence[Member]) -> list[Member]:
+def arrange(members: Sequence[TimelineClaim]) -> list[TimelineClaim]:
     """From order of arrival to order in time: by `valid_from`, then by arrival.
 
     A fact with no date comes after all that held when it arrived. Facts with the same value do not end each other.
@@ -76,7 +76,7 @@ def settle(database: Database, topics: Iterable[tuple[str, str]], keys: Iterable
     touched = set(keys)
     for topic, scope in topics:
         rows = database.run(_MEMBERS, topic, scope)
-        members = [Member(key, frozenset(json.loads(value)), *rest) for key, value, *rest in rows]
+        members = [TimelineClaim(key, frozenset(json.loads(value)), *rest) for key, value, *rest in rows]
         for member in (own for group in _by_subject(members) for own in arrange(group)):
             database.run(
                 "UPDATE claims SET since = ?, until = ?, replaces = ?, successor = ? "
@@ -106,7 +106,7 @@ def paired_keys(database: Database, keys: Collection[int] | None = None) -> set[
     return {key for pair in unsure_pairs(database, keys) for key in pair}
 
 
-def _by_subject(members: list[Member]) -> Iterator[list[Member]]:
+def _by_subject(members: list[TimelineClaim]) -> Iterator[list[TimelineClaim]]:
     """The same question about two subjects that the user tells apart is two topics."""
     if len({member.subject for member in members} - {""}) < 2:
         yield members

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentmem_stores.artifact import Array
-from agentmem_stores.collection.bm25 import ALL_ROWS, Among, WordRanker
+from agentmem_stores.collection.bm25 import ALL_ROWS, RowFilter, WordRanker
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.nearby import Nearby, unpacked
+from agentmem_stores.facts.nearby import VectorScan, unpacked
 from agentmem_stores.sources.conversations import ASSISTANT, USER
 
 _TURNS = "SELECT key, id, scope, conversation, exchange, role, speaker, date, source, text, metadata FROM turns"
@@ -58,7 +58,7 @@ class Turns:
         self._database, self._width = database, width
         self._words = WordRanker(database, "passage_words", "passages")
         rows = "SELECT key, scope, vector FROM passages WHERE role = '{}'"
-        self._nearby = {role: Nearby(database, width, rows.format(role)) for role in (USER, ASSISTANT)}
+        self._nearby = {role: VectorScan(database, width, rows.format(role)) for role in (USER, ASSISTANT)}
 
     def count(self) -> int:
         return int(self._database.value("SELECT count(*) FROM turns"))
@@ -88,7 +88,7 @@ class Turns:
 
     def matching(self, text: str, count: int, view: View, until: str | None) -> dict[int, float]:
         """BM25 by the keys of passages."""
-        among = Among("CROSS JOIN passages ON key = passage_words.rowid", *view.scope_condition("passages"))
+        among = RowFilter("CROSS JOIN passages ON key = passage_words.rowid", *view.scope_condition("passages"))
         scores = self._words.approximate(text, count, ALL_ROWS if view.all_scopes else among)
         return {key: scores[key] for key in self._passing(json.dumps([*scores]), view, until)}
 

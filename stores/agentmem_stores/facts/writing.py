@@ -19,7 +19,17 @@ from agentmem_stores.facts import KIND
 from agentmem_stores.facts.adapters import remove_unlisted_adapters
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore
 from agentmem_stores.facts.marks import end_of, is_standing, with_marks
-from agentmem_stores.facts.records import KNOWN, NON_WRITE, STORED, WRITE_NEW, Claim, Entry, Probe, Verdict, fact_hash
+from agentmem_stores.facts.records import (
+    KNOWN,
+    NON_WRITE,
+    STORED,
+    WRITE_NEW,
+    Claim,
+    LedgerEntry,
+    Probe,
+    Verdict,
+    fact_hash,
+)
 from agentmem_stores.facts.schema import TABLES, UPGRADE
 from agentmem_stores.facts.threads import next_key
 from agentmem_stores.facts.timeline import settle
@@ -47,7 +57,7 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Sample:
+class RouterSample:
     """A probed fact, for the router to learn from. The features are fp32."""
 
     need: float
@@ -171,7 +181,7 @@ class FactWriter(CollectionWriter, FactStore):
                 return True
         return False
 
-    def judge(self, verdicts: Mapping[int, Verdict], samples: Mapping[int, Sample]) -> None:
+    def judge(self, verdicts: Mapping[int, Verdict], samples: Mapping[int, RouterSample]) -> None:
         """A fact that was forgotten meanwhile stays so."""
         with self.change() as touched:
             version = self.version
@@ -216,7 +226,7 @@ class FactWriter(CollectionWriter, FactStore):
         self._delete(self.database.column(f"SELECT listed FROM facts WHERE key {LISTED} AND listed > ''", listed))
         self.database.run(f"UPDATE facts SET listed = NULL WHERE key {LISTED}", listed)
 
-    def _relist(self, entries: Sequence[Entry]) -> None:
+    def _relist(self, entries: Sequence[LedgerEntry]) -> None:
         """These are in the searchable layer and should not be, or the other way round."""
         keys = json.dumps([entry.key for entry in entries])
         leaving = set(self.database.column(f"SELECT key FROM facts WHERE key {LISTED} AND listed > ''", keys))
@@ -228,7 +238,7 @@ class FactWriter(CollectionWriter, FactStore):
             self.add_vectors(hashes, vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12))
         self._put(map(self._listing, coming))
 
-    def _listing(self, entry: Entry) -> tuple[Record, list[Chunk]]:
+    def _listing(self, entry: LedgerEntry) -> tuple[Record, list[Chunk]]:
         fact, name = entry.fact, entry.id
         while self.record(name):  # two scopes may use one id, and so may a fact and its version that is yet to hold
             name += f"@{entry.key}"

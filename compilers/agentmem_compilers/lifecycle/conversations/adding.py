@@ -14,7 +14,7 @@ from agentmem_compilers.progress import Step
 from agentmem_stores.artifact import Array
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.marks import is_first_person, is_vital
-from agentmem_stores.facts.threads import place, store_turns
+from agentmem_stores.facts.threads import place_conversation, store_turns
 from agentmem_stores.facts.turns import Turn
 from agentmem_stores.facts.writing import Arrival, open_writer
 from agentmem_stores.sources.conversations import USER, Conversation, Said
@@ -29,7 +29,7 @@ _PASSAGE_TOKENS, _PROFILE_CHARACTERS, _TURNS_A_COMMIT, _BATCH = 160, 300, 2048, 
 
 
 @dataclass
-class Kept:
+class StoredTurns:
     """`keys` are those of every turn given, and `new` the turns that the store lacked."""
 
     keys: list[int] = field(default_factory=list)
@@ -39,14 +39,14 @@ class Kept:
 
 def keep_conversations(
     given: Sequence[tuple[Conversation, str]], store: FactStore, runtime: Runtime, *, is_live: bool = False
-) -> Kept:
-    """Each comes with its FILE:LINE, and is stored whole or not at all. See `place` for `is_live`."""
-    kept, part, size = Kept(left_out=sum(conversation.left_out for conversation, _ in given)), [], 0
+) -> StoredTurns:
+    """Each comes with its FILE:LINE, and is stored whole or not at all. See `place_conversation` for `is_live`."""
+    kept, part, size = StoredTurns(left_out=sum(conversation.left_out for conversation, _ in given)), [], 0
     for done, (conversation, source) in enumerate(given, 1):
         if (conversation := without_recalled(conversation)).turns:
             part.append((conversation, source))
         if (size := size + len(conversation.turns)) >= _TURNS_A_COMMIT or done == len(given):
-            _keep(part, store, _Encoded(runtime, store.space.document_prompt), is_live, kept)
+            _keep(part, store, _TurnEncoder(runtime, store.space.document_prompt), is_live, kept)
             runtime.progress(Step("storing conversations", done, len(given)))
             part, size = [], 0
     return kept
@@ -74,10 +74,10 @@ def fact_of(turn: Turn, sentence: str) -> Arrival:
 
 def _known(store: FactStore, conversation: Conversation, is_live: bool) -> list[int | None]:
     with store.reading():
-        return place(store.database, conversation, is_live=is_live).keys
+        return place_conversation(store.database, conversation, is_live=is_live).keys
 
 
-class _Encoded:
+class _TurnEncoder:
     """The passages of turns and their vectors, made once."""
 
     def __init__(self, runtime: Runtime, prompt: str) -> None:
@@ -105,7 +105,7 @@ def _key(turn: Said) -> tuple[str, str]:
 
 
 def _keep(
-    given: Sequence[tuple[Conversation, str]], store: FactStore, encoded: _Encoded, is_live: bool, kept: Kept
+    given: Sequence[tuple[Conversation, str]], store: FactStore, encoded: _TurnEncoder, is_live: bool, kept: StoredTurns
 ) -> None:
     """Turns are encoded before the store is locked, and placed again once it is."""
     known = [_known(store, conversation, is_live) for conversation, _ in given]
@@ -118,10 +118,10 @@ def _keep(
     with open_writer(store.path) as writer, writer.change() as touched:
         new: list[int] = []
         for conversation, source in given:
-            placed = place(writer.database, conversation, is_live=is_live)
-            keys = store_turns(writer.database, conversation, placed, source, writer.now(), encoded.of)
+            placement = place_conversation(writer.database, conversation, is_live=is_live)
+            keys = store_turns(writer.database, conversation, placement, source, writer.now(), encoded.of)
             kept.keys += keys
-            new += [key for key, before in zip(keys, placed.keys, strict=True) if before is None]
+            new += [key for key, before in zip(keys, placement.keys, strict=True) if before is None]
         kept.new += (turns := [*writer.turns.by_key(new).values()])
         if sentences := [(turn, sentence) for turn in turns for sentence in _vital_sentences(turn)]:
             vectors = np.stack([encoded.of(Said(USER, USER, sentence))[0][1] for _, sentence in sentences])

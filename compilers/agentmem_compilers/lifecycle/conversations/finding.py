@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from agentmem_compilers.lifecycle.recollection import Recollection
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.cues import USER_BONUS, Cues, with_neighbour
-from agentmem_stores.facts.ledger import FactStore, Sight
+from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.turns import TurnPassage
 from agentmem_stores.sources.conversations import ASSISTANT, USER
 
@@ -23,10 +23,15 @@ class _Scored:
 
 
 def find_exchanges(
-    store: FactStore, text: str, vector: Array, count: int, sight: Sight, word_weight: float = TURN_WORD_WEIGHT
+    store: FactStore,
+    text: str,
+    vector: Array,
+    count: int,
+    visibility: Visibility,
+    word_weight: float = TURN_WORD_WEIGHT,
 ) -> list[Recollection]:
     """Best first. Each shows what the user said, and the best passage of the replies if that matches better."""
-    turns, cues, view, until = store.turns, Cues.of(text), sight.view, sight.turns_until
+    turns, cues, view, until = store.turns, Cues.of(text), visibility.view, visibility.turns_until
     if not count or not turns.are_in(view):
         return []
     words = turns.matching(text, 2 * max(count, _CANDIDATES), view, until) if word_weight else {}
@@ -62,10 +67,12 @@ def find_exchanges(
     return sorted(found, key=lambda item: (-item.score, -item.key))[:count]
 
 
-def user_passages(store: FactStore, query: Array, question: Array, count: int, sight: Sight) -> list[Recollection]:
+def user_passages(
+    store: FactStore, query: Array, question: Array, count: int, visibility: Visibility
+) -> list[Recollection]:
     """What users said, nearest to `query` [width], each with its cosine to `question`."""
-    turns, until = store.turns, sight.turns_until
-    passages = turns.passages(turns.nearest(query, count, sight.view, USER, until), sight.view, until)
+    turns, until = store.turns, visibility.turns_until
+    passages = turns.passages(turns.nearest(query, count, visibility.view, USER, until), visibility.view, until)
     said = turns.by_key(passage.turn for passage in passages)
     return [Recollection.of_exchange([(said[p.turn], p)], float(p.vector @ question), 0) for p in passages]
 

@@ -44,7 +44,7 @@ _PIECE_CHARACTERS, _PIECES, _REPLY_TOKENS, _FACTS_A_PIECE = 1200, 4, 96, 6
 
 
 @dataclass
-class Written:
+class WrittenFacts:
     """`dropped` counts proposals by reason. `unread` turns are tried again when their conversation is next added."""
 
     facts: int = 0
@@ -53,9 +53,11 @@ class Written:
     problem: str | None = None
 
 
-def write_facts(store: FactStore, runtime: Runtime, keys: Collection[int], write: Write, batch_size: int) -> Written:
+def write_facts(
+    store: FactStore, runtime: Runtime, keys: Collection[int], write: Write, batch_size: int
+) -> WrittenFacts:
     """From those of these turns that no model has read. Each batch is committed, and a failure ends the work."""
-    turns, written = sorted(store.turns.unread(keys), key=lambda turn: len(turn.text)), Written()
+    turns, written = sorted(store.turns.unread(keys), key=lambda turn: len(turn.text)), WrittenFacts()
     for start in range(0, len(turns), batch_size):
         runtime.progress(Step("writing facts", start, len(turns)))
         batch = turns[start : start + batch_size]

@@ -18,7 +18,7 @@ _CORRECTED_SHARE, _BATCHES_SORTED = 0.15, 4
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingBatch:
     """One step. A sentence is split where its answer starts, since only what follows is to be learned."""
 
     system: str
@@ -26,13 +26,13 @@ class Lesson:
     sentences: Sequence[tuple[str, str]]
 
 
-def lessons_for(
+def training_batches(
     facts: Mapping[int, Fact],
     probes: Mapping[int, Probe],
     new: Collection[int],
     held_out: Collection[str],
     settings: ConsolidateSettings,
-) -> list[Lesson]:
+) -> list[TrainingBatch]:
     """A `new` fact is taught in all its wordings, and any other replayed in one. No `held_out` wording is used."""
     rng, banned = random.Random(settings.seed), set(map(english.plain, held_out))
     replies = {key: reply_of(fact) for key, fact in facts.items()}
@@ -40,7 +40,7 @@ def lessons_for(
         (text[:at].rstrip(), text[len(text[:at].rstrip()) :]) for key in new for text, at, _ in [replies[key]] if at
     ]
     answers = [probe.answers[0] for probe in probes.values()]
-    lessons: list[Lesson] = []
+    lessons: list[TrainingBatch] = []
     for epoch in range(max(settings.epochs, settings.min_steps)):
         if epoch >= settings.epochs and len(lessons) >= settings.min_steps:
             break
@@ -60,7 +60,8 @@ def lessons_for(
         batches = _batches(exchanges, settings.batch_size, rng)
         rng.shuffle(sentences)
         lessons += [
-            Lesson(rng.choice(_SYSTEMS), batch, sentences[place :: len(batches)]) for place, batch in enumerate(batches)
+            TrainingBatch(rng.choice(_SYSTEMS), batch, sentences[place :: len(batches)])
+            for place, batch in enumerate(batches)
         ]
     return lessons
 
