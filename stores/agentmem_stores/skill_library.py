@@ -17,9 +17,9 @@ from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.skill_file import CompiledSkill, read_skill
 from agentmem_stores.skill_text import KIND as SKILL_TEXT
 from agentmem_stores.skill_text import SkillText, decode_skill_text
-from agentmem_stores.sources.skills import SkillSource, is_skill_name, parse_skill
+from agentmem_stores.sources.skills import LIBRARY_MARKER, SkillSource, is_skill_name, parse_skill
 
-READER, LOCATIONS, INDEX = "reader.safetensors", "locations.json", "index.faiss"
+READER, LOCATIONS, INDEX = LIBRARY_MARKER, "locations.json", "index.faiss"
 TEXT, PROMPTS, REPORT, ORIGIN = "SKILL.md", "prompts.jsonl", "report.json", "origin.json"
 REFERENCES, TOOLS, EXAMPLES = "references.json", "tools.json", "examples.jsonl"
 _SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN)  # These are the files in sources/NAME/.

@@ -21,6 +21,7 @@ _MAX_FOLDER_DEPTH = 16
 _SKILL_SUFFIXES = (".md", ".markdown", ".txt")
 _REFERENCE_SUFFIXES = (*_SKILL_SUFFIXES, ".rst", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml")
 _NOT_SKILLS = {"readme", "license", "licence", "notice", "changelog", "contributing", "requirements", "prompts"}
+LIBRARY_MARKER = "reader.safetensors"  # A folder with this file is a skill library, and holds no sources.
 EVIDENCE = "evidence.json"  # This file lies beside a mined skill and describes it, but is not part of it.
 _PICK, _PIN = "agentmem-pick", "agentmem-pin"
 _MAX_DESCRIPTION_READ = 64 * MAX_DESCRIPTION
@@ -248,7 +249,7 @@ def _with_neighbours(skill: SkillSource, record_files: Callable[[Path], dict[str
     if owns_folder:
         for parent, folders, files in os.walk(folder):
             folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-            if (Path(parent) / "reader.safetensors").exists():  # A library was built inside the skill's folder.
+            if (Path(parent) / LIBRARY_MARKER).exists():  # A library was built inside the skill's folder.
                 folders.clear()
                 continue
             bundled += [Path(parent, name) for name in files if not name.startswith(".")]

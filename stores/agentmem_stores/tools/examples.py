@@ -10,9 +10,9 @@ from pathlib import Path
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.privacy.stand_ins import StandIns
-from agentmem_stores.skill_library import READER
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.messages import TOOL, ToolCall
+from agentmem_stores.sources.skills import LIBRARY_MARKER
 from agentmem_stores.sources.text import STDIN, display_name, read_bytes
 from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, Episode, parsed
 from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
@@ -75,7 +75,7 @@ class ExampleReader:
     def _episodes(
         self, paths: Sequence[Path], exclude: Collection[Path], examples: Examples
     ) -> Iterator[tuple[str, Episode]]:
-        listing = list_files(paths, SUFFIXES, exclude, READER)
+        listing = list_files(paths, SUFFIXES, exclude, LIBRARY_MARKER)
         examples.read += [*listing.folders, *(path for path, _ in listing.files if path != STDIN)]
         examples.skipped += [f"{path}: not named as a log ({', '.join(SUFFIXES)})" for path in listing.passed_over]
         reader = LogReader(self.encoding, self.skip_bad, examples.skipped)
