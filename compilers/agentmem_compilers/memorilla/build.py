@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from agentmem_compilers.memorilla import store as document_store
+from agentmem_compilers.documents import KIND as DOCUMENT_STORE
 from agentmem_compilers.memorilla.plan import Plan, plan_module
 from agentmem_compilers.memorilla.settings import ModuleSettings
 from agentmem_compilers.models.retriever import Retriever
@@ -45,7 +45,7 @@ def build_module(settings: ModuleSettings, progress: Progress = silent, *, check
 
     With `check`, nothing is built, and a stale module raises a GateError.
     """
-    with Collection(settings.store, document_store.KIND) as store:
+    with Collection(settings.store, DOCUMENT_STORE) as store:
         plan = plan_module(settings, store, progress)
         if plan.current and not plan.is_stale:
             return _checked_result(plan, plan.current.artifact, "unchanged")
