@@ -11,8 +11,8 @@ from agentmem_stores.guidelines.wording import (
     SAME_SUBJECT,
     is_near_duplicate,
     is_opposite,
-    overlap,
-    subject,
+    jaccard,
+    subject_stems,
     takes_other_side,
 )
 
@@ -78,15 +78,15 @@ def _most_typical_first(members: list[Finding]) -> list[Finding]:
     """Of a model's wordings of one moment, the one that most of the others resemble is the least likely to be wrong."""
     if not all(member.moment and member.origin == MODEL for member in members):
         return members
-    votes = Counter(stem for member in members for stem in subject(member.text) for _ in member.evidence)
-    typical = max(members, key=lambda member: fmean([votes[stem] for stem in subject(member.text)] or [0]))
+    votes = Counter(stem for member in members for stem in subject_stems(member.text) for _ in member.evidence)
+    typical = max(members, key=lambda member: fmean([votes[stem] for stem in subject_stems(member.text)] or [0]))
     return [typical, *(member for member in members if member is not typical)]
 
 
 def _same_case(one: Finding, other: Finding, *, vague: bool = False) -> bool:
     """With `vague`, advice that names no trigger applies to every case."""
-    a, b = subject(one.trigger), subject(other.trigger)
-    return overlap(a, b) >= _SAME_TRIGGER or (vague and not (a and b))
+    a, b = subject_stems(one.trigger), subject_stems(other.trigger)
+    return jaccard(a, b) >= _SAME_TRIGGER or (vague and not (a and b))
 
 
 def _similar(findings: Sequence[Finding]) -> Iterator[tuple[int, int]]:
@@ -94,7 +94,7 @@ def _similar(findings: Sequence[Finding]) -> Iterator[tuple[int, int]]:
 
     Mined findings share templates, and are grouped by what they were mined from instead.
     """
-    subjects = {place: subject(own.text) for place, own in enumerate(findings) if own.origin != MINED}
+    subjects = {place: subject_stems(own.text) for place, own in enumerate(findings) if own.origin != MINED}
     frequency = Counter(stem for stems in subjects.values() for stem in stems)
     holders: defaultdict[str, list[int]] = defaultdict(list)
     for place, stems in subjects.items():

@@ -2,7 +2,7 @@
 
 import re
 
-from agentmem_stores.guidelines.wording import subject
+from agentmem_stores.guidelines.wording import subject_stems
 
 RIVALS = (
     ("npm", "pnpm", "yarn", "bun"),
@@ -39,7 +39,9 @@ _CLAUSE_END = re.compile(r"(?:[;,:]|\.(?=\s)| but | and (?=(?:use|run|call)\b))(
 _AGAINST = re.compile(
     r"(?i)(?<![\w-])(?:not|never|no|don['\u2019]t|avoid|stop|without|instead of|rather than|leave out|over)(?![\w-])"
 )
-_FRAME = subject("when you call first run use using we here instead repo repository project pass set rather than stop")
+_FRAME = subject_stems(
+    "when you call first run use using we here instead repo repository project pass set rather than stop"
+)
 _MAX_ADVICE = 1000
 
 
@@ -67,12 +69,12 @@ def rivals_in(text: str) -> set[str]:
 
 def substance_of(advice: str) -> frozenset[str]:
     """Its stems, less its reason and the words that any advice has."""
-    return subject(" ".join(sides_of(advice))) - _FRAME
+    return subject_stems(" ".join(sides_of(advice))) - _FRAME
 
 
 def is_only_a_choice(advice: str) -> bool:
     """Whether it says little more than which of some rivals to use."""
-    named = subject(" ".join(rivals_in(advice.casefold())))
+    named = subject_stems(" ".join(rivals_in(advice.casefold())))
     return bool(choices_in(advice)) and len(substance_of(advice) - named) <= 1
 
 

@@ -26,7 +26,7 @@ from agentmem_stores.guidelines.episodes import read_run
 from agentmem_stores.guidelines.places import put_place
 from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.processing import recipes_starting_with, set_recipe
-from agentmem_stores.guidelines.records import Identity
+from agentmem_stores.guidelines.records import EpisodeIdentity
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, Episode
@@ -78,7 +78,7 @@ class _Turn:
 @dataclass(frozen=True)
 class _Attempt:
     turn: _Turn
-    identity: Identity
+    identity: EpisodeIdentity
     episode: Episode
     attempted: Attempted
     proposal: Proposal = field(default_factory=Proposal)

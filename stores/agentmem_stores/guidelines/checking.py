@@ -39,45 +39,48 @@ def describe_store(path: Path) -> dict[str, Any]:
 
 
 def episode_places(path: Path) -> list[tuple[str, str]]:
-    """Each episode's id, with FILE:LINE for every log that had it."""
+    """Return an (episode id, FILE:LINE) pair for every log that holds each episode."""
     with GuidelineStore(path) as store:
         return store.run("SELECT episode, name || ':' || line FROM places ORDER BY name, line")
 
 
 def check_store(path: Path) -> list[str]:
-    """Read every record. Raises ArtifactError if one is damaged, and returns the warnings."""
+    """Read every record and return the warnings. Raises ArtifactError if a record is damaged."""
     with GuidelineStore(path) as store, store.transaction():
-        if (finding := store.value("PRAGMA integrity_check(1)")) != "ok":
-            raise damaged(path, " ".join(finding.split()))
+        if (verdict := store.value("PRAGMA integrity_check(1)")) != "ok":
+            raise damaged(path, " ".join(verdict.split()))
         ids = {read_run(store, id).id for id in episode_ids(store)}
         playbook = read_playbook(store)
         cited = {evidence.episode for _, finding in read_findings(store) for evidence in finding.evidence}
-        if (cited | {source.episode for own in playbook.guidelines for source in own.sources}) - ids:
+        sources = {source.episode for guideline in playbook.guidelines for source in guideline.sources}
+        if (cited | sources) - ids:
             raise damaged(path, "a guideline cites an episode that is not there")
         return playbook.warnings
 
 
 def conflicts(playbook: Playbook) -> list[tuple[Guideline, Guideline]]:
-    """Pairs that are not yet settled by a rejection or a removal, the better one first."""
-    open_ones = {own.id: own for own in playbook.guidelines if own.status in (ACTIVE, HELD)}
-    pairs = ((own, open_ones[id]) for own in open_ones.values() for id in own.conflicts if id in open_ones)
-    return [(one, other) for one, other in pairs if one.rank < other.rank]
+    """Return the conflicting pairs that no rejection or removal has settled, with the better guideline first."""
+    unsettled = {guideline.id: guideline for guideline in playbook.guidelines if guideline.status in (ACTIVE, HELD)}
+    pairs = (
+        (guideline, unsettled[id]) for guideline in unsettled.values() for id in guideline.conflicts if id in unsettled
+    )
+    return [(guideline, rival) for guideline, rival in pairs if guideline.rank < rival.rank]
 
 
 def difference(old: Playbook, new: Playbook) -> dict[str, list[dict[str, Any]]]:
-    """`added`, `removed` and `changed`. A guideline that was merged into another has changed, not gone."""
-    owners = {alias: own for own in new.guidelines for alias in own.aliases}
+    """Return the `added`, `removed` and `changed` guidelines. One that was merged into another counts as changed."""
+    owners = {alias: guideline for guideline in new.guidelines for alias in guideline.aliases}
     removed, changed, matched = [], [], set()
     for before in old.guidelines:
         if (after := next((owners[alias] for alias in (before.id, *before.aliases) if alias in owners), None)) is None:
             removed.append(_brief(before))
             continue
         matched.add(after.id)
-        pairs = {name: [getattr(own, name) for own in (before, after)] for name in ("id", *_COMPARED)}
+        pairs = {name: [getattr(guideline, name) for guideline in (before, after)] for name in ("id", *_COMPARED)}
         if changes := {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}:
             changed.append(_brief(after) | {"changes": changes})
     return {
-        "added": [_brief(own) for own in new.guidelines if own.id not in matched],
+        "added": [_brief(guideline) for guideline in new.guidelines if guideline.id not in matched],
         "removed": removed,
         "changed": changed,
     }

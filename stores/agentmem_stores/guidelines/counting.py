@@ -8,19 +8,21 @@ from collections.abc import Collection, Sequence
 
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.guidelines.database import GuidelineStore
-from agentmem_stores.guidelines.records import Identity
+from agentmem_stores.guidelines.records import EpisodeIdentity
 from agentmem_stores.guidelines.schema import OPENING, TIP
 
 
-def all_identities(store: GuidelineStore) -> dict[str, Identity]:
+def all_identities(store: GuidelineStore) -> dict[str, EpisodeIdentity]:
     return _identities(store, "1")
 
 
-def identities_of(store: GuidelineStore, ids: Collection[str]) -> dict[str, Identity]:
+def identities_of(store: GuidelineStore, ids: Collection[str]) -> dict[str, EpisodeIdentity]:
     return _identities(store, f"id {LISTED}", json.dumps([*ids]))
 
 
-def identities_starting_at(store: GuidelineStore, first_states: Sequence[str], through: str) -> dict[str, Identity]:
+def identities_starting_at(
+    store: GuidelineStore, first_states: Sequence[str], through: str
+) -> dict[str, EpisodeIdentity]:
     """Return the episodes that start at one of these states and pass `through` another, unless that is empty."""
     return _identities(store, f"{OPENING} {LISTED} AND instr(identity, ?)", json.dumps(first_states), through)
 
@@ -55,7 +57,7 @@ def uncounted_ids(store: GuidelineStore) -> set[str]:
     return set(store.column("SELECT episode FROM uncounted"))
 
 
-def _identities(store: GuidelineStore, condition: str, *parameters: object) -> dict[str, Identity]:
+def _identities(store: GuidelineStore, condition: str, *parameters: object) -> dict[str, EpisodeIdentity]:
     with store.decoding():
         rows = store.each(f"SELECT id, identity FROM episodes WHERE {condition} ORDER BY id", *parameters)
-        return {id: Identity(**json.loads(identity)) for id, identity in rows}
+        return {id: EpisodeIdentity(**json.loads(identity)) for id, identity in rows}

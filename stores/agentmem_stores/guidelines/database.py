@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class GuidelineStore(Database):
-    """Close it, or use it in a `with` block."""
+    """An open guideline store. Close its connection, or use it in a `with` block."""
 
     def __init__(self, folder: Path) -> None:
         if not (folder / DATABASE).is_file():
@@ -35,13 +35,13 @@ class GuidelineStore(Database):
         self.connection.close()
 
     def option(self, name: str) -> Any:
-        """A setting that may be absent."""
+        """Return a setting, or None if it is not set."""
         is_set = self.value("SELECT 1 FROM settings WHERE name = ?", name)
         return self.setting(name, object) if is_set else None
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Around the reading of JSON cells, which SQLite does not check."""
+        """Report an error in decoding JSON cells as damage to the store, since SQLite does not check them."""
         try:
             yield
         except (ValueError, KeyError, TypeError) as error:
@@ -49,7 +49,10 @@ class GuidelineStore(Database):
 
 
 class Draft(GuidelineStore):
-    """A copy in SQLite's own temporary file, which no kill can leave behind. `base` is the generation copied."""
+    """A working copy of a store, in a temporary file of SQLite's that even a killed process cannot leave behind.
+
+    `base` is the generation that was copied, or None for a new store.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.kind, self.base = folder, KIND, None
@@ -88,12 +91,15 @@ class Draft(GuidelineStore):
         self._unchanged = self.connection.total_changes
 
     def keep(self, name: str, value: object) -> None:
-        """Like `set`, but the same value is no change."""
+        """Change a setting like `set`, but leave the draft unchanged if the value is the same."""
         if json.loads(json.dumps(value)) != self.option(name):
             self.set(name, value)
 
     def publish(self) -> bool:
-        """Replace the store in one transaction, under `write_lock`. False if another writer got there first."""
+        """Replace the store with this draft in one transaction. The caller must hold `write_lock`.
+
+        Returns False if another writer has changed the store since it was copied.
+        """
         if _generation(self.folder) != self.base:
             return False
         self._commit()
@@ -106,7 +112,8 @@ class Draft(GuidelineStore):
 
     def _commit(self) -> None:
         self.set("generation", self.generation + 1)
-        for erase in self.on_erasure:  # first, so that a kill cannot leave copies of what the store has forgotten
+        # Copies are erased before the commit, so that a killed process cannot leave what the store has forgotten.
+        for erase in self.on_erasure:
             erase()
         self.run("COMMIT")
         if self.on_erasure:
@@ -114,7 +121,7 @@ class Draft(GuidelineStore):
 
 
 class _InPlace(Draft):
-    """A transaction on the store itself."""
+    """A draft that is a transaction on the store itself, and not a copy."""
 
     def __init__(self, folder: Path) -> None:
         GuidelineStore.__init__(self, folder)
@@ -127,7 +134,7 @@ class _InPlace(Draft):
 
 
 def change_briefly(folder: Path, work: Callable[[Draft], T]) -> T:
-    """Like `change`, for work that waits for no model. It copies nothing, and so keeps other writers waiting."""
+    """Like `change`, for work that calls no model. It skips the copy, so other writers wait until it ends."""
     if not (folder / DATABASE).exists():
         return change(folder, work)
     require_writable(folder)
@@ -139,12 +146,15 @@ def change_briefly(folder: Path, work: Callable[[Draft], T]) -> T:
 
 
 def open_or_empty(folder: Path) -> GuidelineStore:
-    """For reading a store that a build is about to make."""
+    """Open a store for reading, or an empty stand-in if a build has yet to create it."""
     return GuidelineStore(folder) if (folder / DATABASE).exists() else Draft(folder)
 
 
 def change(folder: Path, work: Callable[[Draft], T]) -> T:
-    """Apply `work` whole or not at all. It holds no lock, unless another writer forces it to start again."""
+    """Apply `work` to a draft, and publish all of its changes or none.
+
+    The work holds no lock. If another writer publishes first, the work runs a second time, under the lock.
+    """
     require_writable(folder)
     with Draft(folder) as draft:
         result = work(draft)

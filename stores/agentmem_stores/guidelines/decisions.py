@@ -1,4 +1,4 @@
-"""What people and their agents say of guidelines: votes, and entries in the review file."""
+"""Feedback on guidelines from people and their agents: votes, and entries in the review file."""
 
 import uuid
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from agentmem_stores.hashing import content_hash
 
 
 def give_feedback(path: Path, ids: Sequence[str], *, helpful: bool, run: str | None = None) -> list[Guideline]:
-    """Count one vote for each. A named `run` has one vote a guideline, so that a repeated job counts once."""
+    """Count one vote for each guideline. A named `run` votes once per guideline, so a repeated job counts once."""
     voter = content_hash("run", run) if run else uuid.uuid4().hex
     with GuidelineStore(path) as store, write_lock(path), store.transaction(write=True):
         for guideline in read_playbook(store).named(ids):
@@ -36,9 +36,9 @@ def add_votes(store: GuidelineStore, id: str, voter: str, helpful: int, harmful:
 def decide(
     path: Path, ids: Sequence[str], status: str | None = None, text: str | None = None, trigger: str | None = None
 ) -> list[Guideline]:
-    """Add a decision on each to the review file. Returns them as they then stand."""
+    """Append a decision on each guideline to the review file, and return the guidelines with it applied."""
     decision = Decision("", status, one_line(text or "") or None, one_line(trigger or "") or None)
     with GuidelineStore(path) as store, write_lock(path):
         named = read_playbook(store).named(ids)
-        append_decisions(store, [replace(decision, id=own.id, was=own.line) for own in named])
+        append_decisions(store, [replace(decision, id=guideline.id, was=guideline.line) for guideline in named])
         return read_playbook(store).named(ids)

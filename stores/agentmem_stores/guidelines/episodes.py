@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.guidelines.database import GuidelineStore, compact_json
-from agentmem_stores.guidelines.records import Identity, Run
+from agentmem_stores.guidelines.records import EpisodeIdentity, Run
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.trajectories.episode import Episode, Step
 
@@ -51,7 +51,7 @@ def stored_copy(store: GuidelineStore, id: str) -> tuple[str, str, str] | None:
     return next(iter(store.run("SELECT outcome, redaction, copy FROM episodes WHERE id = ?", id)), None)
 
 
-def insert_episode(store: GuidelineStore, run: Run, identity: Identity, redaction: str, copy_rank: str) -> None:
+def insert_episode(store: GuidelineStore, run: Run, identity: EpisodeIdentity, redaction: str, copy_rank: str) -> None:
     row = (run.id, run.task, run.episode.outcome, redaction, copy_rank, _put_instructions(store, run))
     sql = "INSERT INTO episodes VALUES (?, ?, ?, 0, '', ?, ?, ?, ?, ?)"
     store.run(sql, *row, json.dumps(vars(identity)), encode_run(run))

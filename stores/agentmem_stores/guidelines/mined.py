@@ -16,7 +16,7 @@ _SUPPORTING = "FROM mined_topics JOIN sightings USING (topic)"
 
 
 @dataclass(frozen=True)
-class Lesson:
+class MinedFinding:
     """A finding whose evidence is the sightings of `topics`.
 
     If an episode has sightings of several of these topics, the one of the earliest topic is cited.
@@ -26,7 +26,7 @@ class Lesson:
     topics: Sequence[Topic]
 
 
-def put_mined(store: GuidelineStore, mined: Lesson) -> None:
+def put_mined(store: GuidelineStore, mined: MinedFinding) -> None:
     finding = mined.finding
     row = (finding.key, bool(finding.stances), encode_finding(finding))
     store.run("INSERT OR IGNORE INTO mined VALUES (?, ?, ?)", *row)

@@ -1,4 +1,4 @@
-"""A store's guidelines as they stand: what was derived, with the votes and the review applied."""
+"""A store's current guidelines: the derived ones, with the votes and the review file applied."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ UNHELPFUL = "unhelpful"
 
 @dataclass(frozen=True)
 class Playbook:
-    """`guidelines` has all of them, best first. `warnings` name decisions that match nothing."""
+    """`guidelines` has the guidelines of every status, best first. `warnings` name decisions that match none."""
 
     path: Path
     guidelines: list[Guideline]
@@ -30,11 +30,18 @@ class Playbook:
         return [guideline for guideline in self.guidelines if guideline.status == ACTIVE]
 
     def withheld(self) -> dict[str, str]:
-        """The active guidelines that no agent gets, by id, with the reason. In a conflict only a clear winner goes."""
+        """Return, by id, why each active guideline that no agent gets is withheld.
+
+        Of two that conflict, an unpinned guideline is delivered only if it outweighs the other.
+        """
         reasons = {guideline.id: "harmful" for guideline in self.active if guideline.is_harmful}
-        standing = {own.id: (own.pinned, own.weight) for own in self.active if own.id not in reasons}
+        strengths = {
+            guideline.id: (guideline.pinned, guideline.weight)
+            for guideline in self.active
+            if guideline.id not in reasons
+        }
         for guideline in self.active:
-            rivals = (standing[id] for id in guideline.conflicts if id in standing)
+            rivals = (strengths[id] for id in guideline.conflicts if id in strengths)
             if not guideline.pinned and any(rival >= (False, guideline.weight) for rival in rivals):
                 reasons.setdefault(guideline.id, "conflict")
         return reasons
@@ -44,14 +51,19 @@ class Playbook:
         return [guideline for guideline in self.active if guideline.id not in withheld]
 
     def named(self, ids: Sequence[str]) -> list[Guideline]:
-        """By id, by the id of anything merged into it, or by its id in an imported playbook."""
-        known = {name.lower(): own for own in self.guidelines for name in (own.playbook_id, *own.aliases) if name}
+        """Look guidelines up by id, by the id of anything merged into them, or by their id in an imported playbook."""
+        known = {
+            name.lower(): guideline
+            for guideline in self.guidelines
+            for name in (guideline.playbook_id, *guideline.aliases)
+            if name
+        }
         if absent := [id for id in ids if id.lower() not in known]:
             raise InputError(f"{self.path} has no guideline {', '.join(map(repr, absent[:10]))}; nothing was changed")
-        return list({own.id: own for own in (known[id.lower()] for id in ids)}.values())
+        return list({guideline.id: guideline for guideline in (known[id.lower()] for id in ids)}.values())
 
     def matching(self, queries: Sequence[str]) -> list[Guideline]:
-        """Each query is a name as for `named`, or else some words of a guideline, or a line copied from an export."""
+        """Look guidelines up by an id as `named` does, by some of their words, or by a line copied from an export."""
         names = {name.lower() for guideline in self.guidelines for name in (guideline.playbook_id, *guideline.aliases)}
         found: list[Guideline] = []
         for query in queries:
@@ -67,36 +79,41 @@ def open_playbook(path: Path) -> Playbook:
 
 
 def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbook:
-    """With no sources it reads no evidence, and tells each guideline's status but not its weight."""
+    """With `with_sources` false no evidence is read, so each guideline has its status but not its true weight."""
     with store.transaction():
         held, unhelpful = held_keys(store), set(store.option(UNHELPFUL) or ())
         votes = {
             key: rest for key, *rest in store.run("SELECT key, sum(helpful), sum(harmful) FROM votes GROUP BY key")
         }
-        guidelines = {own.id: own for own in derived_guidelines(store, with_sources=with_sources)}
-        decisions, where = read_decisions(store), review_path(store)
-    owners = {alias: own.id for own in guidelines.values() for alias in own.aliases}
+        guidelines = {guideline.id: guideline for guideline in derived_guidelines(store, with_sources=with_sources)}
+        decisions, review_file = read_decisions(store), review_path(store)
+    owners = {alias: guideline.id for guideline in guidelines.values() for alias in guideline.aliases}
     by_guideline: defaultdict[str, list[Decision]] = defaultdict(list)
     for decision in decisions:
         by_guideline[owners.get(decision.id, decision.id)].append(decision)
-    decided = {id: reduce(Decision.then, own) for id, own in by_guideline.items()}
-    warnings, rejected = [], [own.was for own in decided.values() if own.status == "rejected" and own.was]
+    decided = {id: reduce(Decision.then, history) for id, history in by_guideline.items()}
+    warnings, rejected = (
+        [],
+        [decision.was for decision in decided.values() if decision.status == "rejected" and decision.was],
+    )
     for id, decision in decided.items():
         if id not in guidelines and decision.text:
             guidelines[id] = Guideline(id, decision.text, "", STRATEGY, REVIEW, aliases=(id,))
         elif id not in guidelines and not (decision.status == "rejected" and decision.was):
-            warnings.append(f"{where} names {id}, which no log supports; give it a `text` to keep it anyway")
-    standing = []
-    for id, own in guidelines.items():
+            warnings.append(f"{review_file} names {id}, which no log supports; give it a `text` to keep it anyway")
+    current = []
+    for id, guideline in guidelines.items():
         # A rejection outlives its id: the same advice from other logs is still rejected.
-        if id not in decided and any(is_near_duplicate(own.line, text) for text in rejected):
-            own = replace(own, status=REJECTED)
-        elif own.status == ACTIVE and (held.issuperset(own.aliases) or unhelpful.intersection(own.aliases)):
-            own = replace(own, status=HELD)
-        helpful, harmful = (sum(votes.get(alias, (0, 0))[side] for alias in own.aliases) for side in (0, 1))
-        own = replace(own, helpful=helpful, harmful=harmful) if helpful or harmful else own
-        standing.append(_decided(own, decided.get(id)))
-    return Playbook(store.folder, sorted(standing, key=lambda own: own.rank), warnings)
+        if id not in decided and any(is_near_duplicate(guideline.line, text) for text in rejected):
+            guideline = replace(guideline, status=REJECTED)
+        elif guideline.status == ACTIVE and (
+            held.issuperset(guideline.aliases) or unhelpful.intersection(guideline.aliases)
+        ):
+            guideline = replace(guideline, status=HELD)
+        helpful, harmful = (sum(votes.get(alias, (0, 0))[side] for alias in guideline.aliases) for side in (0, 1))
+        guideline = replace(guideline, helpful=helpful, harmful=harmful) if helpful or harmful else guideline
+        current.append(_decided(guideline, decided.get(id)))
+    return Playbook(store.folder, sorted(current, key=lambda guideline: guideline.rank), warnings)
 
 
 def _decided(guideline: Guideline, decision: Decision | None) -> Guideline:

@@ -1,4 +1,4 @@
-"""What a guideline store holds."""
+"""The records that a guideline store holds."""
 
 import math
 import re
@@ -17,7 +17,10 @@ _HARMFUL_VOTES = 2
 
 @dataclass(frozen=True)
 class Run:
-    """A stored episode, redacted. `task` is the same for all trials of a task. `delivered` is our own text in it."""
+    """A stored episode, after redaction.
+
+    `task` is a hash that all trials of a task share. `delivered` is the text of our guidelines that the log contained.
+    """
 
     id: str
     task: str
@@ -26,11 +29,12 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Identity:
-    """`states` hash each beginning of the run, and `tip` is the one that a longer copy would share.
+class EpisodeIdentity:
+    """The hashes by which an episode is recognised in another log, or after its log has grown.
 
-    `size` orders copies: by length, then by whether the log says that the run is over, then by whether it names a task.
-    `names` hash what a list of held-out tasks may call its task.
+    `states` has a hash for each prefix of the run, and `tip` is the last state that a longer copy would share. `size`
+    orders copies: by length, then by whether the log says that the run is over, then by whether it names a task.
+    `names` has a hash for each name that a list of held-out tasks may use for this task.
     """
 
     id: str
@@ -43,7 +47,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`step` counts from 1."""
+    """A quote from one step of an episode. `step` counts from 1."""
 
     episode: str
     step: int
@@ -52,11 +56,12 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Finding:
-    """One lesson as it was first written, before any merging.
+    """One piece of advice as it was first written, before it is merged into a guideline.
 
-    A stance is (subject, side): two findings on other sides of one subject conflict. `confidence` is under 1 for what
-    merely goes with success. `trouble` is the calls that one task lost for want of it. Findings that were written
-    about the same `moment` say the same. What `is_tentative` becomes a guideline only once a second task shows it.
+    A stance is (subject, side), and two findings that take different sides on one subject conflict. `confidence` is
+    under 1 for advice that only correlates with success. `trouble` is the number of calls that one task wasted without
+    the advice. Findings with the same `moment` are wordings of the same advice. A finding that `is_tentative` becomes a
+    guideline only once a second task supports it.
     """
 
     key: str
@@ -78,7 +83,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Source:
-    """`line` is where the episode starts in its file."""
+    """A piece of evidence with its place in a log. `line` is where the episode starts in its file."""
 
     file: str
     line: int
@@ -91,8 +96,9 @@ class Source:
 
 @dataclass(frozen=True)
 class Guideline:
-    """`aliases` are the keys of every finding in it, and any of them names it. `variants` are their other wordings.
+    """One or more findings that give the same advice, with their evidence and votes.
 
+    `aliases` are the keys of all its findings, and any of them serves as its id. `variants` are their other wordings.
     `examples` are a few of the tasks that it was learned on. `opposed` counts the tasks behind conflicting advice.
     `repos` are the repositories that its episodes worked in.
     """
@@ -128,12 +134,15 @@ class Guideline:
 
     @property
     def weight(self) -> float:
-        """Tasks count, not episodes: an error that one task repeats is still one task's."""
+        """The net evidence and votes.
+
+        It counts tasks and not episodes, so an error that one task repeats counts once.
+        """
         return self.confidence * (self.tasks - self.opposed) + self.helpful - self.harmful
 
     @property
     def saving(self) -> float:
-        """The trouble that it would have saved. One long detour says less than a short one in many tasks."""
+        """The weight, raised by the log of the wasted calls, so short detours in many tasks outrank one long one."""
         return self.weight * (1 + math.log(self.trouble))
 
     @property
@@ -146,14 +155,14 @@ class Guideline:
 
     @property
     def line(self) -> str:
-        """As an agent reads it."""
+        """The advice as an agent reads it, with its trigger in front if the text does not contain that."""
         trigger = re.sub(r"(?i)^when(ever)? ", "", self.trigger).rstrip(".:,")
         if self.origin == MINED or trigger.casefold() in self.text.casefold():
             return self.text
         return f"{'' if re.match(r'(?i)(if|before|after|while) ', trigger) else 'When '}{trigger}: {self.text}"
 
     def record(self) -> dict[str, Any]:
-        """As `export --format json` prints it."""
+        """Return the fields that `export --format json` prints."""
         names = ("id", "text", "type", "trigger", "cause", "support", "tasks", "helpful", "harmful", "status", "pinned")
         return {name: getattr(self, name) for name in (*names, "origin")} | {
             "tool": self.topic,
@@ -166,10 +175,10 @@ class Guideline:
 
 
 def key_of(*parts: str) -> str:
-    """The id of a finding, from what makes it the same lesson."""
+    """Return a finding's key: a hash of the parts that identify it, ignoring case, spacing and a final full stop."""
     return "g-" + content_hash(*(" ".join(part.casefold().split()).rstrip(".") for part in parts))[:12]
 
 
 def one_line(text: str) -> str:
-    """Without line ends, control characters or halves of surrogate pairs."""
+    """Replace line ends and control characters with single spaces, and lone surrogates with U+FFFD."""
     return " ".join(re.sub("[\ud800-\udfff]", "\ufffd", re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)).split())

@@ -1,4 +1,4 @@
-"""Cached replies, filed under the episodes that the model saw, so that retracting one erases them."""
+"""The cache of a model's replies. Each is filed under the episodes that it saw, so retracting one erases it."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from typing import Any
 from agentmem_stores.cache import Cache, cache_folder
 
 SHARED = "shared"
-"""For calls that show guidelines, and so may derive from any episode. Every retraction empties it."""
+"""The owner of replies whose prompts show guidelines, which may derive from any episode. Any retraction erases them."""
 _SECTION = "guidelines"
 
 
@@ -17,17 +17,17 @@ def cached_reply(owner: str, key: str) -> dict[str, Any] | None:
     return None if data is None else dict(json.loads(data))
 
 
-def cache_reply(owner: str, key: str, entry: dict[str, Any], beside: str = "") -> None:
-    """`beside` is a second episode that the call showed. It gets a note of where the reply is."""
-    if beside:
-        Cache(f"{_SECTION}/{beside}").put(f"{owner}.{key}", b"")
+def cache_reply(owner: str, key: str, entry: dict[str, Any], other_episode: str = "") -> None:
+    """If the prompt also showed an `other_episode`, that episode's folder gets an empty file that names the reply."""
+    if other_episode:
+        Cache(f"{_SECTION}/{other_episode}").put(f"{owner}.{key}", b"")
     Cache(f"{_SECTION}/{owner}").put(key, json.dumps(entry).encode())
 
 
-def erase_calls(episodes: Collection[str]) -> None:
+def erase_replies(episodes: Collection[str]) -> None:
     root = cache_folder() / _SECTION
-    # Ids come from a store, which may be someone else's.
+    # The ids come from a store that may be someone else's, so only alphanumeric ones are trusted as folder names.
     for folder in (root / name for name in (*episodes, SHARED) if name.isalnum() and (root / name).is_dir()):
-        for owner, _, key in (note.name.partition(".") for note in folder.glob("[!.]*.*")):
+        for owner, _, key in (pointer.name.partition(".") for pointer in folder.glob("[!.]*.*")):
             (root / owner / key).unlink(missing_ok=True)
         shutil.rmtree(folder)

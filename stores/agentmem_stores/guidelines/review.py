@@ -22,7 +22,11 @@ _MAX_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Decision:
-    """None leaves a field as it is. `was` is the text that was judged. With no id, `text` is a new guideline."""
+    """One entry of the review file.
+
+    A field that is None leaves the guideline's field unchanged. `was` is the text that the person judged. An entry with
+    a `text` and no id adds a new guideline.
+    """
 
     id: str
     status: str | None = None
@@ -36,13 +40,13 @@ class Decision:
 
 
 def review_path(store: GuidelineStore) -> Path:
-    """Resolved, since the way there may lead through a store's folder that is yet to be made."""
-    own = store.option("review")
-    return (store.folder / own).resolve() if own else store.folder / REVIEW_FILE
+    """Return the review file's path. A custom path is resolved, since it may lead through a store not yet created."""
+    custom = store.option("review")
+    return (store.folder / custom).resolve() if custom else store.folder / REVIEW_FILE
 
 
 def read_decisions(store: GuidelineStore) -> list[Decision]:
-    """In order; a later one overrides an earlier one's fields."""
+    """Return the decisions in the file's order. A later decision overrides the fields of an earlier one."""
     if (path := review_path(store)).exists():
         return parse_decisions(read_text(path, limit=_MAX_BYTES), path)
     if store.option("review"):
@@ -64,9 +68,9 @@ def parse_decisions(text: str, path: Path) -> list[Decision]:
 
 
 def append_decisions(store: GuidelineStore, decisions: Sequence[Decision]) -> None:
-    """The caller holds the store's lock. Comments and layout stay as people wrote them."""
+    """Append to the review file and keep its comments and layout. The caller must hold the store's lock."""
     path, expected = review_path(store), [*read_decisions(store), *decisions]
-    entries = [{name: value for name, value in vars(own).items() if value is not None} for own in decisions]
+    entries = [{name: value for name, value in vars(decision).items() if value is not None} for decision in decisions]
     earlier = read_text(path).rstrip("\n") if path.exists() else "# A later entry overrides an earlier one."
     text = f"{earlier}\n{yaml.safe_dump(entries, sort_keys=False, allow_unicode=True, width=120)}"
     try:
@@ -83,10 +87,10 @@ def _decision(fields: Fields) -> Decision:
         raise ValueError(f"there is no field {next(iter(fields.extra))!a}; the fields are {', '.join(_FIELDS)}")
     values = {name: one_line(text) if (text := fields.optional(name)) else None for name in _FIELDS}
     for name, allowed in (("status", STATUSES), ("type", TYPES)):
-        if said := values[name]:
-            values[name] = _SPELLINGS.get(said.lower(), said.lower())
+        if given := values[name]:
+            values[name] = _SPELLINGS.get(given.lower(), given.lower())
             if values[name] not in allowed:
-                raise fields.error(name, f"must be one of {', '.join(allowed)}, not {said!r}")
+                raise fields.error(name, f"must be one of {', '.join(allowed)}, not {given!r}")
     if not (id := values.pop("id")) and not values["text"]:
         raise fields.error("id", "(or text, for a guideline of your own) is missing")
     return Decision(id.lower() if id else key_of(values["text"] or "", values["trigger"] or ""), **values)

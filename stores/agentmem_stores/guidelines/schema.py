@@ -1,6 +1,6 @@
 """The tables of a guideline store. `VERSIONS[n]` takes a store from format n to the next."""
 
-# `guidelines` is derived from the other tables. A finding or a vote with no episode was given by a person.
+# The `guidelines` table is derived from the others. A finding or a vote with no episode was given by a person.
 _FIRST = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE episodes (
@@ -27,10 +27,10 @@ CREATE TABLE guidelines (id TEXT PRIMARY KEY, body TEXT NOT NULL);
 CREATE INDEX episodes_by_task ON episodes (task, id)
 """
 OPENING, TIP = "json_extract(identity, '$.states[0]')", "json_extract(identity, '$.tip')"
-"""An episode's first state and its tip, spelled as their indexes spell them."""
+"""An episode's first state and its tip. SQLite uses their indexes only if a query has these exact expressions."""
 
-# What mining found is kept, so that one more episode is mined alone. `mined_topics` says which sightings support a
-# mined finding, and `changed` which episodes are yet to be mined.
+# The miners' results are stored, so that a new episode can be mined without reading the others. `mined_topics` says
+# which sightings support a mined finding, and `changed` lists the episodes that are yet to be mined.
 _SECOND = f"""
 CREATE TABLE sightings (
     topic TEXT NOT NULL, task TEXT NOT NULL, episode TEXT NOT NULL, step INTEGER NOT NULL, quote TEXT NOT NULL
@@ -57,7 +57,11 @@ CREATE INDEX episodes_by_opening ON episodes ({OPENING});
 CREATE INDEX episodes_by_tip ON episodes ({TIP})
 """
 EVERY_EPISODE, WRITTEN = "*", ""
-"""In `changed`: all must be mined again; and what a model or a person wrote must be grouped or cited again."""
+"""Two special entries of the `changed` table.
+
+`EVERY_EPISODE` means that all episodes must be mined again. `WRITTEN` means that the findings which a model or a person
+wrote must be grouped or cited again.
+"""
 
 _EFFECTS = [
     ("INSERT ON episodes", "NEW.id"),
@@ -77,6 +81,6 @@ _TRIGGERS = [
     f"CREATE TRIGGER changes_{number} AFTER {event} BEGIN INSERT INTO changed VALUES ({entry}); END"
     for number, (event, entry) in enumerate(_EFFECTS)
 ]
-# From format 3 on, findings and guidelines also have `trouble`, which a missing field leaves at 1.
+# From format 3 on, findings and guidelines also have `trouble`, which is 1 where the field is missing.
 _THIRD = ["CREATE TABLE repos (episode TEXT NOT NULL, name TEXT NOT NULL, PRIMARY KEY (episode, name))"]
 VERSIONS = [_FIRST.split(";"), [*_SECOND.split(";"), *_TRIGGERS], _THIRD]

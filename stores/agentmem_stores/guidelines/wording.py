@@ -26,40 +26,42 @@ _ANTONYMS = {
 
 
 @lru_cache(maxsize=65_536)
-def subject(text: str) -> frozenset[str]:
-    """The stems that say what the advice is about, whichever side it takes."""
+def subject_stems(text: str) -> frozenset[str]:
+    """Return the word stems that say what the advice is about, whichever side it takes."""
     return frozenset(_stems(_words(text)))
 
 
-def overlap(one: frozenset[str], other: frozenset[str]) -> float:
-    return len(one & other) / len(one | other) if one or other else 1.0
+def jaccard(first: frozenset[str], second: frozenset[str]) -> float:
+    """Return the Jaccard similarity of two sets of stems."""
+    return len(first & second) / len(first | second) if first or second else 1.0
 
 
-def is_near_duplicate(one: str, other: str) -> bool:
-    """One adds a few words to the other. A word swapped for another may change the advice, so it does not count."""
-    a, b = subject(one), subject(other)
-    return (a <= b or b <= a) and overlap(a, b) >= NEAR and may_merge(one, other)
+def is_near_duplicate(text: str, other: str) -> bool:
+    """Return whether one text only adds a few words to the other. A swapped word may change the advice."""
+    a, b = subject_stems(text), subject_stems(other)
+    return (a <= b or b <= a) and jaccard(a, b) >= NEAR and may_merge(text, other)
 
 
-def may_merge(one: str, other: str) -> bool:
-    """The veto on any proposal to merge: another side, another number or another identifier is other advice."""
-    return not takes_other_side(one, other) and _literals(one) == _literals(other)
+def may_merge(text: str, other: str) -> bool:
+    """Veto any proposed merge of two texts that take opposite sides, or that differ in a number or an identifier."""
+    return not takes_other_side(text, other) and _literals(text) == _literals(other)
 
 
-def is_opposite(one: str, other: str) -> bool:
-    return overlap(subject(one), subject(other)) >= SAME_SUBJECT and takes_other_side(one, other)
+def is_opposite(text: str, other: str) -> bool:
+    return jaccard(subject_stems(text), subject_stems(other)) >= SAME_SUBJECT and takes_other_side(text, other)
 
 
-def takes_other_side(one: str, other: str) -> bool:
-    """An odd number of reversals between them: negations, antonyms, and A before B against B before A."""
-    a, b = (_words(_QUOTED.sub(" ", text)) for text in (one, other))  # a quoted error's "not" is no advice
+def takes_other_side(text: str, other: str) -> bool:
+    """Return whether the texts differ by an odd number of negations, antonyms and swaps of "A before B"."""
+    # Quotations are dropped, because a "not" in a quoted error message does not negate the advice.
+    a, b = (_words(_QUOTED.sub(" ", advice)) for advice in (text, other))
     (first_a, second_a), (first_b, second_b) = _halves(a), _halves(b)
     crossed = len(first_a & second_b) + len(second_a & first_b) > len(first_a & first_b) + len(second_a & second_b)
     return bool((_reversals(a) + _reversals(b) + (crossed and all((first_a, second_a, first_b, second_b)))) % 2)
 
 
 def _words(text: str) -> list[str]:
-    """The words "A, not B" prefer A to B, and negate nothing."""
+    """Split a text into words. "A, not B" becomes "A instead B", because it states a preference and not a negation."""
     return _WORD.findall(re.sub(r", (?:and )?not\b", " instead", text.casefold().replace("\u2019", "'")))
 
 
@@ -74,14 +76,14 @@ def _reversals(words: list[str]) -> int:
 
 
 def _halves(words: list[str]) -> tuple[set[str], set[str]]:
-    """What comes first and what second, less what both have. Empty if the advice gives no order."""
-    at = next((i for i, word in enumerate(words) if word in _PIVOTS), None)
-    if at is None:
+    """Return the stems of what to do first and second, without shared ones. Both are empty if no order is given."""
+    pivot = next((i for i, word in enumerate(words) if word in _PIVOTS), None)
+    if pivot is None:
         return set(), set()
-    left, right = words[:at], words[at + 1 :]
+    left, right = words[:pivot], words[pivot + 1 :]
     if not left:  # "Before shipping, pay" has both halves after the pivot
         left, right = right[len(right) // 2 :], right[: len(right) // 2]
-    first, second = (_stems(half) for half in (left, right)[:: _PIVOTS[words[at]]])
+    first, second = (_stems(half) for half in (left, right)[:: _PIVOTS[words[pivot]]])
     return first - second, second - first
 
 

@@ -26,7 +26,7 @@ from agentmem_stores.guidelines.records import (
     key_of,
     one_line,
 )
-from agentmem_stores.guidelines.wording import subject, takes_other_side
+from agentmem_stores.guidelines.wording import subject_stems, takes_other_side
 from agentmem_stores.privacy.redaction import redacted
 
 OPERATIONS = ("add", "update", "merge", "remove")
@@ -180,7 +180,7 @@ def _apply(draft: Draft, operation: Any, run: Run, shown: Sequence[Guideline], a
     if op != "remove":
         finding = _finding({"type": STRATEGY} | operation, run, answers, is_new=op == "add")
         texts = [finding.text, *(own.text for own in targets)]
-        if any(takes_other_side(a, b) and subject(a) & subject(b) for a in texts for b in texts):
+        if any(takes_other_side(a, b) and subject_stems(a) & subject_stems(b) for a in texts for b in texts):
             raise ValueError("it would merge opposite advice")
         put_findings(draft, run.id, [finding])
         key = finding.key
@@ -194,7 +194,9 @@ def _finding(operation: dict[str, Any], run: Run, answers: Sequence[str], *, is_
     text, trigger, kind = checked_advice(operation, [run if is_new else Run(run.id, run.task, run.episode)])
     advice = f"{trigger} {text}"
     particulars = re.findall(r"\w*\d\w*", run.episode.task)
-    is_particular = contains_answer(advice, particulars) or len(subject(run.episode.task) - subject(advice)) <= 1
+    is_particular = (
+        contains_answer(advice, particulars) or len(subject_stems(run.episode.task) - subject_stems(advice)) <= 1
+    )
     if contains_answer(advice, answers) and (is_particular or any(re.search(r"\d", answer) for answer in answers)):
         raise ValueError("it is an answer key")
     steps = [(number, step) for number, step in enumerate(run.episode.steps, 1) if step.kind != WITHHELD]

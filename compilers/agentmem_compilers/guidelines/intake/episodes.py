@@ -31,8 +31,8 @@ from agentmem_stores.guidelines.episodes import (
 from agentmem_stores.guidelines.findings import delete_findings_from, is_cited
 from agentmem_stores.guidelines.places import delete_repo, repo_names
 from agentmem_stores.guidelines.processing import redacted_otherwise, set_redaction
-from agentmem_stores.guidelines.records import Identity, Run
-from agentmem_stores.guidelines.reply_cache import erase_calls
+from agentmem_stores.guidelines.records import EpisodeIdentity, Run
+from agentmem_stores.guidelines.reply_cache import erase_replies
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.privacy.redaction import RULES_VERSION, redacted
 from agentmem_stores.sources.text import STDIN
@@ -44,7 +44,7 @@ def origin_of(path: Path, store: Path) -> str:
     return "stdin" if path == STDIN else redacted(Path(os.path.relpath(path.resolve(), store.resolve())).as_posix())
 
 
-def put_episode(draft: Draft, identity: Identity, episode: Episode, name: str, patterns: Sequence[str]) -> int:
+def put_episode(draft: Draft, identity: EpisodeIdentity, episode: Episode, name: str, patterns: Sequence[str]) -> int:
     """Returns how many texts were cut. Of several copies of a run, the same one is kept whatever their order."""
     id, redaction = identity.id, _redaction(patterns)
     copy = f"{name}\n{episode.line:09}\n{content_hash(episode.instructions, len(episode.steps))}"
@@ -129,4 +129,4 @@ def _erase_derived(draft: Draft, ids: Collection[str]) -> None:
     gone = set(ids)
     delete_findings_from(draft, gone)
     delete_unused_instructions(draft)
-    draft.on_erasure += [partial(erase_calls, gone), partial(shutil.rmtree, draft.folder / INDEX, ignore_errors=True)]
+    draft.on_erasure += [partial(erase_replies, gone), partial(shutil.rmtree, draft.folder / INDEX, ignore_errors=True)]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from agentmem_stores.guidelines.records import Run
-from agentmem_stores.guidelines.wording import subject
+from agentmem_stores.guidelines.wording import subject_stems
 from agentmem_stores.sources.playbooks import BULLET
 from agentmem_stores.sources.trajectories.episode import CALL, USER, Step
 
@@ -86,14 +86,14 @@ def forbidden_advice(advice: str) -> str | None:
 
 def objection(advice: str, runs: Sequence[Run]) -> str | None:
     """Why a model's advice, drawn from these runs, must not be kept."""
-    lowered, stems = advice.lower(), subject(advice)
+    lowered, stems = advice.lower(), subject_stems(advice)
     if reason := forbidden_advice(advice):
         return reason
     words = re.findall(r"\w+", lowered)
     phrases = {" ".join(words[start : start + _COPIED_WORDS]) for start in range(len(words) - _COPIED_WORDS + 1)}
     for run in runs:
         for told, why in ((run.delivered, "our own guideline"), (run.episode.instructions, "the agent's instructions")):
-            if any(len(stems & subject(line)) >= _ECHO_SHARE * len(stems) for line in re.split(r"\n|\\n", told)):
+            if any(len(stems & subject_stems(line)) >= _ECHO_SHARE * len(stems) for line in re.split(r"\n|\\n", told)):
                 return f"a restatement of {why}"
         for step in run.episode.steps:
             output = (step.result or "").lower()

@@ -5,12 +5,12 @@ import json
 from collections.abc import Mapping
 
 from agentmem_compilers.guidelines.intake.guards import without_delivered
-from agentmem_stores.guidelines.records import Identity
+from agentmem_stores.guidelines.records import EpisodeIdentity
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.trajectories.episode import CALL, SAY, UNKNOWN, Episode
 
 
-def identify(episode: Episode) -> Identity:
+def identify(episode: Episode) -> EpisodeIdentity:
     """Words before a call do not count, because converters drop or invent them."""
     task = without_delivered(episode.task)[0]
     state = tip = _next("", " ".join(task.split()))
@@ -25,7 +25,7 @@ def identify(episode: Episode) -> Identity:
             states.append(after := _next(after, step.result.strip()))
         is_unanswered = step.kind == CALL and step.result is None
         state, tip, is_waiting = after, tip if is_waiting and is_unanswered else after, is_unanswered
-    return Identity(
+    return EpisodeIdentity(
         id=content_hash(state, episode.task_id, episode.trial, episode.outcome)[:16],
         task=(content_hash(episode.domain, episode.task_id) if episode.task_id else task_name(task))[:12],
         states=states,
@@ -39,7 +39,7 @@ def task_name(text: str) -> str:
     return content_hash(" ".join(text.casefold().split()))[:16]
 
 
-def superseded(identities: Mapping[str, Identity]) -> set[str]:
+def superseded(identities: Mapping[str, EpisodeIdentity]) -> set[str]:
     """The episodes that are only the beginning of another, or a copy of it that says less."""
     tips = {own.tip for own in identities.values() if not own.size[1]}
     largest: dict[str, list[int]] = {}

@@ -7,7 +7,7 @@ from agentmem_compilers.guidelines.intake.episodes import erase_episodes, replac
 from agentmem_stores.guidelines.database import Draft
 from agentmem_stores.guidelines.episodes import encode_run, read_run
 from agentmem_stores.guidelines.processing import mark_all_read_earlier, mark_reread, read_earlier_at
-from agentmem_stores.guidelines.records import Identity, Run
+from agentmem_stores.guidelines.records import EpisodeIdentity, Run
 from agentmem_stores.sources.trajectories.episode import Episode
 
 _READERS_VERSION = 1  # raise it when a reader of logs is mended
@@ -25,7 +25,7 @@ class Rereading:
             mark_all_read_earlier(draft)
             draft.set("readers", _READERS_VERSION)
 
-    def compare(self, identity: Identity, episode: Episode, origin: str) -> None:
+    def compare(self, identity: EpisodeIdentity, episode: Episode, origin: str) -> None:
         """With the earlier readings at the same line of the same file."""
         for id in read_earlier_at(self._draft, origin, episode.line) if origin != "stdin" else ():
             old, new = read_run(self._draft, id), clean(identity.id, identity.task, episode, self._patterns)[0]

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from agentmem_compilers.guidelines.intake.guards import WITHHELD, forbidden_advice
 from agentmem_compilers.guidelines.mining.calls import Call
 from agentmem_compilers.guidelines.tooling import choices_in, is_only_a_choice, programs_in
-from agentmem_stores.guidelines.mined import Lesson
+from agentmem_stores.guidelines.mined import MinedFinding
 from agentmem_stores.guidelines.records import STRATEGY, USER_WORDS, Evidence, Finding, Run, key_of, one_line
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
-from agentmem_stores.guidelines.wording import subject
+from agentmem_stores.guidelines.wording import subject_stems
 from agentmem_stores.privacy.redaction import PLACEHOLDER
 from agentmem_stores.sources.trajectories.episode import CALL, SAY, USER, Step
 
@@ -100,11 +100,11 @@ def corrections_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
         yield Sighting(topic, Evidence(run.id, first.step, first.quote), traits)
 
 
-def correction_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Lesson]:
+def correction_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
     for topic in (topic for topic in topics if topic[0] == CORRECTION):
-        if sightings.count(topic, "certain") or sightings.tasks(topic, limit=2) > 1:
+        if sightings.count_traits(topic, "certain") or sightings.count_tasks(topic, limit=2) > 1:
             (rule,), actions = (sightings.commonest(topic, kind, limit=1) for kind in ("rule", "action"))
-            yield Lesson(in_users_words(topic, rule, "".join(actions)), [topic])
+            yield MinedFinding(in_users_words(topic, rule, "".join(actions)), [topic])
 
 
 def in_users_words(topic: Topic, rule: str, action: str) -> Finding:
@@ -129,7 +129,7 @@ def _rules(turn: str, is_stopped: bool) -> Iterator[tuple[str, str, bool]]:
         plain = one_line(sentence).replace("\u2019", "'")
         rule = _LEAD_IN.sub("", plain)
         is_standing, is_command = _STANDING.search(rule), _COMMANDS.match(rule)
-        if not (is_standing or is_command) or len(rule) > _MAX_SENTENCE or len(subject(rule)) < _FEWEST_WORDS:
+        if not (is_standing or is_command) or len(rule) > _MAX_SENTENCE or len(subject_stems(rule)) < _FEWEST_WORDS:
             continue
         if _PARTICULAR.search(rule) or (forbidden_advice(rule) and not _FORBIDS.match(rule)):
             continue

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.mining.calls import Call, Complaint, complaint_of
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW, Cure, cure_of
-from agentmem_stores.guidelines.mined import Lesson
+from agentmem_stores.guidelines.mined import MinedFinding
 from agentmem_stores.guidelines.records import MINED, RECOVERY, Evidence, Finding, Run, key_of
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.privacy.redaction import PLACEHOLDER
@@ -66,9 +66,9 @@ def with_related_errors(sightings: Sightings, topics: Collection[Topic]) -> set[
     return {other for topic in topics if topic[0] == _ERROR for other in (topic, *_alike(sightings, topic))}
 
 
-def error_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Lesson]:
+def error_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
     """An error with no cure is no lesson."""
-    fixes = {topic: sightings.count(topic, "fixed") for topic in topics if topic[0] == _ERROR}
+    fixes = {topic: sightings.count_traits(topic, "fixed") for topic in topics if topic[0] == _ERROR}
     members = {topic: [topic] for topic in fixes}
     for topic in fixes:
         # An argument that happens to be a word of the message gives one error a second signature.
@@ -77,7 +77,7 @@ def error_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Les
             members[max(owners)] += members.pop(topic)
     for topic, together in members.items():
         if fixes[topic] and (finding := _finding(sightings, together, fixes[topic])):
-            yield Lesson(finding, together)
+            yield MinedFinding(finding, together)
 
 
 def _alike(sightings: Sightings, topic: Topic) -> list[Topic]:
@@ -91,7 +91,7 @@ def is_specific(signature: str) -> bool:
 
 def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Finding | None:
     """The first of `topics` gives the advice."""
-    topic, is_shared = topics[0], sightings.tasks(*topics, limit=2) > 1
+    topic, is_shared = topics[0], sightings.count_tasks(*topics, limit=2) > 1
     signature, messages = topic[1], sightings.values(topic, "message", 2)
     common = {tuple(json.loads(change)) for change in sightings.commonest(topic, "change", over=fixes / 2)}
     if not common:  # the fixes went several ways, each of which worked
@@ -104,7 +104,7 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
     changes = sorted(changes, key=lambda change: (list(_CLAUSES).index(change[0]), change))[-_MAX_CLAUSES:]
     # To check an argument helps only if the error says what for, and if it was more than one task's slip.
     is_vague = all(change[0] == "check" for change in changes) and not (is_shared and is_specific(signature))
-    if is_vague or not changes or (sightings.count(topic, "typo") and not is_shared):
+    if is_vague or not changes or (sightings.count_traits(topic, "typo") and not is_shared):
         return None
     actions = sightings.commonest(topic, "action", limit=_MAX_ACTIONS + 1)
     called = " or ".join(f"`{action}`" for action in actions) if len(actions) <= _MAX_ACTIONS else "any tool"
@@ -118,7 +118,7 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
         trigger=f"{called} fails with {message}",
         type=RECOVERY,
         origin=MINED,
-        cause=f"The error came in {sightings.episodes(*topics)} episode(s), and was fixed in {fixes}.",
+        cause=f"The error came in {sightings.count_episodes(*topics)} episode(s), and was fixed in {fixes}.",
         topic=actions[0],
         stances=tuple((f"order of {sorted([first, actions[0]])}", first) for first in firsts),
         trouble=sightings.mean(topic, "fixed"),

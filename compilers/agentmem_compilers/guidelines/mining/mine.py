@@ -29,7 +29,7 @@ def mine(draft: Draft, *, anew: bool = False) -> set[str]:
         changed = set(episode_ids(draft))
     topics: set[Topic] = set()
     for task, ids in group_by_task(draft, recount(draft, changed)).items():
-        if is_compared := _has_both_outcomes(draft, task) or sightings.has(task, TRIAL):
+        if is_compared := _has_both_outcomes(draft, task) or sightings.task_has_any(task, TRIAL):
             ids = episodes_of_task(draft, task)
         topics |= sightings.remove(ids)
         for sighting in _sightings_in(draft, ids, is_compared):
@@ -66,7 +66,7 @@ def _word_lessons(draft: Draft, topics: set[Topic]) -> set[str]:
     keys = delete_mined(draft, topics)
     if any(topic[0] == CORRECTION for topic in topics):  # users' words are grouped like all else that was written
         request_regrouping(draft)
-    present = sorted(topic for topic in topics if sightings.tasks(topic, limit=1))
+    present = sorted(topic for topic in topics if sightings.count_tasks(topic, limit=1))
     for lessons in (error_lessons, correction_lessons, trial_lessons, repeat_lessons):
         for lesson in lessons(sightings, present):
             put_mined(draft, lesson)

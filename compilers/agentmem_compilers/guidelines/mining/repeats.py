@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from agentmem_compilers.guidelines.mining.calls import Call, complaint_of
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW
 from agentmem_compilers.guidelines.mining.trials import CONFIDENCE
-from agentmem_stores.guidelines.mined import Lesson
+from agentmem_stores.guidelines.mined import MinedFinding
 from agentmem_stores.guidelines.records import MINED, OPTIMIZATION, Evidence, Finding, Run, key_of
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 
@@ -37,8 +37,8 @@ def repeats_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
     return (Sighting((_REPEAT, str(failed)), evidence) for failed, evidence in first.items())
 
 
-def repeat_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Lesson]:
+def repeat_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
     for failed, (text, trigger, cause) in _WORDINGS.items():
         if (topic := (_REPEAT, str(failed))) in topics:
             finding = Finding(key_of(*topic), text, trigger, OPTIMIZATION, MINED, cause, confidence=CONFIDENCE)
-            yield Lesson(finding, [topic])
+            yield MinedFinding(finding, [topic])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
 from agentmem_compilers.guidelines.mining.calls import Call
-from agentmem_stores.guidelines.mined import Lesson
+from agentmem_stores.guidelines.mined import MinedFinding
 from agentmem_stores.guidelines.records import MINED, STRATEGY, Evidence, Finding, Run, key_of
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.privacy.redaction import PLACEHOLDER
@@ -126,7 +126,7 @@ def with_related_trials(sightings: Sightings, topics: Collection[Topic]) -> set[
     return {(TRIAL, "refrain", action) for action in needed}.union(*habits)
 
 
-def trial_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Lesson]:
+def trial_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
     """Trials differ by chance too, so a lesson needs two tasks more than show the opposite.
 
     Nor is it one if the passed trials of other tasks often made the call without keeping to it.
@@ -134,17 +134,17 @@ def trial_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Les
     for topic in (topic for topic in topics if topic[0] == TRIAL and topic[1] in _WORDINGS):
         _, kind, *names = topic
         text, trigger, cause = (template.format(*names) for template in _WORDINGS[kind])
-        tasks = sightings.tasks(topic)
-        against = sightings.tasks((TRIAL, _NEEDED, *names)) if kind == "refrain" else 0
+        tasks = sightings.count_tasks(topic)
+        against = sightings.count_tasks((TRIAL, _NEEDED, *names)) if kind == "refrain" else 0
         passed = (TRIAL, _PASSED, names[0])
-        kept_by = sightings.share(passed, kind, " ".join(names[1:])) if sightings.episodes(passed) else 1
+        kept_by = sightings.share(passed, kind, " ".join(names[1:])) if sightings.count_episodes(passed) else 1
         if tasks - against >= _FEWEST_TASKS and (kind == "refrain" or kept_by >= _HABIT_SHARE):
             stances = ((f"value of {names[:2]}", names[2]),) if kind == "value" else ()
             details = (cause, names[0], (), stances, CONFIDENCE * (1 - against / tasks))
             trouble = 1.0 if kind == "refrain" else TROUBLE
             finding = Finding(key_of(kind, *names), text, trigger, STRATEGY, MINED, *details, trouble=trouble)
             finding = replace(finding, moment=key_of(*topic))
-            yield Lesson(finding, [topic])
+            yield MinedFinding(finding, [topic])
 
 
 def _noted(trial: _Trial, action: str, kind: str, *names: str) -> Iterator[Sighting]:
