@@ -86,10 +86,6 @@ class Draft(GuidelineStore):
     def is_changed(self) -> bool:
         return self.connection.total_changes != self._unchanged
 
-    def discard(self) -> None:
-        """Count what was done so far as no change."""
-        self._unchanged = self.connection.total_changes
-
     def keep(self, name: str, value: object) -> None:
         """Change a setting like `set`, but leave the draft unchanged if the value is the same."""
         if json.loads(json.dumps(value)) != self.option(name):
