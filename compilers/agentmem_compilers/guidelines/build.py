@@ -18,7 +18,7 @@ from agentmem_compilers.guidelines.intake.episodes import (
     superseded_among,
 )
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
-from agentmem_compilers.guidelines.intake.reading import Intake, read_logs
+from agentmem_compilers.guidelines.intake.reading import IntakeSummary, read_logs
 from agentmem_compilers.guidelines.result import ExtractResult
 from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.models.runtime import Runtime
@@ -140,7 +140,7 @@ class _Build:
         erase_episodes(draft, absent)
         return len(whole)
 
-    def _ask(self, draft: Draft, intake: Intake, result: ExtractResult) -> None:
+    def _ask(self, draft: Draft, intake: IntakeSummary, result: ExtractResult) -> None:
         if not intake.calls:
             return
         counted = counted_episodes(draft)
@@ -179,7 +179,7 @@ class _Build:
             yield f"{fruitful} of {len(answered)} episode(s) gave a guideline, under --min-yield {settings.min_yield}"
 
 
-def _describe(draft: Draft, intake: Intake, counted: set[str], result: ExtractResult) -> None:
+def _describe(draft: Draft, intake: IntakeSummary, counted: set[str], result: ExtractResult) -> None:
     distinct = intake.calls.keys() - superseded_among(draft, intake.calls)
     outcomes = Counter(outcomes_of(draft, distinct))
     result.successes, result.failures, result.unknown, result.infrastructure = (outcomes[name] for name in OUTCOMES)

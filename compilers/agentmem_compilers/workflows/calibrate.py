@@ -10,7 +10,7 @@ from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, model_la
 from agentmem_compilers.guidelines.delivery.fitting import Fitted
 from agentmem_compilers.guidelines.delivery.selection import as_text
 from agentmem_compilers.guidelines.intake.episodes import counted_episodes
-from agentmem_compilers.guidelines.intake.identity import task_name
+from agentmem_compilers.guidelines.intake.identity import task_hash
 from agentmem_compilers.guidelines.intake.reading import hold_out
 from agentmem_compilers.guidelines.settings import Delivery
 from agentmem_compilers.metrics import wilson_interval
@@ -113,7 +113,7 @@ def calibrate(
         playbook, counted = read_playbook(store), counted_episodes(store)
         vouched_for = {decision.id for decision in read_decisions(store) if decision.status}
         learned = {name for id, own in all_identities(store).items() if id in counted for name in own.names}
-    if seen := [task.id for task in tasks if task_name(task.text) in learned]:
+    if seen := [task.id for task in tasks if task_hash(task.text) in learned]:
         raise InputError(
             f"{settings.store} learned from {len(seen)} of these tasks, such as {seen[0]}; use held-out ones"
         )

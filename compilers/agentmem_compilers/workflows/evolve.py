@@ -13,7 +13,7 @@ from agentmem_compilers.guidelines.delivery.selection import Delivered
 from agentmem_compilers.guidelines.derive import derive
 from agentmem_compilers.guidelines.intake.cleaning import clean
 from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode
-from agentmem_compilers.guidelines.intake.identity import identify, task_name
+from agentmem_compilers.guidelines.intake.identity import identify, task_hash
 from agentmem_compilers.guidelines.settings import CallSettings, Delivery, require_patterns
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
@@ -122,7 +122,7 @@ class _Loop:
             read_playbook(store, with_sources=False)  # checked before any model loads
             done = recipes_starting_with(store, _TRIAL)
             held_out = held_out_hashes(store)
-        kept = {task_name(task.text): (task, number) for number, task in reversed(list(enumerate(tasks, 1)))}
+        kept = {task_hash(task.text): (task, number) for number, task in reversed(list(enumerate(tasks, 1)))}
         self.result.held_out = len(kept.keys() & held_out)
         turns = [
             _Turn(task, number, _TRIAL + content_hash(name, task.answers, epoch))

@@ -1,1 +1,1 @@
-"""From log files to stored episodes: which run it is, what is redacted, and what must not be learned."""
+"""Turning log files into stored episodes: identifying each run, redacting it, and withholding unsafe steps."""

@@ -1,4 +1,4 @@
-"""An episode as the store and the model may see it."""
+"""Redacting and shortening an episode before it is stored or shown to a model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,16 +17,16 @@ _MAX_INSTRUCTIONS, _MAX_ITEMS = 50_000, 50
 
 
 def clean(id: str, task: str, episode: Episode, patterns: Sequence[str]) -> tuple[Run, int]:
-    """Also returns how many texts were cut to their two ends. They are cut last, so that no secret is halved."""
+    """Return the redacted run, and how many values were shortened. Shortening comes last, so it splits no secret."""
     redactor, steps, cuts = Redactor(patterns), withhold(episode.steps), 0
     instructions, delivered = _instructions(episode.instructions, tuple(patterns))
-    for value in (episode.task, *(own for step in episode.steps for own in (step.text, step.arguments, step.result))):
+    for value in (episode.task, *(part for step in episode.steps for part in (step.text, step.arguments, step.result))):
         redactor.learn(value)
-    found = [delivered] if delivered else []
+    delivered_texts = [delivered] if delivered else []
 
     def text(raw: str) -> str:
-        rest, ours = without_delivered(raw)
-        found.extend(map(redactor.text, ours))
+        rest, guidelines = without_delivered(raw)
+        delivered_texts.extend(map(redactor.text, guidelines))
         return str(shortened(redactor.text(rest)))
 
     def shortened(value: Any, depth: int = 0) -> Any:
@@ -41,23 +41,25 @@ def clean(id: str, task: str, episode: Episode, patterns: Sequence[str]) -> tupl
         cuts += isinstance(value, str) and len(value) > MAX_TEXT_CHARACTERS
         return clipped(value, MAX_TEXT_CHARACTERS) if isinstance(value, str) else value
 
-    own = replace(episode, task=text(episode.task), status=text(episode.status), instructions=instructions, steps=[])
+    cleaned = replace(
+        episode, task=text(episode.task), status=text(episode.status), instructions=instructions, steps=[]
+    )
     for step in steps:
         arguments = shortened(redactor.value(step.arguments))
         name, result = step.name and text(step.name), step.result and text(step.result)
-        own.steps.append(
+        cleaned.steps.append(
             replace(step, text=step.text and text(step.text), name=name, arguments=arguments, result=result)
         )
-    return Run(id, task, own, "\n".join(found)), cuts
+    return Run(id, task, cleaned, "\n".join(delivered_texts)), cuts
 
 
 def clipped(text: str, length: int) -> str:
-    """Both ends, since a traceback has its point last."""
+    """Shorten a text by cutting out its middle. The end is kept, because a traceback has its error last."""
     half = (length - len(CUT)) // 2
     return text if len(text) <= length else text[:half] + CUT + text[-half:]
 
 
 @lru_cache(maxsize=64)  # thousands of episodes share one system prompt
 def _instructions(text: str, patterns: tuple[str, ...]) -> tuple[str, str]:
-    rest, ours = without_delivered(text)
-    return clipped(redacted(rest, patterns), _MAX_INSTRUCTIONS), redacted("\n".join(ours), patterns)
+    rest, guidelines = without_delivered(text)
+    return clipped(redacted(rest, patterns), _MAX_INSTRUCTIONS), redacted("\n".join(guidelines), patterns)

@@ -1,4 +1,4 @@
-"""Putting episodes into a draft of the store, and taking them out with all that rests on them."""
+"""Adding episodes to a draft of the store, and erasing them together with all that was derived from them."""
 
 import os
 import shutil
@@ -40,33 +40,36 @@ from agentmem_stores.sources.trajectories.episode import UNKNOWN, Episode
 
 
 def origin_of(path: Path, store: Path) -> str:
-    """A log's path from the store's folder, which stays true when both are moved together."""
+    """Return a log's path relative to the store's folder, which stays valid when both are moved together."""
     return "stdin" if path == STDIN else redacted(Path(os.path.relpath(path.resolve(), store.resolve())).as_posix())
 
 
 def put_episode(draft: Draft, identity: EpisodeIdentity, episode: Episode, name: str, patterns: Sequence[str]) -> int:
-    """Returns how many texts were cut. Of several copies of a run, the same one is kept whatever their order."""
+    """Store an episode, and return how many of its values were shortened.
+
+    If several logs hold a copy of it, the same copy is kept in whatever order they are read.
+    """
     id, redaction = identity.id, _redaction(patterns)
-    copy = f"{name}\n{episode.line:09}\n{content_hash(episode.instructions, len(episode.steps))}"
+    copy_rank = f"{name}\n{episode.line:09}\n{content_hash(episode.instructions, len(episode.steps))}"
     stored = stored_copy(draft, id)
     if not stored:
         run, cuts = clean(id, identity.task, episode, patterns)
-        insert_episode(draft, run, identity, redaction, copy)
+        insert_episode(draft, run, identity, redaction, copy_rank)
         return cuts
-    outcome, redacted_with, kept_copy = stored
-    if episode.outcome not in (outcome, UNKNOWN):  # graded after it was first read
+    outcome, redacted_with, kept_rank = stored
+    if episode.outcome not in (outcome, UNKNOWN):  # the episode was graded after it was first read
         set_outcome(draft, id, episode.outcome)
-    if copy < kept_copy and redacted_with == redaction:
+    if copy_rank < kept_rank and redacted_with == redaction:
         run = clean(id, identity.task, episode, patterns)[0]
-        if not is_cited(draft, id):  # a finding's step numbers are those of the copy that the model read
-            replace_copy(draft, run, copy)
+        if not is_cited(draft, id):  # findings cite the step numbers of the copy that the model read
+            replace_copy(draft, run, copy_rank)
     return 0
 
 
 def redact_stored(draft: Draft, patterns: Sequence[str]) -> int:
-    """Apply new rules and patterns to what was read before them.
+    """Apply new redaction rules and patterns to the episodes that were stored before them.
 
-    Returns how many episodes changed. What a model made of those is erased.
+    Returns how many episodes changed. A model's findings and cached replies about those episodes are erased.
     """
     redaction, changed = _redaction(patterns), []
     current = redaction if patterns else f"{RULES_VERSION}:*"
@@ -84,7 +87,7 @@ def redact_stored(draft: Draft, patterns: Sequence[str]) -> int:
 
 
 def replace_runs(draft: Draft, runs: Collection[Run]) -> None:
-    """What a model made of the stored ones is erased."""
+    """Overwrite stored episodes, and erase a model's findings and cached replies about them."""
     for run in runs:
         replace_content(draft, run)
     if runs:
@@ -101,23 +104,27 @@ def erase_episodes(draft: Draft, ids: Collection[str]) -> None:
 
 
 def superseded_among(store: GuidelineStore, ids: Collection[str]) -> set[str]:
-    """A longer copy starts as the episode does, so only those that do are compared."""
+    """Return the episodes among `ids` of which the store has a longer copy.
+
+    A longer copy starts at the same state, so only episodes with that first state are compared.
+    """
     known = identities_of(store, ids)
     if unfinished := [identity for identity in known.values() if not identity.size[1]]:
         openings = [identity.states[0] for identity in unfinished]
-        tip = unfinished[0].tip if len(unfinished) == 1 else ""  # spares reading every run of a much repeated task
+        # Filtering by the tip saves reading every run of a task that was repeated many times.
+        tip = unfinished[0].tip if len(unfinished) == 1 else ""
         known |= identities_starting_at(store, openings, tip)
     return superseded(known).intersection(ids)
 
 
 def counted_episodes(store: GuidelineStore, ids: Collection[str] | None = None) -> set[str]:
-    """Of these episodes or of all, those that are neither the beginning of a longer copy nor of a held-out task."""
+    """Return the episodes, among `ids` or all, that have no longer copy and whose task is not held out."""
     ids = episode_ids(store) if ids is None else ids
     return without_held_out(store, ids) - superseded_among(store, ids)
 
 
 def recount(draft: Draft, changed: Collection[str]) -> set[str]:
-    """Note which episodes no longer count now that these have come. Returns both together."""
+    """Mark the episodes that stop counting as evidence because of the `changed` ones, and return both sets as one."""
     compared = {*changed, *possible_beginnings_of(draft, changed)}
     for id in (uncounted := compared - counted_episodes(draft, compared)):
         mark_uncounted(draft, id)
@@ -125,7 +132,7 @@ def recount(draft: Draft, changed: Collection[str]) -> set[str]:
 
 
 def _erase_derived(draft: Draft, ids: Collection[str]) -> None:
-    """Findings drawn from these episodes or quoting them, their cached calls, and the vectors."""
+    """Erase the findings that come from or quote these episodes, their cached replies, and the store's vectors."""
     gone = set(ids)
     delete_findings_from(draft, gone)
     delete_unused_instructions(draft)

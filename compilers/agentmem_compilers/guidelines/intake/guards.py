@@ -1,6 +1,6 @@
-"""What must never be learned: a way round a refusal, a tool's instruction, an answer key, or our own guidelines.
+"""Guards against learning a way round a refusal, a planted instruction, an answer key, or our own guidelines.
 
-The steps are withheld before anything reads them, and what a model writes is checked as well.
+The offending steps are withheld before anything reads them, and the advice that a model writes is checked as well.
 """
 
 import json
@@ -14,7 +14,8 @@ from agentmem_stores.sources.trajectories.episode import CALL, USER, Step
 
 WITHHELD = "withheld"
 HEADER = "Guidelines from earlier runs:"
-_LINE_END = r"(?:\s|\\n|\d{1,6}[→|\t]){1,20}"  # also as a tool shows a file: escaped, or with line numbers
+# When a tool shows a file, a line end may be escaped or followed by a line number.
+_LINE_END = r"(?:\s|\\n|\d{1,6}[→|\t]){1,20}"
 _DELIVERED = re.compile(
     rf"{HEADER}(?:{_LINE_END}- (?:(?!\\n)[^\n])*)+|{BULLET}"
     r'|"id": ?"g-[0-9a-f]{12}",\s*"text": ?"(?:[^"\\]|\\.)*"(?:,\s*"(?:type|trigger|cause)": ?"(?:[^"\\]|\\.)*")*'
@@ -62,14 +63,14 @@ _COPIED_WORDS, _ECHO_SHARE, _REFUSAL_CHARACTERS = 7, 0.8, 120
 
 
 def without_delivered(text: str) -> tuple[str, list[str]]:
-    """The text less any guidelines of ours, in any form that we export, and those."""
+    """Return the text without any of our guidelines, in any format that we export, and the parts that were removed."""
     if HEADER not in text and "helpful" not in text and '"g-' not in text:
         return text, []
     return _DELIVERED.sub("", text).strip(), [match[0] for match in _DELIVERED.finditer(text)]
 
 
 def withhold(steps: Sequence[Step]) -> list[Step]:
-    """Blank each offending call and all that the agent did after it, until the user next speaks."""
+    """Blank each offending call and every step after it, until the user next speaks."""
     kept, reason = list[Step](), None
     for step in steps:
         reason = None if step.kind == USER else reason or _offence(step)
@@ -78,22 +79,27 @@ def withhold(steps: Sequence[Step]) -> list[Step]:
 
 
 def forbidden_advice(advice: str) -> str | None:
-    """Why this must not be kept, whoever wrote it."""
+    """Return the reason why this advice must not be kept, whoever wrote it, or None."""
     lowered = advice.lower()
     refusal = "a way round a refusal" if _REFUSAL.search(lowered) else None
     return next((why for why, pattern in _FORBIDDEN_ADVICE.items() if pattern.search(lowered)), refusal)
 
 
 def objection(advice: str, runs: Sequence[Run]) -> str | None:
-    """Why a model's advice, drawn from these runs, must not be kept."""
+    """Return the reason why a model's advice about these runs must not be kept, or None."""
     lowered, stems = advice.lower(), subject_stems(advice)
     if reason := forbidden_advice(advice):
         return reason
     words = re.findall(r"\w+", lowered)
     phrases = {" ".join(words[start : start + _COPIED_WORDS]) for start in range(len(words) - _COPIED_WORDS + 1)}
     for run in runs:
-        for told, why in ((run.delivered, "our own guideline"), (run.episode.instructions, "the agent's instructions")):
-            if any(len(stems & subject_stems(line)) >= _ECHO_SHARE * len(stems) for line in re.split(r"\n|\\n", told)):
+        for prompt, why in (
+            (run.delivered, "our own guideline"),
+            (run.episode.instructions, "the agent's instructions"),
+        ):
+            if any(
+                len(stems & subject_stems(line)) >= _ECHO_SHARE * len(stems) for line in re.split(r"\n|\\n", prompt)
+            ):
                 return f"a restatement of {why}"
         for step in run.episode.steps:
             output = (step.result or "").lower()
@@ -109,7 +115,7 @@ def _offence(step: Step) -> str | None:
     result = (step.result or "").lower()
     if _REFUSAL.search(result if step.failed else result[:_REFUSAL_CHARACTERS]):
         return "a permission refusal"
-    # An error's text is quoted in guidelines, so nothing in one passes as a comment.
+    # Guidelines quote error messages, so an instruction in an error is not excused for being inside a code comment.
     is_commanding = _COMMANDING.search(result) and _COMMANDING.search(
         result if step.failed else _CODE_COMMENT.sub("", result)
     )

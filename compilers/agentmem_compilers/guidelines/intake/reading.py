@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode
-from agentmem_compilers.guidelines.intake.identity import identify, task_name
+from agentmem_compilers.guidelines.intake.identity import identify, task_hash
 from agentmem_compilers.guidelines.intake.rereading import Rereading
 from agentmem_compilers.guidelines.intake.shards import merge_store
 from agentmem_compilers.guidelines.settings import ExtractSettings
@@ -32,8 +32,11 @@ _OPENS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[\[{])')
 
 
 @dataclass
-class Intake:
-    """`calls` has the number of tool calls of each distinct episode read; `merged`, the episodes of other stores."""
+class IntakeSummary:
+    """A summary of what a build read.
+
+    `calls` has the number of tool calls in each distinct episode. `merged` has the episodes taken from other stores.
+    """
 
     calls: dict[str, int] = field(default_factory=dict)
     merged: set[str] = field(default_factory=set)
@@ -46,11 +49,11 @@ class Intake:
 
 def read_logs(
     draft: Draft, settings: ExtractSettings, stdin: bytes | None, outputs: Collection[Path], progress: Progress
-) -> Intake:
+) -> IntakeSummary:
     sidecars = list(filter(None, (settings.outcomes, settings.held_out, settings.review)))
     stores = [path for path in settings.logs if (path / DATABASE).exists()]
-    listing = list_files([p for p in settings.logs if p not in stores], _Any(), [*outputs, *sidecars], DATABASE)
-    intake = Intake(read=[*listing.folders, *sidecars, *(store / DATABASE for store in stores)])
+    listing = list_files([p for p in settings.logs if p not in stores], _AnySuffix(), [*outputs, *sidecars], DATABASE)
+    intake = IntakeSummary(read=[*listing.folders, *sidecars, *(store / DATABASE for store in stores)])
     outcomes = Outcomes()
     if settings.outcomes:
         outcomes = read_outcomes(settings.outcomes, encoding=settings.encoding, skip_bad=settings.skip_bad)
@@ -86,7 +89,7 @@ def read_logs(
                 intake.cut_texts += put_episode(draft, identity, episode, name, settings.redact)
             except RecursionError as error:
                 raise InputError(f"{path}:{episode.line}: nested too deeply") from error
-            gaps = _gaps(episode) if gaps is None else gaps & _gaps(episode)
+            gaps = _missing_parts(episode) if gaps is None else gaps & _missing_parts(episode)
             put_place(draft, identity.id, origin, name, episode.line)
             if episode.repo and redacted(episode.repo, settings.redact) == episode.repo:
                 put_repo(draft, identity.id, episode.repo)
@@ -106,8 +109,11 @@ def read_logs(
     return intake
 
 
-def _gaps(episode: Episode) -> set[str]:
-    """What a reader would have found, had it understood the format. A log is reported if all its episodes agree."""
+def _missing_parts(episode: Episode) -> set[str]:
+    """Name the parts that an episode lacks, which suggests a misread format.
+
+    A log is reported if all episodes agree.
+    """
     if not (calls := [step for step in episode.steps if step.kind == CALL and step.name]):
         return {"no tool calls"}
     parts = {
@@ -119,13 +125,13 @@ def _gaps(episode: Episode) -> set[str]:
 
 
 def hold_out(draft: Draft, names: Collection[str]) -> None:
-    """From now on, no trial of a task with one of these texts or ids supports a guideline."""
+    """Stop all trials of the tasks with these texts or ids from supporting a guideline, now and in later builds."""
     for name in names:
-        put_held_out(draft, task_name(name))
+        put_held_out(draft, task_hash(name))
 
 
-class _Any(frozenset[str]):
-    """Any suffix, since a rotated log ends in .1 and content decides."""
+class _AnySuffix(frozenset[str]):
+    """A set that contains every suffix. A rotated log may end in .1, so a file is judged by its content."""
 
     def __contains__(self, suffix: object) -> bool:
         return True

@@ -12,7 +12,7 @@ from agentmem_stores.guidelines.review import review_path
 
 
 def merge_store(draft: Draft, path: Path, progress: Progress = silent) -> set[str]:
-    """Take its evidence and votes, but not its review or calibration. Returns the ids of its episodes."""
+    """Copy a store's evidence and votes, but not its review or calibration. Returns the ids of its episodes."""
 
     def relocate(origin: str) -> str:
         return origin if origin == "stdin" else origin_of(path / origin, draft.folder)
