@@ -3,10 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from agentmem_compilers.memorilla.shape import read_module
 from agentmem_compilers.models.runtime import Runtime
 from tests import tiny
+from tests.random_state import unchanged_random_state
+from tests.simulated_card import simulated_card
 
 
 @pytest.fixture
@@ -28,6 +31,29 @@ def test_a_build_ends_with_the_control_and_warns_of_a_module_that_ignores_its_do
     assert Path("new.safetensors").read_bytes() == Path("module.safetensors").read_bytes()
     assert agentmem("inspect", "new.safetensors", "--json").json["parameters"] == outcome.json["parameters"]
     assert "held-out scores: " in agentmem("inspect", "new.safetensors").out
+
+
+def test_a_build_leaves_the_global_random_state_alone(build):
+    with unchanged_random_state():
+        assert build(out="new.safetensors").json["status"] == "built"
+
+
+def test_a_build_on_one_gpu_restores_the_random_state_of_every_gpu(build, tmp_path):
+    states, seeds = {0: "first", 1: "second"}, []
+
+    def seed_all(seed):
+        seeds.append(seed)
+        states.update(dict.fromkeys(states, seed))
+
+    with simulated_card(tmp_path.name), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "device_count", lambda: len(states))
+        patch.setattr(torch.cuda, "manual_seed_all", seed_all)
+        patch.setattr(torch.cuda, "get_rng_state", lambda gpu: states[getattr(gpu, "index", gpu)])
+        patch.setattr(
+            torch.cuda, "set_rng_state", lambda state, gpu: states.update({getattr(gpu, "index", gpu): state})
+        )
+        assert build("--qa", "qa.jsonl", "--device", "cuda", out="new.safetensors").json["status"] == "built"
+    assert seeds and states == {0: "first", 1: "second"}
 
 
 def test_only_a_changed_input_makes_it_stale(build, encode, write, monkeypatch):

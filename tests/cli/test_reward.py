@@ -15,6 +15,7 @@ from agentmem_compilers.memorilla.reward.loading import open_environment
 from agentmem_compilers.memorilla.reward.policy import Move, Policy, Situation
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
+from tests.random_state import unchanged_random_state
 
 DOORS = Path(__file__).parents[2] / "examples/doors.py"
 
@@ -58,6 +59,11 @@ def test_a_module_learns_to_steer_a_frozen_model(build, agentmem):
         histories = [(Move(f"A sign says: {action[5:]}.", "walk on"),) for action in actions]
         chosen = [policy.choose(Situation(history, "You see three doors.", actions)) for history in histories]
     assert sum(map(str.__eq__, chosen, actions)) >= 2
+
+
+def test_a_build_leaves_the_global_random_state_alone(build):
+    with unchanged_random_state():
+        assert build(DOORS, "--steps", 1, "--group", 2, "--held-out", 2).json["status"] == "built"
 
 
 def test_a_broken_environment_is_named_and_never_scored(build, write, agentmem):

@@ -8,6 +8,7 @@ import yaml
 from agentmem_compilers.romem import pool as pool_module
 from agentmem_compilers.romem.operators import Operators
 from tests import mock_server, romem, tiny
+from tests.random_state import unchanged_random_state
 from tests.romem import set_up, training
 
 OPERATORS = "operators.safetensors"
@@ -59,6 +60,12 @@ def test_a_dry_run_bounds_the_calls_and_an_unchanged_build_makes_none(train, ser
     assert (train().json["status"], train().json["model_calls"], train("--check").code) == ("unchanged", 0, 0)
     stale = train("--check", "--strength", 0)
     assert (stale.code, stale.json["up_to_date"], train("--check").json["up_to_date"]) == (3, False, True)
+
+
+def test_training_and_using_operators_leave_the_global_random_state_alone(train, agentmem):
+    with unchanged_random_state():
+        assert train("--epochs", 1).json["status"] == "trained"
+        assert agentmem("romem", "write", OPERATORS, "bank", "--as", "terse", "Seen.").code == 0
 
 
 def test_operators_of_another_model_are_replaced_only_by_force(train, models):

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
@@ -72,10 +73,7 @@ def fit_module(
         ("training", recipe.steps, recipe.learning_rate, answer_batch),
     ]
     module.train().requires_grad_(True)
-    with (
-        out_of_memory_advice("lower --batch-size, --shortlist or --answer-tokens"),
-        torch.random.fork_rng(_cuda_devices(decoder)),
-    ):
+    with out_of_memory_advice("lower --batch-size, --shortlist or --answer-tokens"), _forked_rng(decoder.device):
         for stage_key, (label, steps, rate, loss) in zip(checkpoint_keys(key), stages, strict=True):
             if steps:
                 optimizer = torch.optim.AdamW(module.parameters(), rate, weight_decay=0.01, fused=True)
@@ -83,7 +81,7 @@ def fit_module(
                 train(
                     module,
                     optimizer,
-                    _seeded(loss, recipe.seed),
+                    _seeded(loss, recipe.seed, decoder.device),
                     plan,
                     progress,
                     frozen=decoder.model,
@@ -100,15 +98,26 @@ def _sample_batch(examples: Sequence[EncodedExample], number: int, size: int, se
     return random.Random(f"{seed}:{number}").sample(examples, min(size, len(examples)))
 
 
-def _seeded(loss_of_batch: Callable[[int], Tensor], seed: int) -> Callable[[int], Tensor]:
+def _seeded(loss_of_batch: Callable[[int], Tensor], seed: int, device: torch.device) -> Callable[[int], Tensor]:
     """Dropout depends on the batch's number alone, so that a resumed run equals an uninterrupted one."""
 
     def seeded(number: int) -> Tensor:
-        torch.manual_seed(seed * 2**31 + number)
+        _seed_rng(device, seed * 2**31 + number)
         return loss_of_batch(number)
 
     return seeded
 
 
-def _cuda_devices(decoder: Decoder) -> list[torch.device]:
-    return [decoder.device] if decoder.device.type == "cuda" else []
+def _seed_rng(device: torch.device, seed: int) -> None:
+    """Seed only the generators that `_forked_rng` restores. `torch.manual_seed` seeds GPUs even for work on a CPU."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed_all(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def _forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    """On exit, restore the caller's random state on the CPU, and on every GPU of the same type as `device`."""
+    gpus = 0 if device.type == "cpu" else torch.get_device_module(device).device_count()
+    return torch.random.fork_rng(range(gpus), device_type=device.type)

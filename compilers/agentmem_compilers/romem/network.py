@@ -60,17 +60,19 @@ class Network:
     """The adapters are added to `decoder`'s model, and stay there."""
 
     def __init__(self, decoder: Decoder, pool: Tensor, seed: int = 0) -> None:
-        torch.manual_seed(seed)
         config: Any = {"r": _RANK, "lora_alpha": 2 * _RANK, "target_modules": "all-linear"}
         self._decoder = decoder
-        self._peft: Any = get_peft_model(decoder.model, LoraConfig(**config), WRITE)
-        self._peft.add_adapter(READ, LoraConfig(**config))
+        # New weights are drawn on the CPU and then moved, so no other generator needs the seed.
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            self._peft: Any = get_peft_model(decoder.model, LoraConfig(**config), WRITE)
+            self._peft.add_adapter(READ, LoraConfig(**config))
+            scale = float(decoder.embeddings(torch.arange(256, device=decoder.device)).float().square().mean().sqrt())
+            self.map = ProfileMap(pool, decoder.width, scale).to(decoder.device)
         self.adapters = nn.ParameterList(
             parameter for name, parameter in decoder.model.named_parameters() if "lora_" in name
         )
         self.adapters.float()
-        scale = float(decoder.embeddings(torch.arange(256, device=decoder.device)).float().square().mean().sqrt())
-        self.map = ProfileMap(pool, decoder.width, scale).to(decoder.device)
 
     def switch(self, operator: str) -> None:
         self._peft.set_adapter(operator)
