@@ -7,7 +7,7 @@ from typing import Any
 from agentmem_compilers.guidelines.asking.caller import Answer
 from agentmem_compilers.guidelines.asking.extraction import EpisodeReport, Extraction
 from agentmem_compilers.guidelines.asking.rules import FORM, as_the_user_put_it, finding_of, prompt_for
-from agentmem_compilers.guidelines.mining.moments import PARTED, Moment, moments_in
+from agentmem_compilers.guidelines.mining.moments import DIVERGED, Moment, moments_in
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.progress import Step
 from agentmem_stores.guidelines.episodes import read_run
@@ -44,8 +44,8 @@ class MomentExtraction(Extraction):
         prompts = ((key, prompt_for(reading.asked[key])) for key, reading in waiting.items())
 
         def remember(key: str, answer: Answer) -> None:
-            report, is_parting = waiting[key].report, waiting[key].asked[key].kind == PARTED
-            cache_reply(report.episode, key, {"reply": answer.value}, (report.compared_with or "") * is_parting)
+            report, is_divergence = waiting[key].report, waiting[key].asked[key].kind == DIVERGED
+            cache_reply(report.episode, key, {"reply": answer.value}, (report.compared_with or "") * is_divergence)
 
         for done, (key, answer) in enumerate(self._caller.ask_all(FORM, prompts, remember), 1):
             report = waiting[key].report
@@ -66,7 +66,7 @@ class MomentExtraction(Extraction):
         moments = moments_in(run, other)
         asked = [moment for moment in moments if not (moment.users_words and moment.is_tentative)][: self._most]
         report = EpisodeReport(id, first_place(self._draft, id), moments=len(asked))
-        report.compared_with = other.id if other and any(moment.kind == PARTED for moment in asked) else None
+        report.compared_with = other.id if other and any(moment.kind == DIVERGED for moment in asked) else None
         by_key = {content_hash(self._caller.key, id, FORM.system, prompt_for(moment)): moment for moment in asked}
         replies = {key: entry["reply"] for key in by_key if (entry := cached_reply(id, key))}
         return _Reading(report, by_key, [moment for moment in moments if moment not in asked], replies)

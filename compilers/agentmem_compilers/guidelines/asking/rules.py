@@ -9,7 +9,7 @@ from agentmem_compilers.guidelines.asking.caller import Form, list_of, object_of
 from agentmem_compilers.guidelines.asking.proposals import checked_advice
 from agentmem_compilers.guidelines.mining import trials
 from agentmem_compilers.guidelines.mining.corrections import in_users_words
-from agentmem_compilers.guidelines.mining.moments import CORRECTED, CURED, PARTED, WRONG_VALUE, Moment
+from agentmem_compilers.guidelines.mining.moments import CORRECTED, CURED, DIVERGED, WRONG_VALUE, Moment
 from agentmem_compilers.guidelines.tooling import choices_in, programs_in
 from agentmem_stores.guidelines.records import MODEL, RECOVERY, STRATEGY, Finding, Run, key_of
 from agentmem_stores.guidelines.wording import is_opposite, subject_stems
@@ -31,7 +31,7 @@ _INSTRUCTIONS = {
     CURED: f"Write the rule that avoids this error. Say what changed, {_BRIEFLY}",
     WRONG_VALUE: f"Write the rule that avoids this error. In the error's words, say what to make sure of, {_BRIEFLY}",
     CORRECTED: f"Write what the user asked for as a rule. Keep the user's words, {_BRIEFLY}",
-    PARTED: f"Write the rule that the passing run followed. Say what differed, {_BRIEFLY}",
+    DIVERGED: f"Write the rule that the passing run followed. Say what differed, {_BRIEFLY}",
 }
 _CODE = re.compile(r"`([^`]+)`|(?<![\w`-])(--?[a-zA-Z][\w-]*|\w+(?:[_./]\w{2,})+)")
 _CAUSE = re.compile(r"(?i)\b(?:because|since|due to|caused by|as (?:it|they|this|the)|so that|to (?:avoid|prevent))\b")
@@ -62,7 +62,7 @@ def finding_of(proposal: Any, moment: Moment, runs: Sequence[Run]) -> Finding:
         topic=moment.action,
         evidence=(moment.evidence,),
         stances=choices_in(text) if moment.kind == CORRECTED else (),
-        confidence=trials.CONFIDENCE if moment.kind == PARTED else 1.0,
+        confidence=trials.CONFIDENCE if moment.kind == DIVERGED else 1.0,
         trouble=moment.trouble,
         moment=key_of(*moment.topic),
         is_tentative=moment.is_tentative,

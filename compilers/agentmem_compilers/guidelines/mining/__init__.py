@@ -1,1 +1,1 @@
-"""Lessons that code alone can find."""
+"""Finding advice in episodes with code alone, without a model."""

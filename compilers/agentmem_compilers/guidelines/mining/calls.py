@@ -1,4 +1,4 @@
-"""Calls as mining compares them: by action and arguments, and for an error, by its message less its values."""
+"""Tool calls in the form that the miners compare: an action, its arguments, and its error message."""
 
 import re
 import shlex
@@ -17,13 +17,15 @@ _SHELLS = {
     *("bash", "shell", "sh", "terminal", "run", "execute_bash", "run_command", "run_shell_command"),
     *("exec_command", "shell_command", "execute_command"),
 }
-_ASIDES = {"think", "finish", "todowrite", "update_plan", "done", "submit", "attempt_completion"}
+_BOOKKEEPING_TOOLS = {"think", "finish", "todowrite", "update_plan", "done", "submit", "attempt_completion"}
 _LOOKUP = re.compile(
     r"(?:^|[_.])(?:get|list|search|find|read|show|view|lookup|fetch|query|calculate|grep|glob|ls|cat)(?:_|$)"
 )
 _EDIT = re.compile(r"(?:^|_)(?:edit(?:or)?|write|patch|replace|(?:create|update)_file)(?:$|_(?:file|to|in|str|create))")
 _EDITOR_COMMANDS = ("view", "create", "str_replace", "insert", "undo_edit")
-_TELLING = re.compile(r"(?i)error|fatal|fail|exception|not found|no such|cannot|can't|invalid|unknown|missing|unable")
+_ERROR_WORDS = re.compile(
+    r"(?i)error|fatal|fail|exception|not found|no such|cannot|can't|invalid|unknown|missing|unable"
+)
 _PREFIX = re.compile(r"(?i)^(?:</?tool_use_error>|error executing tool \S+|(?:error|fatal|exception)\s*[:!-]|\s)+")
 _VALUE = re.compile(rf"\w*{PLACEHOLDER}|\S*[/\\]\S*\w|[$€£#-]?\b(?![a-z]+(?:_v)?\d\b)[\w.-]*\d(?:[\w.:-]*\w)?")
 _QUOTED_PHRASE = re.compile(r"""(?<!\w)([`'"])(?:[^`'"]*\s[^`'"]*)(?:\1|$)(?!\w)""")
@@ -32,7 +34,10 @@ _MAX_QUOTE, _MAX_MESSAGE = 200, 120
 
 @dataclass(frozen=True)
 class Call:
-    """`step` counts from 1. Nothing is compared across a withheld step, so each starts a new `stretch`."""
+    """A tool call, whose `step` counts from 1.
+
+    Each withheld step starts a new `stretch`, and calls in different stretches are never compared.
+    """
 
     step: int
     stretch: int
@@ -48,18 +53,21 @@ class Call:
 
     @property
     def is_lookup(self) -> bool:
-        is_named_so = bool(_LOOKUP.search(_snake_case(self.action)))
-        return (self.shell.only_reads or (is_named_so and not self.shell.writes_file)) if self.shell else is_named_so
+        name_fits = bool(_LOOKUP.search(_snake_case(self.action)))
+        return (self.shell.only_reads or (name_fits and not self.shell.writes_file)) if self.shell else name_fits
 
     @property
     def is_edit(self) -> bool:
-        """Whether it changes a file's text."""
+        """Whether the call changes a file's text."""
         return self.shell.writes_file if self.shell else is_editing_tool(self.action)
 
 
 @dataclass(frozen=True)
-class Complaint:
-    """`quote` is verbatim. `signature` is `message` with every value that could differ between tasks left out."""
+class ErrorMessage:
+    """The line of a failed call's result that says what went wrong.
+
+    `quote` is verbatim. `signature` is `message` without any value that could differ between tasks.
+    """
 
     quote: str
     message: str
@@ -71,29 +79,29 @@ def is_editing_tool(action: str) -> bool:
 
 
 def calls_of(run: Run) -> list[Call]:
-    """Without those that only think aloud."""
+    """Return a run's calls, without those of tools that only think, plan or finish."""
     calls, stretch = [], 0
     for number, step in enumerate(run.episode.steps, 1):
         stretch += step.kind == WITHHELD
-        if step.kind == CALL and step.name and step.name.lower() not in _ASIDES:
+        if step.kind == CALL and step.name and step.name.lower() not in _BOOKKEEPING_TOOLS:
             calls.append(_call(number, stretch, step))
     return calls
 
 
-def complaint_of(call: Call) -> Complaint | None:
-    """None if the result says nothing of what went wrong, as when grep finds no match."""
+def error_of(call: Call) -> ErrorMessage | None:
+    """Return a failed call's error, or None if its result does not say what went wrong, as when grep finds no match."""
     result = call.result or ""
     fields = status_fields(result.strip())
-    said = next((v for name in ("error", "message", "stderr", "output") if (v := fields.get(name))), result)
-    said = said.get("message", result) if isinstance(said, dict) else said
-    lines = [line.strip() for line in str(said).split("\n") if _PREFIX.sub("", line).strip("` ")]
+    output = next((v for name in ("error", "message", "stderr", "output") if (v := fields.get(name))), result)
+    output = output.get("message", result) if isinstance(output, dict) else output
+    lines = [line.strip() for line in str(output).split("\n") if _PREFIX.sub("", line).strip("` ")]
     if lines and any("Traceback" in line for line in lines):
         line = next((text for text in status_fields(lines[-1]).values() if isinstance(text, str)), lines[-1])
-    elif lines and (not call.shell or _PREFIX.match(str(said).strip())):
+    elif lines and (not call.shell or _PREFIX.match(str(output).strip())):
         line = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
-    elif not (line := next((line for line in lines if _TELLING.search(line) and "PASSED" not in line), "")):
+    elif not (line := next((line for line in lines if _ERROR_WORDS.search(line) and "PASSED" not in line), "")):
         return None
-    quote = next((own for own in (line, *lines[:1]) if own in result), result.strip())[:_MAX_QUOTE]
+    quote = next((text for text in (line, *lines[:1]) if text in result), result.strip())[:_MAX_QUOTE]
     message = re.split(r"(?<=[a-z]{2})\. (?=[A-Z])", one_line(_PREFIX.sub("", line.removesuffix("</tool_use_error>"))))[
         0
     ]
@@ -104,11 +112,11 @@ def complaint_of(call: Call) -> Complaint | None:
         if value in signature:
             signature = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "…", signature)
     signature = re.sub(r"…(?:[\s,:]*…)+", "…", _VALUE.sub("…", signature))[:_MAX_MESSAGE]
-    return Complaint(quote, message[:_MAX_MESSAGE], signature) if re.search(r"\w\w", signature) else None
+    return ErrorMessage(quote, message[:_MAX_MESSAGE], signature) if re.search(r"\w\w", signature) else None
 
 
 def _call(number: int, stretch: int, step: Step) -> Call:
-    """A shell command is known by its program. An editor with several commands is as many tools."""
+    """A shell command's action is its program. Each command of an editor tool is a separate action."""
     command, name = step.arguments.get("command", step.arguments.get("cmd")), step.name
     if isinstance(command, list) and all(isinstance(word, str) for word in command):
         command = command[-1] if command[1:2] in (["-c"], ["-lc"]) else shlex.join(command)

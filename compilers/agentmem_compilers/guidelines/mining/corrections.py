@@ -1,7 +1,7 @@
-"""What users told their agent to do otherwise: a correction, a refusal, or an instruction that they had to repeat.
+"""Mining what users told their agent to do differently: a correction, a refusal, or a repeated instruction.
 
-The lesson is the user's own sentence. Only the user's turns are read, and never a tool's result, even one that
-claims to quote the user: any tool could print the same.
+The advice is the user's own sentence. Only the user's turns are read, and never a tool's result, even one that claims
+to quote the user: any tool could print the same.
 """
 
 import re
@@ -20,30 +20,32 @@ from agentmem_stores.sources.trajectories.episode import CALL, SAY, USER, Step
 
 CORRECTION = "correction"
 TROUBLE = 4.0
-"""A person had to step in, which is taken to cost as much as this many calls."""
+"""A correction is taken to cost as much as this many wasted calls, because a person had to step in."""
 
 _MAX_TURN, _MAX_SENTENCE, _FEWEST_WORDS = 1000, 240, 2
-_RELAYED = re.compile(r"(?i)\W*(?:observation|output|result|response|tool|function|error|exit code)\b[^\n]{0,30}[:\n]")
+_TOOL_OUTPUT = re.compile(
+    r"(?i)\W*(?:observation|output|result|response|tool|function|error|exit code)\b[^\n]{0,30}[:\n]"
+)
 _PASTED = re.compile(r"(?ms)```.*?(?:```|\Z)|<([\w-]+)[^>]*(?<!-\d)>.*?(?:</\1>|\Z)|^\s*>[^\n]*")
 _AWAITS_RESULT = re.compile(r"(?im)^action(?: input)?:|```\s*\Z|</(?:tool_call|function\w*|code|execute\w*)>\s*\Z")
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\s\.)\s+|\n+")
-_OBJECTS = (
+_OBJECTION = (
     r"(?:no+|nope|wrong|stop|wait|not that|that's (?:wrong|not right)|again|actually)\s*(?:[,.!:;\u2013\u2014-]+|$)"
 )
 _LEAD_IN = re.compile(
-    rf"(?i)^(?:(?:{_OBJECTS}|(?:i(?:'ve| have| already)* (?:told you|said)|from now on|remember)(?: that| to)?\b[,:]?"
+    rf"(?i)^(?:(?:{_OBJECTION}|(?:i(?:'ve| have| already)* (?:told you|said)|from now on|remember)(?: that| to)?\b[,:]?"
     r"|(?:ok(?:ay)?|please|also|and|but|hey|ugh|thanks)\b[,.!:]?)\s*)+"
 )
 _VERBS = "use|run|add|keep|put|write|call|pass|set|check|make sure|update|format|prefer|avoid|leave|name|commit|ask"
-_COMMANDS = re.compile(rf"(?i)^(?:(?:you (?:should|must|need to|have to) )?(?:{_VERBS}|don't|do not|stop \w+ing))\b")
-_STANDING = re.compile(
+_IMPERATIVE = re.compile(rf"(?i)^(?:(?:you (?:should|must|need to|have to) )?(?:{_VERBS}|don't|do not|stop \w+ing))\b")
+_STANDING_RULE = re.compile(
     r"(?i)^(?:you (?:should |must )?)?(?:always|never)\b|^we (?:always|never|only|use|prefer|(?:don't|do not) use)\b"
     r"|\b(?:this|our) (?:repo(?:sitory)?|project|codebase|team)\b|^(?!i\b).*\b(?:always|never)\b.*\bhere\b"
     r"|^(?:for|when|before|after)\b[^,]+, (?:we )?(?:always|never)\b"
 )
 _MADE_A_RULE = re.compile(r"(?i)from now on|i(?:'ve| have| already)* (?:told you|said)|\bremember\b|\bagain\b")
 _GENERAL = re.compile(r"(?i)\b(?:before|after|when(?:ever)?|first|every|each|instead|rather than|not|don't|stop)\b|`")
-_PARTICULAR = re.compile(
+_TASK_SPECIFIC = re.compile(
     rf"(?i)\b(?:i|i'm|i'd|i'll|my|me|mine|for now|this time|yet|anymore|never mind|worry|bother)\b|\d{{3}}|\?$|https?:"
     rf"|{PLACEHOLDER}|\b(?:do|use|change|touch|run|keep|leave) (?:it|that|this|those|them|these)(?: one)?\b(?! repo)"
 )
@@ -52,9 +54,10 @@ _FORBIDS = re.compile(r"(?i)^(?:we )?(?:never|don't|do not|stop)\b[^,;]*$")
 
 @dataclass(frozen=True)
 class Correction:
-    """`quote` is verbatim, and `rule` is the same without words such as "no,". `call` is what the agent had just done.
+    """A sentence in which the user told the agent how to work.
 
-    One that is not `is_certain` may be meant for its task alone, and counts only once it is repeated.
+    `quote` is verbatim, and `rule` is the same without a lead-in such as "no,". `call` is what the agent had just done.
+    Unless `is_certain` is true, the sentence may be meant for this task alone, and counts only once it is repeated.
     """
 
     step: int
@@ -65,13 +68,13 @@ class Correction:
 
     @property
     def topic(self) -> Topic:
-        if is_only_a_choice(self.rule):  # "we use pnpm" and "pnpm, not npm" are one lesson
+        if is_only_a_choice(self.rule):  # "we use pnpm" and "pnpm, not npm" share a topic
             return CORRECTION, *(choice for _, choice in choices_in(self.rule))
         return CORRECTION, " ".join(re.findall(r"\w+", self.rule.casefold()))
 
 
 def corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
-    steps, is_stopped, said, last_call = run.episode.steps, False, set[Topic](), None
+    steps, is_stopped, seen, last_call = run.episode.steps, False, set[Topic](), None
     by_step, printed = {call.step: call for call in calls}, list[str]()
     for number, (before, step) in enumerate(zip([Step(USER), *steps], steps, strict=False), 1):
         last_call = by_step.get(number, last_call)
@@ -85,9 +88,9 @@ def corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
                 correction = Correction(number, quote, rule, last_call, is_certain)
                 is_echo = any(rule.rstrip(".").casefold() in result for result in printed)
                 if not is_echo and rule.rstrip(".") not in run.delivered:
-                    is_repeat = correction.topic in said or rule.rstrip(".").casefold() in run.episode.task.casefold()
+                    is_repeat = correction.topic in seen or rule.rstrip(".").casefold() in run.episode.task.casefold()
                     yield Correction(number, quote, rule, last_call, is_certain or is_repeat)
-                said.add(correction.topic)
+                seen.add(correction.topic)
 
 
 def corrections_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
@@ -95,12 +98,15 @@ def corrections_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
     for correction in corrections(run, calls):
         by_topic.setdefault(correction.topic, []).append(correction)
     for topic, (first, *later) in by_topic.items():
-        traits = [("rule", first.rule), *[("certain", "")] * any(one.is_certain for one in (first, *later))]
+        traits = [
+            ("rule", first.rule),
+            *[("certain", "")] * any(correction.is_certain for correction in (first, *later)),
+        ]
         traits += [("action", first.call.action)] if first.call else []
         yield Sighting(topic, Evidence(run.id, first.step, first.quote), traits)
 
 
-def correction_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
+def correction_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
     for topic in (topic for topic in topics if topic[0] == CORRECTION):
         if sightings.count_traits(topic, "certain") or sightings.count_tasks(topic, limit=2) > 1:
             (rule,), actions = (sightings.commonest(topic, kind, limit=1) for kind in ("rule", "action"))
@@ -114,27 +120,27 @@ def in_users_words(topic: Topic, rule: str, action: str) -> Finding:
 
 
 def _is_typed_by_user(turn: Step, before: Step) -> bool:
-    """Many harnesses hand a tool's output to the model as a user's turn."""
+    """The role alone is not enough, because many harnesses pass a tool's output to the model as a user's turn."""
     is_awaited = (before.kind == CALL and before.result is None) or (
         before.kind == SAY and _AWAITS_RESULT.search(before.text)
     )
-    return not is_awaited and not _RELAYED.match(turn.text)
+    return not is_awaited and not _TOOL_OUTPUT.match(turn.text)
 
 
 def _rules(turn: str, is_stopped: bool) -> Iterator[tuple[str, str, bool]]:
-    """Each sentence that tells the agent how to work: as typed, as a rule, and whether it surely is one."""
+    """Yield (sentence as typed, sentence as a rule, whether it surely is one) for each instruction in a user's turn."""
     typed = _PASTED.sub("\n", turn).strip()
-    objects = is_stopped or bool(re.match(f"(?i){_OBJECTS}", typed))
+    is_objection = is_stopped or bool(re.match(f"(?i){_OBJECTION}", typed))
     for sentence in _SENTENCE_END.split(typed) if len(typed) <= _MAX_TURN else ():
         plain = one_line(sentence).replace("\u2019", "'")
         rule = _LEAD_IN.sub("", plain)
-        is_standing, is_command = _STANDING.search(rule), _COMMANDS.match(rule)
+        is_standing, is_command = _STANDING_RULE.search(rule), _IMPERATIVE.match(rule)
         if not (is_standing or is_command) or len(rule) > _MAX_SENTENCE or len(subject_stems(rule)) < _FEWEST_WORDS:
             continue
-        if _PARTICULAR.search(rule) or (forbidden_advice(rule) and not _FORBIDS.match(rule)):
+        if _TASK_SPECIFIC.search(rule) or (forbidden_advice(rule) and not _FORBIDS.match(rule)):
             continue
         is_general = _GENERAL.search(rule) or programs_in(rule)
-        is_certain = is_standing or _MADE_A_RULE.search(plain.removesuffix(rule)) or (objects and is_general)
+        is_certain = is_standing or _MADE_A_RULE.search(plain.removesuffix(rule)) or (is_objection and is_general)
         if is_certain or is_general:
             # A program's name keeps its case, and a command that ends in a dot gets no second one.
             first = rule[0] if programs_in(rule.split()[0]) else rule[0].upper()

@@ -1,11 +1,11 @@
-"""Error-then-fix pairs. Errors are grouped by their message, and the advice is what most of their fixes did."""
+"""Mining errors and their fixes. Errors are grouped by their message, and the advice is what most fixes did."""
 
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from agentmem_compilers.guidelines.mining.calls import Call, Complaint, complaint_of
+from agentmem_compilers.guidelines.mining.calls import Call, ErrorMessage, error_of
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW, Cure, cure_of
 from agentmem_stores.guidelines.mined import MinedFinding
 from agentmem_stores.guidelines.records import MINED, RECOVERY, Evidence, Finding, Run, key_of
@@ -32,42 +32,46 @@ _CLAUSES = {
 class Failure:
     topic: Topic
     call: Call
-    complaint: Complaint
+    error: ErrorMessage
     cure: Cure | None
 
 
 def failures(run: Run, calls: Sequence[Call]) -> Iterator[Failure]:
-    told = run.delivered + run.episode.instructions
-    for place, call in enumerate(calls):
-        if not call.failed or not (complaint := complaint_of(call)):
+    prompt = run.delivered + run.episode.instructions
+    for index, call in enumerate(calls):
+        if not call.failed or not (error := error_of(call)):
             continue
-        if f'"{complaint.signature}"' in told.replace('\\"', '"') or complaint.message in run.delivered:
-            continue  # the agent had this very lesson, so the run is no fresh evidence for it
-        topic = (_ERROR, complaint.signature, "" if is_specific(complaint.signature) else call.action)
-        following = [later for later in calls[place + 1 : place + 1 + FIX_WINDOW] if later.stretch == call.stretch]
-        yield Failure(topic, call, complaint, cure_of(call, complaint, following, run.episode.task))
+        if f'"{error.signature}"' in prompt.replace('\\"', '"') or error.message in run.delivered:
+            continue  # the agent had been given this advice, so the run is not new evidence for it
+        topic = (_ERROR, error.signature, "" if is_specific(error.signature) else call.action)
+        following = [later for later in calls[index + 1 : index + 1 + FIX_WINDOW] if later.stretch == call.stretch]
+        yield Failure(topic, call, error, cure_of(call, error, following, run.episode.task))
 
 
 def errors_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
-    """Each has the actions that failed so, their messages, and the changes of the first cure."""
+    """Yield a sighting for each error. Its traits are the failed actions, their messages, and the first cure."""
     by_topic: dict[Topic, list[Failure]] = {}
     for failure in failures(run, calls):
         by_topic.setdefault(failure.topic, []).append(failure)
     for topic, alike in by_topic.items():
-        traits = [trait for one in alike for trait in (("action", one.call.action), ("message", one.complaint.message))]
+        traits = [
+            trait
+            for failure in alike
+            for trait in (("action", failure.call.action), ("message", failure.error.message))
+        ]
         if cure := next((failure.cure for failure in alike if failure.cure), None):
             traits += [("fixed", str(cure.lost_calls)), *[("typo", "")] * cure.is_typo]
             traits += [("cure", json.dumps(sorted(cure.changes)))] * any(c[0] != "check" for c in cure.changes)
             traits += [("change", json.dumps(change)) for change in sorted(cure.changes)]
-        yield Sighting(topic, Evidence(run.id, alike[0].call.step, alike[0].complaint.quote), traits)
+        yield Sighting(topic, Evidence(run.id, alike[0].call.step, alike[0].error.quote), traits)
 
 
 def with_related_errors(sightings: Sightings, topics: Collection[Topic]) -> set[Topic]:
     return {other for topic in topics if topic[0] == _ERROR for other in (topic, *_alike(sightings, topic))}
 
 
-def error_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
-    """An error with no cure is no lesson."""
+def error_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
+    """Yield a finding for each error that was cured at least once, if the cure makes useful advice."""
     fixes = {topic: sightings.count_traits(topic, "fixed") for topic in topics if topic[0] == _ERROR}
     members = {topic: [topic] for topic in fixes}
     for topic in fixes:
@@ -85,24 +89,24 @@ def _alike(sightings: Sightings, topic: Topic) -> list[Topic]:
 
 
 def is_specific(signature: str) -> bool:
-    """A message as vague as "not found" is another error for every tool."""
+    """Return whether a message identifies an error. One as vague as "not found" means something else for each tool."""
     return len(re.findall(r"\w+", signature)) >= _SPECIFIC_WORDS
 
 
 def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Finding | None:
-    """The first of `topics` gives the advice."""
+    """The advice comes from the first of `topics`. The others only add evidence."""
     topic, is_shared = topics[0], sightings.count_tasks(*topics, limit=2) > 1
     signature, messages = topic[1], sightings.values(topic, "message", 2)
     common = {tuple(json.loads(change)) for change in sightings.commonest(topic, "change", over=fixes / 2)}
-    if not common:  # the fixes went several ways, each of which worked
+    if not common:  # no change is shared by most fixes, so the commonest whole cure is used
         common = {tuple(change) for cure in sightings.commonest(topic, "cure", limit=1) for change in json.loads(cure)}
-    # A value is advice only if the error asks for it, or if it mended several episodes of several tasks.
+    # A value is advice only if the error asks for it, or if it fixed several episodes of several tasks.
     is_general = is_shared and fixes > 1
     common -= {c for c in common if c[0] == "set" and not is_general and c[2].strip('"') not in messages[0]}
     exact = {change[1] for change in common if change[0] in ("set", "write")}
     changes = [c for c in common if c[0] not in ("check", "add") or c[1] not in exact]
     changes = sorted(changes, key=lambda change: (list(_CLAUSES).index(change[0]), change))[-_MAX_CLAUSES:]
-    # To check an argument helps only if the error says what for, and if it was more than one task's slip.
+    # Advice to check an argument helps only if the error says what to check, and if several tasks got it wrong.
     is_vague = all(change[0] == "check" for change in changes) and not (is_shared and is_specific(signature))
     if is_vague or not changes or (sightings.count_traits(topic, "typo") and not is_shared):
         return None

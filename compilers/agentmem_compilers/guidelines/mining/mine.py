@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 from agentmem_compilers.guidelines.intake.episodes import recount
 from agentmem_compilers.guidelines.mining.calls import calls_of
-from agentmem_compilers.guidelines.mining.corrections import CORRECTION, correction_lessons, corrections_in
-from agentmem_compilers.guidelines.mining.errors import error_lessons, errors_in, with_related_errors
-from agentmem_compilers.guidelines.mining.repeats import repeat_lessons, repeats_in
-from agentmem_compilers.guidelines.mining.trials import TRIAL, Trials, trial_lessons, with_related_trials
+from agentmem_compilers.guidelines.mining.corrections import CORRECTION, correction_findings, corrections_in
+from agentmem_compilers.guidelines.mining.errors import error_findings, errors_in, with_related_errors
+from agentmem_compilers.guidelines.mining.repeats import repeat_findings, repeats_in
+from agentmem_compilers.guidelines.mining.trials import TRIAL, TaskTrials, trial_findings, with_related_trials
 from agentmem_stores.guidelines.changes import changed_episodes, request_regrouping
 from agentmem_stores.guidelines.database import Draft
 from agentmem_stores.guidelines.episodes import episode_ids, episodes_of_task, group_by_task, read_run, task_has_outcome
@@ -20,7 +20,7 @@ MINERS_VERSION = 2  # raise it when a miner changes, so that stores are mined ag
 
 
 def mine(draft: Draft, *, anew: bool = False) -> set[str]:
-    """Returns the keys of the findings that may have come, changed or gone."""
+    """Mine the changed episodes, and return the keys of the findings that may have been added, changed or removed."""
     changed, sightings = changed_episodes(draft), Sightings(draft)
     if anew or changed is None or draft.option("miners") != MINERS_VERSION:
         reset_mining(draft)
@@ -35,7 +35,7 @@ def mine(draft: Draft, *, anew: bool = False) -> set[str]:
         for sighting in _sightings_in(draft, ids, is_compared):
             sightings.add(task, sighting)
             topics.add(sighting.topic)
-    return _word_lessons(draft, topics)
+    return _update_findings(draft, topics)
 
 
 def _has_both_outcomes(draft: Draft, task: str) -> bool:
@@ -43,8 +43,8 @@ def _has_both_outcomes(draft: Draft, task: str) -> bool:
 
 
 def _sightings_in(draft: Draft, ids: Collection[str], is_compared: bool) -> Iterator[Sighting]:
-    """`ids` are of one task. If its trials are compared, they are all of them."""
-    trials = Trials()
+    """All `ids` belong to one task. If `is_compared` is true, they must be all of that task's episodes."""
+    trials = TaskTrials()
     for id in minable_among(draft, ids):
         calls = calls_of(run := read_run(draft, id))
         yield from errors_in(run, calls)
@@ -55,20 +55,21 @@ def _sightings_in(draft: Draft, ids: Collection[str], is_compared: bool) -> Iter
     yield from trials.differences()
 
 
-def _word_lessons(draft: Draft, topics: set[Topic]) -> set[str]:
+def _update_findings(draft: Draft, topics: set[Topic]) -> set[str]:
     sightings = Sightings(draft)
-    while True:  # a topic may join another's lesson, or leave it
+    while True:  # a topic may join or leave another topic's finding, so related topics are redone too
         related = topics_sharing_a_finding(draft, topics)
         related |= with_related_errors(sightings, topics) | with_related_trials(sightings, topics)
         if related <= topics:
             break
         topics |= related
     keys = delete_mined(draft, topics)
-    if any(topic[0] == CORRECTION for topic in topics):  # users' words are grouped like all else that was written
+    # Corrections are free text, so they are grouped by wording together with the findings that a model wrote.
+    if any(topic[0] == CORRECTION for topic in topics):
         request_regrouping(draft)
     present = sorted(topic for topic in topics if sightings.count_tasks(topic, limit=1))
-    for lessons in (error_lessons, correction_lessons, trial_lessons, repeat_lessons):
-        for lesson in lessons(sightings, present):
-            put_mined(draft, lesson)
-            keys.add(lesson.finding.key)
+    for find in (error_findings, correction_findings, trial_findings, repeat_findings):
+        for mined in find(sightings, present):
+            put_mined(draft, mined)
+            keys.add(mined.finding.key)
     return keys

@@ -1,4 +1,4 @@
-"""The moments of a run that hold a lesson, each as a short excerpt for a model or a person to read.
+"""The moments of a run that can teach something, each as a short excerpt for a model or a person to read.
 
 An excerpt never has the result of a call that worked, which is where a planted instruction would be.
 """
@@ -16,7 +16,7 @@ from agentmem_stores.guidelines.records import Evidence, Run, one_line
 from agentmem_stores.guidelines.sightings import Topic
 from agentmem_stores.sources.trajectories.episode import SUCCESS
 
-CURED, WRONG_VALUE, CORRECTED, PARTED = "cured", "wrong value", "corrected", "parted"
+CURED, WRONG_VALUE, CORRECTED, DIVERGED = "cured", "wrong value", "corrected", "parted"
 _CALL_CHARACTERS, _ERROR_CHARACTERS, _CALLS_SHOWN = 240, 240, 3
 _FILE = re.compile(r"[\w/.~-]*\w\.[a-zA-Z]{1,5}")
 _CHANGES = {
@@ -35,10 +35,11 @@ _CHANGES = {
 
 @dataclass(frozen=True)
 class Moment:
-    """A rule about it must name one of its `cures`. `trouble` is in lost calls.
+    """A fixed error, a user's correction, or a point where a passed and a failed trial diverged.
 
-    One that `is_tentative` may be particular to its task. `users_words` is a correction as the user put it.
-    `files` are those that this task happened to work on.
+    A rule about the moment must name one of its `cures`. `trouble` is a number of wasted calls. A moment that
+    `is_tentative` may apply to its task alone. `users_words` is a correction as the user put it. `files` are the files
+    that this task happened to work on.
     """
 
     kind: str
@@ -59,23 +60,26 @@ class Moment:
 
 
 def moments_in(run: Run, other: Run | None = None) -> list[Moment]:
-    """One for each topic, the most troubling first. `other` is a trial of the same task with the opposite outcome."""
+    """Return one moment for each topic: certain ones first, and then by the calls that they wasted.
+
+    `other` is a trial of the same task with the opposite outcome.
+    """
     calls, by_topic = calls_of(run), dict[Topic, Moment]()
     cured = (moment for failure in failures(run, calls) if (moment := _cured(run, failure)))
     corrected = (_corrected(run, correction) for correction in corrections.corrections(run, calls))
-    for moment in (*corrected, *cured, *(_parted(run, other) if other else ())):
+    for moment in (*corrected, *cured, *(_diverged(run, other) if other else ())):
         if moment.topic not in by_topic or by_topic[moment.topic].is_tentative > moment.is_tentative:
             by_topic[moment.topic] = moment
     return sorted(by_topic.values(), key=lambda moment: (moment.is_tentative, -moment.trouble))
 
 
 def _cured(run: Run, failure: Failure) -> Moment | None:
-    cure, call, message = failure.cure, failure.call, failure.complaint.message
+    cure, call, message = failure.cure, failure.call, failure.error.message
     if not cure or cure.is_typo:
         return None
-    # Another value for an argument may be one task's slip, and teaches nothing unless the error says what was wrong.
+    # A wrong argument value may be one task's mistake, and teaches nothing unless the error says what was wrong.
     is_new_value = all(change[0] == "check" or _is_unasked_value(change, message) for change in cure.changes)
-    if is_new_value and not is_specific(failure.complaint.signature):
+    if is_new_value and not is_specific(failure.error.signature):
         return None
     exact = {change[1] for change in cure.changes if change[0] in ("set", "write")}
     changes = sorted(change for change in cure.changes if change[0] not in ("check", "add") or change[1] not in exact)
@@ -84,11 +88,11 @@ def _cured(run: Run, failure: Failure) -> Moment | None:
     lines += [f"Then this worked: {_shown(later, names)}" for later in cure.calls[-_CALLS_SHOWN:]]
     lines.append("What changed: " + "; ".join(_CHANGES[kind].format(*parts) for kind, *parts in changes))
     cures, kind = [change[2 if change[0] == "rename" else 1] for change in changes], CURED
-    if all(change[0] == "check" for change in changes):  # the new value is this task's, and only the error is general
-        cures, kind = [failure.complaint.signature], WRONG_VALUE
+    if all(change[0] == "check" for change in changes):  # the new value is specific to this task; the error is not
+        cures, kind = [failure.error.signature], WRONG_VALUE
     values = (text for shown in (call, *cure.calls) for text in texts_in(shown.arguments))
     files = sorted({text for text in values if _FILE.fullmatch(text) and text not in lines[-1]}, key=len, reverse=True)
-    evidence = Evidence(run.id, call.step, failure.complaint.quote)
+    evidence = Evidence(run.id, call.step, failure.error.quote)
     excerpt = "\n".join(lines)
     return Moment(kind, failure.topic, excerpt, evidence, call.action, cures, cure.lost_calls, is_new_value, "", files)
 
@@ -110,23 +114,23 @@ def _corrected(run: Run, correction: corrections.Correction) -> Moment:
     )
 
 
-def _parted(run: Run, other: Run) -> Iterator[Moment]:
-    """Two trials differ by chance too, so each of these is tentative."""
-    pair, passed = trials.Trials(), run if run.episode.outcome == SUCCESS else other
+def _diverged(run: Run, other: Run) -> Iterator[Moment]:
+    """Two trials also differ by chance, so each of these moments is tentative."""
+    pair, passed = trials.TaskTrials(), run if run.episode.outcome == SUCCESS else other
     for trial in (run, other):
         pair.add(trial, calls_of(trial))
-    for parting in pair.partings():
-        _, kind, action, cure, *value = parting.topic
+    for divergence in pair.divergences():
+        _, kind, action, cure, *value = divergence.topic
         change = _CHANGES["set"].format(cure, *value) if kind == "value" else _CHANGES["first"].format(cure)
-        lines = [f"The run that failed called: {_shown(parting.failed)}"]
-        lines += [f"The run that passed called: {_shown(call)}" for call in parting.passed]
+        lines = [f"The run that failed called: {_shown(divergence.failed)}"]
+        lines += [f"The run that passed called: {_shown(call)}" for call in divergence.passed]
         excerpt = "\n".join([*lines, f"What differed in the run that passed: {change}"])
-        evidence = Evidence(passed.id, parting.passed[0].step, parting.passed[0].action)
-        yield Moment(PARTED, parting.topic, excerpt, evidence, action, [cure], trials.TROUBLE, is_tentative=True)
+        evidence = Evidence(passed.id, divergence.passed[0].step, divergence.passed[0].action)
+        yield Moment(DIVERGED, divergence.topic, excerpt, evidence, action, [cure], trials.TROUBLE, is_tentative=True)
 
 
 def _shown(call: Call, wanted: Collection[str] = ()) -> str:
-    """Of a long call, only the `wanted` arguments."""
+    """Format a call for an excerpt. A long call shows only its `wanted` arguments."""
     if call.shell:
         return clipped(one_line("; ".join([*call.shell.preparation, call.shell.text])), _CALL_CHARACTERS)
     arguments = {name: f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.arguments.items()}

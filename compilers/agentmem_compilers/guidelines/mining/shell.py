@@ -1,4 +1,4 @@
-"""A shell command line as mining sees it: the program that it is there to run, and what prepares that."""
+"""Parsing a shell command line into its main command and the commands that prepare for it."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from functools import cache, lru_cache
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-_ASIDES = {"echo", "printf", "true", "set", "sleep", "exit", "clear", ":"}
-_SETTINGS = {"cd", "pushd", "source", ".", "export", "unset"}
+_TRIVIAL = {"echo", "printf", "true", "set", "sleep", "exit", "clear", ":"}
+_ENVIRONMENT_COMMANDS = {"cd", "pushd", "source", ".", "export", "unset"}
 _WRAPPERS = {"time", "timeout", "env", "nohup", "exec", "command"}
 _WITH_SUBCOMMANDS = {
     *("git", "gh", "npm", "pnpm", "yarn", "bun", "pip", "pip3", "uv", "poetry", "conda", "apt", "apt-get", "brew"),
@@ -26,9 +26,11 @@ _MAX_ACTION = 60
 
 @dataclass(frozen=True)
 class ShellLine:
-    """`action` is the program with its subcommand, such as `git push` or `uv run pytest`. `tool` has no runner.
+    """A parsed command line.
 
-    `text` is the main command as it was typed. `preparation` has the commands and variables that come before it.
+    `action` is the program with its subcommand, such as `git push` or `uv run pytest`, and `tool` is the same without a
+    runner such as `uv run`. `text` is the main command as it was typed. `preparation` has the commands and variables
+    that come before it.
     """
 
     action: str
@@ -57,11 +59,14 @@ class _Command:
 
 @lru_cache(maxsize=4096)
 def shell_line(line: str) -> ShellLine | None:
-    """None if the line runs nothing. The main command is the last one that does more than look, or else the last."""
+    """Parse a line, or return None if it runs nothing.
+
+    The main command is the last one that does more than read. If all only read, it is the last of them.
+    """
     commands = list(_commands(Parser(_bash()).parse(line.encode(errors="replace")).root_node))
     writes_file = any(command.writes_file for command in commands)
-    commands = [command for command in commands if command.words[0] not in _ASIDES] or commands
-    working = [command for command in commands if command.words[0] not in _SETTINGS]
+    commands = [command for command in commands if command.words[0] not in _TRIVIAL] or commands
+    working = [command for command in commands if command.words[0] not in _ENVIRONMENT_COMMANDS]
     if not commands:
         return None
     main = ([command for command in working if _names(command.words)[1] not in _READERS] or working or commands)[-1]
@@ -74,7 +79,7 @@ def shell_line(line: str) -> ShellLine | None:
 
 
 def _names(words: list[str]) -> tuple[str, str, list[str]]:
-    """The action, the tool, and the words after them."""
+    """Split a command's words into its action, its tool and the remaining words."""
     words = [words[0].rpartition("/")[2], *words[1:]]
     start = next((count for count in (2, 1) if len(words) > count and _RUNNER.fullmatch(" ".join(words[:count]))), 0)
     end = start + 1
@@ -83,7 +88,7 @@ def _names(words: list[str]) -> tuple[str, str, list[str]]:
 
 
 def _commands(root: Node) -> Iterator[_Command]:
-    """In order. What a pipe feeds, such as `| tail`, and what `$(...)` runs are left out."""
+    """Yield the commands in order, except those that a pipe feeds, such as `| tail`, and those inside `$(...)`."""
     waiting = [(root, False)]
     while waiting:
         node, is_redirected = waiting.pop()
@@ -102,7 +107,7 @@ def _commands(root: Node) -> Iterator[_Command]:
 
 
 def _unwrapped(words: list[str]) -> list[str]:
-    """`timeout 60 pytest` runs pytest."""
+    """Drop the leading wrappers, so that `timeout 60 pytest` becomes `pytest`."""
     while len(words) > 1 and (words[0] in _WRAPPERS or re.fullmatch(r"\d+[smh]?", words[0])):
         words = words[1:]
     return words if words and words[0] else []

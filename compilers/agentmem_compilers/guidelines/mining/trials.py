@@ -1,4 +1,4 @@
-"""Differences between the passed and the failed trials of a task. Most failures have no error, and show only here."""
+"""Mining differences between a task's passed and failed trials. Most failures have no error, and show only here."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS, USER
 
 TRIAL = "trial"
 CONFIDENCE = 0.5
-"""A difference goes with the outcome; unlike an error's message, it does not say that it was the cause."""
+"""A difference between trials only correlates with the outcome, so it counts for less than an error message."""
 
 TROUBLE = 2.0
 _FEWEST_TASKS, _MAX_VALUE = 2, 40
@@ -40,40 +40,40 @@ _NEEDED, _PASSED, _HABIT_SHARE = "needed", "passed", 0.9
 
 
 @dataclass(frozen=True)
-class Parting:
-    """Where a failed trial left the way of the passed ones, in a form that other tasks can follow."""
+class Divergence:
+    """A point where a failed trial departed from the passed ones, in a form that can apply to other tasks."""
 
     topic: Topic
     passed: Sequence[Call]
     failed: Call
 
 
-class _Trial:
-    """The first call of each action that worked. `told` is all that the user said."""
+class _TrialSummary:
+    """`actions` has the first call of each action that did not fail. `user_text` is all that the user said."""
 
     def __init__(self, run: Run, calls: Sequence[Call]) -> None:
         self.id, self.delivered, steps = run.id, run.delivered, run.episode.steps
-        self.told = " ".join([run.episode.task, *(step.text for step in steps if step.kind == USER)]).casefold()
+        self.user_text = " ".join([run.episode.task, *(step.text for step in steps if step.kind == USER)]).casefold()
         self.actions: dict[str, Call] = {}
         for call in (call for call in calls if not call.failed):
-            # A task may have thousands of trials, so what no comparison reads is not kept.
-            settings = {} if call.shell or call.is_lookup or call.is_edit else _settings(call)
+            # A task may have thousands of trials, so only the fields that are compared are kept.
+            settings = {} if call.shell or call.is_lookup or call.is_edit else _reusable_arguments(call)
             self.actions.setdefault(call.action, replace(call, arguments=settings, result=None))
 
 
-class Trials:
-    """The runs of one task."""
+class TaskTrials:
+    """The passed and the failed runs of one task."""
 
     def __init__(self) -> None:
-        self._trials: dict[str, list[_Trial]] = {SUCCESS: [], FAILURE: []}
+        self._trials: dict[str, list[_TrialSummary]] = {SUCCESS: [], FAILURE: []}
 
     def add(self, run: Run, calls: Sequence[Call]) -> None:
         if run.episode.outcome in self._trials and all(step.kind != WITHHELD for step in run.episode.steps):
-            self._trials[run.episode.outcome].append(_Trial(run, calls))
+            self._trials[run.episode.outcome].append(_TrialSummary(run, calls))
 
-    def partings(self) -> list[Parting]:
-        """Each topic once. The calls are those of the first passed trial."""
-        passed, found = self._trials[SUCCESS], dict[Topic, Parting]()
+    def divergences(self) -> list[Divergence]:
+        """Return one divergence for each topic. Its `passed` calls come from the first passed trial."""
+        passed, found = self._trials[SUCCESS], dict[Topic, Divergence]()
         common = [call for call in passed[0].actions.values() if _all_call(passed, call.action)] if passed else []
         changing = [call for call in common if not call.is_lookup and not call.is_edit]
         for earlier, call in zip([None, *changing], changing, strict=False):
@@ -81,34 +81,37 @@ class Trials:
             for trial in (trial for trial in self._trials[FAILURE] if call.action in trial.actions):
                 failed = trial.actions[call.action]
                 for name in (name for name in agreed if failed.arguments.get(name) != agreed[name]):
-                    topic: Topic = (TRIAL, "value", call.action, name, _spelled(agreed[name]))
-                    found.setdefault(topic, Parting(topic, [call], failed))
+                    topic: Topic = (TRIAL, "value", call.action, name, _as_json(agreed[name]))
+                    found.setdefault(topic, Divergence(topic, [call], failed))
                 if earlier and earlier.action not in trial.actions and _all_in_order(passed, earlier, call):
                     topic = (TRIAL, "order", call.action, earlier.action)
-                    found.setdefault(topic, Parting(topic, [earlier, call], failed))
+                    found.setdefault(topic, Divergence(topic, [earlier, call], failed))
         for trial in self._trials[FAILURE]:
-            blind = next((call for call in trial.actions.values() if not call.is_lookup and not call.is_edit), None)
+            first_change = next(
+                (call for call in trial.actions.values() if not call.is_lookup and not call.is_edit), None
+            )
             for lookup in (call for call in common if call.is_lookup and call.action not in trial.actions):
-                if blind and not lookup.shell:  # one command that reads is as good as another
-                    topic = (TRIAL, "order", blind.action, lookup.action)
-                    found.setdefault(topic, Parting(topic, [lookup], blind))
+                # Shell commands that only read are interchangeable, so none of them is advised.
+                if first_change and not lookup.shell:
+                    topic = (TRIAL, "order", first_change.action, lookup.action)
+                    found.setdefault(topic, Divergence(topic, [lookup], first_change))
         return list(found.values())
 
     def differences(self) -> Iterator[Sighting]:
         passed, failed = self._trials[SUCCESS], self._trials[FAILURE]
         if not (passed and failed):
             return
-        for parting in self.partings():
+        for divergence in self.divergences():
             for trial in passed:
-                yield from _noted(trial, parting.passed[0].action, *parting.topic[1:])
+                yield from _sighting_unless_given(trial, divergence.passed[0].action, *divergence.topic[1:])
         for action, call in passed[0].actions.items():
             if not call.is_lookup and _all_call(passed, action) and not _all_call(failed, action):
                 for trial in passed:
-                    yield from _noted(trial, action, _NEEDED, action)
+                    yield from _sighting_unless_given(trial, action, _NEEDED, action)
         for trial in passed:
             for call in (call for call in trial.actions.values() if not call.is_lookup and not call.is_edit):
                 earlier = [("order", other.action) for other in trial.actions.values() if other.step < call.step]
-                values = [("value", f"{name} {_spelled(value)}") for name, value in call.arguments.items()]
+                values = [("value", f"{name} {_as_json(value)}") for name, value in call.arguments.items()]
                 yield Sighting(
                     (TRIAL, _PASSED, call.action), Evidence(trial.id, call.step, call.action), earlier + values
                 )
@@ -116,20 +119,20 @@ class Trials:
         for trial in failed:
             for action, call in trial.actions.items():
                 if action not in in_a_pass and not call.is_lookup:  # looking something up breaks nothing
-                    yield from _noted(trial, action, "refrain", action)
+                    yield from _sighting_unless_given(trial, action, "refrain", action)
 
 
 def with_related_trials(sightings: Sightings, topics: Collection[Topic]) -> set[Topic]:
-    """The lessons that these topics are evidence against."""
+    """Return the topics of the findings that these topics are evidence against."""
     needed, passed = ({topic[2] for topic in topics if topic[:2] == (TRIAL, kind)} for kind in (_NEEDED, _PASSED))
     habits = (sightings.under(TRIAL, kind, action) for action in passed for kind in ("value", "order"))
     return {(TRIAL, "refrain", action) for action in needed}.union(*habits)
 
 
-def trial_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
-    """Trials differ by chance too, so a lesson needs two tasks more than show the opposite.
+def trial_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
+    """Trials also differ by chance, so a finding needs at least two more tasks for it than against it.
 
-    Nor is it one if the passed trials of other tasks often made the call without keeping to it.
+    It is also dropped if passed trials of other tasks often made the call without following the advice.
     """
     for topic in (topic for topic in topics if topic[0] == TRIAL and topic[1] in _WORDINGS):
         _, kind, *names = topic
@@ -147,14 +150,14 @@ def trial_lessons(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Min
             yield MinedFinding(finding, [topic])
 
 
-def _noted(trial: _Trial, action: str, kind: str, *names: str) -> Iterator[Sighting]:
-    """Nothing, if the agent had this very lesson."""
+def _sighting_unless_given(trial: _TrialSummary, action: str, kind: str, *names: str) -> Iterator[Sighting]:
+    """Yield a sighting, unless the agent had been given this advice."""
     if kind not in _WORDINGS or _WORDINGS[kind][0].format(*names) not in trial.delivered:
         yield Sighting((TRIAL, kind, *names), Evidence(trial.id, trial.actions[action].step, action))
 
 
-def _settings(call: Call) -> dict[str, object]:
-    """The arguments that could be the same in another task: no ids, amounts, prose or placeholders."""
+def _reusable_arguments(call: Call) -> dict[str, object]:
+    """Return the arguments that could be the same in another task: no ids, amounts, prose or placeholders."""
     return {
         name: value
         for name, value in call.arguments.items()
@@ -163,19 +166,25 @@ def _settings(call: Call) -> dict[str, object]:
     }
 
 
-def _spelled(value: object) -> str:
+def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _all_call(trials: Sequence[_Trial], action: str) -> bool:
+def _all_call(trials: Sequence[_TrialSummary], action: str) -> bool:
     return all(action in trial.actions for trial in trials)
 
 
-def _all_pass(trials: Sequence[_Trial], call: Call, name: str, value: object) -> bool:
-    """A value that the user asked for, or an argument that the user spoke of, belongs to the task."""
+def _all_pass(trials: Sequence[_TrialSummary], call: Call, name: str, value: object) -> bool:
+    """Return whether all trials passed this value unprompted.
+
+    A value or an argument that the user named is specific to the task.
+    """
     spoken = re.compile(rf"\b(?:{re.escape(str(value).casefold().replace('_', ' '))}|{re.escape(name.casefold())})\b")
-    return all(t.actions[call.action].arguments.get(name) == value and not spoken.search(t.told) for t in trials)
+    return all(
+        trial.actions[call.action].arguments.get(name) == value and not spoken.search(trial.user_text)
+        for trial in trials
+    )
 
 
-def _all_in_order(trials: Sequence[_Trial], first: Call, second: Call) -> bool:
+def _all_in_order(trials: Sequence[_TrialSummary], first: Call, second: Call) -> bool:
     return all(trial.actions[first.action].step < trial.actions[second.action].step for trial in trials)
