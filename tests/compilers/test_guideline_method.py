@@ -50,15 +50,15 @@ def test_prose_and_code_are_not_redacted(text):
 
 
 @given(st.integers(200, 1500), st.integers(0, 30))
-def test_a_failure_is_never_shown_without_its_fix(room, place):
+def test_a_failure_is_never_shown_without_its_fix(token_budget, place):
     talk = [Step(SAY, f"Thinking about part {number} of it. " * 20) for number in range(30)]
     calls = [("ship", "Error: unpaid " * 40, True), ("pay", "paid " * 60, False), ("ship", "gone " * 60, False)]
     fix = [Step(CALL, name=name, result=result, failed=failed) for name, result, failed in calls]
     run = Run("", "", Episode(task="Ship it.", steps=[*talk[:place], *fix, *talk[place:]]))
-    shown = transcript(run, 1, room, estimate_tokens)
-    assert estimate_tokens(shown.text) <= room
+    shown = transcript(run, 1, token_budget, estimate_tokens)
+    assert estimate_tokens(shown.text) <= token_budget
     assert shown.left_out == 33 - len(re.findall(r"^\[\d+\]", shown.text, re.MULTILINE)) > 0
-    if room >= 700 or "FAILED" in shown.text:
+    if token_budget >= 700 or "FAILED" in shown.text:
         assert re.findall(r"Call: (\w+)", shown.text) == ["ship", "pay", "ship"]
 
 

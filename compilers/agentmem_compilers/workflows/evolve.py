@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentmem_compilers.guidelines.asking.caller import CAPPED, Caller
-from agentmem_compilers.guidelines.asking.curation import Attempted, Proposal, curate, reflect
+from agentmem_compilers.guidelines.asking.curation import AttemptedTask, ProposedChanges, curate, reflect
 from agentmem_compilers.guidelines.build import remember_model, stored_model
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
 from agentmem_compilers.guidelines.delivery.selection import Delivered
@@ -80,8 +80,8 @@ class _Attempt:
     turn: _Turn
     identity: EpisodeIdentity
     episode: Episode
-    attempted: Attempted
-    proposal: Proposal = field(default_factory=Proposal)
+    attempted: AttemptedTask
+    proposal: ProposedChanges = field(default_factory=ProposedChanges)
 
 
 def evolve(
@@ -159,7 +159,7 @@ class _Loop:
         episode = replace(episode, task=turn.task.text, trial=turn.trial, line=turn.number, instructions=instructions)
         identity = identify(episode)
         run = clean(identity.id, identity.task, episode, self._settings.redact)[0]
-        return _Attempt(turn, identity, episode, Attempted(run, delivered.guidelines, turn.task.answers))
+        return _Attempt(turn, identity, episode, AttemptedTask(run, delivered.guidelines, turn.task.answers))
 
     def _curate_all(self, draft: Draft, attempts: Sequence[_Attempt]) -> EvolveResult:
         settings, result = self._settings, EvolveResult(attempts=len(attempts))

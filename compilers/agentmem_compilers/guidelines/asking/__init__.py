@@ -1,1 +1,1 @@
-"""Lessons that a model writes and code checks."""
+"""Having a model write advice about episodes, and checking what it wrote."""

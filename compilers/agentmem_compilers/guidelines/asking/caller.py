@@ -22,20 +22,21 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import Message
 
 CAPPED, UNCACHED = "--max-calls was reached", "--offline, and the reply is not in the cache"
-SERVER_CONTEXT, _LOCAL_CONTEXT = 4096, 8192  # a server's is Ollama's default, which cuts prompts silently
+# A server is assumed to have Ollama's default context, because Ollama cuts longer prompts silently.
+SERVER_CONTEXT, _LOCAL_CONTEXT = 4096, 8192
 _FRAME_TOKENS, _MAX_OPENINGS, _JOBS_A_WORKER = 128, 200, 8
 
 
 @dataclass(frozen=True)
-class Form:
-    """What is asked for. The reply must be an object with a list under `field`."""
+class ReplySpec:
+    """A system prompt and the JSON schema of its reply. The reply must be an object with a list under `field`."""
 
     system: str
     field: str
     schema: Mapping[str, Any]
 
     def parse(self, reply: Reply) -> dict[str, Any]:
-        """Finds the object among any other words. Raises ValueError."""
+        """Find the JSON object in a reply that may have other text around it. Raises ValueError if there is none."""
         text, problem = reply.text.rpartition("</think>")[2], "the reply holds no JSON object"
         if "<think>" in text:
             raise ValueError("the reply was cut off while reasoning; raise --reply-tokens")
@@ -54,8 +55,8 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Answer:
-    """Either `value` or `problem`."""
+class ParsedReply:
+    """The result of one prompt: either the reply's JSON `value`, or the `problem` that prevented one."""
 
     value: dict[str, Any] | None = None
     problem: str | None = None
@@ -66,17 +67,20 @@ def object_of(**properties: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def list_of(items: Mapping[str, Any], most: int) -> dict[str, Any]:
-    return {"type": "array", "items": items, "maxItems": most}
+def list_of(items: Mapping[str, Any], max_items: int) -> dict[str, Any]:
+    return {"type": "array", "items": items, "maxItems": max_items}
 
 
-def text_of(most: int) -> dict[str, Any]:
-    """Bounded, because a token limit would otherwise cut the JSON short."""
-    return {"type": "string", "maxLength": most}
+def text_of(max_length: int) -> dict[str, Any]:
+    """Return the schema of a string.
+
+    Its length is bounded, because a token limit would otherwise cut the JSON short.
+    """
+    return {"type": "string", "maxLength": max_length}
 
 
 class Caller:
-    """It loads the model only when a call must be made."""
+    """Makes and counts the calls to a model. It loads the model only when a call must be made."""
 
     def __init__(self, runtime: Runtime, settings: CallSettings) -> None:
         self.runtime, self.settings, self.calls = runtime, settings, 0
@@ -84,7 +88,10 @@ class Caller:
 
     @cached_property
     def key(self) -> str:
-        """What a reply depends on beside its prompt. A hub id stands for its weights, so a replay needs no download."""
+        """A hash of what a reply depends on besides its prompt.
+
+        A hub id stands for its weights, so a replay needs no download.
+        """
         models, name = self.runtime.settings, self.model_name
         model = (
             self.runtime.files("model").identity.fingerprint if not models.base_url and Path(name).is_dir() else name
@@ -97,80 +104,89 @@ class Caller:
 
     @property
     def refusal(self) -> str | None:
-        """Why no further call will be made."""
+        """The reason why no further call will be made, or None."""
         if self.settings.offline:
             return UNCACHED
         return CAPPED if self.settings.max_calls is not None and self.calls >= self.settings.max_calls else None
 
     def count(self, text: str) -> int:
-        """A server does not share its tokenizer."""
+        """Count a text's tokens. For a server they are estimated, since it does not share its tokenizer."""
         return (
             estimate_tokens(text)
             if self.runtime.settings.base_url
             else len(self.runtime.decoder.chat.encode_text(text))
         )
 
-    def room(self, form: Form) -> int:
-        """Tokens left for the user's turn."""
+    def token_budget(self, spec: ReplySpec) -> int:
+        """Return how many tokens of the context are left for the user's turn."""
         context = self.settings.context_tokens or SERVER_CONTEXT
         if not self.runtime.settings.base_url:
             context = min(self.settings.context_tokens or _LOCAL_CONTEXT, self.runtime.decoder.context)
-        return context - self.settings.reply_tokens - self.count(form.system) - _FRAME_TOKENS
+        return context - self.settings.reply_tokens - self.count(spec.system) - _FRAME_TOKENS
 
-    def ask(self, form: Form, prompt: str, *, cached: bool = True) -> Answer:
-        return self.ask_each(form, [prompt], cached=cached)[0]
+    def ask(self, spec: ReplySpec, prompt: str, *, cached: bool = True) -> ParsedReply:
+        return self.ask_each(spec, [prompt], cached=cached)[0]
 
-    def ask_each(self, form: Form, prompts: Sequence[str], *, cached: bool = True) -> list[Answer]:
-        """Calls that show guidelines, each cached by its prompt."""
-        keys = {prompt: content_hash(self.key, vars(form), prompt) for prompt in prompts}
-        answers = {key: Answer(value) for key in keys.values() if cached and (value := cached_reply(SHARED, key))}
-        new = [(key, prompt) for prompt, key in keys.items() if key not in answers]
-        for key, answer in self.ask_all(form, new):
-            answers[key] = answer
-            if cached and answer.value is not None:
-                cache_reply(SHARED, key, answer.value)
-        return [answers[keys[prompt]] for prompt in prompts]
+    def ask_each(self, spec: ReplySpec, prompts: Sequence[str], *, cached: bool = True) -> list[ParsedReply]:
+        """Ask each prompt and return the replies in order.
+
+        They are cached as `SHARED`, which suits prompts that show guidelines.
+        """
+        keys = {prompt: content_hash(self.key, vars(spec), prompt) for prompt in prompts}
+        results = {key: ParsedReply(value) for key in keys.values() if cached and (value := cached_reply(SHARED, key))}
+        new = [(key, prompt) for prompt, key in keys.items() if key not in results]
+        for key, parsed in self.ask_all(spec, new):
+            results[key] = parsed
+            if cached and parsed.value is not None:
+                cache_reply(SHARED, key, parsed.value)
+        return [results[keys[prompt]] for prompt in prompts]
 
     def ask_all(
-        self, form: Form, prompts: Iterable[tuple[str, str]], on_answer: Callable[[str, Answer], None] = lambda *_: None
-    ) -> Iterator[tuple[str, Answer]]:
-        """For (name, prompt) pairs, in any order. `on_answer` runs at once, so that a later failure loses no reply."""
+        self,
+        spec: ReplySpec,
+        prompts: Iterable[tuple[str, str]],
+        on_reply: Callable[[str, ParsedReply], None] = lambda *_: None,
+    ) -> Iterator[tuple[str, ParsedReply]]:
+        """Ask (name, prompt) pairs, and yield (name, reply) pairs in any order.
+
+        `on_reply` is called as soon as a valid reply arrives, so that a later failure loses none.
+        """
         is_remote, width, remaining = bool(self.runtime.settings.base_url), self.settings.concurrency, iter(prompts)
         while jobs := list(islice(remaining, width * _JOBS_A_WORKER if is_remote else width)):
             if self.refusal or not is_remote:
-                yield from self._batch(form, jobs, on_answer)
+                yield from self._batch(spec, jobs, on_reply)
                 continue
-            _ = self.runtime.writer  # made once, before the threads share it
+            _ = self.runtime.writer  # it is created lazily, so create it before the threads share it
             pool = ThreadPoolExecutor(width)
             try:
-                for future in as_completed([pool.submit(self._batch, form, [job], on_answer) for job in jobs]):
+                for future in as_completed([pool.submit(self._batch, spec, [job], on_reply) for job in jobs]):
                     yield from future.result()
             finally:
                 pool.shutdown(cancel_futures=True)
 
     def _batch(
-        self, form: Form, jobs: list[tuple[str, str]], on_answer: Callable[[str, Answer], None]
-    ) -> list[tuple[str, Answer]]:
-        decoding = Decoding(self.settings.reply_tokens, seed=self.settings.seed, schema=json.dumps(form.schema))
-        prompts, answers = dict(jobs), {name: Answer() for name, _ in jobs}
+        self, spec: ReplySpec, jobs: list[tuple[str, str]], on_reply: Callable[[str, ParsedReply], None]
+    ) -> list[tuple[str, ParsedReply]]:
+        decoding = Decoding(self.settings.reply_tokens, seed=self.settings.seed, schema=json.dumps(spec.schema))
+        prompts, results = dict(jobs), {name: ParsedReply() for name, _ in jobs}
         for attempt in range(1 + self.settings.retries):
-            if not (names := [name for name, answer in answers.items() if answer.value is None and self._take_call()]):
+            if not (names := [name for name, parsed in results.items() if parsed.value is None and self._take_call()]):
                 break
-            complaints = [
-                f"\n\nYour last reply was unusable: {answers[n].problem}. Be brief." * bool(attempt) for n in names
+            reminders = [
+                f"\n\nYour last reply was unusable: {results[n].problem}. Be brief." * bool(attempt) for n in names
             ]
             requests = [
-                Request((Message("user", prompts[n] + c),), form.system) for n, c in zip(names, complaints, strict=True)
+                Request((Message("user", prompts[n] + c),), spec.system) for n, c in zip(names, reminders, strict=True)
             ]
             replies = self.runtime.writer.write(requests, replace(decoding, temperature=0.3 * min(attempt, 2)))
             for name, reply in zip(names, replies, strict=True):
                 self._notice_cut(prompts[name], reply)
                 try:
-                    answers[name] = Answer(form.parse(reply), None, attempt + 1)
-                    on_answer(name, answers[name])
+                    results[name] = ParsedReply(spec.parse(reply), None, attempt + 1)
+                    on_reply(name, results[name])
                 except ValueError as error:
-                    answers[name] = Answer(None, str(error), attempt + 1)
-        return [(name, answer if answer.calls else Answer(None, self.refusal)) for name, answer in answers.items()]
+                    results[name] = ParsedReply(None, str(error), attempt + 1)
+        return [(name, parsed if parsed.calls else ParsedReply(None, self.refusal)) for name, parsed in results.items()]
 
     def _take_call(self) -> bool:
         with self._counting:

@@ -1,4 +1,4 @@
-"""What both ways of asking a model share: which episodes are yet to be read, and what became of each."""
+"""What both kinds of extraction share: choosing the episodes that a model must read, and reporting on each."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -39,12 +39,21 @@ class EpisodeReport:
 
 
 class Extraction(ABC):
-    """An episode is read once. A later trial is compared with it, and does not make it be read again."""
+    """A model reads each episode once.
+
+    A later trial is compared with the episode, but does not cause a second reading.
+    """
 
     _RECIPE_TAG: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, draft: Draft, caller: Caller, counted: Collection[str], per_episode: int, force: bool) -> None:
-        self._draft, self._caller, self._counted, self._most, self._force = draft, caller, counted, per_episode, force
+        self._draft, self._caller, self._counted, self._per_episode, self._force = (
+            draft,
+            caller,
+            counted,
+            per_episode,
+            force,
+        )
         self._recipe = content_hash(caller.key, per_episode, *self._RECIPE_TAG)
         # An episode that this model has read whole keeps its guidelines, and costs no new call.
         self._current_recipes = {self._recipe, content_hash(caller.key, per_episode)}
@@ -53,7 +62,9 @@ class Extraction(ABC):
             self._trials[task, outcome] += [id] if id in counted else []
 
     def pending(self, ids: Collection[str]) -> list[str]:
-        """Runs in which the agent did something, and the machinery did not break."""
+        """Return the episodes that the model has yet to read, except those where the agent did nothing or the
+        infrastructure failed.
+        """
         rows = episode_recipes(self._draft)
         given = ((id, recipe) for id, recipe in rows if id in ids and id in self._counted)
         stale = (id for id, recipe in given if self._force or recipe not in self._current_recipes)
@@ -63,7 +74,7 @@ class Extraction(ABC):
 
     @abstractmethod
     def estimate(self, ids: Collection[str]) -> tuple[int, int]:
-        """The calls and prompt tokens that `run` would need at least, without loading a model."""
+        """Return the least number of calls and prompt tokens that `run` would need, without loading a model."""
 
     @abstractmethod
     def run(self, ids: Collection[str]) -> list[EpisodeReport]: ...

@@ -18,7 +18,7 @@ _OUTCOMES = {SUCCESS: "PASSED", FAILURE: "FAILED"}
 
 @dataclass(frozen=True)
 class Transcript:
-    """`left_out` and `shortened` count steps."""
+    """`left_out` and `shortened` count the steps that were dropped or cut to fit the token budget."""
 
     text: str
     left_out: int
@@ -35,46 +35,49 @@ def step_text(step: Step, width: int = MAX_TEXT_CHARACTERS) -> str:
     return f"Call: {step.name}({clipped(arguments, width)}) -> {'FAILED: ' * step.failed}{result}"
 
 
-def transcript(run: Run, first_number: int, room: int, count: Callable[[str], int]) -> Transcript:
-    """Texts are shortened first. Then whole steps go: errors with their fixes, and the ending, go last."""
+def transcript(run: Run, first_number: int, token_budget: int, count: Callable[[str], int]) -> Transcript:
+    """Fit a run into a token budget, first by shortening texts and then by dropping steps.
+
+    The ending, and errors with their fixes, are dropped last.
+    """
     steps, outcome = run.episode.steps, _OUTCOMES.get(run.episode.outcome, "unknown")
     ending = f"Outcome: {outcome}" + f" ({clipped(one_line(run.episode.status), 120)})" * bool(run.episode.status)
     for width in _WIDTHS:
         task = f"Task: {clipped(one_line(run.episode.task), 2 * width)}"
         lines = [f"[{number}] {step_text(step, width)}" for number, step in enumerate(steps, first_number)]
-        left = room - count(task) - count(ending) - _GAP_TOKENS
+        left = token_budget - count(task) - count(ending) - _GAP_TOKENS
         if sum(map(len, lines)) < 8 * left and count("\n".join(lines)) <= left:
             kept = set(range(len(steps)))
             break
     else:
         kept = set()
-        for unit in _units(run):
-            if left > 0 and (cost := sum(count(lines[place]) + _GAP_TOKENS for place in unit - kept)) <= left:
-                kept, left = kept | unit, left - cost
-    shortened = sum(step_text(steps[place], width) != step_text(steps[place], 10**9) for place in kept)
+        for group in _step_groups(run):
+            if left > 0 and (cost := sum(count(lines[index]) + _GAP_TOKENS for index in group - kept)) <= left:
+                kept, left = kept | group, left - cost
+    shortened = sum(step_text(steps[index], width) != step_text(steps[index], 10**9) for index in kept)
     return Transcript("\n".join([task, *_with_gaps(lines, kept), ending]), len(steps) - len(kept), shortened)
 
 
-def _units(run: Run) -> Iterator[set[int]]:
-    """Places of steps that go in together, the most telling first."""
+def _step_groups(run: Run) -> Iterator[set[int]]:
+    """Yield sets of step indexes that are kept or dropped together, the most informative first."""
     steps, calls = run.episode.steps, calls_of(run)
     fixed, unfixed = dict[int, set[int]](), list[set[int]]()
-    for place, call in enumerate(calls):
-        following = calls[place + 1 : place + 1 + FIX_WINDOW] if call.failed else []
-        if fix := next((own for own in following if own.action == call.action and own.worked), None):
-            between = [own for own in following if own.step < fix.step and own.worked][-_STEPS_BEFORE_A_FIX:]
-            fixed[call.step - 1] = {own.step - 1 for own in (call, *between, fix)}
+    for index, call in enumerate(calls):
+        following = calls[index + 1 : index + 1 + FIX_WINDOW] if call.failed else []
+        if fix := next((later for later in following if later.action == call.action and later.worked), None):
+            between = [later for later in following if later.step < fix.step and later.worked][-_STEPS_BEFORE_A_FIX:]
+            fixed[call.step - 1] = {shown.step - 1 for shown in (call, *between, fix)}
         elif call.failed:
             unfixed.append({call.step - 1})
-    ending = [fixed.get(place, {place}) for place in range(len(steps) - 1, -1, -1)[:_ENDING_STEPS]]
+    ending = [fixed.get(index, {index}) for index in range(len(steps) - 1, -1, -1)[:_ENDING_STEPS]]
     yield from [*ending[:1], *fixed.values(), *ending[1:], *unfixed]
     for kinds in ((CALL, USER), ("say",)):
-        yield from ({place} for place, step in enumerate(steps) if step.kind in kinds and place not in fixed)
+        yield from ({index} for index, step in enumerate(steps) if step.kind in kinds and index not in fixed)
 
 
 def _with_gaps(lines: Sequence[str], kept: set[int]) -> Iterator[str]:
-    for place, line in enumerate(lines):
-        if place in kept:
+    for index, line in enumerate(lines):
+        if index in kept:
             yield line
-        elif place == 0 or place - 1 in kept:
+        elif index == 0 or index - 1 in kept:
             yield "(steps left out)"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from agentmem_compilers.guidelines.asking.caller import Caller, Form, list_of, object_of
+from agentmem_compilers.guidelines.asking.caller import Caller, ReplySpec, list_of, object_of
 from agentmem_compilers.guidelines.delivery.fitting import Fitted, fit_to_project
 from agentmem_compilers.guidelines.delivery.index import GuidelineIndex
 from agentmem_compilers.guidelines.delivery.selection import Delivered, as_text, fit, priority
@@ -102,14 +102,14 @@ class Deliverer:
     def _ask_model(self, task: str, candidates: list[Guideline], top: int) -> list[Guideline]:
         caller = Caller(self.runtime, CallSettings(reply_tokens=128))
         numbers = list_of({"type": "integer", "minimum": 1, "maximum": len(candidates)}, min(top, len(candidates)))
-        form, ending = (
-            Form(_PICKING, "numbers", object_of(numbers=numbers)),
+        spec, ending = (
+            ReplySpec(_PICKING, "numbers", object_of(numbers=numbers)),
             f"\nTask: {clipped(redacted(task), _TASK_CHARACTERS)}",
         )
         lines = [f"{number}. {own.line}" for number, own in enumerate(candidates, 1)]
-        while len(lines) > 1 and caller.count("\n".join([*lines, ending])) > caller.room(form):
+        while len(lines) > 1 and caller.count("\n".join([*lines, ending])) > caller.token_budget(spec):
             lines.pop()
-        answer = caller.ask(form, "\n".join([*lines, ending]), cached=False)
+        answer = caller.ask(spec, "\n".join([*lines, ending]), cached=False)
         if answer.value is None:
             raise ModelError(f"{caller.model_name} picked no guidelines: {answer.problem}")
         picked = (number for number in answer.value["numbers"] if type(number) is int and 1 <= number <= len(lines))
