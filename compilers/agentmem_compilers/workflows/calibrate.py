@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, model_label, token_counter
-from agentmem_compilers.guidelines.delivery.fitting import Fitted
+from agentmem_compilers.guidelines.delivery.fitting import FittedPlaybook
 from agentmem_compilers.guidelines.delivery.selection import as_text
 from agentmem_compilers.guidelines.intake.episodes import counted_episodes
 from agentmem_compilers.guidelines.intake.identity import task_hash
@@ -132,7 +132,9 @@ def calibrate(
             ablations = tester.ablations(deliverer, Calibration(model, delivering).best.delivery, tested)
         if dropped := [ablation.guideline.id for ablation in ablations if ablation.is_dropped]:
             rest = replace(playbook, guidelines=[one for one in playbook.guidelines if one.id not in dropped])
-            trials = tester.trials(Deliverer(playbook, runtime, deliverer.count, fitted=Fitted(rest)), candidates)
+            trials = tester.trials(
+                Deliverer(playbook, runtime, deliverer.count, fitted=FittedPlaybook(rest)), candidates
+            )
     calibration = Calibration(model, trials, ablations)
     if calibration.best.delivery == NONE:
         progress(Note(f"no setting beat having no guidelines, so only pinned ones will go to {model}", warning=True))

@@ -1,11 +1,11 @@
-"""A store, its calibration and its models, ready to deliver for any task."""
+"""Delivering a store's guidelines for a task, with the settings that its calibration chose."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from agentmem_compilers.guidelines.asking.caller import Caller, ReplySpec, list_of, object_of
-from agentmem_compilers.guidelines.delivery.fitting import Fitted, fit_to_project
+from agentmem_compilers.guidelines.delivery.fitting import FittedPlaybook, fit_to_project
 from agentmem_compilers.guidelines.delivery.index import GuidelineIndex
 from agentmem_compilers.guidelines.delivery.selection import Delivered, as_text, fit, priority
 from agentmem_compilers.guidelines.intake.cleaning import clipped
@@ -28,7 +28,7 @@ _PICKING = (
 
 
 class Deliverer:
-    """Budgets are counted by `count`, the reading model's tokenizer where that is known.
+    """Selects guidelines for tasks. `count` measures the budget, with the reading model's tokenizer if that is known.
 
     If a `fitted` part of the playbook is given, nothing else is delivered.
     """
@@ -39,11 +39,11 @@ class Deliverer:
         runtime: Runtime,
         count: Callable[[str], int],
         calibrated: Delivery | None = None,
-        fitted: Fitted | None = None,
+        fitted: FittedPlaybook | None = None,
     ) -> None:
         self.playbook, self.runtime, self.count = playbook, runtime, count
         self.defaults = (calibrated or Delivery()).over(DEFAULT_DELIVERY)
-        fitted = fitted or Fitted(playbook)
+        fitted = fitted or FittedPlaybook(playbook)
         self._usable, self._withheld = fitted.playbook.usable(), fitted.playbook.withheld() | fitted.reasons()
 
     @classmethod
@@ -55,7 +55,7 @@ class Deliverer:
         model: str | None,
         repo: str | Path | None = None,
     ) -> "Deliverer":
-        """With the calibration for `model`; if no model is named, with the latest."""
+        """Open a store with the calibration for `model`, or with the latest calibration if no model is named."""
         with GuidelineStore(path) as store:
             playbook, saved = read_playbook(store), store.option("delivery") or {}
         for warning in [*playbook.warnings, *[f"{path} has no guideline to deliver"] * (not playbook.usable())]:
@@ -77,24 +77,30 @@ class Deliverer:
     def deliver(self, tasks: Sequence[str], delivery: Delivery) -> list[Delivered]:
         chosen = delivery.over(self.defaults)
         if chosen.select == "all":
-            return [self._fitted(self._usable, [], chosen.budget, self._withheld)] * len(tasks)
+            return [self._within_budget(self._usable, [], chosen.budget, self._withheld)] * len(tasks)
         earned = [
-            own for own in self._usable if not own.pinned and own.tasks >= (chosen.core_tasks or 0) and own.weight > 0
+            guideline
+            for guideline in self._usable
+            if not guideline.pinned and guideline.tasks >= (chosen.core_tasks or 0) and guideline.weight > 0
         ]
-        core = [own for own in self._usable if own.pinned] + earned[: chosen.core]
+        core = [guideline for guideline in self._usable if guideline.pinned] + earned[: chosen.core]
         budget = DEFAULT_BUDGET if chosen.budget is None else chosen.budget
         deliveries = []
         cosines = self.index.cosines(tasks, chosen.floor or 0) if self.needs_vectors(chosen) else [{}] * len(tasks)
         for task, relevant in zip(tasks, cosines, strict=True):
             withheld = {id: reason for id, reason in self._withheld.items() if id in relevant}
-            deliveries.append(self._fitted(core, self._picks(task, relevant, chosen), budget, withheld))
+            deliveries.append(self._within_budget(core, self._picks(task, relevant, chosen), budget, withheld))
         return deliveries
 
     def _picks(self, task: str, cosines: dict[str, float], chosen: Delivery) -> list[Guideline]:
-        """A pick that is in the core already takes its place among them, and no less relevant one moves up."""
-        candidates = [own for own in self._usable if own.id in cosines]
+        """Return the best guidelines for a task. One that is already in the core still uses up a pick."""
+        candidates = [guideline for guideline in self._usable if guideline.id in cosines]
         by_priority = chosen.select == "priority"
-        candidates.sort(key=lambda own: -(priority(own, cosines[own.id]) if by_priority else cosines[own.id]))
+        candidates.sort(
+            key=lambda guideline: (
+                -(priority(guideline, cosines[guideline.id]) if by_priority else cosines[guideline.id])
+            )
+        )
         if chosen.select == "llm" and candidates:
             candidates = self._ask_model(task, candidates[:_SHORTLIST], chosen.top or 0)
         return candidates[: chosen.top]
@@ -106,25 +112,27 @@ class Deliverer:
             ReplySpec(_PICKING, "numbers", object_of(numbers=numbers)),
             f"\nTask: {clipped(redacted(task), _TASK_CHARACTERS)}",
         )
-        lines = [f"{number}. {own.line}" for number, own in enumerate(candidates, 1)]
+        lines = [f"{number}. {guideline.line}" for number, guideline in enumerate(candidates, 1)]
         while len(lines) > 1 and caller.count("\n".join([*lines, ending])) > caller.token_budget(spec):
             lines.pop()
-        answer = caller.ask(spec, "\n".join([*lines, ending]), cached=False)
-        if answer.value is None:
-            raise ModelError(f"{caller.model_name} picked no guidelines: {answer.problem}")
-        picked = (number for number in answer.value["numbers"] if type(number) is int and 1 <= number <= len(lines))
+        parsed = caller.ask(spec, "\n".join([*lines, ending]), cached=False)
+        if parsed.value is None:
+            raise ModelError(f"{caller.model_name} picked no guidelines: {parsed.problem}")
+        picked = (number for number in parsed.value["numbers"] if type(number) is int and 1 <= number <= len(lines))
         return [candidates[number - 1] for number in dict.fromkeys(picked)]
 
-    def _fitted(
+    def _within_budget(
         self, core: Sequence[Guideline], picks: Sequence[Guideline], budget: int | None, withheld: dict[str, str]
     ) -> Delivered:
         kept, dropped = fit(core, picks, budget, self.count)
-        text = as_text([own.line for own in kept])
-        return Delivered(text, self.count(text), kept, dict.fromkeys((own.id for own in dropped), "budget") | withheld)
+        text = as_text([guideline.line for guideline in kept])
+        return Delivered(
+            text, self.count(text), kept, dict.fromkeys((guideline.id for guideline in dropped), "budget") | withheld
+        )
 
 
 def model_label(name: str) -> str:
-    """What a calibration is saved under. A folder is known by its name, so that it can move."""
+    """Return the name that a model's calibration is saved under. A folder is known by its last part, so it can move."""
     return Path(name).resolve().name if Path(name).is_dir() else name.partition("@")[0]
 
 
@@ -137,14 +145,21 @@ def deliver(
     *,
     repo: str | Path | None = None,
 ) -> list[Delivered]:
-    """Tokens are those of `models.model` if it is a local one, whose weights are not loaded; else an estimate."""
+    """Select the guidelines for each task.
+
+    If `models.model` is local, its tokenizer counts the budget and its weights are not loaded. Otherwise the tokens
+    are estimated.
+    """
     with Runtime(models, progress) as runtime:
         require_guideline_store(store)
         return Deliverer.open(store, runtime, token_counter(runtime), models.model, repo).deliver(tasks, delivery)
 
 
 def token_counter(runtime: Runtime, is_reader: bool = False) -> Callable[[str], int]:
-    """`is_reader` says that the runtime's model reads the guidelines, even if it is only the default."""
+    """Return a function that counts tokens.
+
+    `is_reader` says that the runtime's model reads the guidelines, so its tokenizer is used even if no model was named.
+    """
     if not runtime.settings.is_local or not (runtime.settings.model or is_reader):
         return estimate_tokens
     from agentmem_compilers.models.loading import load_chat

@@ -1,4 +1,4 @@
-"""A store as files: JSON, a marked section of Markdown, an ACE playbook, or SKILL.md folders."""
+"""Exporting a store as JSON, a marked section of Markdown, an ACE playbook, or SKILL.md folders."""
 
 import json
 import re
@@ -31,18 +31,18 @@ _ACE_NUMBERS = 100_000
 
 
 def exported(playbook: Playbook, format: str, *, min_tasks: int = 0, everything: bool = False) -> list[Guideline]:
-    """What goes to an agent leaves out harmful and outweighed advice; JSON and ACE show it with its counts."""
+    """Choose the guidelines to export. Only JSON and ACE include harmful and outweighed advice, with its counts."""
     if format not in FORMATS:
         raise InputError(f"--format must be one of {', '.join(FORMATS)}, not {format!r}")
     if everything and format != "json":
         raise InputError("--all goes with --format json, the one format that shows a status")
     pool = playbook.guidelines if everything else playbook.active if format in ("json", "ace") else playbook.usable()
-    return [own for own in pool if own.pinned or own.tasks >= min_tasks]
+    return [guideline for guideline in pool if guideline.pinned or guideline.tasks >= min_tasks]
 
 
 def export_text(guidelines: Sequence[Guideline], format: str) -> str:
     if format == "json":
-        return json.dumps([own.record() for own in guidelines], indent=2, ensure_ascii=False) + "\n"
+        return json.dumps([guideline.record() for guideline in guidelines], indent=2, ensure_ascii=False) + "\n"
     if format == "ace":
         return playbook_text(_bullets(guidelines))
     if format == "markdown":
@@ -51,18 +51,18 @@ def export_text(guidelines: Sequence[Guideline], format: str) -> str:
 
 
 def export_files(guidelines: Sequence[Guideline], format: str, out: Path) -> dict[Path, bytes | None]:
-    """The files that are not yet as they should be. None is a skill of an earlier export that must go."""
+    """Return the new content of each file that is out of date. None marks a skill of an earlier export to delete."""
     if out.exists() and out.is_dir() != (format == "skill"):
         raise InputError(f"--out {out} must be a {'folder' if format == 'skill' else 'file'} for --format {format}")
     files: dict[Path, bytes | None]
     if format == "skill":
-        ours = [
+        exported_earlier = [
             path for path in sorted(out.glob("*/SKILL.md")) if yaml.safe_dump(_OUR_SKILL).encode() in read_bytes(path)
         ]
-        files = dict.fromkeys(ours) | {
+        files = dict.fromkeys(exported_earlier) | {
             out / name / "SKILL.md": text.encode() for name, text in _skills(guidelines).items()
         }
-        if foreign := [path for path in files if path.exists() and path not in ours]:
+        if foreign := [path for path in files if path.exists() and path not in exported_earlier]:
             raise InputError(f"{foreign[0]} was not written by an export; move it, or choose another --out")
     else:
         text = export_text(guidelines, format)
@@ -84,50 +84,65 @@ def write_export(files: dict[Path, bytes | None]) -> None:
 
 
 def _with_section(path: Path, section: str) -> bytes:
-    """Every byte outside the marks stays as it is."""
+    """Return the file's bytes with our marked section added or replaced.
+
+    Every byte outside the marks stays as it is.
+    """
     data = read_bytes(path)
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise InputError(f"{path} is UTF-16; save it as UTF-8")
     decode_text(data, str(path))
     newline = b"\r\n" if b"\r\n" in data else b"\n"
-    ours, begin, end = section.encode().replace(b"\n", newline), BEGIN.encode(), END.encode()
+    encoded, begin, end = section.encode().replace(b"\n", newline), BEGIN.encode(), END.encode()
     if begin not in data and end not in data:
-        return data + newline * (bool(data) + (not data.endswith(b"\n") and bool(data))) + ours
+        return data + newline * (bool(data) + (not data.endswith(b"\n") and bool(data))) + encoded
     if data.count(begin) != 1 or data.count(end) != 1 or data.index(begin) > data.index(end):
         raise InputError(f"{path} must have {BEGIN} once, and then {END} once; mend it and export again")
-    return data[: data.index(begin)] + ours.rstrip() + data[data.index(end) + len(end) :]
+    return data[: data.index(begin)] + encoded.rstrip() + data[data.index(end) + len(end) :]
 
 
 def _markdown(guidelines: Sequence[Guideline]) -> str:
-    """A guideline's text cannot open a comment or a tag, and so cannot end our section."""
-    lines = [re.sub(r"(`[^`<]*`)|<(?=[!/a-zA-Z?])", lambda match: match[1] or "&lt;", own.line) for own in guidelines]
+    """Escape what would open an HTML comment or tag, so that a guideline's text cannot end our section."""
+    lines = [
+        re.sub(r"(`[^`<]*`)|<(?=[!/a-zA-Z?])", lambda match: match[1] or "&lt;", guideline.line)
+        for guideline in guidelines
+    ]
     return as_text(lines) + "\n" * bool(lines)
 
 
 def _bullets(guidelines: Sequence[Guideline]) -> list[Bullet]:
-    """An imported bullet keeps its section and id. Another's number comes from its id, so it is stable."""
+    """An imported bullet keeps its section and id. Any other gets a number from its guideline's id, so it is stable."""
     if len(guidelines) >= _ACE_NUMBERS:
         raise InputError(f"an ACE playbook holds fewer than {_ACE_NUMBERS:,} bullets; raise --min-tasks")
     ids: dict[str, str] = {}
     taken: set[str] = set()
-    for own in sorted(guidelines, key=lambda own: (not own.playbook_id, own.id)):
-        id, number = own.playbook_id, int(content_hash(own.id), 16)
+    for guideline in sorted(guidelines, key=lambda guideline: (not guideline.playbook_id, guideline.id)):
+        id, number = guideline.playbook_id, int(content_hash(guideline.id), 16)
         while not _CITABLE_ID.fullmatch(id) or id in taken:
-            id, number = f"{SECTIONS[own.type][1]}-{number % _ACE_NUMBERS:05}", number + 1
-        taken.add(ids.setdefault(own.id, id))
-    bullets = [Bullet(ids[g.id], g.section or SECTIONS[g.type][0], g.line, g.helpful, g.harmful) for g in guidelines]
+            id, number = f"{SECTIONS[guideline.type][1]}-{number % _ACE_NUMBERS:05}", number + 1
+        taken.add(ids.setdefault(guideline.id, id))
+    bullets = [
+        Bullet(
+            ids[guideline.id],
+            guideline.section or SECTIONS[guideline.type][0],
+            guideline.line,
+            guideline.helpful,
+            guideline.harmful,
+        )
+        for guideline in guidelines
+    ]
     return sorted(bullets, key=lambda bullet: bullet.section)
 
 
 def _skills(guidelines: Sequence[Guideline]) -> dict[str, str]:
-    """One for each tool that the guidelines are about, and one for each type of the others."""
+    """Return SKILL.md texts by name: one for each tool that has guidelines, and one for each type of the rest."""
     groups: defaultdict[str, list[Guideline]] = defaultdict(list)
-    for own in guidelines:
-        slug = re.sub(r"[^a-z0-9]+", "-", own.topic.lower())[-50:].strip("-")
-        groups[f"{slug or own.type}-guidelines"].append(own)
+    for guideline in guidelines:
+        slug = re.sub(r"[^a-z0-9]+", "-", guideline.topic.lower())[-50:].strip("-")
+        groups[f"{slug or guideline.type}-guidelines"].append(guideline)
     skills = {}
     for name, members in groups.items():
-        cases = "; ".join(dict.fromkeys(own.trigger or own.text for own in members))
+        cases = "; ".join(dict.fromkeys(guideline.trigger or guideline.text for guideline in members))
         fields = {
             "name": name,
             "description": f"Lessons from earlier runs. Use when: {cases}"[:MAX_DESCRIPTION],

@@ -1,4 +1,4 @@
-"""The part of a playbook that one project needs."""
+"""Narrowing a playbook to the guidelines that one project needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,15 +12,19 @@ from agentmem_stores.guidelines.records import Guideline
 
 
 @dataclass(frozen=True)
-class Fitted:
-    """`playbook` is what is left without the `foreign` guidelines, and without what the project's files settle."""
+class FittedPlaybook:
+    """A playbook narrowed to one project.
+
+    `foreign` has the guidelines that do not fit the repository. `overlaps` has those that the project's instruction
+    files already state or contradict. `playbook` has what remains.
+    """
 
     playbook: Playbook
     foreign: Sequence[Guideline] = ()
     overlaps: Sequence[Overlap] = ()
 
     def reasons(self) -> dict[str, str]:
-        """Why each guideline was left out, by id."""
+        """Return why each guideline was left out, by id."""
         settled = {overlap.guideline.id: overlap.kind for overlap in self.overlaps if overlap.leaves_out}
         return {guideline.id: OTHER_REPO for guideline in self.foreign} | settled
 
@@ -33,15 +37,18 @@ class Fitted:
         return [*foreign, *notes_on(self.overlaps)]
 
 
-def fit_to_project(playbook: Playbook, repo: str | Path | None = None, file: Path | None = None) -> Fitted:
-    """`file` is the one that the guidelines go into. Without it, those of `repo` count, since agents read them."""
+def fit_to_project(playbook: Playbook, repo: str | Path | None = None, file: Path | None = None) -> FittedPlaybook:
+    """Narrow a playbook to a repository, and compare it with the instructions that agents read there.
+
+    `file` is the file that the guidelines will go into. Without it, the instruction files of `repo` are compared.
+    """
     repository = None if repo is None else Repository.at(repo)
     narrowed = repository.narrowed(playbook) if repository else playbook
     fitting = {guideline.id for guideline in narrowed.guidelines}
     foreign = [guideline for guideline in playbook.active if guideline.id not in fitting]
     paths = [file] if file else repository.instruction_files if repository else []
     statements = [statement for path in paths if path.is_file() for statement in read_statements(path)]
-    fitted = Fitted(narrowed, foreign, [*overlaps(narrowed.active, statements)])
+    fitted = FittedPlaybook(narrowed, foreign, [*overlaps(narrowed.active, statements)])
     left_out = fitted.reasons()
     kept = [guideline for guideline in narrowed.guidelines if guideline.id not in left_out]
     return replace(fitted, playbook=replace(narrowed, guidelines=kept))

@@ -1,4 +1,4 @@
-"""The vectors of a store's guidelines: a collection inside it, made when first needed and kept in step."""
+"""The vectors of a store's guidelines, in a collection inside the store that is built when first needed."""
 
 import re
 import shutil
@@ -27,9 +27,10 @@ _TEMPLATE = re.compile(r"^When you call|\b(?:call|pass)(?= `)|to avoid the error
 
 
 class GuidelineIndex:
-    """Relevance is the mean of two cosines: with a guideline's text, and with the nearest of that text and its tasks.
+    """Scores guidelines for a task by the mean of two cosines.
 
-    Tasks alone cannot tell apart two lessons that were learned on the same task.
+    One is with the guideline's text. The other is with whichever is nearest: that text, or a task that the guideline
+    was learned on. Tasks alone could not tell apart two guidelines that were learned on the same task.
     """
 
     def __init__(self, playbook: Playbook, runtime: Runtime) -> None:
@@ -58,9 +59,10 @@ class GuidelineIndex:
                 self._load(folder)
 
     def cosines(self, tasks: Sequence[str], floor: float = -np.inf) -> list[dict[str, float]]:
-        """For each task, by guideline id, of those that reach the `floor` both with their template and without it.
+        """Return, for each task, the relevance by id of the guidelines that reach the `floor`.
 
-        The words that all mined lessons share bring each of them close to any task about code.
+        A guideline must reach it both with and without its template's words, because the words that all mined
+        guidelines share bring each of them close to any task about code.
         """
         scores: Array = self._runtime.encoder.queries([task.strip() for task in tasks]) @ self._vectors.T  # [B, chunks]
         starts = np.array(self._starts)
@@ -91,7 +93,7 @@ class GuidelineIndex:
 
     def _update(self, index: CollectionWriter) -> None:
         stored = {record.id: record.hash for record in index.records()}
-        wanted = {own.id: _texts(own) for own in self._guidelines}
+        wanted = {guideline.id: _texts(guideline) for guideline in self._guidelines}
         changed = {id: texts for id, texts in wanted.items() if stored.get(id) != content_hash(texts)}
         new = {content_hash(text): text for texts in changed.values() for text in texts}
         if hashes := sorted(new.keys() - index.known_vectors(list(new))):
@@ -107,11 +109,11 @@ class GuidelineIndex:
         with index.reading():
             passages = index.passages(index.keys(View()))
             self._vectors = index.vectors(passages)
-        starts = {passage.id: place for place, passage in reversed(list(enumerate(passages)))}
+        starts = {passage.id: row for row, passage in reversed(list(enumerate(passages)))}
         self._ids, self._starts = sorted(starts, key=starts.__getitem__), sorted(starts.values())
 
 
 def _texts(guideline: Guideline) -> list[str]:
-    """Its line, that line without a template's words, and its tasks."""
+    """Return the texts to embed: the guideline's line, that line without a template's words, and its example tasks."""
     bare = " ".join(_TEMPLATE.sub(" ", guideline.line).split())
     return [guideline.line, bare, *dict.fromkeys(guideline.examples)]

@@ -1,4 +1,4 @@
-"""What an AGENTS.md or CLAUDE.md already says, and what it contradicts, judged by words and commands alone."""
+"""Finding the guidelines that an AGENTS.md or CLAUDE.md already states or contradicts, by words and commands alone."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from agentmem_stores.guidelines.wording import is_opposite, takes_other_side
 from agentmem_stores.sources.text import read_text
 
 BEGIN, END = "<!-- agentmem:guidelines:begin -->", "<!-- agentmem:guidelines:end -->"
-SAID, CONTRADICTED = "said", "contradicted"
+ALREADY_SAID, CONTRADICTED = "said", "contradicted"
 _MAX_BYTES, _SAID_SHARE = 2**20, 0.8
 _NOT_ADVICE = re.compile(rf"(?s){BEGIN}.*?(?:{END}|\Z)|<!--.*?(?:-->|\Z)")
 _NEW_BLOCK = re.compile(r"\s*(?:[-*+]\s|\d+[.)]\s|#|\||```|~~~|$)")
@@ -45,7 +45,7 @@ class Statement:
 
     @cached_property
     def _terms(self) -> list[set[str]]:
-        """For each side, its rival programs, and the commands and flags in its spans of code."""
+        """The rival programs, commands and flags that the statement is for, and those that it is against."""
         return [rivals_in(side) | set(re.findall(r"`(-[^`]+|\w[^` ]* [^`]+)`", side)) for side in self._sides]
 
     def says(self, advice: "Statement") -> bool:
@@ -59,16 +59,20 @@ class Statement:
         return is_covered and not takes_other_side(" not ".join(filter(None, advice._sides)), self.text)
 
     def contradicts(self, advice: "Statement") -> bool:
-        (ours, ours_against), (theirs, theirs_against) = advice._terms, self._terms
-        if (ours - ours_against) & (theirs_against - theirs) or (ours_against - ours) & (theirs - theirs_against):
+        (advice_for, advice_against), (file_for, file_against) = advice._terms, self._terms
+        if (advice_for - advice_against) & (file_against - file_for) or (advice_against - advice_for) & (
+            file_for - file_against
+        ):
             return True
-        is_rival = any(are_rivals(one, other) for one in ours - theirs for other in theirs - ours)
+        is_rival = any(
+            are_rivals(advised, stated) for advised in advice_for - file_for for stated in file_for - advice_for
+        )
         return bool(is_rival and _PRESCRIBES.search(self.text)) or is_opposite(advice.text, self.text)
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """`kind` is `said` or `contradicted`."""
+    """A guideline and a statement that repeats or contradicts it. `kind` is `said` or `contradicted`."""
 
     guideline: Guideline
     kind: str
@@ -76,16 +80,22 @@ class Overlap:
 
     @property
     def leaves_out(self) -> bool:
-        """People's own words win over a lesson, unless a person pinned it."""
-        return self.kind == SAID or not self.guideline.pinned
+        """Whether the guideline is dropped. A file's statement wins a contradiction, unless the guideline is pinned."""
+        return self.kind == ALREADY_SAID or not self.guideline.pinned
 
     def record(self) -> dict[str, str]:
-        ours, theirs = self.guideline, self.statement
-        return {"id": ours.id, "text": ours.line, "reason": self.kind, "place": theirs.place, "statement": theirs.text}
+        guideline, statement = self.guideline, self.statement
+        return {
+            "id": guideline.id,
+            "text": guideline.line,
+            "reason": self.kind,
+            "place": statement.place,
+            "statement": statement.text,
+        }
 
 
 def read_statements(path: Path) -> list[Statement]:
-    """Without our own marked block. A sentence that is wrapped over several lines is one statement."""
+    """Split a file into statements, skipping our own marked section. A wrapped sentence is one statement."""
     text = _NOT_ADVICE.sub(lambda match: "\n" * match[0].count("\n"), read_text(path, limit=_MAX_BYTES))
     blocks, is_code, is_open = list[tuple[int, list[str]]](), False, False
     for number, line in enumerate(text.splitlines(), 1):
@@ -107,19 +117,24 @@ def read_statements(path: Path) -> list[Statement]:
 
 
 def overlaps(guidelines: Sequence[Guideline], statements: Sequence[Statement]) -> Iterator[Overlap]:
-    """At most one for each guideline. A file that says it somewhere does not contradict it."""
+    """Yield at most one overlap for each guideline. If a file both states and contradicts it, it counts as stated."""
     for guideline in guidelines if statements else ():
         advice = Statement(guideline.line)
         if saying := next((statement for statement in statements if statement.says(advice)), None):
-            yield Overlap(guideline, SAID, saying)
+            yield Overlap(guideline, ALREADY_SAID, saying)
         elif denying := next((statement for statement in statements if statement.contradicts(advice)), None):
             yield Overlap(guideline, CONTRADICTED, denying)
 
 
 def notes_on(found: Sequence[Overlap]) -> Iterator[Note]:
-    if said := [overlap for overlap in found if overlap.kind == SAID]:
-        yield Note(f"{len(said):,} guideline(s) were left out as said already, such as at {said[0].statement.place}")
+    if repeated := [overlap for overlap in found if overlap.kind == ALREADY_SAID]:
+        yield Note(
+            f"{len(repeated):,} guideline(s) were left out as said already, such as at {repeated[0].statement.place}"
+        )
     for overlap in (overlap for overlap in found if overlap.kind == CONTRADICTED):
-        theirs, ours = overlap.statement, overlap.guideline
+        statement, guideline = overlap.statement, overlap.guideline
         fate = "left out; pin it to keep it" if overlap.leaves_out else "kept, since it is pinned"
-        yield Note(f'{theirs.place} says "{theirs.text}", against {ours.id}, "{ours.line}", which is {fate}', True)
+        yield Note(
+            f'{statement.place} says "{statement.text}", against {guideline.id}, "{guideline.line}", which is {fate}',
+            True,
+        )

@@ -27,7 +27,11 @@ DECOYS = (
 
 @dataclass(frozen=True)
 class GuidelineMemory:
-    """`wrong` gives as many guidelines, all beside the point: the store's least relevant, and then decoys."""
+    """A guideline store as a memory of an agent.
+
+    With `wrong` it is a control, which gives the same number of guidelines, but irrelevant ones: the store's least
+    relevant, and then decoys.
+    """
 
     deliverer: Deliverer
     delivery: Delivery
@@ -35,7 +39,7 @@ class GuidelineMemory:
 
     @classmethod
     def open(cls, path: Path, delivery: Delivery, runtime: Runtime) -> "GuidelineMemory":
-        require_guideline_store(path)  # before any model is fetched
+        require_guideline_store(path)  # a bad path fails before any model is fetched
         model = runtime.settings.model or (runtime.files("model").location if runtime.settings.is_local else None)
         return cls(Deliverer.open(path, runtime, reader_count(runtime), model), delivery)
 
@@ -51,10 +55,12 @@ class GuidelineMemory:
         if cut := sum(map(_is_cut, deliveries)):
             self.deliverer.runtime.progress(Note(f"the guidelines of {cut} question(s) were cut to fit --budget", True))
         if self.wrong:
-            given = ([guideline.id for guideline in own.guidelines] for own in deliveries)
+            given = ([guideline.id for guideline in delivered.guidelines] for delivered in deliveries)
             others = map(self._irrelevant, tasks, given)
-            return [shrinkable(lambda lines: Contribution(as_text(lines)), own) for own in others]
-        return [replace(shrinkable(_given, own.guidelines), was_cut=_is_cut(own)) for own in deliveries]
+            return [shrinkable(lambda lines: Contribution(as_text(lines)), irrelevant) for irrelevant in others]
+        return [
+            replace(shrinkable(_given, delivered.guidelines), was_cut=_is_cut(delivered)) for delivered in deliveries
+        ]
 
     def control(self, condition: str, questions: Sequence[Question]) -> "GuidelineMemory":
         """The `text` control is the whole playbook, with no budget."""
@@ -63,17 +69,17 @@ class GuidelineMemory:
         return replace(self, delivery=Delivery(select="all", budget=10**9))
 
     def _irrelevant(self, task: str, given: Sequence[str]) -> list[str]:
-        others = [own for own in self.deliverer.playbook.usable() if own.id not in given]
+        others = [guideline for guideline in self.deliverer.playbook.usable() if guideline.id not in given]
         if others and self.deliverer.needs_vectors(self.delivery):
             (cosines,) = self.deliverer.index.cosines([task])
-            others.sort(key=lambda own: cosines[own.id])
+            others.sort(key=lambda guideline: cosines[guideline.id])
         else:
             others = []
-        return [*(own.line for own in others), *islice(cycle(DECOYS), len(given))][: len(given)]
+        return [*(guideline.line for guideline in others), *islice(cycle(DECOYS), len(given))][: len(given)]
 
 
 def _given(guidelines: Sequence[Guideline]) -> Contribution:
-    ids, text = [own.id for own in guidelines], as_text([own.line for own in guidelines])
+    ids, text = [guideline.id for guideline in guidelines], as_text([guideline.line for guideline in guidelines])
     return Contribution(text, sources=tuple(ids), labels={"guidelines": ids}, kind="guidelines")
 
 

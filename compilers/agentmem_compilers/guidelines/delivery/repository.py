@@ -18,14 +18,17 @@ OTHER_REPO = "repo"
 
 @dataclass(frozen=True)
 class Repository:
-    """`names` are its folder's and its remotes', since logs record either. With no `folder`, only a name is known."""
+    """`names` has the names of its folder and its remotes, since logs record either.
+
+    `folder` is None if only a name is known.
+    """
 
     names: frozenset[str]
     folder: Path | None = None
 
     @classmethod
     def at(cls, place: str | Path) -> "Repository":
-        """From a folder in a working tree, a URL, `owner/name` or a name."""
+        """Identify a repository from a folder in its working tree, a URL, `owner/name` or a name."""
         if not (given := Path(place).resolve()).is_dir():
             if isinstance(place, Path) or place.startswith((".", "/", "~")) or not repo_name(place):
                 raise InputError(f"--repo {place}: there is no such folder; give a working tree, a URL or a name")
@@ -40,10 +43,15 @@ class Repository:
         return cls(frozenset(filter(None, map(repo_name, [str(given), str(folder), *urls]))), folder)
 
     def fits(self, guideline: Guideline) -> bool:
-        """What one other repository taught is taken to be that one's custom."""
+        """Return whether a guideline applies here.
+
+        One that was learned in a single other repository is taken to be that repository's convention.
+        """
         if guideline.pinned or guideline.origin in (REVIEW, PLAYBOOK) or self.names.intersection(guideline.repos):
             return True
-        if guideline.origin == MINED and is_editing_tool(guideline.topic):  # the agent's own tools go where it goes
+        if guideline.origin == MINED and is_editing_tool(
+            guideline.topic
+        ):  # an agent has these tools in every repository
             return True
         programs = programs_in(sides_of(guideline.line)[0])
         if len(guideline.repos) == 1 or (self.folder and not all(map(self._uses, programs))):
@@ -51,7 +59,10 @@ class Repository:
         return bool(guideline.repos or (programs and self.folder))
 
     def narrowed(self, playbook: Playbook) -> Playbook:
-        """Conflicts are then settled among what is left, so each repository keeps its own side of one."""
+        """Drop the guidelines that do not fit.
+
+        Conflicts are settled afterwards, so each repository keeps its own side.
+        """
         return replace(playbook, guidelines=[*filter(self.fits, playbook.guidelines)])
 
     @property
@@ -59,6 +70,6 @@ class Repository:
         return [self.folder / name for name in _INSTRUCTION_FILES] if self.folder else []
 
     def _uses(self, program: str) -> bool:
-        """The file that shows it may lie one folder down, as `web/package.json` does."""
+        """Look for the program's marker files at the root and one folder down, as with `web/package.json`."""
         patterns = (prefix + marker for marker in MARKERS[program] for prefix in ("", "*/"))
         return self.folder is not None and any(any(self.folder.glob(pattern)) for pattern in patterns)

@@ -13,7 +13,10 @@ _CORE_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Delivered:
-    """`reasons` says why each was dropped: `budget`, `conflict`, `harmful`, `repo`, `said` or `contradicted`."""
+    """The guidelines for one task, and their text.
+
+    `reasons` says why each other one was dropped: `budget`, `conflict`, `harmful`, `repo`, `said` or `contradicted`.
+    """
 
     text: str = ""
     tokens: int = 0
@@ -21,7 +24,7 @@ class Delivered:
     reasons: Mapping[str, str] = field(default_factory=dict)
 
     def record(self) -> dict[str, Any]:
-        """As `deliver --json` prints it."""
+        """Return the fields that `deliver --json` prints."""
         ids = [guideline.id for guideline in self.guidelines]
         return {
             "text": self.text,
@@ -37,30 +40,33 @@ def as_text(lines: Sequence[str]) -> str:
 
 
 def priority(guideline: Guideline, cosine: float) -> float:
-    """Relevance, raised slowly by evidence and votes."""
+    """Return the cosine, raised logarithmically by the guideline's evidence and votes."""
     return cosine * (1 + math.log1p(max(guideline.weight, 0)) / 2)
 
 
 def fit(
     core: Sequence[Guideline], picks: Sequence[Guideline], budget: int | None, count: Callable[[str], int]
 ) -> tuple[list[Guideline], list[Guideline]]:
-    """What fits and what does not. Pins go first; the core may take only half before the picks have had their turn."""
-    wanted = list({own.id: own for own in (*core, *picks)}.values())
+    """Return the guidelines that fit the budget, and those that do not.
+
+    Pinned ones go first. The core may take only half of the budget until the picks have been placed.
+    """
+    wanted = list({guideline.id: guideline for guideline in (*core, *picks)}.values())
     if budget is None:
         return wanted, []
-    costs = {own.id: count(f"\n- {own.line}") for own in wanted}
+    costs = {guideline.id: count(f"\n- {guideline.line}") for guideline in wanted}
     kept, spent = dict[str, Guideline](), count(HEADER)
     for group, share in (
-        ([own for own in core if own.pinned], 1),
+        ([guideline for guideline in core if guideline.pinned], 1),
         (core, _CORE_SHARE if picks else 1),
         (picks, 1),
         (core, 1),
     ):
-        for own in group:
-            if own.id not in kept and spent + costs[own.id] <= share * budget:
-                kept[own.id], spent = own, spent + costs[own.id]
-    while (
-        count(as_text([own.line for own in wanted if own.id in kept])) > budget
-    ):  # lines may tokenize otherwise joined
+        for guideline in group:
+            if guideline.id not in kept and spent + costs[guideline.id] <= share * budget:
+                kept[guideline.id], spent = guideline, spent + costs[guideline.id]
+    # The joined text may have more tokens than the sum of its lines.
+    while count(as_text([guideline.line for guideline in wanted if guideline.id in kept])) > budget:
         kept.popitem()
-    return [own for own in wanted if own.id in kept], [own for own in wanted if own.id not in kept]
+    dropped = [guideline for guideline in wanted if guideline.id not in kept]
+    return [guideline for guideline in wanted if guideline.id in kept], dropped
