@@ -48,10 +48,10 @@ def extract_guidelines(
     dry_run: bool = False,
     stdin: bytes | None = None,
 ) -> ExtractResult:
-    """Add the logs' lessons, all at once or not at all. Logs that are no longer given keep their support.
+    """Add what the logs teach to a store, all at once or not at all.
 
-    A dry run calls no model and writes nothing. `outputs` are files among the logs that are not logs. `stdin`
-    stands in for the log `-`.
+    Episodes from logs that are no longer given stay in the store. A dry run calls no model and writes nothing.
+    `outputs` are files to skip in the folders of logs. `stdin` is the content of the log `-`.
     """
     if stdin is None and STDIN in settings.logs:
         stdin = read_bytes(STDIN)
@@ -66,7 +66,10 @@ def extract_guidelines(
 
 
 def stored_model(out: Path, models: ModelSettings) -> ModelSettings:
-    """A store supplies the model that last wrote for it, but not a server's address, which may hold a password."""
+    """Default to the model that last wrote for the store.
+
+    A server's address is never stored: it may hold a password.
+    """
     if models.model or not (out / DATABASE).exists():
         return models
     with GuidelineStore(out) as store:
@@ -95,7 +98,7 @@ class _Build:
         settings = self._settings
         if settings.review:
             draft.keep("review", Path(os.path.relpath(settings.review.resolve(), settings.out.resolve())).as_posix())
-        read_decisions(draft)  # checked before any model loads
+        read_decisions(draft)  # a bad review file fails before any model loads
         last_row, had_guidelines = last_episode_row(draft), has_guidelines(draft)
         stored = set(episode_ids(draft) if settings.prune else ())
         if redacted := redact_stored(draft, settings.redact):
@@ -121,10 +124,11 @@ class _Build:
             result.added = derive(draft, hold=settings.hold, anew=settings.force)
         playbook = read_playbook(draft, with_sources=False)
         result.guidelines = len(playbook.active)
-        result.held, result.conflicts = sum(own.status == HELD for own in playbook.guidelines), len(conflicts(playbook))
+        result.held = sum(guideline.status == HELD for guideline in playbook.guidelines)
+        result.conflicts = len(conflicts(playbook))
         for note in (*result.notes(), *(Note(text, warning=True) for text in playbook.warnings)):
             self._progress(note)
-        # A mined lesson may rightly give way to further evidence, which must not keep that evidence out.
+        # New evidence may rightly remove the last mined guideline, so mining alone never fails the gate for that.
         may_have_lost = not settings.no_model or result.retracted or settings.held_out or redacted
         is_emptied = bool(had_guidelines and may_have_lost and not has_guidelines(draft))
         if not self._is_dry and (failed := next(self._failed_gates(result, is_emptied), None)):
@@ -144,8 +148,8 @@ class _Build:
         if not intake.calls:
             return
         counted = counted_episodes(draft)
-        way = WholeEpisodeExtraction if self._settings.whole_episodes else MomentExtraction
-        extraction = way(draft, self._caller, counted, self._settings.per_episode, self._settings.force)
+        extraction_class = WholeEpisodeExtraction if self._settings.whole_episodes else MomentExtraction
+        extraction = extraction_class(draft, self._caller, counted, self._settings.per_episode, self._settings.force)
         result.stale = bool(pending := extraction.pending(intake.calls))
         if self._is_dry:
             result.estimated_calls, result.estimated_tokens = extraction.estimate(pending)
@@ -164,7 +168,8 @@ class _Build:
         if merge == "words":
             return
         findings = ranked_findings(draft, set(episode_ids(draft)) - counted_episodes(draft))
-        if findings and draft.option("linked") != (state := content_hash(merge, sorted(own.key for own in findings))):
+        state = content_hash(merge, sorted(finding.key for finding in findings))
+        if findings and draft.option("linked") != state:
             link_paraphrases(draft, findings, self._caller, by_model=merge == "model")
             draft.set("linked", state)
 
@@ -175,8 +180,8 @@ class _Build:
             yield "this run would leave no guideline at all (`forget` does that, if it is meant)"
         if result.guidelines < (settings.min_guidelines or 0):
             yield f"{result.guidelines} guideline(s) are fewer than --min-guidelines {settings.min_guidelines}"
-        if (fruitful := sum(bool(report.kept) for report in answered)) < (settings.min_yield or 0) * len(answered):
-            yield f"{fruitful} of {len(answered)} episode(s) gave a guideline, under --min-yield {settings.min_yield}"
+        if (productive := sum(bool(report.kept) for report in answered)) < (settings.min_yield or 0) * len(answered):
+            yield f"{productive} of {len(answered)} episode(s) gave a guideline, under --min-yield {settings.min_yield}"
 
 
 def _describe(draft: Draft, intake: IntakeSummary, counted: set[str], result: ExtractResult) -> None:

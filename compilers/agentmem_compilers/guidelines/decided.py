@@ -14,13 +14,16 @@ from agentmem_stores.guidelines.review import read_decisions
 
 
 def decided_guidelines(draft: Draft) -> list[Guideline]:
-    """Those that the review file names, as they were last derived."""
+    """Return the guidelines that the review file names, as they were last derived."""
     ids = {decision.id for decision in read_decisions(draft)}
     return [guideline for guideline in derived_guidelines(draft) if ids.intersection(guideline.aliases)] if ids else []
 
 
 def carry_over(draft: Draft, decided: Sequence[Guideline]) -> None:
-    """Write down each that has lost its findings but not its evidence. What is mined from the same steps joins it."""
+    """Store a finding for each guideline that has lost its findings but still has its evidence.
+
+    Anything that is now mined from the same steps is merged into that guideline.
+    """
     for guideline in decided:
         missing = [key for key in guideline.aliases if not has_finding(draft, key)]
         sources = [s for s in guideline.sources if has_episode(draft, s.episode)]
@@ -44,7 +47,7 @@ def carry_over(draft: Draft, decided: Sequence[Guideline]) -> None:
 
 
 def _is_unredacted(draft: Draft, source: Source) -> bool:
-    """What a newer pattern has hidden in the episode must not come back through its quote."""
+    """Check that a quote is still in its step, so that it cannot bring back what a newer pattern has redacted."""
     steps = read_run(draft, source.episode).episode.steps[source.step - 1 : source.step]
     return any(
         source.quote in text for step in steps for text in (step.result or "", step.text, step_text(step, 10**9))

@@ -1,4 +1,4 @@
-"""From a store's evidence to its guidelines. Every count is taken from sources, and none is ever added up."""
+"""Deriving a store's guidelines from its findings. Counts are always taken from the sources, never accumulated."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence, Set
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from agentmem_compilers.guidelines.decided import carry_over, decided_guidelines
-from agentmem_compilers.guidelines.merging import conflicts, group
+from agentmem_compilers.guidelines.merging import conflicting_leaders, group
 from agentmem_compilers.guidelines.mining.mine import MINERS_VERSION, mine
 from agentmem_stores.guidelines.changes import clear_changes, needs_regrouping
 from agentmem_stores.guidelines.counting import uncounted_ids
@@ -23,11 +23,11 @@ _EXAMPLES, _EXAMPLE_CHARACTERS = 3, 300
 
 
 def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
-    """Bring the `guidelines` table up to date, and return how many are new. With `hold`, those await approval."""
+    """Bring the stored guidelines up to date, and return how many are new. With `hold`, new ones await approval."""
     decided = decided_guidelines(draft) if anew or draft.option("miners") != MINERS_VERSION else []
     mined = mine(draft, anew=anew)
     carry_over(draft, decided)
-    keys = _mined_alone(draft, mined)
+    keys = _keys_to_update(draft, mined)
     clear_changes(draft)
     if keys is None:
         findings = ranked_findings(draft, uncounted_ids(draft), read_mined(draft))
@@ -38,10 +38,10 @@ def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
     sources, removed = _Sources(draft), {key for op, key, _ in deltas if op == "remove"}
     groups = [members for members in groups if sources.are_enough_for(members)]
     guidelines = [sources.guideline(members, removed) for members in groups]
-    for place, rivals in conflicts([members[0] for members in groups]).items():
+    for index, rivals in conflicting_leaders([members[0] for members in groups]).items():
         others = [guidelines[other] for other in rivals if guidelines[other].status == ACTIVE]
         ids = tuple(sorted(other.id for other in others))
-        guidelines[place] = replace(guidelines[place], conflicts=ids, opposed=sources.tasks(others))
+        guidelines[index] = replace(guidelines[index], conflicts=ids, opposed=sources.count_tasks(others))
     known = stored_aliases(draft, keys)
     if hold:
         held = held_keys(draft)
@@ -52,14 +52,14 @@ def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
     return sum(known.isdisjoint(guideline.aliases) for guideline in guidelines)
 
 
-def _mined_alone(draft: Draft, keys: Collection[str]) -> list[str] | None:
-    """These mined findings and those that they may conflict with, if no other guideline can have changed."""
+def _keys_to_update(draft: Draft, keys: Collection[str]) -> list[str] | None:
+    """Return these mined findings' keys and those that they may conflict with, or None if all must be derived again."""
     related = sorted({*keys, *keys_with_stances(draft)})
     return None if has_deltas_on(draft, related) or needs_regrouping(draft) else related
 
 
 def ranked_findings(draft: Draft, uncounted: Set[str], mined: Sequence[Finding] = ()) -> list[Finding]:
-    """One for each key, with all its evidence, the best supported first."""
+    """Return one finding for each key, with all the evidence for that key, the best supported first."""
     by_key: defaultdict[str, list[Finding]] = defaultdict(list)
     for episode, finding in [*(("", finding) for finding in mined), *read_findings(draft)]:
         if uncounted.isdisjoint((episode, *(evidence.episode for evidence in finding.evidence))):
@@ -72,11 +72,16 @@ def ranked_findings(draft: Draft, uncounted: Set[str], mined: Sequence[Finding] 
         )
         for same in by_key.values()
     ]
-    return sorted(findings, key=lambda one: (-len({evidence.episode for evidence in one.evidence}), one.key))
+    return sorted(
+        findings, key=lambda finding: (-len({evidence.episode for evidence in finding.evidence}), finding.key)
+    )
 
 
 def _with_deltas(groups: list[list[Finding]], deltas: Sequence[tuple[str, str, str]]) -> list[list[Finding]]:
-    """An update or a merge folds the group of `key` into that of `other`, whose wording then leads."""
+    """Apply the deltas.
+
+    An update or a merge folds the group of `key` into that of `other`, whose wording then leads.
+    """
     owner = {finding.key: members for members in groups for finding in members}
     for op, key, other in deltas:
         if op in ("update", "merge") and key in owner and other in owner:
@@ -90,7 +95,10 @@ def _with_deltas(groups: list[list[Finding]], deltas: Sequence[tuple[str, str, s
 
 
 class _Sources:
-    """A guideline's row holds the sources of what was written. Those of what was mined are its sightings."""
+    """Builds guidelines and counts their evidence.
+
+    A guideline's row holds only the sources of its written findings. Those of its mined findings stay in the sightings.
+    """
 
     def __init__(self, draft: Draft) -> None:
         self._draft, self._task_text = draft, cache(partial(_task_text, draft))
@@ -116,7 +124,7 @@ class _Sources:
             return True
         return len({source_of(self._draft, evidence).task for member in members for evidence in member.evidence}) > 1
 
-    def tasks(self, guidelines: Sequence[Guideline]) -> int:
+    def count_tasks(self, guidelines: Sequence[Guideline]) -> int:
         written = [source.task for guideline in guidelines for source in guideline.sources]
         aliases = [alias for guideline in guidelines for alias in guideline.aliases]
         return count_supporting_tasks(self._draft, aliases, written)

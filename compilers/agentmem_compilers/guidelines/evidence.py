@@ -12,11 +12,11 @@ from agentmem_stores.guidelines.records import Guideline, Source
 _STEP_CHARACTERS = 240
 
 
-def excerpts_of(path: Path, guidelines: Sequence[Guideline], most: int) -> dict[str, list[str]]:
-    """By id, one for each of its first sources. They come from the store, so the logs need not be at hand."""
+def excerpts_of(path: Path, guidelines: Sequence[Guideline], limit: int) -> dict[str, list[str]]:
+    """Return an excerpt for each guideline's first `limit` sources, by id. They come from the store, not the logs."""
     with GuidelineStore(path) as store:
         return {
-            guideline.id: [_excerpt(store, source) for source in guideline.sources[:most]] for guideline in guidelines
+            guideline.id: [_excerpt(store, source) for source in guideline.sources[:limit]] for guideline in guidelines
         }
 
 

@@ -18,7 +18,7 @@ from agentmem_stores.sources.playbooks import Bullet
 
 @dataclass(frozen=True)
 class ImportResult:
-    """`known` bullets repeat a guideline or each other. `guidelines` is the store's total."""
+    """`known` counts the bullets that repeat a guideline or each other. `guidelines` is the store's total."""
 
     bullets: int
     added: int
@@ -28,11 +28,14 @@ class ImportResult:
 
 
 def import_playbook(bullets: Sequence[Bullet], out: Path, *, hold: bool = False) -> ImportResult:
-    """Counters are raised to the playbook's, so importing it twice, or importing our own export, adds nothing."""
+    """Add the bullets to a store, and raise its vote counts to the playbook's.
+
+    So importing a playbook twice, or importing our own export, adds nothing.
+    """
 
     def work(draft: Draft) -> ImportResult:
         before = read_playbook(draft).guidelines
-        keys = {key_of(own.line, ""): own.id for own in before}
+        keys = {key_of(guideline.line, ""): guideline.id for guideline in before}
         types, counted, cleaned = {section: kind for kind, (section, _) in SECTIONS.items()}, [], 0
         for bullet in bullets:
             text, section = redacted(one_line(bullet.text)), one_line(bullet.section)
@@ -45,12 +48,12 @@ def import_playbook(bullets: Sequence[Bullet], out: Path, *, hold: bool = False)
             counted.append((keys[key], bullet))
         derive(draft, hold=hold)
         playbook = read_playbook(draft)
-        owners = {alias: own for own in playbook.guidelines for alias in own.aliases}
-        lacking = {own.id: [-own.helpful, -own.harmful] for own in playbook.guidelines}
+        owners = {alias: guideline for guideline in playbook.guidelines for alias in guideline.aliases}
+        missing_votes = {guideline.id: [-guideline.helpful, -guideline.harmful] for guideline in playbook.guidelines}
         for key, bullet in counted:
-            lacking[owners[key].id][0] += bullet.helpful
-            lacking[owners[key].id][1] += bullet.harmful
-        for id, votes in lacking.items():
+            missing_votes[owners[key].id][0] += bullet.helpful
+            missing_votes[owners[key].id][1] += bullet.harmful
+        for id, votes in missing_votes.items():
             if max(votes) > 0:
                 voter = content_hash(PLAYBOOK, votes, owners[id].helpful, owners[id].harmful)
                 add_votes(draft, id, voter, *(max(0, n) for n in votes))

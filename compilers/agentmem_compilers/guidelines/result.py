@@ -46,16 +46,16 @@ class ExtractResult:
 
     @property
     def unfinished(self) -> list[EpisodeReport]:
-        """Episodes with no valid reply. The next run tries them again."""
+        """The episodes that got no valid reply. The next run tries them again."""
         return [report for report in self.extractions if report.problem]
 
     @property
     def answered(self) -> list[EpisodeReport]:
-        """Episodes that the model was asked about, and gave valid replies for."""
+        """The episodes that the model was asked about, and gave valid replies for."""
         return [report for report in self.extractions if not report.problem and report.moments != 0]
 
     def record(self) -> dict[str, Any]:
-        """As `extract-guidelines --json` prints it."""
+        """Return the fields that `extract-guidelines --json` prints."""
         return {name: value for name, value in asdict(self).items() if name != "read"} | {
             "unfinished": len(self.unfinished)
         }

@@ -1,4 +1,4 @@
-"""Retracting logs: their support, their quotes and their cached calls all go."""
+"""Retracting logs, which erases their episodes, their quotes and the cached replies about them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +15,9 @@ from agentmem_stores.sources.trajectories.logs import LogReader
 
 
 def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[str]:
-    """Each is a path, a folder, a source's `file`, or an episode's id; the log need not exist any more.
+    """Erase logs from a store, and return the ids of the erased episodes. If any log is not found, nothing is erased.
 
-    Returns the ids of the episodes erased. If anything is not found, nothing is erased.
+    Each of `logs` is a path, a folder, a source's `file`, or an episode's id. The log need not exist any more.
     """
     if not logs:
         raise InputError("give the logs to retract")
@@ -27,7 +27,8 @@ def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[s
         ids = {id for log in logs for id in _episodes_of(draft, log, encoding)}
         known = all_identities(draft)
         states = {state for id in ids for state in known[id].states}
-        ids |= {id for id in superseded(known) if known[id].tip in states}  # or they would count again
+        # Shorter copies of these episodes are erased too, or they would start to count as evidence again.
+        ids |= {id for id in superseded(known) if known[id].tip in states}
         erase_episodes(draft, ids)
         derive(draft)
         return sorted(ids)
@@ -38,7 +39,7 @@ def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[s
 def _episodes_of(draft: Draft, log: str, encoding: str) -> set[str]:
     path = Path(log)
     ids = episodes_by_id_or_origin(draft, log, origin_of(path, draft.folder)) if log.strip() else set()
-    if path.is_file():  # under whatever name it was first read
+    if path.is_file():  # the store may have read this log under another name
         read = {identify(episode).id for episode in LogReader(encoding, skip_bad=True).read(path)}
         ids |= read.intersection(episode_ids(draft))
     if ids:

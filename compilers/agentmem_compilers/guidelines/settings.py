@@ -14,7 +14,7 @@ SELECTIONS = ("cosine", "llm", "priority", "all")
 
 @dataclass(frozen=True, kw_only=True)
 class CallSettings:
-    """`context_tokens` of None is a local model's own, up to 8,192, or a server's 4,096."""
+    """If `context_tokens` is None, a local model uses its own context up to 8,192 tokens, and a server uses 4,096."""
 
     context_tokens: int | None = None
     reply_tokens: int = 512
@@ -35,7 +35,7 @@ class CallSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractSettings:
-    """`logs` are files, folders, `-`, or other stores. `merge` of None is `encoder`, or with no model `words`."""
+    """`logs` are files, folders, `-`, or other stores. `merge` defaults to `encoder`, or to `words` with `no_model`."""
 
     logs: Sequence[Path]
     out: Path
@@ -81,9 +81,10 @@ def require_patterns(patterns: Sequence[str]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Delivery:
-    """None leaves a setting to the store's calibration, and then to `DEFAULT_DELIVERY`.
+    """How guidelines are selected for a task.
 
-    The core is the best `core` guidelines with at least `core_tasks` tasks; `top` more are picked for the task.
+    A field that is None comes from the store's calibration, or else from `DEFAULT_DELIVERY`. Every task gets the best
+    `core` guidelines that have at least `core_tasks` tasks, and `top` more are picked for the task.
     """
 
     select: str | None = None
@@ -110,4 +111,4 @@ class Delivery:
 
 DEFAULT_DELIVERY = Delivery(select="cosine", core=2, core_tasks=3, top=5, floor=0.3)
 DEFAULT_BUDGET = 512
-"""Of every selection but `all`, which has no budget unless one is given."""
+"""The token budget of every selection except `all`, which has no budget unless one is given."""

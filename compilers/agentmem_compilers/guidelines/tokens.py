@@ -9,10 +9,10 @@ _PIECE = re.compile(r"[A-Z]?[a-z]{1,4}|[A-Z]{1,2}| (?=[ \d])|[^ ]", re.ASCII)
 
 
 def estimate_tokens(text: str) -> int:
-    """Errs high: four letters make a token, and so does each digit, sign, and byte outside ASCII."""
+    """Estimate on the high side: four letters make a token, and so does each digit, sign, and byte outside ASCII."""
     return len(_PIECE.findall(text)) + len(text.encode(errors="replace")) - len(text)
 
 
 def reader_count(runtime: Runtime) -> Callable[[str], int]:
-    """As the answering model counts. A server does not share its tokenizer."""
+    """Return the answering model's token counter, or the estimate for a server, which does not share its tokenizer."""
     return (lambda text: len(runtime.decoder.chat.encode_text(text))) if runtime.settings.is_local else estimate_tokens

@@ -1,4 +1,4 @@
-"""Programs that do the same job, which of them some advice is for, and the files that show a repository uses them."""
+"""Knowledge of developer tools: which are rivals, which one some advice favours, and which files show their use."""
 
 import re
 
@@ -39,24 +39,24 @@ _CLAUSE_END = re.compile(r"(?:[;,:]|\.(?=\s)| but | and (?=(?:use|run|call)\b))(
 _AGAINST = re.compile(
     r"(?i)(?<![\w-])(?:not|never|no|don['\u2019]t|avoid|stop|without|instead of|rather than|leave out|over)(?![\w-])"
 )
-_FRAME = subject_stems(
+_COMMON_WORDS = subject_stems(
     "when you call first run use using we here instead repo repository project pass set rather than stop"
 )
 _MAX_ADVICE = 1000
 
 
-def are_rivals(one: str, other: str) -> bool:
-    return one != other and any(one in rivals and other in rivals for rivals in RIVALS)
+def are_rivals(program: str, other: str) -> bool:
+    return program != other and any(program in rivals and other in rivals for rivals in RIVALS)
 
 
 def programs_in(text: str) -> set[str]:
-    """The known programs that some advice names. One that is an English word too must start a span of code."""
+    """Return the known programs that a text names. One that is also an English word must start a span of code."""
     in_code, anywhere = re.findall(r"`([\w.]+)[^`]*`", text), re.findall(r"\w+", text.lower())
     return (set(in_code) | (set(anywhere) - _ALSO_WORDS)) & MARKERS.keys()
 
 
 def sides_of(advice: str) -> tuple[str, str]:
-    """The words that it is for, and those that it is against. "Use pnpm, not npm" gives "use pnpm" and "npm"."""
+    """Return the words that advice is for and those it is against. "Use pnpm, not npm" gives "use pnpm" and "npm"."""
     plain = _REPLACED.sub(r"\2 of \1", _PURPOSE.sub("", advice[:_MAX_ADVICE]))
     clauses = [_AGAINST.split(clause, maxsplit=1) for clause in _CLAUSE_END.split(plain.casefold())]
     return " ".join(parts[0] for parts in clauses), " ".join(part for parts in clauses for part in parts[1:])
@@ -68,18 +68,18 @@ def rivals_in(text: str) -> set[str]:
 
 
 def substance_of(advice: str) -> frozenset[str]:
-    """Its stems, less its reason and the words that any advice has."""
-    return subject_stems(" ".join(sides_of(advice))) - _FRAME
+    """Return the stems of some advice, without its stated reason and the words that most advice has."""
+    return subject_stems(" ".join(sides_of(advice))) - _COMMON_WORDS
 
 
 def is_only_a_choice(advice: str) -> bool:
-    """Whether it says little more than which of some rivals to use."""
+    """Return whether the advice says little more than which of some rival programs to use."""
     named = subject_stems(" ".join(rivals_in(advice.casefold())))
     return bool(choices_in(advice)) and len(substance_of(advice) - named) <= 1
 
 
 def choices_in(advice: str) -> tuple[tuple[str, str], ...]:
-    """As stances: for each set of rivals of which it is for exactly one, the set's name and that one."""
+    """Return a stance, (name of the set, program), for each set of rivals of which the advice favours just one."""
     wanted = rivals_in(sides_of(advice)[0])
     chosen = ((rivals, wanted.intersection(rivals)) for rivals in RIVALS)
     return tuple((" or ".join(rivals), min(choice)) for rivals, choice in chosen if len(choice) == 1)

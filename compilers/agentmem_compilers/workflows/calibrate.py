@@ -40,7 +40,10 @@ CANDIDATES = (
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrateSettings:
-    """Whatever `fixed` sets, such as a budget, holds for every candidate. `drop` tests each guideline too."""
+    """The fields that `fixed` sets, such as a budget, apply to every candidate.
+
+    With `drop`, each guideline is tested too, and held back if it does not help.
+    """
 
     store: Path
     fixed: Delivery = field(default_factory=Delivery)
@@ -52,7 +55,7 @@ class CalibrateSettings:
 
 @dataclass(frozen=True)
 class Trial:
-    """`tokens` is the mean of the guidelines' text."""
+    """One candidate's results on all tasks. `tokens` is the mean length of the delivered text."""
 
     delivery: Delivery
     passed: Sequence[bool]
@@ -70,7 +73,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Ablation:
-    """Of the `tasks` that got a guideline, how many passed only with it, and how many only without it."""
+    """The effect of one guideline on the `tasks` that got it.
+
+    `fixed` counts those that passed only with it, and `broken` those that passed only without it.
+    """
 
     guideline: Guideline
     tasks: int
@@ -79,7 +85,7 @@ class Ablation:
 
     @property
     def is_dropped(self) -> bool:
-        """One that no task got is untested, and stays."""
+        """Whether the guideline did not help. One that no task got is untested, and stays."""
         return bool(self.tasks) and self.fixed <= self.broken
 
     def record(self) -> dict[str, Any]:
@@ -89,7 +95,7 @@ class Ablation:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The best trial's score is the highest of several, so it flatters; measure it again on other tasks."""
+    """The best trial's score is the highest of several, so it is optimistic. Measure it again on other tasks."""
 
     model: str
     trials: list[Trial]
@@ -97,7 +103,7 @@ class Calibration:
 
     @property
     def best(self) -> Trial:
-        """Of equal scores, the one with the fewest tokens."""
+        """The trial with the highest score, and among equal scores the one with the fewest tokens."""
         return min(self.trials, key=lambda trial: (-sum(trial.passed), trial.tokens))
 
 
@@ -107,12 +113,15 @@ def calibrate(
     progress: Progress = silent,
     generator: Generator | None = None,
 ) -> Calibration:
-    """Its tasks become held out, so that no later build learns from them."""
+    """Try each candidate on the tasks and save the best.
+
+    The tasks become held out, so no later build learns from them.
+    """
     require_writable(settings.store)
     with GuidelineStore(settings.store) as store:
         playbook, counted = read_playbook(store), counted_episodes(store)
         vouched_for = {decision.id for decision in read_decisions(store) if decision.status}
-        learned = {name for id, own in all_identities(store).items() if id in counted for name in own.names}
+        learned = {name for id, identity in all_identities(store).items() if id in counted for name in identity.names}
     if seen := [task.id for task in tasks if task_hash(task.text) in learned]:
         raise InputError(
             f"{settings.store} learned from {len(seen)} of these tasks, such as {seen[0]}; use held-out ones"
@@ -120,18 +129,24 @@ def calibrate(
     if not playbook.usable():
         raise InputError(f"{settings.store} has no guideline to deliver")
     with Runtime(settings.models, progress) as runtime:
-        is_own = generator is None and settings.generator.command is None
+        is_built_in = generator is None and settings.generator.command is None
         generator = generator or settings.generator.open(runtime, tasks)
-        model = model_label(settings.models.model or (runtime.files("model").location if is_own else "generator"))
-        deliverer = Deliverer(playbook, runtime, token_counter(runtime, is_own))
+        model = model_label(settings.models.model or (runtime.files("model").location if is_built_in else "generator"))
+        deliverer = Deliverer(playbook, runtime, token_counter(runtime, is_built_in))
         tester = _Tester(generator, tasks, progress)
-        candidates = [*dict.fromkeys(one if one == NONE else settings.fixed.over(one) for one in settings.candidates)]
+        candidates = [
+            *dict.fromkeys(
+                candidate if candidate == NONE else settings.fixed.over(candidate) for candidate in settings.candidates
+            )
+        ]
         trials, ablations = tester.trials(deliverer, candidates), list[Ablation]()
         if settings.drop and (delivering := [trial for trial in trials if trial.tokens]):
             tested = [guideline for guideline in playbook.usable() if vouched_for.isdisjoint(guideline.aliases)]
             ablations = tester.ablations(deliverer, Calibration(model, delivering).best.delivery, tested)
         if dropped := [ablation.guideline.id for ablation in ablations if ablation.is_dropped]:
-            rest = replace(playbook, guidelines=[one for one in playbook.guidelines if one.id not in dropped])
+            rest = replace(
+                playbook, guidelines=[guideline for guideline in playbook.guidelines if guideline.id not in dropped]
+            )
             trials = tester.trials(
                 Deliverer(playbook, runtime, deliverer.count, fitted=FittedPlaybook(rest)), candidates
             )
@@ -140,7 +155,7 @@ def calibrate(
         progress(Note(f"no setting beat having no guidelines, so only pinned ones will go to {model}", warning=True))
 
     def save(draft: Draft) -> None:
-        others = {name: own for name, own in (draft.option("delivery") or {}).items() if name != model}
+        others = {name: saved for name, saved in (draft.option("delivery") or {}).items() if name != model}
         draft.set("delivery", others | {model: calibration.best.delivery.given()})
         if dropped:
             draft.set(UNHELPFUL, sorted({*(draft.option(UNHELPFUL) or ()), *dropped}))
@@ -151,7 +166,7 @@ def calibrate(
 
 
 class _Tester:
-    """Attempts a task once for each text of guidelines, since settings often give it the same."""
+    """Attempts a task only once for each text of guidelines, since different settings often deliver the same text."""
 
     def __init__(self, generator: Generator, tasks: Sequence[Question], progress: Progress) -> None:
         self._generator, self._tasks, self._progress = generator, tasks, progress
@@ -168,18 +183,21 @@ class _Tester:
         return trials
 
     def ablations(self, deliverer: Deliverer, delivery: Delivery, tested: Sequence[Guideline]) -> list[Ablation]:
-        """The weakest goes first, and stays out if it is dropped. So of two that say the same, one is kept."""
+        """Test the weakest guideline first, and leave it out of later tests if it is dropped.
+
+        So of two guidelines that say the same, one is kept.
+        """
         deliveries = deliverer.deliver([task.text for task in self._tasks], delivery)
         given = [{guideline.id: guideline.line for guideline in delivered.guidelines} for delivered in deliveries]
         ablations: list[Ablation] = []
         for guideline in reversed(tested):
             self._progress(Step("testing each guideline", len(ablations), len(tested)))
-            having = {place: lines for place, lines in enumerate(given) if guideline.id in lines}
+            having = {index: lines for index, lines in enumerate(given) if guideline.id in lines}
             lacking = {
-                place: {id: line for id, line in lines.items() if id != guideline.id} for place, lines in having.items()
+                index: {id: line for id, line in lines.items() if id != guideline.id} for index, lines in having.items()
             }
             with_it, without = (
-                self._attempt({place: as_text([*lines.values()]) for place, lines in side.items()})
+                self._attempt({index: as_text([*lines.values()]) for index, lines in side.items()})
                 for side in (having, lacking)
             )
             outcomes = list(zip(with_it, without, strict=True))
@@ -187,14 +205,14 @@ class _Tester:
                 Ablation(guideline, len(having), outcomes.count((True, False)), outcomes.count((False, True)))
             )
             if ablations[-1].is_dropped:
-                given = [lacking.get(place, lines) for place, lines in enumerate(given)]
+                given = [lacking.get(index, lines) for index, lines in enumerate(given)]
         self._progress(Step("testing each guideline", len(tested), len(tested)))
         return ablations[::-1]
 
     def _attempt(self, texts: Mapping[int, str]) -> list[bool]:
-        """`texts` has the guidelines for some of the tasks, by their places."""
+        """Return whether each task passed. `texts` maps the indexes of some tasks to the guidelines to give them."""
         new = [key for key in texts.items() if key not in self._passed]
-        tasks = [self._tasks[place] for place, _ in new]
+        tasks = [self._tasks[index] for index, _ in new]
         episodes = self._generator(tasks, [text for _, text in new]) if new else []
         for key, task, episode in zip(new, tasks, episodes, strict=True):
             if episode.outcome not in (SUCCESS, FAILURE):

@@ -31,12 +31,12 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, Episode
 
-_TRIAL = "evolve-"
+_TRIAL_PREFIX = "evolve-"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvolveSettings:
-    """`source` is the file of tasks, by which the runs are cited and can be retracted."""
+    """`source` is the file of tasks. The runs are cited under its name, and retracting it erases them."""
 
     source: Path
     out: Path
@@ -55,7 +55,10 @@ class EvolveSettings:
 
 @dataclass
 class EvolveResult:
-    """`attempts` were learned from in this run, and `done` in earlier ones. `unfinished` are tried again next time."""
+    """`attempts` counts the tasks learned from in this run, and `done` those from earlier runs.
+
+    The `unfinished` tasks are tried again next time.
+    """
 
     attempts: int = 0
     successes: int = 0
@@ -69,7 +72,9 @@ class EvolveResult:
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _Job:
+    """One task in one epoch. `number` is its position in the file, and `trial` marks it as done in the store."""
+
     task: Question
     number: int
     trial: str
@@ -77,7 +82,7 @@ class _Turn:
 
 @dataclass(frozen=True)
 class _Attempt:
-    turn: _Turn
+    job: _Job
     identity: EpisodeIdentity
     episode: Episode
     attempted: AttemptedTask
@@ -87,25 +92,28 @@ class _Attempt:
 def evolve(
     tasks: Sequence[Question], settings: EvolveSettings, progress: Progress = silent, generator: Generator | None = None
 ) -> EvolveResult:
-    """Each batch is committed, so a stopped run goes on where it was, and a finished one loads no model."""
+    """Attempt the tasks in batches and learn from each attempt.
+
+    Each batch is committed, so a stopped run resumes where it was, and a finished one loads no model.
+    """
     with Runtime(stored_model(settings.out, settings.models), progress) as runtime:
         loop = _Loop(settings, Caller(runtime, settings.calls), generator or settings.generator.open(runtime, tasks))
-        turns, size, result = loop.pending(tasks), settings.generator.decoding.batch_size, loop.result
-        for start in range(0, len(turns), size):
-            progress(Step("evolving", start, len(turns)))
+        jobs, size, result = loop.pending(tasks), settings.generator.decoding.batch_size, loop.result
+        for start in range(0, len(jobs), size):
+            progress(Step("evolving", start, len(jobs)))
             if loop.caller.refusal == CAPPED:
-                result.unfinished += [f"task {turn.task.id}: {CAPPED}" for turn in turns[start:]]
+                result.unfinished += [f"task {job.task.id}: {CAPPED}" for job in jobs[start:]]
                 break
-            loop.learn(turns[start : start + size])
+            loop.learn(jobs[start : start + size])
             if (
                 not result.attempts
-                and len(result.unfinished) >= min(len(turns), 8)
+                and len(result.unfinished) >= min(len(jobs), 8)
                 and CAPPED not in result.unfinished[0]
             ):
                 raise ModelError(
                     f"nothing could be learned from {len(result.unfinished)} task(s); {result.unfinished[0]}"
                 )
-        progress(Step("evolving", len(turns), len(turns)))
+        progress(Step("evolving", len(jobs), len(jobs)))
     for reason, count in result.rejected.most_common():
         progress(Note(f"{count} operation(s) were refused: {reason}", warning=True))
     with open_or_empty(settings.out) as store:
@@ -117,58 +125,58 @@ class _Loop:
     def __init__(self, settings: EvolveSettings, caller: Caller, generator: Generator) -> None:
         self._settings, self.caller, self._generator, self.result = settings, caller, generator, EvolveResult()
 
-    def pending(self, tasks: Sequence[Question]) -> list[_Turn]:
+    def pending(self, tasks: Sequence[Question]) -> list[_Job]:
         with open_or_empty(self._settings.out) as store:
-            read_playbook(store, with_sources=False)  # checked before any model loads
-            done = recipes_starting_with(store, _TRIAL)
+            read_playbook(store, with_sources=False)  # a bad store or review file fails before any model loads
+            done = recipes_starting_with(store, _TRIAL_PREFIX)
             held_out = held_out_hashes(store)
         kept = {task_hash(task.text): (task, number) for number, task in reversed(list(enumerate(tasks, 1)))}
         self.result.held_out = len(kept.keys() & held_out)
-        turns = [
-            _Turn(task, number, _TRIAL + content_hash(name, task.answers, epoch))
+        jobs = [
+            _Job(task, number, _TRIAL_PREFIX + content_hash(name, task.answers, epoch))
             for epoch in range(self._settings.epochs)
             for name, (task, number) in sorted(kept.items(), key=lambda item: item[1][1])
             if name not in held_out
         ]
-        self.result.done = sum(turn.trial in done for turn in turns)
-        return [turn for turn in turns if turn.trial not in done]
+        self.result.done = sum(job.trial in done for job in jobs)
+        return [job for job in jobs if job.trial not in done]
 
-    def learn(self, turns: Sequence[_Turn]) -> None:
+    def learn(self, jobs: Sequence[_Job]) -> None:
         with open_or_empty(self._settings.out) as store:
             deliverer = Deliverer(read_playbook(store), self.caller.runtime, self.caller.count)
-        deliveries = deliverer.deliver([turn.task.text for turn in turns], self._settings.delivery)
-        episodes = self._generator([turn.task for turn in turns], [own.text for own in deliveries])
+        deliveries = deliverer.deliver([job.task.text for job in jobs], self._settings.delivery)
+        episodes = self._generator([job.task for job in jobs], [delivered.text for delivered in deliveries])
         finished = []
-        for turn, delivered, episode in zip(turns, deliveries, episodes, strict=True):
+        for job, delivered, episode in zip(jobs, deliveries, episodes, strict=True):
             if episode.outcome == INFRASTRUCTURE:
-                self.result.unfinished.append(f"task {turn.task.id}: the generator failed: {episode.status}")
+                self.result.unfinished.append(f"task {job.task.id}: the generator failed: {episode.status}")
             else:
-                finished.append(self._attempt(turn, delivered, episode))
+                finished.append(self._attempt(job, delivered, episode))
         attempts = []
         proposals = reflect(self.caller, [attempt.attempted for attempt in finished]) if finished else []
         for attempt, proposal in zip(finished, proposals, strict=True):
             if proposal.problem:
-                self.result.unfinished.append(f"task {attempt.turn.task.id}: {proposal.problem}")
+                self.result.unfinished.append(f"task {attempt.job.task.id}: {proposal.problem}")
             else:
                 attempts.append(replace(attempt, proposal=proposal))
         if attempts:
             self._add(change_briefly(self._settings.out, lambda draft: self._curate_all(draft, attempts)))
 
-    def _attempt(self, turn: _Turn, delivered: Delivered, episode: Episode) -> _Attempt:
+    def _attempt(self, job: _Job, delivered: Delivered, episode: Episode) -> _Attempt:
         instructions = f"{episode.instructions}\n\n{delivered.text}"
-        episode = replace(episode, task=turn.task.text, trial=turn.trial, line=turn.number, instructions=instructions)
+        episode = replace(episode, task=job.task.text, trial=job.trial, line=job.number, instructions=instructions)
         identity = identify(episode)
         run = clean(identity.id, identity.task, episode, self._settings.redact)[0]
-        return _Attempt(turn, identity, episode, AttemptedTask(run, delivered.guidelines, turn.task.answers))
+        return _Attempt(job, identity, episode, AttemptedTask(run, delivered.guidelines, job.task.answers))
 
     def _curate_all(self, draft: Draft, attempts: Sequence[_Attempt]) -> EvolveResult:
         settings, result = self._settings, EvolveResult(attempts=len(attempts))
         for attempt in attempts:
-            turn, id = attempt.turn, attempt.identity.id
+            job, id = attempt.job, attempt.identity.id
             put_episode(draft, attempt.identity, attempt.episode, settings.source.name, settings.redact)
-            put_place(draft, id, origin_of(settings.source, settings.out), settings.source.name, turn.number)
-            set_recipe(draft, id, turn.trial)
-            curation = curate(draft, read_run(draft, id), attempt.proposal, turn.task.answers)
+            put_place(draft, id, origin_of(settings.source, settings.out), settings.source.name, job.number)
+            set_recipe(draft, id, job.trial)
+            curation = curate(draft, read_run(draft, id), attempt.proposal, job.task.answers)
             result.successes += attempt.episode.outcome == SUCCESS
             result.applied += curation.applied
             result.rejected.update(curation.rejected)

@@ -1,4 +1,4 @@
-"""What attempts a task with some guidelines in hand: the built-in agent, or the user's own command."""
+"""The generators, which attempt a task with some guidelines: the built-in agent, or the user's own command."""
 
 import io
 import json
@@ -22,7 +22,7 @@ from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE
 from agentmem_stores.sources.trajectories.logs import LogReader
 
 Generator = Callable[[Sequence[Question], Sequence[str]], list[Episode]]
-"""From tasks, and the text of each one's guidelines, to one episode a task."""
+"""A function that takes tasks and the text of each one's guidelines, and returns one episode for each task."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class GeneratorSettings:
         require_range("--timeout", self.timeout, 0.01, 10**6)
 
     def open(self, runtime: Runtime, tasks: Sequence[Question]) -> Generator:
-        """Checks the command or the tasks, and loads nothing."""
+        """Return the generator, after checking its command or the tasks. No model is loaded."""
         if self.command is not None:
             return CommandGenerator(self.command, self.timeout, self.decoding.batch_size)
         if unscorable := [task.id for task in tasks if not task.is_scorable]:
@@ -55,7 +55,8 @@ class AgentGenerator:
     def __call__(self, tasks: Sequence[Question], guidelines: Sequence[str]) -> list[Episode]:
         bare = [Request.of(task.messages, self.system) for task in tasks]
         requests = [
-            replace(own, system=with_text(own.system, text)) for own, text in zip(bare, guidelines, strict=True)
+            replace(request, system=with_text(request.system, text))
+            for request, text in zip(bare, guidelines, strict=True)
         ]
         size = self.decoding.batch_size
         batches = (self.runtime.writer.write(requests[i : i + size], self.decoding) for i in range(0, len(tasks), size))
@@ -64,7 +65,10 @@ class AgentGenerator:
 
 
 class CommandGenerator:
-    """Runs once a task, with no shell. It reads the task as JSON on stdin, and prints its log or just its answer."""
+    """Runs a command once for each task, with no shell.
+
+    The command reads the task as JSON on stdin, and prints its log or just its answer.
+    """
 
     def __init__(self, command: str, timeout: float, concurrency: int) -> None:
         try:
@@ -98,8 +102,8 @@ class CommandGenerator:
         except (OSError, subprocess.TimeoutExpired) as error:
             return Episode(outcome=INFRASTRUCTURE, status=first_line(error))
         if done.returncode:
-            said = os.fsdecode(done.stderr).strip().rpartition("\n")[2][:300]
-            return Episode(outcome=INFRASTRUCTURE, status=f"it exited with {done.returncode}: {said}")
+            last_line = os.fsdecode(done.stderr).strip().rpartition("\n")[2][:300]
+            return Episode(outcome=INFRASTRUCTURE, status=f"it exited with {done.returncode}: {last_line}")
         try:
             episode = next(LogReader().read(Path("generator"), io.BytesIO(done.stdout)))
         except (InputError, StopIteration):
@@ -112,7 +116,7 @@ def _answered(task: Question, reply: str) -> Episode:
 
 
 def _scored(episode: Episode, task: Question) -> Episode:
-    """A log's own reward comes first. Otherwise the agent's last words are scored as `eval` scores a reply."""
+    """Keep the log's own outcome if it has one. Otherwise score the agent's last words as `eval` scores a reply."""
     if episode.outcome == UNKNOWN and task.is_scorable:
         reply = next((step.text for step in reversed(episode.steps) if step.kind == SAY), "")
         is_right = task.is_followed_by(reply) and (not task.answers or contains_answer(reply, task.answers))

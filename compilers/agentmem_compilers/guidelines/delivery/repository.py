@@ -49,9 +49,8 @@ class Repository:
         """
         if guideline.pinned or guideline.origin in (REVIEW, PLAYBOOK) or self.names.intersection(guideline.repos):
             return True
-        if guideline.origin == MINED and is_editing_tool(
-            guideline.topic
-        ):  # an agent has these tools in every repository
+        # An agent has the same editing tools in every repository.
+        if guideline.origin == MINED and is_editing_tool(guideline.topic):
             return True
         programs = programs_in(sides_of(guideline.line)[0])
         if len(guideline.repos) == 1 or (self.folder and not all(map(self._uses, programs))):
