@@ -40,14 +40,16 @@ def generator(write):
 def test_a_lesson_from_one_task_is_used_and_counted_on_the_next(evolve, exported, server):
     result = evolve().json
     assert (result["attempts"], result["successes"], result["applied"]) == (2, 1, {"add": 1, "helpful": 1})
-    assert [(own["text"], own["support"], own["helpful"]) for own in exported()] == [("Look at the sky.", 1, 1)]
+    assert [(guideline["text"], guideline["support"], guideline["helpful"]) for guideline in exported()] == [
+        ("Look at the sky.", 1, 1)
+    ]
     assert (evolve().json["done"], len(server.seen)) == (2, 6)
 
 
 def test_deltas_are_small_and_keep_their_sources(rules, evolve, exported, server, write):
     def apply(*operations):
         write("tasks.jsonl", [{"question": f"Which colour, number {len(server.seen)}?", "answer": "blue"}])
-        server.tags, server.operations = [], [ADD | own for own in operations]
+        server.tags, server.operations = [], [ADD | operation for operation in operations]
         result = evolve().json
         return result["applied"], " ".join(result["rejected"])
 
@@ -58,10 +60,10 @@ def test_deltas_are_small_and_keep_their_sources(rules, evolve, exported, server
     assert (exported()[0]["text"], exported()[0]["support"]) == ("Pay, and then ship.", 3)
     assert "opposite" in apply({"op": "update", "numbers": [1], "text": "Ship, and then pay."})[1]
     assert apply({"op": "merge", "numbers": [1, 2], "text": "Prepare each call."}) == ({"merge": 1}, "")
-    assert [(own["text"], own["support"]) for own in exported()] == [("Prepare each call.", 4)]
+    assert [(guideline["text"], guideline["support"]) for guideline in exported()] == [("Prepare each call.", 4)]
     assert "over the limit" in apply(*[{}] * 4)[1]
     assert apply({"op": "remove", "numbers": [2]}) == ({"remove": 1}, "")
-    assert [own["status"] for own in exported("--all")] == ["active", "removed"]
+    assert [guideline["status"] for guideline in exported("--all")] == ["active", "removed"]
 
 
 def test_a_capped_run_goes_on_where_it_was(evolve):

@@ -43,7 +43,7 @@ def test_one_new_log_costs_one_call_and_offline_replays(extract, agentmem, serve
     assert extract().json["model_calls"] == 1
     assert (extract("--offline", out="replayed").code, len(server.seen)) == (0, 2)
     assert exported(store="replayed") == exported()
-    ((source, _),) = [own["sources"] for own in exported()]
+    ((source, _),) = [guideline["sources"] for guideline in exported()]
     assert (source["file"], source["step"], source["quote"]) == ("1.jsonl", 1, "the order is not paid yet")
     assert agentmem("extract-guidelines", "logs", "--out", "rules").failed(2, "--base-url again")
 
@@ -144,7 +144,7 @@ def test_the_yield_is_reported_for_each_episode_and_can_be_a_gate(extract, serve
     server.script = lambda body: GOOD if any(name in prompt_of(body) for name in ("A0", "A1")) else {"guidelines": []}
     assert extract("--min-yield", 0.5).failed(3, "2 of 5")
     result = extract().json
-    assert (sorted(own["kept"] for own in result["extractions"]), result["model_calls"]) == ([0, 0, 0, 1, 1], 0)
+    assert (sorted(report["kept"] for report in result["extractions"]), result["model_calls"]) == ([0, 0, 0, 1, 1], 0)
 
 
 def test_secrets_reach_no_model_cache_or_store(extract, server, write, tmp_path):
@@ -174,11 +174,13 @@ def test_merging_keeps_sources_and_triggers_and_never_joins_opposites(extract, a
         proposal("Ship an order before paying."),
     ]
     write("logs/1.jsonl", [shipping(order) for order in range(5)])
-    server.script = lambda body: {"guidelines": [own for i, own in enumerate(written) if f"A{i}" in prompt_of(body)]}
+    server.script = lambda body: {
+        "guidelines": [entry for i, entry in enumerate(written) if f"A{i}" in prompt_of(body)]
+    }
     assert extract().json["conflicts"] == 1
     pay, *retries, ship = exported()
     assert (pay["support"], len(pay["variants"]), pay["conflicts"]) == (2, 1, [ship["id"]])
-    assert sorted(own["trigger"] for own in retries) == ["a charge was declined", "a read timed out"]
+    assert sorted(guideline["trigger"] for guideline in retries) == ["a charge was declined", "a read timed out"]
     assert f"CONFLICTS WITH {pay['id']}" in agentmem("review", "rules", "--pending").out
     assert agentmem("deliver", "rules", "x", "--select", "all", "--json").json["reasons"] == {ship["id"]: "conflict"}
 
@@ -196,7 +198,7 @@ def test_a_merging_model_cannot_lose_support(extract, server, write, exported, m
     write("logs/1.jsonl", [shipping(order) for order in range(3)])
     server.script = script
     assert extract("--merge", "model", "--encoder", models / "encoder").json["model_calls"] == 4
-    assert [own["support"] for own in exported()] == supports
+    assert [guideline["support"] for guideline in exported()] == supports
 
 
 def test_a_long_episode_is_fitted_with_its_errors_and_ending(extract, server, write, trajectories):

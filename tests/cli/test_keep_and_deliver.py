@@ -25,7 +25,7 @@ def test_decisions_survive_a_rebuild_from_nothing(rules, agentmem, mine, write, 
     assert agentmem("review", "rules", "g-none", "--reject").failed(2, "g-none")
     shutil.rmtree(tmp_path / "rules")
     mine("logs", "--review", "review.yaml")
-    assert [(own["text"], own["status"], own["pinned"]) for own in exported("--all")] == [
+    assert [(guideline["text"], guideline["status"], guideline["pinned"]) for guideline in exported("--all")] == [
         ("Use the [bold]upper tray: always", "active", True),
         (PAY_FIRST, "rejected", False),
         ("Be brief.", "active", False),
@@ -40,7 +40,7 @@ def test_only_new_guidelines_are_held_until_approved(agentmem, mine, write, expo
     assert mine(write("2.jsonl", [shipping(2), printing(1)]), "--hold").json["held"] == 1
     mine(write("3.jsonl", [printing(2)]))
     (held,) = agentmem("review", "rules", "--pending", "--json").json["guidelines"]
-    assert [own["text"] for own in exported()] == [PAY_FIRST]
+    assert [guideline["text"] for guideline in exported()] == [PAY_FIRST]
     agentmem("review", "rules", held["id"], "--approve")
     assert len(exported()) == 2
 
@@ -50,7 +50,7 @@ def test_diff(rules, agentmem, mine, write):
     other = chat("Scan it.", ("scan", {}, "Error: give a size"), ("scan", {"size": 4}, "ok"))
     mine(write("other.jsonl", [shipping(1), shipping(2), other]), out="new")
     found = agentmem("diff", "rules", "new", "--json").json
-    assert ([own["id"] for own in found["removed"]], len(found["added"])) == ([rules[1]], 1)
+    assert ([guideline["id"] for guideline in found["removed"]], len(found["added"])) == ([rules[1]], 1)
     assert found["changed"][0]["changes"] == {"support": [3, 2], "tasks": [3, 2]}
     assert agentmem("diff", "rules", "new", "--exit-code").failed(3, "1 added, 1 removed, 1 changed")
 
@@ -124,7 +124,12 @@ def test_ask_and_eval_use_guidelines(rules, agentmem, server, models, write):
     assert (answer["answer"], answer["guidelines"]) == ("paid", rules[:1])
     write("q.jsonl", [{"question": "Ship order A8.", "answer": "paid"}])
     conditions = agentmem("eval", "--input", "q.jsonl", *flags).json["conditions"]
-    assert {name: own["score"] for name, own in conditions.items()} == {"none": 0, "wrong": 0, "text": 1, "memory": 1}
+    assert {name: condition["score"] for name, condition in conditions.items()} == {
+        "none": 0,
+        "wrong": 0,
+        "text": 1,
+        "memory": 1,
+    }
 
 
 def test_markdown_replaces_only_its_own_section(rules, agentmem, write):

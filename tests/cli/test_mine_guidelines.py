@@ -14,7 +14,7 @@ from tests.logs import PAY_FIRST, chat, printing, shipping
 
 
 def support(guidelines):
-    return [(own["support"], own["tasks"]) for own in guidelines]
+    return [(guideline["support"], guideline["tasks"]) for guideline in guidelines]
 
 
 def test_an_error_and_its_fix_become_advice_with_its_sources(rules, exported):
@@ -28,7 +28,7 @@ def test_an_error_and_its_fix_become_advice_with_its_sources(rules, exported):
 
 def test_an_argument_that_is_a_word_of_the_message_does_not_split_the_lesson(mine, write, exported):
     mine(write("log.jsonl", [shipping(1), shipping(2), chat("Ship it.", ("ship", {"order": "order"}, logs.UNPAID))]))
-    assert [(own["text"], own["support"]) for own in exported()] == [(PAY_FIRST, 3)]
+    assert [(guideline["text"], guideline["support"]) for guideline in exported()] == [(PAY_FIRST, 3)]
 
 
 def test_trials_are_compared_but_not_with_unknown_outcomes_or_breakdowns(mine, write, exported):

@@ -66,15 +66,15 @@ def test_a_failure_is_never_shown_without_its_fix(token_budget, place):
 def test_the_budget_is_hard_and_all_that_is_dropped_is_listed(entries, core, budget):
     rules = [Guideline(str(i), text, "", "strategy", "model", pinned=pin) for i, (text, pin) in enumerate(entries)]
     kept, dropped = fit(rules[:core], rules[core // 2 :], budget, estimate_tokens)
-    assert estimate_tokens(as_text([own.line for own in kept])) <= budget
-    assert sorted(kept + dropped, key=lambda own: int(own.id)) == rules
+    assert estimate_tokens(as_text([guideline.line for guideline in kept])) <= budget
+    assert sorted(kept + dropped, key=lambda guideline: int(guideline.id)) == rules
 
 
 def test_likeness_does_not_chain():
     findings = [
         Finding(key, text, "", "strategy", "model") for key, text in zip("abc", ["x y", "y z", "z w"], strict=True)
     ]
-    assert [[own.key for own in members] for members in group(findings, ["ab", "bc"])] == [["a", "b"], ["c"]]
+    assert [[finding.key for finding in members] for members in group(findings, ["ab", "bc"])] == [["a", "b"], ["c"]]
 
 
 def written_json(decoder):

@@ -52,7 +52,7 @@ def test_a_review_as_people_type_it():
 
 
 @pytest.mark.parametrize(
-    ("one", "other", "verdict"),
+    ("text", "other", "verdict"),
     [
         ("Check the balance before booking a flight.", "Always check the balance before booking flights", "same"),
         ("Pay before shipping.", "Ship after paying.", "same"),
@@ -64,6 +64,6 @@ def test_a_review_as_people_type_it():
         ("Use metres for every length in the report.", "Use feet for every length in the report.", "other"),
     ],
 )
-def test_wordings(one, other, verdict):
-    for a, b in ((one, other), (other, one)):
+def test_wordings(text, other, verdict):
+    for a, b in ((text, other), (other, text)):
         assert (is_near_duplicate(a, b), is_opposite(a, b)) == (verdict == "same", verdict == "opposite")
