@@ -28,7 +28,7 @@ _MAX_HEADER_BYTES = 1_000_000
 
 @dataclass(frozen=True)
 class Artifact:
-    """The manifest has `kind`, `format` and `checksum`; its other fields belong to the kind."""
+    """An artifact file in memory. Every manifest has `kind`, `format` and `checksum`; each kind adds other fields."""
 
     path: Path
     manifest: dict[str, Any]
@@ -45,12 +45,12 @@ class Artifact:
         return value
 
     def identity(self, name: str) -> ModelIdentity:
-        """The `model` or `encoder` that this was made with."""
+        """Return the identity of the `model` or `encoder` that the artifact was made with."""
         fields = self.field(name, dict)
         return ModelIdentity(str(fields.get("name")), str(fields.get("fingerprint")))
 
     def location(self, role: str) -> str:
-        """Where the `model` or `encoder` was found: a hub id, or a folder."""
+        """Return the hub id or the folder where the `model` or `encoder` was found."""
         stored = str(self.field("locations", dict).get(role))
         return os.path.normpath(self.path.resolve().parent / stored) if stored.startswith(".") else stored
 
@@ -64,7 +64,10 @@ class Artifact:
 
 
 def encode_artifact(kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Array], version: int = 0) -> bytes:
-    """The same arguments always give the same bytes: safetensors orders several metadata keys at random."""
+    """Serialise an artifact, so that the same arguments always give the same bytes.
+
+    The manifest goes under one metadata key, because safetensors writes several keys in a random order.
+    """
     manifest = {**fields, "kind": kind, "format": version or FORMATS[kind]}
     manifest["checksum"] = _checksum(manifest, tensors)
     contiguous = {name: array.copy(order="C") for name, array in tensors.items()}
@@ -72,26 +75,27 @@ def encode_artifact(kind: str, fields: Mapping[str, Any], tensors: Mapping[str, 
 
 
 def stored_location(location: str, artifact: Path) -> str:
-    """A folder is stored as a path from the artifact, so that the file has no absolute one."""
+    """Make a model's folder relative to the artifact, so that the file holds no absolute path."""
     return "./" + os.path.relpath(location, artifact.resolve().parent) if Path(location).is_absolute() else location
 
 
 def read_artifact(path: Path, kind: str | None = None) -> Artifact:
     """Read a whole file and check it against its checksum."""
     with path.open("rb") as file:
-        manifest = _manifest(file.read(8 + _MAX_HEADER_BYTES), path, kind)  # refuses a model's weights unread
+        # The header is checked first, so that a model's weights are refused before they are read.
+        manifest = _manifest(file.read(8 + _MAX_HEADER_BYTES), path, kind)
         file.seek(0)
         return _with_tensors(file.read(), path, manifest)
 
 
 def is_safetensors(path: Path) -> bool:
-    """By the first bytes alone, so a damaged file may be one too."""
+    """Test only the first bytes, so a damaged safetensors file passes too."""
     with path.open("rb") as file:
         return file.read(10)[8:] == b'{"'
 
 
 def decode_artifact(data: bytes, path: Path) -> Artifact:
-    """Like `read_artifact`, for bytes that are yet to be stored at `path`."""
+    """Do what `read_artifact` does, for bytes that are not yet stored at `path`."""
     return _with_tensors(data, path, _manifest(data, path, None))
 
 

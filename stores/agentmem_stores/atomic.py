@@ -25,7 +25,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Like `write_file`, for contents that are written piece by piece."""
+    """Do what `write_file` does, for contents that are written piece by piece."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -41,7 +41,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def file_state(path: Path) -> tuple[int, int, int] | None:
-    """Changes when the file is written or replaced. None if it is missing."""
+    """Return (inode, mtime, size), which changes when the file is written or replaced, or None if it is missing."""
     with suppress(OSError):
         status = path.stat()
         return status.st_ino, status.st_mtime_ns, status.st_size

@@ -1,4 +1,4 @@
-"""A bank: the steps that models took, each with its writer and its note, as a collection."""
+"""A bank: a collection of the steps that models took, each with the model's name and the note that it wrote."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,7 +19,10 @@ _SEARCHABLE_CHARACTERS = 600
 
 @dataclass(frozen=True)
 class Entry:
-    """The raw step is kept whole beside its `note`. `invented` are the note's names and numbers that the step lacks."""
+    """One step, kept whole beside the `note` that the model named in `writer` made of it.
+
+    `invented` lists the names and numbers that occur in the note but not in the step.
+    """
 
     writer: str
     question: str
@@ -35,8 +38,10 @@ class Entry:
 
     @property
     def searchable(self) -> str:
-        """What it is found by: the start of its raw step, which is there whatever the operators are."""
-        return "\n".join(own[:_SEARCHABLE_CHARACTERS] for own in (self.question, self.action, self.observation) if own)
+        """The text that is indexed: the start of the raw step, which does not depend on the trained operators."""
+        return "\n".join(
+            part[:_SEARCHABLE_CHARACTERS] for part in (self.question, self.action, self.observation) if part
+        )
 
 
 def open_bank(path: Path) -> Collection:
@@ -46,7 +51,7 @@ def open_bank(path: Path) -> Collection:
 
 
 def require_bank_or_room(path: Path) -> Space | None:
-    """The bank's space, or None if one can be started there."""
+    """Return the bank's vector space, or None if `path` is free for a new bank. Refuse any other folder."""
     require_writable(path)
     if not (path / DATABASE).exists():
         require_vacant(path)
@@ -56,7 +61,7 @@ def require_bank_or_room(path: Path) -> Space | None:
 
 
 def add_entries(path: Path, space: Space, entries: Sequence[Entry], vectors: Array) -> dict[str, Entry]:
-    """Add those that are new, all at once, after the others. Returns each as the bank has it, by id."""
+    """Append the entries that the bank lacks, in one transaction. Return every given entry as stored, by id."""
     with write_lock(path):
         is_new = require_bank_or_room(path) is None
         with CollectionWriter.create(path, KIND, space, {}) if is_new else CollectionWriter(path, KIND) as bank:
@@ -72,9 +77,9 @@ def add_entries(path: Path, space: Space, entries: Sequence[Entry], vectors: Arr
 
 
 def entries_of(bank: Collection, ids: Sequence[str]) -> dict[str, Entry]:
-    """By id, in the order in which they were written."""
+    """Return the entries with these ids, by id, in the order in which they were written."""
     entries = {}
-    for passage in sorted(bank.passages_of(ids), key=lambda own: own.key):
+    for passage in sorted(bank.passages_of(ids), key=lambda passage: passage.key):
         record = bank.record(passage.id)
         try:
             fields = record.metadata["entry"] if record else {}
@@ -85,6 +90,6 @@ def entries_of(bank: Collection, ids: Sequence[str]) -> dict[str, Entry]:
 
 
 def _stored(entry: Entry) -> tuple[Record, list[Chunk]]:
-    metadata = {"writer": entry.writer, "entry": asdict(entry)}  # only the first is a field to filter by
+    metadata = {"writer": entry.writer, "entry": asdict(entry)}  # filters see `writer`, but not the nested entry
     record = Record(entry.id, entry.id, scope=entry.scope, metadata=metadata, source=entry.writer)
     return record, [Chunk(entry.searchable, "", 0, content_hash(entry.searchable))]

@@ -1,4 +1,4 @@
-"""Model outputs and training checkpoints, by content. The folder can be deleted at any time."""
+"""A cache of model outputs and training checkpoints, keyed by content. Its folder can be deleted at any time."""
 
 import hashlib
 import math
@@ -13,21 +13,21 @@ from agentmem_stores.atomic import write_file
 from agentmem_stores.errors import InputError
 
 CHECKPOINTS = "checkpoints"
-# Only these are ever erased, since the user may have named a folder that holds other things too.
+# Only these subfolders are ever erased, since the user may have named a folder that holds other files too.
 _SECTIONS = re.compile(r"abilities|checkpoints|guidelines|pool|replies|teacher|store-[0-9a-f]{32}")
 _DEFAULT_LIMIT_GB, _TRIM_SECONDS, _SLACK = 20, 3600, 0.05
 _CHECKSUM_BYTES, _TRIMMED = 32, ".trimmed"
 
 
 def cache_folder() -> Path:
-    """`$AGENTMEM_CACHE`, or `agentmem` in the user's cache folder."""
+    """Return `$AGENTMEM_CACHE`, or else `agentmem` in the user's cache folder."""
     if chosen := os.environ.get("AGENTMEM_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agentmem"
 
 
 def cache_limit() -> int:
-    """In bytes, from `$AGENTMEM_CACHE_GB`."""
+    """Return the size limit in bytes, which `$AGENTMEM_CACHE_GB` sets."""
     given = os.environ.get("AGENTMEM_CACHE_GB") or _DEFAULT_LIMIT_GB
     with suppress(ValueError):
         if 0 < (gigabytes := float(given)) < math.inf:
@@ -36,7 +36,7 @@ def cache_limit() -> int:
 
 
 def entries() -> Iterator[tuple[float, int, Path]]:
-    """When each was last used, its size and its path."""
+    """Yield the time of last use, the size and the path of every cache entry."""
     for section in cache_folder().glob("*/"):
         for path in section.rglob("[!.]*") if _SECTIONS.fullmatch(section.name) else ():
             with suppress(FileNotFoundError):
@@ -45,19 +45,19 @@ def entries() -> Iterator[tuple[float, int, Path]]:
 
 
 def trim(limit: int, keep: Path | None = None) -> int:
-    """Erase what was used longest ago, down to `limit` bytes. Returns the bytes freed."""
-    # An empty entry marks another, which has to be erased with a log, so it must outlive that one.
+    """Erase the least recently used entries until at most `limit` bytes remain. Return the bytes freed."""
+    # Empty entries go last. Each marks a reply that must be erased along with a log, so it must outlive that reply.
     found = sorted(entries(), key=lambda entry: (entry[1] == _CHECKSUM_BYTES, entry[0]))
-    held, freed = sum(size for _, size, _ in found), 0
+    total, freed = sum(size for _, size, _ in found), 0
     for _, size, path in found:
-        if held - freed > limit and path != keep:
+        if total - freed > limit and path != keep:
             path.unlink(missing_ok=True)
             freed += size
     return freed
 
 
 class Cache:
-    """Bytes by content hash. An entry carries its checksum, so a damaged one reads as missing."""
+    """One section of the cache. Each entry carries a checksum, so a damaged entry reads as missing."""
 
     _written_since_trim = 0
 
@@ -77,7 +77,7 @@ class Cache:
     def put(self, key: str, data: bytes) -> None:
         write_file(self.folder / key, hashlib.sha256(data).digest() + data)
         Cache._written_since_trim += _CHECKSUM_BYTES + len(data)
-        # Listing the cache takes time with its size, so it is done hourly, or after much was written.
+        # Listing a large cache is slow, so it is trimmed only hourly, or after much was written.
         limit, stamp = cache_limit(), cache_folder() / _TRIMMED
         is_due = not stamp.exists() or time.time() - stamp.stat().st_mtime > _TRIM_SECONDS
         if is_due or Cache._written_since_trim > _SLACK * limit:

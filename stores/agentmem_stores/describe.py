@@ -18,7 +18,7 @@ from agentmem_stores.sources.records import SUFFIXES
 
 @dataclass(frozen=True)
 class Verification:
-    """A problem makes the artifact unusable; a warning only limits it."""
+    """The result of `verify`. A problem makes the artifact unusable; a warning only limits it."""
 
     files: int = 0
     problems: list[str] = field(default_factory=list)
@@ -26,7 +26,7 @@ class Verification:
 
 
 def describe(path: Path) -> dict[str, Any]:
-    """JSON-ready facts about a library, a store or one artifact file. Raises ArtifactError if it is damaged."""
+    """Describe a library, a store or one artifact file as JSON values. Raises ArtifactError if it is damaged."""
     if (path / DATABASE).exists():
         return dict(load_function(artifact_kind(store_kind(path)).describe)(path))
     if _is_folder(path):
@@ -37,20 +37,20 @@ def describe(path: Path) -> dict[str, Any]:
 
 
 def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Verification:
-    """Read every byte against its checksum. `models` has the `model` and `encoder` that it should be made for."""
+    """Check every byte against its checksum, and that the artifact was made for the `model` and `encoder` given."""
     if (path / DATABASE).exists():
         return _verify_store(path, models or {})
     if _is_folder(path):
         library = open_library(path)
         artifact, sourceless = library.reader, [name for name in library.skills if not library.source(name)]
-        verdict = Verification(
+        result = Verification(
             len(library.names) + len(library.texts) + 1,
             [str(problem) for problem in library.problems.values()],
             [f"the source of {name} is missing or was edited, so its text is unavailable" for name in sourceless],
         )
     else:
         try:
-            artifact, verdict = _read_file(path), Verification(1)
+            artifact, result = _read_file(path), Verification(1)
         except ArtifactError as error:
             return Verification(1, [str(error)])
     for role, given in (models or {}).items():
@@ -58,8 +58,8 @@ def verify(path: Path, models: Mapping[str, ModelIdentity] | None = None) -> Ver
             if artifact and artifact.manifest.get(role):
                 artifact.identity(role).require(given, path, role)
         except ArtifactError as error:
-            verdict.problems.append(str(error))
-    return verdict
+            result.problems.append(str(error))
+    return result
 
 
 def check_guidelines(path: Path, _models: Mapping[str, ModelIdentity]) -> tuple[int, list[str], list[str]]:
@@ -80,7 +80,7 @@ def _is_folder(path: Path) -> bool:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if (path / SHARDS).is_dir():
-        require_vacant(path)  # says that a store has lost its database
+        require_vacant(path)  # raises if the folder is a store that has lost its database
     return path.is_dir()
 
 

@@ -30,5 +30,5 @@ class PartialError(AgentmemError):
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote in one of ours."""
+    """Return the first line of another library's exception, short enough to quote in one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -1,4 +1,4 @@
-"""Which model an artifact was made for, told from the weight files without loading them."""
+"""Identifying the model that an artifact was made for, by sampling its weight files without loading them."""
 
 import json
 import math
@@ -9,14 +9,14 @@ from typing import BinaryIO
 
 import numpy as np
 
-# Relative, because the vLLM plugin ships this file too.
+# These imports are relative, because the vLLM plugin ships this file too.
 from .errors import ArtifactError, ModelError
 from .hashing import content_hash
 
 _WINDOWS, _WINDOW_VALUES = 4, 64
 _MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
-# What saving again adds or drops: the wrapper's prefix, and buffers that old checkpoints stored.
+# Saving a model again may add or drop a wrapper's prefix and the buffers of old checkpoints, so both are ignored.
 _WRAPPER = re.compile(r"^(model|transformer|bert)\.")
 _BUFFER = re.compile(r"(inv_freq|position_ids|\.attn\.bias|masked_bias)$")
 
@@ -51,14 +51,14 @@ def fingerprint_weights(folder: Path) -> str:
             raise ModelError(f"{path} is cut off or damaged; download or save the model again") from error
     if not tensors:
         raise ModelError(f"{folder} has no safetensors weights; save the model with save_pretrained")
-    # A tied output head is stored by some writers and left out by others.
+    # A tied output head is saved by some tools and left out by others.
     if list(tensors.values()).count(tensors.get("lm_head.weight", "")) > 1:
         del tensors["lm_head.weight"]
     return content_hash(tensors)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load, leaving out other formats of the same weights."""
+    """List the files that transformers would load, leaving out other formats of the same weights."""
     return sorted(folder.glob("model.safetensors")) or sorted(folder.glob("model*-of-*.safetensors"))
 
 

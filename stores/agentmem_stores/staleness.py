@@ -1,4 +1,4 @@
-"""What every build means by stale, and when it may write over what is there."""
+"""The rules that all builds share on when an output is stale, and when it may be overwritten."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +20,10 @@ def stale_reason(out: Path, conflict: AgentmemError | None = None) -> str:
 
 
 def conflict_in(check: Callable[[], object]) -> ArtifactError | None:
-    """Why an output cannot be built on, as `check` raises it. What a newer release wrote is never replaced."""
+    """Run `check`, and return the error that says why the output cannot be built on, if it raises one.
+
+    `TooNewError` is raised instead, so that the output of a newer release is never replaced.
+    """
     try:
         check()
     except TooNewError:
@@ -31,6 +34,9 @@ def conflict_in(check: Callable[[], object]) -> ArtifactError | None:
 
 
 def require_replaceable(conflict: AgentmemError | None, force: bool) -> None:
-    """A damaged output, or one made for other models or settings, is replaced only when that is asked for."""
+    """Raise the conflict unless `force` is set.
+
+    An output that is damaged, or was made for other models or settings, is replaced only on request.
+    """
     if conflict and not force:
         raise conflict
