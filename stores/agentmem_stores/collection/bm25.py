@@ -1,7 +1,7 @@
 """Ranking chunks by a query's words.
 
-FTS5 scores every chunk that has any of them, which for "the" is nearly all. So in a large collection only the chunks
-with one of the query's rarer words are scored, and without the commonest words, which BM25 gives little weight.
+FTS5 scores every chunk that has any of the words, which for "the" is nearly all. So a large collection scores only
+the chunks with one of the query's rarer words, and ignores the commonest words, to which BM25 gives little weight.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _FEW_ROWS, _GROWTH_BEFORE_RECOUNT = 2_000, 1.25
 
 @dataclass(frozen=True)
 class RowFilter:
-    """The rows that may be ranked, as SQL in which the full-text table has its own name."""
+    """SQL that limits which rows are ranked. It must refer to the full-text table by name, not by an alias."""
 
     joins: str = ""
     condition: str = "1"
@@ -35,7 +35,10 @@ def chunks_in(view: View) -> RowFilter:
 
 
 class WordRanker:
-    """Over the full-text `table` of `rows`. Each method gives the scores of the best `count`, by their keys."""
+    """BM25 search in `table`, the full-text index of the table `rows`.
+
+    Each method returns the scores of the best `count` rows, by key.
+    """
 
     def __init__(self, database: Database, table: str = "words", rows: str = "chunks") -> None:
         self._database, self._table, self._rows = database, table, rows
@@ -43,39 +46,41 @@ class WordRanker:
         self._rows_with = lru_cache(_COUNTS_KEPT)(self._count)
         self._common, self._counted_to = 0, 0
 
-    def exact(self, text: str, count: int, among: RowFilter = ALL_ROWS) -> dict[int, float]:
-        return self._best(query_terms(text), count, among)
+    def exact(self, text: str, count: int, row_filter: RowFilter = ALL_ROWS) -> dict[int, float]:
+        return self._best(query_terms(text), count, row_filter)
 
-    def approximate(self, text: str, count: int, among: RowFilter = ALL_ROWS) -> dict[int, float]:
-        """With few rows, it is exact."""
+    def approximate(self, text: str, count: int, row_filter: RowFilter = ALL_ROWS) -> dict[int, float]:
+        """Skip the query's common words, which makes a large table quick to search. A small one is searched exactly."""
         if (last := self._database.value(f"SELECT max(key) FROM {self._rows}") or 0) < _FEW_ROWS:
-            return self.exact(text, count, among)
+            return self.exact(text, count, row_filter)
         if last > _GROWTH_BEFORE_RECOUNT * self._counted_to:
             self._common = 1 + int(_COMMON_SHARE * self._database.value(f"SELECT count(*) FROM {self._rows}"))
             self._counted_to = last
             self._rows_with.cache_clear()
         terms = sorted(query_terms(text), key=self._rows_with)
-        telling = [term for term in terms if self._rows_with(term) < self._common]
-        totals = zip(telling, accumulate(map(self._rows_with, telling)), strict=True)
-        rarest = next(filter(None, map(self._rows_with, telling)), 0)
+        informative = [term for term in terms if self._rows_with(term) < self._common]
+        totals = zip(informative, accumulate(map(self._rows_with, informative)), strict=True)
+        rarest = next(filter(None, map(self._rows_with, informative)), 0)
         rare = [term for term, total in totals if total <= max(_SCORED_CHUNKS, rarest)]
-        if among is ALL_ROWS and len(rare) < len(telling):
+        if row_filter is ALL_ROWS and len(rare) < len(informative):
             # The plus keeps SQLite from running the outer match once for each row.
-            among = RowFilter("", f"+{self._table}.rowid IN ({self._matching})", [" OR ".join(rare)])
-        return self._best(telling, count, among) or self._best(terms, count, among)
+            row_filter = RowFilter("", f"+{self._table}.rowid IN ({self._matching})", [" OR ".join(rare)])
+        return self._best(informative, count, row_filter) or self._best(terms, count, row_filter)
 
-    def with_terms(self, terms: list[str], text: str, count: int, among: RowFilter) -> dict[int, float]:
-        """`exact`, among the rows that have one of these terms."""
-        condition = f"{among.condition} AND +{self._table}.rowid IN ({self._matching})"
+    def with_terms(self, terms: list[str], text: str, count: int, row_filter: RowFilter) -> dict[int, float]:
+        """Rank as `exact` does, but only the rows that contain one of these full-text terms."""
+        condition = f"{row_filter.condition} AND +{self._table}.rowid IN ({self._matching})"
         return self._best(
-            query_terms(text) + terms, count, RowFilter(among.joins, condition, [*among.values, " OR ".join(terms)])
+            query_terms(text) + terms,
+            count,
+            RowFilter(row_filter.joins, condition, [*row_filter.values, " OR ".join(terms)]),
         )
 
     def _count(self, term: str) -> int:
         return int(self._database.value(f"SELECT count(*) FROM ({self._matching} LIMIT ?)", term, self._common))
 
-    def _best(self, terms: list[str], count: int, among: RowFilter) -> dict[int, float]:
+    def _best(self, terms: list[str], count: int, row_filter: RowFilter) -> dict[int, float]:
         table = self._table
-        sql = f"""SELECT {table}.rowid, -bm25({table}) FROM {table} {among.joins}
-                  WHERE {table} MATCH ? AND {among.condition} ORDER BY 2 DESC LIMIT ?"""
-        return dict(self._database.run(sql, " OR ".join(terms), *among.values, count) if terms else [])
+        sql = f"""SELECT {table}.rowid, -bm25({table}) FROM {table} {row_filter.joins}
+                  WHERE {table} MATCH ? AND {row_filter.condition} ORDER BY 2 DESC LIMIT ?"""
+        return dict(self._database.run(sql, " OR ".join(terms), *row_filter.values, count) if terms else [])

@@ -1,4 +1,4 @@
-"""Ranking the passages of a document store that are chats, by what `cues` says counts."""
+"""Ranking the chat passages of a document store, with the bonuses that `cues.py` defines."""
 
 import json
 import re
@@ -12,9 +12,9 @@ from agentmem_stores.sources.conversations import USER
 from agentmem_stores.sources.dates import first_period
 from agentmem_stores.sources.tables import field_name
 
-_SAID = re.compile(r"(?:\[(?P<date>[^\]\n]{1,80})\]\s)?(?P<speaker>[^:\n]{1,120}):\s")
+_TURN_PREFIX = re.compile(r"(?:\[(?P<date>[^\]\n]{1,80})\]\s)?(?P<speaker>[^:\n]{1,120}):\s")
 _EXCHANGE = "#turn="
-_BESIDE = """
+_NEIGHBOURS = """
 SELECT here.key, chunks.key FROM json_each(?) AS found CROSS JOIN chunks AS here ON here.key = found.value
 CROSS JOIN records AS home ON home.key = here.record CROSS JOIN chunks ON chunks.key IN (here.key - 1, here.key + 1)
 CROSS JOIN records ON records.key = chunks.record
@@ -23,30 +23,33 @@ WHERE (records.key = home.key OR (here.place = '' AND (records.origin, records.s
 
 
 def is_chat(passage: Passage) -> bool:
-    """Part of a conversation's record, or of a record that is one turn."""
+    """Tell whether a passage is part of a conversation's record, or of a record that is a single turn."""
     has_speaker = any(field_name(name) in SPEAKER for name in passage.metadata)
-    return (_EXCHANGE in passage.source or has_speaker) and bool(_SAID.match(passage.text))
+    return (_EXCHANGE in passage.source or has_speaker) and bool(_TURN_PREFIX.match(passage.text))
 
 
 def neighbours(database: Database, passages: Sequence[Passage], view: View) -> dict[int, list[int]]:
-    """By key, the chunks before and after each: those of its record, or of the records beside it in its file."""
+    """Map each passage's key to the keys of the chunks just before and after it.
+
+    They belong to the same record or, where each turn is a record, to the adjacent records of the same file.
+    """
     condition, values = view.condition()
     beside: dict[int, list[int]] = {}
-    for key, other in database.run(f"{_BESIDE} AND {condition}", json.dumps([p.key for p in passages]), *values):
+    for key, other in database.run(f"{_NEIGHBOURS} AND {condition}", json.dumps([p.key for p in passages]), *values):
         beside.setdefault(key, []).append(other)
     return beside
 
 
 def dated_words(cues: Cues) -> list[str]:
-    """Full-text terms for the periods that a question names, as an ISO date spells them."""
+    """Return full-text terms that match the ISO spelling of the periods that a question names."""
     periods = (period.rstrip("*") for period in cues.periods if period[0].isdigit())
     return [f'"{period.replace("-", " ")}"' for period in periods]
 
 
 def chat_score(passage: Passage, scores: Mapping[int, float], beside: Sequence[int], cues: Cues) -> float:
-    said = _SAID.match(passage.text)
-    assert said
-    is_users = not cues.asks_for_reply and said["speaker"].removesuffix(")").endswith(USER)
+    prefix = _TURN_PREFIX.match(passage.text)
+    assert prefix
+    is_users = not cues.asks_for_reply and prefix["speaker"].removesuffix(")").endswith(USER)
     neighbour = max((scores[key] for key in beside if key in scores), default=None)
     score = with_neighbour(scores[passage.key] + USER_BONUS * is_users, neighbour)
-    return score + cues.bonus(said["speaker"], first_period(said["date"] or "") or "")
+    return score + cues.bonus(prefix["speaker"], first_period(prefix["date"] or "") or "")

@@ -47,7 +47,7 @@ def describe_collection(collection: Collection) -> dict[str, Any]:
 
 
 def require_shards(collection: Collection) -> None:
-    """A quick look at sizes, which reads no vectors."""
+    """Refuse a collection if a shard is missing or has the wrong size. No vectors are read, so this is quick."""
     with collection.reading():
         for name, size in collection.database.run("SELECT name, bytes FROM shards"):
             if _size(path := shard_path(collection.path, name)) != size:
@@ -55,7 +55,7 @@ def require_shards(collection: Collection) -> None:
 
 
 def check_collection(collection: Collection) -> tuple[int, list[str], list[str]]:
-    """Read everything. Returns how many files that was, the problems and the warnings."""
+    """Read the whole collection. Return the number of files read, the problems and the warnings."""
     database, problems, warnings = collection.database, [], []
     with collection.reading():
         if (finding := database.value("PRAGMA integrity_check(1)")) != "ok":

@@ -50,22 +50,22 @@ CREATE VIRTUAL TABLE words USING fts5(
 );
 """
 UNUSED = "NOT EXISTS (SELECT 1 FROM chunks WHERE chunks.vector = vectors.key)"
-"""True of a vector whose text was replaced or removed, or whose build has not finished."""
+"""This SQL is true of a vector whose text was replaced or removed, or whose build has not finished."""
 
 
 def create_database(folder: Path, kind: str, space: Space, settings: Mapping[str, Any], tables: str = "") -> None:
-    """Write an empty collection in one step. `tables` is the schema of what a kind keeps beside it."""
-    own = {"kind": kind, "format": FORMATS[kind], "id": uuid.uuid4().hex, "generation": 0, "space": asdict(space)}
+    """Write an empty collection in one step. `tables` is SQL that creates any further tables of this kind."""
+    standard = {"kind": kind, "format": FORMATS[kind], "id": uuid.uuid4().hex, "generation": 0, "space": asdict(space)}
     with closing(sqlite3.connect(":memory:")) as connection:
         connection.executescript(_SCHEMA + tables)
-        rows = [(name, json.dumps(value)) for name, value in {**settings, **own}.items()]
+        rows = [(name, json.dumps(value)) for name, value in {**settings, **standard}.items()]
         connection.executemany("INSERT INTO settings VALUES (?, ?)", rows)
         connection.commit()
         write_file(folder / DATABASE, connection.serialize())
 
 
 class Database:
-    """It keeps SQLite's rollback journal, because a WAL database will not open from a read-only folder."""
+    """A connection to a store. It uses a rollback journal, because a WAL database will not open when read-only."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -87,7 +87,7 @@ class Database:
             raise
 
     def run(self, sql: str, *parameters: object) -> list[Any]:
-        """All rows of one statement."""
+        """Run one statement and return all its rows."""
         with sqlite_errors(self.folder):
             return self.connection.execute(sql, parameters).fetchall()
 
@@ -114,7 +114,7 @@ class Database:
 
     @property
     def generation(self) -> int:
-        """Rises with every write."""
+        """A counter that rises with every write."""
         return int(self.setting("generation", int))
 
     @property
@@ -127,7 +127,10 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[None]:
-        """No writer commits during a read, so the shards that a reader sees named stay on disk until it ends."""
+        """Run the block in one transaction, or in the one that is open already.
+
+        No writer can commit during a read, so every shard that a reader finds listed stays on disk until it ends.
+        """
         if self.connection.in_transaction:
             yield
             return
@@ -144,7 +147,7 @@ class Database:
 
 
 def store_kind(folder: Path) -> str | None:
-    """None if the folder is no store."""
+    """Return the kind of the store in this folder, or None if there is no store."""
     if not (folder / DATABASE).is_file():
         return None
     with closing((database := Database(folder)).connection):
@@ -153,7 +156,7 @@ def store_kind(folder: Path) -> str | None:
 
 @contextmanager
 def sqlite_errors(folder: Path) -> Iterator[None]:
-    """Turn what can go wrong with a database file into the errors that users get for any file."""
+    """Turn SQLite's errors into the `OSError` or `ArtifactError` that users get for any other file."""
     try:
         yield
     except sqlite3.DatabaseError as error:

@@ -1,4 +1,4 @@
-"""The FAISS index. Its file is only a head start: it names the shards it holds, and newer ones are added on loading."""
+"""The FAISS index. Its file is only a cache: it lists the shards that it holds, and loading adds any newer ones."""
 
 import json
 import zlib
@@ -22,7 +22,7 @@ _BLOCK_BYTES, _MAX_STAMP_BYTES = 2**20, 2**24
 
 
 class VectorSubset:
-    """The keys of the vectors that a view may see, with what an index has prepared for searching them."""
+    """The keys of the vectors that a view may see. It caches their vectors and their FAISS selector."""
 
     def __init__(self, keys: Sequence[int]) -> None:
         self.keys = np.unique(np.array(keys, np.int64))
@@ -46,12 +46,12 @@ class VectorIndex:
 
         self.generation, self._gpu = database.generation, gpu
         self._shards: list[str] = database.column("SELECT name FROM shards ORDER BY rowid")
-        stored, held = (_sorted_index(database, self._shards), set(self._shards)) if sort else _read_index(database)
+        stored, indexed = (_sorted_index(database, self._shards), set(self._shards)) if sort else _read_index(database)
         self.was_rebuilt = stored is None
         self._index = faiss.IndexIDMap2(faiss.IndexFlatIP(database.space.width)) if stored is None else stored
         self.is_approximate = cells_of(self._index) is not None
         for name in self._shards:
-            if name not in held:
+            if name not in indexed:
                 keys, vectors = read_shard(database.folder, name)
                 self._index.add_with_ids(vectors, keys)
         self._unused = np.array(database.column(f"SELECT key FROM vectors WHERE {UNUSED}"), np.int64)
@@ -59,9 +59,9 @@ class VectorIndex:
     def nearest(
         self, queries: Array, count: int, allowed: VectorSubset | None = None, *, exact: bool = False
     ) -> list[list[int]]:
-        """For queries [B, width], the keys of the nearest vectors among `allowed`, nearest first.
+        """For queries [B, width], return the keys of the nearest vectors among `allowed`, nearest first.
 
-        A small share of the vectors is compared directly, since the cells nearest to a query may hold none of them.
+        A small subset is searched exhaustively, since the cells nearest to a query may hold none of its vectors.
         """
         import faiss
 
@@ -70,27 +70,28 @@ class VectorIndex:
             allowed.vectors = self.vectors(allowed.keys.tolist()) if allowed.vectors is None else allowed.vectors
             rows = faiss.knn(queries, allowed.vectors, count, faiss.METRIC_INNER_PRODUCT)[1]
             return [allowed.keys[row[row >= 0]].tolist() for row in rows]
-        found = self._search_on_gpu(queries, count) if allowed is None else None  # its flat search ignores selectors
+        # FAISS's flat GPU index ignores selectors, so it serves only unfiltered searches.
+        found = self._search_on_gpu(queries, count) if allowed is None else None
         if found is None:
             unused = faiss.IDSelectorBatch(self._unused)
             selector: Any = faiss.IDSelectorNot(unused) if allowed is None else allowed.selector
             selector = selector if allowed is not None or len(self._unused) else None
             if self.is_approximate:
                 found = search_cells(self._index, queries, count, selector, exact=exact)
-                if not exact and (found < 0).any():  # too few in those cells
+                if not exact and (found < 0).any():  # the nearest cells held too few vectors
                     return self.nearest(queries, count, allowed, exact=True)
             else:
-                among = selector and faiss.SearchParameters(sel=selector)  # type: ignore[call-arg,unused-ignore]
-                found = self._index.search(queries, count, params=among)[1]
+                params = selector and faiss.SearchParameters(sel=selector)  # type: ignore[call-arg,unused-ignore]
+                found = self._index.search(queries, count, params=params)[1]
         return [[key for key in row if key >= 0] for row in found.tolist()]
 
     def vectors(self, keys: Sequence[int]) -> Array:
-        """[N, width]."""
+        """Return the vectors [N, width] with these keys."""
         vectors: Array = self._index.reconstruct_batch(np.array(keys, np.int64))
         return vectors
 
     def save(self, database: Database) -> None:
-        """The caller holds the store's lock. The file is FAISS's own format, then a JSON stamp and its length."""
+        """Write the index in FAISS's format, then a JSON stamp and its length. The caller holds the store's lock."""
         import faiss
 
         with replacing(database.folder / INDEX) as file:
@@ -112,7 +113,7 @@ class VectorIndex:
 
     @cached_property
     def _on_gpu(self) -> tuple[Any, Array, Any] | None:
-        """The index, the key of each row, and the resources that must outlive the index."""
+        """A copy of the index on the GPU, the key of each of its rows, and the resources that must outlive it."""
         import faiss
 
         if self._gpu is None or self._gpu >= faiss.get_num_gpus():
@@ -120,10 +121,10 @@ class VectorIndex:
         keys = np.setdiff1d(faiss.vector_to_array(self._index.id_map), self._unused)
         try:
             resources = faiss.StandardGpuResources()  # type: ignore[attr-defined,unused-ignore]
-            resources.setTempMemory(256 * 2**20)  # its default is more than a GiB, beside the model
+            resources.setTempMemory(256 * 2**20)  # the default takes over a GiB from the model
             index = faiss.index_cpu_to_gpu(resources, self._gpu, faiss.IndexFlatIP(self._index.d))  # type: ignore[attr-defined,unused-ignore]
             index.add(self._index.reconstruct_batch(keys))
-        except RuntimeError:  # no room on the card; the CPU finds the same neighbours
+        except RuntimeError:  # the card is full, and the CPU finds the same neighbours
             return None
         return index, keys, resources
 
@@ -135,7 +136,7 @@ def index_is_sound(database: Database) -> bool:
 
 
 def renew_index(database: Database) -> None:
-    """Write the file again only if it lags far behind or is outgrown, so that a small addition rewrites no vectors."""
+    """Rewrite the index file if it lacks many vectors or needs more cells. A small addition rewrites nothing."""
     with database.transaction():
         stamp = None
         with suppress(OSError), (database.folder / INDEX).open("rb") as file:
@@ -144,7 +145,7 @@ def renew_index(database: Database) -> None:
         total, lacking = sum(rows.values()), rows.keys() - (stamp["shards"] if stamp else ())
         is_outgrown = cell_count(total) > 2 * (stamp["cells"] if stamp else 0)
         if not stamp or is_outgrown or sum(rows[name] for name in lacking) > _LAGGING_SHARE * total:
-            with suppress(OSError):  # derived, so a full disk loses nothing
+            with suppress(OSError):  # the file can be rebuilt, so a full disk loses nothing
                 VectorIndex(database, sort=is_outgrown).save(database)
 
 
@@ -161,23 +162,28 @@ def _read_index(database: Database) -> tuple[Any, set[str]]:
     with suppress(OSError), (database.folder / INDEX).open("rb") as file:
         if stamp := _stamp(database, file, checksum=True):
             file.seek(0)
-            with suppress(RuntimeError):  # from a FAISS that this one cannot read
+            with suppress(RuntimeError):  # another version of FAISS may have written the file
                 return faiss.read_index(faiss.PyCallbackIOReader(file.read)), stamp["shards"]  # type: ignore[attr-defined,unused-ignore]
     return None, set()
 
 
 def _stamp(database: Database, file: BinaryIO, *, checksum: bool) -> dict[str, Any] | None:
-    """Its `shards` and `cells`. None if the file is damaged, or holds a shard that the collection does not have."""
+    """Read the `shards` and `cells` at the end of the index file.
+
+    Return None if the file is damaged, or holds a shard that the collection does not have.
+    """
     end = file.seek(-8, 2)
     if (length := int.from_bytes(file.read(8), "little")) > min(end, _MAX_STAMP_BYTES):
         return None
     file.seek(end - length)
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         stamp = json.loads(file.read(length))
-        held = set(stamp["shards"])
-        is_ours = held <= set(database.column("SELECT name FROM shards")) and stamp["generation"] <= database.generation
+        indexed = set(stamp["shards"])
+        is_ours = (
+            indexed <= set(database.column("SELECT name FROM shards")) and stamp["generation"] <= database.generation
+        )
         if is_ours and (not checksum or stamp["crc32"] == _crc32(file, end - length)):
-            return {"shards": held, "cells": int(stamp.get("cells", 0))}
+            return {"shards": indexed, "cells": int(stamp.get("cells", 0))}
     return None
 
 

@@ -24,7 +24,7 @@ from agentmem_stores.skill_library import READER
 
 @dataclass(frozen=True)
 class MergeCounts:
-    """Counts of documents."""
+    """How many documents a merge adds, updates, leaves unchanged and removes."""
 
     added: int
     updated: int
@@ -70,33 +70,33 @@ def merge_documents(
             return planned
         stack.enter_context(write_lock(out, on_wait))
         changes = _compare(inputs, out, prune, force)  # another writer may have come first
-        # Two jobs' vectors of one text may differ in their last bits, so the same job must always supply it.
+        # Two stores' vectors of one text may differ in their last bits. Sorting picks the same store in any order.
         inputs.sort(key=Collection.content_hash)
         settings = {"chunk_tokens": inputs[0].database.setting("chunk_tokens", int)}
         is_new = not (out / DATABASE).exists()
         with (
             CollectionWriter.create(out, DOCUMENT_STORE, inputs[0].space, settings) if is_new else CollectionWriter(out)
-        ) as own:
+        ) as writer:
             for store in inputs:
-                _copy_vectors(store, own)
+                _copy_vectors(store, writer)
             chosen = changes.added + changes.updated
-            own.commit(((_seen_from(out, store, id), store.chunks(id)) for id, store in chosen), changes.removed)
+            writer.commit(((_seen_from(out, store, id), store.chunks(id)) for id, store in chosen), changes.removed)
         return changes.counted()
 
 
-def _require_alike(one: Collection, other: Collection) -> None:
+def _require_alike(first: Collection, other: Collection) -> None:
     def recipe(store: Collection) -> dict[str, Any]:
         space = store.space
         return {
-            "--encoder": replace(space.encoder, name=one.space.encoder.name),
+            "--encoder": replace(space.encoder, name=first.space.encoder.name),
             "--query-prompt": space.query_prompt,
             "--document-prompt": space.document_prompt,
             "--chunk-tokens": store.database.setting("chunk_tokens", int),
         }
 
-    if differing := [flag for flag, value in recipe(one).items() if recipe(other)[flag] != value]:
+    if differing := [flag for flag, value in recipe(first).items() if recipe(other)[flag] != value]:
         raise ArtifactError(
-            f"{one.path} and {other.path} differ in {' and '.join(differing)}; "
+            f"{first.path} and {other.path} differ in {' and '.join(differing)}; "
             "bring one into line with `agentmem encode-docs --force`"
         )
 
@@ -124,7 +124,7 @@ def _compare(inputs: Sequence[Collection], out: Path, prune: bool, force: bool) 
                 changes.updated.append((record.id, store))
             else:
                 changes.unchanged += 1
-        changes.removed = [own.id for own in target.records() if own.id not in seen] if prune else []
+        changes.removed = [record.id for record in target.records() if record.id not in seen] if prune else []
         if 2 * len(changes.removed) > target.count() and not force:
             counts = f"{len(changes.removed)} of {target.count()} documents"
             raise InputError(f"--prune would remove {counts}, as a missing input would; add --force if that is meant")
@@ -132,10 +132,13 @@ def _compare(inputs: Sequence[Collection], out: Path, prune: bool, force: bool) 
 
 
 def _union(inputs: Sequence[Collection]) -> Iterator[tuple[Record, Collection]]:
-    """Each id once. No store outranks another, so two different documents under one id are refused."""
-    everything = heapq.merge(*(zip(store.records(), repeat(store)) for store in inputs), key=lambda own: own[0].id)
-    for id, group in groupby(everything, key=lambda own: own[0].id):
-        (record, store), *copies = sorted(group, key=lambda own: (own[0].source, str(own[1].path)))
+    """Yield each id's record once, with its store.
+
+    No store outranks another, so two different documents under one id are refused.
+    """
+    everything = heapq.merge(*(zip(store.records(), repeat(store)) for store in inputs), key=lambda pair: pair[0].id)
+    for id, group in groupby(everything, key=lambda pair: pair[0].id):
+        (record, store), *copies = sorted(group, key=lambda pair: (pair[0].source, str(pair[1].path)))
         for copy, holder in copies:
             if copy.hash != record.hash:
                 raise InputError(
@@ -156,7 +159,7 @@ def _copy_vectors(store: Collection, target: CollectionWriter) -> None:
 
 
 def _seen_from(out: Path, store: Collection, id: str) -> Record:
-    """A record's origin is a path from its store."""
+    """Return the record with its `origin`, which is relative to its store, made relative to `out`."""
     record = store.record(id)
     assert record
     origin = record.origin and Path(os.path.relpath(store.path.resolve() / record.origin, out.resolve())).as_posix()

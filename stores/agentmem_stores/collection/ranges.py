@@ -18,7 +18,10 @@ def is_bound(text: str) -> bool:
 
 @lru_cache(2**14)
 def in_range(value: str, sign: str, bound: str) -> bool:
-    """Numbers compare as numbers, and dates as far as both go: every day of May is `<=2024-05`. Nothing else passes."""
+    """Compare two numbers, or two dates at the coarser one's precision, so every day of May is `<=2024-05`.
+
+    A value of any other kind is never in range.
+    """
     value, bound = value.strip().lower(), bound.strip().lower()
     if _NUMBER.fullmatch(value) and _NUMBER.fullmatch(bound):
         return bool(SIGNS[sign](float(value), float(bound)))

@@ -30,12 +30,16 @@ CROSS JOIN records ON records.key = record CROSS JOIN vectors ON vectors.key = v
 """
 _RECORDS = "SELECT id, hash, title, scope, metadata, source, origin FROM records"
 LISTED = "IN (SELECT value FROM json_each(?))"
-"""Takes a JSON list, which has no limit on its length as parameters do."""
+"""This SQL takes a list as one JSON parameter, because SQLite limits the number of parameters."""
 
 
 @dataclass(frozen=True)
 class Hit:
-    """`score` mixes `cosine` with BM25 as a share of the query's best. In a chat, `cues` count too."""
+    """A search result.
+
+    `score` mixes `cosine` with the BM25 score divided by the query's best. The score of a chat passage also includes
+    the bonuses of `cues.py`.
+    """
 
     passage: Passage
     score: float
@@ -46,15 +50,18 @@ class Hit:
         return self.passage.text
 
     def record(self) -> dict[str, Any]:
-        """As `search --json` prints it."""
+        """Return the hit as `search --json` prints it."""
         passage = self.passage
-        own = {"id": passage.id, "text": passage.text, "score": self.score, "source": passage.source}
-        more = {"cosine": self.cosine, "title": passage.title or None, "scope": passage.scope or None}
-        return own | more | {"metadata": dict(passage.metadata)}
+        main = {"id": passage.id, "text": passage.text, "score": self.score, "source": passage.source}
+        details = {"cosine": self.cosine, "title": passage.title or None, "scope": passage.scope or None}
+        return main | details | {"metadata": dict(passage.metadata)}
 
 
 class Collection:
-    """Each call sees one whole state; `reading` extends that over several. Close it, or use it in a `with` block."""
+    """A collection, open for reading. Close it, or use it in a `with` block.
+
+    Each call sees one consistent state of the store, and a `reading` block extends that over several calls.
+    """
 
     def __init__(self, path: Path, kind: str | None = None) -> None:
         if not (path / DATABASE).is_file():
@@ -65,7 +72,7 @@ class Collection:
             raise ArtifactError(f"{path} is a {self.database.kind}, not a {kind or 'store of passages'}")
         self.space = self.database.space
         self.gpu: int | None = None
-        self.exact = False  # compares every vector and scores every match, even where the index is approximate
+        self.exact = False  # if set, even a large collection compares every vector and scores every match
         self.reading = self.database.transaction
         self._index: VectorIndex | None = None
         self._words = WordRanker(self.database)
@@ -82,11 +89,11 @@ class Collection:
 
     @property
     def cache(self) -> Cache:
-        """For model outputs that derive from the records. Erasing any record empties it."""
+        """The cache for model outputs that derive from the records. Erasing any record empties it."""
         return Cache("store-" + hashlib.sha256(self.database.setting("id", str).encode()).hexdigest()[:32])
 
     def count(self, view: View | None = None) -> int:
-        """How many records there are, in all or in a view."""
+        """Count the records of a view, or all records."""
         condition, values = (view or View(all_scopes=True)).condition()
         return int(self.database.value(f"SELECT count(*) FROM records WHERE {condition}", *values))
 
@@ -115,7 +122,7 @@ class Collection:
         return [Chunk(*row) for row in self.database.run(sql, id)]
 
     def content_hash(self) -> str:
-        """Equal for stores with the same records and chunks, whatever order they arrived in."""
+        """Return a hash that is equal for stores with the same records and chunks, in whatever order they arrived."""
         digest = hashlib.sha256(self.space.encoder.fingerprint.encode() + self.space.document_prompt.encode())
         sql = """SELECT id, scope, vectors.hash FROM records JOIN chunks ON record = records.key
                  JOIN vectors ON vectors.key = vector ORDER BY id, chunks.key"""
@@ -124,13 +131,13 @@ class Collection:
         return digest.hexdigest()[:32]
 
     def keys(self, view: View) -> list[int]:
-        """Of every passage in the view, ordered by record id."""
+        """Return the key of every passage in the view, ordered by record id."""
         condition, values = view.condition()
         sql = f"SELECT chunks.key FROM records JOIN chunks ON record = records.key WHERE {condition} ORDER BY id, 1"
         return self.database.column(sql, *values)
 
     def tokens(self, view: View) -> int:
-        """Of every passage in the view, as the encoder counts them."""
+        """Return the total length of the view's passages, in the encoder's tokens."""
         condition, values = view.condition()
         sql = f"SELECT total(tokens) FROM records JOIN chunks ON record = records.key WHERE {condition}"
         return int(self.database.value(sql, *values))
@@ -145,14 +152,14 @@ class Collection:
             return self.passages(self.database.column(sql, json.dumps(ids)))
 
     def vectors(self, passages: Sequence[Passage]) -> Array:
-        """[N, width]. Call it in the same `reading` block that found the passages."""
+        """Return the passages' vectors [N, width]. Call it in the same `reading` block that found the passages."""
         with self.reading():
             return self.index().vectors([passage.vector for passage in passages])
 
     def nearest(self, queries: Array, count: int, view: View) -> list[list[Passage]]:
-        """For queries [B, width], the passages of the view by cosine alone, nearest first."""
+        """For queries [B, width], return the view's nearest passages by cosine alone, nearest first."""
         condition, values = view.condition()
-        # Of equal texts, which share a vector, no more than `count` can be wanted.
+        # Equal texts share a vector, so `count` vectors may stand for more passages than the limit allows.
         sql = f"""SELECT chunks.key FROM json_each(?) AS found CROSS JOIN chunks ON vector = found.value
                   CROSS JOIN records ON records.key = record WHERE {condition}
                   ORDER BY found.key, records.id LIMIT ?"""
@@ -163,7 +170,7 @@ class Collection:
     def search(
         self, texts: Sequence[str], queries: Array, count: int, view: View, word_weight: float = WORD_WEIGHT
     ) -> list[list[Hit]]:
-        """The best passages of the view, by meaning and by words. `queries` [B, width] are the vectors of `texts`.
+        """Find the view's best passages by meaning and by words. `queries` [B, width] are the vectors of `texts`.
 
         Scores are mixed rather than ranks, so that one rare word outweighs a shuffle among near-identical texts.
         """
@@ -189,7 +196,7 @@ class Collection:
     def _chat_hits(
         self, found: list[Passage], by_words: dict[int, float], text: str, query: Array, view: View, word_weight: float
     ) -> list[Hit]:
-        """Turns beside those found, and those of a day that the text names, may be hits too."""
+        """Score the passages found, the turns next to them, and the turns of any date that the query names."""
         cues, known = Cues.of(text), {passage.key: passage for passage in found}
         dated = (
             self._words.with_terms(terms, text, _CANDIDATES, chunks_in(view)) if (terms := dated_words(cues)) else {}
@@ -207,7 +214,7 @@ class Collection:
         ]
 
     def index(self) -> VectorIndex:
-        """Loaded on first need, and again after a write."""
+        """Return the vector index, which is loaded on first use and again after a write."""
         with self.reading():
             if self._index is None or self._index.generation != self.database.generation:
                 if (self.database.space.encoder, self.database.space.document_prompt) != (
@@ -218,13 +225,13 @@ class Collection:
                 self._index, self._allowed = VectorIndex(self.database, self.gpu), None
                 self._words = WordRanker(self.database)
                 if self._index.was_rebuilt:
-                    # Left in memory if the folder is read-only, or if a writer is at work.
+                    # The rebuilt index is not saved if the folder is read-only, or if a writer holds the lock.
                     with suppress(OSError), FileLock(self.path / LOCK, timeout=0):
                         self._index.save(self.database)
             return self._index
 
     def _allowed_vectors(self, view: View) -> VectorSubset | None:
-        """None if the view hides nothing."""
+        """Return the vectors that the view may see, or None if it hides nothing."""
         if self._allowed is None or self._allowed[0] != view:
             scoped = not view.all_scopes and self.database.value("SELECT 1 FROM records WHERE scope > '' LIMIT 1")
             condition, values = view.condition()
@@ -236,9 +243,9 @@ class Collection:
         return self._allowed[1]
 
     def _bm25(self, text: str, count: int, view: View) -> dict[int, float]:
-        index, among = self.index(), ALL_ROWS if self._allowed_vectors(view) is None else chunks_in(view)
+        index, row_filter = self.index(), ALL_ROWS if self._allowed_vectors(view) is None else chunks_in(view)
         is_exact = self.exact or not index.is_approximate
-        return (self._words.exact if is_exact else self._words.approximate)(text, count, among)
+        return (self._words.exact if is_exact else self._words.approximate)(text, count, row_filter)
 
 
 def _record(row: Sequence[Any]) -> Record:

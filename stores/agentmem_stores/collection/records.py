@@ -13,7 +13,7 @@ from agentmem_stores.sources.tables import field_name
 
 @dataclass(frozen=True)
 class Space:
-    """What makes vectors comparable. `location` finds the encoder again."""
+    """The encoder and prompts that make vectors comparable. `location` is the encoder's hub id or folder."""
 
     encoder: ModelIdentity
     location: str
@@ -24,7 +24,11 @@ class Space:
 
 @dataclass(frozen=True)
 class Record:
-    """`hash` covers all but where it came from: `source` for people, and `origin`, a path from the store's folder."""
+    """One stored document or other item.
+
+    `source` tells people where it came from, and `origin` is that file's path relative to the store's folder. `hash`
+    covers the contents, and neither of those two.
+    """
 
     id: str
     hash: str
@@ -37,7 +41,10 @@ class Record:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A piece of a record. `place` follows the record's source, as in `:12`. Chunks of one `hash` share a vector."""
+    """A piece of a record.
+
+    `place` is appended to the record's source to cite it, as in `:12`. Chunks with the same `hash` share a vector.
+    """
 
     text: str
     place: str
@@ -63,9 +70,10 @@ class Passage:
 
 @dataclass(frozen=True)
 class View:
-    """Records with no scope, and those of `scope`; of these, the ones that have every `where` (name, value).
+    """The records that a reader may see: those with no scope, and those of `scope`.
 
-    They must also lie within all `ranges`, each (name, sign, bound) with a sign of <, <=, > or >=.
+    A record must also have every (name, value) of `where`, and lie within every (name, sign, bound) of `ranges`. A sign
+    is <, <=, > or >=.
     """
 
     scope: str | None = None
@@ -87,7 +95,7 @@ class View:
         return bool(self.where or self.ranges)
 
     def filtered(self, conditions: Iterable[str]) -> "View":
-        """With these filters too, each NAME=VALUE, or NAME>=BOUND with any sign of a range."""
+        """Return the view with these filters added. Each is NAME=VALUE, or a range such as NAME>=BOUND."""
         parts = [re.fullmatch(r"(?s)([^<>=]*[^<>=\s])\s*(<=|>=|<|>|=)(.*)", text) for text in conditions]
         if not all(parts):
             raise InputError("--where takes NAME=VALUE, or a range such as NAME>=BOUND")
@@ -98,7 +106,7 @@ class View:
         )
 
     def admits(self, metadata: Mapping[str, Any]) -> bool:
-        """Whether a record with these fields passes the filters."""
+        """Tell whether a record with these fields passes the filters."""
         fields = set(filterable(metadata) if self.is_filtered else ())
         return all((field_name(name), comparable(value)) in fields for name, value in self.where) and all(
             any(given == field_name(name) and in_range(value, sign, bound) for given, value in fields)
@@ -106,7 +114,7 @@ class View:
         )
 
     def narrowed(self, scope: str | None) -> "View":
-        """For a request that names its own scope. It cannot leave the scope that is already set."""
+        """Return the view for a request that names a scope. A scope that is already set cannot be changed."""
         if not scope:
             return self
         if self.scope not in (None, scope):
@@ -114,7 +122,7 @@ class View:
         return replace(self, scope=scope, all_scopes=False)
 
     def condition(self) -> tuple[str, list[str]]:
-        """SQL over `records`, and its parameters."""
+        """Return a SQL condition on `records` that selects the view, and its parameters."""
         in_scope, values = self.scope_condition("records")
         clauses = [in_scope]
         for name, value in self.where:
@@ -126,12 +134,12 @@ class View:
         return " AND ".join(clauses), values
 
     def scope_condition(self, table: str) -> tuple[str, list[str]]:
-        """Like `condition`, over any table with a scope, and without the filters."""
+        """Return the scope's part of `condition`, for any table that has a `scope` column."""
         return ("1", []) if self.all_scopes else (f"{table}.scope IN ('', ?)", [self.scope or ""])
 
 
 def filterable(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Names and values as filters compare them. A list gives one value for each of its items."""
+    """Yield each field's name and value as filters compare them. A list gives one pair for each of its items."""
     for name, values in metadata.items():
         for value in values if isinstance(values, list) else [values]:
             if value is not None and not isinstance(value, dict | list):

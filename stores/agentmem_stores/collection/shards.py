@@ -24,7 +24,7 @@ def shard_path(folder: Path, name: str) -> Path:
 
 
 def read_shard(folder: Path, name: str) -> tuple[Array, Array]:
-    """Keys [N] and vectors [N, width]."""
+    """Return a shard's keys [N] and vectors [N, width]."""
     path = shard_path(folder, name)
     try:
         shard = read_artifact(path, "vectors")
@@ -42,7 +42,7 @@ def lost_vectors(path: Path) -> ArtifactError:
 
 
 def write_shard(database: Database, keys: Array, vectors: Array) -> str:
-    """Put the file down and list it, inside the caller's transaction. Returns its name."""
+    """Write a shard's file and list it in the database, inside the caller's transaction. Return its name."""
     tensors: dict[str, Array] = {"keys": keys.astype(np.int64), "vectors": vectors.astype(np.float32)}
     name = content_hash(*(array.tobytes() for array in tensors.values()))
     data = encode_artifact("vectors", {"name": name, "encoder": vars(database.space.encoder)}, tensors)
@@ -52,9 +52,9 @@ def write_shard(database: Database, keys: Array, vectors: Array) -> str:
 
 
 def wasteful_shards(database: Database, unused_share: float | None) -> list[str]:
-    """Those in which over this share is unused, and the small ones if many additions have piled them up.
+    """List the shards worth rewriting: those with over `unused_share` unused, and the small ones if they are many.
 
-    None says that no vector has fallen out of use, which spares looking at each.
+    Pass None if no vector has fallen out of use, which saves a scan of all vectors.
     """
     sql = f"SELECT shard, count(*) FROM vectors WHERE {UNUSED} GROUP BY shard"
     unused = {} if unused_share is None else dict(database.run(sql))
@@ -65,7 +65,7 @@ def wasteful_shards(database: Database, unused_share: float | None) -> list[str]
 
 
 def rewrite_shards(database: Database, names: Iterable[str]) -> None:
-    """Replace these by shards that hold only their vectors in use, inside the caller's transaction."""
+    """Replace these shards by new ones without their unused vectors, inside the caller's transaction."""
     gathered: list[tuple[Array, Array]] = []
 
     def flush() -> None:
@@ -88,10 +88,10 @@ def rewrite_shards(database: Database, names: Iterable[str]) -> None:
 
 
 def remove_unlisted_files(database: Database) -> None:
-    """Shards that were replaced, and whatever a killed writer left. The caller holds the store's lock."""
+    """Delete replaced shards, and whatever a killed writer left. The caller holds the store's lock."""
     folder = database.folder
     listed = {shard_path(folder, name) for name in database.column("SELECT name FROM shards")}
-    ours = "[0-9a-f]" * 32
-    for pattern in (f"{SHARDS}/{ours}.safetensors", f"{SHARDS}/.{ours}.tmp", f".{ours}.tmp"):
+    name_pattern = "[0-9a-f]" * 32
+    for pattern in (f"{SHARDS}/{name_pattern}.safetensors", f"{SHARDS}/.{name_pattern}.tmp", f".{name_pattern}.tmp"):
         for path in set(folder.glob(pattern)) - listed:
             path.unlink()

@@ -19,7 +19,7 @@ _BATCH_DOCUMENTS, _BATCH_CHARACTERS = 512, 2**20
 
 
 class Spool:
-    """SQLite unlinks the file as soon as it opens it, so nothing outlives the process."""
+    """A temporary database. SQLite unlinks its file as soon as it opens it, so nothing outlives the process."""
 
     def __init__(self) -> None:
         self._connection = sqlite3.connect("")
@@ -30,7 +30,7 @@ class Spool:
         self._connection.close()
 
     def seen(self, id: str) -> tuple[str, str] | None:
-        """Where this id occurred in the inputs, and with what hash."""
+        """Return where this id occurred in the inputs and with what hash, or None if it has not occurred."""
         found: tuple[str, str] | None = self._execute("SELECT place, hash FROM seen WHERE id = ?", (id,)).fetchone()
         return found
 
@@ -38,6 +38,7 @@ class Spool:
         self._execute("INSERT INTO seen VALUES (?, ?, ?)", (record.id, place, record.hash))
 
     def move(self, record: Record) -> None:
+        """Note the new source and origin of a record whose contents are unchanged."""
         self._execute("INSERT INTO moved VALUES (?, ?, ?)", (record.source, record.origin, record.id))
 
     def moved(self) -> Iterator[tuple[str, str, str]]:
@@ -60,7 +61,7 @@ class Spool:
         return int(self._execute(f"SELECT count(*) FROM {table}").fetchone()[0])
 
     def documents(self) -> Iterator[list[tuple[int, str, list[Section]]]]:
-        """Batches of (number, title, sections)."""
+        """Yield the documents in batches of (number, title, sections)."""
         batch, characters = [], 0
         for number, record, sections in self._execute("SELECT * FROM documents"):
             batch.append((number, json.loads(record)["title"], [Section(**fields) for fields in json.loads(sections)]))
@@ -75,14 +76,17 @@ class Spool:
         self._execute("INSERT INTO chunks VALUES (?, ?, ?, ?, ?)", (document, *vars(chunk).values()))
 
     def add_input(self, chunk: Chunk, text: str) -> None:
-        """A text for the encoder. Equal texts are encoded once."""
+        """Queue a text for the encoder. Equal texts are encoded once."""
         self._execute("INSERT OR IGNORE INTO inputs VALUES (?, ?, ?)", (chunk.hash, chunk.tokens, text))
 
     def inputs(self) -> Iterator[tuple[str, int, str]]:
-        """(hash, tokens, text), longest first: a batch then needs little padding, and too large a one fails at once."""
+        """Yield (hash, tokens, text) for each queued text, longest first.
+
+        A batch then needs little padding, and a batch size that is too large fails at once.
+        """
         return self._execute("SELECT * FROM inputs ORDER BY tokens DESC, hash")
 
     def chunked(self) -> Iterator[tuple[Record, list[Chunk]]]:
         rows = self._execute("SELECT record, chunks.* FROM chunks CROSS JOIN documents ON number = document")
-        for record, own in groupby(rows, lambda row: row[0]):
-            yield Record(**json.loads(record)), [Chunk(*row[2:]) for row in own]
+        for record, chunk_rows in groupby(rows, lambda row: row[0]):
+            yield Record(**json.loads(record)), [Chunk(*row[2:]) for row in chunk_rows]

@@ -1,4 +1,4 @@
-"""Text for FTS5, in which nothing that a user types is syntax."""
+"""Preparing texts and queries for FTS5, so that nothing that a user types is read as query syntax."""
 
 import re
 import unicodedata
@@ -11,7 +11,7 @@ _PUNCTUATION = re.compile(r"[\x00-/:-@\[-`{-\x7f\u2000-\u206f\u3000-\u303f]+")
 
 
 def spaced(text: str) -> str | None:
-    """The text as it is indexed, or None if that is the text itself.
+    """Return the text as it is indexed, or None if it is indexed unchanged.
 
     FTS5 splits neither ligatures nor scripts that are written without spaces.
     """
@@ -22,14 +22,15 @@ def spaced(text: str) -> str | None:
 
 
 def match_expression(query: str) -> str:
-    """Any of the query's words."""
+    """Return an FTS5 expression that matches any of the query's words."""
     return " OR ".join(query_terms(query))
 
 
 def query_terms(query: str) -> list[str]:
-    """Quoted for FTS5. A code such as AB-12 also counts whole, and an unspaced script by pairs.
+    """Split a query into quoted FTS5 terms.
 
-    Korean joins particles and endings to a word, so any word counts that starts like one of the query's.
+    A code such as AB-12 gives its parts and the whole, and a script without spaces gives pairs of characters. Korean
+    attaches particles and endings to a word, so a Korean word matches any word that starts like it.
     """
     query = unicodedata.normalize("NFKC", query).lower()
     terms = [" ".join(run[i : i + 2]) for run in _UNSPACED.findall(query) for i in range(max(1, len(run) - 1))]

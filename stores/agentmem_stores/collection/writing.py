@@ -1,4 +1,4 @@
-"""Changing a collection. Vectors go in batch by batch, unseen; one transaction then makes the records visible."""
+"""Changing a collection. Vectors are added batch by batch, and one last transaction makes the records visible."""
 
 import json
 import shutil
@@ -28,7 +28,7 @@ _UNUSED_SHARE_KEPT = 0.5
 
 @contextmanager
 def write_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """One writer at a time. Readers do not take it."""
+    """Hold the lock that admits one writer at a time. Readers do not take it."""
     require_writable(path)
     path.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path / LOCK)
@@ -50,7 +50,7 @@ def require_vacant(path: Path) -> None:
 
 
 class CollectionWriter(Collection):
-    """The caller holds `write_lock`."""
+    """A collection, open for writing. The caller holds `write_lock`."""
 
     _has_deleted = False
 
@@ -69,7 +69,7 @@ class CollectionWriter(Collection):
         return set(self.database.column(f"SELECT hash FROM vectors WHERE hash {LISTED}", json.dumps(hashes)))
 
     def add_vectors(self, hashes: Sequence[str], vectors: Array) -> None:
-        """Keep vectors [N, width] for chunks to come. A job that is killed later finds them again."""
+        """Store vectors [N, width] ahead of their chunks. If the job is killed, its next run reuses them."""
         database = self.database
         with database.transaction(write=True):
             first = (database.value("SELECT seq FROM sqlite_sequence WHERE name = 'vectors'") or 0) + 1
@@ -86,7 +86,8 @@ class CollectionWriter(Collection):
     ) -> None:
         """Add or replace records, whose vectors are stored already, and erase others by id, all as one change.
 
-        `moved` has the new (source, origin) and the id of otherwise unchanged records. `location` is the encoder's.
+        `moved` has (source, origin, id) for each record that is unchanged but for where it came from. `location` is a
+        new location of the encoder.
         """
         database = self.database
         with self._changing(erase=bool(erase)):
@@ -98,7 +99,10 @@ class CollectionWriter(Collection):
 
     @contextmanager
     def _changing(self, *, erase: bool) -> Iterator[None]:
-        """One transaction, and the tidying after it. With `erase`, what it deleted leaves every file."""
+        """Run the block as one transaction, then tidy the shards and the index.
+
+        With `erase`, whatever the block deleted is removed from every file.
+        """
         database = self.database
         with database.transaction(write=True):
             self._has_deleted = False
@@ -124,7 +128,7 @@ class CollectionWriter(Collection):
             partial.replace(shards.shard_path(self.path, name))
         rebuilt.database.set("generation", self.database.generation + 1)
         rebuilt.database.set("id", self.database.setting("id", str))
-        rebuilt.database.set("erasing", True)  # the old contents go as thoroughly as an erased record
+        rebuilt.database.set("erasing", True)  # so the old contents are wiped like erased records
         with sqlite_errors(self.path):
             rebuilt.database.connection.backup(self.database.connection)
         rebuilt.close()
@@ -140,8 +144,8 @@ class CollectionWriter(Collection):
             if execute("SELECT 1 FROM records WHERE id = ?", (record.id,)).fetchone():
                 self._delete([record.id])
             key += 1
-            own = (record.id, record.hash, record.title, record.scope, json.dumps(record.metadata))
-            execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (key, *own, record.source, record.origin))
+            values = (record.id, record.hash, record.title, record.scope, json.dumps(record.metadata))
+            execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (key, *values, record.source, record.origin))
             for name, value in _filterable(record):
                 execute("INSERT INTO fields VALUES (?, ?, ?)", (key, name, value))
             for chunk in chunks:
@@ -165,7 +169,7 @@ class CollectionWriter(Collection):
             self.database.run(sql, listed)
 
     def _finish_erasing(self) -> None:
-        """Remove every other copy. If this is cut short, the next writer does it again."""
+        """Remove every remaining copy of the erased records. If this is cut short, the next writer does it again."""
         (self.path / INDEX).unlink(missing_ok=True)
         shards.remove_unlisted_files(self.database)
         for folder in (self.path / REBUILD, self.cache.folder):
@@ -186,7 +190,7 @@ def forget(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> lis
     """
     if not ids and not scope:
         raise InputError("give the ids to forget, or --scope NAME")
-    with Collection(path) as collection:  # before the lock, which would make the folder
+    with Collection(path) as collection:  # this refuses a missing store before the lock would create its folder
         if refusal := artifact_kind(collection.database.kind).forget_refusal:
             raise InputError(f"{path} {refusal}")
     with write_lock(path), CollectionWriter(path) as writer:
