@@ -1,4 +1,4 @@
-"""A fact store: a ledger of every fact, a collection of those that the model lacks, and its adapters."""
+"""A fact store: a ledger of every fact, a searchable layer of the facts that the model lacks, and LoRA adapters."""
 
 from agentmem_stores.artifact_kinds import FACT_STORE
 

@@ -1,4 +1,4 @@
-"""The adapters of a store: plain PEFT folders, which the database names and holds the checksums of."""
+"""The adapters of a store. Each is a plain PEFT folder, and the database holds its version and checksum."""
 
 import shutil
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def adapter_path(store: Path, version: int) -> Path:
 
 
 def write_adapter(store: Path, version: int, files: AdapterFiles) -> str:
-    """Returns the checksum."""
+    """Write the files of one version, and return their checksum."""
     for name in (CONFIG, WEIGHTS):
         write_file(adapter_path(store, version) / name, files[name])
     return content_hash(files[CONFIG], files[WEIGHTS])
@@ -41,7 +41,7 @@ def current_adapter(store: FactStore) -> AdapterFiles | None:
 
 
 def remove_unlisted_adapters(store: FactStore) -> None:
-    """Those given up, and what a killed writer left. The caller holds the store's lock."""
+    """Delete retired adapters, and whatever a killed writer left. The caller holds the store's lock."""
     listed = {str(round.version) for round in store.rounds() if round.checksum}
     for folder in (store.path / _FOLDER).glob("*"):
         if folder.name.isdecimal() and folder.name not in listed:

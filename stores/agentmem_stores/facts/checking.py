@@ -1,4 +1,4 @@
-"""Describing and verifying a fact store, and telling one fact's story."""
+"""Describing and verifying a fact store, and reporting where each fact is and why."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -36,8 +36,8 @@ _FAULTS = {
 }
 _SCOPES = "SELECT count(*) FROM (SELECT scope FROM facts UNION SELECT scope FROM turns) WHERE scope > ''"
 _RELATIVES = f"""
-key {LISTED} OR key IN (SELECT other.fact FROM claims AS own JOIN claims AS other USING (topic, scope)
-                        WHERE own.exclusive AND other.exclusive AND own.fact {LISTED})
+key {LISTED} OR key IN (SELECT other.fact FROM claims AS claim JOIN claims AS other USING (topic, scope)
+                        WHERE claim.exclusive AND other.exclusive AND claim.fact {LISTED})
 """
 
 
@@ -62,23 +62,26 @@ def describe_facts(path: Path) -> dict[str, Any]:
 
 
 def unsure(store: FactStore, keys: set[int] | None = None) -> list[list[str]]:
-    """Ids of the pairs that both stay though one may replace the other; with `keys`, the pairs that have one."""
+    """Return the ids of each pair of facts that both stay, though one may be meant to replace the other.
+
+    Given `keys`, return only the pairs that include one of those facts.
+    """
     pairs = [pair for pair in unsure_pairs(store.database, keys) if keys is None or not keys.isdisjoint(pair)]
     entries = store.entries_of({key for pair in pairs for key in pair})
     return [[entries[key].id for key in pair] for pair in pairs]
 
 
 def check_facts(path: Path, models: Mapping[str, ModelIdentity]) -> tuple[int, list[str], list[str]]:
-    """Like `check_collection`, with the ledger and the adapters."""
+    """Run `check_collection`, and check the ledger, the models and the adapters too."""
     with FactStore(path) as store, store.reading():
         files, problems, warnings = check_collection(store)
-        for role, own in {"encoder": store.space.encoder, "model": (store.model() or [None])[0]}.items():
-            if own and role in models:
-                own.require(models[role], path, role)
+        for role, identity in {"encoder": store.space.encoder, "model": (store.model() or [None])[0]}.items():
+            if identity and role in models:
+                identity.require(models[role], path, role)
         for fault, sql in _FAULTS.items():
             if store.database.value(f"{sql} LIMIT 1"):
                 raise damaged(path, fault)
-        for round in (own for own in store.rounds() if own.checksum):
+        for round in (round for round in store.rounds() if round.checksum):
             try:
                 files += len(read_adapter(path, round))
             except ArtifactError as error:
@@ -89,14 +92,14 @@ def check_facts(path: Path, models: Mapping[str, ModelIdentity]) -> tuple[int, l
 
 
 def stories(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> list[dict[str, Any]]:
-    """Where these facts are and why; with no ids, every fact. A `scope` leaves out those of other scopes."""
+    """Report where these facts are and why, or every fact if there are no ids. A `scope` hides other scopes."""
     with FactStore(path) as store, store.reading():
         entries = find(store, ids, scope) if ids else store.entries("?1 IS NULL OR scope IN ('', ?1)", scope)
         return _stories(store, entries)
 
 
 def turn_records(path: Path, scope: str | None) -> list[dict[str, Any]]:
-    """Every turn. A `scope` leaves out those of other scopes."""
+    """List every turn as `inspect --ids` prints it. A `scope` hides other scopes."""
     with FactStore(path) as store:
         turns = store.turns.select("?1 IS NULL OR scope IN ('', ?1)", scope)
     shown = ("id", "source", "conversation", "speaker", "date", "text")
@@ -104,7 +107,7 @@ def turn_records(path: Path, scope: str | None) -> list[dict[str, Any]]:
 
 
 def history(path: Path, about: str, scope: str | None = None) -> list[dict[str, Any]]:
-    """The fact with this id, or else the best match for these words, among its other versions, oldest first."""
+    """Report all versions of a fact, oldest first. `about` is the fact's id, or else words to find it by."""
     with FactStore(path) as store, store.reading():
         named = "(id, scope) IN (SELECT id, scope FROM facts WHERE id = ?1 OR listed = ?1) AND scope = ?2"
         keys = [entry.key for entry in store.entries(named, about, scope or "") or store.entries(named, about, "")]
@@ -114,7 +117,9 @@ def history(path: Path, about: str, scope: str | None = None) -> list[dict[str, 
         if not keys:
             raise InputError(f"{path} has no fact with the id or the words {about!r}; a scoped one needs --scope")
         entries = store.entries(_RELATIVES, json.dumps(keys), json.dumps(keys))
-        return _stories(store, sorted(entries, key=lambda own: (own.until is None, own.until, own.since, own.key)))
+        return _stories(
+            store, sorted(entries, key=lambda entry: (entry.until is None, entry.until, entry.since, entry.key))
+        )
 
 
 def _stories(store: FactStore, entries: Sequence[LedgerEntry]) -> list[dict[str, Any]]:

@@ -16,9 +16,10 @@ from agentmem_stores.facts.writing import open_writer, unroute
 
 @dataclass(frozen=True)
 class Forgotten:
-    """Ids: of what was erased, of those that the adapter still holds, and of older facts that now hold again.
+    """What an erasure did, as lists of ids.
 
-    `still_said` are turns that stay, though a fact that was taken from them is erased.
+    `ids` were erased, and the adapter still holds those of them in `in_weights`. `revived` are older facts that now
+    hold again. `still_said` are turns that stay, though a fact that was taken from them was erased.
     """
 
     ids: list[str]
@@ -39,7 +40,7 @@ def forget_facts(path: Path, ids: Sequence[str] = (), scope: str | None = None) 
         _erase_turns(writer, turns)
         keys = json.dumps([entry.key for entry in entries])
         taught = dict(database.run(f"SELECT fact, min(version) FROM taught WHERE fact {LISTED} GROUP BY fact", keys))
-        if taught:  # each round goes on from the one before
+        if taught:  # each adapter is trained from the one before, so all later ones hold these facts too
             database.run("UPDATE rounds SET tainted = 1 WHERE version >= ?", min(taught.values()))
             database.run("UPDATE rounds SET checksum = NULL WHERE tainted AND version < ?", writer.version)
         topics = database.run(f"SELECT DISTINCT topic, scope FROM claims WHERE exclusive AND fact {LISTED}", keys)
@@ -84,7 +85,10 @@ def _erase_turns(store: FactStore, turns: Sequence[Turn]) -> None:
 
 
 def find(store: FactStore, ids: Sequence[str], scope: str | None) -> list[LedgerEntry]:
-    """Every version of these ids, or with none every fact of the scope. An id in several scopes needs `scope`."""
+    """Return every version of these ids, or every fact of the scope if there are no ids.
+
+    An id that occurs in several scopes needs `scope`.
+    """
     if not ids:
         if not (entries := store.entries("scope = ?", scope)):
             raise InputError(f"{store.path} has no fact in the scope {scope!r}")

@@ -23,7 +23,7 @@ from agentmem_stores.sources.kinds import Fact
 
 _RIVALS = 8
 IN_FORCE = "(until IS NULL OR until > ?)"
-"""True of a fact that has not ended by the moment given."""
+"""This SQL is true of a fact that has not ended by the moment given."""
 _ENTRIES = """
 SELECT key, id, fact, source, arrived, place, label, decided_by, reason, probe, since, until, replaces, successor,
     key IN (SELECT fact FROM profile),
@@ -34,9 +34,10 @@ FROM facts
 
 @dataclass(frozen=True)
 class Visibility:
-    """The facts of a view that hold at `moment`: the whole ledger's, or those of the searchable layer.
+    """Which facts a reader sees: those of `view` that hold at `moment`.
 
-    Only a question about the past hides turns by their dates, since another machine's clock may run ahead.
+    `is_layer` limits them to the searchable layer. Turns after `moment` are hidden only if `is_past`, since another
+    machine's clock may run ahead.
     """
 
     view: View
@@ -49,8 +50,8 @@ class Visibility:
         return self.moment if self.is_past else None
 
     def condition(self) -> tuple[str, list[str]]:
-        """SQL over `facts`, without the view's filters. The plus keeps SQLite from walking a whole scope."""
-        in_scope, values = self.view.scope_condition("+facts")
+        """Return a SQL condition on `facts`, and its parameters. The view's filters are not part of it."""
+        in_scope, values = self.view.scope_condition("+facts")  # the plus keeps SQLite from walking a whole scope
         in_layer = " AND listed IS NOT NULL" * self.is_layer
         return f"{in_scope} AND since <= ? AND {IN_FORCE}{in_layer}", [*values, self.moment, self.moment]
 
@@ -69,7 +70,7 @@ class FactStore(Collection):
         self.turns = Turns(self.database, self.space.width)
 
     def entries(self, condition: str = "1", *values: object) -> list[LedgerEntry]:
-        """In order of arrival. `condition` is SQL over `facts`."""
+        """Return the facts that meet a SQL `condition` on `facts`, in order of arrival."""
         return [_entry(row) for row in self.database.run(f"{_ENTRIES} WHERE {condition} ORDER BY key", *values)]
 
     def entries_of(self, keys: Iterable[int]) -> dict[int, LedgerEntry]:
@@ -129,7 +130,7 @@ class FactStore(Collection):
         return self.database.run(sql, json.dumps([*keys]))
 
     def model(self, role: str = "model") -> tuple[ModelIdentity, str] | None:
-        """The answering `model` or the `small` one, and where it was last found."""
+        """Return the identity and last known location of the answering `model`, or of the router's `small` one."""
         if not (fields := self.database.setting(role, dict)):
             return None
         return ModelIdentity(fields["name"], fields["fingerprint"]), fields["location"]
@@ -140,12 +141,12 @@ class FactStore(Collection):
 
     @property
     def version(self) -> int:
-        """Of the adapter in use; 0 is the base model. A number is never used twice."""
+        """The version of the adapter in use, or 0 for the base model. A number is never used twice."""
         return int(self.database.value("SELECT coalesce(max(version), 0) FROM rounds"))
 
     @property
     def state(self) -> tuple[int, str | None]:
-        """What a verdict on a fact depends on."""
+        """The adapter's version and the model's fingerprint. A routing verdict is valid only while they stay."""
         with self.reading():
             model = self.model()
             return self.version, model[0].fingerprint if model else None
@@ -153,11 +154,11 @@ class FactStore(Collection):
     @property
     def holds_forgotten(self) -> bool:
         """Whether the adapter in use was trained on a fact that has been erased since."""
-        return any(own.tainted for own in self.rounds()[-1:])
+        return any(round.tainted for round in self.rounds()[-1:])
 
     @property
     def label_count(self) -> int:
-        """Probed facts that a router can learn from, under the adapter in use."""
+        """The number of probed facts that a router can learn from, under the adapter in use."""
         return int(self.database.value("SELECT count(*) FROM samples WHERE version = ?", self.version))
 
     @property
@@ -175,43 +176,46 @@ class FactStore(Collection):
         return int(self.database.setting("unteachable_to", int))
 
     def now(self) -> str:
-        """Never before the last arrival, which a machine with another clock may have stamped."""
+        """Return the time, but never one before the last arrival, which a machine with another clock may have set."""
         return max(clock(), self.database.value("SELECT arrived FROM facts ORDER BY key DESC LIMIT 1") or "")
 
     def visible(self, view: View, moment: str) -> list[int]:
-        """Keys of the ledger's facts that hold at `moment` in the view's scopes."""
+        """Return the keys of the ledger's facts that hold at `moment` in the view's scopes."""
         sql = f"SELECT key FROM facts WHERE (? OR scope IN ('', ?)) AND since <= ? AND {IN_FORCE}"
         return self.database.column(f"{sql} ORDER BY key", view.all_scopes, view.scope or "", moment, moment)
 
     def ledger_vectors(self, keys: Sequence[int]) -> Array:
-        """[N, width]"""
+        """Return the vectors [N, width] of the facts with these keys."""
         rows = dict(self.database.run(f"SELECT fact, vector FROM fact_vectors WHERE fact {LISTED}", json.dumps(keys)))
         return unpacked(self.database, [rows.get(key, b"") for key in keys], self.space.width)
 
     def nearest_facts(self, query: Array, count: int, visibility: Visibility) -> dict[int, float]:
-        """The best products with `query` [width], by key."""
+        """Return the `count` highest dot products of visible facts with `query` [width], by key."""
         return self._nearby.nearest(query, count, visibility.view, lambda keys: self._visible_keys(keys, visibility))
 
     def facts_with_words(self, text: str, count: int, visibility: Visibility) -> dict[int, float]:
-        """BM25 by key."""
-        among = RowFilter("CROSS JOIN facts ON key = fact_words.rowid", *visibility.condition())
-        scores = (self._fact_words.exact if self.exact else self._fact_words.approximate)(text, count, among)
+        """Return the best BM25 scores of visible facts, by key."""
+        row_filter = RowFilter("CROSS JOIN facts ON key = fact_words.rowid", *visibility.condition())
+        scores = (self._fact_words.exact if self.exact else self._fact_words.approximate)(text, count, row_filter)
         return {key: scores[key] for key in self._visible_keys(json.dumps([*scores]), visibility)}
 
     def profile_entries(self, visibility: Visibility) -> list[LedgerEntry]:
-        """The profile, oldest first. Whoever sees every scope is no one user, and gets the shared one."""
+        """Return the facts that are shown for every question, oldest first.
+
+        A view of all scopes belongs to no single user, so it gets only the shared profile.
+        """
         condition, values = visibility.condition()
         profile = "key IN (SELECT fact FROM profile WHERE scope IN ('', ?))"
         return self.entries(f"{profile} AND {condition}", visibility.view.scope or "", *values)
 
     def rivals(self, key: int, visibility: Visibility) -> list[int]:
-        """The latest other facts that make a claim on one of this fact's topics."""
+        """Return the keys of the latest other facts that make a claim on one of this fact's topics."""
         sql = """SELECT DISTINCT other.fact FROM claims AS claim JOIN claims AS other USING (topic, scope)
                  WHERE claim.fact = ?1 AND other.fact != ?1 ORDER BY 1 DESC LIMIT ?2"""
         return self._visible_keys(json.dumps(self.database.column(sql, key, _RIVALS)), visibility)
 
     def listed_id(self, key: int) -> str | None:
-        """Its id in the searchable layer, which differs from the fact's where another fact has that."""
+        """Return a fact's id in the searchable layer, which gets a suffix if another fact there has the same id."""
         id: str | None = self.database.value("SELECT listed FROM facts WHERE key = ?", key)
         return id
 
@@ -226,29 +230,44 @@ class FactStore(Collection):
         return self.database.column(f"SELECT key FROM facts WHERE key {LISTED} AND {condition}", keys, *values)
 
     def matching(self, text: str) -> Iterable[int]:
-        """Keys of the ledger's facts that share words with the text, best first."""
+        """Yield the keys of the ledger's facts that share words with the text, best first."""
         if not (expression := match_expression(text)):
             return ()
         rows = self.database.each("SELECT rowid FROM fact_words WHERE fact_words MATCH ? ORDER BY rank", expression)
         return (key for (key,) in rows)
 
     def routed(self, origin: str) -> dict[str, int]:
-        """How often each fact, by hash, stood in this file when it was last routed."""
+        """Return how often each fact, by hash, occurred in this file when the file was last routed."""
         return dict(self.database.run("SELECT hash, count FROM routed WHERE origin = ?", origin))
 
     def exclusive_topics(self, key: int) -> set[str]:
         return set(self.database.column("SELECT topic FROM claims WHERE fact = ? AND exclusive", key))
 
     def samples(self, most: int) -> list[tuple[float, float, bytes | None, bytes]]:
-        """The latest labels under the adapter in use: need, staleness, and each model's features."""
+        """Return the router's latest training examples under the adapter in use.
+
+        Each is (need, staleness, the small model's features, the large model's features).
+        """
         sql = "SELECT need, stale, small, large FROM samples WHERE version = ? ORDER BY fact DESC LIMIT ?"
         return self.database.run(sql, self.version, most)
 
 
 def _entry(row: Sequence[Any]) -> LedgerEntry:
     key, id, fact, source, arrived, place, label, by, reason, probe, *time, is_standing, turns = row
-    asked = Probe(**_with_tuples(probe)) if probe else None
-    fields: list[Any] = [key, id, Fact(**_with_tuples(fact)), source, arrived, place, label, by, reason, asked, *time]
+    parsed_probe = Probe(**_with_tuples(probe)) if probe else None
+    fields: list[Any] = [
+        key,
+        id,
+        Fact(**_with_tuples(fact)),
+        source,
+        arrived,
+        place,
+        label,
+        by,
+        reason,
+        parsed_probe,
+        *time,
+    ]
     return LedgerEntry(*fields, is_standing=bool(is_standing), turns=tuple(json.loads(turns)))  # type: ignore[misc]
 
 

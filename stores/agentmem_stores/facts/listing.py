@@ -21,8 +21,8 @@ class Listed:
 
 
 def list_memories(store: FactStore, view: View, limit: int, offset: int) -> list[Listed]:
-    """In order of arrival."""
-    most = -1 if view.is_filtered else offset + limit
+    """Return one page of the view's facts and turns, in order of arrival."""
+    row_limit = -1 if view.is_filtered else offset + limit
 
     def first(table: str, condition: str) -> str:
         in_scope = view.scope_condition(table)[0]
@@ -30,9 +30,11 @@ def list_memories(store: FactStore, view: View, limit: int, offset: int) -> list
 
     scope = view.scope_condition("")[1]
     with store.reading():
-        entries = store.entries(first("facts", IN_FORCE), *scope, store.now(), most)
-        turns = store.turns.select(first("turns", "1"), *scope, most)
-    facts = ((e.key, Listed(e.id, e.fact.text, e.fact.scope, e.source, e.fields)) for e in entries)
-    said = ((t.key, Listed(t.id, t.text, t.scope or None, t.source, t.fields)) for t in turns)
-    listed = (item for _, item in merge(facts, said, key=lambda pair: pair[0]) if view.admits(item.metadata))
+        entries = store.entries(first("facts", IN_FORCE), *scope, store.now(), row_limit)
+        turns = store.turns.select(first("turns", "1"), *scope, row_limit)
+    listed_facts = ((e.key, Listed(e.id, e.fact.text, e.fact.scope, e.source, e.fields)) for e in entries)
+    listed_turns = ((t.key, Listed(t.id, t.text, t.scope or None, t.source, t.fields)) for t in turns)
+    listed = (
+        item for _, item in merge(listed_facts, listed_turns, key=lambda pair: pair[0]) if view.admits(item.metadata)
+    )
     return [*islice(listed, offset, offset + limit)]

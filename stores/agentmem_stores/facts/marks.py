@@ -1,4 +1,4 @@
-"""What a fact's record may say besides the fact: when it ends, and that it belongs to the standing profile."""
+"""The optional marks on a fact's record: when it ends, and whether it is in the profile that every prompt gets."""
 
 import re
 from dataclasses import replace
@@ -17,7 +17,7 @@ _ANSWERS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "
 
 
 def end_of(fact: Fact) -> str | None:
-    """`valid_until` in the ledger's spelling. A date alone holds to the end of its day. Raises ValueError."""
+    """Return `valid_until` as an ISO time. A date alone means the end of that day. Raises ValueError if invalid."""
     fields = Fields(fact.extra, ["valid_until"])
     if (moment := fields.moment("valid_until")) is None:
         return None
@@ -28,30 +28,31 @@ def end_of(fact: Fact) -> str | None:
 
 
 def profile_mark(fact: Fact) -> bool | None:
-    """What the record's `profile` says, if it is a yes or a no."""
+    """Return the record's `profile` field as a boolean, or None if it is neither a yes nor a no."""
     return _ANSWERS.get(str(Fields(fact.extra, ["profile"]).raw("profile")).strip().lower()) if fact.extra else None
 
 
 def changes_marks(given: Fact, stored: Fact) -> bool:
-    """Whether a record gives an end or a word on the profile that the stored one does not."""
+    """Tell whether `given` sets `valid_until` or `profile` to another value than `stored` has."""
     new, old = (Fields(fact.extra, _MARKS) for fact in (given, stored))
     return any(new.has(name) and new.raw(name) != old.raw(name) for name in _MARKS)
 
 
 def with_marks(given: Fact, stored: Fact) -> Fact:
-    """The stored fact, with the fields that the record gives."""
+    """Return the stored fact, with its extra fields overridden by those that `given` fills in."""
     named = {field_name(name) for name, value in given.extra.items() if value not in (None, "")}
     kept = {name: value for name, value in stored.extra.items() if field_name(name) not in named}
     return replace(stored, extra=kept | {name: v for name, v in given.extra.items() if field_name(name) in named})
 
 
 def is_standing(fact: Fact) -> bool:
-    """Whether it must be known whatever is asked."""
+    """Tell whether a fact belongs in the profile: it is marked so, or is unmarked, personal and vital."""
     marked = profile_mark(fact)
     return is_vital(fact.text) and is_personal(fact) if marked is None else marked
 
 
 def is_vital(text: str) -> bool:
+    """Tell whether a text mentions something that must never be overlooked, such as an allergy or a diet."""
     return bool(_VITAL.search(text))
 
 

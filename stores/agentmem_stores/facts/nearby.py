@@ -1,4 +1,4 @@
-"""Cosine search over vectors that lie in SQLite. Each scope's are read once, and after that only those that are new."""
+"""Exhaustive cosine search over vectors in SQLite. A scope's vectors are cached, so only new rows are read."""
 
 import json
 from collections import OrderedDict
@@ -13,7 +13,7 @@ from agentmem_stores.collection.records import View
 _KEPT_BYTES, _ROWS_A_READ, _WIDENING = 2**30, 8192, 8
 
 KeyFilter = Callable[[str], Collection[int]]
-"""Given keys as a JSON list, those that still exist and may be found."""
+"""A function that takes keys as a JSON list, and returns those that still exist and may be found."""
 
 
 class _Block:
@@ -31,14 +31,17 @@ class _Block:
 
 
 class VectorScan:
-    """`rows` is SQL that selects a key, a scope and an fp16 vector. A key always names the same vector."""
+    """A search over the SQL query `rows`, which selects a key, a scope and an fp16 vector.
+
+    The vector under a key must never change.
+    """
 
     def __init__(self, database: Database, width: int, rows: str) -> None:
         self._database, self._width, self._rows = database, width, rows
         self._blocks = OrderedDict[str | None, _Block]()
 
-    def nearest(self, query: Array, count: int, view: View, passing: KeyFilter) -> dict[int, float]:
-        """The best `count` products with `query` [width] in the view's scopes, by key, best first."""
+    def nearest(self, query: Array, count: int, view: View, key_filter: KeyFilter) -> dict[int, float]:
+        """Return the `count` highest dot products with `query` [width] in the view's scopes, by key, best first."""
         blocks = [self._block(scope) for scope in ([None] if view.all_scopes else {"", view.scope or ""})]
         keys = np.concatenate([block.keys[: block.count] for block in blocks])
         products = np.concatenate([block.vectors[: block.count] @ query for block in blocks])
@@ -46,7 +49,7 @@ class VectorScan:
         while True:
             top = np.argpartition(-products, size)[:size] if size < len(keys) else np.arange(len(keys))
             top = top[np.lexsort((-keys[top], -products[top]))]
-            passed = set(passing(json.dumps(keys[top].tolist())))
+            passed = set(key_filter(json.dumps(keys[top].tolist())))
             if len(passed) >= count or size >= len(keys):
                 pairs = zip(keys[top].tolist(), products[top].tolist(), strict=True)
                 return dict([pair for pair in pairs if pair[0] in passed][:count])
@@ -66,7 +69,7 @@ class VectorScan:
 
 
 def unpacked(database: Database, packed: Sequence[bytes], width: int) -> Array:
-    """[N, width]"""
+    """Turn fp16 blobs into fp32 vectors [N, width]."""
     try:
         return np.frombuffer(b"".join(packed), "<f2").reshape(len(packed), width).astype(np.float32)
     except (TypeError, ValueError) as error:

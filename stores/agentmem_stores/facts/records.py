@@ -8,13 +8,17 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Fact
 
 STORED, KNOWN, TRAINED = "stored", "known", "trained"
-"""Where a fact is: in the searchable layer, known to the model already, or trained into the adapter."""
+"""A fact's place: it is in the searchable layer, known to the model already, or trained into the adapter."""
 NON_WRITE, WRITE_NEW, WRITE_UPDATE = "non-write", "write-new", "write-update"
 
 
 @dataclass(frozen=True)
 class Probe:
-    """How to ask for a fact. `questions` are in plain words, the fact's own first; a `cloze` is made of its text."""
+    """The questions that test whether a model knows a fact, and their right `answers`.
+
+    `questions` start with the one in the fact's record. `cloze` is the fact's text with the answer left out. `held_out`
+    is a wording that is never trained on.
+    """
 
     questions: tuple[str, ...]
     answers: tuple[str, ...]
@@ -24,7 +28,10 @@ class Probe:
 
 @dataclass(frozen=True)
 class Claim:
-    """A fact gives `values`, all names of one thing, to a `topic`. If it is `exclusive`, no other can hold with it."""
+    """A fact's statement that `topic` has a value. `values` are different names for that one value.
+
+    An `exclusive` claim cannot hold together with another value for the same topic.
+    """
 
     topic: str
     values: tuple[str, ...]
@@ -33,7 +40,11 @@ class Claim:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`by` is `rule`, `probe`, `audit`, `small` or `large`. `mistaken` says that an audit overruled the router."""
+    """The routing decision on a fact.
+
+    `by` names what decided: `rule`, `probe`, `audit`, `small` or `large`. `mistaken` means that an audit overruled the
+    router.
+    """
 
     label: str
     by: str
@@ -46,8 +57,9 @@ class Verdict:
 class LedgerEntry:
     """A fact in the ledger. `key` is its order of arrival; `label` is None until it is routed.
 
-    It holds from `since` and before `until`. `replaces` and `successor` are keys of its neighbours in time.
-    `is_standing` puts it in the profile. `turns` are the ids of those that it was taken from.
+    It holds from `since` and before `until`. `replaces` is the key of the fact that it superseded, and `successor` the
+    key of the fact that superseded it. `is_standing` means that it is in the profile. `turns` are the ids of the turns
+    that it was taken from.
     """
 
     key: int
@@ -69,12 +81,12 @@ class LedgerEntry:
 
     @property
     def date(self) -> str:
-        """When it began to hold, or else when it came."""
+        """The time when the fact began to hold, or else when it arrived."""
         return self.fact.valid_from or self.arrived
 
     @property
     def fields(self) -> dict[str, Any]:
-        """What filters see, and a hit shows."""
+        """The metadata that filters test and that a search hit shows."""
         known = {"kind": "fact", "date": self.date, "profile": self.is_standing, "turns": list(self.turns)}
         return known | self.fact.extra | {"subject": self.fact.subject, "relation": self.fact.relation}
 
@@ -93,7 +105,7 @@ class Round:
 
 
 def fact_hash(fact: Fact) -> str:
-    """Unknown fields are left out, so that a new export of the same facts changes nothing."""
+    """Hash a fact without its unknown fields, so that a new export of the same facts changes nothing."""
     return content_hash({name: value for name, value in asdict(fact).items() if name != "extra"})
 
 

@@ -20,7 +20,10 @@ _UNDONE = "the adapter that knew it was rolled back"
 
 @dataclass(frozen=True)
 class RoundOutcome:
-    """What a round found, by fact key. `places` has the place and the reason for each fact that it examined."""
+    """The new adapter of a consolidation, and its results by fact key.
+
+    `taught` are the facts trained on, and `places` has the new place and its reason for each fact that was tested.
+    """
 
     files: AdapterFiles
     last_key: int
@@ -31,7 +34,7 @@ class RoundOutcome:
 
 @dataclass(frozen=True)
 class RolledBack:
-    """`skipped` are versions between, whose adapters are gone."""
+    """The result of a rollback. `skipped` are the versions passed over because their adapters were unusable."""
 
     version: int
     restored: int
@@ -41,19 +44,19 @@ class RolledBack:
 
 @contextmanager
 def round_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """One change of adapter at a time. It is not the store's lock, so routing and asking go on."""
+    """Admit one change of adapter at a time. This is not the store's write lock, so routing and asking go on."""
     FactStore(path).close()
     with write_lock(adapter_path(path, 0).parent, on_wait):
         yield
 
 
 def commit_round(writer: FactWriter, outcome: RoundOutcome) -> int:
-    """The adapter and the places change together. Returns the new version."""
+    """Store the new adapter and the facts' new places in one transaction. Return the new version."""
     database = writer.database
     with writer.change() as touched:
         writer.surviving(outcome.places)
         taught = writer.surviving(outcome.taught)
-        is_tainted = len(taught) < len(outcome.taught)  # one was forgotten during training
+        is_tainted = len(taught) < len(outcome.taught)  # a fact was forgotten during training
         database.run("UPDATE rounds SET checksum = NULL WHERE tainted")
         version: int = database.value(
             "INSERT INTO rounds (last_key, tainted) VALUES (?, ?) RETURNING version", outcome.last_key, is_tainted
@@ -65,8 +68,8 @@ def commit_round(writer: FactWriter, outcome: RoundOutcome) -> int:
         database.connection.executemany("INSERT INTO taught VALUES (?, ?)", ((key, version) for key in taught))
         for key, probe in outcome.probes.items():
             writer.keep_probe(key, probe)
-        cold = database.column(f"SELECT key FROM facts WHERE place != 'stored' AND {IN_FORCE}", writer.now())
-        for key, (place, reason) in (dict.fromkeys(cold, (STORED, _UNEXAMINED)) | dict(outcome.places)).items():
+        in_weights = database.column(f"SELECT key FROM facts WHERE place != 'stored' AND {IN_FORCE}", writer.now())
+        for key, (place, reason) in (dict.fromkeys(in_weights, (STORED, _UNEXAMINED)) | dict(outcome.places)).items():
             changes = "key = ? AND (place != ? OR place = 'stored')"
             database.run(
                 f"INSERT INTO moves SELECT ?, key, place, reason FROM facts WHERE {changes}", version, key, place
@@ -81,15 +84,19 @@ def rollback(path: Path, on_wait: Callable[[], None] = lambda: None) -> RolledBa
     with round_lock(path, on_wait), open_writer(path) as writer:
         if not (rounds := writer.rounds()):
             raise InputError(f"{path} has no consolidation to roll back")
-        version = next((own.version for own in reversed(rounds[:-1]) if _is_usable(path, own)), 0)
+        version = next((round.version for round in reversed(rounds[:-1]) if _is_usable(path, round)), 0)
         before = writer.count()
         undo_after(writer, version)
-        skipped = [own.version for own in rounds[:-1] if own.version > version]
+        skipped = [round.version for round in rounds[:-1] if round.version > version]
         return RolledBack(version, max(0, writer.count() - before), writer.count(), skipped)
 
 
 def undo_after(writer: FactWriter, version: int) -> None:
-    """Facts routed since stay. Those that only a later adapter was seen to know become searchable."""
+    """Undo every round after `version`.
+
+    Facts that were routed since then stay in the ledger, and those that only a later adapter was seen to know become
+    searchable.
+    """
     database = writer.database
     with writer.change() as touched:
         moves = database.run("SELECT place, reason, fact FROM moves WHERE version > ? ORDER BY version DESC", version)
@@ -104,7 +111,7 @@ def undo_after(writer: FactWriter, version: int) -> None:
 
 
 def start_again(writer: FactWriter, identity: ModelIdentity, location: str) -> None:
-    """For another model: no adapter, no labels, and every fact searchable until it is routed again."""
+    """Reset the store for another model: drop all adapters and labels, and make every fact searchable again."""
     with writer.change() as touched:
         for table in ("moves", "taught", "samples", "rounds"):
             writer.database.run(f"DELETE FROM {table}")

@@ -1,6 +1,7 @@
 """The tables that a fact store has beside those of a collection."""
 
-# `listed` is a fact's id in the searchable layer while it is there. `judged_at` is the version that last placed it.
+# `listed` is a fact's id in the searchable layer while it is there.
+# `judged_at` is the version of the adapter that was in use when the fact was routed.
 FIRST_TABLES = """
 CREATE TABLE facts (
     key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, hash TEXT NOT NULL UNIQUE, scope TEXT NOT NULL,
@@ -35,9 +36,10 @@ CREATE VIRTUAL TABLE fact_words USING fts5(
 );
 """
 
-# A turn's `exchange` is the key of the user's turn that it is or answers, and `previous` that of the exchange before.
-# `digest` and `occurrence` know it again in a longer copy of its conversation. `is_read` says that a model has read it.
-# `routed` has how often each fact stood in a file when that was last routed.
+# Format 2 added these tables. A turn's `exchange` is the key of the user's turn that opens its exchange, and `previous`
+# is the key of the exchange before. `digest` and `occurrence` identify the turn in a longer copy of its conversation.
+# `is_read` means that no model needs to write facts from it any more.
+# `routed` counts how often each fact occurred in a file when that file was last routed.
 _SECOND_TABLES = """
 CREATE TABLE {schema}.turns (
     key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, scope TEXT NOT NULL, conversation TEXT NOT NULL,
@@ -75,4 +77,4 @@ CREATE INDEX facts_unrouted ON facts (key) WHERE label IS NULL
 UPGRADE = [*_SECOND_TABLES.format(schema="main").split(";"), *_SECOND_INDEXES.split(";")]
 TABLES = FIRST_TABLES + ";".join(UPGRADE)
 STAND_INS = ["ATTACH ':memory:' AS stand_ins", *_SECOND_TABLES.format(schema="stand_ins").split(";")]
-"""For reading format 1 as it is. SQLite looks in the file first, so these empty tables give way once it is upgraded."""
+"""These empty tables let format 1 be read unchanged. SQLite looks in the file first, so an upgrade hides them."""

@@ -1,4 +1,4 @@
-"""Which fact about a topic holds when. It follows from the ledger alone, in whatever batches the facts came."""
+"""Working out when each fact on a topic holds. The result depends on the ledger alone, not on how it was batched."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,12 +8,12 @@ from itertools import groupby, pairwise
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
 
-_MEMBERS = """
+_EXCLUSIVE_CLAIMS = """
 SELECT key, value, valid_from, arrived, subject FROM claims JOIN facts ON key = claims.fact
 WHERE topic = ? AND claims.scope = ? AND exclusive ORDER BY key
 """
 _END = "(SELECT until FROM fact_ends WHERE fact = facts.key)"
-_GATHER = f"""
+_COPY_TIMES_TO_FACT = f"""
 UPDATE facts SET (since, until, replaces, successor) = (
     SELECT max(coalesce(facts.valid_from, ''), coalesce(max(since), '')),
         coalesce(min(min(until), {_END}), min(until), {_END}),
@@ -21,7 +21,7 @@ UPDATE facts SET (since, until, replaces, successor) = (
     FROM claims WHERE claims.fact = facts.key
 ) WHERE key = ?
 """
-_OPEN = """
+_OPEN_CLAIMS = """
 SELECT topic, claims.scope, key, value FROM claims JOIN facts ON key = claims.fact
 WHERE NOT exclusive AND facts.successor IS NULL AND {} ORDER BY topic, claims.scope, key
 """
@@ -42,74 +42,77 @@ class TimelineClaim:
     successor: int | None = None
 
 
-def arrange(members: Sequence[TimelineClaim]) -> list[TimelineClaim]:
-    """From order of arrival to order in time: by `valid_from`, then by arrival.
+def arrange(claims: Sequence[TimelineClaim]) -> list[TimelineClaim]:
+    """Sort claims, given in order of arrival, by `valid_from` and then by arrival, and fill in when each holds.
 
     A fact with no date comes after all that held when it arrived. Facts with the same value do not end each other.
     """
     places, reached, ahead = {}, "", list[str]()
-    for member in members:
-        if member.valid_from and member.valid_from > member.arrived:
-            ahead.append(member.valid_from)
-        elif member.valid_from:
-            reached = max(reached, member.valid_from)
+    for claim in claims:
+        if claim.valid_from and claim.valid_from > claim.arrived:
+            ahead.append(claim.valid_from)
+        elif claim.valid_from:
+            reached = max(reached, claim.valid_from)
         else:
-            reached = max([reached, *(date for date in ahead if date <= member.arrived)])
-        places[member.key] = (member.valid_from or reached, member.key)
-    ordered = sorted(members, key=lambda member: places[member.key])
-    for member in ordered:
-        member.since = member.valid_from or ""
-    for before, member in pairwise(ordered):
-        is_change = not before.values & member.values
-        member.replaces = before.key if is_change else None
-        member.since = member.valid_from or (member.arrived if is_change else before.since)
-    for after, member in pairwise(reversed(ordered)):
+            reached = max([reached, *(date for date in ahead if date <= claim.arrived)])
+        places[claim.key] = (claim.valid_from or reached, claim.key)
+    ordered = sorted(claims, key=lambda claim: places[claim.key])
+    for claim in ordered:
+        claim.since = claim.valid_from or ""
+    for before, claim in pairwise(ordered):
+        is_change = not before.values & claim.values
+        claim.replaces = before.key if is_change else None
+        claim.since = claim.valid_from or (claim.arrived if is_change else before.since)
+    for after, claim in pairwise(reversed(ordered)):
         if after.replaces is None:
-            member.successor, member.until = after.successor, after.until
+            claim.successor, claim.until = after.successor, after.until
         else:
-            member.successor, member.until = after.key, min(after.since, after.until or after.since)
+            claim.successor, claim.until = after.key, min(after.since, after.until or after.since)
     return ordered
 
 
 def settle(database: Database, topics: Iterable[tuple[str, str]], keys: Iterable[int] = ()) -> set[int]:
-    """Work out these (topic, scope) pairs anew, and these facts. Returns the keys of all that may have changed."""
+    """Recompute the timelines of these (topic, scope) pairs and of these facts.
+
+    Return the keys of all facts whose times may have changed.
+    """
     touched = set(keys)
     for topic, scope in topics:
-        rows = database.run(_MEMBERS, topic, scope)
-        members = [TimelineClaim(key, frozenset(json.loads(value)), *rest) for key, value, *rest in rows]
-        for member in (own for group in _by_subject(members) for own in arrange(group)):
+        rows = database.run(_EXCLUSIVE_CLAIMS, topic, scope)
+        claims = [TimelineClaim(key, frozenset(json.loads(value)), *rest) for key, value, *rest in rows]
+        for claim in (claim for group in _by_subject(claims) for claim in arrange(group)):
             database.run(
                 "UPDATE claims SET since = ?, until = ?, replaces = ?, successor = ? "
                 "WHERE topic = ? AND scope = ? AND fact = ?",
-                *(member.since, member.until, member.replaces, member.successor, topic, scope, member.key),
+                *(claim.since, claim.until, claim.replaces, claim.successor, topic, scope, claim.key),
             )
-            touched.add(member.key)
-    database.connection.executemany(_GATHER, ((key,) for key in touched))
+            touched.add(claim.key)
+    database.connection.executemany(_COPY_TIMES_TO_FACT, ((key,) for key in touched))
     return touched
 
 
 def unsure_pairs(database: Database, keys: Collection[int] | None = None) -> list[tuple[int, int]]:
-    """Keys of facts that both stay, though the later may be meant to replace the earlier.
+    """Return the keys of each pair of facts that both stay, though the later may be meant to replace the earlier.
 
-    With `keys`, only on the topics of those facts.
+    Given `keys`, look only at the topics of those facts.
     """
     on_topic = f"(topic, claims.scope) IN (SELECT topic, scope FROM claims WHERE fact {LISTED})"
     condition, values = ("1", []) if keys is None else (on_topic, [json.dumps([*keys])])
     pairs: set[tuple[int, int]] = set()
-    for _, rows in groupby(database.each(_OPEN.format(condition), *values), lambda row: row[:2]):
+    for _, rows in groupby(database.each(_OPEN_CLAIMS.format(condition), *values), lambda row: row[:2]):
         pairs |= {(a[2], b[2]) for a, b in pairwise(rows) if not set(json.loads(a[3])) & set(json.loads(b[3]))}
     return sorted(pairs)
 
 
 def paired_keys(database: Database, keys: Collection[int] | None = None) -> set[int]:
-    """Of every fact that is in an unsure pair."""
+    """Return the key of every fact that is in an unsure pair."""
     return {key for pair in unsure_pairs(database, keys) for key in pair}
 
 
-def _by_subject(members: list[TimelineClaim]) -> Iterator[list[TimelineClaim]]:
-    """The same question about two subjects that the user tells apart is two topics."""
-    if len({member.subject for member in members} - {""}) < 2:
-        yield members
+def _by_subject(claims: list[TimelineClaim]) -> Iterator[list[TimelineClaim]]:
+    """Split a topic's claims by subject if their records name several, since each subject has a timeline."""
+    if len({claim.subject for claim in claims} - {""}) < 2:
+        yield claims
         return
-    for _, group in groupby(sorted(members, key=lambda member: member.subject), lambda member: member.subject):
+    for _, group in groupby(sorted(claims, key=lambda claim: claim.subject), lambda claim: claim.subject):
         yield list(group)

@@ -18,7 +18,10 @@ _TURNS = "SELECT key, id, scope, conversation, exchange, role, speaker, date, so
 
 @dataclass(frozen=True)
 class Turn:
-    """`exchange` is the key of the turn that opens its exchange. `date` is when it was said, or else when it came."""
+    """A stored turn.
+
+    `exchange` is the key of the turn that opens its exchange. `date` is when it was said, or else when it was stored.
+    """
 
     key: int
     id: str
@@ -34,14 +37,14 @@ class Turn:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """What filters see, and a hit shows."""
+        """The metadata that filters test and that a search hit shows."""
         known = {name: getattr(self, name) for name in ("conversation", "role", "speaker", "date")}
         return self.metadata | {"kind": "turn", **known}
 
 
 @dataclass(frozen=True)
 class TurnPassage:
-    """As much of a turn as the encoder reads at once."""
+    """A piece of a turn that is short enough for the encoder to read at once."""
 
     key: int
     turn: int
@@ -52,7 +55,7 @@ class TurnPassage:
 
 
 class Turns:
-    """Call it inside the store's `reading` block. `until` leaves out what was said after that moment."""
+    """Queries on a store's turns, for use inside its `reading` block. An `until` hides turns after that moment."""
 
     def __init__(self, database: Database, width: int) -> None:
         self._database, self._width = database, width
@@ -68,7 +71,7 @@ class Turns:
         return bool(self._database.value(f"SELECT 1 FROM turns WHERE {condition} LIMIT 1", *values))
 
     def select(self, condition: str = "1", *values: object) -> list[Turn]:
-        """In order of arrival. `condition` is SQL over `turns`."""
+        """Return the turns that meet a SQL `condition` on `turns`, in order of arrival."""
         rows = self._database.run(f"{_TURNS} WHERE {condition} ORDER BY key", *values)
         return [Turn(*row[:-1], json.loads(row[-1])) for row in rows]  # type: ignore[call-arg]
 
@@ -76,28 +79,28 @@ class Turns:
         return {turn.key: turn for turn in self.select(f"key {LISTED}", json.dumps([*keys]))}
 
     def unread(self, keys: Collection[int]) -> list[Turn]:
-        """Those of these that a user said, and that no model has written facts from."""
+        """Return the user turns among these keys that no model has written facts from yet."""
         return self.select(f"key {LISTED} AND NOT is_read", json.dumps([*keys]))
 
     def mark_read(self, keys: Collection[int]) -> None:
         self._database.run(f"UPDATE turns SET is_read = 1 WHERE key {LISTED}", json.dumps([*keys]))
 
     def nearest(self, query: Array, count: int, view: View, role: str, until: str | None) -> dict[int, float]:
-        """By the keys of passages."""
-        return self._nearby[role].nearest(query, count, view, lambda keys: self._passing(keys, view, until))
+        """Return the `count` highest dot products of this role's passages with `query` [width], by passage key."""
+        return self._nearby[role].nearest(query, count, view, lambda keys: self._visible_keys(keys, view, until))
 
     def matching(self, text: str, count: int, view: View, until: str | None) -> dict[int, float]:
-        """BM25 by the keys of passages."""
-        among = RowFilter("CROSS JOIN passages ON key = passage_words.rowid", *view.scope_condition("passages"))
-        scores = self._words.approximate(text, count, ALL_ROWS if view.all_scopes else among)
-        return {key: scores[key] for key in self._passing(json.dumps([*scores]), view, until)}
+        """Return the best BM25 scores, by passage key."""
+        row_filter = RowFilter("CROSS JOIN passages ON key = passage_words.rowid", *view.scope_condition("passages"))
+        scores = self._words.approximate(text, count, ALL_ROWS if view.all_scopes else row_filter)
+        return {key: scores[key] for key in self._visible_keys(json.dumps([*scores]), view, until)}
 
     def said_in(self, periods: Sequence[str], count: int, view: View, until: str | None) -> list[int]:
-        """Keys of the latest passages whose dates match one of these GLOB patterns."""
+        """Return the keys of the latest passages whose dates match one of these GLOB patterns."""
         condition, values = view.scope_condition("turns")
         sql = f"""SELECT key FROM passages WHERE exchange IN (SELECT exchange FROM turns WHERE {condition}
                   AND ({" OR ".join(["date GLOB ?"] * len(periods))}) ORDER BY key DESC LIMIT ?)"""
-        return self._passing(json.dumps(self._database.column(sql, *values, *periods, count)), view, until)
+        return self._visible_keys(json.dumps(self._database.column(sql, *values, *periods, count)), view, until)
 
     def exchanges_of(self, passages: Iterable[int]) -> dict[int, int]:
         return dict(
@@ -105,7 +108,7 @@ class Turns:
         )
 
     def beside(self, exchanges: Collection[int]) -> list[tuple[int, int]]:
-        """Each pair of consecutive exchanges that has one of these."""
+        """Return each pair of consecutive exchanges that includes one of these."""
         sql = f"SELECT previous, key FROM turns WHERE previous {LISTED} OR (key {LISTED} AND previous)"
         return self._database.run(sql, *[json.dumps([*exchanges])] * 2)
 
@@ -119,12 +122,12 @@ class Turns:
         sql = f"SELECT key, turn, exchange, role, text, vector FROM passages WHERE {column} {LISTED} ORDER BY key"
         rows = self._database.run(sql, json.dumps([*keys]))
         if until or view.is_filtered:
-            passed = set(self._passing(json.dumps([row[0] for row in rows]), view, until))
+            passed = set(self._visible_keys(json.dumps([row[0] for row in rows]), view, until))
             rows = [row for row in rows if row[0] in passed]
         vectors = unpacked(self._database, [row[-1] for row in rows], self._width)
         return [TurnPassage(*row[:-1], vector) for row, vector in zip(rows, vectors, strict=True)]  # type: ignore[call-arg]
 
-    def _passing(self, keys: str, view: View, until: str | None) -> list[int]:
+    def _visible_keys(self, keys: str, view: View, until: str | None) -> list[int]:
         sql = f"""SELECT passages.key, turn FROM passages CROSS JOIN turns ON turns.key = turn
                   WHERE passages.key {LISTED} AND (? OR date <= ?)"""
         rows = self._database.run(sql, keys, until is None, until)

@@ -1,4 +1,4 @@
-"""Changing a fact store. Each change to the ledger brings the searchable layer along in the same transaction."""
+"""Changing a fact store. Each change to the ledger updates the searchable layer in the same transaction."""
 
 import json
 import shutil
@@ -43,9 +43,11 @@ _FROM_A_TURN = (WRITE_NEW, "rule", "it was taken from a conversation")
 
 @dataclass(frozen=True)
 class Arrival:
-    """`subject` is the given one in a form that compares, or empty. `turn` is the key of one that it was taken from.
+    """A fact on its way into the ledger.
 
-    A fact that `returns` is in the ledger already, and is now said again after what followed it.
+    `subject` is the record's subject, normalised for comparison, or empty. `turn` is the key of the turn that the fact
+    was taken from. `returns` means that the ledger has the fact already, and that it is now stated again after a later
+    fact.
     """
 
     fact: Fact
@@ -58,7 +60,7 @@ class Arrival:
 
 @dataclass(frozen=True)
 class RouterSample:
-    """A probed fact, for the router to learn from. The features are fp32."""
+    """A training example for the router: the result of probing a fact, and each model's fp32 features of it."""
 
     need: float
     stale: float
@@ -72,8 +74,8 @@ def create_store(path: Path, space: Space) -> None:
 
 @contextmanager
 def open_writer(path: Path) -> Iterator["FactWriter"]:
-    """Hold it only for a change, never while a model runs."""
-    FactStore(path).close()  # before the lock, which would make the folder
+    """Lock the store for writing. Hold the lock only for a change, and never while a model runs."""
+    FactStore(path).close()  # this refuses a missing store before the lock would create its folder
     with write_lock(path), FactWriter(path, KIND) as writer:
         remove_unlisted_adapters(writer)
         writer.upgrade()
@@ -83,7 +85,10 @@ def open_writer(path: Path) -> Iterator["FactWriter"]:
 class FactWriter(CollectionWriter, FactStore):
     @contextmanager
     def change(self, *, erase: bool = False) -> Iterator[set[int]]:
-        """The caller adds the key of each fact whose place or time it changes."""
+        """Run the block as one transaction, which ends by updating the searchable layer.
+
+        The caller adds to the yielded set the key of each fact whose place or time it changes.
+        """
         touched: set[int] = set()
         with self._changing(erase=erase):
             yield touched
@@ -93,7 +98,7 @@ class FactWriter(CollectionWriter, FactStore):
         remove_unlisted_adapters(self)
 
     def upgrade(self) -> None:
-        """From format 1, whose facts kept their `valid_until` and did not act on it."""
+        """Upgrade a store from format 1, which stored each fact's `valid_until` but did not act on it."""
         if self.database.setting("format", int) == 1:
             with self.change() as touched:
                 for statement in UPGRADE:
@@ -103,16 +108,16 @@ class FactWriter(CollectionWriter, FactStore):
                     touched |= settle(self.database, (), [entry.key] if self._mark(entry.key, entry.fact) else [])
 
     def add(self, arrivals: Sequence[Arrival], vectors: Array) -> None:
-        """A fact is searchable from the moment it arrives, until routing shows that it need not be."""
+        """Add facts to the ledger. Each is searchable from now on, until routing shows that it need not be."""
         with self.change() as touched:
             touched |= self.insert(arrivals, vectors)
 
     def insert(self, arrivals: Sequence[Arrival], vectors: Array) -> set[int]:
-        """`add`, inside a change. Returns the keys to tell it of."""
+        """Do what `add` does, inside an open `change`. Return the keys to add to that change's set."""
         execute, keys, topics, now = self.database.connection.execute, [], set(), self.now()
         for arrival, vector in zip(arrivals, vectors.astype("<f2"), strict=True):
             fact, hash, scope = arrival.fact, fact_hash(arrival.fact), arrival.fact.scope or ""
-            if arrival.returns:  # a hash names a fact's latest arrival
+            if arrival.returns:  # hashes are unique, so the earlier arrival gives up its hash
                 execute("UPDATE facts SET hash = hash || '@' || key WHERE hash = ?", (hash,))
             elif known := execute("SELECT key FROM facts WHERE hash = ?", (hash,)).fetchone():
                 sql = "INSERT OR IGNORE INTO fact_turns SELECT fact, ?1 FROM fact_turns WHERE fact = ?2 AND ?1"
@@ -152,27 +157,30 @@ class FactWriter(CollectionWriter, FactStore):
                 touched |= settle(self.database, (), [key])
             unroute(self, touched)
 
-    def keep_beside(self, keys: Collection[int], versions: Collection[str]) -> None:
-        """These facts no longer supersede any, nor are they superseded, except on the topics of their `versions`."""
-        listed, database = (json.dumps([*keys]), json.dumps([*versions])), self.database
-        theirs = f"exclusive AND fact {LISTED} AND topic NOT {LISTED}"
+    def keep_beside(self, keys: Collection[int], version_topics: Collection[str]) -> None:
+        """Stop these facts from superseding others and from being superseded, except on `version_topics`.
+
+        Those are the topics that tie together the versions of one id.
+        """
+        listed, database = (json.dumps([*keys]), json.dumps([*version_topics])), self.database
+        their_claims = f"exclusive AND fact {LISTED} AND topic NOT {LISTED}"
         with self.change() as touched:
-            topics = database.run(f"SELECT DISTINCT topic, scope FROM claims WHERE {theirs}", *listed)
+            topics = database.run(f"SELECT DISTINCT topic, scope FROM claims WHERE {their_claims}", *listed)
             loosened = "exclusive = 0, since = '', until = NULL, replaces = NULL, successor = NULL"
-            database.run(f"UPDATE claims SET {loosened} WHERE {theirs}", *listed)
+            database.run(f"UPDATE claims SET {loosened} WHERE {their_claims}", *listed)
             ended = database.column(f"SELECT key FROM facts WHERE successor {LISTED}", listed[0])
             touched |= settle(database, topics, keys)
             unroute(self, [*ended, *keys])
 
     def note_routed(self, files: Mapping[str, Mapping[str, int]]) -> None:
-        """How often each fact, by hash, stands in each file."""
+        """Record how often each fact, by hash, occurs in each file."""
         with self.database.transaction(write=True):
             self.database.run(f"DELETE FROM routed WHERE origin {LISTED}", json.dumps([*files]))
             rows = ((origin, *row) for origin, counts in files.items() for row in counts.items())
             self.database.connection.executemany("INSERT INTO routed VALUES (?, ?, ?)", rows)
 
     def _mark(self, key: int, fact: Fact) -> bool:
-        """Returns whether the fact has an end."""
+        """Store the fact's end and its place in the profile, if it has them. Return whether it has an end."""
         with suppress(ValueError):  # new records are checked, but a field that format 1 never read may hold anything
             if is_standing(fact):
                 self.database.run("INSERT INTO profile VALUES (?, ?)", key, fact.scope or "")
@@ -182,18 +190,18 @@ class FactWriter(CollectionWriter, FactStore):
         return False
 
     def judge(self, verdicts: Mapping[int, Verdict], samples: Mapping[int, RouterSample]) -> None:
-        """A fact that was forgotten meanwhile stays so."""
+        """Store routing verdicts and the router's new training examples. Facts forgotten meanwhile are skipped."""
         with self.change() as touched:
             version = self.version
             for key in self.surviving(verdicts):
-                own = verdicts[key]
+                verdict = verdicts[key]
                 self.database.run(
                     "UPDATE facts SET place = ?, label = ?, decided_by = ?, reason = ?, mistaken = ?, judged_at = ? "
                     "WHERE key = ?",
-                    KNOWN if own.label == NON_WRITE else STORED,
-                    *(own.label, own.by, own.reason, own.mistaken, version, key),
+                    KNOWN if verdict.label == NON_WRITE else STORED,
+                    *(verdict.label, verdict.by, verdict.reason, verdict.mistaken, version, key),
                 )
-                self.keep_probe(key, own.probe)
+                self.keep_probe(key, verdict.probe)
                 if sample := samples.get(key):
                     self.database.run(
                         "INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?, ?)", version, key, *vars(sample).values()
@@ -201,7 +209,10 @@ class FactWriter(CollectionWriter, FactStore):
                 touched.add(key)
 
     def surviving(self, keys: Collection[int]) -> list[int]:
-        """Of facts that a model has just worked on. If one was forgotten meanwhile, its replies are erased too."""
+        """Return those of these facts that still exist, after a model has worked on them.
+
+        If any was forgotten meanwhile, empty the cache, which may now hold replies about it.
+        """
         found = self.database.column(f"SELECT key FROM facts WHERE key {LISTED}", json.dumps(list(keys)))
         if len(found) < len(keys):
             shutil.rmtree(self.cache.folder, ignore_errors=True)
@@ -212,7 +223,7 @@ class FactWriter(CollectionWriter, FactStore):
             self.database.run("UPDATE facts SET probe = ? WHERE key = ?", json.dumps(asdict(probe)), key)
 
     def set_model(self, role: str, identity: ModelIdentity, location: str) -> None:
-        """Labels belong to the models that they were measured on, so a new one starts without."""
+        """Record the `model` or the `small` one. Another model drops the router's examples, which do not carry over."""
         with self.database.transaction(write=True):
             if (known := self.model(role)) is None or known[0].fingerprint != identity.fingerprint:
                 self.database.run("DELETE FROM samples")
@@ -227,7 +238,7 @@ class FactWriter(CollectionWriter, FactStore):
         self.database.run(f"UPDATE facts SET listed = NULL WHERE key {LISTED}", listed)
 
     def _relist(self, entries: Sequence[LedgerEntry]) -> None:
-        """These are in the searchable layer and should not be, or the other way round."""
+        """Remove from the searchable layer those of these facts that are in it, and add those that are not."""
         keys = json.dumps([entry.key for entry in entries])
         leaving = set(self.database.column(f"SELECT key FROM facts WHERE key {LISTED} AND listed > ''", keys))
         self.unlist(leaving)
@@ -240,7 +251,7 @@ class FactWriter(CollectionWriter, FactStore):
 
     def _listing(self, entry: LedgerEntry) -> tuple[Record, list[Chunk]]:
         fact, name = entry.fact, entry.id
-        while self.record(name):  # two scopes may use one id, and so may a fact and its version that is yet to hold
+        while self.record(name):  # two scopes may use one id, and so may a fact and its future version
             name += f"@{entry.key}"
         self.database.run("UPDATE facts SET listed = ? WHERE key = ?", name, entry.key)
         metadata = fact.extra | {"subject": fact.subject, "relation": fact.relation}
@@ -249,7 +260,7 @@ class FactWriter(CollectionWriter, FactStore):
 
 
 def unroute(writer: FactWriter, keys: Collection[int]) -> None:
-    """Inside a change, which the caller tells of these keys."""
+    """Make these facts searchable and unrouted again. Call it inside a `change`, and add the keys to its set."""
     listed = json.dumps(list(keys))
     writer.database.run(f"DELETE FROM moves WHERE fact {LISTED}", listed)
     writer.database.run(
