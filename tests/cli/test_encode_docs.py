@@ -190,7 +190,7 @@ import os, sys
 from agentmem_cli.main import run
 from agentmem_compilers.documents import build
 from agentmem_stores.collection import writing
-build._PASSES_A_SAVE = 1
+build._BATCHES_PER_SAVE = 1
 writing._filterable = lambda record: os.kill(os.getpid(), 9) if record.id == "m30" else ()
 run(sys.argv[1:])
 """
@@ -206,7 +206,7 @@ def test_a_killed_build_shows_the_old_state_and_resumes(agentmem, encode, write)
 
 def test_an_interrupted_build_keeps_what_it_encoded(encode, write, monkeypatch):
     write("a.jsonl", notes(10))
-    monkeypatch.setattr(build, "_PASSES_A_SAVE", 1)
+    monkeypatch.setattr(build, "_BATCHES_PER_SAVE", 1)
     calls, real = iter(range(3)), Encoder.fitted_documents
 
     def three_times(*arguments):

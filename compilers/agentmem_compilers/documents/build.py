@@ -26,14 +26,17 @@ from agentmem_stores.sources.sections import Section
 from agentmem_stores.sources.text import STDIN, read_bytes
 from agentmem_stores.staleness import require_replaceable
 
-# By device: tokens in one pass of the encoder, and tokens between two saves, which is what a kill can cost.
-_PASS_TOKENS = {"cuda": 32_768}
-_SMALL_PASS_TOKENS, _PASSES_A_SAVE = 2048, 48
+# The tokens in one batch depend on the device. Vectors are saved every few batches, so a kill loses little work.
+_BATCH_TOKENS = {"cuda": 32_768}
+_SMALL_BATCH_TOKENS, _BATCHES_PER_SAVE = 2048, 48
 
 
 @dataclass(frozen=True)
 class EncodeResult:
-    """The first four count documents. `chunks` is the store's total, and `encoded` how many the encoder read."""
+    """What a build did. `added`, `updated`, `unchanged` and `removed` count documents.
+
+    `chunks` is the store's total, and `encoded` is the number of chunks that the encoder read in this build.
+    """
 
     added: int
     updated: int
@@ -93,7 +96,7 @@ def _generation(path: Path) -> int | None:
 
 
 def _with_encoder(plan: EncodingPlan) -> EncodeSettings:
-    """The store supplies the encoder that the user did not name."""
+    """Return the settings, with the store's encoder filled in if the user named none."""
     settings = plan.settings
     if settings.models.encoder or plan.generation is None:
         return settings
@@ -124,18 +127,21 @@ def _write(plan: EncodingPlan, runtime: Runtime) -> EncodeResult:
 
 
 def _recipe(plan: EncodingPlan, runtime: Runtime, old: CollectionWriter | None = None) -> tuple[Space, dict[str, Any]]:
-    """The vector space and the settings of a new store. Prompts carry over only with their encoder."""
+    """Return the vector space and the settings of a new store.
+
+    The `old` store's prompts carry over only if the encoder stays the same.
+    """
     settings, files, encoder = plan.settings, runtime.files("encoder"), runtime.encoder
-    own = old.space if old and old.space.encoder.fingerprint == files.identity.fingerprint else encoder
-    query_prompt = own.query_prompt if settings.query_prompt is None else settings.query_prompt
-    document_prompt = own.document_prompt if settings.document_prompt is None else settings.document_prompt
+    defaults = old.space if old and old.space.encoder.fingerprint == files.identity.fingerprint else encoder
+    query_prompt = defaults.query_prompt if settings.query_prompt is None else settings.query_prompt
+    document_prompt = defaults.document_prompt if settings.document_prompt is None else settings.document_prompt
     chunk_tokens = settings.chunk_tokens or (old.database.setting("chunk_tokens", int) if old else DEFAULT_CHUNK_TOKENS)
     space = Space(files.identity, files.location, encoder.width, query_prompt, document_prompt)
     return space, {"chunk_tokens": chunk_tokens}
 
 
 def _spool_stored(plan: EncodingPlan, store: CollectionWriter) -> None:
-    """Documents that are not among the inputs are encoded again from their stored chunks."""
+    """Queue the stored documents that are not among the inputs, to be encoded again from their chunks."""
     removed = set(plan.removed)
     for record in store.records():
         if record.id not in removed and not plan.spool.seen(record.id):
@@ -143,7 +149,7 @@ def _spool_stored(plan: EncodingPlan, store: CollectionWriter) -> None:
 
 
 def _rebuild_target(store: CollectionWriter, space: Space, recipe: dict[str, Any]) -> CollectionWriter:
-    """A second store, which replaces the first once it is whole. One that a killed run left is used again."""
+    """Open a second store, which replaces the first once it is complete. Reuse one that a killed run left."""
     folder = store.path / REBUILD
     try:
         earlier = CollectionWriter(folder, KIND)
@@ -179,24 +185,24 @@ def _split(plan: EncodingPlan, store: CollectionWriter, runtime: Runtime) -> Non
 
 def _encode(plan: EncodingPlan, store: CollectionWriter, runtime: Runtime) -> int:
     encoder, total, done = runtime.encoder, plan.spool.input_count(), 0
-    passes, ahead = tee(_passes(plan, _PASS_TOKENS.get(encoder.device.type, _SMALL_PASS_TOKENS)))
+    batches, ahead = tee(_batches(plan, _BATCH_TOKENS.get(encoder.device.type, _SMALL_BATCH_TOKENS)))
     calls = (([text for _, text in batch], store.space.document_prompt, len(batch)) for batch in ahead)
     hashes, vectors = list[str](), []
     runtime.progress(Step("encoding", 0, total))
-    for batch, encoded in zip(passes, spread(encoder.fitted_documents, calls), strict=True):
+    for batch, encoded in zip(batches, spread(encoder.fitted_documents, calls), strict=True):
         vectors.append(encoded)
         hashes += [hash for hash, _ in batch]
         done += len(batch)
-        if len(hashes) >= SHARD_ROWS or len(vectors) == _PASSES_A_SAVE or done == total:
+        if len(hashes) >= SHARD_ROWS or len(vectors) == _BATCHES_PER_SAVE or done == total:
             store.add_vectors(hashes, np.concatenate(vectors))
             hashes, vectors = [], []
         runtime.progress(Step("encoding", done, total))
     return total
 
 
-def _passes(plan: EncodingPlan, tokens_a_pass: int) -> Iterator[list[tuple[str, str]]]:
-    """Batches of (hash, text). Short texts go in larger ones."""
+def _batches(plan: EncodingPlan, batch_tokens: int) -> Iterator[list[tuple[str, str]]]:
+    """Yield batches of (hash, text). Shorter texts go in larger batches."""
     inputs = plan.spool.inputs()
     for hash, tokens, text in inputs:
-        size = plan.settings.batch_size or max(1, min(tokens_a_pass // (tokens + 2), SHARD_ROWS))
+        size = plan.settings.batch_size or max(1, min(batch_tokens // (tokens + 2), SHARD_ROWS))
         yield [(hash, text), *((hash, text) for hash, _, text in islice(inputs, size - 1))]

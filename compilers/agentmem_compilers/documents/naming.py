@@ -1,4 +1,4 @@
-"""The id of a file that is one document: the same from any working folder, and never another file's."""
+"""Choosing the id of a file that is one document. It is unique, and the same from any working folder."""
 
 import os
 from pathlib import Path
@@ -10,27 +10,27 @@ from agentmem_stores.sources.text import STDIN
 
 
 def portable(name: str) -> str:
-    """A file name as text, even where its bytes are not UTF-8."""
+    """Return a file name as valid text, even if its bytes are not UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def origin_of(path: Path, store: Path) -> str:
-    """The way from the store to a source, so that the two can move together. Empty for stdin."""
+    """Return a source's path relative to the store, so that the two can move together. It is empty for stdin."""
     return "" if path == STDIN else portable(Path(os.path.relpath(path.resolve(), store.resolve())).as_posix())
 
 
 def file_id(
     path: Path, name: str, origin: str, scope: str, hash: str, out: Path, spool: Spool, store: Collection | None
 ) -> str:
-    """The id that the file already has. Otherwise `name`, after as many parent folders as make it unique."""
-    parts = [portable(part) for part in Path(os.path.abspath(path)).parts[1:]]  # noqa: PTH100 (keeps links' names)
+    """Return the id that the file already has, or else `name` with as many parent folders as make it unique."""
+    parts = [portable(part) for part in Path(os.path.abspath(path)).parts[1:]]  # noqa: PTH100 (keeps symlinks)
     longer = ("/".join(parts[-count:]) for count in range(name.count("/") + 2, len(parts) + 1))
-    ids = [f"{scope}/{own}" if scope else own for own in (name, *longer)]
+    ids = [f"{scope}/{candidate}" if scope else candidate for candidate in (name, *longer)]
     ids = [id for id in ids if not spool.seen(id)]
     if store:
         known = store.whole_file_ids(origin, scope)
         stored = {id: store.record(id) for id in ids}
-        # A stored document whose file is no longer there has moved here. One with the same bytes surely has.
+        # A stored document may have moved here if its file is gone. A match of contents is surer, so it comes first.
         free = [
             id for id, record in stored.items() if not (record and record.origin and (out / record.origin).exists())
         ]

@@ -30,9 +30,11 @@ _NAMES_SHOWN = 20
 
 @dataclass
 class EncodingPlan:
-    """`generation` is the store's when it was compared, or None if there was none.
+    """The difference between the inputs and the store.
 
-    `conflict` is why the store must be encoded anew, which takes `force`.
+    `generation` is the store's at the time of the comparison, or None if there was no store. `conflict` is the reason
+    why the store must be encoded anew, which needs `force`. `shifted` counts unchanged documents whose source line or
+    name is new, and `prunable` the stored documents that `prune` could remove.
     """
 
     settings: EncodeSettings
@@ -51,7 +53,7 @@ class EncodingPlan:
 
     @property
     def rebuilds(self) -> bool:
-        """Beside `prune`, `force` only confirms the removal, unless there is a conflict."""
+        """Whether everything is encoded anew. With `prune` and no conflict, `force` only confirms the removal."""
         return self.generation is not None and self.settings.force and bool(self.conflict or not self.settings.prune)
 
     @property
@@ -63,7 +65,10 @@ class EncodingPlan:
 def plan_encoding(
     settings: EncodeSettings, progress: Progress = silent, stdin: bytes | None = None, outputs: tuple[Path, ...] = ()
 ) -> Iterator[EncodingPlan]:
-    """`stdin` has the bytes of `-`, if they were read already. `outputs` are never taken for documents."""
+    """Compare the inputs with the store.
+
+    `stdin` has the bytes of `-`, if they were read already. The files in `outputs` are never taken for documents.
+    """
     with ExitStack() as stack:
         plan = EncodingPlan(settings, stack.enter_context(closing(Spool())))
         stack.enter_context(sqlite_errors(settings.out))
@@ -201,7 +206,7 @@ class _Comparison:
                     gone.append(id)
         if settings.prune and not self._skipped_any:
             plan.removed = gone
-        elif gone:  # a part that was skipped may be one of these very documents
+        elif gone:  # if input was skipped, these documents may be in the skipped part
             remedy = "nothing is pruned while input is skipped" if settings.prune else "--prune removes them"
             self._warn(f"{len(gone)} stored document(s) are no longer in these sources, and stay; {remedy}")
 

@@ -12,7 +12,7 @@ DEFAULT_CHUNK_TOKENS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeSettings:
-    """Each field is the flag of the same name. Where one is None, an existing store keeps its own."""
+    """Each field is the flag of the same name. Where a field is None, an existing store keeps its setting."""
 
     paths: Sequence[Path]
     out: Path
