@@ -1,1 +1,1 @@
-"""The fact lifecycle: keep only what the model lacks, then train that in."""
+"""The fact lifecycle: keep searchable only the facts that the model lacks, then train them into an adapter."""

@@ -21,20 +21,27 @@ from agentmem_stores.hashing import content_hash
 
 
 class Adapter:
-    """One at a time on a decoder; `remove` gives the model its own modules back."""
+    """A decoder holds one adapter at a time. `remove` restores the model's original modules."""
 
     def __init__(self, decoder: Decoder, config: dict[str, Any]) -> None:
         self._decoder, self._config = decoder, config
         unnamed: dict[str, Any] = config | {"base_model_name_or_path": None}  # PEFT warns if the model has moved
         self._peft: Any = get_peft_model(decoder.model, LoraConfig(**unnamed))
-        self.parameters = nn.ParameterList([own for own in decoder.model.parameters() if own.requires_grad])
+        self.parameters = nn.ParameterList([weight for weight in decoder.model.parameters() if weight.requires_grad])
         self._name, self._is_removed = "", False
         self._switch(False)
 
     @classmethod
     def new(cls, decoder: Decoder, location: str, rank: int, seed: int) -> "Adapter":
-        """On the MLPs of the upper two thirds, where facts are recalled. The layers below need no gradients."""
-        linear = {name: own for name, own in decoder.layers[-1].named_modules() if isinstance(own, nn.Linear | Conv1D)}
+        """Make an untrained adapter on the MLPs of the upper two thirds of the layers.
+
+        Facts are recalled there, and the layers below then need no gradients.
+        """
+        linear = {
+            name: module
+            for name, module in decoder.layers[-1].named_modules()
+            if isinstance(module, nn.Linear | Conv1D)
+        }
         layers = list(range(len(decoder.layers) // 3, len(decoder.layers)))
         # The experts of a mixture are slices of one parameter [experts, O, I], and not modules.
         experts = [
@@ -55,7 +62,7 @@ class Adapter:
             "bias": "none",
             "target_modules": sorted({name.rpartition(".")[2] for name in targets}),
             "layers_to_transform": layers,
-            "fan_in_fan_out": any(isinstance(own, Conv1D) for own in linear.values()),
+            "fan_in_fan_out": any(isinstance(module, Conv1D) for module in linear.values()),
         }
         # PEFT draws the first weights from the global CPU generator, and then moves them to the model's device.
         with torch.random.fork_rng([]), torch.device("cpu"):
@@ -73,9 +80,11 @@ class Adapter:
         return Adapter.load, (self._decoder, self.files())
 
     def files(self) -> AdapterFiles:
-        """As PEFT saves them. From now on, cached replies are known by these weights."""
+        """Serialise the adapter as PEFT does. From now on, the cache keys of its replies include these weights."""
         weights = get_peft_model_state_dict(self._peft, save_embedding_layers=False)
-        data = safetensors.torch.save({name: own.detach().cpu() for name, own in weights.items()}, {"format": "pt"})
+        data = safetensors.torch.save(
+            {name: weight.detach().cpu() for name, weight in weights.items()}, {"format": "pt"}
+        )
         self._name = content_hash(data)
         return {CONFIG: json.dumps(self._config, indent=2).encode(), WEIGHTS: data}
 

@@ -33,11 +33,11 @@ class Answerer:
 
     @property
     def weights(self) -> Weights | None:
-        """The adapter, on the local model or for an engine."""
+        """The current adapter, either loaded on the local model or as files for an engine."""
         return self.adapter or self._stored
 
     def check(self) -> None:
-        """Refuse another model than the store's, before anything loads."""
+        """Refuse any model but the store's, before anything loads."""
         try:
             self.runtime.files("model")
         except ArtifactError as error:
@@ -46,7 +46,7 @@ class Answerer:
             raise ArtifactError(f"{cause}; use that model, or `agentmem migrate {path} --model NEW`") from error
 
     def claim(self) -> None:
-        """A store that has no model yet takes this one, once it has loaded."""
+        """Load the model, and record it as the store's model if the store has none yet."""
         files, _ = self.runtime.files("model"), self.runtime.decoder
         with open_writer(self.store.path) as writer:
             if known := writer.model():
@@ -55,7 +55,10 @@ class Answerer:
                 writer.set_model("model", files.identity, files.location)
 
     def refresh(self) -> None:
-        """Follow a consolidation or a rollback. Call it in the `reading` block whose facts the model is to go with."""
+        """Load the store's current adapter, if a consolidation or a rollback has changed it.
+
+        Call it in the `reading` block that finds the facts, so that the adapter and the facts belong together.
+        """
         with self.store.reading():
             if (state := self.store.state) == self.state:
                 return
@@ -75,13 +78,13 @@ class Answerer:
         self.state = state
 
     def use(self, adapter: Adapter | None) -> None:
-        """The one in use must be taken off, with None, before another is made."""
+        """Replace the adapter. Pass None to take the old one off the model before a new one is constructed."""
         if self.adapter:
             self.adapter.remove()
         self.adapter = adapter
 
     def release(self) -> None:
-        """Give the model its own modules back, until the next `refresh`."""
+        """Take the adapter off the model until the next `refresh`."""
         self.use(None)
         self.state = None
 
@@ -89,13 +92,13 @@ class Answerer:
         return self.adapter.applied() if self.adapter else nullcontext()
 
     def fits(self, fact: Fact) -> bool:
-        """Whether a probe, with the fact beside it and a reply, has room in the context."""
+        """Tell whether the model's context has room for a probe, the fact and a reply."""
         decoder = self.runtime.decoder
         longest = max([fact.question or "", *fact.paraphrases], key=len)
         return len(decoder.chat.encode_text(2 * fact.text + longest)) + _FRAME_TOKENS < decoder.context
 
     def write(self, requests: Sequence[Request], stage: str | None = None) -> list[str]:
-        """Greedy replies, long enough to repeat the question and answer it. They are cached with the store."""
+        """Generate greedy replies that have room to repeat the question and answer it. The store caches them."""
         chat = self.runtime.decoder.chat
         lengths = [len(chat.encode_text(after_context(request.question))) for request in requests]
         order, replies = sorted(range(len(requests)), key=lengths.__getitem__), dict[int, str]()

@@ -1,4 +1,4 @@
-"""What a fact claims, in a form by which the ledger finds the facts that it replaces."""
+"""Turning a fact into claims, by which the ledger finds the facts that it supersedes."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from agentmem_stores.sources.kinds import Fact
 
 
 def claims_of(fact: Fact, many: Sequence[str] = ()) -> list[Claim]:
-    """`many` adds to the relations that are known to have several values."""
+    """Return every claim that a fact makes. `many` names further relations that can have several values."""
     statement = parse(fact.text)
     question, answer = answered(fact.text) or (None, statement.value if statement else fact.text)
     question = fact.question or question
@@ -37,7 +37,11 @@ def id_topic(fact: Fact) -> str:
 
 
 def _sentence_claims(statement: Statement, values: tuple[str, ...], is_single: bool) -> list[Claim]:
-    """Sentences that share their names and any other word may be about the same thing, and are listed as unsure."""
+    """Return the claims of a parsed sentence.
+
+    Sentences that share their names and one other word may be about the same thing, so they also get a non-exclusive
+    claim, which lists them as unsure.
+    """
     claims = [_claim("sentence", statement.topic, values=values)] if is_single and statement.is_single else []
     words, names = english.bag(statement.about), english.names(statement.about)
     shared = [word for word in words if word.split()[0] not in names] if names else []
@@ -51,10 +55,10 @@ def _sentence_claims(statement: Statement, values: tuple[str, ...], is_single: b
 def _has_many(fact: Fact, phrases: Sequence[str | None], many: Sequence[str]) -> bool:
     relation = english.plain((fact.relation or "").replace("_", " "))
     # Only lower-case words count, so that a name such as Friends says nothing about its relation.
-    said = " ".join([relation, *(phrase.replace(fact.subject or "\0", " ") for phrase in phrases if phrase)])
-    spaced = f" {' '.join(english.tokens(said)).casefold()} "
-    is_named = any(f" {english.plain(own.replace('_', ' '))} " in spaced for own in many)
-    return is_named or bool(english.MANY.search(said))
+    wording = " ".join([relation, *(phrase.replace(fact.subject or "\0", " ") for phrase in phrases if phrase)])
+    spaced = f" {' '.join(english.tokens(wording)).casefold()} "
+    is_named = any(f" {english.plain(name.replace('_', ' '))} " in spaced for name in many)
+    return is_named or bool(english.MANY.search(wording))
 
 
 def _value(text: str) -> str:

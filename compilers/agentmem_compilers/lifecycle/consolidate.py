@@ -1,4 +1,7 @@
-"""A round: train the searchable facts into the adapter, examine every fact, and commit both or neither."""
+"""A round of consolidation: train the searchable facts into the adapter, test the facts, and commit the result.
+
+The new adapter and the facts' new places are committed together or not at all.
+"""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -28,9 +31,11 @@ _ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 64
 
 @dataclass(frozen=True, kw_only=True)
 class ConsolidateResult:
-    """`status` is `trained`, `unchanged`, or `emptied` if the adapter went because all its facts were forgotten.
+    """What a round did.
 
-    Of `examined` facts that were outside the searchable layer, `restored` broke and came back.
+    `status` is `trained`, `unchanged`, or `emptied` if the adapter was removed because all its facts were forgotten.
+    `examined` counts the tested facts that were outside the searchable layer, and `restored` those that the new adapter
+    broke and that are searchable again.
     """
 
     status: str
@@ -48,10 +53,10 @@ class ConsolidateResult:
 
 
 def is_due(path: Path) -> bool:
-    """Whether a fact awaits its first round, or the adapter holds a forgotten one. It loads no model."""
+    """Tell whether a fact awaits its first round, or the adapter holds a forgotten one. No model is loaded."""
     with FactStore(path) as store, store.reading():
-        seen = max([store.unteachable_to, *(own.last_key for own in store.rounds())])
-        return store.holds_forgotten or any(own.key > seen and own.place == STORED for own in _teachable(store))
+        seen = max([store.unteachable_to, *(round.last_key for round in store.rounds())])
+        return store.holds_forgotten or any(entry.key > seen and entry.place == STORED for entry in _trainable(store))
 
 
 def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> ConsolidateResult:
@@ -68,9 +73,9 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
         if not (settings.force or is_due(store.path)):
             return _result(store, "unchanged")
         with store.reading():
-            entries, is_rebuilt = _teachable(store), store.holds_forgotten
+            entries, is_rebuilt = _trainable(store), store.holds_forgotten
             last_key = store.last_key
-        wanted = [own for own in entries if own.place == STORED or (is_rebuilt and own.place == TRAINED)]
+        wanted = [entry for entry in entries if entry.place == STORED or (is_rebuilt and entry.place == TRAINED)]
         if wanted:
             answerer.check()
             answerer.claim()
@@ -80,7 +85,7 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
         with open_writer(store.path) as writer:
             if is_rebuilt:
                 undo_after(writer, 0)
-            else:  # so that the same facts do not load the model again
+            else:  # the next run then need not load the model for the same facts
                 writer.set_unteachable_to(last_key)
         return replace(_result(store, "emptied" if is_rebuilt else "unchanged"), unprobed=len(wanted))
 
@@ -93,7 +98,7 @@ def _round(
     last_key: int,
     is_rebuilt: bool,
 ) -> ConsolidateResult | None:
-    """None if there is nothing to train on."""
+    """Train, test and commit a new adapter. Return None if there is nothing to train on."""
     from agentmem_compilers.lifecycle.adapter import Adapter
     from agentmem_compilers.lifecycle.fit import fit, general_replies, harm
 
@@ -101,12 +106,12 @@ def _round(
     probes = {**_replayed(entries, new, settings.seed), **new}
     facts = {entry.key: entry.fact for entry in entries if entry.key in probes}
     all_probes = [*(entry.probe for entry in entries if entry.probe), *new.values()]
-    lessons = training_batches(facts, probes, new, [own.held_out for own in all_probes if own.held_out], settings)
-    if not lessons:
+    batches = training_batches(facts, probes, new, [probe.held_out for probe in all_probes if probe.held_out], settings)
+    if not batches:
         return None
     prompts = random.Random(0).sample(everyday_prompts(), _ANCHORS + _GENERAL_TESTS)
     anchors = general_replies(
-        decoder, [own for own in prompts[:_ANCHORS] if own not in settings.general][: len(lessons)]
+        decoder, [prompt for prompt in prompts[:_ANCHORS] if prompt not in settings.general][: len(batches)]
     )
     tests = general_replies(decoder, settings.general or prompts[_ANCHORS:])
 
@@ -114,7 +119,7 @@ def _round(
         answerer.refresh()
     if (adapter := answerer.adapter) is None:
         answerer.use(adapter := Adapter.new(decoder, runtime.files("model").location, settings.rank, settings.seed))
-    checkpoint = fit(decoder, adapter, lessons, anchors, settings.learning_rate, store.cache, runtime.progress)
+    checkpoint = fit(decoder, adapter, batches, anchors, settings.learning_rate, store.cache, runtime.progress)
     files = adapter.files()
     if (drift := harm(decoder, adapter, tests)) > settings.max_harm:
         raise GateError(
@@ -122,18 +127,20 @@ def _round(
             f"--max-harm {settings.max_harm}; {store.path} is unchanged. Lower --learning-rate or --epochs"
         )
 
-    # Read again, because routing went on during training.
-    cold = {own.key: own for own in store.entries_in_weights(store.now()) if own.probe}
-    asked = {**{key: own.probe for key, own in cold.items() if own.probe}, **new}
+    # The facts are read again, because routing went on during training.
+    in_weights = {entry.key: entry for entry in store.entries_in_weights(store.now()) if entry.probe}
+    asked = {**{key: entry.probe for key, entry in in_weights.items() if entry.probe}, **new}
     with adapter.applied():
         missed = misses(
-            {key: _exam(own) for key, own in asked.items()}, asked, partial(answerer.write, stage="examining")
+            {key: _test_wordings(probe) for key, probe in asked.items()},
+            asked,
+            partial(answerer.write, stage="examining"),
         )
     with open_writer(store.path) as writer:
-        staying = {own.key for own in writer.stored_entries()} - {own.key for own in _teachable(writer)}
+        staying = {entry.key for entry in writer.stored_entries()} - {entry.key for entry in _trainable(writer)}
         places = {
-            key: _place(own, TRAINED if key in new else cold[key].place, key in cold)
-            for key, own in missed.items()
+            key: _place(wrong, TRAINED if key in new else in_weights[key].place, key in in_weights)
+            for key, wrong in missed.items()
             if key not in staying
         }
         before = writer.searchable_keys()
@@ -141,16 +148,16 @@ def _round(
         after = writer.searchable_keys()
     store.cache.remove(checkpoint)
     result = replace(_result(store, "trained"), trained=len(new), replayed=len(probes) - len(new), harm=drift)
-    return replace(result, evicted=len(before - after), restored=len(after - before), examined=len(cold))
+    return replace(result, evicted=len(before - after), restored=len(after - before), examined=len(in_weights))
 
 
-def _teachable(store: FactStore) -> list[LedgerEntry]:
+def _trainable(store: FactStore) -> list[LedgerEntry]:
     paired, now = paired_keys(store.database), store.now()
-    return [own for own in store.shared_entries_without_end() if not reason_to_stay_searchable(own, paired, now)]
+    return [entry for entry in store.shared_entries_without_end() if not reason_to_stay_searchable(entry, paired, now)]
 
 
 def _probes(answerer: Answerer, entries: Sequence[LedgerEntry]) -> dict[int, Probe]:
-    """For each fact that can be probed: wordings to train on, and one to hold out."""
+    """Return a probe for each fact that can have one, with wordings to train on and one held out."""
     facts = {entry.key: entry.fact for entry in entries if answerer.fits(entry.fact)}
     probes = {entry.key: entry.probe for entry in entries if entry.probe and entry.key in facts}
     write = partial(answerer.write, stage="writing questions")
@@ -159,26 +166,26 @@ def _probes(answerer: Answerer, entries: Sequence[LedgerEntry]) -> dict[int, Pro
 
 
 def _replayed(entries: Sequence[LedgerEntry], new: Mapping[int, Probe], seed: int) -> dict[int, Probe]:
-    """As many known facts as there are new ones, and as many from earlier rounds."""
+    """Sample facts to replay: as many known facts as there are new ones, and as many from earlier rounds."""
     chosen, rng = dict[int, Probe](), random.Random(seed + len(entries))
     for place in (KNOWN, TRAINED):
-        own = [(e.key, e.probe) for e in entries if e.place == place and e.probe and e.key not in new]
-        chosen |= dict(rng.sample(own, min(len(own), max(len(new), _LEAST_REPLAYED))))
+        candidates = [(e.key, e.probe) for e in entries if e.place == place and e.probe and e.key not in new]
+        chosen |= dict(rng.sample(candidates, min(len(candidates), max(len(new), _LEAST_REPLAYED))))
     return chosen
 
 
-def _exam(probe: Probe) -> list[str]:
+def _test_wordings(probe: Probe) -> list[str]:
     if not probe.held_out:
         return routing_wordings(probe)
     # A model that can only recite the fact's sentence often fails when it is asked for less.
     return [probe.held_out, *probe.questions[:1], f"Answer in a few words: {probe.held_out}"]
 
 
-def _place(missed: Mapping[str, str], passing: str, was_cold: bool) -> tuple[str, str]:
+def _place(missed: Mapping[str, str], place_if_right: str, was_in_weights: bool) -> tuple[str, str]:
     if not missed:
-        return passing, "it was trained in, and the model answers it in a wording that it was not trained on"
-    what = "a consolidation broke it" if was_cold else "it was trained on"
-    return STORED, f"{what}, and the model misses {next(iter(missed))!r}"
+        return place_if_right, "it was trained in, and the model answers it in a wording that it was not trained on"
+    cause = "a consolidation broke it" if was_in_weights else "it was trained on"
+    return STORED, f"{cause}, and the model misses {next(iter(missed))!r}"
 
 
 def _result(store: FactStore, status: str) -> ConsolidateResult:

@@ -1,4 +1,4 @@
-"""From facts to the examples of a round."""
+"""Turning facts into the training batches of a round."""
 
 import math
 import random
@@ -19,7 +19,11 @@ _CORRECTED_SHARE, _BATCHES_SORTED = 0.15, 4
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    """One step. A sentence is split where its answer starts, since only what follows is to be learned."""
+    """The examples of one training step.
+
+    `exchanges` are (request, reply). Each of `sentences` is split where its answer starts, since only the second part
+    is learned.
+    """
 
     system: str
     exchanges: Sequence[tuple[Request, str]]
@@ -33,20 +37,23 @@ def training_batches(
     held_out: Collection[str],
     settings: ConsolidateSettings,
 ) -> list[TrainingBatch]:
-    """A `new` fact is taught in all its wordings, and any other replayed in one. No `held_out` wording is used."""
+    """Build the batches of all epochs. No `held_out` wording is used.
+
+    A `new` fact is trained in all its wordings, and any other fact is replayed in one wording an epoch.
+    """
     rng, banned = random.Random(settings.seed), set(map(english.plain, held_out))
     replies = {key: reply_of(fact) for key, fact in facts.items()}
     sentences = [
         (text[:at].rstrip(), text[len(text[:at].rstrip()) :]) for key in new for text, at, _ in [replies[key]] if at
     ]
     answers = [probe.answers[0] for probe in probes.values()]
-    lessons: list[TrainingBatch] = []
+    batches: list[TrainingBatch] = []
     for epoch in range(max(settings.epochs, settings.min_steps)):
-        if epoch >= settings.epochs and len(lessons) >= settings.min_steps:
+        if epoch >= settings.epochs and len(batches) >= settings.min_steps:
             break
         exchanges = []
         for key, (reply, start, end) in replies.items():
-            questions = [own for own in probes[key].questions if english.plain(own) not in banned]
+            questions = [question for question in probes[key].questions if english.plain(question) not in banned]
             # The reply is the fact's whole sentence: however it is asked, the model then recalls from the same words.
             chosen = questions if key in new else rng.sample(questions, min(1, len(questions)))
             exchanges += [(asking(question), reply) for question in chosen]
@@ -57,22 +64,24 @@ def training_batches(
                 corrected = reply[:start] + rng.choice(answers) + reply[end:]
                 context = corrected if start or end < len(reply) else f"{questions[0]} {corrected}"
                 exchanges.append((asking(rng.choice(questions), context), corrected))
-        batches = _batches(exchanges, settings.batch_size, rng)
+        groups = _group_by_length(exchanges, settings.batch_size, rng)
         rng.shuffle(sentences)
-        lessons += [
-            TrainingBatch(rng.choice(_SYSTEMS), batch, sentences[place :: len(batches)])
-            for place, batch in enumerate(batches)
+        batches += [
+            TrainingBatch(rng.choice(_SYSTEMS), batch, sentences[place :: len(groups)])
+            for place, batch in enumerate(groups)
         ]
-    return lessons
+    return batches
 
 
-def _batches(exchanges: list[tuple[Request, str]], size: int, rng: random.Random) -> list[list[tuple[Request, str]]]:
-    """Shuffled, yet of like lengths, because padding costs as much as text."""
+def _group_by_length(
+    exchanges: list[tuple[Request, str]], size: int, rng: random.Random
+) -> list[list[tuple[Request, str]]]:
+    """Shuffle the exchanges into batches of similar lengths, because padding costs as much as text."""
     rng.shuffle(exchanges)
     window, count = size * _BATCHES_SORTED, math.ceil(len(exchanges) / size)
     ordered = [
         exchange
         for start in range(0, len(exchanges), window)
-        for exchange in sorted(exchanges[start : start + window], key=lambda own: len(own[0].question + own[1]))
+        for exchange in sorted(exchanges[start : start + window], key=lambda pair: len(pair[0].question + pair[1]))
     ]
     return [ordered[place * size : (place + 1) * size] for place in rng.sample(range(count), count)]

@@ -1,4 +1,4 @@
-"""What one forward pass over a fact tells of whether a model knows it."""
+"""The router's features: what one forward pass over a fact reveals of whether a model knows it."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ _NO_QUESTION = "State a fact."
 
 @torch.no_grad()
 def fact_features(decoder: Decoder, facts: Sequence[Fact], batch_size: int) -> Array:
-    """[N, SURPRISE + D]: how surprised the model is by each fact as a reply, then its mean hidden state over it."""
+    """Return [N, SURPRISE + D]: how surprised the model is by each fact as a reply, and its mean hidden state."""
     rows, spans = zip(*(_as_reply(decoder, fact) for fact in facts), strict=True)
     order = sorted(range(len(rows)), key=lambda row: len(rows[row].prompt) + len(rows[row].reply))
     features = {}
@@ -30,25 +30,29 @@ def fact_features(decoder: Decoder, facts: Sequence[Fact], batch_size: int) -> A
             states, tokens = reply_states(decoder, [rows[row] for row in batch])  # [R, D], [R]
             logs = decoder.logits(states).log_softmax(dim=-1)  # [R, V]
         nll = -logs.gather(1, tokens[:, None])[:, 0]
-        lead = nll + logs.amax(dim=-1)  # of the model's own choice over the fact's token; 0 where they agree
+        lead = nll + logs.amax(dim=-1)  # how far the model's top token leads the fact's token; 0 where they agree
         values = torch.cat([nll[:, None], lead[:, None], states.float()], dim=1).cpu()
-        for row, own in zip(batch, values.split([len(rows[row].reply) for row in batch]), strict=True):
-            nlls, leads, hidden = own[:, 0].numpy(), own[:, 1].numpy(), own[:, 2:].numpy()
+        for row, per_token in zip(batch, values.split([len(rows[row].reply) for row in batch]), strict=True):
+            nlls, leads, hidden = per_token[:, 0].numpy(), per_token[:, 1].numpy(), per_token[:, 2:].numpy()
             surprise = _surprise(nlls, leads, spans[row], bool(given_questions(facts[row])))
             features[row] = np.concatenate([surprise, hidden.mean(axis=0)])
     return np.stack([features[row] for row in range(len(rows))]).astype("<f4")
 
 
 def _surprise(nll: Array, lead: Array, answer: slice, has_question: bool) -> Array:
-    """The NLL curve at a fixed length, and the answer's own tokens apart, which the curve would blur."""
+    """Resample the NLL curve to a fixed length, and add figures for the answer's tokens, which it would blur."""
     curve = np.interp(np.linspace(0, len(nll) - 1, CURVE_POINTS), np.arange(len(nll)), nll)
-    own, behind = nll[answer], lead[answer].max()
-    sizes = np.log1p(np.array([*curve, nll.mean(), own.sum(), own.mean(), own[0], behind, len(own)]).clip(0))
-    return np.concatenate([sizes, [np.exp(-own.sum()), behind < 1e-6, has_question]])
+    answer_nll, behind = nll[answer], lead[answer].max()
+    sizes = np.log1p(
+        np.array(
+            [*curve, nll.mean(), answer_nll.sum(), answer_nll.mean(), answer_nll[0], behind, len(answer_nll)]
+        ).clip(0)
+    )
+    return np.concatenate([sizes, [np.exp(-answer_nll.sum()), behind < 1e-6, has_question]])
 
 
 def _as_reply(decoder: Decoder, fact: Fact) -> tuple[Forced, slice]:
-    """The fact as the reply to its question, and which of those tokens are the answer."""
+    """Tokenise the fact as the reply to its question, and return the slice of the reply that is the answer."""
     (text, start, end), encode = reply_of(fact), decoder.chat.encode_text
     reply = encode(text)
     first = min(shared_length(encode(text[:start].rstrip()), reply), len(reply) - 1)

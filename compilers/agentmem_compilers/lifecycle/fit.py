@@ -30,7 +30,7 @@ _HARM_BATCH = 8
 
 
 def general_replies(decoder: Decoder, prompts: Sequence[str]) -> list[Forced]:
-    """What the base model says to each."""
+    """Return the base model's reply to each prompt, tokenised for teacher forcing."""
     requests = [asking(prompt) for prompt in prompts]
     replies = write_cached(LocalWriter(decoder), requests, _GENERAL)
     return [
@@ -43,50 +43,50 @@ def general_replies(decoder: Decoder, prompts: Sequence[str]) -> list[Forced]:
 def fit(
     decoder: Decoder,
     adapter: Adapter,
-    lessons: Sequence[TrainingBatch],
+    batches: Sequence[TrainingBatch],
     anchors: Sequence[Forced],
     learning_rate: float,
     checkpoints: Cache,
     progress: Progress,
 ) -> str:
-    """Returns the key of its checkpoint, for the caller to remove once the adapter is stored."""
+    """Train the adapter. Return the key of its checkpoint, which the caller removes once the adapter is stored."""
     encode = decoder.chat.encode_text
 
     def loss_of_batch(number: int) -> Tensor:
-        lesson = lessons[number % len(lessons)]
+        batch = batches[number % len(batches)]
         anchor, share = own_share([anchors[number % len(anchors)]], turn=-1)
         drift = share * _divergence(decoder, adapter, anchor).mean() if anchor else torch.zeros(())
         exchanges = [
-            Forced(decoder.prompt(replace(request, system=lesson.system)).tokens, encode(reply) + decoder.end_of_turn)
-            for request, reply in lesson.exchanges
+            Forced(decoder.prompt(replace(request, system=batch.system)).tokens, encode(reply) + decoder.end_of_turn)
+            for request, reply in batch.exchanges
         ]
-        sentences = [Forced(encode(start), encode(rest)) for start, rest in lesson.sentences]
-        own, share = own_share([*exchanges, *sentences], lambda row: len(row.reply))
-        kinds = [row for row in own if row in exchanges], [row for row in own if row not in exchanges]
+        sentences = [Forced(encode(start), encode(rest)) for start, rest in batch.sentences]
+        local_rows, share = own_share([*exchanges, *sentences], lambda row: len(row.reply))
+        kinds = [row for row in local_rows if row in exchanges], [row for row in local_rows if row not in exchanges]
         if not (parts := [reply_states(decoder, rows) for rows in kinds if rows]):
             return drift
         states, tokens = map(torch.cat, zip(*parts, strict=True))  # [R, D], [R]
         return share * functional.cross_entropy(decoder.logits(states), tokens) + drift
 
     start = adapter.files()[WEIGHTS]
-    key = content_hash(decoder.cache_key, start, [*map(asdict, lessons)], [*map(asdict, anchors)], learning_rate)
+    key = content_hash(decoder.cache_key, start, [*map(asdict, batches)], [*map(asdict, anchors)], learning_rate)
     with adapter.applied(), out_of_memory_advice("lower --batch-size"):
         optimizer = torch.optim.AdamW(adapter.parameters, learning_rate, weight_decay=0)
-        plan = TrainingPlan(key, "training", len(lessons))
+        plan = TrainingPlan(key, "training", len(batches))
         train(adapter.parameters, optimizer, loss_of_batch, plan, progress, checkpoints, decoder.model, decoder.dtype)
     return key
 
 
 @torch.no_grad()
 def harm(decoder: Decoder, adapter: Adapter, rows: Sequence[Forced]) -> float:
-    """The mean KL divergence from the base model over these replies, in nats a token."""
+    """Return the mean KL divergence from the base model over these replies, in nats a token."""
     with adapter.applied(), out_of_memory_advice("use a smaller --model"):
         parts = [_divergence(decoder, adapter, rows[at : at + _HARM_BATCH]) for at in range(0, len(rows), _HARM_BATCH)]
     return float(torch.cat(parts).mean())
 
 
 def _divergence(decoder: Decoder, adapter: Adapter, rows: Sequence[Forced]) -> Tensor:
-    """[R], with the adapter applied. The teacher is the same model with it off."""
+    """Return KL(base ‖ adapted) for each reply token [R]. The adapter must be applied when this is called."""
     with torch.no_grad(), adapter.applied(False):
         base = decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1)  # [R, V]
     adapted = decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1)

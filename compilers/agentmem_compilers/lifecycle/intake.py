@@ -1,4 +1,4 @@
-"""From files of facts and conversations to the ledger."""
+"""Reading files of facts and conversations, and adding the facts to the ledger."""
 
 import os
 from collections import Counter
@@ -32,9 +32,11 @@ _FACTS_A_COMMIT = 4096
 
 @dataclass
 class Intake:
-    """`facts` has each fact and its FILE:LINE by hash, in order of arrival. `conversations` have theirs too.
+    """Everything that one run has read.
 
-    `files` counts each hash in each file, by the file's path from the store. Hashes from no file are in `given`.
+    `facts` maps each hash to the fact and its FILE:LINE, in order of arrival, and `conversations` have a FILE:LINE too.
+    `files` counts the hashes in each file, by the file's path relative to the store. `given` has the hashes that came
+    from no file.
     """
 
     facts: dict[str, tuple[Fact, str]] = field(default_factory=dict)
@@ -45,7 +47,7 @@ class Intake:
     given: set[str] = field(default_factory=set)
 
     def take(self, records: Records[Fact | Conversation], origin: str | None) -> None:
-        """Single turns make one conversation for each scope."""
+        """Add the records of one source. Records that are single turns are joined into one conversation a scope."""
         hashes, fragments = list[str](), dict[str | None, tuple[list[Conversation], str]]()
         for item, place in zip(records.items, records.places, strict=True):
             if isinstance(item, Fact):
@@ -60,11 +62,11 @@ class Intake:
         if origin is None:
             self.given.update(hashes)
         elif hashes:
-            self.files[origin] = Counter(hash for hash, _ in groupby(hashes))  # twice in a row is once
+            self.files[origin] = Counter(hash for hash, _ in groupby(hashes))  # consecutive repeats count once
 
 
 def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Path] = ()) -> Intake:
-    """A fact that is given twice counts once, at its later place."""
+    """Read every source. A fact that is given twice counts once, at its later position."""
     listing = list_files(settings.sources, SUFFIXES, [settings.out, *outputs], DATABASE)
     if not listing.files:
         raise InputError(f"found no file of facts in {', '.join(map(str, settings.sources))}")
@@ -80,7 +82,7 @@ def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Pa
 
 
 def given_record(record: Mapping[str, Any], source: str, settings: RouteSettings) -> Intake:
-    """A fact or a conversation that comes from no file."""
+    """Read one fact or conversation that comes from no file."""
     kind = _checked_facts(settings)
     try:
         item = kind.build(Fields(record, kind.main + kind.other), 1)
@@ -91,7 +93,7 @@ def given_record(record: Mapping[str, Any], source: str, settings: RouteSettings
 
 
 def check_ids(facts: Sequence[tuple[Fact, str]], store: FactStore | None) -> None:
-    """An id that comes again makes a new version of its fact. Refuse one that is plainly another fact's."""
+    """Refuse an id that plainly belongs to another fact. Any other repeated id makes a new version of its fact."""
     latest: dict[tuple[str, str], tuple[Fact, str]] = {}
     for fact, place in facts:
         if not fact.id:
@@ -114,7 +116,7 @@ def admit(
     settings: RouteSettings,
     returns: Collection[str] = (),
 ) -> None:
-    """`returns` are the hashes of those that the store has, and that now arrive once more."""
+    """Encode the facts and add them to the ledger. `returns` has the hashes of stored facts that arrive again."""
     for start in range(0, len(facts), _FACTS_A_COMMIT):
         runtime.progress(Step("storing", start, len(facts)))
         part, arrivals = facts[start : start + _FACTS_A_COMMIT], []
@@ -149,10 +151,10 @@ def _checked_facts(settings: RouteSettings) -> RecordKind[Fact | Conversation]:
     return replace(FACT_OR_CONVERSATION, build=build)
 
 
-def _may_be_versions(one: Fact, other: Fact) -> bool:
-    if one.subject and other.subject:
-        return english.plain(one.subject) == english.plain(other.subject)
-    if (names := [english.names(own.text) for own in (one, other)]) and all(names) and not names[0] & names[1]:
-        topics = [{claim.topic for claim in claims_of(replace(own, id=None))} for own in (one, other)]
+def _may_be_versions(first: Fact, second: Fact) -> bool:
+    if first.subject and second.subject:
+        return english.plain(first.subject) == english.plain(second.subject)
+    if (names := [english.names(fact.text) for fact in (first, second)]) and all(names) and not names[0] & names[1]:
+        topics = [{claim.topic for claim in claims_of(replace(fact, id=None))} for fact in (first, second)]
         return bool(topics[0] & topics[1])
-    return bool(set(english.content(one.text)) & set(english.content(other.text))) or not one.text.isascii()
+    return bool(set(english.content(first.text)) & set(english.content(second.text))) or not first.text.isascii()

@@ -29,7 +29,7 @@ _FACTS_A_CHUNK = 256
 
 @dataclass(frozen=True)
 class Cascade:
-    """With one model, `small` is None and the large head decides everything."""
+    """The router's heads and their policy. With only one model, `small` is None and `large` decides everything."""
 
     small: RouterHead | None
     large: RouterHead
@@ -37,7 +37,7 @@ class Cascade:
 
 
 class Judge:
-    """`seconds` has the time spent on `routing`, on `probing` and on `audits`."""
+    """Routes facts, a batch at a time. `seconds` has the time spent on `routing`, on `probing` and on `audits`."""
 
     def __init__(self, answerer: Answerer, small: Runtime | None, settings: Routing) -> None:
         self._answerer, self._small, self._settings, self._store = answerer, small, settings, answerer.store
@@ -47,7 +47,7 @@ class Judge:
         self._trained: Array | None = None
 
     def prepare(self) -> int:
-        """Follow the store's adapter and labels. Returns how many facts to judge next."""
+        """Load the store's current adapter, and refit the router if due. Return how many facts to judge next."""
         with self._store.reading():
             self._answerer.refresh()
             state, store = self._answerer.state, self._store
@@ -65,7 +65,7 @@ class Judge:
     def judge(
         self, entries: Sequence[LedgerEntry], vectors: Array
     ) -> tuple[dict[int, Verdict], dict[int, RouterSample]]:
-        """Verdicts, and labels to learn from, by key. `vectors` [N, width] are the encoder's."""
+        """Return verdicts and the router's new training examples, by key. `vectors` [N, width] encode the facts."""
         facts = {entry.key: entry.fact for entry in entries if self._answerer.fits(entry.fact)}
         # The small model has no adapter, so it cannot see that a fact was trained in under another wording.
         assert self._trained is not None
@@ -75,16 +75,18 @@ class Judge:
         with self._timed("routing"):
             routed = self._route(fresh, self.cascade) if self.cascade and fresh else {}
         audited = {key: facts[key] for key in routed if self._is_audited(facts[key])}
-        # Nothing is dropped without a probe by which a later round can tell that it broke.
-        unasked = {key for key, own in routed.items() if own.label == NON_WRITE and not given_questions(facts[key])}
-        direct = {key: own for key, own in facts.items() if key not in routed or key in unasked - audited.keys()}
+        # A fact is dropped only if it has a probe, by which a later round can tell whether training broke it.
+        unasked = {
+            key for key, verdict in routed.items() if verdict.label == NON_WRITE and not given_questions(facts[key])
+        }
+        direct = {key: fact for key, fact in facts.items() if key not in routed or key in unasked - audited.keys()}
         with self._timed("probing"):
             probed, samples = self._probe(direct, () if self.cascade else fresh)
         with self._timed("audits"):
             checked, labels = self._probe(audited, audited)
-        for key, own in checked.items():
-            is_mistaken = routed[key].label == NON_WRITE != own.label
-            probed[key] = replace(own, by="audit", mistaken=is_mistaken)
+        for key, verdict in checked.items():
+            is_mistaken = routed[key].label == NON_WRITE != verdict.label
+            probed[key] = replace(verdict, by="audit", mistaken=is_mistaken)
         return {entry.key: UNPROBED for entry in entries} | routed | probed, samples | labels
 
     def _route(self, facts: Mapping[int, Fact], cascade: Cascade) -> dict[int, Verdict]:
@@ -97,14 +99,13 @@ class Judge:
             need[rows], stale[rows] = cascade.large.predict(self._features([listed[row] for row in rows]))
         probes = probes_for({key: fact for key, fact in facts.items() if given_questions(fact)}, lambda _: [])
         verdicts = {}
-        for key, own, writes, is_stale, is_large in zip(
+        for key, fact_need, writes, is_stale, is_large in zip(
             facts, need, policy.writes(need), stale, escalated, strict=True
         ):
             label = NON_WRITE if not writes else WRITE_UPDATE if is_stale else WRITE_NEW
             by = "large" if is_large else "small"
-            reason = (
-                f"the {by} model's head put its need at {own:.2f}; the storage penalty is {policy.storage_penalty:.2f}"
-            )
+            penalty = policy.storage_penalty
+            reason = f"the {by} model's head put its need at {fact_need:.2f}; the storage penalty is {penalty:.2f}"
             verdicts[key] = Verdict(label, by, reason, probes.get(key))
         return verdicts
 
@@ -115,24 +116,24 @@ class Judge:
             return {}, {}
         probes = probes_for(facts, self._answerer.write)
         with self._answerer.applied():
-            findings = examine(facts, probes, self._answerer.write)
-        verdicts = {key: replace(self._verdict(finding), probe=probes[key]) for key, finding in findings.items()}
+            results = examine(facts, probes, self._answerer.write)
+        verdicts = {key: replace(self._verdict(result), probe=probes[key]) for key, result in results.items()}
         samples = {}
-        if keys := [key for key in findings if key in labelled]:
+        if keys := [key for key in results if key in labelled]:
             listed = [facts[key] for key in keys]
             large, small = self._features(listed), self._features(listed, self._small) if self._small else None
             for row, key in enumerate(keys):
-                own = None if small is None else small[row].tobytes()
-                samples[key] = RouterSample(findings[key].need, findings[key].stale, own, large[row].tobytes())
+                small_features = None if small is None else small[row].tobytes()
+                samples[key] = RouterSample(results[key].need, results[key].stale, small_features, large[row].tobytes())
         return dict.fromkeys(facts, UNPROBED) | verdicts, samples
 
-    def _verdict(self, finding: ProbeResult) -> Verdict:
-        reason = f"alone, the model answered {finding.asked - finding.missed} of {finding.asked} probe(s)"
-        if finding.need <= (self._settings.storage_penalty or 0):
+    def _verdict(self, result: ProbeResult) -> Verdict:
+        reason = f"alone, the model answered {result.asked - result.missed} of {result.asked} probe(s)"
+        if result.need <= (self._settings.storage_penalty or 0):
             return Verdict(NON_WRITE, "probe", reason)
-        reason += " and held to another answer" * finding.stale
-        reason += "; with the fact, it was right" if finding.is_solved else "; it failed with the fact too"
-        return Verdict(WRITE_UPDATE if finding.stale else WRITE_NEW, "probe", reason)
+        reason += " and held to another answer" * result.stale
+        reason += "; with the fact, it was right" if result.is_solved else "; it failed with the fact too"
+        return Verdict(WRITE_UPDATE if result.stale else WRITE_NEW, "probe", reason)
 
     def _features(self, facts: Sequence[Fact], small: Runtime | None = None) -> Array:
         if small:

@@ -1,4 +1,4 @@
-"""The English that tells whether two facts are about the same thing."""
+"""English word lists and helpers for telling whether two facts are about the same thing."""
 
 import re
 import unicodedata
@@ -36,7 +36,7 @@ SINGLE = {
 }
 """Relations that have one value at a time, each with its wordings."""
 PLAIN_VALUED = {"job", "plan", "status", "favourite", "colour"}
-"""Those whose value may be neither a name nor a number."""
+"""The relations whose value may be neither a name nor a number."""
 
 _RELATION = re.compile("|".join(rf"\b(?P<{name}>{wordings})\b" for name, wordings in SINGLE.items()))
 _WORD = re.compile(r"\w+(?:[.@/:-]\w+)*[+#]*")
@@ -49,7 +49,7 @@ MANY = re.compile(
     r"|depend(?:s|enc(?:y|ies))|requires?|imports?|calls|uses|takes|medic(?:ation|ine)s?|prescri\w+|symptoms?"
     r"|attend(?:s|ed)|sells|offers|maintains|plays(?! for)|works (?:on|with)|related to)\b"
 )
-"""Words of a relation that can have several values."""
+"""These words show that a relation can have several values."""
 NEGATION = re.compile("\\b(?:no longer|any ?more|never|not|cannot)\\b|n['\u2019]t\\b")
 PAST = re.compile(r"\b(?:was|were|used to|formerly|once|previously)\b")
 TIMELESS = {"birth", "death", "founding", "maker", "developer"}
@@ -64,22 +64,25 @@ _ASKING = {"what", "which", "who", "whom", "whose", "where", "when", "why", "how
 
 
 def plain(text: str) -> str:
-    """The spelling in which two of a user's texts are compared."""
+    """Normalise a text's case, spacing and final punctuation, so that two texts can be compared."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".?! ")
 
 
 def tokens(text: str) -> list[str]:
-    """Words as written, with codes such as C++ and AB-12 whole."""
+    """Split a text into words as they are written, keeping codes such as C++ and AB-12 whole."""
     return _WORD.findall(_POSSESSIVE.sub("", unicodedata.normalize("NFKC", text)))
 
 
 def content(text: str) -> list[str]:
-    """Lower-case words that carry meaning, in order."""
+    """Return the words that carry meaning, in order and in lower case."""
     return [word for word in _folded(text) if word not in _FILLERS and word not in _ASKING]
 
 
 def names(text: str, *, first: bool = True) -> set[str]:
-    """Capitalised words and numbers, as `content` has them. Without `first`, the opening word is not taken for one."""
+    """Return the capitalised words and the numbers, spelled as `content` spells them.
+
+    Without `first`, the opening word is never taken for a name.
+    """
     pairs = list(zip(tokens(text), _folded(text), strict=True))[0 if first else 1 :]
     found = {folded for word, folded in pairs if is_name(word) and not _RELATION.fullmatch(folded)}
     return found - _FILLERS - _ASKING
@@ -94,7 +97,10 @@ def relations(text: str) -> set[str]:
 
 
 def bag(text: str) -> list[str]:
-    """What a phrase is about, whatever its wording. A number stays with the word before it, and so does `from`."""
+    """Return a phrase's sorted key words, which are the same for its different wordings.
+
+    A number stays with the word before it, and `from` with the word after it.
+    """
     words = _folded(text)
     found: list[str] = []
     for word in _RELATION.sub(
@@ -108,7 +114,7 @@ def bag(text: str) -> list[str]:
 
 
 def _folded(text: str) -> list[str]:
-    """In lower case, except where a small word is a name or part of one, as in Plan A, Will and New York."""
+    """Return the words in lower case, except a small word that is part of a name, as in Plan A, Will or New York."""
     folded = []
     for place, word in enumerate(tokens(text)):
         is_small = (lower := word.casefold()) in _FILLERS or lower in _ASKING

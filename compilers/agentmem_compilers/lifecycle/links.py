@@ -42,7 +42,7 @@ _directions: WeakKeyDictionary[Encoder, Array] = WeakKeyDictionary()
 
 
 def change_direction(encoder: Encoder, prompt: str) -> Array:
-    """[width]"""
+    """Return the unit vector [width] along which the encoder moves a sentence that reports a change."""
     if encoder not in _directions:
         states, changes = (encoder.documents(texts, prompt) for texts in zip(*_STATES_AND_CHANGES, strict=True))
         mean = (changes - states).mean(axis=0)
@@ -51,7 +51,7 @@ def change_direction(encoder: Encoder, prompt: str) -> Array:
 
 
 class Linker:
-    """For one question, inside the store's `reading` block. Links never cross scopes."""
+    """Finds the links for one question, inside the store's `reading` block. Links never cross scopes."""
 
     def __init__(self, store: FactStore, visibility: Visibility, change: Array, question: str, vector: Array) -> None:
         self._store, self._visibility, self._change, self._question, self._vector = (
@@ -64,7 +64,10 @@ class Linker:
         self._has_turns = cache(store.turns.are_in)
 
     def links(self, found: Sequence[Recollection]) -> list[Recollection]:
-        """Those of any of these, which come best first. A link's `score` is its strength, and the strongest leads."""
+        """Return what is linked to any of `found`, which come best first.
+
+        A link's `score` is its strength. The newest sure update comes first, and then the strongest links.
+        """
         strongest: dict[int, Recollection] = {}
         for seed in found:
             behind = _BEHIND_THE_BEST_SHARE * max(0, found[0].cosine - seed.cosine)
@@ -72,19 +75,19 @@ class Linker:
                 if (score := link.score - behind) >= LINKED and score > getattr(strongest.get(link.key), "score", 0):
                     strongest[link.key] = replace(link, score=score, is_linked=True)
         links = sorted(strongest.values(), key=lambda link: -link.score)
-        # Of a value that has changed many times, the newest must not be the one that is cut.
+        # If a value has changed many times, the budget must not cut its newest version.
         sure = [link for link in links if link.vector @ found[0].vector >= SURELY_LINKED and link.time > found[0].time]
         newest = max(sure, key=lambda link: link.time, default=None)
         return sorted(links, key=lambda link: link is not newest)
 
     def sure_update(self, seed: Recollection) -> list[Recollection]:
-        """The strongest later link, if it is strong whatever the question."""
+        """Return the strongest later link, if it is strong whatever the question, as a list of at most one."""
         later = [link for link in self._links(seed, 0) if link.time > seed.time and link.score >= SURELY_LINKED]
         return sorted(later, key=lambda link: -link.score)[:1]
 
-    def _links(self, seed: Recollection, asked: Array | int) -> Iterator[Recollection]:
+    def _links(self, seed: Recollection, question_part: Array | int) -> Iterator[Recollection]:
         rivals = self._store.rivals(seed.key, self._visibility) if seed.entry else []
-        for other in self._near(seed, seed.vector + asked + self._change, rivals):
+        for other in self._near(seed, seed.vector + question_part + self._change, rivals):
             if other.key == seed.key or other.scope != seed.scope or {*other.turns} & {*seed.turns}:
                 continue
             cosine = float(other.vector @ seed.vector)
@@ -93,7 +96,7 @@ class Linker:
                 if other.time > seed.time and (other.key in rivals or is_alike):
                     yield replace(other, score=max(cosine, SURELY_LINKED))
             elif other.time > seed.time:
-                yield replace(other, score=float(other.vector @ (seed.vector + asked + self._change)))
+                yield replace(other, score=float(other.vector @ (seed.vector + question_part + self._change)))
             elif cosine + seed.vector @ self._change >= SURELY_LINKED:
                 yield replace(other, score=(LINKED + cosine) / 2)  # what was once true matters less
 
@@ -106,7 +109,7 @@ class Linker:
         return [other for other in near if self._visibility.view.admits(other.metadata)]
 
     def _has_same_subject(self, seed: Recollection, other: Recollection) -> bool:
-        """Statements about the world are alike in form for every county and firm, so names must tell."""
+        """Compare by names, since statements about different counties or firms look alike to an encoder."""
         assert other.entry
         names = [english.names(item.text) for item in (seed, other)]
         is_shared = bool(names[0] & names[1] & set(english.content(self._question))) or not all(names)

@@ -28,7 +28,11 @@ _DECOY = "The Orrin Hills are the source of the river Tamsel."
 
 @dataclass(frozen=True)
 class FactMemory:
-    """`mode` is the adapter and the layer, the layer alone, or with the base model the ledger or the wrong facts."""
+    """A store as a memory for requests. `mode` says what the model gets.
+
+    `BOTH` gives the adapter and the searchable layer, and `LAYER` the layer alone. `LEDGER` searches every fact for the
+    base model, and `WRONG` gives the base model unrelated facts, as a control.
+    """
 
     store: FactStore
     retriever: Retriever
@@ -42,11 +46,11 @@ class FactMemory:
     def open(
         cls, path: Path, settings: RecallSettings, view: View, runtime: Runtime, stack: ExitStack | None = None
     ) -> "FactMemory":
-        """The store is closed with the `stack`, or else with the runtime."""
+        """Open the store at `path`. It is closed with the `stack`, or else with the runtime."""
         store, models = (stack or runtime).enter_context(FactStore(path)), runtime.settings
         if view.is_filtered:
             raise InputError("--where filters documents, and cannot be used with --facts")
-        # The adapter knows only the present, and a server's model may know nothing of what ours did.
+        # The adapter knows only the present, and a server's model may lack the facts that the store's model knew.
         mode = LEDGER if settings.as_of or not settings.adapter else BOTH
         if not models.is_local and mode == BOTH:
             mode = LAYER if models.allow_model_mismatch else LEDGER
@@ -56,7 +60,7 @@ class FactMemory:
                 )
         answerer = Answerer(store, runtime)
         if mode == BOTH:
-            current_adapter(store)  # a damaged one is refused before a model loads
+            current_adapter(store)  # a damaged adapter is refused before a model loads
         return cls(store, Retriever(store, runtime), answerer, settings, view, mode)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
@@ -73,25 +77,26 @@ class FactMemory:
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
         chosen = self.recollect(questions)
         if self.mode == WRONG:
-            views = [self.view.narrowed(own.scope) for own in questions]
+            views = [self.view.narrowed(question.scope) for question in questions]
             with self.store.reading():
                 visible = {
                     view: self.store.visible(view, self.settings.moment or self.store.now()) for view in {*views}
                 }
                 rows = zip(questions, views, chosen, strict=True)
-                others = [self._others(question.text, visible[view], own) for question, view, own in rows]
-            return [shrinkable(lambda texts: Contribution(context="\n".join(texts)), own) for own in others]
+                others = [self._wrong_facts(question.text, visible[view], found) for question, view, found in rows]
+            return [shrinkable(lambda kept: Contribution(context="\n".join(kept)), texts) for texts in others]
         weights = self.answerer.weights if self.mode == BOTH else None
-        return [shrinkable(partial(_given, weights), entries) for entries in chosen]
+        return [shrinkable(partial(_contribution, weights), entries) for entries in chosen]
 
     def recall(self, questions: Sequence[Question]) -> list[list[LedgerEntry]]:
-        """The facts that bear on each question, best first."""
+        """Return the facts that bear on each question, best first."""
         return [[item.entry for item in found if item.entry] for found in self.recollect(questions)]
 
     def recollect(self, questions: Sequence[Question]) -> list[list[Recollection]]:
-        """The same with the exchanges, in the order in which they should survive a budget."""
+        """Return the facts and exchanges for each question. The last are the first to go under a budget."""
         store, settings, recaller = self.store, self.settings, Recaller(self.store, self.retriever)
-        texts, views = [own.text for own in questions], [self.view.narrowed(own.scope) for own in questions]
+        texts = [question.text for question in questions]
+        views = [self.view.narrowed(question.scope) for question in questions]
         vectors = self.retriever.embed(texts)
         with store.reading():  # a fact that has just left the layer must meet the adapter that holds it
             if self.mode == BOTH:
@@ -101,16 +106,16 @@ class FactMemory:
             return [recaller.for_prompt(text, vector, Visibility(view, *when), settings) for text, vector, view in rows]
 
     def control(self, condition: str, questions: Sequence[Question]) -> "FactMemory":
-        """The `text` control is a store that kept everything, read by the base model."""
+        """Return the `wrong` control, or the `text` control, in which the base model searches the whole ledger."""
         return replace(self, mode=WRONG if condition == "wrong" else LEDGER)
 
     def baselines(self, questions: Sequence[Question]) -> Baselines:
-        """What the adapter costs the memories that were trained without it."""
+        """Offer a run without the adapter, which shows what it costs the memories that were trained without it."""
         is_shown = self.is_beside_compiled and self.mode == BOTH and self.answerer.weights
         return Baselines({"no adapter": replace(self, mode=LEDGER)} if is_shown else {})
 
-    def _others(self, question: str, keys: Sequence[int], right: Sequence[Recollection]) -> list[str]:
-        """As many facts as the question would get, from elsewhere in the ledger."""
+    def _wrong_facts(self, question: str, keys: Sequence[int], right: Sequence[Recollection]) -> list[str]:
+        """Pick as many facts as the question would get, but from elsewhere in the ledger."""
         count, taken = max(1, len(right)), {entry.key for entry in right}
         start = int(content_hash(question)[:8], 16) % max(1, len(keys))
         around = dict.fromkeys(keys[(start + step) % len(keys)] for step in range(min(len(keys), 2 * count)))
@@ -118,7 +123,7 @@ class FactMemory:
         return [entry.fact.text for entry in others.values()] or [_DECOY]
 
 
-def _given(weights: Weights | None, found: Sequence[Recollection]) -> Contribution:
+def _contribution(weights: Weights | None, found: Sequence[Recollection]) -> Contribution:
     labels = {"facts": [item.id for item in found if item.entry]}
     labels |= {"turns": turns} if (turns := [item.id for item in found if not item.entry]) else {}
     sources = tuple(item.id for item in found)

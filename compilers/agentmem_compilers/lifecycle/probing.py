@@ -17,7 +17,10 @@ _REFUSAL = re.compile(r"\b(?:sorry|not sure|unable|cannot|can't|don't (?:know|ha
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """Of `asked` wordings, the model missed some alone. It is `stale` if it holds to one other answer."""
+    """How the model did on a fact: it `missed` some of the `asked` wordings without help.
+
+    `stale` means that it keeps giving one other answer, and `is_solved` that it is right with the fact in the prompt.
+    """
 
     asked: int
     missed: int
@@ -37,8 +40,8 @@ def asking(question: str, context: str = "") -> Request:
 def misses(
     wordings: Mapping[int, Sequence[str]], probes: Mapping[int, Probe], generate: GenerateTexts
 ) -> dict[int, dict[str, str]]:
-    """By key, each wording that the model gets wrong with no help, and its reply."""
-    asked = [(key, wording) for key, own in wordings.items() for wording in own]
+    """Ask every wording without help. Return, by key, each wording that the model got wrong and its reply."""
+    asked = [(key, wording) for key, texts in wordings.items() for wording in texts]
     missed: dict[int, dict[str, str]] = {key: {} for key in wordings}
     for (key, wording), reply in zip(asked, generate([asking(wording) for _, wording in asked]), strict=True):
         if not contains_answer(reply, probes[key].answers):
@@ -47,15 +50,17 @@ def misses(
 
 
 def examine(facts: Mapping[int, Fact], probes: Mapping[int, Probe], generate: GenerateTexts) -> dict[int, ProbeResult]:
-    """Each wording is asked alone; the first that fails, again with the fact in the prompt."""
+    """Probe the facts. Each wording is asked without help, and the first that fails again with the fact given."""
     wordings = {key: routing_wordings(probe) for key, probe in probes.items()}
     missed = misses(wordings, probes, generate)
-    lacking = [key for key, own in missed.items() if own]
+    lacking = [key for key, wrong in missed.items() if wrong]
     helped = generate([asking(next(iter(missed[key])), facts[key].text) for key in lacking])
-    unsolved = {key for key, own in zip(lacking, helped, strict=True) if not contains_answer(own, probes[key].answers)}
+    unsolved = {
+        key for key, reply in zip(lacking, helped, strict=True) if not contains_answer(reply, probes[key].answers)
+    }
     return {
-        key: ProbeResult(len(wordings[key]), len(own), _holds_another_answer(own, facts[key]), key not in unsolved)
-        for key, own in missed.items()
+        key: ProbeResult(len(wordings[key]), len(wrong), _holds_another_answer(wrong, facts[key]), key not in unsolved)
+        for key, wrong in missed.items()
     }
 
 

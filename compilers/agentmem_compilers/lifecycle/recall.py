@@ -23,7 +23,7 @@ _SPELLED_ALIKE, _LONG_WORD = 0.8, re.compile(r"\b[^\W\d_]{5,40}\b")
 def find_facts(
     store: FactStore, text: str, vector: Array, count: int, visibility: Visibility, word_weight: float = WORD_WEIGHT
 ) -> list[Recollection]:
-    """Candidates for the best `count`, by meaning and by words, scored as passages are."""
+    """Return candidates for the best `count` facts, found by meaning and by words, and scored as passages are."""
     words = store.facts_with_words(text, count + _CANDIDATES, visibility) if word_weight else {}
     best, near = max(words.values(), default=1.0), store.nearest_facts(vector, count + _CANDIDATES, visibility)
     return recollected(store, {key: words.get(key, 0) / best for key in (*near, *words)}, vector, word_weight)
@@ -32,7 +32,7 @@ def find_facts(
 def recollected(
     store: FactStore, by_words: Mapping[int, float], vector: Array, word_weight: float
 ) -> list[Recollection]:
-    """The facts with these keys, in this order."""
+    """Return the facts whose keys `by_words` has, in that order, scored by their cosine and their word score."""
     entries, vectors = store.entries_of(by_words), store.ledger_vectors([*by_words])
     return [
         Recollection.of_fact(entries[key], row, cosine, (1 - word_weight) * cosine + word_weight * by_words[key])
@@ -41,9 +41,9 @@ def recollected(
 
 
 def respelled(store: FactStore, retriever: Retriever, question: str, candidates: Sequence[Recollection]) -> str:
-    """The question, with each misspelled name as a candidate spells it.
+    """Return the question with each misspelled name corrected to a candidate's spelling.
 
-    A word that the ledger or the encoder's vocabulary has is meant as it is: Iceland is no slip for Ireland.
+    A word that is in the ledger or in the encoder's vocabulary is left alone, so Iceland never becomes Ireland.
     """
     spellings = [word for fact in candidates for word in _LONG_WORD.findall(fact.text) if english.is_name(word)]
 
@@ -60,7 +60,10 @@ def respelled(store: FactStore, retriever: Retriever, question: str, candidates:
 def relevant(
     store: FactStore, question: str, candidates: Sequence[Recollection], settings: RecallSettings
 ) -> list[Recollection]:
-    """Best first. Within its scope, a scoped fact takes the place of a shared one about the same thing."""
+    """Keep the candidates that bear on the question, best first.
+
+    A scoped fact hides a shared fact on the same topic.
+    """
     facts = {item.key: item.entry.fact for item in candidates if item.entry and item.cosine >= settings.floor}
     # The names in "I moved to Porto" are its value, and say nothing of whom it is about.
     facts = {key: f for key, f in facts.items() if is_first_person(f.text) or not is_about_another(f, question)}
@@ -73,15 +76,18 @@ def relevant(
 
 
 def is_about_another(fact: Fact, question: str) -> bool:
-    """To an encoder, "the capital of Cook County" is close to "the capital of Kane County". Names tell them apart."""
+    """Tell, by comparing names, whether a fact is about another subject than the question.
+
+    To an encoder, "the capital of Cook County" is close to "the capital of Kane County".
+    """
     statement, pair = parse(fact.text), answered(fact.text)
     about = pair[0] if pair else statement.about if statement else fact.text
     subject = set(english.content(fact.subject)) if fact.subject else english.names(about, first=not pair)
-    asked = set(english.content(question))
-    if subject <= asked:
+    question_words = set(english.content(question))
+    if subject <= question_words:
         return False
-    said = set(english.content(" ".join([fact.text, fact.question or ""])))
+    fact_words = set(english.content(" ".join([fact.text, fact.question or ""])))
     if names := english.names(question, first=False):
-        return bool(names - said)
-    # With no capitals to go by, only a name that matches in part is telling.
-    return bool(subject & asked and asked - said) and len(subject) > 1
+        return bool(names - fact_words)
+    # The question has no capitals to mark its names, so only a partly matching name shows another subject.
+    return bool(subject & question_words and question_words - fact_words) and len(subject) > 1

@@ -19,7 +19,7 @@ _TURN_ALLOWANCE = 0.1  # a turn says several things at once, and so is further f
 
 
 class Recaller:
-    """Call it inside the store's `reading` block, with each question's `vector` from `retriever.embed`."""
+    """Searches a store. Call it inside the store's `reading` block, with a `vector` from `retriever.embed`."""
 
     def __init__(self, store: FactStore, retriever: Retriever) -> None:
         self.store, self.retriever = store, retriever
@@ -27,7 +27,7 @@ class Recaller:
     def for_prompt(
         self, text: str, vector: Array, visibility: Visibility, settings: RecallSettings
     ) -> list[Recollection]:
-        """In the order in which they should survive a budget."""
+        """Return what a prompt should show for a question. The last items are the first to go under a budget."""
         store, retriever = self.store, self.retriever
         candidates = find_facts(store, text, vector, settings.count, visibility)
         facts = relevant(store, respelled(store, retriever, text, candidates), candidates, settings)
@@ -57,7 +57,7 @@ class Recaller:
     def search(
         self, text: str, vector: Array, count: int, visibility: Visibility, word_weight: float | None = None
     ) -> list[Recollection]:
-        """The best hits. The first few have what is `linked` to them."""
+        """Return the best hits. The first few carry the related facts and turns in `linked`."""
         store, depth = self.store, self.retriever.depth(count)
         weights = (WORD_WEIGHT, TURN_WORD_WEIGHT) if word_weight is None else (word_weight, word_weight)
         found = find_facts(store, text, vector, depth, visibility, weights[0])
@@ -81,7 +81,10 @@ def search_layer(
     views: Sequence[View],
     word_weight: float | None,
 ) -> list[list[Recollection]]:
-    """`Recaller.search` over the turns and the searchable layer, whose ids tell apart facts that share one."""
+    """Run `Recaller.search` over the turns and the searchable layer.
+
+    A fact is reported under its id in the layer, which tells apart facts that share an id.
+    """
     recaller, rows = Recaller(store, retriever), zip(texts, retriever.embed(texts), views, strict=True)
     with store.reading():
         found = [recaller.search(t, v, count, Visibility(view, store.now(), True), word_weight) for t, v, view in rows]
@@ -89,7 +92,7 @@ def search_layer(
 
 
 def _interleaved(facts: Sequence[Recollection], exchanges: Sequence[Recollection]) -> list[Recollection]:
-    """Each list keeps its order, and the nearer head goes first."""
+    """Merge two lists by cosine, while each keeps its order."""
     lists, merged = [[*facts], [*exchanges]], []
     while remaining := [items for items in lists if items]:
         merged.append(max(remaining, key=lambda items: items[0].cosine).pop(0))
@@ -97,7 +100,10 @@ def _interleaved(facts: Sequence[Recollection], exchanges: Sequence[Recollection
 
 
 def _distinct(items: Iterable[Recollection], linked: set[int]) -> list[Recollection]:
-    """Each in its first place. Words that were said twice stand once, at their later date."""
+    """Drop repeats, and mark the items that are linked to others.
+
+    An item keeps its first position. Words that were said twice are shown once, with their later date.
+    """
     kept: dict[tuple[str | None, str], Recollection] = {}
     keys: set[int] = set()
     for item in items:

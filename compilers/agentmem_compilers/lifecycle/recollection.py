@@ -1,4 +1,4 @@
-"""A fact or an exchange that was found, and several of them as text for a prompt."""
+"""A fact or an exchange that a search found, and the text that shows several of them in a prompt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,10 +14,11 @@ _HEADER = "Oldest first:"
 
 @dataclass(frozen=True)
 class Recollection:
-    """`text` is a fact, or `SPEAKER: WORDS` for each turn of an exchange. `entry` is None for an exchange.
+    """A fact or an exchange that a search found.
 
-    `key` is its order of arrival among facts and turns alike. `is_linked` says that another one bears on it,
-    and in a search's best hits, `linked` has those, oldest first.
+    `text` is the fact, or `SPEAKER: WORDS` for each turn of the exchange. `entry` is None for an exchange. `key` is the
+    order of arrival among facts and turns alike. `is_linked` means that another result bears on this one. In a search's
+    best hits, `linked` lists those others, oldest first.
     """
 
     id: str
@@ -32,7 +33,7 @@ class Recollection:
     vector: Array = field(repr=False, compare=False)
     entry: LedgerEntry | None = field(default=None, repr=False)
     is_linked: bool = field(default=False, repr=False)
-    is_unasked: bool = field(default=False, repr=False)  # shown only because it is in the profile
+    is_unasked: bool = field(default=False, repr=False)  # it is shown only because it is in the profile
     linked: Sequence["Recollection"] = ()
 
     @classmethod
@@ -43,9 +44,9 @@ class Recollection:
     @classmethod
     def of_exchange(cls, shown: Sequence[tuple[Turn, TurnPassage]], cosine: float, score: float) -> "Recollection":
         turn, passage = shown[0]
-        # On one line each, so that no words can pass for another speaker's.
-        text = "\n".join(" ".join(f"{said.speaker}: {part.text}".split()) for said, part in shown)
-        metadata = turn.fields | {"turns": [said.id for said, _ in shown]}
+        # Each turn is put on one line, so that no words can pass for another speaker's.
+        text = "\n".join(" ".join(f"{shown_turn.speaker}: {part.text}".split()) for shown_turn, part in shown)
+        metadata = turn.fields | {"turns": [shown_turn.id for shown_turn, _ in shown]}
         place = (turn.key, turn.date, passage.vector)
         return cls(turn.id, text, score, metadata, turn.scope or None, turn.source, cosine, *place)
 
@@ -62,14 +63,17 @@ class Recollection:
         return self.entry.turns if self.entry else (self.id,)
 
     def record(self) -> dict[str, Any]:
-        """As `search --json` prints it."""
+        """Return the hit as `search --json` prints it."""
         shown = ("id", "text", "score", "source", "cosine", "scope", "metadata")
         linked = [{"id": link.id, "text": link.text, "date": link.date} for link in self.linked]
         return {name: getattr(self, name) for name in shown} | {"title": None, "linked": linked}
 
 
 def as_text(found: Sequence[Recollection]) -> str:
-    """The profile leads. Facts that cannot bear on each other stay best first; all else is dated, oldest first."""
+    """Format results for a prompt, with the profile first.
+
+    Facts that cannot bear on each other stay best first. Otherwise every result is dated, and the oldest comes first.
+    """
     always = [item for item in found if item.is_unasked and not item.is_linked]
     lines, found = [item.text for item in always], [item for item in found if item not in always]
     may_change = len(found) > 1 and any(item.is_linked or item.is_personal for item in found)

@@ -1,4 +1,4 @@
-"""Places that hold towns. Who lives in one of these may also live in a town, so the two never end each other."""
+"""Countries, states and continents. One can live in a region and in a town, so neither fact supersedes the other."""
 
 _NAMES = """
 Africa, America, Asia, Europe, Oceania, Scandinavia, Afghanistan, Albania, Algeria, Angola, Argentina, Armenia,

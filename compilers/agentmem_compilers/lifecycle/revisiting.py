@@ -1,4 +1,4 @@
-"""Facts that are given again: as they were, with a new end or mark, or as a return to an earlier value."""
+"""Handling facts that are given again: unchanged, with new marks, or as a return to an earlier value."""
 
 import os
 from collections import Counter
@@ -16,11 +16,12 @@ _CANDIDATES, _RELATED_COSINE = 16, 0.2
 
 
 def returning(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[str]:
-    """The hashes of the `known` facts that are said anew, after something that may have changed them."""
-    if not (hashes := _said_anew(store, intake, known)):
+    """Return the hashes of the `known` facts that are stated again after a fact that may have changed them."""
+    if not (hashes := _restated(store, intake, known)):
         return set()
     entries, found = store.entries_of(known[hash] for hash in hashes), set[str]()
-    later: set[int] = set()  # what follows in the same input is given again too, and so is no news in between
+    # A later fact that this input also repeats, after the earlier one, does not make that one a return.
+    later: set[int] = set()
     for hash in reversed(intake.facts):
         if hash in hashes and not (entry := entries[known[hash]]).fact.valid_from and _followers(store, entry) - later:
             found.add(hash)
@@ -30,14 +31,14 @@ def returning(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set
 
 
 def amended(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[str]:
-    """The hashes of the `known` facts whose records now give another end, or another word on the profile."""
+    """Return the hashes of the `known` facts whose records now give another `valid_until` or `profile`."""
     marked = {hash: fact for hash in known if (fact := intake.facts[hash][0]).extra}
     stored = store.entries_of(known[hash] for hash in marked)
     return {hash for hash, fact in marked.items() if changes_marks(fact, stored[known[hash]].fact)}
 
 
 def follow_records(store: FactStore, intake: Intake, known: Mapping[str, int], *, keep_both: bool) -> None:
-    """Apply what the input says of the facts that were there before, and note how its files now stand."""
+    """Apply the input's new marks and `keep_both` to the `known` facts, and record what each file now holds."""
     changed = {known[hash]: intake.facts[hash][0] for hash in amended(store, intake, known)}
     files = {origin: counts for origin, counts in intake.files.items() if counts - Counter(store.routed(origin))}
     # A run that has nothing to add neither upgrades a store nor needs to write to it.
@@ -52,22 +53,26 @@ def follow_records(store: FactStore, intake: Intake, known: Mapping[str, int], *
             writer.note_routed(files)
 
 
-def _said_anew(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[str]:
-    """A file says a fact anew if it has it more often than when it was last routed. A copy of a file says nothing."""
-    anew = set(intake.given if len(intake.given) == 1 else ())  # several from stdin are likely a file piped again
+def _restated(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[str]:
+    """Return the hashes of the `known` facts that the input states again, rather than merely repeats.
+
+    A file restates a fact if it holds it more often than when it was last routed. A copy of a file restates nothing.
+    """
+    # Several facts on stdin are probably a file that is piped in again.
+    restated = set(intake.given if len(intake.given) == 1 else ())
     for origin, counts in intake.files.items():
         before = store.routed(origin)
         if before or not counts.keys() <= known.keys():
-            anew |= {hash for hash, count in counts.items() if count > before.get(hash, 0)}
+            restated |= {hash for hash, count in counts.items() if count > before.get(hash, 0)}
         elif len(counts) == 1:
             (hash,) = counts
             places = (store.entries_of([known[hash]])[known[hash]].source, intake.facts[hash][1])
-            anew |= {hash} if len({place.rpartition(":")[0] for place in places}) > 1 else set()
-    return anew & known.keys()
+            restated |= {hash} if len({place.rpartition(":")[0] for place in places}) > 1 else set()
+    return restated & known.keys()
 
 
 def _followers(store: FactStore, entry: LedgerEntry) -> set[int]:
-    """Keys of the later facts that superseded it, or that would be shown after it."""
+    """Return the keys of the later facts that superseded this one, or that recall would show after it."""
     visibility = Visibility(View(entry.fact.scope), store.now())
     keys = set(store.rivals(entry.key, visibility))
     if is_personal(entry.fact) and not entry.successor:

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def unrouted(settings: RouteSettings, progress: Progress = silent, outputs: Sequence[Path] = ()) -> int:
-    """How many of the facts and turns `route_facts` has yet to take. It writes nothing and loads no model."""
+    """Count the facts and turns that `route_facts` has yet to take. This writes nothing and loads no model."""
     intake = read_facts(settings, progress, outputs)
     conversations = [conversation for conversation, _ in intake.conversations]
     if not (settings.out / DATABASE).exists():
@@ -50,7 +50,7 @@ def unrouted(settings: RouteSettings, progress: Progress = silent, outputs: Sequ
 def route_facts(settings: RouteSettings, progress: Progress = silent, outputs: Sequence[Path] = ()) -> RouteResult:
     """Add the facts to the store, and keep searchable only those that its model lacks.
 
-    `outputs` are files that a folder of sources may hold, and that are not facts.
+    `outputs` are files that must not be read as facts, even if they lie in a folder of sources.
     """
     intake = read_facts(settings, progress, outputs)
     with Runtime(settings.models, progress) as runtime:
@@ -58,7 +58,7 @@ def route_facts(settings: RouteSettings, progress: Progress = silent, outputs: S
 
 
 def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> RouteResult:
-    """Like `route_facts`, for facts and conversations that are read already and models that may be loaded."""
+    """Do what `route_facts` does, for input that is read already and a runtime that may have models loaded."""
     is_routing = bool(intake.facts) and not settings.keep_all
     if is_routing and settings.models.base_url:
         raise InputError("routing reads the model's hidden states; drop --base-url, or add --keep-all")
@@ -78,15 +78,15 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
             answerer.check()
         if is_routing and any(not fact.scope for fact, _ in new):
             answerer.check()
-            _ = runtime.decoder  # before the encoder, so that GPUs are taken in one order
-            if settings.models.model and not store.model():  # even if no fact is probed
+            _ = runtime.decoder  # it loads before the encoder, so that GPUs are always taken in one order
+            if settings.models.model and not store.model():  # the store records it even if no fact is probed
                 answerer.claim()
         if new:
             admit(new, store, runtime, settings, returns)
         follow_records(store, intake, known, keep_both=settings.keep_both)
         keys = set(store.keys_by_hash(intake.facts).values())
         if settings.force:
-            _send_back(store, keys)
+            _unroute(store, keys)
         kept = keep_conversations(intake.conversations, store, runtime)
         judge = _route_pending(answerer, settings.routing, None if is_routing else keys)
         written = WrittenFacts()
@@ -117,7 +117,7 @@ def migrate(
     with round_lock(path, lambda: progress(waiting)), FactStore(path) as store, Runtime(models, progress) as runtime:
         files, current = runtime.files("model"), store.model()
         if not current or current[0].fingerprint != files.identity.fingerprint:
-            _ = runtime.decoder  # a model that does not load must cost the store nothing
+            _ = runtime.decoder  # it loads first, so that a failure leaves the store unchanged
             with open_writer(path) as writer:
                 start_again(writer, files.identity, files.location)
         judge = _route_pending(Answerer(store, runtime, routing.batch_size), routing, None)
@@ -137,15 +137,18 @@ def new_store(path: Path, runtime: Runtime, is_routing: bool = False) -> FactSto
 
 
 def _route_pending(answerer: Answerer, routing: Routing, kept: Collection[int] | None) -> Judge | None:
-    """Every fact with no label, also those that a killed run left. Given `kept`, only those, and with no model."""
+    """Route every fact that has no label, including those that a killed run left.
+
+    Given `kept`, no model is used: those of these facts that no rule decides stay searchable.
+    """
     store = answerer.store
     if not (pending := store.unrouted_entries()):
         return None
     paired, now = paired_keys(store.database, [entry.key for entry in pending]), store.now()
-    if cold := store.keys_in_weights(paired):
-        _send_back(store, cold)
+    if in_weights := store.keys_in_weights(paired):
+        _unroute(store, in_weights)
         pending = store.unrouted_entries()
-    ruled = {entry.key: own for entry in pending if (own := by_rule(entry, paired, now))}
+    ruled = {entry.key: verdict for entry in pending if (verdict := by_rule(entry, paired, now))}
     if kept is not None:
         ruled |= {entry.key: KEPT for entry in pending if entry.key in kept and entry.key not in ruled}
     if ruled:
@@ -178,23 +181,26 @@ def _judge_all(answerer: Answerer, routing: Routing, keys: list[int]) -> Judge:
 
 
 def _small_model(answerer: Answerer, name: str | None) -> Runtime | None:
-    """The one named, or else the store's. Naming the answering model itself means that there is none."""
+    """Load the router's small model: the one named, or else the store's.
+
+    Return None if there is none, or if it is the answering model itself.
+    """
     store, runtime = answerer.store, answerer.runtime
     known = store.model("small")
     if not (name := name or (known and known[1])):
         return None
     small = runtime.enter_context(Runtime(replace(runtime.settings, model=name), runtime.progress))
     files = small.files("model")
-    is_own = files.identity.fingerprint != runtime.files("model").identity.fingerprint
-    if is_own:
+    is_separate = files.identity.fingerprint != runtime.files("model").identity.fingerprint
+    if is_separate:
         _ = small.decoder
     if known != (files.identity, files.location):
         with open_writer(store.path) as writer:
             writer.set_model("small", files.identity, files.location)
-    return small if is_own else None
+    return small if is_separate else None
 
 
-def _send_back(store: FactStore, keys: Collection[int]) -> None:
+def _unroute(store: FactStore, keys: Collection[int]) -> None:
     with open_writer(store.path) as writer, writer.change() as touched:
         unroute(writer, keys)
         touched.update(keys)

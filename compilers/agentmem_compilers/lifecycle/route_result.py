@@ -19,12 +19,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class RouteResult:
-    """Up to `added`, the counts are of the facts given, whenever they were routed. `stored` and `ledger` are the
-    store's. `router` has the penalties and their held-out figures, if a router was used.
+    """What a run of `route` or `migrate` did.
 
-    `ids` are those of the facts given. `replaced` has the `old` and `new` texts and ids wherever one superseded a
-    fact. Of the `turns` given, `new_turns` were added; `left_out` counts what nobody said. A model wrote `written`
-    facts, besides those `dropped`, and a `problem` kept it from the `unread` turns.
+    The fields from `facts` to `unsure` describe all the facts given, even those that an earlier run routed, and `added`
+    counts the new ones. `stored` and `ledger` are the sizes of the searchable layer and of the whole ledger. `router`
+    has the penalties and their held-out figures, if a router was used.
+
+    `ids` are the ids of the facts given. `replaced` has the `old` and `new` texts and ids wherever one of them
+    superseded a fact.
+
+    Of the `turns` given, `new_turns` were added. `left_out` counts messages that no speaker said, such as system
+    prompts. A model wrote `written` facts, and `dropped` counts its rejected proposals by reason. If it failed,
+    `problem` says why, and `unread` counts the turns that it did not get to.
     """
 
     facts: int
@@ -62,7 +68,7 @@ def result_of(store: FactStore, keys: set[int], judge: Judge | None) -> RouteRes
         router: dict[str, Any] | None = None
         if judge and judge.cascade:
             router = {name: float(value) for name, value in vars(judge.cascade.policy).items() if name != "gate"}
-        small, large = (own and own[0].fingerprint for own in map(store.model, ("small", "model")))
+        small, large = (model and model[0].fingerprint for model in map(store.model, ("small", "model")))
         return RouteResult(
             facts=len(rows),
             non_write=labels[NON_WRITE],

@@ -14,7 +14,7 @@ from agentmem_stores.artifact import Array
 
 CURVE_POINTS = 16
 SURPRISE = CURVE_POINTS + 9
-"""Features before the hidden state."""
+"""The number of features that come before the hidden state."""
 MOST_ESCALATED = 0.3
 
 _RIDGES, _HIDDEN_WEIGHTS = np.logspace(-1, 3.5, 10), (0.3, 1.5, 5.0)
@@ -50,14 +50,17 @@ class RouterHead:
         self.held_out = _sigmoid(np.polyval(self._curve, scores))
 
     def predict(self, features: Array) -> tuple[Array, Array]:
-        """Need [N], and whether [N] the model would mostly miss by holding another answer."""
+        """Return each fact's need [N], and whether [N] the model would mostly miss it by giving an outdated answer."""
         score, stale = ((features - self._mean) @ self._weights + self._offset + self._base).T
         return _sigmoid(np.polyval(self._curve, score)), stale > score / 2
 
 
 @dataclass(frozen=True)
 class CascadePolicy:
-    """The penalties, their gate, and what they do on held-out labels, as shares."""
+    """The two penalties and the gate fitted for them.
+
+    `retained`, `dropped` and `escalated` are the shares that the policy reaches on held-out labels.
+    """
 
     storage_penalty: float
     escalation_penalty: float
@@ -74,7 +77,10 @@ class CascadePolicy:
 
 
 def policy_at(storage: float, escalation: float, need: Array, small: Array, large: Array) -> CascadePolicy:
-    """From true need [N] and both heads' held-out predictions [N]. Heads that had seen a fact would never disagree."""
+    """Fit the gate for two penalties, from the true need [N] and both heads' held-out predictions [N].
+
+    The predictions must be held out, because heads that had seen a fact would never disagree on it.
+    """
     inputs = _gate_inputs(small, storage)
     # Labels are few and coarse, so the large head's own estimate steadies them.
     gain = ((need + large) / 2 - storage) * ((large > storage).astype(float) - (small > storage))
@@ -82,36 +88,37 @@ def policy_at(storage: float, escalation: float, need: Array, small: Array, larg
     escalated = inputs @ gate > escalation
     predicted = np.where(escalated, large, small)
     dropped = predicted <= storage
-    lost = max(need[dropped].sum(), predicted[dropped].sum())  # the best of many tries is lucky on one of the two
+    # The best of many policies tends to look good by chance on one of these two estimates, so the worse one counts.
+    lost = max(need[dropped].sum(), predicted[dropped].sum())
     return CascadePolicy(storage, escalation, gate, 1 - lost / len(need), dropped.mean(), escalated.mean())
 
 
 def best_policy(
     retain: float, storage: float | None, escalation: float | None, need: Array, small: Array, large: Array
 ) -> CascadePolicy:
-    """Penalties that are not given are picked to drop the most facts while keeping `retain`."""
+    """Pick the penalties that are not given, so as to drop the most facts while keeping `retain` of the accuracy."""
     pairs = product(
         _STORAGE_PENALTIES.tolist() if storage is None else [storage],
         _ESCALATION_PENALTIES if escalation is None else [escalation],
     )
     return max(
         (policy_at(*pair, need, small, large) for pair in pairs),
-        key=lambda own: (
-            own.escalated <= MOST_ESCALATED or escalation is not None,
-            min(own.retained, retain),
-            own.dropped - _ESCALATION_COST * own.escalated,
+        key=lambda policy: (
+            policy.escalated <= MOST_ESCALATED or escalation is not None,
+            min(policy.retained, retain),
+            policy.dropped - _ESCALATION_COST * policy.escalated,
         ),
     )
 
 
 def _gate_inputs(need: Array, storage_penalty: float) -> Array:
-    """[N, centres]: bumps over how far the small head's prediction is from changing its action."""
+    """Return [N, centres]: Gaussian bumps over how far the small head's prediction is from changing its action."""
     distance = _logit(need) - _logit(np.array(storage_penalty))
     return np.asarray(np.exp(-((distance[:, None] - _GATE_CENTRES) ** 2)))
 
 
 def _logistic_fit(scores: Array, need: Array) -> Array:
-    """Slope and intercept, by Newton's method. A weak prior keeps them finite when all labels agree."""
+    """Fit a slope and an intercept by Newton's method. A weak prior keeps them finite when all labels agree."""
     inputs, curve, prior = np.stack([scores, np.ones_like(scores)], axis=1), np.zeros(2), 0.02
     for _ in range(30):
         predicted = _sigmoid(inputs @ curve)

@@ -1,4 +1,4 @@
-"""The facts whose place follows without asking a model."""
+"""Rules that route a fact without asking a model."""
 
 from collections.abc import Collection
 
@@ -11,7 +11,10 @@ KEPT = Verdict(WRITE_NEW, "rule", "--keep-all was given")
 
 
 def reason_to_stay_searchable(entry: LedgerEntry, paired: Collection[int], now: str) -> str | None:
-    """Why a fact must be neither dropped nor trained in. `paired` are the keys in unsure pairs."""
+    """Return why a fact must be neither dropped nor trained in, or None if it may be.
+
+    `paired` are the keys of the facts in unsure pairs.
+    """
     if entry.fact.scope:
         return "it has a scope, so it is always stored and never trained in"
     if entry.is_standing:
@@ -28,7 +31,7 @@ def reason_to_stay_searchable(entry: LedgerEntry, paired: Collection[int], now: 
 
 
 def by_rule(entry: LedgerEntry, paired: Collection[int], now: str) -> Verdict | None:
-    """None leaves it to the model."""
+    """Return the verdict of the first rule that applies, or None if a model must decide."""
     if entry.until and entry.until <= now:
         cause = "a later fact had superseded it" if entry.successor else "it had ended"
         return Verdict(NON_WRITE, "rule", f"{cause} before it was routed")

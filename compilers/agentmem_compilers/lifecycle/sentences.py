@@ -22,7 +22,10 @@ _LONGEST_VALUE, _PLACES = 6, {"seat", "workplace", "birth", "death", "founding"}
 
 @dataclass(frozen=True)
 class Statement:
-    """`topic` is equal for sentences about the same thing. If `is_single`, the thing has one value at a time."""
+    """A parsed sentence.
+
+    `topic` is equal for sentences about the same thing. `is_single` means that the topic has one value at a time.
+    """
 
     about: str
     value: str
@@ -32,13 +35,13 @@ class Statement:
 
 
 def answered(text: str) -> tuple[str, str] | None:
-    """The two parts of a fact that is written as a question and its answer."""
+    """Split a fact that is written as a question and its answer. Return None for any other fact."""
     match = _ANSWERED.fullmatch(text.strip())
     return (match["question"], match["answer"].removesuffix(".")) if match else None
 
 
 def parse(text: str) -> Statement | None:
-    """None for a negation, a question, or a sentence with no verb or value to be found."""
+    """Parse a sentence. Return None for a negation, a question, or a sentence in which no verb or value is found."""
     if english.NEGATION.search(text) or "?" in text:
         return None
     words = _FROM_TO.sub("", text).rstrip(".! \n").split()
@@ -48,12 +51,12 @@ def parse(text: str) -> Statement | None:
         return None
     head, rest = " ".join(words[:verb]), " ".join(words[verb:])
     if _ROLE.fullmatch(rest) and all(map(english.is_name, words[:verb])) and words[0] != "The" and "'s" not in head:
-        return _statement(rest, head, "", is_attribute=True)  # Paris is the capital of France
+        return _statement(rest, head, "", is_attribute=True)  # as in "Paris is the capital of France"
     start = next((at for at in range(verb + 1, len(words)) if _starts_value(words[at])), None)
     if start is None:
         links = english.PREPOSITIONS | english.ARTICLES | english.CHANGE
         start = next((at for at in range(verb + 1, len(words)) if words[at] not in links), len(words) - 1)
-        if words[start].endswith("ed") and start + 2 < len(words) and words[start + 1] in links:  # is employed as
+        if words[start].endswith("ed") and start + 2 < len(words) and words[start + 1] in links:  # "is employed as"
             start = next(at for at in range(start + 1, len(words)) if words[at] not in links or at + 1 == len(words))
     end = len(words)
     if _kind(words[start]) == NAME:
@@ -81,7 +84,7 @@ def _statement(about: str, value: str, link: str, is_attribute: bool) -> Stateme
 
 
 def _verb(words: list[str]) -> int | None:
-    """The first verb that we know, or else the first word after the subject that looks like one."""
+    """Return the position of the first known verb, or else of the first later word that looks like a verb."""
     known = (at for at, word in enumerate(words) if at and (word in english.AUXILIARIES or word in _VERBS))
     likely = (at for at, word in enumerate(words) if at and word.islower() and word.endswith(("s", "ed")))
     found = list(known)

@@ -14,7 +14,7 @@ PROFILE_FACTS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """A penalty of None is picked so that the store keeps `retain` of a full store's accuracy."""
+    """The router's settings. A penalty of None is picked to keep `retain` of the accuracy of a full store."""
 
     small: str | None = None
     retain: float = 0.98
@@ -36,9 +36,10 @@ class Routing:
 
 @dataclass(frozen=True, kw_only=True)
 class RouteSettings:
-    """`many` names relations of which several values can hold at once. `force` routes known facts again.
+    """The settings of `route`.
 
-    With `keep_both`, these facts supersede none. With `profile`, they are shown for every question.
+    `many` names relations of which several values can hold at once. `force` routes known facts again. With `keep_both`,
+    the facts given supersede none. With `profile`, they are shown for every question.
     """
 
     sources: Sequence[Path]
@@ -60,7 +61,7 @@ class RouteSettings:
 
     @property
     def writes_facts(self) -> bool:
-        """Whether a model reads conversations. It must be named, and `keep_all` loads none here."""
+        """Whether a model writes facts from conversations. It must be named, and `keep_all` rules out a local one."""
         return bool(self.models.base_url or (self.models.model and not self.keep_all))
 
 
@@ -94,10 +95,11 @@ class ConsolidateSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RecallSettings:
-    """At most `count` facts a question, each at a cosine of `floor` or more. `as_of` is a date or a time.
+    """How much a question recalls.
 
-    With no `adapter`, the base model reads the whole ledger. Up to `turns` exchanges of conversations come too, and
-    the profile. What is linked to those found may take `links` more places, and else takes those of the last found.
+    It gets at most `count` facts, each at a cosine of `floor` or more, up to `turns` exchanges of conversations, and
+    the profile. Results that are linked to those may take `links` more places, and beyond that they displace the last
+    results. `as_of` is a date or a time. With `adapter` off, the base model reads the whole ledger.
     """
 
     count: int = 3
@@ -116,7 +118,7 @@ class RecallSettings:
 
     @property
     def moment(self) -> str | None:
-        """In the ledger's spelling. A date alone stands for the end of that day."""
+        """`as_of` as an ISO time. A date alone stands for the end of that day."""
         if self.as_of is None:
             return None
         try:

@@ -1,4 +1,4 @@
-"""The ways to ask for a fact: its own, those that code makes, and those that the model writes."""
+"""The ways to ask for a fact: the questions in its record, those that code makes, and those that the model writes."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ from agentmem_stores.sources.messages import Message
 
 GenerateTexts = Callable[[Sequence[Request]], list[str]]
 
-# A sentence, its answer, and a question for it in each of three styles.
+# Each example has a sentence, its answer, and a question for it in each of three styles.
 _EXAMPLES = (
     (
         "The river Tamsel rises in the Orrin Hills.",
@@ -44,7 +44,7 @@ _WORDS_UNASKED, _PROBES, _MOST_QUESTIONS = 4, 3, 8
 
 
 def answers_of(fact: Fact) -> tuple[str, ...]:
-    """Empty if nothing in the fact can serve as an answer."""
+    """Return the answers to a question about this fact, or nothing if no part of it can serve as one."""
     if fact.answers:
         found = fact.answers
     elif pair := answered(fact.text):
@@ -59,7 +59,7 @@ def given_questions(fact: Fact) -> list[str]:
 
 
 def reply_of(fact: Fact) -> tuple[str, int, int]:
-    """How to state the fact in a reply, and where its answer starts and ends in that."""
+    """Return the reply that states the fact, and the start and end of the answer within it."""
     answers = answers_of(fact)
     if not answered(fact.text):
         for answer in answers:
@@ -69,7 +69,10 @@ def reply_of(fact: Fact) -> tuple[str, int, int]:
 
 
 def probe_of(fact: Fact, questions: Sequence[str]) -> Probe | None:
-    """None unless a right reply to these questions would show that the model has all that the fact says."""
+    """Build a probe from these questions.
+
+    Return None unless right replies to them would show that the model knows all that the fact says.
+    """
     answers = answers_of(fact)
     fair = [question for question in questions if not contains_answer(question, answers)][:_MOST_QUESTIONS]
     if not answers or not fair:
@@ -87,12 +90,12 @@ def probe_of(fact: Fact, questions: Sequence[str]) -> Probe | None:
 
 
 def probes_for(facts: Mapping[int, Fact], generate: GenerateTexts) -> dict[int, Probe]:
-    """By key, for those that can be probed. The model writes a question for each that has none."""
+    """Return a probe, by key, for each fact that can have one. The model writes a question for any without one."""
     questions = {key: given_questions(fact) for key, fact in facts.items() if answers_of(fact)}
-    bare = [key for key, own in questions.items() if not own]
-    for key, reply in zip(bare, generate([_asking(facts[key]) for key in bare]), strict=True):
+    bare = [key for key, wordings in questions.items() if not wordings]
+    for key, reply in zip(bare, generate([_question_request(facts[key]) for key in bare]), strict=True):
         questions[key] = [line] if (line := _first_line(reply)).endswith("?") else []
-    return {key: probe for key, own in questions.items() if (probe := probe_of(facts[key], own))}
+    return {key: probe for key, wordings in questions.items() if (probe := probe_of(facts[key], wordings))}
 
 
 def routing_wordings(probe: Probe) -> list[str]:
@@ -102,32 +105,34 @@ def routing_wordings(probe: Probe) -> list[str]:
 def with_held_out(
     facts: Mapping[int, Fact], probes: Mapping[int, Probe], generate: GenerateTexts, replayed: Collection[int] = ()
 ) -> dict[int, Probe]:
-    """More wordings to train on, and one that is never trained on. A probe for which there is none is left out.
+    """Give each probe more wordings to train on, and one that is never trained on.
 
-    The questions of a `replayed` fact were all open to training, so it needs a new one.
+    A probe for which no such wording is found is left out. All questions of a `replayed` fact were open to training
+    before, so it needs a newly written one.
     """
     questions = {key: list(probe.questions) for key, probe in probes.items() if not probe.held_out}
     for style in (1, 2):
-        keys = [key for key, own in questions.items() if len(own) < 4 or key in replayed]
-        for key, reply in zip(keys, generate([_rewording(questions[key][0], style) for key in keys]), strict=True):
+        keys = [key for key, wordings in questions.items() if len(wordings) < 4 or key in replayed]
+        replies = generate([_rewording_request(questions[key][0], style) for key in keys])
+        for key, reply in zip(keys, replies, strict=True):
             if _is_rewording(line := _first_line(reply), questions[key], probes[key].answers):
                 questions[key].append(line)
     changed = {}
-    for key, own in questions.items():
+    for key, wordings in questions.items():
         # The user's last paraphrase is a fairer test than anything that the model wrote.
         given = len(probes[key].questions)
-        if key in replayed and len(own) == given:
+        if key in replayed and len(wordings) == given:
             continue
-        held_out = own.pop(given - 1 if given > 1 and key not in replayed else -1)
+        held_out = wordings.pop(given - 1 if given > 1 and key not in replayed else -1)
         fact = facts[key]
         labelled = [f"What is the {fact.relation} of {fact.subject}?"] if fact.subject and fact.relation else []
-        own += [line for line in labelled if _is_rewording(line, [*own, held_out], probes[key].answers)]
-        changed[key] = replace(probes[key], questions=tuple(own), held_out=held_out)
+        wordings += [line for line in labelled if _is_rewording(line, [*wordings, held_out], probes[key].answers)]
+        changed[key] = replace(probes[key], questions=tuple(wordings), held_out=held_out)
     return {key: probe for key, probe in {**probes, **changed}.items() if probe.held_out}
 
 
 def _is_rewording(line: str, others: Sequence[str], answers: Sequence[str]) -> bool:
-    """It asks, has the first wording's names and no others, gives nothing away, and is not one of the rest."""
+    """Tell whether a line asks the first of `others` in new words, with the same names and without the answer."""
     if not _REQUEST.search(line):  # small models often answer in place of rewording
         return False
     words, first = english.content(line), others[0]
@@ -137,18 +142,18 @@ def _is_rewording(line: str, others: Sequence[str], answers: Sequence[str]) -> b
     return bool(words) and has_its_names and not adds_names and is_new and not contains_answer(line, answers)
 
 
-def _asking(fact: Fact) -> Request:
+def _question_request(fact: Fact) -> Request:
     shots = [(f"Sentence: {text}\nAnswer: {answer}", question) for text, answer, question, *_ in _EXAMPLES]
     task = f"Sentence: {fact.text}\nAnswer: {answers_of(fact)[0]}"
-    return _by_example("Write the one question that the sentence answers with that answer.", shots, task)
+    return _few_shot_request("Write the one question that the sentence answers with that answer.", shots, task)
 
 
-def _rewording(question: str, style: int) -> Request:
+def _rewording_request(question: str, style: int) -> Request:
     shots = [(f"Reword: {wordings[0]}", wordings[style]) for _, _, *wordings in _EXAMPLES]
-    return _by_example("Ask the same thing in other words. Do not answer it.", shots, f"Reword: {question}")
+    return _few_shot_request("Ask the same thing in other words. Do not answer it.", shots, f"Reword: {question}")
 
 
-def _by_example(system: str, shots: Sequence[tuple[str, str]], task: str) -> Request:
+def _few_shot_request(system: str, shots: Sequence[tuple[str, str]], task: str) -> Request:
     turns = [turn for asked, reply in shots for turn in (Message("user", asked), Message("assistant", reply))]
     return Request((*turns, Message("user", task)), system)
 

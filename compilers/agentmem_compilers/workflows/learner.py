@@ -1,4 +1,4 @@
-"""Remembering conversations as they go, on threads of their own, so that no reply waits for it."""
+"""Remembering conversations on background threads, so that no reply waits for it."""
 
 import uuid
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import Message
 
-_TURNS_A_BATCH = 4  # a server's callers keep most of its batch
+_TURNS_A_BATCH = 4  # this leaves most of a server's batch to its clients
 
 
 def make_store(path: Path | None, models: ModelSettings, progress: Progress, flag: str) -> None:
-    """The store that `flag` will write to, if it is not there yet."""
+    """Create the store that the option `flag` will write to, if it does not exist yet."""
     if path is None:
         raise InputError(f"{flag} needs --facts, the folder to keep memories in")
     if str(path).startswith("hf:"):
@@ -35,15 +35,18 @@ def make_store(path: Path | None, models: ModelSettings, progress: Progress, fla
 
 
 class Learner:
-    """With `write`, a model also writes facts. Turns are stored on one thread, and never wait for that model."""
+    """Stores conversations in the background. Given `write`, a model also writes facts from them.
+
+    The two jobs have a thread each, so storing a turn never waits for the model.
+    """
 
     def __init__(self, memories: Memories, write: Write | None = None) -> None:
         self.memories, self._write = memories, write
-        self.latest: Sequence[int] = ()  # the keys of the turns heard last
+        self.latest: Sequence[int] = ()  # the turn keys of the conversation that was stored last
         self._storing, self._writing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def hear(self, messages: Given, scope: str | None, id: str | None = None) -> None:
-        """A conversation whose last user turn was said just now."""
+        """Queue a conversation for storing. Its last user turn was said just now."""
 
         def store() -> None:
             self.read(keys := self.memories.add(messages, scope, is_live=True, id=id).keys)
@@ -55,16 +58,16 @@ class Learner:
         self._storing.submit(lambda: None).result()
 
     def read(self, keys: Sequence[int]) -> None:
-        """Have the model write facts from these turns, which are stored."""
+        """Queue these stored turns for the model to write facts from."""
         if keys and self._write:
             self._writing.submit(self.read_now, keys, self._write)
 
     def read_now(self, keys: Sequence[int], write: Write) -> None:
-        """`read` on the caller's thread."""
+        """Do what `read` does, but on the caller's thread."""
         self._reporting(lambda: self._read(keys, write), "no facts were written")
 
     def close(self, *, finish_writing: bool) -> None:
-        """Every turn that was heard is stored first."""
+        """Store every queued turn, then stop. Queued fact writing is dropped unless `finish_writing` is set."""
         self._storing.shutdown()
         self._writing.shutdown(cancel_futures=not finish_writing)
         self.memories.close()
@@ -76,7 +79,7 @@ class Learner:
     def _reporting(self, work: Callable[[], None], effect: str) -> None:
         try:
             work()
-        except Exception as error:  # nobody waits for the result, so nobody else could tell
+        except Exception as error:  # nobody waits for the result, so the error would otherwise be lost
             self._warn(f"{effect}: {error}")
 
     def _warn(self, text: str) -> None:
@@ -84,7 +87,7 @@ class Learner:
 
 
 class ChatLearner:
-    """For one person at a terminal. A local model is busy with the chat, so it writes its facts when that ends."""
+    """Remembers a chat at the terminal. A local model is busy replying, so it writes facts when the chat ends."""
 
     def __init__(self, live: LiveMemories) -> None:
         assert live.settings.facts

@@ -39,9 +39,9 @@ Given = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Added:
-    """`ids` are those of the new turns, or that of the fact. The other fields are those of `route --json`.
+    """What `add` did. `ids` are the ids of the new turns, or the id of the fact.
 
-    `keys` name the turns given, for `Memories.write_facts`.
+    `keys` identify all the turns given, for `Memories.write_facts`. The other fields are those of `route --json`.
     """
 
     ids: list[str]
@@ -65,17 +65,17 @@ class Added:
 
 
 class Memories:
-    """Any thread may call it. The store is made by the first write, and each call sees what others have written."""
+    """A fact store that any thread may use. The first write creates it, and each call sees others' writes."""
 
     def __init__(self, path: Path, runtime: Runtime, recall: RecallSettings | None = None) -> None:
         self.path, self.runtime, self.recall = path, runtime, recall or RecallSettings()
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._opened: tuple[int, Recaller] | None = None
         with self._recaller():  # a folder that holds something else is refused at once
             pass
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             if self._opened:
                 self._opened[1].store.close()
             self._opened = None
@@ -90,7 +90,10 @@ class Memories:
         is_live: bool = False,
         **fields: object,
     ) -> Added:
-        """It calls no language model. `fields` are a record's, such as `date` or `valid_until`."""
+        """Store a fact or a conversation, without calling a language model.
+
+        `fields` are further fields of its record, such as `date` or `valid_until`.
+        """
         if taken := [name for name in metadata or () if field_name(str(name)) in _RESERVED]:
             raise InputError(f"add: {taken[0]!r} is a field of the record itself, and cannot be metadata")
         settings = RouteSettings(sources=(), out=self.path, scope=scope, keep_all=True, keep_both=keep_both)
@@ -111,7 +114,7 @@ class Memories:
         return Added([turn.id for turn in kept.new], len(kept.keys), len(kept.new), kept.left_out, keys=kept.keys)
 
     def write_facts(self, keys: Sequence[int], write: Write, batch_size: int) -> WrittenFacts:
-        """From those of these turns that no model has read."""
+        """Have a model write facts from those of these turns that no model has read yet."""
         with self._writable() as store:
             return write_facts(store, self.runtime, keys, write, batch_size)
 
@@ -126,7 +129,7 @@ class Memories:
                 return recaller.search(query, vector, count, _visibility(recaller.store, view, settings))
 
     def recollect(self, question: str, view: View, settings: RecallSettings | None = None) -> list[Recollection]:
-        """What a prompt would get, the most needed first."""
+        """Return the facts and exchanges that a prompt would get, the most important first."""
         question, settings = _query(question), settings or self.recall
         with self._recaller() as recaller:
             if recaller is None:
@@ -136,7 +139,7 @@ class Memories:
                 return recaller.for_prompt(question, vector, _visibility(recaller.store, view, settings), settings)
 
     def context(self, given: Given, view: View, budget: int | None = None) -> str:
-        """Text for a prompt, on a question or on the last user turn, in about `budget` tokens at most."""
+        """Return text for a prompt, about a question or the last user turn, in at most about `budget` tokens."""
         require_range("budget", budget, 0, 10**9)
         whole = shrinkable(_enclosed, self.recollect(self._question(given), view))
         return (whole.within(budget, estimate_tokens) if whole.within and budget is not None else whole).context
@@ -148,13 +151,17 @@ class Memories:
             return list_memories(recaller.store, view, limit, offset) if recaller else []
 
     def page(self, view: View, limit: int, offset: int) -> dict[str, Any]:
-        """`listed` as JSON, with the offset of the next page if there is one."""
+        """Return one page of `listed` as JSON, with the offset of the next page if there is one."""
         require_range("limit", limit, 1, MAX_RESULTS)
         listed = self.listed(view, limit + 1, offset)
         return {"memories": [*map(vars, listed[:limit])], "next_offset": offset + limit if listed[limit:] else None}
 
     def forget(self, ids: Sequence[str] | None, scope: str | None) -> Forgotten:
-        """None is the whole scope, and an empty list is nothing. With no `scope`, only what has none can be named."""
+        """Erase these ids.
+
+        None erases the whole scope, and an empty list erases nothing. Without a `scope`, only unscoped memories can be
+        named.
+        """
         if ids is None and not scope:
             raise InputError("give the ids to forget, or a scope")
         if ids is not None and not ids:
@@ -167,15 +174,20 @@ class Memories:
         if isinstance(given, str):
             return given
         intake = given_record(_record_of(given), "context", RouteSettings(sources=(), out=self.path))
-        said = [turn.text for talk, _ in intake.conversations for turn in talk.turns if turn.role == USER]
-        if not said:
+        user_texts = [
+            turn.text for conversation, _ in intake.conversations for turn in conversation.turns if turn.role == USER
+        ]
+        if not user_texts:
             raise InputError("context needs a question, or messages with a user turn")
-        return said[-1]
+        return user_texts[-1]
 
     @contextmanager
     def _recaller(self) -> Iterator[Recaller | None]:
-        """None while there is no store. It stays open, with its vectors, until the file is another."""
-        with self._turn:
+        """Yield the recaller under the lock, or None while there is no store.
+
+        It stays open, with its cached vectors, until the database file is replaced.
+        """
+        with self._lock:
             state = file_state(self.path / DATABASE)
             if self._opened and (state is None or state[0] != self._opened[0]):
                 self.close()
@@ -185,7 +197,7 @@ class Memories:
             yield self._opened[1] if self._opened else None
 
     def _writable(self) -> FactStore:
-        """A connection of its own, so that no search waits for a write."""
+        """Open a separate connection for a write, so that no search waits for it."""
         with self._recaller() as recaller:
             return FactStore(self.path) if recaller else new_store(self.path, self.runtime)
 

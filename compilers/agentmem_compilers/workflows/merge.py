@@ -1,4 +1,4 @@
-"""Joining stores of either kind that can be built in parts."""
+"""Merging document stores or guideline stores, the two kinds that can be built in parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from agentmem_stores.guidelines import KIND as GUIDELINE_STORE
 
 @dataclass(frozen=True)
 class MergeResult:
-    """`stale` says whether the output lacked anything before."""
+    """What a merge did. `stale` means that the output was out of date before it."""
 
     kind: str
     counts: dict[str, int]
@@ -33,7 +33,7 @@ def merge_stores(
     force: bool = False,
     dry_run: bool = False,
 ) -> MergeResult:
-    """`force` lets `prune` erase more than half."""
+    """Bring `out` up to date with all of `stores`. `prune` needs `force` to erase more than half of `out`."""
     kind, read = _common_kind(stores), [store / DATABASE for store in stores]
     if kind == GUIDELINE_STORE:
         settings = ExtractSettings(logs=stores, out=out, no_model=True, prune=prune, force=force and not dry_run)

@@ -1,4 +1,4 @@
-"""Putting conversations into a store. It needs no language model, and what it returns is on disk."""
+"""Putting conversations into a store. This needs no language model, and the turns are on disk when it returns."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.sections import Section
 
 OPENING, CLOSING = "<memories>", "</memories>"
-"""Around recalled text that a program pastes into its prompts, so that it is not learned again."""
+"""These tags enclose recalled text that a program pastes into its prompts, so that it is not stored again."""
 _RECALLED = re.compile(f"(?s){OPENING}(?:(?!{OPENING}).)*?{CLOSING}")
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n")
 _PASSAGE_TOKENS, _PROFILE_CHARACTERS, _TURNS_A_COMMIT, _BATCH = 160, 300, 2048, 32
@@ -30,7 +30,7 @@ _PASSAGE_TOKENS, _PROFILE_CHARACTERS, _TURNS_A_COMMIT, _BATCH = 160, 300, 2048, 
 
 @dataclass
 class StoredTurns:
-    """`keys` are those of every turn given, and `new` the turns that the store lacked."""
+    """`keys` are the keys of all the turns given, and `new` are the turns that the store lacked."""
 
     keys: list[int] = field(default_factory=list)
     new: list[Turn] = field(default_factory=list)
@@ -40,7 +40,10 @@ class StoredTurns:
 def keep_conversations(
     given: Sequence[tuple[Conversation, str]], store: FactStore, runtime: Runtime, *, is_live: bool = False
 ) -> StoredTurns:
-    """Each comes with its FILE:LINE, and is stored whole or not at all. See `place_conversation` for `is_live`."""
+    """Store conversations, each given with its FILE:LINE.
+
+    Each is stored whole or not at all. See `place_conversation` for `is_live`.
+    """
     kept, part, size = StoredTurns(left_out=sum(conversation.left_out for conversation, _ in given)), [], 0
     for done, (conversation, source) in enumerate(given, 1):
         if (conversation := without_recalled(conversation)).turns:
@@ -53,7 +56,12 @@ def keep_conversations(
 
 
 def count_new_turns(store: FactStore, conversations: Iterable[Conversation], *, with_unread: bool) -> int:
-    keys = [key for given in map(without_recalled, conversations) if given.turns for key in _known(store, given, False)]
+    keys = [
+        key
+        for given in map(without_recalled, conversations)
+        if given.turns
+        for key in _stored_keys(store, given, False)
+    ]
     return keys.count(None) + (len(store.turns.unread([key for key in keys if key])) if with_unread else 0)
 
 
@@ -66,19 +74,22 @@ def without_recalled(conversation: Conversation) -> Conversation:
 
 
 def fact_of(turn: Turn, sentence: str) -> Arrival:
-    """It makes no claim, so that it supersedes nothing: it is linked, and shown by its date."""
+    """Make a fact of a sentence from a turn.
+
+    The fact makes no claim, so it supersedes nothing. Recall links it to related facts instead, and shows them by date.
+    """
     text = (sentence if turn.speaker == USER else f"{turn.speaker}: {sentence}")[:MAX_FACT_CHARACTERS]
     fact = Fact(text, None, None, (), (), None, None, turn.date, turn.scope or None, {})
     return Arrival(fact, turn.source, "", (), turn.key)
 
 
-def _known(store: FactStore, conversation: Conversation, is_live: bool) -> list[int | None]:
+def _stored_keys(store: FactStore, conversation: Conversation, is_live: bool) -> list[int | None]:
     with store.reading():
         return place_conversation(store.database, conversation, is_live=is_live).keys
 
 
 class _TurnEncoder:
-    """The passages of turns and their vectors, made once."""
+    """Splits turns into passages and encodes them. Results are cached, so each text is encoded once."""
 
     def __init__(self, runtime: Runtime, prompt: str) -> None:
         self._runtime, self._prompt = runtime, prompt
@@ -94,41 +105,47 @@ class _TurnEncoder:
         for key, parts in zip(missing, chunks, strict=True):
             self._passages[key] = [(chunk.text, next(vectors)) for chunk, _ in parts]
 
-    def of(self, turn: Said) -> list[tuple[str, Array]]:
+    def passages_of(self, turn: Said) -> list[tuple[str, Array]]:
         self.prepare([turn])
         return self._passages[_key(turn)]
 
 
 def _key(turn: Said) -> tuple[str, str]:
-    """The encoder reads a speaker's name, but no mere role."""
+    """Return the title and the text that the encoder reads. The title is the speaker's name, but never a bare role."""
     return turn.speaker if turn.speaker != turn.role else "", turn.text
 
 
 def _keep(
-    given: Sequence[tuple[Conversation, str]], store: FactStore, encoded: _TurnEncoder, is_live: bool, kept: StoredTurns
+    given: Sequence[tuple[Conversation, str]],
+    store: FactStore,
+    turn_encoder: _TurnEncoder,
+    is_live: bool,
+    kept: StoredTurns,
 ) -> None:
-    """Turns are encoded before the store is locked, and placed again once it is."""
-    known = [_known(store, conversation, is_live) for conversation, _ in given]
+    """Store one batch. Turns are encoded before the store is locked, and matched against it again once it is."""
+    known = [_stored_keys(store, conversation, is_live) for conversation, _ in given]
     pairs = (pair for (c, _), keys in zip(given, known, strict=True) for pair in zip(c.turns, keys, strict=True))
     if not (lacking := [turn for turn, key in pairs if key is None]):
         kept.keys += [key for keys in known for key in keys if key]
         return
     vital = [Said(USER, USER, sentence) for turn in lacking for sentence in _vital_sentences(turn)]
-    encoded.prepare([*lacking, *vital])
+    turn_encoder.prepare([*lacking, *vital])
     with open_writer(store.path) as writer, writer.change() as touched:
         new: list[int] = []
         for conversation, source in given:
             placement = place_conversation(writer.database, conversation, is_live=is_live)
-            keys = store_turns(writer.database, conversation, placement, source, writer.now(), encoded.of)
+            keys = store_turns(writer.database, conversation, placement, source, writer.now(), turn_encoder.passages_of)
             kept.keys += keys
             new += [key for key, before in zip(keys, placement.keys, strict=True) if before is None]
         kept.new += (turns := [*writer.turns.by_key(new).values()])
         if sentences := [(turn, sentence) for turn in turns for sentence in _vital_sentences(turn)]:
-            vectors = np.stack([encoded.of(Said(USER, USER, sentence))[0][1] for _, sentence in sentences])
+            vectors = np.stack(
+                [turn_encoder.passages_of(Said(USER, USER, sentence))[0][1] for _, sentence in sentences]
+            )
             touched |= writer.insert([fact_of(*pair) for pair in sentences], vectors)
 
 
 def _vital_sentences(turn: Said | Turn) -> list[str]:
-    """What a user says of an allergy, say, goes to the profile in the user's words."""
+    """Return the sentences in which a user states something vital, such as an allergy, for the profile."""
     sentences = _SENTENCE.split(turn.text) if turn.role == USER and is_vital(turn.text) else []
     return [text for text in sentences if len(text) <= _PROFILE_CHARACTERS and is_vital(text) and is_first_person(text)]

@@ -30,16 +30,19 @@ def find_exchanges(
     visibility: Visibility,
     word_weight: float = TURN_WORD_WEIGHT,
 ) -> list[Recollection]:
-    """Best first. Each shows what the user said, and the best passage of the replies if that matches better."""
+    """Return the `count` best exchanges, best first.
+
+    Each shows what the user said, and also the best passage of the replies if that matches better.
+    """
     turns, cues, view, until = store.turns, Cues.of(text), visibility.view, visibility.turns_until
     if not count or not turns.are_in(view):
         return []
     words = turns.matching(text, 2 * max(count, _CANDIDATES), view, until) if word_weight else {}
     best = max(words.values(), default=1.0)
     by_words = {key: word_weight * score / best for key, score in words.items()}
-    first = {role: USER_BONUS * (role == USER and not cues.asks_for_reply) for role in (USER, ASSISTANT)}
+    role_bonus = {role: USER_BONUS * (role == USER and not cues.asks_for_reply) for role in (USER, ASSISTANT)}
     rough = dict(by_words)
-    for role, bonus in first.items():
+    for role, bonus in role_bonus.items():
         for key, cosine in turns.nearest(vector, max(count, _CANDIDATES), view, role, until).items():
             rough[key] = rough.get(key, 0) + (1 - word_weight) * cosine + bonus
     exchange_of = turns.exchanges_of(rough)
@@ -48,21 +51,21 @@ def find_exchanges(
     if cues.periods:
         shortlist |= {*turns.exchanges_of(turns.said_in(cues.periods, _CANDIDATES, view, until)).values()}
     pairs = turns.beside(shortlist)
-    sides: defaultdict[int, dict[str, _Scored]] = defaultdict(dict)  # by exchange, each role's best passage
+    best_passages: defaultdict[int, dict[str, _Scored]] = defaultdict(dict)  # by exchange, each role's best passage
     for passage in turns.passages_of_exchanges(shortlist.union(*pairs), view, until):
         cosine = float(passage.vector @ vector)
         scored = _Scored(passage, cosine, (1 - word_weight) * cosine + by_words.get(passage.key, 0))
-        if scored.score > getattr(sides[passage.exchange].get(passage.role), "score", -2):
-            sides[passage.exchange][passage.role] = scored
-    said = turns.by_key(scored.passage.turn for roles in sides.values() for scored in roles.values())
-    beside, found = _neighbours(sides, pairs), []
-    for exchange, roles in sides.items():
-        lead, *other = sorted(roles.values(), key=lambda scored: -scored.score - first[scored.passage.role])
-        turn, neighbour = said[lead.passage.turn], max([*(s.score for s in other), *beside[exchange]], default=None)
-        score = with_neighbour(lead.score + first[turn.role], neighbour) + cues.bonus(turn.speaker, turn.date)
-        shown = [roles[role] for role in first if role in roles]
+        if scored.score > getattr(best_passages[passage.exchange].get(passage.role), "score", -2):
+            best_passages[passage.exchange][passage.role] = scored
+    turn_of = turns.by_key(scored.passage.turn for roles in best_passages.values() for scored in roles.values())
+    beside, found = _neighbours(best_passages, pairs), []
+    for exchange, roles in best_passages.items():
+        lead, *rest = sorted(roles.values(), key=lambda scored: -scored.score - role_bonus[scored.passage.role])
+        turn, neighbour = turn_of[lead.passage.turn], max([*(s.score for s in rest), *beside[exchange]], default=None)
+        score = with_neighbour(lead.score + role_bonus[turn.role], neighbour) + cues.bonus(turn.speaker, turn.date)
+        shown = [roles[role] for role in role_bonus if role in roles]
         shown = shown[:1] if shown[-1].score <= shown[0].score and not cues.asks_for_reply else shown
-        passages = [(said[scored.passage.turn], scored.passage) for scored in shown]
+        passages = [(turn_of[scored.passage.turn], scored.passage) for scored in shown]
         found.append(Recollection.of_exchange(passages, max(scored.cosine for scored in shown), score))
     return sorted(found, key=lambda item: (-item.score, -item.key))[:count]
 
@@ -70,23 +73,23 @@ def find_exchanges(
 def user_passages(
     store: FactStore, query: Array, question: Array, count: int, visibility: Visibility
 ) -> list[Recollection]:
-    """What users said, nearest to `query` [width], each with its cosine to `question`."""
+    """Return the users' passages nearest to `query` [width], each with its cosine to `question` [width]."""
     turns, until = store.turns, visibility.turns_until
     passages = turns.passages(turns.nearest(query, count, visibility.view, USER, until), visibility.view, until)
-    said = turns.by_key(passage.turn for passage in passages)
-    return [Recollection.of_exchange([(said[p.turn], p)], float(p.vector @ question), 0) for p in passages]
+    turn_of = turns.by_key(passage.turn for passage in passages)
+    return [Recollection.of_exchange([(turn_of[p.turn], p)], float(p.vector @ question), 0) for p in passages]
 
 
 def _best(scores: Mapping[int, float], exchange_of: Mapping[int, int], count: int) -> set[int]:
-    """The exchanges of the best passages."""
+    """Return the `count` exchanges whose passages score best."""
     return {*[*dict.fromkeys(exchange_of[key] for key in sorted(scores, key=lambda key: -scores[key]))][:count]}
 
 
 def _neighbours(
-    sides: Mapping[int, Mapping[str, _Scored]], pairs: Sequence[tuple[int, int]]
+    best_passages: Mapping[int, Mapping[str, _Scored]], pairs: Sequence[tuple[int, int]]
 ) -> Mapping[int, list[float]]:
-    """By exchange, the scores of those before and after it."""
+    """Map each exchange to the passage scores of the exchanges just before and after it."""
     beside = defaultdict[int, list[float]](list)
-    for one, other in (*pairs, *(pair[::-1] for pair in pairs)):
-        beside[one] += [scored.score for scored in sides.get(other, {}).values()]
+    for exchange, neighbour in (*pairs, *(pair[::-1] for pair in pairs)):
+        beside[exchange] += [scored.score for scored in best_passages.get(neighbour, {}).values()]
     return beside

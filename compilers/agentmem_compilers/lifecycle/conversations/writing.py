@@ -1,4 +1,4 @@
-"""Facts that a model writes from what users said. It sees one turn at a time, and never a reply or a tool's result."""
+"""Having a model write facts from users' turns. It sees one turn at a time, and never a reply or a tool's result."""
 
 import re
 import textwrap
@@ -45,7 +45,10 @@ _PIECE_CHARACTERS, _PIECES, _REPLY_TOKENS, _FACTS_A_PIECE = 1200, 4, 96, 6
 
 @dataclass
 class WrittenFacts:
-    """`dropped` counts proposals by reason. `unread` turns are tried again when their conversation is next added."""
+    """What a model wrote. `facts` counts the new facts, and `dropped` the rejected proposals by reason.
+
+    `unread` counts the turns that a `problem` kept it from. They are tried again when their conversation is next added.
+    """
 
     facts: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
@@ -56,7 +59,10 @@ class WrittenFacts:
 def write_facts(
     store: FactStore, runtime: Runtime, keys: Collection[int], write: Write, batch_size: int
 ) -> WrittenFacts:
-    """From those of these turns that no model has read. Each batch is committed, and a failure ends the work."""
+    """Write facts from those of these turns that no model has read.
+
+    Each batch is committed at once, and a failure of the model ends the work.
+    """
     turns, written = sorted(store.turns.unread(keys), key=lambda turn: len(turn.text)), WrittenFacts()
     for start in range(0, len(turns), batch_size):
         runtime.progress(Step("writing facts", start, len(turns)))
@@ -78,7 +84,10 @@ def write_facts(
 
 
 def _pieces(turn: Turn) -> list[str]:
-    """Code resolves relative dates, since small models cannot count days. A long turn is mostly a pasted text."""
+    """Split the start of a turn into pieces for the model. The rest of a long turn is mostly pasted text.
+
+    Relative dates are resolved here, since small models cannot count days.
+    """
     text = with_dates_resolved(turn.text[: _PIECES * _PIECE_CHARACTERS], date.fromisoformat(turn.date[:10]))
     return textwrap.wrap(text, _PIECE_CHARACTERS)
 
@@ -100,7 +109,7 @@ def _supported(reply: Reply, piece: str, dropped: Counter[str]) -> list[str]:
 
 
 def _store(store: FactStore, runtime: Runtime, turns: Sequence[Turn], arrivals: Sequence[Arrival]) -> int:
-    """Returns how many facts are new. A turn that was forgotten or read meanwhile gives none."""
+    """Store the facts and return how many are new. A turn that was forgotten or read meanwhile gives none."""
     vectors = runtime.encoder.documents([a.fact.text for a in arrivals] or [""], store.space.document_prompt)
     with open_writer(store.path) as writer, writer.change() as touched:
         unread = {turn.key for turn in writer.turns.unread([turn.key for turn in turns])}
