@@ -38,13 +38,17 @@ UNKNOWN = [capital(land, CITIES[2 + number % 2]) for number, land in enumerate(L
 
 
 def save_schooled_model(folder):
-    """It answers `KNOWN` in every wording, and knows nothing else."""
+    """Save a tiny model that answers `KNOWN` in every wording, and knows nothing else."""
     decoder, rows = tiny.decoder(width=64, depth=3, spread=0.05), []
     for record in KNOWN:
         probe = probe_of(fact(record["text"], answers=record["answers"]), [record["question"], *record["paraphrases"]])
         reply = decoder.chat.encode_text(record["text"]) + decoder.end_of_turn
-        wordings = [*probe.questions, probe.cloze, *(f"Answer in a few words: {own}" for own in probe.questions)]
-        rows += [Forced(decoder.prompt(asking(own)).tokens, reply) for own in wordings]
+        wordings = [
+            *probe.questions,
+            probe.cloze,
+            *(f"Answer in a few words: {question}" for question in probe.questions),
+        ]
+        rows += [Forced(decoder.prompt(asking(wording)).tokens, reply) for wording in wordings]
     # The head and the embeddings stay random, so that every token is still within an adapter's reach.
     decoder.model.model.norm.weight.data *= 3
     optimizer, rng = torch.optim.Adam(decoder.layers.requires_grad_().parameters(), 3e-3), random.Random(0)

@@ -48,9 +48,9 @@ def recent(beam, scope):
 
 def states(answer, item):
     """Whether an answer has every number of a rubric's item, and most of its words."""
-    wanted, said = (set(content(text)) for text in (item.partition(": ")[2], answer))
+    wanted, given = (set(content(text)) for text in (item.partition(": ")[2], answer))
     numbers = {word for word in wanted if re.search(r"\d", word)}
-    return numbers <= said and len(wanted & said) >= STATED_SHARE * len(wanted)
+    return numbers <= given and len(wanted & given) >= STATED_SHARE * len(wanted)
 
 
 def answer(bench, beam):

@@ -21,7 +21,7 @@ TURNS, TURNS_A_CONVERSATION, SCOPES = 100_000, 50, 100
 
 
 def storing(bench, size, count):
-    """`count` sentences as users' turns, `size` to a call."""
+    """Measure the rate of storing `count` sentences as users' turns, with `size` turns in each call."""
     sentences = column(bench, "facts/pararel", "text")[:count]
     sides = ["our_turns", "our_int8_turns", *["mem0_facts"] * ("MEM0_PACKAGES" in os.environ)]
     runs = side_by_side(bench, sides, [sentences[start : start + size] for start in range(0, count, size)])
@@ -50,14 +50,23 @@ def fill(path, sentences, vectors, random):
     with open_writer(path) as writer, writer.change():
         for number in range(TURNS // TURNS_A_CONVERSATION):
             pairs = random.integers(len(sentences), size=(TURNS_A_CONVERSATION, 2))
-            means = {f"{sentences[one]}. {sentences[other]}.": vectors[one] + vectors[other] for one, other in pairs}
+            means = {
+                f"{sentences[first]}. {sentences[second]}.": vectors[first] + vectors[second] for first, second in pairs
+            }
             scope = "half" if number % 2 else f"user-{number // 2 % SCOPES}"
-            talk = Conversation([Said(USER, USER, text) for text in means], str(number), scope)
+            conversation = Conversation([Said(USER, USER, text) for text in means], str(number), scope)
 
             def passages(turn, means=means):
                 return [(turn.text, means[turn.text] / np.linalg.norm(means[turn.text]))]
 
-            store_turns(writer.database, talk, place_conversation(writer.database, talk), "", writer.now(), passages)
+            store_turns(
+                writer.database,
+                conversation,
+                place_conversation(writer.database, conversation),
+                "",
+                writer.now(),
+                passages,
+            )
 
 
 def tables(results):

@@ -13,11 +13,11 @@ BUDGET = 150
 
 
 def in_order(user):
-    """A user's 62 notes, shuffled so that each update still follows what it updates."""
-    chance = random.Random(user["scope"])
-    times = [(chance.random(), note) for note in user["notes"]]
+    """Shuffle a user's 62 notes, so that each update still follows what it updates."""
+    rng = random.Random(user["scope"])
+    times = [(rng.random(), note) for note in user["notes"]]
     for texts in (*user["updates"], *user["pairs"]):
-        times += zip(sorted([chance.random(), chance.random()]), [*texts.values()][:2], strict=True)
+        times += zip(sorted([rng.random(), rng.random()]), [*texts.values()][:2], strict=True)
     return [note for _, note in sorted(times)]
 
 
@@ -26,10 +26,10 @@ def updates(name, as_turns=False):
     users = [json.loads(line) for line in Path(__file__).with_name("notes").joinpath(f"{name}.jsonl").open()]
     notes = [(user["scope"], note) for user in users for note in in_order(user)]
     with tempfile.TemporaryDirectory() as folder:
-        said = (
+        records = (
             ({"messages": [{"role": "user", "content": note}]} if as_turns else {"text": note}) for _, note in notes
         )
-        lines = (json.dumps(record | {"scope": scope}) for record, (scope, _) in zip(said, notes, strict=True))
+        lines = (json.dumps(record | {"scope": scope}) for record, (scope, _) in zip(records, notes, strict=True))
         (source := Path(folder, "notes.jsonl")).write_text("\n".join(lines))
         agentmem("route", source, "--out", store := f"{folder}/store", "--keep-all", "--encoder", ENCODER)
         stories = agentmem("inspect", store, "--ids").printed["records"]

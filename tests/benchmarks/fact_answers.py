@@ -19,12 +19,12 @@ def right(bench, store, facts, way):
 
     A prompt that the same weights have already answered is not run again.
     """
-    questions, saved = [test_question(own) for own in facts], bench.out / "replies.json"
+    questions, saved = [test_question(fact) for fact in facts], bench.out / "replies.json"
     replies = json.loads(saved.read_text()) if saved.exists() else {}
     settings = AgentSettings(facts=store, models=ModelSettings(bench.model, dtype=bench.dtype))
     with open_agent(settings) as agent:
         memory = agent.memories[0].control("text", questions) if way in ("full", "none") else agent.memories[0]
-        bare = [Request(own.messages) for own in questions]
+        bare = [Request(question.messages) for question in questions]
         parts = memory.contribute(bare, questions)
         if way in ("adapter", "none"):
             parts = [replace(part, context="") for part in parts]
@@ -38,4 +38,4 @@ def right(bench, store, facts, way):
             written = agent.writer.write([requests[row] for row in rows], DECODING)
             replies |= {keys[row]: reply.text for row, reply in zip(rows, written, strict=True)}
             saved.write_text(json.dumps(replies))
-    return [int(contains_answer(replies[key], own.answers)) for key, own in zip(keys, questions, strict=True)]
+    return [int(contains_answer(replies[key], question.answers)) for key, question in zip(keys, questions, strict=True)]

@@ -48,8 +48,8 @@ def stream(bench):
     The benchmark takes facts from the start. Defaults were tuned on facts from the end.
     """
     random.Random(0).shuffle(facts := records(bench, "pararel"))
-    fair = (own for own in facts if not contains_answer(test_question(own).text, own["answers"]))
-    return list({own["subject"].casefold(): own for own in fair}.values())
+    fair = (fact for fact in facts if not contains_answer(test_question(fact).text, fact["answers"]))
+    return list({fact["subject"].casefold(): fact for fact in fair}.values())
 
 
 def stripped(record):
@@ -57,6 +57,6 @@ def stripped(record):
 
 
 def reworded(record, answer):
-    """A bare sentence from another of ParaRel's templates; None if the record has no other."""
-    stems = [own for own in record["paraphrases"] if not record["text"].startswith(own) and not own.endswith(",")]
+    """Return a bare sentence from another of ParaRel's templates, or None if the record has no other."""
+    stems = [stem for stem in record["paraphrases"] if not record["text"].startswith(stem) and not stem.endswith(",")]
     return f"{random.Random(record['id']).choice(stems)} {answer}." if stems else None

@@ -20,43 +20,45 @@ def trade_off(bench, path, small_model):
     with FactStore(path) as store:
         sql = "SELECT key, need, stale, small, large FROM samples JOIN facts ON key = samples.fact WHERE decided_by = ?"
         keys, need, stale, *blobs = zip(*store.database.run(sql, "probe"), strict=True)
-        entries = [own for own in store.entries("key > ?", max(keys)) if not by_rule(own, (), store.now())]
+        entries = [entry for entry in store.entries("key > ?", max(keys)) if not by_rule(entry, (), store.now())]
     need, facts = np.array(need), [entry.fact for entry in entries]
     small, large = (
-        RouterHead(np.stack([np.frombuffer(row, "<f4") for row in own]), need, np.array(stale)) for own in blobs
+        RouterHead(np.stack([np.frombuffer(row, "<f4") for row in rows]), need, np.array(stale)) for rows in blobs
     )
 
     def policy(storage=None, first=small):
         return best_policy(Routing.retain, storage, None, need, first.held_out, large.held_out)
 
     seconds = {}
-    with Runtime(ModelSettings(small_model)) as one, Runtime(ModelSettings(bench.model)) as other:
+    with Runtime(ModelSettings(small_model)) as small_runtime, Runtime(ModelSettings(bench.model)) as large_runtime:
 
-        def timed(name, decoder, own):
-            started, features = time.perf_counter(), fact_features(decoder, own, Routing.batch_size)
+        def timed(name, decoder, batch):
+            started, features = time.perf_counter(), fact_features(decoder, batch, Routing.batch_size)
             seconds[name] = time.perf_counter() - started
             return features
 
-        first = small.predict(timed("small", one.decoder, facts))[0]
-        second = large.predict(features := timed("large", other.decoder, facts))[0]
+        first = small.predict(timed("small", small_runtime.decoder, facts))[0]
+        second = large.predict(features := timed("large", large_runtime.decoder, facts))[0]
         escalated = policy().escalates(first)
         timed(
-            "escalated", other.decoder, [own for own, goes in zip(facts, escalated, strict=True) if goes] or facts[:1]
+            "escalated",
+            large_runtime.decoder,
+            [fact for fact, goes in zip(facts, escalated, strict=True) if goes] or facts[:1],
         )
 
-    def cascade(own):
-        return ~own.writes(np.where(own.escalates(first), second, first))
+    def cascade(chosen):
+        return ~chosen.writes(np.where(chosen.escalates(first), second, first))
 
     surprise = features[:, CURVE_POINTS]  # the mean NLL, which orders facts as perplexity does
     drops = {
-        "cascade": [cascade(policy(own)) for own in (None, *PENALTIES)],
-        "always large": [~policy(own, large).writes(second) for own in (None, *PENALTIES)],
+        "cascade": [cascade(policy(penalty)) for penalty in (None, *PENALTIES)],
+        "always large": [~policy(penalty, large).writes(second) for penalty in (None, *PENALTIES)],
     }
-    shares = [own.mean() for own in drops["cascade"]]
+    shares = [dropped.mean() for dropped in drops["cascade"]]
     drops["perplexity"] = [surprise < np.quantile(surprise, share) for share in shares]
     return {
         "ids": [entry.id for entry in entries],
-        "drops": {name: [np.flatnonzero(own).tolist() for own in settings] for name, settings in drops.items()},
-        "escalated": [float(policy(own).escalates(first).mean()) for own in (None, *PENALTIES)],
+        "drops": {name: [np.flatnonzero(dropped).tolist() for dropped in settings] for name, settings in drops.items()},
+        "escalated": [float(policy(penalty).escalates(first).mean()) for penalty in (None, *PENALTIES)],
         "seconds": seconds,
     }

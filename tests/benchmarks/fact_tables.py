@@ -9,8 +9,8 @@ from tests.benchmarks.harness import plotting
 
 
 def tables(results, ids):
-    changes = [(name, *own.values()) for name, own in results["updates"].items()]
-    compatible = [(name, *own) for name, own in results["compatible"].items()]
+    changes = [(name, *counts.values()) for name, counts in results["updates"].items()]
+    compatible = [(name, *counts) for name, counts in results["compatible"].items()]
     return [
         _end_to_end(results),
         _trade_off(results, ids),
@@ -22,7 +22,10 @@ def tables(results, ids):
 
 
 def curves(results, ids):
-    """By method, (% stored, % right) at each setting. A fact scores as with the full store or as with none."""
+    """Return, by method, (% stored, % right) at each setting.
+
+    A stored fact scores as it does with the full store, and a dropped one as it does with none.
+    """
     rows = [ids.index(id) for id in results["trade-off"]["ids"]]
     none, full = (np.array(results[way])[rows] for way in ("none", "full"))
 
@@ -42,9 +45,9 @@ def plot(results, ids, path):
     points, count = curves(results, ids), len(results["trade-off"]["ids"])
     full = points["full store"][0][1]
     with plotting(path, xlabel="% of facts stored", ylabel=f"% of the full store's accuracy, on {count}") as axes:
-        for name, own in points.items():
-            stored, right = np.array(sorted(own)).T
-            axes.plot(stored, 100 * right / full, ".-" if len(own) > 1 else "*", label=name)
+        for name, curve in points.items():
+            stored, right = np.array(sorted(curve)).T
+            axes.plot(stored, 100 * right / full, ".-" if len(curve) > 1 else "*", label=name)
         axes.legend(fontsize="small")
 
 
@@ -79,30 +82,30 @@ def _cost(results):
         "probing, before the router is fitted": (routed["probed"], routed["seconds"]["probing"]),
         "audits": (routed["audited"], routed["seconds"]["audits"]),
     }
-    rows = [(name, facts, f"{own:.0f}", f"{own / facts / large:.2f}") for name, (facts, own) in parts.items()]
+    rows = [(name, facts, f"{spent:.0f}", f"{spent / facts / large:.2f}") for name, (facts, spent) in parts.items()]
     return ("cost", "facts", "seconds", "a fact, against one large pass"), rows
 
 
 def _rounds(results):
     rows, number = [], 1
     while f"round {number} reworded" in results:
-        own, routed, before, after, right, again = (
+        result, routed, before, after, right, again = (
             results[f"round {number}{part}"]
             for part in ("", " routed", " cold before", " cold after", " right", " reworded")
         )
-        cold = [row for row, place in enumerate(routed["places"].values()) if place != "stored"]
-        broken = [row for row, was, is_still in zip(cold, before, after, strict=True) if was and not is_still]
+        in_weights = [row for row, place in enumerate(routed["places"].values()) if place != "stored"]
+        broken = [row for row, was, is_still in zip(in_weights, before, after, strict=True) if was and not is_still]
         full = fmean(results["full"][: len(right)])
         rows.append(
             (
                 f"{number}: {len(right)}",
-                *(own[name] for name in ("trained", "evicted", "restored")),
-                f"{100 * own['stored'] / len(right):.0f}",
+                *(result[name] for name in ("trained", "evicted", "restored")),
+                f"{100 * result['stored'] / len(right):.0f}",
                 f"{100 * fmean(right) / full:.1f}",
                 f"{len(broken)} / {sum(not right[row] for row in broken)} of {sum(before)}",
                 f"{again['non_write']} of {again['facts']}",
-                f"{own['harm']:.3f}",
-                f"{own['seconds']:.0f}",
+                f"{result['harm']:.3f}",
+                f"{result['seconds']:.0f}",
             )
         )
         number += 1

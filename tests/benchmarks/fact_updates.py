@@ -24,12 +24,18 @@ def routed(bench, *batches):
 
 
 def retrieval(bench, triples, *, late=False):
-    """Of (old, new, question). With `late`, the old facts arrive last, and only their dates tell the order."""
+    """Count what is retrieved for (old, new, question) triples.
+
+    With `late`, the old facts arrive last, and only their dates tell the order.
+    """
     olds, news = (
-        [own[side] | {"id": f"{side}-{n}"} | ({"valid_from": date} if late else {}) for n, own in enumerate(triples)]
+        [
+            triple[side] | {"id": f"{side}-{n}"} | ({"valid_from": date} if late else {})
+            for n, triple in enumerate(triples)
+        ]
         for side, date in enumerate(("2020-01-01", "2024-01-01"))
     )
-    path, questions = routed(bench, *((news, olds) if late else (olds, news))), [own[2] for own in triples]
+    path, questions = routed(bench, *((news, olds) if late else (olds, news))), [triple[2] for triple in triples]
     with Runtime(ModelSettings(text_only=True)) as runtime:
         memory = FactMemory.open(path, RecallSettings(), View(), runtime)
         given = [{entry.id for entry in found} for found in memory.recall([*map(Question.of, questions)])]
@@ -43,11 +49,11 @@ def retrieval(bench, triples, *, late=False):
 
 
 def with_another_answer(facts):
-    """Each fact with an answer of another fact of its relation."""
+    """Pair each fact with the answer of another fact of its relation."""
     rng, answers = random.Random(0), {}
-    for own in facts:
-        answers.setdefault(own["relation_id"], set()).add(own["answers"][0])
-    return [(own, rng.choice(sorted(answers[own["relation_id"]] - set(own["answers"])))) for own in facts]
+    for fact in facts:
+        answers.setdefault(fact["relation_id"], set()).add(fact["answers"][0])
+    return [(fact, rng.choice(sorted(answers[fact["relation_id"]] - set(fact["answers"])))) for fact in facts]
 
 
 def changed(record, answer):
@@ -55,12 +61,18 @@ def changed(record, answer):
 
 
 def updates(bench):
-    zsre = [own for own in records(bench, "zsre") if own.get("update", own)["answers"] != own["answers"]][:PAIRS]
-    edits = [(stripped(own), stripped(own) | own["update"], own["paraphrases"][0]) for own in zsre]
-    pairs = with_another_answer([own for own in stream(bench) if own["relation_id"] != SPOKEN][:PAIRS])
+    zsre = [
+        record for record in records(bench, "zsre") if record.get("update", record)["answers"] != record["answers"]
+    ][:PAIRS]
+    edits = [(stripped(record), stripped(record) | record["update"], record["paraphrases"][0]) for record in zsre]
+    pairs = with_another_answer([record for record in stream(bench) if record["relation_id"] != SPOKEN][:PAIRS])
 
     def bare(wording):
-        return [({"text": own["text"]}, {"text": new}, own["question"]) for own, a in pairs if (new := wording(own, a))]
+        return [
+            ({"text": record["text"]}, {"text": new}, record["question"])
+            for record, a in pairs
+            if (new := wording(record, a))
+        ]
 
     return {
         "ZsRE": retrieval(bench, edits),
@@ -72,18 +84,18 @@ def updates(bench):
 
 def compatible(bench):
     facts = records(bench, "pararel")
-    spoken = with_another_answer([own for own in facts if own["relation_id"] == SPOKEN])
-    two = [fact for own, a in spoken for fact in (own, own | {"id": None, "text": changed(own, a), "answers": [a]})]
-    distinct = list({(own["subject"], own["relation_id"]): own for own in facts}.values())
+    spoken = with_another_answer([fact for fact in facts if fact["relation_id"] == SPOKEN])
+    two = [fact for old, a in spoken for fact in (old, old | {"id": None, "text": changed(old, a), "answers": [a]})]
+    distinct = list({(fact["subject"], fact["relation_id"]): fact for fact in facts}.values())
     # Every subject of one relation also gets a fact of each other relation.
-    kinds = {own["relation_id"]: own for own in facts}.values()
-    subjects = [own["subject"] for own in facts if own["relation_id"] == "P19"][:50]
-    shared = [{"text": own["text"].replace(own["subject"], subject, 1)} for subject in subjects for own in kinds]
+    kinds = {fact["relation_id"]: fact for fact in facts}.values()
+    subjects = [fact["subject"] for fact in facts if fact["relation_id"] == "P19"][:50]
+    shared = [{"text": fact["text"].replace(fact["subject"], subject, 1)} for subject in subjects for fact in kinds]
     sets = {
-        "two languages, with fields": [stripped(own) for own in two],
-        "two languages, bare": [{"text": own["text"]} for own in two],
+        "two languages, with fields": [stripped(fact) for fact in two],
+        "two languages, bare": [{"text": fact["text"]} for fact in two],
         "one subject, 22 relations, bare": shared,
-        "all of ParaRel, bare": [{"text": own["text"]} for own in distinct],
+        "all of ParaRel, bare": [{"text": fact["text"]} for fact in distinct],
     }
-    described = {name: agentmem("inspect", routed(bench, own)).printed for name, own in sets.items()}
-    return {name: [own["ledger"], own["superseded"], len(own["unsure"])] for name, own in described.items()}
+    described = {name: agentmem("inspect", routed(bench, batch)).printed for name, batch in sets.items()}
+    return {name: [store["ledger"], store["superseded"], len(store["unsure"])] for name, store in described.items()}

@@ -21,7 +21,7 @@ def route(bench, store, records):
 
 
 def places(store):
-    return {own["id"]: own["place"] for own in agentmem("inspect", store, "--ids").printed["records"]}
+    return {story["id"]: story["place"] for story in agentmem("inspect", store, "--ids").printed["records"]}
 
 
 def consolidated(bench, store):
@@ -30,23 +30,23 @@ def consolidated(bench, store):
 
 
 def routed_again(bench, store, facts):
-    """Facts that are in the weights, as bare sentences in other words, into a copy of the store."""
+    """Route the trained facts again, as bare sentences in other words, into a copy of the store."""
     now = places(store)
-    texts = [text for own in facts if now[own["id"]] == "trained" and (text := reworded(own, own["answers"][0]))]
+    texts = [text for fact in facts if now[fact["id"]] == "trained" and (text := reworded(fact, fact["answers"][0]))]
     shutil.rmtree(copy := bench.out / "copy", ignore_errors=True)
     shutil.copytree(store, copy)
     return route(bench, copy, [{"text": text} for text in texts[:: max(1, len(texts) // REWORDED)][:REWORDED]])
 
 
 def one_round(bench, facts, number):
-    """`facts` are all so far. Those outside the searchable layer are asked of the weights before and after."""
+    """Run one round. `facts` are all facts so far; those in the weights are tested before and after it."""
     store, name = bench.out / "rounds", f"round {number}"
-    new = [stripped(own) for own in facts[-FACTS_A_ROUND:]]
+    new = [stripped(fact) for fact in facts[-FACTS_A_ROUND:]]
     before = bench.measure(f"{name} routed", lambda: route(bench, store, new) | {"places": places(store)})
-    cold = [own for own in facts if before["places"][own["id"]] != "stored"]
-    bench.measure(f"{name} cold before", right, bench, store, cold, "adapter")
+    in_weights = [fact for fact in facts if before["places"][fact["id"]] != "stored"]
+    bench.measure(f"{name} cold before", right, bench, store, in_weights, "adapter")
     bench.measure(name, consolidated, bench, store)
-    bench.measure(f"{name} cold after", right, bench, store, cold, "adapter")
+    bench.measure(f"{name} cold after", right, bench, store, in_weights, "adapter")
     bench.measure(f"{name} right", right, bench, store, facts, "store")
     bench.measure(f"{name} reworded", routed_again, bench, store, facts)
 
@@ -67,7 +67,7 @@ def main():
     for way in ("none", "full", "store"):
         bench.measure(way, right, bench, store, facts, way)
     all_rounds(bench)
-    ids = [own["id"] for own in facts]
+    ids = [fact["id"] for fact in facts]
     plot(bench.results, ids, bench.out / "routing.svg")
     bench.show(tables(bench.results, ids))
 

@@ -154,10 +154,12 @@ def test_an_allergy_in_a_turn_stands_in_the_profile(agentmem, models, memory):
 
 
 def test_speakers_dates_and_ranges_find_the_turn(memory, encode, write, search):
-    said = [(name, f"2023-0{month}-08") for month in (4, 5, 6) for name in ("Ana", "Bo")]
-    for name, date in said:
+    turns = [(name, f"2023-0{month}-08") for month in (4, 5, 6) for name in ("Ana", "Bo")]
+    for name, date in turns:
         memory.add([{"speaker": name, "text": "The trip was fine."}], date=date, metadata={"month": int(date[6])})
-    encode(write("turns.jsonl", [{"speaker": name, "date": date, "text": "The trip was fine."} for name, date in said]))
+    encode(
+        write("turns.jsonl", [{"speaker": name, "date": date, "text": "The trip was fine."} for name, date in turns])
+    )
     question = "What did Bo say of the trip in May 2023?"
     for metadata in (memory.search(question)[0].metadata, search(question)[0]["metadata"]):
         assert (metadata["speaker"], metadata["date"][:10]) == ("Bo", "2023-05-08")
@@ -170,8 +172,8 @@ def test_speakers_dates_and_ranges_find_the_turn(memory, encode, write, search):
 
 
 def test_an_answer_gains_from_the_question_before_it(memory, encode, write, search):
-    said = ["Blue.", "Lunch is ready.", "Fine.", "Which colour is the zebra kite?", "Blue.", "Bye now."]
-    turns = [{"speaker": "AB"[n % 2] * 3, "text": text, "n": n} for n, text in enumerate(said)]
+    lines = ["Blue.", "Lunch is ready.", "Fine.", "Which colour is the zebra kite?", "Blue.", "Bye now."]
+    turns = [{"speaker": "AB"[n % 2] * 3, "text": text, "n": n} for n, text in enumerate(lines)]
     memory.add(turns)
     encode(write("turns.jsonl", turns))
     for order in (
@@ -248,8 +250,12 @@ def test_a_local_model_remembers_in_serve_and_in_chat(agentmem, models, memory):
     with serving.served(*flags, "--remember") as client:
         for text in ("I live in Rome.", "I live in Oslo.", "I live in Rome.", "I live in Rome."):
             serving.reply(client, text)
-    said = [item.text for item in memory.list(where="role=user")]
-    assert said == ["I live in Rome.", "I live in Oslo.", "I live in Rome."]  # a return counts, and a retry does not
+    user_texts = [item.text for item in memory.list(where="role=user")]
+    assert user_texts == [
+        "I live in Rome.",
+        "I live in Oslo.",
+        "I live in Rome.",
+    ]  # a return counts, and a retry does not
     assert agentmem("chat", *flags, "--remember", "--scope", "bo", stdin="Yes\nYes\n/reset\nNo\n").code == 0
     assert [item.text for item in memory.list("bo", where="role=user")][3:] == ["Yes", "Yes", "No"]
     assert agentmem("chat", "--model", models / "model", "--remember").failed(2, "--facts")

@@ -46,7 +46,7 @@ def test_dates_decide_whatever_the_order_of_arrival(keep, searchable, recalled, 
     assert keep([dated("a", PARIS, "2020"), dated("b", BERLIN, "2022-06-01")]).json["non_write"] == 2
     assert searchable() == [ROME]
     versions = agentmem("history", "facts", "where Ana lives", "--json").json["history"]
-    assert [(own["id"], (own["valid_until"] or "")[:10]) for own in versions] == [
+    assert [(version["id"], (version["valid_until"] or "")[:10]) for version in versions] == [
         ("a", "2022-06-01"),
         ("b", "2024-05-01"),
         ("c", ""),
@@ -58,7 +58,9 @@ def test_dates_decide_whatever_the_order_of_arrival(keep, searchable, recalled, 
 
 def test_a_fact_of_the_future_waits_for_its_date(keep, recalled, agentmem):
     keep([dated("home", PARIS, "2020"), dated("home", BERLIN, "2999")])
-    assert [own["place"] for own in agentmem("history", "facts", "home", "--json").json["history"]] == ["stored"] * 2
+    assert [version["place"] for version in agentmem("history", "facts", "home", "--json").json["history"]] == [
+        "stored"
+    ] * 2
     assert len(recalled("Where does Ana live?")) == len(recalled("Where does Ana live?", "--as-of", "3000")) == 1
 
 

@@ -39,7 +39,7 @@ def test_any_order_gives_the_store_that_one_job_would(shards, shard, merge, agen
         assert merge(*order, out=out).json["added"] == 5
         assert agentmem("inspect", out, "--json").json["content_hash"] == expected
         hits.append(search("viper pen", store=out))
-    assert all(own == hits[0] for own in hits) and agentmem("verify", "abc").code == 0
+    assert all(found == hits[0] for found in hits) and agentmem("verify", "abc").code == 0
     assert {hit["id"]: hit["cosine"] for hit in hits[0]} == pytest.approx(
         {hit["id"]: hit["cosine"] for hit in search("viper pen", store="whole")}, abs=1e-5
     )

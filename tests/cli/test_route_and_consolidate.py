@@ -26,12 +26,12 @@ PRIVATE = capital("Xy", "Lima", scope="acme")
 
 
 def ids(ledger, place):
-    return {id for id, own in ledger.items() if own["place"] == place}
+    return {id for id, story in ledger.items() if story["place"] == place}
 
 
 @pytest.fixture(scope="module")
 def stores(tmp_path_factory, models, schooled):
-    """`routed`, and `trained` with the result of its round."""
+    """A folder with the stores `routed` and `trained`, and the result of the round that trained the second."""
     folder = tmp_path_factory.mktemp("stores")
     source = samples.write(folder / "facts.jsonl", [*KNOWN, *NEW, PRIVATE])
     with pytest.MonkeyPatch.context() as patch:
@@ -59,8 +59,8 @@ def ask(agentmem):
 
 
 def test_only_what_the_model_lacks_is_stored(routed, route, ledger, agentmem):
-    assert ids(ledger(), "known") == {own["id"] for own in KNOWN}
-    assert ids(ledger(), "stored") == {own["id"] for own in (*NEW, PRIVATE)}
+    assert ids(ledger(), "known") == {record["id"] for record in KNOWN}
+    assert ids(ledger(), "stored") == {record["id"] for record in (*NEW, PRIVATE)}
     assert "answered 3 of 3" in agentmem("inspect", "facts", "--fact", KNOWN[0]["id"]).out
     longer = KNOWN[1] | {"id": "longer", "text": KNOWN[1]["text"] + " Its mayor is Quill."}
     route([KNOWN[0] | {"scope": "acme", "id": "mine"}, longer, {"id": "bare", "text": "Hello there."}])
@@ -75,14 +75,16 @@ def test_an_update_that_the_model_believes_still_ends_the_old_fact(route, school
 
 @pytest.mark.parametrize("small", ["model", None])
 def test_a_router_takes_over_and_is_audited(route, schooled, models, ledger, small):
-    mixed = [own for pair in zip(KNOWN, UNKNOWN, strict=False) for own in pair]
+    mixed = [record for pair in zip(KNOWN, UNKNOWN, strict=False) for record in pair]
     flags = ["--model", schooled, "--min-labels", 16, *(["--small", models / small] if small else [])]
     result = route(mixed, *flags, "--audit", 0.25, "--escalation-penalty", 0, "--storage-penalty", 0.3).json
-    routed = [own for own in ledger().values() if own["decided_by"] in ("small", "large")]
+    routed = [story for story in ledger().values() if story["decided_by"] in ("small", "large")]
     assert (result["probed"], result["audited"] + len(routed)) == (20, 12)
     assert result["audited"] and bool(result["escalated"]) == bool(small)
-    by_large = [own for own in routed if own["decided_by"] == "large"]
-    assert by_large and all((own["place"] == "known") == (own["id"] in {k["id"] for k in KNOWN}) for own in by_large)
+    by_large = [story for story in routed if story["decided_by"] == "large"]
+    assert by_large and all(
+        (story["place"] == "known") == (story["id"] in {k["id"] for k in KNOWN}) for story in by_large
+    )
     assert route(UNKNOWN[16:], "--min-labels", 16, "--audit", 0, "--retain", 1).json["probed"] == 0
 
 
@@ -106,19 +108,24 @@ def test_a_fact_leaves_only_if_it_is_answered_in_an_untrained_wording(consolidat
         if facts[record["id"]]["place"] != "stored":
             asked = facts[record["id"]]["probe"]["held_out"] or record["question"]
             assert record["answers"][0] in ask(asked, "--fact-floor", 1)["answer"]
-    assert all(facts[own["id"]]["probe"]["held_out"] == own["paraphrases"][-1] for own in NEW)
+    assert all(facts[record["id"]]["probe"]["held_out"] == record["paraphrases"][-1] for record in NEW)
     assert facts["Xy"]["place"] == "stored" and not facts["Xy"]["probe"]
     assert agentmem("consolidate", "facts", "--json").json["status"] == "unchanged"
-    write("q.jsonl", [own for own in NEW if own["id"] in ids(facts, "trained")])
+    write("q.jsonl", [record for record in NEW if record["id"] in ids(facts, "trained")])
     scores = agentmem("eval", "--input", "q.jsonl", "--facts", "facts", "--fact-floor", 1, "--json").json["conditions"]
-    assert {name: own["score"] for name, own in scores.items()} == {"none": 0, "text": 0, "memory": 1, "wrong": 0}
+    assert {name: condition["score"] for name, condition in scores.items()} == {
+        "none": 0,
+        "text": 0,
+        "memory": 1,
+        "wrong": 0,
+    }
 
 
 def test_peft_loads_the_adapter_and_agrees(consolidated, schooled, ask, ledger):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    record = next(own for own in NEW if ledger()[own["id"]]["place"] == "trained")
+    record = next(record for record in NEW if ledger()[record["id"]]["place"] == "trained")
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(schooled), "facts/adapters/1")
     turns = [
         {"role": "system", "content": "You are a helpful assistant."},
@@ -164,7 +171,7 @@ def test_a_harmful_round_is_refused(routed, agentmem, contents, tmp_path):
 
 def test_rounds_accumulate_and_roll_back(consolidated, route, agentmem, ledger, ask):
     first = ledger()
-    learned = next(own for own in NEW if first[own["id"]]["place"] == "trained")
+    learned = next(record for record in NEW if first[record["id"]]["place"] == "trained")
     route([learned | {"id": "echo"}, *UNKNOWN[6:8]])
     second = ledger()
     assert second["echo"]["label"] == "non-write" and ids(second, "stored") > ids(first, "stored")
@@ -173,7 +180,7 @@ def test_rounds_accumulate_and_roll_back(consolidated, route, agentmem, ledger, 
     assert agentmem("rollback", "facts", "--json").json["version"] == 1
     assert ids(ledger(), "stored") == ids(second, "stored")
     assert agentmem("rollback", "facts", "--json").json["version"] == 0
-    assert ids(ledger(), "known") == {own["id"] for own in KNOWN}
+    assert ids(ledger(), "known") == {record["id"] for record in KNOWN}
     assert "echo" in ids(ledger(), "stored")
     assert agentmem("rollback", "facts").failed(2, "no consolidation")
 
@@ -186,7 +193,7 @@ def test_an_update_to_a_fact_in_the_weights_is_retrieved(consolidated, route, le
 
 
 def test_a_forgotten_fact_leaves_the_weights_and_no_rollback_brings_it_back(consolidated, agentmem, ledger, tmp_path):
-    gone = next(own for own in NEW if ledger()[own["id"]]["place"] == "trained")
+    gone = next(record for record in NEW if ledger()[record["id"]]["place"] == "trained")
     old_weights = (tmp_path / "facts/adapters/1/adapter_model.safetensors").read_bytes()
     assert "weights still hold" in agentmem("forget", "facts", gone["id"]).err
     assert "forgotten" in agentmem("verify", "facts").err
@@ -194,7 +201,7 @@ def test_a_forgotten_fact_leaves_the_weights_and_no_rollback_brings_it_back(cons
     assert not samples.holders(tmp_path, old_weights[-64:])
     assert agentmem("rollback", "facts", "--json").json["version"] == 0
     assert not samples.holders(tmp_path, f"of {gone['id']}".encode())
-    assert ids(ledger(), "stored") == {own["id"] for own in (*NEW, PRIVATE)} - {gone["id"]}
+    assert ids(ledger(), "stored") == {record["id"] for record in (*NEW, PRIVATE)} - {gone["id"]}
 
 
 def test_a_damaged_adapter_is_named_and_can_be_left_behind(consolidated, agentmem, tmp_path):
@@ -227,7 +234,7 @@ def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, age
 
 
 def test_an_open_agent_follows_a_rollback(consolidated, ledger, agentmem):
-    record = next(own for own in NEW if ledger()[own["id"]]["place"] == "trained")
+    record = next(record for record in NEW if ledger()[record["id"]]["place"] == "trained")
     with open_agent(AgentSettings(facts=Path("facts"))) as agent:
         assert record["answers"][0] in agent.ask(record["question"]).text
         agentmem("rollback", "facts")
@@ -268,7 +275,7 @@ def test_a_stop_at_any_write_loses_no_fact(stores, agentmem, ledger, write, monk
         except KeyboardInterrupt:
             assert agentmem("verify", "facts").code == 0
             trained = ids(ledger(), "trained")
-            assert {own["id"] for own in NEW} <= ids(ledger(), "stored") | trained
+            assert {record["id"] for record in NEW} <= ids(ledger(), "stored") | trained
             assert not trained or Path("facts/adapters/1").exists()
     assert 3 < stop < 49
     left[0] = -1

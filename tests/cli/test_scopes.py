@@ -18,7 +18,7 @@ from tests.serving import served
 MARKERS = ("quokka", "numbat")
 ASKED = "What is the secret pet?"
 SCOPE_NAMES = st.lists(st.text("aA%_'ü*", min_size=1, max_size=3), min_size=2, max_size=2, unique=True)
-# These read no store that has scopes, or write to one without showing its records, or refuse scoped input below.
+# Each of these commands reads no scoped store, or shows none of its records, or refuses scoped input (tested below).
 SHOW_NO_SCOPED_RECORD = {
     *(
         "encode-docs",
@@ -39,7 +39,7 @@ SHOW_NO_SCOPED_RECORD = {
 
 
 def reading_commands(scope, model, operators, questions):
-    """By command, each way in which it reads records."""
+    """Return, by command, the arguments for each way in which it reads records."""
     stores = ["--docs", "docs", "--facts", "facts", "--fact-floor", 0, *model, "--max-new-tokens", 1, *scope]
     return {
         "search": [[store, ASKED, *scope] for store in ("docs", "facts")],
@@ -78,7 +78,7 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
     prompts, prompt = [], Decoder.prompt
 
     def seen_by(scope):
-        """All that is printed, sent or put into a prompt."""
+        """Return all that is printed, sent or put into a prompt for this scope."""
         flags, seen = ["--scope", scope] if scope else [], []
         commands = reading_commands(flags, model, operators, questions)
         assert {*commands, "serve", "mcp"} == set(NAMES) - SHOW_NO_SCOPED_RECORD

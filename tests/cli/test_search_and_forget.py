@@ -15,9 +15,9 @@ def test_each_of_300_near_identical_customers_finds_their_own_record_alone(agent
         found = agentmem("search", "docs", "--input", "-", "--json", *flags, stdin=json.dumps(queries)).rows
         return [[hit["id"] for hit in row["hits"]] for row in found]
 
-    own = [[row["id"]] for row in rows]
-    assert hits([{"question": "The balance of account 7000", "scope": row["scope"]} for row in rows]) == own
-    assert hits([{"question": f"What does {7000 + n} owe?"} for n in range(300)], "--all-scopes", "-k", 1) == own
+    expected = [[row["id"]] for row in rows]
+    assert hits([{"question": "The balance of account 7000", "scope": row["scope"]} for row in rows]) == expected
+    assert hits([{"question": f"What does {7000 + n} owe?"} for n in range(300)], "--all-scopes", "-k", 1) == expected
     outcome = agentmem("search", "docs", "balance", "--json")
     assert (outcome.json["hits"], "give --scope" in outcome.err) == ([], True)
     other = json.dumps([{"question": "balance", "scope": "c2"}])
@@ -54,10 +54,8 @@ def test_forget_erases_and_an_empty_store_says_so(agentmem, encode, write, tmp_p
     encode(write("b.md", "Quail secret"), "--scope", "x")
     assert agentmem("forget", "docs", "a.md", "typo").failed(2, "'typo'", "nothing was removed")
     assert agentmem("forget", "nowhere", "a.md").failed(2, "not a store")
-    assert [agentmem("forget", "docs", *own, "--json").json["removed"] for own in (["a.md"], ["--scope", "x"])] == [
-        1,
-        1,
-    ]
+    for target in (["a.md"], ["--scope", "x"]):
+        assert agentmem("forget", "docs", *target, "--json").json["removed"] == 1
     assert (samples.holders(tmp_path / "docs", b"secret"), list(tmp_path.glob("docs/vectors/*"))) == ([], [])
     for command in (["search", "docs", "x"], ["ask", "x", "--docs", "docs"], ["build-memorilla", "docs", "--out", "m"]):
         assert agentmem(*command).failed(2, "is empty")

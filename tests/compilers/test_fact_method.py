@@ -30,8 +30,10 @@ ROWS = [Forced([5, 6, 7, 8], [9, 10, 11]), Forced([5, 6, 7, *range(20, 40)], [12
 
 
 def ends(earlier, later):
-    one, other = ({own.topic: set(own.values) for own in claims_of(fact(t)) if own.exclusive} for t in (earlier, later))
-    return any(not one[topic] & other[topic] for topic in one.keys() & other.keys())
+    old, new = (
+        {claim.topic: set(claim.values) for claim in claims_of(fact(t)) if claim.exclusive} for t in (earlier, later)
+    )
+    return any(not old[topic] & new[topic] for topic in old.keys() & new.keys())
 
 
 @pytest.mark.parametrize(
@@ -88,12 +90,12 @@ def test_sentences_that_can_both_hold(pair):
 
 @given(st.lists(st.sampled_from(re.split(" ", "Ana is the of to 's 3 ? . now from lives in work not é , The "))))
 def test_any_sentence_has_claims_and_a_sound_reply(words):
-    own = fact(" ".join(words).strip() or "x")
-    assert not ends(own.text, own.text)
-    is_about_another(own, own.text)
-    if answers_of(own):
-        text, start, end = reply_of(own)
-        assert text[start:end].casefold() == answers_of(own)[0].casefold()
+    sentence = fact(" ".join(words).strip() or "x")
+    assert not ends(sentence.text, sentence.text)
+    is_about_another(sentence, sentence.text)
+    if answers_of(sentence):
+        text, start, end = reply_of(sentence)
+        assert text[start:end].casefold() == answers_of(sentence)[0].casefold()
 
 
 def test_a_probe_must_hide_the_answer_and_cover_the_fact():
@@ -120,16 +122,16 @@ def test_a_belief_is_told_from_a_guess(alone, need, stale):
     assert (finding.need, finding.stale, finding.is_solved) == (need, stale, True)
 
 
-def test_the_held_out_wording_is_in_no_lesson():
+def test_the_held_out_wording_is_in_no_training_batch():
     written = iter([["Name the seat of government of Chad."], ["Is it Lima, in Chad?"]])
     probes = with_held_out({1: CHAD}, {1: probe_of(CHAD, [CHAD.question])}, lambda _: next(written))
     assert (probes[1].questions, probes[1].held_out) == ((CHAD.question,), "Name the seat of government of Chad.")
     probes[2] = probe_of(CHAD, [probes[1].held_out.upper()])  # another fact's own question
-    lessons = training_batches(
+    batches = training_batches(
         {1: CHAD, 2: CHAD}, probes, [1, 2], [probes[1].held_out], ConsolidateSettings(store=None)
     )
-    asked = " ".join(request.question for lesson in lessons for request, _ in lesson.exchanges).lower()
-    assert len(lessons) == 40 and "what is the capital" in asked and "government" not in asked
+    asked = " ".join(request.question for batch in batches for request, _ in batch.exchanges).lower()
+    assert len(batches) == 40 and "what is the capital" in asked and "government" not in asked
 
 
 def test_a_statement_is_no_rewording():
@@ -152,8 +154,8 @@ def test_a_head_cannot_flatter_itself_on_noise():
 
 def test_the_cascade_keeps_its_promise_on_new_facts():
     (small, need), (large, _) = world(2400, 0.5, 1), world(2400, 0.1, 2)
-    heads = [RouterHead(own[:400], need[:400], 0 * need[:400]) for own in (small, large)]
-    first, second = (head.predict(own[400:])[0] for head, own in zip(heads, (small, large), strict=True))
+    heads = [RouterHead(features[:400], need[:400], 0 * need[:400]) for features in (small, large)]
+    first, second = (head.predict(features[400:])[0] for head, features in zip(heads, (small, large), strict=True))
 
     def outcome(*penalties):
         policy = best_policy(0.98, *penalties, need[:400], heads[0].held_out, heads[1].held_out)
@@ -194,15 +196,18 @@ def test_a_new_adapter_follows_its_seed_and_leaves_the_global_generators_alone(a
 def trained_adapter(decoder):
     adapter, probes = Adapter.new(decoder, "tiny", 4, 0), {1: probe_of(CHAD, [CHAD.question])}
     assert harm(decoder, adapter, ROWS) == pytest.approx(0, abs=1e-6)
-    lessons = training_batches({1: CHAD}, probes, [1], [], ConsolidateSettings(store=None, min_steps=3))
-    fit(decoder, adapter, lessons, ROWS, 0.05, Cache("test"), silent)
+    batches = training_batches({1: CHAD}, probes, [1], [], ConsolidateSettings(store=None, min_steps=3))
+    fit(decoder, adapter, batches, ROWS, 0.05, Cache("test"), silent)
     return adapter
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_an_adapter_reloads_exactly_and_leaves_the_base_model_alone(architecture):
     decoder = tiny.decoder(architecture)
-    before, base = {name: own.clone() for name, own in decoder.model.state_dict().items()}, reply_states(decoder, ROWS)
+    before, base = (
+        {name: weight.clone() for name, weight in decoder.model.state_dict().items()},
+        reply_states(decoder, ROWS),
+    )
     adapter = trained_adapter(decoder)
     files, drift = adapter.files(), harm(decoder, adapter, ROWS)
     assert drift > 1e-3 and torch.equal(reply_states(decoder, ROWS)[0], base[0])

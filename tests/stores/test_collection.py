@@ -34,7 +34,7 @@ def vector(text):
 
 
 def put(path, texts, scope="", **metadata):
-    """`texts` are by id."""
+    """Store `texts`, which maps ids to texts, and create the collection if needed."""
     path.mkdir(exist_ok=True)
     is_new = not any(path.iterdir())
     with CollectionWriter.create(path, "document-store", SPACE, {}) if is_new else CollectionWriter(path) as writer:
@@ -214,8 +214,8 @@ def large(tmp_path, monkeypatch):
 
 def cells_in(path):
     with Collection(path) as store:
-        own = cells.cells_of(store.index()._index)
-        return own and (own.nprobe, own.nlist)
+        inverted = cells.cells_of(store.index()._index)
+        return inverted and (inverted.nprobe, inverted.nlist)
 
 
 def nearest_ids(path, queries, count=10, view=EVERYTHING, exact=False):
@@ -228,7 +228,7 @@ def test_a_large_store_opens_as_many_cells_as_its_recall_needs(large):
     queries = np.stack([vector(f"query {i}") for i in range(200)])
     with Collection(large) as store:
         passages = store.passages(store.keys(EVERYTHING))
-    best = np.argsort(-queries @ np.stack([vector(own.text) for own in passages]).T)[:, :10]
+    best = np.argsort(-queries @ np.stack([vector(passage.text) for passage in passages]).T)[:, :10]
     truth = [{passages[place].id for place in row} for row in best]
     assert nearest_ids(large, queries, exact=True) == truth
     recall = np.mean([len(ours & true) / 10 for ours, true in zip(nearest_ids(large, queries), truth, strict=True)])
@@ -253,7 +253,7 @@ def test_an_index_with_whole_vectors_in_its_cells_is_still_used(large, monkeypat
         earlier = faiss.index_factory(SPACE.width, "IDMap2,IVF48,Flat", faiss.METRIC_INNER_PRODUCT)
         earlier.train(vectors := store.vectors(passages := store.passages(store.keys(EVERYTHING))))
         cells.cells_of(earlier).make_direct_map()
-        earlier.add_with_ids(vectors, np.array([own.vector for own in passages]))
+        earlier.add_with_ids(vectors, np.array([passage.vector for passage in passages]))
         patch.setattr(store.index(), "_index", earlier)
         store.index().save(store.database)
     put(large, {"n7": "replaced", "mine": "private"}, "acme")
@@ -265,8 +265,8 @@ def test_an_index_with_whole_vectors_in_its_cells_is_still_used(large, monkeypat
 
 def test_near_copies_widen_the_shortlist_until_they_are_told_apart(monkeypatch):
     monkeypatch.setattr(cells, "APPROXIMATE_FROM", 2000)
-    chance = np.random.default_rng(0)
-    vectors = (chance.normal(size=(3, 15))[np.arange(3000) % 3] + 0.02 * chance.normal(size=(3000, 15))).astype("f")
+    rng = np.random.default_rng(0)
+    vectors = (rng.normal(size=(3, 15))[np.arange(3000) % 3] + 0.02 * rng.normal(size=(3000, 15))).astype("f")
     faiss.normalize_L2(vectors)
     index = cells.approximate_index(lambda: [(np.arange(3000), vectors)], 3000, 15)
     tenth = np.sort(vectors[:100] @ vectors.T)[:, -10:-9]
@@ -280,7 +280,7 @@ def test_a_large_store_scores_only_chunks_with_a_rarer_word(large, monkeypatch):
     def by_words(text, exact=False):
         with Collection(large) as store:
             store.exact = exact
-            return [own.passage.id for own in store.search([text], vector("")[None], 99, EVERYTHING, 1)[0] if own.score]
+            return [hit.passage.id for hit in store.search([text], vector("")[None], 99, EVERYTHING, 1)[0] if hit.score]
 
     assert by_words("rule more zebra unheard") == ["both", "rare"]
     assert by_words("rule more zebra", exact=True)[:3] == ["both", "rare", "m0"]
@@ -311,14 +311,14 @@ def write_pairs(path, writer):
 
 
 def read_until_done(path, done):
-    """The sizes that it saw. In each, both records of a pair are there, and each is found by its vector."""
+    """Check that both records of each pair are there and are found by their vectors. Return the sizes seen."""
     sizes = set()
     with Collection(path) as store:
         while not sizes or not done.exists():
             with store.reading():
                 ids = [record.id for record in store.records()]
                 queries = np.stack([vector(f"note {id}") for id in ["none", *ids]])
-                assert [own[0].id for own in store.nearest(queries, 1, EVERYTHING)[1:]] == ids
+                assert [hits[0].id for hits in store.nearest(queries, 1, EVERYTHING)[1:]] == ids
             assert [id[:-1] for id in ids[::2]] == [id[:-1] for id in ids[1::2]]
             sizes.add(len(ids))
     return sizes
@@ -332,7 +332,7 @@ def test_four_writers_and_four_readers_at_once_lose_nothing(tmp_path):
             list(pool.map(write_pairs, [path] * 4, "wxyz"))
         finally:
             (tmp_path / "done").touch()
-        assert len(set.union(*(own.result() for own in readers))) > 1
+        assert len(set.union(*(reader.result() for reader in readers))) > 1
     with Collection(path) as store:
         kept = [f"{writer}-{number}-{half}" for writer in "wxyz" for number in range(9) if number % 3 for half in "ab"]
         assert [record.id for record in store.records()] == kept

@@ -82,7 +82,7 @@ def test_a_stored_document_store_and_module(agentmem, tmp_path, version):
 
 @pytest.mark.parametrize("version", range(1, max(FORMATS["guideline-store"], FORMATS["guideline-index"]) + 1))
 def test_a_stored_guideline_store(agentmem, tmp_path, version):
-    """It holds mined, model-written, curated and imported guidelines, a pin, votes, vectors and a calibration."""
+    """The sample has mined, model-written, curated and imported guidelines, a pin, votes, vectors and a calibration."""
     shutil.copytree(STORED / f"guidelines-{version}", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
     verdict = agentmem("verify", "rules", "--json").json
@@ -96,12 +96,15 @@ def test_a_stored_guideline_store(agentmem, tmp_path, version):
         assert all(exported[stored["id"]].items() >= stored.items() for stored in expected["guidelines"])
         agentmem("extract-guidelines", "logs/ship.jsonl", "--out", "rules", "--no-model", "--force")
     assert agentmem("forget", "rules", "logs/more.jsonl").code == 0
-    assert [own["origin"] for own in agentmem("export", "rules").json] == ["mined", "mined", "playbook", "curator"]
+    assert [row["origin"] for row in agentmem("export", "rules").json] == ["mined", "mined", "playbook", "curator"]
 
 
 @pytest.mark.parametrize("version", range(1, FORMATS["fact-store"] + 1))
 def test_a_stored_fact_store(agentmem, tmp_path, version):
-    """It holds an adapter, labels, a scope, a superseded fact and an unsure pair; from version 2, a chat and an end."""
+    """The sample has an adapter, labels, a scope, a superseded fact and an unsure pair.
+
+    From version 2 it also has a chat, and a fact that ends.
+    """
     shutil.copytree(STORED / f"facts-{version}", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
     models = ["--model", STORED / "skill-1/model", "--encoder", STORED / "documents-1/encoder", "--json"]

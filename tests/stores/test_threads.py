@@ -1,4 +1,4 @@
-"""Knowing a conversation again, and the dates in its words."""
+"""Recognising a conversation that is stored already, and reading the dates in its words."""
 
 import tempfile
 from datetime import date
@@ -24,13 +24,15 @@ def talk(words, **fields):
 
 
 def stored(conversations):
-    """The words of each stored conversation."""
+    """Store the conversations in a new store, and return the words of each conversation that it then has."""
     with tempfile.TemporaryDirectory() as folder:
         create_store(Path(folder), Space(ModelIdentity("e", "e"), "e", 2, "", ""))
         with open_writer(Path(folder)) as writer, writer.change():
-            for said in conversations:
-                placement = place_conversation(writer.database, said)
-                store_turns(writer.database, said, placement, "", writer.now(), lambda turn: [(turn.text, np.ones(2))])
+            for conversation in conversations:
+                placement = place_conversation(writer.database, conversation)
+                store_turns(
+                    writer.database, conversation, placement, "", writer.now(), lambda turn: [(turn.text, np.ones(2))]
+                )
             by_name = {}
             for turn in writer.turns.select():
                 by_name.setdefault(turn.conversation, []).append(turn.text)
