@@ -1,7 +1,7 @@
 """The one table of artifact kinds. It names each kind's code without importing it, so any module may read it."""
 
 from dataclasses import dataclass
-from pkgutil import resolve_name
+from importlib import import_module
 from typing import Any
 
 DOCUMENT_STORE, FACT_STORE = "document-store", "fact-store"
@@ -58,4 +58,5 @@ def artifact_kind(name: str | None) -> ArtifactKind:
 
 def load_function(reference: str) -> Any:
     """Import a function that the table names."""
-    return resolve_name(f"agentmem_stores.{reference}")
+    module, _, function = reference.partition(":")
+    return getattr(import_module(f"agentmem_stores.{module}"), function)
