@@ -22,6 +22,8 @@ _NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     """The callback of --config, which runs before any other flag is read. Returns the file in use."""
+    if context.resilient_parsing:  # the shell is asking for completions
+        return path
     if path is None and not DEFAULT_FILE.is_file():
         return None
     path = path or DEFAULT_FILE
@@ -31,9 +33,9 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     if not _holds_only(loaded, flags[current]):
         root: Any = context.find_root().command
         flags = {field_name(name): _flags(command) for name, command in root.commands.items()}
-    shared = _settings(loaded, {*flags, *(flag for own in flags.values() for flag in own)}, str(path))
+    shared = _settings(loaded, {*flags, *(flag for known in flags.values() for flag in known)}, str(path))
     named = {name: shared.pop(name) for name in flags if name in shared and not _is_flag(name, shared[name], flags)}
-    sections = {name: _settings(named.get(name, {}), own, f"{path}, under {name}") for name, own in flags.items()}
+    sections = {name: _settings(named.get(name, {}), known, f"{path}, under {name}") for name, known in flags.items()}
     if current == "forget":  # a default meant for reading must never choose what is erased
         shared.pop("scope", None)
     chosen = {flag: value for flag, value in (shared | sections[current]).items() if flag in flags[current]}
@@ -42,13 +44,13 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
 
 
 def _holds_only(loaded: object, flags: dict[str, str]) -> bool:
-    """Such a file is checked without building every other command."""
+    """Whether the file sets only this command's flags, and so can be checked without building the other commands."""
     return isinstance(loaded, dict) and all(field_name(k) in flags and isinstance(v, str) for k, v in loaded.items())
 
 
 def _is_flag(name: str, value: object, flags: dict[str, dict[str, str]]) -> bool:
     """`review` names both a command and a flag."""
-    return isinstance(value, str) and any(name in own for own in flags.values())
+    return isinstance(value, str) and any(name in known for known in flags.values())
 
 
 def _flags(command: Any) -> dict[str, str]:
@@ -73,7 +75,7 @@ def _resolved(flag: str, value: object, file: Path) -> str | list[str]:
         return [
             str(file.parent / Path(str(item)).expanduser()) for item in (value if isinstance(value, list) else [value])
         ]
-    if flag in ("where", "redact", "many", "skill", "pin"):
+    if flag in ("where", "redact", "many", "skill", "pin", "kind"):
         return [str(item) for item in (value if isinstance(value, list) else [value])]
     if not isinstance(value, str):
         raise InputError(f"{file}: {flag} takes one value, not a list or a section")

@@ -1,4 +1,4 @@
-"""The entry point: and the one place where errors become exit codes."""
+"""The entry point, and the one place where errors become exit codes."""
 
 import errno
 import gc
@@ -17,6 +17,7 @@ from agentmem_stores.errors import AgentmemError, GateError, ModelError, Partial
 
 BAD_INPUT, GATE_FAILED, MODEL_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 4, 130, 141
 PARTIAL = 5
+_COMPLETION_VARIABLE = "_AGENTMEM_COMPLETE"
 _SHARING_COMMANDS = {"compile-skill", "encode-docs", "build-memorilla", "consolidate", "train-romem"}
 
 # Libraries read these when they are imported. A user's own setting wins.
@@ -31,8 +32,10 @@ app = typer.Typer(
     name="agentmem",
     cls=Catalogue,
     help="Compile and manage memories for LLM agents.",
-    epilog='Example:\n\n\b\nagentmem compile-skill skills/ --out lib\nagentmem ask "Where is my order?" --skills lib',
-    add_completion=False,
+    epilog=(
+        'Example:\n\n\b\nagentmem compile-skill skills/ --out lib\nagentmem ask "Where is my order?" --skills lib\n\n'
+        "`agentmem COMMAND --help` shows a command's usual flags and an example."
+    ),
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -93,8 +96,8 @@ def _with_team_kind(arguments: list[str]) -> list[str]:
     arguments = _with_each_example_flagged(arguments)
     following = [*arguments[1:], ""]
     return [
-        "--team=latent" if own == "--team" and after.lower() not in KINDS else own
-        for own, after in zip(arguments, following, strict=True)
+        "--team=latent" if argument == "--team" and after.lower() not in KINDS else argument
+        for argument, after in zip(arguments, following, strict=True)
     ]
 
 
@@ -115,6 +118,8 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if _COMPLETION_VARIABLE in os.environ:
+        app(prog_name="agentmem")  # typer prints the completions and exits
     code = run(sys.argv[1:])
     try:
         sys.stdout.flush()

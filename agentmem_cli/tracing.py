@@ -7,14 +7,14 @@ from agentmem_cli.console import say
 
 
 def say_trace(trace: Sequence[Mapping[str, Any]]) -> None:
-    for own in trace:
-        given = f"{own['tokens']:,} tokens ({', '.join(own['forms'])})" if own["forms"] else "nothing"
-        sources = f" from {', '.join(own['sources'])}" if own["sources"] else ""
-        left_out = f", without {', '.join(own['left_out'])}" if own["left_out"] else ""
-        say(f"{own['memory']}: {given}{sources}{'; cut to fit' * own['cut']}{left_out}")
-        if (compiled := own.get("compiled")) and (
+    for entry in trace:
+        given = f"{entry['tokens']:,} tokens ({', '.join(entry['forms'])})" if entry["forms"] else "nothing"
+        sources = f" from {', '.join(entry['sources'])}" if entry["sources"] else ""
+        left_out = f", without {', '.join(entry['left_out'])}" if entry["left_out"] else ""
+        say(f"{entry['memory']}: {given}{sources}{'; cut to fit' * entry['cut']}{left_out}")
+        if (compiled := entry.get("compiled")) and (
             dropped := ["the system prompt"] * compiled["system"] + compiled["tools"]
         ):
-            say(f"{own['memory']}: compiled, so left out of the prompt: {', '.join(dropped)}")
+            say(f"{entry['memory']}: compiled, so left out of the prompt: {', '.join(dropped)}")
     if not trace:
         say("no memory was used")

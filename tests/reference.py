@@ -1,35 +1,97 @@
-"""Writes docs/commands.md from the commands themselves: `make reference`."""
+"""Writes docs/commands.md from the commands, and docs/python.md from the docstrings: `make reference`."""
 
+import inspect
+import re
+import textwrap
 from pathlib import Path
 
 import typer
 
+import agentmem
+from agentmem.answering import LoadedAgent
 from agentmem_cli.main import app
 
-PAGE = Path(__file__).parents[1] / "docs/commands.md"
-_OPENING = """# Command reference
+DOCS = Path(__file__).parents[1] / "docs"
+PYTHON_NAMES = list(agentmem._MODULES)
+_COMMANDS_OPENING = """# Command reference
 
 `make reference` writes this page. [The command line](cli.md) has JSON keys, exit codes and `agentmem.yaml`.
 """
+_PYTHON_OPENING = """# Python reference
+
+`make reference` writes this page from the docstrings, and the tests run its examples in this order.
+
+```python
+import agentmem
+```
+
+- Each build has a function with its command's name, and its flags as keywords. `load` takes the flags of `ask`.
+- A path may be a string. Nothing imports torch until a model is needed, and `agentmem.yaml` is not read.
+- Nothing is printed. Warnings go to Python's `warnings`, unless you pass `progress`.
+- Expected failures are in `agentmem.errors`: `InputError`, `ArtifactError`, `ModelError`, `GateError` and
+  `PartialError`, which are all an `AgentmemError`. With `check=True`, a stale output raises `StaleError`.
+"""
 
 
-def reference():
+def pages():
+    return {DOCS / "commands.md": command_reference(), DOCS / "python.md": python_reference()}
+
+
+def command_reference():
     commands = typer.main.get_command(app).commands
-    rows = {name: [*map(_row, command.params)] for name, command in commands.items()}
-    common = [row for row in rows["ask"] if all(row in own for own in rows.values())]
-    parts = [_OPENING, "## Every command\n", _table(common)]
+    rows = {name: [*map(_flag_row, command.params)] for name, command in commands.items()}
+    common = [row for row in rows["ask"] if all(row in others for others in rows.values())]
+    parts = [_COMMANDS_OPENING, "## Every command\n", _table(common)]
     for name, command in commands.items():
-        example = command.epilog.partition("\b\n")[2]
-        parts += [f"## {name}\n", " ".join(command.help.split()) + "\n", f"```sh\n{example}\n```\n"]
-        parts += [_table(own)] if (own := [row for row in rows[name] if row not in common]) else []
+        parts += [f"## {name}\n", " ".join(command.help.split()) + "\n", f"```sh\n{command.example}\n```\n"]
+        parts += [_table(particular)] if (particular := [row for row in rows[name] if row not in common]) else []
     return "\n".join(parts)
 
 
-def _row(parameter):
+def python_reference():
+    rows = {name: _keyword_rows(getattr(agentmem, name)) for name in PYTHON_NAMES}
+    functions = [rows[name] for name in PYTHON_NAMES if name not in ("attach", "Memory")]
+    common = [row for row in rows["load"] if all(row in others for others in functions)]
+    parts = [_PYTHON_OPENING, "## Keywords of every build, `evaluate` and `load`\n", _table(common)]
+    for name in PYTHON_NAMES:
+        parts += _entry(f"## {name}", getattr(agentmem, name), common if rows[name] in functions else [])
+        if owner := {"load": LoadedAgent, "Memory": agentmem.Memory}.get(name):
+            methods = {key: method for key, method in vars(owner).items() if not key.startswith("_")}
+            parts += [part for key, method in methods.items() for part in _entry(f"### .{key}", method, [])]
+    return "\n".join(parts)
+
+
+def sections(documented):
+    """A docstring's text by its heading. What comes before the first heading is under the empty name."""
+    first, *rest = re.split(r"(?m)^(Args|Returns|Example):\n", inspect.getdoc(documented))
+    named = zip(rest[::2], rest[1::2], strict=True)
+    return {"": first.strip()} | {name: textwrap.dedent(text).strip() for name, text in named}
+
+
+def _entry(title, documented, left_out):
+    text, rows = sections(documented), [row for row in _keyword_rows(documented) if row not in left_out]
+    parts = [f"{title}\n", text[""] + "\n"]
+    parts += [f"```python\n{text['Example']}\n```\n"] if "Example" in text else []
+    parts += [f"Returns: {text['Returns']}\n"] if "Returns" in text else []
+    return parts + ([_table(rows)] if rows else [])
+
+
+def _keyword_rows(documented):
+    parameters, rows = inspect.signature(documented).parameters, []
+    for name, text in re.findall(r"(?m)^(\w+): (.*)", sections(documented).get("Args", "")):
+        default = parameters[name].default
+        rows.append((name, "required" if default is inspect.Parameter.empty else _shown(default), text))
+    return rows
+
+
+def _flag_row(parameter):
     is_flag = parameter.opts[0].startswith("-")
     name = ", ".join(parameter.opts) if is_flag else parameter.metavar or parameter.name.upper()
-    default = "" if parameter.default is None or parameter.default is False else str(parameter.default)
-    return name, "required" if parameter.required else default, parameter.help
+    return name, "required" if parameter.required else _shown(parameter.default), parameter.help
+
+
+def _shown(default):
+    return "" if default is None or default is False else str(default)
 
 
 def _table(rows):
@@ -38,4 +100,5 @@ def _table(rows):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference(), "utf-8")
+    for path, page in pages().items():
+        path.write_text(page, "utf-8")

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from agentmem.answering import AnswerOptions
+from agentmem.options import TeamOptions
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, with_groups
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_cli.tracing import say_trace
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from agentmem_compilers.agent.agent import Answer
 
 EXAMPLE = 'agentmem ask "Where is my order?" --skills lib\nagentmem ask --input questions.csv --docs docs --json'
+USUAL = ("--input", "--skills", "--docs", "--facts", "--guidelines", "--scope", "--model")
 
 
 @with_groups
@@ -24,17 +27,15 @@ def command(
     *,
     question: Annotated[str | None, Argument(help="One question, or - to read it from stdin.")] = None,
     input: Annotated[Path | None, flag("--input", "Question records; a row may name its `skill` and `scope`.")] = None,
-    answering: Answering,
+    answering: AnswerOptions,
     trace: Annotated[bool, flag("--trace", "Say what each memory added.")] = False,
-    viewing: Viewing,
-    delivering: Delivering,
-    teaming: Teaming,
+    teaming: TeamOptions,
     common: Common,
 ) -> None:
     """Answer questions, with memories or with the bare model."""
     from agentmem_compilers.agent.setup import open_agent
 
-    settings = answering.settings(common, viewing, delivering, teaming)
+    settings = answering.agent_settings(common, teaming.team_settings(common.encoding))
     # A bar would be torn by answers that go to the same terminal.
     with Reporter(common.quiet, bars=not sys.stdout.isatty()) as reporter:
         questions = read_questions(question, input, QUESTION, common, reporter)

@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from agentmem.options import DeliveryOptions
 from agentmem_cli.console import Reporter, emit_json, emit_table
-from agentmem_cli.guideline_options import Generating
-from agentmem_cli.inputs import read_input
-from agentmem_cli.options import Common, Delivering, flag, with_groups
+from agentmem_cli.guideline_options import GeneratorOptions
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_stores.sources.questions import QUESTION
 
 if TYPE_CHECKING:
     from agentmem_compilers.workflows.calibrate import Ablation
 
 EXAMPLE = "agentmem calibrate rules --input held-out.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct --budget 300"
+USUAL = ("--input", "--generator", "--drop", "--budget", "--model")
 
 
 @with_groups
@@ -23,8 +24,8 @@ def command(
     store: Annotated[Path, Argument(help="A guideline store.")],
     input: Annotated[Path, flag("--input", "Question records that the store has not learned from.")],
     drop: Annotated[bool, flag("--drop", "Also test each guideline, and hold back those that do not help.")] = False,
-    generating: Generating,
-    delivering: Delivering,
+    generating: GeneratorOptions,
+    delivering: DeliveryOptions,
     common: Common,
 ) -> None:
     """Try delivery settings on held-out tasks, and save the best for the model.
@@ -36,12 +37,12 @@ def command(
     settings = CalibrateSettings(
         store=store,
         fixed=delivering.delivery(),
-        generator=generating.settings(common),
+        generator=generating.settings(common.seed),
         models=common.models(),
         drop=drop,
     )
     with Reporter(common.quiet) as reporter:
-        tasks = read_input(input, QUESTION, common, reporter).items
+        tasks = common.read(input, QUESTION, reporter).items
         calibration = calibrate(tasks, settings, reporter)
     trials, best = [trial.record() for trial in calibration.trials], calibration.best.record()
     if common.json:

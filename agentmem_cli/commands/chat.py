@@ -5,23 +5,25 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import Annotated
 
+from agentmem.answering import AnswerOptions
+from agentmem.flags import valid_text
+from agentmem.options import TeamOptions
 from agentmem_cli.console import Reporter, emit, emit_json, say
-from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, valid_text, with_groups
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_cli.tracing import say_trace
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError, ModelError
 
 EXAMPLE = "agentmem chat --skills lib --docs docs --facts facts"
+USUAL = ("--skills", "--docs", "--facts", "--guidelines", "--remember", "--scope", "--model")
 
 
 @with_groups
 def command(
     *,
     remember: Annotated[bool, flag("--remember", "Add the conversation to --facts as it goes.")] = False,
-    answering: Answering,
-    viewing: Viewing,
-    delivering: Delivering,
-    teaming: Teaming,
+    answering: AnswerOptions,
+    teaming: TeamOptions,
     common: Common,
 ) -> None:
     """Talk with a model and its memories, one line a turn.
@@ -33,7 +35,7 @@ def command(
     from agentmem_compilers.agent.live import open_live
     from agentmem_compilers.workflows.learner import ChatLearner, make_store
 
-    settings, is_typed = answering.settings(common, viewing, delivering, teaming), sys.stdin.isatty()
+    settings, is_typed = answering.agent_settings(common, teaming.team_settings(common.encoding)), sys.stdin.isatty()
     with Reporter(common.quiet, bars=False) as reporter, ExitStack() as stack:
         if remember:
             make_store(settings.facts, settings.models, reporter, "--remember")

@@ -6,15 +6,17 @@ from typing import Annotated
 
 from typer import Argument
 
+from agentmem.options import DeliveryOptions
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import Repo
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Common, Delivering, with_groups
+from agentmem_cli.options import Common, with_groups
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION
 
 EXAMPLE = 'agentmem deliver rules "Change my flight to Friday" --budget 200'
+USUAL = ("--budget", "--repo")
 
 
 @with_groups
@@ -23,7 +25,7 @@ def command(
     store: Annotated[Path, Argument(help="A guideline store.")],
     task: Annotated[str, Argument(help="What the agent is about to do, or - to read it from stdin.")],
     repo: Repo = None,
-    delivering: Delivering,
+    delivering: DeliveryOptions,
     common: Common,
 ) -> None:
     """Print the guidelines for a task, within a budget of tokens.

@@ -28,9 +28,9 @@ def command(
     if common.json:
         emit_json(found)
     for kind, sign in {} if common.json else {"removed": "-", "added": "+", "changed": "~"}.items():
-        for own in found[kind]:
-            emit(f"{sign} {own['id']} ({own['support']} episodes, {own['tasks']} tasks) {own['text']}")
-            for name, (before, after) in own.get("changes", {}).items():
+        for entry in found[kind]:
+            emit(f"{sign} {entry['id']} ({entry['support']} episodes, {entry['tasks']} tasks) {entry['text']}")
+            for name, (before, after) in entry.get("changes", {}).items():
                 emit(f"    {name}: {before} -> {after}")
     if exit_code and any(found.values()):
-        raise GateError(", ".join(f"{len(own)} {kind}" for kind, own in found.items()))
+        raise GateError(", ".join(f"{len(entries)} {kind}" for kind, entries in found.items()))

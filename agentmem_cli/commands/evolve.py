@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument
 
+from agentmem.make import MakeOptions, make_target
+from agentmem.options import CallOptions, DeliveryOptions
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.guideline_options import Calling, Generating, Hold, Redact
-from agentmem_cli.inputs import read_input
-from agentmem_cli.make import make_target
-from agentmem_cli.options import Build, Common, Delivering, flag, with_groups
+from agentmem_cli.guideline_options import GeneratorOptions, Hold
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_stores.errors import PartialError
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import unscoped
@@ -17,6 +17,7 @@ from agentmem_stores.sources.records import unscoped
 EXAMPLE = (
     'agentmem evolve tasks.jsonl --out rules\nagentmem evolve tasks.jsonl --out rules --generator "python agent.py"'
 )
+USUAL = ("--out", "--generator", "--epochs", "--model")
 
 
 @with_groups
@@ -28,10 +29,10 @@ def command(
     stamp: Annotated[Path | None, flag("--stamp", "File for Make, written only on success.")] = None,
     depfile: Annotated[Path | None, flag("--depfile", "Make rule that lists every file read.")] = None,
     hold: Hold = False,
-    redact: Redact = None,
-    generating: Generating,
-    delivering: Delivering,
-    calling: Calling,
+    redact: Annotated[list[str] | None, flag("--redact", "Also redact what this matches; repeatable.", "REGEX")] = None,
+    generating: GeneratorOptions,
+    delivering: DeliveryOptions,
+    calling: CallOptions,
     common: Common,
 ) -> None:
     """Improve guidelines by attempting tasks: generate, reflect, curate."""
@@ -39,7 +40,7 @@ def command(
 
     with (
         Reporter(common.quiet) as reporter,
-        make_target(Build(stamp=stamp, depfile=depfile), out, common.config) as read,
+        make_target(MakeOptions(stamp=stamp, depfile=depfile), out, common.config) as read,
     ):
         settings = EvolveSettings(
             source=tasks,
@@ -47,12 +48,12 @@ def command(
             epochs=epochs,
             hold=hold,
             redact=redact or (),
-            generator=generating.settings(common),
+            generator=generating.settings(common.seed),
             delivery=delivering.delivery(),
-            calls=calling.settings(common),
+            calls=calling.call_settings(common.seed),
             models=common.models(),
         )
-        records = read_input(tasks, unscoped(QUESTION, "a guideline store"), common, reporter)
+        records = common.read(tasks, unscoped(QUESTION, "a guideline store"), reporter)
         result = evolve(records.items, settings, reporter)
         read += filter(Path.is_file, [tasks])
         if common.json:

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from agentmem.building import Staleness
+from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.extras import require_extra
 from agentmem_cli.guideline_options import Repo
 from agentmem_cli.options import Common, flag, with_groups
-from agentmem_cli.staleness import answer_check
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.text import STDIN
@@ -23,6 +24,7 @@ EXAMPLE = (
     "agentmem export facts --format peft --out adapter\n"
     "agentmem export rules --format markdown --out AGENTS.md --repo ."
 )
+USUAL = ("--format", "--out", "--skill", "--repo", "--check")
 
 
 @with_groups
@@ -83,7 +85,7 @@ def _export_weights(settings: "ExportSettings", check: bool, common: Common) -> 
         report = export_weights(settings, reporter, check=check)
         if check:
             is_stale = report["status"] == "stale"
-            answer_check(settings.out, is_stale and stale_reason(settings.out), report, common, reporter)
+            answer_check(settings.out, Staleness(is_stale and stale_reason(settings.out), report), common, reporter)
             return
         if common.json:
             emit_json(report)
@@ -135,7 +137,7 @@ def _export_guidelines(
     files = export_files(guidelines, format, out)
     fields = {"path": out, "guidelines": len(guidelines), "changed": list(files), "fitting": fitted.records()}
     if check:
-        answer_check(out, files and f"{next(iter(files))} would change", fields, common, reporter)
+        answer_check(out, Staleness(files and f"{next(iter(files))} would change", fields), common, reporter)
         return
     write_export(files)
     if common.json:

@@ -29,6 +29,16 @@ def command(
         raise InputError("give either --helpful or --harmful")
     voted = give_feedback(store, ids, helpful=helpful, run=run)
     if common.json:
-        emit_json({"guidelines": [{"id": own.id, "helpful": own.helpful, "harmful": own.harmful} for own in voted]})
-    for own in () if common.json else voted:
-        emit(f"{own.id}: helpful {own.helpful}, harmful {own.harmful}" + "; no longer delivered" * own.is_harmful)
+        emit_json(
+            {
+                "guidelines": [
+                    {"id": guideline.id, "helpful": guideline.helpful, "harmful": guideline.harmful}
+                    for guideline in voted
+                ]
+            }
+        )
+    for guideline in () if common.json else voted:
+        emit(
+            f"{guideline.id}: helpful {guideline.helpful}, harmful {guideline.harmful}"
+            + "; no longer delivered" * guideline.is_harmful
+        )

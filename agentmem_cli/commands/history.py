@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Argument
 
+from agentmem.flags import valid_text
 from agentmem_cli.console import emit_json, emit_table
-from agentmem_cli.options import Common, flag, valid_text, with_groups
+from agentmem_cli.options import Common, flag, with_groups
 
 EXAMPLE = 'agentmem history facts "refund window"'
 
@@ -28,6 +29,7 @@ def command(
         return
     columns = ("valid_from", "valid_until", "place", "id", "text")
     rows = [
-        [" ".join((own[name] or "-").split()).removesuffix("T00:00:00+00:00") for name in columns] for own in versions
+        [" ".join((version[name] or "-").split()).removesuffix("T00:00:00+00:00") for name in columns]
+        for version in versions
     ]
     emit_table(("from", "until", *columns[2:]), rows)

@@ -8,7 +8,7 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import Hold
 from agentmem_cli.options import Common, flag, with_groups
-from agentmem_compilers.progress import Note, tell_left_out
+from agentmem_compilers.progress import Note, report_skipped
 
 EXAMPLE = "agentmem import-playbook playbook.txt --out rules"
 
@@ -27,7 +27,7 @@ def command(
 
     reporter = Reporter(common.quiet)
     bullets = read_bullets(playbook, encoding=common.encoding, skip_bad=common.skip_bad)
-    tell_left_out(bullets, reporter)
+    report_skipped(bullets, reporter)
     result = import_playbook(bullets.items, out, hold=hold)
     if result.redacted:
         reporter(Note(f"secrets or identifiers were redacted from {result.redacted:,} bullet(s)", warning=True))

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Argument
 
+from agentmem.flags import valid_text
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
-from agentmem_cli.inputs import read_input
-from agentmem_cli.options import Common, flag, valid_text, with_groups
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.kinds import KINDS
@@ -88,7 +88,7 @@ def _show_ids(path: Path, scope: str | None, common: Common) -> None:
 def _show_records(path: Path, kind: str, common: Common) -> None:
     if kind not in KINDS:
         raise InputError(f"--records must be one of {', '.join(KINDS)}, not {kind!r}")
-    read = read_input(path, KINDS[kind], common, Reporter(common.quiet))
+    read = common.read(path, KINDS[kind], Reporter(common.quiet))
     if common.json:
         emit_json({"records": [asdict(item) for item in read.items], "skipped": read.skipped})
     else:
@@ -105,11 +105,11 @@ def _show(description: dict[str, Any]) -> None:
             len(description["tensors"]),
             ", ".join(description["profiles"]),
         )
-        description["rounds"] = ", ".join(f"{own['mean_gain']:+.3f}" for own in description["rounds"]) or None
+        description["rounds"] = ", ".join(f"{record['mean_gain']:+.3f}" for record in description["rounds"]) or None
     if description["kind"] == "memorilla":
         description["tensors"] = len(description["tensors"])
         control = description["report"].pop("control", {})
-        description["held-out scores"] = {name: f"{own['score']:.2f}" for name, own in control.items()}
+        description["held-out scores"] = {name: f"{figures['score']:.2f}" for name, figures in control.items()}
     for name, value in description.items():
         shown = ", ".join(f"{key} {part}" for key, part in value.items()) if isinstance(value, dict) else value
         emit(f"{name}: {'none' if shown is None else shown}")

@@ -6,15 +6,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from agentmem.options import DeliveryOptions, ViewOptions
 from agentmem_cli.console import Reporter
 from agentmem_cli.extras import require_extra
-from agentmem_cli.options import Common, Delivering, Reranker, Viewing, flag, with_groups
+from agentmem_cli.options import Common, Reranker, flag, with_groups
 from agentmem_stores.errors import AgentmemError
 
 if TYPE_CHECKING:
     from agentmem_compilers.workflows.toolbox import Tool
 
 EXAMPLE = "agentmem mcp --docs docs --facts facts --guidelines rules"
+USUAL = ("--docs", "--facts", "--guidelines", "--read-only", "--scope")
 
 
 @with_groups
@@ -30,8 +32,8 @@ def command(
     read_only: Annotated[bool, flag("--read-only", "Offer no tool that writes.")] = False,
     hold: Annotated[bool, flag("--hold", "Keep new guidelines back until they are reviewed.")] = False,
     reranker: Reranker = None,
-    viewing: Viewing,
-    delivering: Delivering,
+    viewing: ViewOptions,
+    delivering: DeliveryOptions,
     common: Common,
 ) -> None:
     """Offer stores as tools to an MCP client, over stdin and stdout."""

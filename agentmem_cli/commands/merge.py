@@ -5,10 +5,11 @@ from typing import Annotated
 
 from typer import Argument
 
+from agentmem.building import Staleness
+from agentmem.make import MakeOptions, make_target
+from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.make import make_target
-from agentmem_cli.options import Build, Common, flag, with_groups
-from agentmem_cli.staleness import answer_check
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_compilers.models.hub import find_artifact
 
 EXAMPLE = "agentmem merge shard-1 shard-2 shard-3 --out docs --prune"
@@ -20,7 +21,7 @@ def command(
     stores: Annotated[list[Path], Argument(metavar="STORE...", help="Document stores, or guideline stores.")],
     out: Annotated[Path, flag("--out", "The store to create or add to.")],
     prune: Annotated[bool, flag("--prune", "Erase from it what none of these has.")] = False,
-    build: Build,
+    build: MakeOptions,
     common: Common,
 ) -> None:
     """Join stores that separate jobs built, in any order, with no model."""
@@ -33,7 +34,7 @@ def command(
         counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())
         fields = {"kind": result.kind, **result.counts}
         if build.check:
-            answer_check(out, result.stale and counts, fields | {"stale": result.stale}, common, reporter)
+            answer_check(out, Staleness(result.stale and counts, fields | {"stale": result.stale}), common, reporter)
         elif common.json:
             emit_json(fields)
         else:

@@ -5,17 +5,22 @@ from typing import Annotated
 
 from typer import Argument
 
+from agentmem.facts import report_routing
+from agentmem.options import RoutingOptions
 from agentmem_cli.console import Reporter
-from agentmem_cli.fact_options import RoutingFlags, show_routed
 from agentmem_cli.options import Common, with_groups
+from agentmem_cli.routing import show_routed
 
 EXAMPLE = "agentmem migrate facts --model Qwen/Qwen3-8B"
+USUAL = ("--model", "--small", "--retain")
 
 
 @with_groups
-def command(*, store: Annotated[Path, Argument(help="A fact store.")], routing: RoutingFlags, common: Common) -> None:
-    """Move a fact store to --model, by routing its whole ledger again."""
+def command(*, store: Annotated[Path, Argument(help="A fact store.")], routing: RoutingOptions, common: Common) -> None:
+    """Move a fact store to another model, by routing its whole ledger again."""
     from agentmem_compilers.lifecycle.route import migrate
 
     with Reporter(common.quiet) as reporter:
-        show_routed(migrate(store, common.models(), routing.settings(common), reporter), store, common, reporter)
+        result = migrate(store, common.models(), routing.routing(common.seed), reporter)
+        report_routing(result, store, reporter)
+        show_routed(result, store, common)

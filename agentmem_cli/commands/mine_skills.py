@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from agentmem.building import Staleness
+from agentmem.flags import valid_text
+from agentmem.make import MakeOptions, make_target
+from agentmem.options import TeamOptions
+from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
-from agentmem_cli.inputs import read_input
-from agentmem_cli.make import make_target
-from agentmem_cli.options import Build, Common, Teaming, flag, valid_text, with_groups
-from agentmem_cli.staleness import answer_check
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.workflows.mining.settings import MineSettings
 from agentmem_stores.sources.questions import SCORED_QUESTION
@@ -24,6 +26,7 @@ EXAMPLE = (
     "agentmem mine-skills tasks.jsonl --out mined\n"
     "agentmem mine-skills tasks.jsonl --out mined --writer big-model --base-url http://localhost:8000/v1"
 )
+USUAL = ("--out", "--single", "--attempts", "--writer", "--model")
 
 
 @with_groups
@@ -41,8 +44,8 @@ def command(
     max_new_tokens: Annotated[int, flag("--max-new-tokens", "Longest attempt.")] = Decoding.max_new_tokens,
     temperature: Annotated[float, flag("--temperature", "Of the attempts.")] = MineSettings.decoding.temperature,
     batch_size: Annotated[int, flag("--batch-size", "Tasks at once; lower it if memory runs out.")] = 16,
-    teaming: Teaming,
-    build: Build,
+    teaming: TeamOptions,
+    build: MakeOptions,
     common: Common,
 ) -> None:
     """Write skills from solved and failed attempts, and keep those that help on held-out tasks."""
@@ -57,18 +60,18 @@ def command(
             alpha=alpha,
             system=valid_text(system, "--system"),
             decoding=Decoding(max_new_tokens, temperature, common.seed, batch_size),
-            team=None if single else replace(teaming, team=teaming.team or "latent").settings(common),
+            team=None if single else replace(teaming, team=teaming.team or "latent").team_settings(common.encoding),
             writer=replace(common, model=writer).models() if writer else None,
             models=(replace(common, base_url=None) if writer else common).models(),
             force=build.force,
         )
-        records = read_input(tasks, unscoped(SCORED_QUESTION, "a skill"), common, reporter)
-        read += filter(Path.is_file, (tasks, *teaming.files))
+        records = common.read(tasks, unscoped(SCORED_QUESTION, "a skill"), reporter)
+        read += filter(Path.is_file, (tasks, *teaming.roles_files))
         items = records.items
         if build.check:
             current = current_result(items, settings)
             fields = vars(current) | {"skipped": records.skipped} if current else {}
-            answer_check(out, not current and stale_reason(out), fields, common, reporter)
+            answer_check(out, Staleness(not current and stale_reason(out), fields), common, reporter)
             return
         result = mine_skills(items, settings, reporter)
         if common.json:
@@ -80,7 +83,7 @@ def command(
 def _show(result: "MineResult", out: Path) -> None:
     if result.skills:
         columns = ("name", "before", "after", "fixed", "broken", "tasks")
-        rows = [(*(own[name] for name in columns), f"{own['p']:.2g}", own["path"]) for own in result.skills]
+        rows = [(*(skill[name] for name in columns), f"{skill['p']:.2g}", skill["path"]) for skill in result.skills]
         emit_table(("skill", *columns[1:], "p", "path"), rows)
     elif result.pairs:
         emit(f"none helped: {len(result.rejected)} draft(s) were rejected; {out / 'mining.json'} says why")

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from agentmem.flags import valid_text
 from agentmem_cli.console import emit, emit_json
-from agentmem_cli.options import Common, flag, valid_text, with_groups
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
@@ -39,31 +40,35 @@ def command(
     from agentmem_stores.guidelines.playbook import open_playbook
 
     statuses = [name for name, given in {"approved": approve, "pinned": pin, "rejected": reject}.items() if given]
-    edits = [valid_text(own, "the text") for own in (text, trigger) if own is not None]
-    if len(statuses) > 1 or not all(own.strip() for own in edits):
+    edits = [valid_text(edit, "the text") for edit in (text, trigger) if edit is not None]
+    if len(statuses) > 1 or not all(edit.strip() for edit in edits):
         raise InputError("give one of --approve, --pin and --reject, and no empty --text or --trigger")
     if (statuses and not ids) or (edits and len(ids or ()) != 1):
         raise InputError("name the guidelines to decide on; --text and --trigger take exactly one")
     if ids and (statuses or edits):
         decide(store, ids, next(iter(statuses), None), text, trigger)
     playbook = open_playbook(store)
-    disputed = {own.id for pair in conflicts(playbook) for own in pair}
+    disputed = {guideline.id for pair in conflicts(playbook) for guideline in pair}
     shown = playbook.matching(ids) if ids else playbook.guidelines
-    shown = [own for own in shown if not pending or own.status == "held" or own.id in disputed]
+    shown = [guideline for guideline in shown if not pending or guideline.status == "held" or guideline.id in disputed]
     excerpts = excerpts_of(store, shown if ids else (), _SOURCES_SHOWN)
     if common.json:
-        records = [own.record() | ({"excerpts": excerpts[own.id]} if ids else {}) for own in shown]
+        records = [guideline.record() | ({"excerpts": excerpts[guideline.id]} if ids else {}) for guideline in shown]
         emit_json({"guidelines": records, "warnings": playbook.warnings})
-    for own in () if common.json else shown:
-        _show(own, own.id in disputed, excerpts.get(own.id, []))
+    for guideline in () if common.json else shown:
+        _show(guideline, guideline.id in disputed, excerpts.get(guideline.id, []))
 
 
-def _show(own: "Guideline", is_disputed: bool, excerpts: list[str]) -> None:
-    counts = f"{own.support} episodes, {own.tasks} tasks, helpful {own.helpful}, harmful {own.harmful}"
-    lines = [f"{own.id}  {'pinned' if own.pinned else own.status}, {own.type}; {counts}", own.line]
-    lines += [f"CONFLICTS WITH {', '.join(own.conflicts)}"] * is_disputed
-    lines += [f"learned in {', '.join(own.repos)}"] * bool(own.repos)
-    for source, excerpt in zip_longest(own.sources[:_SOURCES_SHOWN], excerpts):
+def _show(guideline: "Guideline", is_disputed: bool, excerpts: list[str]) -> None:
+    counts = f"{guideline.support} episodes, {guideline.tasks} tasks"
+    counts += f", helpful {guideline.helpful}, harmful {guideline.harmful}"
+    lines = [
+        f"{guideline.id}  {'pinned' if guideline.pinned else guideline.status}, {guideline.type}; {counts}",
+        guideline.line,
+    ]
+    lines += [f"CONFLICTS WITH {', '.join(guideline.conflicts)}"] * is_disputed
+    lines += [f"learned in {', '.join(guideline.repos)}"] * bool(guideline.repos)
+    for source, excerpt in zip_longest(guideline.sources[:_SOURCES_SHOWN], excerpts):
         lines.append(f"{source.file}:{source.line}, step {source.step}: {' '.join(source.quote.split())}")
         lines += [f"    {line}" for line in (excerpt or "").splitlines()]
     emit("\n    ".join(lines) + "\n")

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
+from agentmem.flags import Flag, valid_text
+from agentmem.options import ViewOptions
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.inputs import read_input
-from agentmem_cli.options import Common, Viewing, flag, valid_text, with_groups
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_compilers.romem.settings import SHORTLIST
@@ -23,13 +24,14 @@ EXAMPLE = (
     'agentmem romem write operators.safetensors bank --as big-model --observation - --action "In Turin" < page.txt\n'
     'agentmem romem read operators.safetensors bank --as small-model "Where was it founded?"'
 )
+USUAL = ("--as", "--question", "--observation", "--action")
 
 
 @dataclass(frozen=True)
-class Said:
-    question: Annotated[str | None, flag("--question", "What the step was to find out, or what to read for.")] = None
-    observation: Annotated[str | None, flag("--observation", "What the model saw; - is stdin.")] = None
-    action: Annotated[str | None, flag("--action", "What the model did or answered; - is stdin.")] = None
+class StepTexts:
+    question: Annotated[str | None, Flag("What the step was to find out, or what to read for.")] = None
+    observation: Annotated[str | None, Flag("What the model saw; - is stdin.")] = None
+    action: Annotated[str | None, Flag("What the model did or answered; - is stdin.")] = None
 
 
 @with_groups
@@ -44,23 +46,24 @@ def command(
     pool: Annotated[Path | None, flag("--pool", "A pool file with the profiles of new models.")] = None,
     input: Annotated[Path | None, flag("--input", "Step records to write.")] = None,
     k: Annotated[int, Option("--top", "-k", help="Most entries to read.")] = SHORTLIST,
-    said: Said,
-    viewing: Viewing,
+    step: StepTexts,
+    viewing: ViewOptions,
     common: Common,
 ) -> None:
     """Write a model's step to a bank, or read the bank for another model."""
     from agentmem_compilers.romem.memory import open_memory
 
-    given = {name: own for name, own in {"text": text, **vars(said)}.items() if own is not None}
+    given = {name: value for name, value in {"text": text, **vars(step)}.items() if value is not None}
     if [*given.values(), str(input), str(pool)].count("-") > 1:
         raise InputError("only one input can be - (stdin)")
     texts = {
-        name: read_text(STDIN, common.encoding) if own == "-" else valid_text(own, name) for name, own in given.items()
+        name: read_text(STDIN, common.encoding) if value == "-" else valid_text(value, name)
+        for name, value in given.items()
     }
-    texts = {name: own.strip() for name, own in texts.items() if own.strip()}
+    texts = {name: value.strip() for name, value in texts.items() if value.strip()}
     model_id = model_id and valid_text(model_id, "--as")
     with Reporter(common.quiet) as reporter:
-        models = {own.id: own for own in (read_input(pool, POOL_MODEL, common, reporter).items if pool else ())}
+        models = {model.id: model for model in (common.read(pool, POOL_MODEL, reporter).items if pool else ())}
         if description and model_id:
             listed = models.get(model_id) or PoolModel(model_id, None, None, {})
             models[model_id] = replace(listed, description=valid_text(description, "--description"))
@@ -76,7 +79,7 @@ def command(
             recalled = memory.read(model_id, question, viewing.view(), k)
         if recalled.total > len(recalled.entries):
             reporter(Note(f"read the {len(recalled.entries)} of {recalled.total:,} entries that fit best"))
-        _flag(recalled.invented, "the context", reporter)
+        _warn_of_invented(recalled.invented, "the context", reporter)
         entries = [{"id": id, **asdict(entry)} for id, entry in recalled.entries.items()]
         if common.json:
             emit_json(vars(recalled) | {"entries": entries})
@@ -88,7 +91,7 @@ def _steps(texts: dict[str, str], input: Path | None, common: Common, reporter: 
     if bool(input) == bool(texts.keys() - {"question"}) or {"text", "observation"} <= texts.keys():
         raise InputError("romem write needs either an observation, an --action or both; or else --input FILE")
     if input:
-        return read_input(input, STEP, common, reporter).items
+        return common.read(input, STEP, reporter).items
     observation = texts.get("observation", texts.get("text", ""))
     return [AgentStep(observation, texts.get("action", ""), texts.get("question", ""), None, None, {})]
 
@@ -97,7 +100,7 @@ def _write(
     memory: "SharedMemory",
     steps: list[AgentStep],
     model_id: str | None,
-    viewing: Viewing,
+    viewing: ViewOptions,
     common: Common,
     reporter: Reporter,
 ) -> None:
@@ -113,12 +116,12 @@ def _write(
         ]
     )
     for id, entry in written.items():
-        _flag(entry.invented, f"the note {id}", reporter)
+        _warn_of_invented(entry.invented, f"the note {id}", reporter)
         emit_json(
             {"id": id, "text": entry.note, "writer": entry.writer, "invented": entry.invented}
         ) if common.json else emit(entry.note)
 
 
-def _flag(invented: tuple[str, ...], where: str, reporter: Reporter) -> None:
+def _warn_of_invented(invented: tuple[str, ...], where: str, reporter: Reporter) -> None:
     if invented:
         reporter(Note(f"{where} has names or numbers that are in no raw step: {', '.join(invented)}", warning=True))

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from agentmem.options import ViewOptions
 from agentmem_cli.console import Reporter, emit, emit_json, printable
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Common, Reranker, Viewing, flag, with_groups
+from agentmem_cli.options import Common, Reranker, flag, with_groups
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.sources.questions import QUERY, Question
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 EXAMPLE = (
     'agentmem search docs "parental leave" -k 3\nagentmem search docs "last invoice" --scope acme --where year=2026'
 )
+USUAL = ("--top", "--scope", "--where", "--input")
 _QUERIES_A_BATCH = 256
 
 
@@ -37,7 +39,7 @@ def command(
         bool, flag("--allow-model-mismatch", "Use a converted copy of the encoder.")
     ] = False,
     reranker: Reranker = None,
-    viewing: Viewing,
+    viewing: ViewOptions,
     common: Common,
 ) -> None:
     """Find passages by meaning and by words."""
@@ -47,7 +49,7 @@ def command(
     require_range("--word-weight", word_weight, 0, 1)
     with Reporter(common.quiet) as reporter:
         queries = read_questions(query, input, QUERY, common, reporter)
-        views = [viewing.view().narrowed(own.scope) for own in queries]
+        views = [viewing.view().narrowed(query.scope) for query in queries]
         models = replace(common.models(allow_model_mismatch), reranker=reranker)
         with open_retriever(find_artifact(store, reporter), models, reporter, views) as retriever:
             retriever.collection.exact = exact

@@ -6,9 +6,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
+from agentmem.answering import AnswerOptions
+from agentmem.options import TeamOptions
 from agentmem_cli.console import Reporter, emit_json, say
 from agentmem_cli.extras import require_extra
-from agentmem_cli.options import Answering, Common, Delivering, Teaming, Viewing, flag, with_groups
+from agentmem_cli.options import Common, flag, with_groups
 from agentmem_compilers.models.settings import require_range, require_url
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError
@@ -21,6 +23,7 @@ EXAMPLE = (
     "agentmem serve --skills lib --docs docs --port 8080\n"
     "agentmem serve --facts facts --guidelines rules --base-url http://localhost:8000/v1"
 )
+USUAL = ("--skills", "--docs", "--facts", "--guidelines", "--remember", "--port", "--base-url")
 _GRACE_SECONDS = 30
 
 
@@ -36,10 +39,8 @@ def command(
     max_queue: Annotated[int, flag("--max-queue", "Most requests that may wait.")] = 256,
     remember: Annotated[bool, flag("--remember", "Add every conversation to --facts; implies --writable.")] = False,
     writable: Annotated[bool, flag("--writable", "Let callers add to --facts and forget, at /v1/memories.")] = False,
-    answering: Answering,
-    viewing: Viewing,
-    delivering: Delivering,
-    teaming: Teaming,
+    answering: AnswerOptions,
+    teaming: TeamOptions,
     common: Common,
 ) -> None:
     """Answer OpenAI chat requests with memories, by the local model or through the server at --base-url."""
@@ -66,8 +67,8 @@ def command(
     if context_only and common.base_url:
         raise InputError("give either --context-only or --base-url, which serves /v1/context too")
     # Requests name their own model, so that server needs none from us.
-    settings = answering.settings(
-        common if common.model else replace(common, base_url=None), viewing, delivering, teaming
+    settings = answering.agent_settings(
+        common if common.model else replace(common, base_url=None), teaming.team_settings(common.encoding)
     )
     with _listening(host, port) as listener, Reporter(common.quiet, bars=False) as reporter:
         if remember or writable:

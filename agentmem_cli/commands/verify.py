@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from agentmem.flags import as_name
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, with_groups
 from agentmem_compilers.models.hub import find_artifact
@@ -12,6 +13,7 @@ from agentmem_compilers.progress import Note
 from agentmem_stores.errors import ArtifactError
 
 EXAMPLE = "agentmem verify lib --model HuggingFaceTB/SmolLM2-360M-Instruct"
+USUAL = ("--model", "--encoder")
 
 
 @with_groups
@@ -23,7 +25,7 @@ def command(*, path: Annotated[Path, Argument(help="A library, a store or an art
     from agentmem_compilers.models.locate import locate
     from agentmem_stores.describe import verify
 
-    named = {"model": common.model, "encoder": common.encoder}
+    named = {"model": as_name(common.model), "encoder": as_name(common.encoder)}
     verdict = verify(
         find_artifact(path, Reporter(common.quiet)),
         {role: locate(name).identity for role, name in named.items() if name},

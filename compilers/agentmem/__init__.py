@@ -1,53 +1,62 @@
-"""Compiled memories for LLM agents. Importing this loads no torch."""
+"""Compiled memories for LLM agents. Each build has a function with its command's name, and its flags as keywords.
 
-from __future__ import annotations
+Nothing here imports torch until a model is needed. Expected failures are in `agentmem.errors`.
+"""
 
-from contextlib import AbstractContextManager
-from os import PathLike
-from pathlib import Path
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM
+from agentmem import errors as errors
 
 if TYPE_CHECKING:
+    from agentmem.answering import load
+    from agentmem.attaching import attach
+    from agentmem.documents import encode_docs
+    from agentmem.evaluation import evaluate
+    from agentmem.facts import consolidate, route
+    from agentmem.guidelines import extract_guidelines
+    from agentmem.memorilla import build_memorilla
     from agentmem.memory import Memory
-    from agentmem_compilers.agent.attaching import Attachment
+    from agentmem.romem import train_romem
+    from agentmem.skills import compile_skill
 
-__all__ = ["Memory", "attach"]
+_MODULES = {
+    "compile_skill": "skills",
+    "encode_docs": "documents",
+    "build_memorilla": "memorilla",
+    "route": "facts",
+    "consolidate": "facts",
+    "extract_guidelines": "guidelines",
+    "train_romem": "romem",
+    "evaluate": "evaluation",
+    "load": "answering",
+    "attach": "attaching",
+    "Memory": "memory",
+}
+__all__ = [
+    "Memory",
+    "attach",
+    "build_memorilla",
+    "compile_skill",
+    "consolidate",
+    "encode_docs",
+    "evaluate",
+    "extract_guidelines",
+    "load",
+    "route",
+    "train_romem",
+]
+
+if not TYPE_CHECKING:  # a type checker would otherwise accept any misspelled name
+
+    def __getattr__(name: str) -> Any:
+        """A name's module is imported at its first use, so that a program pays only for what it calls."""
+        if name not in _MODULES:
+            raise AttributeError(
+                f"module {__name__!r} has no attribute {name!r}", name=name, obj=import_module(__name__)
+            )
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
-def __getattr__(name: str) -> Any:
-    """The stores load only for a program that uses them."""
-    if name != "Memory":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from agentmem.memory import Memory
-
-    return Memory
-
-
-def attach(
-    model: Any,
-    tokenizer: Any,
-    library: str | PathLike[str],
-    skill: str | None = None,
-    *,
-    system: str = DEFAULT_SYSTEM,
-    allow_model_mismatch: bool = False,
-) -> AbstractContextManager[Attachment]:
-    """Give a skill to your own transformers model for one `with` block. The model is left as it was found.
-
-    Args:
-        model: A causal language model with the weights that the library was compiled for.
-        tokenizer: Its tokenizer.
-        library: A folder that `compile-skill` wrote.
-        skill: A name, or several with commas. A library with one skill needs none.
-        system: The system instruction of your prompts.
-        allow_model_mismatch: Accept other weights of the same shape, such as a quantised copy.
-
-    Example:
-        with agentmem.attach(model, tokenizer, "lib", skill="support") as attached:
-            output = model.generate(**attached.encode(["Where is my parcel?"]), max_new_tokens=64)
-    """
-    from agentmem_compilers.agent.attaching import attached
-
-    return attached(model, tokenizer, Path(library), skill, system, allow_model_mismatch)
+def __dir__() -> list[str]:
+    return [*__all__, "errors"]

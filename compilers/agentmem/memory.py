@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,10 +10,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from agentmem.keywords import naming_keywords, warning_of
+from agentmem.options import ViewOptions
 from agentmem_compilers.lifecycle.recollection import Recollection
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.progress import Note, Step
+from agentmem_compilers.progress import Note
 from agentmem_compilers.workflows.memories import MAX_LISTED, Added, Given, Memories
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.forgetting import Forgotten
@@ -22,6 +23,8 @@ from agentmem_stores.facts.listing import Listed
 
 Where = Mapping[str, Any] | Sequence[str] | str | None
 _TURNS_A_BATCH = 16
+_KEYWORDS = {"model", "base_url", "encoder", "reranker", "device", "dtype", "scope", "where", "as_of", "keep_both"}
+_warn = warning_of(_KEYWORDS)
 
 
 class Memory:
@@ -34,7 +37,7 @@ class Memory:
         encoder: The sentence encoder of a new store.
         reranker: A cross-encoder that reorders the best hits.
         device: auto, cuda, cuda:N, mps or cpu.
-        dtype: auto, fp32, bf16 or fp16.
+        dtype: auto, fp32, bf16, fp16, or int8 for the language model.
         int8: Run the encoder in 8 bits on a CPU, which is quicker.
 
     Example:
@@ -43,6 +46,7 @@ class Memory:
             print(memory.search("What is my dog called?", scope="ana")[0].text)
     """
 
+    @naming_keywords(_KEYWORDS)
     def __init__(
         self,
         path: str | PathLike[str],
@@ -73,6 +77,7 @@ class Memory:
         """Close the store, and give back a GPU's memory."""
         self._open.close()
 
+    @naming_keywords(_KEYWORDS)
     def add(
         self,
         messages: Given,
@@ -109,6 +114,7 @@ class Memory:
             _warn(Note(f"the turns are kept, but no facts were written from {added.unread}: {added.problem}", True))
         return added
 
+    @naming_keywords(_KEYWORDS)
     def search(
         self, query: str, scope: str | None = None, *, count: int = 10, where: Where = None, as_of: object = None
     ) -> builtins.list[Recollection]:
@@ -121,8 +127,11 @@ class Memory:
             where: Fields and their values, or conditions such as "date>=2024-05".
             as_of: Search what held, and what had been said, on that date.
         """
-        return self._memories.search(query, _view(scope, where), count, str(as_of) if as_of else None)
+        return self._memories.search(
+            query, ViewOptions(scope=scope, where=where).view(), count, str(as_of) if as_of else None
+        )
 
+    @naming_keywords(_KEYWORDS)
     def context(self, messages: Given, scope: str | None = None, *, budget: int | None = None) -> str:
         """Text for a prompt, which is empty if nothing bears on the question. `add` does not learn it again.
 
@@ -133,23 +142,14 @@ class Memory:
         """
         return self._memories.context(messages, View(scope), budget)
 
+    @naming_keywords(_KEYWORDS)
     def list(
         self, scope: str | None = None, *, where: Where = None, limit: int = MAX_LISTED, offset: int = 0
     ) -> builtins.list[Listed]:
         """Every turn, and every fact that has not ended, in order of arrival. See `search` for the arguments."""
-        return self._memories.listed(_view(scope, where), limit, offset)
+        return self._memories.listed(ViewOptions(scope=scope, where=where).view(), limit, offset)
 
+    @naming_keywords(_KEYWORDS)
     def forget(self, ids: str | Iterable[str] | None = None, scope: str | None = None) -> Forgotten:
         """Erase facts, turns or conversations, with all that came from them. With no `ids`, erase the whole `scope`."""
         return self._memories.forget([ids] if isinstance(ids, str) else None if ids is None else [*ids], scope)
-
-
-def _view(scope: str | None, where: Where) -> View:
-    if isinstance(where, Mapping):
-        return View(scope, where=tuple((name, str(value)) for name, value in where.items()))
-    return View(scope).filtered([where] if isinstance(where, str) else where or ())
-
-
-def _warn(event: Step | Note) -> None:
-    if isinstance(event, Note) and event.warning:
-        warnings.warn(event.text, stacklevel=2)

@@ -34,7 +34,7 @@ def silent(event: Step | Note) -> None:
     """The default progress callback."""
 
 
-def tell_left_out(records: Records[Any], progress: Progress) -> None:
+def report_skipped(records: Records[Any], progress: Progress) -> None:
     """Report the reader's notes, and warn of each record that it skipped."""
     for note in records.notes:
         progress(Note(note))

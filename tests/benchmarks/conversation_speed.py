@@ -12,7 +12,7 @@ from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.threads import place_conversation, store_turns
-from agentmem_stores.facts.writing import open_writer
+from agentmem_stores.facts.writing import open_generator
 from agentmem_stores.sources.conversations import USER, Conversation, Said
 from tests.benchmarks.conversation_recall import ENCODER
 from tests.benchmarks.speed import column, side_by_side
@@ -47,7 +47,7 @@ def searching(bench):
 
 
 def fill(path, sentences, vectors, random):
-    with open_writer(path) as writer, writer.change():
+    with open_generator(path) as writer, writer.change():
         for number in range(TURNS // TURNS_A_CONVERSATION):
             pairs = random.integers(len(sentences), size=(TURNS_A_CONVERSATION, 2))
             means = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
 from agentmem_compilers.memorilla.settings import DocumentSettings
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.retriever import open_retriever
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.writer import Decoding
@@ -26,7 +26,7 @@ RAG_BUDGETS, TOKEN_PRICES = (16, 48, 192), (0, 0.001, 0.003)
 class CachingWriter:
     """Answers each distinct prompt once. This saves time, since hybrid's prompts repeat those of the other modes."""
 
-    writer: LocalWriter
+    writer: LocalGenerator
     replies: dict
 
     def check(self, request):

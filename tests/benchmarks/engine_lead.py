@@ -7,7 +7,7 @@ import torch
 
 from agentmem_compilers.models.cpu_kernels import use_onednn, use_quick_kernels
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.writer import Decoding
 from tests import tiny
@@ -24,7 +24,7 @@ def with_generate(decoder, texts, **options):
 
 
 def with_our_loop(decoder, texts):
-    return [reply.text for reply in LocalWriter(decoder).write([*map(tiny.request, texts)], Decoding(REPLY_TOKENS))]
+    return [reply.text for reply in LocalGenerator(decoder).write([*map(tiny.request, texts)], Decoding(REPLY_TOKENS))]
 
 
 STEPS = {

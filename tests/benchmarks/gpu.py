@@ -23,7 +23,7 @@ from agentmem_compilers.memorilla.soft import SoftReader
 from agentmem_compilers.models.checking import checked_decoder
 from agentmem_compilers.models.cuda_kernels import use_fused_norms
 from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.scheduler import Scheduler
 from agentmem_compilers.models.training import TrainingPlan
@@ -88,7 +88,7 @@ def generate_seconds(decoder, times=5):
 
 def answer_seconds(decoder, times=20):
     """Return the first and the median time from the vectors of a question and its documents to the reply's text."""
-    reader, writer = SoftReader(Memorilla(Shape(ENCODER_WIDTH, decoder.width)), decoder), LocalWriter(decoder)
+    reader, writer = SoftReader(Memorilla(Shape(ENCODER_WIDTH, decoder.width)), decoder), LocalGenerator(decoder)
     vectors, seconds = np.random.default_rng(0).standard_normal((DOCUMENTS + 1, ENCODER_WIDTH), np.float32), []
     for _ in range(3 + times):  # compiling, warming up and recording come first
         started = time.perf_counter()

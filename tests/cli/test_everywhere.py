@@ -1,6 +1,7 @@
 """What all commands share, mostly through the installed command."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -35,11 +36,37 @@ def test_help_has_an_example_and_imports_no_torch(name):
 def test_a_command_imports_no_other_and_every_module_is_a_command():
     modules = imported_by("verify", "--help")[1]
     assert "agentmem_cli.options" in modules and "agentmem_cli.tracing" not in modules
-    assert {own.name.replace("_", "-") for own in iter_modules(commands.__path__)} == set(COMMANDS)
+    assert {module.name.replace("_", "-") for module in iter_modules(commands.__path__)} == set(COMMANDS)
 
 
-def test_the_command_reference_is_current():
-    assert reference.PAGE.read_text("utf-8") == reference.reference(), "run `make reference`"
+def test_the_reference_pages_are_current():
+    assert all(path.read_text("utf-8") == page for path, page in reference.pages().items()), "run `make reference`"
+
+
+def test_help_groups_the_commands_with_the_builds_first_and_cuts_off_no_summary():
+    text, modules = imported_by("--help")
+    listed = re.findall(r"(?m)^  ([a-z][a-z-]+)  ", text)
+    builds = ["compile-skill", "encode-docs", "build-memorilla", "route", "consolidate", "extract-guidelines"]
+    assert listed[:7] == [*builds, "train-romem"] and sorted(listed) == sorted(COMMANDS)
+    assert "..." not in text.partition("Build a memory:")[2] and not modules & {"torch", "transformers", "faiss"}
+
+
+def test_a_commands_help_starts_with_its_usual_flags_and_an_example(agentmem):
+    text = agentmem("compile-skill", "--help").out
+    parts = ("Usual flags:", "--tools", "Example:", "More flags:", "--learning-rate", "every command:", "--json")
+    assert sorted(parts, key=text.index) == list(parts)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("agentmem comp", "compile-skill"), ("agentmem ask --gui", "--guidelines")]
+)
+def test_the_shell_completes_commands_and_flags(typed, offered):
+    script = f"""eval "$({COMMAND} --show-completion)"
+        COMP_WORDS=({typed}); COMP_CWORD={typed.count(" ")}
+        _agentmem_completion {COMMAND}; echo ${{COMPREPLY[@]}}"""
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True).stdout.split() == [
+        offered
+    ]
 
 
 def test_looking_and_an_up_to_date_build_import_no_torch(built, quick):
@@ -93,6 +120,8 @@ def test_flags_override_the_config_which_overrides_defaults(agentmem, built):
 
 def test_usage_errors_are_one_line(agentmem):
     assert agentmem("ask", "--nope").failed(2, "--nope")
+    assert agentmem("ask", "--guidlines", "x").failed(2, "--guidelines")
+    assert agentmem("comple-skill").failed(2, "Did you mean 'compile-skill'")
     assert agentmem("compile-skill", "x").failed(2, "--out")
     assert agentmem("inspect", "nowhere").failed(2, "does not exist")
     assert agentmem("ask", "Hi", "--model", "./nowhere").failed(4, "not found")

@@ -38,6 +38,15 @@ def test_a_new_project_builds_and_its_gate_can_fail(agentmem, models, tmp_path):
     assert [path.name for path in Path("new/build/reports").iterdir()] == ["facts.new.md"]
 
 
+def test_a_project_of_one_kind_has_and_builds_nothing_else(agentmem, models):
+    flags = ["--model", models / "model", "--encoder", models / "encoder"]
+    assert agentmem("init", "new", *flags, "--kind", "rules").failed(2, "skills, docs, facts, guidelines")
+    assert agentmem("init", "new", *flags, "--kind", "Guidelines").code == 0
+    assert {path.name for path in Path("new").glob("[!.]*")} == {"Makefile", "agentmem.yaml", "logs"}
+    assert make("new", "test") == (0, ["export", "extract-guidelines"])
+    assert "`pay`" in Path("new/build/reports/guidelines.md").read_text()
+
+
 def test_the_examples_build_once_and_then_only_what_changed(models, tmp_path):
     folder = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=shutil.ignore_patterns("build"))
     paths = {role: str(models / role) for role in ("model", "encoder")}

@@ -130,8 +130,10 @@ def test_a_module_trains_on_a_scope_only_when_asked_and_then_says_so(
         {"question": f"Pen {record['id']}?", "answer": "quokka", "doc_ids": [record["id"]]} for record in private
     ]
     write("all.jsonl", (trained / "qa.jsonl").read_text().strip() + "\n" + "\n".join(map(json.dumps, questions)))
-    examples, prepare = [], produce.prepare_course
-    monkeypatch.setattr(produce, "prepare_course", lambda given, *rest: examples.extend(given) or prepare(given, *rest))
+    examples, prepare = [], produce.prepare_dataset
+    monkeypatch.setattr(
+        produce, "prepare_dataset", lambda given, *rest: examples.extend(given) or prepare(given, *rest)
+    )
     building = ["build-memorilla", "docs", "--out", "new.safetensors", *brief, *["--qa", "all.jsonl"] * has_questions]
     for flags in ([], ["--train-on-scoped"]):
         done = agentmem(*building, *flags, "--json")

@@ -6,7 +6,7 @@ import torch
 from agentmem_compilers.lifecycle.adapter import Adapter
 from agentmem_compilers.models.checking import checked_decoder
 from agentmem_compilers.models.decoder import Abilities
-from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.generate import LocalGenerator, decode
 from agentmem_compilers.models.kv import BatchCache
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.skill.hooks import SkillHooks
@@ -100,12 +100,12 @@ def test_long_rope_is_right_past_its_switch_and_for_a_short_row_beside_it():
     for ours, request in zip(logits_by_row(decoder, requests), requests, strict=True):
         torch.testing.assert_close(ours, generated(decoder, request), **CLOSE)
     expected = [decoder.text(generated(decoder, request).argmax(-1).tolist()) for request in requests]
-    assert [reply.text for reply in LocalWriter(decoder).write(requests, Decoding(5))] == expected
+    assert [reply.text for reply in LocalGenerator(decoder).write(requests, Decoding(5))] == expected
 
 
 def test_the_fallback_streams_and_obeys_a_schema():
     pieces, decoding = [], Decoding(20, schema='{"enum": ["north", "south"]}')
-    (reply,) = LocalWriter(checked("qwen3_5")).write([tiny.request("Where?")], decoding, pieces.append)
+    (reply,) = LocalGenerator(checked("qwen3_5")).write([tiny.request("Where?")], decoding, pieces.append)
     assert reply.text in ('"north"', '"south"') and "".join(pieces) == reply.text and len(pieces) > 1
 
 

@@ -13,7 +13,7 @@ from agentmem_compilers.models.calling.forms import BY_MARKER_TOKEN, PLAIN
 from agentmem_compilers.models.calling.lark import enforceable
 from agentmem_compilers.models.chat import ChatFormat
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.grammar import new_matcher
 from agentmem_compilers.models.sampling import Sampler
 from agentmem_compilers.models.writer import Decoding
@@ -114,7 +114,7 @@ def test_tool_choice_and_single_calls(decoder):
 def test_a_random_model_makes_only_valid_calls_and_each_row_has_its_own_grammar(decoder):
     single = replace(TOOLSET.choosing("required"), parallel=False)
     requests = [tiny.request(f"q{n}", toolset=single if n else None) for n in range(9)]
-    free, *replies = LocalWriter(decoder).write(requests, Decoding(80, temperature=3))
+    free, *replies = LocalGenerator(decoder).write(requests, Decoding(80, temperature=3))
     assert not free.tool_calls and free.text
     valid = [BELL_CALL, *(("tide_height", {"harbour": name}) for name in HARBOURS)]
     assert all([(call.name, call.arguments) in valid for call in reply.tool_calls] == [True] for reply in replies)
@@ -162,5 +162,5 @@ def test_penalties(options, written):
 def test_the_turns_of_a_conversation_share_their_past_and_answer_as_alone():
     turns = [Message(role, f"turn {n} " * 9) for n, role in enumerate(["user", "assistant"] * 3)]
     requests = [replace(tiny.request(""), turns=tuple(turns[:end])) for end in (1, 3, 5)] + [tiny.request("Other")]
-    alone = [LocalWriter(tiny.decoder("gemma2")).write([request], Decoding(6))[0] for request in requests]
-    assert LocalWriter(tiny.decoder("gemma2")).write(requests, Decoding(6)) == alone
+    alone = [LocalGenerator(tiny.decoder("gemma2")).write([request], Decoding(6))[0] for request in requests]
+    assert LocalGenerator(tiny.decoder("gemma2")).write(requests, Decoding(6)) == alone

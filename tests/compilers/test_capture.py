@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from agentmem_compilers.models import buffers, capture
 from agentmem_compilers.models.cuda_kernels import use_fused_norms
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.memory import Hook
 from agentmem_compilers.models.scheduler import Scheduler
 from agentmem_compilers.models.writer import Decoding
@@ -55,7 +55,7 @@ def test_one_graph_decodes_as_eager_steps_do_while_rows_leave(architecture, devi
 def test_another_skill_needs_no_other_graph_and_no_skill_does(device):
     decoder = tiny.decoder(device=device, depth=2)
     first, second = with_skills(decoder)[1:3]
-    requests, writer = [first, replace(first, hooks=second.hooks), replace(first, hooks=())], LocalWriter(decoder)
+    requests, writer = [first, replace(first, hooks=second.hooks), replace(first, hooks=())], LocalGenerator(decoder)
     eager, graphs = [writer.write([request], Decoding(6)) for request in requests], captured(decoder)
     assert len({replies[0].text for replies in eager}) == 3
     assert [writer.write([request], Decoding(6)) for request in requests * 2] == eager * 2
@@ -67,19 +67,19 @@ def test_each_set_of_weights_has_its_graph(device):
     decoder.stop_tokens, shapes = set(), new_lora(decoder, 2, 0)
     loras = [Lora(decoder, {name: 0.2 * random.standard_normal(t.shape) for name, t in shapes.items()}) for _ in "ab"]
     requests = [tiny.request("Why do cats purr?", weights=weights) for weights in (None, *loras)]
-    eager = LocalWriter(decoder).write(requests, Decoding(6))
+    eager = LocalGenerator(decoder).write(requests, Decoding(6))
     graphs, scheduler = captured(decoder), Scheduler(decoder)
     callers = [submit(scheduler, decoder, request, Decoding(6)) for request in requests]
     drain(scheduler)
     assert len({reply.text for reply in eager}) == len(graphs) == 3
-    assert [caller.outcome for caller in callers] == eager == LocalWriter(decoder).write(requests, Decoding(6))
+    assert [caller.outcome for caller in callers] == eager == LocalGenerator(decoder).write(requests, Decoding(6))
     assert len(graphs) == 5  # the base model's graph served both batches
 
 
 def test_requests_that_join_and_leave_get_their_eager_replies(device):
     decoder = tiny.decoder(device=device, depth=2, spread=0.08)
     requests, callers = list(mixed_requests(decoder, 12)), []
-    eager = [LocalWriter(decoder).write([request], decoding)[0] for request, decoding in requests]
+    eager = [LocalGenerator(decoder).write([request], decoding)[0] for request, decoding in requests]
     graphs, scheduler = captured(decoder), Scheduler(decoder)
     for request, decoding in requests:
         callers.append(submit(scheduler, decoder, request, decoding))
@@ -118,7 +118,7 @@ def test_a_programs_edit_runs_at_every_step(device):
             return {1: lambda hidden: widths.append(hidden.shape[1]) or hidden}
 
     decoder.stop_tokens, graphs = set(), captured(decoder)
-    LocalWriter(decoder).write([tiny.request("Hi", hooks=(Hook(Counting(), 1),))], Decoding(6))
+    LocalGenerator(decoder).write([tiny.request("Hi", hooks=(Hook(Counting(), 1),))], Decoding(6))
     assert (widths, graphs) == ([1] * 6, [])
 
 

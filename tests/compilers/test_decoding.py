@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from agentmem_compilers.models import generate
-from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.generate import LocalGenerator, decode
 from agentmem_compilers.models.writer import Decoding, without_thinking, write_cached
 from agentmem_stores.errors import InputError, ModelError
 from tests import tiny
@@ -50,7 +50,7 @@ def test_the_cache_grows_past_its_first_allocation():
 
 @pytest.mark.parametrize("temperature", [0, 1.0])
 def test_replies_do_not_depend_on_the_batch(temperature):
-    writer, decoding = LocalWriter(tiny.decoder()), Decoding(12, temperature)
+    writer, decoding = LocalGenerator(tiny.decoder()), Decoding(12, temperature)
     together = writer.write(REQUESTS, decoding)
     assert together == [writer.write([request], decoding)[0] for request in REQUESTS]
     assert (together == writer.write(REQUESTS, replace(decoding, seed=1))) == (temperature == 0)
@@ -61,7 +61,7 @@ def test_a_system_prefix_is_computed_once():
     decoder.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
     request = tiny.request("Hi", system="A long instruction. " * 20)
     for _ in range(3):
-        LocalWriter(decoder).write([request, request], Decoding(1))
+        LocalGenerator(decoder).write([request, request], Decoding(1))
     assert sum(width > 50 for width in widths) == 1
 
 
@@ -75,13 +75,13 @@ def test_soft_tokens_act_like_the_tokens_they_embed():
 
 def test_streamed_pieces_add_up_to_the_reply():
     pieces = []
-    (reply,) = LocalWriter(tiny.decoder()).write([REQUESTS[1]], Decoding(40), pieces.append)
+    (reply,) = LocalGenerator(tiny.decoder()).write([REQUESTS[1]], Decoding(40), pieces.append)
     assert len(pieces) > 5
     assert "".join(pieces) == reply.text
 
 
 def test_the_context_bounds_the_prompt_and_the_reply():
-    writer = LocalWriter(tiny.decoder("gpt2", context=64))
+    writer = LocalGenerator(tiny.decoder("gpt2", context=64))
     (reply,) = writer.write([REQUESTS[0]], Decoding(500))
     assert (reply.prompt_tokens + reply.new_tokens, reply.truncated) == (64, True)
     with pytest.raises(InputError, match="holds 64"):
@@ -92,14 +92,14 @@ def test_out_of_memory_names_the_flag():
     decoder = tiny.decoder()
     decoder.layers[1].register_forward_pre_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(ModelError, match="lower --batch-size"):
-        LocalWriter(decoder).write(REQUESTS, Decoding(2))
+        LocalGenerator(decoder).write(REQUESTS, Decoding(2))
 
 
 def test_cached_replies_need_no_model_call():
     decoder, calls = tiny.decoder(), []
-    first = list(write_cached(LocalWriter(decoder), REQUESTS, Decoding(4, batch_size=3)))
+    first = list(write_cached(LocalGenerator(decoder), REQUESTS, Decoding(4, batch_size=3)))
     decoder.layers[0].register_forward_pre_hook(lambda *_: calls.append(1))
-    assert list(write_cached(LocalWriter(decoder), REQUESTS, Decoding(4, batch_size=3))) == first
+    assert list(write_cached(LocalGenerator(decoder), REQUESTS, Decoding(4, batch_size=3))) == first
     assert not calls
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from agentmem_compilers.models import buffers, graphs
-from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.generate import LocalGenerator, decode
 from agentmem_compilers.models.writer import Decoding
 from tests import tiny
 from tests.compilers.test_team import CLOSE, logits_by_row, team_of, with_skills
@@ -58,7 +58,7 @@ def test_one_graph_decodes_as_eager_steps_do_while_rows_leave(architecture):
 def test_another_skill_or_prompt_needs_no_other_graph():
     decoder = tiny.decoder(depth=2)
     first, second = with_skills(decoder)[1:3]
-    requests, writer = [first, replace(first, hooks=second.hooks), second], LocalWriter(decoder)
+    requests, writer = [first, replace(first, hooks=second.hooks), second], LocalGenerator(decoder)
     eager, traced = [writer.write([request], Decoding(6)) for request in requests], compiled(decoder)
     assert eager[0] != eager[1]
     assert [writer.write([request], Decoding(6)) for request in requests] == eager

@@ -12,7 +12,7 @@ from agentmem_compilers.guidelines.asking.transcript import transcript
 from agentmem_compilers.guidelines.delivery.selection import as_text, fit
 from agentmem_compilers.guidelines.merging import group
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.guidelines.records import Finding, Guideline, Run
 from agentmem_stores.privacy.redaction import redacted
@@ -79,7 +79,7 @@ def test_likeness_does_not_chain():
 
 def written_json(decoder):
     requests = [tiny.request(text) for text in ("Hello", "What is the time in Lima?", "x")]
-    replies = LocalWriter(decoder).write(requests, Decoding(200, temperature=1, schema=SCHEMA))
+    replies = LocalGenerator(decoder).write(requests, Decoding(200, temperature=1, schema=SCHEMA))
     return [json.loads(reply.text) for reply in replies]
 
 

@@ -129,7 +129,7 @@ def test_a_document_s_keys_and_values_are_computed_once():
     assert computed == [2, 1]
 
 
-def course_of(decoder, layout="question"):
+def dataset_of(decoder, layout="question"):
     """Each question is near one of six documents, which alone tells its answer."""
     torch.manual_seed(1)
     table, examples = unit(6), []
@@ -146,14 +146,14 @@ def course_of(decoder, layout="question"):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_the_loss_is_the_model_s_own_on_the_answer_tokens(architecture, layout):
     decoder, module = tiny.decoder(architecture), module_of()
-    dataset, losses = course_of(decoder, layout), []
-    for example in dataset.lessons:
+    dataset, losses = dataset_of(decoder, layout), []
+    for example in dataset.examples:
         prompt, tokens = example.prompt, torch.tensor(example.prompt.tokens + example.reply)
         embedded = decoder.embeddings(tokens)
         embedded[prompt.soft_start : prompt.soft_start + 4] = module(*dataset.inputs([example])).soft_tokens[0]
         logits = decoder.model(inputs_embeds=embedded[None]).logits[0, len(prompt.tokens) - 1 : -1]
         losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(example.reply), reduction="none"))
-    torch.testing.assert_close(answer_loss(module, decoder, dataset, dataset.lessons), torch.cat(losses).mean())
+    torch.testing.assert_close(answer_loss(module, decoder, dataset, dataset.examples), torch.cat(losses).mean())
 
 
 def test_the_published_layout_ends_the_system_message():
@@ -169,10 +169,10 @@ RECIPE = Recipe(steps=30, warm_steps=10, batch_size=6, held_out=1, written_quest
 
 def test_training_lowers_the_loss_and_a_resumed_run_ends_in_the_same_place():
     decoder, whole, resumed = tiny.decoder(), module_of(), module_of()
-    dataset, recipe = course_of(decoder), replace(RECIPE, learning_rate=0.01)
-    before = answer_loss(whole, decoder, dataset, dataset.lessons)
+    dataset, recipe = dataset_of(decoder), replace(RECIPE, learning_rate=0.01)
+    before = answer_loss(whole, decoder, dataset, dataset.examples)
     fit_module(whole, decoder, dataset, recipe, "whole", silent)
-    assert answer_loss(whole, decoder, dataset, dataset.lessons) < before - 1
+    assert answer_loss(whole, decoder, dataset, dataset.examples) < before - 1
 
     def interrupt(event):
         if event == Step("training", 7, recipe.steps):
@@ -186,10 +186,10 @@ def test_training_lowers_the_loss_and_a_resumed_run_ends_in_the_same_place():
 
 def test_the_warm_start_runs_no_decoder_and_spells_the_answer():
     decoder, module = tiny.decoder(), module_of(output_scale=0.2)
-    dataset = course_of(decoder)
+    dataset = dataset_of(decoder)
     decoder.layers[0].register_forward_pre_hook(lambda *_: pytest.fail("the decoder ran"))
     fit_module(module, decoder, dataset, replace(RECIPE, steps=0, warm_steps=300), "warm", silent)
-    first = module(*dataset.inputs(dataset.lessons)).soft_tokens[:, 0]
+    first = module(*dataset.inputs(dataset.examples)).soft_tokens[:, 0]
     assert torch.cdist(first, decoder.embeddings.weight).argmin(dim=1).tolist() == list(range(100, 106))
 
 

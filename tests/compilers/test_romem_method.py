@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_compilers.metrics import answer_f1, is_exact_answer, mean_interval
-from agentmem_compilers.models.loading import loaded_bytes, open_writer
+from agentmem_compilers.models.loading import loaded_bytes, open_generator
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
@@ -145,7 +145,7 @@ def test_the_write_operator_learns_each_writers_note_and_leaves_the_read_operato
 
 def test_an_encoder_decoder_answers_a_batch_as_it_answers_each_row(tmp_path):
     requests = [tiny.request(text) for text in ("Hi", "Why do cats purr when they are fed?", "A <|im_end|> B")]
-    with open_writer(locate(str(tiny.save_seq2seq(tmp_path))), ModelSettings(dtype="fp32")) as writer:
+    with open_generator(locate(str(tiny.save_seq2seq(tmp_path))), ModelSettings(dtype="fp32")) as writer:
         together = writer.write(requests, Decoding(5))
         assert together == [writer.write([request], Decoding(5))[0] for request in requests]
         assert len({reply.text for reply in together}) > 1

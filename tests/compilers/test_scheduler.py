@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_compilers.models import scheduler as scheduling
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.prefixes import PrefixCache
 from agentmem_compilers.models.scheduler import Scheduler
@@ -47,7 +47,7 @@ def test_requests_that_come_and_go_get_the_replies_that_they_get_alone(architect
         random.Random(1),
         [],
     )
-    expected = [LocalWriter(decoder).write([request], decoding)[0] for request, decoding in cases]
+    expected = [LocalGenerator(decoder).write([request], decoding)[0] for request, decoding in cases]
     if architecture == "compiled":
         decoder.compiled = CompiledStep(decoder, "eager")
     scheduler = Scheduler(decoder)
@@ -90,7 +90,7 @@ def test_a_failing_prompt_ends_alone():
     scheduler.step()
     bad = submit(scheduler, decoder, replace(request, soft_tokens=(torch.zeros(2, 5),)), Decoding(6))
     drain(scheduler)
-    assert isinstance(bad.outcome, RuntimeError) and [good.outcome] == LocalWriter(decoder).write(
+    assert isinstance(bad.outcome, RuntimeError) and [good.outcome] == LocalGenerator(decoder).write(
         [request], Decoding(6)
     )
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.generate import LocalGenerator, decode
 from agentmem_compilers.models.training import TrainingPlan
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import silent
@@ -45,7 +45,7 @@ def fit(decoder, reader, examples, steps):
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_rows_with_different_skills_or_none_equal_their_own_runs(architecture):
     decoder, reader = parts(architecture)
-    hooks, writer = SkillHooks(decoder, reader), LocalWriter(decoder)
+    hooks, writer = SkillHooks(decoder, reader), LocalGenerator(decoder)
     decoder.stop_tokens = set(range(0, tiny.VOCABULARY, 23))  # rows leave the batch at different steps
     bare = writer.write(REQUESTS, Decoding(20))
     requests = [

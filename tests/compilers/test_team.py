@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
@@ -188,7 +188,7 @@ def test_system_once_leaves_the_system_to_the_first_role():
 def test_a_text_team_passes_notes_to_those_who_may_see_them(hierarchical):
     decoder, asked = tiny.decoder(), []
 
-    class Watched(LocalWriter):
+    class Watched(LocalGenerator):
         def write(self, requests, *rest):
             asked.append(requests[0].question)
             return super().write(requests, *rest)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from agentmem_compilers.models import device
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.generate import LocalGenerator, decode
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.locate import locate
@@ -45,8 +45,11 @@ def skilled_logits(decoder):
 
 
 def trained_fidelity(decoder):
-    reader, lessons = reader_for(decoder), run_teacher(decoder, "Speak of zebras.", REQUESTS, Decoding(6), "", silent)
-    examples = prepare_examples(decoder, reader.first_layer, lessons, 4, "", silent)
+    reader, teacher_outputs = (
+        reader_for(decoder),
+        run_teacher(decoder, "Speak of zebras.", REQUESTS, Decoding(6), "", silent),
+    )
+    examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
     plan = TrainingPlan("gpu", "", 40)
     (memory,) = fit_memories(decoder, reader, [examples], plan, silent, batch_size=6, learning_rate=0.2, seed=0)
     with torch.no_grad():
@@ -99,4 +102,4 @@ def test_out_of_memory_names_the_flag():
     decoder = tiny.decoder(device="cuda")
     decoder.layers[1].register_forward_pre_hook(lambda *_: torch.empty(2**44, dtype=torch.uint8, device="cuda"))
     with pytest.raises(ModelError, match="lower --batch-size"):
-        LocalWriter(decoder).write(REQUESTS, Decoding(2))
+        LocalGenerator(decoder).write(REQUESTS, Decoding(2))

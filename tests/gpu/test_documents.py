@@ -12,7 +12,7 @@ from agentmem_compilers.progress import silent
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import View
 from tests import tiny
-from tests.compilers.test_memorilla_method import RECIPE, VARIANTS, course_of, module_of, unit
+from tests.compilers.test_memorilla_method import RECIPE, VARIANTS, dataset_of, module_of, unit
 from tests.stores.test_collection import put, vector
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -31,10 +31,10 @@ def test_a_reading_equals_the_cpu(variant):
 
 def test_a_module_trains_beside_a_half_precision_model():
     decoder, module = tiny.decoder(device="cuda", dtype=torch.bfloat16), module_of().cuda()
-    course = course_of(decoder)
-    before = answer_loss(module, decoder, course, course.lessons)
-    fit_module(module, decoder, course, replace(RECIPE, learning_rate=0.01), "gpu", silent)
-    assert answer_loss(module, decoder, course, course.lessons) < before - 1
+    dataset = dataset_of(decoder)
+    before = answer_loss(module, decoder, dataset, dataset.examples)
+    fit_module(module, decoder, dataset, replace(RECIPE, learning_rate=0.01), "gpu", silent)
+    assert answer_loss(module, decoder, dataset, dataset.examples) < before - 1
 
 
 def test_faiss_on_the_gpu_finds_what_it_finds_on_the_cpu(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from agentmem_compilers.models.checking import checked_decoder
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.scheduler import Scheduler
 from agentmem_compilers.models.writer import Decoding
@@ -24,14 +24,14 @@ def test_requests_that_join_midway_get_the_cpus_replies(is_compiled):
         callers.append(submit(scheduler, decoder, request, Decoding(6)))
         scheduler.step()
     drain(scheduler)
-    assert [caller.outcome for caller in callers] == LocalWriter(tiny.decoder("qwen3")).write(REQUESTS, Decoding(6))
+    assert [caller.outcome for caller in callers] == LocalGenerator(tiny.decoder("qwen3")).write(REQUESTS, Decoding(6))
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "gemma4"])
 def test_newer_architectures_get_the_cpus_replies(architecture):
     plain = [tiny.decoder(architecture, place) for place in ("cuda", "cpu")]
     decoders = [checked_decoder(decoder.model, decoder.chat.tokenizer, decoder.identity) for decoder in plain]
-    on_gpu, on_cpu = (LocalWriter(decoder).write(REQUESTS, Decoding(4)) for decoder in decoders)
+    on_gpu, on_cpu = (LocalGenerator(decoder).write(REQUESTS, Decoding(4)) for decoder in decoders)
     assert on_gpu == on_cpu
 
 
@@ -42,5 +42,5 @@ def test_steps_are_captured_where_the_model_allows_and_the_card_stays_usable(arc
     decoder = checked_decoder(plain.model, plain.chat.tokenizer, plain.identity, capture=True)
     if architecture in ("llama", "qwen3", "gemma3", "granite"):
         assert decoder.captured
-    assert all(reply.new_tokens for reply in LocalWriter(decoder).write(REQUESTS, Decoding(4)))
+    assert all(reply.new_tokens for reply in LocalGenerator(decoder).write(REQUESTS, Decoding(4)))
     assert torch.rand(1, device="cuda").isfinite()  # a failed capture leaves the generator broken

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from agentmem_stores.collection.ranges import in_range
 from agentmem_stores.collection.records import Space
 from agentmem_stores.facts.threads import place_conversation, store_turns
-from agentmem_stores.facts.writing import create_store, open_writer
+from agentmem_stores.facts.writing import create_store, open_generator
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.conversations import ASSISTANT, USER, Conversation, Said
 from agentmem_stores.sources.dates import named_periods, with_dates_resolved
@@ -27,7 +27,7 @@ def stored(conversations):
     """Store the conversations in a new store, and return the words of each conversation that it then has."""
     with tempfile.TemporaryDirectory() as folder:
         create_store(Path(folder), Space(ModelIdentity("e", "e"), "e", 2, "", ""))
-        with open_writer(Path(folder)) as writer, writer.change():
+        with open_generator(Path(folder)) as writer, writer.change():
             for conversation in conversations:
                 placement = place_conversation(writer.database, conversation)
                 store_turns(

@@ -71,6 +71,7 @@ class Agent:
     budget: Budget = field(default_factory=Budget)
     toolset: Toolset | None = None
     tool_choice: str | None = None
+    model_name: str = ""
 
     def ask(self, question: str | Question, on_text: Callable[[str], None] | None = None) -> Answer:
         """Answer one question; `on_text` receives the reply as it is written."""

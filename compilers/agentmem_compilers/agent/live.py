@@ -10,11 +10,11 @@ from agentmem_compilers.agent.budget import Budget
 from agentmem_compilers.agent.setup import (
     AgentSettings,
     for_engine,
+    generator_of,
     open_memory,
     toolset_of,
     warn_of_adapter,
     with_local_artifacts,
-    writer_of,
 )
 from agentmem_compilers.lifecycle.memory import FactMemory
 from agentmem_compilers.models.memory import Memory, Request
@@ -62,7 +62,7 @@ class LiveMemories:
 
     @cached_property
     def writer(self) -> TextGenerator:
-        return writer_of(self.settings, self.runtime)
+        return generator_of(self.settings, self.runtime)
 
     def close(self) -> None:
         for stack in self._stacks.values():

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 from agentmem_compilers.agent.jobs import Job, Sampling
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.scheduler import Scheduler
-from agentmem_compilers.models.vllm.writer import VllmWriter
-from agentmem_compilers.models.writer import Decoding, Streams, TextGenerator
+from agentmem_compilers.models.vllm.writer import VllmGenerator
+from agentmem_compilers.models.writer import Decoding, StreamingGenerator, TextGenerator
 
 _ENGINE_REQUESTS = 256
 
@@ -18,7 +18,7 @@ _ENGINE_REQUESTS = 256
 class Runner:
     """Writes batch by batch, for teams and models that decode with `generate`. `start` blocks until all jobs end."""
 
-    def __init__(self, writer: Streams, decoding: Decoding) -> None:
+    def __init__(self, writer: StreamingGenerator, decoding: Decoding) -> None:
         self._writer, self._decoding = writer, decoding
 
     @property
@@ -57,7 +57,7 @@ class Runner:
 
 
 class ContinuousRunner(Runner):
-    def __init__(self, writer: LocalWriter, decoding: Decoding) -> None:
+    def __init__(self, writer: LocalGenerator, decoding: Decoding) -> None:
         super().__init__(writer, decoding)
         self._decoder, self._scheduler = writer.decoder, Scheduler(writer.decoder)
 
@@ -94,7 +94,7 @@ class ContinuousRunner(Runner):
 class EngineRunner(Runner):
     """The engine does the batching, so each request goes to it at once, on a thread of its own."""
 
-    def __init__(self, writer: VllmWriter, decoding: Decoding, on_job_end: Callable[[], None]) -> None:
+    def __init__(self, writer: VllmGenerator, decoding: Decoding, on_job_end: Callable[[], None]) -> None:
         super().__init__(writer, decoding)
         self._pool, self._jobs, self._on_job_end = ThreadPoolExecutor(_ENGINE_REQUESTS), set[Job](), on_job_end
 
@@ -118,11 +118,11 @@ class EngineRunner(Runner):
 
 def runner_for(writer: TextGenerator, decoding: Decoding, on_job_end: Callable[[], None]) -> Runner:
     """`on_job_end` is called, from any thread, when a job has ended on an engine, so that another may start."""
-    if isinstance(writer, VllmWriter):
+    if isinstance(writer, VllmGenerator):
         return EngineRunner(writer, decoding, on_job_end)
-    if type(writer) is LocalWriter and writer.decoder.abilities.cache:
+    if type(writer) is LocalGenerator and writer.decoder.abilities.cache:
         return ContinuousRunner(writer, decoding)
-    assert isinstance(writer, Streams)
+    assert isinstance(writer, StreamingGenerator)
     return Runner(writer, decoding)
 
 

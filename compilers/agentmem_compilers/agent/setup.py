@@ -113,8 +113,9 @@ def open_agent(
             memory.prepare(questions)
         warn_of_adapter(settings, memories, progress)
         budget = Budget.of(runtime, settings.context_budget, settings.decoding.max_new_tokens)
-        writer = writer_of(settings, runtime)
-        yield Agent(writer, memories, settings.system, settings.decoding, budget, toolset, settings.tool_choice)
+        writer = generator_of(settings, runtime)
+        model = settings.models.model or (runtime.files("model").location if runtime.has_need("model") else "")
+        yield Agent(writer, memories, settings.system, settings.decoding, budget, toolset, settings.tool_choice, model)
 
 
 def for_engine(settings: AgentSettings, url: str | None) -> AgentSettings | None:
@@ -190,7 +191,7 @@ def open_memory(kind: str, settings: AgentSettings, runtime: Runtime, stack: Exi
     return GuidelineMemory.open(path, settings.delivery, runtime)
 
 
-def writer_of(settings: AgentSettings, runtime: Runtime) -> TextGenerator:
+def generator_of(settings: AgentSettings, runtime: Runtime) -> TextGenerator:
     return form_team(runtime, settings.team, settings.decoding.max_new_tokens) if settings.team else runtime.writer
 
 

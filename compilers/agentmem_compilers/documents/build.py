@@ -49,13 +49,15 @@ class EncodeResult:
 
 
 def encode_documents(
-    settings: EncodeSettings, progress: Progress = silent, outputs: tuple[Path, ...] = ()
+    settings: EncodeSettings, progress: Progress = silent, outputs: tuple[Path, ...] = (), *, stdin: bytes | None = None
 ) -> EncodeResult:
     """Add and update documents, all at once or not at all. If nothing changed, no model is loaded.
 
-    `outputs` are files among the sources that are not documents, such as a configuration file.
+    `outputs` are files among the sources that are not documents, such as a configuration file. `stdin` stands in
+    for the path `-`.
     """
-    stdin = read_bytes(STDIN) if STDIN in settings.paths else None
+    if stdin is None and STDIN in settings.paths:
+        stdin = read_bytes(STDIN)
     with ExitStack() as stack:
         plan = _approved(stack.enter_context(plan_encoding(settings, progress, stdin, outputs)))
         if not plan.is_stale and not (plan.spool.moved_count() and os.access(settings.out, os.W_OK)):

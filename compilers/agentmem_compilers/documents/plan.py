@@ -9,7 +9,7 @@ from agentmem_compilers.documents import KIND
 from agentmem_compilers.documents.naming import file_id, origin_of, portable
 from agentmem_compilers.documents.settings import EncodeSettings
 from agentmem_compilers.models.locate import require_same_model
-from agentmem_compilers.progress import Note, Progress, Step, silent, tell_left_out
+from agentmem_compilers.progress import Note, Progress, Step, report_skipped, silent
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, sqlite_errors
 from agentmem_stores.collection.reading import Collection
@@ -148,7 +148,7 @@ class _Comparison:
             findings.skipped.append(str(error))
         self._skipped_any |= bool(findings.skipped)
         self._plan.skipped += findings.skipped + findings.warnings
-        tell_left_out(Records(skipped=findings.skipped, notes=findings.notes), self._progress)
+        report_skipped(Records(skipped=findings.skipped, notes=findings.notes), self._progress)
         for text in findings.warnings:
             self._warn(text)
 

@@ -24,7 +24,7 @@ from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, LedgerEntry, Probe
 from agentmem_stores.facts.rounds import RoundOutcome, commit_round, round_lock, undo_after
 from agentmem_stores.facts.timeline import paired_keys
-from agentmem_stores.facts.writing import open_writer
+from agentmem_stores.facts.writing import open_generator
 
 _ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 64
 
@@ -82,7 +82,7 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
         probes = _probes(answerer, wanted) if wanted else {}
         if probes and (result := _round(answerer, settings, entries, probes, last_key, is_rebuilt)):
             return replace(result, unprobed=len(wanted) - len(probes))
-        with open_writer(store.path) as writer:
+        with open_generator(store.path) as writer:
             if is_rebuilt:
                 undo_after(writer, 0)
             else:  # the next run then need not load the model for the same facts
@@ -136,7 +136,7 @@ def _round(
             asked,
             partial(answerer.write, stage="examining"),
         )
-    with open_writer(store.path) as writer:
+    with open_generator(store.path) as writer:
         staying = {entry.key for entry in writer.stored_entries()} - {entry.key for entry in _trainable(writer)}
         places = {
             key: _place(wrong, TRAINED if key in new else in_weights[key].place, key in in_weights)

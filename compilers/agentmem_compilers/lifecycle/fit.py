@@ -16,8 +16,8 @@ from agentmem_compilers.lifecycle.probing import asking
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.forcing import Forced, reply_states
-from agentmem_compilers.models.generate import LocalWriter
-from agentmem_compilers.models.processes import in_every_process, own_share
+from agentmem_compilers.models.generate import LocalGenerator
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.models.writer import Decoding, write_cached
 from agentmem_compilers.progress import Progress
@@ -32,7 +32,7 @@ _HARM_BATCH = 8
 def general_replies(decoder: Decoder, prompts: Sequence[str]) -> list[Forced]:
     """Return the base model's reply to each prompt, tokenised for teacher forcing."""
     requests = [asking(prompt) for prompt in prompts]
-    replies = write_cached(LocalWriter(decoder), requests, _GENERAL)
+    replies = write_cached(LocalGenerator(decoder), requests, _GENERAL)
     return [
         Forced(decoder.prompt(request).tokens, decoder.chat.encode_text(reply.text or "."))
         for request, reply in zip(requests, replies, strict=True)
@@ -54,14 +54,14 @@ def fit(
 
     def loss_of_batch(number: int) -> Tensor:
         batch = batches[number % len(batches)]
-        anchor, share = own_share([anchors[number % len(anchors)]], turn=-1)
+        anchor, share = local_shard([anchors[number % len(anchors)]], turn=-1)
         drift = share * _divergence(decoder, adapter, anchor).mean() if anchor else torch.zeros(())
         exchanges = [
             Forced(decoder.prompt(replace(request, system=batch.system)).tokens, encode(reply) + decoder.end_of_turn)
             for request, reply in batch.exchanges
         ]
         sentences = [Forced(encode(start), encode(rest)) for start, rest in batch.sentences]
-        local_rows, share = own_share([*exchanges, *sentences], lambda row: len(row.reply))
+        local_rows, share = local_shard([*exchanges, *sentences], lambda row: len(row.reply))
         kinds = [row for row in local_rows if row in exchanges], [row for row in local_rows if row not in exchanges]
         if not (parts := [reply_states(decoder, rows) for rows in kinds if rows]):
             return drift

@@ -12,13 +12,13 @@ from agentmem_compilers.lifecycle import lexicon as english
 from agentmem_compilers.lifecycle.claims import claims_of, id_topic
 from agentmem_compilers.lifecycle.settings import MAX_FACT_CHARACTERS, RouteSettings
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.progress import Note, Progress, Step, tell_left_out
+from agentmem_compilers.progress import Note, Progress, Step, report_skipped
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.marks import end_of, profile_mark
 from agentmem_stores.facts.records import fact_hash
-from agentmem_stores.facts.writing import Arrival, open_writer
+from agentmem_stores.facts.writing import Arrival, open_generator
 from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, Conversation, joined
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
@@ -75,7 +75,7 @@ def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Pa
     intake = Intake(read=[*listing.folders, *(path for path, _ in listing.files if path != STDIN)])
     for path, _ in listing.files:
         records = read_records(path, _checked_facts(settings), encoding=settings.encoding, skip_bad=settings.skip_bad)
-        tell_left_out(records, progress)
+        report_skipped(records, progress)
         intake.skipped += records.skipped
         intake.take(records, os.path.relpath(path.resolve(), settings.out.resolve()) if path.is_file() else None)
     return intake
@@ -126,7 +126,7 @@ def admit(
             claims = [replace(c, exclusive=c.topic == id_topic(fact)) for c in claims] if settings.keep_both else claims
             is_return = bool(returns) and fact_hash(fact) in returns
             arrivals.append(Arrival(fact, place, english.plain(fact.subject or ""), claims, returns=is_return))
-        with open_writer(store.path) as writer:
+        with open_generator(store.path) as writer:
             writer.add(arrivals, vectors)
     runtime.progress(Step("storing", len(facts), len(facts)))
 

@@ -10,7 +10,7 @@ from agentmem_stores.collection.records import View
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.marks import changes_marks, is_personal
 from agentmem_stores.facts.records import LedgerEntry
-from agentmem_stores.facts.writing import open_writer
+from agentmem_stores.facts.writing import open_generator
 
 _CANDIDATES, _RELATED_COSINE = 16, 0.2
 
@@ -45,7 +45,7 @@ def follow_records(store: FactStore, intake: Intake, known: Mapping[str, int], *
     if store.database.setting("format", int) == 1 or not os.access(store.path, os.W_OK):
         files = {}
     if changed or files or (keep_both and known):
-        with open_writer(store.path) as writer:
+        with open_generator(store.path) as writer:
             if changed:
                 writer.amend(changed)
             if keep_both and known:

@@ -28,7 +28,7 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.rounds import round_lock, start_again
 from agentmem_stores.facts.timeline import paired_keys
-from agentmem_stores.facts.writing import create_store, open_writer, unroute
+from agentmem_stores.facts.writing import create_store, open_generator, unroute
 
 if TYPE_CHECKING:
     from agentmem_compilers.lifecycle.judge import Judge
@@ -118,7 +118,7 @@ def migrate(
         files, current = runtime.files("model"), store.model()
         if not current or current[0].fingerprint != files.identity.fingerprint:
             _ = runtime.decoder  # it loads first, so that a failure leaves the store unchanged
-            with open_writer(path) as writer:
+            with open_generator(path) as writer:
                 start_again(writer, files.identity, files.location)
         judge = _route_pending(Answerer(store, runtime, routing.batch_size), routing, None)
         return result_of(store, set(store.fact_keys()), judge)
@@ -152,7 +152,7 @@ def _route_pending(answerer: Answerer, routing: Routing, kept: Collection[int] |
     if kept is not None:
         ruled |= {entry.key: KEPT for entry in pending if entry.key in kept and entry.key not in ruled}
     if ruled:
-        with open_writer(store.path) as writer:
+        with open_generator(store.path) as writer:
             writer.judge(ruled, {})
     keys = [entry.key for entry in pending if entry.key not in ruled]
     return _judge_all(answerer, routing, keys) if keys and kept is None else None
@@ -172,7 +172,7 @@ def _judge_all(answerer: Answerer, routing: Routing, keys: list[int]) -> Judge:
             entries = [entry for entry in store.entries_of(chunk).values() if entry.label is None]
             vectors = store.ledger_vectors([entry.key for entry in entries])
         verdicts, samples = judge.judge(entries, vectors)
-        with open_writer(store.path) as writer:
+        with open_generator(store.path) as writer:
             if writer.state == answerer.state:  # otherwise the adapter changed, and these are judged again
                 writer.judge(verdicts, samples)
                 done += len(chunk)
@@ -195,12 +195,12 @@ def _small_model(answerer: Answerer, name: str | None) -> Runtime | None:
     if is_separate:
         _ = small.decoder
     if known != (files.identity, files.location):
-        with open_writer(store.path) as writer:
+        with open_generator(store.path) as writer:
             writer.set_model("small", files.identity, files.location)
     return small if is_separate else None
 
 
 def _unroute(store: FactStore, keys: Collection[int]) -> None:
-    with open_writer(store.path) as writer, writer.change() as touched:
+    with open_generator(store.path) as writer, writer.change() as touched:
         unroute(writer, keys)
         touched.update(keys)

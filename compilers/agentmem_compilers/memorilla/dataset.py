@@ -38,7 +38,7 @@ class EncodedExample:
 
 @dataclass(frozen=True)
 class Dataset:
-    lessons: list[EncodedExample]
+    examples: list[EncodedExample]
     table: Tensor  # [distinct documents, W]
 
     def inputs(
@@ -52,7 +52,7 @@ class Dataset:
         return self.table[rows.clamp(min=0)], questions, rows < 0
 
 
-def prepare_course(
+def prepare_dataset(
     examples: Sequence[Example], retriever: Retriever, usage: Usage, slots: int, answer_tokens: int
 ) -> Dataset:
     decoder, store, progress = retriever.runtime.decoder, retriever.collection, retriever.runtime.progress

@@ -9,7 +9,7 @@ from agentmem_compilers.memorilla.settings import ModuleSettings, Recipe
 from agentmem_compilers.metrics import contains_answer, words
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.writer import Decoding, TextGenerator, write_cached
-from agentmem_compilers.progress import Note, Progress, Step, tell_left_out
+from agentmem_compilers.progress import Note, Progress, Step, report_skipped
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import InputError
@@ -72,7 +72,7 @@ def read_qa(settings: ModuleSettings, store: Collection, progress: Progress) -> 
     assert settings.qa is not None
     kind = replace(QUESTION, build=checked)
     records = read_records(settings.qa, kind, encoding=settings.encoding, skip_bad=settings.skip_bad)
-    tell_left_out(records, progress)
+    report_skipped(records, progress)
     return records
 
 

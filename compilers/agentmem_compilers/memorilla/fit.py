@@ -14,7 +14,7 @@ from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.settings import Recipe
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import out_of_memory_advice
-from agentmem_compilers.models.processes import in_every_process, own_share
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 
@@ -37,7 +37,7 @@ def answer_loss(module: Memorilla, decoder: Decoder, dataset: Dataset, batch: Se
     """The mean cross-entropy of the answers and their end-of-turn tokens."""
     soft_tokens = module(*dataset.inputs(batch)).soft_tokens.to(decoder.dtype)
     # Every process runs the module on the whole batch, so that dropout is the same as in a single process.
-    rows, share = own_share([*zip(batch, soft_tokens, strict=True)], lambda row: len(row[0].reply))
+    rows, share = local_shard([*zip(batch, soft_tokens, strict=True)], lambda row: len(row[0].reply))
     if not rows:
         return torch.zeros(())
     prompts = [
@@ -54,8 +54,8 @@ def fit_module(
     module: Memorilla, decoder: Decoder, dataset: Dataset, recipe: Recipe, key: str, progress: Progress
 ) -> None:
     """Train in place. Checkpoints are kept under `checkpoint_keys(key)`."""
-    questions = [example for example in dataset.lessons if example.kind != "restated"] or dataset.lessons
-    restated = [example for example in dataset.lessons if example.kind == "restated"] or questions
+    questions = [example for example in dataset.examples if example.kind != "restated"] or dataset.examples
+    restated = [example for example in dataset.examples if example.kind == "restated"] or questions
     written = [example for example in questions if example.kind == "written"] or questions
 
     def warm_batch(number: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from agentmem_compilers.memorilla.dataset import prepare_course
+from agentmem_compilers.memorilla.dataset import prepare_dataset
 from agentmem_compilers.memorilla.examples import given_examples, synthetic_examples
 from agentmem_compilers.memorilla.fit import checkpoint_keys, fit_module
 from agentmem_compilers.memorilla.memory import DocumentMemory
@@ -65,7 +65,7 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
         examples = synthetic_examples(store, plan.view, runtime.writer, recipe, runtime.progress, trains=trains)
     key = content_hash(plan.inputs, decoder.cache_key, asdict(recipe), asdict(module.shape))
     if trains:
-        dataset = prepare_course(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
+        dataset = prepare_dataset(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
         fit_module(module, decoder, dataset, recipe, key, runtime.progress)
 
     reader = SoftReader(module, decoder)

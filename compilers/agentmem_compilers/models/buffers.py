@@ -28,7 +28,7 @@ def shape_for(cache: BatchCache) -> tuple[int, int]:
 
 def bytes_for(cache: BatchCache) -> int:
     rows, columns = shape_for(cache)
-    return rows * columns * sum(part[0, :, 0].nbytes for layer in cache.rooms() for part in layer)
+    return rows * columns * sum(part[0, :, 0].nbytes for layer in cache.kv_buffers() for part in layer)
 
 
 class _FixedLayer(DynamicLayer):
@@ -49,7 +49,8 @@ class StepBuffers:
         rows, columns = shape_for(like)
         self.size = bytes_for(like)
         self.kv_buffers = [
-            [part.new_zeros(rows, part.shape[1], columns, part.shape[3]) for part in layer] for layer in like.rooms()
+            [part.new_zeros(rows, part.shape[1], columns, part.shape[3]) for part in layer]
+            for layer in like.kv_buffers()
         ]
         self.column = like.mask.new_zeros(1, dtype=torch.long)  # where the step's token goes
         self.positions = like.mask.new_zeros(rows, 1, dtype=torch.long)
@@ -72,13 +73,13 @@ class StepBuffers:
         if self._holds(cache):
             return
         if (previous := self._current_cache()) and self._holds(previous):
-            previous.move_to([[torch.empty_like(part) for part in layer] for layer in previous.rooms()])
+            previous.move_to([[torch.empty_like(part) for part in layer] for layer in previous.kv_buffers()])
         # The buffers are zeroed, because a mask would not hide an earlier batch's values if they had overflowed.
         cache.move_to([[part.zero_() for part in layer] for layer in self.kv_buffers])
         self._current_cache = weakref.ref(cache)
 
     def _holds(self, cache: BatchCache) -> bool:
-        return cache.rooms()[0][0].data_ptr() == self.kv_buffers[0][0].data_ptr()
+        return cache.kv_buffers()[0][0].data_ptr() == self.kv_buffers[0][0].data_ptr()
 
 
 def padded_to_rows(tensor: Tensor, rows: int) -> Tensor:

@@ -111,7 +111,7 @@ def _fallback_groups(decoder: Decoder, prompts: Sequence[Prompt], decoding: Deco
     return [[row] for row in range(len(prompts))]
 
 
-class LocalWriter:
+class LocalGenerator:
     """A decoder as a `TextGenerator`."""
 
     def __init__(self, decoder: Decoder) -> None:

@@ -118,7 +118,7 @@ class BatchCache:
         positions = self.mask.cumsum(dim=1)
         return positions[:, -count:, None] - positions[:, None]
 
-    def rooms(self) -> list[list[Tensor]]:
+    def kv_buffers(self) -> list[list[Tensor]]:
         """Each layer's keys and values [B, H, capacity, E], unused columns included."""
         return [layer._buffers for layer in self._growing_layers()]
 
@@ -159,7 +159,7 @@ class BatchCache:
     def view(self, row: int) -> Past:
         """A row's whole past. It is a view, and so changes with the cache."""
         start, end = int(self.mask[row].int().argmax()), self.mask.shape[1]
-        return [(keys[row, :, start:end], values[row, :, start:end]) for keys, values in self.rooms()]
+        return [(keys[row, :, start:end], values[row, :, start:end]) for keys, values in self.kv_buffers()]
 
     def past(self, row: int, tokens: int, first_layer: int = 0) -> Past:
         """A copy of a row's first `tokens` real tokens. Layers below `first_layer` keep only their length."""

@@ -18,11 +18,11 @@ from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_quick_kernel
 from agentmem_compilers.models.cuda_kernels import use_fused_norms
 from agentmem_compilers.models.decoder import Abilities, Decoder, context_length
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.int8 import free_int8, round_to_int8
 from agentmem_compilers.models.locate import ModelFiles
-from agentmem_compilers.models.seq2seq import Seq2SeqWriter
+from agentmem_compilers.models.seq2seq import Seq2SeqGenerator
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.writer import TextGenerator
 from agentmem_compilers.progress import Note, Progress, silent
@@ -70,18 +70,18 @@ def open_decoder(
 
 
 @contextmanager
-def open_writer(files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> Iterator[TextGenerator]:
+def open_generator(files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> Iterator[TextGenerator]:
     """Like `open_decoder`, for a model that only has to generate text, and so may be an encoder-decoder."""
     with _loading(files):
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=settings.trust_remote_code)
     if not config.is_encoder_decoder:
         with open_decoder(files, settings, progress) as decoder:
-            yield LocalWriter(decoder)
+            yield LocalGenerator(decoder)
         return
     if choose_dtype(settings.dtype, choose_device(settings.device)) == torch.float16:  # T5 overflows in fp16
         settings = replace(settings, dtype="fp32")
     with _open_model(AutoModelForSeq2SeqLM, files, settings, progress, False) as (model, tokenizer, _):
-        yield Seq2SeqWriter(model, tokenizer, files.identity)
+        yield Seq2SeqGenerator(model, tokenizer, files.identity)
 
 
 def load_hollow(files: ModelFiles, settings: ModelSettings) -> Decoder:

@@ -108,7 +108,7 @@ def rank_and_size() -> tuple[int, int]:
     return _group.rank, _group.size
 
 
-def own_share(rows: Sequence[T], weight: Callable[[T], float] = lambda _: 1, turn: int = 0) -> tuple[list[T], float]:
+def local_shard(rows: Sequence[T], weight: Callable[[T], float] = lambda _: 1, turn: int = 0) -> tuple[list[T], float]:
     """This process's shard of `rows`, which may be empty, and a factor for its weighted mean over the shard.
 
     Averaging mean times factor over the processes gives the mean over all rows. `turn` shifts which process gets the

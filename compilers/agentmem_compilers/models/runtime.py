@@ -133,12 +133,12 @@ class Runtime(ExitStack):
             return endpoint
         decoder = self.decoder
         if self.settings.engine:
-            from agentmem_compilers.models.vllm.writer import VllmWriter
+            from agentmem_compilers.models.vllm.writer import VllmGenerator
 
-            return self.enter_context(closing(VllmWriter(decoder, self.settings.engine, self.progress)))
-        from agentmem_compilers.models.generate import LocalWriter
+            return self.enter_context(closing(VllmGenerator(decoder, self.settings.engine, self.progress)))
+        from agentmem_compilers.models.generate import LocalGenerator
 
-        return LocalWriter(decoder)
+        return LocalGenerator(decoder)
 
     def write(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
         """Call `writer.write`, which loads the model only now, since a job may need none. Any thread may call this."""

@@ -16,7 +16,7 @@ from agentmem_stores.identity import ModelIdentity
 _LONGEST_INPUT = 8192  # relative positions set no limit, but attention's cost grows with the square of the length
 
 
-class Seq2SeqWriter:
+class Seq2SeqGenerator:
     """Decodes greedily. The model has no chat format, so it gets the turns' text and no system instruction."""
 
     def __init__(self, model: Any, tokenizer: Any, identity: ModelIdentity) -> None:

@@ -48,7 +48,7 @@ def train(
     """Train `module` in place, in fp32 beside a frozen model whose precision is `dtype`.
 
     `loss_of_batch(n)` must depend on `n` and the weights alone. Then a resumed run ends exactly where an
-    uninterrupted one would. Inside a call that all processes share, each gets every `n` and takes its `own_share` of
+    uninterrupted one would. Inside a call that all processes share, each gets every `n` and takes its `local_shard` of
     the rows, so that they end where one process would. Processes that a user's program started itself take whole
     batches in turn.
 

@@ -105,7 +105,7 @@ class Echo:
 
 
 @runtime_checkable
-class Streams(Protocol):
+class StreamingGenerator(Protocol):
     def stream(
         self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
     ) -> list[Reply]:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from agentmem_compilers.models.decoder import Prompt
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.kv import BatchCache
-from agentmem_compilers.models.processes import from_leader, in_every_process, own_share
+from agentmem_compilers.models.processes import from_leader, in_every_process, local_shard
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem.forms import LAYOUTS
@@ -71,7 +71,7 @@ def _loss(operators: Operators, operator: str, examples: Sequence[OperatorExampl
     ]
     max_tokens = NOTE_TOKENS if operator == WRITE else CONTEXT_TOKENS
     replies = [reply if len(reply) <= max_tokens else [] for reply in replies]
-    (examples, row_share), (replies, token_share) = own_share(examples), own_share(replies, len)
+    (examples, row_share), (replies, token_share) = local_shard(examples), local_shard(replies, len)
     if not (profiles := [example.profile for example in examples]):
         return torch.zeros(())
     prompts = [*map(decoder.prompt, operators.requests(operator, profiles, [example.shown for example in examples]))]

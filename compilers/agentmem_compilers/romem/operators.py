@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.models.device import out_of_memory_advice
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Decoding
@@ -149,7 +149,7 @@ class Operators:
         written = [""] * len(texts)
         for rows in self._batches(operator, texts):
             requests = self.requests(operator, [profiles[row] for row in rows], [texts[row] for row in rows])
-            for row, reply in zip(rows, LocalWriter(self.decoder).write(requests, decoding), strict=True):
+            for row, reply in zip(rows, LocalGenerator(self.decoder).write(requests, decoding), strict=True):
                 written[row] = "" if reply.truncated else reply.text
         return written
 

@@ -127,13 +127,13 @@ class Pool(ExitStack):
         return self._loaded[id][0]
 
     def _load(self, id: str, files: ModelFiles) -> None:
-        from agentmem_compilers.models.loading import loaded_bytes, open_writer
+        from agentmem_compilers.models.loading import loaded_bytes, open_generator
 
         if (size := loaded_bytes(files, self._models)) > self.settings.memory * 2**30:
             self._progress(Note(f"{id} takes {size / 2**30:.1f} GiB, over --pool-memory, so it loads alone", True))
         self._unload_to_fit(size)
         stack = ExitStack()
-        self._loaded[id] = stack.enter_context(open_writer(files, self._models, self._progress)), stack, size
+        self._loaded[id] = stack.enter_context(open_generator(files, self._models, self._progress)), stack, size
 
     def _unload_to_fit(self, size: float) -> None:
         while self._loaded and sum(loaded[2] for loaded in self._loaded.values()) + size > self.settings.memory * 2**30:

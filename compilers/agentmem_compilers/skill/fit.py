@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.processes import in_every_process, own_share
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.soap import Soap
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
@@ -63,7 +63,7 @@ def fit_memories(
 
     def loss_of_batch(number: int) -> Tensor:
         turn, skill = divmod(number, len(skills))
-        batch, share = own_share(_batch(skills[skill], turn, batch_size, seed), _weight, number)
+        batch, share = local_shard(_batch(skills[skill], turn, batch_size, seed), _weight, number)
         return share * skill_loss(score(decoder, reader, memories[skill], batch)) if batch else torch.zeros(())
 
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95)) if train_reader else Soap(groups)
@@ -88,7 +88,7 @@ def fit_lora(
     lora = Lora(decoder, start).requires_grad_(True)
 
     def loss_of_batch(number: int) -> Tensor:
-        batch, share = own_share(_batch(examples, number, batch_size, seed), _weight, number)
+        batch, share = local_shard(_batch(examples, number, batch_size, seed), _weight, number)
         return share * skill_loss(score_lora(decoder, lora, batch)) if batch else torch.zeros(())
 
     optimizer = torch.optim.Adam(lora.parameters(), learning_rate, betas=(0.9, 0.95))

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from agentmem_compilers.models.calling.lark import checked_tools, require_enforceable
-from agentmem_compilers.progress import Note, Progress, tell_left_out
+from agentmem_compilers.progress import Note, Progress, report_skipped
 from agentmem_compilers.skill.settings import MIN_PROMPTS, CompileSettings
 from agentmem_compilers.skill.statements import statements_to_keep
 from agentmem_stores.errors import ArtifactError, InputError
@@ -136,7 +136,7 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
             progress(Note(f"{source.name}: bundled files not compiled: {_listing(left_out)}", warning=True))
     skipped = found.skipped + [line for records in prompt_files.values() for line in records.skipped]
     notes = [note for records in prompt_files.values() for note in records.notes]
-    tell_left_out(Records(skipped=skipped, notes=notes), progress)
+    report_skipped(Records(skipped=skipped, notes=notes), progress)
     # A folder that also receives the build's own files would be newer than every stamp.
     busy = (Path.cwd(), settings.out.resolve().parent)
     searched = [folder for folder in dict.fromkeys(found.searched) if folder.resolve() not in busy]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import silent
@@ -48,7 +48,7 @@ class Evaluator:
     def replies(self, teacher_outputs: Sequence[TeacherOutput]) -> list[Reply]:
         """Generate replies to the same requests with the compiled skill."""
         requests = self._requests_with_skill(teacher_outputs)
-        generator = LocalWriter(self._decoder)
+        generator = LocalGenerator(self._decoder)
         size = self._decoding.batch_size
         batches = (requests[start : start + size] for start in range(0, len(requests), size))
         return [reply for batch in batches for reply in generator.write(batch, self._decoding)]

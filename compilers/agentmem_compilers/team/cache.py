@@ -35,7 +35,7 @@ class TeamCache(BatchCache):
         columns = self.mask[row].nonzero()[:, 0]
         return [
             (keys[row][:, columns.to(keys.device)], values[row][:, columns.to(keys.device)])
-            for keys, values in self.rooms()
+            for keys, values in self.kv_buffers()
         ]
 
     def _isolated_among(self, count: int) -> list[range]:

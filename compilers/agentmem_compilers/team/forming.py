@@ -16,7 +16,7 @@ class Team(TextGenerator, Protocol):
 
 
 @runtime_checkable
-class Thinks(Protocol):
+class HasLatentSteps(Protocol):
     def without_thoughts(self) -> TextGenerator:
         """Return a team with the same roles and prompts, but no latent steps."""
 

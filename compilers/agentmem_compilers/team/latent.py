@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.generate import LocalWriter, ReplyCollector, decode_from, groups_for
+from agentmem_compilers.models.generate import LocalGenerator, ReplyCollector, decode_from, groups_for
 from agentmem_compilers.models.kv import BatchCache, Past
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.stepping import DecodedStep, at_last_token, edits_of
@@ -30,7 +30,7 @@ Turns = Sequence[Sequence[Prompt]]
 """The prompts of a batch, indexed by role and then by row."""
 
 
-class LatentTeam(LocalWriter):
+class LatentTeam(LocalGenerator):
     """`reply_tokens` is how much of the context must stay free for the last role's reply."""
 
     def __init__(self, decoder: Decoder, settings: TeamSettings, reply_tokens: int) -> None:
@@ -39,7 +39,7 @@ class LatentTeam(LocalWriter):
                 f"the roles of a latent team cannot share the cache of {decoder.identity.name}; use --team text"
             )
         super().__init__(decoder)
-        self.settings, self.single, self._reply_tokens = settings, LocalWriter(decoder), reply_tokens
+        self.settings, self.single, self._reply_tokens = settings, LocalGenerator(decoder), reply_tokens
         self.realign = realignment(decoder, settings.realign)
         stops, chat = decoder.stop_tokens, decoder.chat
         self.turn_end = [*takewhile(lambda token: token in stops or chat.decode([token]).isspace(), chat.closing())]

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Listener, Reply, Streams, TextGenerator
+from agentmem_compilers.models.writer import Decoding, Listener, Reply, StreamingGenerator, TextGenerator
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
@@ -56,7 +56,7 @@ class TextTeam:
     ) -> list[Reply]:
         """Stream the last role's reply to the listeners. This needs a local model."""
         single = self.single
-        assert isinstance(single, Streams)
+        assert isinstance(single, StreamingGenerator)
         return self._write(requests, decoding, lambda asked: single.stream(asked, decoding, listeners))
 
     def _write(

@@ -11,7 +11,7 @@ from agentmem_compilers.agent.agent import Agent, Answer
 from agentmem_compilers.metrics import call_scores, contains_answer, is_exact_call, repetition, wilson_interval
 from agentmem_compilers.models.memory import HasBaselines, Memory
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.team.forming import Team, Thinks
+from agentmem_compilers.team.forming import HasLatentSteps, Team
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
@@ -167,7 +167,7 @@ def evaluate(
 
 
 def _without_thoughts(agent: Agent) -> Agent:
-    if not isinstance(agent.writer, Thinks):
+    if not isinstance(agent.writer, HasLatentSteps):
         raise InputError("--no-steps-control needs --team latent")
     return replace(agent, writer=agent.writer.without_thoughts())
 

@@ -11,7 +11,7 @@ from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.timeline import settle
 from agentmem_stores.facts.turns import Turn
-from agentmem_stores.facts.writing import open_writer, unroute
+from agentmem_stores.facts.writing import open_generator, unroute
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def forget_facts(path: Path, ids: Sequence[str] = (), scope: str | None = None) 
     """
     if not ids and not scope:
         raise InputError("give the ids to forget, or --scope NAME")
-    with open_writer(path) as writer, writer.change(erase=True) as touched:
+    with open_generator(path) as writer, writer.change(erase=True) as touched:
         database, (entries, turns) = writer.database, _find_with_turns(writer, ids, scope)
         _erase_turns(writer, turns)
         keys = json.dumps([entry.key for entry in entries])

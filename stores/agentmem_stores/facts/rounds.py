@@ -10,7 +10,7 @@ from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.facts.adapters import AdapterFiles, adapter_path, read_adapter, write_adapter
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore
 from agentmem_stores.facts.records import STORED, Probe, Round
-from agentmem_stores.facts.writing import FactWriter, open_writer, unroute
+from agentmem_stores.facts.writing import FactWriter, open_generator, unroute
 from agentmem_stores.identity import ModelIdentity
 
 ADAPTERS_KEPT = 5
@@ -81,7 +81,7 @@ def commit_round(writer: FactWriter, outcome: RoundOutcome) -> int:
 
 def rollback(path: Path, on_wait: Callable[[], None] = lambda: None) -> RolledBack:
     """Go back to the last adapter that is sound and holds no forgotten fact, or else to the base model."""
-    with round_lock(path, on_wait), open_writer(path) as writer:
+    with round_lock(path, on_wait), open_generator(path) as writer:
         if not (rounds := writer.rounds()):
             raise InputError(f"{path} has no consolidation to roll back")
         version = next((round.version for round in reversed(rounds[:-1]) if _is_usable(path, round)), 0)

@@ -73,7 +73,7 @@ def create_store(path: Path, space: Space) -> None:
 
 
 @contextmanager
-def open_writer(path: Path) -> Iterator["FactWriter"]:
+def open_generator(path: Path) -> Iterator["FactWriter"]:
     """Lock the store for writing. Hold the lock only for a change, and never while a model runs."""
     FactStore(path).close()  # this refuses a missing store before the lock would create its folder
     with write_lock(path), FactWriter(path, KIND) as writer:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
+from agentmem_compilers.guidelines.mining.code import single_call
 from agentmem_compilers.guidelines.mining.shell import ShellLine, shell_line
 from agentmem_stores.guidelines.records import Run, one_line
 from agentmem_stores.privacy.redaction import PLACEHOLDER
@@ -102,9 +103,8 @@ def error_of(call: Call) -> ErrorMessage | None:
     elif not (line := next((line for line in lines if _ERROR_WORDS.search(line) and "PASSED" not in line), "")):
         return None
     quote = next((text for text in (line, *lines[:1]) if text in result), result.strip())[:_MAX_QUOTE]
-    message = re.split(r"(?<=[a-z]{2})\. (?=[A-Z])", one_line(_PREFIX.sub("", line.removesuffix("</tool_use_error>"))))[
-        0
-    ]
+    cause = one_line(_PREFIX.sub("", line.removesuffix("</tool_use_error>"))).rpartition(" due to: ")[2]
+    message = re.split(r"(?<=[a-z]{2})\. (?=[A-Z])", cause)[0]
     signature = _QUOTED_PHRASE.sub("…", message := message[: 4 * _MAX_MESSAGE].rstrip("."))
     for value in sorted(
         set(texts_in(call.shell.operands if call.shell else call.arguments)), key=lambda text: (-len(text), text)
@@ -124,6 +124,8 @@ def _call(number: int, stretch: int, step: Step) -> Call:
     if is_shell and (shell := shell_line(command)):
         arguments = {"flags": list(shell.flags), "operands": list(shell.operands), "before": list(shell.preparation)}
         return Call(number, stretch, shell.action, arguments, step.result, step.failed, shell)
+    if isinstance(code := step.arguments.get("code"), str) and (function := single_call(code)):
+        return Call(number, stretch, *function, step.result, step.failed)
     if command in _EDITOR_COMMANDS:
         arguments = {key: value for key, value in step.arguments.items() if key != "command"}
         return Call(number, stretch, f"{name} {command}", arguments, step.result, step.failed)

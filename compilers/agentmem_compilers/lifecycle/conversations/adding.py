@@ -16,7 +16,7 @@ from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.marks import is_first_person, is_vital
 from agentmem_stores.facts.threads import place_conversation, store_turns
 from agentmem_stores.facts.turns import Turn
-from agentmem_stores.facts.writing import Arrival, open_writer
+from agentmem_stores.facts.writing import Arrival, open_generator
 from agentmem_stores.sources.conversations import USER, Conversation, Said
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.sections import Section
@@ -130,7 +130,7 @@ def _keep(
         return
     vital = [Said(USER, USER, sentence) for turn in lacking for sentence in _vital_sentences(turn)]
     turn_encoder.prepare([*lacking, *vital])
-    with open_writer(store.path) as writer, writer.change() as touched:
+    with open_generator(store.path) as writer, writer.change() as touched:
         new: list[int] = []
         for conversation, source in given:
             placement = place_conversation(writer.database, conversation, is_live=is_live)

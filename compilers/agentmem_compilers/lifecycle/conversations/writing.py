@@ -16,7 +16,7 @@ from agentmem_compilers.progress import Step
 from agentmem_stores.errors import AgentmemError
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.turns import Turn
-from agentmem_stores.facts.writing import Arrival, open_writer
+from agentmem_stores.facts.writing import Arrival, open_generator
 from agentmem_stores.sources.dates import with_dates_resolved
 from agentmem_stores.sources.messages import Message
 
@@ -111,7 +111,7 @@ def _supported(reply: Reply, piece: str, dropped: Counter[str]) -> list[str]:
 def _store(store: FactStore, runtime: Runtime, turns: Sequence[Turn], arrivals: Sequence[Arrival]) -> int:
     """Store the facts and return how many are new. A turn that was forgotten or read meanwhile gives none."""
     vectors = runtime.encoder.documents([a.fact.text for a in arrivals] or [""], store.space.document_prompt)
-    with open_writer(store.path) as writer, writer.change() as touched:
+    with open_generator(store.path) as writer, writer.change() as touched:
         unread = {turn.key for turn in writer.turns.unread([turn.key for turn in turns])}
         rows = [row for row, arrival in enumerate(arrivals) if arrival.turn in unread]
         touched |= writer.insert([arrivals[row] for row in rows], vectors[rows])

@@ -17,7 +17,7 @@ from agentmem_compilers.memorilla.reward.environment import Environment
 from agentmem_compilers.memorilla.reward.episodes import Episode, play
 from agentmem_compilers.memorilla.reward.policy import Policy, Situation
 from agentmem_compilers.memorilla.reward.settings import RewardRecipe
-from agentmem_compilers.models.processes import in_every_process, own_share
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 
@@ -54,7 +54,7 @@ def fit_by_reward(
     def loss_of_batch(number: int) -> Tensor:
         epoch, index = divmod(number, len(tasks))
         task = random.Random(f"{recipe.seed}:{epoch}").sample(tasks, len(tasks))[index]
-        local_tasks, share = own_share([task], turn=number)
+        local_tasks, share = local_shard([task], turn=number)
         if not local_tasks:
             return torch.zeros(())
         episodes = play(policy, environment, task, recipe.group, recipe.turns, f"{recipe.seed}:{number}")

@@ -31,7 +31,7 @@ from agentmem_stores.hashing import content_hash
 _MAX_CONCURRENT = 256
 
 
-class VllmWriter:
+class VllmGenerator:
     """`decoder` only makes prompts and reads replies, so it may come from `load_hollow`."""
 
     def __init__(self, decoder: Decoder, engine: EngineInfo, progress: Progress) -> None:

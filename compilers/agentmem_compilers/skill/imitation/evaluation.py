@@ -7,7 +7,7 @@ from typing import Any
 
 from agentmem_compilers.metrics import call_scores, is_exact_call
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalWriter
+from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request, with_text
 from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import Progress, Step
@@ -62,7 +62,7 @@ def evaluate_turns(
     label: str,
     progress: Progress,
 ) -> TurnResults:
-    generator, replies = LocalWriter(decoder), list[Reply]()
+    generator, replies = LocalGenerator(decoder), list[Reply]()
     progress(Step(label, 0, len(targets)))
     for start in range(0, len(targets), batch_size):
         longest = max(len(target.tokens) for target in targets[start : start + batch_size])

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.processes import in_every_process, own_share
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.imitation.students import Student
@@ -46,7 +46,9 @@ def fit_student(
             [*threads, *(Thread([negative]) for negative in negatives.values())], f"{plan.label}, preparing", progress
         )
         batches = epoch_batches(number // steps_an_epoch)
-        batch, share = own_share(batches[number % steps_an_epoch % len(batches)], lambda row: len(row.targets), number)
+        batch, share = local_shard(
+            batches[number % steps_an_epoch % len(batches)], lambda row: len(row.targets), number
+        )
         if not batch:
             return torch.zeros(())
         targets = targets_of(batch)

@@ -9,7 +9,7 @@ from torch import Tensor
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.forcing import Forced, reply_states
-from agentmem_compilers.models.generate import LocalWriter, decode
+from agentmem_compilers.models.generate import LocalGenerator, decode
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.skill.loss import Scores, fidelity
 from agentmem_compilers.workflows.exporting.contents import Contents
@@ -44,7 +44,7 @@ def measure(decoder: Decoder, contents: Contents, reference: Reference) -> dict[
     """Compare the reference with `decoder`, which has the written files loaded."""
     logprobs, answered = _logprobs(decoder, reference.rows), None
     if contents.answers:
-        replies = LocalWriter(decoder).write(contents.requests, _DECODING)
+        replies = LocalGenerator(decoder).write(contents.requests, _DECODING)
         answered = sum(map(contains_answer, (reply.text for reply in replies), contents.answers))
     return {
         "prompts": len(reference.rows),

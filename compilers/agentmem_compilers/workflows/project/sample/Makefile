@@ -1,5 +1,5 @@
 # `make` builds what has changed; `make test` fails unless each memory beats its controls.
-# Delete the kinds that you do not use.
+KINDS = skills docs facts guidelines
 AGENTMEM ?= agentmem
 MIN_GAIN ?= 0.2
 STAMP = --stamp $@ --depfile $(@:.stamp=.d)
@@ -7,12 +7,12 @@ STAMP = --stamp $@ --depfile $(@:.stamp=.d)
 .PHONY: all test serve
 .DELETE_ON_ERROR:
 
-all: build/skills.stamp build/docs.stamp build/facts.stamp build/guidelines.stamp
+all: $(KINDS:%=build/%.stamp)
 
-test: build/reports/skills.md build/reports/docs.md build/reports/facts.md
+test: $(KINDS:%=build/reports/%.md)
 
 serve: all
-	$(AGENTMEM) serve --skills build/skills --docs build/docs --facts build/facts --guidelines build/guidelines
+	$(AGENTMEM) serve $(foreach kind,$(KINDS),--$(kind) build/$(kind))
 
 build/skills.stamp:
 	$(AGENTMEM) compile-skill skills --out build/skills --prune $(STAMP)
@@ -26,6 +26,10 @@ build/facts.stamp:
 
 build/guidelines.stamp:
 	$(AGENTMEM) extract-guidelines logs --out build/guidelines --no-model --prune $(STAMP)
+
+# Guidelines have no questions to be scored on here, so their report is the list of them.
+build/reports/guidelines.md: build/guidelines.stamp
+	$(AGENTMEM) export build/guidelines --format markdown --out $@
 
 # A failed gate leaves its report as NAME.new.md, so that it can be read and is no finished target.
 build/reports/%.md: tests/%.jsonl build/%.stamp
