@@ -34,7 +34,7 @@ def attach(
         allow_model_mismatch: Accept other weights of the same shape, such as a quantised copy.
 
     Example:
-        with agentmem.attach(model, tokenizer, "lib", skill="support") as attached:
+        with agentmem.attach(model, tokenizer, "lib", skill="shop-support") as attached:
             output = model.generate(**attached.encode(["Where is my parcel?"]), max_new_tokens=64)
     """
     from agentmem_compilers.agent.attaching import attached

@@ -28,7 +28,7 @@ class Evaluate(Load, PoolOptions):
     )
     min_gain: Annotated[float | None, Flag("Fail unless memory beats none and wrong by this.")] = None
     max_loss: Annotated[float | None, Flag("Fail if memory trails text or --baseline by more.")] = None
-    baseline: Annotated[PathLike | None, Flag("An earlier result of `eval --json`.")] = None
+    baseline: Annotated[PathLike | None, Flag("An earlier evaluation, as JSON.")] = None
     report: Annotated[PathLike | None, Flag("Write a report: .html, .json, or else Markdown.")] = None
     controls_only: Annotated[bool, Flag("Leave out other modes and baselines.")] = False
     no_steps_control: Annotated[bool, Flag("Also score a latent team with no latent steps.")] = False

@@ -23,6 +23,7 @@ def taking(options: Callable[P, Options]) -> Callable[[Callable[[Options], Resul
     """The decorated function gets the parameters of `options`, and their help as the `Args` of its docstring."""
     signature = inspect.signature(options)
     keywords = set(signature.parameters)
+    floats = {option.keyword for option in options_of(options) if option.type in (float, float | None)}
 
     def decorate(run: Callable[[Options], Result]) -> Callable[P, Result]:
         @functools.wraps(run)
@@ -36,6 +37,8 @@ def taking(options: Callable[P, Options]) -> Callable[[Callable[[Options], Resul
                 signature.bind(*arguments, **given)
             except TypeError as error:
                 raise TypeError(f"{run.__name__}(): {error}") from None
+            # A build's inputs are hashed, and a rate of 2 must be the same input as the command's 2.0.
+            given.update({name: float(value) for name, value in given.items() if name in floats and type(value) is int})
             with naming_keywords(keywords):
                 return run(options(*arguments, **given))
 

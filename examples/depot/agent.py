@@ -72,7 +72,7 @@ def batches(rows, guidelines, size):
 
 def guidelines_for(memory, tasks):
     questions = [Question.of(task["question"]) for task in tasks]
-    return [part.text for part in memory.contribute([Request(own.messages) for own in questions], questions)]
+    return [part.text for part in memory.contribute([Request(question.messages) for question in questions], questions)]
 
 
 def run(options):

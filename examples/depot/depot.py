@@ -138,11 +138,15 @@ class Shift:
         return result
 
     def _result(self, name, arguments):
-        known = ((own, tool) for own, tool in TOOLS.items() if name in (own, tool.replaced, tool.after))
-        own, tool = next(known, (None, None))
+        known = (
+            (listed_name, tool)
+            for listed_name, tool in TOOLS.items()
+            if name in (listed_name, tool.replaced, tool.after)
+        )
+        listed_name, tool = next(known, (None, None))
         if tool is None:
             return "Error: there is no such tool"
-        if tool.replaced and name == own:
+        if tool.replaced and name == listed_name:
             return f"Error: {name} was withdrawn, call {tool.replaced} instead"
         if tool.renamed and tool.argument in arguments and tool.renamed not in arguments:
             return f"Error: the argument {tool.argument} is now named {tool.renamed}"
@@ -157,7 +161,10 @@ class Shift:
             return "OK"
         if tool.after and value not in self.prepared:
             return f"Error: call {tool.after} first"
-        if own != self.task["tool"] or value.removeprefix(tool.prefix) != re.search(r"\d+", self.task["question"])[0]:
+        if (
+            listed_name != self.task["tool"]
+            or value.removeprefix(tool.prefix) != re.search(r"\d+", self.task["question"])[0]
+        ):
             return "Error: that is not what was asked for"
         self.is_done = True
         return "OK"

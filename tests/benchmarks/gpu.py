@@ -1,4 +1,4 @@
-"""The GPU targets, on random weights in the shapes of Qwen3. It needs no network, no data and no FAISS."""
+"""Timings on a GPU, on random weights in the shapes of Qwen3. It needs no network, no data and no FAISS."""
 
 import gc
 import os
@@ -141,7 +141,7 @@ def skill_table():
         with empty_cache():
             teaching, training, reached = skill_seconds(decoder)
         rows.append((way, f"{teaching:.1f}", f"{training:.1f}", f"{teaching + training:.1f}", f"{reached:.2f}"))
-    return ("a skill, 4B; target 30 s", "teacher, s", "training, s", "in all, s", "fidelity"), rows
+    return ("a skill, 4B", "teacher, s", "training, s", "in all, s", "fidelity"), rows
 
 
 def answer_table(*ways):
@@ -154,7 +154,7 @@ def answer_table(*ways):
         first, usual = answer_seconds(decoder)
         error = (forced_logits(decoder) - exact).norm() / exact.norm()
         rows.append((way, f"{first:.2f}", f"{usual:.3f}", f"{error:.4f}"))
-    return (f"{TOKENS} tokens over {DOCUMENTS} documents, 8B; target 0.30 s", "first, s", "median, s", "error"), rows
+    return (f"{TOKENS} tokens over {DOCUMENTS} documents, 8B", "first, s", "median, s", "error"), rows
 
 
 def serving_table():

@@ -102,12 +102,12 @@ def prepare(size):
         return " ".join(words[int(len(words) ** chance.random()) - 1] for _ in range(length))
 
     def fact(number, year):
-        firm, town = (words[own].title() for own in (number, -1 - (number + year) % 99))
+        firm, town = (words[place].title() for place in (number, -1 - (number + year) % 99))
         about = {"id": f"f{number}", "question": f"Where is {firm} based?", "answers": [town], "valid_from": year}
         return about | {"text": f"{firm} is based in {town}."}
 
     def halved(records):
-        return [own | {"scope": "half"} if number % 2 else own for number, own in enumerate(records)]
+        return [record | {"scope": "half"} if number % 2 else record for number, record in enumerate(records)]
 
     def episode(number):
         tool, first, order = words[number // 5], words[-1 - number // 5], {"order": f"A{number}"}
@@ -123,7 +123,10 @@ def prepare(size):
         **{f"skills/s{n}/SKILL.md": f"Speak of {text(8)}." for n in count["skills"]},
         **{f"files/{n % 50}/{n}.txt": text(20) for n in count["documents"]},
         "docs.jsonl": halved(documents),
-        "qa.jsonl": [{"question": own["text"][:20], "answer": "a", "doc_ids": [own["id"]]} for own in documents[::10]],
+        "qa.jsonl": [
+            {"question": document["text"][:20], "answer": "a", "doc_ids": [document["id"]]}
+            for document in documents[::10]
+        ],
         "facts.jsonl": halved(fact(n, 2020) for n in count["facts"]),
         "newer.jsonl": halved(fact(n, 2024) for n in count["facts"]),
         "probed.jsonl": [fact(n, 2020) for n in count["probed facts"]],
@@ -135,7 +138,7 @@ def prepare(size):
         "steps.jsonl": [{"question": f"{text(4)}?", "observation": text(12), "action": "a"} for _ in count["steps"]],
         "few.jsonl": questions[:20],
         "many.jsonl": questions,
-        "turns.txt": "".join(f"{own['question']}\n" for own in questions),
+        "turns.txt": "".join(f"{question['question']}\n" for question in questions),
     }.items():
         samples.write(Path(name), content)
 
@@ -146,10 +149,10 @@ def reply(body):
     lesson, names = " ".join(word(chance) for _ in range(6)), json.dumps(body.get("response_format"))
     if names == "null":
         return chance.choice(["right", "wrong"])
-    own = logs.proposal(f"Check the {lesson}.", f"asked for {word(chance)}", quote="the order has no")
+    proposal = logs.proposal(f"Check the {lesson}.", f"asked for {word(chance)}", quote="the order has no")
     return {
-        **{"guidelines": [own], "diagnosis": lesson, "insight": lesson, "tags": [], "same": [], "groups": []},
-        **{"operations": [own | {"op": "add", "numbers": []}], "name": word(chance), "description": lesson},
+        **{"guidelines": [proposal], "diagnosis": lesson, "insight": lesson, "tags": [], "same": [], "groups": []},
+        **{"operations": [proposal | {"op": "add", "numbers": []}], "name": word(chance), "description": lesson},
         **{"difference": lesson, "instructions": lesson},
     }
 
@@ -183,7 +186,7 @@ def measured(line, count):
             values["guideline"] = open_playbook(Path("rules")).active[0].id
         name, *flags = shlex.split(line.format(**values))
         sys.stdin = stack.enter_context(Path("turns.txt").open())
-        drivers = {"serve": through_serve, "mcp": lambda *own: asyncio.run(through_mcp(*own))}
+        drivers = {"serve": through_serve, "mcp": lambda *arguments: asyncio.run(through_mcp(*arguments))}
         peak = partial(resource.getrusage, resource.RUSAGE_SELF)
         started, before = time.perf_counter(), peak().ru_maxrss
         code = drivers[name](*flags) if name in drivers else run([name, *flags, "--quiet"])

@@ -33,7 +33,7 @@ def training_logs(bench):
 def extracted(bench, logs):
     log = write_records(bench.out / "depot.jsonl", logs)
     result = agentmem("extract-guidelines", log, "--out", bench.out / STORE, "--no-model").printed
-    return result | {"texts": [own["text"] for own in agentmem("export", bench.out / STORE).printed]}
+    return result | {"texts": [guideline["text"] for guideline in agentmem("export", bench.out / STORE).printed]}
 
 
 def calibrated(bench):
@@ -42,7 +42,7 @@ def calibrated(bench):
     with open_agent(settings_of(bench)) as agent:
 
         def generator(questions, guidelines):
-            records = [own.extra | {"id": own.id, "question": own.text} for own in questions]
+            records = [question.extra | {"id": question.id, "question": question.text} for question in questions]
             logs = depot_agent.attempt(agent.writer, records, guidelines, retries=False)
             return [Episode(outcome=SUCCESS if log["reward"] else FAILURE) for log in logs]
 
@@ -60,5 +60,5 @@ def tested(bench, condition):
         logs = depot_agent.attempt(agent.writer, tasks, texts, retries=False)
         tokens = fmean(map(memory.deliverer.count, texts))
     passed = [log["reward"] for log in logs]
-    failing = sorted({task["tool"] for task, own in zip(tasks, passed, strict=True) if not own})
+    failing = sorted({task["tool"] for task, is_passed in zip(tasks, passed, strict=True) if not is_passed})
     return {"passed": passed, "tokens": tokens, "failing": failing}

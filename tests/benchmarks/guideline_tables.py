@@ -18,8 +18,8 @@ def tables(results, flight_error):
 
 def _ranks(results, flight_error):
     def standing(kept, words):
-        rank, own = next((rank, own) for rank, own in enumerate(kept, 1) if words in own["text"])
-        return f"{rank} ({own['support']}, {own['tasks']})"
+        rank, lesson = next((rank, lesson) for rank, lesson in enumerate(kept, 1) if words in lesson["text"])
+        return f"{rank} ({lesson['support']}, {lesson['tasks']})"
 
     runs = (results["tau"], results["repeated"])
     rows = [(run["episodes"], standing(run["kept"], _PAYMENT), standing(run["kept"], flight_error)) for run in runs]
@@ -40,12 +40,12 @@ def _scale(runs):
 
 
 def _loop(results):
-    tests = {key.removeprefix("test "): own for key, own in results.items() if key.startswith("test ")}
+    tests = {key.removeprefix("test "): run for key, run in results.items() if key.startswith("test ")}
     rows = []
-    for name, own in tests.items():
-        differences = [ours - bare for ours, bare in zip(own["passed"], tests["none"]["passed"], strict=True)]
+    for name, run in tests.items():
+        differences = [ours - bare for ours, bare in zip(run["passed"], tests["none"]["passed"], strict=True)]
         rows.append(
-            (name, sum(own["passed"]), f"{own['tokens']:.0f}", f"{differences.count(1)} / {differences.count(-1)}")
+            (name, sum(run["passed"]), f"{run['tokens']:.0f}", f"{differences.count(1)} / {differences.count(-1)}")
         )
     return ("guidelines", "successes of 100", "tokens", "won / lost against none"), rows
 

@@ -33,7 +33,7 @@ def mined(bench, name, episodes):
     shutil.rmtree(store := bench.out / name, ignore_errors=True)
     log = write_records(bench.out / f"{name}.jsonl", episodes)
     run = agentmem("extract-guidelines", log, "--out", store, "--no-model")
-    kept = [{key: own[key] for key in ("text", "support", "tasks")} for own in agentmem("export", store).printed]
+    kept = [{key: lesson[key] for key in ("text", "support", "tasks")} for lesson in agentmem("export", store).printed]
     return {"episodes": run.printed["episodes"], "seconds": run.seconds, "peak_bytes": run.peak_bytes, "kept": kept}
 
 
@@ -47,8 +47,8 @@ def with_repeats(bench):
 def scaled(bench, count):
     """The 200 episodes again and again, each round under new task ids."""
     episodes = tau_episodes(bench)
-    rounds = ((number, own) for number in range(count // len(episodes)) for own in episodes)
-    copies = (variant(own, 4 * n + own["trial"], task_id=f"{n}-{own['task_id']}") for n, own in rounds)
+    rounds = ((number, episode) for number in range(count // len(episodes)) for episode in episodes)
+    copies = (variant(run, 4 * n + run["trial"], task_id=f"{n}-{run['task_id']}") for n, run in rounds)
     return mined(bench, "scaled", copies) | {"kept": None}
 
 

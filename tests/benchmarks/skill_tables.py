@@ -1,4 +1,4 @@
-"""The skill benchmark's results as tables, each target beside its verdict."""
+"""The skill benchmark's results as tables."""
 
 from tests.benchmarks.harness import percent
 from tests.benchmarks.skill_data import NAMES
@@ -20,10 +20,9 @@ def _following(results, conditions):
     for name, by_condition in conditions.items():
         rate = {condition: figures["followed"] for condition, figures in by_condition.items()}
         pairs = [(rate[f"text{system}"], rate[f"memory{system}"]) for system in ("", ", new system")]
-        met = "met" if all(memory >= 0.9 * text for text, memory in pairs) else "missed"
         rates = (rate["none"], rate["wrong"], *pairs[0], *pairs[1])
         count = results[f"adherence {name}"]["questions"]
-        rows.append((name, count, *map(percent, rates), met if rate["text"] >= 0.6 else "text under 60"))
+        rows.append((name, count, *map(percent, rates)))
     return (
         "skill",
         "n",
@@ -33,7 +32,6 @@ def _following(results, conditions):
         "compiled",
         "text, new system",
         "compiled, new system",
-        "0.9x text",
     ), rows
 
 

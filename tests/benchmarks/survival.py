@@ -98,12 +98,12 @@ def contents(path):
     if not path.exists() or path.is_file():
         return path.exists() and hashlib.sha256(path.read_bytes()).hexdigest()
     if not (path / DATABASE).exists():
-        return {own.name: contents(own) for own in path.glob("skills/*")}
+        return {skill.name: contents(skill) for skill in path.glob("skills/*")}
     if (kind := store_kind(path)) == "guideline-store":
-        return [own.record() for own in open_playbook(path).guidelines]
+        return [guideline.record() for guideline in open_playbook(path).guidelines]
     if kind == "fact-store":
         with FactStore(path) as store:
-            return {own.fact.text: (own.place, store.version) for own in store.entries("1")}
+            return {entry.fact.text: (entry.place, store.version) for entry in store.entries("1")}
     with Collection(path) as store:
         return store.content_hash()
 

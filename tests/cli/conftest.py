@@ -90,7 +90,7 @@ def route(agentmem, models, write):
     """Routes records, or lines of text, into the store `facts`."""
 
     def call(records, *flags, out="facts"):
-        path = write("new.jsonl", [{"text": own} if isinstance(own, str) else own for own in records])
+        path = write("new.jsonl", [{"text": record} if isinstance(record, str) else record for record in records])
         return agentmem("route", path.name, "--out", out, "--encoder", models / "encoder", "--json", *flags)
 
     return call
@@ -100,7 +100,7 @@ def route(agentmem, models, write):
 def ledger(agentmem):
     """What a store says of each fact, by id; of several versions, the last to arrive."""
     return lambda store="facts": {
-        own["id"]: own for own in agentmem("inspect", store, "--ids", "--json").json["records"]
+        record["id"]: record for record in agentmem("inspect", store, "--ids", "--json").json["records"]
     }
 
 

@@ -119,7 +119,7 @@ def test_check_gates_and_partial_work_raise_with_their_results(write, server, mo
         lambda _: {"guidelines": []},
         dict(zip(("base_url", "model"), (server.url, "m"), strict=True)),
     )
-    with pytest.raises(UnfinishedError, match="1 of 2") as stopped:
+    with pytest.raises(UnfinishedError, match="1 of 2") as stopped, pytest.warns(match="nothing was learned"):
         api.extract_guidelines("logs", out="written", max_calls=1, merge="words", **served)
     assert stopped.value.result.model_calls == 1
     server.script = lambda _: "No."
@@ -136,9 +136,10 @@ def test_no_torch_is_imported_until_a_model_is_needed(built, write, models):
 import sys, agentmem
 [getattr(agentmem, name) for name in agentmem.__all__]
 agentmem.extract_guidelines("logs", out="rules", no_model=True)
-recipe = dict(steps=12, reply_tokens=6, max_prompts=12, learning_rate=2.0, dtype="fp32")
+recipe = dict(steps=12, reply_tokens=6, max_prompts=12, learning_rate=2, dtype="fp32")
 built = agentmem.compile_skill("skills", out="lib", model={str(models / "model")!r}, **recipe)
 assert [skill.status for skill in built.skills] == ["unchanged"] * 2
 assert not {{"torch", "transformers", "faiss", "typer"}} & sys.modules.keys()
 """
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout == b""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr

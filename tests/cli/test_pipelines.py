@@ -56,7 +56,9 @@ def test_the_examples_build_once_and_then_only_what_changed(models, tmp_path):
     config["consolidate"] = {"min-steps": 2, "max-harm": 1000}
     config["train-romem"] |= {"episodes": 2, "held-out-tasks": 2, "epochs": 1}
     (folder / "pipeline.yaml").write_text(yaml.safe_dump(config))
-    (folder / "pool.yaml").write_text(json.dumps({"models": [{"id": str(models / own)} for own in ("model", "other")]}))
+    (folder / "pool.yaml").write_text(
+        json.dumps({"models": [{"id": str(models / name)} for name in ("model", "other")]})
+    )
     code, ran = make(folder, "-j2")
     assert (code, len(ran)) == (0, 9)
     lessons = list(folder.glob("build/lessons/skills/*.safetensors"))

@@ -25,5 +25,5 @@ def test_features_equal_the_cpus(method):
 def test_an_adapter_trains_in_fp32_beside_a_half_precision_model(method):
     decoder = tiny.decoder("qwen3", "cuda", torch.bfloat16)
     adapter = method.trained_adapter(decoder)
-    assert {(own.dtype, own.device.type) for own in adapter.parameters} == {(torch.float32, "cuda")}
+    assert {(weight.dtype, weight.device.type) for weight in adapter.parameters} == {(torch.float32, "cuda")}
     assert method.harm(decoder, adapter, method.ROWS) > 1e-3

@@ -12,5 +12,7 @@ def test_operators_trained_on_cuda_read_the_same_on_the_cpu(agentmem, models, se
     set_up(tmp_path, server)
     assert agentmem(*training(models), "--out", "ops.safetensors", "--device", "cuda").json["gain"]["terse"] > 0.5
     scoring = ["eval", "--input", "tasks.jsonl", "--romem", "ops.safetensors", "--pool", "pool.yaml", "--controls-only"]
-    on_gpu, on_cpu = (agentmem(*scoring, "--dtype", "fp32", "--device", own, "--json").json for own in ("cuda", "cpu"))
+    on_gpu, on_cpu = (
+        agentmem(*scoring, "--dtype", "fp32", "--device", device, "--json").json for device in ("cuda", "cpu")
+    )
     assert on_gpu["conditions"]["memory"]["score"] == on_cpu["conditions"]["memory"]["score"] > 0.5

@@ -51,9 +51,9 @@ def test_a_module_reads_a_store_that_it_never_saw(installed, tmp_path, given_que
     chance, names = random.Random(0), [f"{kind} {animal}" for kind, animal in product(KINDS, ANIMALS)]
     chance.shuffle(names)
     homes = [(name, chance.choice(CITIES)) for name in names]
-    for part, own in (("train", homes[:200]), ("test", homes[200:])):
-        documents = [{"id": name, "text": f"The {name} team is based in {city}."} for name, city in own]
-        asked = [{"question": f"Where is the {n} team based?", "answer": city, "doc_ids": [n]} for n, city in own]
+    for part, teams in (("train", homes[:200]), ("test", homes[200:])):
+        documents = [{"id": name, "text": f"The {name} team is based in {city}."} for name, city in teams]
+        asked = [{"question": f"Where is the {n} team based?", "answer": city, "doc_ids": [n]} for n, city in teams]
         samples.write(tmp_path / f"{part}.jsonl", asked)
         installed("encode-docs", "-", "--out", tmp_path / part, "--encoder", ENCODER, stdin=json.dumps(documents))
     data = ["--qa", tmp_path / "train.jsonl"] if given_questions else ["--written-questions", 48]

@@ -12,7 +12,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples/facts"
 
 def test_facts_are_routed_trained_in_changed_and_rolled_back(installed):
     def places():
-        return {own["id"]: own["place"] for own in installed("inspect", "facts", "--ids")[0][0]["records"]}
+        return {record["id"]: record["place"] for record in installed("inspect", "facts", "--ids")[0][0]["records"]}
 
     ((routed,), _) = installed("route", EXAMPLES / "first.csv", "--out", "facts", "--model", MODEL)
     assert routed["non_write"] >= 2 and places()["france"] == "known" and places()["seat"] == "stored"
@@ -36,7 +36,7 @@ def test_a_misspelled_name_finds_its_fact_and_another_name_does_not(installed):
     Path("asked.txt").write_text("\n".join(asked))
     installed("route", "facts.txt", "--out", "facts", "--keep-all")
     answers, _ = installed("ask", "--input", "asked.txt", "--facts", "facts", "--model", MODEL, "--max-new-tokens", 16)
-    assert [len(own["facts"]) for own in answers] == [1, 0, 1] and "Tartu" in answers[0]["answer"]
+    assert [len(answer["facts"]) for answer in answers] == [1, 0, 1] and "Tartu" in answers[0]["answer"]
 
 
 def test_an_update_that_never_names_its_topic_is_shown_after_the_stale_fact(installed):

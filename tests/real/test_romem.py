@@ -22,11 +22,11 @@ def test_a_mixed_pool_trains_and_a_new_model_reads_its_bank(installed):
     assert installed(*training)[0][0]["status"] == "unchanged"
 
     (scored,), _ = installed("eval", "--input", "test.jsonl", *pool, "--romem", "ops.safetensors", "--controls-only")
-    scores = {name: own["score"] for name, own in scored["conditions"].items()}
+    scores = {name: figures["score"] for name, figures in scored["conditions"].items()}
     assert scores["memory"] > max(scores["none"], scores["wrong"])
 
     installed("romem", "write", "ops.safetensors", "bank", "--as", T5, *STEP)
     reader = ["--as", "new-model", "--description", "A 1B chat model."]
     (read,), _ = installed("romem", "read", "ops.safetensors", "bank", *reader, "Who built the mill?")
     assert "abbey" in read["text"].lower()
-    assert [own["writer"] for own in read["entries"]] == [T5]
+    assert [entry["writer"] for entry in read["entries"]] == [T5]

@@ -27,9 +27,12 @@ def test_each_customer_is_answered_from_their_own_facts(installed):
             url = json.loads(server.stdout.readline())["url"]
             with openai.OpenAI(base_url=url, api_key="none") as client, ThreadPoolExecutor(2) as pool:
                 replies = pool.map(lambda scope: reply(client, "In which town is my warehouse?", scope=scope), TOWNS)
-                assert [[town for town in TOWNS.values() if town in own] for own in replies] == [["Tartu"], ["Porto"]]
+                assert [[town for town in TOWNS.values() if town in reply] for reply in replies] == [
+                    ["Tartu"],
+                    ["Porto"],
+                ]
                 chunks = list(chat(client, "When does the gate for vans open?", stream=True))
-            assert "6 am" in "".join(own.choices[0].delta.content or "" for own in chunks).lower()
+            assert "6 am" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks).lower()
             assert sources(chunks[0]) == ["deliveries.md"]
         finally:
             server.send_signal(signal.SIGINT)

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from semantic_text_splitter import MarkdownSplitter, TextSplitter
 
-from agentmem_compilers.models.encoder import Encoder
 from agentmem_stores.collection.records import Chunk
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.outline import TRAIL_SEPARATOR
 from agentmem_stores.sources.sections import Section
+
+if TYPE_CHECKING:
+    from agentmem_compilers.models.encoder import Encoder
 
 _SEAM_TOKENS = 2  # two texts can take a token more when they are joined than when they are apart
 _TITLE_SHARE, _CONTEXT_SHARE = 0.25, 0.3
@@ -22,7 +24,7 @@ _MAX_TOKEN_BYTES = 8
 class Chunker:
     """Each chunk is encoded under its document's title. A long title is cut here, but not for full-text search."""
 
-    def __init__(self, encoder: Encoder, prompt: str, chunk_tokens: int) -> None:
+    def __init__(self, encoder: "Encoder", prompt: str, chunk_tokens: int) -> None:
         self._encoder = encoder
         self._max_tokens = min(chunk_tokens, encoder.room(prompt) - (_SEAM_TOKENS if prompt else 0))
         if self._max_tokens < _MIN_TOKENS:

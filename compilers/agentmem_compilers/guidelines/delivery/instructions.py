@@ -17,7 +17,8 @@ ALREADY_SAID, CONTRADICTED = "said", "contradicted"
 _MAX_BYTES, _SAID_SHARE = 2**20, 0.8
 _NOT_ADVICE = re.compile(rf"(?s){BEGIN}.*?(?:{END}|\Z)|<!--.*?(?:-->|\Z)")
 _NEW_BLOCK = re.compile(r"\s*(?:[-*+]\s|\d+[.)]\s|#|\||```|~~~|$)")
-_PRESCRIBES = re.compile(r"(?i)\b(?:use[sd]?|using|prefer|always|only|must|run|indent\w*|with)\b|`")
+_CHOOSES = re.compile(r"(?i)\b(?:use[sd]?|using|prefer|only|indent\w*|with)\b")
+_PRESCRIBES = re.compile(rf"{_CHOOSES.pattern}|\b(?:always|must|run)\b|`")
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,9 @@ class Statement:
 
     def says(self, advice: "Statement") -> bool:
         wanted, stems = advice._sides[0], advice._stems
-        if advice._is_only_a_choice and _PRESCRIBES.search(self.text):
-            return rivals_in(wanted) <= rivals_in(self._sides[0])
+        if advice._is_only_a_choice:  # a file that merely runs the tool somewhere has not said to use it
+            is_a_choice = self._is_only_a_choice or _CHOOSES.search(self.text)
+            return bool(is_a_choice) and rivals_in(wanted) <= rivals_in(self._sides[0])
         cure = re.search(r"first run `([^`]+ [^`]+)`", wanted)
         if cure and cure[1] in self._sides[0]:
             return True
