@@ -15,9 +15,10 @@ from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import read_records
 from agentmem_stores.sources.trajectories.logs import LogReader
 from tests.benchmarks.document_data import write_records
-from tests.benchmarks.guideline_loop import depot_agent, front_desk, settings_of
+from tests.benchmarks.guideline_loop import depot_agent, settings_of
 from tests.benchmarks.harness import agentmem
 
+front_desk = depot_agent.PLACES["front-desk"]
 MINED, EVOLVED, TRIALS = "desk-mined", "desk-evolved", 4
 SAMPLING = replace(depot_agent.DECODING, temperature=1.0)
 CONDITIONS = {

@@ -13,6 +13,7 @@ where `change` is the unit direction in which the encoder moves a sentence that 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -21,10 +22,12 @@ from agentmem_compilers.lifecycle import lexicon as english
 from agentmem_compilers.lifecycle.conversations.finding import user_passages
 from agentmem_compilers.lifecycle.recall import is_about_another, recollected
 from agentmem_compilers.lifecycle.recollection import Recollection
-from agentmem_compilers.models.encoder import Encoder
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.ledger import FactStore, Visibility
+
+if TYPE_CHECKING:
+    from agentmem_compilers.models.encoder import Encoder
 
 LINKED, SURELY_LINKED = 0.2, 0.65
 _QUESTION_SHARE, _BEHIND_THE_BEST_SHARE, _CANDIDATES = 0.5, 0.5, 16
@@ -38,10 +41,10 @@ _STATES_AND_CHANGES = (
     ("I have the small one.", "Replaced the old one with a new one yesterday."),
     ("He does that.", "He stopped, and no longer does that."),
 )
-_directions: WeakKeyDictionary[Encoder, Array] = WeakKeyDictionary()
+_directions: "WeakKeyDictionary[Encoder, Array]" = WeakKeyDictionary()
 
 
-def change_direction(encoder: Encoder, prompt: str) -> Array:
+def change_direction(encoder: "Encoder", prompt: str) -> Array:
     """Return the unit vector [width] along which the encoder moves a sentence that reports a change."""
     if encoder not in _directions:
         states, changes = (encoder.documents(texts, prompt) for texts in zip(*_STATES_AND_CHANGES, strict=True))
