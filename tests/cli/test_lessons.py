@@ -113,6 +113,23 @@ def test_what_would_not_recur_or_has_no_cure_is_no_lesson(lessons, steps):
     assert lessons(chat("Do the job.", *steps)) == []
 
 
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("ship was withdrawn, call send_parcel instead", "call `send_parcel` instead"),
+        ("the argument order is now named reference", "pass `reference` instead of `order`"),
+        ("an order number must start with S-", 'write `order` as "S-<order>"'),
+        ("call rm -rf first", None),
+    ],
+)
+def test_an_error_that_spells_out_its_cure_in_two_tasks_needs_no_fix(lessons, message, advice):
+    first, second = (
+        chat(f"Ship {order}.", ("ship", {"order": order}, f"Error: {message}")) for order in ("101", "102")
+    )
+    assert lessons(first) == []
+    assert [advice in lesson for lesson in lessons(first, second)] == [True] * bool(advice)
+
+
 def test_real_sessions_give_the_install_and_nothing_about_the_test_loop(mine, exported):
     mine(CASES / "shell-advice.jsonl", CASES / "test-loop-noise.jsonl")
     (lesson,) = exported()

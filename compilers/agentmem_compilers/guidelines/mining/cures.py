@@ -61,6 +61,20 @@ def cure_of(failure: Call, error: ErrorMessage, following: Sequence[Call], task:
     return None
 
 
+def stated_change(failure: Call, error: ErrorMessage) -> Change | None:
+    """The cure that a tool's error spells out. It names only a tool or an argument, so it cannot plant a command."""
+    if failure.shell:
+        return None
+    if match := re.search(r"(?i)\b(?:call|use) `?([a-z]\w*_\w+)`? (first|instead)\b", error.message):
+        return match[2].lower(), match[1]
+    for name in map(re.escape, failure.arguments):
+        if match := re.search(rf"\b({name})\W* (?:is now (?:named|called)|was renamed to) \W?(\w+)", error.message):
+            return "rename", match[1], match[2]
+        if match := re.search(rf"\b({name})\b[\w ]* must start with ['\"`]?([\w#-]{{1,8}})['\"`]?$", error.message):
+            return "write", match[1], f'"{match[2]}<{match[1]}>"'
+    return None
+
+
 def _fails_alike(call: Call, error: ErrorMessage) -> bool:
     return (again := error_of(call)) is not None and again.signature == error.signature
 

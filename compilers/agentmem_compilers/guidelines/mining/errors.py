@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.mining.calls import Call, ErrorMessage, error_of
-from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW, Cure, cure_of
+from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW, Cure, cure_of, stated_change
 from agentmem_stores.guidelines.mined import MinedFinding
 from agentmem_stores.guidelines.records import MINED, RECOVERY, Evidence, Finding, Run, key_of
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
@@ -63,6 +63,8 @@ def errors_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
             traits += [("fixed", str(cure.lost_calls)), *[("typo", "")] * cure.is_typo]
             traits += [("cure", json.dumps(sorted(cure.changes)))] * any(c[0] != "check" for c in cure.changes)
             traits += [("change", json.dumps(change)) for change in sorted(cure.changes)]
+        elif change := stated_change(alike[0].call, alike[0].error):
+            traits += [("stated", json.dumps([change]))]
         yield Sighting(topic, Evidence(run.id, alike[0].call.step, alike[0].error.quote), traits)
 
 
@@ -71,7 +73,7 @@ def with_related_errors(sightings: Sightings, topics: Collection[Topic]) -> set[
 
 
 def error_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
-    """Yield a finding for each error that was cured at least once, if the cure makes useful advice."""
+    """Yield a finding for each error that was cured, or that spells out its cure in several tasks."""
     fixes = {topic: sightings.count_traits(topic, "fixed") for topic in topics if topic[0] == _ERROR}
     members = {topic: [topic] for topic in fixes}
     for topic in fixes:
@@ -80,7 +82,8 @@ def error_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Mi
         if is_stray and (owners := [other for other in _alike(sightings, topic) if fixes[other]]):
             members[max(owners)] += members.pop(topic)
     for topic, together in members.items():
-        if fixes[topic] and (finding := _finding(sightings, together, fixes[topic])):
+        is_stated = sightings.count_traits(topic, "stated") and sightings.count_tasks(topic, limit=2) > 1
+        if (fixes[topic] or is_stated) and (finding := _finding(sightings, together, fixes[topic])):
             yield MinedFinding(finding, together)
 
 
@@ -99,7 +102,8 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
     signature, messages = topic[1], sightings.values(topic, "message", 2)
     common = {tuple(json.loads(change)) for change in sightings.commonest(topic, "change", over=fixes / 2)}
     if not common:  # no change is shared by most fixes, so the commonest whole cure is used
-        common = {tuple(change) for cure in sightings.commonest(topic, "cure", limit=1) for change in json.loads(cure)}
+        cures = sightings.commonest(topic, "cure" if fixes else "stated", limit=1)
+        common = {tuple(change) for cure in cures for change in json.loads(cure)}
     # A value is advice only if the error asks for it, or if it fixed several episodes of several tasks.
     is_general = is_shared and fixes > 1
     common -= {c for c in common if c[0] == "set" and not is_general and c[2].strip('"') not in messages[0]}
@@ -125,5 +129,5 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
         cause=f"The error came in {sightings.count_episodes(*topics)} episode(s), and was fixed in {fixes}.",
         topic=actions[0],
         stances=tuple((f"order of {sorted([first, actions[0]])}", first) for first in firsts),
-        trouble=sightings.mean(topic, "fixed"),
+        trouble=sightings.mean(topic, "fixed") if fixes else 1.0,
     )
