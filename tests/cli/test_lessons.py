@@ -130,6 +130,30 @@ def test_an_error_that_spells_out_its_cure_in_two_tasks_needs_no_fix(lessons, me
     assert [advice in lesson for lesson in lessons(first, second)] == [True] * bool(advice)
 
 
+def test_only_the_argument_that_the_error_names_is_advice_and_quoted_code_is_no_part_of_the_error(lessons):
+    def editing(number):
+        old = f"def total_{number}(prices):\n    return sum(price for price in prices)"
+        failed = (
+            "replace",
+            {"path": "a.py", "old": old, "new": "pass"},
+            f"Error: old `{old}` did not appear in the file",
+        )
+        return chat(
+            f"Fix {number}.",
+            failed,
+            ("read", {"path": "a.py"}, "..."),
+            ("replace", {"path": "a.py", "old": "x" * 50}, "ok"),
+        )
+
+    (lesson,) = lessons(editing(1), editing(2))
+    assert "first call `read` and check `old`," in lesson and "did not appear in the file" in lesson
+
+
+def test_the_text_of_an_edit_is_not_read_as_commands(lessons):
+    failed, fixed = (f"edit 1:{end}\nimport os\nmissing\nend_of_edit" for end in (2, 3))
+    assert lessons(chat("Fix it.", bash(failed, "Error: the edit has a syntax error"), bash(fixed))) == []
+
+
 def test_real_sessions_give_the_install_and_nothing_about_the_test_loop(mine, exported):
     mine(CASES / "shell-advice.jsonl", CASES / "test-loop-noise.jsonl")
     (lesson,) = exported()

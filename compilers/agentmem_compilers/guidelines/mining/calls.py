@@ -30,7 +30,8 @@ _ERROR_WORDS = re.compile(
 _PREFIX = re.compile(r"(?i)^(?:</?tool_use_error>|error executing tool \S+|(?:error|fatal|exception)\s*[:!-]|\s)+")
 _VALUE = re.compile(rf"\w*{PLACEHOLDER}|\S*[/\\]\S*\w|[$€£#-]?\b(?![a-z]+(?:_v)?\d\b)[\w.-]*\d(?:[\w.:-]*\w)?")
 _QUOTED_PHRASE = re.compile(r"""(?<!\w)([`'"])(?:[^`'"]*\s[^`'"]*)(?:\1|$)(?!\w)""")
-_MAX_QUOTE, _MAX_MESSAGE = 200, 120
+_FENCE = re.compile(r"^\s*```\w*")
+_MAX_QUOTE, _MAX_MESSAGE, _LONG_VALUE = 200, 120, 40
 
 
 @dataclass(frozen=True)
@@ -95,16 +96,24 @@ def error_of(call: Call) -> ErrorMessage | None:
     fields = status_fields(result.strip())
     output = next((v for name in ("error", "message", "stderr", "output") if (v := fields.get(name))), result)
     output = output.get("message", result) if isinstance(output, dict) else output
-    lines = [line.strip() for line in str(output).split("\n") if _PREFIX.sub("", line).strip("` ")]
+    output = str(output)
+    for value in (value for value in call.arguments.values() if isinstance(value, str) and len(value) > _LONG_VALUE):
+        output = output.replace(value, "…")  # an editor's error quotes the code, over many lines
+    lines = [line.strip() for line in output.split("\n") if re.search(r"\w", _FENCE.sub("", _PREFIX.sub("", line)))]
     if lines and any("Traceback" in line for line in lines):
         line = next((text for text in status_fields(lines[-1]).values() if isinstance(text, str)), lines[-1])
-    elif lines and (not call.shell or _PREFIX.match(str(output).strip())):
-        line = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    elif lines and (not call.shell or _PREFIX.match(output.strip())):
+        goes_on = lines[0].endswith(":") and not "".join(lines[1:2]).startswith('"')  # a key of JSON says little alone
+        line = " ".join(lines[:2]) if goes_on else lines[0].removesuffix(":")
     elif not (line := next((line for line in lines if _ERROR_WORDS.search(line) and "PASSED" not in line), "")):
         return None
-    quote = next((text for text in (line, *lines[:1]) if text in result), result.strip())[:_MAX_QUOTE]
+    quote = next(
+        (text for text in (line, *lines[:1], line.partition("…")[0]) if text and text in result), result.strip()
+    )[:_MAX_QUOTE]
     cause = one_line(_PREFIX.sub("", line.removesuffix("</tool_use_error>"))).rpartition(" due to: ")[2]
-    message = re.split(r"(?<=[a-z]{2})\. (?=[A-Z])", cause)[0]
+    first, *later = re.split(r"(?<=[a-z]{2})\. (?=[A-Z])", cause)
+    names_argument = (any(name in re.findall(r"\w+", sentence) for name in call.arguments) for sentence in later[:1])
+    message = f"{first}. {later[0]}" if not call.shell and any(names_argument) else first
     signature = _QUOTED_PHRASE.sub("…", message := message[: 4 * _MAX_MESSAGE].rstrip("."))
     for value in sorted(
         set(texts_in(call.shell.operands if call.shell else call.arguments)), key=lambda text: (-len(text), text)

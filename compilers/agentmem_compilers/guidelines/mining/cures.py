@@ -102,6 +102,8 @@ def _what_changed(
     if failure.shell and fix.shell:
         return _shell_changes(failure.shell, failure.result or "", between, fix.shell)
     changes = set(_argument_changes(failure, fix, task))
+    # A later call differs in many ways. If the error names some of the changed arguments, the others cured nothing.
+    changes = {change for change in changes if _names(error, change[1:]) or change[0] == "rename"} or changes
     if not changes and _TRANSIENT.search(error.message):
         return set(), []
     new_values = set(texts_in(fix.arguments)) - set(texts_in(failure.arguments))
@@ -168,8 +170,12 @@ def _argument_changes(failure: Call, fix: Call, task: str) -> Iterator[Change]:
     yield from (("drop", name) for name in dropped)
 
 
+def _names(error: ErrorMessage, names: Sequence[str]) -> bool:
+    return any(re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", error.message) for name in names)
+
+
 def _is_named(call: Call, error: ErrorMessage) -> bool:
-    return not call.shell and bool(re.search(rf"\b{re.escape(call.action)}\b", error.message))
+    return not call.shell and _names(error, [call.action])
 
 
 def _reads_file_of(call: Call, failure: Call) -> bool:

@@ -20,7 +20,8 @@ _READERS = {
     *("ls", "cat", "head", "tail", "grep", "rg", "find", "tree", "wc", "which", "pwd", "nl", "sed", "file", "stat"),
     *("git status", "git diff", "git log", "git show", "git grep", "pip list", "pip show", "open", "goto"),
 }
-_WRITERS = {"tee", "patch", "git apply", "apply_patch", "edit", "create", "insert"}
+_EDITOR_COMMANDS = {"edit", "create", "insert"}  # SWE-agent's
+_WRITERS = {"tee", "patch", "git apply", "apply_patch", *_EDITOR_COMMANDS}
 _MAX_ACTION = 60
 
 
@@ -63,6 +64,8 @@ def shell_line(line: str) -> ShellLine | None:
 
     The main command is the last one that does more than read. If all only read, it is the last of them.
     """
+    if line.lstrip().partition(" ")[0] in _EDITOR_COMMANDS:  # the lines that follow are a file's text, and no commands
+        line = line.lstrip().partition("\n")[0]
     commands = list(_commands(Parser(_bash()).parse(line.encode(errors="replace")).root_node))
     writes_file = any(command.writes_file for command in commands)
     commands = [command for command in commands if command.words[0] not in _TRIVIAL] or commands
