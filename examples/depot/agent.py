@@ -30,7 +30,7 @@ SYSTEM = """You run a parcel depot with these tools:
 {0.EXAMPLE_TOOL}
 Reply with one tool call and nothing else. If a call is refused, correct it."""
 EXAMPLE_TASKS = ("Wash truck 7.", "Truck 12 is dirty.")
-DECODING = Decoding(max_new_tokens=32, batch_size=32)
+DECODING = Decoding(max_new_tokens=32, batch_size=12)
 
 
 def attempt(writer, tasks, guidelines, *, retries=True, place=depot, decoding=DECODING):

@@ -36,9 +36,10 @@ _INSTRUCTIONS = {
 _CODE = re.compile(r"`([^`]+)`|(?<![\w`-])(--?[a-zA-Z][\w-]*|\w+(?:[_./]\w{2,})+)")
 _CAUSE = re.compile(r"(?i)\b(?:because|since|due to|caused by|as (?:it|they|this|the)|so that|to (?:avoid|prevent))\b")
 _ARGUMENTS_OF_A_CALL = re.compile(r"`(\w+)\([^`]*\)`")
+_CHECKS = re.compile(r"(?i)\b(?:ensure|make sure|check|verify|confirm)\b")
 _NUMBERED = re.compile(r"\w*\d\w*")
 _ABOUT_ERRORS = subject_stems("error errors failure fail issue problem again such similar future call being")
-_GROUNDED_SHARE = 0.5
+_GROUNDED_SHARE, _ENOUGH_STEMS = 0.5, 3
 
 
 def prompt_for(moment: Moment) -> str:
@@ -85,7 +86,9 @@ def _require_grounded(rule: str, moment: Moment) -> None:
             raise ValueError("it names a cause that its evidence lacks")
     if set(_NUMBERED.findall(rule)) - set(_NUMBERED.findall(f"{moment.action} {moment.change}")):
         raise ValueError("it names an id or an amount of one task")
-    if not any(len(_stems(cure) & _stems(rule)) >= _GROUNDED_SHARE * len(_stems(cure)) for cure in moment.cures):
+    is_a_check = moment.kind == WRONG_VALUE and _CHECKS.search(rule)  # it may name just the argument to check
+    cures = map(_stems, [*moment.cures, *(re.findall("`(.*?)`", moment.change) if is_a_check else ())])
+    if not any(len(cure & _stems(rule)) >= min(_GROUNDED_SHARE * len(cure), _ENOUGH_STEMS) for cure in cures):
         raise ValueError("it does not name the cure")
     if moment.kind == CORRECTED and (
         is_opposite(rule, moment.users_words) or not set(choices_in(moment.users_words)) <= set(choices_in(rule))

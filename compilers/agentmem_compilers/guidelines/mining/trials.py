@@ -162,7 +162,7 @@ def _reusable_arguments(call: Call) -> dict[str, object]:
         name: value
         for name, value in call.arguments.items()
         if isinstance(value, bool)
-        or (isinstance(value, str) and len(value) <= _MAX_VALUE and not re.search(rf"\d\d|\s|{PLACEHOLDER}", value))
+        or (isinstance(value, str) and len(value) <= _MAX_VALUE and not re.search(rf"\d.*\d|\s|{PLACEHOLDER}", value))
     }
 
 
