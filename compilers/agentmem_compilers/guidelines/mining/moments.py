@@ -93,8 +93,8 @@ def _cured(run: Run, failure: Failure) -> Moment | None:
     values = (text for shown in (call, *cure.calls) for text in texts_in(shown.arguments))
     files = sorted({text for text in values if _FILE.fullmatch(text) and text not in lines[-1]}, key=len, reverse=True)
     evidence = Evidence(run.id, call.step, failure.error.quote)
-    excerpt = "\n".join(lines)
-    return Moment(kind, failure.topic, excerpt, evidence, call.action, cures, cure.lost_calls, is_new_value, "", files)
+    excerpt, is_tentative = "\n".join(lines), is_new_value and kind == CURED
+    return Moment(kind, failure.topic, excerpt, evidence, call.action, cures, cure.lost_calls, is_tentative, "", files)
 
 
 def _is_unasked_value(change: Sequence[str], message: str) -> bool:
