@@ -6,10 +6,6 @@ from statistics import fmean
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.workflows.calibrate import CalibrateSettings, calibrate
-from agentmem_stores.sources.questions import QUESTION
-from agentmem_stores.sources.records import read_records
-from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS, Episode
 from tests.benchmarks.document_data import write_records
 from tests.benchmarks.harness import agentmem
 
@@ -34,21 +30,6 @@ def extracted(bench, logs):
     log = write_records(bench.out / "depot.jsonl", logs)
     result = agentmem("extract-guidelines", log, "--out", bench.out / STORE, "--no-model").printed
     return result | {"texts": [guideline["text"] for guideline in agentmem("export", bench.out / STORE).printed]}
-
-
-def calibrated(bench):
-    """On the tuning tasks."""
-    tasks = read_records(write_records(bench.out / "tuning.jsonl", depot.tasks("tuning")), QUESTION).items
-    with open_agent(settings_of(bench)) as agent:
-
-        def generator(questions, guidelines):
-            records = [question.extra | {"id": question.id, "question": question.text} for question in questions]
-            logs = depot_agent.attempt(agent.writer, records, guidelines, retries=False)
-            return [Episode(outcome=SUCCESS if log["reward"] else FAILURE) for log in logs]
-
-        settings = CalibrateSettings(store=bench.out / STORE, models=settings_of(bench).models)
-        calibration = calibrate(tasks, settings, generator=generator)
-    return {"best": calibration.best.record(), "trials": [trial.record() for trial in calibration.trials]}
 
 
 def tested(bench, condition):

@@ -12,7 +12,12 @@ from tests.benchmarks.harness import Bench, agentmem
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FLIGHT_ERROR, REPEATS = "not available on date", 20
-CONDITIONS = {"mined, calibrated": "memory", "mined, whole playbook": "text", "irrelevant": "wrong", "none": "none"}
+CONDITIONS = {
+    "mined, picked for the task": "memory",
+    "mined, whole playbook": "text",
+    "irrelevant": "wrong",
+    "none": "none",
+}
 
 
 def tau_episodes(bench):
@@ -53,13 +58,12 @@ def scaled(bench, count):
 
 
 def main():
-    bench = Bench("guidelines", MODEL)
+    bench = Bench("guidelines", MODEL, "int8")
     bench.measure("tau", mined, bench, "tau", tau_episodes(bench))
     bench.measure("repeated", with_repeats, bench)
     bench.measure("scale", lambda: [scaled(bench, count) for count in (1000, 10_000)])
     logs = bench.measure("depot logs", loop.training_logs, bench)
     bench.measure("depot mined", loop.extracted, bench, logs)
-    bench.measure("calibration mined", loop.calibrated, bench)
     for name, condition in CONDITIONS.items():
         bench.measure(f"test {name}", loop.tested, bench, condition)
     logs = bench.measure("desk logs", customs.training_logs, bench)
