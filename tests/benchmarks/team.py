@@ -39,9 +39,11 @@ RIVALS = {
 
 
 def main():
-    bench = Bench("team", MODEL, "int8")
+    bench = Bench("team", MODEL, "int8", prompts=50)
     models = ["--model", bench.model, "--dtype", bench.dtype]
-    compiled = bench.measure("compile", team_skills.compiled_in_team, bench.out, bench.data, models)
+    compiled = bench.measure(
+        "compile", team_skills.compiled_in_team, bench.out, bench.data, models, bench.options.prompts
+    )
     mined = bench.measure("mined", team_skills.mined, bench.out, bench.data, models)
     with Runtime(ModelSettings(bench.model, dtype=bench.dtype)) as runtime:
 
@@ -50,7 +52,7 @@ def main():
             return {name: answered(runtime, bench.out, way, questions, batch_sizes) for name, way in conditions.items()}
 
         controls = answers(CONTROLS, "train", TRAINING_BATCHES)
-        tested = answers(CONDITIONS, "test", TEST_BATCHES) | answers(RIVALS, "test", TEST_BATCHES[:1])
+        tested = answers(CONDITIONS, "test", TEST_BATCHES) | answers(RIVALS, "test", TEST_BATCHES[:2])
     bench.show(tables(controls, tested, compiled, mined))
 
 

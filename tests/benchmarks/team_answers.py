@@ -22,8 +22,8 @@ from agentmem_stores.sources.records import read_records
 SKILL = "word-problems"
 SYSTEM = "Solve the problem step by step, briefly. End with: The answer is N."
 REPLY_TOKENS = 320
-# Rivals that answer only the first 30 problems are timed on the very batch that the others begin with.
-TEST_BATCHES, TRAINING_BATCHES = (30, 35, 35), (15, 15)
+# Rivals that answer only the first problems are timed on the very batches that the others begin with.
+TEST_BATCHES, TRAINING_BATCHES = (15, 15, 35, 35), (15, 15)
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from tests.benchmarks.harness import agentmem
 from tests.benchmarks.skill_data import EXAMPLES
 from tests.benchmarks.team_answers import REPLY_TOKENS, SKILL, SYSTEM, problems
 
-COMPILED_ON, MINED_ON, HELD_OUT_PROMPTS = slice(100, 210), slice(300, 360), 50
+FIRST_PROMPT, TRAINING_PROMPTS, MINED_ON = 100, 60, slice(300, 360)
 
 
-def compiled_in_team(folder, data, models):
+def compiled_in_team(folder, data, models, held_out):
     """Only replies that end in the right number are trained on."""
     system = {"role": "system", "content": SYSTEM}
     records = [
         {"messages": [system, {"role": "user", "content": problem.text}], "pattern": _ends_in_answer(problem)}
-        for problem in problems(data, "train")[COMPILED_ON]
+        for problem in problems(data, "train")[FIRST_PROMPT : FIRST_PROMPT + TRAINING_PROMPTS + held_out]
     ]
     flags = ["--prompts", write_records(folder / "prompts.jsonl", records), "--max-prompts", len(records)]
-    flags += ["--held-out-prompts", HELD_OUT_PROMPTS, "--reply-tokens", 200, "--form", "compiled"]
+    flags += ["--held-out-prompts", held_out, "--reply-tokens", 200, "--form", "compiled"]
     flags += ["--steps", 30, "--team", "--team-steps", 14]
     run = agentmem("compile-skill", EXAMPLES / "team" / SKILL, "--out", folder / "lib", *flags, *models)
     return run.printed["skills"][0] | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}

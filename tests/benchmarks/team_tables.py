@@ -11,13 +11,14 @@ _COSTS = ("tokens read", "written", "seconds")
 
 def tables(controls, tested, compiled, mined):
     whole = {name: rows for name, rows in tested.items() if len(rows) == sum(TEST_BATCHES)}
-    first_batch = {name: rows[: TEST_BATCHES[0]] for name, rows in tested.items()}
+    fewest = min(map(len, tested.values()))
+    beside_rivals = {name: rows[:fewest] for name, rows in tested.items()}
     keys = ("held_out_prompts", "fidelity_before", "fidelity", "fidelity_without_role", "role_difference")
     drafts = [draft for draft in mined["skills"] + mined["rejected"] if "p" in draft]
     return [
         _against(_TEAM, controls, "training problems"),
         _against(_TEAM, whole, "test problems"),
-        _against(_OURS, first_batch, "test problems"),
+        _against(_OURS, beside_rivals, "test problems"),
         (
             (
                 "prompts",
