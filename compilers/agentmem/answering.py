@@ -32,7 +32,7 @@ class AnswerOptions(ViewOptions, DeliveryOptions):
     as_text: Annotated[bool, Flag("Put the skill in the prompt instead.")] = False
     docs: Annotated[PathLike | None, Flag("Document store to answer from.")] = None
     memorilla: Annotated[PathLike | None, Flag("Module that reads the store as soft tokens.")] = None
-    mode: Annotated[str | None, Flag("rag, soft, hybrid or full. Default: hybrid with a module.")] = None
+    mode: Annotated[str | None, Flag("rag, sentence, soft, hybrid or full. Default: hybrid with a module.")] = None
     passages: Annotated[int, Flag("Passages given as text.")] = 3
     memory_tokens: Annotated[int | None, Flag("Most tokens of passages a question.")] = None
     shortlist: Annotated[int | None, Flag("Passages the module reads; 0 is all.")] = None

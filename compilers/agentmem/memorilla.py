@@ -28,10 +28,10 @@ class BuildMemorilla(Build["ModuleResult"]):
         ModelName | None, Flag("An earlier module, or a published checkpoint: a folder or hub id.", "CHECKPOINT")
     ] = None
     min_gain: Annotated[float | None, Flag("Fail unless right documents beat wrong by this.")] = None
-    soft_tokens: Annotated[int | None, Flag("Tokens that the module writes. Default: 16.")] = None
-    variant: Annotated[str | None, Flag("slots (default), self-attention or retrieval-init.")] = None
+    soft_tokens: Annotated[int | None, Flag("Tokens that the module writes. Default: 16, or 32 for tokens.")] = None
+    variant: Annotated[str | None, Flag("tokens for prose; slots (default), self-attention or retrieval-init.")] = None
     cosine_weight: Annotated[float | None, Flag("Of the prior. Default: 30; the paper: 0.")] = None
-    shortlist: Annotated[int | None, Flag("Passages read a question; 0 is all. Default: 32.")] = None
+    shortlist: Annotated[int | None, Flag("Passages read a question; 0 is all. Default: 32, or 3 for tokens.")] = None
     warm_steps: Annotated[int | None, Flag("Steps without the model. Default: by device.")] = None
     steps: Annotated[int | None, Flag("Steps through the model. Default: by device.")] = None
     batch_size: Annotated[int | None, Flag("Questions a step; lower it if memory runs out.")] = None

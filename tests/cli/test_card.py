@@ -82,6 +82,8 @@ def test_an_agent_and_a_team(harbour, on_card, write):
 def test_documents(trained, on_card, brief):
     on_card("build-memorilla", "docs", "--out", "new.safetensors", "--qa", "qa.jsonl", *brief)
     on_card("ask", "Where?", "--docs", "docs", "--memorilla", "new.safetensors", "--max-new-tokens", 3)
+    on_card("build-memorilla", "docs", "--out", "tokens.safetensors", "--variant", "tokens", *brief)
+    on_card("ask", "Where?", "--docs", "docs", "--memorilla", "tokens.safetensors", "--max-new-tokens", 3)
 
 
 def test_facts(on_card, write, models, schooled):

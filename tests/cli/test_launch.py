@@ -87,6 +87,13 @@ def test_documents_and_their_module(launch, agentmem, trained, models, brief, se
     assert_close("module.safetensors", "two.safetensors", 1e-4)
 
 
+def test_a_selector(launch, agentmem, trained, brief):
+    build = ["build-memorilla", "docs", "--variant", "tokens", *brief]
+    launch(*build, "--out", "two.safetensors")
+    agentmem(*build, "--out", "one.safetensors")
+    assert_close("one.safetensors", "two.safetensors", 1e-3)
+
+
 def test_a_module_by_reward(launch, agentmem, models):
     paths = ["--model", models / "model", "--encoder", models / "encoder", "--dtype", "fp32"]
     build = ["build-memorilla", "--env", DOORS, *paths, "--steps", 2, "--batch-size", 3, "--held-out", 1]

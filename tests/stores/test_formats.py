@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.artifact import FORMATS, read_artifact
 from agentmem_stores.artifact_kinds import ARTIFACT_KINDS, load_function
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.writing import forget
 from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.sources.questions import Question
 
 STORED = Path(__file__).parents[1] / "formats"
 
@@ -60,7 +63,7 @@ def test_a_stored_skill_library(agentmem, tmp_path, version):
     assert agentmem("compile-skill", "lib/sources/zebra", "--out", "lib", "--check", *expected["flags"]).code == 0
 
 
-@pytest.mark.parametrize("version", range(1, max(FORMATS[k] for k in ("document-store", "vectors", "memorilla")) + 1))
+@pytest.mark.parametrize("version", range(1, max(FORMATS[k] for k in ("document-store", "vectors")) + 1))
 def test_a_stored_document_store_and_module(agentmem, tmp_path, version):
     shutil.copytree(STORED / f"documents-{version}", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
@@ -78,6 +81,24 @@ def test_a_stored_document_store_and_module(agentmem, tmp_path, version):
     assert (again["unchanged"], again["updated"], again["encoded"]) == (3, 1, 0)  # a newer reader reads the file again
     assert agentmem("encode-docs", "-", "--out", "store", *models, stdin="More.").json["added"] == 1
     assert agentmem("forget", "store", "zebra", "--json").json["removed"] == 1
+
+
+def test_a_stored_selector(agentmem, tmp_path):
+    for sample in ("documents-1", "memorilla-2"):
+        shutil.copytree(STORED / sample, tmp_path, dirs_exist_ok=True)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    models = ["--model", STORED / "skill-1/model", "--encoder", "encoder", "--dtype", "fp32", "--json"]
+    verdict = agentmem("verify", "module.safetensors", *models).json
+    assert (verdict["ok"], verdict["warnings"]) == (True, [])
+    settings = AgentSettings(
+        docs=Path("store"),
+        memorilla=Path("module.safetensors"),
+        models=ModelSettings(str(STORED / "skill-1/model"), encoder="encoder", dtype="fp32"),
+    )
+    with open_agent(settings) as agent:
+        (recall,) = agent.memories[0].recall([Question.of(expected["question"], "1")])
+    assert [passage.id for passage in recall.attended] == expected["sources"]
+    assert recall.soft_tokens[:, 0].tolist() == pytest.approx(expected["first_values"], abs=1e-4)
 
 
 @pytest.mark.parametrize("version", range(1, max(FORMATS["guideline-store"], FORMATS["guideline-index"]) + 1))

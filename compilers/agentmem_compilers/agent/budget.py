@@ -68,7 +68,7 @@ class Budget:
         if not limits:
             return parts
         frames = [text for part in parts for text in part.soft_frame or ()]
-        frames += [framed("")] * any(part.context for part in parts)
+        frames += [framed("")] * any(part.context or part.soft_as_context for part in parts)
         remaining = min(limits) - sum(map(self.count, frames)) - _SEAM_TOKENS * len(active)
         wanted = {index: parts[index].tokens(self.count) for index in active}
         if sum(wanted.values()) <= max(remaining, 0):

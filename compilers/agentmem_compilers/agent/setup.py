@@ -35,7 +35,7 @@ from agentmem_stores.skill_library import open_library
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.tools.definitions import AUTO, Toolset
 
-_AS_TEXT = ("rag", "passage", "full")
+_AS_TEXT = ("rag", "passage", "sentence", "full")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from agentmem_compilers.memorilla.shape import LAYOUTS, Usage
 from agentmem_compilers.models.decoder import Decoder, Prompt
 from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.retriever import Retriever
-from agentmem_compilers.progress import Note, Step
+from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Passage, View
@@ -69,7 +69,7 @@ def prepare_dataset(
                 questions, max_documents, [View(example.question.scope) for example in batch]
             )
             for example, question, shortlist in zip(batch, questions, shortlists, strict=True):
-                found = _gold_passages(example, question, store) + ([] if example.kind == "restated" else shortlist)
+                found = gold_passages(example, question, store) + ([] if example.kind == "restated" else shortlist)
                 if not (passages := list({passage.hash: passage for passage in found}.values())[:max_documents]):
                     raise InputError(f"question {example.question.id} has no documents left in {store.path}")
                 if unseen := [passage for passage in passages if passage.hash not in rows]:
@@ -77,7 +77,7 @@ def prepare_dataset(
                     table.append(store.vectors(unseen))
                 request = Request.of(example.question.messages)
                 request = replace(request, soft_tokens=(placeholders,), soft_frame=LAYOUTS[usage.layout])
-                prompt, reply, was_cut = _prompt_and_reply(decoder, request, example.question, answer_tokens)
+                prompt, reply, was_cut = prompt_and_reply(decoder, request, example.question, answer_tokens)
                 cut_count += was_cut and example.kind != "restated"
                 documents = torch.tensor([rows[passage.hash] for passage in passages])
                 answer_in_sentence = decoder.chat.encode_text(" " + example.question.answers[0])[:slots]
@@ -87,14 +87,16 @@ def prepare_dataset(
                     )
                 )
         progress(Step("finding each question's documents", len(encoded), len(examples)))
-    if cut_count:
-        progress(
-            Note(f"{cut_count} answer(s) were cut at --answer-tokens {answer_tokens} or the context", warning=True)
-        )
+    report_cut_answers(cut_count, answer_tokens, progress)
     return Dataset(encoded, torch.from_numpy(np.concatenate(table)).to(decoder.device))
 
 
-def _gold_passages(example: Example, question: Array, store: Collection) -> list[Passage]:
+def report_cut_answers(count: int, answer_tokens: int, progress: Progress) -> None:
+    if count:
+        progress(Note(f"{count} answer(s) were cut at --answer-tokens {answer_tokens} or the context", warning=True))
+
+
+def gold_passages(example: Example, question: Array, store: Collection) -> list[Passage]:
     """One chunk of each document that the question names: the nearest, preferring those that contain the answer."""
     if example.passage:
         return store.passages([example.passage.key])
@@ -106,7 +108,7 @@ def _gold_passages(example: Example, question: Array, store: Collection) -> list
     return gold
 
 
-def _prompt_and_reply(
+def prompt_and_reply(
     decoder: Decoder, request: Request, question: Question, max_tokens: int
 ) -> tuple[Prompt, list[int], bool]:
     """Also returns whether the reply was cut.

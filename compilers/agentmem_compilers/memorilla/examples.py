@@ -21,7 +21,7 @@ from agentmem_stores.sources.records import Records, read_records
 _HELD_OUT_SHARE = 0.2
 _PASSAGES_PER_WRITTEN_QUESTION, _MIN_PASSAGES, _BLANKS_PER_PASSAGE = 16, 64, 2
 _WRITTEN_TOKENS, _SENTENCE_CHARACTERS = 40, 400
-_SENTENCE_END = re.compile(r"(?<=[^\W\dA-Z]{2}[.!?])\s+|(?<=\d[.!?])\s+|(?<=\u3002)|\n+")
+SENTENCE_END = re.compile(r"(?<=[^\W\dA-Z]{2}[.!?])\s+|(?<=\d[.!?])\s+|(?<=\u3002)|\n+")
 _NAME_OR_NUMBER = re.compile(r"(?<=[^\s.:] )(?:[A-Z]\w+(?: (?:of )?[A-Z]\w+)*|\d(?:[\d,.:]*\d)?)\b")
 _QUESTION_SYSTEM = "Write one question that the sentence answers, then the answer in a few of the sentence's own words."
 _QUESTION_SHOTS = (
@@ -167,7 +167,7 @@ def _restating_example(passage: Passage) -> Example:
 
 
 def _sentences(passage: Passage) -> list[str]:
-    sentences = [part.strip()[:_SENTENCE_CHARACTERS] for part in _SENTENCE_END.split(passage.text) if part.strip()]
+    sentences = [part.strip()[:_SENTENCE_CHARACTERS] for part in SENTENCE_END.split(passage.text) if part.strip()]
     return [sentence for sentence in sentences if len(sentence.split()) > 3] or sentences
 
 

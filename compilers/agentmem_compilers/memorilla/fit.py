@@ -3,16 +3,17 @@
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from agentmem_compilers.memorilla.dataset import Dataset, EncodedExample
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.settings import Recipe
-from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.decoder import Decoder, Prompt
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.training import TrainingPlan, train
@@ -20,6 +21,19 @@ from agentmem_compilers.progress import Progress
 
 _WARM_BATCH, _WARM_DOCUMENTS, _WARM_RATE, _WARM_RATE_WIDTH = 32, 8, 1e-3, 384
 _RESTATE_EVERY = 8
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of training. With no `parameters`, it trains all of the module's."""
+
+    label: str
+    steps: int
+    rate: float
+    loss_of_batch: Callable[[int], Tensor]
+    parameters: Sequence[Tensor] = ()
 
 
 def warm_loss(module: Memorilla, decoder: Decoder, dataset: Dataset, batch: Sequence[EncodedExample]) -> Tensor:
@@ -37,16 +51,19 @@ def answer_loss(module: Memorilla, decoder: Decoder, dataset: Dataset, batch: Se
     """The mean cross-entropy of the answers and their end-of-turn tokens."""
     soft_tokens = module(*dataset.inputs(batch)).soft_tokens.to(decoder.dtype)
     # Every process runs the module on the whole batch, so that dropout is the same as in a single process.
-    rows, share = local_shard([*zip(batch, soft_tokens, strict=True)], lambda row: len(row[0].reply))
+    prompts = [replace(example.prompt, soft_tokens=soft) for example, soft in zip(batch, soft_tokens, strict=True)]
+    return reply_loss(decoder, prompts, [example.reply for example in batch])
+
+
+def reply_loss(decoder: Decoder, prompts: Sequence[Prompt], replies: Sequence[list[int]]) -> Tensor:
+    """The mean cross-entropy of the replies' tokens, for this process's share of the batch."""
+    rows, share = local_shard([*zip(prompts, replies, strict=True)], lambda row: len(row[1]))
     if not rows:
         return torch.zeros(())
-    prompts = [
-        replace(example.prompt, tokens=example.prompt.tokens + example.reply[:-1], soft_tokens=soft)
-        for example, soft in rows
-    ]
-    hidden, _ = decoder.prefill(prompts)  # [B, T, D], right-aligned
-    replies, mask = decoder.pad([example.reply for example, _ in rows], "left")
-    return share * functional.cross_entropy(decoder.logits(hidden[:, -mask.shape[1] :][mask]), replies[mask])
+    answered = [replace(prompt, tokens=prompt.tokens + reply[:-1]) for prompt, reply in rows]
+    hidden, _ = decoder.prefill(answered)  # [B, T, D], right-aligned
+    targets, mask = decoder.pad([reply for _, reply in rows], "left")
+    return share * functional.cross_entropy(decoder.logits(hidden[:, -mask.shape[1] :][mask]), targets[mask])
 
 
 @in_every_process
@@ -59,30 +76,36 @@ def fit_module(
     written = [example for example in questions if example.kind == "written"] or questions
 
     def warm_batch(number: int) -> Tensor:
-        return warm_loss(module, decoder, dataset, _sample_batch(questions, number, _WARM_BATCH, recipe.seed))
+        return warm_loss(module, decoder, dataset, sample_batch(questions, number, _WARM_BATCH, recipe.seed))
 
     def answer_batch(number: int) -> Tensor:
         # Restating examples get batches of their own, since a batch is padded to its longest reply.
         # Model-written questions are few, so a third of the other batches hold only those.
         pool = restated if number % _RESTATE_EVERY == _RESTATE_EVERY - 1 else questions if number % 3 else written
-        return answer_loss(module, decoder, dataset, _sample_batch(pool, number, recipe.batch_size, recipe.seed + 1))
+        return answer_loss(module, decoder, dataset, sample_batch(pool, number, recipe.batch_size, recipe.seed + 1))
 
     warm_rate = _WARM_RATE * min(1, _WARM_RATE_WIDTH / module.shape.encoder_width)
     stages = [
-        ("warm start", recipe.warm_steps, warm_rate, warm_batch),
-        ("training", recipe.steps, recipe.learning_rate, answer_batch),
+        Stage("warm start", recipe.warm_steps, warm_rate, warm_batch),
+        Stage("training", recipe.steps, recipe.learning_rate, answer_batch),
     ]
-    module.train().requires_grad_(True)
+    run_stages(module, decoder, stages, recipe.seed, key, progress)
+
+
+def run_stages(
+    module: nn.Module, decoder: Decoder, stages: Sequence[Stage], seed: int, key: str, progress: Progress
+) -> None:
+    module.train()
     with out_of_memory_advice("lower --batch-size, --shortlist or --answer-tokens"), _forked_rng(decoder.device):
-        for stage_key, (label, steps, rate, loss) in zip(checkpoint_keys(key), stages, strict=True):
-            if steps:
-                optimizer = torch.optim.AdamW(module.parameters(), rate, weight_decay=0.01, fused=True)
-                plan = TrainingPlan(stage_key, label, steps)
+        for stage_key, stage in zip(checkpoint_keys(key), stages, strict=True):
+            if stage.steps:
+                module.requires_grad_(False)
+                parameters = [parameter.requires_grad_(True) for parameter in stage.parameters or module.parameters()]
                 train(
                     module,
-                    optimizer,
-                    _seeded(loss, recipe.seed, decoder.device),
-                    plan,
+                    torch.optim.AdamW(parameters, stage.rate, weight_decay=0.01, fused=True),
+                    _seeded(stage.loss_of_batch, seed, decoder.device),
+                    TrainingPlan(stage_key, stage.label, stage.steps),
                     progress,
                     frozen=decoder.model,
                     dtype=decoder.dtype,
@@ -94,7 +117,7 @@ def checkpoint_keys(key: str) -> tuple[str, str]:
     return f"{key}-warm", f"{key}-answers"
 
 
-def _sample_batch(examples: Sequence[EncodedExample], number: int, size: int, seed: int) -> list[EncodedExample]:
+def sample_batch(examples: Sequence[T], number: int, size: int, seed: int) -> list[T]:
     return random.Random(f"{seed}:{number}").sample(examples, min(size, len(examples)))
 
 

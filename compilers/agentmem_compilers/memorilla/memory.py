@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from agentmem_compilers.documents.passages import Context, as_context
 from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, Chooser
 from agentmem_compilers.memorilla.recall import ModuleHandle, PassageFinder, Recall
-from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile
+from agentmem_compilers.memorilla.settings import require_selector_shortlist
+from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile, SelectorShape
 from agentmem_compilers.models.memory import Baselines, Contribution, Request, with_context
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.progress import Note
@@ -20,18 +21,25 @@ from agentmem_stores.sources.questions import Question
 
 if TYPE_CHECKING:
     from agentmem_compilers.memorilla.soft import SoftReader
+    from agentmem_compilers.memorilla.tokens.reader import TokenReader
 
 _QUESTION_BATCH, _REPLY_SHARE, _SEAM_TOKENS = 64, 4, 4
 
 
 @dataclass(frozen=True)
 class DocumentMemory(PassageFinder):
-    """Passages are cut so that `reply_tokens` of the model's context stay free for the reply."""
+    """Passages are cut so that `reply_tokens` of the model's context stay free for the reply.
+
+    A baseline's text is also cut to `baseline_tokens`. That is what it is for, so it gives no warning.
+    """
 
     reply_tokens: int = 0
+    baseline_tokens: int | None = None
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
         runtime = self.retriever.runtime
+        if self.module and self.module.selector:
+            require_selector_shortlist(self.settings.shortlist)
         self.retriever.check(self._views(questions) if questions is not None else [self.view])
         runtime.files("encoder")
         if runtime.settings.is_local:
@@ -47,7 +55,7 @@ class DocumentMemory(PassageFinder):
             batch = slice(start, start + _QUESTION_BATCH)
             for request, recall in zip(requests[batch], self.recall(questions[batch]), strict=True):
                 contributions.append(self._contribution(request, recall))
-        if cut_count := sum(contribution.was_cut for contribution in contributions):
+        if cut_count := sum(part.was_cut for part in contributions if not self.baseline_tokens):
             limit = "--memory-tokens or the model's context" if self.settings.memory_tokens else "the model's context"
             self.retriever.runtime.progress(
                 Note(f"the passages of {cut_count} question(s) were cut to fit {limit}", True)
@@ -61,8 +69,15 @@ class DocumentMemory(PassageFinder):
         """One baseline for each mode. The oracle picks among the same modes as the chooser."""
         modes = ["rag", "passage", "soft", "hybrid"] if self.module else ["rag"]
         memories: dict[str, DocumentMemory | None] = {mode: replace(self, mode=mode) for mode in modes}
+        memories |= self.selector_rivals()
         memories["full"] = replace(self, mode="full") if self._whole_store_fits(questions) else None
         return Baselines(memories, CHOOSER_MODES if self.module else ())
+
+    def selector_rivals(self) -> dict[str, DocumentMemory]:
+        """A selector is compared with the best sentence, in as many tokens as it has soft ones."""
+        if not (selector := self.module and self.module.selector):
+            return {}
+        return {"sentence": replace(self, mode="sentence", baseline_tokens=selector.slots)}
 
     def _contribution(self, request: Request, recall: Recall) -> Contribution:
         mode, soft_tokens = self.mode, recall.soft_tokens
@@ -96,6 +111,7 @@ class DocumentMemory(PassageFinder):
             context=context.text if context else "",
             soft_tokens=recall.soft_tokens if is_soft else None,
             soft_frame=LAYOUTS[self.module.usage.layout] if self.module and is_soft else None,
+            soft_as_context=bool(self.module and self.module.selector) and is_soft,
             sources=tuple(dict.fromkeys(passage.id for passage in used)),
             labels={"mode": mode, "citations": [passage.source for passage in used]},
             kind="documents",
@@ -119,7 +135,7 @@ class DocumentMemory(PassageFinder):
 
     def _budget(self, request: Request, soft_tokens: int) -> int | None:
         """The most tokens that passages may take in this request, or None if no limit is known."""
-        runtime, limit = self.retriever.runtime, self.settings.memory_tokens
+        runtime, limit = self.retriever.runtime, self.baseline_tokens or self.settings.memory_tokens
         if not runtime.settings.is_local:
             return limit
         decoder = runtime.decoder
@@ -153,12 +169,12 @@ def open_module(file: ModuleFile, retriever: Retriever) -> ModuleHandle:
         runtime.progress(Note(f"{path} {cause} trained on scoped documents, and can tell them to any scope", True))
 
     @cache
-    def reader() -> SoftReader:
-        from agentmem_compilers.memorilla.soft import SoftReader
-        from agentmem_compilers.memorilla.weights import load_module
+    def reader() -> SoftReader | TokenReader:
+        from agentmem_compilers.memorilla.weights import load_module, reader_of
 
         if (width := runtime.decoder.width) != file.shape.model_width:
             raise ArtifactError(f"{path} writes tokens of width {file.shape.model_width}, but the model's is {width}")
-        return SoftReader(load_module(file), runtime.decoder)
+        return reader_of(load_module(file), runtime.decoder)
 
-    return ModuleHandle(reader, file.usage, Chooser.stored(file.artifact.tensors))
+    selector = file.shape if isinstance(file.shape, SelectorShape) else None
+    return ModuleHandle(reader, file.usage, Chooser.stored(file.artifact.tensors), selector)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentmem_compilers.memorilla.examples import read_qa
-from agentmem_compilers.memorilla.settings import ModuleSettings
-from agentmem_compilers.memorilla.shape import ModuleFile, read_module
+from agentmem_compilers.memorilla.settings import ModuleSettings, require_selector_shortlist
+from agentmem_compilers.memorilla.shape import ModuleFile, SelectorShape, read_module
 from agentmem_compilers.models.locate import require_same_model
 from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.progress import Note, Progress
@@ -66,6 +66,10 @@ def plan_module(settings: ModuleSettings, store: Collection, progress: Progress)
             plan.published, files = path, [file for file in (path, path.with_name(_CONFIG)) if file.exists()]
         plan.read += files
         start = [_file_hash(file) for file in files]
+    if settings.variant == "tokens" or (plan.earlier and isinstance(plan.earlier.shape, SelectorShape)):
+        require_selector_shortlist(settings.shortlist)
+        if settings.cosine_weight is not None:
+            raise InputError("a module of --variant tokens has no cosine prior; drop --cosine-weight")
     scoping = _limit_to_shared(plan, store, progress)
     questions = [
         ([message.record() for message in question.messages], question.answers, question.doc_ids, question.scope)

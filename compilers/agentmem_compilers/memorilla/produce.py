@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from agentmem_compilers.memorilla.dataset import prepare_dataset
 from agentmem_compilers.memorilla.examples import given_examples, synthetic_examples
@@ -17,9 +18,11 @@ from agentmem_compilers.memorilla.plan import Plan
 from agentmem_compilers.memorilla.quality import measure
 from agentmem_compilers.memorilla.recall import ModuleHandle
 from agentmem_compilers.memorilla.settings import Recipe
-from agentmem_compilers.memorilla.shape import KIND, Shape, Usage
-from agentmem_compilers.memorilla.soft import SoftReader
-from agentmem_compilers.memorilla.weights import load_module, load_published
+from agentmem_compilers.memorilla.shape import KIND, SELECTOR_FORMAT, SLOTS_FORMAT, SelectorShape, Shape, Usage
+from agentmem_compilers.memorilla.tokens.dataset import prepare_spans
+from agentmem_compilers.memorilla.tokens.fit import fit_selector
+from agentmem_compilers.memorilla.tokens.selector import Selector
+from agentmem_compilers.memorilla.weights import load_module, load_published, reader_of
 from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import ROLES, Runtime
@@ -30,6 +33,7 @@ from agentmem_stores.hashing import content_hash
 
 # The published modules read every document, with no retrieval. A shortlist this long keeps that in all but huge stores.
 PUBLISHED_USAGE = Usage("system", shortlist=4096, query_prompted=False, document_prompt="")
+_CLOSING = "\n\n"
 
 
 def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
@@ -40,18 +44,7 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
     retriever.load()
     recipe = _recipe(plan, decoder)
     if module is None or usage is None:
-        variant = {
-            "document_layers": int(recipe.variant == "self-attention"),
-            "retrieval_init": recipe.variant == "retrieval-init",
-        }
-        module = new_module(
-            store.space.width,
-            decoder,
-            recipe.seed,
-            slots=recipe.soft_tokens,
-            cosine_weight=recipe.cosine_weight,
-            **variant,
-        )
+        module = _untrained(store.space.width, decoder, recipe)
         usage = Usage("question", recipe.shortlist, True, store.space.document_prompt)
     if module.shape.model_width != decoder.width:
         widths = f"{module.shape.model_width}, but {decoder.identity.name} has {decoder.width}"
@@ -63,15 +56,19 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
         examples = given_examples(plan.questions, recipe, trains=trains)
     else:
         examples = synthetic_examples(store, plan.view, runtime.writer, recipe, runtime.progress, trains=trains)
+    if isinstance(module, Selector):  # a few tokens cannot restate a passage
+        examples = replace(examples, training=[example for example in examples.training if example.kind != "restated"])
     key = content_hash(plan.inputs, decoder.cache_key, asdict(recipe), asdict(module.shape))
-    if trains:
+    if trains and isinstance(module, Selector):
+        spans = prepare_spans(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
+        fit_selector(module, decoder, spans, recipe, key, runtime.progress)
+    elif trains and isinstance(module, Memorilla):
         dataset = prepare_dataset(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
         fit_module(module, decoder, dataset, recipe, key, runtime.progress)
 
-    reader = SoftReader(module, decoder)
-    memory = DocumentMemory(
-        retriever, ModuleHandle(lambda: reader, usage, None), "soft", reply_tokens=recipe.answer_tokens
-    )
+    reader, selector = reader_of(module, decoder), module.shape if isinstance(module, Selector) else None
+    handle = ModuleHandle(lambda: reader, usage, None, selector)
+    memory = DocumentMemory(retriever, handle, "soft", reply_tokens=recipe.answer_tokens)
     report, chooser = measure(
         memory, examples.held_out, Decoding(recipe.answer_tokens, batch_size=4 * recipe.batch_size)
     )
@@ -83,10 +80,11 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
         "report": report | {"trained_on": Counter(example.kind for example in examples.training) if trains else {}},
     }
     fields["report"]["scoped_data"] = plan.holds_scoped_data
-    return encode_artifact(KIND, fields, tensors | (chooser.tensors() if chooser else {})), checkpoint_keys(key)
+    tensors |= chooser.tensors() if chooser else {}
+    return encode_artifact(KIND, fields, tensors, SELECTOR_FORMAT if selector else SLOTS_FORMAT), checkpoint_keys(key)
 
 
-def module_fields(module: Memorilla, usage: Usage, runtime: Runtime, out: Path) -> dict[str, Any]:
+def module_fields(module: Memorilla | Selector, usage: Usage, runtime: Runtime, out: Path) -> dict[str, Any]:
     """The manifest fields that every module has, however it was trained."""
     return {
         **{role: vars(runtime.files(role).identity) for role in ROLES},
@@ -100,7 +98,7 @@ def module_fields(module: Memorilla, usage: Usage, runtime: Runtime, out: Path) 
 _IN_SHAPE_OR_USAGE = ("soft_tokens", "variant", "cosine_weight", "shortlist")
 
 
-def _starting_module(plan: Plan, retriever: Retriever) -> tuple[Memorilla | None, Usage | None]:
+def _starting_module(plan: Plan, retriever: Retriever) -> tuple[Memorilla | Selector | None, Usage | None]:
     """The module of --from, with the settings that the user changed."""
     settings = plan.settings
     if plan.earlier:
@@ -110,7 +108,7 @@ def _starting_module(plan: Plan, retriever: Retriever) -> tuple[Memorilla | None
     else:
         return None, None
     usage.require_store(retriever.collection, module.shape, f"--from {settings.start}")
-    if settings.cosine_weight is not None:
+    if settings.cosine_weight is not None and isinstance(module, Memorilla):
         module.shape = replace(module.shape, cosine_weight=settings.cosine_weight)
     return module, usage if settings.shortlist is None else replace(usage, shortlist=settings.shortlist)
 
@@ -121,24 +119,54 @@ def _recipe(plan: Plan, decoder: Decoder) -> Recipe:
     There is no warm start, which would undo the earlier stage. Published weights are trained only if there is --qa.
     """
     settings = plan.settings
-    recipe = settings.recipe(decoder.device.type == "cuda")
+    from_selector = plan.earlier is not None and isinstance(plan.earlier.shape, SelectorShape)
+    recipe = settings.recipe(decoder.device.type == "cuda", from_selector=from_selector)
     if settings.start and settings.warm_steps is None:
         recipe = replace(recipe, warm_steps=0)
     return replace(recipe, steps=0) if plan.published and not plan.questions and settings.steps is None else recipe
 
 
-def new_module(encoder_width: int, decoder: Decoder, seed: int, **shape_fields: Any) -> Memorilla:
-    sampled_embeddings = decoder.embeddings(
-        torch.arange(0, decoder.embeddings.num_embeddings, 16, device=decoder.device)
-    )
-    shape = Shape(
+def _untrained(encoder_width: int, decoder: Decoder, recipe: Recipe) -> Memorilla | Selector:
+    if recipe.variant == "tokens":
+        return new_selector(encoder_width, decoder, recipe.seed, recipe.soft_tokens)
+    return new_module(
         encoder_width,
-        decoder.width,
-        heads=math.gcd(8, encoder_width),
-        **shape_fields,
-        # Soft tokens start at the scale of the input embeddings, so that one learning rate suits every model.
-        output_scale=float(f"{sampled_embeddings.float().square().mean().sqrt():.2g}"),
+        decoder,
+        recipe.seed,
+        slots=recipe.soft_tokens,
+        cosine_weight=recipe.cosine_weight,
+        document_layers=int(recipe.variant == "self-attention"),
+        retrieval_init=recipe.variant == "retrieval-init",
     )
+
+
+def new_module(encoder_width: int, decoder: Decoder, seed: int, **shape_fields: Any) -> Memorilla:
+    heads = math.gcd(8, encoder_width)
+    shape = Shape(encoder_width, decoder.width, heads=heads, **shape_fields, output_scale=_embedding_scale(decoder))
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         return Memorilla(shape)
+
+
+@torch.no_grad()
+def new_selector(encoder_width: int, decoder: Decoder, seed: int, slots: int) -> Selector:
+    """The closing tokens start as a blank line, which changes little."""
+    closing = torch.tensor(decoder.chat.encode_text(_CLOSING)[: slots // 4], dtype=torch.long, device=decoder.device)
+    shape = SelectorShape(encoder_width, decoder.width, slots, len(closing), output_scale=_embedding_scale(decoder))
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        selector = Selector(shape)
+    selector.closing.copy_(decoder.embeddings(closing) / shape.output_scale)
+    selector.get_buffer("mean_embedding").copy_(_sampled_embeddings(decoder).mean(dim=0))
+    return selector
+
+
+def _embedding_scale(decoder: Decoder) -> float:
+    """Soft tokens are learned at the scale of the input embeddings, so that one learning rate suits every model."""
+    return float(f"{_sampled_embeddings(decoder).square().mean().sqrt():.2g}")
+
+
+def _sampled_embeddings(decoder: Decoder) -> Tensor:
+    tokens = torch.arange(0, decoder.embeddings.num_embeddings, 16, device=decoder.device)
+    embeddings: Tensor = decoder.embeddings(tokens)
+    return embeddings.float()

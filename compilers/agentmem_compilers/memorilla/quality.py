@@ -24,7 +24,7 @@ def measure(
 ) -> tuple[dict[str, Any], Chooser | None]:
     """The report, and a chooser if there are enough questions to fit one."""
     memories = {"soft": replace(memory, mode="soft"), "wrong": replace(memory, mode="soft", wrong=True)}
-    memories |= {mode: replace(memory, mode=mode) for mode in CHOOSER_MODES[1:]}
+    memories |= {mode: replace(memory, mode=mode) for mode in CHOOSER_MODES[1:]} | memory.selector_rivals()
     correct = {name: _correct(variant, questions, decoding, f"held-out: {name}") for name, variant in memories.items()}
     helped, hurt = int((correct["soft"] & ~correct["wrong"]).sum()), int((correct["wrong"] & ~correct["soft"]).sum())
     report = {

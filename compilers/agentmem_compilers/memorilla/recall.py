@@ -5,11 +5,13 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, Chooser, features
+from agentmem_compilers.memorilla.sentence import best_sentence
 from agentmem_compilers.memorilla.settings import DocumentSettings
-from agentmem_compilers.memorilla.shape import Usage
+from agentmem_compilers.memorilla.shape import SelectorShape, Usage
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import Hit
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from agentmem_compilers.memorilla.soft import SoftReader
+    from agentmem_compilers.memorilla.tokens.reader import TokenReader
 
 _DECOY = Passage(-1, -1, "decoy", "(decoy)", "", "", "(decoy)", "High water comes twice a day, and later each day.", 12)
 _CITED_SHARE = 0.25  # a passage is cited if it gets this fraction of the top passage's attention
@@ -29,11 +32,12 @@ _CITED_SHARE = 0.25  # a passage is cited if it gets this fraction of the top pa
 
 @dataclass(frozen=True)
 class ModuleHandle:
-    """A trained module. `reader` loads its weights on the first call."""
+    """A trained module. `reader` loads its weights on the first call. Only the `tokens` variant has a `selector`."""
 
-    reader: Callable[[], SoftReader]
+    reader: Callable[[], SoftReader | TokenReader]
     usage: Usage
     chooser: Chooser | None
+    selector: SelectorShape | None = None
 
 
 @dataclass
@@ -69,22 +73,32 @@ class PassageFinder:
                 everything = {view: collection.passages(collection.keys(view)) for view in set(views)}
             return [Recall(passages=everything[view]) for view in views]
         vectors = self.retriever.embed(texts)
+        selects_tokens = bool(self.module and self.module.selector)
         with collection.reading():
-            if self.mode != "soft" or self.wrong:
-                found = self.retriever.search(
-                    texts, max(self.settings.passages, len(CHOOSER_MODES)), views, vectors=vectors
-                )
+            if self.mode != "soft" or self.wrong or selects_tokens:
+                count = max(self.settings.passages, len(CHOOSER_MODES), self._shortlist_size * selects_tokens)
+                found = self.retriever.search(texts, count, views, vectors=vectors)
                 recalls = [Recall(hits, [hit.passage for hit in hits[: self.settings.passages]]) for hits in found]
             wrong_passages = self._wrong_passages(questions, views, recalls) if self.wrong else None
             if self.module and self.mode in ("soft", "hybrid"):
-                vectors = vectors if self.module.usage.query_prompted else self.retriever.embed(texts, prompted=False)
-                shortlists = self._shortlists(vectors, views)
-                self._read(vectors, shortlists, recalls)
+                if selects_tokens:
+                    shortlists = [[hit.passage for hit in recall.hits[: self._shortlist_size]] for recall in recalls]
+                    read = partial(self._select, texts)
+                else:
+                    prompted = self.module.usage.query_prompted
+                    vectors = vectors if prompted else self.retriever.embed(texts, prompted=False)
+                    shortlists, read = self._shortlists(vectors, views), partial(self._read, vectors)
+                read(shortlists, recalls)
                 if wrong_passages:  # the right documents' features are kept, so that the chooser picks the same mode
-                    swapped = [wrong[: len(right)] for wrong, right in zip(wrong_passages, shortlists, strict=True)]
-                    self._read(vectors, swapped, recalls)
+                    read(
+                        [wrong[: len(right)] for wrong, right in zip(wrong_passages, shortlists, strict=True)], recalls
+                    )
         for recall, wrong in zip(recalls, wrong_passages or (), strict=False):
             recall.passages = wrong[: len(recall.passages)]
+        if self.mode == "sentence":
+            for text, vector, recall in zip(texts, vectors, recalls, strict=True):
+                scored = [*zip(recall.passages, (hit.score for hit in recall.hits), strict=False)]
+                recall.passages = [best_sentence(self.retriever, text, vector, scored)] if scored else []
         return recalls
 
     def _views(self, questions: Sequence[Question]) -> list[View]:
@@ -104,10 +118,10 @@ class PassageFinder:
 
     def _read(self, vectors: Array, shortlists: Sequence[Sequence[Passage]], recalls: Sequence[Recall]) -> None:
         """Run the module on each shortlist, and fill in the soft tokens, citations and features of `recalls`."""
-        assert self.module is not None
         if not (rows := [row for row, shortlist in enumerate(shortlists) if shortlist]):
             return
-        reader, nonempty = self.module.reader(), [shortlists[row] for row in rows]
+        assert self.module is not None
+        reader, nonempty = cast("SoftReader", self.module.reader()), [shortlists[row] for row in rows]
         distinct = {id(shortlist): shortlist for shortlist in nonempty}  # questions may share one list of all passages
         documents = {key: self._vectors(shortlist) for key, shortlist in distinct.items()}
         outputs = reader.read(
@@ -117,12 +131,29 @@ class PassageFinder:
         )
         for row, shortlist, (soft_tokens, shares) in zip(rows, nonempty, outputs, strict=True):
             recall = recalls[row]
-            ranked = sorted(range(len(shortlist)), key=lambda i: -shares[i])[: self.settings.passages]
-            recall.soft_tokens = soft_tokens
-            recall.attended = [shortlist[i] for i in ranked if shares[i] >= _CITED_SHARE * shares[ranked[0]]]
+            recall.soft_tokens, recall.attended = soft_tokens, self._cited(shortlist, shares)
             if self.mode == "hybrid" and not recall.features:
                 grounding = reader.grounding(soft_tokens, recall.hits[0].passage.text)
                 recall.features = features(recall.hits[: len(CHOOSER_MODES)], shares, grounding)
+
+    def _select(self, texts: Sequence[str], shortlists: Sequence[Sequence[Passage]], recalls: Sequence[Recall]) -> None:
+        """The same with a selector. Wrong passages get the scores of the right ones, so only their text differs."""
+        if not (rows := [row for row, shortlist in enumerate(shortlists) if shortlist]):
+            return
+        assert self.module is not None
+        readings = cast("TokenReader", self.module.reader()).read(
+            [texts[row] for row in rows],
+            [[passage.text for passage in shortlists[row]] for row in rows],
+            [[hit.score for hit in recalls[row].hits[: len(shortlists[row])]] for row in rows],
+        )
+        for row, reading in zip(rows, readings, strict=True):
+            recall, hits = recalls[row], recalls[row].hits[: len(CHOOSER_MODES)]
+            recall.soft_tokens, recall.attended = reading.soft_tokens, self._cited(shortlists[row], reading.shares)
+            recall.features = recall.features or features(hits, reading.shares, reading.confidence)
+
+    def _cited(self, shortlist: Sequence[Passage], shares: Sequence[float]) -> list[Passage]:
+        ranked = sorted(range(len(shortlist)), key=lambda i: -shares[i])[: self.settings.passages]
+        return [shortlist[i] for i in ranked if shares[i] >= _CITED_SHARE * shares[ranked[0]]]
 
     def _vectors(self, passages: Sequence[Passage]) -> Array:
         collection = self.retriever.collection

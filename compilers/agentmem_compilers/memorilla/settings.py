@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from agentmem_compilers.memorilla.chooser import DEFAULT_TOKEN_PRICE
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
 
-MODES = ("rag", "soft", "hybrid", "full")
-VARIANTS = ("slots", "self-attention", "retrieval-init")
-_MAX_SHORTLIST = 1_000_000
+MODES = ("rag", "soft", "hybrid", "full", "sentence")
+VARIANTS = ("slots", "self-attention", "retrieval-init", "tokens")
+_MAX_SHORTLIST, _MAX_SELECTED_PASSAGES = 1_000_000, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,13 @@ _GPU_RECIPE = Recipe(
     steps=1000, warm_steps=2000, batch_size=16, held_out=512, written_questions=4096, answer_tokens=128
 )
 _SMALL_RECIPE = Recipe(steps=150, warm_steps=600, batch_size=8, held_out=128, written_questions=256, answer_tokens=32)
+_SELECTOR_DEFAULTS = {"variant": "tokens", "shortlist": 3, "soft_tokens": 32, "learning_rate": 5e-3}
+_SMALL_SELECTOR_DEFAULTS = {"steps": 60, "held_out": 64}
+
+
+def require_selector_shortlist(shortlist: int | None) -> None:
+    """A selector reads every token of its passages, so it cannot take a whole store."""
+    require_range("with a module of --variant tokens, --shortlist", shortlist, 1, _MAX_SELECTED_PASSAGES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,5 +123,9 @@ class ModuleSettings:
         """
         return {name: value for name in vars(_SMALL_RECIPE) if (value := getattr(self, name)) is not None}
 
-    def recipe(self, on_gpu: bool) -> Recipe:
-        return replace(_GPU_RECIPE if on_gpu else _SMALL_RECIPE, **self.chosen())  # type: ignore[arg-type]
+    def recipe(self, on_gpu: bool, *, from_selector: bool = False) -> Recipe:
+        changed: dict[str, Any] = {}
+        if from_selector or self.variant == "tokens":
+            changed = _SELECTOR_DEFAULTS | ({} if on_gpu else _SMALL_SELECTOR_DEFAULTS)
+        changed |= self.chosen()
+        return replace(_GPU_RECIPE if on_gpu else _SMALL_RECIPE, **changed)

@@ -11,6 +11,7 @@ from agentmem_stores.collection.reading import Collection
 from agentmem_stores.errors import ArtifactError, InputError
 
 KIND = "memorilla"
+SLOTS_FORMAT, SELECTOR_FORMAT = 1, 2
 LAYOUTS: Mapping[str, tuple[str, str] | None] = {"question": None, "system": ("\nMemory", "Memory")}
 """Where soft tokens go: before the question, or, as published, at the end of the system message between two texts."""
 
@@ -41,6 +42,30 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class SelectorShape:
+    """The sizes of the `tokens` variant. Of its `slots`, the last `closing_tokens` are the same for every question.
+
+    `reach` is the distance, in tokens, over which a likely answer draws its neighbours in.
+    """
+
+    encoder_width: int
+    model_width: int
+    slots: int = 32
+    closing_tokens: int = 2
+    width: int = 48
+    blocks: int = 4
+    reach: int = 10
+    output_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        sizes = (self.encoder_width, self.model_width, self.width, self.blocks, self.reach, self.closing_tokens + 1)
+        if not all(isinstance(size, int) and size > 0 for size in (*sizes, self.slots - self.closing_tokens)):
+            raise ValueError("its sizes must be positive whole numbers")
+        if self.blocks > 12 or max(self.slots, self.reach) > 4096:
+            raise ValueError("it has over 12 layers or 4,096 soft tokens")
+
+
+@dataclass(frozen=True)
 class Usage:
     """How a module was trained, and so must be used. A `shortlist` of 0 is every document."""
 
@@ -49,7 +74,7 @@ class Usage:
     query_prompted: bool
     document_prompt: str
 
-    def require_store(self, store: Collection, shape: Shape, module: str) -> None:
+    def require_store(self, store: Collection, shape: Shape | SelectorShape, module: str) -> None:
         """Refuse a store whose vectors the module was not trained on."""
         if shape.encoder_width != store.space.width:
             widths = f"{shape.encoder_width}, but those of {store.path} have {store.space.width}"
@@ -64,7 +89,7 @@ class Usage:
 @dataclass(frozen=True)
 class ModuleFile:
     artifact: Artifact
-    shape: Shape
+    shape: Shape | SelectorShape
     usage: Usage
 
     @property
@@ -91,6 +116,7 @@ def read_module(path: Path) -> ModuleFile:
     try:
         usage = Usage(**artifact.field("usage", dict))
         LAYOUTS[usage.layout]
-        return ModuleFile(artifact, Shape(**artifact.field("shape", dict)), usage)
+        shape = SelectorShape if artifact.field("format", int) == SELECTOR_FORMAT else Shape
+        return ModuleFile(artifact, shape(**artifact.field("shape", dict)), usage)
     except (TypeError, ValueError, KeyError) as error:
         raise artifact.damaged(f"its manifest does not describe a module: {error}") from error

@@ -2,16 +2,23 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.memorilla.shape import ModuleFile, Shape
+from agentmem_compilers.memorilla.shape import ModuleFile, SelectorShape, Shape
+from agentmem_compilers.memorilla.soft import SoftReader
+from agentmem_compilers.memorilla.tokens.reader import TokenReader
+from agentmem_compilers.memorilla.tokens.selector import Selector
+from agentmem_compilers.models.decoder import Decoder
 from agentmem_stores.errors import ArtifactError, first_line
+
+Network = TypeVar("Network", Memorilla, Selector)
 
 _SHAPE_FIELDS = {
     "embedding_dim": "encoder_width",
@@ -45,12 +52,18 @@ _TENSOR_RENAMES = {
 }
 
 
-def load_module(file: ModuleFile) -> Memorilla:
+def load_module(file: ModuleFile) -> Memorilla | Selector:
     tensors = {name: torch.tensor(array) for name, array in file.artifact.tensors.items() if "chooser." not in name}
     try:
-        return _module_with(file.shape, tensors)
+        if isinstance(file.shape, SelectorShape):
+            return _with_weights(partial(Selector, file.shape), tensors)
+        return _with_weights(partial(Memorilla, file.shape), tensors)
     except ValueError as error:
         raise file.artifact.damaged(str(error)) from error
+
+
+def reader_of(module: Memorilla | Selector, decoder: Decoder) -> SoftReader | TokenReader:
+    return TokenReader(module, decoder) if isinstance(module, Selector) else SoftReader(module, decoder)
 
 
 def load_published(weights: Path) -> Memorilla:
@@ -65,9 +78,8 @@ def load_published(weights: Path) -> Memorilla:
         stated = json.loads(config.read_bytes()) if config.exists() else {}
         if unknown := stated.keys() - _SHAPE_FIELDS.keys():
             raise ValueError(f"config.json has the unknown key {min(unknown)}")
-        return _module_with(
-            Shape(**_sizes(tensors) | {_SHAPE_FIELDS[key]: value for key, value in stated.items()}), tensors
-        )
+        shape = Shape(**_sizes(tensors) | {_SHAPE_FIELDS[key]: value for key, value in stated.items()})
+        return _with_weights(partial(Memorilla, shape), tensors)
     except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
         raise ArtifactError(f"{weights} is not a Memorilla checkpoint: {reason}") from error
@@ -102,9 +114,9 @@ def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return sizes | ({"slots": len(tensors["slots"])} if "slots" in tensors else {})
 
 
-def _module_with(shape: Shape, tensors: Mapping[str, Tensor]) -> Memorilla:
+def _with_weights(make: Callable[[], Network], tensors: Mapping[str, Tensor]) -> Network:
     with torch.device("meta"):
-        module = Memorilla(shape)
+        module = make()
     expected = {name: value.shape for name, value in module.state_dict().items()}
     if wrong := dict(expected.items() ^ {name: value.shape for name, value in tensors.items()}.items()):
         raise ValueError(f"the tensor {min(wrong)} is missing, unexpected or of another size")

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from agentmem_compilers.models.calling.probing import ToolSupport, probe_tool_support
+from agentmem_compilers.models.memory import with_more_context
 from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import TOOL, Message, ToolCall
@@ -55,16 +56,24 @@ class ChatFormat:
         return self._tokenize(self._text(system, turns, tools))
 
     def encode_around_soft_tokens(
-        self, system: str, turns: Sequence[Message], frame: tuple[str, str] | None = None, tools: Sequence[Tool] = ()
+        self,
+        system: str,
+        turns: Sequence[Message],
+        frame: tuple[str, str] | None = None,
+        tools: Sequence[Tool] = (),
+        *,
+        as_context: bool = False,
     ) -> tuple[list[int], list[int]]:
         """The prompt's tokens before and after the place where soft tokens go.
 
         That place is the start of the last turn's content or, with a `frame`, between its two texts after `system`.
+        With `as_context`, it is the start of that turn's context.
         """
         if frame:
             system += _SOFT.join(frame)
         else:
-            turns = [*turns[:-1], replace(turns[-1], content=_SOFT + turns[-1].content)]
+            content = with_more_context(_SOFT, turns[-1].content) if as_context else _SOFT + turns[-1].content
+            turns = [*turns[:-1], replace(turns[-1], content=content)]
         before, _, after = self._text(system, turns, tools).partition(_SOFT)
         return self._tokenize(before), self._tokenize(after)
 

@@ -115,7 +115,9 @@ class Decoder:
         if soft is None:
             tokens = before = self.chat.encode(system, turns, tools)
         else:
-            before, after = self.chat.encode_around_soft_tokens(system, turns, request.soft_frame, tools)
+            before, after = self.chat.encode_around_soft_tokens(
+                system, turns, request.soft_frame, tools, as_context=request.soft_as_context
+            )
             tokens = before + [0] * len(soft) + after
         if len(tokens) >= self.context:
             raise InputError(

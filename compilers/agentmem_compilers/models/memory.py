@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from agentmem_stores.artifact import Array
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
-_INSTRUCTION = "Answer from the context."
+_HEADING, _INSTRUCTION = "Context:\n", "Answer from the context."
 
 T = TypeVar("T")
 Count = Callable[[str], int]
@@ -122,8 +122,9 @@ class Request:
     """A conversation for a model to continue.
 
     `soft_tokens` are runs of input embeddings, each [T, D], that go at the start of the last turn. With a
-    `soft_frame`, they go at the end of the system instruction instead, between its two texts. With a `toolset`,
-    the reply is constrained to valid calls or words.
+    `soft_frame`, they go at the end of the system instruction instead, between its two texts. With
+    `soft_as_context`, they go where a context's text would. With a `toolset`, the reply is constrained to valid calls
+    or words.
     """
 
     turns: tuple[Message, ...]
@@ -133,6 +134,7 @@ class Request:
     soft_frame: tuple[str, str] | None = None
     weights: Weights | None = None
     toolset: Toolset | None = None
+    soft_as_context: bool = False
 
     @classmethod
     def of(cls, messages: Sequence[Message], system: str = DEFAULT_SYSTEM, toolset: Toolset | None = None) -> Request:
@@ -173,6 +175,7 @@ class Contribution:
     left_out: tuple[str, ...] = ()
     system: str | None = None
     toolset: Toolset | None = None
+    soft_as_context: bool = False
 
     @property
     def soft_count(self) -> int:
@@ -235,6 +238,7 @@ def combine(request: Request, parts: Sequence[Contribution]) -> Request:
             soft_tokens=request.soft_tokens + ((part.soft_tokens,) if part.soft_tokens is not None else ()),
             hooks=request.hooks + part.hooks,
             soft_frame=request.soft_frame or part.soft_frame,
+            soft_as_context=request.soft_as_context or part.soft_as_context,
             weights=stacked([request.weights, part.weights]),
         )
     context = "\n\n".join(part.context for part in parts if part.context)
@@ -247,7 +251,13 @@ def with_context(turns: Sequence[Message], context: str) -> tuple[Message, ...]:
 
 
 def framed(context: str, question: str = "") -> str:
-    return f"Context:\n{context}\n\n{_INSTRUCTION} {question}"
+    return f"{_HEADING}{context}\n\n{_INSTRUCTION} {question}"
+
+
+def with_more_context(context: str, text: str) -> str:
+    """Frame a question, or put `context` before the context of one that is framed already."""
+    is_framed = without_context(text) != text
+    return f"{_HEADING}{context}\n\n{text.removeprefix(_HEADING)}" if is_framed else framed(context, text)
 
 
 def after_context(text: str) -> str:
@@ -257,7 +267,7 @@ def after_context(text: str) -> str:
 
 def without_context(text: str) -> str:
     """Like `after_context`, but only if the text starts like a `framed` one, since a user may have typed it."""
-    return after_context(text) if text.startswith("Context:\n") else text
+    return after_context(text) if text.startswith(_HEADING) else text
 
 
 def with_text(system: str, text: str) -> str:

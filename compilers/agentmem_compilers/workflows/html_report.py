@@ -22,6 +22,7 @@ _MEANINGS = {
     "no adapter": "Facts come only as text from the ledger, without the adapter that was trained on them.",
     "rag": "The best passages of the documents are put in the prompt as text.",
     "passage": "Only the one best passage is put in the prompt as text.",
+    "sentence": "The sentence that best matches the question is put in the prompt, cut to the soft tokens' length.",
     "soft": "The nearest passages are compressed into a few soft tokens, which are vectors in place of text.",
     "hybrid": "A trained chooser picks soft, passage or rag for each question. "
     "With no chooser, the model gets both soft tokens and passages.",

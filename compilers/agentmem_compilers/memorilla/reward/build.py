@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from agentmem_compilers.memorilla.build import GainError, ModuleResult
 from agentmem_compilers.memorilla.reward.loading import open_environment
 from agentmem_compilers.memorilla.reward.settings import RewardSettings
-from agentmem_compilers.memorilla.shape import ModuleFile, read_module
+from agentmem_compilers.memorilla.shape import ModuleFile, SelectorShape, read_module
 from agentmem_compilers.models.locate import find_on_disk, locate
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.settings import ModelSettings
@@ -58,12 +58,17 @@ def build_by_reward(settings: RewardSettings, progress: Progress = silent, *, ch
 def open_policy(module: Path, models: ModelSettings | None = None, progress: Progress = silent) -> Iterator[Policy]:
     """Load a module and the model that it was trained for, as a policy that chooses actions."""
     file = read_module(module)
+    if isinstance(file.shape, SelectorShape):
+        raise InputError(f"{module} selects tokens of documents, and cannot play; build one with --env")
     with Runtime(models or ModelSettings(), progress) as runtime:
         file.require_models(runtime)
+        from agentmem_compilers.memorilla.module import Memorilla
         from agentmem_compilers.memorilla.reward.policy import Policy
         from agentmem_compilers.memorilla.weights import load_module
 
-        yield Policy(runtime.decoder, runtime.encoder, load_module(file).to(runtime.decoder.device))
+        network = load_module(file).to(runtime.decoder.device)
+        assert isinstance(network, Memorilla)
+        yield Policy(runtime.decoder, runtime.encoder, network)
 
 
 def _split(tasks: Sequence[str], max_held_out: int) -> tuple[list[str], list[str]]:

@@ -12,7 +12,7 @@ from agentmem_compilers.memorilla.reward.episodes import play
 from agentmem_compilers.memorilla.reward.fit import fit_by_reward
 from agentmem_compilers.memorilla.reward.policy import Policy
 from agentmem_compilers.memorilla.reward.settings import RewardSettings
-from agentmem_compilers.memorilla.shape import KIND, Usage
+from agentmem_compilers.memorilla.shape import KIND, SLOTS_FORMAT, Usage
 from agentmem_compilers.metrics import mean_interval
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.runtime import Runtime
@@ -51,7 +51,7 @@ def produce(
     fields = module_fields(module, usage, runtime, settings.out)
     fields |= {"recipe": asdict(recipe), "inputs": inputs, "report": report | {"trained_on": {"games": len(training)}}}
     tensors = {name: value.cpu().numpy() for name, value in module.state_dict().items()}
-    return encode_artifact(KIND, fields, tensors), key
+    return encode_artifact(KIND, fields, tensors, SLOTS_FORMAT), key
 
 
 def _figures(win_rates: Sequence[float], history_rates: Sequence[float]) -> dict[str, Any]:
