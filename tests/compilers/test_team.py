@@ -152,6 +152,7 @@ def test_a_conversation_is_what_the_template_makes_of_its_turns(hierarchical):
     turns = [Message("user", f"Why?\n\n{members[whole - 1].instruction}")]
     for role in members[whole:]:
         turns += [Message("assistant", ""), Message("user", role.instruction)]
+    turns[-1] = Message("user", f"{members[-1].instruction}\n\nWhy?")
     joined = [token for tokens in prompts[whole - 1 :] for token in (*team.turn_end, *tokens)][len(team.turn_end) :]
     assert joined == decoder.chat.encode("Be brief.", turns)
     assert all("Be brief." in decoder.chat.decode(tokens) for tokens in prompts[:whole])

@@ -12,7 +12,8 @@ def role_prompts(decoder: Decoder, settings: TeamSettings, request: Request, tur
     """Return one prompt for each role. The team puts `turn_end` between them.
 
     In a conversation, a role that sees earlier ones gets only its instruction, as the user's next turn. Chat models are
-    trained on that form, and never on a second system turn.
+    trained on that form, and never on a second system turn. The last role gets the question again, because a small
+    model otherwise goes on with the plan.
     """
     separate, members = settings.requests(request), settings.roles.members
     if settings.framing == "separate":
@@ -23,6 +24,7 @@ def role_prompts(decoder: Decoder, settings: TeamSettings, request: Request, tur
             question = replace(request.turns[-1], content=with_text(request.question, role.instruction))
             prompts.append(decoder.prompt(replace(alone, system=request.system, turns=(*request.turns[:-1], question))))
         else:
-            tokens = decoder.chat.encode_follow_up(role.instruction)
+            is_last = index == len(members) - 1
+            tokens = decoder.chat.encode_follow_up(with_text(role.instruction, request.question if is_last else ""))
             prompts.append(Prompt(tokens[shared_length(tokens, turn_end) :], hooks=alone.hooks))
     return prompts

@@ -2,7 +2,7 @@
 
 With E the input embeddings and U the output head, both [V, D], the default is the next token's expected embedding:
 
-    expected      e = softmax(hUᵀ) E
+    expected      e = softmax(hUᵀ / 0.5) E
 
 The other kinds skip the output head, and use a linear map A:
 
@@ -26,7 +26,7 @@ from torch.nn import functional
 from agentmem_compilers.models.decoder import Decoder
 
 _RIDGE, _ROWS_AT_ONCE = 1e-5, 8192
-_LIKELIEST_TOKENS = 64
+_LIKELIEST_TOKENS, _LEVELS, _TEMPERATURE = 8, 8, 0.5
 
 
 def realignment(decoder: Decoder, kind: str) -> Callable[[Tensor], Tensor]:
@@ -35,10 +35,15 @@ def realignment(decoder: Decoder, kind: str) -> Callable[[Tensor], Tensor]:
 
 
 def expected_embedding(decoder: Decoder, hidden: Tensor) -> Tensor:
-    """Take the expectation over the likeliest tokens only, which hold nearly all of the probability."""
+    """Take the expectation over the likeliest tokens, with their probabilities rounded to eighths of the highest.
+
+    Without the rounding, the tiny difference between a batch's arithmetic and one row's grows with every thought, until
+    the replies differ. At a temperature of 1, a small model's thoughts blur into noise.
+    """
     logits, tokens = decoder.logits(hidden).topk(_LIKELIEST_TOKENS)  # [..., K] each
+    weights = (_LEVELS * ((logits - logits[..., :1]) / _TEMPERATURE).exp()).round()
     embeddings: Tensor = decoder.embeddings(tokens)  # [..., K, D]
-    return (logits.softmax(dim=-1)[..., None] * embeddings).sum(dim=-2).to(hidden.dtype)
+    return ((weights / weights.sum(dim=-1, keepdim=True))[..., None] * embeddings).sum(dim=-2).to(hidden.dtype)
 
 
 class Realignment:
