@@ -166,8 +166,12 @@ def _restating_example(passage: Passage) -> Example:
     return _example(passage, "restated", "Restate the passage.", passage.text)
 
 
+def split_sentences(text: str) -> list[str]:
+    return [part.strip() for part in SENTENCE_END.split(text) if part.strip()]
+
+
 def _sentences(passage: Passage) -> list[str]:
-    sentences = [part.strip()[:_SENTENCE_CHARACTERS] for part in SENTENCE_END.split(passage.text) if part.strip()]
+    sentences = [sentence[:_SENTENCE_CHARACTERS] for sentence in split_sentences(passage.text)]
     return [sentence for sentence in sentences if len(sentence.split()) > 3] or sentences
 
 

@@ -49,8 +49,8 @@ def warm_loss(module: Memorilla, decoder: Decoder, dataset: Dataset, batch: Sequ
 
 def answer_loss(module: Memorilla, decoder: Decoder, dataset: Dataset, batch: Sequence[EncodedExample]) -> Tensor:
     """The mean cross-entropy of the answers and their end-of-turn tokens."""
-    soft_tokens = module(*dataset.inputs(batch)).soft_tokens.to(decoder.dtype)
     # Every process runs the module on the whole batch, so that dropout is the same as in a single process.
+    soft_tokens = module(*dataset.inputs(batch)).soft_tokens.to(decoder.dtype)
     prompts = [replace(example.prompt, soft_tokens=soft) for example, soft in zip(batch, soft_tokens, strict=True)]
     return reply_loss(decoder, prompts, [example.reply for example in batch])
 

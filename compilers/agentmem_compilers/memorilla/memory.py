@@ -11,7 +11,7 @@ from agentmem_compilers.documents.passages import Context, as_context
 from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, Chooser
 from agentmem_compilers.memorilla.recall import ModuleHandle, PassageFinder, Recall
 from agentmem_compilers.memorilla.settings import require_selector_shortlist
-from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile, SelectorShape
+from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile
 from agentmem_compilers.models.memory import Baselines, Contribution, Request, with_context
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.progress import Note
@@ -30,7 +30,7 @@ _QUESTION_BATCH, _REPLY_SHARE, _SEAM_TOKENS = 64, 4, 4
 class DocumentMemory(PassageFinder):
     """Passages are cut so that `reply_tokens` of the model's context stay free for the reply.
 
-    A baseline's text is also cut to `baseline_tokens`. That is what it is for, so it gives no warning.
+    A baseline sets `baseline_tokens` to match another mode's length. That cut is intended, so it gives no warning.
     """
 
     reply_tokens: int = 0
@@ -176,5 +176,4 @@ def open_module(file: ModuleFile, retriever: Retriever) -> ModuleHandle:
             raise ArtifactError(f"{path} writes tokens of width {file.shape.model_width}, but the model's is {width}")
         return reader_of(load_module(file), runtime.decoder)
 
-    selector = file.shape if isinstance(file.shape, SelectorShape) else None
-    return ModuleHandle(reader, file.usage, Chooser.stored(file.artifact.tensors), selector)
+    return ModuleHandle(reader, file.usage, Chooser.stored(file.artifact.tensors), file.selector)

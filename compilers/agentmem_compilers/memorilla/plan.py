@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agentmem_compilers.memorilla.examples import read_qa
 from agentmem_compilers.memorilla.settings import ModuleSettings, require_selector_shortlist
-from agentmem_compilers.memorilla.shape import ModuleFile, SelectorShape, read_module
+from agentmem_compilers.memorilla.shape import ModuleFile, read_module
 from agentmem_compilers.models.locate import require_same_model
 from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.progress import Note, Progress
@@ -43,6 +43,10 @@ class Plan:
     holds_scoped_data: bool | None = False
 
     @property
+    def builds_selector(self) -> bool:
+        return self.settings.variant == "tokens" or bool(self.earlier and self.earlier.selector)
+
+    @property
     def is_stale(self) -> bool:
         is_current = self.current is not None and self.current.artifact.manifest.get("inputs") == self.inputs
         return not is_current or self.settings.force or self.conflict is not None
@@ -66,7 +70,7 @@ def plan_module(settings: ModuleSettings, store: Collection, progress: Progress)
             plan.published, files = path, [file for file in (path, path.with_name(_CONFIG)) if file.exists()]
         plan.read += files
         start = [_file_hash(file) for file in files]
-    if settings.variant == "tokens" or (plan.earlier and isinstance(plan.earlier.shape, SelectorShape)):
+    if plan.builds_selector:
         require_selector_shortlist(settings.shortlist)
         if settings.cosine_weight is not None:
             raise InputError("a module of --variant tokens has no cosine prior; drop --cosine-weight")

@@ -119,8 +119,7 @@ def _recipe(plan: Plan, decoder: Decoder) -> Recipe:
     There is no warm start, which would undo the earlier stage. Published weights are trained only if there is --qa.
     """
     settings = plan.settings
-    from_selector = plan.earlier is not None and isinstance(plan.earlier.shape, SelectorShape)
-    recipe = settings.recipe(decoder.device.type == "cuda", from_selector=from_selector)
+    recipe = settings.recipe(decoder.device.type == "cuda", for_selector=plan.builds_selector)
     if settings.start and settings.warm_steps is None:
         recipe = replace(recipe, warm_steps=0)
     return replace(recipe, steps=0) if plan.published and not plan.questions and settings.steps is None else recipe
@@ -150,7 +149,7 @@ def new_module(encoder_width: int, decoder: Decoder, seed: int, **shape_fields: 
 
 @torch.no_grad()
 def new_selector(encoder_width: int, decoder: Decoder, seed: int, slots: int) -> Selector:
-    """The closing tokens start as a blank line, which changes little."""
+    """The closing tokens start as a blank line, so that the untrained selector's output reads as plain text."""
     closing = torch.tensor(decoder.chat.encode_text(_CLOSING)[: slots // 4], dtype=torch.long, device=decoder.device)
     shape = SelectorShape(encoder_width, decoder.width, slots, len(closing), output_scale=_embedding_scale(decoder))
     with torch.random.fork_rng([]):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from agentmem_compilers.memorilla.examples import SENTENCE_END
+from agentmem_compilers.memorilla.examples import split_sentences
 from agentmem_compilers.metrics import words
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
@@ -17,8 +17,14 @@ from agentmem_stores.collection.records import Passage
 def best_sentence(
     retriever: Retriever, question: str, vector: Array, scored: Sequence[tuple[Passage, float]]
 ) -> Passage:
-    """Return it as a passage. Its score adds its cosine, its share of the question's rare words, and its passage's."""
-    candidates = [(passage, score, text) for passage, score in scored for text in _sentences(passage)]
+    """Return the best sentence of the `scored` passages, as a passage.
+
+    A sentence's score is the sum of its cosine, the rare words that it shares with the question, and its passage's
+    score.
+    """
+    candidates = [
+        (passage, score, text) for passage, score in scored for text in split_sentences(passage.text) or [passage.text]
+    ]
     texts, asked = [text for _, _, text in candidates], set(words(question))
     shared = [asked & set(words(text)) for text in texts]
     counts = Counter(word for row in shared for word in row)
@@ -27,7 +33,3 @@ def best_sentence(
     scores = cosines + overlaps / max(overlaps.max(), 1e-9) + [score for _, score, _ in candidates]
     passage, _, sentence = candidates[int(scores.argmax())]
     return replace(passage, title="", text=sentence)
-
-
-def _sentences(passage: Passage) -> list[str]:
-    return [part.strip() for part in SENTENCE_END.split(passage.text) if part.strip()] or [passage.text]

@@ -123,9 +123,9 @@ class ModuleSettings:
         """
         return {name: value for name in vars(_SMALL_RECIPE) if (value := getattr(self, name)) is not None}
 
-    def recipe(self, on_gpu: bool, *, from_selector: bool = False) -> Recipe:
+    def recipe(self, on_gpu: bool, *, for_selector: bool = False) -> Recipe:
         changed: dict[str, Any] = {}
-        if from_selector or self.variant == "tokens":
+        if for_selector:
             changed = _SELECTOR_DEFAULTS | ({} if on_gpu else _SMALL_SELECTOR_DEFAULTS)
         changed |= self.chosen()
         return replace(_GPU_RECIPE if on_gpu else _SMALL_RECIPE, **changed)

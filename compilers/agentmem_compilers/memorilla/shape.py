@@ -93,6 +93,11 @@ class ModuleFile:
     usage: Usage
 
     @property
+    def selector(self) -> SelectorShape | None:
+        """The shape, if this module is of the `tokens` variant."""
+        return self.shape if isinstance(self.shape, SelectorShape) else None
+
+    @property
     def report(self) -> dict[str, Any]:
         return self.artifact.field("report", dict)
 

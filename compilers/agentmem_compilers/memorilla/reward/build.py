@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from agentmem_compilers.memorilla.build import GainError, ModuleResult
 from agentmem_compilers.memorilla.reward.loading import open_environment
 from agentmem_compilers.memorilla.reward.settings import RewardSettings
-from agentmem_compilers.memorilla.shape import ModuleFile, SelectorShape, read_module
+from agentmem_compilers.memorilla.shape import ModuleFile, read_module
 from agentmem_compilers.models.locate import find_on_disk, locate
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.settings import ModelSettings
@@ -58,7 +58,7 @@ def build_by_reward(settings: RewardSettings, progress: Progress = silent, *, ch
 def open_policy(module: Path, models: ModelSettings | None = None, progress: Progress = silent) -> Iterator[Policy]:
     """Load a module and the model that it was trained for, as a policy that chooses actions."""
     file = read_module(module)
-    if isinstance(file.shape, SelectorShape):
+    if file.selector:
         raise InputError(f"{module} selects tokens of documents, and cannot play; build one with --env")
     with Runtime(models or ModelSettings(), progress) as runtime:
         file.require_models(runtime)

@@ -63,7 +63,7 @@ def prepare_spans(
 
 
 def _reworded(example: Example) -> Example:
-    """A cloze question repeats its whole sentence. A real one has a few of its words, and starts with the asking."""
+    """Make a cloze question more like a real one: it starts with "What", and keeps only some of its words."""
     if example.kind != "blank":
         return example
     question = example.question

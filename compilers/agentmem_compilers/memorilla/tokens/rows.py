@@ -31,7 +31,7 @@ class Row:
 
     @classmethod
     def of(cls, decoder: Decoder, question: str, texts: Sequence[str], scores: Sequence[float]) -> "Row":
-        """Only the end of a long question is matched, since that is where a long message asks."""
+        """Only the end of a long message is matched, since its question usually comes last."""
         tokens, lengths, sentence_ends = list[int](), [], list[int]()
         for text in texts:
             passage = tokens_of(decoder, text)

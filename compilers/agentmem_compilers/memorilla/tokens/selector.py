@@ -69,9 +69,8 @@ class Selector(nn.Module):
         weights = weights.sigmoid() * batch.question_mask[..., None]
         cosines = (passages @ question.mT).relu()  # [B, T, Q]
         matches = [(cosines[..., None] ** power * weights[:, None]).amax(dim=2) for power in (1, 3)]  # [B, T, H]
-        pooled = (pooling.masked_fill(~batch.question_mask[..., None], -math.inf).softmax(dim=1) * question_words).sum(
-            1
-        )
+        pooling = pooling.masked_fill(~batch.question_mask[..., None], -math.inf).softmax(dim=1)
+        pooled = (pooling * question_words).sum(dim=1)  # [B, word width]
         features = [words, pooled[:, None].expand_as(words), *(4 * match for match in matches), batch.hints]
         states = self.input(torch.cat(features, dim=-1))
         for block in self.blocks:
