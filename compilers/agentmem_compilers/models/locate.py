@@ -44,7 +44,7 @@ def locate(name: str, progress: Progress = silent) -> ModelFiles:
     progress(Note(f"fetching {name} from the hub"))
     repo, _, revision = name.partition("@")
     try:
-        folder = Path(snapshot_download(repo, revision=revision or None, allow_patterns=_WANTED))
+        folder = Path(snapshot_download(repo, revision=_commit(repo, revision), allow_patterns=_WANTED))
     except Exception as error:  # the hub client lets its HTTP library's errors through
         raise ModelError(f"{name} is not a folder, and the hub did not supply it: {first_line(error)}") from error
     return ModelFiles(name, folder, ModelIdentity(repo, fingerprint_weights(folder)))
@@ -57,12 +57,17 @@ def pinned(name: str) -> str:
     repo, _, revision = name.partition("@")
     if files := find_on_disk(name):
         return f"{repo}@{files.folder.name}"
-    from huggingface_hub import hf_hub_download
-
     try:
-        return f"{repo}@{Path(hf_hub_download(repo, 'config.json', revision=revision or None)).parent.name}"
+        return f"{repo}@{_commit(repo, revision)}"
     except Exception as error:  # as in `locate`
         raise ModelError(f"{name} is not a folder, and the hub did not supply it: {first_line(error)}") from error
+
+
+def _commit(repo: str, revision: str) -> str:
+    """The commit that serves the model's files, found as transformers finds it. A mirror may list another one."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repo, "config.json", revision=revision or None)).parent.name
 
 
 def _snapshot(repo: str, revision: str) -> Path | None:
