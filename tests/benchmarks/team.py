@@ -44,7 +44,6 @@ def main():
     compiled = bench.measure(
         "compile", team_skills.compiled_in_team, bench.out, bench.data, models, bench.options.prompts
     )
-    mined = bench.measure("mined", team_skills.mined, bench.out, bench.data, models)
     with Runtime(ModelSettings(bench.model, dtype=bench.dtype)) as runtime:
 
         def answers(conditions, split, batch_sizes):
@@ -52,7 +51,8 @@ def main():
             return {name: answered(runtime, bench.out, way, questions, batch_sizes) for name, way in conditions.items()}
 
         controls = answers(CONTROLS, "train", TRAINING_BATCHES)
-        tested = answers(CONDITIONS, "test", TEST_BATCHES) | answers(RIVALS, "test", TEST_BATCHES[:2])
+        tested = answers(CONDITIONS, "test", TEST_BATCHES) | answers(RIVALS, "test", TEST_BATCHES[:1])
+    mined = bench.measure("mined", team_skills.mined, bench.out, bench.data, models)
     bench.show(tables(controls, tested, compiled, mined))
 
 

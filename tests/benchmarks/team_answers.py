@@ -23,7 +23,7 @@ SKILL = "word-problems"
 SYSTEM = "Solve the problem step by step, briefly. End with: The answer is N."
 REPLY_TOKENS = 320
 # Rivals that answer only the first problems are timed on the very batches that the others begin with.
-TEST_BATCHES, TRAINING_BATCHES = (15, 15, 35, 35), (15, 15)
+TEST_BATCHES, TRAINING_BATCHES = (30, 35, 35), (30,)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from agentmem_compilers.models import int8
+from agentmem_compilers.models import int8, integer_kernels
 from agentmem_compilers.models.int8 import Int8Linear
 
 CPU = torch.device("cpu")
@@ -46,3 +46,15 @@ def test_a_skill_is_compiled_and_used_in_8_bits(agentmem, built, quick):
     asked = ["ask", "zzz zebra quiz", "--max-new-tokens", 6, "--dtype", "int8", "--json", "--skill", "zebra"]
     assert agentmem(*asked, "--skills", "lib", "--team", "latent").json["skill"] == "zebra"
     assert agentmem(*asked, "--skills", "small", "--compile").failed(2, "8 bits")
+
+
+@pytest.mark.skipif(not integer_kernels.has_amx(), reason="this CPU has no AMX")
+@pytest.mark.parametrize("count", [1, 5, 70])
+def test_the_amx_kernel_gives_the_products_of_the_other(count):
+    torch.manual_seed(0)
+    values, scales = torch.randint(-127, 128, (200, 384), dtype=torch.int8), torch.rand(200)
+    rows = (torch.rand(count, 384) * 2 - 1) * integer_kernels.INPUT_LEVELS
+    with integer_kernels.no_warnings():
+        amx, fbgemm = integer_kernels.AmxKernel(values, scales), integer_kernels.FbgemmKernel(values, scales)
+    torch.testing.assert_close(amx(rows.clone()), fbgemm(rows))
+    torch.testing.assert_close(amx.dequantized(), fbgemm.dequantized())

@@ -1,7 +1,7 @@
 """A language model's linear layers in 8 bits, for `--dtype int8`.
 
 Each output has its own scale. On a GPU only the weights are rounded, which halves their memory. An x86 CPU rounds
-the inputs too, and multiplies in integers, which is twice as quick as fp32. A few of a hidden state's values are
+the inputs too, and multiplies in integers, which is quicker than fp32. A few of a hidden state's values are
 huge, and a scale that fits them would round the rest to zero. So inputs and weights are first given the same
 rotation R, which spreads those values out and changes no product (as in QuaRot, arXiv 2404.00456):
 
@@ -9,7 +9,6 @@ rotation R, which spreads those values out and changes no product (as in QuaRot,
 """
 
 import math
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from typing import Any
@@ -17,12 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agentmem_compilers.models.cpu_kernels import Kernel, has_operators, linear_through
+from agentmem_compilers.models.cpu_kernels import Kernel, linear_through
+from agentmem_compilers.models.integer_kernels import INPUT_LEVELS, integer_kernel, multiplies_integers, no_warnings
 
 _BLOCK, _ROWS_AT_ONCE = 128, 512
 _WEIGHT_LEVELS = 127
-_INPUT_LEVELS = 63  # with eight bits, a sum of two products would overflow on a CPU without VNNI
-_INTEGER_PRODUCT = "linear_with_input_q_dq_qweight_dq_output_fp32"
 
 
 class RoundedMatrix:
@@ -42,29 +40,23 @@ class RoundedMatrix:
 
 
 class IntegerMatrix:
-    """A rotated weight [O, I], packed for FBGEMM. Each input row has its own scale, so rows are independent."""
+    """A rotated weight [O, I], packed for the CPU. Each input row has its own scale, so rows are independent."""
 
     def __init__(self, weight: Tensor) -> None:
         parts = [_rounded(_rotated(rows.float())) for rows in weight.split(_ROWS_AT_ONCE)]
         values, scales = (torch.cat(part) for part in zip(*parts, strict=True))
-        zero_points = torch.zeros(len(scales), dtype=torch.long)
-        quantized = torch._make_per_channel_quantized_tensor(values, scales.double(), zero_points, 0)
-        self._packed = torch.ops.quantized.linear_prepack(quantized, None)
+        self._kernel = integer_kernel(values, scales)
 
     def __call__(self, rows: Tensor) -> Tensor:
         rotated = _rotated(rows)
-        scales = _scales(rotated, _INPUT_LEVELS)  # [N, 1]
-        multiply = getattr(torch.ops.quantized, _INTEGER_PRODUCT)
-        product: Tensor = multiply(rotated.div_(scales), 1.0, _INPUT_LEVELS + 1, self._packed)
-        return product.mul_(scales)
+        scales = _scales(rotated, INPUT_LEVELS)  # [N, 1]
+        return self._kernel(rotated.div_(scales)).mul_(scales)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        with _no_warnings():
-            rotated = torch.ops.quantized.linear_unpack(self._packed)[0].dequantize()
-        return _rotated(rotated, back=True).to(dtype)
+        return _rotated(self._kernel.dequantized(), back=True).to(dtype)
 
     def transposed(self) -> Kernel:
-        with _no_warnings():
+        with no_warnings():
             return IntegerMatrix(self.dequantized(torch.float32).T)
 
 
@@ -96,7 +88,7 @@ def round_to_int8(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     """Round a model that lies on the CPU, and move it to `device`. Its other weights get `dtype`."""
     head = model.get_output_embeddings()
     layers = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear and layer is not head}
-    with _no_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # FBGEMM packs on one thread
+    with no_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # a weight is packed on one thread
         rounded = pool.map(partial(Int8Linear, device=device, dtype=dtype), layers.values())
         for name, layer in zip(layers, rounded, strict=True):
             model.set_submodule(name, layer)
@@ -125,11 +117,6 @@ def precision_of(model: Any) -> str:
     return str(model.dtype) + " int8" * is_int8(model)
 
 
-def multiplies_integers(device: torch.device) -> bool:
-    has_kernel = has_operators("quantized", "linear_prepack", "linear_unpack", _INTEGER_PRODUCT)
-    return device.type == "cpu" and has_kernel and torch.backends.quantized.engine in ("x86", "fbgemm")
-
-
 def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
     """A weight [O, I] as int8 values [O, I] and scales [O]."""
     scales = _scales(weight, _WEIGHT_LEVELS).float()
@@ -154,8 +141,3 @@ def _hadamard(size: int) -> Tensor:
         matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
     signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
     return signs * matrix / math.sqrt(size)
-
-
-def _no_warnings() -> warnings.catch_warnings:
-    """torch is moving quantized tensors to another package, and warns of that whenever one is made."""
-    return warnings.catch_warnings(action="ignore")
