@@ -159,7 +159,8 @@ class CallOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class RoutingOptions:
-    small: Annotated[ModelName | None, Flag("Model that routes the clear cases. Default: the store's.")] = None
+    router: Annotated[str | None, Flag("likelihood or learned. Default: the store's, or likelihood.")] = None
+    small: Annotated[ModelName | None, Flag("Model for the learned router's clear cases. Default: the store's.")] = None
     retain: Annotated[float, Flag("Share of a full store's accuracy to keep.")] = Routing.retain
     storage_penalty: Annotated[float | None, Flag("Least need worth storing. Default: by --retain.")] = None
     escalation_penalty: Annotated[float | None, Flag("Least gain worth the large model. Default: likewise.")] = None

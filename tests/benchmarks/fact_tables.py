@@ -4,8 +4,9 @@ from statistics import fmean
 
 import numpy as np
 
-from tests.benchmarks.fact_routing import PENALTIES
-from tests.benchmarks.harness import plotting
+from tests.benchmarks.harness import paired_difference, plotting
+
+_ROUTERS = {"routed": "likelihood", "cascade": "learned, with --small", "half known": "likelihood, half known"}
 
 
 def tables(results, ids):
@@ -13,7 +14,7 @@ def tables(results, ids):
     compatible = [(name, *counts) for name, counts in results["compatible"].items()]
     return [
         _end_to_end(results),
-        _trade_off(results, ids),
+        _routers(results, ids),
         _cost(results),
         _rounds(results),
         (("updates", "pairs", "newest only", "old too", "listed as unsure"), changes),
@@ -21,33 +22,33 @@ def tables(results, ids):
     ]
 
 
-def curves(results, ids):
-    """Return, by method, (% stored, % right) at each setting.
+class Judged:
+    """The facts that one router judged. A stored fact scores as with the full store, and a dropped one as with none."""
 
-    A stored fact scores as it does with the full store, and a dropped one as it does with none.
-    """
-    rows = [ids.index(id) for id in results["trade-off"]["ids"]]
-    none, full = (np.array(results[way])[rows] for way in ("none", "full"))
+    def __init__(self, results, ids, name):
+        dropped, scores = results[name]["dropped"], results[name]["large pass"]["scores"]
+        rows = [ids.index(id) for id in dropped]
+        self.none, self.full = (np.array(results[way])[rows] for way in ("none", "full"))
+        self.dropped = np.array([*dropped.values()])
+        self.ranks = {by: np.argsort(np.argsort([values[id] for id in dropped])) for by, values in scores.items()}
 
-    def point(dropped):
-        is_dropped = np.isin(np.arange(len(rows)), dropped)
-        return 100 * (1 - is_dropped.mean()), 100 * np.where(is_dropped, none, full).mean()
+    def right(self, dropped):
+        return np.where(dropped, self.none, self.full)
 
-    points = {name: [*map(point, settings)] for name, settings in results["trade-off"]["drops"].items()}
-    points["random"] = [
-        (stored, stored * full.mean() + (100 - stored) * none.mean()) for stored, _ in points["cascade"]
-    ]
-    ends = {"no store": range(len(rows)), "full store": [], "perfect": np.flatnonzero(none)}
-    return points | {name: [point(list(dropped))] for name, dropped in ends.items()}
+    def point(self, dropped):
+        """(% stored, % of the full store's accuracy)"""
+        return 100 * (1 - dropped.mean()), 100 * self.right(dropped).sum() / self.full.sum()
 
 
 def plot(results, ids, path):
-    points, count = curves(results, ids), len(results["trade-off"]["ids"])
-    full = points["full store"][0][1]
+    judged = Judged(results, ids, "routed")
+    count = len(judged.none)
     with plotting(path, xlabel="% of facts stored", ylabel=f"% of the full store's accuracy, on {count}") as axes:
-        for name, curve in points.items():
-            stored, right = np.array(sorted(curve)).T
-            axes.plot(stored, 100 * right / full, ".-" if len(curve) > 1 else "*", label=name)
+        for by, ranks in judged.ranks.items():
+            axes.plot(*zip(*(judged.point(ranks < cut) for cut in range(0, count // 2, 8)), strict=True), label=by)
+        for name in ("routed", "cascade"):
+            router = Judged(results, ids, name)
+            axes.plot(*router.point(router.dropped), "*", markersize=10, label=f"router: {_ROUTERS[name]}")
         axes.legend(fontsize="small")
 
 
@@ -58,32 +59,33 @@ def _end_to_end(results):
     return (f"{total:,} facts", "stored", "right", "% of full"), rows
 
 
-def _trade_off(results, ids):
-    points, escalated = curves(results, ids), results["trade-off"]["escalated"]
-    full = points["full store"][0][1]
-    methods = ("cascade", "always large", "perplexity", "random")
-    rows = [
-        (
-            penalty,
-            f"{100 * escalated[row]:.0f}",
-            *(f"{points[name][row][0]:.0f} / {100 * points[name][row][1] / full:.1f}" for name in methods),
+def _routers(results, ids):
+    rows = []
+    for name, label in _ROUTERS.items():
+        judged = Judged(results, ids, name)
+        by_perplexity = judged.ranks["perplexity"] < judged.dropped.sum()
+        rows.append(
+            (
+                label,
+                f"{len(judged.none)}, {100 * judged.none.mean():.0f} % known",
+                f"{100 * judged.none[judged.dropped].sum() / judged.none.sum():.0f}",
+                "{:.0f} / {:.1f}".format(*judged.point(judged.dropped)),
+                f"{judged.point(by_perplexity)[1]:.1f}",
+                paired_difference(judged.right(judged.dropped).tolist(), judged.right(by_perplexity).tolist(), 1),
+            )
         )
-        for row, penalty in enumerate(("--retain 0.98", *PENALTIES))
-    ]
-    return ("storage penalty", "% escalated", *(f"{name}: % stored / % of full" for name in methods)), rows
+    return ("router", "facts", "% of known dropped", "% stored / % of full", "by perplexity", "lead over it"), rows
 
 
 def _cost(results):
-    seconds, routed, count = results["trade-off"]["seconds"], results["routed"], len(results["trade-off"]["ids"])
-    large = seconds["large"] / count
-    parts = {
-        "one large pass": (count, seconds["large"]),
-        "cascade": (count, seconds["small"] + seconds["escalated"]),
-        "probing, before the router is fitted": (routed["probed"], routed["seconds"]["probing"]),
-        "audits": (routed["audited"], routed["seconds"]["audits"]),
-    }
-    rows = [(name, facts, f"{spent:.0f}", f"{spent / facts / large:.2f}") for name, (facts, spent) in parts.items()]
-    return ("cost", "facts", "seconds", "a fact, against one large pass"), rows
+    rows = []
+    for name, label in _ROUTERS.items():
+        run = results[name]
+        spent, large = run["seconds"], run["large pass"]["seconds"]
+        routing, audits = (spent[part] / len(run["dropped"]) / large for part in ("routing", "audits"))
+        shares = (routing, audits, routing + audits, spent["probing"] / run["probed"] / large)
+        rows.append((label, run["escalated"], run["audited"], *(f"{share:.2f}" for share in shares)))
+    return ("in large passes a fact", "escalated", "audited", "routing", "audits", "both", "warm-up"), rows
 
 
 def _rounds(results):

@@ -6,7 +6,7 @@ from tests.benchmarks import fact_updates
 from tests.benchmarks.document_data import write_records
 from tests.benchmarks.fact_answers import right
 from tests.benchmarks.fact_data import reworded, stream, stripped
-from tests.benchmarks.fact_routing import trade_off
+from tests.benchmarks.fact_routing import decisions, half_known, one_large_pass
 from tests.benchmarks.fact_tables import plot, tables
 from tests.benchmarks.harness import Bench, agentmem
 
@@ -14,9 +14,9 @@ MODEL, SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135
 ROUTED, ROUNDS, FACTS_A_ROUND, REWORDED = 1000, 3, 100, 40
 
 
-def route(bench, store, records):
+def route(bench, store, records, *flags):
     source = write_records(bench.out / "facts.jsonl", records)
-    models = ["--model", bench.model, "--small", SMALL, "--dtype", bench.dtype]
+    models = ["--model", bench.model, "--dtype", bench.dtype, *flags]
     return agentmem("route", source, "--out", store, *models).printed
 
 
@@ -57,15 +57,27 @@ def all_rounds(bench):
     return bench.out / "rounds"
 
 
+def routed(bench, name, facts, *flags):
+    """Route `facts` into a new store, and then time one large pass over those that its router judged."""
+    store = bench.out / name
+    printed = route(bench, store, map(stripped, facts), *flags)
+    return printed | {"dropped": decisions(store), "large pass": one_large_pass(bench, store)}
+
+
+def routing(bench, facts):
+    bench.measure("routed", routed, bench, "routed", facts)
+    for way in ("none", "full", "store"):
+        bench.measure(way, right, bench, bench.out / "routed", facts, way)
+    bench.measure("half known", routed, bench, "half", half_known(facts, bench.results["none"]))
+    bench.measure("cascade", routed, bench, "cascade", facts, "--small", SMALL)
+
+
 def main():
     bench = Bench("facts", MODEL)
-    facts, store = stream(bench)[:ROUTED], bench.out / "routed"
+    facts = stream(bench)[:ROUTED]
     bench.measure("updates", fact_updates.updates, bench)
     bench.measure("compatible", fact_updates.compatible, bench)
-    bench.measure("routed", lambda: route(bench, store, map(stripped, facts)))
-    bench.measure("trade-off", trade_off, bench, store, SMALL)
-    for way in ("none", "full", "store"):
-        bench.measure(way, right, bench, store, facts, way)
+    routing(bench, facts)
     all_rounds(bench)
     ids = [fact["id"] for fact in facts]
     plot(bench.results, ids, bench.out / "routing.svg")

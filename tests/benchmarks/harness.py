@@ -100,10 +100,11 @@ def plotting(path, **axis_settings):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def paired_difference(ours, theirs):
+def paired_difference(ours, theirs, digits=0):
     """In points, with its 95 % interval, over the items that both have."""
     differences = [one - other for one, other in zip(ours, theirs, strict=False)]
-    return "{:+.0f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in (fmean(differences), *mean_interval(differences))))
+    mean, low, high = (f"{100 * x:+.{digits}f}" for x in (fmean(differences), *mean_interval(differences)))
+    return f"{mean} ({low} to {high})"
 
 
 def percent(rate):

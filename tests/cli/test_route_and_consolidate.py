@@ -1,7 +1,9 @@
 """The lifecycle on a tiny model that was taught some facts."""
 
 import shutil
+import sqlite3
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -86,6 +88,29 @@ def test_a_router_takes_over_and_is_audited(route, schooled, models, ledger, sma
         (story["place"] == "known") == (story["id"] in {k["id"] for k in KNOWN}) for story in by_large
     )
     assert route(UNKNOWN[16:], "--min-labels", 16, "--audit", 0, "--retain", 1).json["probed"] == 0
+
+
+def test_the_default_router_screens_facts_and_audits_only_those_that_it_drops(route, schooled, ledger):
+    mixed = [record for pair in zip(KNOWN, UNKNOWN, strict=False) for record in pair]
+    result = route(mixed, "--model", schooled, "--min-labels", 16, "--audit", 1).json
+    later = {id: story for id, story in ledger().items() if story["decided_by"] != "probe"}
+    assert len(later) == 12 and result["audited"] == len(ids(later, "known")) > 0
+    assert ids(later, "known") <= {record["id"] for record in KNOWN}
+    assert {story["decided_by"] for story in later.values()} <= {"screen", "large", "audit"}
+    assert route(UNKNOWN[16:], "--router", "likelihood", "--escalation-penalty", 0).failed(2, "--router learned")
+
+
+def test_a_store_keeps_its_router_and_one_that_records_none_keeps_the_learned_one(route, schooled):
+    def router_after(records, *flags):
+        assert route(records, "--model", schooled, *flags).code == 0
+        with FactStore(Path("facts")) as store:
+            return store.router
+
+    assert [router_after(UNKNOWN[:1], "--router", "learned"), router_after(UNKNOWN[1:2])] == ["learned"] * 2
+    assert [router_after(UNKNOWN[2:3], "--router", "likelihood"), router_after(UNKNOWN[3:4])] == ["likelihood"] * 2
+    with closing(sqlite3.connect("facts/store.sqlite")) as database, database:
+        database.execute("DELETE FROM settings WHERE name = 'router'")
+    assert router_after(UNKNOWN[4:5]) == "learned"
 
 
 def test_another_model_is_refused_until_the_store_migrates(consolidated, route, agentmem, models, ledger, tmp_path):

@@ -13,9 +13,10 @@ from agentmem_compilers.lifecycle.conversations.support import objection
 from agentmem_compilers.lifecycle.dataset import training_batches
 from agentmem_compilers.lifecycle.features import fact_features
 from agentmem_compilers.lifecycle.fit import fit, harm
+from agentmem_compilers.lifecycle.likelihood import Labelled, LikelihoodRouter
 from agentmem_compilers.lifecycle.probing import examine
 from agentmem_compilers.lifecycle.recall import is_about_another
-from agentmem_compilers.lifecycle.router import SURPRISE, RouterHead, best_policy
+from agentmem_compilers.lifecycle.router import ANSWER_PROBABILITY, SURPRISE, RouterHead, best_policy, sigmoid
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings
 from agentmem_compilers.lifecycle.wordings import answers_of, probe_of, probes_for, reply_of, with_held_out
 from agentmem_compilers.models.forcing import Forced, reply_states
@@ -232,3 +233,35 @@ def test_an_adapter_reloads_exactly_and_leaves_the_base_model_alone(architecture
 def test_a_written_fact_must_be_supported_by_its_turn(fact, cause):
     reason = objection(fact, "My sister Ines lives in Graz, and I never work Sundays. Should I buy a boat?")
     assert cause in reason if cause else reason is None
+
+
+def likelihood_world(count, screen_noise):
+    """Facts whose answer's probability is calibrated, and whose vectors show it through `screen_noise`."""
+    rng = np.random.default_rng(0)
+    ease = 3 * rng.normal(size=count) - 1
+    features, vectors = rng.normal(size=(count, SURPRISE + 8)), rng.normal(size=(count, 4))
+    features[:, ANSWER_PROBABILITY], vectors[:, 0] = sigmoid(ease), ease + screen_noise * rng.normal(size=count)
+    return vectors, features, (rng.random(count) > sigmoid(ease)).astype(float)
+
+
+@pytest.mark.parametrize(("screen_noise", "fewest", "most"), [(1, 0.2, 0.5), (1000, 0.8, 1)])
+def test_the_likelihood_router_keeps_its_promise_and_trusts_only_a_screen_that_works(screen_noise, fewest, most):
+    vectors, features, need = likelihood_world(2400, screen_noise)
+    labelled = Labelled(vectors[:400], features[:400], need[:400], np.zeros(400), np.ones(400, bool))
+    router = LikelihoodRouter(labelled, 0.98, None)
+    passed = router.screen(vectors[400:])[2]
+    dropped = passed & (router.predict(features[400:])[0] <= router.policy.storage_penalty)
+    assert need[400:][dropped].sum() / 2000 < 0.035 and dropped.mean() > 0.18
+    assert fewest < passed.mean() <= most
+
+
+def test_audits_of_dropped_facts_do_not_make_the_router_timid():
+    vectors, features, need = likelihood_world(4000, 1)
+    is_typical = np.arange(4000) < 400
+    routers = [
+        LikelihoodRouter(
+            Labelled(vectors[rows], features[rows], need[rows], 0 * need[rows], is_typical[rows]), 0.98, None
+        )
+        for rows in (is_typical, is_typical | (features[:, ANSWER_PROBABILITY] > 0.8))
+    ]
+    assert routers[1].policy.dropped == pytest.approx(routers[0].policy.dropped, abs=0.04)

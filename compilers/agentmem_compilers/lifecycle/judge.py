@@ -1,4 +1,4 @@
-"""Deciding, for each fact, whether the model needs it: by a rule, by probing, or by the cascade."""
+"""Deciding, for each fact, whether the model needs it: by a rule, by probing, or by a router."""
 
 from __future__ import annotations
 
@@ -11,20 +11,21 @@ import numpy as np
 
 from agentmem_compilers.lifecycle.answerer import Answerer
 from agentmem_compilers.lifecycle.features import fact_features
+from agentmem_compilers.lifecycle.likelihood import Labelled, LikelihoodRouter
 from agentmem_compilers.lifecycle.probing import ProbeResult, examine
 from agentmem_compilers.lifecycle.router import CascadePolicy, RouterHead, best_policy
 from agentmem_compilers.lifecycle.rules import UNPROBED
-from agentmem_compilers.lifecycle.settings import Routing
+from agentmem_compilers.lifecycle.settings import LIKELIHOOD, Routing
 from agentmem_compilers.lifecycle.wordings import given_questions, probes_for
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.artifact import Array
-from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, LedgerEntry, Verdict
-from agentmem_stores.facts.writing import RouterSample
+from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, LedgerEntry, RouterSample, Verdict
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Fact
 
 _MOST_LABELS, _GROWTH_BEFORE_REFIT, _ECHO_COSINE = 2000, 1.1, 0.8
 _FACTS_A_CHUNK = 256
+_SCREENED = "the model seldom knows facts like this one, so it was stored with no forward pass"
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,14 @@ class Cascade:
 
 
 class Judge:
-    """Routes facts, a batch at a time. `seconds` has the time spent on `routing`, on `probing` and on `audits`."""
+    """Routes facts, a batch at a time. `seconds` has the time spent on `routing`, on `probing` and on `audits`.
+
+    `settings.router` must be chosen already.
+    """
 
     def __init__(self, answerer: Answerer, small: Runtime | None, settings: Routing) -> None:
         self._answerer, self._small, self._settings, self._store = answerer, small, settings, answerer.store
-        self.cascade: Cascade | None = None
+        self.router: Cascade | LikelihoodRouter | None = None
         self.seconds = dict.fromkeys(("routing", "probing", "audits"), 0.0)
         self._fitted_on: tuple[object, int] = (None, 0)
         self._trained: Array | None = None
@@ -54,12 +58,15 @@ class Judge:
             labels = store.label_count
             if state != self._fitted_on[0]:
                 keys = store.keys_in_adapter()
-                self.cascade, self._trained, self._fitted_on = None, store.ledger_vectors(keys), (state, 0)
+                self.router, self._trained, self._fitted_on = None, store.ledger_vectors(keys), (state, 0)
             if labels < self._settings.min_labels:
                 return min(self._settings.min_labels - labels + 4, _FACTS_A_CHUNK // 4)
-            samples = store.samples(_MOST_LABELS) if labels >= _GROWTH_BEFORE_REFIT * self._fitted_on[1] else None
-        if samples:
-            self.cascade, self._fitted_on = self._fit(samples), (state, labels)
+            if labels < _GROWTH_BEFORE_REFIT * self._fitted_on[1]:
+                return _FACTS_A_CHUNK
+            samples = store.samples(_MOST_LABELS, probed_first=self._settings.router == LIKELIHOOD)
+            vectors, entries = store.ledger_vectors([*samples]), store.entries_of(samples)
+        is_typical = np.array([entries[key].by != "audit" for key in samples])
+        self.router, self._fitted_on = self._fit([*samples.values()], vectors, is_typical), (state, labels)
         return _FACTS_A_CHUNK
 
     def judge(
@@ -73,15 +80,16 @@ class Judge:
         echoes = {entry.key for entry, cosine in zip(entries, nearest, strict=True) if cosine >= _ECHO_COSINE}
         fresh = {key: fact for key, fact in facts.items() if key not in echoes}
         with self._timed("routing"):
-            routed = self._route(fresh, self.cascade) if self.cascade and fresh else {}
-        audited = {key: facts[key] for key in routed if self._is_audited(facts[key])}
+            fresh_vectors = vectors[[entry.key in fresh for entry in entries]]
+            routed = self._route(fresh, fresh_vectors, self.router) if self.router and fresh else {}
+        audited = {key: facts[key] for key, verdict in routed.items() if self._is_audited(facts[key], verdict)}
         # A fact is dropped only if it has a probe, by which a later round can tell whether training broke it.
         unasked = {
             key for key, verdict in routed.items() if verdict.label == NON_WRITE and not given_questions(facts[key])
         }
         direct = {key: fact for key, fact in facts.items() if key not in routed or key in unasked - audited.keys()}
         with self._timed("probing"):
-            probed, samples = self._probe(direct, () if self.cascade else fresh)
+            probed, samples = self._probe(direct, () if self.router else fresh)
         with self._timed("audits"):
             checked, labels = self._probe(audited, audited)
         for key, verdict in checked.items():
@@ -89,24 +97,29 @@ class Judge:
             probed[key] = replace(verdict, by="audit", mistaken=is_mistaken)
         return {entry.key: UNPROBED for entry in entries} | routed | probed, samples | labels
 
-    def _route(self, facts: Mapping[int, Fact], cascade: Cascade) -> dict[int, Verdict]:
-        listed, policy = list(facts.values()), cascade.policy
+    def _route(
+        self, facts: Mapping[int, Fact], vectors: Array, router: Cascade | LikelihoodRouter
+    ) -> dict[int, Verdict]:
+        listed, penalty = list(facts.values()), router.policy.storage_penalty
         need, stale, escalated = np.zeros(len(facts)), np.zeros(len(facts), bool), np.ones(len(facts), bool)
-        if cascade.small and self._small:
-            need, stale = cascade.small.predict(self._features(listed, self._small))
-            escalated = policy.escalates(need)
+        if isinstance(router, LikelihoodRouter):
+            first, predict = "screen", router.predict
+            need, stale, escalated = router.screen(vectors)
+        else:
+            first, predict = "small", router.large.predict
+            if router.small and self._small:
+                need, stale = router.small.predict(self._features(listed, self._small))
+                escalated = router.policy.escalates(need)
         if rows := np.flatnonzero(escalated).tolist():
-            need[rows], stale[rows] = cascade.large.predict(self._features([listed[row] for row in rows]))
+            need[rows], stale[rows] = predict(self._features([listed[row] for row in rows]))
         probes = probes_for({key: fact for key, fact in facts.items() if given_questions(fact)}, lambda _: [])
         verdicts = {}
-        for key, fact_need, writes, is_stale, is_large in zip(
-            facts, need, policy.writes(need), stale, escalated, strict=True
-        ):
-            label = NON_WRITE if not writes else WRITE_UPDATE if is_stale else WRITE_NEW
-            by = "large" if is_large else "small"
-            penalty = policy.storage_penalty
+        for key, fact_need, is_stale, is_large in zip(facts, need, stale, escalated, strict=True):
+            by = "large" if is_large else first
+            is_dropped = fact_need <= penalty and by != "screen"
+            label = NON_WRITE if is_dropped else WRITE_UPDATE if is_stale else WRITE_NEW
             reason = f"the {by} model's head put its need at {fact_need:.2f}; the storage penalty is {penalty:.2f}"
-            verdicts[key] = Verdict(label, by, reason, probes.get(key))
+            verdicts[key] = Verdict(label, by, _SCREENED if by == "screen" else reason, probes.get(key))
         return verdicts
 
     def _probe(
@@ -124,7 +137,9 @@ class Judge:
             large, small = self._features(listed), self._features(listed, self._small) if self._small else None
             for row, key in enumerate(keys):
                 small_features = None if small is None else small[row].tobytes()
-                samples[key] = RouterSample(results[key].need, results[key].stale, small_features, large[row].tobytes())
+                result = results[key]
+                need = result.question_need if self._settings.router == LIKELIHOOD else result.need
+                samples[key] = RouterSample(need, result.stale, small_features, large[row].tobytes())
         return dict.fromkeys(facts, UNPROBED) | verdicts, samples
 
     def _verdict(self, result: ProbeResult) -> Verdict:
@@ -141,19 +156,22 @@ class Judge:
         with self._answerer.applied():
             return fact_features(self._answerer.runtime.decoder, facts, self._settings.batch_size)
 
-    def _fit(self, samples: Sequence[tuple[float, float, bytes | None, bytes]]) -> Cascade:
-        needs, stales, smalls, larges = zip(*samples, strict=True)
-        need, stale, settings = np.array(needs), np.array(stales), self._settings
-
-        def head(rows: Sequence[bytes]) -> RouterHead:
-            return RouterHead(np.stack([np.frombuffer(row, "<f4") for row in rows]), need, stale)
-
-        large, small = head(larges), head(smalls) if self._small and all(smalls) else None
+    def _fit(self, samples: Sequence[RouterSample], vectors: Array, is_typical: Array) -> Cascade | LikelihoodRouter:
+        need, stale = np.array([(sample.need, sample.stale) for sample in samples], float).T
+        features, settings = _unpacked([sample.large for sample in samples]), self._settings
+        if settings.router == LIKELIHOOD:
+            labelled = Labelled(vectors, features, need, stale, is_typical | ~is_typical.any())
+            return LikelihoodRouter(labelled, settings.retain, settings.storage_penalty)
+        large, smalls = RouterHead(features, need, stale), [sample.small for sample in samples if sample.small]
+        small = RouterHead(_unpacked(smalls), need, stale) if self._small and len(smalls) == len(samples) else None
         penalties = (settings.storage_penalty, settings.escalation_penalty)
         policy = best_policy(settings.retain, *penalties, need, (small or large).held_out, large.held_out)
         return Cascade(small, large, policy)
 
-    def _is_audited(self, fact: Fact) -> bool:
+    def _is_audited(self, fact: Fact, verdict: Verdict) -> bool:
+        # The cascade learns from audits of any fact. The other router needs them only where it could lose one.
+        if self._settings.router == LIKELIHOOD and verdict.label != NON_WRITE:
+            return False
         return int(content_hash(self._settings.seed, fact.text)[:8], 16) < self._settings.audit * 16**8
 
     @contextmanager
@@ -161,3 +179,7 @@ class Judge:
         started = time.perf_counter()
         yield
         self.seconds[part] += time.perf_counter() - started
+
+
+def _unpacked(features: Sequence[bytes]) -> Array:
+    return np.stack([np.frombuffer(row, "<f4") for row in features])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from agentmem_compilers.lifecycle import lexicon as english
 from agentmem_compilers.lifecycle.wordings import GenerateTexts, routing_wordings
@@ -20,12 +21,15 @@ class ProbeResult:
     """How the model did on a fact: it `missed` some of the `asked` wordings without help.
 
     `stale` means that it keeps giving one other answer, and `is_solved` that it is right with the fact in the prompt.
+    `question_need` is the share that it missed of the questions alone. A small model often fails the sentence with a
+    gap though it knows the fact, so that share says better how it will do in a new wording.
     """
 
     asked: int
     missed: int
     stale: bool
     is_solved: bool
+    question_need: float
 
     @property
     def need(self) -> float:
@@ -58,10 +62,12 @@ def examine(facts: Mapping[int, Fact], probes: Mapping[int, Probe], generate: Ge
     unsolved = {
         key for key, reply in zip(lacking, helped, strict=True) if not contains_answer(reply, probes[key].answers)
     }
-    return {
-        key: ProbeResult(len(wordings[key]), len(wrong), _holds_another_answer(wrong, facts[key]), key not in unsolved)
-        for key, wrong in missed.items()
-    }
+    results = {}
+    for key, wrong in missed.items():
+        question_need = fmean(wording in wrong for wording in wordings[key] if wording in probes[key].questions)
+        stale = _holds_another_answer(wrong, facts[key])
+        results[key] = ProbeResult(len(wordings[key]), len(wrong), stale, key not in unsolved, question_need)
+    return results
 
 
 def _holds_another_answer(missed: Mapping[str, str], fact: Fact) -> bool:

@@ -16,7 +16,7 @@ from agentmem_compilers.lifecycle.revisiting import amended, follow_records, ret
 from agentmem_compilers.lifecycle.route_result import RouteResult as RouteResult
 from agentmem_compilers.lifecycle.route_result import result_of, with_details
 from agentmem_compilers.lifecycle.rules import KEPT, by_rule
-from agentmem_compilers.lifecycle.settings import PROFILE_FACTS, RouteSettings, Routing
+from agentmem_compilers.lifecycle.settings import LEARNED, LIKELIHOOD, PROFILE_FACTS, RouteSettings, Routing
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
@@ -164,7 +164,8 @@ def _judge_all(answerer: Answerer, routing: Routing, keys: list[int]) -> Judge:
     store, done = answerer.store, 0
     answerer.check()
     answerer.claim()
-    judge = Judge(answerer, _small_model(answerer, routing.small), routing)
+    routing = replace(routing, router=_chosen_router(store, routing))
+    judge = Judge(answerer, _small_model(answerer, routing.small) if routing.router == LEARNED else None, routing)
     while done < len(keys):
         answerer.runtime.progress(Step("routing", done, len(keys)))
         chunk = keys[done : done + judge.prepare()]
@@ -178,6 +179,16 @@ def _judge_all(answerer: Answerer, routing: Routing, keys: list[int]) -> Judge:
                 done += len(chunk)
     answerer.runtime.progress(Step("routing", len(keys), len(keys)))
     return judge
+
+
+def _chosen_router(store: FactStore, routing: Routing) -> str:
+    """Return the router to use, and record it as the store's. A store that records none, but has routed, is older."""
+    current = store.router or (LEARNED if store.label_count or store.model("small") or store.version else LIKELIHOOD)
+    chosen = routing.router or (LEARNED if routing.needs_learned else current)
+    if chosen != store.router:
+        with open_generator(store.path) as writer:
+            writer.set_router(chosen)
+    return chosen
 
 
 def _small_model(answerer: Answerer, name: str | None) -> Runtime | None:

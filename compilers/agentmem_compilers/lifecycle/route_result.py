@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.lifecycle.conversations.adding import StoredTurns
 from agentmem_compilers.lifecycle.conversations.writing import WrittenFacts
+from agentmem_compilers.lifecycle.settings import LIKELIHOOD
 from agentmem_stores.facts.checking import unsure
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE
@@ -66,15 +67,15 @@ def result_of(store: FactStore, keys: set[int], judge: Judge | None) -> RouteRes
         rows = store.routing_decisions(keys)
         labels, deciders = (Counter(row[column] for row in rows) for column in (0, 1))
         router: dict[str, Any] | None = None
-        if judge and judge.cascade:
-            router = {name: float(value) for name, value in vars(judge.cascade.policy).items() if name != "gate"}
+        if judge and judge.router:
+            router = {name: float(value) for name, value in vars(judge.router.policy).items() if name != "gate"}
         small, large = (model and model[0].fingerprint for model in map(store.model, ("small", "model")))
         return RouteResult(
             facts=len(rows),
             non_write=labels[NON_WRITE],
             write_new=labels[WRITE_NEW],
             write_update=labels[WRITE_UPDATE],
-            escalated=deciders["large"] if small not in (None, large) else 0,
+            escalated=deciders["large"] if small not in (None, large) or store.router == LIKELIHOOD else 0,
             probed=deciders["probe"],
             audited=deciders["audit"],
             audit_mistakes=sum(row[2] for row in rows),

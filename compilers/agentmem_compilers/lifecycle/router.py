@@ -15,6 +15,8 @@ from agentmem_stores.artifact import Array
 CURVE_POINTS = 16
 SURPRISE = CURVE_POINTS + 9
 """The number of features that come before the hidden state."""
+ANSWER_PROBABILITY = CURVE_POINTS + 6
+"""Which feature is the probability of the answer."""
 MOST_ESCALATED = 0.3
 
 _RIDGES, _HIDDEN_WEIGHTS = np.logspace(-1, 3.5, 10), (0.3, 1.5, 5.0)
@@ -46,13 +48,13 @@ class RouterHead:
                 if (error := np.mean(missed**2)) < best:
                     best, scores = error, need - missed
                     self._weights, self._offset = scale[:, None] * (rows.T @ dual), dual.sum(axis=0)
-        self._curve = _logistic_fit(scores, need)
-        self.held_out = _sigmoid(np.polyval(self._curve, scores))
+        self._curve = logistic_fit(scores, need)
+        self.held_out = sigmoid(np.polyval(self._curve, scores))
 
     def predict(self, features: Array) -> tuple[Array, Array]:
         """Return each fact's need [N], and whether [N] the model would mostly miss it by giving an outdated answer."""
         score, stale = ((features - self._mean) @ self._weights + self._offset + self._base).T
-        return _sigmoid(np.polyval(self._curve, score)), stale > score / 2
+        return sigmoid(np.polyval(self._curve, score)), stale > score / 2
 
 
 @dataclass(frozen=True)
@@ -113,24 +115,24 @@ def best_policy(
 
 def _gate_inputs(need: Array, storage_penalty: float) -> Array:
     """Return [N, centres]: Gaussian bumps over how far the small head's prediction is from changing its action."""
-    distance = _logit(need) - _logit(np.array(storage_penalty))
+    distance = logit(need) - logit(np.array(storage_penalty))
     return np.asarray(np.exp(-((distance[:, None] - _GATE_CENTRES) ** 2)))
 
 
-def _logistic_fit(scores: Array, need: Array) -> Array:
+def logistic_fit(scores: Array, need: Array) -> Array:
     """Fit a slope and an intercept by Newton's method. A weak prior keeps them finite when all labels agree."""
     inputs, curve, prior = np.stack([scores, np.ones_like(scores)], axis=1), np.zeros(2), 0.02
     for _ in range(30):
-        predicted = _sigmoid(inputs @ curve)
+        predicted = sigmoid(inputs @ curve)
         curvature = inputs.T * (predicted * (1 - predicted)) @ inputs + prior * np.eye(2)
         curve += np.linalg.solve(curvature, inputs.T @ (need - predicted) - prior * curve)
     return curve
 
 
-def _sigmoid(values: Array) -> Array:
+def sigmoid(values: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-np.clip(values, -30, 30))))
 
 
-def _logit(shares: Array) -> Array:
+def logit(shares: Array) -> Array:
     clipped = np.clip(shares, 1e-4, 1 - 1e-4)
     return np.asarray(np.log(clipped / (1 - clipped)))

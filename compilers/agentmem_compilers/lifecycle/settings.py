@@ -10,12 +10,17 @@ from agentmem_stores.sources.fields import Fields
 
 MAX_FACT_CHARACTERS = 4000
 PROFILE_FACTS = 8
+LIKELIHOOD, LEARNED = ROUTERS = ("likelihood", "learned")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Routing:
-    """The router's settings. A penalty of None is picked to keep `retain` of the accuracy of a full store."""
+    """The router's settings. A penalty of None is picked to keep `retain` of the accuracy of a full store.
 
+    A `router` of None is the store's. A new store's is `likelihood`, unless a setting of the other one is given.
+    """
+
+    router: str | None = None
     small: str | None = None
     retain: float = 0.98
     storage_penalty: float | None = None
@@ -26,12 +31,20 @@ class Routing:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        if self.router not in (None, *ROUTERS):
+            raise InputError(f"--router must be {' or '.join(ROUTERS)}, not {self.router!r}")
+        if self.router == LIKELIHOOD and self.needs_learned:
+            raise InputError("--small and --escalation-penalty belong to --router learned")
         require_range("--retain", self.retain, 0, 1)
         require_range("--storage-penalty", self.storage_penalty, 0, 1)
         require_range("--escalation-penalty", self.escalation_penalty, 0, 1)
         require_range("--min-labels", self.min_labels, 8, 10**9)
         require_range("--audit", self.audit, 0, 1)
         require_range("--batch-size", self.batch_size, 1, 4096)
+
+    @property
+    def needs_learned(self) -> bool:
+        return bool(self.small) or self.escalation_penalty is not None
 
 
 @dataclass(frozen=True, kw_only=True)

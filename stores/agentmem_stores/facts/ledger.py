@@ -15,7 +15,7 @@ from agentmem_stores.collection.words import match_expression
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts import KIND
 from agentmem_stores.facts.nearby import VectorScan, unpacked
-from agentmem_stores.facts.records import LedgerEntry, Probe, Round, clock
+from agentmem_stores.facts.records import LedgerEntry, Probe, Round, RouterSample, clock
 from agentmem_stores.facts.schema import STAND_INS
 from agentmem_stores.facts.turns import Turns
 from agentmem_stores.identity import ModelIdentity
@@ -171,6 +171,12 @@ class FactStore(Collection):
         return int(self.database.value("SELECT coalesce(max(key), 0) FROM facts"))
 
     @property
+    def router(self) -> str | None:
+        """The kind of router that last routed facts here, if that was recorded."""
+        is_recorded = self.database.value("SELECT count(*) FROM settings WHERE name = 'router'")
+        return str(self.database.setting("router", str)) if is_recorded else None
+
+    @property
     def unteachable_to(self) -> int:
         """The last key that a consolidation saw when it found nothing to train on."""
         return int(self.database.setting("unteachable_to", int))
@@ -243,13 +249,16 @@ class FactStore(Collection):
     def exclusive_topics(self, key: int) -> set[str]:
         return set(self.database.column("SELECT topic FROM claims WHERE fact = ? AND exclusive", key))
 
-    def samples(self, most: int) -> list[tuple[float, float, bytes | None, bytes]]:
-        """Return the router's latest training examples under the adapter in use.
+    def samples(self, most: int, probed_first: bool = False) -> dict[int, RouterSample]:
+        """Return the router's latest training examples under the adapter in use, by key.
 
-        Each is (need, staleness, the small model's features, the large model's features).
+        With `probed_first`, those from audits never push out the others.
         """
-        sql = "SELECT need, stale, small, large FROM samples WHERE version = ? ORDER BY fact DESC LIMIT ?"
-        return self.database.run(sql, self.version, most)
+        sql = (
+            "SELECT key, need, stale, small, large FROM samples JOIN facts ON key = samples.fact WHERE version = ? "
+            "ORDER BY ? AND decided_by = 'audit', key DESC LIMIT ?"
+        )
+        return {key: RouterSample(*row) for key, *row in self.database.run(sql, self.version, probed_first, most)}
 
 
 def _entry(row: Sequence[Any]) -> LedgerEntry:

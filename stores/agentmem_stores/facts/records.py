@@ -42,8 +42,8 @@ class Claim:
 class Verdict:
     """The routing decision on a fact.
 
-    `by` names what decided: `rule`, `probe`, `audit`, `small` or `large`. `mistaken` means that an audit overruled the
-    router.
+    `by` names what decided: `rule`, `probe`, `audit`, `screen`, `small` or `large`. `mistaken` means that an audit
+    overruled the router.
     """
 
     label: str
@@ -51,6 +51,16 @@ class Verdict:
     reason: str
     probe: Probe | None = None
     mistaken: bool = False
+
+
+@dataclass(frozen=True)
+class RouterSample:
+    """A training example for the router: the result of probing a fact, and each model's fp32 features of it."""
+
+    need: float
+    stale: float
+    small: bytes | None
+    large: bytes
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from agentmem_stores.facts.records import (
     Claim,
     LedgerEntry,
     Probe,
+    RouterSample,
     Verdict,
     fact_hash,
 )
@@ -56,16 +57,6 @@ class Arrival:
     claims: Sequence[Claim]
     turn: int | None = None
     returns: bool = False
-
-
-@dataclass(frozen=True)
-class RouterSample:
-    """A training example for the router: the result of probing a fact, and each model's fp32 features of it."""
-
-    need: float
-    stale: float
-    small: bytes | None
-    large: bytes
 
 
 def create_store(path: Path, space: Space) -> None:
@@ -228,6 +219,9 @@ class FactWriter(CollectionWriter, FactStore):
             if (known := self.model(role)) is None or known[0].fingerprint != identity.fingerprint:
                 self.database.run("DELETE FROM samples")
             self.database.set(role, vars(identity) | {"location": location})
+
+    def set_router(self, name: str) -> None:
+        self.database.set("router", name)
 
     def set_unteachable_to(self, last_key: int) -> None:
         self.database.set("unteachable_to", last_key)
