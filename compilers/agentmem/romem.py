@@ -1,5 +1,6 @@
 """`agentmem.train_romem`"""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -39,6 +40,9 @@ class TrainRomem(PoolOptions, Build[TrainedOperators]):
         field(kw_only=False)
     )
     out: Annotated[PathLike, Flag("The operators' file.")]
+    variant: Annotated[
+        str | None, Flag("layouts or lora. Default: lora with --model, else the file's, or layouts.")
+    ] = None
     rounds: Annotated[int, Flag("Rounds of exploring and training.")] = RomemSettings.rounds
     episodes: Annotated[int, Flag("Tasks a round.")] = Recipe.episodes
     rollouts: Annotated[int, Flag("Layouts tried on each, after round 1.")] = Recipe.rollouts
@@ -47,7 +51,7 @@ class TrainRomem(PoolOptions, Build[TrainedOperators]):
     epochs: Annotated[int, Flag("Passes over the training examples, each round.")] = Recipe.epochs
     learning_rate: Annotated[float, Flag("Peak rate of the adapters.")] = Recipe.learning_rate
     batch_size: Annotated[int, Flag("Calls to a model at once.")] = PoolSettings.batch_size
-    max_minutes: Annotated[float | None, Flag("Stop at the best round so far.")] = None
+    max_minutes: Annotated[float | None, Flag("Size the rounds to end within this time.")] = None
     dry_run: Annotated[bool, Flag("Only read the inputs and estimate the calls.")] = False
 
     @property
@@ -93,6 +97,8 @@ class TrainRomem(PoolOptions, Build[TrainedOperators]):
             models=self.models(),
             max_minutes=self.max_minutes,
             force=self.force,
+            variant=self.variant,
+            started=time.monotonic(),
         )
         pool, kind = self.pool_models(self, context.progress), unscoped(TASK, "a file of operators")
         path = Path(self.tasks)

@@ -46,7 +46,7 @@ ARTIFACT_KINDS = {
         check="facts.checking:check_facts",
         forget_refusal="is a fact store, whose ledger must be erased too; use forget_facts",
     ),
-    "romem": ArtifactKind(1),
+    "romem": ArtifactKind(2),
     "romem-bank": ArtifactKind(1),
 }
 

@@ -1,12 +1,15 @@
 import json
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
+from agentmem_compilers.romem import build as build_module
 from agentmem_compilers.romem import pool as pool_module
 from agentmem_compilers.romem.operators import Operators
+from agentmem_compilers.romem.stored import read_operators
 from tests import mock_server, romem, tiny
 from tests.random_state import unchanged_random_state
 from tests.romem import set_up, training
@@ -101,6 +104,50 @@ def test_out_of_time_it_stops_at_the_best_so_far_and_spares_an_earlier_file(trai
     before = (tmp_path / OPERATORS).read_bytes()
     assert train("--max-minutes", 4, "--seed", 1).failed(5, "left as it was")
     assert (tmp_path / OPERATORS).read_bytes() == before
+
+
+@pytest.fixture
+def train_table(agentmem, models, server, tmp_path):
+    set_up(tmp_path, server)
+    inputs = ["tasks.jsonl", "--pool", "pool.yaml", "--encoder", models / "encoder"]
+    return lambda *flags: agentmem("train-romem", *inputs, "--out", OPERATORS, "--json", *flags)
+
+
+def test_with_no_model_a_table_gives_each_reader_its_format(train_table, agentmem, write, models):
+    outcome = train_table()
+    assert (outcome.json["gain"], "model:" in outcome.err) == ({"terse": 1, "wordy": 0}, False)
+    assert (train_table().json["status"], agentmem("verify", OPERATORS).code) == ("unchanged", 0)
+    write("new.jsonl", [romem.task(number) for number in range(50, 56)])
+    scored = agentmem("eval", "--input", "new.jsonl", "--romem", OPERATORS, "--pool", "pool.yaml", "--json").json
+    names = ("memory", "best fixed format", "no profile", "wrong")
+    assert [scored["conditions"][name]["score"] for name in names] == [1, 0.5, 0.5, 0]
+    agentmem("romem", "write", OPERATORS, "bank", "--as", "terse", step(7)["observation"], "--action", "d7")
+    for model in romem.pool("")["models"]:
+        read = agentmem("romem", "read", OPERATORS, "bank", "--as", "new", "--description", model["description"], "k7?")
+        assert (romem.FILLER in read.out) == (model["id"] == "wordy")
+    assert train_table("--model", models / "model").failed(2, "variant layouts, not lora", "--force")
+    assert train_table("--variant", "table").failed(2, "layouts or lora")
+
+
+def test_operators_with_adapters_keep_their_variant_when_no_model_is_named(train, train_table, tmp_path):
+    train("--rounds", 1)
+    assert train_table("--rounds", 1, "--epochs", 1).json["status"] == "trained"
+    assert read_operators(tmp_path / OPERATORS).variant == "lora"
+
+
+def test_a_time_limit_shrinks_the_rounds_so_that_all_finish(train_table, write, server, monkeypatch):
+    write("tasks.jsonl", [romem.task(number) for number in range(400)])
+    # On this clock, each call to the pool takes a second.
+    monkeypatch.setattr(pool_module, "time", SimpleNamespace(monotonic=lambda: len(server.seen), perf_counter=int))
+    limited = train_table("--max-minutes", 10).json
+    assert (limited["status"], limited["gain"]["terse"], len(limited["rounds"])) == ("trained", 1, 4)
+    assert 400 < len(server.seen) <= 600 and limited["held_out"] == limited["rounds"][0]["shrunk_to"]["held_out"] < 96
+    assert [train_table("--check", *flags).code for flags in (["--max-minutes", 10], [])] == [0, 3]
+
+
+def test_the_time_limit_counts_the_reading_of_the_tasks(train_table, server, monkeypatch):
+    monkeypatch.setattr(build_module, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
+    assert train_table("--max-minutes", 59).failed(5, "--max-minutes") and server.seen == []
 
 
 def test_local_models_of_both_kinds_mix_with_a_server_within_a_memory_budget(train, write, server, models, tmp_path):

@@ -23,7 +23,7 @@ from agentmem_compilers.romem.fit import fit_operators, layout_loss
 from agentmem_compilers.romem.forms import FIXED, Layout, evidence, invented
 from agentmem_compilers.romem.operators import Operators
 from agentmem_compilers.romem.pool import Pool
-from agentmem_compilers.romem.rollouts import OperatorExample
+from agentmem_compilers.romem.reading import OperatorExample
 from agentmem_compilers.romem.settings import PoolSettings, Recipe
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError

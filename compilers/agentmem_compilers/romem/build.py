@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -10,14 +11,22 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.locate import find_on_disk, has_other_weights, require_same_model
-from agentmem_compilers.models.runtime import ROLES, Runtime
+from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.episodes import split, steps_of
 from agentmem_compilers.romem.forms import FIXED, LAYOUTS
 from agentmem_compilers.romem.pool import OutOfTimeError, Pool, location_of
 from agentmem_compilers.romem.profiles import profile_of, require_pool
-from agentmem_compilers.romem.settings import RomemSettings
-from agentmem_compilers.romem.stored import KIND, OperatorFile, read_operators
+from agentmem_compilers.romem.settings import LAYOUT_TABLE, LORA, RomemSettings
+from agentmem_compilers.romem.stored import (
+    FORMAT_OF,
+    KIND,
+    ROLES_OF,
+    OperatorFile,
+    any_shrunk,
+    new_operators,
+    read_operators,
+)
 from agentmem_stores.artifact import encode_artifact, is_safetensors, stored_location
 from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.errors import ArtifactError, InputError, TooNewError
@@ -59,7 +68,9 @@ def current_result(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: R
     require_pool(pool)
     if not (stored := _existing_file(settings)) or len(stored.rounds) != settings.rounds:
         return None
-    for role in ROLES:
+    if stored.variant != _variant(settings, stored) or (settings.max_minutes is None and any_shrunk(stored.rounds)):
+        return None
+    for role in ROLES_OF[stored.variant]:
         given, identity = getattr(settings.models, role), stored.artifact.identity(role)
         is_unknown = given not in (None, identity.name) and not find_on_disk(given)
         if is_unknown or has_other_weights(given or stored.artifact.location(role), identity.fingerprint):
@@ -78,18 +89,20 @@ def train_romem(
     if (current := current_result(tasks, pool, settings)) and not settings.force:
         return current
     recipe, existing, status = settings.recipe, _existing_file(settings), "trained"
+    variant, minutes = _variant(settings, existing), settings.max_minutes
     if existing:
         require_replaceable(conflict_in(partial(_require_same_models, existing, settings)), settings.force)
     training, held_out = split(tasks, recipe.held_out, recipe.seed)
     require_writable(settings.out.parent)
-    model, encoder = (
-        getattr(settings.models, role) or (existing.artifact.location(role) if existing else None) for role in ROLES
-    )
+    earlier = {role: existing.artifact.location(role) for role in ROLES_OF[existing.variant]} if existing else {}
+    model, encoder = (getattr(settings.models, role) or earlier.get(role) for role in ROLES_OF[LORA])
+    if minutes is not None and settings.started is not None:
+        minutes -= (time.monotonic() - settings.started) / 60
     with (
-        Pool(pool, settings.pool, settings.models, progress, settings.max_minutes) as models,
+        Pool(pool, settings.pool, settings.models, progress, minutes) as models,
         Runtime(replace(settings.models, model=model, encoder=encoder), progress, training=True) as runtime,
     ):
-        files = {role: runtime.files(role) for role in ROLES}
+        files = {role: runtime.files(role) for role in ROLES_OF[variant]}
         profiles = {member.id: profile_of(member) for member in pool}
         models.reach_servers()
         fields: dict[str, Any] = {role: vars(found.identity) for role, found in files.items()} | {
@@ -99,19 +112,20 @@ def train_romem(
             "inputs": _inputs_hash(tasks, pool, settings),
             "held_out": len(held_out),
         }
-        from agentmem_compilers.romem.operators import Operators
         from agentmem_compilers.romem.rounds import Trainer
 
-        key = content_hash(fields["inputs"], models.fingerprints, runtime.decoder.cache_key, fields["encoder"])
-        trainer = Trainer(Operators(runtime, [*profiles.values()], recipe.seed), models, profiles, recipe, key)
+        operators = new_operators(variant, runtime, [*profiles.values()], recipe.seed)
+        trained_model = runtime.decoder.cache_key if variant == LORA else variant
+        key = content_hash(fields["inputs"], models.fingerprints, trained_model, fields["encoder"])
+        trainer = Trainer(operators, models, profiles, recipe, key)
         trainer.resume(0 if settings.force else settings.rounds)
         if done := len(trainer.state.rounds):
             progress(Note(f"resuming after round {done} of {settings.rounds}"))
-            _store(settings.out, fields, trainer.state)
+            _store(settings.out, variant, fields, trainer.state)
         try:
-            for _ in range(done, settings.rounds):
-                record = trainer.run_round(training, held_out, progress)
-                _store(settings.out, fields, trainer.state)
+            for rounds_left in range(settings.rounds - done, 0, -1):
+                record = trainer.run_round(training, held_out, rounds_left, progress)
+                _store(settings.out, variant, fields, trainer.state)
                 figures = (
                     f"{id} {gain:+.3f} (drawn {record['draw_rate'][id]:.0%})" for id, gain in record["gain"].items()
                 )
@@ -119,15 +133,20 @@ def train_romem(
         except OutOfTimeError as error:
             if existing and not trainer.state.rounds:
                 raise OutOfTimeError(f"{error} in the first round, so {settings.out} is left as it was") from error
-            _store(settings.out, fields, trainer.state)
+            _store(settings.out, variant, fields, trainer.state)
             status = "stopped"
         return replace(_result(read_operators(settings.out), status), model_calls=models.calls)
 
 
-def _store(path: Path, fields: dict[str, Any], state: TrainerState) -> None:
-    write_file(
-        path, encode_artifact(KIND, fields | {"rounds": state.rounds, "best_round": state.best_round}, state.best)
-    )
+def _variant(settings: RomemSettings, existing: OperatorFile | None) -> str:
+    return settings.variant or (LORA if settings.models.model else existing.variant if existing else LAYOUT_TABLE)
+
+
+def _store(path: Path, variant: str, fields: dict[str, Any], state: TrainerState) -> None:
+    progress = {"rounds": state.rounds, "best_round": state.best_round}
+    if state.rounds and (size := state.rounds[-1].get("shrunk_to")):
+        progress["held_out"] = size["held_out"]
+    write_file(path, encode_artifact(KIND, fields | progress, state.best, FORMAT_OF[variant]))
 
 
 def _existing_file(settings: RomemSettings) -> OperatorFile | None:
@@ -146,7 +165,10 @@ def _existing_file(settings: RomemSettings) -> OperatorFile | None:
 
 def _require_same_models(stored: OperatorFile, settings: RomemSettings) -> None:
     artifact = stored.artifact
-    for role in ROLES:
+    if (variant := _variant(settings, stored)) != stored.variant:
+        advice = "give that --variant, or --force to replace it"
+        raise ArtifactError(f"{settings.out} holds the variant {stored.variant}, not {variant}; {advice}")
+    for role in ROLES_OF[stored.variant]:
         given = getattr(settings.models, role)
         require_same_model(settings.out, role, artifact.identity(role), given, artifact.location(role))
 

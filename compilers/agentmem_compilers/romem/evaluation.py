@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentmem_compilers.metrics import answer_f1, contains_answer, is_exact_answer, mean_interval
 from agentmem_compilers.models.runtime import Runtime
@@ -15,14 +15,12 @@ from agentmem_compilers.romem.episodes import BRIEF_INSTRUCTION, prompt_for, rou
 from agentmem_compilers.romem.forms import FIXED, FORMS, RAW, Layout
 from agentmem_compilers.romem.pool import Completion, Pool
 from agentmem_compilers.romem.profiles import require_pool
+from agentmem_compilers.romem.reading import NO_PROFILE, BaseOperators, ReadRequest
 from agentmem_compilers.romem.settings import PoolSettings
 from agentmem_compilers.romem.stored import read_operators
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import PoolModel, Task
-
-if TYPE_CHECKING:
-    from agentmem_compilers.romem.operators import Operators
 
 BEST_FIXED = "best fixed format"
 _TOP_K, _REASONING_TOKENS = 2, 96
@@ -147,8 +145,7 @@ def evaluate_romem(
     stored, models, ids = read_operators(operators), models or ModelSettings(), [member.id for member in members]
     settings, profiles = settings or PoolSettings(), {member.id: stored.profile(member) for member in members}
     with Pool(members, settings, models, progress) as pool, Runtime(models, progress) as runtime:
-        runtime.add_needs_of(stored.artifact)
-        runtime.files("model")
+        stored.find_models(runtime)
         pool.reach_servers()
         writers, conditions = round_robin_writers(tasks, ids), dict[str, list[Outcome]]()
         banks = take_steps(pool, tasks, writers, "writing")
@@ -184,13 +181,12 @@ def evaluate_romem(
 
 
 def _conditions(
-    operators: "Operators",
+    operators: BaseOperators,
     tasks: Sequence[Task],
     banks: Sequence[Sequence[Entry]],
     profiles: Mapping[str, str],
     baselines: bool,
 ) -> Iterator[tuple[str, Contexts]]:
-    from agentmem_compilers.romem.operators import NO_PROFILE, ReadRequest
     from agentmem_compilers.romem.rollouts import write_notes
 
     def shortlisted(*count: int) -> list[tuple[Entry, ...]]:

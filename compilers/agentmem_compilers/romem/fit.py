@@ -21,8 +21,8 @@ from agentmem_compilers.models.training import TrainingPlan, train
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem.forms import LAYOUTS
 from agentmem_compilers.romem.network import READ, WRITE
-from agentmem_compilers.romem.operators import CONTEXT_TOKENS, NOTE_TOKENS, Operators
-from agentmem_compilers.romem.rollouts import OperatorExample
+from agentmem_compilers.romem.operators import NOTE_TOKENS, Operators
+from agentmem_compilers.romem.reading import CONTEXT_TOKENS, OperatorExample
 from agentmem_compilers.romem.settings import Recipe
 
 _BATCH_SIZE, _LAYOUT_RATE = 4, 1e-2

@@ -7,22 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.profiles import require_pool
+from agentmem_compilers.romem.reading import BaseOperators, ReadRequest
 from agentmem_compilers.romem.settings import SHORTLIST
 from agentmem_compilers.romem.stored import OperatorFile, read_operators
 from agentmem_stores.bank import Entry, add_entries, entries_of, open_bank, require_bank_or_room
 from agentmem_stores.collection.records import Space, View
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import PoolModel
-
-if TYPE_CHECKING:
-    from agentmem_compilers.romem.operators import Operators
 
 _SHARED = View()
 
@@ -44,7 +41,7 @@ class SharedMemory:
     def __init__(self, stored: OperatorFile, bank: Path, runtime: Runtime, pool: Sequence[PoolModel] = ()) -> None:
         require_pool(pool, fewest=0)
         self._stored, self._bank, self._runtime, self._pool = stored, bank, runtime, {model.id: model for model in pool}
-        runtime.add_needs_of(stored.artifact)
+        stored.add_needs_to(runtime)
 
     def write(self, steps: Sequence[Entry]) -> dict[str, Entry]:
         """Add steps, each with its note, and return them by id. A step that the bank has already is not added again."""
@@ -69,8 +66,6 @@ class SharedMemory:
                 hits = retriever.search([question], count, view)[0] if total > count else None
                 passages = bank.passages(bank.keys(view)) if hits is None else [hit.passage for hit in hits]
                 entries = entries_of(bank, [passage.id for passage in passages])
-        from agentmem_compilers.romem.operators import ReadRequest
-
         (context,) = operators.read([ReadRequest(profile, question, tuple(entries.values()))])
         return ReadResult(context.text, str(context.layout), entries, total, context.invented)
 
@@ -83,7 +78,7 @@ class SharedMemory:
         return profile
 
     @cached_property
-    def _operators(self) -> Operators:
+    def _operators(self) -> BaseOperators:
         return self._stored.load(self._runtime)
 
 

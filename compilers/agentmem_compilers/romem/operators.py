@@ -1,7 +1,6 @@
-"""Running the operators: a step to a note, and a bank to one reader's context."""
+"""Running the `lora` variant: a step to a note, and a bank to one reader's context."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,56 +14,34 @@ from agentmem_compilers.models.memory import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import Note, Step
-from agentmem_compilers.romem.forms import FORMS, LAYOUTS, NOTE_SEEDS, RAW, REWRITTEN, Layout, exchange, invented
+from agentmem_compilers.romem.forms import LAYOUTS, REWRITTEN, Layout, exchange
 from agentmem_compilers.romem.network import READ, WRITE, Network
-from agentmem_compilers.romem.settings import SHORTLIST
+from agentmem_compilers.romem.reading import NO_PROFILE, BaseOperators, ReadRequest
 from agentmem_stores.artifact import Array
 from agentmem_stores.bank import Entry
 from agentmem_stores.sources.messages import Message
 
-NO_PROFILE = ""
-NOTE_TOKENS, CONTEXT_TOKENS = 96, 160
+NOTE_TOKENS = 96
 _MAX_INPUT_TOKENS, _BATCH_SIZE = 768, 16
 _SYSTEMS = {WRITE: "Note what this step found.", READ: "Arrange these notes for the question."}
 
 
-@dataclass(frozen=True)
-class ReadRequest:
-    """The read operator's input: the reader's profile, its question, and the entries to lay out."""
-
-    profile: str
-    question: str
-    entries: tuple[Entry, ...]
-
-
-@dataclass(frozen=True)
-class ReaderContext:
-    text: str
-    layout: Layout
-    invented: tuple[str, ...]
-
-
-class Operators:
-    """Until `is_trained`, notes are made by code, and every reader gets the raw steps.
-
-    `between_batches` is called between batches, and may raise to stop the work.
-    """
+class Operators(BaseOperators):
+    """Until `is_trained`, notes are made by code."""
 
     def __init__(self, runtime: Runtime, profiles: Sequence[str], seed: int = 0) -> None:
-        self.decoder, self._runtime, self._embedded = runtime.decoder, runtime, dict[str, Array]()
+        super().__init__(runtime, profiles)
+        self.decoder = runtime.decoder
         self.network = Network(self.decoder, torch.tensor(self.embed(profiles)), seed)
-        self.is_trained, self._profiles = False, tuple(profiles)
-        self.between_batches: Callable[[], None] = lambda: None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _operators_in_helper, (self._runtime, self._profiles, self.network.tensors())
 
-    def embed(self, texts: Sequence[str]) -> Array:
-        """[N, K]. Each text is embedded alone, so that its vector does not depend on the rest of the batch."""
-        for text in texts:
-            if text not in self._embedded:
-                self._embedded[text] = self._runtime.encoder.documents([text])[0]
-        return np.stack([self._embedded[text] for text in texts])
+    def tensors(self) -> dict[str, Array]:
+        return self.network.tensors()
+
+    def load(self, tensors: Mapping[str, Array]) -> None:
+        self.network.load(tensors)
 
     def profile_vectors(self, profiles: Sequence[str]) -> Tensor:
         """The standardised profiles [B, K]. `NO_PROFILE` gives zeros, which is the pool's average."""
@@ -85,25 +62,8 @@ class Operators:
         notes = self._truncated("\n".join(entry.note for entry in request.entries), 2)
         return f"{notes}\nQuestion: {self._truncated(request.question, 4)}"
 
-    def write(
-        self, entries: Sequence[Entry], profiles: Sequence[str], temperature: float = 0, seed: int = 0
-    ) -> list[Entry]:
-        """The entries with their notes. `profiles` has the profile of each entry's writer."""
-        notes = [FORMS[NOTE_SEEDS[0]](entry) for entry in entries]
-        if self.is_trained:
-            inputs, decoding = [*map(self.write_input, entries)], Decoding(NOTE_TOKENS, temperature, seed)
-            notes = [
-                generated or fallback
-                for generated, fallback in zip(self._generate(WRITE, profiles, inputs, decoding), notes, strict=True)
-            ]
-        return [
-            replace(entry, note=note, invented=invented(note, [entry]))
-            for entry, note in zip(entries, notes, strict=True)
-        ]
-
     @torch.no_grad()
     def layout_probabilities(self, read_requests: Sequence[ReadRequest]) -> Array:
-        """[N, L]: how likely the read operator is to choose each layout."""
         probabilities = np.full((len(read_requests), len(LAYOUTS)), 1 / len(LAYOUTS))
         inputs = [*map(self.read_input, read_requests)]
         for rows in self._batches(READ, inputs) if self.is_trained else ():
@@ -115,33 +75,20 @@ class Operators:
             probabilities[rows] = logits.softmax(dim=-1).cpu().numpy()
         return probabilities
 
-    def contexts(
-        self, read_requests: Sequence[ReadRequest], layouts: Sequence[Layout], decoding: Decoding
-    ) -> list[ReaderContext]:
-        """Each request's context, in the layout given for it. `decoding` is for those that the operator rewrites."""
-        to_rewrite = [
-            request for request, layout in zip(read_requests, layouts, strict=True) if layout.form == REWRITTEN
-        ]
+    def _notes(self, entries: Sequence[Entry], profiles: Sequence[str], temperature: float, seed: int) -> list[str]:
+        if not self.is_trained:
+            return [""] * len(entries)
+        inputs = [*map(self.write_input, entries)]
+        return self._generate(WRITE, profiles, inputs, Decoding(NOTE_TOKENS, temperature, seed))
+
+    def _texts(self, read_requests: Sequence[ReadRequest], layouts: Sequence[Layout], decoding: Decoding) -> list[str]:
+        pairs = [*zip(read_requests, layouts, strict=True)]
+        to_rewrite = [request for request, layout in pairs if layout.form == REWRITTEN]
         profiles = [request.profile for request in to_rewrite]
         written = iter(self._generate(READ, profiles, [*map(self.read_input, to_rewrite)], decoding))
-        contexts = []
-        for request, layout in zip(read_requests, layouts, strict=True):
-            text = next(written) if layout.form == REWRITTEN else layout.context(request.entries)
-            layout, text = (layout, text) if text else (RAW, RAW.context(request.entries))
-            contexts.append(ReaderContext(text, layout, invented(text, request.entries, request.question)))
-        return contexts
-
-    def read(self, read_requests: Sequence[ReadRequest]) -> list[ReaderContext]:
-        layouts = [LAYOUTS[index] for index in self.layout_probabilities(read_requests).argmax(axis=1)]
-        return self.contexts(read_requests, layouts, Decoding(CONTEXT_TOKENS))
-
-    def shortlist(self, entries: Sequence[Entry], question: str, count: int = SHORTLIST) -> tuple[Entry, ...]:
-        """The entries nearest to the question, in their original order."""
-        if len(entries) <= count:
-            return tuple(entries)
-        encoder = self._runtime.encoder
-        cosines = encoder.documents([entry.searchable for entry in entries]) @ encoder.queries([question])[0]
-        return tuple(entries[row] for row in sorted(np.argsort(-cosines, kind="stable")[:count]))
+        return [
+            next(written) if layout.form == REWRITTEN else layout.context(request.entries) for request, layout in pairs
+        ]
 
     @torch.no_grad()
     def _generate(self, operator: str, profiles: Sequence[str], texts: Sequence[str], decoding: Decoding) -> list[str]:

@@ -66,6 +66,10 @@ class Pool(ExitStack):
         """The fingerprint of each local model's weights, by id."""
         return {id: files.identity.fingerprint for id, files in self._files.items()}
 
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self._deadline is None else self._deadline - time.monotonic()
+
     def reach_servers(self) -> None:
         """Call each server once, so that an unreachable one fails now, and not an hour in."""
         for id in sorted(self.members.keys() - self._files.keys()):

@@ -5,7 +5,7 @@ gain   = reward - the reward with the raw steps, for the same task and the same 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,24 +13,13 @@ from agentmem_compilers.metrics import answer_f1, contains_answer
 from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.romem.episodes import Episode, prompt_for, take_steps
 from agentmem_compilers.romem.forms import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, NOTES, RAW, REWRITTEN, Layout
-from agentmem_compilers.romem.operators import CONTEXT_TOKENS, Operators, ReaderContext, ReadRequest
+from agentmem_compilers.romem.layout_table import LayoutTable
+from agentmem_compilers.romem.operators import Operators
 from agentmem_compilers.romem.pool import Pool
+from agentmem_compilers.romem.reading import CONTEXT_TOKENS, BaseOperators, OperatorExample, ReaderContext, ReadRequest
 from agentmem_stores.bank import Entry
 
 _TEMPERATURE, _EXPLORING_SHARE = 0.7, 0.5
-
-
-@dataclass(frozen=True)
-class OperatorExample:
-    """A training example: an operator's input `shown`, and the `target` that it should write, if any.
-
-    An example for the read operator also has `rewards`, by layout. The field names are stored in checkpoints.
-    """
-
-    profile: str
-    shown: str
-    target: str = ""
-    rewards: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,7 +39,7 @@ class Exploration:
 
 
 def write_notes(
-    operators: Operators,
+    operators: BaseOperators,
     banks: Sequence[Sequence[Entry]],
     profiles: Mapping[str, str],
     temperature: float = 0,
@@ -63,9 +52,14 @@ def write_notes(
 
 
 def explore(
-    operators: Operators, pool: Pool, episodes: Sequence[Episode], profiles: Mapping[str, str], count: int, seed: int
+    operators: LayoutTable | Operators,
+    pool: Pool,
+    episodes: Sequence[Episode],
+    profiles: Mapping[str, str],
+    count: int,
+    seed: int,
 ) -> Exploration:
-    """Each episode gets `count` rollouts besides the raw one. Untrained operators try the fixed forms."""
+    """Each episode gets up to `count` rollouts besides the raw one. Untrained operators try the fixed forms."""
     tasks = [episode.task for episode in episodes]
     banks = take_steps(pool, tasks, [episode.writers for episode in episodes], "episodes")
     banks = [[*operators.shortlist(bank, task.question)] for bank, task in zip(banks, tasks, strict=True)]
@@ -77,12 +71,9 @@ def explore(
     tried = [
         (row, requests[row], layout)
         for row, episode_probabilities in enumerate(probabilities)
-        for layout in (
-            RAW,
-            *(_sample_layouts(episode_probabilities, count, rng) if operators.is_trained else map(Layout, FIXED[1:])),
-        )
+        for layout in (RAW, *_layouts_to_try(operators, requests[row].profile, episode_probabilities, count, rng))
     ]
-    if operators.is_trained:  # the write operator explores too
+    if isinstance(operators, Operators) and operators.is_trained:  # the write operator explores too
         sampled = write_notes(operators, banks, profiles, _TEMPERATURE, seed)
         tried += [(row, replace(requests[row], entries=entries), Layout(NOTES)) for row, entries in enumerate(sampled)]
     rows, tried_requests, layouts = zip(*tried, strict=True)
@@ -96,15 +87,25 @@ def explore(
         reward = (answer_f1(reply.text, tasks[row].answers) + contains_answer(reply.text, tasks[row].answers)) / 2
         # A context with invented names or numbers gets no reward, so that a lucky guess is not learned.
         rollouts[row].append(_Rollout(request, context, 0.0 if context.invented else reward))
+    gains = [_expected_gain(group, row) for group, row in zip(rollouts, probabilities, strict=True)]
+    if isinstance(operators, LayoutTable):
+        examples = [OperatorExample(group[0].request.profile, "", rewards=_rewards(group)) for group in rollouts]
+        return Exploration([], examples, gains)
     return Exploration(
         [example for group in rollouts for example in _write_examples(operators, group, profiles)],
         [example for group in rollouts if (example := _read_example(operators, group))],
-        [_expected_gain(group, row) for group, row in zip(rollouts, probabilities, strict=True)],
+        gains,
     )
 
 
-def _sample_layouts(probabilities: np.ndarray, count: int, rng: np.random.Generator) -> list[Layout]:
-    """Sample layouts other than the raw one, from a mix of the operator's probabilities and uniform ones."""
+def _layouts_to_try(
+    operators: BaseOperators, profile: str, probabilities: np.ndarray, count: int, rng: np.random.Generator
+) -> list[Layout]:
+    """Layouts but the raw one. The `lora` variant samples them from a mix of its probabilities and uniform ones."""
+    if not operators.is_trained:
+        return [*map(Layout, FIXED[1:])]
+    if isinstance(operators, LayoutTable):
+        return operators.contenders(profile)[:count]
     weights = (1 - _EXPLORING_SHARE) * probabilities[1:] + _EXPLORING_SHARE / len(probabilities)
     indices = rng.choice(len(weights), min(count, len(weights)), replace=False, p=weights / weights.sum())
     return [LAYOUTS[1 + index] for index in indices]
@@ -135,11 +136,17 @@ def _write_examples(
 def _read_example(operators: Operators, rollouts: Sequence[_Rollout]) -> OperatorExample | None:
     """The read operator's example from one episode, or None if the layout made no difference."""
     request, best = rollouts[0].request, _best(rollouts, (REWRITTEN, "answers", NOTES, "evidence"))
-    rewards = {str(rollout.context.layout): rollout.reward for rollout in rollouts if rollout.request is request}
-    if len(set(rewards.values())) == 1:
+    if len(set((rewards := _rewards(rollouts)).values())) == 1:
         return None
     target = best.context.text if best and best.reward > rollouts[0].reward else ""
     return OperatorExample(request.profile, operators.read_input(request), target, rewards)
+
+
+def _rewards(rollouts: Sequence[_Rollout]) -> dict[str, float]:
+    """The reward of each layout that was tried on the episode's own notes."""
+    return {
+        str(rollout.context.layout): rollout.reward for rollout in rollouts if rollout.request is rollouts[0].request
+    }
 
 
 def _expected_gain(rollouts: Sequence[_Rollout], probabilities: np.ndarray) -> float:

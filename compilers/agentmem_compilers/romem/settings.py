@@ -7,6 +7,7 @@ from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
 
 _SAMPLED_TASKS = 10_000
+LAYOUT_TABLE, LORA = VARIANTS = ("layouts", "lora")
 SHORTLIST = 10
 """The most entries of a bank that a reader gets."""
 
@@ -52,7 +53,11 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class RomemSettings:
-    """`models` names the operators' own model, and the encoder of profiles."""
+    """`models` names the operators' own model, and the encoder of profiles.
+
+    A `variant` of None is `lora` if a model is named, or else that of the file at `out`, or else `layouts`.
+    `max_minutes` count from `started`, a reading of `time.monotonic`, or else from the call that trains.
+    """
 
     out: Path
     rounds: int = 4
@@ -61,6 +66,8 @@ class RomemSettings:
     models: ModelSettings = field(default_factory=ModelSettings)
     max_minutes: float | None = None
     force: bool = False
+    variant: str | None = None
+    started: float | None = None
 
     @property
     def most_tasks(self) -> int:
@@ -68,6 +75,8 @@ class RomemSettings:
         return max(_SAMPLED_TASKS, self.rounds * self.recipe.episodes + self.recipe.held_out)
 
     def __post_init__(self) -> None:
+        if self.variant not in (None, *VARIANTS):
+            raise InputError(f"--variant must be {' or '.join(VARIANTS)}, not {self.variant!r}")
         require_range("--rounds", self.rounds, 1, 1000)
         require_range("--max-minutes", self.max_minutes, 0, 10**7)
         if self.models.base_url:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.runtime import ROLES, Need, Runtime
+from agentmem_compilers.romem.layout_table import LayoutTable
 from agentmem_compilers.romem.profiles import profile_of
+from agentmem_compilers.romem.reading import BaseOperators
+from agentmem_compilers.romem.settings import LAYOUT_TABLE, LORA
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import PoolModel
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
     from agentmem_compilers.romem.operators import Operators
 
 KIND = "romem"
+FORMAT_OF = {LORA: 1, LAYOUT_TABLE: 2}
+ROLES_OF = {LORA: ROLES, LAYOUT_TABLE: ("encoder",)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,10 @@ class OperatorFile:
         return self.artifact.field("profiles", dict)
 
     @property
+    def variant(self) -> str:
+        return LORA if self.artifact.field("format", int) == FORMAT_OF[LORA] else LAYOUT_TABLE
+
+    @property
     def rounds(self) -> list[dict[str, Any]]:
         return self.artifact.field("rounds", list)
 
@@ -43,18 +52,38 @@ class OperatorFile:
         given = profile_of(model)
         return self.profiles.get(model.id, given) if given == model.id else given
 
-    def load(self, runtime: Runtime) -> Operators:
-        runtime.add_needs_of(self.artifact)
-        _ = runtime.files("encoder"), runtime.files("model")
-        from agentmem_compilers.romem.operators import Operators
+    def add_needs_to(self, runtime: Runtime) -> None:
+        for role in ROLES_OF[self.variant]:
+            runtime.add_need(Need(role, self.artifact.identity(role), self.artifact.location(role), self.artifact.path))
 
-        operators = Operators(runtime, [*self.profiles.values()])
+    def find_models(self, runtime: Runtime) -> None:
+        """Refuse a missing or a wrong model, before any is loaded."""
+        self.add_needs_to(runtime)
+        for role in reversed(ROLES_OF[self.variant]):
+            runtime.files(role)
+
+    def load(self, runtime: Runtime) -> BaseOperators:
+        self.find_models(runtime)
+        operators = new_operators(self.variant, runtime, [*self.profiles.values()])
         try:
-            operators.network.load(self.artifact.tensors)
+            operators.load(self.artifact.tensors)
         except RuntimeError as error:
             raise self.artifact.damaged("its tensors do not fit this model and encoder") from error
         operators.is_trained = self.best_round > 0
         return operators
+
+
+def new_operators(variant: str, runtime: Runtime, profiles: Sequence[str], seed: int = 0) -> LayoutTable | Operators:
+    if variant == LAYOUT_TABLE:
+        return LayoutTable(runtime, profiles)
+    from agentmem_compilers.romem.operators import Operators
+
+    return Operators(runtime, profiles, seed)
+
+
+def any_shrunk(rounds: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether a time limit made any of these rounds smaller."""
+    return any("shrunk_to" in record for record in rounds)
 
 
 def read_operators(path: Path) -> OperatorFile:
