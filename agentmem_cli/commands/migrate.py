@@ -12,7 +12,7 @@ from agentmem_cli.options import Common, with_groups
 from agentmem_cli.routing import show_routed
 
 EXAMPLE = "agentmem migrate facts --model Qwen/Qwen3-8B"
-USUAL = ("--model", "--small", "--retain")
+USUAL = ("--model", "--retain")
 
 
 @with_groups

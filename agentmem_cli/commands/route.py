@@ -5,11 +5,8 @@ from agentmem_cli.building import run_build
 from agentmem_cli.options import Output, with_groups
 from agentmem_cli.routing import show_routed
 
-EXAMPLE = (
-    "agentmem route facts.jsonl --out facts --small HuggingFaceTB/SmolLM2-135M-Instruct\n"
-    "agentmem route chats.jsonl --out memories --scope ana"
-)
-USUAL = ("--out", "--scope", "--keep-all", "--model", "--small")
+EXAMPLE = "agentmem route facts.jsonl --out facts\nagentmem route chats.jsonl --out memories --scope ana"
+USUAL = ("--out", "--scope", "--keep-all", "--model", "--retain")
 
 
 @with_groups

@@ -1,5 +1,6 @@
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,10 +17,12 @@ from agentmem_compilers.lifecycle.fit import fit, harm
 from agentmem_compilers.lifecycle.likelihood import Labelled, LikelihoodRouter
 from agentmem_compilers.lifecycle.probing import examine
 from agentmem_compilers.lifecycle.recall import is_about_another
+from agentmem_compilers.lifecycle.restatement import borrowed_probe
 from agentmem_compilers.lifecycle.router import ANSWER_PROBABILITY, SURPRISE, RouterHead, best_policy, sigmoid
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings
 from agentmem_compilers.lifecycle.wordings import answers_of, probe_of, probes_for, reply_of, with_held_out
 from agentmem_compilers.models.forcing import Forced, reply_states
+from agentmem_compilers.models.memory import after_context
 from agentmem_compilers.progress import silent
 from agentmem_stores.cache import Cache
 from agentmem_stores.facts.adapters import CONFIG
@@ -138,6 +141,41 @@ def test_the_held_out_wording_is_in_no_training_batch():
 def test_a_statement_is_no_rewording():
     probes = {1: probe_of(CHAD, [CHAD.question])}
     assert with_held_out({1: CHAD}, probes, lambda _: ["The capital of Chad is a large city."])[1].questions == ()
+
+
+def test_noise_keeps_a_questions_names_and_spares_facts_that_share_a_subject():
+    facts = {
+        1: CHAD,
+        2: fact("The capital of Peru is Oslo.", question="What is the capital of Peru?", answers=("Oslo",)),
+    }
+    facts[3] = fact("The river of Peru is Ob.", question="What is the river of Peru?", answers=("Ob",))
+    probes = {key: probe_of(one, [one.question]) for key, one in facts.items()}
+    batches = training_batches(facts, probes, [1, 2, 3], [], ConsolidateSettings(store=None))
+    asked = {key: set() for key in facts}
+    for request, reply in (exchange for batch in batches for exchange in batch.exchanges):
+        for key, one in facts.items():
+            asked[key] |= {after_context(request.question).strip()} if reply == one.text else set()
+    assert len(asked[1]) > 20 and all("Chad" in wording and "Lima" not in wording for wording in asked[1])
+    assert [asked[key] - {facts[key].question, probes[key].cloze} for key in (2, 3)] == [set(), set()]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_restated"),
+    [
+        ("Ana Ruiz is a native of Lima.", True),
+        ("Lima is the birthplace of Ana Ruiz.", True),
+        ("Ana Ruiz died in Lima.", False),
+        ("Ana Ruiz was not born in Lima.", False),
+        ("Ana Ruiz is a native of Oslo.", False),
+        ("Bo Ruiz is a native of Lima.", False),
+        ("Ana Ruiz was born in Lima in 1950.", False),
+    ],
+)
+def test_only_a_restatement_borrows_a_trained_facts_question(text, is_restated):
+    trained = fact("Ana Ruiz was born in Lima.", question="Where was Ana Ruiz born?", answers=("Lima",))
+    probe = borrowed_probe(fact(text), SimpleNamespace(fact=trained, probe=probe_of(trained, [trained.question])))
+    assert bool(probe) == is_restated
+    assert not probe or (probe.questions == (trained.question,) and "Lima" not in probe.cloze)
 
 
 def world(count, noise, seed):

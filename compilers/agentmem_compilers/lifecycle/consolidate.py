@@ -26,7 +26,7 @@ from agentmem_stores.facts.rounds import RoundOutcome, commit_round, round_lock,
 from agentmem_stores.facts.timeline import paired_keys
 from agentmem_stores.facts.writing import open_generator
 
-_ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 64
+_ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 256
 
 
 @dataclass(frozen=True, kw_only=True)

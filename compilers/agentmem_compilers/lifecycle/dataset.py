@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentmem_compilers.lifecycle import lexicon as english
+from agentmem_compilers.lifecycle.noise import noised, sole_subjects
 from agentmem_compilers.lifecycle.probing import asking
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings
 from agentmem_compilers.lifecycle.wordings import reply_of
@@ -14,7 +15,7 @@ from agentmem_stores.facts.records import Probe
 from agentmem_stores.sources.kinds import Fact
 
 _SYSTEMS = (DEFAULT_SYSTEM, DEFAULT_SYSTEM, "Answer the user's questions.", "You are a support agent. Be accurate.")
-_CORRECTED_SHARE, _BATCHES_SORTED = 0.15, 4
+_CORRECTED_SHARE, _BATCHES_SORTED, _NOISED_NEW = 0.15, 4, 2
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def training_batches(
 ) -> list[TrainingBatch]:
     """Build the batches of all epochs. No `held_out` wording is used.
 
-    A `new` fact is trained in all its wordings, and any other fact is replayed in one wording an epoch.
+    A `new` fact is trained in all its wordings, and any other fact is replayed in one wording an epoch. Both
+    kinds get wordings with noise too.
     """
     rng, banned = random.Random(settings.seed), set(map(english.plain, held_out))
     replies = {key: reply_of(fact) for key, fact in facts.items()}
@@ -47,6 +49,7 @@ def training_batches(
         (text[:at].rstrip(), text[len(text[:at].rstrip()) :]) for key in new for text, at, _ in [replies[key]] if at
     ]
     answers = [probe.answers[0] for probe in probes.values()]
+    subjects = sole_subjects(facts, probes)
     batches: list[TrainingBatch] = []
     for epoch in range(max(settings.epochs, settings.min_steps)):
         if epoch >= settings.epochs and len(batches) >= settings.min_steps:
@@ -56,6 +59,10 @@ def training_batches(
             questions = [question for question in probes[key].questions if english.plain(question) not in banned]
             # The reply is the fact's whole sentence: however it is asked, the model then recalls from the same words.
             chosen = questions if key in new else rng.sample(questions, min(1, len(questions)))
+            if questions and key in subjects:
+                noisy = [rng.choice(questions) for _ in range(_NOISED_NEW if key in new else 1)]
+                noisy = [noised(question, subjects[key], probes[key].answers, rng) for question in noisy]
+                chosen = [*chosen, *(question for question in noisy if english.plain(question) not in banned)]
             exchanges += [(asking(question), reply) for question in chosen]
             if (cloze := probes[key].cloze) and (key in new or not chosen):
                 exchanges.append((asking(cloze), reply))

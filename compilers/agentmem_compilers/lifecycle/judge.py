@@ -12,19 +12,20 @@ import numpy as np
 from agentmem_compilers.lifecycle.answerer import Answerer
 from agentmem_compilers.lifecycle.features import fact_features
 from agentmem_compilers.lifecycle.likelihood import Labelled, LikelihoodRouter
-from agentmem_compilers.lifecycle.probing import ProbeResult, examine
+from agentmem_compilers.lifecycle.probing import ProbeResult, examine, examine_briefly
+from agentmem_compilers.lifecycle.restatement import borrowed_probe
 from agentmem_compilers.lifecycle.router import CascadePolicy, RouterHead, best_policy
 from agentmem_compilers.lifecycle.rules import UNPROBED
 from agentmem_compilers.lifecycle.settings import LIKELIHOOD, Routing
 from agentmem_compilers.lifecycle.wordings import given_questions, probes_for
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.artifact import Array
-from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, LedgerEntry, RouterSample, Verdict
+from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, LedgerEntry, Probe, RouterSample, Verdict
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Fact
 
-_MOST_LABELS, _GROWTH_BEFORE_REFIT, _ECHO_COSINE = 2000, 1.1, 0.8
-_FACTS_A_CHUNK = 256
+_MOST_LABELS, _GROWTH_BEFORE_REFIT, _ECHO_COSINE = 2000, 1.1, 0.75
+_FACTS_A_CHUNK, _PROBED_A_CHUNK = 512, 64
 _SCREENED = "the model seldom knows facts like this one, so it was stored with no forward pass"
 
 
@@ -48,6 +49,7 @@ class Judge:
         self.router: Cascade | LikelihoodRouter | None = None
         self.seconds = dict.fromkeys(("routing", "probing", "audits"), 0.0)
         self._fitted_on: tuple[object, int] = (None, 0)
+        self._trained_keys: list[int] = []
         self._trained: Array | None = None
 
     def prepare(self) -> int:
@@ -57,10 +59,10 @@ class Judge:
             state, store = self._answerer.state, self._store
             labels = store.label_count
             if state != self._fitted_on[0]:
-                keys = store.keys_in_adapter()
+                self._trained_keys = keys = list(store.keys_in_adapter())
                 self.router, self._trained, self._fitted_on = None, store.ledger_vectors(keys), (state, 0)
             if labels < self._settings.min_labels:
-                return min(self._settings.min_labels - labels + 4, _FACTS_A_CHUNK // 4)
+                return min(self._settings.min_labels - labels + 4, _PROBED_A_CHUNK)
             if labels < _GROWTH_BEFORE_REFIT * self._fitted_on[1]:
                 return _FACTS_A_CHUNK
             samples = store.samples(_MOST_LABELS, probed_first=self._settings.router == LIKELIHOOD)
@@ -74,10 +76,10 @@ class Judge:
     ) -> tuple[dict[int, Verdict], dict[int, RouterSample]]:
         """Return verdicts and the router's new training examples, by key. `vectors` [N, width] encode the facts."""
         facts = {entry.key: entry.fact for entry in entries if self._answerer.fits(entry.fact)}
-        # The small model has no adapter, so it cannot see that a fact was trained in under another wording.
-        assert self._trained is not None
-        nearest = (vectors @ self._trained.T).max(axis=1, initial=0)
-        echoes = {entry.key for entry, cosine in zip(entries, nearest, strict=True) if cosine >= _ECHO_COSINE}
+        # Neither the screen nor the small model can see that a fact was trained in under another wording.
+        echoes = self._echoes([entry.key for entry in entries], vectors)
+        twins = [(key, twin) for key, twin in echoes.items() if twin and key in facts]
+        borrowed = {key: probe for key, twin in twins if (probe := borrowed_probe(facts[key], twin))}
         fresh = {key: fact for key, fact in facts.items() if key not in echoes}
         with self._timed("routing"):
             fresh_vectors = vectors[[entry.key in fresh for entry in entries]]
@@ -89,13 +91,22 @@ class Judge:
         }
         direct = {key: fact for key, fact in facts.items() if key not in routed or key in unasked - audited.keys()}
         with self._timed("probing"):
-            probed, samples = self._probe(direct, () if self.router else fresh)
+            probed, samples = self._probe(direct, () if self.router else fresh, borrowed)
         with self._timed("audits"):
-            checked, labels = self._probe(audited, audited)
+            checked, labels = self._probe(audited, audited, {}, is_brief=self._settings.router == LIKELIHOOD)
         for key, verdict in checked.items():
             is_mistaken = routed[key].label == NON_WRITE != verdict.label
             probed[key] = replace(verdict, by="audit", mistaken=is_mistaken)
         return {entry.key: UNPROBED for entry in entries} | routed | probed, samples | labels
+
+    def _echoes(self, keys: Sequence[int], vectors: Array) -> dict[int, LedgerEntry | None]:
+        """Return, for each fact that is close to a trained one, the closest. It is None if it was just forgotten."""
+        if self._trained is None or not len(self._trained):
+            return {}
+        rows = zip(keys, vectors @ self._trained.T, strict=True)
+        closest = {key: self._trained_keys[row.argmax()] for key, row in rows if row.max() >= _ECHO_COSINE}
+        entries = self._store.entries_of(closest.values())
+        return {key: entries.get(trained) for key, trained in closest.items()}
 
     def _route(
         self, facts: Mapping[int, Fact], vectors: Array, router: Cascade | LikelihoodRouter
@@ -123,13 +134,19 @@ class Judge:
         return verdicts
 
     def _probe(
-        self, facts: Mapping[int, Fact], labelled: Collection[int]
+        self,
+        facts: Mapping[int, Fact],
+        labelled: Collection[int],
+        borrowed: Mapping[int, Probe],
+        is_brief: bool = False,
     ) -> tuple[dict[int, Verdict], dict[int, RouterSample]]:
         if not facts:
             return {}, {}
-        probes = probes_for(facts, self._answerer.write)
+        without = {key: fact for key, fact in facts.items() if key not in borrowed}
+        probes = {**probes_for(without, self._answerer.write), **borrowed}
         with self._answerer.applied():
-            results = examine(facts, probes, self._answerer.write)
+            write = self._answerer.write
+            results = examine_briefly(probes, write) if is_brief else examine(facts, probes, write)
         verdicts = {key: replace(self._verdict(result), probe=probes[key]) for key, result in results.items()}
         samples = {}
         if keys := [key for key in results if key in labelled]:
@@ -147,7 +164,8 @@ class Judge:
         if result.need <= (self._settings.storage_penalty or 0):
             return Verdict(NON_WRITE, "probe", reason)
         reason += " and held to another answer" * result.stale
-        reason += "; with the fact, it was right" if result.is_solved else "; it failed with the fact too"
+        if result.is_solved is not None:
+            reason += "; with the fact, it was right" if result.is_solved else "; it failed with the fact too"
         return Verdict(WRITE_UPDATE if result.stale else WRITE_NEW, "probe", reason)
 
     def _features(self, facts: Sequence[Fact], small: Runtime | None = None) -> Array:

@@ -20,7 +20,8 @@ _REFUSAL = re.compile(r"\b(?:sorry|not sure|unable|cannot|can't|don't (?:know|ha
 class ProbeResult:
     """How the model did on a fact: it `missed` some of the `asked` wordings without help.
 
-    `stale` means that it keeps giving one other answer, and `is_solved` that it is right with the fact in the prompt.
+    `stale` means that it keeps giving one other answer, and `is_solved` that it is right with the fact in the prompt,
+    if that was tried.
     `question_need` is the share that it missed of the questions alone. A small model often fails the sentence with a
     gap though it knows the fact, so that share says better how it will do in a new wording.
     """
@@ -28,7 +29,7 @@ class ProbeResult:
     asked: int
     missed: int
     stale: bool
-    is_solved: bool
+    is_solved: bool | None
     question_need: float
 
     @property
@@ -68,6 +69,12 @@ def examine(facts: Mapping[int, Fact], probes: Mapping[int, Probe], generate: Ge
         stale = _holds_another_answer(wrong, facts[key])
         results[key] = ProbeResult(len(wordings[key]), len(wrong), stale, key not in unsolved, question_need)
     return results
+
+
+def examine_briefly(probes: Mapping[int, Probe], generate: GenerateTexts) -> dict[int, ProbeResult]:
+    """Ask only each fact's first question, without help."""
+    missed = misses({key: probe.questions[:1] for key, probe in probes.items()}, probes, generate)
+    return {key: ProbeResult(1, len(wrong), False, None, len(wrong)) for key, wrong in missed.items()}
 
 
 def _holds_another_answer(missed: Mapping[str, str], fact: Fact) -> bool:
