@@ -46,9 +46,7 @@ def plot(results, ids, path):
     with plotting(path, xlabel="% of facts stored", ylabel=f"% of the full store's accuracy, on {count}") as axes:
         for by, ranks in judged.ranks.items():
             axes.plot(*zip(*(judged.point(ranks < cut) for cut in range(0, count // 2, 8)), strict=True), label=by)
-        for name in ("routed", "cascade"):
-            router = Judged(results, ids, name)
-            axes.plot(*router.point(router.dropped), "*", markersize=10, label=f"router: {_ROUTERS[name]}")
+        axes.plot(*judged.point(judged.dropped), "*", markersize=10, label="the router")
         axes.legend(fontsize="small")
 
 

@@ -7,7 +7,6 @@ from tests.benchmarks import team_skills
 from tests.benchmarks.harness import Bench
 from tests.benchmarks.team_answers import (
     TEST_BATCHES,
-    TRAINING_BATCHES,
     Condition,
     answered,
     problems,
@@ -19,11 +18,9 @@ from tests.benchmarks.team_tables import tables
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 LATENT = TeamSettings()
 CONTROLS = {
-    "latent team": Condition(LATENT),
     "no latent steps": Condition(TeamSettings(latent_steps=0)),
     "random thoughts": Condition(LATENT, thoughts=random_thoughts),
     "another problem's thoughts": Condition(LATENT, thoughts=swapped_thoughts),
-    "one agent": Condition(),
 }
 CONDITIONS = {
     "one agent": Condition(),
@@ -45,15 +42,12 @@ def main():
         "compile", team_skills.compiled_in_team, bench.out, bench.data, models, bench.options.prompts
     )
     with Runtime(ModelSettings(bench.model, dtype=bench.dtype)) as runtime:
-
-        def answers(conditions, split, batch_sizes):
-            questions = problems(bench.data, split)
-            return {name: answered(runtime, bench.out, way, questions, batch_sizes) for name, way in conditions.items()}
-
-        controls = answers(CONTROLS, "train", TRAINING_BATCHES)
-        tested = answers(CONDITIONS, "test", TEST_BATCHES) | answers(RIVALS, "test", TEST_BATCHES[:1])
+        questions, tested = problems(bench.data, "test"), {}
+        for conditions, batch_sizes in ((CONDITIONS, TEST_BATCHES), (CONTROLS | RIVALS, TEST_BATCHES[:1])):
+            for name, condition in conditions.items():
+                tested[name] = answered(runtime, bench.out, condition, questions, batch_sizes)
     mined = bench.measure("mined", team_skills.mined, bench.out, bench.data, models)
-    bench.show(tables(controls, tested, compiled, mined))
+    bench.show(tables(tested, CONTROLS, compiled, mined))
 
 
 if __name__ == "__main__":

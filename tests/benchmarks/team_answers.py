@@ -22,8 +22,8 @@ from agentmem_stores.sources.records import read_records
 SKILL = "word-problems"
 SYSTEM = "Solve the problem step by step, briefly. End with: The answer is N."
 REPLY_TOKENS = 320
-# Rivals that answer only the first problems are timed on the very batches that the others begin with.
-TEST_BATCHES, TRAINING_BATCHES = (30, 35, 35), (30,)
+# Rivals and controls answer only the first batch, and are timed against the others on that very batch.
+TEST_BATCHES = (30, 35, 35)
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ _TEAM, _OURS = "latent team", "latent team, compiled skill"
 _COSTS = ("tokens read", "written", "seconds")
 
 
-def tables(controls, tested, compiled, mined):
+def tables(tested, controls, compiled, mined):
     whole = {name: rows for name, rows in tested.items() if len(rows) == sum(TEST_BATCHES)}
     fewest = min(map(len, tested.values()))
-    beside_rivals = {name: rows[:fewest] for name, rows in tested.items()}
+    beside_rivals = {name: rows[:fewest] for name, rows in tested.items() if name not in controls}
+    beside_controls = {name: tested[name][:fewest] for name in (_TEAM, *controls)}
     keys = ("held_out_prompts", "fidelity_before", "fidelity", "fidelity_without_role", "role_difference")
     drafts = [draft for draft in mined["skills"] + mined["rejected"] if "p" in draft]
     return [
-        _against(_TEAM, controls, "training problems"),
-        _against(_TEAM, whole, "test problems"),
-        _against(_OURS, beside_rivals, "test problems"),
+        _against(_TEAM, beside_controls),
+        _against(_TEAM, whole),
+        _against(_OURS, beside_rivals),
         (
             (
                 "prompts",
@@ -36,7 +37,7 @@ def tables(controls, tested, compiled, mined):
     ]
 
 
-def _against(reference, conditions, what):
+def _against(reference, conditions):
     def column(name, key):
         return [row[key] for row in conditions[name]]
 
@@ -47,4 +48,4 @@ def _against(reference, conditions, what):
         seconds = fmean(column(name, "seconds"))
         times = (f"{seconds:.1f}", f"{seconds / fmean(column(reference, 'seconds')):.2f}")
         rows.append((name, percent(fmean(column(name, "right"))), lead, *tokens, *times))
-    return (f"{len(conditions[reference])} {what}", "% right", f"against the {reference}", *_COSTS, "ratio"), rows
+    return (f"{len(conditions[reference])} problems", "% right", f"against the {reference}", *_COSTS, "ratio"), rows
