@@ -30,7 +30,7 @@ def consolidated(bench, store):
 
 
 def routed_again(bench, store, facts):
-    """Route the trained facts again, as bare sentences in other words, into a copy of the store."""
+    """Route these facts again, if they are trained in, as bare sentences in other words, into a copy of the store."""
     now = places(store)
     texts = [text for fact in facts if now[fact["id"]] == "trained" and (text := reworded(fact, fact["answers"][0]))]
     shutil.rmtree(copy := bench.out / "copy", ignore_errors=True)
@@ -48,7 +48,7 @@ def one_round(bench, facts, number):
     bench.measure(name, consolidated, bench, store)
     bench.measure(f"{name} cold after", right, bench, store, in_weights, "adapter")
     bench.measure(f"{name} right", right, bench, store, facts, "store")
-    bench.measure(f"{name} reworded", routed_again, bench, store, facts)
+    bench.measure(f"{name} reworded", routed_again, bench, store, facts[-FACTS_A_ROUND:])
 
 
 def all_rounds(bench):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.lifecycle import judge
 from agentmem_compilers.lifecycle.consolidate import consolidate
 from agentmem_compilers.lifecycle.route import route_facts
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings, RouteSettings
@@ -208,6 +209,18 @@ def test_rounds_accumulate_and_roll_back(consolidated, route, agentmem, ledger, 
     assert ids(ledger(), "known") == {record["id"] for record in KNOWN}
     assert "echo" in ids(ledger(), "stored")
     assert agentmem("rollback", "facts").failed(2, "no consolidation")
+
+
+def test_a_sentence_that_code_cannot_read_is_asked_the_trained_facts_question(consolidated, route, ledger, monkeypatch):
+    monkeypatch.setattr(judge, "_ECHO_COSINE", -1)  # a random encoder cannot tell which facts are close
+    texts = {record["id"]: f"{record['id']} capital {record['answers'][0]}." for record in NEW}
+    route(
+        [{"id": f"again {id}", "text": text} for id, text in texts.items()] + [{"id": "bare", "text": "Hello there."}]
+    )
+    facts = ledger()
+    asked = {id: facts[f"again {id}"]["probe"] for id in texts if facts[f"again {id}"]["probe"]}
+    assert asked and all(probe["questions"] == facts[id]["probe"]["questions"][:1] for id, probe in asked.items())
+    assert (facts["bare"]["place"], facts["bare"]["decided_by"]) == ("stored", "rule")
 
 
 def test_an_update_to_a_fact_in_the_weights_is_retrieved(consolidated, route, ledger, ask):

@@ -15,7 +15,7 @@ from agentmem_compilers.lifecycle.likelihood import Labelled, LikelihoodRouter
 from agentmem_compilers.lifecycle.probing import ProbeResult, examine, examine_briefly
 from agentmem_compilers.lifecycle.restatement import borrowed_probe
 from agentmem_compilers.lifecycle.router import CascadePolicy, RouterHead, best_policy
-from agentmem_compilers.lifecycle.rules import UNPROBED
+from agentmem_compilers.lifecycle.rules import UNPROBED, can_be_probed
 from agentmem_compilers.lifecycle.settings import LIKELIHOOD, Routing
 from agentmem_compilers.lifecycle.wordings import given_questions, probes_for
 from agentmem_compilers.models.runtime import Runtime
@@ -80,6 +80,7 @@ class Judge:
         echoes = self._echoes([entry.key for entry in entries], vectors)
         twins = [(key, twin) for key, twin in echoes.items() if twin and key in facts]
         borrowed = {key: probe for key, twin in twins if (probe := borrowed_probe(facts[key], twin))}
+        facts = {key: fact for key, fact in facts.items() if key in borrowed or can_be_probed(fact)}
         fresh = {key: fact for key, fact in facts.items() if key not in echoes}
         with self._timed("routing"):
             fresh_vectors = vectors[[entry.key in fresh for entry in entries]]

@@ -15,7 +15,7 @@ from agentmem_compilers.lifecycle.intake import Intake, admit, check_ids, read_f
 from agentmem_compilers.lifecycle.revisiting import amended, follow_records, returning
 from agentmem_compilers.lifecycle.route_result import RouteResult as RouteResult
 from agentmem_compilers.lifecycle.route_result import result_of, with_details
-from agentmem_compilers.lifecycle.rules import KEPT, by_rule
+from agentmem_compilers.lifecycle.rules import KEPT, UNPROBED, by_rule
 from agentmem_compilers.lifecycle.settings import LEARNED, LIKELIHOOD, PROFILE_FACTS, RouteSettings, Routing
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import ModelSettings
@@ -151,6 +151,8 @@ def _route_pending(answerer: Answerer, routing: Routing, kept: Collection[int] |
     ruled = {entry.key: verdict for entry in pending if (verdict := by_rule(entry, paired, now))}
     if kept is not None:
         ruled |= {entry.key: KEPT for entry in pending if entry.key in kept and entry.key not in ruled}
+    elif store.version and store.model():  # a sentence that code cannot read may still restate a trained fact
+        ruled = {key: verdict for key, verdict in ruled.items() if verdict is not UNPROBED}
     if ruled:
         with open_generator(store.path) as writer:
             writer.judge(ruled, {})

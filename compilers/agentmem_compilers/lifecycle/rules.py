@@ -5,6 +5,7 @@ from collections.abc import Collection
 from agentmem_compilers.lifecycle.wordings import answers_of, given_questions, probe_of
 from agentmem_stores.facts.marks import is_first_person
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, LedgerEntry, Verdict
+from agentmem_stores.sources.kinds import Fact
 
 UNPROBED = Verdict(WRITE_NEW, "rule", "no probe could show that the model has all that it says")
 KEPT = Verdict(WRITE_NEW, "rule", "--keep-all was given")
@@ -39,5 +40,9 @@ def by_rule(entry: LedgerEntry, paired: Collection[int], now: str) -> Verdict | 
         return Verdict(WRITE_UPDATE if entry.replaces else WRITE_NEW, "rule", reason)
     if entry.replaces:  # the model may hold the old value in some wordings and the new one in others
         return Verdict(WRITE_UPDATE, "rule", "it supersedes an earlier fact")
-    questions = given_questions(entry.fact)
-    return None if (probe_of(entry.fact, questions) if questions else answers_of(entry.fact)) else UNPROBED
+    return None if can_be_probed(entry.fact) else UNPROBED
+
+
+def can_be_probed(fact: Fact) -> bool:
+    questions = given_questions(fact)
+    return bool(probe_of(fact, questions) if questions else answers_of(fact))
