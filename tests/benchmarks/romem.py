@@ -14,6 +14,7 @@ from tests.benchmarks.harness import Bench, agentmem, percent
 from tests.benchmarks.skill_data import EXAMPLES
 
 MODEL, POOL = "HuggingFaceTB/SmolLM2-135M-Instruct", EXAMPLES / "pool.yaml"
+MEMBERS = yaml.safe_load(POOL.read_text())["models"]
 UNSEEN = {
     "id": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "description": "A small decoder-only chat model. It answers in sentences.",
@@ -38,17 +39,28 @@ def task_files(bench):
     return write_records(bench.out / "train.jsonl", training), write_records(bench.out / "test.jsonl", tests)
 
 
-def trained(bench, name, tasks, *flags):
-    models = ["--pool", POOL, "--model", bench.model, "--dtype", bench.dtype, "--rounds", bench.options.rounds]
+def pool_file(bench, name, models):
+    (path := bench.out / f"{name}.yaml").write_text(yaml.safe_dump(models))
+    return path
+
+
+def trained(bench, name, tasks, pool, *flags):
+    models = ["--pool", pool, "--dtype", bench.dtype, "--rounds", bench.options.rounds]
     run = agentmem("train-romem", tasks, "--out", bench.out / f"{name}.safetensors", *models, *flags)
     return run.printed | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
 
 
-def scored(bench, name, tasks, *flags):
+def scored(bench, name, tasks, pool, *flags):
     """Evaluate the operators `name`. A report with every context and reply is written beside the results."""
-    (pool := bench.out / "pool.yaml").write_text(yaml.safe_dump([*yaml.safe_load(POOL.read_text())["models"], UNSEEN]))
     memory = ["--romem", bench.out / f"{name}.safetensors", "--pool", pool, "--dtype", bench.dtype]
     return agentmem("eval", "--input", tasks, *memory, "--report", bench.out / f"{name}.json", *flags).printed
+
+
+def within_a_time_limit(bench, training, tests):
+    """The default variant, on the pool's two smallest models."""
+    pool = pool_file(bench, "small", [model for model in MEMBERS if model["id"] != "google/flan-t5-base"])
+    bench.measure("limited", trained, bench, "limited", training, pool, "--max-minutes", bench.options.minutes)
+    bench.measure("limited scores", scored, bench, "limited", tests, pool, "--controls-only")
 
 
 def tables(results):
@@ -64,7 +76,13 @@ def tables(results):
         )
 
     scores, header = results["scores"], ("F1", "gain over raw", "% exact", "% contains", "prompt tokens")
-    conditions = scores["conditions"] | {"uniform sampling": results["uniform scores"]["conditions"]["memory"]}
+    others = {"uniform sampling": "uniform scores", "--variant layouts": "layouts scores"}
+    conditions = scores["conditions"] | {name: results[key]["conditions"]["memory"] for name, key in others.items()}
+    limited = results["limited scores"]["conditions"]["memory"]
+    costs = [
+        (name, len(run["rounds"]), run["model_calls"], f"{run['seconds'] / 60:.1f}", f"{run['peak_bytes'] / 1e9:.1f}")
+        for name, run in (("lora", results["training"]), *((key, results[key]) for key in ("layouts", "limited")))
+    ]
     readers = conditions["memory"]["readers"]
     rounds = [
         (
@@ -77,16 +95,22 @@ def tables(results):
         ((f"{scores['questions']} tasks", *header), [row(*item) for item in conditions.items()]),
         (("reader", *header), [row(*item) for item in readers.items()]),
         (("round: gain (drawn)", *results["training"]["gain"]), rounds),
+        (("within a time limit", *header), [row(*item) for item in {"all": limited, **limited["readers"]}.items()]),
+        (("training", "rounds", "calls", "minutes", "GB"), costs),
     ]
 
 
 def main():
-    bench = Bench("romem", MODEL, tasks=sum(TESTS.values()), rounds=RomemSettings.rounds)
+    bench = Bench("romem", MODEL, tasks=sum(TESTS.values()), rounds=RomemSettings.rounds, minutes=30)
     training, tests = task_files(bench)
-    bench.measure("training", trained, bench, "operators", training)
-    bench.measure("scores", scored, bench, "operators", tests)
-    bench.measure("uniform", trained, bench, "uniform", training, "--strength", 0)
-    bench.measure("uniform scores", scored, bench, "uniform", tests, "--controls-only")
+    within_a_time_limit(bench, training, tests)
+    readers, lora = pool_file(bench, "readers", [*MEMBERS, UNSEEN]), ["--model", bench.model]
+    bench.measure("layouts", trained, bench, "layouts", training, POOL)
+    bench.measure("layouts scores", scored, bench, "layouts", tests, readers, "--controls-only")
+    bench.measure("training", trained, bench, "operators", training, POOL, *lora)
+    bench.measure("scores", scored, bench, "operators", tests, readers)
+    bench.measure("uniform", trained, bench, "uniform", training, POOL, *lora, "--strength", 0)
+    bench.measure("uniform scores", scored, bench, "uniform", tests, readers, "--controls-only")
     bench.show(tables(bench.results))
 
 
