@@ -59,7 +59,7 @@ class Judge:
             state, store = self._answerer.state, self._store
             labels = store.label_count
             if state != self._fitted_on[0]:
-                self._trained_keys = keys = list(store.keys_in_adapter())
+                self._trained_keys = keys = store.keys_in_adapter()
                 self.router, self._trained, self._fitted_on = None, store.ledger_vectors(keys), (state, 0)
             if labels < self._settings.min_labels:
                 return min(self._settings.min_labels - labels + 4, _PROBED_A_CHUNK)
