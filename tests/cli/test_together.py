@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -84,7 +85,7 @@ def test_an_adapter_beside_a_skill_is_warned_of_measured_and_followed(agentmem, 
         assert reply(client, "Hello") == asked.json["answer"] != before and "--no-adapter" in asked.err
         off = agentmem("ask", "Hello", *flags, "--no-adapter", "--json")
         assert off.json["answer"] == before and "--no-adapter" not in off.err
-        questions = write("q.jsonl", [{"question": "Hello", "answer": before}])
+        questions = write("q.jsonl", [{"question": "Hello", "pattern": f"^{re.escape(before)}$"}])
         scores = agentmem("eval", "--input", questions, *flags, "--json").json["conditions"]
         assert (scores["memory"]["score"], scores["no adapter"]["score"]) == (0, 1)
         route(["Hello there."], "--keep-all", "--scope", "acme")
