@@ -166,7 +166,7 @@ def _probes(answerer: Answerer, entries: Sequence[LedgerEntry]) -> dict[int, Pro
 
 
 def _replayed(entries: Sequence[LedgerEntry], new: Mapping[int, Probe], seed: int) -> dict[int, Probe]:
-    """Sample facts to replay: as many known facts as there are new ones, and as many from earlier rounds."""
+    """Sample known facts and earlier ones to replay: of each, `_LEAST_REPLAYED` or as many as are new."""
     chosen, rng = dict[int, Probe](), random.Random(seed + len(entries))
     for place in (KNOWN, TRAINED):
         candidates = [(e.key, e.probe) for e in entries if e.place == place and e.probe and e.key not in new]

@@ -143,8 +143,8 @@ class Judge:
     ) -> tuple[dict[int, Verdict], dict[int, RouterSample]]:
         if not facts:
             return {}, {}
-        without = {key: fact for key, fact in facts.items() if key not in borrowed}
-        probes = {**probes_for(without, self._answerer.write), **borrowed}
+        unborrowed = {key: fact for key, fact in facts.items() if key not in borrowed}
+        probes = {**probes_for(unborrowed, self._answerer.write), **borrowed}
         with self._answerer.applied():
             write = self._answerer.write
             results = examine_briefly(probes, write) if is_brief else examine(facts, probes, write)

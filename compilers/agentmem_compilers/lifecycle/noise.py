@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from agentmem_compilers.lifecycle import lexicon as english
+from agentmem_compilers.lifecycle.wordings import name_words
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_stores.facts.records import Probe
@@ -16,13 +17,6 @@ from agentmem_stores.sources.kinds import Fact
 
 _OPENERS = ("What", "Which", "Who", "Where", "How", "In what", "Tell me", "Do you know")
 _LEAST_CHANGED, _MOST_CHANGED = 0.3, 0.9
-
-
-def name_words(fact: Fact, probe: Probe) -> frozenset[str]:
-    """Return the words of a fact's question that say what it is about."""
-    question = next(iter(probe.questions), probe.held_out or "")
-    subject = set(english.content(fact.subject or "")) & set(english.content(question))
-    return frozenset(subject | english.names(question, first=False))
 
 
 def sole_subjects(facts: Mapping[int, Fact], probes: Mapping[int, Probe]) -> dict[int, frozenset[str]]:

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from agentmem_compilers.lifecycle import lexicon as english
-from agentmem_compilers.lifecycle.noise import name_words
-from agentmem_compilers.lifecycle.wordings import given_questions, probe_of
+from agentmem_compilers.lifecycle.wordings import given_questions, name_words, probe_of
 from agentmem_compilers.metrics import contains_answer
 from agentmem_stores.facts.records import LedgerEntry, Probe
 from agentmem_stores.sources.kinds import Fact

@@ -98,6 +98,13 @@ def probes_for(facts: Mapping[int, Fact], generate: GenerateTexts) -> dict[int, 
     return {key: probe for key, wordings in questions.items() if (probe := probe_of(facts[key], wordings))}
 
 
+def name_words(fact: Fact, probe: Probe) -> frozenset[str]:
+    """Return the words of a fact's question that say what it is about."""
+    question = next(iter(probe.questions), probe.held_out or "")
+    subject = set(english.content(fact.subject or "")) & set(english.content(question))
+    return frozenset(subject | english.names(question, first=False))
+
+
 def routing_wordings(probe: Probe) -> list[str]:
     return [*probe.questions[: _PROBES - bool(probe.cloze)], *filter(None, [probe.cloze])]
 

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.locate import find_on_disk, has_other_weights, require_same_model
-from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.episodes import split, steps_of
 from agentmem_compilers.romem.forms import FIXED, LAYOUTS
@@ -95,7 +95,7 @@ def train_romem(
     training, held_out = split(tasks, recipe.held_out, recipe.seed)
     require_writable(settings.out.parent)
     earlier = {role: existing.artifact.location(role) for role in ROLES_OF[existing.variant]} if existing else {}
-    model, encoder = (getattr(settings.models, role) or earlier.get(role) for role in ROLES_OF[LORA])
+    model, encoder = (getattr(settings.models, role) or earlier.get(role) for role in ROLES)
     if minutes is not None and settings.started is not None:
         minutes -= (time.monotonic() - settings.started) / 60
     with (
@@ -143,10 +143,10 @@ def _variant(settings: RomemSettings, existing: OperatorFile | None) -> str:
 
 
 def _store(path: Path, variant: str, fields: dict[str, Any], state: TrainerState) -> None:
-    progress = {"rounds": state.rounds, "best_round": state.best_round}
+    trained = {"rounds": state.rounds, "best_round": state.best_round}
     if state.rounds and (size := state.rounds[-1].get("shrunk_to")):
-        progress["held_out"] = size["held_out"]
-    write_file(path, encode_artifact(KIND, fields | progress, state.best, FORMAT_OF[variant]))
+        trained["held_out"] = size["held_out"]
+    write_file(path, encode_artifact(KIND, fields | trained, state.best, FORMAT_OF[variant]))
 
 
 def _existing_file(settings: RomemSettings) -> OperatorFile | None:
