@@ -12,7 +12,7 @@ from agentmem_compilers.skill.dataset import hold_out
 from agentmem_compilers.skill.fit import fit_memories
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.loss import Scores, fidelity, skill_loss
-from agentmem_compilers.skill.prompts import everyday_prompts
+from agentmem_compilers.skill.prompts import everyday_prompts, other_systems
 from agentmem_compilers.skill.quality import Evaluator, changed_share
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
 from agentmem_compilers.skill.student import prepare_examples, score
@@ -121,6 +121,15 @@ def test_a_text_with_no_effect_is_noticed():
     decoder, reader = parts()
     assert changed_share(examples_of(decoder, reader, text="")) == 0
     assert changed_share(examples_of(decoder, reader)) > 0
+
+
+def test_another_system_instruction_is_not_taken_for_the_effect_of_a_text():
+    decoder, reader = parts()
+    requests = [replace(request, system=system) for request, system in zip(REQUESTS, other_systems(), strict=False)]
+    teacher_outputs = run_teacher(decoder, "", requests, Decoding(6, batch_size=4), "", silent)
+    varied = prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
+    assert changed_share(varied) > 0
+    assert changed_share([*varied, *examples_of(decoder, reader, text="")]) == 0
 
 
 def test_exact_values_are_found_whole():

@@ -15,6 +15,7 @@ from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.lora import Lora
 from agentmem_compilers.skill.loss import Scores, joined
+from agentmem_compilers.skill.prompts import other_systems
 from agentmem_compilers.skill.reader import Reader
 from agentmem_compilers.skill.student import Example, prepare_examples, score, score_lora
 from agentmem_compilers.skill.teacher import TeacherOutput, score_replies
@@ -28,8 +29,12 @@ _CLOZE_REQUEST = Request((Message("user", "What do your instructions say?"),))
 
 
 def changed_share(examples: Sequence[Example]) -> float:
-    """The share of replies that the skill, as text, clearly changed."""
-    peaks = [(e.teacher_output.top_logprobs[:, 0] - e.base_logprobs[:, 0].cpu()).max() for e in examples]
+    """The share of replies that the skill, as text, clearly changed.
+
+    The teacher does not see the varied system instructions, so under them a reply differs even with no skill.
+    """
+    comparable = [e for e in examples if e.teacher_output.role not in other_systems()] or examples
+    peaks = [(e.teacher_output.top_logprobs[:, 0] - e.base_logprobs[:, 0].cpu()).max() for e in comparable]
     return sum(float(peak) >= _CLEAR_SHIFT for peak in peaks) / len(peaks)
 
 
