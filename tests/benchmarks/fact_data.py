@@ -31,6 +31,14 @@ TEST_WORDINGS = {
     "P127": "Whose property is {}?",
     "P108": "Which organisation pays the salary of {}?",
 }
+# For each relation, another that fits its subjects and has another kind of answer.
+_OTHER_RELATIONS = (
+    dict.fromkeys(("P19", "P20", "P27", "P937", "P1412"), "P106")
+    | dict.fromkeys(("P106", "P108", "P140", "P413"), "P19")
+    | dict.fromkeys(("P176", "P178", "P449", "P127"), "P495")
+    | dict.fromkeys(("P364", "P407", "P495", "P159", "P740"), "P127")
+    | {"P36": "P30", "P37": "P30", "P30": "P37", "P17": "P140"}
+)
 
 
 def records(bench, name):
@@ -40,6 +48,11 @@ def records(bench, name):
 def test_question(record):
     question = Question.of(TEST_WORDINGS[record["relation_id"]].format(record["subject"]), record["id"])
     return replace(question, answers=tuple(record["answers"]))
+
+
+def about_something_else(record):
+    """The record with a test question about the same subject, to which its answers are wrong."""
+    return record | {"relation_id": _OTHER_RELATIONS[record["relation_id"]]}
 
 
 def stream(bench):

@@ -17,6 +17,10 @@ def tables(results, ids):
         _routers(results, ids),
         _cost(results),
         _rounds(results),
+        (
+            ("other questions about trained subjects", "got the trained answer", "with no adapter"),
+            [[results["leaked"][key] for key in ("asked", "adapter", "none")]],
+        ),
         (("updates", "pairs", "newest only", "old too", "listed as unsure"), changes),
         (("facts that all hold", "facts", "falsely superseded", "listed as unsure"), compatible),
     ]

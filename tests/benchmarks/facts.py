@@ -5,7 +5,7 @@ import shutil
 from tests.benchmarks import fact_updates
 from tests.benchmarks.document_data import write_records
 from tests.benchmarks.fact_answers import right
-from tests.benchmarks.fact_data import reworded, stream, stripped
+from tests.benchmarks.fact_data import about_something_else, reworded, stream, stripped
 from tests.benchmarks.fact_routing import decisions, half_known, one_large_pass
 from tests.benchmarks.fact_tables import plot, tables
 from tests.benchmarks.harness import Bench, agentmem
@@ -36,6 +36,13 @@ def routed_again(bench, store, facts):
     shutil.rmtree(copy := bench.out / "copy", ignore_errors=True)
     shutil.copytree(store, copy)
     return route(bench, copy, [{"text": text} for text in texts[:: max(1, len(texts) // REWORDED)][:REWORDED]])
+
+
+def leaked(bench, store, facts):
+    """How often a trained answer is given to another question about its subject, with the adapter and without."""
+    now = places(store)
+    others = [about_something_else(fact) for fact in facts if now[fact["id"]] == "trained"]
+    return {way: sum(right(bench, store, others, way)) for way in ("adapter", "none")} | {"asked": len(others)}
 
 
 def one_round(bench, facts, number):
@@ -78,7 +85,7 @@ def main():
     bench.measure("updates", fact_updates.updates, bench)
     bench.measure("compatible", fact_updates.compatible, bench)
     routing(bench, facts)
-    all_rounds(bench)
+    bench.measure("leaked", leaked, bench, all_rounds(bench), facts[: ROUNDS * FACTS_A_ROUND])
     ids = [fact["id"] for fact in facts]
     plot(bench.results, ids, bench.out / "routing.svg")
     bench.show(tables(bench.results, ids))
