@@ -199,7 +199,7 @@ def test_the_cascade_keeps_its_promise_on_new_facts():
     def outcome(*penalties):
         policy = best_policy(0.98, *penalties, need[:400], heads[0].held_out, heads[1].held_out)
         escalated = policy.escalates(first)
-        dropped = ~policy.writes(np.where(escalated, second, first))
+        dropped = np.where(escalated, second, first) <= policy.storage_penalty
         return 1 - need[400:][dropped].sum() / 2000, dropped.mean(), escalated.mean()
 
     retained, dropped, escalated = outcome(None, None)

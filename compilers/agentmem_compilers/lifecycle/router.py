@@ -74,9 +74,6 @@ class CascadePolicy:
     def escalates(self, small_need: Array) -> Array:
         return np.asarray(_gate_inputs(small_need, self.storage_penalty) @ self.gate > self.escalation_penalty)
 
-    def writes(self, need: Array) -> Array:
-        return np.asarray(need > self.storage_penalty)
-
 
 def policy_at(storage: float, escalation: float, need: Array, small: Array, large: Array) -> CascadePolicy:
     """Fit the gate for two penalties, from the true need [N] and both heads' held-out predictions [N].

@@ -83,11 +83,11 @@ class PassageFinder:
             if self.module and self.mode in ("soft", "hybrid"):
                 if selects_tokens:
                     shortlists = [[hit.passage for hit in recall.hits[: self._shortlist_size]] for recall in recalls]
-                    read = partial(self._select, texts)
+                    read = partial(self._read_tokens, texts)
                 else:
                     prompted = self.module.usage.query_prompted
                     vectors = vectors if prompted else self.retriever.embed(texts, prompted=False)
-                    shortlists, read = self._shortlists(vectors, views), partial(self._read, vectors)
+                    shortlists, read = self._shortlists(vectors, views), partial(self._read_vectors, vectors)
                 read(shortlists, recalls)
                 if wrong_passages:  # the right documents' features are kept, so that the chooser picks the same mode
                     read(
@@ -116,7 +116,7 @@ class PassageFinder:
         everything = {view: collection.passages(collection.keys(view)) for view in set(views)}
         return [everything[view] for view in views]
 
-    def _read(self, vectors: Array, shortlists: Sequence[Sequence[Passage]], recalls: Sequence[Recall]) -> None:
+    def _read_vectors(self, vectors: Array, shortlists: Sequence[Sequence[Passage]], recalls: Sequence[Recall]) -> None:
         """Run the module on each shortlist, and fill in the soft tokens, citations and features of `recalls`."""
         if not (rows := [row for row, shortlist in enumerate(shortlists) if shortlist]):
             return
@@ -136,7 +136,9 @@ class PassageFinder:
                 grounding = reader.grounding(soft_tokens, recall.hits[0].passage.text)
                 recall.features = features(recall.hits[: len(CHOOSER_MODES)], shares, grounding)
 
-    def _select(self, texts: Sequence[str], shortlists: Sequence[Sequence[Passage]], recalls: Sequence[Recall]) -> None:
+    def _read_tokens(
+        self, texts: Sequence[str], shortlists: Sequence[Sequence[Passage]], recalls: Sequence[Recall]
+    ) -> None:
         """The same with a selector. Wrong passages get the scores of the right ones, so only their text differs."""
         if not (rows := [row for row, shortlist in enumerate(shortlists) if shortlist]):
             return

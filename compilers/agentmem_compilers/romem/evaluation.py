@@ -15,7 +15,7 @@ from agentmem_compilers.romem.episodes import BRIEF_INSTRUCTION, prompt_for, rou
 from agentmem_compilers.romem.forms import FIXED, FORMS, RAW, Layout
 from agentmem_compilers.romem.pool import Completion, Pool
 from agentmem_compilers.romem.profiles import require_pool
-from agentmem_compilers.romem.reading import NO_PROFILE, BaseOperators, ReadRequest
+from agentmem_compilers.romem.reading import NO_PROFILE, BaseOperators, ReadRequest, write_notes
 from agentmem_compilers.romem.settings import PoolSettings
 from agentmem_compilers.romem.stored import read_operators
 from agentmem_stores.bank import Entry
@@ -187,8 +187,6 @@ def _conditions(
     profiles: Mapping[str, str],
     baselines: bool,
 ) -> Iterator[tuple[str, Contexts]]:
-    from agentmem_compilers.romem.rollouts import write_notes
-
     def shortlisted(*count: int) -> list[tuple[Entry, ...]]:
         return [operators.shortlist(bank, task.question, *count) for bank, task in zip(banks, tasks, strict=True)]
 

@@ -117,3 +117,16 @@ class BaseOperators(ABC):
 
     def _texts(self, read_requests: Sequence[ReadRequest], layouts: Sequence[Layout], decoding: Decoding) -> list[str]:
         return [layout.context(request.entries) for request, layout in zip(read_requests, layouts, strict=True)]
+
+
+def write_notes(
+    operators: BaseOperators,
+    banks: Sequence[Sequence[Entry]],
+    profiles: Mapping[str, str],
+    temperature: float = 0,
+    seed: int = 0,
+) -> list[tuple[Entry, ...]]:
+    """Each bank, with the write operator's note on every entry."""
+    entries = [entry for bank in banks for entry in bank]
+    written = iter(operators.write(entries, [profiles[entry.writer] for entry in entries], temperature, seed))
+    return [tuple(next(written) for _ in bank) for bank in banks]

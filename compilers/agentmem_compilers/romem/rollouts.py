@@ -16,8 +16,14 @@ from agentmem_compilers.romem.forms import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, NO
 from agentmem_compilers.romem.layout_table import LayoutTable
 from agentmem_compilers.romem.operators import Operators
 from agentmem_compilers.romem.pool import Pool
-from agentmem_compilers.romem.reading import CONTEXT_TOKENS, BaseOperators, OperatorExample, ReaderContext, ReadRequest
-from agentmem_stores.bank import Entry
+from agentmem_compilers.romem.reading import (
+    CONTEXT_TOKENS,
+    BaseOperators,
+    OperatorExample,
+    ReaderContext,
+    ReadRequest,
+    write_notes,
+)
 
 _TEMPERATURE, _EXPLORING_SHARE = 0.7, 0.5
 
@@ -36,19 +42,6 @@ class Exploration:
     write_examples: list[OperatorExample]
     read_examples: list[OperatorExample]
     gains: list[float]
-
-
-def write_notes(
-    operators: BaseOperators,
-    banks: Sequence[Sequence[Entry]],
-    profiles: Mapping[str, str],
-    temperature: float = 0,
-    seed: int = 0,
-) -> list[tuple[Entry, ...]]:
-    """Each bank, with the write operator's note on every entry."""
-    entries = [entry for bank in banks for entry in bank]
-    written = iter(operators.write(entries, [profiles[entry.writer] for entry in entries], temperature, seed))
-    return [tuple(next(written) for _ in bank) for bank in banks]
 
 
 def explore(

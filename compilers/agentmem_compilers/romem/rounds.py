@@ -21,8 +21,8 @@ from agentmem_compilers.romem.layout_table import LayoutTable
 from agentmem_compilers.romem.operators import Operators
 from agentmem_compilers.romem.pace import PILOT_EPISODES, RoundSize, first_size, next_size
 from agentmem_compilers.romem.pool import Pool
-from agentmem_compilers.romem.reading import OperatorExample, ReadRequest
-from agentmem_compilers.romem.rollouts import explore, write_notes
+from agentmem_compilers.romem.reading import OperatorExample, ReadRequest, write_notes
+from agentmem_compilers.romem.rollouts import explore
 from agentmem_compilers.romem.settings import Recipe
 from agentmem_compilers.romem.stored import KIND, any_shrunk
 from agentmem_stores.artifact import Array, decode_artifact, encode_artifact
