@@ -30,7 +30,7 @@ from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Task
 
-_TRAINING_COST = 2  # an estimate: fitting the adapters on an episode is given as long as exploring it
+_TRAINING_COST = 2  # assumes that training the adapters on an episode takes as long as exploring it
 
 
 @dataclass
