@@ -14,6 +14,7 @@ from agentmem_compilers.progress import Progress, report_skipped
 from agentmem_compilers.romem.settings import PoolSettings
 from agentmem_compilers.team.settings import BUILT_IN, TeamSettings, roles_named
 from agentmem_stores.errors import InputError
+from agentmem_stores.mirroring import Mirror
 
 if TYPE_CHECKING:
     from agentmem_stores.collection.records import View
@@ -74,6 +75,17 @@ class ProgressOptions:
     @property
     def reporter(self) -> Progress:
         return self.progress or warning_of(self.keywords)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MirrorOptions:
+    """What a build does with items that have left a file or folder which is given again."""
+
+    drop_missing: Annotated[bool, Flag("Drop what has left a source, even if that is over half of it.")] = False
+    keep_missing: Annotated[bool, Flag("Keep what has left a source.")] = False
+
+    def mirror(self) -> Mirror:
+        return Mirror(self.drop_missing, self.keep_missing)
 
 
 @dataclass(frozen=True, kw_only=True)

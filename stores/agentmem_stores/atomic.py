@@ -57,6 +57,14 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"cannot write to {folder}: {nearest} is read-only")
 
 
+def make_private_folder(folder: Path) -> None:
+    """Make a folder that only its owner can enter. One that already holds files keeps the access that it was given."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        with suppress(PermissionError):  # a mounted volume may belong to another account
+            folder.chmod(0o700)
+
+
 def _is_writable(folder: Path) -> bool:
     return all(os.access(path, os.W_OK) for path in (folder, folder / LOCK) if path.exists())
 

@@ -1,0 +1,72 @@
+"""The rule that all builds share for what has left a file or folder that is given again."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.text import STDIN
+
+Item = TypeVar("Item")
+
+
+def portable(name: str) -> str:
+    """Return a file name as valid text, even if its bytes are not UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def origin_of(path: Path, out: Path) -> str:
+    """Return a source's path relative to the output, so that the two can move together. It is empty for stdin."""
+    return "" if path == STDIN else portable(Path(os.path.relpath(path.resolve(), out.resolve())).as_posix())
+
+
+def lies_in(origin: str, root: str) -> bool:
+    """Tell whether `origin` is the file `root`, or lies below that folder. Both are relative to one output."""
+    if not origin or not root:
+        return False
+    if set(root.split("/")) <= {".", ".."}:
+        # The folder holds the output, so its other files are reached with fewer steps up than its own path has.
+        return origin.split("/").count("..") <= root.split("/").count("..")
+    return origin == root or origin.startswith(f"{root}/")
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """What a build does with items that have left its sources. By default it drops them, unless most have left."""
+
+    drop_missing: bool = False
+    keep_missing: bool = False
+
+    def __post_init__(self) -> None:
+        if self.drop_missing and self.keep_missing:
+            raise InputError("give either --drop-missing or --keep-missing")
+
+    def dropped(
+        self, sources: Sequence[Path], out: Path, origins: Mapping[Item, str], present: Collection[Item], noun: str
+    ) -> list[Item]:
+        """Return the stored items that came from these sources, and are no longer in them.
+
+        `origins` has the origin of each stored item, and `present` those that this run read, or could not look for.
+        Raises `MostlyMissingError` if over half of a source has left, which is more likely a mistake than an edit.
+        """
+        if self.keep_missing:
+            return []
+        gone: dict[Item, None] = {}
+        for source in sources:
+            root = origin_of(source, out)
+            inside = {origin for origin in set(origins.values()) if lies_in(origin, root)}
+            stored = [item for item, origin in origins.items() if origin in inside]
+            missing = [item for item in stored if item not in present]
+            if 2 * len(missing) > len(stored) and not self.drop_missing:
+                raise MostlyMissingError(
+                    f"{len(missing):,} of the {len(stored):,} {noun}(s) that {out} has from {source} are no longer "
+                    "there, so nothing was changed; --drop-missing drops them, and --keep-missing keeps them"
+                )
+            gone |= dict.fromkeys(missing)
+        return [*gone]
+
+
+class MostlyMissingError(InputError):
+    """Over half of a source has left it. A build refuses, and `--check` reports the output as stale."""
