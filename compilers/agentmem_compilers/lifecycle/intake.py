@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.marks import end_of, profile_mark
 from agentmem_stores.facts.records import fact_hash
 from agentmem_stores.facts.writing import Arrival, open_generator
-from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, Conversation, joined
+from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, Conversation, fact_or_conversation, joined
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.kinds import Fact
+from agentmem_stores.sources.owners import stored_scope, without_blank_owners
 from agentmem_stores.sources.records import SUFFIXES, RecordKind, Records, read_records
 from agentmem_stores.sources.tables import field_name
 from agentmem_stores.sources.text import STDIN
@@ -49,7 +51,8 @@ class Intake:
     def take(self, records: Records[Fact | Conversation], origin: str | None) -> None:
         """Add the records of one source. Records that are single turns are joined into one conversation a scope."""
         hashes, fragments = list[str](), dict[str | None, tuple[list[Conversation], str]]()
-        for item, place in zip(records.items, records.places, strict=True):
+        for read, place in zip(records.items, records.places, strict=True):
+            item = replace(read, scope=stored_scope(read.scope))
             if isinstance(item, Fact):
                 self.facts.pop(hash := fact_hash(item), None)
                 self.facts[hash] = item, place
@@ -75,6 +78,7 @@ def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Pa
     intake = Intake(read=[*listing.folders, *(path for path, _ in listing.files if path != STDIN)])
     for path, _ in listing.files:
         records = read_records(path, _checked_facts(settings), encoding=settings.encoding, skip_bad=settings.skip_bad)
+        records = without_blank_owners(records, attrgetter("scope"), skip_bad=settings.skip_bad)
         report_skipped(records, progress)
         intake.skipped += records.skipped
         intake.take(records, os.path.relpath(path.resolve(), settings.out.resolve()) if path.is_file() else None)
@@ -133,11 +137,9 @@ def admit(
 
 def _checked_facts(settings: RouteSettings) -> RecordKind[Fact | Conversation]:
     def build(fields: Fields, number: int) -> Fact | Conversation:
-        item = FACT_OR_CONVERSATION.build(fields, number)
-        if settings.scope and item.scope not in (None, settings.scope):
-            raise fields.error("scope", f"is {item.scope!r}, but --scope is {settings.scope!r}")
+        item = fact_or_conversation(fields, number, settings.scope)
         if isinstance(item, Conversation):
-            return replace(item, scope=item.scope or settings.scope)
+            return item
         if not any(map(str.isalnum, item.text)):
             raise fields.error("text", "has no words")
         for name, texts in {"text": [item.text], "question": [item.question or ""], "answers": item.answers}.items():
@@ -146,7 +148,7 @@ def _checked_facts(settings: RouteSettings) -> RecordKind[Fact | Conversation]:
         end_of(item)
         others = {name: value for name, value in item.extra.items() if field_name(name) != "profile"}
         extra = others | {"profile": True} if profile_mark(item) is None and settings.profile else item.extra
-        return replace(item, scope=item.scope or settings.scope, extra=extra)
+        return replace(item, extra=extra)
 
     return replace(FACT_OR_CONVERSATION, build=build)
 

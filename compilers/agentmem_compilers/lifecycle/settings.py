@@ -7,6 +7,7 @@ from pathlib import Path
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.owners import owner_name
 
 MAX_FACT_CHARACTERS = 4000
 PROFILE_FACTS = 8
@@ -69,8 +70,8 @@ class RouteSettings:
     models: ModelSettings = field(default_factory=ModelSettings)
 
     def __post_init__(self) -> None:
-        if self.scope is not None and not self.scope.strip():
-            raise InputError("--scope is empty")
+        if self.scope is not None:
+            object.__setattr__(self, "scope", owner_name(self.scope))
 
     @property
     def writes_facts(self) -> bool:

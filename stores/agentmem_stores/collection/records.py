@@ -8,6 +8,7 @@ from typing import Any
 from agentmem_stores.collection.ranges import SIGNS, in_range, is_bound
 from agentmem_stores.errors import InputError
 from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.sources.owners import scope_name
 from agentmem_stores.sources.tables import field_name
 
 
@@ -82,8 +83,8 @@ class View:
     ranges: tuple[tuple[str, str, str], ...] = ()
 
     def __post_init__(self) -> None:
-        if self.scope is not None and not self.scope.strip():
-            raise InputError("--scope is empty")
+        if self.scope is not None:
+            object.__setattr__(self, "scope", scope_name(self.scope))
         if self.scope and self.all_scopes:
             raise InputError("give either --scope or --all-scopes")
         for name, sign, bound in self.ranges:
@@ -136,6 +137,10 @@ class View:
     def scope_condition(self, table: str) -> tuple[str, list[str]]:
         """Return the scope's part of `condition`, for any table that has a `scope` column."""
         return ("1", []) if self.all_scopes else (f"{table}.scope IN ('', ?)", [self.scope or ""])
+
+    def owner_condition(self, table: str) -> tuple[str, list[str]]:
+        """Like `scope_condition`, for conversations. One with no owner is not shared, so no scope sees it."""
+        return ("1", []) if self.all_scopes else (f"{table}.scope = ?", [self.scope or ""])
 
 
 def filterable(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

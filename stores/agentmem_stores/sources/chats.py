@@ -83,12 +83,20 @@ def turn_records(fields: Fields) -> list[Fields]:
 
 def read_date(fields: Fields) -> str | None:
     """The record's date. A Unix timestamp becomes YYYY-MM-DD, and any other spelling stays as it was written."""
-    if (text := next(filter(None, map(fields.optional, DATE)), None)) is None:
-        return None
+    text = written_date(fields)
+    return moment.date().isoformat() if text and (moment := unix_time(text)) else text
+
+
+def written_date(fields: Fields) -> str | None:
+    return next(filter(None, map(fields.optional, DATE)), None)
+
+
+def unix_time(text: str) -> datetime | None:
+    """The time that a number of seconds or milliseconds stands for. None if the text is no such number."""
     with suppress(ValueError, OverflowError, OSError):
         if (seconds := float(text)) > 1e8:
-            return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC).date().isoformat()
-    return text
+            return datetime.fromtimestamp(seconds / 1000 if seconds > 1e11 else seconds, UTC)
+    return None
 
 
 def chat_sections(turns: Iterable[Turn], date: str | None = None) -> list[Section]:

@@ -2,13 +2,15 @@
 
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentmem_stores.sources import chats
-from agentmem_stores.sources.dates import first_period
+from agentmem_stores.sources.dates import first_period, time_of_day
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.kinds import FACT, Fact
+from agentmem_stores.sources.owners import named_scope, named_user, owner_of
 from agentmem_stores.sources.records import RecordKind
 
 USER, ASSISTANT = "user", "assistant"
@@ -42,16 +44,29 @@ class Conversation:
     is_fragment: bool = False  # The record is a single turn, and its whole file is the conversation.
 
 
-def conversation_of(fields: Fields) -> Conversation:
-    """Read a record that has a list of turns, or a record that is a single turn."""
+def conversation_of(fields: Fields, given_scope: str | None = None) -> Conversation:
+    """Read a record that has a list of turns, or a record that is a single turn. Its scope may be `SHARED`."""
     fields = fields.widened((*chats.TURN_LISTS, "mapping", "id", "uuid", "scope", *chats.DATE))
-    scope = _name(fields, "scope")
     if not any(fields.raw(name) is not None for name in (*chats.TURN_LISTS, "mapping")):
-        return replace(_from_turns([fields.widened(chats.TURN_FIELDS)]), scope=scope, is_fragment=True)
+        turn = fields.widened(chats.TURN_FIELDS)
+        is_of_a_group = any(map(turn.has, chats.SPEAKER[1:]))
+        scope = owner_of(fields, given_scope, user_is_author=is_of_a_group)
+        return replace(_from_turns([turn]), scope=scope, is_fragment=True)
     if not (turns := chats.turn_records(fields)) or len(turns) > MAX_TURNS:
         raise fields.error("messages", f"must be a list of 1 to {MAX_TURNS:,} turns")
-    id = _name(fields, "id") or _name(fields, "uuid")
+    id, scope = _name(fields, "id") or _name(fields, "uuid"), conversation_owner(fields, turns, given_scope)
     return replace(_from_turns(turns), id=id, scope=scope, date=_date(fields), metadata=fields.extra)
+
+
+def conversation_owner(fields: Fields, turns: Sequence[Fields], given_scope: str | None = None) -> str | None:
+    """Do what `owner_of` does, for a record whose turns may name its scope too. A turn's `user` is its author."""
+    scopes = {scope for record in (fields, *turns) if (scope := named_scope(record))}
+    if given_scope and (others := sorted(scopes - {given_scope})):
+        raise fields.error("scope", f"is {others[0]!r}, but --scope is {given_scope!r}")
+    if len(scopes) > 1:
+        first, second, *_ = sorted(scopes)
+        raise fields.error("scope", f"is both {first!r} and {second!r}; a conversation has one owner")
+    return given_scope or next(iter(scopes), None) or named_user(fields)
 
 
 def joined(fragments: Sequence[Conversation]) -> Conversation:
@@ -63,7 +78,7 @@ def joined(fragments: Sequence[Conversation]) -> Conversation:
 def _from_turns(records: Sequence[Fields]) -> Conversation:
     turns, left_out = [], 0
     for fields in records:
-        turn = chats.read_turn(fields := fields.widened(["id"]))
+        turn = chats.read_turn(fields := fields.widened(["id", "scope"]))
         kind = unicodedata.normalize("NFKC", turn.speaker).lower().rstrip(".:")
         is_spoken, role = kind not in _IGNORED_ROLES, ASSISTANT if kind in chats.ASSISTANT_ROLES else USER
         lacks_content = not turn.omitted and all(fields.raw(name) is None for name in chats.CONTENT)
@@ -88,29 +103,32 @@ def _name(fields: Fields, name: str) -> str | None:
 
 
 def _date(fields: Fields) -> str | None:
-    """The date in ISO 8601. From a spelling such as "1:56 pm on 8 May, 2023", only the day is kept."""
-    if (text := chats.read_date(fields)) is None:
+    """The time in ISO 8601, from a Unix time, a usual spelling, or words such as "1:56 pm on 8 May, 2023"."""
+    if (text := chats.written_date(fields)) is None:
         return None
-    try:
-        return Fields({"date": text}, ["date"]).moment("date")
-    except ValueError:
-        if len(day := first_period(text) or "") == len("YYYY-MM-DD") and day[0].isdigit():
-            return f"{day}T00:00:00+00:00"
+    if moment := chats.unix_time(text):
+        return moment.isoformat(timespec="seconds")
+    spellings = [text]
+    if len(day := first_period(text) or "") == len("YYYY-MM-DD") and day[0].isdigit():
+        spellings += [f"{day}T{time_of_day(text)}", day]
+    for spelling in spellings:
+        with suppress(ValueError):
+            return Fields({"date": spelling}, ["date"]).moment("date")
     raise fields.error(next(filter(fields.has, chats.DATE)), f"{text!r} is not one clear date; write it as YYYY-MM-DD")
 
 
-def _fact_or_conversation(fields: Fields, number: int) -> Fact | Conversation:
+def fact_or_conversation(fields: Fields, number: int, given_scope: str | None = None) -> Fact | Conversation:
+    """Read either kind of record. Its scope may be `SHARED`."""
     widened = fields.widened(("mapping", *chats.SPEAKER))
     is_conversation = any(
         widened.raw(name) is not None for name in (*chats.TURN_LISTS, "mapping", "content", *chats.SPEAKER)
     )
     if is_conversation and not fields.has("text"):
-        return conversation_of(fields)
+        return conversation_of(fields, given_scope)
     fact = FACT.build(fields, number)
-    return replace(
-        fact, extra=fact.extra | {name: fields.raw(name) for name in _CONVERSATION_FIELDS if fields.has(name)}
-    )
+    extra = fact.extra | {name: fields.raw(name) for name in _CONVERSATION_FIELDS if fields.has(name)}
+    return replace(fact, scope=owner_of(fields, given_scope), extra=extra)
 
 
 _CONVERSATION_FIELDS = (*chats.TURN_LISTS, "content")
-FACT_OR_CONVERSATION = RecordKind("fact", (*FACT.main, *_CONVERSATION_FIELDS), FACT.other, _fact_or_conversation)
+FACT_OR_CONVERSATION = RecordKind("fact", (*FACT.main, *_CONVERSATION_FIELDS), FACT.other, fact_or_conversation)

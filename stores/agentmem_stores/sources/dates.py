@@ -25,11 +25,26 @@ _RELATIVE = re.compile(
     rf"|(?P<back>{_COUNT}) (?P<back_unit>{_UNIT})s? ago)\b(?!['\u2019]s)",
     re.IGNORECASE,
 )
+_CLOCK = re.compile(
+    r"(?<![\d:+-])(?P<hour>\d\d?)(?=:\d\d| ?[ap]\.?m\b)(?::(?P<minute>\d\d)(?::(?P<second>\d\d))?)?"
+    r"(?:\s?(?P<half>[ap])\.?m\b\.?)?(?: ?(?:GMT|UTC)?(?P<offset>[+-]\d\d:?\d\d)\b)?",
+    re.IGNORECASE,
+)
 _DIRECTIONS = {"last": -1, "this": 0, "next": 1}
 
 
 def first_period(text: str) -> str | None:
     return next(named_periods(text), None)
+
+
+def time_of_day(text: str) -> str:
+    """Return the time that a text such as "1:56 pm on 8 May" names, in ISO 8601. It is midnight if there is none."""
+    if not (match := _CLOCK.search(text)):
+        return "00:00:00"
+    hour = int(match["hour"])
+    if match["half"]:
+        hour = hour % 12 + 12 * (match["half"].lower() == "p")
+    return f"{hour:02}:{match['minute'] or '00'}:{match['second'] or '00'}{match['offset'] or ''}"
 
 
 def named_periods(text: str) -> Iterator[str]:

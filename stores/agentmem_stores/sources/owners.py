@@ -1,0 +1,88 @@
+"""Whose a record is. Its owner's name is its scope, and no other scope ever sees it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+from uuid import UUID
+
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.records import Records
+
+T = TypeVar("T")
+SHARED = "*"
+"""As a record's owner, this says that the record has none on purpose."""
+MAX_SCOPE_CHARACTERS = 500
+
+
+def scope_name(given: object, what: str = "--scope") -> str:
+    """Return the scope that a caller names. The number 42 and the text "42" are the same scope."""
+    if isinstance(given, bool) or not isinstance(given, str | int | UUID):
+        raise InputError(f"{what} must be a name, a whole number or a UUID, not {type(given).__name__}")
+    if not (name := str(given)).strip():
+        raise InputError(f"{what} is empty")
+    return name
+
+
+def owner_name(given: object, what: str = "--scope") -> str:
+    """Like `scope_name`, for a write. A user who is called `*` must not be able to write to everyone."""
+    if (name := scope_name(given, what)).strip() == SHARED:
+        raise InputError(f"{what} cannot be {SHARED}; leave it out to share")
+    if problem := _problem_with(name):
+        raise InputError(f"{what} {problem}")
+    return name
+
+
+def named_scope(fields: Fields) -> str | None:
+    """Return the record's `scope`, which may be `SHARED`."""
+    return _name(fields.widened(["scope"]), "scope")
+
+
+def named_user(fields: Fields, *, user_is_author: bool = False) -> str | None:
+    """Return the record's `user_id` or `user`, which stands for its scope unless a scope is given."""
+    names = ["user_id"] if user_is_author else ["user_id", "user"]
+    fields = fields.widened(names)
+    return next((_name(fields, name) for name in names if fields.has(name)), None)
+
+
+def owner_of(fields: Fields, given: str | None, *, user_is_author: bool = False) -> str | None:
+    """Return the record's owner: a name, `SHARED`, or None if it names none. `given` is the value of `--scope`."""
+    scope = named_scope(fields)
+    if given and scope not in (None, given):
+        raise fields.error("scope", f"is {scope!r}, but --scope is {given!r}")
+    return given or scope or named_user(fields, user_is_author=user_is_author)
+
+
+def stored_scope(owner: str | None) -> str | None:
+    return None if owner == SHARED else owner
+
+
+def blank_owner(place: str, owned_place: str) -> str:
+    """Return the message that refuses a record with no owner, in a file where another record has one."""
+    return f"{place}: this record has no owner, though {owned_place} has one; name it, or write {SHARED} to share it"
+
+
+def without_blank_owners(records: Records[T], owner: Callable[[T], str | None], *, skip_bad: bool) -> Records[T]:
+    """Refuse, or skip, each record of a file that has no owner while others have. It was likely left out by mistake."""
+    rows = [*zip(records.items, records.places, strict=True)]
+    if not (owned := next((place for item, place in rows if stored_scope(owner(item))), None)):
+        return records
+    refusals = [blank_owner(place, owned) for item, place in rows if owner(item) is None]
+    if refusals and not skip_bad:
+        raise InputError(refusals[0])
+    items, places = zip(*(row for row in rows if owner(row[0])), strict=True)
+    return replace(records, items=[*items], places=[*places], skipped=records.skipped + refusals)
+
+
+def _name(fields: Fields, field: str) -> str | None:
+    if isinstance(fields.raw(field), dict | list) and fields.has(field):
+        raise fields.error(field, "must be the owner's name or number; else name the owner in the field scope")
+    if (name := fields.optional(field)) and (problem := _problem_with(name)):
+        raise fields.error(field, problem)
+    return name
+
+
+def _problem_with(name: str) -> str | None:
+    if "\0" in name or len(name) > MAX_SCOPE_CHARACTERS:
+        return f"has a NUL character, or is over {MAX_SCOPE_CHARACTERS} characters"
+    return None
