@@ -8,6 +8,7 @@ from typing import Any
 
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.sections import Section
+from agentmem_stores.sources.tables import field_name
 
 TURN_LISTS = ("messages", "conversations", "chat_messages")
 SPEAKER = ("role", "from", "sender", "speaker")
@@ -15,6 +16,7 @@ CONTENT = ("content", "value", "text")
 DATE = ("date", "timestamp", "created_at", "create_time")
 TURN_FIELDS = (*SPEAKER, *CONTENT, *DATE, "name")
 ASSISTANT_ROLES = {"assistant", "gpt", "ai", "bot", "model", "tool", "function"}
+_CHAT_ROLES = {"user", "human", "system", *ASSISTANT_ROLES}
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,19 @@ def attribution(fields: Fields) -> str:
     """The "[date] speaker: " prefix for a record that is a chat turn. It is empty for any other record."""
     fields = fields.widened(TURN_FIELDS)
     speaker = next(filter(None, (_text_field(fields, name) for name in SPEAKER[1:])), None)
-    if not speaker and (role := _text_field(fields, "role") or "").lower() in {
-        "user",
-        "human",
-        "system",
-        *ASSISTANT_ROLES,
-    }:
+    if not speaker and (role := _text_field(fields, "role") or "").lower() in _CHAT_ROLES:
         speaker = role  # Any other `role` is more likely a job title.
     if not speaker:
         return ""
     date = read_date(fields) if not any(isinstance(fields.raw(n), dict | list) for n in DATE if fields.has(n)) else None
     return _date_prefix(date) + Turn(speaker, "", None, 0, _text_field(fields, "name")).label + ": "
+
+
+def is_turn_of_a_chat(metadata: Mapping[str, Any]) -> bool:
+    """Tell by its other fields whether a record with a `text` is a turn. A `role` or `from` may mean something else."""
+    speakers = {field_name(name): value for name, value in metadata.items() if isinstance(value, str) and value.strip()}
+    roles = {speakers.get(name, "").strip().lower() for name in ("role", "from")}
+    return bool(roles & _CHAT_ROLES or speakers.keys() & {"speaker", "sender"})
 
 
 def _text_field(fields: Fields, name: str) -> str | None:
