@@ -193,11 +193,12 @@ class PoolOptions:
     max_calls: Annotated[int | None, Flag("Stop after this many calls to the pool; the next run goes on.")] = None
 
     def pool_models(self, common: CommonOptions, progress: Progress) -> "list[PoolModel]":
+        from agentmem_compilers.romem.profiles import with_relative_ids
         from agentmem_stores.sources.kinds import POOL_MODEL
 
         if not self.pool:
             raise InputError("--pool is needed: a YAML file that lists `models`, each with an `id`")
-        return common.read(self.pool, POOL_MODEL, progress).items
+        return with_relative_ids(common.read(self.pool, POOL_MODEL, progress).items, Path(self.pool).parent)
 
     def pool_settings(self, batch_size: int) -> PoolSettings:
         folder = Path(self.pool).parent if self.pool else Path()

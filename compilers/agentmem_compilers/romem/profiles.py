@@ -1,9 +1,12 @@
 """A model's profile: the text from which the operators tell who writes and who reads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.errors import InputError
+from agentmem_stores.mirroring import origin_of
 from agentmem_stores.sources.kinds import PoolModel
 from agentmem_stores.sources.tables import field_name
 
@@ -16,6 +19,16 @@ def profile_of(model: PoolModel) -> str:
     fields = sorted((field_name(name), value) for name, value in model.extra.items())
     metadata = [f"{name}: {value}" for name, value in fields if name != _KEY_VARIABLE and value not in (None, "")]
     return "\n".join([model.id, *filter(None, [model.description]), *metadata])
+
+
+def with_relative_ids(models: Sequence[PoolModel], folder: Path) -> list[PoolModel]:
+    """Name each local model's folder as seen from the pool's `folder`, since ids are stored and reported."""
+    return [
+        replace(model, id=origin_of(path, folder))
+        if not model.base_url and (path := Path(model.id)).is_absolute() and path.is_dir()
+        else model
+        for model in models
+    ]
 
 
 def key_variable(model: PoolModel) -> str:
