@@ -14,6 +14,7 @@ from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.locations import found_location
 from agentmem_stores.skill_file import CompiledSkill, read_skill
 from agentmem_stores.skill_text import KIND as SKILL_TEXT
 from agentmem_stores.skill_text import SkillText, decode_skill_text
@@ -57,7 +58,8 @@ class SkillLibrary:
     def location(self, role: str) -> str | None:
         """The hub id or folder from which to load the `model` or `encoder`."""
         identity = self.identity(role)
-        return self.locations.get(role, identity.name if identity else None)
+        stored = self.locations.get(role, identity.name if identity else None)
+        return stored and found_location(stored, self.path, identity.fingerprint if identity else "")
 
     def source_file(self, name: str, file: str) -> bytes | None:
         """A file of sources/NAME/, provided that the skill was compiled from that very source."""

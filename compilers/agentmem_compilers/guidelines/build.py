@@ -36,6 +36,7 @@ from agentmem_stores.guidelines.processing import enable_mining
 from agentmem_stores.guidelines.records import HELD
 from agentmem_stores.guidelines.review import read_decisions
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.locations import found_location, stored_location
 from agentmem_stores.sources.text import STDIN, read_bytes
 from agentmem_stores.sources.trajectories.episode import OUTCOMES
 
@@ -76,15 +77,14 @@ def stored_model(out: Path, models: ModelSettings) -> ModelSettings:
         extractor = store.option("extractor") or {}
     if extractor.get("is_remote"):
         raise InputError(f"{out} was made with {extractor['model']} on a server; give --model and --base-url again")
-    return replace(models, model=extractor.get("model"))
+    return replace(models, model=extractor.get("model") and found_location(extractor["model"], out))
 
 
 def remember_model(draft: Draft, caller: Caller) -> None:
     name, is_remote = caller.model_name, bool(caller.runtime.settings.base_url)
-    draft.keep(
-        "extractor",
-        {"model": name if is_remote or not Path(name).is_dir() else str(Path(name).resolve()), "is_remote": is_remote},
-    )
+    if not is_remote and Path(name).is_dir():
+        name = stored_location(str(Path(name).resolve()), draft.folder)
+    draft.keep("extractor", {"model": name, "is_remote": is_remote})
 
 
 class _Build:

@@ -6,6 +6,7 @@ from pathlib import Path
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ModelError, first_line
 from agentmem_stores.identity import ModelIdentity, fingerprint_weights, weight_files
+from agentmem_stores.locations import stored_location
 
 # This leaves out pickled weights, and the other formats that many repositories carry beside the safetensors.
 _WANTED = ["*.json", "model*.safetensors", "*/model.safetensors", "*.txt", "*.model", "*.jinja", "*.py"]
@@ -18,6 +19,10 @@ class ModelFiles:
     location: str
     folder: Path
     identity: ModelIdentity
+
+    def location_from(self, folder: Path) -> str:
+        """The location as an artifact in `folder` stores it, with no absolute path."""
+        return stored_location(self.location, folder, self.identity.fingerprint)
 
 
 def find_on_disk(name: str) -> ModelFiles | None:

@@ -34,7 +34,7 @@ def produce(plan: Plan, runtime: Runtime) -> BuildOutput:
     settings, output = plan.settings, BuildOutput()
     _check_lengths(plan, runtime)
     roles = ("model", "encoder") if plan.uses_encoder else ("model",)
-    output.locations = {role: runtime.files(role).location for role in roles}
+    output.locations = {role: runtime.files(role).location_from(settings.out) for role in roles}
     dialogues = _dialogues(plan.stale, settings, runtime)
     decoder, keys = runtime.decoder, KeySpace(runtime, plan.uses_encoder)
     keys.load()

@@ -19,6 +19,7 @@ from agentmem_compilers.workflows.mining.writing import REPLY_TOKENS, SCHEMA, Dr
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.locations import found_location
 from agentmem_stores.sources.questions import Question
 
 _FEWEST_TASKS, _DRAFTS_PER_CANDIDATE = 4, 3
@@ -45,7 +46,8 @@ def current_result(tasks: Sequence[Question], settings: MineSettings) -> MineRes
     record = read_record(settings.out)
     if record.get("inputs") != _inputs_hash(tasks, settings):
         return None
-    if any(has_other_weights(name, fingerprint) for name, fingerprint in record["models"].items()):
+    models = {found_location(name, settings.out, weights): weights for name, weights in record["models"].items()}
+    if any(has_other_weights(name, fingerprint) for name, fingerprint in models.items()):
         return None
     is_whole = all((settings.out / name).is_file() for name in record["files"])
     return _result(record, settings, "unchanged") if is_whole else None
@@ -77,7 +79,7 @@ def mine_skills(tasks: Sequence[Question], settings: MineSettings, progress: Pro
     counts = {"tasks": len(mined), "solved": solved, "pairs": len(pairs), "held_out": len(held_out)}
     record = {
         "inputs": _inputs_hash(tasks, settings),
-        "models": {files.location: files.identity.fingerprint for files in local},
+        "models": {files.location_from(settings.out): files.identity.fingerprint for files in local},
         "result": counts | {"rejected": unhelpful + rejected},
     }
     record, edited = write_folder(settings.out, kept, mined, record)
