@@ -5,21 +5,23 @@ import json
 import os
 import sqlite3
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from agentmem_stores.artifact import FORMATS
-from agentmem_stores.atomic import write_file
+from agentmem_stores.atomic import file_state, write_file
 from agentmem_stores.collection.ranges import in_range
 from agentmem_stores.collection.records import Space
 from agentmem_stores.errors import ArtifactError, TooNewError
 from agentmem_stores.identity import ModelIdentity
 
 DATABASE = "store.sqlite"
-_BUSY_SECONDS = 600
+STAND_IN = ".stand-in.sqlite"
+"""While an erasure rewrites the database, readers find the same contents in this file."""
+_BUSY_SECONDS, _UNSPILLED_PAGES = 600, 50_000
 
 # `vectors` never reuses a key, so an index that lags behind can catch up.
 _SCHEMA = """
@@ -65,35 +67,102 @@ def create_database(folder: Path, kind: str, space: Space, settings: Mapping[str
 
 
 class Database:
-    """A connection to a store. It uses a rollback journal, because a WAL database will not open when read-only."""
+    """A connection to a store. It uses a rollback journal, because a WAL database will not open when read-only.
+
+    Between transactions, `connection` may move to a copy that stands in for the file, and back.
+    """
+
+    _copied_state: object = None
+    _upgrade: Callable[["Database"], object] | None = None
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         # Even a reader needs to write if it can: it rolls back the journal of a writer that was killed.
         mode = "rw" if os.access(folder, os.W_OK) and os.access(folder / DATABASE, os.W_OK) else "ro"
         with sqlite_errors(folder):
-            uri = f"{(folder / DATABASE).absolute().as_uri()}?mode={mode}"
-            self.connection = sqlite3.connect(
-                uri, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False
-            )
-        self.connection.create_function("in_range", 3, in_range, deterministic=True)
+            self.connection = self._own = _connect(folder / DATABASE, mode)
         try:
-            self.run("PRAGMA secure_delete = ON")
             self.kind: str = self.setting("kind", str)
             if (version := self.setting("format", int)) > FORMATS.get(self.kind, 0):
                 raise TooNewError(f"{folder} is {self.kind} format {version}, which is too new; upgrade agentmem")
         except BaseException:
-            self.connection.close()
+            self.close()
             raise
+
+    def close(self) -> None:
+        self.connection.close()
+        self._own.close()
+
+    def read_as_upgraded(self, upgrade: Callable[["Database"], object]) -> None:
+        """While the file has an earlier format, read a private copy on which `upgrade` has run."""
+        self._upgrade = upgrade
 
     def run(self, sql: str, *parameters: object) -> list[Any]:
         """Run one statement and return all its rows."""
         with sqlite_errors(self.folder):
-            return self.connection.execute(sql, parameters).fetchall()
+            return self._current().execute(sql, parameters).fetchall()
 
     def each(self, sql: str, *parameters: object) -> Iterator[Any]:
         with sqlite_errors(self.folder):
-            yield from self.connection.execute(sql, parameters)
+            yield from self._current().execute(sql, parameters)
+
+    def _current(self) -> sqlite3.Connection:
+        if self.connection.in_transaction:
+            return self.connection
+        state = file_state(self.folder / (DATABASE if self._upgrade else STAND_IN))
+        if state != self._copied_state:
+            self.connection, self._copied_state = self._own, None
+            if self._upgrade:
+                self._copy_and_upgrade(self._upgrade, state)
+            elif state:
+                with suppress(sqlite3.OperationalError):  # the erasure has just ended
+                    self.connection, self._copied_state = _connect(self.folder / STAND_IN, "ro"), state
+        return self.connection
+
+    def _copy_and_upgrade(self, upgrade: Callable[["Database"], object], state: object) -> None:
+        if self._own.execute("SELECT value FROM settings WHERE name = 'format'").fetchone()[0] == str(
+            FORMATS[self.kind]
+        ):
+            self._upgrade = None
+            return
+        # SQLite's temporary file has no name, so even a killed process leaves no copy behind.
+        self._own.backup(copy := _connect(None, "rw"))
+        self.connection = copy
+        try:
+            copy.execute("BEGIN")
+            upgrade(self)
+            copy.execute("COMMIT")
+        except BaseException:
+            self.connection = self._own
+            raise
+        self._copied_state = state
+
+    def rewrite(self) -> None:
+        """Write the file anew, so that no trace of a deleted row stays in it. The caller holds the store's lock.
+
+        The work is done on a copy, which serves the readers while it is copied back.
+        """
+        draft = self.folder / f".{uuid.uuid4().hex}.tmp"
+        try:
+            draft.touch((self.folder / DATABASE).stat().st_mode & 0o777)
+            with sqlite_errors(self.folder):
+                with closing(_connect(draft, "rw")) as copy:
+                    copy.execute("PRAGMA journal_mode = OFF")
+                    self._own.backup(copy)
+                    _compact(copy)
+                draft.replace(self.folder / STAND_IN)
+                with closing(_connect(self.folder / STAND_IN, "ro")) as copy:
+                    copy.backup(self._own)
+        finally:
+            draft.unlink(missing_ok=True)
+            self.remove_stand_in()
+
+    def remove_stand_in(self) -> None:
+        """Send readers back to the file, once those that are in the middle of a read have ended it."""
+        if (path := self.folder / STAND_IN).exists():
+            with sqlite_errors(self.folder), closing(_connect(path, "rw")) as stand_in:
+                stand_in.execute("BEGIN EXCLUSIVE")
+                path.unlink()
 
     def column(self, sql: str, *parameters: object) -> list[Any]:
         return [row[0] for row in self.run(sql, *parameters)]
@@ -134,6 +203,8 @@ class Database:
         if self.connection.in_transaction:
             yield
             return
+        if write:  # a writer shuts readers out from the moment that its changes spill into the file
+            self.run(f"PRAGMA cache_spill = {_UNSPILLED_PAGES}")
         self.run("BEGIN IMMEDIATE" if write else "BEGIN")
         try:
             generation = self.generation  # the first read takes the lock
@@ -146,11 +217,27 @@ class Database:
             self.connection.rollback()
 
 
+def _connect(path: Path | None, mode: str) -> sqlite3.Connection:
+    uri = f"{path.absolute().as_uri()}?mode={mode}" if path else ""
+    connection = sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True, check_same_thread=False)
+    connection.create_function("in_range", 3, in_range, deterministic=True)
+    connection.execute("PRAGMA secure_delete = ON")
+    return connection
+
+
+def _compact(connection: sqlite3.Connection) -> None:
+    # Deleting from FTS5 only adds a marker, and leaves the words on disk.
+    for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE sql LIKE '% USING fts5%'").fetchall():
+        table = '"{}"'.format(name.replace('"', '""'))
+        connection.execute(f"INSERT INTO {table} ({table}) VALUES ('rebuild')")
+    connection.execute("VACUUM")  # secure_delete misses copies that moving rows between pages left behind
+
+
 def store_kind(folder: Path) -> str | None:
     """Return the kind of the store in this folder, or None if there is no store."""
     if not (folder / DATABASE).is_file():
         return None
-    with closing((database := Database(folder)).connection):
+    with closing(database := Database(folder)):
         return database.kind
 
 

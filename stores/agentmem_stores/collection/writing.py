@@ -56,6 +56,7 @@ class CollectionWriter(Collection):
 
     def __init__(self, path: Path, kind: str | None = None) -> None:
         super().__init__(path, kind)
+        self.database.remove_stand_in()  # a killed erasure may have left it
         if self.database.value("SELECT 1 FROM settings WHERE name = 'erasing'"):
             self._finish_erasing()
         shards.remove_unlisted_files(self.database)
@@ -110,8 +111,6 @@ class CollectionWriter(Collection):
             unused_share = 0 if erase else _UNUSED_SHARE_KEPT if self._has_deleted else None
             shards.rewrite_shards(database, shards.wasteful_shards(database, unused_share))
             if erase:
-                # Deleting from FTS5 only adds a marker, and leaves the words on disk.
-                database.run("INSERT INTO words (words) VALUES ('rebuild')")
                 database.set("erasing", True)
         if erase:
             self._finish_erasing()
@@ -175,7 +174,7 @@ class CollectionWriter(Collection):
         for folder in (self.path / REBUILD, self.cache.folder):
             if folder.exists():
                 shutil.rmtree(folder)
-        self.database.run("VACUUM")  # secure_delete misses copies that moving rows between pages left behind
+        self.database.rewrite()
         self.database.run("DELETE FROM settings WHERE name = 'erasing'")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
@@ -49,8 +50,7 @@ def forget_facts(path: Path, ids: Sequence[str] = (), scope: str | None = None) 
         for table in ("claims", "fact_vectors", "samples", "taught", "moves", "fact_turns", "fact_ends", "profile"):
             database.run(f"DELETE FROM {table} WHERE fact {LISTED}", keys)
         database.run(f"DELETE FROM routed WHERE hash IN (SELECT hash FROM facts WHERE key {LISTED})", keys)
-        database.run(f"DELETE FROM facts WHERE key {LISTED}", keys)
-        database.run("INSERT INTO fact_words (fact_words) VALUES ('rebuild')")
+        _delete_indexed(database, "facts", "fact_words", "key", keys)
         touched |= settle(database, topics)
         revived = [entry for entry in writer.entries_of(ended).values() if entry.successor is None]
         unroute(writer, [entry.key for entry in revived])
@@ -79,9 +79,14 @@ def _find_with_turns(store: FactStore, ids: Sequence[str], scope: str | None) ->
 def _erase_turns(store: FactStore, turns: Sequence[Turn]) -> None:
     if turns:
         keys = json.dumps([turn.key for turn in turns])
-        store.database.run(f"DELETE FROM passages WHERE turn {LISTED}", keys)
+        _delete_indexed(store.database, "passages", "passage_words", "turn", keys)
         store.database.run(f"DELETE FROM turns WHERE key {LISTED}", keys)
-        store.database.run("INSERT INTO passage_words (passage_words) VALUES ('rebuild')")
+
+
+def _delete_indexed(database: Database, table: str, index: str, column: str, keys: str) -> None:
+    rows = f"FROM {table} WHERE {column} {LISTED}"
+    database.run(f"INSERT INTO {index} ({index}, rowid, spaced) SELECT 'delete', key, spaced {rows}", keys)
+    database.run(f"DELETE {rows}", keys)
 
 
 def find(store: FactStore, ids: Sequence[str], scope: str | None) -> list[LedgerEntry]:
