@@ -17,6 +17,7 @@ from agentmem_stores.collection.ranges import in_range
 from agentmem_stores.collection.records import Space
 from agentmem_stores.errors import ArtifactError, TooNewError
 from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.locations import found_location, stored_location
 
 DATABASE = "store.sqlite"
 STAND_IN = ".stand-in.sqlite"
@@ -60,7 +61,10 @@ def create_database(folder: Path, kind: str, space: Space, settings: Mapping[str
     standard = {"kind": kind, "format": FORMATS[kind], "id": uuid.uuid4().hex, "generation": 0, "space": asdict(space)}
     with closing(sqlite3.connect(":memory:")) as connection:
         connection.executescript(_SCHEMA + tables)
-        rows = [(name, json.dumps(value)) for name, value in {**settings, **standard}.items()]
+        rows = [
+            (name, json.dumps(_located(value, folder, stored_location)))
+            for name, value in {**settings, **standard}.items()
+        ]
         connection.executemany("INSERT INTO settings VALUES (?, ?)", rows)
         connection.commit()
         write_file(folder / DATABASE, connection.serialize())
@@ -173,13 +177,14 @@ class Database:
     def setting(self, name: str, kind: type) -> Any:
         try:
             if isinstance(value := json.loads(self.value("SELECT value FROM settings WHERE name = ?", name)), kind):
-                return value
+                return _located(value, self.folder, found_location)
         except (TypeError, ValueError):
             pass
         raise damaged(self.folder, f"it has no valid {name}")
 
     def set(self, name: str, value: object) -> None:
-        self.run("INSERT OR REPLACE INTO settings VALUES (?, ?)", name, json.dumps(value))
+        stored = _located(value, self.folder, stored_location)
+        self.run("INSERT OR REPLACE INTO settings VALUES (?, ?)", name, json.dumps(stored))
 
     @property
     def generation(self) -> int:
@@ -215,6 +220,14 @@ class Database:
             self.run("COMMIT")
         finally:
             self.connection.rollback()
+
+
+def _located(setting: Any, folder: Path, convert: Callable[[str, Path, str], str]) -> Any:
+    """Convert the `location` in a setting that names a model. The file has it relative to the store's folder."""
+    if not isinstance(setting, dict) or not isinstance(location := setting.get("location"), str):
+        return setting
+    identity = encoder if isinstance(encoder := setting.get("encoder"), dict) else setting
+    return setting | {"location": convert(location, folder, str(identity.get("fingerprint", "")))}
 
 
 def _connect(path: Path | None, mode: str) -> sqlite3.Connection:

@@ -19,6 +19,7 @@ from agentmem_stores.collection.database import DATABASE, create_database, sqlit
 from agentmem_stores.collection.index import INDEX, renew_index
 from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, filterable
+from agentmem_stores.collection.tombstones import bury
 from agentmem_stores.collection.words import spaced
 from agentmem_stores.errors import ArtifactError, InputError
 
@@ -84,14 +85,17 @@ class CollectionWriter(Collection):
         erase: Sequence[str] = (),
         moved: Iterable[tuple[str, str, str]] = (),
         location: str | None = None,
+        *,
+        forgets: bool = False,
     ) -> None:
         """Add or replace records, whose vectors are stored already, and erase others by id, all as one change.
 
         `moved` has (source, origin, id) for each record that is unchanged but for where it came from. `location` is a
-        new location of the encoder.
+        new location of the encoder. With `forgets`, later builds keep the erased records out.
         """
         database = self.database
         with self._changing(erase=bool(erase)):
+            bury(database, erase, is_forgotten=forgets)
             self._delete(erase)
             self._put(put)
             database.connection.executemany("UPDATE records SET source = ?, origin = ? WHERE id = ?", moved)
@@ -132,6 +136,7 @@ class CollectionWriter(Collection):
             rebuilt.database.connection.backup(self.database.connection)
         rebuilt.close()
         self.space = rebuilt.space
+        self.database.set("space", asdict(self.space))  # the encoder's folder is now reached from another one
         self._finish_erasing()
         renew_index(self.database)
 
@@ -201,5 +206,5 @@ def forget(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> lis
             erased = list(found)
         elif not (erased := writer.database.column("SELECT id FROM records WHERE scope = ? ORDER BY id", scope)):
             raise InputError(f"{path} has no record in the scope {scope!r}; nothing was removed")
-        writer.commit(erase=erased)
+        writer.commit(erase=erased, forgets=True)
     return erased

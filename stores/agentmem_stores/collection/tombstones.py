@@ -1,0 +1,76 @@
+"""What a document store knows of the documents that it erased: a digest of each one's id, and one of its contents.
+
+By these a build keeps a forgotten document out, and a module that was trained on an erased one is recognised.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+
+from agentmem_stores.artifact_kinds import DOCUMENT_STORE
+from agentmem_stores.collection.database import Database
+
+Mark = tuple[int, int]
+_TABLE = """CREATE TABLE IF NOT EXISTS tombstones (
+    id INTEGER NOT NULL, contents INTEGER NOT NULL, is_forgotten INTEGER NOT NULL, PRIMARY KEY (id, contents)
+) WITHOUT ROWID"""
+_UNKNOWN: Mark = (0, 0)
+
+
+def mark_of(id: str, hash: str) -> Mark:
+    """Return the digests of a record's id and of its hash."""
+    return _digest(id), _digest(hash)
+
+
+def bury(database: Database, ids: Sequence[str], *, is_forgotten: bool) -> None:
+    """Leave a tombstone for each of these records, in the transaction that then deletes them."""
+    if ids and database.kind == DOCUMENT_STORE:
+        rows = database.run(
+            "SELECT id, hash FROM records WHERE id IN (SELECT value FROM json_each(?))", json.dumps(ids)
+        )
+        _add(database, ((*mark_of(*row), is_forgotten) for row in rows))
+
+
+def inherit(database: Database, earlier: Database, dropped: Sequence[str]) -> None:
+    """Give a store that replaces an `earlier` one its tombstones, and one for each of the `dropped` records."""
+    rows = _rows(earlier)
+    for id in dropped:
+        rows += [(*mark_of(id, hash), False) for hash in earlier.column("SELECT hash FROM records WHERE id = ?", id)]
+    if not rows and has_erased(earlier):
+        rows = [(*_UNKNOWN, False)]
+    with database.transaction(write=True):
+        _add(database, rows)
+
+
+def erased_ids(database: Database) -> set[int]:
+    """Return the digest of every id that was forgotten, or dropped by a build."""
+    return {id for id, _, _ in _rows(database)}
+
+
+def forgotten_marks(database: Database) -> set[Mark]:
+    return {(id, contents) for id, contents, is_forgotten in _rows(database) if is_forgotten}
+
+
+def held_back(ids: Sequence[str]) -> str:
+    """Return the warning for documents that are among a build's inputs, and are left out."""
+    return f"{len(ids):,} forgotten document(s) stay out, such as {ids[0]!r}; --restore adds them again"
+
+
+def has_erased(database: Database) -> bool:
+    """Tell whether any document may have been erased. Earlier releases left no tombstones, only gaps in the vectors."""
+    issued = database.value("SELECT seq FROM sqlite_sequence WHERE name = 'vectors'") or 0
+    return bool(_rows(database) or issued > database.value("SELECT total(rows) FROM shards"))
+
+
+def _rows(database: Database) -> list[tuple[int, int, bool]]:
+    exists = database.value("SELECT 1 FROM sqlite_master WHERE name = 'tombstones'")
+    return database.run("SELECT id, contents, is_forgotten FROM tombstones") if exists else []
+
+
+def _add(database: Database, rows: Iterable[tuple[int, int, bool]]) -> None:
+    database.run(_TABLE)
+    database.connection.executemany("INSERT OR REPLACE INTO tombstones VALUES (?, ?, ?)", rows)
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8], signed=True)
