@@ -77,7 +77,7 @@ class Database:
     """
 
     _copied_state: object = None
-    _upgrade: Callable[["Database"], object] | None = None
+    _upgrade_copy: Callable[["Database"], object] | None = None
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -99,7 +99,7 @@ class Database:
 
     def read_as_upgraded(self, upgrade: Callable[["Database"], object]) -> None:
         """While the file has an earlier format, read a private copy on which `upgrade` has run."""
-        self._upgrade = upgrade
+        self._upgrade_copy = upgrade
 
     def run(self, sql: str, *parameters: object) -> list[Any]:
         """Run one statement and return all its rows."""
@@ -113,11 +113,11 @@ class Database:
     def _current(self) -> sqlite3.Connection:
         if self.connection.in_transaction:
             return self.connection
-        state = file_state(self.folder / (DATABASE if self._upgrade else STAND_IN))
+        state = file_state(self.folder / (DATABASE if self._upgrade_copy else STAND_IN))
         if state != self._copied_state:
             self.connection, self._copied_state = self._own, None
-            if self._upgrade:
-                self._copy_and_upgrade(self._upgrade, state)
+            if self._upgrade_copy:
+                self._copy_and_upgrade(self._upgrade_copy, state)
             elif state:
                 with suppress(sqlite3.OperationalError):  # the erasure has just ended
                     self.connection, self._copied_state = _connect(self.folder / STAND_IN, "ro"), state
@@ -127,7 +127,7 @@ class Database:
         if self._own.execute("SELECT value FROM settings WHERE name = 'format'").fetchone()[0] == str(
             FORMATS[self.kind]
         ):
-            self._upgrade = None
+            self._upgrade_copy = None
             return
         # SQLite's temporary file has no name, so even a killed process leaves no copy behind.
         self._own.backup(copy := _connect(None, "rw"))
