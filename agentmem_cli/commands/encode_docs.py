@@ -10,8 +10,8 @@ from agentmem_cli.options import Output, with_groups
 if TYPE_CHECKING:
     from agentmem_compilers.documents.build import EncodeResult
 
-EXAMPLE = "agentmem encode-docs handbook/ tickets.jsonl --out docs --prune"
-USUAL = ("--out", "--prune", "--scope", "--encoder")
+EXAMPLE = "agentmem encode-docs handbook/ tickets.jsonl --out docs"
+USUAL = ("--out", "--scope", "--encoder")
 
 
 @with_groups

@@ -70,14 +70,15 @@ def _show_facts(path: Path, id: str | None, scope: str | None, common: Common) -
 
 def _show_ids(path: Path, scope: str | None, common: Common) -> None:
     from agentmem_stores.collection.reading import Collection
+    from agentmem_stores.collection.records import View
     from agentmem_stores.guidelines.checking import episode_places
     from agentmem_stores.guidelines.database import is_guideline_store
 
     if is_guideline_store(path):
         rows = [{"id": id, "scope": None, "source": source} for id, source in episode_places(path)]
     else:
-        with Collection(path) as store:
-            records = (record for record in store.records() if scope is None or record.scope in ("", scope))
+        with Collection(path) as store, store.reading():
+            records = store.records(None if scope is None else View(scope))
             rows = [{"id": r.id, "scope": r.scope or None, "source": r.source} for r in records]
     if common.json:
         emit_json({"records": rows})

@@ -7,12 +7,13 @@ from typer import Argument
 
 from agentmem.building import Staleness
 from agentmem.make import MakeOptions, make_target
+from agentmem.options import MirrorOptions
 from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, flag, with_groups
 from agentmem_compilers.models.hub import find_artifact
 
-EXAMPLE = "agentmem merge shard-1 shard-2 shard-3 --out docs --prune"
+EXAMPLE = "agentmem merge shard-1 shard-2 shard-3 --out docs"
 
 
 @with_groups
@@ -21,6 +22,8 @@ def command(
     stores: Annotated[list[Path], Argument(metavar="STORE...", help="Document stores, or guideline stores.")],
     out: Annotated[Path, flag("--out", "The store to create or add to.")],
     prune: Annotated[bool, flag("--prune", "Erase from it what none of these has.")] = False,
+    restore: Annotated[bool, flag("--restore", "Add documents again that were forgotten.")] = False,
+    mirroring: MirrorOptions,
     build: MakeOptions,
     common: Common,
 ) -> None:
@@ -29,7 +32,16 @@ def command(
 
     with Reporter(common.quiet) as reporter, make_target(build, out, common.config) as read:
         inputs = [find_artifact(store, reporter) for store in stores]
-        result = merge_stores(inputs, out, reporter, prune=prune, force=build.force, dry_run=build.check)
+        result = merge_stores(
+            inputs,
+            out,
+            reporter,
+            prune=prune,
+            force=build.force,
+            dry_run=build.check,
+            restore=restore,
+            mirror=mirroring.mirror(),
+        )
         read += result.read
         counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())
         fields = {"kind": result.kind, **result.counts}

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from agentmem.building import Build, BuildContext, Staleness
 from agentmem.flags import Flag, PathLike, Paths, valid_text
 from agentmem.keywords import taking
+from agentmem.options import MirrorOptions
 from agentmem_compilers.documents.settings import EncodeSettings
 from agentmem_stores.errors import InputError
+from agentmem_stores.sources.owners import scope_name
 from agentmem_stores.sources.text import STDIN
 
 if TYPE_CHECKING:
@@ -22,14 +24,15 @@ Document = Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncodeDocs(Build["EncodeResult"]):
+class EncodeDocs(MirrorOptions, Build["EncodeResult"]):
     paths: Annotated[
         Paths | Document | Sequence[PathLike | Document],
         Flag("Text, code, PDF, HTML, Office, records, chats; folders; or -.", "PATH...", True),
     ] = field(kw_only=False)
     out: Annotated[PathLike, Flag("The document store to create or add to.")]
-    prune: Annotated[bool, Flag("Erase stored documents that are not among these.")] = False
-    scope: Annotated[str | None, Flag("Put these documents in a scope, and prune only there.", "NAME")] = None
+    prune: Annotated[bool, Flag("Also erase documents of other sources, and chats.")] = False
+    restore: Annotated[bool, Flag("Add documents again that were forgotten.")] = False
+    scope: Annotated[str | None, Flag("Put these documents in a scope, and drop only there.", "NAME")] = None
     chunk_tokens: Annotated[int | None, Flag("Longest chunk. Default: 256, or the encoder's limit.")] = None
     query_prompt: Annotated[str | None, Flag("Before a query. Default: the encoder's own.")] = None
     document_prompt: Annotated[str | None, Flag("Before a chunk, likewise.")] = None
@@ -47,7 +50,7 @@ class EncodeDocs(Build["EncodeResult"]):
         with plan_encoding(settings, context.progress, in_memory, context.not_sources) as plan:
             changes = f"{plan.added} to add, {plan.updated + plan.shifted} to update, {len(plan.removed)} to remove"
             record = record_of(planned_result(plan)) | {"stale": plan.is_stale}
-            return Staleness(plan.is_stale and (plan.conflict or changes), record)
+            return Staleness(plan.is_stale and (plan.conflict or plan.refusal or changes), record)
 
     def _build(self, context: BuildContext) -> "EncodeResult":
         from agentmem_compilers.documents.build import encode_documents
@@ -68,8 +71,10 @@ class EncodeDocs(Build["EncodeResult"]):
             paths=paths + [STDIN] * bool(documents),
             out=self.target,
             prune=self.prune,
+            mirror=self.mirror(),
+            restore=self.restore,
             force=self.force,
-            scope=self.scope and valid_text(self.scope, "--scope"),
+            scope=None if self.scope is None else valid_text(scope_name(self.scope), "--scope"),
             chunk_tokens=self.chunk_tokens,
             query_prompt=self.query_prompt and valid_text(self.query_prompt, "--query-prompt"),
             document_prompt=self.document_prompt and valid_text(self.document_prompt, "--document-prompt"),
@@ -85,6 +90,7 @@ class EncodeDocs(Build["EncodeResult"]):
 def encode_docs(build: EncodeDocs) -> "EncodeResult":
     """Encode documents into a store, touching only those that changed.
 
+    A document that has left a file or folder which is given again is dropped.
     A string is a path. A document in memory is a mapping with a `text`, and best an `id` by which to update it.
 
     Returns:

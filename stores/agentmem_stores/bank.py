@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.atomic import require_writable
+from agentmem_stores.collection.access import make_private
 from agentmem_stores.collection.database import DATABASE, damaged
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Chunk, Record, Space
@@ -65,6 +66,8 @@ def add_entries(path: Path, space: Space, entries: Sequence[Entry], vectors: Arr
     with write_lock(path):
         is_new = require_bank_or_room(path) is None
         with CollectionWriter.create(path, KIND, space, {}) if is_new else CollectionWriter(path, KIND) as bank:
+            if is_new:
+                make_private(path)
             bank.space.encoder.require(space.encoder, path, "encoder")
             new = {entry.id: row for row, entry in enumerate(entries) if not bank.record(entry.id)}
             rows = {content_hash(entries[row].searchable): row for row in new.values()}

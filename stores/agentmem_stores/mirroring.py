@@ -1,6 +1,7 @@
 """The rule that all builds share for what has left a file or folder that is given again."""
 
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,14 +23,17 @@ def origin_of(path: Path, out: Path) -> str:
     return "" if path == STDIN else portable(Path(os.path.relpath(path.resolve(), out.resolve())).as_posix())
 
 
-def lies_in(origin: str, root: str) -> bool:
-    """Tell whether `origin` is the file `root`, or lies below that folder. Both are relative to one output."""
-    if not origin or not root:
-        return False
+def _inside(root: str, origins: Sequence[str]) -> list[str]:
+    """Return those of the sorted origins that are the file `root`, or lie below that folder."""
+    if not root:
+        return []
     if set(root.split("/")) <= {".", ".."}:
-        # The folder holds the output, so its other files are reached with fewer steps up than its own path has.
-        return origin.split("/").count("..") <= root.split("/").count("..")
-    return origin == root or origin.startswith(f"{root}/")
+        # The folder holds the output, so its other files are reached with no more steps up than its own path has.
+        steps_up = root.split("/").count("..")
+        return [origin for origin in origins if origin and origin.split("/").count("..") <= steps_up]
+    itself = origins[bisect_left(origins, root) : bisect_right(origins, root)]
+    below = origins[bisect_left(origins, f"{root}/") : bisect_left(origins, f"{root}0")]  # 0 follows / in ASCII
+    return [*itself, *below]
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,13 @@ class Mirror:
         """
         if self.keep_missing:
             return []
+        by_origin: dict[str, list[Item]] = {}
+        for item, origin in origins.items():
+            by_origin.setdefault(origin, []).append(item)
+        ordered = sorted(by_origin)
         gone: dict[Item, None] = {}
         for source in sources:
-            root = origin_of(source, out)
-            inside = {origin for origin in set(origins.values()) if lies_in(origin, root)}
-            stored = [item for item, origin in origins.items() if origin in inside]
+            stored = [item for origin in _inside(origin_of(source, out), ordered) for item in by_origin[origin]]
             missing = [item for item in stored if item not in present]
             if 2 * len(missing) > len(stored) and not self.drop_missing:
                 raise MostlyMissingError(
@@ -70,3 +76,12 @@ class Mirror:
 
 class MostlyMissingError(InputError):
     """Over half of a source has left it. A build refuses, and `--check` reports the output as stale."""
+
+
+def require_most_kept(pruned: int, stored: int, is_confirmed: bool) -> None:
+    """Refuse a `--prune` that would remove over half of a store's documents."""
+    if 2 * pruned > stored and not is_confirmed:
+        raise MostlyMissingError(
+            f"--prune would remove {pruned:,} of {stored:,} documents, as a partial export or a missing input would; "
+            "add --force if that is meant"
+        )

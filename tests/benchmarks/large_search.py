@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections import defaultdict
-from statistics import fmean, median
+from statistics import fmean, median, quantiles
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from agentmem_stores.collection.writing import CollectionWriter
 from agentmem_stores.hashing import content_hash
 from tests.benchmarks.peers import ENCODER
 
-_SHARD, _QUERIES, _NEIGHBOURS, _SLOW_QUERIES = 20_000, 200, 10, 50
+_SHARD, _QUERIES, _NEIGHBOURS = 20_000, 200, 10
 
 
 def search(folder, sentences, queries, count):
@@ -25,13 +25,18 @@ def search(folder, sentences, queries, count):
     with Runtime(ModelSettings(encoder=ENCODER)) as runtime:
         vectors, query_vectors = (
             runtime.encoder.documents(sentences),
-            runtime.encoder.queries(queries := queries[:_QUERIES]),
+            runtime.encoder.queries(queries := queries[-_QUERIES:]),
         )
         space = Space(runtime.files("encoder").identity, ENCODER, runtime.encoder.width, "", "")
     exact, started = faiss.IndexFlatIP(space.width), time.perf_counter()
     _fill(folder, space, sentences, vectors, count, exact)
-    built, seconds, recalls = time.perf_counter() - started, defaultdict(list), []
-    agreed = []
+    built = time.perf_counter() - started
+    return {"passages": count, "built": built, **compare(folder, exact, queries, query_vectors)}
+
+
+def compare(folder, exact, queries, query_vectors):
+    """No query is searched before it is timed, so the default search has kept only the words of earlier ones."""
+    seconds, recalls, agreed = defaultdict(list), [], []
 
     def clocked(name, function, *arguments):
         started, result = time.perf_counter(), function(*arguments)
@@ -39,19 +44,21 @@ def search(folder, sentences, queries, count):
         return result
 
     with Collection(folder) as store:
-        store.search(queries[:1], query_vectors[:1], _NEIGHBOURS, View())
+        store.index()
         for text, query in zip(queries, query_vectors[:, None], strict=True):
             nearest = set(map(str, clocked("exact", exact.search, query, _NEIGHBOURS)[1][0]))
-            (found,) = clocked("by meaning", store.nearest, query, _NEIGHBOURS, View())
             (hits,) = clocked("with words", store.search, [text], query, _NEIGHBOURS, View())
-            if len(agreed) < _SLOW_QUERIES:
-                store.exact = True
-                (best,) = clocked("with words, --exact", store.search, [text], query, _NEIGHBOURS, View())
-                store.exact = False
-                agreed.append(len({hit.passage.id for hit in hits} & {hit.passage.id for hit in best}) / _NEIGHBOURS)
+            (found,) = clocked("by meaning", store.nearest, query, _NEIGHBOURS, View())
+            store.exact = True
+            (best,) = clocked("with words, --exact", store.search, [text], query, _NEIGHBOURS, View())
+            store.exact = False
+            agreed.append(len({hit.passage.id for hit in hits} & {hit.passage.id for hit in best}) / _NEIGHBOURS)
             recalls.append(fmean(passage.id in nearest for passage in found))
+    default = seconds["with words"]
+    spread = {"first": default[0], "mean": fmean(default), "95th percentile": quantiles(default, n=20)[-1]}
     medians = {name: median(times) for name, times in seconds.items()}
-    return {"passages": count, "recall": fmean(recalls), "agreed": fmean(agreed), "built": built, "seconds": medians}
+    medians |= {f"with words, {name}": value for name, value in spread.items()}
+    return {"recall": fmean(recalls), "agreed": fmean(agreed), "seconds": medians}
 
 
 def _fill(folder, space, sentences, vectors, count, exact):

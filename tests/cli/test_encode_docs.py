@@ -54,8 +54,7 @@ def test_a_change_touches_only_its_document(agentmem, encode, search, write, tmp
     assert search("zebra")[0]["id"] == "a.md"
     (tmp_path / "in/b.md").unlink()
     monkeypatch.setattr(Encoder, "__init__", lambda *_: pytest.fail("the encoder was loaded"))
-    assert "--prune removes them" in encode("in").err
-    assert counts(encode("in", "--prune")) == (0, 0, 2, 1, 0)
+    assert counts(encode("in")) == (0, 0, 2, 1, 0)
     assert not samples.holders(tmp_path / "docs", b"b filler")
     monkeypatch.chdir(tmp_path / "in")
     assert counts(encode("a.md", tmp_path / "in/c.md", out="../docs")) == (0, 0, 2, 0, 0)

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentmem_stores.collection import bm25, cells, writing
+from agentmem_stores.collection import cells, writing
 from agentmem_stores.collection.checking import check_collection
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, View
@@ -273,20 +273,32 @@ def test_near_copies_widen_the_shortlist_until_they_are_told_apart(monkeypatch):
     assert (index.search(vectors[:100], 10)[0] >= tenth - 1e-5).mean() > 0.95
 
 
-def test_a_large_store_scores_only_chunks_with_a_rarer_word(large, monkeypatch):
-    monkeypatch.setattr(bm25, "_SCORED_CHUNKS", 5)
-    put(large, {"both": "zebra more", "rare": "zebra pens"})
+@pytest.mark.parametrize("view", [EVERYTHING, View(), View("acme", where=(("kind", "note"),))])
+def test_a_large_store_scores_words_as_sqlite_does(large, view):
+    texts = [
+        "zebra more",
+        "zebras ruled pens",
+        "rule " * 200,
+        "AB-12 café",
+        "東京の狐",
+        "서울에서 만나요",
+        "...",
+        "ﬁsh 7",
+    ]
+    put(large, {f"t{number}": text for number, text in enumerate(texts)})
+    put(large, {f"a{number}": f"{text} zebra" for number, text in enumerate(texts)}, "acme", kind="note")
 
-    def by_words(text, exact=False):
-        with Collection(large) as store:
-            store.exact = exact
-            return [hit.passage.id for hit in store.search([text], vector("")[None], 99, EVERYTHING, 1)[0] if hit.score]
+    def by_words(text, exact):
+        store.exact = exact
+        hits = store.search([text], vector("")[None], 60, view, 1)[0]
+        return {hit.passage.id: hit.score for hit in hits if hit.score}
 
-    assert by_words("rule more zebra unheard") == ["both", "rare"]
-    assert by_words("rule more zebra", exact=True)[:3] == ["both", "rare", "m0"]
-    assert (len(by_words("rule more")), len(by_words("rule")), by_words("unheard")) == (11, 99, [])
-    put(large, {"new": "unheard"})
-    assert by_words("unheard") == ["new"]
+    with Collection(large) as store:
+        for query in ("rule more zebra unheard", "rule", "more 7", "ab-12 cafe", "東京", "서울", "fish", "zebra ?"):
+            assert by_words(query, False) == pytest.approx(by_words(query, True), rel=1e-5) != {}
+        assert by_words("unheard", False) == by_words("?", False) == {}
+        put(large, {"new": "unheard"}, kind="note")
+        assert [*by_words("unheard", False)] == ["new"]
 
 
 def test_cells_are_sorted_by_writers_alone_and_again_when_outgrown(large):

@@ -17,9 +17,12 @@ from agentmem_compilers.documents.settings import DEFAULT_CHUNK_TOKENS, EncodeSe
 from agentmem_compilers.models.processes import spread
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Note, Progress, Step, silent
+from agentmem_stores.collection.access import make_private
+from agentmem_stores.collection.chats import holds_chats
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.records import Space
 from agentmem_stores.collection.shards import SHARD_ROWS
+from agentmem_stores.collection.tombstones import inherit
 from agentmem_stores.collection.writing import REBUILD, CollectionWriter, write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.sections import Section
@@ -80,20 +83,16 @@ def planned_result(plan: EncodingPlan) -> EncodeResult:
 
 
 def _approved(plan: EncodingPlan) -> EncodingPlan:
-    settings = plan.settings
-    require_replaceable(plan.conflict, settings.force)
-    if 2 * len(plan.removed) > plan.prunable and not settings.force:
-        raise InputError(
-            f"--prune would remove {len(plan.removed)} of {plan.prunable} documents, as a partial export would;"
-            " add --force if that is meant"
-        )
+    require_replaceable(plan.conflict, plan.settings.force)
+    if plan.refusal:
+        raise plan.refusal
     return plan
 
 
 def _generation(path: Path) -> int | None:
     if not (path / DATABASE).exists():
         return None
-    with closing((database := Database(path)).connection):
+    with closing(database := Database(path)):
         return database.generation
 
 
@@ -102,7 +101,7 @@ def _with_encoder(plan: EncodingPlan) -> EncodeSettings:
     settings = plan.settings
     if settings.models.encoder or plan.generation is None:
         return settings
-    with closing((database := Database(settings.out)).connection):
+    with closing(database := Database(settings.out)):
         return replace(settings, models=replace(settings.models, encoder=database.space.location))
 
 
@@ -113,6 +112,8 @@ def _write(plan: EncodingPlan, runtime: Runtime) -> EncodeResult:
             target = store = stack.enter_context(CollectionWriter.create(settings.out, KIND, *_recipe(plan, runtime)))
         else:
             target = store = stack.enter_context(CollectionWriter(settings.out, KIND))
+        if plan.has_chats and not holds_chats(store.database):
+            make_private(settings.out)
         if plan.rebuilds:
             _spool_stored(plan, store)
             target = stack.enter_context(_rebuild_target(store, *_recipe(plan, runtime, store)))
@@ -122,8 +123,9 @@ def _write(plan: EncodingPlan, runtime: Runtime) -> EncodeResult:
             location = runtime.files("encoder").location
             _split(plan, target, runtime)
             encoded = _encode(plan, target, runtime)
-        target.commit(spool.chunked(), plan.removed if target is store else (), spool.moved(), location)
+        target.commit(spool.chunked(), plan.erased if target is store else (), spool.moved(), location)
         if target is not store:
+            inherit(target.database, store.database, plan.erased)
             store.become(target)
         return replace(planned_result(plan), chunks=store.chunk_count(), encoded=encoded)
 
@@ -144,9 +146,9 @@ def _recipe(plan: EncodingPlan, runtime: Runtime, old: CollectionWriter | None =
 
 def _spool_stored(plan: EncodingPlan, store: CollectionWriter) -> None:
     """Queue the stored documents that are not among the inputs, to be encoded again from their chunks."""
-    removed = set(plan.removed)
+    erased = set(plan.erased)
     for record in store.records():
-        if record.id not in removed and not plan.spool.seen(record.id):
+        if record.id not in erased and not plan.spool.seen(record.id):
             plan.spool.add(record, [Section.at(chunk.text, chunk.place) for chunk in store.chunks(record.id)])
 
 

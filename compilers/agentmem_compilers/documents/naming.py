@@ -6,17 +6,7 @@ from pathlib import Path
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.spool import Spool
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.text import STDIN
-
-
-def portable(name: str) -> str:
-    """Return a file name as valid text, even if its bytes are not UTF-8."""
-    return os.fsencode(name).decode(errors="backslashreplace")
-
-
-def origin_of(path: Path, store: Path) -> str:
-    """Return a source's path relative to the store, so that the two can move together. It is empty for stdin."""
-    return "" if path == STDIN else portable(Path(os.path.relpath(path.resolve(), store.resolve())).as_posix())
+from agentmem_stores.mirroring import origin_of, portable
 
 
 def file_id(
@@ -28,7 +18,9 @@ def file_id(
     ids = [f"{scope}/{candidate}" if scope else candidate for candidate in (name, *longer)]
     ids = [id for id in ids if not spool.seen(id)]
     if store:
-        known = store.whole_file_ids(origin, scope)
+        # A link and its target are one file, so it keeps its id by either path.
+        origins = dict.fromkeys([origin, origin_of(path, out)])
+        known = [id for place in origins for id in store.whole_file_ids(place, scope)]
         stored = {id: store.record(id) for id in ids}
         # A stored document may have moved here if its file is gone. A match of contents is surer, so it comes first.
         free = [

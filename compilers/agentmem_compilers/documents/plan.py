@@ -1,28 +1,34 @@
 """What a build would change in a store. Every input is read and checked here, before a model loads."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentmem_compilers.documents import KIND
-from agentmem_compilers.documents.naming import file_id, origin_of, portable
+from agentmem_compilers.documents.naming import file_id
 from agentmem_compilers.documents.settings import EncodeSettings
+from agentmem_compilers.documents.succession import former_ids, rotated_out
 from agentmem_compilers.models.locate import require_same_model
 from agentmem_compilers.progress import Note, Progress, Step, report_skipped, silent
+from agentmem_stores.collection.chats import conversation_ids
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, sqlite_errors
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Record
 from agentmem_stores.collection.spool import Spool
+from agentmem_stores.collection.tombstones import forgotten_marks, held_back, mark_of
 from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import AgentmemError, ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.mirroring import MostlyMissingError, origin_of, portable, require_most_kept
 from agentmem_stores.skill_library import READER
 from agentmem_stores.sources.documents import DOCUMENT_SUFFIXES, SourceDocument, read_documents
 from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.records import Records
+from agentmem_stores.sources.sections import Section
 from agentmem_stores.sources.text import STDIN, display_name
 
 _NAMES_SHOWN = 20
@@ -34,7 +40,8 @@ class EncodingPlan:
 
     `generation` is the store's at the time of the comparison, or None if there was no store. `conflict` is the reason
     why the store must be encoded anew, which needs `force`. `shifted` counts unchanged documents whose source line or
-    name is new, and `prunable` the stored documents that `prune` could remove.
+    name is new. `refusal` says why the documents that have left the sources are too many to remove. `replaced` has the
+    ids of stored documents that now have another owner, and whose old copy is erased.
     """
 
     settings: EncodeSettings
@@ -47,7 +54,9 @@ class EncodingPlan:
     unchanged: int = 0
     shifted: int = 0
     removed: list[str] = field(default_factory=list)
-    prunable: int = 0
+    replaced: list[str] = field(default_factory=list)
+    has_chats: bool = False
+    refusal: MostlyMissingError | None = None
     chunks: int = 0
     skipped: list[str] = field(default_factory=list)
 
@@ -57,8 +66,13 @@ class EncodingPlan:
         return self.generation is not None and self.settings.force and bool(self.conflict or not self.settings.prune)
 
     @property
+    def erased(self) -> list[str]:
+        return [*self.removed, *self.replaced]
+
+    @property
     def is_stale(self) -> bool:
-        return bool(self.added or self.updated or self.shifted or self.removed or self.conflict or self.rebuilds)
+        has_changes = bool(self.added or self.updated or self.shifted or self.erased)
+        return has_changes or bool(self.conflict or self.refusal or self.rebuilds)
 
 
 @contextmanager
@@ -105,7 +119,11 @@ def _conflict(store: Collection, settings: EncodeSettings) -> AgentmemError | No
 class _Comparison:
     def __init__(self, plan: EncodingPlan, store: Collection | None, progress: Progress) -> None:
         self._plan, self._settings, self._store, self._progress = plan, plan.settings, store, progress
-        self._skipped_any = False
+        # These have the origins of the files that were read, and of those in which a record names its scope.
+        self._read_whole, self._read_in_part, self._naming_owners = set[str](), set[str](), set[str]()
+        self._given, self._out = set(plan.settings.paths), plan.settings.out.resolve()
+        self._forgotten = forgotten_marks(store.database) if store and not plan.settings.restore else set()
+        self._held_back: list[str] = []
         self._taken_over, self._first_taken_over = 0, ""
 
     def run(self, stdin: bytes | None, outputs: tuple[Path, ...]) -> None:
@@ -118,26 +136,40 @@ class _Comparison:
             plan.skipped += [f"{path}: not a kind of document" for path in passed]
         for done, (path, name) in enumerate(listing.files):
             self._progress(Step("reading files", done, len(listing.files)))
-            self._read(path, portable(name), stdin if path == STDIN else None)
+            self._read(path, portable(name), self._origin(path, name), stdin if path == STDIN else None)
         self._progress(Step("reading files", len(listing.files), len(listing.files)))
-        if not plan.added + plan.updated + plan.unchanged:
+        if self._store:
+            try:
+                plan.removed = self._gone(self._store)
+            except MostlyMissingError as error:
+                plan.refusal = error
+        is_emptied = plan.refusal or (plan.removed and settings.mirror.drop_missing)
+        if not (plan.added + plan.updated + plan.unchanged or is_emptied or self._held_back):
             raise InputError(f"no document with readable text in {', '.join(map(display_name, settings.paths))}")
+        if self._held_back:
+            self._warn(held_back(self._held_back))
         if self._taken_over:
             self._warn(f"{self._taken_over} record(s) replace another file's of the same id: {self._first_taken_over}")
-        if self._store:
-            self._find_gone(self._store)
 
-    def _read(self, path: Path, name: str, data: bytes | None) -> None:
-        settings, findings, origin = self._settings, Findings(), origin_of(path, self._settings.out)
+    def _origin(self, path: Path, name: str) -> str:
+        """A file that a folder reaches through a link counts as part of that folder, so that it can leave it."""
+        if path in self._given or (folder := path.parents[name.count("/")]) not in self._given:
+            return origin_of(path, self._settings.out)
+        if (root := origin_of(folder, self._settings.out)).split("/")[-1] in (".", ".."):
+            return origin_of(path, self._settings.out)  # the folder holds the store, so the way there is shorter
+        return f"{root}/{portable(name)}"
+
+    def _read(self, path: Path, name: str, origin: str, data: bytes | None) -> None:
+        settings, findings = self._settings, Findings()
         try:
             for document in read_documents(
-                path, findings, encoding=settings.encoding, skip_bad=settings.skip_bad, data=data
+                path, findings, encoding=settings.encoding, skip_bad=settings.skip_bad, data=data, scope=settings.scope
             ):
+                if document.scope:
+                    self._naming_owners.add(origin)
                 place = display_name(path) + (f":{document.line}" if document.line else "")
                 try:
-                    self._compare(
-                        self._record(document, path, name, origin, place), document, portable(place), findings
-                    )
+                    self._compare(self._record(document, path, name, origin), document, portable(place), findings)
                 except InputError as error:
                     if not settings.skip_bad:
                         raise
@@ -146,17 +178,14 @@ class _Comparison:
             if not settings.skip_bad:
                 raise
             findings.skipped.append(str(error))
-        self._skipped_any |= bool(findings.skipped)
+        (self._read_in_part if findings.skipped else self._read_whole).add(origin)
         self._plan.skipped += findings.skipped + findings.warnings
         report_skipped(Records(skipped=findings.skipped, notes=findings.notes), self._progress)
         for text in findings.warnings:
             self._warn(text)
 
-    def _record(self, document: SourceDocument, path: Path, name: str, origin: str, place: str) -> Record:
-        given = self._settings.scope
-        if given and document.scope not in ("", given):
-            raise InputError(f"{place}: field scope is {document.scope!r}, but --scope is {given!r}")
-        scope = given or document.scope
+    def _record(self, document: SourceDocument, path: Path, name: str, origin: str) -> Record:
+        scope = self._settings.scope or document.scope
         hash = content_hash(document.hash, scope)
         if document.line is None and path != STDIN:
             id = file_id(path, name, origin, scope, hash, self._settings.out, self._plan.spool, self._store)
@@ -173,11 +202,15 @@ class _Comparison:
             findings.notes.append(f"{place} repeats {first[0]}, and is stored once")
             return
         stored = self._store.record(record.id) if self._store else None
+        if self._is_forgotten(record, stored):
+            self._held_back.append(record.id)
+            return
         if stored and stored.scope != record.scope:
             change = f"the id {record.id!r} is stored with the scope {stored.scope!r}, not {record.scope!r}"
             if self._settings.scope or not record.origin or stored.origin != record.origin:
                 raise InputError(f"{place}: {change}; give it another id, or forget the stored one")
             self._warn(f"{place}: {change}; it moves to the new scope")
+            plan.replaced.append(record.id)
         if stored and stored.hash == record.hash and not plan.rebuilds:
             plan.unchanged += 1
             plan.shifted += stored.source != record.source and bool(record.origin)
@@ -185,7 +218,11 @@ class _Comparison:
                 plan.spool.move(record)
         elif (sections := document.sections()) and any(section.text.strip() for section in sections):
             plan.spool.add(record, sections)
-            plan.added, plan.updated = plan.added + (not stored), plan.updated + bool(stored)
+            plan.has_chats |= document.is_conversation
+            if stored and document.is_conversation and document.line is None:
+                self._keep_rotated(stored, sections, place)
+            is_known = bool(stored) or self._replaces(record, document)
+            plan.added, plan.updated = plan.added + (not is_known), plan.updated + is_known
             if stored and document.id and stored.origin != record.origin and stored.hash != record.hash:
                 self._taken_over += 1
                 self._first_taken_over = self._first_taken_over or f"first {record.id!r}, from {stored.source}"
@@ -194,21 +231,49 @@ class _Comparison:
             return
         plan.spool.see(record, place)
 
-    def _find_gone(self, store: Collection) -> None:
+    def _is_forgotten(self, record: Record, stored: Record | None) -> bool:
+        is_stored = stored is not None and stored.hash == record.hash
+        return bool(self._forgotten) and not is_stored and mark_of(record.id, record.hash) in self._forgotten
+
+    def _replaces(self, record: Record, document: SourceDocument) -> bool:
+        """Erase the copies that a new record has under other ids, and tell whether it has any."""
+        former = former_ids(self._store, record, document) if self._store and not self._settings.scope else []
+        self._plan.replaced += (former := [id for id in former if not self._plan.spool.seen(id)])
+        return bool(former)
+
+    def _keep_rotated(self, stored: Record, sections: list[Section], place: str) -> None:
+        assert self._store
+        if not self._settings.prune and (earlier := rotated_out(self._store, stored, sections)):
+            self._plan.spool.add(*earlier)
+            self._progress(Note(f"{place} has lost its first turns, which are kept as {earlier[0].id!r}"))
+
+    def _gone(self, store: Collection) -> list[str]:
+        """Return the ids to remove: what has left the sources, or with `prune` all that is not among them."""
         plan, settings = self._plan, self._settings
-        roots = [origin_of(path, settings.out) for path in settings.paths if path != STDIN]
-        folders = tuple(f"{root}/" for root in roots)
-        gone = []
-        for id, scope, origin in store.record_origins():
-            if settings.scope in (None, scope):
-                plan.prunable += 1
-                if not plan.spool.seen(id) and (settings.prune or origin in roots or origin.startswith(folders)):
-                    gone.append(id)
-        if settings.prune and not self._skipped_any:
-            plan.removed = gone
-        elif gone:  # if input was skipped, these documents may be in the skipped part
-            remedy = "nothing is pruned while input is skipped" if settings.prune else "--prune removes them"
-            self._warn(f"{len(gone)} stored document(s) are no longer in these sources, and stay; {remedy}")
+        replaced = set(plan.replaced)
+        stored = [row for row in store.record_origins() if settings.scope in (None, row[1]) and row[0] not in replaced]
+        unseen = [row for row in stored if not plan.spool.seen(row[0])]
+        if settings.prune and not self._read_in_part:
+            require_most_kept(len(unseen), len(stored), settings.force or settings.mirror.drop_missing)
+            return [id for id, _, _ in unseen]
+        unread = {origin for _, _, origin in unseen} - self._read_whole - self._read_in_part
+        # A file that is still there was passed over, as hidden ones are, or is not among these sources.
+        deleted = {origin for origin in unread if not os.path.lexists(os.path.normpath(self._out / origin))}
+        left = {id for id, scope, origin in unseen if self._has_left(id, scope, origin, origin in deleted)}
+        left -= conversation_ids(store.database, [*left])  # people rotate their logs
+        if unseen and self._read_in_part:
+            pruning = "nothing is pruned while input is skipped, and " if settings.prune else ""
+            self._warn(f"{pruning}the stored documents of a file that was not read whole are kept")
+        origins = {id: origin for id, _, origin in stored}
+        return settings.mirror.dropped(settings.paths, settings.out, origins, origins.keys() - left, "document")
+
+    def _has_left(self, id: str, scope: str, origin: str, is_deleted: bool) -> bool:
+        """Tell whether a stored document that this run did not meet is known to be no longer in its file."""
+        # Only a run with that --scope can meet what an earlier one put in a scope.
+        is_other_scope = bool(scope) and not self._settings.scope
+        if origin in self._read_whole:
+            return not is_other_scope or origin in self._naming_owners
+        return is_deleted and not (is_other_scope and id.startswith(f"{scope}/"))
 
     def _warn(self, text: str) -> None:
         self._progress(Note(text, warning=True))

@@ -6,17 +6,21 @@ from pathlib import Path
 
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
+from agentmem_stores.mirroring import Mirror
+from agentmem_stores.sources.owners import owner_name
 
 DEFAULT_CHUNK_TOKENS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeSettings:
-    """Each field is the flag of the same name. Where a field is None, an existing store keeps its setting."""
+    """The flags of `encode-docs`. Where a field is None, an existing store keeps its setting."""
 
     paths: Sequence[Path]
     out: Path
     prune: bool = False
+    mirror: Mirror = field(default_factory=Mirror)
+    restore: bool = False
     force: bool = False
     scope: str | None = None
     chunk_tokens: int | None = None
@@ -30,5 +34,7 @@ class EncodeSettings:
     def __post_init__(self) -> None:
         require_range("--chunk-tokens", self.chunk_tokens, 16, 131_072)
         require_range("--batch-size", self.batch_size, 1, 4096)
-        if self.scope is not None and (not self.scope or self.scope != self.scope.strip()):
-            raise InputError("--scope is empty, or has spaces around it")
+        if self.prune and self.mirror.keep_missing:
+            raise InputError("give either --prune or --keep-missing")
+        if self.scope is not None and owner_name(self.scope) != self.scope.strip():
+            raise InputError("--scope has spaces around it")

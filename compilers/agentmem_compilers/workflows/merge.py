@@ -9,9 +9,10 @@ from agentmem_compilers.guidelines.build import extract_guidelines
 from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.collection.database import DATABASE, store_kind
-from agentmem_stores.collection.merging import merge_documents
+from agentmem_stores.collection.merging import MergeSettings, merge_documents
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines import KIND as GUIDELINE_STORE
+from agentmem_stores.mirroring import Mirror
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ def merge_stores(
     prune: bool = False,
     force: bool = False,
     dry_run: bool = False,
+    restore: bool = False,
+    mirror: Mirror | None = None,
 ) -> MergeResult:
     """Bring `out` up to date with all of `stores`. `prune` needs `force` to erase more than half of `out`."""
     kind, read = _common_kind(stores), [store / DATABASE for store in stores]
@@ -41,7 +44,14 @@ def merge_stores(
         names = ("guidelines", "added", "new_episodes", "retracted")
         return MergeResult(kind, {name: getattr(result, name) for name in names}, result.stale, read)
     waiting = Note(f"waiting for another writer of {out}")
-    merged = merge_documents(stores, out, prune=prune, force=force, dry_run=dry_run, on_wait=lambda: progress(waiting))
+    merged = merge_documents(
+        stores,
+        out,
+        MergeSettings(prune=prune, force=force, restore=restore, mirror=mirror or Mirror()),
+        dry_run=dry_run,
+        on_wait=lambda: progress(waiting),
+        warn=lambda text: progress(Note(text, warning=True)),
+    )
     return MergeResult(kind, vars(merged), merged.is_change, read)
 
 

@@ -10,7 +10,6 @@ from functools import lru_cache
 from itertools import accumulate
 
 from agentmem_stores.collection.database import Database
-from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import query_terms
 
 _SCORED_CHUNKS, _COMMON_SHARE, _COUNTS_KEPT = 20_000, 1 / 8, 2**14
@@ -27,11 +26,6 @@ class RowFilter:
 
 
 ALL_ROWS = RowFilter()
-
-
-def chunks_in(view: View) -> RowFilter:
-    joins = "CROSS JOIN chunks ON chunks.key = words.rowid CROSS JOIN records ON records.key = record"
-    return RowFilter(joins, *view.condition())
 
 
 class WordRanker:

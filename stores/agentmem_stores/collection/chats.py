@@ -1,19 +1,26 @@
-"""Ranking the chat passages of a document store, with the bonuses that `cues.py` defines."""
+"""Recognising the chats of a document store, and ranking their passages with the bonuses that `cues.py` defines."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from agentmem_stores.artifact_kinds import DOCUMENT_STORE
+from agentmem_stores.collection.bm25 import RowFilter
 from agentmem_stores.collection.cues import USER_BONUS, Cues, with_neighbour
 from agentmem_stores.collection.database import Database
-from agentmem_stores.collection.records import Passage, View
-from agentmem_stores.sources.chats import SPEAKER
+from agentmem_stores.collection.records import Passage
+from agentmem_stores.sources.chats import SPEAKER, is_turn_of_a_chat
 from agentmem_stores.sources.conversations import USER
 from agentmem_stores.sources.dates import first_period
 from agentmem_stores.sources.tables import field_name
 
 _TURN_PREFIX = re.compile(r"(?:\[(?P<date>[^\]\n]{1,80})\]\s)?(?P<speaker>[^:\n]{1,120}):\s")
 _EXCHANGE = "#turn="
+_POSSIBLE_CHATS = f"""
+SELECT key, id, EXISTS (SELECT 1 FROM chunks WHERE record = records.key AND place GLOB '{_EXCHANGE}*') AS has_turns,
+metadata FROM records
+WHERE (has_turns OR EXISTS (SELECT 1 FROM fields WHERE record = records.key AND +name IN {SPEAKER})) AND
+"""
 _NEIGHBOURS = """
 SELECT here.key, chunks.key FROM json_each(?) AS found CROSS JOIN chunks AS here ON here.key = found.value
 CROSS JOIN records AS home ON home.key = here.record CROSS JOIN chunks ON chunks.key IN (here.key - 1, here.key + 1)
@@ -28,12 +35,35 @@ def is_chat(passage: Passage) -> bool:
     return (_EXCHANGE in passage.source or has_speaker) and bool(_TURN_PREFIX.match(passage.text))
 
 
-def neighbours(database: Database, passages: Sequence[Passage], view: View) -> dict[int, list[int]]:
+def conversation_ids(database: Database, ids: Sequence[str]) -> set[str]:
+    """Return those of these records that are conversations, or turns of one."""
+    found = _conversations(database, "id IN (SELECT value FROM json_each(?))", json.dumps(ids))
+    return {id for _, id in found}
+
+
+def ownerless_chats(database: Database) -> frozenset[int]:
+    """Return the keys of the conversations that have no scope. They are not shared, so no scope sees them."""
+    return frozenset(key for key, _ in _conversations(database, "scope = ''"))
+
+
+def holds_chats(database: Database) -> bool:
+    return any(_conversations(database, "1"))
+
+
+def _conversations(database: Database, condition: str, *values: object) -> Iterator[tuple[int, str]]:
+    """Yield the key and id of each conversation among the records of a document store that meet a SQL condition."""
+    rows = database.each(_POSSIBLE_CHATS + condition, *values) if database.kind == DOCUMENT_STORE else ()
+    for key, id, has_turns, metadata in rows:
+        if has_turns or is_turn_of_a_chat(json.loads(metadata)):
+            yield key, id
+
+
+def neighbours(database: Database, passages: Sequence[Passage], visible: RowFilter) -> dict[int, list[int]]:
     """Map each passage's key to the keys of the chunks just before and after it.
 
     They belong to the same record or, where each turn is a record, to the adjacent records of the same file.
     """
-    condition, values = view.condition()
+    condition, values = visible.condition, visible.values
     beside: dict[int, list[int]] = {}
     for key, other in database.run(f"{_NEIGHBOURS} AND {condition}", json.dumps([p.key for p in passages]), *values):
         beside.setdefault(key, []).append(other)

@@ -24,8 +24,8 @@ _BLOCK_BYTES, _MAX_STAMP_BYTES = 2**20, 2**24
 class VectorSubset:
     """The keys of the vectors that a view may see. It caches their vectors and their FAISS selector."""
 
-    def __init__(self, keys: Sequence[int]) -> None:
-        self.keys = np.unique(np.array(keys, np.int64))
+    def __init__(self, keys: Array) -> None:
+        self.keys = np.unique(keys)
         self.vectors: Array | None = None
 
     @cached_property

@@ -12,14 +12,21 @@ from typing import Any
 import numpy as np
 
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
+from agentmem_stores.collection.access import make_private
+from agentmem_stores.collection.chats import conversation_ids, holds_chats
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, UNUSED
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Record
 from agentmem_stores.collection.shards import read_shard
+from agentmem_stores.collection.tombstones import erased_ids, forgotten_marks, held_back, mark_of
 from agentmem_stores.collection.writing import CollectionWriter, require_vacant, write_lock
 from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.mirroring import Mirror, origin_of, require_most_kept
 from agentmem_stores.skill_library import READER
+
+# A merged record has this field, with the store that it came from. No field of a user has a space in its name.
+_PART = "merged from"
 
 
 @dataclass(frozen=True)
@@ -36,11 +43,29 @@ class MergeCounts:
         return bool(self.added or self.updated or self.removed)
 
 
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings:
+    """The flags of `merge`."""
+
+    prune: bool = False
+    force: bool = False
+    restore: bool = False
+    mirror: Mirror = field(default_factory=Mirror)
+
+    def __post_init__(self) -> None:
+        if self.prune and self.mirror.keep_missing:
+            raise InputError("give either --prune or --keep-missing")
+
+
 @dataclass
 class _Changes:
+    """`parts` has the origin of the input that each document comes from, where the output does not say so yet."""
+
     added: list[tuple[str, Collection]] = field(default_factory=list)
     updated: list[tuple[str, Collection]] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
+    forgotten: list[str] = field(default_factory=list)
+    parts: dict[str, str] = field(default_factory=dict)
     unchanged: int = 0
 
     def counted(self) -> MergeCounts:
@@ -50,38 +75,56 @@ class _Changes:
 def merge_documents(
     paths: Sequence[Path],
     out: Path,
+    settings: MergeSettings,
     *,
-    prune: bool = False,
-    force: bool = False,
     dry_run: bool = False,
     on_wait: Callable[[], None] = lambda: None,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> MergeCounts:
     """Bring `out` up to date with the documents of all `paths`, all at once or not at all."""
     if out.resolve() in map(Path.resolve, paths):
         raise InputError(f"{out} is the output, so it cannot be an input too")
+    if dry_run and not settings.mirror.keep_missing:  # what a merge would refuse to remove makes the output stale too
+        settings = replace(settings, mirror=Mirror(drop_missing=True))
     with ExitStack() as stack:
         inputs = [stack.enter_context(Collection(path, DOCUMENT_STORE)) for path in paths]
         for store in inputs:
             stack.enter_context(store.reading())
             require_shards(store)
             _require_alike(inputs[0], store)
-        planned = _compare(inputs, out, prune, force or dry_run).counted()
-        if dry_run or (not planned.is_change and (out / DATABASE).exists()):
-            return planned
+        planned = _compare(inputs, out, settings)
+        if planned.forgotten:
+            warn(held_back(planned.forgotten))
+        has_work = planned.counted().is_change or (planned.parts and os.access(out, os.W_OK))
+        if dry_run or (not has_work and (out / DATABASE).exists()):
+            return planned.counted()
         stack.enter_context(write_lock(out, on_wait))
-        changes = _compare(inputs, out, prune, force)  # another writer may have come first
-        # Two stores' vectors of one text may differ in their last bits. Sorting picks the same store in any order.
-        inputs.sort(key=Collection.content_hash)
-        settings = {"chunk_tokens": inputs[0].database.setting("chunk_tokens", int)}
-        is_new = not (out / DATABASE).exists()
-        with (
-            CollectionWriter.create(out, DOCUMENT_STORE, inputs[0].space, settings) if is_new else CollectionWriter(out)
-        ) as writer:
-            for store in inputs:
-                _copy_vectors(store, writer)
-            chosen = changes.added + changes.updated
-            writer.commit(((_seen_from(out, store, id), store.chunks(id)) for id, store in chosen), changes.removed)
+        changes = _compare(inputs, out, settings)  # another writer may have come first
+        _write(inputs, out, changes)
         return changes.counted()
+
+
+def _write(inputs: Sequence[Collection], out: Path, changes: _Changes) -> None:
+    # Two stores' vectors of one text may differ in their last bits. Sorting picks the same store in any order.
+    inputs = sorted(inputs, key=Collection.content_hash)
+    recipe = {"chunk_tokens": inputs[0].database.setting("chunk_tokens", int)}
+    is_new = not (out / DATABASE).exists()
+    with (
+        CollectionWriter.create(out, DOCUMENT_STORE, inputs[0].space, recipe)
+        if is_new
+        else CollectionWriter(out) as writer
+    ):
+        database, chosen = writer.database, changes.added + changes.updated
+        if any(holds_chats(store.database) for store in inputs) and not holds_chats(database):
+            make_private(out)
+        for store in inputs if chosen else ():
+            _copy_vectors(store, writer)
+        writer.commit(((_seen_from(out, store, id), store.chunks(id)) for id, store in chosen), changes.removed)
+        with database.transaction(write=True):  # if this is cut short, the next merge does it
+            for id, part in changes.parts.items():
+                key = database.value("SELECT key FROM records WHERE id = ?", id)
+                database.run("DELETE FROM fields WHERE record = ? AND +name = ?", key, _PART)
+                database.run("INSERT INTO fields VALUES (?, ?, ?)", key, _PART, part)
 
 
 def _require_alike(first: Collection, other: Collection) -> None:
@@ -101,33 +144,47 @@ def _require_alike(first: Collection, other: Collection) -> None:
         )
 
 
-def _compare(inputs: Sequence[Collection], out: Path, prune: bool, force: bool) -> _Changes:
+def _compare(inputs: Sequence[Collection], out: Path, settings: MergeSettings) -> _Changes:
+    origins = {store: origin_of(store.path, out) for store in inputs}
     if not (out / DATABASE).exists():
         if (out / READER).exists():
             raise InputError(f"--out {out} is a skill library; choose another folder")
         require_vacant(out)
-        return _Changes(added=[(record.id, store) for record, store in _union(inputs)])
+        added = [(record.id, store) for record, store in _union(inputs)]
+        return _Changes(added, parts={id: origins[store] for id, store in added})
     changes, seen = _Changes(), set()
     with Collection(out, DOCUMENT_STORE) as target, target.reading():
         require_shards(target)
         _require_alike(inputs[0], target)
+        forgotten = set() if settings.restore else forgotten_marks(target.database)
+        sql = "SELECT id, value FROM fields JOIN records ON key = record WHERE name = ?"
+        parts: dict[str, str] = dict(target.database.run(sql, _PART))
         for record, store in _union(inputs):
             seen.add(record.id)
-            if not (stored := target.record(record.id)):
-                changes.added.append((record.id, store))
-            elif stored.scope != record.scope:
+            stored = target.record(record.id)
+            if not (stored and stored.hash == record.hash) and mark_of(record.id, record.hash) in forgotten:
+                changes.forgotten.append(record.id)
+                continue
+            if stored and stored.scope != record.scope:
                 raise InputError(
                     f"the id {record.id!r} has the scope {stored.scope!r} in {out}, but {record.scope!r} in "
                     f"{store.path}; give it another id, or forget the stored one"
                 )
-            elif (stored.hash, stored.source) != (record.hash, record.source):
-                changes.updated.append((record.id, store))
-            else:
+            if is_unchanged := stored and (stored.hash, stored.source) == (record.hash, record.source):
                 changes.unchanged += 1
-        changes.removed = [record.id for record in target.records() if record.id not in seen] if prune else []
-        if 2 * len(changes.removed) > target.count() and not force:
-            counts = f"{len(changes.removed)} of {target.count()} documents"
-            raise InputError(f"--prune would remove {counts}, as a missing input would; add --force if that is meant")
+            else:
+                (changes.updated if stored else changes.added).append((record.id, store))
+            if not is_unchanged or parts.get(record.id) != origins[store]:
+                changes.parts[record.id] = origins[store]
+        if settings.prune:
+            changes.removed = [record.id for record in target.records() if record.id not in seen]
+            require_most_kept(len(changes.removed), target.count(), settings.force or settings.mirror.drop_missing)
+        else:
+            # An input keeps its conversations when their log is rotated, so one that it has erased is meant to go.
+            erased = {digest for store in inputs for digest in erased_ids(store.database)}
+            chats = conversation_ids(target.database, [*parts.keys() - seen])
+            present = seen | {id for id in chats if mark_of(id, "")[0] not in erased}
+            changes.removed = settings.mirror.dropped([store.path for store in inputs], out, parts, present, "document")
     return changes
 
 

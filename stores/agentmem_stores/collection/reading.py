@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from filelock import FileLock
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.artifact_kinds import artifact_kind
 from agentmem_stores.atomic import LOCK
 from agentmem_stores.cache import Cache
-from agentmem_stores.collection.bm25 import ALL_ROWS, WordRanker, chunks_in
-from agentmem_stores.collection.chats import chat_score, dated_words, is_chat, neighbours
+from agentmem_stores.collection.bm25 import ALL_ROWS, RowFilter, WordRanker
+from agentmem_stores.collection.chats import chat_score, dated_words, is_chat, neighbours, ownerless_chats
 from agentmem_stores.collection.cues import Cues
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.index import VectorIndex, VectorSubset
+from agentmem_stores.collection.postings import Postings
 from agentmem_stores.collection.records import Chunk, Passage, Record, View
 from agentmem_stores.errors import ArtifactError, InputError
 
@@ -57,6 +59,14 @@ class Hit:
         return main | details | {"metadata": dict(passage.metadata)}
 
 
+@dataclass(frozen=True)
+class _Subset:
+    """What a view may see: the sorted keys of its `chunks` [N], and their `vectors`."""
+
+    chunks: Array
+    vectors: VectorSubset
+
+
 class Collection:
     """A collection, open for reading. Close it, or use it in a `with` block.
 
@@ -72,11 +82,13 @@ class Collection:
             raise ArtifactError(f"{path} is a {self.database.kind}, not a {kind or 'store of passages'}")
         self.space = self.database.space
         self.gpu: int | None = None
-        self.exact = False  # if set, even a large collection compares every vector and scores every match
+        self.exact = False  # if set, even a large collection compares every vector, and has SQLite score every match
         self.reading = self.database.transaction
         self._index: VectorIndex | None = None
-        self._words = WordRanker(self.database)
-        self._allowed: tuple[View, VectorSubset | None] | None = None
+        self._words, self._postings = WordRanker(self.database), Postings(self.database)
+        self._allowed: tuple[View, _Subset | None] | None = None
+        self._ownerless, self._ownerless_at = frozenset[int](), -1  # the keys, and the generation that they are of
+        self._connection_that_knows: object = None  # the database may move to another connection
 
     def __enter__(self) -> Self:
         return self
@@ -85,7 +97,7 @@ class Collection:
         self.close()
 
     def close(self) -> None:
-        self.database.connection.close()
+        self.database.close()
 
     @property
     def cache(self) -> Cache:
@@ -94,8 +106,9 @@ class Collection:
 
     def count(self, view: View | None = None) -> int:
         """Count the records of a view, or all records."""
-        condition, values = (view or View(all_scopes=True)).condition()
-        return int(self.database.value(f"SELECT count(*) FROM records WHERE {condition}", *values))
+        with self.reading():
+            condition, values = self._condition(view or View(all_scopes=True))
+            return int(self.database.value(f"SELECT count(*) FROM records WHERE {condition}", *values))
 
     def chunk_count(self) -> int:
         return int(self.database.value("SELECT count(*) FROM chunks"))
@@ -103,8 +116,9 @@ class Collection:
     def record(self, id: str) -> Record | None:
         return next(map(_record, self.database.run(f"{_RECORDS} WHERE id = ?", id)), None)
 
-    def records(self) -> Iterator[Record]:
-        return map(_record, self.database.each(f"{_RECORDS} ORDER BY id"))
+    def records(self, view: View | None = None) -> Iterator[Record]:
+        condition, values = self._condition(view or View(all_scopes=True))
+        return map(_record, self.database.each(f"{_RECORDS} WHERE {condition} ORDER BY id", *values))
 
     def record_origins(self) -> Iterator[tuple[str, str, str]]:
         """Yield (id, scope, origin) for every record, ordered by id."""
@@ -132,15 +146,17 @@ class Collection:
 
     def keys(self, view: View) -> list[int]:
         """Return the key of every passage in the view, ordered by record id."""
-        condition, values = view.condition()
-        sql = f"SELECT chunks.key FROM records JOIN chunks ON record = records.key WHERE {condition} ORDER BY id, 1"
-        return self.database.column(sql, *values)
+        with self.reading():
+            condition, values = self._condition(view)
+            sql = f"SELECT chunks.key FROM records JOIN chunks ON record = records.key WHERE {condition} ORDER BY id, 1"
+            return self.database.column(sql, *values)
 
     def tokens(self, view: View) -> int:
         """Return the total length of the view's passages, in the encoder's tokens."""
-        condition, values = view.condition()
-        sql = f"SELECT total(tokens) FROM records JOIN chunks ON record = records.key WHERE {condition}"
-        return int(self.database.value(sql, *values))
+        with self.reading():
+            condition, values = self._condition(view)
+            sql = f"SELECT total(tokens) FROM records JOIN chunks ON record = records.key WHERE {condition}"
+            return int(self.database.value(sql, *values))
 
     def passages(self, keys: Sequence[int]) -> list[Passage]:
         rows = {row[0]: row for row in self.database.run(f"{_PASSAGES} WHERE chunks.key {LISTED}", json.dumps(keys))}
@@ -158,13 +174,14 @@ class Collection:
 
     def nearest(self, queries: Array, count: int, view: View) -> list[list[Passage]]:
         """For queries [B, width], return the view's nearest passages by cosine alone, nearest first."""
-        condition, values = view.condition()
-        # Equal texts share a vector, so `count` vectors may stand for more passages than the limit allows.
-        sql = f"""SELECT chunks.key FROM json_each(?) AS found CROSS JOIN chunks ON vector = found.value
-                  CROSS JOIN records ON records.key = record WHERE {condition}
-                  ORDER BY found.key, records.id LIMIT ?"""
         with self.reading():
-            found = self.index().nearest(queries, count, self._allowed_vectors(view), exact=self.exact)
+            condition, values = self._condition(view)
+            # Equal texts share a vector, so `count` vectors may stand for more passages than the limit allows.
+            sql = f"""SELECT chunks.key FROM json_each(?) AS found CROSS JOIN chunks ON vector = found.value
+                      CROSS JOIN records ON records.key = record WHERE {condition}
+                      ORDER BY found.key, records.id LIMIT ?"""
+            index, subset = self.index(), self._subset(view)
+            found = index.nearest(queries, count, subset.vectors if subset else None, exact=self.exact)
             return [self.passages(self.database.column(sql, json.dumps(keys), *values, count)) for keys in found]
 
     def search(
@@ -199,11 +216,13 @@ class Collection:
         """Score the passages found, the turns next to them, and the turns of any date that the query names."""
         cues, known = Cues.of(text), {passage.key: passage for passage in found}
         dated = (
-            self._words.with_terms(terms, text, _CANDIDATES, chunks_in(view)) if (terms := dated_words(cues)) else {}
+            self._words.with_terms(terms, text, _CANDIDATES, self._chunks_in(view))
+            if (terms := dated_words(cues))
+            else {}
         )
-        beside = neighbours(self.database, [*filter(is_chat, found)], view)
+        beside = neighbours(self.database, [*filter(is_chat, found)], self._chunks_in(view))
         more = self.passages(sorted({*dated, *(key for keys in beside.values() for key in keys)} - known.keys()))
-        beside |= neighbours(self.database, more, view)
+        beside |= neighbours(self.database, more, self._chunks_in(view))
         hits = self._hits(found + more, by_words, query, word_weight)
         scores = {hit.passage.key: hit.score for hit in hits}
         return [
@@ -223,29 +242,54 @@ class Collection:
                 ):
                     raise ArtifactError(f"{self.path} was encoded anew while it was open; open it again")
                 self._index, self._allowed = VectorIndex(self.database, self.gpu), None
-                self._words = WordRanker(self.database)
+                self._postings = Postings(self.database)
                 if self._index.was_rebuilt:
                     # The rebuilt index is not saved if the folder is read-only, or if a writer holds the lock.
                     with suppress(OSError), FileLock(self.path / LOCK, timeout=0):
                         self._index.save(self.database)
             return self._index
 
-    def _allowed_vectors(self, view: View) -> VectorSubset | None:
-        """Return the vectors that the view may see, or None if it hides nothing."""
+    def has_ownerless_chats(self) -> bool:
+        with self.reading():
+            if (generation := self.database.generation) != self._ownerless_at:
+                self._ownerless, self._ownerless_at = ownerless_chats(self.database), generation
+        return bool(self._ownerless)
+
+    def _hides_chats(self, view: View) -> bool:
+        return bool(view.scope) and self.has_ownerless_chats()
+
+    def _condition(self, view: View) -> tuple[str, list[str]]:
+        """Return the SQL on `records` that selects the view. Run it in the same transaction."""
+        condition, values = view.condition()
+        if not self._hides_chats(view):
+            return condition, values
+        if (connection := self.database.connection) is not self._connection_that_knows:
+            connection.create_function("is_ownerless_chat", 1, lambda key: key in self._ownerless)
+            self._connection_that_knows = connection
+        return f"{condition} AND NOT is_ownerless_chat(records.key)", values
+
+    def _chunks_in(self, view: View) -> RowFilter:
+        joins = "CROSS JOIN chunks ON chunks.key = words.rowid CROSS JOIN records ON records.key = record"
+        return RowFilter(joins, *self._condition(view))
+
+    def _subset(self, view: View) -> _Subset | None:
+        """Return what the view may see, or None if it hides nothing."""
         if self._allowed is None or self._allowed[0] != view:
+            subset = None
             scoped = not view.all_scopes and self.database.value("SELECT 1 FROM records WHERE scope > '' LIMIT 1")
-            condition, values = view.condition()
-            sql = f"SELECT vector FROM records JOIN chunks ON record = records.key WHERE {condition}"
-            self._allowed = (
-                view,
-                VectorSubset(self.database.column(sql, *values)) if scoped or view.is_filtered else None,
-            )
+            if scoped or view.is_filtered or self._hides_chats(view):
+                condition, values = self._condition(view)
+                sql = f"SELECT chunks.key, vector FROM records JOIN chunks ON record = records.key WHERE {condition}"
+                chunks, vectors = np.array(self.database.run(sql, *values), np.int64).reshape(-1, 2).T
+                subset = _Subset(np.sort(chunks), VectorSubset(vectors))
+            self._allowed = view, subset
         return self._allowed[1]
 
     def _bm25(self, text: str, count: int, view: View) -> dict[int, float]:
-        index, row_filter = self.index(), ALL_ROWS if self._allowed_vectors(view) is None else chunks_in(view)
-        is_exact = self.exact or not index.is_approximate
-        return (self._words.exact if is_exact else self._words.approximate)(text, count, row_filter)
+        index, subset = self.index(), self._subset(view)
+        if index.is_approximate and not self.exact:
+            return self._postings.best(text, count, subset.chunks if subset else None)
+        return self._words.exact(text, count, self._chunks_in(view) if subset else ALL_ROWS)
 
 
 def _record(row: Sequence[Any]) -> Record:

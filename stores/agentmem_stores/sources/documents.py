@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources import chats
+from agentmem_stores.sources.conversations import conversation_owner
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
 from agentmem_stores.sources.files.books import epub_sections
@@ -21,6 +23,7 @@ from agentmem_stores.sources.files.slides import pptx_sections
 from agentmem_stores.sources.files.word import docx_section
 from agentmem_stores.sources.files.workbooks import read_sheets
 from agentmem_stores.sources.findings import Findings
+from agentmem_stores.sources.owners import blank_owner, named_scope, owner_of, stored_scope
 from agentmem_stores.sources.records import SUFFIXES, RecordKind, Records, sheets_with, stream_records
 from agentmem_stores.sources.sections import Section
 from agentmem_stores.sources.tables import has_header
@@ -43,7 +46,8 @@ _MAX_CONTROL_SHARE = 0.05
 class SourceDocument:
     """A document as it was read. Its text is parsed only when `sections` is called, so a known `hash` saves that.
 
-    A whole file has no `line` and no `id`. A record has a `line`, and an `id` if it was given one.
+    A whole file has no `line` and no `id`. A record has a `line`, and an `id` if it was given one. `scope` is its
+    owner, if the file names one.
     """
 
     hash: str
@@ -53,6 +57,7 @@ class SourceDocument:
     title: str = ""
     scope: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
+    is_conversation: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,19 +68,32 @@ class _DocumentRecord:
     text: str | None
     turns: list[chats.Turn]
     is_turn: bool
+    owner: str | None
+
+
+_Rows = Iterator[tuple[int, _DocumentRecord]]
 
 
 def read_documents(
-    path: Path, findings: Findings, *, encoding: str = "utf-8", skip_bad: bool = False, data: bytes | None = None
+    path: Path,
+    findings: Findings,
+    *,
+    encoding: str = "utf-8",
+    skip_bad: bool = False,
+    data: bytes | None = None,
+    scope: str | None = None,
 ) -> Iterator[SourceDocument]:
-    """Yield the file's documents. Pass its contents as `data` if they have been read already."""
+    """Yield the file's documents. Pass its contents as `data` if they have been read already.
+
+    `scope` is the value of `--scope`. It owns every record, and none may name another.
+    """
     name, suffix = display_name(path), path.suffix.lower()
     if suffix not in _RECORDS or suffix == ".xlsx":
         data = read_bytes(path) if data is None else data
         suffix = suffix if suffix in DOCUMENT_SUFFIXES else _suffix_by_content(data, name, encoding, path == STDIN)
     is_table = suffix == ".xlsx" and not sheets_with(["text"], read_sheets(data or b"", name, Findings()))
     if suffix in _RECORDS and not is_table:
-        yield from _from_records(path, findings, encoding, skip_bad, data)
+        yield from _from_records(path, findings, encoding, skip_bad, data, scope)
     else:
         assert data is not None
         hash = content_hash(data, encoding, _READER_VERSION)
@@ -129,20 +147,24 @@ def _sections(data: bytes, name: str, suffix: str, encoding: str, findings: Find
     return [text_section(_text(data, name, encoding), suffix)]
 
 
-def _document_record(fields: Fields, number: int) -> _DocumentRecord:
-    for name in ("id", "uuid", "title", "scope"):
+def _document_record(fields: Fields, number: int, scope: str | None = None) -> _DocumentRecord:
+    for name in ("id", "uuid", "title"):
         if "\0" in (fields.optional(name) or ""):  # SQLite's JSON functions would end the text at a NUL.
             raise fields.error(name, "has a NUL character")
     if any(map(fields.has, (*chats.TURN_LISTS, "mapping"))):
         chats.read_date(fields.widened(chats.DATE))
-        return _DocumentRecord(fields, fields.optional("text"), chats.read_turns(fields), False)
+        turns = chats.turn_records(fields)
+        owner = conversation_owner(fields, turns, scope)
+        return _DocumentRecord(fields, fields.optional("text"), [*map(chats.read_turn, turns)], False, owner)
     if not fields.has("text"):
         turn = fields.widened(chats.TURN_FIELDS)
         if any(map(turn.has, chats.SPEAKER)):
-            return _DocumentRecord(fields, None, [chats.read_turn(turn)], True)
+            owner = owner_of(fields, scope, user_is_author=any(map(turn.has, chats.SPEAKER[1:])))
+            return _DocumentRecord(fields, None, [chats.read_turn(turn)], True, owner)
         present = f"; the record has {', '.join(map(ascii, list(fields.extra)[:6]))}" if fields.extra else ""
         raise fields.error("text", f"(or messages) is missing or empty{present}")
-    return _DocumentRecord(fields, chats.attribution(fields) + fields.text("text"), [], False)
+    owner = owner_of(fields, scope, user_is_author=True)
+    return _DocumentRecord(fields, chats.attribution(fields) + fields.text("text"), [], False, owner)
 
 
 _DOCUMENT_RECORD = RecordKind(
@@ -151,34 +173,59 @@ _DOCUMENT_RECORD = RecordKind(
 
 
 def _from_records(
-    path: Path, findings: Findings, encoding: str, skip_bad: bool, data: bytes | None
+    path: Path, findings: Findings, encoding: str, skip_bad: bool, data: bytes | None, scope: str | None
 ) -> Iterator[SourceDocument]:
-    report, omitted = Records[_DocumentRecord](skipped=findings.skipped, notes=findings.notes), 0
-    turns_by_scope: dict[str, tuple[int, list[chats.Turn]]] = {}  # Each value is the first line, and the turns.
-    for line, record in stream_records(path, _DOCUMENT_RECORD, report, encoding=encoding, skip_bad=skip_bad, data=data):
-        fields = record.fields
-        scope, omitted = fields.optional("scope") or "", omitted + sum(turn.omitted for turn in record.turns)
+    kind = replace(_DOCUMENT_RECORD, build=partial(_document_record, scope=scope))
+    read = partial(stream_records, path, kind, encoding=encoding, skip_bad=skip_bad, data=data)
+    turns_by_owner: dict[str, tuple[str, list[chats.Turn]]] = {}  # Each value is the field `scope`, and the turns.
+    omitted = 0
+    for line, record in _with_owners(read, display_name(path), findings, skip_bad):
+        fields, owner = record.fields, stored_scope(record.owner) or ""
+        named, omitted = stored_scope(named_scope(fields)) or "", omitted + sum(turn.omitted for turn in record.turns)
         if record.is_turn:
-            turns_by_scope.setdefault(scope, (line, []))[1].extend(record.turns)
+            turns_by_owner.setdefault(owner, (named, []))[1].extend(record.turns)
             continue
-        sections = [Section.at(record.text)] if record.text else []
-        if record.turns:
-            sections += chats.chat_sections(record.turns, chats.read_date(fields.widened(chats.DATE)))
         title, id = fields.optional("title") or "", fields.optional("id") or fields.optional("uuid")
         metadata = fields.extra | ({"content": fields.raw("content")} if fields.has("content") else {})
-        yield _record_document(sections, line, id, title, scope, metadata)
-    for scope, (line, turns) in turns_by_scope.items():
-        sections = chats.chat_sections(turns)
-        is_whole_file = len(turns_by_scope) == 1 and not scope
-        yield _record_document(sections, None if is_whole_file else line, None, "", scope, {})
+        date = chats.read_date(fields.widened(chats.DATE)) if record.turns else None
+        document = _record_document(record.text, record.turns, date, title, named, metadata)
+        yield replace(document, line=line, id=id, scope=owner)
+    for owner, (named, turns) in turns_by_owner.items():
+        yield replace(_record_document(None, turns, None, "", named, {}), scope=owner)
     if omitted:
         findings.warnings.append(f"{display_name(path)}: left out {omitted} part(s) that are not text, such as images")
 
 
+def _with_owners(
+    read: Callable[[Records[_DocumentRecord]], _Rows], name: str, findings: Findings, skip_bad: bool
+) -> _Rows:
+    """Yield the records, but refuse or skip one with no owner if another has one."""
+    blank_line = owned_line = None
+    if skip_bad:  # A blank one is skipped even if the first owner comes later, so that is looked for beforehand.
+        owned_line = next((line for line, record in read(Records()) if stored_scope(record.owner)), None)
+    for line, record in read(Records(skipped=findings.skipped, notes=findings.notes)):
+        owned_line = owned_line or (line if stored_scope(record.owner) else None)
+        blank_line = blank_line or (None if record.owner else line)
+        if owned_line and blank_line and not skip_bad:
+            raise InputError(blank_owner(f"{name}:{blank_line}", f"{name}:{owned_line}"))
+        if owned_line and not record.owner:
+            findings.skipped.append(blank_owner(f"{name}:{line}", f"{name}:{owned_line}"))
+        else:
+            yield line, record
+
+
 def _record_document(
-    sections: list[Section], line: int | None, id: str | None, title: str, scope: str, metadata: dict[str, Any]
+    text: str | None, turns: list[chats.Turn], date: str | None, title: str, scope: str, metadata: dict[str, Any]
 ) -> SourceDocument:
-    hash = content_hash(
-        [(section.text, section.places) for section in sections], title, scope, repr(sorted(metadata.items()))
-    )
-    return SourceDocument(hash, lambda: sections, line, id, title, scope, metadata)
+    """The hash covers what the record says as it is written, and `scope` is its field of that name."""
+    lead = [Section.at(text)] if text else []
+    written = [(section.text, section.places) for section in lead + chats.chat_sections(turns, date)]
+    hash = content_hash(written, title, scope, repr(sorted(metadata.items())))
+
+    def sections() -> list[Section]:
+        # Only a speaker's label starts a line, so that no line within a turn passes for another turn.
+        indented = [replace(turn, text=indent(turn.text, "  ").lstrip()) for turn in turns]
+        return lead + chats.chat_sections(indented, date)
+
+    is_conversation = bool(turns) or chats.is_turn_of_a_chat(metadata)
+    return SourceDocument(hash, sections, title=title, metadata=metadata, is_conversation=is_conversation)
