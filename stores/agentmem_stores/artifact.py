@@ -1,7 +1,6 @@
 """An artifact file: safetensors with one metadata key, which holds a sorted JSON manifest."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from agentmem_stores.artifact_kinds import ARTIFACT_KINDS
 from agentmem_stores.errors import ArtifactError, TooNewError, first_line
 from agentmem_stores.hashing import canonical_json, content_hash
 from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.locations import found_location
 
 Array = NDArray[Any]
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Artifact:
     def location(self, role: str) -> str:
         """Return the hub id or the folder where the `model` or `encoder` was found."""
         stored = str(self.field("locations", dict).get(role))
-        return os.path.normpath(self.path.resolve().parent / stored) if stored.startswith(".") else stored
+        return found_location(stored, self.path.resolve().parent, self.identity(role).fingerprint)
 
     def tensor(self, name: str, dimensions: int) -> Array:
         if name not in self.tensors or self.tensors[name].ndim != dimensions:
@@ -72,11 +72,6 @@ def encode_artifact(kind: str, fields: Mapping[str, Any], tensors: Mapping[str, 
     manifest["checksum"] = _checksum(manifest, tensors)
     contiguous = {name: array.copy(order="C") for name, array in tensors.items()}
     return safetensors.numpy.save(contiguous, {_KEY: canonical_json(manifest)})
-
-
-def stored_location(location: str, artifact: Path) -> str:
-    """Make a model's folder relative to the artifact, so that the file holds no absolute path."""
-    return "./" + os.path.relpath(location, artifact.resolve().parent) if Path(location).is_absolute() else location
 
 
 def read_artifact(path: Path, kind: str | None = None) -> Artifact:

@@ -35,7 +35,7 @@ ARTIFACT_KINDS = {
     "skill-reader": ArtifactKind(1),
     DOCUMENT_STORE: ArtifactKind(1),
     "vectors": ArtifactKind(1),
-    "memorilla": ArtifactKind(2),
+    "memorilla": ArtifactKind(3),
     "guideline-store": ArtifactKind(
         3, describe="guidelines.checking:describe_store", check="describe:check_guidelines", has_passages=False
     ),

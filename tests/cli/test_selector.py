@@ -29,12 +29,6 @@ def test_a_build_is_repeatable_and_measured_against_the_best_sentence(build):
     assert Path("again.safetensors").read_bytes() == Path("tokens.safetensors").read_bytes()
 
 
-def test_only_a_selector_needs_the_second_format(build):
-    build("--variant", "tokens")
-    formats = [read_artifact(Path(name)).manifest["format"] for name in ("module.safetensors", "tokens.safetensors")]
-    assert formats == [1, 2]
-
-
 def test_eval_holds_soft_tokens_and_the_sentence_to_one_length(agentmem, build, write):
     build("--variant", "tokens", "--soft-tokens", 8)
     rows = [{"question": f"The {id} pen?", "pattern": "e", "doc_ids": [id]} for id in ("zebra north", "lynx east")]

@@ -76,15 +76,17 @@ def test_a_stored_document_store_and_module(agentmem, tmp_path, version):
         assert [[hit["id"], hit["source"], hit["text"]] for hit in found] == hits
     for mode, answer in expected["answers"].items():
         memory = ["--docs", "store", "--memorilla", "module.safetensors", "--mode", mode]
+        memory += ["--all-scopes"] * (mode != "rag")  # this module may have been trained on every scope
         assert agentmem("ask", expected["question"], *memory, *models, "--max-new-tokens", 8).json["answer"] == answer
-    again = agentmem("encode-docs", "sources", "--out", "store", *models).json
-    assert (again["unchanged"], again["updated"], again["encoded"]) == (3, 1, 0)  # a newer reader reads the file again
+    again = agentmem("encode-docs", "sources/hours.md", "--out", "store", *models).json
+    assert (again["added"], again["updated"], again["encoded"]) == (0, 1, 0)  # a newer reader reads the file again
     assert agentmem("encode-docs", "-", "--out", "store", *models, stdin="More.").json["added"] == 1
     assert agentmem("forget", "store", "zebra", "--json").json["removed"] == 1
 
 
-def test_a_stored_selector(agentmem, tmp_path):
-    for sample in ("documents-1", "memorilla-2"):
+@pytest.mark.parametrize("version", range(2, FORMATS["memorilla"] + 1))
+def test_a_stored_module_of_a_later_format(agentmem, tmp_path, version):
+    for sample in ("documents-1", f"memorilla-{version}"):
         shutil.copytree(STORED / sample, tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
     models = ["--model", STORED / "skill-1/model", "--encoder", "encoder", "--dtype", "fp32", "--json"]

@@ -34,6 +34,7 @@ class EncodedExample:
     prompt: Prompt
     reply: list[int]
     answer_in_sentence: list[int]  # the answer's tokens after a space, which are the warm start's targets
+    sources: frozenset[str] = frozenset()  # the ids of the documents
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,10 @@ def prepare_dataset(
                 cut_count += was_cut and example.kind != "restated"
                 documents = torch.tensor([rows[passage.hash] for passage in passages])
                 answer_in_sentence = decoder.chat.encode_text(" " + example.question.answers[0])[:slots]
+                sources = frozenset([*example.question.doc_ids, *(passage.id for passage in found)])
                 encoded.append(
                     EncodedExample(
-                        example.kind, torch.from_numpy(question), documents, prompt, reply, answer_in_sentence
+                        example.kind, torch.from_numpy(question), documents, prompt, reply, answer_in_sentence, sources
                     )
                 )
         progress(Step("finding each question's documents", len(encoded), len(examples)))

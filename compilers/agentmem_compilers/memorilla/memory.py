@@ -53,14 +53,24 @@ class DocumentMemory(PassageFinder):
         contributions = []
         for start in range(0, len(questions), _QUESTION_BATCH):
             batch = slice(start, start + _QUESTION_BATCH)
-            for request, recall in zip(requests[batch], self.recall(questions[batch]), strict=True):
-                contributions.append(self._contribution(request, recall))
+            contributions += self._contribute_batch(requests[batch], questions[batch])
         if cut_count := sum(part.was_cut for part in contributions if not self.baseline_tokens):
             limit = "--memory-tokens or the model's context" if self.settings.memory_tokens else "the model's context"
             self.retriever.runtime.progress(
                 Note(f"the passages of {cut_count} question(s) were cut to fit {limit}", True)
             )
         return contributions
+
+    def _contribute_batch(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
+        """A question for which the module is withheld gets its passages as text."""
+        views, module = self._views(questions), self.module if self.mode in ("soft", "hybrid") else None
+        withheld = {view for view in set(views) if module and not module.may_answer(view)}
+        contributions = {}
+        for memory, is_withheld in ((self, False), (replace(self, module=None, mode="rag"), True)):
+            if rows := [row for row, view in enumerate(views) if (view in withheld) == is_withheld]:
+                for row, recall in zip(rows, memory.recall([questions[row] for row in rows]), strict=True):
+                    contributions[row] = memory._contribution(requests[row], recall)
+        return [contributions[row] for row in range(len(questions))]
 
     def control(self, condition: str, questions: Sequence[Question]) -> DocumentMemory:
         return replace(self, wrong=True) if condition == "wrong" else replace(self, mode="rag")
@@ -164,9 +174,18 @@ def open_module(file: ModuleFile, retriever: Retriever) -> ModuleHandle:
     if not runtime.settings.allow_model_mismatch:
         file.artifact.identity("encoder").require(retriever.collection.space.encoder, path, "encoder")
     file.require_models(runtime)
-    if file.holds_scoped_data is not False and (store := retriever.collection).count() > store.count(View()):
-        cause = "was" if file.holds_scoped_data else "may have been"
-        runtime.progress(Note(f"{path} {cause} trained on scoped documents, and can tell them to any scope", True))
+    if file.holds_scoped_data and (store := retriever.collection).count() > store.count(View()):
+        runtime.progress(Note(f"{path} was trained on scoped documents, and can tell them to any scope", True))
+    guard = file.guard(retriever.collection)
+
+    @cache
+    def warn_once(objection: str) -> None:
+        runtime.progress(Note(f"{path} is not used, and passages are given as text: it {objection}", warning=True))
+
+    def may_answer(view: View) -> bool:
+        if objection := guard.objection(view):
+            warn_once(objection)
+        return not objection
 
     @cache
     def reader() -> SoftReader | TokenReader:
@@ -176,4 +195,4 @@ def open_module(file: ModuleFile, retriever: Retriever) -> ModuleHandle:
             raise ArtifactError(f"{path} writes tokens of width {file.shape.model_width}, but the model's is {width}")
         return reader_of(load_module(file), runtime.decoder)
 
-    return ModuleHandle(reader, file.usage, Chooser.stored(file.artifact.tensors), file.selector)
+    return ModuleHandle(reader, file.usage, Chooser.stored(file.artifact.tensors), file.selector, may_answer)

@@ -41,6 +41,7 @@ class Plan:
     skipped: list[str] = field(default_factory=list)
     view: View = field(default_factory=View)  # the documents that the module may be trained and measured on
     holds_scoped_data: bool | None = False
+    holds_erased: bool = False  # whether `current` is withheld because a document was erased
 
     @property
     def builds_selector(self) -> bool:
@@ -49,7 +50,7 @@ class Plan:
     @property
     def is_stale(self) -> bool:
         is_current = self.current is not None and self.current.artifact.manifest.get("inputs") == self.inputs
-        return not is_current or self.settings.force or self.conflict is not None
+        return not is_current or self.holds_erased or self.settings.force or self.conflict is not None
 
 
 def plan_module(settings: ModuleSettings, store: Collection, progress: Progress) -> Plan:
@@ -66,6 +67,8 @@ def plan_module(settings: ModuleSettings, store: Collection, progress: Progress)
             raise InputError("--from and --out are one file; give each stage a file of its own")
         if is_safetensors(path):
             plan.earlier, files = read_module(path), [path]
+            if erasure := plan.earlier.guard(store).erasure():
+                raise ArtifactError(f"--from {path} {erasure}; build that module again first, or drop --from")
         else:
             plan.published, files = path, [file for file in (path, path.with_name(_CONFIG)) if file.exists()]
         plan.read += files
@@ -83,6 +86,7 @@ def plan_module(settings: ModuleSettings, store: Collection, progress: Progress)
         store.content_hash(), store.space.query_prompt, questions, start, settings.chosen(), *scoping
     )
     _read_current(plan)
+    plan.holds_erased = bool(plan.current and plan.current.guard(store).erasure())
     return plan
 
 

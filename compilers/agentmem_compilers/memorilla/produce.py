@@ -12,13 +12,14 @@ from torch import Tensor
 from agentmem_compilers.memorilla.dataset import prepare_dataset
 from agentmem_compilers.memorilla.examples import given_examples, synthetic_examples
 from agentmem_compilers.memorilla.fit import checkpoint_keys, fit_module
+from agentmem_compilers.memorilla.lineage import Lineage
 from agentmem_compilers.memorilla.memory import DocumentMemory
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.plan import Plan
 from agentmem_compilers.memorilla.quality import measure
 from agentmem_compilers.memorilla.recall import ModuleHandle
 from agentmem_compilers.memorilla.settings import Recipe
-from agentmem_compilers.memorilla.shape import KIND, SELECTOR_FORMAT, SLOTS_FORMAT, SelectorShape, Shape, Usage
+from agentmem_compilers.memorilla.shape import KIND, SelectorShape, Shape, Usage
 from agentmem_compilers.memorilla.tokens.dataset import prepare_spans
 from agentmem_compilers.memorilla.tokens.fit import fit_selector
 from agentmem_compilers.memorilla.tokens.selector import Selector
@@ -27,7 +28,7 @@ from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.writer import Decoding
-from agentmem_stores.artifact import encode_artifact, stored_location
+from agentmem_stores.artifact import encode_artifact
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash
 
@@ -59,11 +60,14 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
     if isinstance(module, Selector):  # a few tokens cannot restate a passage
         examples = replace(examples, training=[example for example in examples.training if example.kind != "restated"])
     key = content_hash(plan.inputs, decoder.cache_key, asdict(recipe), asdict(module.shape))
+    lineage = plan.earlier.lineage if plan.earlier else Lineage()
     if trains and isinstance(module, Selector):
         spans = prepare_spans(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
+        lineage = lineage.extended(store, {id for example in spans for id in example.sources})
         fit_selector(module, decoder, spans, recipe, key, runtime.progress)
     elif trains and isinstance(module, Memorilla):
         dataset = prepare_dataset(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
+        lineage = lineage.extended(store, {id for example in dataset.examples for id in example.sources})
         fit_module(module, decoder, dataset, recipe, key, runtime.progress)
 
     reader, selector = reader_of(module, decoder), module.shape if isinstance(module, Selector) else None
@@ -74,23 +78,26 @@ def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
     )
     tensors = {name: value.cpu().numpy() for name, value in module.state_dict().items()}
     fields = {
-        **module_fields(module, usage, runtime, settings.out),
+        **module_fields(module, usage, lineage, runtime, settings.out),
         "recipe": {name: value for name, value in asdict(recipe).items() if name not in _IN_SHAPE_OR_USAGE},
         "inputs": plan.inputs,
         "report": report | {"trained_on": Counter(example.kind for example in examples.training) if trains else {}},
     }
     fields["report"]["scoped_data"] = plan.holds_scoped_data
-    tensors |= chooser.tensors() if chooser else {}
-    return encode_artifact(KIND, fields, tensors, SELECTOR_FORMAT if selector else SLOTS_FORMAT), checkpoint_keys(key)
+    tensors |= lineage.tensors() | (chooser.tensors() if chooser else {})
+    return encode_artifact(KIND, fields, tensors), checkpoint_keys(key)
 
 
-def module_fields(module: Memorilla | Selector, usage: Usage, runtime: Runtime, out: Path) -> dict[str, Any]:
+def module_fields(
+    module: Memorilla | Selector, usage: Usage, lineage: Lineage, runtime: Runtime, out: Path
+) -> dict[str, Any]:
     """The manifest fields that every module has, however it was trained."""
     return {
         **{role: vars(runtime.files(role).identity) for role in ROLES},
-        "locations": {role: stored_location(runtime.files(role).location, out) for role in ROLES},
+        "locations": {role: runtime.files(role).location_from(out.resolve().parent) for role in ROLES},
         "shape": asdict(module.shape),
         "usage": asdict(usage),
+        "lineage": lineage.fields(out),
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
     }
 

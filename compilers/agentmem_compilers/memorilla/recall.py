@@ -32,12 +32,16 @@ _CITED_SHARE = 0.25  # a passage is cited if it gets this fraction of the top pa
 
 @dataclass(frozen=True)
 class ModuleHandle:
-    """A trained module. `reader` loads its weights on the first call. Only the `tokens` variant has a `selector`."""
+    """A trained module. `reader` loads its weights on the first call. Only the `tokens` variant has a `selector`.
+
+    `may_answer` tells whether the module may be used for a reader, as the store is now.
+    """
 
     reader: Callable[[], SoftReader | TokenReader]
     usage: Usage
     chooser: Chooser | None
     selector: SelectorShape | None = None
+    may_answer: Callable[[View], bool] = lambda _: True
 
 
 @dataclass

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentmem_compilers.memorilla.lineage import Guard, Lineage
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.errors import ArtifactError, InputError
 
 KIND = "memorilla"
-SLOTS_FORMAT, SELECTOR_FORMAT = 1, 2
 LAYOUTS: Mapping[str, tuple[str, str] | None] = {"question": None, "system": ("\nMemory", "Memory")}
 """Where soft tokens go: before the question, or, as published, at the end of the system message between two texts."""
 
@@ -91,6 +91,7 @@ class ModuleFile:
     artifact: Artifact
     shape: Shape | SelectorShape
     usage: Usage
+    lineage: Lineage
 
     @property
     def selector(self) -> SelectorShape | None:
@@ -104,8 +105,12 @@ class ModuleFile:
     @property
     def holds_scoped_data(self) -> bool | None:
         """Whether it was trained on scoped data. None for older files, trained on every scope with no record of it."""
-        recorded: bool | None = self.artifact.manifest.get("report", {}).get("scoped_data")
+        default = False if self.lineage.is_complete else None
+        recorded: bool | None = self.artifact.manifest.get("report", {}).get("scoped_data", default)
         return recorded
+
+    def guard(self, store: Collection) -> Guard:
+        return Guard(self.lineage, self.holds_scoped_data, store)
 
     def location(self, role: str) -> str:
         return self.artifact.location(role)
@@ -121,7 +126,8 @@ def read_module(path: Path) -> ModuleFile:
     try:
         usage = Usage(**artifact.field("usage", dict))
         LAYOUTS[usage.layout]
-        shape = SelectorShape if artifact.field("format", int) == SELECTOR_FORMAT else Shape
-        return ModuleFile(artifact, shape(**artifact.field("shape", dict)), usage)
+        sizes = artifact.field("shape", dict)
+        shape = SelectorShape if "closing_tokens" in sizes else Shape
+        return ModuleFile(artifact, shape(**sizes), usage, Lineage.stored(artifact))
     except (TypeError, ValueError, KeyError) as error:
         raise artifact.damaged(f"its manifest does not describe a module: {error}") from error

@@ -53,7 +53,8 @@ _TENSOR_RENAMES = {
 
 
 def load_module(file: ModuleFile) -> Memorilla | Selector:
-    tensors = {name: torch.tensor(array) for name, array in file.artifact.tensors.items() if "chooser." not in name}
+    stored = file.artifact.tensors.items()
+    tensors = {name: torch.tensor(array) for name, array in stored if not name.startswith(("chooser.", "lineage."))}
     try:
         if isinstance(file.shape, SelectorShape):
             return _with_weights(partial(Selector, file.shape), tensors)

@@ -27,7 +27,7 @@ from agentmem_compilers.romem.stored import (
     new_operators,
     read_operators,
 )
-from agentmem_stores.artifact import encode_artifact, is_safetensors, stored_location
+from agentmem_stores.artifact import encode_artifact, is_safetensors
 from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.errors import ArtifactError, InputError, TooNewError
 from agentmem_stores.hashing import content_hash
@@ -106,7 +106,7 @@ def train_romem(
         profiles = {member.id: profile_of(member) for member in pool}
         models.reach_servers()
         fields: dict[str, Any] = {role: vars(found.identity) for role, found in files.items()} | {
-            "locations": {role: stored_location(found.location, settings.out) for role, found in files.items()},
+            "locations": {role: found.location_from(settings.out.resolve().parent) for role, found in files.items()},
             "profiles": profiles,
             "pool_weights": models.fingerprints,
             "inputs": _inputs_hash(tasks, pool, settings),

@@ -6,13 +6,14 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from agentmem_compilers.memorilla.lineage import Lineage
 from agentmem_compilers.memorilla.produce import module_fields, new_module
 from agentmem_compilers.memorilla.reward.environment import Environment
 from agentmem_compilers.memorilla.reward.episodes import play
 from agentmem_compilers.memorilla.reward.fit import fit_by_reward
 from agentmem_compilers.memorilla.reward.policy import Policy
 from agentmem_compilers.memorilla.reward.settings import RewardSettings
-from agentmem_compilers.memorilla.shape import KIND, SLOTS_FORMAT, Usage
+from agentmem_compilers.memorilla.shape import KIND, Usage
 from agentmem_compilers.metrics import mean_interval
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.runtime import Runtime
@@ -48,10 +49,11 @@ def produce(
         "control": {name: _figures(rates, win_rates["history"]) for name, rates in win_rates.items()},
     }
     usage = Usage("question", 0, False, encoder.document_prompt)
-    fields = module_fields(module, usage, runtime, settings.out)
+    lineage = Lineage()  # it read no document of a store
+    fields = module_fields(module, usage, lineage, runtime, settings.out)
     fields |= {"recipe": asdict(recipe), "inputs": inputs, "report": report | {"trained_on": {"games": len(training)}}}
     tensors = {name: value.cpu().numpy() for name, value in module.state_dict().items()}
-    return encode_artifact(KIND, fields, tensors, SLOTS_FORMAT), key
+    return encode_artifact(KIND, fields, tensors | lineage.tensors()), key
 
 
 def _figures(win_rates: Sequence[float], history_rates: Sequence[float]) -> dict[str, Any]:

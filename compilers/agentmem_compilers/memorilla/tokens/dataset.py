@@ -32,6 +32,7 @@ class SpanExample:
     answer: list[int]
     prompt: Prompt
     reply: list[int]
+    sources: frozenset[str] = frozenset()  # the ids of the documents
 
 
 def prepare_spans(
@@ -54,7 +55,8 @@ def prepare_spans(
             request = replace(Request.of(question.messages), soft_tokens=(torch.empty(slots, 0),), soft_as_context=True)
             prompt, reply, was_cut = prompt_and_reply(decoder, request, question, answer_tokens)
             cut_count += was_cut
-            prepared.append(SpanExample(*_row_and_answer(decoder, question, hits, gold), prompt, reply))
+            sources = frozenset([*question.doc_ids, *(hit.passage.id for hit in hits)])
+            prepared.append(SpanExample(*_row_and_answer(decoder, question, hits, gold), prompt, reply, sources))
         progress(Step(_LABEL, len(prepared), len(examples)))
     report_cut_answers(cut_count, answer_tokens, progress)
     if not any(example.answer for example in prepared):
