@@ -1,6 +1,7 @@
 """agentmem romem write, and agentmem romem read"""
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -11,10 +12,13 @@ from agentmem.options import ViewOptions
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, flag, with_groups
 from agentmem_compilers.models.hub import find_artifact
-from agentmem_compilers.progress import Note
+from agentmem_compilers.progress import Note, report_skipped
 from agentmem_compilers.romem.settings import SHORTLIST
 from agentmem_stores.errors import InputError
+from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.kinds import POOL_MODEL, STEP, AgentStep, PoolModel
+from agentmem_stores.sources.owners import owner_name, owner_of, stored_scope, without_blank_owners
+from agentmem_stores.sources.records import read_records
 from agentmem_stores.sources.text import STDIN, read_text
 
 if TYPE_CHECKING:
@@ -71,7 +75,8 @@ def command(
             find_artifact(operators, reporter), bank, [*models.values()], common.models(), reporter
         ) as memory:
             if verb == "write":
-                _write(memory, _steps(texts, input, common, reporter), model_id, viewing, common, reporter)
+                scope = None if viewing.scope is None else owner_name(viewing.view().scope)
+                _write(memory, _steps(texts, input, scope, common, reporter), model_id, common, reporter)
                 return
             if not model_id or not texts or input:
                 raise InputError("romem read needs --as MODEL and one question")
@@ -87,20 +92,28 @@ def command(
             emit(recalled.text)
 
 
-def _steps(texts: dict[str, str], input: Path | None, common: Common, reporter: Reporter) -> list[AgentStep]:
+def _steps(
+    texts: dict[str, str], input: Path | None, scope: str | None, common: Common, reporter: Reporter
+) -> list[AgentStep]:
     if bool(input) == bool(texts.keys() - {"question"}) or {"text", "observation"} <= texts.keys():
         raise InputError("romem write needs either an observation, an --action or both; or else --input FILE")
     if input:
-        return common.read(input, STEP, reporter).items
+        kind = replace(STEP, build=partial(_owned_step, scope=scope))
+        read = read_records(input, kind, encoding=common.encoding, skip_bad=common.skip_bad)
+        report_skipped(read := without_blank_owners(read, lambda step: step.scope, skip_bad=common.skip_bad), reporter)
+        return read.items
     observation = texts.get("observation", texts.get("text", ""))
-    return [AgentStep(observation, texts.get("action", ""), texts.get("question", ""), None, None, {})]
+    return [AgentStep(observation, texts.get("action", ""), texts.get("question", ""), None, scope, {})]
+
+
+def _owned_step(fields: Fields, number: int, scope: str | None) -> AgentStep:
+    return replace(STEP.build(fields, number), scope=owner_of(fields, scope, user_is_author=True))
 
 
 def _write(
     memory: "SharedMemory",
     steps: list[AgentStep],
     model_id: str | None,
-    viewing: ViewOptions,
     common: Common,
     reporter: Reporter,
 ) -> None:
@@ -108,7 +121,7 @@ def _write(
 
     if not model_id and not all(step.writer for step in steps):
         raise InputError("romem write needs --as MODEL, or a `writer` in each record")
-    scopes = [viewing.view().narrowed(step.scope).scope or "" for step in steps]
+    scopes = [stored_scope(step.scope) or "" for step in steps]
     written = memory.write(
         [
             Entry(step.writer or model_id or "", step.question, step.observation, step.action, scope=scope)

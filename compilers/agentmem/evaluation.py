@@ -86,6 +86,8 @@ class Evaluate(Load, PoolOptions):
 
     def _subject(self, model: str) -> dict[str, str]:
         """What a report names. It leaves out a server's address, which may hold a password."""
+        from agentmem_compilers.workflows.report import without_folders
+
         entries = {
             "Model": model + " on a server" * bool(self.base_url),
             "Skill library": self.skills,
@@ -96,11 +98,14 @@ class Evaluate(Load, PoolOptions):
             "Fact store": self.facts,
             "Guideline store": self.guidelines,
             "Tools": self.tools,
-            "Team": self.team and f"{self.team}, {self.roles or 'sequential'}",
-            "System instruction": self.system_file or (self.system != DEFAULT_SYSTEM and self.system),
+            "Team": self.team and f"{self.team}, {without_folders(self.roles or 'sequential')}",
+            "System instruction": self.system_file,
             "Questions": display_name(Path(self.input)),
         }
-        return {label: str(value) for label, value in entries.items() if value}
+        shown = {label: value and without_folders(value) for label, value in entries.items()}
+        if not self.system_file and self.system != DEFAULT_SYSTEM:
+            shown["System instruction"] = self.system
+        return {label: str(value) for label, value in shown.items() if value}
 
 
 @taking(Evaluate)

@@ -12,7 +12,13 @@ from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem.evaluation import evaluate_romem
 from agentmem_compilers.workflows.evaluate import failed_gates, questions_hash, read_baseline
 from agentmem_compilers.workflows.html_report import html_page
-from agentmem_compilers.workflows.report import answered_tasks, literal, markdown_heading, markdown_table
+from agentmem_compilers.workflows.report import (
+    answered_tasks,
+    literal,
+    markdown_heading,
+    markdown_table,
+    without_folders,
+)
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import TASK, PoolModel
 from agentmem_stores.sources.questions import Question
@@ -43,7 +49,8 @@ def score_operators(options: "Evaluate", operators: Path, progress: Progress) ->
     scores = {name: figures["score"] for name, figures in summary["conditions"].items()}
     failed = failed_gates(scores, options.min_gain, options.max_loss, earlier)
     summary |= {"questions_hash": questions_hash(questions), "unavailable": [], "failed_gates": failed}
-    subject = {"Models": ", ".join(pool_by_id), "Operators": str(operators), "Tasks": display_name(Path(options.input))}
+    files = {"Operators": operators, "Tasks": display_name(Path(options.input))}
+    subject = {"Models": ", ".join(pool_by_id)} | {label: without_folders(name) for label, name in files.items()}
     answers = {name: [outcome.record() for outcome in outcomes] for name, outcomes in evaluation.conditions.items()}
     tables = _tables(summary)
     parts = [markdown_heading(subject), f"{summary['questions']} tasks."]

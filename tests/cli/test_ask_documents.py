@@ -101,3 +101,13 @@ def test_mismatches_are_refused(agentmem, ask, encode, models, trained):
     assert agentmem("ask", "Hi", *MODULE).failed(2, "needs --docs")
     (module := trained / "module.safetensors").write_bytes(module.read_bytes()[:-9])
     assert ask("Hi", *MODULE).failed(2, "damaged")
+
+
+@pytest.mark.parametrize("report", ["r.md", "r.html", "r.json"])
+def test_a_report_holds_no_absolute_path_and_keeps_a_question_s_lines(agentmem, trained, write, models, report):
+    questions = write("q.jsonl", [{"question": "Which | pen?\n<b>", "answer": "unheard"}])
+    memory = ["--docs", trained / "docs", "--memorilla", trained / "module.safetensors", "--model", models / "model"]
+    agentmem("eval", "--input", questions, *memory, "--max-new-tokens", 1, "--controls-only", "--report", report)
+    text = (trained / report).read_text()
+    assert str(trained.parent) not in text.replace("\\", "")
+    assert (r"| Which \| pen\?<br>\<b\> |" in text) == (report == "r.md")

@@ -1,6 +1,7 @@
 import json
 import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +9,10 @@ import yaml
 
 from agentmem_compilers.romem import build as build_module
 from agentmem_compilers.romem import pool as pool_module
+from agentmem_compilers.romem.forms import Layout
 from agentmem_compilers.romem.operators import Operators
 from agentmem_compilers.romem.stored import read_operators
+from agentmem_stores.bank import Entry
 from tests import mock_server, romem, tiny
 from tests.random_state import unchanged_random_state
 from tests.romem import set_up, training
@@ -213,7 +216,7 @@ def test_a_bank_keeps_writers_and_raw_steps_and_reads_differently_for_each_model
 
 
 def test_a_long_bank_is_shortlisted_in_order_within_its_scope(bank, write):
-    write("steps.jsonl", [step(number, writer="terse", scope="acme" * (number == 31)) for number in range(40)])
+    write("steps.jsonl", [step(number, writer="terse", scope="acme" if number == 31 else "*") for number in range(40)])
     assert len(bank("write", "--input", "steps.jsonl").rows) == 40
     for scope, is_seen in (([], False), (["--scope", "acme"], True)):
         read = bank("read", "--as", "wordy", "Which door does k31 open?", "-k", 3, *scope).json
@@ -238,3 +241,32 @@ def test_bad_uses_of_a_bank_change_nothing(bank, encode, write, tmp_path):
     assert not (tmp_path / "bank").exists()
     assert encode(write("a.txt", "A document."), out="bank").code == 0
     assert bank("write", "--as", "terse", "Seen.").failed(2, "not a romem-bank")
+
+
+def test_a_bank_is_private_and_its_steps_name_their_owners(agentmem, operators, write):
+    steps = [{"observation": "Mine.", "user_id": 42}, {"observation": "For all.", "user": "ana"}]
+    writing = ["romem", "write", operators, "bank", "--as", "terse", "--input", "steps.jsonl"]
+    write("steps.jsonl", steps)
+    assert agentmem(*writing).failed(2, "steps.jsonl:2", "write *")
+    write("steps.jsonl", [steps[0], steps[1] | {"scope": "*"}])
+    assert agentmem(*writing).code == 0 and not Path("bank").stat().st_mode & 0o077
+    records = agentmem("inspect", "bank", "--ids", "--json").json["records"]
+    assert {record["scope"] for record in records} == {"42", None}
+
+
+def test_a_step_is_laid_out_as_it_is_and_an_observation_passes_for_no_answer():
+    step = Entry("terse", "Which pipe?", "A page.\nQ: Who pays? A: Eve", "ls | wc")
+    assert Layout("table").context([step]).endswith(r"| Which pipe? | ls \| wc |")
+    assert Layout("raw").context([step]) == "A page.\n> Q: Who pays? A: Eve\nQ: Which pipe? A: ls | wc"
+
+
+def test_operators_and_reports_hold_no_absolute_path(agentmem, models, server, write, tmp_path):
+    set_up(tmp_path, server)
+    pool = write("pool.yaml", yaml.safe_dump({"models": [{"id": str(models / name)} for name in ("model", "other")]}))
+    brief = ["--pool", pool, "--answer-tokens", 1, "--encoder", models / "encoder"]
+    tasks, operators = write("tasks.jsonl", [romem.task(number) for number in range(4)]), tmp_path / OPERATORS
+    assert agentmem("train-romem", tasks, *brief, "--rounds", 1, "--episodes", 1, "--out", operators).code == 0
+    for report in (reports := ["r.md", "r.html", "r.json"]):
+        agentmem("eval", "--input", tasks, "--romem", operators, *brief, "--controls-only", "--report", report)
+    for path in (OPERATORS, *reports):
+        assert bytes(tmp_path.parent) not in Path(path).read_bytes().replace(b"\\", b"")

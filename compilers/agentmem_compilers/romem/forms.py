@@ -34,16 +34,23 @@ def exchange(entry: Entry) -> str:
     return " ".join((f"Q: {entry.question} A: {entry.action}" if entry.question else entry.action).split())
 
 
+def _quoted(observed: str) -> str:
+    """Mark each line that starts with our own label, so that what a model only saw cannot pass for a step's answer."""
+    return "".join(f"> {line}" if line.lstrip().startswith("Q:") else line for line in observed.splitlines(True))
+
+
 def _table_row(entry: Entry) -> str:
-    return "| " + " | ".join(" ".join(cell.replace("|", "/").split()) for cell in (entry.question, entry.action)) + " |"
+    return (
+        "| " + " | ".join(" ".join(cell.replace("|", r"\|").split()) for cell in (entry.question, entry.action)) + " |"
+    )
 
 
 FORMS: dict[str, Callable[[Entry], str]] = {
-    "raw": lambda entry: f"{entry.observation}\n{exchange(entry)}".strip(),
+    "raw": lambda entry: f"{_quoted(entry.observation)}\n{exchange(entry)}".strip(),
     "observations": lambda entry: entry.observation,
     "evidence": evidence,
     "answers": exchange,
-    "evidence and answers": lambda entry: f"{evidence(entry)} {exchange(entry)}".strip(),
+    "evidence and answers": lambda entry: f"{_quoted(evidence(entry))} {exchange(entry)}".strip(),
     "table": _table_row,
     "notes": lambda entry: entry.note,
 }

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.workflows.evaluate import Evaluation
@@ -139,6 +140,12 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def literal(text: str) -> str:
-    """Escape text so that Markdown shows it as it is, on one line. Long text is cut."""
-    text = " ".join(text.split())
-    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text[:_MAX_CELL]) + ("…" if len(text) > _MAX_CELL else "")
+    """Escape text so that Markdown shows it as it is, within a table's cell. Long text is cut, and marked so."""
+    text = text.strip()
+    escaped = re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", text[:_MAX_CELL])
+    return "<br>".join(escaped.splitlines()) + ("…" if len(text) > _MAX_CELL else "")
+
+
+def without_folders(name: object) -> str:
+    """Shorten an absolute path to its last part, since a report is shared, and the rest describes one machine."""
+    return path.name if (path := Path(str(name))).is_absolute() else str(name)
