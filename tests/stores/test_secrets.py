@@ -90,3 +90,14 @@ def test_stored_episodes_are_redacted_again_by_newer_rules(agentmem, tmp_path, m
 
 def test_secrets_in_commands_files_and_talk():
     assert [text for text, secret in filled(ROWS, 0) if secret in redacted(text)] == []
+
+
+def test_of_many_ids_that_start_alike_each_keeps_its_own_placeholder():
+    ids = [f"user-{number}" for number in (1, 10, 100, 11, 2)]
+    (redactor := Redactor()).learn([{"user_id": id} for id in ids] + ["<person-2>"])
+    assert redactor.text(" ".join([*ids, ids[1]])) == " ".join(f"<person-{number}>" for number in (1, 3, 4, 5, 6, 3))
+
+
+def test_a_table_is_read_once_even_if_its_rows_look_like_its_header():
+    text = "".join(f"name{number},token\n" for number in range(50))
+    assert len(list(secrets._in_columns(text, text))) == 49

@@ -59,10 +59,12 @@ class Redactor:
 
     def __init__(self, patterns: Sequence[str] = ()) -> None:
         self._user_patterns = [re.compile(pattern) for pattern in patterns]
-        self._known: dict[str, dict[str, str]] = {}  # This maps a value's first word to {value: kind}.
+        self._kinds: dict[str, str] = {}  # This maps each remembered value to its kind.
+        # Thousands of ids may start with one word, so a text is looked up by their few lengths, not by each of them.
+        self._lengths: dict[str, set[int]] = {}
+        self._numbers: Counter[str] = Counter()  # This has the last number that a placeholder of each kind got.
         self._placeholders: dict[str, str] = {}
-        self._taken: set[str] = set()  # These placeholders are in use, also from an earlier redaction of the text.
-        self.counts: Counter[str] = Counter()
+        self._taken: set[str] = set()  # These placeholders are in use from an earlier redaction of the text.
         self.originals: dict[str, str] = {}  # This maps a placeholder to the value that it replaced.
 
     def learn(self, value: Any, name: str = "") -> None:
@@ -71,23 +73,29 @@ class Redactor:
             for key, inner in value.items() if isinstance(value, dict) else ((name, item) for item in value):
                 self.learn(inner, key)
         elif isinstance(value, str | int) and not isinstance(value, bool):
-            self._remember(name, text := str(value), is_quoted=True)
+            self._remember_field(name, text := str(value), is_quoted=True)
             self._taken.update(re.findall(PLACEHOLDER, text))
             named = f'{name}="{text}"' if name and "\n" not in text and '"' not in text else text
             for start, end in secret_spans(named):
-                if end - start >= _MIN_REMEMBERED_LENGTH and (first := _WORDS.search(named, start, end)):
-                    self._known.setdefault(first[0], {})[named[first.start() : end]] = "secret"
+                if end - start >= _MIN_REMEMBERED_LENGTH:
+                    self.remember(named[start:end], "secret")
             for match in _ASSIGNED.finditer(str(value)):
-                self._remember(match[1], match[2] or match[3].rstrip(".)}]"), is_quoted=bool(match[2]))
+                self._remember_field(match[1], match[2] or match[3].rstrip(".)}]"), is_quoted=bool(match[2]))
                 if match[3] and "=" in match[3]:  # The value holds further assignments, as a URL's query does.
                     self.learn(match[3])
 
     def learn_other_cases(self) -> None:
         """Also remember each value in lower, title and upper case, since users type names differently."""
-        for value, kind in [item for values in self._known.values() for item in values.items()]:
+        for value, kind in list(self._kinds.items()):
             for spelling in (value.lower(), value.title(), value.upper()):
-                if first := _WORDS.match(spelling):
-                    self._known.setdefault(first[0], {}).setdefault(spelling, kind)
+                if spelling not in self._kinds:
+                    self.remember(spelling, kind)
+
+    def remember(self, value: str, kind: str) -> None:
+        """Remove this value, from its first word on, wherever it stands."""
+        if first := _WORDS.search(value):
+            self._kinds[value[first.start() :]] = kind
+            self._lengths.setdefault(first[0], set()).add(len(value) - first.start())
 
     def text(self, text: str) -> str:
         text = text.replace("\0", " ") if text.isascii() else _SURROGATE.sub("\ufffd", text.replace("\0", " "))
@@ -101,7 +109,7 @@ class Redactor:
         for kind, markers, pattern in _PATTERNS:
             if any(marker in text for marker in markers):
                 text = pattern.sub(lambda match, kind=kind: self._placeholder(kind, match[0]), text)  # type: ignore[misc]
-        return self._without_known(text) if self._known else text
+        return self._without_known(text) if self._kinds else text
 
     def value(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -112,22 +120,23 @@ class Redactor:
             return self.text(value)
         return changed if type(value) is int and (changed := self.text(str(value))) != str(value) else value
 
-    def _remember(self, name: str, value: str, *, is_quoted: bool) -> None:
+    def _remember_field(self, name: str, value: str, *, is_quoted: bool) -> None:
         if not (field := _FIELD.search(name[-40:])) or len(value := value.strip()) < 3 - (not value.isascii()):
             return
         # Unquoted, a plain word or a dotted name is prose or code: "token is expired", "password=args.password".
         is_prose = not is_quoted and not re.search(r"[\d!@#$%^*+/]|^[A-Z][a-z]+$|[a-z][A-Z]", value)
-        if not is_prose and not _NOT_A_VALUE.fullmatch(value) and (first := _WORDS.search(value)):
-            self._known.setdefault(first[0], {})[value[first.start() :]] = "secret" if field[1] else "person"
+        if not is_prose and not _NOT_A_VALUE.fullmatch(value):
+            self.remember(value, "secret" if field[1] else "person")
 
     def _without_known(self, text: str) -> str:
         pieces, end = [], 0
-        if self._known.keys().isdisjoint(_WORDS.findall(text)):
+        if self._lengths.keys().isdisjoint(_WORDS.findall(text)):
             return text
         for word in _WORDS.finditer(text):
-            values = self._known.get(word[0], {}) if word.start() >= end else {}
-            if value := max((known for known in values if text.startswith(known, word.start())), key=len, default=None):
-                pieces += [text[end : word.start()], self._placeholder(values[value], value)]
+            lengths = self._lengths.get(word[0], ()) if word.start() >= end else ()
+            stretches = (text[word.start() : word.start() + length] for length in lengths)
+            if value := max(filter(self._kinds.__contains__, stretches), key=len, default=None):
+                pieces += [text[end : word.start()], self._placeholder(self._kinds[value], value)]
                 end = word.start() + len(value)
         return "".join([*pieces, text[end:]])
 
@@ -137,10 +146,8 @@ class Redactor:
         if kind == "card" and not _passes_luhn(filter(str.isdecimal, value)):
             return value
         if value not in self._placeholders:
-            self.counts[kind] += 1
-            numbered = (f"<{kind}-{number}>" for number in count(self.counts[kind]))
-            self._placeholders[value] = next(name for name in numbered if name not in self._taken)
-            self._taken.add(self._placeholders[value])
+            self._numbers[kind] = next(n for n in count(self._numbers[kind] + 1) if f"<{kind}-{n}>" not in self._taken)
+            self._placeholders[value] = f"<{kind}-{self._numbers[kind]}>"
             self.originals[self._placeholders[value]] = value
         return self._placeholders[value]
 

@@ -12,7 +12,7 @@ _PREFIXES = (
     r"sk[-_]|[rp]k_(?:live|test)_|whsec_|xox\w[-.]|xapp-|gl(?:pat|rt|ptt|dt|cbt|sa|c)[-_]|gh[pousr]_|github_pat_|hf_",
     r"npm_|pypi-|gsk_|xai-|pplx-|r8_|nvapi-|tvly-|fw_|csk-|pcsk_|lsv2_|ls__|fc-|jina_|tgp_|wandb_|ya29\.|1//0|GOCSPX-",
     r"AIza|hv[sbr]\.|do[opr]_v1_|dckr_pat_|shp(?:at|ca|pa|ss)_|sq0\w{3}-|SG\.|dapi|dp\.(?:st|pt|ct|sa)\.|lin_api_|ntn_",
-    r"secret_|sbp_|sb_secret_|sntry[su]_|pul-|PMAK-|NRAK-|ATATT|ATBB|tskey-|xkeysib-|figd_|pscale_\w+_|nfp_|rnd_|vcp_",
+    r"secret_|sbp_|sb_secret_|sntry[su]_|pul-|PMAK-|NRAK-|ATATT|ATBB|tskey-|xkeysib-|figd_|pscale_\w{1,40}_|nfp_|rnd_|vcp_",
     r"AGE-SECRET-KEY-|ops_|phx_|sq[apu]_|rubygems_|cio|EAA|fo1_|fm2_|HRKU-|key-|re_|pat(?=\w{14}\.)|SK(?=[\da-f]{32})",
 )
 _VENDOR = re.compile(rf"{_START}(?:{'|'.join(_PREFIXES)})(?:[\w-]|(?<=\w)\.(?=[\w-]{{12}})){{16,}}=*", re.ASCII)
@@ -41,8 +41,8 @@ _SYNTAX = [
         ),
         ("cookie", r"""(?i)(?:cookie\W{1,6}|curl\b[^\n]{0,200}? -b ["']?)(?P<cookies>[\w.-]+=[^\n"'\\]{6,8000})"""),
         ("curl http", rf"""(?:curl|https?){_ARGUMENTS}?(?:-u|--user|-a|--auth)[ =]?["']?[^\s:]*:(?P<bare>[^\s"']+)"""),
-        ("mysql mariadb 7z", rf"(?:mysql\w*|mariadb[\w-]*|7z){_ARGUMENTS}-p{_VALUE}"),
-        ("sshpass login mongo", rf"(?:sshpass|login|mongo\w*){_ARGUMENTS}-p ?{_VALUE}"),
+        ("mysql mariadb 7z", rf"(?:mysql\w{{0,40}}|mariadb[\w-]{{0,40}}|7z){_ARGUMENTS}-p{_VALUE}"),
+        ("sshpass login mongo", rf"(?:sshpass|login|mongo\w{{0,40}}){_ARGUMENTS}-p ?{_VALUE}"),
         ("login", r"\blogin (?:--\w+ )?(?P<bare>(?=\w*\d)(?=\w*[A-Za-z])\w{24,500})(?![\w.@/-])"),
         (
             "echo cat printenv",
@@ -55,8 +55,8 @@ _SYNTAX = [
         ),
         ("code", r"(?i)\b(?:backup|recovery|2fa|mfa|otp|one-time) code(?: is)?:? (?P<bare>(?=[\w-]*\d)[\w-]{6,24})"),
         ("redis-cli", rf"redis-cli{_ARGUMENTS}-a {_VALUE}"),
-        ("sqlcmd zip mosquitto", rf"(?:sqlcmd|zip|mosquitto_\w+){_ARGUMENTS}-P {_VALUE}"),
-        ("ldap", rf"ldap\w+{_ARGUMENTS}-w {_VALUE}"),
+        ("sqlcmd zip mosquitto", rf"(?:sqlcmd|zip|mosquitto_\w{{1,40}}){_ARGUMENTS}-P {_VALUE}"),
+        ("ldap", rf"ldap\w{{1,40}}{_ARGUMENTS}-w {_VALUE}"),
         ("htpasswd", r"(?m)htpasswd [^\n]{0,40}?-\w*b\w* (?:\S+ ){1,3}?(?P<bare>\S+)$"),
         ("pass:", rf"-pass(?:in|out|word)? pass:{_VALUE}"),
         ("| ", rf"echo (?:-n )?{_VALUE} ?\| ?(?:sudo -S|(?:sudo )?(?:ch)?passwd|[^\n|]{{0,99}}(?:stdin|with-token))"),
@@ -123,6 +123,32 @@ _MADE_UP_WORD = re.compile(
     r"[a-z]{10,}(?<!ed|al|ly|ry|id)(?<!ing|ive|ble|ent|ant|ect|ate|ful|ous|ure|ion|ess|ard|ere|ete)"
 )
 _UUID = re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}")
+_SETTING = re.compile(r"""(?<![\w.-])([\w.-]{1,60})=["']?([^\s"'`]+)""")
+_UNBROKEN = re.compile(r"[A-Za-z\d!@#$%^*+]{8,}")
+_SHORTEST_SECRET = 6
+
+
+def speaks_of_secret(text: str) -> bool:
+    """Whether the text has a word near which a secret may stand, in a form that `secret_spans` cannot tell."""
+    lower = text.lower()
+    names = (word for word in re.findall(r"\w+", lower) if word != "pass")  # Alone, "pass" is a verb.
+    return any(words.search(lower) for words, _, _ in _NEARBY) or any(map(_SURE_SECRET_NAME.search, names))
+
+
+def has_unexplained_value(text: str) -> bool:
+    """Whether the text has a value that could be a secret, though nothing marks it as one.
+
+    That is a run of letters and digits, or what is assigned to an environment variable or to a name like a key's.
+    """
+    for name, value in _SETTING.findall(text):
+        is_long_enough = len(value) >= _SHORTEST_SECRET or _SURE_SECRET_NAME.search(name.lower())
+        if (
+            (name.isupper() or _SECRET_WORD.search(name.lower()))
+            and is_long_enough
+            and not _NOT_A_VALUE.fullmatch(value)
+        ):
+            return True
+    return any(re.search("[A-Za-z]", run) and re.search(r"\d", run) for run in _UNBROKEN.findall(text))
 
 
 def secret_spans(text: str) -> list[Offsets]:
@@ -170,15 +196,22 @@ def _candidates(text: str) -> Iterator[Offsets]:
 
 def _in_columns(text: str, lower: str) -> Iterator[Offsets]:
     """Find the secret cells of a table with a header such as `user,password,role`."""
+    # A row may look like a header too, and must not start another pass over the same column.
+    read_to: dict[tuple[str, int, int], int] = {}
     for header in _HEADER.finditer(lower) if _COLUMN.search(lower) else ():
         names, start = header[0].split(separator := header[1]), header.end() + 1
         columns = [
-            column for column, name in enumerate(names) if _COLUMN.search(name) and _SURE_SECRET_NAME.search(name)
+            column
+            for column, name in enumerate(names)
+            if _COLUMN.search(name)
+            and _SURE_SECRET_NAME.search(name)
+            and read_to.get((separator, len(names), column), 0) < start
         ]
         while columns and (row := _LINE.match(text, start)) and len(cells := row[0].split(separator)) == len(names):
             for column in (column for column in columns if cells[column] and not _NOT_A_VALUE.fullmatch(cells[column])):
                 yield (first := start + len(separator.join([*cells[:column], ""]))), first + len(cells[column])
             start = row.end() + 1
+        read_to |= {(separator, len(names), column): start for column in columns}
 
 
 def _named(text: str, lower: str) -> Iterator[Offsets]:
