@@ -179,7 +179,8 @@ class ChatFormat:
             if turn.role != TOOL or self.tool_support.keeps_results:
                 messages.append(_turn(turn.role, self._content(turn)))
                 continue
-            result = f"<result>{self._escape(turn.content)}</result>"
+            content = self._escape(turn.content).replace("</result", "<\\/result")  # it must not close its own block
+            result = f"<result>{content}</result>"
             if before and before.role == TOOL:  # some templates demand that user and assistant take turns
                 result = f"{messages.pop()['content']}\n{result}"
             messages.append(_turn("user", result))
