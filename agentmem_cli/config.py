@@ -17,7 +17,7 @@ _MAX_BYTES = 2**20
 _PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
 _PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general", "pool", "romem", "bank", "env"}
 _PATH_FLAGS |= {"tools", "system_file"}
-_NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "judge", "teacher"}
+_NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "judge", "teacher", "recogniser"}
 
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:

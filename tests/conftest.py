@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from agentmem_cli.main import run
 from tests import mock_server
+from tests.recogniser import save_recogniser
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -51,6 +52,15 @@ class Outcome:
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("AGENTMEM_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def recogniser(tmp_path_factory):
+    """Every build, also in another process, finds names with a tiny recogniser."""
+    folder = save_recogniser(tmp_path_factory.mktemp("names") / "recogniser")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AGENTMEM_RECOGNISER", str(folder))
+        yield folder
 
 
 @pytest.fixture

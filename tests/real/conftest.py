@@ -11,6 +11,7 @@ import pytest
 def installed(tmp_path_factory):
     """Runs the installed command with --json, and returns its lines and what it said."""
     environment = os.environ | {"AGENTMEM_CACHE": str(tmp_path_factory.mktemp("cache"))}
+    environment.pop("AGENTMEM_RECOGNISER", None)  # the default one is used
 
     def call(*arguments, stdin="", command=None):
         line = [command or Path(sys.executable).with_name("agentmem"), *map(str, arguments), "--json"]

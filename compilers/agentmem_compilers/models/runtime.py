@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -12,15 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.locate import ModelFiles, locate
 from agentmem_compilers.models.processes import reopens
-from agentmem_compilers.models.settings import EngineInfo, ModelSettings
+from agentmem_compilers.models.settings import DEFAULT_RECOGNISER, EngineInfo, ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.errors import ArtifactError, InputError, ModelError
 from agentmem_stores.identity import ModelIdentity
 
 if TYPE_CHECKING:
     from agentmem_compilers.models.decoder import Decoder
     from agentmem_compilers.models.encoder import Encoder
     from agentmem_compilers.models.memory import Request
+    from agentmem_compilers.models.recogniser import Recogniser
     from agentmem_compilers.models.reranker import Reranker
     from agentmem_compilers.models.writer import Decoding, Reply, TextGenerator
     from agentmem_stores.artifact import Artifact
@@ -122,6 +124,20 @@ class Runtime(ExitStack):
         from agentmem_compilers.models.reranker import Reranker
 
         return Reranker(locate(self.settings.reranker, self.progress), self.settings)
+
+    @cached_property
+    def recogniser(self) -> Recogniser:
+        name = self.settings.recogniser or os.environ.get("AGENTMEM_RECOGNISER") or DEFAULT_RECOGNISER
+        try:
+            files = locate(name, self.progress)
+        except ModelError as error:
+            raise ModelError(
+                f"{name}, the model that finds people's names, is neither a folder nor to be had from the hub; "
+                "copy it to this machine, and give its folder as --recogniser"
+            ) from error
+        from agentmem_compilers.models.recogniser import Recogniser
+
+        return Recogniser(files, self.settings, self.progress)
 
     @cached_property
     def writer(self) -> TextGenerator:

@@ -7,6 +7,7 @@ from agentmem_stores.errors import InputError
 
 DTYPES = ("auto", "fp32", "bf16", "fp16", "int8")
 SMALL_DEFAULTS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
+DEFAULT_RECOGNISER = "dslim/bert-base-NER"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class ModelSettings:
     With `compile`, decoding steps run as compiled graphs, and with `cuda_graphs` as captured ones. With `shares_gpu`,
     other jobs wait only while the models load. With an `engine`, prompts are made here as for a local model, and that
     server runs the layers. A `reranker` is a cross-encoder that reorders the best hits of every search.
-    With `int8_encoder`, the encoder runs in 8 bits if it is on a CPU.
+    With `int8_encoder`, the encoder runs in 8 bits if it is on a CPU. The `recogniser` finds people's names in what
+    will be shared; None leaves the choice to `$AGENTMEM_RECOGNISER`, then to the default.
     """
 
     model: str | None = None
@@ -48,6 +50,7 @@ class ModelSettings:
     reranker: str | None = None
     int8_encoder: bool = False
     cuda_graphs: bool = False
+    recogniser: str | None = None
 
     @property
     def is_local(self) -> bool:
