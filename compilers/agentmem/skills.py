@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from agentmem.building import Build, BuildContext, Staleness
 from agentmem.flags import Flag, ModelName, PathLike, Paths, Texts, as_name, as_path, as_paths, as_texts
 from agentmem.keywords import taking
-from agentmem.options import TeamOptions
+from agentmem.options import MirrorOptions, TeamOptions
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_stores.skill_file import MAX_BYTES
@@ -31,7 +31,7 @@ class CompiledSkills:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompileSkill(TeamOptions, Build[CompiledSkills]):
+class CompileSkill(MirrorOptions, TeamOptions, Build[CompiledSkills]):
     sources: Annotated[
         Paths | None, Flag("Skill folders, .md or .txt files, folders of either, or -.", "[SOURCE]...", True)
     ] = field(default=None, kw_only=False)
@@ -48,7 +48,7 @@ class CompileSkill(TeamOptions, Build[CompiledSkills]):
     dry_run: Annotated[bool, Flag("Check the inputs, and estimate time and memory.")] = False
     prompts: Annotated[PathLike | None, Flag("Question records to train on.")] = None
     train_reader: Annotated[bool, Flag("Train the reader with all the library's skills.")] = False
-    prune: Annotated[bool, Flag("Drop skills whose source is gone.")] = False
+    prune: Annotated[bool, Flag("Drop every skill whose source is gone, given or not.")] = False
     min_fidelity: Annotated[float | None, Flag("Fail, and write nothing, below this.")] = None
     keys: Annotated[str | None, Flag("Pick skills with the encoder (default) or the model.")] = None
     steps: Annotated[int | None, Flag("Training steps. Default: by device.")] = None
@@ -68,7 +68,12 @@ class CompileSkill(TeamOptions, Build[CompiledSkills]):
         from agentmem_compilers.skill.build import FidelityError, current_result, require_fidelity
         from agentmem_compilers.skill.plan import plan_build
 
-        plan = plan_build(self._settings(context.progress), context.progress)
+        # However many skills have left, the answer of a check is that the library is stale.
+        dropping = replace(self, drop_missing=self.drop_missing or not self.keep_missing)
+        plan = plan_build(dropping._settings(context.progress), context.progress)
+        for job in plan.unsearched:
+            fate = "the next build searches it, and compiles it again if it finds one"
+            context.progress(Note(f"{job.name} may hold people's names; {fate}", warning=True))
         result, stale = current_result(plan), sorted([job.name for job in plan.stale] + plan.pruned)
         staleness = Staleness(stale and (plan.conflict or ", ".join(stale)), record_of(result) | {"stale": stale})
         try:
@@ -88,7 +93,7 @@ class CompileSkill(TeamOptions, Build[CompiledSkills]):
 
             return CompiledSkills([], [], plan.skipped, estimate_build(plan, context.progress))
         try:
-            result = run_plan(plan, context.progress)
+            result = run_plan(replace(plan, unsearched=[]) if self.check else plan, context.progress)
         except FidelityError as error:
             _report(error.result, context.progress)
             raise
@@ -133,6 +138,7 @@ class CompileSkill(TeamOptions, Build[CompiledSkills]):
             rounds=self.rounds,
             signatures=self.signatures,
             held_out_prompts=self.held_out_prompts,
+            mirror=self.mirror(),
         )
 
 

@@ -23,7 +23,8 @@ from agentmem_stores.sources.skills import LIBRARY_MARKER, SkillSource, is_skill
 READER, LOCATIONS, INDEX = LIBRARY_MARKER, "locations.json", "index.faiss"
 TEXT, PROMPTS, REPORT, ORIGIN = "SKILL.md", "prompts.jsonl", "report.json", "origin.json"
 REFERENCES, TOOLS, EXAMPLES = "references.json", "tools.json", "examples.jsonl"
-_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN)  # These are the files in sources/NAME/.
+CLEARED = "cleared.json"
+_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN, CLEARED)  # These are in sources/NAME/.
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,15 @@ class SkillLibrary:
         report = _json_object(self.source_file(name, REPORT))
         return report if report.pop("checksum", None) == self.skills[name].checksum else {}
 
-    def origin(self, name: str) -> Path | None:
-        """The file that a skill was compiled from; None if it came from stdin or was copied in."""
+    def given_hash(self, name: str) -> str | None:
+        """The hash that a skill's source had before its private values got stand-ins; None if they never did."""
+        record, skill = _json_object(self.source_file(name, CLEARED)), self.skills.get(name)
+        return record.get("given") if skill and record.get("kept") == skill.source_hash else None
+
+    def origin(self, name: str) -> str:
+        """The path from the library to a skill's source file. It is empty if that was stdin, or it was copied in."""
         relative = _json_object(self.sources.get(name, {}).get(ORIGIN)).get("path")
-        return self.path.resolve() / relative if isinstance(relative, str) else None
+        return relative if isinstance(relative, str) else ""
 
 
 def skill_path(name: str) -> str:

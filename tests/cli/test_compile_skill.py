@@ -97,9 +97,9 @@ def test_check_creates_nothing(build, built):
 def test_prune_drops_only_skills_whose_source_is_gone(build, built):
     assert build("--prune", "--json", sources="skills/zebra").json["pruned"] == []
     shutil.rmtree(built / "skills/refunds")
-    assert build("--json").json["pruned"] == []
-    assert build("--prune", "--check").failed(3, "refunds")
-    assert build("--prune", "--json").json["pruned"] == ["refunds"]
+    assert build("--json", sources="skills/zebra").json["pruned"] == []
+    assert build("--prune", "--check", sources="skills/zebra").failed(3, "refunds")
+    assert build("--prune", "--json", sources="skills/zebra").json["pruned"] == ["refunds"]
     assert not list(built.glob("lib/*/refunds*"))
 
 

@@ -16,6 +16,7 @@ from agentmem_stores.sources.messages import Message, ToolCall
 from agentmem_stores.sources.questions import QUESTION, SCORED_QUESTION
 from agentmem_stores.sources.records import read_records
 from agentmem_stores.sources.skills import find_skills, parse_skill
+from agentmem_stores.tools.clearing import Clearer
 from agentmem_stores.tools.definitions import read_tools, tool_of, tools_of
 from agentmem_stores.tools.dialogues import Dialogue, dialogue_lines, parse_dialogue_lines
 from agentmem_stores.tools.examples import ExampleReader
@@ -178,15 +179,16 @@ def test_private_values_get_stand_ins_that_hold_throughout_a_conversation(read):
     examples = read(
         *(chat(user(f"{n} {user_text}"), *turns) for n in range(6)), tools=tools, prompt="See help@shop.test."
     )
-    stored = dialogue_lines(examples.dialogues)
+    dialogues = (clearer := Clearer("See help@shop.test.")).dialogues(examples.dialogues)
+    stored = dialogue_lines(dialogues)
     assert not re.search(f"(?i)zebedee|farm|90210|a1B2|{PLACEHOLDER}", stored)
-    for asked, call, answer, reply in (dialogue.turns for dialogue in examples.dialogues):
+    for asked, call, answer, reply in (dialogue.turns for dialogue in dialogues):
         given = call.tool_calls[0].arguments
         assert json.loads(answer.content) == given and type(given["zip"]) is int
         assert f"I am {given['first_name'].lower()}, {given['email']}, in {given['zip']}." in asked.content
         assert reply.content == f"Hello {given['first_name']}. Write to help@shop.test."
-    assert len({dialogue.turns[1].tool_calls[0] for dialogue in examples.dialogues}) == 6
-    assert examples.counts["secrets"] == 6
+    assert len({dialogue.turns[1].tool_calls[0] for dialogue in dialogues}) == 6
+    assert clearer.counts["secrets"] == 6
 
 
 @given(st.text(), st.text(), st.dictionaries(st.text(), st.text() | st.integers(), max_size=3))

@@ -8,6 +8,7 @@ from typing import Any
 from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Progress, silent
+from agentmem_compilers.skill.clearing import with_stand_ins
 from agentmem_compilers.skill.memory import require_models
 from agentmem_compilers.skill.output import BuildOutput, commit_output
 from agentmem_compilers.skill.plan import Plan, plan_build
@@ -15,7 +16,7 @@ from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import GateError
 from agentmem_stores.skill_file import CompiledSkill
-from agentmem_stores.skill_library import skill_path
+from agentmem_stores.skill_library import skill_path, source_hash
 from agentmem_stores.staleness import require_replaceable
 
 
@@ -59,18 +60,47 @@ def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
     """Carry out a plan. On any error, the library stays as it was."""
     require_replaceable(plan.conflict, plan.settings.force)
     output = BuildOutput()
-    if plan.stale:
+    if plan.stale or plan.unsearched:
         require_writable(plan.settings.out)
         with Runtime(student_models(plan), progress, training=True) as runtime:
-            if not plan.new_reader:  # the plan could not check a model that was yet to be downloaded
-                require_models(plan.library, runtime)
-            runtime.files("model")  # a missing model is reported before torch is imported
-            from agentmem_compilers.skill.produce import produce
+            if plan.stale:
+                _check_inputs(plan, runtime)
+            plan = _with_stand_ins(plan, runtime)
+            if plan.stale:
+                from agentmem_compilers.skill.produce import produce
 
-            output = produce(plan, runtime)
+                if not plan.new_reader:  # the plan could not check a model that was yet to be downloaded
+                    require_models(plan.library, runtime)
+                output = produce(plan, runtime)
     require_fidelity(replace(_result(plan, output, "unwritten"), pruned=[]), plan.settings.min_fidelity)
     commit_output(plan, output)
     return _result(plan, output, "compiled")
+
+
+def _check_inputs(plan: Plan, runtime: Runtime) -> None:
+    """Refuse what can be refused before any weights load."""
+    runtime.files("model")  # a missing model is reported before torch is imported
+    from agentmem_compilers.skill.produce import check_lengths
+
+    check_lengths(plan, runtime)
+
+
+def _with_stand_ins(plan: Plan, runtime: Runtime) -> Plan:
+    """Give stand-ins to the jobs that will be trained on or stored.
+
+    A skill that an earlier release built stays as it is, unless it turns out to have been trained on a name.
+    """
+    with Runtime(runtime.settings, runtime.progress) as searching:  # its recogniser is freed before training
+        jobs = {job.name: with_stand_ins(job, searching) for job in plan.stale + plan.unsearched}
+    changed = [
+        job for job in plan.unsearched if source_hash(jobs[job.name].files) != plan.library.skills[job.name].source_hash
+    ]
+    return replace(
+        plan,
+        given=[jobs.get(job.name, job) for job in plan.given],
+        stale=[jobs[job.name] for job in plan.stale + changed],
+        unsearched=[],
+    )
 
 
 def current_result(plan: Plan) -> BuildResult:

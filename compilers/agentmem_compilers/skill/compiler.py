@@ -148,7 +148,7 @@ class SkillCompiler:
             "prompts_from": "file" if job.prompts else "model",
             "training_prompts": len(dataset.training),
             "held_out_prompts": len(held_out),
-            "unused_prompts": max(0, len(job.prompts) - len(dataset.examples)),
+            "unused_prompts": max(0, len(job.prompts) - len(dataset.examples)) + job.left_over,
             "truncated_replies": sum(
                 e.teacher_output.reply[-1] not in self._decoder.stop_tokens for e in dataset.examples
             ),

@@ -38,9 +38,7 @@ _COUNTED = {
     "failed_calls": "failed call(s) are not learned",
     "failed_episodes": "failed episode(s) were left out",
     "other_system_prompts": "conversation(s) had another system prompt, which was left out",
-    "personal_values": "personal value(s) got stand-ins",
     "repeated_conversations": "repeated conversation(s) count once",
-    "secrets": "secret(s) were removed",
     "without_a_reply": "conversation(s) have no reply to learn",
 }
 
@@ -50,7 +48,8 @@ class Job:
     """The inputs of one skill. With no `prompts`, the model writes them.
 
     `origin` is the source's path relative to the library, if it has one. `example_counts` says what was left out of the
-    `examples`, or replaced in them.
+    `examples`, or replaced in them. Only a job that `has_stand_ins` may be trained on or stored. `given_hash` is then
+    the hash that its source had before, and `left_over` counts the prompts or turns that it had too many.
     """
 
     source: SkillSource
@@ -60,10 +59,21 @@ class Job:
     tools: tuple[Tool, ...] = ()
     examples: tuple[Dialogue, ...] = ()
     example_counts: Mapping[str, int] = field(default_factory=dict)
+    given_hash: str | None = None
+    left_over: int = 0
 
     @property
     def name(self) -> str:
         return self.source.name
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return self.given_hash is not None or not (self.prompts or self.examples)
+
+    @property
+    def own_text(self) -> str:
+        """What the skill's author wrote. It is shared as it is, so a value in it needs no stand-in."""
+        return "\n".join([self.source.description, self.source.full_text, tools_json(self.tools)])
 
     @property
     def is_imitated(self) -> bool:
@@ -103,17 +113,21 @@ class Job:
         newer |= {"lora": settings.form == "lora", "signatures": settings.signatures}
         extras += [{name: value} for name, value in newer.items() if value]
         extras += [{"held out": settings.held_out_prompts}] if settings.held_out_prompts else []
-        return content_hash(source_hash(self.files), settings.chosen(), settings.models.dtype, *extras)
+        # The source is hashed as it was given, so that telling whether it has changed takes no recogniser.
+        given = self.given_hash or source_hash(self.files)
+        return content_hash(given, settings.chosen(), settings.models.dtype, *extras)
 
 
-def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job], list[Path], list[str]]:
+def given_jobs(
+    settings: CompileSettings, progress: Progress, *, may_be_empty: bool = False
+) -> tuple[list[Job], list[Path], list[str]]:
     """Return the jobs for the named sources, every path that was read, and what `skip_bad` left out."""
     inputs = [settings.prompts, settings.system_file, settings.tools, settings.outcomes, *settings.examples]
     if [*settings.sources, *inputs].count(STDIN) > 1:
         raise InputError("only one input can be - (stdin)")
     holds_a_source = any(source.resolve().is_relative_to(settings.out.resolve()) for source in settings.sources)
     exclude = [settings.out / "sources" if holds_a_source else settings.out, *filter(None, inputs)]
-    found = _sources(settings, exclude)
+    found = _sources(settings, exclude, may_be_empty)
     if found.ignored:
         progress(Note(f"not skills, so not compiled: {_listing([str(path) for path in found.ignored])}"))
     for problem in found.unread:
@@ -128,8 +142,7 @@ def given_jobs(settings: CompileSettings, progress: Progress) -> tuple[list[Job]
                     path, unscoped(QUESTION, "a skill"), encoding=settings.encoding, skip_bad=settings.skip_bad
                 )
             prompts = _prompts_of_skill(source.name, prompt_files[path].items, path, progress)
-        origin = None if source.path == STDIN else os.path.relpath(source.path.resolve(), settings.out.resolve())
-        jobs.append(Job(source, prompts, settings, origin))
+        jobs.append(Job(source, prompts, settings, _origin(source.path, settings)))
         if settings.tools or settings.examples:
             jobs[-1] = _as_agent(jobs[-1], found, progress)
         if left_out := jobs[-1].left_out:
@@ -154,14 +167,22 @@ def stored_job(library: SkillLibrary, name: str, settings: CompileSettings) -> J
     prompts = tuple(parse_records(stored.decode(), path, QUESTION).items) if stored else ()
     tools = tools_of(json.loads(library.source_file(name, TOOLS) or b"[]"))
     examples = parse_dialogue_lines((library.source_file(name, EXAMPLES) or b"").decode())
-    return Job(source, prompts, settings, tools=tools, examples=tuple(examples))
+    return Job(source, prompts, settings, tools=tools, examples=tuple(examples), given_hash=library.given_hash(name))
 
 
-def _sources(settings: CompileSettings, exclude: Sequence[Path]) -> FoundSkills:
+def _origin(path: Path, settings: CompileSettings) -> str | None:
+    """A link inside a given folder is not followed, so that a linked skill leaves the folder with its link."""
+    if path == STDIN:
+        return None
+    given = next((source for source in settings.sources if path.is_relative_to(source)), path)
+    return Path(os.path.relpath(given.resolve() / path.relative_to(given), settings.out.resolve())).as_posix()
+
+
+def _sources(settings: CompileSettings, exclude: Sequence[Path], may_be_empty: bool) -> FoundSkills:
     """Find the skills and add the --pin flags to them. Files that other flags name are not part of a skill's bundle."""
     found, options = FoundSkills(), {"encoding": settings.encoding, "skip_bad": settings.skip_bad, "exclude": exclude}
     if settings.sources:
-        found = find_skills(settings.sources, **options)  # type: ignore[arg-type]
+        found = find_skills(settings.sources, may_be_empty=may_be_empty, **options)  # type: ignore[arg-type]
     if settings.system_file:
         prompt = read_system_prompt(settings.system_file, settings.encoding)
         if any(skill.name == prompt.name for skill in found.skills):

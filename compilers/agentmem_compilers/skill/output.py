@@ -10,6 +10,7 @@ from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.skill_file import CompiledSkill, reader_id
 from agentmem_stores.skill_library import (
+    CLEARED,
     EXAMPLES,
     LOCATIONS,
     ORIGIN,
@@ -20,6 +21,7 @@ from agentmem_stores.skill_library import (
     TOOLS,
     SkillLibrary,
     changing,
+    source_hash,
     source_path,
     text_path,
 )
@@ -54,7 +56,7 @@ def commit_output(plan: Plan, output: BuildOutput) -> None:
         for job in plan.stale:  # these files are removed unless the build writes them again
             change.removed += [
                 text_path(job.name),
-                *(source_path(job.name, file) for file in (PROMPTS, REFERENCES, TOOLS, EXAMPLES)),
+                *(source_path(job.name, file) for file in (PROMPTS, REFERENCES, TOOLS, EXAMPLES, CLEARED)),
             ]
         change.removed += [source_path(job.name, ORIGIN) for job in plan.given if job.origin is None]
         change.files = files
@@ -69,7 +71,9 @@ def _source_files(plan: Plan, output: BuildOutput) -> dict[str, bytes]:
     """
     files: dict[str, bytes] = {}
     for job in plan.given + plan.stale:
-        wanted = dict(job.files)
+        wanted = dict(job.files) if job.has_stand_ins else {}  # the library has the others, with their stand-ins
+        if job.given_hash:
+            wanted[CLEARED] = _json({"given": job.given_hash, "kept": source_hash(job.files)})
         if job.origin:
             wanted[ORIGIN] = _json({"path": job.origin})
         if job.name in output.skills:

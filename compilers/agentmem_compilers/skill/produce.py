@@ -7,6 +7,7 @@ from agentmem_compilers.models.device import choose_device
 from agentmem_compilers.models.loading import load_chat
 from agentmem_compilers.models.memory import Request, with_text
 from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.skill.clearing import with_stand_ins
 from agentmem_compilers.skill.compiler import SkillCompiler
 from agentmem_compilers.skill.imitation.compiler import AgentCompiler
 from agentmem_compilers.skill.imitation.writing import ExampleWriter
@@ -32,7 +33,6 @@ _WRITTEN_PROMPT_TOKENS = 48
 
 def produce(plan: Plan, runtime: Runtime) -> BuildOutput:
     settings, output = plan.settings, BuildOutput()
-    _check_lengths(plan, runtime)
     roles = ("model", "encoder") if plan.uses_encoder else ("model",)
     output.locations = {role: runtime.files(role).location_from(settings.out) for role in roles}
     dialogues = _dialogues(plan.stale, settings, runtime)
@@ -67,6 +67,7 @@ def produce(plan: Plan, runtime: Runtime) -> BuildOutput:
 def retrained(job: Job, library: SkillLibrary, runtime: Runtime) -> TrainedSkill:
     """Train one of a library's skills again with the job's settings. Nothing is written."""
     assert library.reader
+    job = with_stand_ins(job, runtime)
     dialogues, decoder = _dialogues([job], job.settings, runtime), runtime.decoder
     reader, keys = load_reader(library.reader, decoder), KeySpace(runtime, library.identity("encoder") is not None)
     if job.is_imitated:
@@ -123,7 +124,7 @@ def _add_skill(output: BuildOutput, trained: TrainedSkill, keys: KeySpace, reade
     output.checkpoints.update(trained.checkpoints)
 
 
-def _check_lengths(plan: Plan, runtime: Runtime) -> None:
+def check_lengths(plan: Plan, runtime: Runtime) -> None:
     """Refuse a skill or a prompt that cannot fit, from the tokenizer alone."""
     files = runtime.files("model")
     chat, context = load_chat(files, runtime.settings)

@@ -7,6 +7,7 @@ from pathlib import Path
 from agentmem_compilers.models.settings import ModelSettings, require_range, require_url
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
+from agentmem_stores.mirroring import Mirror
 from agentmem_stores.skill_file import MAX_BYTES
 
 KEY_KINDS = ("encoder", "model")
@@ -107,6 +108,7 @@ class CompileSettings:
     rounds: int | None = None
     signatures: bool = False
     held_out_prompts: int | None = None
+    mirror: Mirror = field(default_factory=Mirror)
 
     def __post_init__(self) -> None:
         require_range("--min-fidelity", self.min_fidelity, 0, 1)
@@ -130,6 +132,8 @@ class CompileSettings:
         require_range("--rounds", self.rounds, 1, 10)
         if not self.sources and not self.system_file:
             raise InputError("give a SOURCE to compile, or --system-file")
+        if self.prune and self.mirror.keep_missing:
+            raise InputError("give either --prune or --keep-missing")
         if self.outcomes and not self.examples:
             raise InputError("--outcomes needs --examples, the logs that they are about")
         if self.team and (self.tools or self.examples or self.teacher or self.max_bytes != MAX_BYTES):
@@ -153,6 +157,10 @@ class CompileSettings:
         Only these make a build stale. The defaults depend on the device, and all machines must agree on staleness.
         """
         return {name: value for name in vars(_SMALL_RECIPE) if (value := getattr(self, name)) is not None}
+
+    def most_prompts(self, is_imitated: bool) -> int:
+        """Return how many prompts, or turns of examples, a build on any device may use."""
+        return max(self.max_prompts or 0, (_GPU_AGENT_RECIPE if is_imitated else _GPU_RECIPE).max_prompts)
 
     def recipe(self, on_gpu: bool) -> Recipe:
         return replace(_GPU_RECIPE if on_gpu else _SMALL_RECIPE, **self.chosen())  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ conversation and differs in the next, it learns to copy the value that it was gi
 import random
 import re
 import string
+from collections.abc import Iterable
 from typing import Any
 
 from agentmem_stores.privacy.redaction import PLACEHOLDER, Redactor
@@ -33,6 +34,8 @@ class StandIns:
     def __init__(self, seed: str, public: str = "") -> None:
         self._redactor, self._seed, self._public = Redactor(), seed, public
         self._pieces: dict[str, str] = {}
+        self._unused_names = list(_NAMES)
+        self._by_placeholder: dict[str, str] = {}
         self.secrets, self.personal_values = set[str](), set[str]()
 
     def learn(self, value: Any) -> None:
@@ -40,13 +43,35 @@ class StandIns:
         self._redactor.learn(value)
         self._redactor.learn_other_cases()
 
+    def learn_names(self, spellings: Iterable[str]) -> None:
+        """Remember words that are part of a person's name."""
+        for spelling in spellings:
+            self._redactor.remember(spelling, "person")
+
     def text(self, text: str) -> str:
         return self._filled(self._redactor.text(text))
 
+    def expression(self, pattern: str) -> str:
+        """Replace the private values that a regular expression spells out, so that it matches their stand-ins."""
+        literal, originals = literal_text(pattern), self._redactor.originals
+        found = filter(originals.__contains__, re.findall(PLACEHOLDER, self._redactor.text(literal)))
+        stand_ins = {originals[placeholder]: self._filled(placeholder) for placeholder in found}
+        if not (changed := sorted((value for value in stand_ins if stand_ins[value] != value), key=len, reverse=True)):
+            return pattern
+        spelled = "|".join(
+            "(" + "".join(rf"\\?{re.escape(character)}" for character in value) + ")" for value in changed
+        )
+        # An escape such as \b is passed over, so that its letter is not taken for the start of a word.
+        return re.sub(
+            rf"\\[A-Za-z]|(?:(?<!\w)|(?<=\\[A-Za-z]))(?:{spelled})(?!\w)",
+            lambda match: re.escape(stand_ins[changed[match.lastindex - 1]]) if match.lastindex else match[0],
+            pattern,
+        )
+
     def value(self, value: Any) -> Any:
-        """Replace the private values in a JSON value. Keys are kept, and a number stays a number."""
+        """Replace the private values in a JSON value. A number stays a number."""
         if isinstance(value, dict):
-            return {name: self.value(inner) for name, inner in value.items()}
+            return {self.text(name): self.value(inner) for name, inner in value.items()}
         if isinstance(value, list):
             return [self.value(item) for item in value]
         if type(value) is int:
@@ -54,7 +79,12 @@ class StandIns:
         return self.text(value) if isinstance(value, str) else value
 
     def _filled(self, text: str) -> str:
-        return re.sub(PLACEHOLDER, lambda match: self._stand_in(match[0]), text)
+        def fill(match: re.Match[str]) -> str:
+            if match[0] not in self._by_placeholder:
+                self._by_placeholder[match[0]] = self._stand_in(match[0])
+            return self._by_placeholder[match[0]]
+
+        return re.sub(PLACEHOLDER, fill, text)
 
     def _stand_in(self, placeholder: str) -> str:
         kind, original = placeholder[1:].partition("-")[0], self._redactor.originals.get(placeholder)
@@ -65,7 +95,7 @@ class StandIns:
             self.secrets.add(placeholder)
             alphabet = string.digits if original and original.isdecimal() else string.ascii_lowercase + string.digits
             return "".join(rng.choices(alphabet, k=_SECRET_LENGTH))
-        if original and re.search(rf"(?<!\w){re.escape(original)}(?!\w)", self._public):
+        if original and original in self._public and re.search(rf"(?<!\w){re.escape(original)}(?!\w)", self._public):
             return original
         self.personal_values.add((original or placeholder).casefold())
         if kind == "ip":  # This range of addresses is reserved for documentation.
@@ -80,13 +110,20 @@ class StandIns:
         if piece.casefold() in _KEPT_WORDS:
             return piece
         if (key := salt + piece.casefold()) not in self._pieces:
-            rng, taken = random.Random(f"{self._seed}:{key}"), {piece.casefold(), *self._pieces.values()}
+            rng = random.Random(f"{self._seed}:{key}")
             if piece.isdecimal():
                 stand_in = rng.choice("123456789") + "".join(rng.choices(string.digits, k=len(piece) - 1))
             elif len(piece) < 3 and piece.isascii():
                 stand_in = "".join(rng.choices(string.ascii_lowercase, k=len(piece)))
             else:
-                stand_in = rng.choice([name for name in _NAMES if name.lower() not in taken] or _NAMES).lower()
+                unused = [name for name in self._unused_names if name.lower() != piece.casefold()]
+                stand_in = rng.choice(unused or _NAMES).lower()
+                self._unused_names = [name for name in self._unused_names if name.lower() != stand_in]
             self._pieces[key] = stand_in
         stand_in = self._pieces[key]
         return stand_in.upper() if piece.isupper() else stand_in if piece.islower() else stand_in.capitalize()
+
+
+def literal_text(pattern: str) -> str:
+    """Return the text that a regular expression spells out, with a space for each escape that stands for a class."""
+    return re.sub(r"(?s)\\(\W)|\\\w", lambda match: match[1] or " ", pattern)

@@ -86,7 +86,12 @@ class FoundSkills:
 
 
 def find_skills(
-    paths: Sequence[Path], *, encoding: str = "utf-8", skip_bad: bool = False, exclude: Sequence[Path] = ()
+    paths: Sequence[Path],
+    *,
+    encoding: str = "utf-8",
+    skip_bad: bool = False,
+    exclude: Sequence[Path] = (),
+    may_be_empty: bool = False,
 ) -> FoundSkills:
     """Read all skills at or under `paths`, except those in `exclude`."""
     found, by_name = FoundSkills(), dict[str, SkillSource]()
@@ -113,7 +118,7 @@ def find_skills(
             (found.read if _is_skill_md(file) else found.searched).append(file.parent)
         for reference in (file.parent / name for name, _ in skill.references):
             found.read.extend([reference, reference.parent])
-    if not found.skills:
+    if not found.skills and (found.skipped or not may_be_empty):
         why = found.skipped[0] if found.skipped else "expected SKILL.md, or .md or .txt files"
         raise InputError(f"no skills in {', '.join(map(str, paths))}: {why}")
     return found

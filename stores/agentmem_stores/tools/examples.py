@@ -1,23 +1,20 @@
-"""Reads an agent's logs as training examples, checked against its tools and cleared of private values."""
+"""Reads an agent's logs as training examples, checked against its tools."""
 
 import io
-import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentmem_stores.errors import InputError
-from agentmem_stores.hashing import content_hash
-from agentmem_stores.privacy.stand_ins import StandIns
 from agentmem_stores.sources.folders import list_files
-from agentmem_stores.sources.messages import TOOL, ToolCall
+from agentmem_stores.sources.messages import ToolCall
 from agentmem_stores.sources.skills import LIBRARY_MARKER
 from agentmem_stores.sources.text import STDIN, display_name, read_bytes
 from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, Episode, parsed
 from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
 from agentmem_stores.sources.trajectories.outcomes import Outcomes
-from agentmem_stores.tools.definitions import Tool, Toolset, tools_json, tools_of
+from agentmem_stores.tools.definitions import Tool, Toolset, tools_of
 from agentmem_stores.tools.dialogues import Dialogue, dialogue_of
 from agentmem_stores.tools.schemas import in_schema_order
 
@@ -26,7 +23,7 @@ MAX_EXAMPLE_CHARACTERS = 256 * 2**20
 
 @dataclass
 class Examples:
-    """The training examples that were read. `counts` says how much was left out or replaced.
+    """The training examples that were read. `counts` says how much was left out.
 
     `tools` are the tools that were given, or else those that the records list.
     """
@@ -66,10 +63,8 @@ class ExampleReader:
                     raise InputError(
                         f"{place}: the examples are over {MAX_EXAMPLE_CHARACTERS // 2**20} MiB; give fewer"
                     )
-        kept = _without_prefixes(list(distinct))
-        examples.counts["repeated_conversations"] += len(distinct) - len(kept)
-        public = self.prompt + tools_json(examples.tools)
-        examples.dialogues = [cleared(dialogue, public, examples.counts) for dialogue in kept]
+        examples.dialogues = _without_prefixes(list(distinct))
+        examples.counts["repeated_conversations"] += len(distinct) - len(examples.dialogues)
         return examples
 
     def _episodes(
@@ -136,29 +131,3 @@ def _without_prefixes(dialogues: Sequence[Dialogue]) -> list[Dialogue]:
             state = hash((state, turn))
         full_hashes.append(state)
     return [dialogue for dialogue, full_hash in zip(dialogues, full_hashes, strict=True) if full_hash not in prefixes]
-
-
-def cleared(dialogue: Dialogue, public: str, counts: Counter[str]) -> Dialogue:
-    """A copy without secrets, and with stand-ins for personal values. Personal values that are in `public` stay."""
-    stand_ins = StandIns(content_hash([turn.record() for turn in dialogue.turns]), public)
-    results = [parsed(turn.content) for turn in dialogue.turns if turn.role == TOOL]
-    arguments = [call.arguments for turn in dialogue.turns for call in turn.tool_calls]
-    stand_ins.learn([dialogue.system, *(turn.content for turn in dialogue.turns), *results, *arguments])
-
-    def content(text: str, role: str) -> str:
-        # JSON may spell a name with escapes, under which it would not be found.
-        if role == TOOL and "\\" in text and isinstance(value := parsed(text), dict | list):
-            return json.dumps(stand_ins.value(value), ensure_ascii=False)
-        return stand_ins.text(text)
-
-    turns = tuple(
-        replace(
-            turn,
-            content=content(turn.content, turn.role),
-            tool_calls=tuple(ToolCall.of(c.name, stand_ins.value(c.arguments), c.id) for c in turn.tool_calls),
-        )
-        for turn in dialogue.turns
-    )
-    system = stand_ins.text(dialogue.system)
-    counts.update(secrets=len(stand_ins.secrets), personal_values=len(stand_ins.personal_values))
-    return replace(dialogue, turns=turns, system=system)

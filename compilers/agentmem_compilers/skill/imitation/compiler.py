@@ -48,7 +48,8 @@ class AgentCompiler:
         self._decoder, self._progress = runtime.decoder, runtime.progress
         self._reader, self._keys, self._job = reader, keys, job
         self._recipe = job.settings.agent_recipe(self._decoder.device.type == "cuda")
-        self._split: Split = split_dialogues(dialogues, self._recipe)
+        split = split_dialogues(dialogues, self._recipe)
+        self._split: Split = replace(split, unused_turns=split.unused_turns + job.left_over)
         examples, recipe = dialogue_lines(dialogues), asdict(replace(self._recipe, rounds=1))
         self._key = content_hash(
             self._decoder.cache_key, reader_id, examples, tools_json(job.tools), job.references, recipe

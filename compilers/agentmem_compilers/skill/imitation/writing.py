@@ -2,7 +2,6 @@
 
 import json
 import random
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -16,9 +15,9 @@ from agentmem_compilers.skill.settings import AgentRecipe
 from agentmem_stores.errors import ModelError
 from agentmem_stores.sources.messages import TOOL, Message, ToolCall
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.definitions import NONE, Tool, Toolset, tools_json
+from agentmem_stores.tools.clearing import Clearer
+from agentmem_stores.tools.definitions import NONE, Tool, Toolset
 from agentmem_stores.tools.dialogues import Dialogue
-from agentmem_stores.tools.examples import cleared
 from agentmem_stores.tools.schemas import in_schema_order
 
 _CALLING_SHARE, _RESULT_TOKENS = 0.7, 48
@@ -59,8 +58,7 @@ class ExampleWriter:
             raise ModelError(
                 f"{self.job.name}: too few usable examples were written; give --examples or a stronger --teacher"
             )
-        public = self.job.source.body + tools_json(self.job.tools)
-        return [cleared(dialogue, public, Counter()) for dialogue in self._with_results(usable)]
+        return Clearer(self.job.own_text).dialogues(self._with_results(usable))
 
     @property
     def _toolset(self) -> Toolset | None:

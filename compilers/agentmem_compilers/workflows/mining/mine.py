@@ -21,6 +21,7 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.locations import found_location
 from agentmem_stores.sources.questions import Question
+from agentmem_stores.tools.clearing import Clearer
 
 _FEWEST_TASKS, _DRAFTS_PER_CANDIDATE = 4, 3
 
@@ -68,6 +69,7 @@ def mine_skills(tasks: Sequence[Question], settings: MineSettings, progress: Pro
         team = form_team(runtime, settings.team, settings.decoding.max_new_tokens) if settings.team else runtime.writer
         attempter = Attempter(team, settings.system, progress)
         attempter.requests(tasks)
+        mined, held_out = _with_stand_ins(mined, held_out, runtime)
         rounds = [
             attempter.attempt(mined, settings.attempt(number), f"attempt {number + 1} of {settings.attempts}")
             for number in range(settings.attempts)
@@ -104,6 +106,17 @@ def _split(
     if count < (needed := math.ceil(math.log2(settings.candidates / settings.alpha))):
         progress(Note(f"a skill may need {needed} fixes to be kept, but only {count} tasks are held out", warning=True))
     return shuffled[count:], shuffled[:count]
+
+
+def _with_stand_ins(
+    mined: Sequence[Question], held_out: Sequence[Question], runtime: Runtime
+) -> tuple[list[Question], list[Question]]:
+    """No model sees a private value, so none can reach a skill, its evidence or its prompts."""
+    clearer = Clearer("", runtime.recogniser.names)
+    cleared = clearer.questions(mined), clearer.questions(held_out)
+    if count := clearer.counts.total():
+        runtime.progress(Note(f"{count:,} personal value(s) or secret(s) in the tasks got stand-ins"))
+    return cleared
 
 
 def _drafts(

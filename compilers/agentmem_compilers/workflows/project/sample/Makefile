@@ -15,7 +15,7 @@ serve: all
 	$(AGENTMEM) serve $(foreach kind,$(KINDS),--$(kind) build/$(kind))
 
 build/skills.stamp:
-	$(AGENTMEM) compile-skill skills --out build/skills --prune $(STAMP)
+	$(AGENTMEM) compile-skill skills --out build/skills $(STAMP)
 
 build/docs.stamp:
 	$(AGENTMEM) encode-docs docs --out build/docs --prune $(STAMP)
