@@ -1,4 +1,4 @@
-"""Flags that the guideline commands share."""
+"""Flags and words that the guideline commands share."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 Hold = Annotated[bool, flag("--hold", "Hold new guidelines until `review` approves them.")]
 Repo = Annotated[str | None, flag("--repo", "Only what fits this repository: its folder, URL or name.", "REPO")]
+
+
+def waiting(held: int) -> str:
+    """The end of a command's summary line."""
+    return f"; {held:,} wait for review" if held else ""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typer import Argument
 from agentmem.make import MakeOptions, make_target
 from agentmem.options import CallOptions, DeliveryOptions
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.guideline_options import GeneratorOptions, Hold
+from agentmem_cli.guideline_options import GeneratorOptions, Hold, waiting
 from agentmem_cli.options import Common, flag, with_groups
 from agentmem_stores.errors import PartialError
 from agentmem_stores.sources.questions import QUESTION
@@ -61,7 +61,7 @@ def command(
         else:
             changes = ", ".join(f"{count} {name}" for name, count in sorted(result.applied.items())) or "no changes"
             attempts = f"{result.attempts:,} attempts ({result.successes:,} passed; {result.done:,} more done earlier)"
-            emit(f"{out}: {result.guidelines:,} guidelines after {attempts}; {changes}")
+            emit(f"{out}: {result.guidelines:,} guidelines after {attempts}; {changes}{waiting(result.held)}")
         if result.unfinished:
             raise PartialError(
                 f"{len(result.unfinished):,} attempt(s) are left for the next run; {result.unfinished[0]}"

@@ -42,7 +42,7 @@ def command(
     reply_tokens: Annotated[int | None, flag("--reply-tokens", "Longest reply to train on.")] = None,
     min_tasks: Annotated[int, flag("--min-tasks", "Only guidelines with this many tasks, and pinned ones.")] = 0,
     repo: Repo = None,
-    everything: Annotated[bool, flag("--all", "Also the held, rejected and removed ones.")] = False,
+    everything: Annotated[bool, flag("--all", "Also the held and rejected, and quotes. Not for sharing.")] = False,
     check: Annotated[bool, flag("--check", "Write nothing; exit 3 if --out is stale.")] = False,
     force: Annotated[bool, flag("--force", "Write an adapter again even if nothing changed.")] = False,
     common: Common,
@@ -112,11 +112,13 @@ def _export_guidelines(
 ) -> None:
     from agentmem_compilers.guidelines.delivery.export import export_files, export_text, exported, write_export
     from agentmem_compilers.guidelines.delivery.fitting import fit_to_project
+    from agentmem_compilers.guidelines.screening import waiting_notes
     from agentmem_stores.guidelines.playbook import open_playbook
 
     fitted = fit_to_project(open_playbook(store), repo, out if format == "markdown" and out != STDIN else None)
     playbook, reporter = fitted.playbook, Reporter(common.quiet)
-    for note in fitted.notes():
+    held = 0 if everything else len(playbook.held)
+    for note in [*fitted.notes(), *waiting_notes(held, store)]:
         reporter(note)
     guidelines = exported(playbook, format, min_tasks=min_tasks, everything=everything)
     for warning in [*playbook.warnings, *[f"{store} has no guideline to export"] * (not guidelines)]:
@@ -126,16 +128,17 @@ def _export_guidelines(
     if out is None or out == STDIN:
         if check:
             raise InputError("--check needs --out, the export to compare with")
-        text = export_text(guidelines, format)
+        text = export_text(guidelines, format, everything=everything)
         if common.json and format != "json":
-            emit_json({"text": text, "guidelines": len(guidelines), "fitting": fitted.records()})
+            emit_json({"text": text, "guidelines": len(guidelines), "held": held, "fitting": fitted.records()})
         else:
             emit(text, end="")
         return
     if out.resolve().parent == store.resolve() and out.name in ("store.sqlite", "review.yaml", "index"):
         raise InputError(f"--out {out} is one of the store's own files")
-    files = export_files(guidelines, format, out)
-    fields = {"path": out, "guidelines": len(guidelines), "changed": list(files), "fitting": fitted.records()}
+    files = export_files(guidelines, format, out, everything=everything)
+    fields = {"path": out, "guidelines": len(guidelines), "held": held}
+    fields |= {"changed": list(files), "fitting": fitted.records()}
     if check:
         answer_check(out, Staleness(files and f"{next(iter(files))} would change", fields), common, reporter)
         return

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from agentmem.guidelines import ExtractGuidelines
 from agentmem_cli.building import run_build
 from agentmem_cli.console import emit, emit_json
+from agentmem_cli.guideline_options import waiting
 from agentmem_cli.options import Output, with_groups
 
 if TYPE_CHECKING:
@@ -38,4 +39,5 @@ def _summary(result: "ExtractResult", out: Path, is_dry: bool) -> str:
     )
     if is_dry:
         return f"{read}; would make {result.estimated_calls:,} model calls, of {result.estimated_tokens:,} tokens"
-    return f"{out}: {result.guidelines:,} guidelines ({result.added:,} new), {read}, {result.model_calls:,} model calls"
+    total = f"{result.guidelines + result.held:,} guidelines ({result.added:,} new)"
+    return f"{out}: {total}, {read}, {result.model_calls:,} model calls{waiting(result.held)}"

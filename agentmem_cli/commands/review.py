@@ -30,7 +30,7 @@ def command(
     reject: Annotated[bool, flag("--reject", "Never deliver them.")] = False,
     text: Annotated[str | None, flag("--text", "Reword one.")] = None,
     trigger: Annotated[str | None, flag("--trigger", "Reword its trigger.")] = None,
-    pending: Annotated[bool, flag("--pending", "Show only those that are held or in conflict.")] = False,
+    pending: Annotated[bool, flag("--pending", "Only the held or conflicting; --approve takes all held.")] = False,
     common: Common,
 ) -> None:
     """Show guidelines with their evidence, or add a decision to the review file."""
@@ -43,7 +43,10 @@ def command(
     edits = [valid_text(edit, "the text") for edit in (text, trigger) if edit is not None]
     if len(statuses) > 1 or not all(edit.strip() for edit in edits):
         raise InputError("give one of --approve, --pin and --reject, and no empty --text or --trigger")
-    if (statuses and not ids) or (edits and len(ids or ()) != 1):
+    if pending and approve and not ids and not edits:
+        ids = [guideline.id for guideline in open_playbook(store).held]
+        pending = not ids
+    elif (statuses and not ids) or (edits and len(ids or ()) != 1):
         raise InputError("name the guidelines to decide on; --text and --trigger take exactly one")
     if ids and (statuses or edits):
         decide(store, ids, next(iter(statuses), None), text, trigger)
@@ -60,12 +63,17 @@ def command(
 
 
 def _show(guideline: "Guideline", is_disputed: bool, excerpts: list[str]) -> None:
+    from agentmem_stores.guidelines.concerns import EXPLANATIONS
+
     counts = f"{guideline.support} episodes, {guideline.tasks} tasks"
     counts += f", helpful {guideline.helpful}, harmful {guideline.harmful}"
     lines = [
         f"{guideline.id}  {'pinned' if guideline.pinned else guideline.status}, {guideline.type}; {counts}",
         guideline.line,
     ]
+    lines += (
+        [f"WAITS, since {EXPLANATIONS[guideline.concern]}"] if guideline.status == "held" and guideline.concern else []
+    )
     lines += [f"CONFLICTS WITH {', '.join(guideline.conflicts)}"] * is_disputed
     lines += [f"learned in {', '.join(guideline.repos)}"] * bool(guideline.repos)
     for source, excerpt in zip_longest(guideline.sources[:_SOURCES_SHOWN], excerpts):

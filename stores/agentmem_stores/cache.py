@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from agentmem_stores.atomic import write_file
+from agentmem_stores.atomic import make_private_folder, write_file
 from agentmem_stores.errors import InputError
 
 CHECKPOINTS = "checkpoints"
@@ -62,7 +62,7 @@ class Cache:
     _written_since_trim = 0
 
     def __init__(self, section: str) -> None:
-        self.folder = cache_folder() / section
+        self.folder, self._top = cache_folder() / section, cache_folder() / section.partition("/")[0]
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -75,6 +75,7 @@ class Cache:
         return data if hashlib.sha256(data).digest() == checksum else None
 
     def put(self, key: str, data: bytes) -> None:
+        self._make_private()
         write_file(self.folder / key, hashlib.sha256(data).digest() + data)
         Cache._written_since_trim += _CHECKSUM_BYTES + len(data)
         # Listing a large cache is slow, so it is trimmed only hourly, or after much was written.
@@ -84,6 +85,15 @@ class Cache:
             Cache._written_since_trim = 0
             write_file(stamp, b"")
             trim(limit, keep=self.folder / key)
+
+    def _make_private(self) -> None:
+        """Entries quote chats and logs. Each section is closed too, since a named folder may hold other files."""
+        if not self._top.exists():
+            make_private_folder(cache_folder())
+            make_private_folder(self._top)
+        if not os.environ.get("AGENTMEM_CACHE") and cache_folder().stat().st_mode & 0o077:
+            with suppress(PermissionError):  # an earlier release left the default folder open
+                cache_folder().chmod(0o700)
 
     def remove(self, key: str) -> None:
         (self.folder / key).unlink(missing_ok=True)

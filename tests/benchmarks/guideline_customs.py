@@ -41,6 +41,7 @@ def training_logs(bench):
 def extracted(bench, logs):
     log = write_records(bench.out / "desk.jsonl", logs)
     result = agentmem("extract-guidelines", log, "--out", bench.out / MINED, "--no-model").printed
+    agentmem("review", bench.out / MINED, "--pending", "--approve")  # the supervisor's words are not private
     return result | {"texts": _texts(bench, MINED)}
 
 

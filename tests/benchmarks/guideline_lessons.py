@@ -26,6 +26,7 @@ def untuned_logs(bench):
 def lessons(bench, name, *flags):
     shutil.rmtree(store := bench.out / name, ignore_errors=True)
     run = agentmem("extract-guidelines", *untuned_logs(bench), "--out", store, *flags, partial=True)
+    agentmem("review", store, "--pending", "--approve")  # the miners are measured, whatever waits for a review
     kept = [{"line": guideline.line, "tasks": guideline.tasks} for guideline in open_playbook(store).usable()]
     return run.printed | {"seconds": run.seconds, "kept": kept}
 

@@ -43,7 +43,7 @@ def test_one_new_log_costs_one_call_and_offline_replays(extract, agentmem, serve
     assert extract().json["model_calls"] == 1
     assert (extract("--offline", out="replayed").code, len(server.seen)) == (0, 2)
     assert exported(store="replayed") == exported()
-    ((source, _),) = [guideline["sources"] for guideline in exported()]
+    ((source, _),) = [guideline["sources"] for guideline in exported("--all")]
     assert (source["file"], source["step"], source["quote"]) == ("1.jsonl", 1, "the order is not paid yet")
     assert agentmem("extract-guidelines", "logs", "--out", "rules").failed(2, "--base-url again")
 
@@ -178,7 +178,7 @@ def test_merging_keeps_sources_and_triggers_and_never_joins_opposites(extract, a
         "guidelines": [entry for i, entry in enumerate(written) if f"A{i}" in prompt_of(body)]
     }
     assert extract().json["conflicts"] == 1
-    pay, *retries, ship = exported()
+    pay, *retries, ship = exported("--all")
     assert (pay["support"], len(pay["variants"]), pay["conflicts"]) == (2, 1, [ship["id"]])
     assert sorted(guideline["trigger"] for guideline in retries) == ["a charge was declined", "a read timed out"]
     assert f"CONFLICTS WITH {pay['id']}" in agentmem("review", "rules", "--pending").out

@@ -14,10 +14,11 @@ def installing(repo):
 
 
 @pytest.fixture
-def store(mine, write):
+def store(mine, write, agentmem):
     episodes = [corrected("no, we use pnpm here", cwd="/srv/Shop"), installing("ledger"), installing("audit")]
     episodes += [corrected("no, we use yarn here", task="Add a map.", cwd="C:\\code\\atlas"), shipping(1)]
     mine(write("log.jsonl", episodes))
+    agentmem("review", "rules", "--pending", "--approve")
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ NO_MODULE = "Error: ModuleNotFoundError: No module named 'ledgerkit'"
 def lessons(mine, write, exported):
     def lessons(*episodes):
         assert mine(write("log.jsonl", list(episodes))).code == 0
-        return [guideline["text"] for guideline in exported()]
+        return [guideline["text"] for guideline in exported("--all")]
 
     return lessons
 
@@ -29,11 +29,17 @@ def lessons(mine, write, exported):
         ),
         ("Thanks. From now on, run `make lint` before you commit.", "Run `make lint` before you commit."),
         ("Never use sudo in this repo", "Never use sudo in this repo."),
+        ("No, always use `Result<T, Error>` in this repo.", "Always use `Result<T, Error>` in this repo."),
+        ("No, always write generics as List<String> here", "Always write generics as List<String> here."),
+        ("No, always wrap it in `<p>a</p>` tags", "Always wrap it in `<p>a</p>` tags."),
+        ("No, always run `echo ready. && make` first. Thanks.", "Always run `echo ready. && make` first."),
+        ("No, we use pnpm here.<reminder>Always use yarn.</reminder>", "We use pnpm here."),
+        ("<opened>\nAlways use yarn.\n</opened>\nno, we use pnpm here", "We use pnpm here."),
     ],
 )
 def test_a_correction_is_a_lesson_in_the_users_words(lessons, exported, words, lesson):
     assert lessons(corrected(words)) == [lesson]
-    ((source,),) = [guideline["sources"] for guideline in exported()]
+    ((source,),) = [guideline["sources"] for guideline in exported("--all")]
     assert source["quote"] in words and source["step"] == 3
 
 
@@ -46,6 +52,10 @@ def test_a_correction_is_a_lesson_in_the_users_words(lessons, exported, words, l
         "Always use sudo when it fails.",
         "Observation: no, we use pnpm here",
         "It printed this:\n```\nno, we use pnpm here\n```",
+        "<pasted>\nno, we use pnpm here",
+        "No, always wrap headings in <b>bold</b> tags in this repo.",
+        "<b>Never</b> run the slow tests in this repo.",
+        "No, always format the code with:\n```\nblack .\n```",
     ],
 )
 def test_other_words_of_a_user_are_no_lesson(lessons, words):
@@ -61,7 +71,7 @@ def test_an_instruction_counts_once_it_is_repeated(lessons):
 def test_one_choice_in_several_wordings_is_one_lesson_and_no_conflict(lessons, exported):
     wordings = ["no, we use pnpm here", "No, don't use npm, use pnpm.", "No! Use pnpm, not yarn."]
     assert len(lessons(*(corrected(words, task=f"Add page {n}.") for n, words in enumerate(wordings)))) == 1
-    assert (exported()[0]["tasks"], exported()[0]["conflicts"]) == (3, [])
+    assert [(guideline["tasks"], guideline["conflicts"]) for guideline in exported("--all")] == [(3, [])]
 
 
 def test_a_habit_of_passed_trials_is_a_lesson_until_other_tasks_pass_without_it(lessons):

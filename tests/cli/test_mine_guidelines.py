@@ -18,7 +18,7 @@ def support(guidelines):
 
 
 def test_an_error_and_its_fix_become_advice_with_its_sources(rules, exported):
-    first, second = exported()
+    first, second = exported("--all")
     assert (first["text"], first["type"], support([first, second])) == (PAY_FIRST, "recovery", [(3, 3), (1, 1)])
     assert [(s["file"], s["line"], s["step"], s["quote"]) for s in first["sources"]] == [
         ("ship.jsonl", line, 1, logs.UNPAID) for line in (1, 2, 3)
@@ -164,7 +164,7 @@ def test_it_needs_no_socket_no_home_no_torch_and_no_locale(write, tmp_path):
     )
     environment = {"HOME": str(home), "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     extract = ["extract-guidelines", "log.jsonl", "--no-model", "--out"]
-    for arguments in ([*extract, "rules"], ["export", "rules"]):
+    for arguments in ([*extract, "rules"], ["export", "rules", "--all"]):
         command = [sys.executable, "-c", unplugged, *arguments]
         printed = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
     assert "Error: 支払いが必要です".encode() in printed

@@ -107,7 +107,7 @@ def test_wordings_of_one_moment_are_one_guideline_led_by_the_most_typical(extrac
     write("logs/1.jsonl", [shipping(order) for order in range(3)])
     server.script = lambda body: reply(next(text for n, text in enumerate(texts) if f"A{n}" in prompt_of(body)))
     extract()
-    ((text, support, variants),) = [(g["text"], g["support"], len(g["variants"])) for g in exported()]
+    ((text, support, variants),) = [(g["text"], g["support"], len(g["variants"])) for g in exported("--all")]
     assert (text, support, variants) == (texts[1], 3, 2)
 
 

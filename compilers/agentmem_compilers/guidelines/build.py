@@ -16,10 +16,12 @@ from agentmem_compilers.guidelines.intake.episodes import (
     erase_episodes,
     redact_stored,
     superseded_among,
+    was_given_patterns,
 )
 from agentmem_compilers.guidelines.intake.guards import WITHHELD
 from agentmem_compilers.guidelines.intake.reading import IntakeSummary, read_logs
 from agentmem_compilers.guidelines.result import ExtractResult
+from agentmem_compilers.guidelines.screening import has_unsearched, search_for_names, waiting_notes
 from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
@@ -33,7 +35,6 @@ from agentmem_stores.guidelines.episodes import episode_ids, episodes_after, las
 from agentmem_stores.guidelines.places import places_with_step_kind
 from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.processing import enable_mining
-from agentmem_stores.guidelines.records import HELD
 from agentmem_stores.guidelines.review import read_decisions
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.locations import found_location, stored_location
@@ -101,6 +102,7 @@ class _Build:
         read_decisions(draft)  # a bad review file fails before any model loads
         last_row, had_guidelines = last_episode_row(draft), has_guidelines(draft)
         stored = set(episode_ids(draft) if settings.prune else ())
+        lacks_patterns = not settings.redact and was_given_patterns(draft)
         if redacted := redact_stored(draft, settings.redact):
             effect = "a model's guidelines from them are dropped until it reads their logs again"
             self._progress(Note(f"more is redacted in {redacted:,} stored episode(s); {effect}", warning=True))
@@ -121,12 +123,21 @@ class _Build:
             self._link(draft)
         result.stale = result.stale or draft.is_changed
         if draft.is_changed or settings.force:
-            result.added = derive(draft, hold=settings.hold, anew=settings.force)
+            result.added = derive(draft, hold=settings.hold or lacks_patterns, anew=settings.force)
+            if lacks_patterns and result.added:
+                self._progress(
+                    Note("earlier runs had --redact and this one has none, so new guidelines are held", True)
+                )
+        if not settings.no_model:
+            result.stale = result.stale or has_unsearched(draft)
+            if not self._is_dry:
+                search_for_names(draft, self._caller.runtime)
         playbook = read_playbook(draft, with_sources=False)
         result.guidelines = len(playbook.active)
-        result.held = sum(guideline.status == HELD for guideline in playbook.guidelines)
+        result.held = len(playbook.held)
         result.conflicts = len(conflicts(playbook))
-        for note in (*result.notes(), *(Note(text, warning=True) for text in playbook.warnings)):
+        warnings = [Note(text, warning=True) for text in playbook.warnings]
+        for note in (*result.notes(), *waiting_notes(result.held, settings.out), *warnings):
             self._progress(note)
         # New evidence may rightly remove the last mined guideline, so mining alone never fails the gate for that.
         may_have_lost = not settings.no_model or result.retracted or settings.held_out or redacted
@@ -191,7 +202,7 @@ def _describe(draft: Draft, intake: IntakeSummary, counted: set[str], result: Ex
     result.episodes, result.tool_calls = len(distinct), sum(intake.calls[id] for id in distinct)
     result.duplicates, result.held_out = intake.copies + len(intake.calls) - len(distinct), len(distinct - counted)
     result.formats, result.cut_texts = dict(sorted(intake.formats.items())), intake.cut_texts
-    result.skipped, result.read = intake.skipped, intake.read
+    result.skipped, result.read, result.forgotten = intake.skipped, intake.read, intake.forgotten
     for id, place in places_with_step_kind(draft, distinct, WITHHELD):
         steps = read_run(draft, id).episode.steps
         for number, step in enumerate(steps):

@@ -28,6 +28,7 @@ class ExtractResult:
     formats: dict[str, int] = field(default_factory=dict)
     duplicates: int = 0
     held_out: int = 0
+    forgotten: int = 0
     cut_texts: int = 0
     withheld: list[str] = field(default_factory=list)
     new_episodes: int = 0
@@ -70,6 +71,7 @@ class ExtractResult:
             (len(self.skipped[_LISTED:]), "more were skipped; --json lists all", True),
             (self.duplicates, "episode(s) repeat another, and count once", False),
             (self.held_out, "episode(s) are of held-out tasks, and teach nothing", False),
+            (self.forgotten, "episode(s) were forgotten, and stay so; --force learns them again", False),
             (self.infrastructure, "episode(s) ended in an infrastructure failure, and teach nothing", False),
             (self.unknown, "episode(s) have no known outcome; --outcomes FILE gives one", False),
             (self.cut_texts, "long text(s) were stored with their middle cut out", False),
@@ -78,7 +80,6 @@ class ExtractResult:
             *((count, f"proposal(s) were dropped: {reason}", True) for reason, count in reasons.most_common()),
             (sum(not report.kept for report in answered), f"of {len(answered):,} episode(s) gave no guideline", False),
             (sum(report.moments == 0 for report in self.extractions), "episode(s) hold no moment to word", False),
-            (self.held, "guideline(s) await approval; see `agentmem review`", False),
             (self.conflicts, "pair(s) of guidelines conflict; see `agentmem review`", False),
         ):
             if count:

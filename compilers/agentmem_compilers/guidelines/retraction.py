@@ -11,6 +11,7 @@ from agentmem_stores.guidelines.counting import all_identities
 from agentmem_stores.guidelines.database import Draft, change, require_guideline_store
 from agentmem_stores.guidelines.episodes import episode_ids
 from agentmem_stores.guidelines.places import episodes_by_id_or_origin, episodes_of_log_name, origins_of_log_name
+from agentmem_stores.guidelines.tombstones import Tombstones
 from agentmem_stores.sources.trajectories.logs import LogReader
 
 
@@ -29,6 +30,7 @@ def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[s
         states = {state for id in ids for state in known[id].states}
         # Shorter copies of these episodes are erased too, or they would start to count as evidence again.
         ids |= {id for id in superseded(known) if known[id].tip in states}
+        Tombstones(draft).add(known[id] for id in ids)
         erase_episodes(draft, ids)
         derive(draft)
         return sorted(ids)

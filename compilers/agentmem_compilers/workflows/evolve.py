@@ -12,8 +12,9 @@ from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
 from agentmem_compilers.guidelines.delivery.selection import Delivered
 from agentmem_compilers.guidelines.derive import derive
 from agentmem_compilers.guidelines.intake.cleaning import clean
-from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode
+from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode, was_given_patterns
 from agentmem_compilers.guidelines.intake.identity import identify, task_hash
+from agentmem_compilers.guidelines.screening import search_for_names, waiting_notes
 from agentmem_compilers.guidelines.settings import CallSettings, Delivery, require_patterns
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
@@ -68,6 +69,7 @@ class EvolveResult:
     rejected: Counter[str] = field(default_factory=Counter)
     unfinished: list[str] = field(default_factory=list)
     guidelines: int = 0
+    held: int = 0
     model_calls: int = 0
 
 
@@ -117,8 +119,10 @@ def evolve(
     for reason, count in result.rejected.most_common():
         progress(Note(f"{count} operation(s) were refused: {reason}", warning=True))
     with open_or_empty(settings.out) as store:
-        guidelines = len(read_playbook(store, with_sources=False).active)
-    return replace(result, guidelines=guidelines, model_calls=loop.caller.calls)
+        playbook = read_playbook(store, with_sources=False)
+    for note in waiting_notes(len(playbook.held), settings.out):
+        progress(note)
+    return replace(result, guidelines=len(playbook.active), held=len(playbook.held), model_calls=loop.caller.calls)
 
 
 class _Loop:
@@ -160,6 +164,7 @@ class _Loop:
             else:
                 attempts.append(replace(attempt, proposal=proposal))
         if attempts:
+            _ = self.caller.runtime.recogniser  # it loads before the store is locked
             self._add(change_briefly(self._settings.out, lambda draft: self._curate_all(draft, attempts)))
 
     def _attempt(self, job: _Job, delivered: Delivered, episode: Episode) -> _Attempt:
@@ -180,7 +185,8 @@ class _Loop:
             result.successes += attempt.episode.outcome == SUCCESS
             result.applied += curation.applied
             result.rejected.update(curation.rejected)
-        derive(draft, hold=settings.hold)
+        derive(draft, hold=settings.hold or (not settings.redact and was_given_patterns(draft)))
+        search_for_names(draft, self.caller.runtime)
         remember_model(draft, self.caller)
         return result
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from agentmem_stores.guidelines.concerns import put_verdicts, read_verdicts
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.grouping import put_delta
 from agentmem_stores.guidelines.places import episode_repos, put_place, put_repo
@@ -28,6 +29,9 @@ def copy_evidence(shard: GuidelineStore, target: GuidelineStore, relocate: Calla
         put_place(target, episode, relocate(origin), name, line)
     for episode, name in episode_repos(shard):
         put_repo(target, episode, name)
+    verdicts = read_verdicts(target)
+    found = {key: has_name or verdicts.get(key, False) for key, has_name in read_verdicts(shard).items()}
+    put_verdicts(target, verdicts | found)
 
 
 def _merged_episode(*rows: tuple[str, ...]) -> tuple[str, ...]:

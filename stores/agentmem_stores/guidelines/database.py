@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from agentmem_stores.atomic import require_writable, write_file
+from agentmem_stores.atomic import make_private_folder, replacing, require_writable
 from agentmem_stores.collection.database import DATABASE, Database, damaged, sqlite_errors, store_kind
 from agentmem_stores.collection.writing import write_lock
 from agentmem_stores.errors import ArtifactError, InputError
@@ -100,7 +100,10 @@ class Draft(GuidelineStore):
             return False
         self._commit()
         if self.base is None:
-            write_file(self.folder / DATABASE, self.connection.serialize())
+            with replacing(self.folder / DATABASE) as file:
+                if self.folder.stat().st_mode & 0o077:  # the folder held other files, so it was left open
+                    Path(file.name).chmod(0o600)
+                file.write(self.connection.serialize())
         else:
             with GuidelineStore(self.folder) as store, sqlite_errors(self.folder):
                 self.connection.backup(store.connection)
@@ -156,6 +159,7 @@ def change(folder: Path, work: Callable[[Draft], T]) -> T:
         result = work(draft)
         if not draft.is_changed:
             return result
+        make_private_folder(folder)
         with write_lock(folder):
             if not draft.publish():
                 with Draft(folder) as second:

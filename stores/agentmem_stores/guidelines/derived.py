@@ -11,7 +11,7 @@ from agentmem_stores.guidelines.mined import mined_sources
 from agentmem_stores.guidelines.places import episode_repos
 from agentmem_stores.guidelines.records import Guideline, Source
 
-_UNSTORED_FIELDS = ("support", "tasks", "repos")
+_UNSTORED_FIELDS = ("support", "tasks", "repos", "concern")
 
 
 def put_guidelines(store: GuidelineStore, guidelines: Sequence[Guideline], replaced: Sequence[str] | None) -> None:

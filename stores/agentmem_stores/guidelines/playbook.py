@@ -1,12 +1,13 @@
 """A store's current guidelines: the derived ones, with the votes and the review file applied."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 
 from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.concerns import concern_about, read_verdicts
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.derived import derived_guidelines, held_keys
 from agentmem_stores.guidelines.records import ACTIVE, HELD, REJECTED, REVIEW, STRATEGY, Guideline
@@ -28,6 +29,10 @@ class Playbook:
     @property
     def active(self) -> list[Guideline]:
         return [guideline for guideline in self.guidelines if guideline.status == ACTIVE]
+
+    @property
+    def held(self) -> list[Guideline]:
+        return [guideline for guideline in self.guidelines if guideline.status == HELD]
 
     def withheld(self) -> dict[str, str]:
         """Return, by id, why each active guideline that no agent gets is withheld.
@@ -86,7 +91,7 @@ def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbo
             key: rest for key, *rest in store.run("SELECT key, sum(helpful), sum(harmful) FROM votes GROUP BY key")
         }
         guidelines = {guideline.id: guideline for guideline in derived_guidelines(store, with_sources=with_sources)}
-        decisions, review_file = read_decisions(store), review_path(store)
+        decisions, review_file, verdicts = read_decisions(store), review_path(store), read_verdicts(store)
     owners = {alias: guideline.id for guideline in guidelines.values() for alias in guideline.aliases}
     by_guideline: defaultdict[str, list[Decision]] = defaultdict(list)
     for decision in decisions:
@@ -112,8 +117,21 @@ def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbo
             guideline = replace(guideline, status=HELD)
         helpful, harmful = (sum(votes.get(alias, (0, 0))[side] for alias in guideline.aliases) for side in (0, 1))
         guideline = replace(guideline, helpful=helpful, harmful=harmful) if helpful or harmful else guideline
-        current.append(_decided(guideline, decided.get(id)))
+        current.append(_decided(_screened(guideline, decided.get(id), verdicts), decided.get(id)))
     return Playbook(store.folder, sorted(current, key=lambda guideline: guideline.rank), warnings)
+
+
+def _screened(guideline: Guideline, decision: Decision | None, verdicts: Mapping[str, bool]) -> Guideline:
+    """Hold a guideline that may be private, unless a person wrote or accepted its words."""
+    is_accepted = decision is not None and decision.status in ("approved", "pinned")
+    if (decision and decision.text) or not (concern := concern_about(guideline, verdicts)):
+        return guideline
+    if not (decision and is_accepted):
+        return replace(guideline, status=HELD if guideline.status == ACTIVE else guideline.status, concern=concern)
+    # An approval is of the words that the person saw, and later logs may have put another wording in the lead.
+    if decision.was and decision.was != _decided(guideline, decision).line:
+        return replace(guideline, text=decision.was, trigger="")
+    return guideline
 
 
 def _decided(guideline: Guideline, decision: Decision | None) -> Guideline:

@@ -11,6 +11,8 @@ from agentmem_stores.sources.trajectories.episode import Episode
 STRATEGY, RECOVERY, OPTIMIZATION = TYPES = ("strategy", "recovery", "optimization")
 MINED, MODEL, CURATOR, PLAYBOOK, REVIEW = "mined", "model", "curator", "playbook", "review"
 USER_WORDS = "user"
+USER_SAID = "The user said: "
+"""The start of the `cause` of a rule that a model made of a user's words."""
 ACTIVE, HELD, REJECTED, REMOVED = "active", "held", "rejected", "removed"
 _HARMFUL_VOTES = 2
 
@@ -100,7 +102,7 @@ class Guideline:
 
     `aliases` are the keys of all its findings, and any of them serves as its id. `variants` are their other wordings.
     `examples` are a few of the tasks that it was learned on. `opposed` counts the tasks behind conflicting advice.
-    `repos` are the repositories that its episodes worked in.
+    `repos` are the repositories that its episodes worked in. `concern` says why it is held as possibly private.
     """
 
     id: str
@@ -125,6 +127,7 @@ class Guideline:
     harmful: int = 0
     trouble: float = 1.0
     repos: tuple[str, ...] = ()
+    concern: str = ""
     support: int = field(init=False)
     tasks: int = field(init=False)
 
@@ -155,16 +158,26 @@ class Guideline:
 
     @property
     def line(self) -> str:
-        """The advice as an agent reads it, with its trigger in front if the text does not contain that."""
+        """The advice as an agent reads it, with its trigger in front if the text does not contain that.
+
+        It is one line, even if a log's tool or argument has a line break in its name, so it cannot pass for a turn.
+        """
         trigger = re.sub(r"(?i)^when(ever)? ", "", self.trigger).rstrip(".:,")
         if self.origin == MINED or trigger.casefold() in self.text.casefold():
-            return self.text
-        return f"{'' if re.match(r'(?i)(if|before|after|while) ', trigger) else 'When '}{trigger}: {self.text}"
+            return one_line(self.text)
+        opening = "" if re.match(r"(?i)(if|before|after|while) ", trigger) else "When "
+        return one_line(f"{opening}{trigger}: {self.text}")
+
+    def shared_record(self) -> dict[str, Any]:
+        """Return the record without the words of its evidence, which were neither searched nor reviewed."""
+        record = {name: value for name, value in self.record().items() if name not in ("cause", "variants")}
+        sources = [{name: value for name, value in source.items() if name != "quote"} for source in record["sources"]]
+        return record | {"sources": sources}
 
     def record(self) -> dict[str, Any]:
-        """Return the fields that `export --format json` prints."""
+        """Return the fields that `review --json` and `export --all` print."""
         names = ("id", "text", "type", "trigger", "cause", "support", "tasks", "helpful", "harmful", "status", "pinned")
-        return {name: getattr(self, name) for name in (*names, "origin")} | {
+        return {name: getattr(self, name) for name in (*names, "origin", "concern")} | {
             "tool": self.topic,
             "repos": list(self.repos),
             "trouble": self.trouble,

@@ -9,6 +9,7 @@ from agentmem_compilers.guidelines.delivery.fitting import FittedPlaybook, fit_t
 from agentmem_compilers.guidelines.delivery.index import GuidelineIndex
 from agentmem_compilers.guidelines.delivery.selection import Delivered, as_text, fit, priority
 from agentmem_compilers.guidelines.intake.cleaning import clipped
+from agentmem_compilers.guidelines.screening import waiting_notes
 from agentmem_compilers.guidelines.settings import DEFAULT_BUDGET, DEFAULT_DELIVERY, CallSettings, Delivery
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.models.runtime import Runtime
@@ -60,6 +61,8 @@ class Deliverer:
             playbook, saved = read_playbook(store), store.option("delivery") or {}
         for warning in [*playbook.warnings, *[f"{path} has no guideline to deliver"] * (not playbook.usable())]:
             runtime.progress(Note(warning, warning=True))
+        for note in waiting_notes(len(playbook.held), path):
+            runtime.progress(note)
         entry = saved.get(model_label(model)) if model else next(reversed(saved.values()), None)
         fitted = fit_to_project(playbook, repo)
         for note in (note for note in fitted.notes() if note.warning):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from agentmem_compilers.guidelines.delivery.instructions import BEGIN, END
+from agentmem_compilers.guidelines.delivery.instructions import BEGIN, END, NOT_IN_A_LESSON
 from agentmem_compilers.guidelines.delivery.selection import as_text
 from agentmem_stores.atomic import write_file
 from agentmem_stores.errors import InputError
@@ -28,6 +28,8 @@ SECTIONS = {
 _OUR_SKILL = {"generated-by": "agentmem export"}
 _CITABLE_ID = re.compile(r"[a-z]{3,}-\d{5}")  # the only ids that ACE's generator recognises
 _ACE_NUMBERS = 100_000
+# As in CommonMark, a backslash escapes the next sign, and a span of code ends at a run of as many backticks.
+_CODE_OR_TAG = re.compile(r"\\[\\`<]|(`+)(?!`)(?:.*?(?<!`)\1(?!`))?|(?P<tag><(?=[!?]|/?[a-zA-Z].*>)|^<(?=/?[a-zA-Z]))")
 
 
 def exported(playbook: Playbook, format: str, *, min_tasks: int = 0, everything: bool = False) -> list[Guideline]:
@@ -40,9 +42,10 @@ def exported(playbook: Playbook, format: str, *, min_tasks: int = 0, everything:
     return [guideline for guideline in pool if guideline.pinned or guideline.tasks >= min_tasks]
 
 
-def export_text(guidelines: Sequence[Guideline], format: str) -> str:
+def export_text(guidelines: Sequence[Guideline], format: str, *, everything: bool = False) -> str:
     if format == "json":
-        return json.dumps([guideline.record() for guideline in guidelines], indent=2, ensure_ascii=False) + "\n"
+        records = [guideline.record() if everything else guideline.shared_record() for guideline in guidelines]
+        return json.dumps(records, indent=2, ensure_ascii=False) + "\n"
     if format == "ace":
         return playbook_text(_bullets(guidelines))
     if format == "markdown":
@@ -50,7 +53,9 @@ def export_text(guidelines: Sequence[Guideline], format: str) -> str:
     raise InputError("--format skill needs --out, the folder for the skills")
 
 
-def export_files(guidelines: Sequence[Guideline], format: str, out: Path) -> dict[Path, bytes | None]:
+def export_files(
+    guidelines: Sequence[Guideline], format: str, out: Path, *, everything: bool = False
+) -> dict[Path, bytes | None]:
     """Return the new content of each file that is out of date. None marks a skill of an earlier export to delete."""
     if out.exists() and out.is_dir() != (format == "skill"):
         raise InputError(f"--out {out} must be a {'folder' if format == 'skill' else 'file'} for --format {format}")
@@ -65,7 +70,7 @@ def export_files(guidelines: Sequence[Guideline], format: str, out: Path) -> dic
         if foreign := [path for path in files if path.exists() and path not in exported_earlier]:
             raise InputError(f"{foreign[0]} was not written by an export; move it, or choose another --out")
     else:
-        text = export_text(guidelines, format)
+        text = export_text(guidelines, format, everything=everything)
         files = {out: _with_section(out, text) if format == "markdown" and out.exists() else text.encode()}
     return {path: data for path, data in files.items() if not path.exists() or read_bytes(path) != data}
 
@@ -93,19 +98,19 @@ def _with_section(path: Path, section: str) -> bytes:
         raise InputError(f"{path} is UTF-16; save it as UTF-8")
     decode_text(data, str(path))
     newline = b"\r\n" if b"\r\n" in data else b"\n"
-    encoded, begin, end = section.encode().replace(b"\n", newline), BEGIN.encode(), END.encode()
-    if begin not in data and end not in data:
+    encoded = section.encode().replace(b"\n", newline)
+    begins, ends = ([*re.finditer(f"{NOT_IN_A_LESSON}({mark})".encode(), data)] for mark in (BEGIN, END))
+    if not begins and not ends:
         return data + newline * (bool(data) + (not data.endswith(b"\n") and bool(data))) + encoded
-    if data.count(begin) != 1 or data.count(end) != 1 or data.index(begin) > data.index(end):
+    if len(begins) != 1 or len(ends) != 1 or begins[0].start(1) > ends[0].start(1):
         raise InputError(f"{path} must have {BEGIN} once, and then {END} once; mend it and export again")
-    return data[: data.index(begin)] + encoded.rstrip() + data[data.index(end) + len(end) :]
+    return data[: begins[0].start(1)] + encoded.rstrip() + data[ends[0].end(1) :]
 
 
 def _markdown(guidelines: Sequence[Guideline]) -> str:
-    """Escape what would open an HTML comment or tag, so that a guideline's text cannot end our section."""
+    """Escape what would open an HTML comment or tag, and so hide text. Code is left exactly as it is."""
     lines = [
-        re.sub(r"(`[^`<]*`)|<(?=[!/a-zA-Z?])", lambda match: match[1] or "&lt;", guideline.line)
-        for guideline in guidelines
+        _CODE_OR_TAG.sub(lambda match: "\\<" if match["tag"] else match[0], guideline.line) for guideline in guidelines
     ]
     return as_text(lines) + "\n" * bool(lines)
 

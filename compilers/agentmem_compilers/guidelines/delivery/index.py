@@ -12,7 +12,8 @@ import numpy as np
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Note
 from agentmem_stores.artifact import Array
-from agentmem_stores.atomic import require_writable
+from agentmem_stores.atomic import make_private_folder, require_writable
+from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, View
 from agentmem_stores.collection.writing import CollectionWriter, write_lock
@@ -35,6 +36,7 @@ class GuidelineIndex:
 
     def __init__(self, playbook: Playbook, runtime: Runtime) -> None:
         self._runtime, self._guidelines, folder = runtime, playbook.active, playbook.path / INDEX
+        self._store = playbook.path
         with ExitStack() as stack:
             try:
                 require_writable(folder)
@@ -79,6 +81,8 @@ class GuidelineIndex:
     def _create(self, folder: Path) -> None:
         files, encoder = self._runtime.files("encoder"), self._runtime.encoder
         space = Space(files.identity, files.location, encoder.width, encoder.query_prompt, encoder.document_prompt)
+        if not (self._store / DATABASE).stat().st_mode & 0o077:  # it has tasks from the logs, as the store has
+            make_private_folder(folder)
         CollectionWriter.create(folder, KIND, space, {}).close()
 
     def _load(self, folder: Path) -> None:

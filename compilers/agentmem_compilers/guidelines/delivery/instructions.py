@@ -15,7 +15,9 @@ from agentmem_stores.sources.text import read_text
 BEGIN, END = "<!-- agentmem:guidelines:begin -->", "<!-- agentmem:guidelines:end -->"
 ALREADY_SAID, CONTRADICTED = "said", "contradicted"
 _MAX_BYTES, _SAID_SHARE = 2**20, 0.8
-_NOT_ADVICE = re.compile(rf"(?s){BEGIN}.*?(?:{END}|\Z)|<!--.*?(?:-->|\Z)")
+NOT_IN_A_LESSON = r"(?m:^)(?!- )[^\n]*?"
+"""What precedes a mark on its line. Each lesson is a list item, so a mark that one quotes closes nothing."""
+_NOT_ADVICE = re.compile(rf"(?s){BEGIN}.*?(?:{NOT_IN_A_LESSON}{END}|\Z)|<!--.*?(?:-->|\Z)")
 _NEW_BLOCK = re.compile(r"\s*(?:[-*+]\s|\d+[.)]\s|#|\||```|~~~|$)")
 _CHOOSES = re.compile(r"(?i)\b(?:use[sd]?|using|prefer|only|indent\w*|with)\b")
 _PRESCRIBES = re.compile(rf"{_CHOOSES.pattern}|\b(?:always|must|run)\b|`")

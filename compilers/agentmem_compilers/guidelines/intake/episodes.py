@@ -86,6 +86,11 @@ def redact_stored(draft: Draft, patterns: Sequence[str]) -> int:
     return len(changed)
 
 
+def was_given_patterns(store: GuidelineStore) -> bool:
+    """Whether an earlier run redacted with patterns of the user's, which are not stored: they may spell a secret."""
+    return bool(redacted_otherwise(store, f"*:{content_hash([])}"))
+
+
 def replace_runs(draft: Draft, runs: Collection[Run]) -> None:
     """Overwrite stored episodes, and erase a model's findings and cached replies about them."""
     for run in runs:

@@ -18,6 +18,7 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.counting import put_held_out
 from agentmem_stores.guidelines.database import Draft
 from agentmem_stores.guidelines.places import put_place, put_repo
+from agentmem_stores.guidelines.tombstones import Tombstones
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
@@ -42,6 +43,7 @@ class IntakeSummary:
     merged: set[str] = field(default_factory=set)
     formats: Counter[str] = field(default_factory=Counter)
     copies: int = 0
+    forgotten: int = 0
     cut_texts: int = 0
     skipped: list[str] = field(default_factory=list)
     read: list[Path] = field(default_factory=list)
@@ -61,12 +63,12 @@ def read_logs(
         for names in read_records(settings.held_out, _HELD_OUT, encoding=settings.encoding).items:
             hold_out(draft, names)
     for store in sorted(stores):
-        intake.merged |= merge_store(draft, store, progress)
+        intake.merged |= merge_store(draft, store, progress, force=settings.force)
     reader = LogReader(settings.encoding, settings.skip_bad, intake.skipped)
     intake.skipped += outcomes.skipped
     intake.skipped += [f"{path}: a broken link or no regular file, so not read" for path in listing.passed_over]
     lacking: dict[str, list[Path]] = {}
-    rereading = Rereading(draft, settings.redact)
+    rereading, tombstones = Rereading(draft, settings.redact), Tombstones(draft)
     for done, (path, name) in enumerate(listing.files):
         progress(Step("reading logs", done, len(listing.files)))
         if path not in settings.logs and not _looks_like_log(path):
@@ -84,6 +86,9 @@ def read_logs(
                 continue
             try:
                 identity = identify(episode)
+                if tombstones.keeps_out(identity, force=settings.force):
+                    intake.forgotten += 1
+                    continue
                 episode.outcome = outcomes.of(episode, path)
                 rereading.compare(identity, episode, origin)
                 intake.cut_texts += put_episode(draft, identity, episode, name, settings.redact)

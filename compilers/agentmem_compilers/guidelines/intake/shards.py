@@ -6,12 +6,14 @@ from agentmem_compilers.guidelines.intake.episodes import origin_of
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.copying import copy_evidence
+from agentmem_stores.guidelines.counting import all_identities
 from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.episodes import episode_ids
 from agentmem_stores.guidelines.review import review_path
+from agentmem_stores.guidelines.tombstones import Tombstones
 
 
-def merge_store(draft: Draft, path: Path, progress: Progress = silent) -> set[str]:
+def merge_store(draft: Draft, path: Path, progress: Progress = silent, *, force: bool = False) -> set[str]:
     """Copy a store's evidence and votes, but not its review or calibration. Returns the ids of its episodes."""
 
     def relocate(origin: str) -> str:
@@ -22,5 +24,12 @@ def merge_store(draft: Draft, path: Path, progress: Progress = silent) -> set[st
     with GuidelineStore(path) as shard, shard.transaction():
         if (review := review_path(shard)).exists() and review.resolve() != review_path(draft).resolve():
             progress(Note(f"the decisions in {review} are not merged; copy them to {review_path(draft)}", warning=True))
+        tombstones = Tombstones(draft)
+        for identity in all_identities(shard).values() if tombstones else ():
+            if tombstones.keeps_out(identity, force=force):
+                raise InputError(
+                    f"{path} holds the episode {identity.id}, which {draft.folder} was told to forget; "
+                    "forget it there too, or add --force to learn it again"
+                )
         copy_evidence(shard, draft, relocate)
         return set(episode_ids(shard))

@@ -26,9 +26,16 @@ _MAX_TURN, _MAX_SENTENCE, _FEWEST_WORDS = 1000, 240, 2
 _TOOL_OUTPUT = re.compile(
     r"(?i)\W*(?:observation|output|result|response|tool|function|error|exit code)\b[^\n]{0,30}[:\n]"
 )
-_PASTED = re.compile(r"(?ms)```.*?(?:```|\Z)|<([\w-]+)[^>]*(?<!-\d)>.*?(?:</\1>|\Z)|^\s*>[^\n]*")
+_INLINE_CODE = r"(?<!`)(?P<ticks>``?)(?!`)[^\n]+?(?<!`)(?P=ticks)(?!`)"
+_TAG = r"[\w-]+(?=[\s>])"
+# A tag that is never closed opens pasted text only at the start of a line. Elsewhere it is code, as in Result<T, E>.
+_PASTED = re.compile(
+    rf"(?ms)(?P<code>{_INLINE_CODE})|```.*?(?:```|\Z)|<(?P<tag>{_TAG})[^>]*>.*?</(?P=tag)>"
+    rf"|^[ \t]*(?!{PLACEHOLDER})<(?P<open>{_TAG})[^>]*>.*?(?:</(?P=open)>|\Z)|^\s*>[^\n]*"
+)
+_GAP = "\ufffc"
 _AWAITS_RESULT = re.compile(r"(?im)^action(?: input)?:|```\s*\Z|</(?:tool_call|function\w*|code|execute\w*)>\s*\Z")
-_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\s\.)\s+|\n+")
+_SENTENCE = re.compile(rf"(?=\S)(?:{_INLINE_CODE}|[^\n])+?(?:(?<=[.!?])(?<!\s\.)(?=\s)|(?=\n)|\Z)")
 _OBJECTION = (
     r"(?:no+|nope|wrong|stop|wait|not that|that's (?:wrong|not right)|again|actually)\s*(?:[,.!:;\u2013\u2014-]+|$)"
 )
@@ -127,11 +134,22 @@ def _is_typed_by_user(turn: Step, before: Step) -> bool:
     return not is_awaited and not _TOOL_OUTPUT.match(turn.text)
 
 
+def _without_pasted(match: re.Match[str]) -> str:
+    """Keep inline code. Pasted text leaves a line break between sentences, and a mark inside one."""
+    if match["code"]:
+        return match[0]
+    before, after = match.string[: match.start()].rstrip(" \t"), match.string[match.end() : match.end() + 2]
+    goes_on = after.startswith(" ") and after.islower()
+    return "\n" if (not before or before[-1] in ".!?\n>") and not goes_on else _GAP
+
+
 def _rules(turn: str, is_stopped: bool) -> Iterator[tuple[str, str, bool]]:
     """Yield (sentence as typed, sentence as a rule, whether it surely is one) for each instruction in a user's turn."""
-    typed = _PASTED.sub("\n", turn).strip()
+    typed = _PASTED.sub(_without_pasted, turn).strip()
     is_objection = is_stopped or bool(re.match(f"(?i){_OBJECTION}", typed))
-    for sentence in _SENTENCE_END.split(typed) if len(typed) <= _MAX_TURN else ():
+    for sentence in (match[0] for match in _SENTENCE.finditer(typed)) if len(typed) <= _MAX_TURN else ():
+        if _GAP in sentence or sentence.rstrip().endswith(":"):  # a part of it was pasted, and is not here
+            continue
         plain = one_line(sentence).replace("\u2019", "'")
         rule = _LEAD_IN.sub("", plain)
         is_standing, is_command = _STANDING_RULE.search(rule), _IMPERATIVE.match(rule)

@@ -16,7 +16,7 @@ from agentmem_stores.guidelines.processing import minable_among
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS
 
-MINERS_VERSION = 2  # raise it when a miner changes, so that stores are mined again
+MINERS_VERSION = 3  # raise it when a miner changes, so that stores are mined again
 
 
 def mine(draft: Draft, *, anew: bool = False) -> set[str]:

@@ -12,7 +12,7 @@ from agentmem_compilers.guidelines.intake.cleaning import clipped
 from agentmem_compilers.guidelines.mining import corrections, trials
 from agentmem_compilers.guidelines.mining.calls import Call, calls_of, texts_in
 from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific
-from agentmem_stores.guidelines.records import Evidence, Run, one_line
+from agentmem_stores.guidelines.records import USER_SAID, Evidence, Run, one_line
 from agentmem_stores.guidelines.sightings import Topic
 from agentmem_stores.sources.trajectories.episode import SUCCESS
 
@@ -105,7 +105,7 @@ def _corrected(run: Run, correction: corrections.Correction) -> Moment:
     call, evidence = correction.call, Evidence(run.id, correction.step, correction.quote)
     excerpt = f"The agent called: {_shown(call)}\n" if call else ""
     return Moment(
-        *(CORRECTED, correction.topic, f"{excerpt}The user said: {one_line(correction.quote)}", evidence),
+        *(CORRECTED, correction.topic, f"{excerpt}{USER_SAID}{one_line(correction.quote)}", evidence),
         action=call.action if call else "",
         cures=[correction.rule],
         trouble=corrections.TROUBLE,
