@@ -60,12 +60,12 @@ def command(
                         raise
                     say("" if isinstance(error, KeyboardInterrupt) else f"error: {error}")
                     continue
+                if learner:
+                    learner.hear(conversation.turns[-2:])
                 if common.json:
                     emit_json(answer.record() | {"trace": answer.trace})
                 else:
                     emit(answer.shown.removeprefix(answer.text))
-                if learner:
-                    learner.hear(conversation.turns[-2:])
                 if is_typed and answer.tool_calls:
                     say("type the result of each call, one a line")
                 if answer.truncated:

@@ -59,9 +59,8 @@ def _forget_facts(store: Path, ids: list[str], scope: str | None, reporter: Repo
     result = forget_facts(store, ids, scope)
     if result.in_weights:
         held = ", ".join(result.in_weights)
-        reporter(Note(f"the adapter's weights still hold {held}; `agentmem consolidate {store}` rebuilds them", True))
+        effect = f"its other facts are searchable until `agentmem consolidate {store}` trains them in again"
+        reporter(Note(f"deleted the adapter that was trained on {held}; {effect}"))
     if result.revived:
         reporter(Note(f"what was erased had superseded {', '.join(result.revived)}, which now holds again", True))
-    if result.still_said:
-        reporter(Note(f"the turns that it came from stay; to erase them, forget {' '.join(result.still_said)}", True))
     return vars(result)

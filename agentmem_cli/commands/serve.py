@@ -37,7 +37,7 @@ def command(
     ] = False,
     max_body: Annotated[int, flag("--max-body", "Largest request.", "BYTES")] = 8 * 2**20,
     max_queue: Annotated[int, flag("--max-queue", "Most requests that may wait.")] = 256,
-    remember: Annotated[bool, flag("--remember", "Add every conversation to --facts; implies --writable.")] = False,
+    remember: Annotated[bool, flag("--remember", "Add users' conversations to --facts; implies --writable.")] = False,
     writable: Annotated[bool, flag("--writable", "Let callers add to --facts and forget, at /v1/memories.")] = False,
     answering: AnswerOptions,
     teaming: TeamOptions,

@@ -18,15 +18,17 @@ from agentmem_cli.serving.embeddings import embeddings_of
 from agentmem_cli.serving.errors import error_response
 from agentmem_cli.serving.guards import Guards
 from agentmem_cli.serving.memories import MemoryRoutes
-from agentmem_cli.serving.messages import OUR_FIELDS, header_scope, question_of, with_memories
+from agentmem_cli.serving.messages import OUR_FIELDS, question_of, with_memories
 from agentmem_cli.serving.metrics import Metrics
+from agentmem_cli.serving.owners import scope_of, without_scopes
+from agentmem_cli.serving.remembering import Exchange, Remembering, remembered, with_reason
 from agentmem_cli.serving.responses import ResponseBuilder, as_chat_request, messages_of, with_recalled
 from agentmem_cli.serving.upstream import Upstream
 from agentmem_compilers.agent.batching import Batcher
 from agentmem_compilers.agent.jobs import Event, Job, Recalled
 from agentmem_compilers.models.writer import Reply
 from agentmem_compilers.workflows.learner import Learner
-from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.messages import TOOL, Message
 from agentmem_stores.sources.questions import Question
 
 if TYPE_CHECKING:
@@ -75,7 +77,8 @@ def make_app(
 
 class _Routes:
     def __init__(self, batcher: Batcher, guards: Guards, upstream: Upstream | None, learner: Learner | None) -> None:
-        self.batcher, self.guards, self.upstream, self.learner = batcher, guards, upstream, learner
+        self.batcher, self.guards, self.upstream = batcher, guards, upstream
+        self.remembering = Remembering(learner) if learner else None
         self.metrics = Metrics(batcher)
 
     def guarded(self, route: _Route) -> _Route:
@@ -83,7 +86,7 @@ class _Routes:
         async def call(request: Request) -> Response:
             try:
                 self.guards.admit(request)
-                response = await route(request)
+                response = with_reason(request, await route(request))
             except ClientDisconnect:
                 response = Response(status_code=_CLIENT_DISCONNECTED)
             except Exception as error:
@@ -128,25 +131,32 @@ class _Routes:
         return JSONResponse(await asyncio.wrap_future(self.batcher.call(partial(embeddings_of, body))))
 
     async def context(self, request: Request) -> Response:
-        recalled = await self._recall(request, body := await self.guards.body(request))
+        body = await self.guards.body(request)
+        recalled, exchange = await self._recall(request, body, self._scope(request, body))
+        if exchange:
+            await exchange.keep()
         added = {"text": recalled.text, "context": recalled.context, "trace": recalled.trace}
-        return JSONResponse({"messages": with_memories(body["messages"], recalled), **added})
+        return JSONResponse({"messages": with_memories(without_scopes(body)["messages"], recalled), **added})
 
     async def forward(self, request: Request) -> Response:
-        recalled = await self._recall(request, body := await self.guards.body(request))
+        body = await self.guards.body(request)
+        recalled, exchange = await self._recall(request, body, self._scope(request, body))
         body["messages"] = with_memories(body["messages"], recalled)
-        return await self._send_upstream(request, "chat/completions", body)
+        return await self._send_upstream(request, "chat/completions", body, exchange)
 
     async def forward_response(self, request: Request) -> Response:
         body = await self.guards.body(request)
-        # With `previous_response_id`, a request may hold only tool results, and so no question to recall for.
-        messages = messages_of(body)
+        messages, scope = messages_of(body), self._scope(request, body)
         if any(message["role"] == "user" for message in messages):
-            body = with_recalled(body, await self._recall(request, body | {"messages": messages}))
-        return await self._send_upstream(request, "responses", body)
+            recalled, exchange = await self._recall(request, body | {"messages": messages}, scope)
+            body = with_recalled(body, recalled)
+        else:  # With `previous_response_id`, a request may hold only tool results, and so no question to recall for.
+            exchange = self._exchange(request, (), scope, is_live=False)
+        return await self._send_upstream(request, "responses", body, exchange)
 
     async def complete(self, request: Request) -> Response:
-        options, events = await self._start(request, await self.guards.body(request))
+        body = await self.guards.body(request)
+        options, events = await self._start(request, body, self._scope(request, body))
 
         async def reply() -> Response:
             model, recalled = self.batcher.model or "", await _first_event(events)
@@ -158,7 +168,7 @@ class _Routes:
 
     async def respond(self, request: Request) -> Response:
         body = await self.guards.body(request)
-        options, events = await self._start(request, as_chat_request(body))
+        options, events = await self._start(request, as_chat_request(body), self._scope(request, body))
 
         async def reply() -> Response:
             builder = ResponseBuilder(body, self.batcher.model or "", await _first_event(events))
@@ -171,49 +181,65 @@ class _Routes:
     def _model_record(self) -> dict[str, Any]:
         return {"id": self.batcher.model, "object": "model", "created": 0, "owned_by": "agentmem"}
 
-    async def _start(self, request: Request, body: dict[str, Any]) -> tuple["ChatOptions", AsyncIterator[Event]]:
+    async def _start(
+        self, request: Request, body: dict[str, Any], scope: str | None
+    ) -> tuple["ChatOptions", AsyncIterator[Event]]:
         """Check a chat request. Its job is submitted when the first event is asked for."""
         if not self.batcher.settings.models.is_local:
             raise HTTPException(404, "this server has no model; use /v1/context, or start it with --base-url")
         from agentmem_cli.serving.options import options_of
 
         # Checking many tools' schemas takes a moment, which other callers need not wait for.
-        question = await asyncio.to_thread(question_of, body, header_scope(request), whole=True)
+        question = await asyncio.to_thread(question_of, body, scope, whole=True)
         await asyncio.to_thread(self.batcher.require_room, question)
         options = options_of(body, self.batcher.settings)
+        exchange = self._exchange(request, question.messages, scope, is_live=question.messages[-1].role == "user")
         return options, self._events(
-            question, sampling=options.sampling, max_tokens=options.max_tokens, stops=options.stops
+            question, exchange, sampling=options.sampling, max_tokens=options.max_tokens, stops=options.stops
         )
 
-    async def _send_upstream(self, request: Request, path: str, body: dict[str, Any]) -> Response:
-        assert self.upstream
-        body = {name: value for name, value in body.items() if name not in OUR_FIELDS}
+    async def _send_upstream(
+        self, request: Request, path: str, body: dict[str, Any], exchange: Exchange | None
+    ) -> Response:
+        body = {name: value for name, value in without_scopes(body).items() if name not in OUR_FIELDS}
         if model := self.batcher.model:
             body.setdefault("model", model)
-        return await _unless_disconnected(request, self.upstream.send(path, body, self._callers_key(request)))
 
-    async def _recall(self, request: Request, body: dict[str, Any]) -> Recalled:
-        question = question_of(body, header_scope(request), whole=False)
+        async def reply() -> Response:
+            assert self.upstream
+            response = await self.upstream.send(path, body, self._callers_key(request))
+            return await remembered(response, exchange) if exchange else response
+
+        return await _unless_disconnected(request, reply())
+
+    async def _recall(
+        self, request: Request, body: dict[str, Any], scope: str | None
+    ) -> tuple[Recalled, Exchange | None]:
+        question = question_of(body, scope, whole=False)
+        exchange = self._exchange(request, question.messages, scope, is_live=body["messages"][-1]["role"] != TOOL)
         (recalled,) = [event async for event in self._events(question)]
         assert isinstance(recalled, Recalled)
-        self._remember(question, ())
-        return recalled
+        return recalled, exchange
 
-    def _remember(self, question: Question, reply: Sequence[Message]) -> None:
-        """Call this only after the memories are looked up, or the question would be recalled for itself."""
-        if self.learner:
-            scope = self.batcher.settings.view.narrowed(question.scope).scope
-            self.learner.hear([turn.record() for turn in (*question.messages, *reply)], scope)
+    def _scope(self, request: Request, body: dict[str, Any]) -> str | None:
+        return scope_of(request, body, self.batcher.settings.view.scope)
 
-    async def _events(self, question: Question, **options: Any) -> AsyncIterator[Event]:
+    def _exchange(
+        self, request: Request, turns: Sequence[Message], scope: str | None, *, is_live: bool
+    ) -> Exchange | None:
+        if not self.remembering:
+            return None
+        return self.remembering.begin(request, turns, self.batcher.settings.view.narrowed(scope).scope, is_live=is_live)
+
+    async def _events(
+        self, question: Question, exchange: Exchange | None = None, **options: Any
+    ) -> AsyncIterator[Event]:
         """Submit a job and yield its events. The job is cancelled as soon as nobody reads them."""
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[Event]()
         observe = self.metrics.observer()
 
         def send(event: Event) -> None:
             observe(event)
-            if isinstance(event, Reply):
-                self._remember(question, [Message("assistant", event.text)])
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(queue.put_nowait, event)
 
@@ -222,6 +248,8 @@ class _Routes:
             while True:
                 if isinstance(event := await queue.get(), Exception):
                     raise event
+                if exchange and isinstance(event, Reply):
+                    await exchange.keep(event.text)
                 yield event
                 if not job.sampling or not isinstance(event, Recalled | str):
                     return

@@ -8,7 +8,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
 from agentmem_cli.serving.guards import Guards
-from agentmem_cli.serving.messages import header_scope, scope_of
+from agentmem_cli.serving.owners import scope_of
 from agentmem_compilers.workflows.learner import Learner
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
@@ -61,13 +61,13 @@ class MemoryRoutes:
         """Forget one memory by its id, or a whole scope, but only if the request itself names that scope."""
         self._require_writable()
         query, id = dict(request.query_params), request.path_params.get("id")
-        if id is None and not scope_of(query, header_scope(request)):
+        if id is None and not scope_of(request, query, self._view.scope):
             raise InputError("name an id in the path, or the scope to forget as ?scope=NAME")
         scope = self._view_for(request, query).scope
         return await _json_from_thread(lambda: vars(self._memories.forget(None if id is None else [id], scope)))
 
     def _view_for(self, request: Request, fields: dict[str, Any]) -> View:
-        return self._view.narrowed(scope_of(fields, header_scope(request)))
+        return self._view.narrowed(scope_of(request, fields, self._view.scope))
 
     def _require_writable(self) -> None:
         if not self._is_writable:

@@ -1,10 +1,7 @@
 """OpenAI chat messages: the question in them, and the same messages with memories added."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-
-from fastapi import Request
 
 from agentmem_compilers.agent.jobs import Recalled
 from agentmem_compilers.models.calling.lark import require_enforceable
@@ -15,13 +12,13 @@ from agentmem_stores.sources.questions import Question
 from agentmem_stores.tools.definitions import Toolset, tools_of
 from agentmem_stores.tools.turns import calls_of
 
-OUR_FIELDS = ("scope", "skill")
+OUR_FIELDS = ("scope", "user_id", "skill")
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 MAX_MESSAGES = 10_000
 _SYSTEM = ("system", "developer")
 
 
-def question_of(body: dict[str, Any], scope_header: str | None, *, whole: bool) -> Question:
+def question_of(body: dict[str, Any], scope: str | None, *, whole: bool) -> Question:
     """With `whole`, this server answers: all turns and tools are kept, and parts that are not text are refused.
 
     Otherwise only memories are looked up, for the text up to the last user turn.
@@ -36,23 +33,8 @@ def question_of(body: dict[str, Any], scope_header: str | None, *, whole: bool) 
     if last is None:
         raise InputError("messages has no user turn")
     kept = tuple(turn for turn in turns[: last + 1] if turn.role in ROLES)
-    question = Question("1", kept, skill=_name(body, "skill"), scope=scope_of(body, scope_header), tools=())
+    question = Question("1", kept, skill=_name(body, "skill"), scope=scope, tools=())
     return _with_tools(replace(question, messages=tuple(turns)), body) if whole else question
-
-
-def scope_of(body: dict[str, Any], scope_header: str | None) -> str | None:
-    scope = _name(body, "scope")
-    if scope_header is not None and (not scope_header.strip() or scope not in (None, scope_header)):
-        raise InputError("the X-Agentmem-Scope header is empty, or differs from the field scope")
-    return scope_header or scope
-
-
-def header_scope(request: Request) -> str | None:
-    """The X-Agentmem-Scope header. Headers arrive decoded as Latin-1, though most clients write UTF-8."""
-    scope = request.headers.get("x-agentmem-scope")
-    with suppress(UnicodeError):
-        return scope and scope.encode("latin-1").decode()
-    return scope
 
 
 def _name(body: dict[str, Any], field: str) -> str | None:

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import AsyncIterator
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import httpx2
-from fastapi import HTTPException, Response
+from fastapi import HTTPException
 from fastapi.responses import StreamingResponse
 
 # These headers describe one connection, or are set again by our own server.
@@ -15,12 +16,14 @@ _TIMEOUT = httpx2.Timeout(600, connect=10)
 
 class Upstream:
     def __init__(self, base_url: str) -> None:
+        # All callers share this client, so it must not keep a cookie that was set for one of them.
+        no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
         self.client = httpx2.AsyncClient(
-            base_url=base_url, timeout=_TIMEOUT, limits=httpx2.Limits(max_connections=None)
+            base_url=base_url, timeout=_TIMEOUT, limits=httpx2.Limits(max_connections=None), cookies=no_cookies
         )
         self._key = os.environ.get("OPENAI_API_KEY")
 
-    async def send(self, path: str, body: dict[str, Any] | None, authorization: str | None) -> Response:
+    async def send(self, path: str, body: dict[str, Any] | None, authorization: str | None) -> StreamingResponse:
         """`authorization` is the caller's header. It is used only if this process has no API key for that server."""
         authorization = f"Bearer {self._key}" if self._key else authorization
         headers = {"Authorization": authorization} if authorization else None

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from agentmem.building import Build, BuildContext, Staleness
-from agentmem.flags import Flag, PathLike, Paths, Texts, as_paths, as_texts, valid_text
+from agentmem.flags import Flag, PathLike, Paths, Texts, as_paths, as_texts, valid_scope
 from agentmem.keywords import taking
-from agentmem.options import RoutingOptions
+from agentmem.options import MirrorOptions, RoutingOptions
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings, RouteSettings
 from agentmem_compilers.progress import Note, Progress
 
@@ -19,7 +19,7 @@ _PAIRS_SHOWN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Route(RoutingOptions, Build["RouteResult"]):
+class Route(MirrorOptions, RoutingOptions, Build["RouteResult"]):
     sources: Annotated[
         Paths, Flag("Fact records, a sentence a line, conversations, folders or -.", "FACTS...", True)
     ] = field(kw_only=False)
@@ -39,7 +39,7 @@ class Route(RoutingOptions, Build["RouteResult"]):
         from agentmem_compilers.lifecycle.route import unrouted
 
         waiting = unrouted(self._settings(), context.progress, context.not_sources)
-        reason = waiting and f"{waiting:,} fact(s) or turn(s) are not routed yet"
+        reason = waiting and f"{waiting:,} fact(s) or turn(s) are not routed yet, or have left their files"
         return Staleness(reason, {"stale": bool(waiting), "unrouted": waiting})
 
     def _build(self, context: BuildContext) -> "RouteResult":
@@ -58,12 +58,13 @@ class Route(RoutingOptions, Build["RouteResult"]):
         return RouteSettings(
             sources=as_paths(self.sources),
             out=self.target,
-            scope=self.scope and valid_text(self.scope, "--scope"),
+            scope=valid_scope(self.scope),
             keep_all=self.keep_all,
             many=as_texts(self.many),
             keep_both=self.keep_both,
             profile=self.profile,
             force=self.force,
+            mirror=self.mirror(),
             encoding=self.encoding,
             skip_bad=self.skip_bad,
             routing=self.routing(self.seed),
@@ -90,7 +91,7 @@ class Consolidate(Build["ConsolidateResult"]):
         from agentmem_compilers.lifecycle.consolidate import is_due
 
         store = self._settings(context.progress).store
-        reason = is_due(store) and "it has facts to train in, or its adapter holds a forgotten one"
+        reason = is_due(store) and "it has facts to train in"
         return Staleness(reason, {"stale": bool(reason)})
 
     def _build(self, context: BuildContext) -> "ConsolidateResult":
@@ -164,6 +165,10 @@ def report_routing(result: "RouteResult", store: Path, progress: Progress) -> No
         progress(Note(f"and {len(more):,} more were replaced; --json lists all"))
     if replaced:
         progress(Note("where both hold, route the newer fact again with --keep-both"))
+    if result.ended:
+        progress(Note(f"ended {result.ended:,} fact(s) that have left their files; `history` still shows them"))
+    if result.forgotten:
+        progress(Note(f"left out {result.forgotten:,} fact(s) or turn(s) that were forgotten"))
     if result.left_out:
         progress(Note(f"left out {result.left_out:,} system turn(s), tool call(s), result(s) or part(s) with no text"))
     for reason, count in result.dropped.items():

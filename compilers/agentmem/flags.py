@@ -73,6 +73,13 @@ def as_name(value: ModelName | None) -> str | None:
     return None if value is None else str(value)
 
 
+def valid_scope(scope: object) -> str | None:
+    """A Python caller may name a scope by a number or a UUID."""
+    from agentmem_stores.sources.owners import scope_name
+
+    return None if scope is None else valid_text(scope_name(scope), "--scope")
+
+
 def valid_text(text: str, name: str) -> str:
     try:
         text.encode()

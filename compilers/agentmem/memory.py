@@ -9,6 +9,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
+from uuid import UUID
 
 from agentmem.keywords import naming_keywords, warning_of
 from agentmem.options import ViewOptions
@@ -20,8 +21,10 @@ from agentmem_compilers.workflows.memories import MAX_LISTED, Added, Given, Memo
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.forgetting import Forgotten
 from agentmem_stores.facts.listing import Listed
+from agentmem_stores.sources.owners import scope_name
 
 Where = Mapping[str, Any] | Sequence[str] | str | None
+Scope = str | int | UUID | None
 _TURNS_A_BATCH = 16
 _KEYWORDS = {"model", "base_url", "encoder", "reranker", "device", "dtype", "scope", "where", "as_of", "keep_both"}
 _warn = warning_of(_KEYWORDS)
@@ -66,6 +69,7 @@ class Memory:
         self._writing = self._open.enter_context(Runtime(writing, _warn)) if model else None
         self._memories = Memories(Path(path), self._open.enter_context(Runtime(finding, _warn)))
         self._open.callback(self._memories.close)
+        self._memories.store_queued()
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +85,7 @@ class Memory:
     def add(
         self,
         messages: Given,
-        scope: str | None = None,
+        scope: Scope = None,
         *,
         id: str | None = None,
         date: object = None,
@@ -96,7 +100,7 @@ class Memory:
 
         Args:
             messages: Chat messages, a sentence, or a record as `agentmem route` reads it.
-            scope: Whose it is. With none, every scope sees it.
+            scope: Whose it is. Default: the record's `scope`, `user_id` or `user`. A fact with none is shared.
             id: A name for the conversation, under which later turns can be added alone, or for the fact.
             date: When it was said. Default: now.
             metadata: Fields that hits carry, and that `where` can test.
@@ -105,7 +109,14 @@ class Memory:
             keep_both: The fact supersedes none, and brings back any that it had superseded.
         """
         added = self._memories.add(
-            messages, scope, metadata, keep_both=keep_both, id=id, date=date, valid_until=valid_until, profile=profile
+            messages,
+            _name(scope),
+            metadata,
+            keep_both=keep_both,
+            id=id,
+            date=date,
+            valid_until=valid_until,
+            profile=profile,
         )
         if self._writing is None or not added.keys:
             return added
@@ -116,40 +127,48 @@ class Memory:
 
     @naming_keywords(_KEYWORDS)
     def search(
-        self, query: str, scope: str | None = None, *, count: int = 10, where: Where = None, as_of: object = None
+        self, query: str, scope: Scope = None, *, count: int = 10, where: Where = None, as_of: object = None
     ) -> builtins.list[Recollection]:
         """The facts and exchanges that match best, each with its `id`, `text`, `score` and `metadata`.
 
         Args:
             query: A question, or any words.
-            scope: Whose memories to search, besides those with no scope.
+            scope: Whose memories to search, besides the shared facts.
             count: The most hits.
             where: Fields and their values, or conditions such as "date>=2024-05".
             as_of: Search what held, and what had been said, on that date.
         """
-        return self._memories.search(
-            query, ViewOptions(scope=scope, where=where).view(), count, str(as_of) if as_of else None
-        )
+        return self._memories.search(query, _view(scope, where), count, str(as_of) if as_of else None)
 
     @naming_keywords(_KEYWORDS)
-    def context(self, messages: Given, scope: str | None = None, *, budget: int | None = None) -> str:
+    def context(self, messages: Given, scope: Scope = None, *, budget: int | None = None) -> str:
         """Text for a prompt, which is empty if nothing bears on the question. `add` does not learn it again.
 
         Args:
             messages: Chat messages, whose last user turn is the question, or the question itself.
-            scope: Whose memories to give, besides those with no scope.
+            scope: Whose memories to give, besides the shared facts.
             budget: About the most tokens.
         """
-        return self._memories.context(messages, View(scope), budget)
+        return self._memories.context(messages, _view(scope), budget)
 
     @naming_keywords(_KEYWORDS)
     def list(
-        self, scope: str | None = None, *, where: Where = None, limit: int = MAX_LISTED, offset: int = 0
+        self, scope: Scope = None, *, where: Where = None, limit: int = MAX_LISTED, offset: int = 0
     ) -> builtins.list[Listed]:
         """Every turn, and every fact that has not ended, in order of arrival. See `search` for the arguments."""
-        return self._memories.listed(ViewOptions(scope=scope, where=where).view(), limit, offset)
+        return self._memories.listed(_view(scope, where), limit, offset)
 
     @naming_keywords(_KEYWORDS)
-    def forget(self, ids: str | Iterable[str] | None = None, scope: str | None = None) -> Forgotten:
+    def forget(self, ids: str | Iterable[str] | None = None, scope: Scope = None) -> Forgotten:
         """Erase facts, turns or conversations, with all that came from them. With no `ids`, erase the whole `scope`."""
-        return self._memories.forget([ids] if isinstance(ids, str) else None if ids is None else [*ids], scope)
+        return self._memories.forget(
+            [ids] if isinstance(ids, str) else None if ids is None else [*ids], None if scope == "" else _name(scope)
+        )
+
+
+def _name(scope: Scope) -> str | None:
+    return None if scope is None else scope_name(scope)
+
+
+def _view(scope: Scope, where: Where = None) -> View:
+    return ViewOptions(scope=_name(scope), where=where).view()

@@ -41,7 +41,7 @@ ARTIFACT_KINDS = {
     ),
     "guideline-index": ArtifactKind(1),
     FACT_STORE: ArtifactKind(
-        2,
+        3,
         describe="facts.checking:describe_facts",
         check="facts.checking:check_facts",
         forget_refusal="is a fact store, whose ledger must be erased too; use forget_facts",

@@ -3,8 +3,10 @@ import shutil
 
 import pytest
 
+from agentmem import Memory
 from agentmem_cli.main import run
-from tests import agents, facts, logs, mock_server, romem, samples
+from agentmem_compilers.workflows.memories import Memories
+from tests import agents, facts, logs, mock_server, romem, samples, serving
 
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
 FACTS = [(f"{animal} {place}", place) for animal in ANIMALS for place in ("north", "south", "east")]
@@ -87,13 +89,36 @@ def schooled(tmp_path_factory):
 
 @pytest.fixture
 def route(agentmem, models, write):
-    """Routes records, or lines of text, into the store `facts`."""
+    """Routes records, or lines of text, into the store `facts`. Each call adds to what the earlier ones gave."""
 
     def call(records, *flags, out="facts"):
         path = write("new.jsonl", [{"text": record} if isinstance(record, str) else record for record in records])
-        return agentmem("route", path.name, "--out", out, "--encoder", models / "encoder", "--json", *flags)
+        common = ["--out", out, "--encoder", models / "encoder", "--keep-missing", "--json"]
+        return agentmem("route", path.name, *common, *flags)
 
     return call
+
+
+@pytest.fixture
+def memory(models, tmp_path):
+    with Memory(tmp_path / "facts", encoder=models / "encoder") as memory:
+        yield memory
+
+
+@pytest.fixture
+def front(models, server):
+    """Starts `serve --remember` in front of the scripted server."""
+    server.script = lambda _: "Good."
+    flags = ["--facts", "facts", "--encoder", models / "encoder", "--remember", "--base-url", server.url]
+    return lambda *more: serving.served(*flags, *more)
+
+
+@pytest.fixture
+def stalled():
+    """Until its `undo`, no server gets to its queue, as if each were killed first."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Memories, "store_queued", lambda self: [])
+        yield patch
 
 
 @pytest.fixture

@@ -3,42 +3,17 @@
 import json
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from agentmem import Memory
 from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 from tests import mock_server, serving, tiny
 from tests.agents import CASES
-
-DOG = "My dog Biscuit came home yesterday."
-
-
-def talk(*texts, **fields):
-    roles = ("user", "assistant") * len(texts)
-    return fields | {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]}
-
-
-@pytest.fixture
-def memory(models, tmp_path):
-    with Memory(tmp_path / "facts", encoder=models / "encoder") as memory:
-        yield memory
-
-
-def texts(memory, scope=None, kind=None):
-    return [item.text for item in memory.list(scope, where=kind and {"kind": kind})]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return met
+from tests.chats import DOG, eventually, talk, texts
 
 
 def test_route_keeps_turns_with_no_model_and_adds_only_what_is_new(route, search, agentmem, contents, tmp_path):
@@ -111,11 +86,11 @@ def test_forgetting_a_turn_erases_its_reply_and_its_facts_from_every_file(route,
     server.script = lambda body: "- " + body["messages"][-1]["content"]
     route([talk("I keep a quokka at home.", "A quokka!", "I like green tea.", id="c", scope="ana")], *server.flags)
     tea = next(item for item in memory.list("ana", where="kind=fact") if "tea" in item.text)
-    assert "forget c#3" in agentmem("forget", "facts", tea.id).err
     assert agentmem("forget", "facts", "c#1", "--json").json["removed"] == 3
-    assert texts(memory, "ana") == ["I like green tea."]
+    assert texts(memory, "ana") == ["I like green tea."] * 2
     assert not any(b"quokka" in data for data in contents(Path("facts")).values() if data)
-    assert memory.forget([], "ana").ids == [] and memory.forget(scope="ana").ids == ["c#3"]
+    assert memory.forget([], "ana").ids == [] and memory.forget(tea.id, "ana").ids == ["c#3", tea.id]
+    assert texts(memory, "ana") == []
 
 
 def test_the_api_from_many_threads(memory):
@@ -205,8 +180,8 @@ def test_the_routes(models):
     with serving.served("--facts", "facts", "--encoder", models / "encoder", "--context-only", "--writable") as client:
         http, ana = client.plain, {"scope": "ana"}
         (id,) = http.post("/v1/memories", json=talk(DOG, id="c") | ana | {"metadata": {"app": "x"}}).json()["ids"]
-        assert http.post("/v1/memories", json={"text": "Ana lives in Rome.", **ana}).is_success
-        moved = http.post("/v1/memories", json={"text": "Ana lives in Oslo.", **ana}).json()
+        assert http.post("/v1/memories", json={"text": "Ana lives in Rome.", "id": "home", **ana}).is_success
+        moved = http.post("/v1/memories", json={"text": "Ana lives in Oslo.", "id": "home", **ana}).json()
         assert moved["replaced"][0]["old"] == "Ana lives in Rome." and "keep_both" in moved["advice"]
         (hit,) = http.post("/v1/memories/search", json={"query": "dog", "where": ["app=x"], **ana}).json()["hits"]
         assert hit["id"] == id and DOG in http.post("/v1/context", json=talk(DOG) | ana).json()["context"]
@@ -236,9 +211,9 @@ def test_serve_remembers_behind_the_reply(models, server, memory):
     server.script = script
     with serving.served("--facts", "facts", "--encoder", models / "encoder", "--remember", *server.flags) as client:
         assert serving.reply(client, DOG, scope="ana") == "Good."  # while the writer is held up
-        assert eventually(lambda: texts(memory, "ana") == [DOG])
+        assert eventually(lambda: texts(memory, "ana") == [DOG, "Good."])
         serving.reply(client, talk(DOG, "Good.", "My dog Biscuit came home?")["messages"], scope="ana")
-        assert eventually(lambda: len(texts(memory, "ana", "turn")) == 3)
+        assert eventually(lambda: len(texts(memory, "ana", "turn")) == 4)
         assert any(DOG in body["messages"][-1]["content"] and "Context" in str(body) for body in server.seen)
         released.append(True)
         assert eventually(lambda: texts(memory, "ana", "fact"))
@@ -249,15 +224,15 @@ def test_a_local_model_remembers_in_serve_and_in_chat(agentmem, models, memory):
     flags = ["--facts", "facts", "--model", models / "model", "--encoder", models / "encoder", "--max-new-tokens", 3]
     with serving.served(*flags, "--remember") as client:
         for text in ("I live in Rome.", "I live in Oslo.", "I live in Rome.", "I live in Rome."):
-            serving.reply(client, text)
-    user_texts = [item.text for item in memory.list(where="role=user")]
+            serving.reply(client, text, user="ana")
+    user_texts = [item.text for item in memory.list("ana", where="role=user")]
     assert user_texts == [
         "I live in Rome.",
         "I live in Oslo.",
         "I live in Rome.",
     ]  # a return counts, and a retry does not
     assert agentmem("chat", *flags, "--remember", "--scope", "bo", stdin="Yes\nYes\n/reset\nNo\n").code == 0
-    assert [item.text for item in memory.list("bo", where="role=user")][3:] == ["Yes", "Yes", "No"]
+    assert [item.text for item in memory.list("bo", where="role=user")] == ["Yes", "Yes", "No"]
     assert agentmem("chat", "--model", models / "model", "--remember").failed(2, "--facts")
 
 

@@ -26,19 +26,23 @@ def recalled(agentmem, models):
     return call
 
 
-def dated(id, text, date, **fields):
-    return {"id": id, "text": text, "valid_from": date, **fields}
+def home(text, **fields):
+    return {"text": text, "subject": "Ana", "relation": "home", **fields}
+
+
+def dated(id, text, date):
+    return home(text, id=id, valid_from=date)
 
 
 def test_routing_the_same_file_twice_changes_nothing(keep, contents, tmp_path, agentmem):
-    first = keep([PARIS, BERLIN, BERLIN]).json
+    first = keep([*map(home, [PARIS, BERLIN, BERLIN])]).json
     before = contents(tmp_path / "facts")
     assert (first["facts"], first["superseded"], first["stored"], first["ledger"]) == (2, 1, 1, 2)
-    assert keep([PARIS, BERLIN, BERLIN]).json == first | {"added": 0}
-    assert keep([PARIS]).json["stored"] == 1
-    assert keep([PARIS], "--check").code == 0
-    assert keep([ROME], "--check").failed(3, "1 fact(s)")
+    assert keep([*map(home, [PARIS, BERLIN, BERLIN])]).json == first | {"added": 0}
+    assert keep([home(PARIS)], "--check").code == 0
+    assert keep([home(ROME)], "--check").failed(3, "1 fact(s)")
     assert contents(tmp_path / "facts") == before
+    assert keep([home(PARIS)]).json["stored"] == 1
 
 
 def test_dates_decide_whatever_the_order_of_arrival(keep, searchable, recalled, agentmem):
@@ -86,8 +90,12 @@ def test_an_id_names_one_fact_through_its_versions(keep, searchable):
 
 def test_a_scope_sees_and_supersedes_only_its_own(keep, searchable, recalled, agentmem):
     window = "The refund window is {} days.".format
-    keep([{"id": "w", "text": window(30)}, *({"id": s, "text": window(45), "scope": s} for s in ("a", "b"))])
-    keep([{"id": "w", "text": window(60)}], "--scope", "a")
+
+    def stated(id, days, scope):
+        return {"id": id, "text": window(days), "question": "What is the refund window?", "scope": scope}
+
+    keep([stated("w", 30, "*"), stated("a", 45, "a"), stated("b", 45, "b")])
+    keep([stated("w", 60, None)], "--scope", "a")
     assert searchable("--scope", "a") == [window(30), window(60)]
     assert searchable("--scope", "b") == [window(30), window(45)]
     assert recalled("What is the refund window?") == ["w"]
@@ -99,7 +107,7 @@ def test_a_scope_sees_and_supersedes_only_its_own(keep, searchable, recalled, ag
 
 
 def test_a_scope_hides_no_shared_fact_just_for_having_its_id(keep, recalled):
-    keep([{"id": 1, "text": "Ana speaks Thai."}, {"id": 1, "text": "Ana speaks French.", "scope": "a"}])
+    keep([{"id": 1, "text": "Ana speaks Thai.", "scope": "*"}, {"id": 1, "text": "Ana speaks French.", "scope": "a"}])
     assert recalled("What does Ana speak?", "--scope", "a") == ["1", "1"]
 
 
@@ -110,8 +118,8 @@ def test_facts_about_others_stay_out_of_the_prompt(keep, recalled):
 
 
 def test_forget_erases_every_version_and_says_what_holds_again(keep, agentmem, searchable, tmp_path):
-    keep([{"id": "old", "text": PARIS}, {"id": "new", "text": "Ana lives in Quixville."}])
-    keep([{"id": "new", "text": "Ana lives in Zyzzyva."}])
+    keep([home(PARIS, id="old"), home("Ana lives in Quixville.", id="new")])
+    keep([home("Ana lives in Zyzzyva.", id="new")])
     assert samples.holders(tmp_path, b"uixville")
     assert agentmem("forget", "facts", "new", "absent").failed(2, "absent")
     result = agentmem("forget", "facts", "new", "--json")

@@ -36,7 +36,7 @@ def ids(ledger, place):
 def stores(tmp_path_factory, models, schooled):
     """A folder with the stores `routed` and `trained`, and the result of the round that trained the second."""
     folder = tmp_path_factory.mktemp("stores")
-    source = samples.write(folder / "facts.jsonl", [*KNOWN, *NEW, PRIVATE])
+    source = samples.write(folder / "facts.jsonl", [*(fact | {"scope": "*"} for fact in (*KNOWN, *NEW)), PRIVATE])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AGENTMEM_CACHE", str(folder / "cache"))
         chosen = ModelSettings(str(schooled), str(models / "encoder"))
@@ -66,7 +66,8 @@ def test_only_what_the_model_lacks_is_stored(routed, route, ledger, agentmem):
     assert ids(ledger(), "stored") == {record["id"] for record in (*NEW, PRIVATE)}
     assert "answered 3 of 3" in agentmem("inspect", "facts", "--fact", KNOWN[0]["id"]).out
     longer = KNOWN[1] | {"id": "longer", "text": KNOWN[1]["text"] + " Its mayor is Quill."}
-    route([KNOWN[0] | {"scope": "acme", "id": "mine"}, longer, {"id": "bare", "text": "Hello there."}])
+    route([KNOWN[0] | {"scope": "acme", "id": "mine"}])
+    route([longer, {"id": "bare", "text": "Hello there."}])
     assert {"mine", "longer", "bare"} <= ids(ledger(), "stored")
 
 
@@ -230,13 +231,29 @@ def test_an_update_to_a_fact_in_the_weights_is_retrieved(consolidated, route, le
     assert ask(f"What is the capital of {land}?", "--as-of", "2001")["facts"] == [land]
 
 
-def test_a_forgotten_fact_leaves_the_weights_and_no_rollback_brings_it_back(consolidated, agentmem, ledger, tmp_path):
-    gone = next(record for record in NEW if ledger()[record["id"]]["place"] == "trained")
+def test_a_fact_that_has_left_its_file_is_ended_and_the_adapter_stays(consolidated, agentmem, write, ledger, ask):
+    def route(records):
+        return agentmem("route", write("all.jsonl", records), "--out", "facts", "--json").json
+
+    route(NEW)
+    with closing(sqlite3.connect("facts/store.sqlite")) as database, database:
+        database.execute("DELETE FROM routed WHERE origin != '../all.jsonl'")  # the sample's own source is elsewhere
+    gone, kept, *_ = (record for record in NEW if ledger()[record["id"]]["place"] == "trained")
+    assert route([record for record in NEW if record != gone])["ended"] == 1
+    assert ledger()[gone["id"]]["place"] == "ended" and agentmem("inspect", "facts", "--json").json["version"] == 1
+    assert kept["answers"][0] in ask(kept["question"], "--fact-floor", 1)["answer"]
+
+
+def test_weights_that_hold_a_forgotten_fact_are_never_used_again(consolidated, agentmem, ledger, tmp_path):
+    gone, kept, *_ = (record for record in NEW if ledger()[record["id"]]["place"] == "trained")
     old_weights = (tmp_path / "facts/adapters/1/adapter_model.safetensors").read_bytes()
-    assert "weights still hold" in agentmem("forget", "facts", gone["id"]).err
-    assert "forgotten" in agentmem("verify", "facts").err
+    with open_agent(AgentSettings(facts=Path("facts"))) as agent:
+        assert gone["answers"][0] in agent.ask(gone["question"]).text
+        assert "deleted the adapter" in agentmem("forget", "facts", gone["id"]).err
+        assert gone["answers"][0] not in agent.ask(gone["question"]).text
+        assert agent.ask(kept["question"]).sources == (kept["id"],)
+    assert not samples.holders(tmp_path, old_weights[-64:]) and agentmem("consolidate", "facts", "--check").code == 3
     assert agentmem("consolidate", "facts", *FLAGS, "--json").json["trained"] >= len(NEW) - 1
-    assert not samples.holders(tmp_path, old_weights[-64:])
     assert agentmem("rollback", "facts", "--json").json["version"] == 0
     assert not samples.holders(tmp_path, f"of {gone['id']}".encode())
     assert ids(ledger(), "stored") == {record["id"] for record in (*NEW, PRIVATE)} - {gone["id"]}
@@ -252,6 +269,8 @@ def test_a_damaged_adapter_is_named_and_can_be_left_behind(consolidated, agentme
 def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, agentmem, write):
     late, answers = write("late.jsonl", [KNOWN[0] | {"id": "late"}, UNKNOWN[-1]]), []
 
+    starts = []
+
     def meanwhile():
         route_facts(RouteSettings(sources=[late], out=Path("facts")))
         forget_facts(Path("facts"), [NEW[0]["id"]])
@@ -260,14 +279,15 @@ def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, age
 
     def progress(event):
         if event == Step("training", 1, getattr(event, "total", 0)):
+            starts.append(event)
+        if len(starts) == 1 and not answers:
             (other := threading.Thread(target=meanwhile, daemon=True)).start()
             other.join(120)
 
     result = consolidate(ConsolidateSettings(store=Path("facts"), **RECIPE), progress)
     assert answers == [(UNKNOWN[-1]["id"],)]
-    assert result.examined == len(KNOWN) + 1
-    assert ledger()[UNKNOWN[-1]["id"]]["place"] == "stored" and NEW[0]["id"] not in ledger()
-    assert agentmem("inspect", "facts", "--json").json["holds_forgotten"]
+    assert result.examined == len(KNOWN) + 1 and NEW[0]["id"] not in ledger()
+    assert len(starts) == 2 and result.trained == len(NEW)  # the round began again, with the late fact for the lost one
     assert not samples.holders(Path("cache"), NEW[0]["text"].encode())
 
 

@@ -17,7 +17,9 @@ from tests.serving import served
 
 MARKERS = ("quokka", "numbat")
 ASKED = "What is the secret pet?"
-SCOPE_NAMES = st.lists(st.text("aA%_'ü*", min_size=1, max_size=3), min_size=2, max_size=2, unique=True)
+SCOPE_NAMES = st.lists(
+    st.text("aA%_'ü*", min_size=1, max_size=3).filter("*".__ne__), min_size=2, max_size=2, unique=True
+)
 # Each of these commands reads no scoped store, or shows none of its records, or refuses scoped input (tested below).
 SHOW_NO_SCOPED_RECORD = {
     *(
@@ -65,7 +67,7 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
         {"id": f"pet-{number}", "text": f"The secret pet is a {marker}.", "scope": scope}
         for number, (marker, scope) in enumerate(zip(MARKERS, scopes, strict=True))
     ]
-    records.append({"id": "pet", "text": "No pet may enter."})
+    records.append({"id": "pet", "text": "No pet may enter.", "scope": "*"})
     assert encode(write("docs.jsonl", records)).code == route(records, "--keep-all").code == 0
     chats = [
         {"scope": r["scope"], "messages": [{"role": "user", "content": f"{r['text']} I am allergic to {m}s."}]}
@@ -110,7 +112,10 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
 
 def test_history_by_id_follows_the_scope(route, agentmem):
     route(
-        [{"id": "pay", "text": "Ana earns 9.", "scope": "acme"}, {"id": "gate", "text": "It opens at six."}],
+        [
+            {"id": "pay", "text": "Ana earns 9.", "scope": "acme"},
+            {"id": "gate", "text": "It opens at six.", "scope": "*"},
+        ],
         "--keep-all",
     )
     assert agentmem("history", "facts", "pay").failed(2, "--scope")

@@ -87,7 +87,7 @@ def test_a_stop_that_spans_pieces_is_never_sent():
         ({"stop": [""]}, "stop takes"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "this schema"),
         ({"skill": "nope"}, "no skill 'nope'"),
-        ({"scope": 3}, "scope must be"),
+        ({"scope": 3.5}, "scope must be"),
         ({"messages": []}, "messages must be"),
         ({"messages": [{"role": "function", "content": "x"}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "must be text"),

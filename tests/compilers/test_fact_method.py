@@ -33,10 +33,8 @@ CHAD = fact("The capital of Chad is Lima.", question="What is the capital of Cha
 ROWS = [Forced([5, 6, 7, 8], [9, 10, 11]), Forced([5, 6, 7, *range(20, 40)], [12]), Forced([5, 6, 7], [13, 14])]
 
 
-def ends(earlier, later):
-    old, new = (
-        {claim.topic: set(claim.values) for claim in claims_of(fact(t)) if claim.exclusive} for t in (earlier, later)
-    )
+def looks_like_an_update(earlier, later):
+    old, new = ({claim.topic: set(claim.values) for claim in claims_of(fact(text))} for text in (earlier, later))
     return any(not old[topic] & new[topic] for topic in old.keys() & new.keys())
 
 
@@ -58,44 +56,15 @@ def ends(earlier, later):
         "Who wrote it? Ana.|who wrote it? Bob",
     ],
 )
-def test_a_later_sentence_ends_an_earlier(pair):
-    assert ends(*pair.split("|"))
-
-
-@pytest.mark.parametrize(
-    "pair",
-    [
-        "Ana speaks French.|Ana speaks German.",
-        "Ana lives in Paris.|Bob lives in Rome.",
-        "Ana lives in Paris.|Ana was born in Rome.",
-        "Ana lives in Paris.|Ana resides in Paris.",
-        "Ana lives in Paris.|Ana does not live in Rome.",
-        "Ana lives in Paris.|Ana also lives in Rome.",
-        "Ana lived in Paris.|Ana lived in Rome.",
-        "Ana lives in Paris and has two cats.|Ana lives in Rome.",
-        "Ana was born in Paris.|Ana was born in 1990.",
-        "Ana works at Acme.|Ana works in London.",
-        "Ana's work phone is 555 1234.|Ana's home phone is 555 9876.",
-        "Will lives in Paris.|Can lives in Rome.",
-        "The mayor of York is Ana.|The mayor of New York is Bob.",
-        "Ana's friend is Bob.|Ana's friend is Eve.",
-        "Ana's car is 3 years old.|Ana's car is 4 m long.",
-        "Ana's car is red.|Ana's car is fast.",
-        "The capital of Chad is Lima.|The capital of Chad is crowded.",
-        "The CEO of Acme was Bo Lee.|The CEO of Acme was Kim Park.",
-        "The fare from Oslo to Rome is 90 euros.|The fare from Rome to Oslo is 80 euros.",
-        "Room 1 on floor 2 opens at 9.|Room 2 on floor 1 opens at 10.",
-        "The creator of C++ is Bjarne.|The creator of C# is Anders.",
-    ],
-)
-def test_sentences_that_can_both_hold(pair):
-    assert not ends(*pair.split("|"))
+def test_a_sentence_that_looks_like_an_update_is_linked(pair):
+    assert looks_like_an_update(*pair.split("|"))
 
 
 @given(st.lists(st.sampled_from(re.split(" ", "Ana is the of to 's 3 ? . now from lives in work not é , The "))))
-def test_any_sentence_has_claims_and_a_sound_reply(words):
+def test_no_sentence_can_end_another_and_any_has_a_sound_reply(words):
     sentence = fact(" ".join(words).strip() or "x")
-    assert not ends(sentence.text, sentence.text)
+    assert not any(claim.exclusive for claim in claims_of(sentence))
+    assert not looks_like_an_update(sentence.text, sentence.text)
     is_about_another(sentence, sentence.text)
     if answers_of(sentence):
         text, start, end = reply_of(sentence)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from agentmem import Memory
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.artifact import FORMATS, read_artifact
@@ -126,7 +127,8 @@ def test_a_stored_guideline_store(agentmem, tmp_path, version):
 def test_a_stored_fact_store(agentmem, tmp_path, version):
     """The sample has an adapter, labels, a scope, a superseded fact and an unsure pair.
 
-    From version 2 it also has a chat, and a fact that ends.
+    From version 2 it also has a chat, and a fact that ends. From version 3 it has a fact that left its file, a
+    forgotten user, and a turn in the queue.
     """
     shutil.copytree(STORED / f"facts-{version}", tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())
@@ -134,15 +136,48 @@ def test_a_stored_fact_store(agentmem, tmp_path, version):
     verdict = agentmem("verify", "facts", *models).json
     assert (verdict["ok"], verdict["warnings"]) == (True, [])
     listed = agentmem("inspect", "facts", "--ids", "--json").json
+    answers = expected["answers"]
+    if version < 3:  # These formats hid "Ana lives in Paris." on a guess, so it now holds beside the later sentence.
+        old, new = expected["records"][3:5]
+        old |= {"place": "stored", "label": None, "decided_by": None, "valid_until": None, "superseded_by": None}
+        old["reason"], new["supersedes"] = "it is not routed yet", None
+        now = agentmem("ask", expected["question"], "--facts", "facts", "--max-new-tokens", 1, *models).json
+        assert sorted(now["facts"]) == sorted([old["id"], new["id"]])
+        del answers["--max-new-tokens 8"]
     pairs = zip(listed["records"], expected["records"], strict=True)
     assert all(record.items() >= stored.items() for record, stored in pairs)
     assert listed.get("turns") == expected.get("turns")
-    for flags, answer in expected["answers"].items():
+    for flags, answer in answers.items():
         ours = agentmem("ask", expected["question"], "--facts", "facts", *flags.split(), *models).json
         assert [ours["answer"], ours["facts"]] == answer
-    assert agentmem("route", "facts.jsonl", "--out", "facts", *models).json["added"] == 0
-    assert agentmem("route", "-", "--out", "facts", *models, stdin="Ana lives in Rome.").json["superseded"] == 1
+    again = agentmem("route", "facts.jsonl", "--out", "facts", "--skip-bad", *models).json
+    assert (again["added"], again["ended"]) == (0, 0)
+    if version == 3:
+        assert agentmem("route", "chats.jsonl", "--out", "facts", "--keep-all", *models).json["forgotten"] == 1
+        assert agentmem("inspect", "facts", "--ids", "--json").json["turns"][-1]["text"] == "I keep a wombat."
+    newer = json.dumps({"text": "The capital of Ba is Rome.", "question": "What is the capital of Ba?"})
+    assert agentmem("route", "-", "--out", "facts", *models, stdin=newer).json["superseded"] == 1
     assert agentmem("rollback", "facts", "--json").json["version"] == 0
+
+
+def test_a_fact_store_of_format_2_is_made_safe_for_readers_and_then_for_good(agentmem, contents, tmp_path):
+    """The sample has facts that a guess hid, owners that were not read, and an adapter that holds a forgotten fact."""
+    shutil.copytree(STORED / "facts-2-unsafe", tmp_path, dirs_exist_ok=True)
+    encoder, before = STORED / "documents-1/encoder", contents(tmp_path / "facts")
+    shared = ["My wife is Maria.", "My wife is Italian.", "Cy rents.", "Cy no longer rents.", "Cy drives a Volvo."]
+    for is_upgraded in (False, True):
+        with Memory("facts", encoder=encoder) as memory:
+            seen = {scope: [item.text for item in memory.list(scope)] for scope in (None, "ana", "eve")}
+            assert seen["eve"][-5:] == shared and set(seen[None]) - set(seen["eve"]) == {"I am diabetic."}
+            assert set(seen["ana"]) - set(seen["eve"]) == {"Ana takes lithium.", "I am pregnant.", "Good."}
+        found = agentmem("search", "facts", "My wife is Maria.", "--encoder", encoder, "--json").json["hits"]
+        assert shared[0] in [hit["text"] for hit in found]
+        assert agentmem("inspect", "facts", "--json").json["version"] == 0 == agentmem("verify", "facts").code
+        assert (contents(tmp_path / "facts") != before) == is_upgraded
+        again = agentmem("route", "owned.jsonl", "--out", "facts", "--keep-all", "--encoder", encoder, "--json").json
+        assert (again["added"], again["new_turns"], again["ended"]) == (0, 0, 0)
+        agentmem("route", "-", "--out", "facts", "--scope", "x", "--keep-all", "--encoder", encoder, stdin="It rains.")
+    assert not list(tmp_path.glob("facts/adapters/[0-9]*"))
 
 
 @pytest.mark.parametrize("version", range(1, max(FORMATS["romem"], FORMATS["romem-bank"]) + 1))

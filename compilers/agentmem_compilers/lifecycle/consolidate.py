@@ -5,6 +5,7 @@ The new adapter and the facts' new places are committed together or not at all.
 
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from agentmem_stores.errors import GateError
 from agentmem_stores.facts.adapters import adapter_path
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, LedgerEntry, Probe
-from agentmem_stores.facts.rounds import RoundOutcome, commit_round, round_lock, undo_after
+from agentmem_stores.facts.rounds import RoundOutcome, commit_round, round_lock
 from agentmem_stores.facts.timeline import paired_keys
 from agentmem_stores.facts.writing import open_generator
 
@@ -33,9 +34,8 @@ _ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 256
 class ConsolidateResult:
     """What a round did.
 
-    `status` is `trained`, `unchanged`, or `emptied` if the adapter was removed because all its facts were forgotten.
-    `examined` counts the tested facts that were outside the searchable layer, and `restored` those that the new adapter
-    broke and that are searchable again.
+    `status` is `trained` or `unchanged`. `examined` counts the tested facts that were outside the searchable layer, and
+    `restored` those that the new adapter broke and that are searchable again.
     """
 
     status: str
@@ -53,10 +53,10 @@ class ConsolidateResult:
 
 
 def is_due(path: Path) -> bool:
-    """Tell whether a fact awaits its first round, or the adapter holds a forgotten one. No model is loaded."""
+    """Tell whether a fact awaits its first round. No model is loaded."""
     with FactStore(path) as store, store.reading():
         seen = max([store.unteachable_to, *(round.last_key for round in store.rounds())])
-        return store.holds_forgotten or any(entry.key > seen and entry.place == STORED for entry in _trainable(store))
+        return any(entry.key > seen and entry.place == STORED for entry in _trainable(store))
 
 
 def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> ConsolidateResult:
@@ -72,22 +72,30 @@ def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> C
             answerer.check()
         if not (settings.force or is_due(store.path)):
             return _result(store, "unchanged")
-        with store.reading():
-            entries, is_rebuilt = _trainable(store), store.holds_forgotten
-            last_key = store.last_key
-        wanted = [entry for entry in entries if entry.place == STORED or (is_rebuilt and entry.place == TRAINED)]
-        if wanted:
-            answerer.check()
-            answerer.claim()
-        probes = _probes(answerer, wanted) if wanted else {}
-        if probes and (result := _round(answerer, settings, entries, probes, last_key, is_rebuilt)):
-            return replace(result, unprobed=len(wanted) - len(probes))
-        with open_generator(store.path) as writer:
-            if is_rebuilt:
-                undo_after(writer, 0)
-            else:  # the next run then need not load the model for the same facts
-                writer.set_unteachable_to(last_key)
-        return replace(_result(store, "emptied" if is_rebuilt else "unchanged"), unprobed=len(wanted))
+        while True:
+            with suppress(_Overtaken):
+                return _attempt(answerer, settings)
+            progress(Note("a fact was forgotten during the round, so it starts again without that fact"))
+            answerer.release()
+
+
+class _Overtaken(Exception):
+    """A fact that the new adapter may hold was forgotten while it trained."""
+
+
+def _attempt(answerer: Answerer, settings: ConsolidateSettings) -> ConsolidateResult:
+    store = answerer.store
+    with store.reading():
+        entries, last_key = _trainable(store), store.last_key
+    if wanted := [entry for entry in entries if entry.place == STORED]:
+        answerer.check()
+        answerer.claim()
+    probes = _probes(answerer, wanted) if wanted else {}
+    if probes and (result := _round(answerer, settings, entries, probes, last_key)):
+        return replace(result, unprobed=len(wanted) - len(probes))
+    with open_generator(store.path) as writer:
+        writer.set_unteachable_to(last_key)  # the next run then need not load the model for the same facts
+    return replace(_result(store, "unchanged"), unprobed=len(wanted))
 
 
 def _round(
@@ -96,7 +104,6 @@ def _round(
     entries: Sequence[LedgerEntry],
     new: Mapping[int, Probe],
     last_key: int,
-    is_rebuilt: bool,
 ) -> ConsolidateResult | None:
     """Train, test and commit a new adapter. Return None if there is nothing to train on."""
     from agentmem_compilers.lifecycle.adapter import Adapter
@@ -115,8 +122,8 @@ def _round(
     )
     tests = general_replies(decoder, settings.general or prompts[_ANCHORS:])
 
-    if not is_rebuilt:
-        answerer.refresh()
+    answerer.refresh()
+    started_from = answerer.state[0] if answerer.state else 0
     if (adapter := answerer.adapter) is None:
         answerer.use(adapter := Adapter.new(decoder, runtime.files("model").location, settings.rank, settings.seed))
     checkpoint = fit(decoder, adapter, batches, anchors, settings.learning_rate, store.cache, runtime.progress)
@@ -144,7 +151,8 @@ def _round(
             if key not in staying
         }
         before = writer.searchable_keys()
-        commit_round(writer, RoundOutcome(files, last_key, list(probes), new, places))
+        if not commit_round(writer, RoundOutcome(files, started_from, last_key, list(probes), new, places)):
+            raise _Overtaken
         after = writer.searchable_keys()
     store.cache.remove(checkpoint)
     result = replace(_result(store, "trained"), trained=len(new), replayed=len(probes) - len(new), harm=drift)

@@ -5,13 +5,13 @@ import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from agentmem_compilers.lifecycle import lexicon as english
 from agentmem_compilers.lifecycle.noise import noised, sole_subjects
 from agentmem_compilers.lifecycle.probing import asking
 from agentmem_compilers.lifecycle.settings import ConsolidateSettings
 from agentmem_compilers.lifecycle.wordings import reply_of
 from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request
 from agentmem_stores.facts.records import Probe
+from agentmem_stores.facts.topics import plain
 from agentmem_stores.sources.kinds import Fact
 
 _SYSTEMS = (DEFAULT_SYSTEM, DEFAULT_SYSTEM, "Answer the user's questions.", "You are a support agent. Be accurate.")
@@ -43,7 +43,7 @@ def training_batches(
     A `new` fact is trained in all its wordings, and any other fact is replayed in one wording an epoch. Both
     kinds get wordings with noise too.
     """
-    rng, banned = random.Random(settings.seed), set(map(english.plain, held_out))
+    rng, banned = random.Random(settings.seed), set(map(plain, held_out))
     replies = {key: reply_of(fact) for key, fact in facts.items()}
     sentences = [
         (text[:at].rstrip(), text[len(text[:at].rstrip()) :]) for key in new for text, at, _ in [replies[key]] if at
@@ -56,13 +56,13 @@ def training_batches(
             break
         exchanges = []
         for key, (reply, start, end) in replies.items():
-            questions = [question for question in probes[key].questions if english.plain(question) not in banned]
+            questions = [question for question in probes[key].questions if plain(question) not in banned]
             # The reply is the fact's whole sentence: however it is asked, the model then recalls from the same words.
             chosen = questions if key in new else rng.sample(questions, min(1, len(questions)))
             if questions and key in subjects:
                 noisy = [rng.choice(questions) for _ in range(_NOISED_NEW if key in new else 1)]
                 noisy = [noised(question, subjects[key], probes[key].answers, rng) for question in noisy]
-                chosen = [*chosen, *(question for question in noisy if english.plain(question) not in banned)]
+                chosen = [*chosen, *(question for question in noisy if plain(question) not in banned)]
             exchanges += [(asking(question), reply) for question in chosen]
             if (cloze := probes[key].cloze) and (key in new or not chosen):
                 exchanges.append((asking(cloze), reply))

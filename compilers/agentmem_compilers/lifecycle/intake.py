@@ -1,8 +1,7 @@
 """Reading files of facts and conversations, and adding the facts to the ledger."""
 
-import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
@@ -10,17 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_compilers.lifecycle import lexicon as english
-from agentmem_compilers.lifecycle.claims import claims_of, id_topic
+from agentmem_compilers.lifecycle.claims import claims_of
 from agentmem_compilers.lifecycle.settings import MAX_FACT_CHARACTERS, RouteSettings
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, Step, report_skipped
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
+from agentmem_stores.facts.deliveries import Delivery
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.marks import end_of, profile_mark
 from agentmem_stores.facts.records import fact_hash
+from agentmem_stores.facts.topics import id_topic, plain
 from agentmem_stores.facts.writing import Arrival, open_generator
-from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, Conversation, fact_or_conversation, joined
+from agentmem_stores.mirroring import origin_of
+from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, USER, Conversation, fact_or_conversation, joined
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.kinds import Fact
@@ -36,21 +38,23 @@ _FACTS_A_COMMIT = 4096
 class Intake:
     """Everything that one run has read.
 
-    `facts` maps each hash to the fact and its FILE:LINE, in order of arrival, and `conversations` have a FILE:LINE too.
-    `files` counts the hashes in each file, by the file's path relative to the store. `given` has the hashes that came
-    from no file.
+    `facts` maps each hash to the fact and its FILE:LINE, in order of arrival. `files` counts the hashes in each file,
+    by the file's origin, and `partly_read` are the origins with records that were skipped. `given` has the hashes that
+    came from no file.
     """
 
     facts: dict[str, tuple[Fact, str]] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     read: list[Path] = field(default_factory=list)
-    conversations: list[tuple[Conversation, str]] = field(default_factory=list)
+    conversations: list[Delivery] = field(default_factory=list)
     files: dict[str, Counter[str]] = field(default_factory=dict)
+    partly_read: set[str] = field(default_factory=set)
     given: set[str] = field(default_factory=set)
 
-    def take(self, records: Records[Fact | Conversation], origin: str | None) -> None:
+    def take(self, records: Records[Fact | Conversation], origin: str, *, is_history: bool) -> None:
         """Add the records of one source. Records that are single turns are joined into one conversation a scope."""
-        hashes, fragments = list[str](), dict[str | None, tuple[list[Conversation], str]]()
+        hashes, conversations = list[str](), list[tuple[Conversation, str]]()
+        fragments: dict[str | None, tuple[list[Conversation], str]] = {}
         for read, place in zip(records.items, records.places, strict=True):
             item = replace(read, scope=stored_scope(read.scope))
             if isinstance(item, Fact):
@@ -60,12 +64,41 @@ class Intake:
             elif item.is_fragment:
                 fragments.setdefault(item.scope, ([], place))[0].append(item)
             else:
-                self.conversations.append((item, place))
-        self.conversations += [(joined(turns), place) for turns, place in fragments.values()]
-        if origin is None:
+                conversations.append((item, place))
+        conversations += [(joined(turns), place) for turns, place in fragments.values()]
+        repeats = _repeats(conversation for conversation, _ in conversations)
+        self.conversations += [Delivery(*pair, is_history, n) for pair, n in zip(conversations, repeats, strict=True)]
+        self.skipped += records.skipped
+        if not origin:
             self.given.update(hashes)
-        elif hashes:
-            self.files[origin] = Counter(hash for hash, _ in groupby(hashes))  # consecutive repeats count once
+            return
+        self.files[origin] = Counter(hash for hash, _ in groupby(hashes))  # consecutive repeats count once
+        if records.skipped:
+            self.partly_read.add(origin)
+
+    @property
+    def said_alone(self) -> set[str]:
+        """The hash of a fact that comes alone. Several facts on stdin are probably a file that is piped in again."""
+        return set(self.given if len(self.given) == 1 else ())
+
+    def leave_out(self, hashes: Collection[str]) -> None:
+        for hash in hashes:
+            del self.facts[hash]
+        self.given -= set(hashes)
+        for counts in self.files.values():
+            for hash in counts.keys() & hashes:
+                del counts[hash]
+
+
+def _repeats(conversations: Iterable[Conversation]) -> Iterator[int]:
+    """Count, for each conversation of one user turn, how often its file had that turn before another came between."""
+    last, seen = dict[object, object](), Counter[object]()
+    for conversation in conversations:
+        thread = (conversation.scope, conversation.id, conversation.date)
+        said = tuple((turn.speaker, turn.text, turn.date) for turn in conversation.turns if turn.role == USER)
+        seen[thread, said] += last.get(thread) != said
+        last[thread] = said
+        yield seen[thread, said] - 1 if len(said) == 1 and not said[0][2] else 0
 
 
 def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Path] = ()) -> Intake:
@@ -73,15 +106,14 @@ def read_facts(settings: RouteSettings, progress: Progress, outputs: Sequence[Pa
     listing = list_files(settings.sources, SUFFIXES, [settings.out, *outputs], DATABASE)
     if not listing.files:
         raise InputError(f"found no file of facts in {', '.join(map(str, settings.sources))}")
+    intake = Intake(read=[*listing.folders, *(path for path, _ in listing.files if path != STDIN)])
     for path in listing.passed_over:
         progress(Note(f"passed over {path}, which is not a file of records", warning=True))
-    intake = Intake(read=[*listing.folders, *(path for path, _ in listing.files if path != STDIN)])
     for path, _ in listing.files:
         records = read_records(path, _checked_facts(settings), encoding=settings.encoding, skip_bad=settings.skip_bad)
         records = without_blank_owners(records, attrgetter("scope"), skip_bad=settings.skip_bad)
         report_skipped(records, progress)
-        intake.skipped += records.skipped
-        intake.take(records, os.path.relpath(path.resolve(), settings.out.resolve()) if path.is_file() else None)
+        intake.take(records, origin_of(path, settings.out) if path.is_file() else "", is_history=True)
     return intake
 
 
@@ -92,7 +124,7 @@ def given_record(record: Mapping[str, Any], source: str, settings: RouteSettings
         item = kind.build(Fields(record, kind.main + kind.other), 1)
     except ValueError as error:
         raise InputError(f"{source}: {error}") from error
-    (intake := Intake()).take(Records([item], [source]), None)
+    (intake := Intake()).take(Records([item], [source]), "", is_history=False)
     return intake
 
 
@@ -129,7 +161,7 @@ def admit(
             claims = claims_of(fact, settings.many)
             claims = [replace(c, exclusive=c.topic == id_topic(fact)) for c in claims] if settings.keep_both else claims
             is_return = bool(returns) and fact_hash(fact) in returns
-            arrivals.append(Arrival(fact, place, english.plain(fact.subject or ""), claims, returns=is_return))
+            arrivals.append(Arrival(fact, place, plain(fact.subject or ""), claims, returns=is_return))
         with open_generator(store.path) as writer:
             writer.add(arrivals, vectors)
     runtime.progress(Step("storing", len(facts), len(facts)))
@@ -155,7 +187,7 @@ def _checked_facts(settings: RouteSettings) -> RecordKind[Fact | Conversation]:
 
 def _may_be_versions(first: Fact, second: Fact) -> bool:
     if first.subject and second.subject:
-        return english.plain(first.subject) == english.plain(second.subject)
+        return plain(first.subject) == plain(second.subject)
     if (names := [english.names(fact.text) for fact in (first, second)]) and all(names) and not names[0] & names[1]:
         topics = [{claim.topic for claim in claims_of(replace(fact, id=None))} for fact in (first, second)]
         return bool(topics[0] & topics[1])

@@ -1,9 +1,9 @@
-"""English word lists and helpers for telling whether two facts are about the same thing."""
+"""English word lists and helpers for guessing whether two facts are about the same thing."""
 
 import re
 import unicodedata
 
-SINGLE = {
+_RELATIONS = {
     "seat": r"(?:lives?|living|resides?|residing|based|headquartered|settled) (?:in|at)|(?:moved|relocated) to"
     r"|residence|home (?:city|town)|headquarters?(?: location)?|head office|hq",
     "employer": r"(?:works?|working|employed) (?:at|for|by)|employer",
@@ -34,11 +34,9 @@ SINGLE = {
     "favourite": r"favou?rite|preferred",
     "colour": r"colou?r",
 }
-"""Relations that have one value at a time, each with its wordings."""
-PLAIN_VALUED = {"job", "plan", "status", "favourite", "colour"}
-"""The relations whose value may be neither a name nor a number."""
+"""The wordings of some common relations, by which facts that may bear on each other are linked."""
 
-_RELATION = re.compile("|".join(rf"\b(?P<{name}>{wordings})\b" for name, wordings in SINGLE.items()))
+_RELATION = re.compile("|".join(rf"\b(?P<{name}>{wordings})\b" for name, wordings in _RELATIONS.items()))
 _WORD = re.compile(r"\w+(?:[.@/:-]\w+)*[+#]*")
 _POSSESSIVE = re.compile("['\u2019]s\\b")
 MANY = re.compile(
@@ -51,8 +49,6 @@ MANY = re.compile(
 )
 """These words show that a relation can have several values."""
 NEGATION = re.compile("\\b(?:no longer|any ?more|never|not|cannot)\\b|n['\u2019]t\\b")
-PAST = re.compile(r"\b(?:was|were|used to|formerly|once|previously)\b")
-TIMELESS = {"birth", "death", "founding", "maker", "developer"}
 CHANGE = {"now", "currently", "current", "new", "recently", "just", "since", "still", "today", "nowadays", "instead"}
 CHANGE |= {"changed", "become", "became", "updated", "switched", "raised", "lowered"}
 AUXILIARIES = {"is", "are", "was", "were", "am", "has", "have", "had", "will", "does", "do", "did", "can"}
@@ -61,11 +57,6 @@ ARTICLES = {"a", "an", "the"}
 _FILLERS = CHANGE | AUXILIARIES | PREPOSITIONS | ARTICLES | {"been", "be", "its", "it", "and", "or", "that", "this"}
 _ALSO_NAMES = {"will", "can", "new", "just"}
 _ASKING = {"what", "which", "who", "whom", "whose", "where", "when", "why", "how", "tell", "me", "name", "please", "i"}
-
-
-def plain(text: str) -> str:
-    """Normalise a text's case, spacing and final punctuation, so that two texts can be compared."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".?! ")
 
 
 def tokens(text: str) -> list[str]:

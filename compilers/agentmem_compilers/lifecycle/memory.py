@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from agentmem_compilers.lifecycle.answerer import Answerer
+from agentmem_compilers.lifecycle.conversations.adding import store_queued
 from agentmem_compilers.lifecycle.recaller import Recaller
 from agentmem_compilers.lifecycle.recollection import Recollection, as_text
 from agentmem_compilers.lifecycle.settings import RecallSettings
@@ -71,6 +72,7 @@ class FactMemory:
             self.answerer.check()
         runtime.load_writer()
         self.retriever.load()
+        store_queued(self.store, runtime)
         if self.mode == BOTH:
             self.answerer.refresh()
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 
 from agentmem_compilers.lifecycle import lexicon as english
-from agentmem_compilers.lifecycle.claims import id_topic
 from agentmem_compilers.lifecycle.recollection import Recollection
 from agentmem_compilers.lifecycle.sentences import answered, parse
 from agentmem_compilers.lifecycle.settings import RecallSettings
@@ -14,6 +13,7 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.marks import is_first_person
+from agentmem_stores.facts.topics import id_topic
 from agentmem_stores.sources.kinds import Fact
 
 _CANDIDATES, _BEHIND_THE_BEST = 20, 0.2
@@ -62,7 +62,7 @@ def relevant(
 ) -> list[Recollection]:
     """Keep the candidates that bear on the question, best first.
 
-    A scoped fact hides a shared fact on the same topic.
+    A scoped fact takes the place of a shared one with the same question, or the same subject and relation.
     """
     facts = {item.key: item.entry.fact for item in candidates if item.entry and item.cosine >= settings.floor}
     # The names in "I moved to Porto" are its value, and say nothing of whom it is about.

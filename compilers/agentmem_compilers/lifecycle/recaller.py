@@ -1,20 +1,25 @@
 """All that a store has on a question: its facts, its exchanges, what is linked to those, and the profile."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from agentmem_compilers.lifecycle.conversations.adding import store_queued
 from agentmem_compilers.lifecycle.conversations.finding import TURN_WORD_WEIGHT, find_exchanges
 from agentmem_compilers.lifecycle.links import SURELY_LINKED, Linker, change_direction
 from agentmem_compilers.lifecycle.recall import find_facts, recollected, relevant, respelled
 from agentmem_compilers.lifecycle.recollection import Recollection
-from agentmem_compilers.lifecycle.settings import PROFILE_FACTS, RecallSettings
+from agentmem_compilers.lifecycle.settings import RecallSettings
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.ledger import FactStore, Visibility
+from agentmem_stores.facts.marks import profile_mark, vital_words
+from agentmem_stores.facts.records import LedgerEntry
 
 _SEEDS, _LINKS, _FIRST_LINKS = 3, 4, 2
+_GUESSES_A_WORD, _PROFILE_BEFORE_HITS = 8, 8
 _TURN_ALLOWANCE = 0.1  # a turn says several things at once, and so is further from a question than a fact is
 
 
@@ -36,7 +41,7 @@ class Recaller:
             text, [item for item in exchanges if item.cosine >= settings.floor - _TURN_ALLOWANCE]
         )
         found = _interleaved(facts, exchanges[: settings.turns])
-        standing = store.profile_entries(visibility)[-PROFILE_FACTS:][::-1]
+        standing = _standing(store.profile_entries(visibility))
         if not found and not standing:
             return []
         linker = self._linker(text, vector, visibility)
@@ -52,7 +57,8 @@ class Recaller:
             ranked = [item for item in ranked if item.key not in surplus]
         ranked = ranked[: max(len(found) + settings.links, settings.count)]
         first, rest = ranked[: 1 + _FIRST_LINKS], ranked[1 + _FIRST_LINKS :]
-        return _distinct([*profile, *first, *updates.values(), *rest], {link.key for link in links})
+        ordered = [*profile[:_PROFILE_BEFORE_HITS], *first, *profile[_PROFILE_BEFORE_HITS:], *updates.values(), *rest]
+        return _distinct(ordered, {link.key for link in links})
 
     def search(
         self, text: str, vector: Array, count: int, visibility: Visibility, word_weight: float | None = None
@@ -85,10 +91,29 @@ def search_layer(
 
     A fact is reported under its id in the layer, which tells apart facts that share an id.
     """
+    store_queued(store, retriever.runtime)
     recaller, rows = Recaller(store, retriever), zip(texts, retriever.embed(texts), views, strict=True)
     with store.reading():
         found = [recaller.search(t, v, count, Visibility(view, store.now(), True), word_weight) for t, v, view in rows]
         return [[replace(hit, id=store.listed_id(hit.key) or hit.id) for hit in hits] for hits in found]
+
+
+def _standing(profile: Sequence[LedgerEntry]) -> list[LedgerEntry]:
+    """Return the profile's facts in the order in which a budget keeps them: the marked ones first, newest first.
+
+    Those that are there on a guess follow, oldest first, so that none pushes out another. Only the first few for each
+    vital word are taken, so that much talk of one thing neither fills the prompt nor keeps another thing out.
+    """
+    marked = [entry for entry in reversed(profile) if profile_mark(entry.fact)]
+    guessed, taken = dict[str, LedgerEntry](), Counter[str]()
+    for entry in (entry for entry in profile if not profile_mark(entry.fact)):
+        words = vital_words(entry.fact.text)
+        if entry.fact.text in guessed:
+            guessed[entry.fact.text] = entry
+        elif any(taken[word] < _GUESSES_A_WORD for word in words):
+            guessed[entry.fact.text] = entry
+            taken.update(words)
+    return [*marked, *guessed.values()]
 
 
 def _interleaved(facts: Sequence[Recollection], exchanges: Sequence[Recollection]) -> list[Recollection]:

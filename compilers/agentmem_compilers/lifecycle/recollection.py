@@ -1,5 +1,7 @@
 """A fact or an exchange that a search found, and the text that shows several of them in a prompt."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +10,10 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.facts.marks import is_personal
 from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.turns import Turn, TurnPassage
+from agentmem_stores.sources.messages import ROLES
 
-_HEADER = "Oldest first:"
+HEADER = "Oldest first:"
+_LIKE_A_TURN = re.compile(r"\W*(?:\[|(?:\S+ ){0,2}[^\s:]+ ?[:\uff1a](?:\s|$)|(?i:user|assistant|system) ?:)")
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,14 @@ class Recollection:
     def of_exchange(cls, shown: Sequence[tuple[Turn, TurnPassage]], cosine: float, score: float) -> "Recollection":
         turn, passage = shown[0]
         # Each turn is put on one line, so that no words can pass for another speaker's.
-        text = "\n".join(" ".join(f"{shown_turn.speaker}: {part.text}".split()) for shown_turn, part in shown)
+        text = "\n".join(" ".join(f"{_label(shown_turn)}: {part.text}".split()) for shown_turn, part in shown)
         metadata = turn.fields | {"turns": [shown_turn.id for shown_turn, _ in shown]}
         place = (turn.key, turn.date, passage.vector)
         return cls(turn.id, text, score, metadata, turn.scope or None, turn.source, cosine, *place)
+
+    @property
+    def shown(self) -> str:
+        return fact_line(self.text) if self.entry else self.text
 
     @property
     def time(self) -> tuple[str, int]:
@@ -69,18 +77,31 @@ class Recollection:
         return {name: getattr(self, name) for name in shown} | {"title": None, "linked": linked}
 
 
+def fact_line(text: str) -> str:
+    """Put a fact on one line, and in quotes if it would otherwise pass for a date or a speaker's turn."""
+    line = " ".join(text.split())
+    return json.dumps(line, ensure_ascii=False) if _LIKE_A_TURN.match(line) else line
+
+
+def _label(turn: Turn) -> str:
+    """A speaker's name is put in quotes if it would otherwise pass for a date or for another role."""
+    name = turn.speaker
+    is_misleading = re.search(r"[\[:\uff1a]", name) or (name.casefold().strip() in ROLES and name != turn.role)
+    return f"{turn.role} {json.dumps(name, ensure_ascii=False)}" if is_misleading else name
+
+
 def as_text(found: Sequence[Recollection]) -> str:
     """Format results for a prompt, with the profile first.
 
     Facts that cannot bear on each other stay best first. Otherwise every result is dated, and the oldest comes first.
     """
     always = [item for item in found if item.is_unasked and not item.is_linked]
-    lines, found = [item.text for item in always], [item for item in found if item not in always]
+    lines, found = [item.shown for item in always], [item for item in found if item not in always]
     may_change = len(found) > 1 and any(item.is_linked or item.is_personal for item in found)
     if not may_change and all(item.entry for item in found):
-        return "\n".join([*lines, *(item.text for item in found)])
-    lines, day = [*lines, _HEADER], ""
+        return "\n".join([*lines, *(item.shown for item in found)])
+    lines, day = [*lines, HEADER], ""
     for item in sorted(found, key=lambda item: item.time):
-        lines.append(item.text if item.date[:10] == day else f"[{item.date[:10]}] {item.text}")
+        lines.append(item.shown if item.date[:10] == day else f"[{item.date[:10]}] {item.shown}")
         day = item.date[:10]
     return "\n".join(lines)

@@ -1,15 +1,16 @@
 """Handling facts that are given again: unchanged, with new marks, or as a return to an earlier value."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping
 
-from agentmem_compilers.lifecycle.claims import id_topic
+from agentmem_compilers.lifecycle.departures import FileChanges
 from agentmem_compilers.lifecycle.intake import Intake
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.marks import changes_marks, is_personal
 from agentmem_stores.facts.records import LedgerEntry
+from agentmem_stores.facts.tombstones import Tombstones, fact_mark
+from agentmem_stores.facts.topics import id_topic
 from agentmem_stores.facts.writing import open_generator
 
 _CANDIDATES, _RELATED_COSINE = 16, 0.2
@@ -37,20 +38,29 @@ def amended(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[s
     return {hash for hash, fact in marked.items() if changes_marks(fact, stored[known[hash]].fact)}
 
 
-def follow_records(store: FactStore, intake: Intake, known: Mapping[str, int], *, keep_both: bool) -> None:
-    """Apply the input's new marks and `keep_both` to the `known` facts, and record what each file now holds."""
+def follow_records(
+    store: FactStore, intake: Intake, known: Mapping[str, int], files: FileChanges, *, keep_both: bool
+) -> None:
+    """Apply the input's new marks and `keep_both` to the `known` facts, and follow what the files now hold."""
     changed = {known[hash]: intake.facts[hash][0] for hash in amended(store, intake, known)}
-    files = {origin: counts for origin, counts in intake.files.items() if counts - Counter(store.routed(origin))}
+    is_needed = changed or files.departed or files.returned or (keep_both and known)
     # A run that has nothing to add neither upgrades a store nor needs to write to it.
-    if store.database.setting("format", int) == 1 or not os.access(store.path, os.W_OK):
-        files = {}
-    if changed or files or (keep_both and known):
+    if is_needed or (files.counts and os.access(store.path, os.W_OK) and not store.is_of_earlier_format):
         with open_generator(store.path) as writer:
             if changed:
                 writer.amend(changed)
             if keep_both and known:
                 writer.keep_beside(known.values(), {id_topic(intake.facts[hash][0]) for hash in known})
-            writer.note_routed(files)
+            if files.departed or files.returned:
+                writer.follow_files(files.departed, files.returned)
+            writer.note_routed(files.counts)
+
+
+def leave_out_forgotten(store: FactStore, intake: Intake) -> int:
+    """Take the facts that were forgotten out of the input, and count them. One that comes alone is said anew."""
+    marks = Tombstones(store.database).among(map(fact_mark, intake.facts.keys() - intake.said_alone))
+    intake.leave_out({hash for _, hash in marks})
+    return len(marks)
 
 
 def _restated(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[str]:
@@ -58,8 +68,7 @@ def _restated(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set
 
     A file restates a fact if it holds it more often than when it was last routed. A copy of a file restates nothing.
     """
-    # Several facts on stdin are probably a file that is piped in again.
-    restated = set(intake.given if len(intake.given) == 1 else ())
+    restated = intake.said_alone
     for origin, counts in intake.files.items():
         before = store.routed(origin)
         if before or not counts.keys() <= known.keys():

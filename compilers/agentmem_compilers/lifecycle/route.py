@@ -9,42 +9,48 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentmem_compilers.lifecycle.answerer import Answerer
-from agentmem_compilers.lifecycle.conversations.adding import count_new_turns, keep_conversations
+from agentmem_compilers.lifecycle.conversations.adding import count_new_turns, keep_conversations, store_queued
 from agentmem_compilers.lifecycle.conversations.writing import WrittenFacts, write_facts
+from agentmem_compilers.lifecycle.departures import file_changes
 from agentmem_compilers.lifecycle.intake import Intake, admit, check_ids, read_facts
-from agentmem_compilers.lifecycle.revisiting import amended, follow_records, returning
+from agentmem_compilers.lifecycle.revisiting import amended, follow_records, leave_out_forgotten, returning
 from agentmem_compilers.lifecycle.route_result import RouteResult as RouteResult
 from agentmem_compilers.lifecycle.route_result import result_of, with_details
 from agentmem_compilers.lifecycle.rules import KEPT, UNPROBED, by_rule
-from agentmem_compilers.lifecycle.settings import LEARNED, LIKELIHOOD, PROFILE_FACTS, RouteSettings, Routing
+from agentmem_compilers.lifecycle.settings import LEARNED, LIKELIHOOD, RouteSettings, Routing
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
-from agentmem_stores.atomic import require_writable
+from agentmem_stores.atomic import make_private_folder, require_writable
+from agentmem_stores.collection.access import make_private
 from agentmem_stores.collection.database import DATABASE
-from agentmem_stores.collection.records import Space, View
+from agentmem_stores.collection.records import Space
 from agentmem_stores.collection.writing import require_vacant, write_lock
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.ledger import FactStore, Visibility
+from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.places import unroute
 from agentmem_stores.facts.rounds import round_lock, start_again
 from agentmem_stores.facts.timeline import paired_keys
-from agentmem_stores.facts.writing import create_store, open_generator, unroute
+from agentmem_stores.facts.writing import create_store, open_generator
+from agentmem_stores.mirroring import Mirror
 
 if TYPE_CHECKING:
     from agentmem_compilers.lifecycle.judge import Judge
 
 
 def unrouted(settings: RouteSettings, progress: Progress = silent, outputs: Sequence[Path] = ()) -> int:
-    """Count the facts and turns that `route_facts` has yet to take. This writes nothing and loads no model."""
+    """Count the facts and turns that `route_facts` has yet to take or end. This writes nothing and loads no model."""
     intake = read_facts(settings, progress, outputs)
-    conversations = [conversation for conversation, _ in intake.conversations]
     if not (settings.out / DATABASE).exists():
-        return len(intake.facts) + sum(len(conversation.turns) for conversation in conversations)
+        return len(intake.facts) + sum(len(delivery.conversation.turns) for delivery in intake.conversations)
     with FactStore(settings.out) as store:
+        leave_out_forgotten(store, intake)
         known = store.keys_by_hash(intake.facts, routed_only=True)
         changed = returning(store, intake, known) | amended(store, intake, known)
-        turns = count_new_turns(store, conversations, with_unread=settings.writes_facts)
-        return len(intake.facts) - len(known) + len(changed) + turns
+        mirror = settings.mirror if settings.mirror.keep_missing else Mirror(drop_missing=True)
+        files = file_changes(store, intake, known, replace(settings, mirror=mirror))
+        turns = count_new_turns(store, intake.conversations, with_unread=settings.writes_facts)
+        return len(intake.facts) - len(known) + len(changed) + files.ended + len(files.returned) + turns
 
 
 def route_facts(settings: RouteSettings, progress: Progress = silent, outputs: Sequence[Path] = ()) -> RouteResult:
@@ -64,6 +70,7 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
         raise InputError("routing reads the model's hidden states; drop --base-url, or add --keep-all")
     with ExitStack() as stack:
         store = stack.enter_context(FactStore(settings.out)) if (settings.out / DATABASE).exists() else None
+        forgotten = leave_out_forgotten(store, intake) if store else 0
         known = store.keys_by_hash(intake.facts) if store else {}
         returns = returning(store, intake, known) if store and not settings.keep_both else set()
         known = {hash: key for hash, key in known.items() if hash not in returns}
@@ -72,6 +79,7 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
         if new or settings.force:
             require_writable(settings.out)
         store = store or stack.enter_context(new_store(settings.out, runtime, is_routing))
+        files = file_changes(store, intake, known, settings)
         runtime.add_need(Need("encoder", store.space.encoder, store.space.location, store.path))
         answerer = Answerer(store, runtime, settings.routing.batch_size)
         if settings.models.model and settings.models.is_local:
@@ -83,27 +91,20 @@ def route_intake(intake: Intake, settings: RouteSettings, runtime: Runtime) -> R
                 answerer.claim()
         if new:
             admit(new, store, runtime, settings, returns)
-        follow_records(store, intake, known, keep_both=settings.keep_both)
+        follow_records(store, intake, known, files, keep_both=settings.keep_both)
         keys = set(store.keys_by_hash(intake.facts).values())
         if settings.force:
             _unroute(store, keys)
+        if settings.sources:
+            store_queued(store, runtime)
         kept = keep_conversations(intake.conversations, store, runtime)
         judge = _route_pending(answerer, settings.routing, None if is_routing else keys)
         written = WrittenFacts()
         if settings.writes_facts:
             written = write_facts(store, runtime, kept.keys, runtime.write, settings.routing.batch_size)
-        scopes = {fact.scope for fact, _ in new} | {turn.scope or None for turn in kept.new}
-        warn_of_profiles(store, scopes, runtime.progress)
         result = with_details(result_of(store, keys, judge), store, keys, kept, written)
-        return replace(result, added=len(new), skipped=intake.skipped, read=intake.read)
-
-
-def warn_of_profiles(store: FactStore, scopes: Collection[str | None], progress: Progress) -> None:
-    for scope in scopes:
-        if (count := len(store.profile_entries(Visibility(View(scope), store.now())))) > PROFILE_FACTS:
-            whose = f"the profile of {scope!r}" if scope else "the shared profile"
-            effect = f"only the newest {PROFILE_FACTS} are always shown; the others are found like any fact"
-            progress(Note(f"{whose} has {count:,} facts, and {effect}", warning=True))
+        counts = replace(result, added=len(new), ended=files.ended, forgotten=forgotten + kept.forgotten)
+        return replace(counts, skipped=intake.skipped, read=intake.read)
 
 
 def migrate(
@@ -130,9 +131,11 @@ def new_store(path: Path, runtime: Runtime, is_routing: bool = False) -> FactSto
         _ = runtime.decoder  # a model that does not load leaves no store behind
     files, encoder = runtime.files("encoder"), runtime.encoder
     space = Space(files.identity, files.location, encoder.width, encoder.query_prompt, encoder.document_prompt)
+    make_private_folder(path)
     with write_lock(path):
         if not (path / DATABASE).exists():
             create_store(path, space)
+            make_private(path)  # the folder may have held other files
     return FactStore(path)
 
 
@@ -215,5 +218,5 @@ def _small_model(answerer: Answerer, name: str | None) -> Runtime | None:
 
 def _unroute(store: FactStore, keys: Collection[int]) -> None:
     with open_generator(store.path) as writer, writer.change() as touched:
-        unroute(writer, keys)
+        unroute(writer.database, keys)
         touched.update(keys)

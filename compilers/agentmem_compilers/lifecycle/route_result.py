@@ -27,7 +27,8 @@ class RouteResult:
     has the penalties and their held-out figures, if a router was used.
 
     `ids` are the ids of the facts given. `replaced` has the `old` and `new` texts and ids wherever one of them
-    superseded a fact.
+    superseded a fact. `ended` counts the facts that have left their files, and `forgotten` the facts and turns that
+    were left out because they had been erased.
 
     Of the `turns` given, `new_turns` were added. `left_out` counts messages that no speaker said, such as system
     prompts. A model wrote `written` facts, and `dropped` counts its rejected proposals by reason. If it failed,
@@ -53,6 +54,8 @@ class RouteResult:
     read: list[Path] = field(default_factory=list)
     replaced: list[dict[str, str]] = field(default_factory=list)
     ids: list[str] = field(default_factory=list)
+    ended: int = 0
+    forgotten: int = 0
     turns: int = 0
     new_turns: int = 0
     left_out: int = 0

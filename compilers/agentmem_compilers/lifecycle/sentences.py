@@ -4,34 +4,26 @@ import re
 from dataclasses import dataclass
 
 from agentmem_compilers.lifecycle import lexicon as english
-from agentmem_compilers.lifecycle.regions import REGIONS
 from agentmem_stores.sources.dates import MONTHS
 
-NUMBER, NAME, PLAIN, DATE, ADDRESS = "number", "name", "plain", "date", "address"
 _ANSWERED = re.compile(r"(?P<question>[^?]+\?)\s+(?P<answer>[^?]+)")
 _FROM_TO = re.compile(r" from \S+(?: \S+){0,3}?(?= to )")
 _ROLE = re.compile(r"(?:is|has become|became)(?: now)? (?:the .+ (?:of|at|for) .+|.+['\u2019]s \w[\w ]*)")
-_ATTRIBUTE = re.compile("^(?:[Mm]y|[Oo]ur|[Tt]he) [a-z]|['\u2019]s [a-z]")
-_CLAUSE = re.compile(r";|[a-z]{2}\. |, [a-z]| (?:and|but|or|because|when|while|which|who|if|unless|until|except) ")
-_TIME_UNIT = re.compile(r"\b(?:second|minute|hour|day|week|month|year)s?\b")
 _DAY_OR_MONTH = re.compile(rf"{'|'.join(MONTHS)}|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?")
 _VERBS = {"lives", "live", "resides", "works", "work", "costs", "cost", "reports", "belongs", "plays", "opens"}
 _VERBS |= {"closes", "starts", "begins", "expires", "moved", "relocated", "died", "passed", "became", "speaks", "used"}
-_LONGEST_VALUE, _PLACES = 6, {"seat", "workplace", "birth", "death", "founding"}
 
 
 @dataclass(frozen=True)
 class Statement:
-    """A parsed sentence.
-
-    `topic` is equal for sentences about the same thing. `is_single` means that the topic has one value at a time.
-    """
+    """A parsed sentence. It is a guess, so it may link facts and pick a probe's answer, but never end a fact."""
 
     about: str
     value: str
-    kind: str
-    topic: tuple[str, ...]
-    is_single: bool
+
+    @property
+    def has_number(self) -> bool:
+        return "@" not in self.value and any(map(str.isdigit, self.value))
 
 
 def answered(text: str) -> tuple[str, str] | None:
@@ -51,7 +43,7 @@ def parse(text: str) -> Statement | None:
         return None
     head, rest = " ".join(words[:verb]), " ".join(words[verb:])
     if _ROLE.fullmatch(rest) and all(map(english.is_name, words[:verb])) and words[0] != "The" and "'s" not in head:
-        return _statement(rest, head, "", is_attribute=True)  # as in "Paris is the capital of France"
+        return Statement(rest, head)  # as in "Paris is the capital of France"
     start = next((at for at in range(verb + 1, len(words)) if _starts_value(words[at])), None)
     if start is None:
         links = english.PREPOSITIONS | english.ARTICLES | english.CHANGE
@@ -59,28 +51,9 @@ def parse(text: str) -> Statement | None:
         if words[start].endswith("ed") and start + 2 < len(words) and words[start + 1] in links:  # "is employed as"
             start = next(at for at in range(start + 1, len(words)) if words[at] not in links or at + 1 == len(words))
     end = len(words)
-    if _kind(words[start]) == NAME:
+    if _is_proper_name(words[start]):
         end = max(at + 1 for at in range(start, end) if english.is_name(words[at]))
-    link = [word for word in words[verb + 1 : start] if word not in english.CHANGE]
-    is_copula = words[verb] in ("is", "became") or not english.CHANGE.isdisjoint(words[verb + 1 : start])
-    # A thing can be in June and in Valencia, or a Honda and Japanese. "The X of Y" and a measure have one value.
-    is_definite = " of " in head or _kind(" ".join(words[start:end])) == NUMBER
-    is_attribute = is_copula and is_definite and bool(_ATTRIBUTE.search(head)) and not set(link) - {"to"}
-    about, value = " ".join(words[:start] + words[end:]), " ".join(words[start:end])
-    return _statement(about, value, " ".join(word for word in link if word != "to"), is_attribute)
-
-
-def _statement(about: str, value: str, link: str, is_attribute: bool) -> Statement:
-    kind, relations = _kind(value), english.relations(about)
-    topic = [*english.bag(about), kind, *["region"] * bool(value in REGIONS and relations & _PLACES)]
-    if not relations:  # "is 3 years old" and "is 4 m long" can both hold, and so can "is German" and "is in Paris"
-        units = [word for word in _TIME_UNIT.sub("time", value).split() if word.isalpha() and word.islower()]
-        topic += [link, *(units if kind == NUMBER else ())]
-    inner = set(value.split()[1:-1]) & (english.PREPOSITIONS - {"of", "at"})
-    is_simple = len(value.split()) <= _LONGEST_VALUE and not inner and not _CLAUSE.search(f"{value} ")
-    has_one_value = relations & english.PLAIN_VALUED if kind == PLAIN else relations or is_attribute
-    is_over = english.PAST.search(about) and not relations & english.TIMELESS
-    return Statement(about, value, kind, tuple(topic), bool(is_simple and has_one_value and not is_over))
+    return Statement(" ".join(words[:start] + words[end:]), " ".join(words[start:end]))
 
 
 def _verb(words: list[str]) -> int | None:
@@ -97,9 +70,5 @@ def _starts_value(word: str) -> bool:
     return english.is_name(word) or "@" in word
 
 
-def _kind(value: str) -> str:
-    if "@" in value:
-        return ADDRESS
-    if _DAY_OR_MONTH.fullmatch(value):
-        return DATE
-    return NUMBER if any(map(str.isdigit, value)) else NAME if english.is_name(value.split()[0]) else PLAIN
+def _is_proper_name(word: str) -> bool:
+    return word != word.lower() and not re.search(r"[@\d]", word) and not _DAY_OR_MONTH.fullmatch(word)

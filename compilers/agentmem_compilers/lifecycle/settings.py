@@ -6,11 +6,11 @@ from pathlib import Path
 
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
+from agentmem_stores.mirroring import Mirror
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.owners import owner_name
 
 MAX_FACT_CHARACTERS = 4000
-PROFILE_FACTS = 8
 LIKELIHOOD, LEARNED = ROUTERS = ("likelihood", "learned")
 
 
@@ -64,6 +64,7 @@ class RouteSettings:
     keep_both: bool = False
     profile: bool = False
     force: bool = False
+    mirror: Mirror = field(default_factory=Mirror)
     encoding: str = "utf-8"
     skip_bad: bool = False
     routing: Routing = field(default_factory=Routing)

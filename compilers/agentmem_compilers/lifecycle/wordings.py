@@ -9,6 +9,7 @@ from agentmem_compilers.lifecycle.sentences import answered, parse
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.memory import Request
 from agentmem_stores.facts.records import Probe
+from agentmem_stores.facts.topics import plain
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.messages import Message
 
@@ -51,7 +52,7 @@ def answers_of(fact: Fact) -> tuple[str, ...]:
         found = (pair[1],)
     else:
         found = (statement.value,) if (statement := parse(fact.text)) else ()
-    return () if _GUESSABLE & set(map(english.plain, found)) else found
+    return () if _GUESSABLE & set(map(plain, found)) else found
 
 
 def given_questions(fact: Fact) -> list[str]:

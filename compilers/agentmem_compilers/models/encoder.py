@@ -10,6 +10,7 @@ import numpy as np
 from agentmem_compilers.models.cpu_kernels import use_int8, use_onednn
 from agentmem_compilers.models.device import choose_device, choose_dtype, out_of_memory_advice
 from agentmem_compilers.models.locate import ModelFiles
+from agentmem_compilers.models.quiet import without_bars
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.artifact import Array
@@ -29,7 +30,7 @@ class Encoder:
         self.device = choose_device(settings.device if settings.is_local else "cpu")
         progress(Note(f"encoder: {files.identity.name} on {self.device}"))
         try:
-            with out_of_memory_advice("use a smaller --encoder"):
+            with out_of_memory_advice("use a smaller --encoder"), without_bars():
                 self._model = SentenceTransformer(
                     str(files.folder),
                     device=str(self.device),

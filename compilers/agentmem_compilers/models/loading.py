@@ -22,6 +22,7 @@ from agentmem_compilers.models.generate import LocalGenerator
 from agentmem_compilers.models.graphs import CompiledStep
 from agentmem_compilers.models.int8 import free_int8, round_to_int8
 from agentmem_compilers.models.locate import ModelFiles
+from agentmem_compilers.models.quiet import without_bars
 from agentmem_compilers.models.seq2seq import Seq2SeqGenerator
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.writer import TextGenerator
@@ -139,7 +140,7 @@ def _open_model(
     with ExitStack() as gpu_lock, _without_cudnn_attention():
         gpu_lock.enter_context(gpu_turn(placement.cards, progress))
         progress(Note(f"model: {files.identity.name} on {placement}"))
-        with _loading(files):
+        with _loading(files), without_bars():
             tokenizer = _tokenizer(files, settings)
             # Attention is left to transformers, whose default is torch's fused kernel wherever a model has it.
             loaded: Any = model_class.from_pretrained(

@@ -7,6 +7,7 @@ import numpy as np
 from agentmem_compilers.models.cpu_kernels import use_onednn
 from agentmem_compilers.models.device import choose_device, out_of_memory_advice
 from agentmem_compilers.models.locate import ModelFiles
+from agentmem_compilers.models.quiet import without_bars
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.errors import ModelError, first_line
 
@@ -23,7 +24,8 @@ class Reranker:
             kinds = AutoConfig.from_pretrained(files.folder, trust_remote_code=remote_code).architectures or ()
             if not any(kind.endswith(("ForSequenceClassification", "ForCausalLM")) for kind in kinds):
                 raise ValueError("it has no head that scores a pair")  # loading would add a random head
-            self._model = CrossEncoder(str(files.folder), device=str(device), trust_remote_code=remote_code)
+            with without_bars():
+                self._model = CrossEncoder(str(files.folder), device=str(device), trust_remote_code=remote_code)
         except (OSError, ValueError, ImportError) as error:
             raise ModelError(f"cannot load {files.identity.name} as a reranker: {first_line(error)}") from error
         use_onednn(self._model)

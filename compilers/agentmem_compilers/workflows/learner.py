@@ -1,23 +1,28 @@
-"""Remembering conversations on background threads, so that no reply waits for it."""
+"""Remembering conversations as they go. A reply waits only for the store's queue on disk, and never for the encoder."""
 
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from agentmem_compilers.agent.live import LiveMemories
 from agentmem_compilers.lifecycle.conversations.writing import Write
+from agentmem_compilers.lifecycle.intake import given_record
 from agentmem_compilers.lifecycle.route import new_store
+from agentmem_compilers.lifecycle.settings import RouteSettings
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress
-from agentmem_compilers.workflows.memories import Given, Memories
+from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
+from agentmem_stores.facts.deliveries import Delivery, enqueue
+from agentmem_stores.facts.tombstones import precise_time
+from agentmem_stores.sources.conversations import USER, Conversation, said_by_assistant
 from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.owners import owner_name
 
 _TURNS_A_BATCH = 4  # this leaves most of a server's batch to its clients
 
@@ -35,24 +40,43 @@ def make_store(path: Path | None, models: ModelSettings, progress: Progress, fla
 
 
 class Learner:
-    """Stores conversations in the background. Given `write`, a model also writes facts from them.
+    """Stores queued conversations in the background. Given `write`, a model also writes facts from them.
 
     The two jobs have a thread each, so storing a turn never waits for the model.
     """
 
     def __init__(self, memories: Memories, write: Write | None = None) -> None:
         self.memories, self._write = memories, write
-        self.latest: Sequence[int] = ()  # the turn keys of the conversation that was stored last
+        self.latest: Sequence[int] = ()  # the turn keys of the conversations that were stored last
         self._storing, self._writing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._store_soon()  # a process that was killed may have left some
 
-    def hear(self, messages: Given, scope: str | None, id: str | None = None) -> None:
-        """Queue a conversation for storing. Its last user turn was said just now."""
+    def delivery_of(
+        self, turns: Sequence[Message], scope: str | None, id: str | None = None, *, is_live: bool
+    ) -> Delivery:
+        """Check a conversation, and note the time, before its reply is written."""
+        began, scope = precise_time(), scope and owner_name(scope, "the owner")
+        if not turns:
+            return Delivery(Conversation([], id, scope), "add", began=began)
+        record = {"messages": [turn.record() for turn in turns], "id": id}
+        (delivery,) = given_record(
+            record, "add", RouteSettings(sources=(), out=self.memories.path, scope=scope)
+        ).conversations
+        return replace(delivery, is_live=is_live, began=began)
 
+    def hear(self, delivery: Delivery, reply: str = "") -> None:
+        """Put a conversation and its reply on disk. It is searchable once the encoder has got to it."""
+        if turns := [*delivery.conversation.turns, *said_by_assistant(reply)]:
+            enqueue(self.memories.path, replace(delivery, conversation=replace(delivery.conversation, turns=turns)))
+            self._store_soon()
+
+    def _store_soon(self) -> None:
         def store() -> None:
-            self.read(keys := self.memories.add(messages, scope, is_live=True, id=id).keys)
-            self.latest = keys
+            if keys := self.memories.store_queued():
+                self.latest = keys
+                self.read(keys)
 
-        self._storing.submit(self._reporting, store, "a conversation was not remembered")
+        self._storing.submit(self._reporting, store, "conversations wait in the queue, but are not searchable yet")
 
     def wait_until_stored(self) -> None:
         self._storing.submit(lambda: None).result()
@@ -74,15 +98,15 @@ class Learner:
 
     def _read(self, keys: Sequence[int], write: Write) -> None:
         if (written := self.memories.write_facts(keys, write, _TURNS_A_BATCH)).problem:
-            self._warn(f"{written.unread:,} turn(s) are kept, but no facts were written from them: {written.problem}")
+            self.warn(f"{written.unread:,} turn(s) are kept, but no facts were written from them: {written.problem}")
 
     def _reporting(self, work: Callable[[], None], effect: str) -> None:
         try:
             work()
         except Exception as error:  # nobody waits for the result, so the error would otherwise be lost
-            self._warn(f"{effect}: {error}")
+            self.warn(f"{effect}: {error}")
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         self.memories.runtime.progress(Note(text, warning=True))
 
 
@@ -94,12 +118,13 @@ class ChatLearner:
         self._scope, self._write = live.settings.view.scope, live.runtime.writer.write
         self._is_local = not live.settings.models.base_url
         self._learner = Learner(Memories(live.settings.facts, live.runtime), None if self._is_local else self._write)
-        self._name, self._turns = "", list[dict[str, Any]]()
+        self._name, self._turns = "", list[Message]()
 
     def hear(self, turns: Sequence[Message]) -> None:
         self._name = self._name or f"chat-{uuid.uuid4().hex[:10]}"
-        self._turns = [*self._turns, *(turn.record() for turn in turns)]
-        self._learner.hear(self._turns, self._scope, self._name)
+        self._turns += turns
+        is_live = turns[0].role == USER  # a tool's result may have come instead
+        self._learner.hear(self._learner.delivery_of(self._turns, self._scope, self._name, is_live=is_live))
 
     def end_conversation(self) -> None:
         self._learner.wait_until_stored()

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.lifecycle.conversations.adding import CLOSING, OPENING, keep_conversations
+from agentmem_compilers.lifecycle.conversations.adding import keep_conversations, store_queued
+from agentmem_compilers.lifecycle.conversations.blocks import enclosed
 from agentmem_compilers.lifecycle.conversations.writing import Write, WrittenFacts, write_facts
 from agentmem_compilers.lifecycle.intake import given_record
 from agentmem_compilers.lifecycle.recaller import Recaller
-from agentmem_compilers.lifecycle.recollection import Recollection, as_text
-from agentmem_compilers.lifecycle.route import new_store, route_intake, warn_of_profiles
+from agentmem_compilers.lifecycle.recollection import Recollection
+from agentmem_compilers.lifecycle.route import new_store, route_intake
 from agentmem_compilers.lifecycle.settings import RecallSettings, RouteSettings
 from agentmem_compilers.models.memory import Contribution, shrinkable
 from agentmem_compilers.models.retriever import Retriever
@@ -25,6 +26,7 @@ from agentmem_stores.atomic import file_state
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
+from agentmem_stores.facts.deliveries import queued_entries
 from agentmem_stores.facts.forgetting import Forgotten, forget_facts
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.listing import Listed, list_memories
@@ -48,6 +50,7 @@ class Added:
     turns: int = 0
     new_turns: int = 0
     left_out: int = 0
+    forgotten: int = 0
     replaced: list[dict[str, str]] = field(default_factory=list)
     written: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
@@ -87,7 +90,6 @@ class Memories:
         metadata: Mapping[str, Any] | None = None,
         *,
         keep_both: bool = False,
-        is_live: bool = False,
         **fields: object,
     ) -> Added:
         """Store a fact or a conversation, without calling a language model.
@@ -109,9 +111,16 @@ class Memories:
             result = route_intake(intake, settings, self.runtime)
             return Added(result.ids, replaced=result.replaced)
         with self._writable() as store:
-            kept = keep_conversations(intake.conversations, store, self.runtime, is_live=is_live)
-            warn_of_profiles(store, [intake.conversations[0][0].scope] if kept.new else (), self.runtime.progress)
-        return Added([turn.id for turn in kept.new], len(kept.keys), len(kept.new), kept.left_out, keys=kept.keys)
+            kept = keep_conversations(intake.conversations, store, self.runtime)
+        counts = (len(kept.keys) + kept.forgotten, len(kept.new), kept.left_out, kept.forgotten)
+        return Added([turn.id for turn in kept.new], *counts, keys=kept.keys)
+
+    def store_queued(self) -> list[int]:
+        """Encode and store the conversations that wait in the queue, and return their turns' keys."""
+        if not queued_entries(self.path):
+            return []
+        with self._writable() as store:
+            return store_queued(store, self.runtime)
 
     def write_facts(self, keys: Sequence[int], write: Write, batch_size: int) -> WrittenFacts:
         """Have a model write facts from those of these turns that no model has read yet."""
@@ -167,7 +176,9 @@ class Memories:
         if ids is not None and not ids:
             return Forgotten([], [], [])
         forgotten = forget_facts(self.path, ids or (), scope or "")
-        self.close()  # drops the vectors that this process holds
+        with self._recaller() as recaller:
+            if recaller:
+                recaller.store.drop_cached_vectors(scope or "")
         return forgotten
 
     def _question(self, given: Given) -> str:
@@ -175,7 +186,7 @@ class Memories:
             return given
         intake = given_record(_record_of(given), "context", RouteSettings(sources=(), out=self.path))
         user_texts = [
-            turn.text for conversation, _ in intake.conversations for turn in conversation.turns if turn.role == USER
+            turn.text for delivery in intake.conversations for turn in delivery.conversation.turns if turn.role == USER
         ]
         if not user_texts:
             raise InputError("context needs a question, or messages with a user turn")
@@ -229,5 +240,4 @@ def _visibility(store: FactStore, view: View, settings: RecallSettings) -> Visib
 
 
 def _enclosed(found: Sequence[Recollection]) -> Contribution:
-    text = as_text(found).replace(OPENING, "").replace(CLOSING, "")
-    return Contribution(context=f"{OPENING}\n{text}\n{CLOSING}" if found else "")
+    return Contribution(context=enclosed(found))

@@ -229,7 +229,9 @@ class Toolbox:
 
     @cached_property
     def _memories(self) -> Memories:
-        return self._runtime.enter_context(closing(Memories(self._store("facts"), self._runtime)))
+        memories = self._runtime.enter_context(closing(Memories(self._store("facts"), self._runtime)))
+        memories.store_queued()
+        return memories
 
     @cached_property
     def _generator_runtime(self) -> Runtime:

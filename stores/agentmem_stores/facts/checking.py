@@ -9,10 +9,12 @@ from typing import Any
 from agentmem_stores.collection.checking import check_collection, describe_collection
 from agentmem_stores.collection.database import damaged
 from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.collection.records import View
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.facts.adapters import adapter_path, read_adapter
+from agentmem_stores.facts.deliveries import queued_entries
 from agentmem_stores.facts.forgetting import find
-from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.ledger import FactStore, facts_in
 from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.timeline import unsure_pairs
 from agentmem_stores.identity import ModelIdentity
@@ -37,7 +39,7 @@ _FAULTS = {
 _SCOPES = "SELECT count(*) FROM (SELECT scope FROM facts UNION SELECT scope FROM turns) WHERE scope > ''"
 _RELATIVES = f"""
 key {LISTED} OR key IN (SELECT other.fact FROM claims AS claim JOIN claims AS other USING (topic, scope)
-                        WHERE claim.exclusive AND other.exclusive AND claim.fact {LISTED})
+                        WHERE claim.fact {LISTED})
 """
 
 
@@ -50,12 +52,12 @@ def describe_facts(path: Path) -> dict[str, Any]:
             "stored": store.count(),
             "ledger": store.size,
             "turns": store.turns.count(),
+            "queued": len(queued_entries(path)),
             **{name: database.value(f"SELECT count(*) FROM facts WHERE {sql}") for name, sql in _COUNTS.items()},
             "scopes": database.value(_SCOPES),
             "labels": store.label_count,
             "version": version,
             "adapter": str(adapter_path(path, version)) if version else None,
-            "holds_forgotten": store.holds_forgotten,
             "bytes": layer["bytes"],
             "unsure": unsure(store),
         }
@@ -86,40 +88,48 @@ def check_facts(path: Path, models: Mapping[str, ModelIdentity]) -> tuple[int, l
                 files += len(read_adapter(path, round))
             except ArtifactError as error:
                 (problems if round.version == store.version else warnings).append(str(error))
-            if round.tainted:
-                warnings.append(f"the adapter holds a forgotten fact until `agentmem consolidate {path}` rebuilds it")
     return files, problems, warnings
 
 
 def stories(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> list[dict[str, Any]]:
     """Report where these facts are and why, or every fact if there are no ids. A `scope` hides other scopes."""
+    condition, values = facts_in(_owners_view(scope))
     with FactStore(path) as store, store.reading():
-        entries = find(store, ids, scope) if ids else store.entries("?1 IS NULL OR scope IN ('', ?1)", scope)
+        entries = find(store, ids, scope) if ids else store.entries(condition, *values)
         return _stories(store, entries)
 
 
 def turn_records(path: Path, scope: str | None) -> list[dict[str, Any]]:
     """List every turn as `inspect --ids` prints it. A `scope` hides other scopes."""
+    condition, values = _owners_view(scope).owner_condition("turns")
     with FactStore(path) as store:
-        turns = store.turns.select("?1 IS NULL OR scope IN ('', ?1)", scope)
+        turns = store.turns.select(condition, *values)
     shown = ("id", "source", "conversation", "speaker", "date", "text")
     return [{name: getattr(t, name) for name in shown} | {"scope": t.scope or None, "place": "turn"} for t in turns]
 
 
 def history(path: Path, about: str, scope: str | None = None) -> list[dict[str, Any]]:
-    """Report all versions of a fact, oldest first. `about` is the fact's id, or else words to find it by."""
+    """Report all versions of a fact, and the facts that look like one, oldest first.
+
+    `about` is the fact's id, or else words to find it by.
+    """
     with FactStore(path) as store, store.reading():
+        condition, values = facts_in(View(scope or None))
+        visible = set(store.database.column(f"SELECT key FROM facts WHERE {condition}", *values))
         named = "(id, scope) IN (SELECT id, scope FROM facts WHERE id = ?1 OR listed = ?1) AND scope = ?2"
-        keys = [entry.key for entry in store.entries(named, about, scope or "") or store.entries(named, about, "")]
-        if not keys:
-            visible = set(store.database.column("SELECT key FROM facts WHERE scope IN ('', ?)", scope or ""))
-            keys = list(islice((key for key in store.matching(about) if key in visible), 1))
+        versions = store.entries(named, about, scope or "") or store.entries(named, about, "")
+        keys = [entry.key for entry in versions if entry.key in visible]
+        keys = keys or list(islice((key for key in store.matching(about) if key in visible), 1))
         if not keys:
             raise InputError(f"{path} has no fact with the id or the words {about!r}; a scoped one needs --scope")
         entries = store.entries(_RELATIVES, json.dumps(keys), json.dumps(keys))
         return _stories(
             store, sorted(entries, key=lambda entry: (entry.until is None, entry.until, entry.since, entry.key))
         )
+
+
+def _owners_view(scope: str | None) -> View:
+    return View(scope or None, all_scopes=scope is None)
 
 
 def _stories(store: FactStore, entries: Sequence[LedgerEntry]) -> list[dict[str, Any]]:

@@ -11,15 +11,14 @@ from agentmem_stores.collection.bm25 import RowFilter, WordRanker
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import View
-from agentmem_stores.collection.words import match_expression
+from agentmem_stores.collection.words import match_expression, spaced
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts import KIND
+from agentmem_stores.facts import FORMAT, KIND
 from agentmem_stores.facts.nearby import VectorScan, unpacked
-from agentmem_stores.facts.records import LedgerEntry, Probe, Round, RouterSample, clock
-from agentmem_stores.facts.schema import STAND_INS
+from agentmem_stores.facts.records import LedgerEntry, Probe, Round, RouterSample, clock, fact_from_json, with_tuples
 from agentmem_stores.facts.turns import Turns
+from agentmem_stores.facts.upgrading import upgrade_copy
 from agentmem_stores.identity import ModelIdentity
-from agentmem_stores.sources.kinds import Fact
 
 _RIVALS = 8
 IN_FORCE = "(until IS NULL OR until > ?)"
@@ -30,6 +29,15 @@ SELECT key, id, fact, source, arrived, place, label, decided_by, reason, probe, 
     (SELECT json_group_array(turns.id) FROM fact_turns CROSS JOIN turns ON turns.key = turn WHERE fact = facts.key)
 FROM facts
 """
+
+
+def facts_in(view: View, table: str = "facts") -> tuple[str, list[str]]:
+    """Return a SQL condition for the facts of a view's scopes. One from a conversation is seen only with that."""
+    in_scope, values = view.scope_condition(table)
+    if not view.scope:
+        return in_scope, values
+    is_shared = "NOT EXISTS (SELECT 1 FROM fact_turns WHERE fact_turns.fact = facts.key)"
+    return f"{in_scope} AND (+facts.scope > '' OR {is_shared})", values
 
 
 @dataclass(frozen=True)
@@ -51,23 +59,32 @@ class Visibility:
 
     def condition(self) -> tuple[str, list[str]]:
         """Return a SQL condition on `facts`, and its parameters. The view's filters are not part of it."""
-        in_scope, values = self.view.scope_condition("+facts")  # the plus keeps SQLite from walking a whole scope
+        in_scope, values = facts_in(self.view, "+facts")  # the plus keeps SQLite from walking a whole scope
         in_layer = " AND listed IS NOT NULL" * self.is_layer
         return f"{in_scope} AND since <= ? AND {IN_FORCE}{in_layer}", [*values, self.moment, self.moment]
 
 
 class FactStore(Collection):
+    _upgrades_the_file = False
+
     def __init__(self, path: Path, kind: str | None = KIND) -> None:
         if not (path / DATABASE).is_file():
             raise InputError(f"{path} is not a store; make one with `agentmem route FACTS --out {path}`")
         super().__init__(path, kind)
-        if self.database.setting("format", int) == 1:
-            for statement in STAND_INS:
-                self.database.run(statement)
+        if self.is_of_earlier_format and not self._upgrades_the_file:
+            self.database.read_as_upgraded(upgrade_copy)
         vectors = "SELECT key, scope, vector FROM facts CROSS JOIN fact_vectors ON fact_vectors.fact = key"
-        self._nearby = VectorScan(self.database, self.space.width, vectors)
+        self._nearby = VectorScan(self.database, self.space.width, vectors, shares_unscoped=True)
         self._fact_words = WordRanker(self.database, "fact_words", "facts")
         self.turns = Turns(self.database, self.space.width)
+
+    @property
+    def is_of_earlier_format(self) -> bool:
+        return bool(self.database.setting("format", int) < FORMAT)
+
+    def drop_cached_vectors(self, scope: str) -> None:
+        self._nearby.drop(scope)
+        self.turns.drop_cached_vectors(scope)
 
     def entries(self, condition: str = "1", *values: object) -> list[LedgerEntry]:
         """Return the facts that meet a SQL `condition` on `facts`, in order of arrival."""
@@ -136,8 +153,8 @@ class FactStore(Collection):
         return ModelIdentity(fields["name"], fields["fingerprint"]), fields["location"]
 
     def rounds(self) -> list[Round]:
-        rows = self.database.run("SELECT version, last_key, checksum, tainted FROM rounds ORDER BY version")
-        return [Round(version, last_key, checksum, bool(tainted)) for version, last_key, checksum, tainted in rows]
+        rows = self.database.run("SELECT version, last_key, checksum FROM rounds ORDER BY version")
+        return [Round(*row) for row in rows]
 
     @property
     def version(self) -> int:
@@ -150,11 +167,6 @@ class FactStore(Collection):
         with self.reading():
             model = self.model()
             return self.version, model[0].fingerprint if model else None
-
-    @property
-    def holds_forgotten(self) -> bool:
-        """Whether the adapter in use was trained on a fact that has been erased since."""
-        return any(round.tainted for round in self.rounds()[-1:])
 
     @property
     def label_count(self) -> int:
@@ -187,8 +199,8 @@ class FactStore(Collection):
 
     def visible(self, view: View, moment: str) -> list[int]:
         """Return the keys of the ledger's facts that hold at `moment` in the view's scopes."""
-        sql = f"SELECT key FROM facts WHERE (? OR scope IN ('', ?)) AND since <= ? AND {IN_FORCE}"
-        return self.database.column(f"{sql} ORDER BY key", view.all_scopes, view.scope or "", moment, moment)
+        condition, values = Visibility(view, moment).condition()
+        return self.database.column(f"SELECT key FROM facts WHERE {condition} ORDER BY key", *values)
 
     def ledger_vectors(self, keys: Sequence[int]) -> Array:
         """Return the vectors [N, width] of the facts with these keys."""
@@ -242,9 +254,35 @@ class FactStore(Collection):
         rows = self.database.each("SELECT rowid FROM fact_words WHERE fact_words MATCH ? ORDER BY rank", expression)
         return (key for (key,) in rows)
 
+    def with_phrase(self, text: str, scope: str) -> list[int]:
+        """Return the keys of a scope's facts, and of the shared ones, that have these words in this order."""
+        phrase = '"{}"'.format((spaced(text) or text).replace('"', " "))
+        sql = """SELECT key FROM fact_words CROSS JOIN facts ON key = fact_words.rowid
+                 WHERE fact_words MATCH ? AND scope IN ('', ?) ORDER BY length(facts.spaced)"""
+        return self.database.column(sql, phrase, scope)
+
     def routed(self, origin: str) -> dict[str, int]:
         """Return how often each fact, by hash, occurred in this file when the file was last routed."""
         return dict(self.database.run("SELECT hash, count FROM routed WHERE origin = ?", origin))
+
+    def filed_facts(self, scope: str | None) -> list[tuple[str, str, int, bool]]:
+        """Return (origin, hash, count, whether the fact has not ended) for the files' facts, or only a scope's."""
+        sql = f"""SELECT origin, hash, count, {IN_FORCE} FROM routed JOIN facts USING (hash)
+                  WHERE ?2 IS NULL OR scope = ?2"""
+        return self.database.run(sql, self.now(), scope)
+
+    def is_filed(self, origin: str, hash: str) -> bool:
+        return bool(self.database.value("SELECT 1 FROM routed WHERE origin = ? AND hash = ?", origin, hash))
+
+    def departed_keys(self, keys: Iterable[int]) -> set[int]:
+        return set(self.database.column(f"SELECT fact FROM departures WHERE fact {LISTED}", json.dumps([*keys])))
+
+    def hashes_on(self, topics: Iterable[tuple[str, str]]) -> set[str]:
+        """Return the hashes of the facts that make an exclusive claim on one of these (topic, scope) pairs."""
+        sql = (
+            "SELECT hash FROM claims JOIN facts ON key = claims.fact WHERE topic = ? AND claims.scope = ? AND exclusive"
+        )
+        return {hash for pair in topics for hash in self.database.column(sql, *pair)}
 
     def exclusive_topics(self, key: int) -> set[str]:
         return set(self.database.column("SELECT topic FROM claims WHERE fact = ? AND exclusive", key))
@@ -263,22 +301,6 @@ class FactStore(Collection):
 
 def _entry(row: Sequence[Any]) -> LedgerEntry:
     key, id, fact, source, arrived, place, label, by, reason, probe, *time, is_standing, turns = row
-    parsed_probe = Probe(**_with_tuples(probe)) if probe else None
-    fields: list[Any] = [
-        key,
-        id,
-        Fact(**_with_tuples(fact)),
-        source,
-        arrived,
-        place,
-        label,
-        by,
-        reason,
-        parsed_probe,
-        *time,
-    ]
+    routing = (place, label, by, reason, Probe(**with_tuples(probe)) if probe else None)
+    fields: list[Any] = [key, id, fact_from_json(fact), source, arrived, *routing, *time]
     return LedgerEntry(*fields, is_standing=bool(is_standing), turns=tuple(json.loads(turns)))  # type: ignore[misc]
-
-
-def _with_tuples(text: str) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in json.loads(text).items()}

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.ledger import IN_FORCE, FactStore
+from agentmem_stores.facts.ledger import IN_FORCE, FactStore, facts_in
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,12 @@ def list_memories(store: FactStore, view: View, limit: int, offset: int) -> list
     row_limit = -1 if view.is_filtered else offset + limit
 
     def first(table: str, condition: str) -> str:
-        in_scope = view.scope_condition(table)[0]
-        return f"key IN (SELECT key FROM {table} WHERE {in_scope} AND {condition} ORDER BY key LIMIT ?)"
+        return f"key IN (SELECT key FROM {table} WHERE {condition} ORDER BY key LIMIT ?)"
 
-    scope = view.scope_condition("")[1]
+    (of_facts, scope), (of_turns, owner) = facts_in(view), view.owner_condition("turns")
     with store.reading():
-        entries = store.entries(first("facts", IN_FORCE), *scope, store.now(), row_limit)
-        turns = store.turns.select(first("turns", "1"), *scope, row_limit)
+        entries = store.entries(first("facts", f"{of_facts} AND {IN_FORCE}"), *scope, store.now(), row_limit)
+        turns = store.turns.select(first("turns", of_turns), *owner, row_limit)
     listed_facts = ((e.key, Listed(e.id, e.fact.text, e.fact.scope, e.source, e.fields)) for e in entries)
     listed_turns = ((t.key, Listed(t.id, t.text, t.scope or None, t.source, t.fields)) for t in turns)
     listed = (

@@ -1,8 +1,10 @@
 """The optional marks on a fact's record: when it ends, and whether it is in the profile that every prompt gets."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
+from agentmem_stores.collection.database import Database
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.tables import field_name
@@ -49,6 +51,19 @@ def is_standing(fact: Fact) -> bool:
     """Tell whether a fact belongs in the profile: it is marked so, or is unmarked, personal and vital."""
     marked = profile_mark(fact)
     return is_vital(fact.text) and is_personal(fact) if marked is None else marked
+
+
+def store_marks(database: Database, key: int, fact: Fact) -> None:
+    """Store the fact's end and its place in the profile, if it has them."""
+    with suppress(ValueError):  # new records are checked, but a field that format 1 never read may hold anything
+        if is_standing(fact):
+            database.run("INSERT INTO profile VALUES (?, ?)", key, fact.scope or "")
+        if end := fact.extra and end_of(fact):
+            database.run("INSERT INTO fact_ends VALUES (?, ?)", key, end)
+
+
+def vital_words(text: str) -> set[str]:
+    return {word.casefold() for word in _VITAL.findall(text)}
 
 
 def is_vital(text: str) -> bool:

@@ -33,16 +33,17 @@ class _Block:
 class VectorScan:
     """A search over the SQL query `rows`, which selects a key, a scope and an fp16 vector.
 
-    The vector under a key must never change.
+    The vector under a key must never change. With `shares_unscoped`, every scope also sees the rows that have none.
     """
 
-    def __init__(self, database: Database, width: int, rows: str) -> None:
-        self._database, self._width, self._rows = database, width, rows
+    def __init__(self, database: Database, width: int, rows: str, *, shares_unscoped: bool) -> None:
+        self._database, self._width, self._rows, self._shares_unscoped = database, width, rows, shares_unscoped
         self._blocks = OrderedDict[str | None, _Block]()
 
     def nearest(self, query: Array, count: int, view: View, key_filter: KeyFilter) -> dict[int, float]:
         """Return the `count` highest dot products with `query` [width] in the view's scopes, by key, best first."""
-        blocks = [self._block(scope) for scope in ([None] if view.all_scopes else {"", view.scope or ""})]
+        scopes = {view.scope or "", *[""] * self._shares_unscoped}
+        blocks = [self._block(scope) for scope in ([None] if view.all_scopes else scopes)]
         keys = np.concatenate([block.keys[: block.count] for block in blocks])
         products = np.concatenate([block.vectors[: block.count] @ query for block in blocks])
         size = 2 * count
@@ -54,6 +55,11 @@ class VectorScan:
                 pairs = zip(keys[top].tolist(), products[top].tolist(), strict=True)
                 return dict([pair for pair in pairs if pair[0] in passed][:count])
             size *= _WIDENING
+
+    def drop(self, scope: str) -> None:
+        """Let go of the vectors that are cached for a scope, after some of its rows were erased."""
+        for name in (scope, None):
+            self._blocks.pop(name, None)
 
     def _block(self, scope: str | None) -> _Block:
         block = self._blocks.setdefault(scope, _Block(self._width))

@@ -1,5 +1,6 @@
 """What a fact store holds."""
 
+import json
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -106,17 +107,24 @@ class LedgerEntry:
 
 @dataclass(frozen=True)
 class Round:
-    """A consolidation, which saw the facts up to `last_key`. A `tainted` adapter holds a fact that was forgotten."""
+    """A consolidation, which saw the facts up to `last_key`. Only a recent one has its adapter's `checksum`."""
 
     version: int
     last_key: int
     checksum: str | None
-    tainted: bool
 
 
 def fact_hash(fact: Fact) -> str:
     """Hash a fact without its unknown fields, so that a new export of the same facts changes nothing."""
     return content_hash({name: value for name, value in asdict(fact).items() if name != "extra"})
+
+
+def fact_from_json(text: str) -> Fact:
+    return Fact(**with_tuples(text))
+
+
+def with_tuples(text: str) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in json.loads(text).items()}
 
 
 def clock() -> str:

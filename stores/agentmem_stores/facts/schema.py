@@ -2,7 +2,7 @@
 
 # `listed` is a fact's id in the searchable layer while it is there.
 # `judged_at` is the version of the adapter that was in use when the fact was routed.
-FIRST_TABLES = """
+_FIRST_TABLES = """
 CREATE TABLE facts (
     key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, hash TEXT NOT NULL UNIQUE, scope TEXT NOT NULL,
     fact TEXT NOT NULL, spaced TEXT NOT NULL, source TEXT NOT NULL, arrived TEXT NOT NULL,
@@ -37,31 +37,29 @@ CREATE VIRTUAL TABLE fact_words USING fts5(
 """
 
 # Format 2 added these tables. A turn's `exchange` is the key of the user's turn that opens its exchange, and `previous`
-# is the key of the exchange before. `digest` and `occurrence` identify the turn in a longer copy of its conversation.
+# is the key of the exchange before. `digest` identifies the turn in a longer copy of its conversation.
 # `is_read` means that no model needs to write facts from it any more.
-# `routed` counts how often each fact occurred in a file when that file was last routed.
+# `routed` counts how often each fact occurred in a file when that file was last routed. No file has the origin ''.
 _SECOND_TABLES = """
-CREATE TABLE {schema}.turns (
+CREATE TABLE turns (
     key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, scope TEXT NOT NULL, conversation TEXT NOT NULL,
     exchange INTEGER NOT NULL, previous INTEGER, role TEXT NOT NULL, speaker TEXT NOT NULL, date TEXT NOT NULL,
     digest TEXT NOT NULL, occurrence INTEGER NOT NULL, is_read INTEGER NOT NULL, source TEXT NOT NULL,
     metadata TEXT NOT NULL, text TEXT NOT NULL, UNIQUE (id, scope)
 );
-CREATE TABLE {schema}.passages (
+CREATE TABLE passages (
     key INTEGER PRIMARY KEY AUTOINCREMENT, turn INTEGER NOT NULL, exchange INTEGER NOT NULL, scope TEXT NOT NULL,
     role TEXT NOT NULL, text TEXT NOT NULL, spaced TEXT NOT NULL, vector BLOB NOT NULL
 );
-CREATE TABLE {schema}.fact_turns (fact INTEGER NOT NULL, turn INTEGER NOT NULL, PRIMARY KEY (fact, turn)) WITHOUT ROWID;
-CREATE TABLE {schema}.fact_ends (fact INTEGER PRIMARY KEY, until TEXT NOT NULL);
-CREATE TABLE {schema}.profile (fact INTEGER PRIMARY KEY, scope TEXT NOT NULL);
-CREATE TABLE {schema}.routed (
+CREATE TABLE fact_turns (fact INTEGER NOT NULL, turn INTEGER NOT NULL, PRIMARY KEY (fact, turn)) WITHOUT ROWID;
+CREATE TABLE fact_ends (fact INTEGER PRIMARY KEY, until TEXT NOT NULL);
+CREATE TABLE profile (fact INTEGER PRIMARY KEY, scope TEXT NOT NULL);
+CREATE TABLE routed (
     origin TEXT NOT NULL, hash TEXT NOT NULL, count INTEGER NOT NULL, PRIMARY KEY (origin, hash)
 ) WITHOUT ROWID;
-CREATE VIRTUAL TABLE {schema}.passage_words USING fts5(
+CREATE VIRTUAL TABLE passage_words USING fts5(
     spaced, content=passages, content_rowid=key, tokenize='porter unicode61 remove_diacritics 2'
-)
-"""
-_SECOND_INDEXES = """
+);
 CREATE INDEX turns_by_conversation ON turns (conversation, scope);
 CREATE INDEX turns_by_digest ON turns (digest, scope, conversation);
 CREATE INDEX turns_by_scope ON turns (scope, date);
@@ -74,7 +72,16 @@ CREATE INDEX profile_by_scope ON profile (scope);
 CREATE INDEX facts_by_successor ON facts (successor) WHERE successor IS NOT NULL;
 CREATE INDEX facts_unrouted ON facts (key) WHERE label IS NULL
 """
-UPGRADE = [*_SECOND_TABLES.format(schema="main").split(";"), *_SECOND_INDEXES.split(";")]
-TABLES = FIRST_TABLES + ";".join(UPGRADE)
-STAND_INS = ["ATTACH ':memory:' AS stand_ins", *_SECOND_TABLES.format(schema="stand_ins").split(";")]
-"""These empty tables let format 1 be read unchanged. SQLite looks in the file first, so an upgrade hides them."""
+
+# Format 3 added these. `departures` has the time at which a fact left its files, `tombstones` the digests of what was
+# erased, and `taken_entries` the queue's entries that are stored but may not be removed yet.
+_THIRD_TABLES = """
+CREATE TABLE departures (fact INTEGER PRIMARY KEY, until TEXT NOT NULL);
+CREATE TABLE tombstones (digest TEXT PRIMARY KEY, erased TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE taken_entries (name TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE INDEX routed_by_hash ON routed (hash);
+ALTER TABLE turns DROP COLUMN occurrence;
+ALTER TABLE rounds DROP COLUMN tainted
+"""
+ADDED_IN = {2: _SECOND_TABLES.split(";"), 3: _THIRD_TABLES.split(";")}
+TABLES = ";".join([_FIRST_TABLES, _SECOND_TABLES, _THIRD_TABLES])

@@ -1,125 +1,256 @@
-"""Matching a conversation to those that a store has, so that only its new turns are added."""
+"""Matching a conversation to those that a store has, so that only its new turns are added.
+
+Stored exchanges form a tree, in which each points to the one before it. The given exchanges are walked down that tree.
+Where the walk cannot go on, equal words alone prove nothing, since people say "Yes." many times: the turns around them
+must agree too.
+"""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from itertools import count
 
-from agentmem_stores.artifact import Array
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
-from agentmem_stores.collection.words import spaced
+from agentmem_stores.facts.deliveries import Delivery, digests_of, midnight_of
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.conversations import USER, Conversation, Said
+from agentmem_stores.sources.conversations import ASSISTANT, USER
 
-_CANDIDATES = 20
-TurnFingerprint = tuple[str, int]
-"""A turn's digest, and a count from 1 that tells equal turns of one conversation apart."""
-Passages = Callable[[Said], Sequence[tuple[str, Array]]]
-"""A function that returns a turn's passages, each with its vector."""
+_RETRY_WINDOW = timedelta(minutes=1)
+_CANDIDATES, _LOOK_AHEAD = 20, 16
+_STOCK_REPLY_CHARACTERS = 40  # a reply as short as "Noted." recurs, so it does not show that an exchange is an old one
+_ROWS = f"""
+SELECT digest, role, exchange, key, id, date, previous,
+    (SELECT role FROM turns AS before WHERE before.key = turns.previous),
+    EXISTS (SELECT 1 FROM turns AS reply WHERE reply.exchange = turns.key AND reply.key != turns.key)
+FROM turns INDEXED BY turns_by_digest WHERE digest {LISTED} AND scope = ? AND conversation = ? ORDER BY key
+"""
+_LAST_IN_CONVERSATION = """SELECT key FROM turns INDEXED BY turns_by_conversation
+                           WHERE conversation = ? AND scope = ? AND role = 'user' ORDER BY key DESC LIMIT 1"""
+_LAST_IN_SCOPE = "SELECT key FROM turns WHERE scope = ? AND role = 'user' ORDER BY date DESC, key DESC LIMIT 1"
+_NAMES = """SELECT conversation FROM turns WHERE digest = ? AND scope = ? AND conversation GLOB ?
+            GROUP BY conversation ORDER BY max(key) DESC LIMIT ?"""
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The stored conversation `name` that some turns belong to, with each turn's fingerprint and stored key.
-
-    A turn that is not stored yet has the key None.
-    """
+    """The stored conversation `name` that some turns belong to, and each turn's key, or None for a new turn."""
 
     name: str
-    fingerprints: list[TurnFingerprint]
     keys: list[int | None]
 
 
-def place_conversation(database: Database, conversation: Conversation, *, is_live: bool = False) -> Placement:
-    """Find the stored conversation that this one repeats or continues, and the turns that it has already.
+@dataclass(frozen=True)
+class _Stored:
+    """A stored user turn. `previous` is the key of the exchange before it, which `previous_role` opened."""
 
-    With `is_live`, a conversation that has just begun counts as new, unless it repeats the scope's last user turn.
-    """
-    scope, turns, seen = conversation.scope or "", conversation.turns, Counter[str]()
-    fingerprints = []
-    for turn in turns:
-        seen[digest := content_hash(turn.role, turn.speaker, turn.text, turn.date)] += 1
-        fingerprints.append((digest, seen[digest]))
-    name = conversation.id or _name_for(database, conversation, fingerprints, is_live)
-    sql = f"SELECT digest, occurrence, key FROM turns WHERE digest {LISTED} AND scope = ? AND conversation = ?"
-    stored = {(digest, n): key for digest, n, key in database.run(sql, json.dumps([*seen]), scope, name)}
-    return Placement(name, fingerprints, [stored.get(fingerprint) for fingerprint in fingerprints])
+    key: int
+    id: str
+    date: str
+    previous: int | None
+    previous_role: str | None
+    is_answered: bool
+
+    @property
+    def is_first(self) -> bool:
+        return self.previous is None or self.previous_role == ASSISTANT
+
+    @property
+    def follows_an_erased_one(self) -> bool:
+        return self.previous is not None and self.previous_role is None
 
 
-def _name_for(
-    database: Database, conversation: Conversation, fingerprints: Sequence[TurnFingerprint], is_live: bool
-) -> str:
-    """Return the name of the stored conversation that this one best repeats or continues, or else a new name."""
+def place_conversation(database: Database, delivery: Delivery, now: str) -> Placement:
+    """Find the stored conversation that this one repeats or continues, and the turns that it has already."""
+    conversation, digests = delivery.conversation, [digests_of(turn) for turn in delivery.conversation.turns]
+    if conversation.id:
+        return _Walk(database, delivery, digests, conversation.id, now).placement()
     scope, stem = conversation.scope or "", f"{(conversation.date or 'c')[:10]}-"
-    pairs = zip(fingerprints, conversation.turns, strict=True)
-    user_turns = [fingerprint for fingerprint, turn in pairs if turn.role == USER] or fingerprints[:1]
-    names_sql = """SELECT conversation FROM turns WHERE digest = ? AND scope = ? AND conversation GLOB ?
-               GROUP BY conversation ORDER BY max(key) DESC LIMIT ?"""
-    turns_sql = (
-        "SELECT digest, occurrence, key, key = exchange FROM turns WHERE conversation = ? AND scope = ? ORDER BY key"
-    )
-    latest_sql = "SELECT key FROM turns WHERE scope = ? AND role = 'user' ORDER BY date DESC, key DESC LIMIT 1"
-    overlaps: dict[str, int] = {}
-    for name in database.column(names_sql, user_turns[0][0], scope, f"{stem}*", _CANDIDATES):
-        rows = database.run(turns_sql, name, scope)
-        opening = {(digest, n): key for digest, n, key, is_opening in rows if is_opening}
-        is_new_chat = (
-            is_live and len(user_turns) == 1 and opening.get(user_turns[0]) != database.value(latest_sql, scope)
+    users = [position for position, turn in enumerate(conversation.turns) if turn.role == USER] or [0]
+    words = _numbered(digests[position][0] for position in users)
+    if delivery.repeat:
+        name = stem + content_hash(scope, words, "again", delivery.repeat)[:10]
+        return _Walk(database, replace(delivery, repeat=0), digests, name, now).placement()
+    new_names = (stem + content_hash(scope, words, number)[:10] for number in count())
+    name = next(new_names)
+    # Many conversations open alike, so the turns after the first are looked up too.
+    telling = {*users[:2], *users[-2:-1], min(users[0] + 1, len(digests) - 1)}
+    lookups = [(digest, scope, f"{stem}*", _CANDIDATES) for position in telling for digest in digests[position]]
+    names = {name, *(found for lookup in lookups for found in database.column(_NAMES, *lookup))}
+    walks = (_Walk(database, delivery, digests, candidate, now) for candidate in sorted(names))
+    if fitting := [walk for walk in walks if walk.is_same_conversation()]:
+        return max(fitting, key=_Walk.overlap).placement()
+    while database.value("SELECT 1 FROM turns WHERE conversation = ? AND scope = ? LIMIT 1", name, scope):
+        name = next(new_names)
+    return Placement(name, [None] * len(digests))
+
+
+def _numbered(digests: Iterable[str]) -> list[tuple[str, int]]:
+    seen, numbered = Counter[str](), []
+    for digest in digests:
+        seen[digest] += 1
+        numbered.append((digest, seen[digest]))
+    return numbered
+
+
+class _Walk:
+    """The match of a delivery's exchanges to those of one stored conversation. Exchanges are numbered from 0."""
+
+    def __init__(
+        self, database: Database, delivery: Delivery, digests: Sequence[Sequence[str]], name: str, now: str
+    ) -> None:
+        self._database, self._delivery, self._digests, self._name, self._now = database, delivery, digests, name, now
+        self._turns, self._scope = delivery.conversation.turns, delivery.conversation.scope or ""
+        self._openings = [position for position, turn in enumerate(self._turns) if turn.role == USER]
+        self._last = database.value(_LAST_IN_CONVERSATION, name, self._scope)
+        self._with_digest = defaultdict[str, list[_Stored]](list)
+        self._child: dict[tuple[int | None, str], _Stored] = {}
+        self._replies = defaultdict[tuple[int | None, str], list[int]](list)  # by exchange, and under None for any
+        wanted = json.dumps([*{digest for both in digests for digest in both}])
+        for digest, role, exchange, key, *details in database.run(_ROWS, wanted, self._scope, name):
+            if role == USER:
+                self._with_digest[digest].append(stored := _Stored(key, *details))
+                self._child[stored.previous, digest] = stored
+            else:
+                self._replies[exchange, digest].append(key)
+                self._replies[None, digest].append(key)
+        self._matches = self._walk()
+
+    def is_same_conversation(self) -> bool:
+        """Tell whether a conversation with no id is this one. A shared greeting is not enough."""
+        if not self._matches:
+            return any(self.placement().keys)
+        if not (first := self._matches[0]) or any(self._matches[1:]):
+            return sum(map(bool, self._matches)) > 1
+        is_all_of_it = len(self._matches) == 1 and (first.is_first or first.follows_an_erased_one)
+        return first.key == self._last or is_all_of_it
+
+    def overlap(self) -> tuple[int, int]:
+        """How many turns match, and how recent the conversation is. A turn that is said just now does not count."""
+        end = self._openings[-1] if self._delivery.is_live and self._openings else None
+        return sum(map(bool, self.placement().keys[:end])), self._last or 0
+
+    def placement(self) -> Placement:
+        keys: list[int | None] = [None] * len(self._turns)
+        is_beginning_known = not self._matches or self._matches[0]
+        exchanges = [(None if is_beginning_known else self._last, self._lead())]
+        for number, stored in enumerate(self._matches):
+            if stored:
+                keys[self._openings[number]] = stored.key
+                exchanges.append((stored.key, self._reply_positions(number)))
+        for exchange, positions in exchanges:
+            taken: set[int | None] = set()
+            for position in positions:
+                keys[position] = next(
+                    (key for key in self._stored_replies(exchange, position) if key not in taken), None
+                )
+                taken.add(keys[position])
+        return Placement(self._name, keys)
+
+    def _walk(self) -> list[_Stored | None]:
+        matches: list[_Stored | None] = []
+        taken, parent = set[int](), None
+        for number in range(len(self._openings)):
+            stored = self._child_of(matches[-1], number) if matches and matches[-1] else None
+            stored = stored or (self._after_a_gap(number, parent) if number else self._beginning())
+            matches.append(stored if stored and stored.key not in taken else None)
+            if stored:
+                taken.add(stored.key)
+                parent = stored
+        return matches
+
+    def _beginning(self) -> _Stored | None:
+        """Find the first given exchange: the start of a whole history, or of a window on its end."""
+        candidates = self._candidates(0)[self._delivery.repeat :]
+        fits = self._is_given_again if len(self._openings) == 1 else self._may_begin
+        ranked = sorted(candidates, key=self._strength, reverse=True)
+        return next((stored for stored in ranked if fits(stored)), None)
+
+    def _strength(self, stored: _Stored) -> tuple[int, int, bool, bool, int]:
+        """Rank a beginning by the replies that agree from there on, and then by the user turns that do."""
+        run = [stored]
+        while len(run) < _LOOK_AHEAD and (child := self._child_of(run[-1], len(run))):
+            run.append(child)
+        agreeing = sum(self._shares_a_reply(other, number) for number, other in enumerate(run))
+        return agreeing, len(run), len(run) == 1 and stored.key == self._last, stored.is_first, stored.key
+
+    def _may_begin(self, stored: _Stored) -> bool:
+        if self._child_of(stored, 1) or self._has_same_time(stored, 0):
+            return True
+        is_an_edge = stored.key == self._last or (stored.is_first and not self._is_answered_otherwise(stored))
+        return not self._is_asked_otherwise(stored) and (is_an_edge or self._shares_a_reply(stored, 0))
+
+    def _after_a_gap(self, number: int, parent: _Stored | None) -> _Stored | None:
+        """Find an exchange that does not follow the last match, since the client or an erasure left some out."""
+        candidates, before = self._candidates(number), self._openings[number] - 1
+        for stored in [*candidates[:1], *candidates[-_CANDIDATES:]]:
+            is_ahead = stored.key > parent.key if parent else stored.follows_an_erased_one
+            has_context = (
+                self._child_of(stored, number + 1)
+                or self._shares_a_reply(stored, number)
+                or (stored.previous and self._stored_replies(stored.previous, before))
+                or stored.follows_an_erased_one
+            )
+            if self._has_same_time(stored, number) or (has_context and (is_ahead or stored.is_first)):
+                return stored
+        return None
+
+    def _is_given_again(self, stored: _Stored) -> bool:
+        """Tell whether an exchange that comes alone is this stored one, or the same words said again later."""
+        delivery, conversation, turn = self._delivery, self._delivery.conversation, self._turns[self._openings[0]]
+        replies = [self._turns[position].text for position in self._reply_positions(0)]
+        is_last = stored.key == self._last
+        if is_last and not conversation.id:
+            is_last = stored.key == self._database.value(_LAST_IN_SCOPE, self._scope)
+        if turn.id and not delivery.is_history:
+            return stored.id == f"{self._name}#{turn.id}"
+        if turn.date or (is_last and replies and not stored.is_answered and not delivery.is_live):
+            return True
+        if self._is_asked_otherwise(stored) or (
+            self._is_answered_otherwise(stored) and not (is_last and stored.is_first)
+        ):
+            return False
+        if conversation.date and not (delivery.is_history and conversation.id):
+            return stored.date in (conversation.date, midnight_of(conversation.date))
+        is_whole_history = bool(conversation.id and stored.is_first and is_last and replies)
+        is_telling = self._shares_a_reply(stored, 0) and sum(map(len, replies)) > _STOCK_REPLY_CHARACTERS
+        if delivery.is_history or (not delivery.is_live and (is_whole_history or is_telling)):
+            return True
+        return is_last and datetime.fromisoformat(self._now) - datetime.fromisoformat(stored.date) <= _RETRY_WINDOW
+
+    def _candidates(self, number: int) -> list[_Stored]:
+        exact, *by_day = (self._with_digest.get(digest, []) for digest in self._digests[self._openings[number]])
+        return exact or next(iter(by_day), [])
+
+    def _child_of(self, parent: _Stored, number: int) -> _Stored | None:
+        digests = self._digests[self._openings[number]] if number < len(self._openings) else ()
+        return next(filter(None, (self._child.get((parent.key, digest)) for digest in digests)), None)
+
+    def _lead(self) -> range:
+        """The positions of the replies that come before any user turn."""
+        return range(self._openings[0] if self._openings else len(self._turns))
+
+    def _reply_positions(self, number: int) -> range:
+        end = self._openings[number + 1] if number + 1 < len(self._openings) else len(self._turns)
+        return range(self._openings[number] + 1, end)
+
+    def _stored_replies(self, exchange: int | None, position: int) -> list[int]:
+        return [key for digest in self._digests[position] for key in self._replies.get((exchange, digest), ())]
+
+    def _has_same_time(self, stored: _Stored, number: int) -> bool:
+        date = self._turns[self._openings[number]].date
+        return bool(date and date == stored.date != midnight_of(date))
+
+    def _shares_a_reply(self, stored: _Stored, number: int) -> bool:
+        return any(self._stored_replies(stored.key, position) for position in self._reply_positions(number))
+
+    def _is_answered_otherwise(self, stored: _Stored) -> bool:
+        return bool(stored.is_answered and self._reply_positions(0)) and not self._shares_a_reply(stored, 0)
+
+    def _is_asked_otherwise(self, stored: _Stored) -> bool:
+        """Tell whether the first user turn answers another question than the stored one did."""
+        return bool(self._lead() and stored.previous_role) and not self._stored_replies(
+            stored.previous, self._lead()[-1]
         )
-        if _is_same(user_turns, [*opening]) and not is_new_chat:
-            overlaps[name] = len({row[:2] for row in rows}.intersection(fingerprints))
-    if overlaps:
-        return max(overlaps, key=overlaps.__getitem__)
-    taken_sql = "SELECT 1 FROM turns WHERE conversation = ? AND scope = ? LIMIT 1"
-    names = (stem + content_hash(scope, user_turns, number)[:10] for number in count())
-    return next(name for name in names if not database.value(taken_sql, name, scope))
-
-
-def _is_same(given: Sequence[TurnFingerprint], stored: Sequence[TurnFingerprint]) -> bool:
-    """Tell whether two lists of user turns belong to one conversation.
-
-    Replies are not compared, since clients regenerate them. The lists need only overlap, since clients may drop the
-    oldest turns.
-    """
-    shared = set(stored).intersection(given)
-    return len(shared) > 1 or (bool(shared) and (given[0] == stored[-1] or [*given] == stored[:1]))
-
-
-def next_key(database: Database) -> int:
-    """Return the next free key. Facts and turns share one sequence, so two of the same second still have an order."""
-    return 1 + int(database.value("SELECT max(seq) FROM sqlite_sequence WHERE name IN ('facts', 'turns')") or 0)
-
-
-def store_turns(
-    database: Database, conversation: Conversation, placement: Placement, source: str, now: str, passages: Passages
-) -> list[int]:
-    """Add the turns that `placement` has no key for, inside the caller's transaction. Return every turn's key."""
-    execute, scope, name = database.connection.execute, conversation.scope or "", placement.name
-    of_conversation = "FROM turns WHERE conversation = ? AND scope = ?"
-    latest, number = execute(f"SELECT max(exchange), count(*) {of_conversation}", (name, scope)).fetchone()
-    exchange, keys = latest, []
-    last_passage = database.value("SELECT coalesce(max(key), 0) FROM passages")
-    free_key = next_key(database)
-    for turn, fingerprint, key in zip(conversation.turns, placement.fingerprints, placement.keys, strict=True):
-        if key is not None:
-            exchange = database.value("SELECT exchange FROM turns WHERE key = ?", key)
-            keys.append(key)
-            continue
-        key, free_key, number, previous = free_key, free_key + 1, number + 1, None
-        if turn.role == USER or exchange is None:
-            previous, exchange = exchange, key
-        id = f"{name}#{turn.id or number}"
-        while execute("SELECT 1 FROM turns WHERE id = ? AND scope = ?", (id, scope)).fetchone():
-            id += f"@{key}"
-        date, is_read = turn.date or conversation.date or now, turn.role != USER
-        details = (turn.role, turn.speaker, date, *fingerprint, is_read, source)
-        row = (key, id, scope, name, exchange, previous, *details, json.dumps(conversation.metadata | turn.metadata))
-        execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, turn.text))
-        for text, vector in passages(turn):
-            parts = (key, exchange, scope, turn.role, text, spaced(text) or text, vector.astype("<f2").tobytes())
-            execute("INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", parts)
-        keys.append(key)
-    execute("INSERT INTO passage_words (rowid, spaced) SELECT key, spaced FROM passages WHERE key > ?", (last_passage,))
-    return keys

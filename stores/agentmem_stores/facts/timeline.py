@@ -9,10 +9,12 @@ from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
 
 _EXCLUSIVE_CLAIMS = """
-SELECT key, value, valid_from, arrived, subject FROM claims JOIN facts ON key = claims.fact
-WHERE topic = ? AND claims.scope = ? AND exclusive ORDER BY key
+SELECT key, value, valid_from, arrived, subject, key IN (SELECT fact FROM departures)
+FROM claims JOIN facts ON key = claims.fact WHERE topic = ? AND claims.scope = ? AND exclusive ORDER BY key
 """
-_END = "(SELECT until FROM fact_ends WHERE fact = facts.key)"
+_END = """(SELECT min(until) FROM (
+    SELECT until FROM fact_ends WHERE fact = facts.key UNION ALL SELECT until FROM departures WHERE fact = facts.key
+))"""
 _COPY_TIMES_TO_FACT = f"""
 UPDATE facts SET (since, until, replaces, successor) = (
     SELECT max(coalesce(facts.valid_from, ''), coalesce(max(since), '')),
@@ -23,7 +25,8 @@ UPDATE facts SET (since, until, replaces, successor) = (
 """
 _OPEN_CLAIMS = """
 SELECT topic, claims.scope, key, value FROM claims JOIN facts ON key = claims.fact
-WHERE NOT exclusive AND facts.successor IS NULL AND {} ORDER BY topic, claims.scope, key
+WHERE NOT exclusive AND facts.successor IS NULL AND key NOT IN (SELECT fact FROM departures) AND {}
+ORDER BY topic, claims.scope, key
 """
 
 
@@ -36,6 +39,7 @@ class TimelineClaim:
     valid_from: str | None
     arrived: str
     subject: str = ""
+    has_departed: bool = False
     since: str = ""
     until: str | None = None
     replaces: int | None = None
@@ -46,6 +50,7 @@ def arrange(claims: Sequence[TimelineClaim]) -> list[TimelineClaim]:
     """Sort claims, given in order of arrival, by `valid_from` and then by arrival, and fill in when each holds.
 
     A fact with no date comes after all that held when it arrived. Facts with the same value do not end each other.
+    A fact that has left its file no longer ends one that is still there.
     """
     places, reached, ahead = {}, "", list[str]()
     for claim in claims:
@@ -59,6 +64,13 @@ def arrange(claims: Sequence[TimelineClaim]) -> list[TimelineClaim]:
     ordered = sorted(claims, key=lambda claim: places[claim.key])
     for claim in ordered:
         claim.since = claim.valid_from or ""
+    end = max((place for place, claim in enumerate(ordered, 1) if not claim.has_departed), default=0)
+    _chain(ordered[:end])
+    _chain(ordered[end:])
+    return ordered
+
+
+def _chain(ordered: Sequence[TimelineClaim]) -> None:
     for before, claim in pairwise(ordered):
         is_change = not before.values & claim.values
         claim.replaces = before.key if is_change else None
@@ -68,7 +80,6 @@ def arrange(claims: Sequence[TimelineClaim]) -> list[TimelineClaim]:
             claim.successor, claim.until = after.successor, after.until
         else:
             claim.successor, claim.until = after.key, min(after.since, after.until or after.since)
-    return ordered
 
 
 def settle(database: Database, topics: Iterable[tuple[str, str]], keys: Iterable[int] = ()) -> set[int]:

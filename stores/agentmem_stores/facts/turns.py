@@ -61,13 +61,19 @@ class Turns:
         self._database, self._width = database, width
         self._words = WordRanker(database, "passage_words", "passages")
         rows = "SELECT key, scope, vector FROM passages WHERE role = '{}'"
-        self._nearby = {role: VectorScan(database, width, rows.format(role)) for role in (USER, ASSISTANT)}
+        self._nearby = {
+            role: VectorScan(database, width, rows.format(role), shares_unscoped=False) for role in (USER, ASSISTANT)
+        }
+
+    def drop_cached_vectors(self, scope: str) -> None:
+        for scan in self._nearby.values():
+            scan.drop(scope)
 
     def count(self) -> int:
         return int(self._database.value("SELECT count(*) FROM turns"))
 
     def are_in(self, view: View) -> bool:
-        condition, values = view.scope_condition("turns")
+        condition, values = view.owner_condition("turns")
         return bool(self._database.value(f"SELECT 1 FROM turns WHERE {condition} LIMIT 1", *values))
 
     def select(self, condition: str = "1", *values: object) -> list[Turn]:
@@ -91,13 +97,13 @@ class Turns:
 
     def matching(self, text: str, count: int, view: View, until: str | None) -> dict[int, float]:
         """Return the best BM25 scores, by passage key."""
-        row_filter = RowFilter("CROSS JOIN passages ON key = passage_words.rowid", *view.scope_condition("passages"))
+        row_filter = RowFilter("CROSS JOIN passages ON key = passage_words.rowid", *view.owner_condition("passages"))
         scores = self._words.approximate(text, count, ALL_ROWS if view.all_scopes else row_filter)
         return {key: scores[key] for key in self._visible_keys(json.dumps([*scores]), view, until)}
 
     def said_in(self, periods: Sequence[str], count: int, view: View, until: str | None) -> list[int]:
         """Return the keys of the latest passages whose dates match one of these GLOB patterns."""
-        condition, values = view.scope_condition("turns")
+        condition, values = view.owner_condition("turns")
         sql = f"""SELECT key FROM passages WHERE exchange IN (SELECT exchange FROM turns WHERE {condition}
                   AND ({" OR ".join(["date GLOB ?"] * len(periods))}) ORDER BY key DESC LIMIT ?)"""
         return self._visible_keys(json.dumps(self._database.column(sql, *values, *periods, count)), view, until)

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.records import Chunk, Record, Space
 from agentmem_stores.collection.words import spaced
 from agentmem_stores.collection.writing import CollectionWriter, write_lock
-from agentmem_stores.facts import KIND
+from agentmem_stores.facts import FORMAT, KIND
 from agentmem_stores.facts.adapters import remove_unlisted_adapters
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore
-from agentmem_stores.facts.marks import end_of, is_standing, with_marks
+from agentmem_stores.facts.marks import store_marks, with_marks
+from agentmem_stores.facts.places import unroute
 from agentmem_stores.facts.records import (
     KNOWN,
     NON_WRITE,
@@ -31,9 +32,11 @@ from agentmem_stores.facts.records import (
     Verdict,
     fact_hash,
 )
-from agentmem_stores.facts.schema import TABLES, UPGRADE
-from agentmem_stores.facts.threads import next_key
+from agentmem_stores.facts.schema import TABLES
+from agentmem_stores.facts.storing import next_key
 from agentmem_stores.facts.timeline import settle
+from agentmem_stores.facts.tombstones import Tombstones, fact_mark
+from agentmem_stores.facts.upgrading import upgrade
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.kinds import Fact
@@ -68,12 +71,14 @@ def open_generator(path: Path) -> Iterator["FactWriter"]:
     """Lock the store for writing. Hold the lock only for a change, and never while a model runs."""
     FactStore(path).close()  # this refuses a missing store before the lock would create its folder
     with write_lock(path), FactWriter(path, KIND) as writer:
-        remove_unlisted_adapters(writer)
         writer.upgrade()
+        remove_unlisted_adapters(writer)
         yield writer
 
 
 class FactWriter(CollectionWriter, FactStore):
+    _upgrades_the_file = True
+
     @contextmanager
     def change(self, *, erase: bool = False) -> Iterator[set[int]]:
         """Run the block as one transaction, which ends by updating the searchable layer.
@@ -89,14 +94,10 @@ class FactWriter(CollectionWriter, FactStore):
         remove_unlisted_adapters(self)
 
     def upgrade(self) -> None:
-        """Upgrade a store from format 1, which stored each fact's `valid_until` but did not act on it."""
-        if self.database.setting("format", int) == 1:
+        if self.is_of_earlier_format:
             with self.change() as touched:
-                for statement in UPGRADE:
-                    self.database.run(statement)
-                self.database.set("format", 2)
-                for entry in self.entries():
-                    touched |= settle(self.database, (), [entry.key] if self._mark(entry.key, entry.fact) else [])
+                touched |= upgrade(self.database)
+                self.database.set("format", FORMAT)
 
     def add(self, arrivals: Sequence[Arrival], vectors: Array) -> None:
         """Add facts to the ledger. Each is searchable from now on, until routing shows that it need not be."""
@@ -131,9 +132,10 @@ class FactWriter(CollectionWriter, FactStore):
             if arrival.turn:
                 execute("INSERT INTO fact_turns VALUES (?, ?)", (key, arrival.turn))
                 execute("UPDATE facts SET label = ?, decided_by = ?, reason = ? WHERE key = ?", (*_FROM_A_TURN, key))
-            self._mark(key, fact)
+            store_marks(self.database, key, fact)
             keys.append(key)
             topics |= {(claim.topic, scope) for claim in arrival.claims if claim.exclusive}
+        Tombstones(self.database).remove(fact_mark(fact_hash(arrival.fact)) for arrival in arrivals)
         return settle(self.database, sorted(topics), keys)
 
     def amend(self, facts: Mapping[int, Fact]) -> None:
@@ -144,9 +146,9 @@ class FactWriter(CollectionWriter, FactStore):
                 self.database.run("UPDATE facts SET fact = ? WHERE key = ?", json.dumps(vars(fact)), key)
                 for table in ("fact_ends", "profile"):
                     self.database.run(f"DELETE FROM {table} WHERE fact = ?", key)
-                self._mark(key, fact)
+                store_marks(self.database, key, fact)
                 touched |= settle(self.database, (), [key])
-            unroute(self, touched)
+            unroute(self.database, touched)
 
     def keep_beside(self, keys: Collection[int], version_topics: Collection[str]) -> None:
         """Stop these facts from superseding others and from being superseded, except on `version_topics`.
@@ -161,24 +163,31 @@ class FactWriter(CollectionWriter, FactStore):
             database.run(f"UPDATE claims SET {loosened} WHERE {their_claims}", *listed)
             ended = database.column(f"SELECT key FROM facts WHERE successor {LISTED}", listed[0])
             touched |= settle(database, topics, keys)
-            unroute(self, [*ended, *keys])
+            unroute(self.database, [*ended, *keys])
 
-    def note_routed(self, files: Mapping[str, Mapping[str, int]]) -> None:
-        """Record how often each fact, by hash, occurs in each file."""
+    def note_routed(self, counts: Mapping[tuple[str, str], int | None]) -> None:
+        """Record how often a fact occurs in a file, by (origin, hash). None means that it has left."""
+        executemany = self.database.connection.executemany
         with self.database.transaction(write=True):
-            self.database.run(f"DELETE FROM routed WHERE origin {LISTED}", json.dumps([*files]))
-            rows = ((origin, *row) for origin, counts in files.items() for row in counts.items())
-            self.database.connection.executemany("INSERT INTO routed VALUES (?, ?, ?)", rows)
+            executemany("DELETE FROM routed WHERE origin = ? AND hash = ?", counts)
+            executemany(
+                "INSERT INTO routed VALUES (?, ?, ?)", ((*row, n) for row, n in counts.items() if n is not None)
+            )
 
-    def _mark(self, key: int, fact: Fact) -> bool:
-        """Store the fact's end and its place in the profile, if it has them. Return whether it has an end."""
-        with suppress(ValueError):  # new records are checked, but a field that format 1 never read may hold anything
-            if is_standing(fact):
-                self.database.run("INSERT INTO profile VALUES (?, ?)", key, fact.scope or "")
-            if end := fact.extra and end_of(fact):
-                self.database.run("INSERT INTO fact_ends VALUES (?, ?)", key, end)
-                return True
-        return False
+    def follow_files(self, departed: Collection[str], returned: Collection[int]) -> None:
+        """End the facts with the `departed` hashes, and let those with the `returned` keys hold again."""
+        database = self.database
+        arrivals = "SELECT key FROM facts WHERE hash = ?1 OR hash BETWEEN ?1 || '@' AND ?1 || 'A'"
+        with self.change() as touched:
+            now, keys = self.now(), [key for hash in departed for key in database.column(arrivals, hash)]
+            database.connection.executemany("INSERT OR IGNORE INTO departures VALUES (?, ?)", ((k, now) for k in keys))
+            database.run(f"DELETE FROM departures WHERE fact {LISTED}", json.dumps([*returned]))
+            listed = json.dumps([*keys, *returned])
+            topics = database.run(f"SELECT DISTINCT topic, scope FROM claims WHERE exclusive AND fact {LISTED}", listed)
+            superseded = [entry.key for entry in self.entries_superseded_by(keys)]
+            touched |= settle(database, topics, [*keys, *returned])
+            revived = [key for key, entry in self.entries_of([*superseded, *returned]).items() if not entry.until]
+            unroute(database, revived)
 
     def judge(self, verdicts: Mapping[int, Verdict], samples: Mapping[int, RouterSample]) -> None:
         """Store routing verdicts and the router's new training examples. Facts forgotten meanwhile are skipped."""
@@ -251,14 +260,3 @@ class FactWriter(CollectionWriter, FactStore):
         metadata = fact.extra | {"subject": fact.subject, "relation": fact.relation}
         record = Record(name, fact_hash(fact), scope=fact.scope or "", metadata=metadata, source=entry.source)
         return record, [Chunk(fact.text, "", 0, content_hash(fact.text))]
-
-
-def unroute(writer: FactWriter, keys: Collection[int]) -> None:
-    """Make these facts searchable and unrouted again. Call it inside a `change`, and add the keys to its set."""
-    listed = json.dumps(list(keys))
-    writer.database.run(f"DELETE FROM moves WHERE fact {LISTED}", listed)
-    writer.database.run(
-        "UPDATE facts SET place = 'stored', label = NULL, decided_by = NULL, reason = '', mistaken = 0, judged_at = 0 "
-        f"WHERE key {LISTED}",
-        listed,
-    )

@@ -69,6 +69,12 @@ def conversation_owner(fields: Fields, turns: Sequence[Fields], given_scope: str
     return given_scope or next(iter(scopes), None) or named_user(fields)
 
 
+def said_by_assistant(reply: str) -> list[Said]:
+    """Return a model's reply as the turn that it is when a client sends it back, or no turn if it has no words."""
+    text = reply.encode(errors="replace").decode().strip().replace("\0", "\ufffd")[:MAX_TURN_CHARACTERS]
+    return [Said(ASSISTANT, ASSISTANT, text)] if text else []
+
+
 def joined(fragments: Sequence[Conversation]) -> Conversation:
     """Join single-turn records into one conversation."""
     turns = [turn for fragment in fragments for turn in fragment.turns]

@@ -1,76 +1,83 @@
 """Putting conversations into a store. This needs no language model, and the turns are on disk when it returns."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from agentmem_compilers.lifecycle.conversations.blocks import without_recalled
 from agentmem_compilers.lifecycle.settings import MAX_FACT_CHARACTERS
 from agentmem_compilers.models.chunking import Chunker
-from agentmem_compilers.models.memory import without_context
-from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.progress import Step
+from agentmem_compilers.models.runtime import Need, Runtime
+from agentmem_compilers.progress import Note, Step
 from agentmem_stores.artifact import Array
+from agentmem_stores.errors import ArtifactError
+from agentmem_stores.facts import deliveries
+from agentmem_stores.facts.deliveries import Delivery
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.marks import is_first_person, is_vital
-from agentmem_stores.facts.threads import place_conversation, store_turns
+from agentmem_stores.facts.storing import (
+    Plan,
+    claim_entry,
+    drop_notes_of_removed_entries,
+    plan_delivery,
+    store_delivery,
+)
 from agentmem_stores.facts.turns import Turn
-from agentmem_stores.facts.writing import Arrival, open_generator
-from agentmem_stores.sources.conversations import USER, Conversation, Said
+from agentmem_stores.facts.writing import Arrival, FactWriter, open_generator
+from agentmem_stores.sources.conversations import USER, Said
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.sections import Section
 
-OPENING, CLOSING = "<memories>", "</memories>"
-"""These tags enclose recalled text that a program pastes into its prompts, so that it is not stored again."""
-_RECALLED = re.compile(f"(?s){OPENING}(?:(?!{OPENING}).)*?{CLOSING}")
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n")
 _PASSAGE_TOKENS, _PROFILE_CHARACTERS, _TURNS_A_COMMIT, _BATCH = 160, 300, 2048, 32
+_ENTRIES_A_COMMIT = 32
 
 
 @dataclass
 class StoredTurns:
-    """`keys` are the keys of all the turns given, and `new` are the turns that the store lacked."""
+    """`keys` are those of the turns given, but for the `forgotten` ones. `new` are the turns that the store lacked."""
 
     keys: list[int] = field(default_factory=list)
     new: list[Turn] = field(default_factory=list)
     left_out: int = 0
+    forgotten: int = 0
 
 
-def keep_conversations(
-    given: Sequence[tuple[Conversation, str]], store: FactStore, runtime: Runtime, *, is_live: bool = False
-) -> StoredTurns:
-    """Store conversations, each given with its FILE:LINE.
-
-    Each is stored whole or not at all. See `place_conversation` for `is_live`.
-    """
-    kept, part, size = StoredTurns(left_out=sum(conversation.left_out for conversation, _ in given)), [], 0
-    for done, (conversation, source) in enumerate(given, 1):
-        if (conversation := without_recalled(conversation)).turns:
-            part.append((conversation, source))
-        if (size := size + len(conversation.turns)) >= _TURNS_A_COMMIT or done == len(given):
-            _keep(part, store, _TurnEncoder(runtime, store.space.document_prompt), is_live, kept)
+def keep_conversations(given: Sequence[Delivery], store: FactStore, runtime: Runtime) -> StoredTurns:
+    """Store conversations. Each is stored whole or not at all."""
+    kept, part, size = StoredTurns(left_out=sum(delivery.conversation.left_out for delivery in given)), [], 0
+    for done, delivery in enumerate(given, 1):
+        part.append(delivery)
+        if (size := size + len(delivery.conversation.turns)) >= _TURNS_A_COMMIT or done == len(given):
+            _keep(part, store, _TurnEncoder(runtime, store.space.document_prompt), kept)
             runtime.progress(Step("storing conversations", done, len(given)))
             part, size = [], 0
     return kept
 
 
-def count_new_turns(store: FactStore, conversations: Iterable[Conversation], *, with_unread: bool) -> int:
-    keys = [
-        key
-        for given in map(without_recalled, conversations)
-        if given.turns
-        for key in _stored_keys(store, given, False)
-    ]
+def store_queued(store: FactStore, runtime: Runtime) -> list[int]:
+    """Store the conversations that wait in the queue, whichever process put them there. Return their turns' keys."""
+    entries, keys = deliveries.queued_entries(store.path) if os.access(store.path, os.W_OK) else [], []
+    if entries:
+        runtime.add_need(Need("encoder", store.space.encoder, store.space.location, store.path))
+        deliveries.remove_abandoned_entries(store.path)
+    for start in range(0, len(entries), _ENTRIES_A_COMMIT):
+        batch = []
+        for entry in entries[start : start + _ENTRIES_A_COMMIT]:
+            try:
+                batch.append(deliveries.read_entry(store.path, entry))
+            except ArtifactError as error:  # one damaged entry must not hold up the others
+                runtime.progress(Note(str(error), warning=True))
+        keys += keep_conversations([*filter(None, batch)], store, runtime).keys
+    return keys
+
+
+def count_new_turns(store: FactStore, given: Iterable[Delivery], *, with_unread: bool) -> int:
+    keys = [key for delivery in given for key in _plan(store, delivery).placement.keys]
     return keys.count(None) + (len(store.turns.unread([key for key in keys if key])) if with_unread else 0)
-
-
-def without_recalled(conversation: Conversation) -> Conversation:
-    turns = (
-        replace(turn, text=_RECALLED.sub("", without_context(turn.text)).strip()) if turn.role == USER else turn
-        for turn in conversation.turns
-    )
-    return replace(conversation, turns=[turn for turn in turns if turn.text])
 
 
 def fact_of(turn: Turn, sentence: str) -> Arrival:
@@ -83,9 +90,9 @@ def fact_of(turn: Turn, sentence: str) -> Arrival:
     return Arrival(fact, turn.source, "", (), turn.key)
 
 
-def _stored_keys(store: FactStore, conversation: Conversation, is_live: bool) -> list[int | None]:
+def _plan(store: FactStore, delivery: Delivery) -> Plan:
     with store.reading():
-        return place_conversation(store.database, conversation, is_live=is_live).keys
+        return plan_delivery(store.database, without_recalled(delivery, store), store.now())
 
 
 class _TurnEncoder:
@@ -115,28 +122,31 @@ def _key(turn: Said) -> tuple[str, str]:
     return turn.speaker if turn.speaker != turn.role else "", turn.text
 
 
-def _keep(
-    given: Sequence[tuple[Conversation, str]],
-    store: FactStore,
-    turn_encoder: _TurnEncoder,
-    is_live: bool,
-    kept: StoredTurns,
-) -> None:
+def _keep(given: Sequence[Delivery], store: FactStore, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
     """Store one batch. Turns are encoded before the store is locked, and matched against it again once it is."""
-    known = [_stored_keys(store, conversation, is_live) for conversation, _ in given]
-    pairs = (pair for (c, _), keys in zip(given, known, strict=True) for pair in zip(c.turns, keys, strict=True))
-    if not (lacking := [turn for turn, key in pairs if key is None]):
-        kept.keys += [key for keys in known for key in keys if key]
+    plans, entries = [_plan(store, delivery) for delivery in given], [*filter(None, (one.entry for one in given))]
+    if not (lacking := [turn for plan in plans for turn in plan.lacking]) and not entries:
+        kept.keys += [key for plan in plans for key in plan.placement.keys if key]
+        kept.forgotten += sum(plan.forgotten for plan in plans)
         return
     vital = [Said(USER, USER, sentence) for turn in lacking for sentence in _vital_sentences(turn)]
     turn_encoder.prepare([*lacking, *vital])
-    with open_generator(store.path) as writer, writer.change() as touched:
-        new: list[int] = []
-        for conversation, source in given:
-            placement = place_conversation(writer.database, conversation, is_live=is_live)
-            keys = store_turns(writer.database, conversation, placement, source, writer.now(), turn_encoder.passages_of)
+    with open_generator(store.path) as writer:
+        _write(given, writer, turn_encoder, kept)
+        for entry in entries:
+            deliveries.remove_entry(store.path, entry)
+
+
+def _write(given: Sequence[Delivery], writer: FactWriter, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
+    with writer.change() as touched:
+        database, new = writer.database, list[int]()
+        drop_notes_of_removed_entries(database)
+        for claimed in filter(None, (claim_entry(database, one.entry) if one.entry else one for one in given)):
+            delivery = without_recalled(claimed, writer)
+            plan, keys = store_delivery(database, delivery, writer.now(), turn_encoder.passages_of)
             kept.keys += keys
-            new += [key for key, before in zip(keys, placement.keys, strict=True) if before is None]
+            kept.forgotten += plan.forgotten
+            new += [key for key, before in zip(keys, plan.placement.keys, strict=True) if before is None]
         kept.new += (turns := [*writer.turns.by_key(new).values()])
         if sentences := [(turn, sentence) for turn in turns for sentence in _vital_sentences(turn)]:
             vectors = np.stack(

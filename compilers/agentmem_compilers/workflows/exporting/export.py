@@ -75,8 +75,6 @@ def _facts(store: FactStore, runtime: Runtime, settings: ExportSettings) -> tupl
     with store.reading():
         if settings.skill or not store.version or not (model := store.model()):
             raise InputError(f"{store.path} has no {'skills' if settings.skill else 'adapter; run consolidate first'}")
-        if store.holds_forgotten:
-            raise InputError(f"the adapter of {store.path} holds a fact that was forgotten; run consolidate first")
         now = store.now()
         state = [
             store.rounds()[-1].checksum,

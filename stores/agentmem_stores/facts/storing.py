@@ -1,0 +1,104 @@
+"""Adding a conversation's new turns to a store, inside the writer's transaction."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.database import Database
+from agentmem_stores.collection.reading import LISTED
+from agentmem_stores.collection.words import spaced
+from agentmem_stores.facts.deliveries import Delivery, digests_of, queued_entries, read_entry
+from agentmem_stores.facts.threads import Placement, place_conversation
+from agentmem_stores.facts.tombstones import Tombstones, turn_mark
+from agentmem_stores.sources.conversations import USER, Said
+
+Passages = Callable[[Said], Sequence[tuple[str, Array]]]
+"""A function that returns a turn's passages, each with its vector."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is left of a delivery once its `forgotten` turns are taken out, and where that belongs."""
+
+    delivery: Delivery
+    placement: Placement
+    forgotten: int
+
+    @property
+    def lacking(self) -> list[Said]:
+        pairs = zip(self.delivery.conversation.turns, self.placement.keys, strict=True)
+        return [turn for turn, key in pairs if key is None]
+
+
+def plan_delivery(database: Database, delivery: Delivery, now: str) -> Plan:
+    tombstones = Tombstones(database)
+    turns = [] if tombstones.is_overtaken(delivery) else tombstones.sifted(delivery)
+    sifted, forgotten = delivery.with_turns(turns), len(delivery.conversation.turns) - len(turns)
+    placement = place_conversation(database, sifted, _time_of(delivery, now)) if turns else Placement("", [])
+    return Plan(sifted, placement, forgotten)
+
+
+def claim_entry(database: Database, entry: str) -> Delivery | None:
+    """Return a queued delivery as it is now, and note that it is taken. Return None if it was taken or erased before.
+
+    The note is committed with the turns, so a process that is killed before it removes the entry stores nothing twice.
+    """
+    if database.value("SELECT 1 FROM taken_entries WHERE name = ?", entry):
+        return None
+    database.run("INSERT INTO taken_entries VALUES (?)", entry)
+    return read_entry(database.folder, entry)
+
+
+def drop_notes_of_removed_entries(database: Database) -> None:
+    database.run(f"DELETE FROM taken_entries WHERE name NOT {LISTED}", json.dumps(queued_entries(database.folder)))
+
+
+def store_delivery(database: Database, delivery: Delivery, now: str, passages: Passages) -> tuple[Plan, list[int]]:
+    """Add the turns that the store lacks. Return the plan that was followed, and the key of each of its turns."""
+    plan, tombstones, conversation = plan_delivery(database, delivery, now), Tombstones(database), delivery.conversation
+    if tombstones.is_overtaken(delivery):  # the client may send it again, as history
+        tombstones.add_turns(conversation, range(len(conversation.turns)))
+    said_anew = (turn for turn in plan.lacking if turn.role == USER)
+    tombstones.remove(turn_mark(conversation.scope or "", digests_of(turn)[0]) for turn in said_anew)
+    return plan, _insert(database, plan, _time_of(delivery, now), passages)
+
+
+def _time_of(delivery: Delivery, now: str) -> str:
+    return f"{delivery.began[:19]}+00:00" if delivery.began else now
+
+
+def next_key(database: Database) -> int:
+    """Return the next free key. Facts and turns share one sequence, so two of the same second still have an order."""
+    return 1 + int(database.value("SELECT max(seq) FROM sqlite_sequence WHERE name IN ('facts', 'turns')") or 0)
+
+
+def _insert(database: Database, plan: Plan, now: str, passages: Passages) -> list[int]:
+    conversation, placement = plan.delivery.conversation, plan.placement
+    execute, scope, name = database.connection.execute, conversation.scope or "", placement.name
+    of_conversation = "FROM turns WHERE conversation = ? AND scope = ?"
+    latest, number = execute(f"SELECT max(exchange), count(*) {of_conversation}", (name, scope)).fetchone()
+    exchange, keys = latest, []
+    last_passage = database.value("SELECT coalesce(max(key), 0) FROM passages")
+    free_key = next_key(database)
+    for turn, key in zip(conversation.turns, placement.keys, strict=True):
+        if key is not None:
+            exchange = database.value("SELECT exchange FROM turns WHERE key = ?", key)
+            keys.append(key)
+            continue
+        key, free_key, number, previous = free_key, free_key + 1, number + 1, None
+        if turn.role == USER or exchange is None:
+            previous, exchange = exchange, key
+        id = f"{name}#{turn.id or number}"
+        while execute("SELECT 1 FROM turns WHERE id = ? AND scope = ?", (id, scope)).fetchone():
+            id += f"@{key}"
+        date, is_read = turn.date or conversation.date or now, turn.role != USER
+        details = (turn.role, turn.speaker, date, digests_of(turn)[0], is_read, plan.delivery.source)
+        row = (key, id, scope, name, exchange, previous, *details, json.dumps(conversation.metadata | turn.metadata))
+        execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, turn.text))
+        for text, vector in passages(turn):
+            parts = (key, exchange, scope, turn.role, text, spaced(text) or text, vector.astype("<f2").tobytes())
+            execute("INSERT INTO passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", parts)
+        keys.append(key)
+    execute("INSERT INTO passage_words (rowid, spaced) SELECT key, spaced FROM passages WHERE key > ?", (last_passage,))
+    return keys
