@@ -246,3 +246,5 @@ def test_the_tools_stay_in_their_scope(models, memory, tmp_path):
             tools.forget_memories(["gate"])
         assert tools.forget_memories([id])["ids"] == [id]
         assert [item["id"] for item in tools.list_memories()["memories"]] == ["gate"]
+    with open_toolbox(ToolSettings(facts=tmp_path / "facts")) as tools, pytest.raises(InputError, match="scope"):
+        tools.add_memories([{"role": "user", "content": DOG, "Scope": "ana"}])

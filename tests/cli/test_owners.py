@@ -42,6 +42,12 @@ def test_a_scope_that_is_given_wins_over_a_user_but_not_over_another_scope(route
     assert route([talk(SALARY, user={"name": "bo"})]).failed(2, "new.jsonl:1", "field user")
 
 
+def test_inspect_shows_the_owner_that_a_record_would_get(agentmem, write):
+    path = write("r.jsonl", [{"text": SALARY, "user": "ana"}])
+    shown = (agentmem("inspect", path, "--records", kind, "--json").json["records"] for kind in ("fact", "document"))
+    assert [record["scope"] for (record,) in shown] == ["ana", None]
+
+
 def test_in_a_group_chat_a_user_is_an_author(route, memory):
     route([{"messages": [user("Lunch?", user="bo"), user("Yes.", user="cy")]}])
     route([{"speaker": name, "user": name, "content": f"Hi from {name}."} for name in ("bo", "cy")])

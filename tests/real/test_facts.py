@@ -53,7 +53,7 @@ def test_an_update_that_never_names_its_topic_is_shown_after_the_stale_fact(inst
         ):
             context = memory.context(question, scope)
             assert context.index(older) < context.index(newer)
-        assert "Lisbon" in (context := memory.context("Where do I live?", "ana")) and "Porto" not in context
+        assert (context := memory.context("Where do I live?", "ana")).rindex("Lisbon") > context.index("Porto")
         assert "peanuts" in memory.context("Give me a satay recipe", "ana")
         assert "I switched to VS Code." in [link.text for link in memory.search("my editor", "ana")[0].linked]
 

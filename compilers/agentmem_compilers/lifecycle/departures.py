@@ -1,16 +1,17 @@
 """Keeping a store in step with its files: a fact that has left them is ended, and one that is back holds again."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from agentmem_compilers.lifecycle.intake import Intake
 from agentmem_compilers.lifecycle.settings import RouteSettings
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.topics import id_topic, stated_topics
-from agentmem_stores.mirroring import Mirror
+from agentmem_stores.mirroring import Item, Mirror
 
 Row = tuple[str, str]
 """A file's origin, and the hash of a fact in it."""
+_ALL = Mirror(drop_missing=True)
 
 
 @dataclass(frozen=True)
@@ -31,21 +32,22 @@ def file_changes(store: FactStore, intake: Intake, known: Mapping[str, int], set
     """Raises `MostlyMissingError` if over half of a source's facts have left it."""
     given = {(origin, hash): count for origin, counts in intake.files.items() for hash, count in counts.items()}
     given |= {("", hash): 1 for hash in intake.given}
-    returned = store.departed_keys(known.values())
-    if not settings.sources:
-        return FileChanges({row: 1 for row in given if not store.is_filed(*row)}, set(), 0, returned)
+    returned = store.files.departed_keys(known.values())
+    # With none present, these are all the known files within the sources.
+    origins = _missing(_ALL, {origin: origin for origin in store.files.origins()}, (), settings)
     # One file may be routed into several scopes, and a run for one of them says nothing of the others.
-    rows = store.filed_facts(settings.scope)
+    rows = store.files.rows({*origins, *intake.files}, settings.scope, store.now())
     before = {(origin, hash): count for origin, hash, count, _ in rows}
+    before |= {("", hash): 1 for hash in intake.given if "" in store.files.origins_of(hash)}
     in_force = {hash for _, hash, _, is_in_force in rows if is_in_force}
-    unread = {origin for origin in {origin for origin, _ in before} if _is_unread(origin, intake, settings)}
+    unread = {origin for origin in origins if _is_unread(origin, intake, settings)}
     present = given.keys() | {row for row in before if row[0] in unread}
-    missing = _missing(Mirror(drop_missing=True), before, present, settings)
-    elsewhere = intake.facts.keys() | {hash for _, hash in before.keys() - missing}
-    departed = {hash for _, hash in missing} - elsewhere
+    missing = _missing(_ALL, {row: row[0] for row in before}, present, settings)
+    left = {hash for _, hash in missing} - intake.facts.keys()
+    departed = {hash for hash in left if all((origin, hash) in missing for origin in store.files.origins_of(hash))}
     # A fact that was edited under its id or its question, or that had ended already, is no sign of a broken export.
     lost = departed & in_force - (_edited(store, intake, known) if departed else set())
-    counted = {row: 0 for row in before if row[1] in in_force}
+    counted = {row: row[0] for row in before if row[1] in in_force}
     _missing(settings.mirror, counted, {row for row in counted if row[1] not in lost}, settings)
     counts: dict[Row, int | None] = {row: count for row, count in given.items() if count != before.get(row)}
     if settings.mirror.keep_missing:
@@ -53,8 +55,10 @@ def file_changes(store: FactStore, intake: Intake, known: Mapping[str, int], set
     return FileChanges(counts | dict.fromkeys(missing), departed, len(lost), returned)
 
 
-def _missing(mirror: Mirror, rows: Mapping[Row, int], present: set[Row], settings: RouteSettings) -> set[Row]:
-    return set(mirror.dropped(settings.sources, settings.out, {row: row[0] for row in rows}, present, "fact"))
+def _missing(
+    mirror: Mirror, origins: Mapping[Item, str], present: Collection[Item], settings: RouteSettings
+) -> set[Item]:
+    return set(mirror.dropped(settings.sources, settings.out, origins, present, "fact"))
 
 
 def _is_unread(origin: str, intake: Intake, settings: RouteSettings) -> bool:

@@ -70,7 +70,7 @@ def _restated(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set
     """
     restated = intake.said_alone
     for origin, counts in intake.files.items():
-        before = store.routed(origin)
+        before = store.files.counts(origin)
         if before or not counts.keys() <= known.keys():
             restated |= {hash for hash, count in counts.items() if count > before.get(hash, 0)}
         elif len(counts) == 1:

@@ -32,6 +32,7 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.decisions import give_feedback
+from agentmem_stores.sources.tables import field_name
 from agentmem_stores.sources.text import STDIN
 
 Tool = Callable[..., dict[str, Any]]
@@ -124,6 +125,8 @@ class Toolbox:
 
         Under the same `conversation` name, later turns can be added alone.
         """
+        if any(field_name(str(name)) == "scope" for message in messages for name in message):
+            raise InputError("a message cannot name a scope here; the server's --scope says whose it is")
         added = self._memories.add(messages, self._settings.view.scope, id=conversation, date=date)
         if self._settings.models.model and added.keys:
             added = added.with_facts(

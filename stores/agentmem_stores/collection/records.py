@@ -116,9 +116,9 @@ class View:
 
     def narrowed(self, scope: str | None) -> "View":
         """Return the view for a request that names a scope. A scope that is already set cannot be changed."""
-        if not scope:
+        if scope in (None, ""):
             return self
-        if self.scope not in (None, scope):
+        if self.scope not in (None, scope := scope_name(scope)):
             raise InputError(f"a record asks for the scope {scope!r}, but --scope is {self.scope!r}")
         return replace(self, scope=scope, all_scopes=False)
 

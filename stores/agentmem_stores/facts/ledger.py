@@ -14,6 +14,7 @@ from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import match_expression, spaced
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts import FORMAT, KIND
+from agentmem_stores.facts.files import Files
 from agentmem_stores.facts.nearby import VectorScan, unpacked
 from agentmem_stores.facts.records import LedgerEntry, Probe, Round, RouterSample, clock, fact_from_json, with_tuples
 from agentmem_stores.facts.turns import Turns
@@ -76,6 +77,7 @@ class FactStore(Collection):
         vectors = "SELECT key, scope, vector FROM facts CROSS JOIN fact_vectors ON fact_vectors.fact = key"
         self._nearby = VectorScan(self.database, self.space.width, vectors, shares_unscoped=True)
         self._fact_words = WordRanker(self.database, "fact_words", "facts")
+        self.files = Files(self.database)
         self.turns = Turns(self.database, self.space.width)
 
     @property
@@ -260,22 +262,6 @@ class FactStore(Collection):
         sql = """SELECT key FROM fact_words CROSS JOIN facts ON key = fact_words.rowid
                  WHERE fact_words MATCH ? AND scope IN ('', ?) ORDER BY length(facts.spaced)"""
         return self.database.column(sql, phrase, scope)
-
-    def routed(self, origin: str) -> dict[str, int]:
-        """Return how often each fact, by hash, occurred in this file when the file was last routed."""
-        return dict(self.database.run("SELECT hash, count FROM routed WHERE origin = ?", origin))
-
-    def filed_facts(self, scope: str | None) -> list[tuple[str, str, int, bool]]:
-        """Return (origin, hash, count, whether the fact has not ended) for the files' facts, or only a scope's."""
-        sql = f"""SELECT origin, hash, count, {IN_FORCE} FROM routed JOIN facts USING (hash)
-                  WHERE ?2 IS NULL OR scope = ?2"""
-        return self.database.run(sql, self.now(), scope)
-
-    def is_filed(self, origin: str, hash: str) -> bool:
-        return bool(self.database.value("SELECT 1 FROM routed WHERE origin = ? AND hash = ?", origin, hash))
-
-    def departed_keys(self, keys: Iterable[int]) -> set[int]:
-        return set(self.database.column(f"SELECT fact FROM departures WHERE fact {LISTED}", json.dumps([*keys])))
 
     def hashes_on(self, topics: Iterable[tuple[str, str]]) -> set[str]:
         """Return the hashes of the facts that make an exclusive claim on one of these (topic, scope) pairs."""

@@ -1,10 +1,11 @@
 """The record kinds other than questions, and the table of all kinds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.multihop import as_task
+from agentmem_stores.sources.owners import owner_of
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import RecordKind
 
@@ -136,11 +137,21 @@ TASK: RecordKind[Task] = RecordKind(
 POOL_MODEL = RecordKind("model", ("id",), ("description", "base_url"), _pool_model)
 STEP = RecordKind("step", ("observation", "action"), ("question", "writer", "scope"), _step)
 
+
+def _with_owner(kind: RecordKind[Any], *, user_is_author: bool) -> RecordKind[Any]:
+    """The same kind, with the scope that a build gives a record when there is no `--scope`."""
+
+    def build(fields: Fields, number: int) -> Any:
+        return replace(kind.build(fields, number), scope=owner_of(fields, None, user_is_author=user_is_author))
+
+    return replace(kind, build=build)
+
+
 KINDS: dict[str, RecordKind[Any]] = {
     "question": QUESTION,
-    "document": DOCUMENT,
-    "fact": FACT,
+    "document": _with_owner(DOCUMENT, user_is_author=True),
+    "fact": _with_owner(FACT, user_is_author=False),
     "task": TASK,
     "pool": POOL_MODEL,
-    "step": STEP,
+    "step": _with_owner(STEP, user_is_author=True),
 }

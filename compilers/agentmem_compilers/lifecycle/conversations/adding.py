@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ from agentmem_compilers.lifecycle.conversations.blocks import without_recalled
 from agentmem_compilers.lifecycle.settings import MAX_FACT_CHARACTERS
 from agentmem_compilers.models.chunking import Chunker
 from agentmem_compilers.models.runtime import Need, Runtime
-from agentmem_compilers.progress import Note, Step
+from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.facts import deliveries
@@ -64,15 +64,21 @@ def store_queued(store: FactStore, runtime: Runtime) -> list[int]:
     if entries:
         runtime.add_need(Need("encoder", store.space.encoder, store.space.location, store.path))
         deliveries.remove_abandoned_entries(store.path)
-    for start in range(0, len(entries), _ENTRIES_A_COMMIT):
-        batch = []
-        for entry in entries[start : start + _ENTRIES_A_COMMIT]:
-            try:
-                batch.append(deliveries.read_entry(store.path, entry))
-            except ArtifactError as error:  # one damaged entry must not hold up the others
-                runtime.progress(Note(str(error), warning=True))
-        keys += keep_conversations([*filter(None, batch)], store, runtime).keys
+    try:
+        for start in range(0, len(entries), _ENTRIES_A_COMMIT):
+            batch = _readable(store, entries[start : start + _ENTRIES_A_COMMIT], runtime.progress)
+            keys += keep_conversations([*batch], store, runtime).keys
+    except OSError as error:  # the queue keeps them, and a full disk need not stop a search
+        runtime.progress(Note(f"conversations wait in {store.path}, but are not searchable yet: {error}", True))
     return keys
+
+
+def _readable(store: FactStore, entries: Sequence[str], progress: Progress) -> Iterator[Delivery]:
+    for entry in entries:
+        try:
+            yield from filter(None, [deliveries.read_entry(store.path, entry)])
+        except ArtifactError as error:  # one damaged entry must not hold up the others
+            progress(Note(str(error), warning=True))
 
 
 def count_new_turns(store: FactStore, given: Iterable[Delivery], *, with_unread: bool) -> int:

@@ -43,7 +43,7 @@ def _shows_a_fact(line: str, scope: str, store: FactStore) -> bool:
     """Tell whether a line is one of the facts that this scope sees, or saw before it was forgotten."""
     text = line.replace("&lt;", "<")
     with suppress(ValueError):
-        text = json.loads(text) if text.startswith('"') else text
+        text = json.loads(text).encode().decode() if text.startswith('"') else text
     if Tombstones(store.database).among(line_mark(owner, words) for owner in {scope, ""} for words in {line, text}):
         return True
     entries = store.entries_of(key for words in {line, text} for key in store.with_phrase(words, scope)[:_CANDIDATES])
