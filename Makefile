@@ -12,7 +12,7 @@ install: $(INSTALLED)
 endif
 # Small models gain little from a second thread, so two files of tests run at once.
 PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q --numprocesses 2 --dist loadfile
-BENCHES := $(addprefix bench-,gpu skills long_skills tools team documents prose facts conversations guidelines redaction request_costs romem agent engines speed growth survival)
+BENCHES := $(addprefix bench-,gpu skills long_skills tools team documents prose facts conversations remembering guidelines redaction request_costs romem agent engines speed growth survival)
 GPU_PARTS := $(addprefix gpu-,tests graphs skill answer compiled serve)
 GPU_TESTS := tests/gpu tests/cli/test_card.py tests/compilers/test_capture.py
 ENGINES := build/engines

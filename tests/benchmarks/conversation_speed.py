@@ -11,7 +11,8 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.threads import place_conversation, store_turns
+from agentmem_stores.facts.deliveries import Delivery
+from agentmem_stores.facts.storing import store_delivery
 from agentmem_stores.facts.writing import open_generator
 from agentmem_stores.sources.conversations import USER, Conversation, Said
 from tests.benchmarks.conversation_recall import ENCODER
@@ -46,9 +47,9 @@ def searching(bench):
     return {name: {"first": times[0], "median": median(times[1:])} for name, times in seconds.items()}
 
 
-def fill(path, sentences, vectors, random):
+def fill(path, sentences, vectors, random, turns=TURNS):
     with open_generator(path) as writer, writer.change():
-        for number in range(TURNS // TURNS_A_CONVERSATION):
+        for number in range(turns // TURNS_A_CONVERSATION):
             pairs = random.integers(len(sentences), size=(TURNS_A_CONVERSATION, 2))
             means = {
                 f"{sentences[first]}. {sentences[second]}.": vectors[first] + vectors[second] for first, second in pairs
@@ -59,14 +60,7 @@ def fill(path, sentences, vectors, random):
             def passages(turn, means=means):
                 return [(turn.text, means[turn.text] / np.linalg.norm(means[turn.text]))]
 
-            store_turns(
-                writer.database,
-                conversation,
-                place_conversation(writer.database, conversation),
-                "",
-                writer.now(),
-                passages,
-            )
+            store_delivery(writer.database, Delivery(conversation, ""), writer.now(), passages)
 
 
 def tables(results):

@@ -5,6 +5,7 @@ import random
 import tempfile
 from pathlib import Path
 
+from agentmem import Memory
 from tests import serving
 from tests.benchmarks.conversation_recall import ENCODER
 from tests.benchmarks.harness import agentmem
@@ -58,6 +59,25 @@ def updates(name, as_turns=False):
         "any note wrongly superseded": [note in ended for note in notes if note not in outdated],
         "stale ones superseded": [note in ended for note in sorted(outdated)],
     }
+
+
+def both_hold():
+    """Each pair looks like an update and is none. Each goes into a scope of its own, as two facts and as two turns."""
+    pairs = [
+        json.loads(line) for line in Path(__file__).with_name("notes").joinpath("both.jsonl").open(encoding="utf-8")
+    ]
+    results = {}
+    for form, given in {"as facts": str, "as turns": lambda text: [{"role": "user", "content": text}]}.items():
+        with tempfile.TemporaryDirectory() as folder, Memory(folder, encoder=ENCODER) as memory:
+            kept, shown = [], []
+            for number, pair in enumerate(pairs):
+                texts, scope = (pair["first"], pair["second"]), str(number)
+                for text in texts:
+                    memory.add(given(text), scope)
+                kept.append(all(any(text in hit.text for hit in memory.search(text, scope)) for text in texts))
+                shown.append(all(text in memory.context(pair["question"], scope) for text in texts))
+        results[form] = {"one of the two is hidden": [not is_kept for is_kept in kept], "a question shows both": shown}
+    return results
 
 
 def table(columns):

@@ -31,6 +31,10 @@ def changing(bench):
     return updates.table({form: bench.measure(form, updates.updates, "test", turns) for form, turns in forms.items()})
 
 
+def holding(bench):
+    return updates.table(bench.measure("both hold", updates.both_hold))
+
+
 def answering(bench):
     beam = recall.Beam.of(bench, (14, 15))  # the two with the fewest words
     written = bench.measure("written", answers.write, bench, beam)
@@ -47,4 +51,4 @@ def timing(bench):
 
 if __name__ == "__main__":
     bench = new_bench()
-    bench.show([finding(bench), changing(bench), *timing(bench), *answering(bench)])
+    bench.show([finding(bench), changing(bench), holding(bench), *timing(bench), *answering(bench)])

@@ -19,7 +19,9 @@ PAIRS, SPOKEN = 1000, "P1412"
 def routed(bench, *batches):
     shutil.rmtree(store := bench.out / "updates", ignore_errors=True)
     for batch in batches:
-        agentmem("route", write_records(bench.out / "batch.jsonl", batch), "--out", store, "--keep-all")
+        agentmem(
+            "route", write_records(bench.out / "batch.jsonl", batch), "--out", store, "--keep-all", "--keep-missing"
+        )
     return store
 
 

@@ -17,7 +17,7 @@ ROUTED, ROUNDS, FACTS_A_ROUND, REWORDED = 1000, 3, 100, 40
 def route(bench, store, records, *flags):
     source = write_records(bench.out / "facts.jsonl", records)
     models = ["--model", bench.model, "--dtype", bench.dtype, *flags]
-    return agentmem("route", source, "--out", store, *models).printed
+    return agentmem("route", source, "--out", store, "--keep-missing", *models).printed
 
 
 def places(store):
