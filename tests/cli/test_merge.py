@@ -84,7 +84,9 @@ def test_guideline_stores_merge_and_a_review_that_stays_behind_is_named(mine, wr
         mine(path, out=path.stem)
     mine(*paths)
     assert merge("ship", "print", out="one").json["guidelines"] == 2
+    assert merge("ship", "print", "--check", out="one").code == 0
     agentmem("review", "ship", exported(store="ship")[0]["id"], "--reject")
     assert "review.yaml are not merged" in merge("print", "ship", out="two").err
-    assert exported(store="one") == exported(store="two") == exported()
-    assert merge("ship", "print", "--check", out="one").code == 0
+    assert exported(store="one") == exported() and exported(store="two") == exported()[1:]
+    agentmem("review", "two", "--pending", "--approve")
+    assert exported(store="two") == exported()
