@@ -18,14 +18,15 @@ build/skills.stamp:
 	$(AGENTMEM) compile-skill skills --out build/skills $(STAMP)
 
 build/docs.stamp:
-	$(AGENTMEM) encode-docs docs --out build/docs --prune $(STAMP)
+	$(AGENTMEM) encode-docs docs --out build/docs $(STAMP)
 
-# A fact that leaves its file stays in the ledger; `agentmem forget` erases it.
+# A fact that leaves its file is ended, and stays in the history; `agentmem forget` erases it.
 build/facts.stamp:
 	$(AGENTMEM) route facts --out build/facts $(STAMP)
 
+# A lesson stays when its log is gone. One in a user's own words waits: see `agentmem review build/guidelines --pending`.
 build/guidelines.stamp:
-	$(AGENTMEM) extract-guidelines logs --out build/guidelines --no-model --prune $(STAMP)
+	$(AGENTMEM) extract-guidelines logs --out build/guidelines --no-model $(STAMP)
 
 # Guidelines have no questions to be scored on here, so their report is the list of them.
 build/reports/guidelines.md: build/guidelines.stamp
