@@ -123,6 +123,19 @@ def test_a_forgotten_document_stays_out_until_it_is_restored(agentmem, encode, w
     assert encode("a.jsonl", "--restore").json["added"] == 1 and encode("a.jsonl").json["unchanged"] == 2
 
 
+def test_a_forgotten_conversation_that_goes_on_adds_only_its_new_turns(agentmem, encode, write, seen):
+    def said(*pets, flags=()):
+        turns = [{"role": "user", "content": f"My {pet} is ill. " * 40, "user_id": "ana"} for pet in pets]
+        assert encode(write("turns.jsonl", turns), *flags).code == encode("turns.jsonl", "--check").code == 0
+        return [pet for pet in pets if pet in seen("--scope", "ana")]
+
+    said("zebra", "quail")
+    agentmem("forget", "docs", "--scope", "ana")
+    assert said("zebra", "quail", "lynx") == ["lynx"]
+    assert said("zebra", "quail", "lynx", flags=["--restore"]) == ["zebra", "quail", "lynx"]
+    assert said("zebra", "quail", "lynx", "viper") == ["zebra", "quail", "lynx", "viper"]
+
+
 def test_a_merged_store_mirrors_its_parts(agentmem, encode, write, stored):
     def merge(*arguments):
         return agentmem("merge", *arguments, "--out", "docs", "--json")

@@ -18,7 +18,7 @@ from agentmem_stores.collection.database import DATABASE, sqlite_errors
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Record
 from agentmem_stores.collection.spool import Spool
-from agentmem_stores.collection.tombstones import forgotten_marks, held_back, mark_of
+from agentmem_stores.collection.tombstones import exchange_mark, forgotten_marks, held_back, mark_of, stored_exchanges
 from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import AgentmemError, ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
@@ -122,7 +122,7 @@ class _Comparison:
         # These have the origins of the files that were read, and of those in which a record names its scope.
         self._read_whole, self._read_in_part, self._naming_owners = set[str](), set[str](), set[str]()
         self._given, self._out = set(plan.settings.paths), plan.settings.out.resolve()
-        self._forgotten = forgotten_marks(store.database) if store and not plan.settings.restore else set()
+        self._forgotten = forgotten_marks(store.database) if store else set()
         self._held_back: list[str] = []
         self._taken_over, self._first_taken_over = 0, ""
 
@@ -211,12 +211,17 @@ class _Comparison:
                 raise InputError(f"{place}: {change}; give it another id, or forget the stored one")
             self._warn(f"{place}: {change}; it moves to the new scope")
             plan.replaced.append(record.id)
-        if stored and stored.hash == record.hash and not plan.rebuilds:
+        is_same = stored is not None and stored.hash == record.hash and not plan.rebuilds
+        if stored and is_same and not (self._settings.restore and self._forgotten_exchanges(record, document)):
             plan.unchanged += 1
             plan.shifted += stored.source != record.source and bool(record.origin)
             if record.origin and (stored.source, stored.origin) != (record.source, record.origin):
                 plan.spool.move(record)
         elif (sections := document.sections()) and any(section.text.strip() for section in sections):
+            if not self._settings.restore and (places := self._forgotten_exchanges(record, document)):
+                self._held_back.append(record.id)
+                if not (sections := [section for section in sections if section.place(0) not in places]):
+                    return
             plan.spool.add(record, sections)
             plan.has_chats |= document.is_conversation
             if stored and document.is_conversation and document.line is None:
@@ -233,7 +238,18 @@ class _Comparison:
 
     def _is_forgotten(self, record: Record, stored: Record | None) -> bool:
         is_stored = stored is not None and stored.hash == record.hash
-        return bool(self._forgotten) and not is_stored and mark_of(record.id, record.hash) in self._forgotten
+        if is_stored or self._settings.restore or not self._forgotten:
+            return False
+        return mark_of(record.id, record.hash) in self._forgotten
+
+    def _forgotten_exchanges(self, record: Record, document: SourceDocument) -> set[str]:
+        """Return the places of a conversation's exchanges that were forgotten, and have not been restored."""
+        if not (self._store and self._forgotten and document.is_conversation):
+            return set()
+        texts = {section.place(0): section.text for section in document.sections()}
+        marks = {exchange_mark(record.id, record.scope, place, text): place for place, text in texts.items()}
+        forgotten = (marks.keys() & self._forgotten) - stored_exchanges(self._store.database, record.id)
+        return {marks[mark] for mark in forgotten}
 
     def _replaces(self, record: Record, document: SourceDocument) -> bool:
         """Erase the copies that a new record has under other ids, and tell whether it has any."""

@@ -30,7 +30,8 @@ class Postings:
 
     def best(self, text: str, count: int, allowed: Array | None = None) -> dict[int, float]:
         """Return the `count` best scores by chunk key, among the `allowed` keys. Of equals, the lower key wins."""
-        scores = np.zeros(len(self._dampers), np.float32)
+        scores = self._scores
+        scores.fill(0)
         for term in query_terms(text):
             keys, shares = self._shares(term)
             if keys is None:
@@ -69,6 +70,11 @@ class Postings:
         return keys, (idf * times * (_K1 + 1) / (times + self._dampers[keys])).astype(np.float32)
 
     @cached_property
+    def _scores(self) -> Array:
+        """Every search reuses this array, since the system takes longer to hand out a new one than to fill it."""
+        return np.empty(len(self._dampers), np.float32)
+
+    @cached_property
     def _tokenizer(self) -> "_Tokenizer":
         return _Tokenizer()
 
@@ -82,7 +88,7 @@ class Postings:
     def _dampers(self) -> Array:
         """By chunk key, the part of BM25's denominator that grows with the chunk's length."""
         keys, lengths = self._lengths
-        dampers = np.zeros(keys.max(initial=0) + 1)
+        dampers = np.zeros(keys.max(initial=0) + 1, np.float32)
         dampers[keys] = _K1 * (1 - _B + _B * lengths * len(keys) / max(1, lengths.sum()))
         return dampers
 

@@ -25,7 +25,7 @@ from agentmem_stores.collection.records import Chunk, Passage, Record, View
 from agentmem_stores.errors import ArtifactError, InputError
 
 WORD_WEIGHT = 0.5
-_CANDIDATES = 50
+_CANDIDATES, _LARGE_CACHE_KIB = 50, 2**16
 _PASSAGES = """
 SELECT chunks.key, vector, vectors.hash, id, title, scope, source || place, text, tokens, metadata FROM chunks
 CROSS JOIN records ON records.key = record CROSS JOIN vectors ON vectors.key = vector
@@ -243,6 +243,8 @@ class Collection:
                     raise ArtifactError(f"{self.path} was encoded anew while it was open; open it again")
                 self._index, self._allowed = VectorIndex(self.database, self.gpu), None
                 self._postings = Postings(self.database)
+                if self._index.is_approximate:  # SQLite's default cache cannot hold a large store's inner pages
+                    self.database.run(f"PRAGMA cache_size = -{_LARGE_CACHE_KIB}")
                 if self._index.was_rebuilt:
                     # The rebuilt index is not saved if the folder is read-only, or if a writer holds the lock.
                     with suppress(OSError), FileLock(self.path / LOCK, timeout=0):

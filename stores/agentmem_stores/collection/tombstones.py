@@ -1,5 +1,6 @@
 """What a document store knows of the documents that it erased: a digest of each one's id, and one of its contents.
 
+A forgotten conversation also leaves one for each exchange, since it may come again with more of them.
 By these a build keeps a forgotten document out, and a module that was trained on an erased one is recognised.
 """
 
@@ -8,6 +9,7 @@ import json
 from collections.abc import Iterable, Sequence
 
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
+from agentmem_stores.collection.chats import conversation_ids
 from agentmem_stores.collection.database import Database
 
 Mark = tuple[int, int]
@@ -15,11 +17,18 @@ _TABLE = """CREATE TABLE IF NOT EXISTS tombstones (
     id INTEGER NOT NULL, contents INTEGER NOT NULL, is_forgotten INTEGER NOT NULL, PRIMARY KEY (id, contents)
 ) WITHOUT ROWID"""
 _UNKNOWN: Mark = (0, 0)
+_OPENING_CHARACTERS = 40
 
 
 def mark_of(id: str, hash: str) -> Mark:
     """Return the digests of a record's id and of its hash."""
     return _digest(id), _digest(hash)
+
+
+def exchange_mark(id: str, scope: str, place: str, text: str) -> Mark:
+    """Return the mark of one exchange of a conversation. It covers only the opening words, which no chunking cuts."""
+    opening = text.strip().partition("\n")[0][:_OPENING_CHARACTERS].strip()
+    return mark_of(id, json.dumps([scope, place, opening]))
 
 
 def bury(database: Database, ids: Sequence[str], *, is_forgotten: bool) -> None:
@@ -29,6 +38,15 @@ def bury(database: Database, ids: Sequence[str], *, is_forgotten: bool) -> None:
             "SELECT id, hash FROM records WHERE id IN (SELECT value FROM json_each(?))", json.dumps(ids)
         )
         _add(database, ((*mark_of(*row), is_forgotten) for row in rows))
+        for id in conversation_ids(database, ids) if is_forgotten else ():
+            _add(database, ((*mark, True) for mark in stored_exchanges(database, id)))
+
+
+def stored_exchanges(database: Database, id: str) -> set[Mark]:
+    # With min(), SQLite takes the other columns from the first chunk of each exchange.
+    sql = """SELECT scope, place, text, min(chunks.key) FROM records JOIN chunks ON record = records.key
+             WHERE id = ? GROUP BY place"""
+    return {exchange_mark(id, scope, place, text) for scope, place, text, _ in database.run(sql, id)}
 
 
 def inherit(database: Database, earlier: Database, dropped: Sequence[str]) -> None:
