@@ -12,7 +12,7 @@ _WIDTH, _POSITIONS = 8, 512
 
 
 def save_recogniser(folder):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     rng = np.random.default_rng(0)
     layer = "bert.encoder.layer.0"
     linears = [f"{layer}.attention.{part}" for part in ("self.query", "self.key", "self.value", "output.dense")]

@@ -12,9 +12,12 @@ from pkgutil import walk_packages
 import agentmem_compilers
 import agentmem_stores
 from tests import tiny
+from tests.recogniser import save_recogniser
 
 SAID = Path("../said")
-CONFIG = "model: ../models/model\nencoder: ../models/encoder\ndtype: fp32\ndevice: cpu\n"
+CONFIG = (
+    "".join(f"{role}: ../models/{role}\n" for role in ("model", "encoder", "recogniser")) + "dtype: fp32\ndevice: cpu\n"
+)
 POOL = "".join(f"- {{id: ../models/{name}, description: {name}}}\n" for name in ("model", "other"))
 _BUG, _MOST_SECONDS = 1, 900
 
@@ -39,6 +42,7 @@ def save_models():
     tiny.save_model(Path("../models/model"))
     tiny.save_model(Path("../models/other"), seed=1)
     tiny.save_encoder(Path("../models/encoder"))
+    save_recogniser(Path("../models/recogniser"))
 
 
 def forked(function, *arguments):

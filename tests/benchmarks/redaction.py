@@ -1,12 +1,15 @@
-"""How many secrets redaction catches in held-out forms, and how many harmless values it changes in real logs."""
+"""How many secrets and names redaction catches, how many harmless values it changes, and how its time grows."""
 
 import re
 import time
+import timeit
 
 from agentmem_stores.privacy.redaction import redacted
+from agentmem_stores.privacy.stand_ins import StandIns
 from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
 from tests.benchmarks.harness import Bench
 from tests.benchmarks.held_out_secrets import ROWS
+from tests.benchmarks.names import name_rows
 from tests.benchmarks.secret_rows import filled
 
 SHORTEST_LEAK = 8
@@ -14,6 +17,13 @@ HARMLESS = {
     "hashes": r"\b(?=\w*\d)(?=\w*[a-f])[\da-f]{7,64}\b",
     "ids": r"\b(?:[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|(?:call|toolu|msg|req)_\w{8,}|(?=\w*\d)[A-Z][A-Z\d]{5,9})\b",
     "paths": r"(?<![\w:/.-])(?!/home/|/Users/)(?:/[\w.-]+){2,}",
+}
+FEWER_ROWS, REPEATS = 2000, 5
+GROWING = {
+    "ids that start alike": '{{"user_id": "user-{0:06}", "plan": "free"}}\n',
+    "new addresses among placeholders": "<email-{0}> wrote to person{0}@example.com\n",
+    "a table whose rows look like its header": "name{0},token\n",
+    "keys in settings": "SERVICE_{0}_TOKEN=a{0:06}Zq81xPw\n",
 }
 
 
@@ -32,8 +42,28 @@ def real_texts(folder):
             yield from (str(part) for part in (episode.task, *parts) if part)
 
 
+def with_stand_ins(text):
+    (stand_ins := StandIns("seed")).learn(text)
+    return stand_ins.text(text)
+
+
+def growth_rows():
+    """The least CPU time of several runs, at one size and at ten times that. Linear work has a ratio of 10."""
+
+    def seconds(work, text):
+        return min(timeit.repeat(lambda: work(text), timer=time.process_time, repeat=REPEATS, number=1))
+
+    rows = []
+    for title, row in GROWING.items():
+        texts = ["".join(map(row.format, range(count))) for count in (FEWER_ROWS, 10 * FEWER_ROWS)]
+        for way, work in (("placeholders", redacted), ("stand-ins", with_stand_ins)):
+            small, large = (seconds(work, text) for text in texts)
+            rows.append((title, way, f"{small:.3f}", f"{large:.2f}", f"{large / small:.1f}"))
+    return rows
+
+
 def main():
-    bench, held_out = Bench("redaction", "no model"), filled(ROWS, 0)
+    bench, held_out = Bench("redaction", "no language model"), filled(ROWS, 0)
     texts, started = list(dict.fromkeys(real_texts(bench.data / "trajectories"))), time.perf_counter()
     pairs = [(text, redacted(text)) for text in texts]
     rate = sum(map(len, texts)) / (time.perf_counter() - started) / 1e6
@@ -42,7 +72,15 @@ def main():
         values = [(value, value not in after) for text, after in pairs for value in re.findall(pattern, text)]
         changed = {value for value, is_changed in values if is_changed}
         rows.append((f"{kind} changed", len({value for value, _ in values}), len(changed)))
-    bench.show([(("", "of", "count", "%"), [(*row, f"{100 * row[2] / row[1]:.1f}") for row in rows])])
+    sizes = (f"s, {count:,} rows" for count in (FEWER_ROWS, 10 * FEWER_ROWS))
+    name_columns = ("", "texts", "distinct names", "patterns alone", "the model's pipeline", "ours")
+    bench.show(
+        [
+            (("", "of", "count", "%"), [(*row, f"{100 * row[2] / row[1]:.1f}") for row in rows]),
+            (("one text of", "gets", *sizes, "ratio"), growth_rows()),
+            (name_columns, bench.measure("names", name_rows, bench.data)),
+        ]
+    )
     print(f"\n{rate:.1f} million characters a second, on {len(texts):,} texts")
 
 
