@@ -117,6 +117,11 @@ def test_facts_about_others_stay_out_of_the_prompt(keep, recalled):
     assert recalled("What is the capital of Kane County?") == recalled("capital of kane county") == []
 
 
+def test_no_guess_at_names_keeps_a_users_own_fact_from_a_prompt(keep, recalled):
+    keep([{"id": "home", "text": "Ich wohne in Hamburg.", "scope": "a"}])
+    assert recalled("Wo wohne ich?", "--scope", "a", "--fact-floor", -1) == ["home"]
+
+
 def test_forget_erases_every_version_and_says_what_holds_again(keep, agentmem, searchable, tmp_path):
     keep([home(PARIS, id="old"), home("Ana lives in Quixville.", id="new")])
     keep([home("Ana lives in Zyzzyva.", id="new")])

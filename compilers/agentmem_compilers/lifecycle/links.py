@@ -99,8 +99,9 @@ class Linker:
                 if other.time > seed.time and (other.key in rivals or is_alike):
                     yield replace(other, score=max(cosine, SURELY_LINKED))
             elif other.time > seed.time:
-                yield replace(other, score=float(other.vector @ (seed.vector + question_part + self._change)))
-            elif cosine + seed.vector @ self._change >= SURELY_LINKED:
+                score = float(other.vector @ (seed.vector + question_part + self._change))
+                yield replace(other, score=max(score, LINKED) if other.key in rivals else score)
+            elif other.key in rivals or cosine + seed.vector @ self._change >= SURELY_LINKED:
                 yield replace(other, score=(LINKED + cosine) / 2)  # what was once true matters less
 
     def _near(self, seed: Recollection, query: Array, rivals: Sequence[int]) -> list[Recollection]:

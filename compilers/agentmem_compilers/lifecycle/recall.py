@@ -12,7 +12,7 @@ from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.facts.ledger import FactStore, Visibility
-from agentmem_stores.facts.marks import is_first_person
+from agentmem_stores.facts.marks import is_personal
 from agentmem_stores.facts.topics import id_topic
 from agentmem_stores.sources.kinds import Fact
 
@@ -65,8 +65,8 @@ def relevant(
     A scoped fact takes the place of a shared one with the same question, or the same subject and relation.
     """
     facts = {item.key: item.entry.fact for item in candidates if item.entry and item.cosine >= settings.floor}
-    # The names in "I moved to Porto" are its value, and say nothing of whom it is about.
-    facts = {key: f for key, f in facts.items() if is_first_person(f.text) or not is_about_another(f, question)}
+    # The names in a user's own fact, such as "I moved to Porto", are its value, and say nothing of whom it is about.
+    facts = {key: fact for key, fact in facts.items() if is_personal(fact) or not is_about_another(fact, question)}
     if any(fact.scope for fact in facts.values()):
         topics = {key: store.exclusive_topics(key) - {id_topic(fact)} for key, fact in facts.items()}
         taken = {topic for key, fact in facts.items() if fact.scope for topic in topics[key]}
