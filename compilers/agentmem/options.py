@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from agentmem.flags import Flag, ModelName, PathLike, Texts, as_name, as_texts, valid_text
+from agentmem.flags import Flag, ModelName, PathLike, Texts, as_name, as_texts, valid_scope, valid_text
 from agentmem.keywords import warning_of
 from agentmem_compilers.guidelines.settings import CallSettings, Delivery
 from agentmem_compilers.lifecycle.settings import Routing
@@ -30,6 +30,7 @@ class CommonOptions:
 
     model: Annotated[ModelName | None, Flag("Hub id or folder. Default: the artifact's, or by device.")] = None
     encoder: Annotated[ModelName | None, Flag("Sentence encoder, likewise.")] = None
+    recogniser: Annotated[ModelName | None, Flag("Finds names in what is shared. Default: dslim/bert-base-NER.")] = None
     base_url: Annotated[str | None, Flag("OpenAI-compatible server that has --model.", "URL")] = None
     device: Annotated[str, Flag("auto, cuda, cuda:N, mps or cpu.")] = "auto"
     dtype: Annotated[str, Flag("auto, fp32, bf16, fp16, or int8 weights.")] = "auto"
@@ -51,6 +52,7 @@ class CommonOptions:
             self.trust_remote_code,
             compile=self.compile,
             cuda_graphs=self.cuda_graphs,
+            recogniser=as_name(self.recogniser),
         )
 
     def read(self, path: PathLike, kind: "RecordKind[T]", progress: Progress) -> "Records[T]":
@@ -100,7 +102,7 @@ class ViewOptions:
     def view(self) -> "View":
         from agentmem_stores.collection.records import View
 
-        scope = self.scope and valid_text(self.scope, "--scope")
+        scope = valid_scope(self.scope)
         if isinstance(self.where, Mapping):
             return View(scope, self.all_scopes, tuple((name, str(value)) for name, value in self.where.items()))
         return View(scope, self.all_scopes).filtered(valid_text(text, "--where") for text in as_texts(self.where))
