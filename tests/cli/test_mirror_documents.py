@@ -180,6 +180,7 @@ def test_a_store_of_an_earlier_release_mirrors_its_sources(agentmem, stored, tmp
         ({"speaker": "Ana", "content": "My pet", "user": "ana"}, None),
         ({"text": "My pet", "user": "ana"}, None),
         ({"text": "My pet", "User ID": 7}, "7"),
+        ({"text": "My pet", "user_id": 7.0}, "7"),
         ({"text": "My pet", "scope": "*"}, None),
     ],
 )

@@ -42,7 +42,11 @@ def named_user(fields: Fields, *, user_is_author: bool = False) -> str | None:
     """Return the record's `user_id` or `user`, which stands for its scope unless a scope is given."""
     names = ["user_id"] if user_is_author else ["user_id", "user"]
     fields = fields.widened(names)
-    return next((_name(fields, name) for name in names if fields.has(name)), None)
+    if not (name := next(filter(fields.has, names), None)):
+        return None
+    # A data frame writes the number 42 as 42.0 if its column has a gap.
+    is_whole = isinstance(number := fields.raw(name), float) and number.is_integer()
+    return str(int(number)) if is_whole else _name(fields, name)
 
 
 def owner_of(fields: Fields, given: str | None, *, user_is_author: bool = False) -> str | None:
