@@ -107,7 +107,7 @@ def prepare(size):
         return about | {"text": f"{firm} is based in {town}."}
 
     def halved(records):
-        return [record | {"scope": "half"} if number % 2 else record for number, record in enumerate(records)]
+        return [record | {"scope": "half" if number % 2 else "*"} for number, record in enumerate(records)]
 
     def episode(number):
         tool, first, order = words[number // 5], words[-1 - number // 5], {"order": f"A{number}"}
