@@ -29,19 +29,26 @@ class Fields:
         for name, value in raw.items():
             _check_value(value, prefix + ascii(name)[1:-1], 0)
             _check_value(name, "name", 0)
-            if (key := field_name(name)) not in known:
-                self.extra[name] = value
-            elif key in self._values:
-                raise self.error(key, "appears twice")
-            else:
-                self._values[key] = value
+            self._sort(name, value, known)
+
+    def _sort(self, name: str, value: object, known: Collection[str]) -> None:
+        if (key := field_name(name)) not in known:
+            self.extra[name] = value
+        elif key in self._values:
+            raise self.error(key, "appears twice")
+        else:
+            self._values[key] = value
 
     def error(self, name: str, problem: str) -> ValueError:
         return ValueError(f"field {self._prefix}{name} {problem}")
 
     def widened(self, known: Collection[str]) -> "Fields":
         """The same record, with these fields also known, so that they move out of `extra`."""
-        return Fields(self._values | self.extra, [*self._values, *known], self._prefix)
+        wider = Fields({}, (), self._prefix)  # the values have been checked, which takes most of the time
+        wider._values = dict(self._values)
+        for name, value in self.extra.items():
+            wider._sort(name, value, known)
+        return wider
 
     def raw(self, name: str) -> Any:
         return self._values.get(name)
