@@ -12,7 +12,7 @@ from agentmem_stores.sources.questions import Question
 from agentmem_stores.tools.definitions import Toolset, tools_of
 from agentmem_stores.tools.turns import calls_of
 
-OUR_FIELDS = ("scope", "user_id", "skill")
+OUR_FIELDS = ("scope", "skill")
 TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 MAX_MESSAGES = 10_000
 _SYSTEM = ("system", "developer")

@@ -16,7 +16,7 @@ _NUMBERS = [name for name in SAMPLING_FIELDS if name != "top_k"]
 _USED = ("messages", "stream", "stream_options", "temperature", "seed", "stop", "response_format", "top_k", *_NUMBERS)
 _LIMITS = ("max_completion_tokens", "max_tokens")
 _WITHOUT_EFFECT = (
-    *("model", "user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+    *("model", "user", "user_id", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
     *("store", "service_tier"),
 )
 # Clients send these fields by default. Each is accepted only at the value that changes nothing.

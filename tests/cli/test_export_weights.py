@@ -89,11 +89,13 @@ def test_bad_requests_name_their_cause(built, export, agentmem):
 @pytest.mark.parametrize("format", ["merged", "gguf"])
 def test_a_fact_stores_adapter_goes_out_with_the_facts_that_it_lacks(route, agentmem, schooled, tmp_path, format):
     exporting = ["export", "facts", "--format", format, "--out", "out", "--json"]
-    route([*facts.UNKNOWN[:4], {"text": "The code is 7.", "scope": "acme"}], "--model", schooled)
+    route(facts.UNKNOWN[:4], "--model", schooled)
+    route([{"text": "The code is 7.", "scope": "acme"}], "--keep-all")
+    route([{"messages": [{"role": "user", "content": "I am diabetic."}]}])
     assert agentmem(*exporting).failed(2, "consolidate")
     agentmem("consolidate", "facts", "--force", "--max-harm", 100, "--learning-rate", 0.01, "--epochs", 12)
     route(["The gate opens at six."], "--keep-all")
     report = agentmem(*exporting).json
-    assert report["written"]["answered"] == report["trained_facts"] > 0 and report["scoped_facts"] == 1
+    assert report["written"]["answered"] == report["trained_facts"] > 0 and report["scoped_facts"] == 2
     kept = [json.loads(line)["text"] for line in (tmp_path / "out/facts.jsonl").read_text().splitlines()]
     assert "The gate opens at six." in kept and len(kept) == 5 - report["trained_facts"]

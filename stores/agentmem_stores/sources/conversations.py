@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentmem_stores.sources import chats
-from agentmem_stores.sources.dates import first_period, time_of_day
+from agentmem_stores.sources.dates import first_period, split_time
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.kinds import FACT, Fact
 from agentmem_stores.sources.owners import named_scope, named_user, owner_of
@@ -114,13 +114,19 @@ def _date(fields: Fields) -> str | None:
         return None
     if moment := chats.unix_time(text):
         return moment.isoformat(timespec="seconds")
-    spellings = [text]
-    if len(day := first_period(text) or "") == len("YYYY-MM-DD") and day[0].isdigit():
-        spellings += [f"{day}T{time_of_day(text)}", day]
-    for spelling in spellings:
-        with suppress(ValueError):
-            return Fields({"date": spelling}, ["date"]).moment("date")
+    if moment := _moment(text):
+        return moment
+    time, rest = split_time(text)
+    day = (_moment(rest) or first_period(text) or "")[: len("YYYY-MM-DD")]
+    if len(day) == len("YYYY-MM-DD") and day[0].isdigit() and (moment := _moment(f"{day}T{time}") or _moment(day)):
+        return moment
     raise fields.error(next(filter(fields.has, chats.DATE)), f"{text!r} is not one clear date; write it as YYYY-MM-DD")
+
+
+def _moment(text: str) -> str | None:
+    with suppress(ValueError):
+        return Fields({"date": text}, ["date"]).moment("date")
+    return None
 
 
 def fact_or_conversation(fields: Fields, number: int, given_scope: str | None = None) -> Fact | Conversation:

@@ -37,14 +37,15 @@ def first_period(text: str) -> str | None:
     return next(named_periods(text), None)
 
 
-def time_of_day(text: str) -> str:
-    """Return the time that a text such as "1:56 pm on 8 May" names, in ISO 8601. It is midnight if there is none."""
+def split_time(text: str) -> tuple[str, str]:
+    """Return the time in a text such as "1:56 pm on 8 May" in ISO 8601, or else midnight, and the rest of the text."""
     if not (match := _CLOCK.search(text)):
-        return "00:00:00"
+        return "00:00:00", text
     hour = int(match["hour"])
     if match["half"]:
         hour = hour % 12 + 12 * (match["half"].lower() == "p")
-    return f"{hour:02}:{match['minute'] or '00'}:{match['second'] or '00'}{match['offset'] or ''}"
+    time = f"{hour:02}:{match['minute'] or '00'}:{match['second'] or '00'}{match['offset'] or ''}"
+    return time, (text[: match.start()] + text[match.end() :]).strip(" ,")
 
 
 def named_periods(text: str) -> Iterator[str]:

@@ -75,13 +75,13 @@ def skill_contents(library: SkillLibrary, name: str, runtime: Runtime, settings:
 
 
 def fact_contents(store: FactStore, runtime: Runtime) -> Contents:
-    """Collect a fact store's export. Scoped facts are in no adapter and are left out, since the files are shared."""
+    """Collect a fact store's export. It is shared, so it leaves out scoped facts and those from conversations."""
     with store.reading():
         files, now = current_adapter(store), store.now()
         entries = [entry for entry in store.entries() if entry.holds_at(now)]
     if files is None:
         raise ArtifactError(f"{store.path} was rolled back meanwhile; run this again")
-    shared = [entry for entry in entries if not entry.fact.scope]
+    shared = [entry for entry in entries if not entry.fact.scope and not entry.turns]
     stored = [{"id": entry.id, "text": entry.fact.text} for entry in shared if entry.place == STORED]
     trained = [entry.probe for entry in shared if entry.place == TRAINED and entry.probe]
     probes = trained[:: max(1, len(trained) // _FACT_PROMPTS)][:_FACT_PROMPTS]
