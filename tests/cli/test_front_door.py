@@ -67,7 +67,8 @@ def test_the_examples_of_the_reference_run(models, server, tmp_path, write, monk
     assert len(examples) == 1 + len(api.__all__)
     assert variables["built"].skills[0].bytes <= 9600 and variables["reply"].sources
     assert set(variables["scores"].conditions) >= {"none", "memory", "wrong"}
-    assert all(str(name) in Path("report.html").read_text() for name in (models / "model", "questions.jsonl", "lib"))
+    report = Path("report.html").read_text()
+    assert all(name in report for name in (">model<", "questions.jsonl", "lib")) and str(models) not in report
 
 
 def test_a_result_has_what_the_command_prints(mine, write):
