@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from agentmem_stores.collection.ranges import in_range
@@ -45,6 +45,7 @@ def test_any_of_its_beginnings_in_any_order_leave_a_conversation_once(words, end
 
 
 @given(st.lists(st.text("abc", min_size=1, max_size=6), min_size=1, max_size=4))
+@example(["aaa", "aabaa"])
 def test_adding_conversations_a_second_time_changes_nothing(chats):
     assert stored([*map(talk, chats * 2)]) == stored([*map(talk, chats)])
 

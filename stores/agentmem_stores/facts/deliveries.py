@@ -22,14 +22,15 @@ class Delivery:
     """A conversation with its FILE:LINE, or other `source`.
 
     `is_history` means that it may well have been given before, as a file may. `repeat` counts the earlier records of
-    its file that say the same. `is_live` means that its last user turn was said just now, in a request that `began` at
-    that time. `entry` is its name in the queue.
+    its file that say the same. `is_remnant` means that forgotten turns were taken out of it. `is_live` means that its
+    last user turn was said just now, in a request that `began` at that time. `entry` is its name in the queue.
     """
 
     conversation: Conversation
     source: str
     is_history: bool = False
     repeat: int = 0
+    is_remnant: bool = False
     is_live: bool = False
     began: str | None = None
     entry: str | None = None
@@ -38,7 +39,9 @@ class Delivery:
         """Return the delivery with only these of its turns. One that held forgotten turns is an old history."""
         if len(turns) == len(self.conversation.turns):
             return self
-        return replace(self, conversation=replace(self.conversation, turns=turns), is_history=True, is_live=False)
+        return replace(
+            self, conversation=replace(self.conversation, turns=turns), is_history=True, is_remnant=True, is_live=False
+        )
 
 
 def digests_of(turn: Said) -> tuple[str, ...]:

@@ -58,7 +58,8 @@ class _Stored:
         return self.previous is None or self.previous_role == ASSISTANT
 
     @property
-    def follows_an_erased_one(self) -> bool:
+    def is_orphan(self) -> bool:
+        """Whether the exchange before it was erased."""
         return self.previous is not None and self.previous_role is None
 
 
@@ -124,8 +125,9 @@ class _Walk:
             return any(self.placement().keys)
         if not (first := self._matches[0]) or any(self._matches[1:]):
             return sum(map(bool, self._matches)) > 1
-        is_all_of_it = len(self._matches) == 1 and (first.is_first or first.follows_an_erased_one)
-        return first.key == self._last or is_all_of_it
+        if len(self._matches) > 1 or not self._delivery.is_history:
+            return first.key == self._last or (len(self._matches) == 1 and first.is_first)
+        return first.is_first or self._delivery.is_remnant
 
     def overlap(self) -> tuple[int, int]:
         """How many turns match, and how recent the conversation is. A turn that is said just now does not count."""
@@ -151,14 +153,13 @@ class _Walk:
 
     def _walk(self) -> list[_Stored | None]:
         matches: list[_Stored | None] = []
-        taken, parent = set[int](), None
+        taken = set[int]()
         for number in range(len(self._openings)):
-            stored = self._child_of(matches[-1], number) if matches and matches[-1] else None
-            stored = stored or (self._after_a_gap(number, parent) if number else self._beginning())
+            before = matches[-1] if matches else None
+            stored = self._child_of(before, number) if before else None
+            stored = stored or (self._after_a_gap(number, before, taken) if number else self._beginning())
             matches.append(stored if stored and stored.key not in taken else None)
-            if stored:
-                taken.add(stored.key)
-                parent = stored
+            taken.update([stored.key] if stored else [])
         return matches
 
     def _beginning(self) -> _Stored | None:
@@ -174,7 +175,8 @@ class _Walk:
         while len(run) < _LOOK_AHEAD and (child := self._child_of(run[-1], len(run))):
             run.append(child)
         agreeing = sum(self._shares_a_reply(other, number) for number, other in enumerate(run))
-        return agreeing, len(run), len(run) == 1 and stored.key == self._last, stored.is_first, stored.key
+        may_continue = len(run) == 1 and (len(self._openings) > 1 or not self._delivery.is_history)
+        return agreeing, len(run), may_continue and stored.key == self._last, stored.is_first, stored.key
 
     def _may_begin(self, stored: _Stored) -> bool:
         if self._child_of(stored, 1) or self._has_same_time(stored, 0):
@@ -182,25 +184,25 @@ class _Walk:
         is_an_edge = stored.key == self._last or (stored.is_first and not self._is_answered_otherwise(stored))
         return not self._is_asked_otherwise(stored) and (is_an_edge or self._shares_a_reply(stored, 0))
 
-    def _after_a_gap(self, number: int, parent: _Stored | None) -> _Stored | None:
-        """Find an exchange that does not follow the last match, since the client or an erasure left some out."""
-        candidates, before = self._candidates(number), self._openings[number] - 1
+    def _after_a_gap(self, number: int, before: _Stored | None, taken: set[int]) -> _Stored | None:
+        """Find an exchange that is no child of the one `before`, since the client or an erasure left some out."""
+        candidates = self._candidates(number)
+        # A file's records with no id are more often chats that resemble each other than copies of one with gaps.
+        may_have_gaps = self._delivery.conversation.id or self._delivery.is_remnant or not self._delivery.is_history
         for stored in [*candidates[:1], *candidates[-_CANDIDATES:]]:
-            is_ahead = stored.key > parent.key if parent else stored.follows_an_erased_one
-            has_context = (
-                self._child_of(stored, number + 1)
-                or self._shares_a_reply(stored, number)
-                or (stored.previous and self._stored_replies(stored.previous, before))
-                or stored.follows_an_erased_one
-            )
-            if self._has_same_time(stored, number) or (has_context and (is_ahead or stored.is_first)):
+            is_sure = self._has_same_time(stored, number) or self._shares_a_long_reply(stored, number)
+            # Less is enough further on from a match, or where the store's own copy begins.
+            is_expected = stored.is_first or (stored.key > before.key if before else stored.is_orphan and not taken)
+            goes_on = may_have_gaps and (self._child_of(stored, number + 1) or (before and stored.key == self._last))
+            is_likely = is_expected and (stored.is_orphan or (goes_on and self._shares_a_reply(stored, number)))
+            if stored.key not in taken and (is_sure or is_likely):
                 return stored
         return None
 
     def _is_given_again(self, stored: _Stored) -> bool:
         """Tell whether an exchange that comes alone is this stored one, or the same words said again later."""
         delivery, conversation, turn = self._delivery, self._delivery.conversation, self._turns[self._openings[0]]
-        replies = [self._turns[position].text for position in self._reply_positions(0)]
+        replies = self._reply_positions(0)
         is_last = stored.key == self._last
         if is_last and not conversation.id:
             is_last = stored.key == self._database.value(_LAST_IN_SCOPE, self._scope)
@@ -215,7 +217,7 @@ class _Walk:
         if conversation.date and not (delivery.is_history and conversation.id):
             return stored.date in (conversation.date, midnight_of(conversation.date))
         is_whole_history = bool(conversation.id and stored.is_first and is_last and replies)
-        is_telling = self._shares_a_reply(stored, 0) and sum(map(len, replies)) > _STOCK_REPLY_CHARACTERS
+        is_telling = self._shares_a_long_reply(stored, 0)
         if delivery.is_history or (not delivery.is_live and (is_whole_history or is_telling)):
             return True
         return is_last and datetime.fromisoformat(self._now) - datetime.fromisoformat(stored.date) <= _RETRY_WINDOW
@@ -245,6 +247,12 @@ class _Walk:
 
     def _shares_a_reply(self, stored: _Stored, number: int) -> bool:
         return any(self._stored_replies(stored.key, position) for position in self._reply_positions(number))
+
+    def _shares_a_long_reply(self, stored: _Stored, number: int) -> bool:
+        return any(
+            len(self._turns[position].text) > _STOCK_REPLY_CHARACTERS and self._stored_replies(stored.key, position)
+            for position in self._reply_positions(number)
+        )
 
     def _is_answered_otherwise(self, stored: _Stored) -> bool:
         return bool(stored.is_answered and self._reply_positions(0)) and not self._shares_a_reply(stored, 0)

@@ -112,8 +112,8 @@ def _date(fields: Fields) -> str | None:
     """The time in ISO 8601, from a Unix time, a usual spelling, or words such as "1:56 pm on 8 May, 2023"."""
     if (text := chats.written_date(fields)) is None:
         return None
-    if moment := chats.unix_time(text):
-        return moment.isoformat(timespec="seconds")
+    if unix_time := chats.unix_time(text):
+        return unix_time.isoformat(timespec="seconds")
     if moment := _moment(text):
         return moment
     time, rest = split_time(text)
