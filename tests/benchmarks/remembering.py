@@ -95,7 +95,7 @@ def kills(bench):
 
 def latency(bench):
     """Two servers take the same requests in turn. Each request is a new user's, so neither recalls anything."""
-    sentences, seconds = column(bench, "clinc150/clinc150", "text")[::50], {"without": [], "with": []}
+    sentences, seconds = column(bench, "clinc150/clinc150", "text")[::10], {"without": [], "with": []}
     with (
         upstream() as url,
         served(emptied(bench.out / "without"), "--writable", "--base-url", url) as (_, plain),

@@ -136,6 +136,19 @@ def test_a_forgotten_conversation_that_goes_on_adds_only_its_new_turns(agentmem,
     assert said("zebra", "quail", "lynx", "viper") == ["zebra", "quail", "lynx", "viper"]
 
 
+def test_a_forgotten_conversation_with_no_id_is_known_when_it_grows(agentmem, encode, write, seen):
+    def said(*pets):
+        record = {"user": "ana", "messages": [{"role": "user", "content": f"My {pet} is ill."} for pet in pets]}
+        assert encode(write("chats.jsonl", [record])).code == encode("chats.jsonl", "--check").code == 0
+        return [pet for pet in pets if pet in seen("--scope", "ana")]
+
+    said("zebra", "quail")
+    agentmem("forget", "docs", "--scope", "ana")
+    assert said("zebra", "quail", "lynx") == ["lynx"]
+    agentmem("forget", "docs", "--scope", "ana")
+    assert said("zebra", "quail", "lynx", "viper") == ["viper"]
+
+
 def test_a_merged_store_mirrors_its_parts(agentmem, encode, write, stored):
     def merge(*arguments):
         return agentmem("merge", *arguments, "--out", "docs", "--json")

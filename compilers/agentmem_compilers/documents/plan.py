@@ -18,7 +18,14 @@ from agentmem_stores.collection.database import DATABASE, sqlite_errors
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Record
 from agentmem_stores.collection.spool import Spool
-from agentmem_stores.collection.tombstones import exchange_mark, forgotten_marks, held_back, mark_of, stored_exchanges
+from agentmem_stores.collection.tombstones import (
+    exchange_mark,
+    forgotten_beginning,
+    forgotten_marks,
+    held_back,
+    mark_of,
+    stored_exchanges,
+)
 from agentmem_stores.collection.writing import require_vacant
 from agentmem_stores.errors import AgentmemError, ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
@@ -247,9 +254,15 @@ class _Comparison:
         if not (self._store and self._forgotten and document.is_conversation):
             return set()
         texts = {section.place(0): section.text for section in document.sections()}
+        if record.id == record.hash[:16]:
+            unnamed = [exchange_mark("", record.scope, place, text) for place, text in texts.items()]
+            return {*[*texts][: forgotten_beginning(unnamed, self._forgotten)]} - self._stored_places(record.id)
         marks = {exchange_mark(record.id, record.scope, place, text): place for place, text in texts.items()}
         forgotten = (marks.keys() & self._forgotten) - stored_exchanges(self._store.database, record.id)
         return {marks[mark] for mark in forgotten}
+
+    def _stored_places(self, id: str) -> set[str]:
+        return {chunk.place for chunk in self._store.chunks(id)} if self._store else set()
 
     def _replaces(self, record: Record, document: SourceDocument) -> bool:
         """Erase the copies that a new record has under other ids, and tell whether it has any."""

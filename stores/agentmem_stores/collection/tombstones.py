@@ -6,7 +6,8 @@ By these a build keeps a forgotten document out, and a module that was trained o
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
 
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.collection.chats import conversation_ids
@@ -40,13 +41,36 @@ def bury(database: Database, ids: Sequence[str], *, is_forgotten: bool) -> None:
         _add(database, ((*mark_of(*row), is_forgotten) for row in rows))
         for id in conversation_ids(database, ids) if is_forgotten else ():
             _add(database, ((*mark, True) for mark in stored_exchanges(database, id)))
+            if database.value("SELECT 1 FROM records WHERE id = ? AND id = substr(hash, 1, 16)", id):
+                marks = [exchange_mark("", *exchange) for exchange in _exchanges(database, id)]
+                _add(database, [(*reduce(_followed_by, marks, _UNKNOWN), True)])
 
 
 def stored_exchanges(database: Database, id: str) -> set[Mark]:
+    return {exchange_mark(id, *exchange) for exchange in _exchanges(database, id)}
+
+
+def forgotten_beginning(marks: Sequence[Mark], forgotten: Collection[Mark]) -> int:
+    """Count the first exchanges of a conversation that make up whole forgotten ones, given their marks under no id.
+
+    One that came with no id is named by its hash, so it has another id each time that it grows.
+    """
+    count, run = 0, _UNKNOWN
+    for number, mark in enumerate(marks, 1):
+        if (run := _followed_by(run, mark)) in forgotten:
+            count, run = number, _UNKNOWN
+    return count
+
+
+def _followed_by(run: Mark, mark: Mark) -> Mark:
+    return mark_of("", json.dumps([run, mark]))
+
+
+def _exchanges(database: Database, id: str) -> list[tuple[str, str, str]]:
     # With min(), SQLite takes the other columns from the first chunk of each exchange.
     sql = """SELECT scope, place, text, min(chunks.key) FROM records JOIN chunks ON record = records.key
-             WHERE id = ? GROUP BY place"""
-    return {exchange_mark(id, scope, place, text) for scope, place, text, _ in database.run(sql, id)}
+             WHERE id = ? GROUP BY place ORDER BY 4"""
+    return [row[:3] for row in database.run(sql, id)]
 
 
 def inherit(database: Database, earlier: Database, dropped: Sequence[str]) -> None:
