@@ -1,7 +1,6 @@
 """agentmem romem write, and agentmem romem read"""
 
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -15,9 +14,8 @@ from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note, report_skipped
 from agentmem_compilers.romem.settings import SHORTLIST
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.fields import Fields
-from agentmem_stores.sources.kinds import POOL_MODEL, STEP, AgentStep, PoolModel
-from agentmem_stores.sources.owners import owner_name, owner_of, stored_scope, without_blank_owners
+from agentmem_stores.sources.kinds import POOL_MODEL, STEP, AgentStep, PoolModel, with_owner
+from agentmem_stores.sources.owners import owner_name, stored_scope, without_blank_owners
 from agentmem_stores.sources.records import read_records
 from agentmem_stores.sources.text import STDIN, read_text
 
@@ -98,16 +96,12 @@ def _steps(
     if bool(input) == bool(texts.keys() - {"question"}) or {"text", "observation"} <= texts.keys():
         raise InputError("romem write needs either an observation, an --action or both; or else --input FILE")
     if input:
-        kind = replace(STEP, build=partial(_owned_step, scope=scope))
+        kind = with_owner(STEP, scope, user_is_author=True)
         read = read_records(input, kind, encoding=common.encoding, skip_bad=common.skip_bad)
         report_skipped(read := without_blank_owners(read, lambda step: step.scope, skip_bad=common.skip_bad), reporter)
         return read.items
     observation = texts.get("observation", texts.get("text", ""))
     return [AgentStep(observation, texts.get("action", ""), texts.get("question", ""), None, scope, {})]
-
-
-def _owned_step(fields: Fields, number: int, scope: str | None) -> AgentStep:
-    return replace(STEP.build(fields, number), scope=owner_of(fields, scope, user_is_author=True))
 
 
 def _write(

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from agentmem.building import Build, BuildContext, Staleness
-from agentmem.flags import Flag, PathLike, Paths, valid_text
+from agentmem.flags import Flag, PathLike, Paths, valid_scope, valid_text
 from agentmem.keywords import taking
 from agentmem.options import MirrorOptions
 from agentmem_compilers.documents.settings import EncodeSettings
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.owners import scope_name
 from agentmem_stores.sources.text import STDIN
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ class EncodeDocs(MirrorOptions, Build["EncodeResult"]):
             mirror=self.mirror(),
             restore=self.restore,
             force=self.force,
-            scope=None if self.scope is None else valid_text(scope_name(self.scope), "--scope"),
+            scope=valid_scope(self.scope),
             chunk_tokens=self.chunk_tokens,
             query_prompt=self.query_prompt and valid_text(self.query_prompt, "--query-prompt"),
             document_prompt=self.document_prompt and valid_text(self.document_prompt, "--document-prompt"),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 from uuid import UUID
 
+from agentmem.flags import valid_scope
 from agentmem.keywords import naming_keywords, warning_of
 from agentmem.options import ViewOptions
 from agentmem_compilers.lifecycle.recollection import Recollection
@@ -21,7 +22,6 @@ from agentmem_compilers.workflows.memories import MAX_LISTED, Added, Given, Memo
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.forgetting import Forgotten
 from agentmem_stores.facts.listing import Listed
-from agentmem_stores.sources.owners import scope_name
 
 Where = Mapping[str, Any] | Sequence[str] | str | None
 Scope = str | int | UUID | None
@@ -110,7 +110,7 @@ class Memory:
         """
         added = self._memories.add(
             messages,
-            _name(scope),
+            valid_scope(scope),
             metadata,
             keep_both=keep_both,
             id=id,
@@ -162,13 +162,10 @@ class Memory:
     def forget(self, ids: str | Iterable[str] | None = None, scope: Scope = None) -> Forgotten:
         """Erase facts, turns or conversations, with all that came from them. With no `ids`, erase the whole `scope`."""
         return self._memories.forget(
-            [ids] if isinstance(ids, str) else None if ids is None else [*ids], None if scope == "" else _name(scope)
+            [ids] if isinstance(ids, str) else None if ids is None else [*ids],
+            None if scope == "" else valid_scope(scope),
         )
 
 
-def _name(scope: Scope) -> str | None:
-    return None if scope is None else scope_name(scope)
-
-
 def _view(scope: Scope, where: Where = None) -> View:
-    return ViewOptions(scope=_name(scope), where=where).view()
+    return ViewOptions(scope=valid_scope(scope), where=where).view()

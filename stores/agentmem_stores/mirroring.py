@@ -47,6 +47,14 @@ class Mirror:
         if self.drop_missing and self.keep_missing:
             raise InputError("give either --drop-missing or --keep-missing")
 
+    def require_compatible(self, *, prune: bool) -> None:
+        if prune and self.keep_missing:
+            raise InputError("give either --prune or --keep-missing")
+
+    def for_check(self) -> "Mirror":
+        """Return the rule for `--check`, to which what a build would refuse to drop makes the output stale too."""
+        return self if self.keep_missing else Mirror(drop_missing=True)
+
     def dropped(
         self, sources: Sequence[Path], out: Path, origins: Mapping[Item, str], present: Collection[Item], noun: str
     ) -> list[Item]:

@@ -34,7 +34,6 @@ class EncodeSettings:
     def __post_init__(self) -> None:
         require_range("--chunk-tokens", self.chunk_tokens, 16, 131_072)
         require_range("--batch-size", self.batch_size, 1, 4096)
-        if self.prune and self.mirror.keep_missing:
-            raise InputError("give either --prune or --keep-missing")
+        self.mirror.require_compatible(prune=self.prune)
         if self.scope is not None and owner_name(self.scope) != self.scope.strip():
             raise InputError("--scope has spaces around it")

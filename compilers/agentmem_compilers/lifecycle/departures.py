@@ -71,8 +71,8 @@ def _is_unread(origin: str, intake: Intake, settings: RouteSettings) -> bool:
 def _edited(store: FactStore, intake: Intake, known: Mapping[str, int]) -> set[str]:
     """Return the hashes of the stored facts that the input has a new version of."""
     facts = (fact for hash, (fact, _) in intake.facts.items() if hash not in known)
-    return store.hashes_on(
-        (topic, fact.scope or "")
-        for fact in facts
-        for topic in [*stated_topics(fact), *[id_topic(fact)] * bool(fact.id)]
-    )
+    topics = []
+    for fact in facts:
+        of_its_id = [id_topic(fact)] if fact.id else []
+        topics += [(topic, fact.scope or "") for topic in [*stated_topics(fact), *of_its_id]]
+    return store.hashes_on(topics)

@@ -21,7 +21,7 @@ from agentmem_compilers.lifecycle.settings import LEARNED, LIKELIHOOD, RouteSett
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
-from agentmem_stores.atomic import make_private_folder, require_writable
+from agentmem_stores.atomic import require_writable
 from agentmem_stores.collection.access import make_private
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.records import Space
@@ -32,7 +32,6 @@ from agentmem_stores.facts.places import unroute
 from agentmem_stores.facts.rounds import round_lock, start_again
 from agentmem_stores.facts.timeline import paired_keys
 from agentmem_stores.facts.writing import create_store, open_generator
-from agentmem_stores.mirroring import Mirror
 
 if TYPE_CHECKING:
     from agentmem_compilers.lifecycle.judge import Judge
@@ -47,8 +46,7 @@ def unrouted(settings: RouteSettings, progress: Progress = silent, outputs: Sequ
         leave_out_forgotten(store, intake)
         known = store.keys_by_hash(intake.facts, routed_only=True)
         changed = returning(store, intake, known) | amended(store, intake, known)
-        mirror = settings.mirror if settings.mirror.keep_missing else Mirror(drop_missing=True)
-        files = file_changes(store, intake, known, replace(settings, mirror=mirror))
+        files = file_changes(store, intake, known, replace(settings, mirror=settings.mirror.for_check()))
         turns = count_new_turns(store, intake.conversations, with_unread=settings.writes_facts)
         return len(intake.facts) - len(known) + len(changed) + files.ended + len(files.returned) + turns
 
@@ -131,11 +129,10 @@ def new_store(path: Path, runtime: Runtime, is_routing: bool = False) -> FactSto
         _ = runtime.decoder  # a model that does not load leaves no store behind
     files, encoder = runtime.files("encoder"), runtime.encoder
     space = Space(files.identity, files.location, encoder.width, encoder.query_prompt, encoder.document_prompt)
-    make_private_folder(path)
     with write_lock(path):
         if not (path / DATABASE).exists():
             create_store(path, space)
-            make_private(path)  # the folder may have held other files
+            make_private(path)
     return FactStore(path)
 
 

@@ -132,8 +132,7 @@ class CompileSettings:
         require_range("--rounds", self.rounds, 1, 10)
         if not self.sources and not self.system_file:
             raise InputError("give a SOURCE to compile, or --system-file")
-        if self.prune and self.mirror.keep_missing:
-            raise InputError("give either --prune or --keep-missing")
+        self.mirror.require_compatible(prune=self.prune)
         if self.outcomes and not self.examples:
             raise InputError("--outcomes needs --examples, the logs that they are about")
         if self.team and (self.tools or self.examples or self.teacher or self.max_bytes != MAX_BYTES):

@@ -124,9 +124,8 @@ class Database:
         return self.connection
 
     def _copy_and_upgrade(self, upgrade: Callable[["Database"], object], state: object) -> None:
-        if self._own.execute("SELECT value FROM settings WHERE name = 'format'").fetchone()[0] == str(
-            FORMATS[self.kind]
-        ):
+        (version,) = self._own.execute("SELECT value FROM settings WHERE name = 'format'").fetchone()
+        if version == str(FORMATS[self.kind]):  # a writer has upgraded the file
             self._upgrade_copy = None
             return
         # SQLite's temporary file has no name, so even a killed process leaves no copy behind.

@@ -53,8 +53,7 @@ class MergeSettings:
     mirror: Mirror = field(default_factory=Mirror)
 
     def __post_init__(self) -> None:
-        if self.prune and self.mirror.keep_missing:
-            raise InputError("give either --prune or --keep-missing")
+        self.mirror.require_compatible(prune=self.prune)
 
 
 @dataclass
@@ -84,8 +83,8 @@ def merge_documents(
     """Bring `out` up to date with the documents of all `paths`, all at once or not at all."""
     if out.resolve() in map(Path.resolve, paths):
         raise InputError(f"{out} is the output, so it cannot be an input too")
-    if dry_run and not settings.mirror.keep_missing:  # what a merge would refuse to remove makes the output stale too
-        settings = replace(settings, mirror=Mirror(drop_missing=True))
+    if dry_run:
+        settings = replace(settings, mirror=settings.mirror.for_check())
     with ExitStack() as stack:
         inputs = [stack.enter_context(Collection(path, DOCUMENT_STORE)) for path in paths]
         for store in inputs:

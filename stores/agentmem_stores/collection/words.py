@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 MAX_QUERY_TERMS = 256
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
+UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
 _KOREAN = re.compile("[\uac00-\ud7a3]+")
 _MAX_ENDING = 4
 _PUNCTUATION = re.compile(r"[\x00-/:-@\[-`{-\x7f\u2000-\u206f\u3000-\u303f]+")
@@ -17,7 +17,7 @@ def spaced(text: str) -> str | None:
     """
     if text.isascii():
         return None
-    changed = _UNSPACED.sub(lambda run: f" {' '.join(run[0])} ", unicodedata.normalize("NFKC", text))
+    changed = UNSPACED.sub(lambda run: f" {' '.join(run[0])} ", unicodedata.normalize("NFKC", text))
     return None if changed == text else changed
 
 
@@ -33,8 +33,8 @@ def query_terms(query: str) -> list[str]:
     attaches particles and endings to a word, so a Korean word matches any word that starts like it.
     """
     query = unicodedata.normalize("NFKC", query).lower()
-    terms = [" ".join(run[i : i + 2]) for run in _UNSPACED.findall(query) for i in range(max(1, len(run) - 1))]
-    for word in _UNSPACED.sub(" ", query).split():
+    terms = [" ".join(run[i : i + 2]) for run in UNSPACED.findall(query) for i in range(max(1, len(run) - 1))]
+    for word in UNSPACED.sub(" ", query).split():
         parts = [part for part in _PUNCTUATION.split(word) if part]
         terms += [*parts, " ".join(parts)]
     stems = [word[:end] for word in _KOREAN.findall(query) for end in range(len(word), 1, -1)[: _MAX_ENDING + 1]]

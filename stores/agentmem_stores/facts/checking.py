@@ -93,7 +93,7 @@ def check_facts(path: Path, models: Mapping[str, ModelIdentity]) -> tuple[int, l
 
 def stories(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> list[dict[str, Any]]:
     """Report where these facts are and why, or every fact if there are no ids. A `scope` hides other scopes."""
-    condition, values = facts_in(_owners_view(scope))
+    condition, values = facts_in(_scope_or_all(scope))
     with FactStore(path) as store, store.reading():
         entries = find(store, ids, scope) if ids else store.entries(condition, *values)
         return _stories(store, entries)
@@ -101,7 +101,7 @@ def stories(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> li
 
 def turn_records(path: Path, scope: str | None) -> list[dict[str, Any]]:
     """List every turn as `inspect --ids` prints it. A `scope` hides other scopes."""
-    condition, values = _owners_view(scope).owner_condition("turns")
+    condition, values = _scope_or_all(scope).owner_condition("turns")
     with FactStore(path) as store:
         turns = store.turns.select(condition, *values)
     shown = ("id", "source", "conversation", "speaker", "date", "text")
@@ -128,7 +128,7 @@ def history(path: Path, about: str, scope: str | None = None) -> list[dict[str, 
         )
 
 
-def _owners_view(scope: str | None) -> View:
+def _scope_or_all(scope: str | None) -> View:
     return View(scope or None, all_scopes=scope is None)
 
 

@@ -14,7 +14,7 @@ from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.places import first_taught, undo_rounds_from, unroute
 from agentmem_stores.facts.quotes import Quotable
 from agentmem_stores.facts.records import LedgerEntry, fact_hash
-from agentmem_stores.facts.timeline import settle
+from agentmem_stores.facts.timeline import settle, timelines_of
 from agentmem_stores.facts.tombstones import Tombstones, fact_mark, line_mark, scope_mark, sequel_mark, turn_mark
 from agentmem_stores.facts.turns import Turn
 from agentmem_stores.facts.writing import FactWriter, open_generator
@@ -104,9 +104,9 @@ def _quotable(
     store: FactStore, entries: Sequence[LedgerEntry], turns: Sequence[Turn], queued: Sequence[deliveries.Delivery]
 ) -> dict[str, Quotable]:
     """Return, for each scope that could see some of it, what is erased and so must not stay in a reply."""
-    exchanges, erased = {turn.key for turn in turns}, defaultdict[str, list[str]](list)
+    turn_keys, erased = {turn.key for turn in turns}, defaultdict[str, list[str]](list)
     for turn in turns:  # the replies that merely go with a turn are full of stock phrases
-        erased[turn.scope] += [turn.text] if turn.role == USER or turn.exchange not in exchanges else []
+        erased[turn.scope] += [turn.text] if turn.role == USER or turn.exchange not in turn_keys else []
     shared = [entry.fact.text for entry in entries if not entry.fact.scope and not entry.turns]
     for entry in entries:
         erased[entry.fact.scope or ""].append(entry.fact.text)
@@ -114,7 +114,7 @@ def _quotable(
         scopes = store.database.column("SELECT DISTINCT scope FROM turns")
         for scope in {*scopes, *(delivery.conversation.scope or "" for delivery in queued)} - {""}:
             erased[scope] += shared
-    keys = json.dumps([*exchanges, *(entry.key for entry in entries)])
+    keys = json.dumps([*turn_keys, *(entry.key for entry in entries)])
     return {scope: Quotable(texts, store.database.column(_REMAINING, scope, keys)) for scope, texts in erased.items()}
 
 
@@ -145,7 +145,7 @@ def _erase_facts(writer: FactWriter, entries: Sequence[LedgerEntry], touched: se
     database, keys = writer.database, json.dumps([entry.key for entry in entries])
     Tombstones(database).add(fact_mark(fact_hash(entry.fact)) for entry in entries)
     Tombstones(database).add(line_mark(entry.fact.scope or "", entry.fact.text) for entry in entries)
-    topics = database.run(f"SELECT DISTINCT topic, scope FROM claims WHERE exclusive AND fact {LISTED}", keys)
+    topics = timelines_of(database, (entry.key for entry in entries))
     ended = database.column(f"SELECT key FROM facts WHERE successor {LISTED}", keys)
     writer.unlist(entry.key for entry in entries)
     for table in _OF_A_FACT:

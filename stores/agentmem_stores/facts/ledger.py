@@ -33,7 +33,7 @@ FROM facts
 
 
 def facts_in(view: View, table: str = "facts") -> tuple[str, list[str]]:
-    """Return a SQL condition for the facts of a view's scopes. One from a conversation is seen only with that."""
+    """Return a SQL condition for the facts of a view's scopes. No scope sees one from an ownerless chat."""
     in_scope, values = view.scope_condition(table)
     if not view.scope:
         return in_scope, values

@@ -42,7 +42,7 @@ class VectorScan:
 
     def nearest(self, query: Array, count: int, view: View, key_filter: KeyFilter) -> dict[int, float]:
         """Return the `count` highest dot products with `query` [width] in the view's scopes, by key, best first."""
-        scopes = {view.scope or "", *[""] * self._shares_unscoped}
+        scopes = {view.scope or "", ""} if self._shares_unscoped else {view.scope or ""}
         blocks = [self._block(scope) for scope in ([None] if view.all_scopes else scopes)]
         keys = np.concatenate([block.keys[: block.count] for block in blocks])
         products = np.concatenate([block.vectors[: block.count] @ query for block in blocks])

@@ -5,8 +5,9 @@ import unicodedata
 from collections.abc import Iterable
 from itertools import pairwise
 
+from agentmem_stores.collection.words import UNSPACED
+
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[\n\u3002]")
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
 _WORD = re.compile(r"\w+(?:[-.,@/:]\w+)*")
 _WORD_BYTES, _CODE_CHARACTERS = 4, 5
 
@@ -14,8 +15,8 @@ _WORD_BYTES, _CODE_CHARACTERS = 4, 5
 def telling_words(text: str) -> set[str]:
     """Return the numbers and the longer words of a text. A script without spaces gives pairs of characters."""
     text = unicodedata.normalize("NFKC", text).casefold()
-    pairs = {first + second for run in _UNSPACED.findall(text) for first, second in pairwise(run)}
-    words = _WORD.findall(_UNSPACED.sub(" ", text))
+    pairs = {first + second for run in UNSPACED.findall(text) for first, second in pairwise(run)}
+    words = _WORD.findall(UNSPACED.sub(" ", text))
     return pairs | {word for word in words if len(word.encode()) >= _WORD_BYTES or _has_digit(word)}
 
 

@@ -39,7 +39,8 @@ CREATE VIRTUAL TABLE fact_words USING fts5(
 # Format 2 added these tables. A turn's `exchange` is the key of the user's turn that opens its exchange, and `previous`
 # is the key of the exchange before. `digest` identifies the turn in a longer copy of its conversation.
 # `is_read` means that no model needs to write facts from it any more.
-# `routed` counts how often each fact occurred in a file when that file was last routed. No file has the origin ''.
+# `routed` counts how often each fact occurred in a file when that file was last routed.
+# A fact that was added directly, from no file, has the origin ''.
 _SECOND_TABLES = """
 CREATE TABLE turns (
     key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, scope TEXT NOT NULL, conversation TEXT NOT NULL,
@@ -84,4 +85,5 @@ ALTER TABLE turns DROP COLUMN occurrence;
 ALTER TABLE rounds DROP COLUMN tainted
 """
 ADDED_IN = {2: _SECOND_TABLES.split(";"), 3: _THIRD_TABLES.split(";")}
+# A new store takes the same steps as an upgraded one, so that the two cannot differ.
 TABLES = ";".join([_FIRST_TABLES, _SECOND_TABLES, _THIRD_TABLES])

@@ -259,6 +259,6 @@ class _Walk:
 
     def _is_asked_otherwise(self, stored: _Stored) -> bool:
         """Tell whether the first user turn answers another question than the stored one did."""
-        return bool(self._lead() and stored.previous_role) and not self._stored_replies(
-            stored.previous, self._lead()[-1]
-        )
+        if not self._lead() or not stored.previous_role:
+            return False
+        return not self._stored_replies(stored.previous, self._lead()[-1])

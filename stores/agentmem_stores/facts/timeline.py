@@ -102,6 +102,12 @@ def settle(database: Database, topics: Iterable[tuple[str, str]], keys: Iterable
     return touched
 
 
+def timelines_of(database: Database, keys: Iterable[int]) -> list[tuple[str, str]]:
+    """Return each (topic, scope) on which one of these facts makes an exclusive claim."""
+    sql = f"SELECT DISTINCT topic, scope FROM claims WHERE exclusive AND fact {LISTED}"
+    return database.run(sql, json.dumps([*keys]))
+
+
 def unsure_pairs(database: Database, keys: Collection[int] | None = None) -> list[tuple[int, int]]:
     """Return the keys of each pair of facts that both stay, though the later may be meant to replace the earlier.
 

@@ -18,6 +18,8 @@ from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.owners import owner_of, stored_scope
 
+# Earlier formats gave a fact an exclusive claim only if it had one value at a time. Every fact also had one on its id,
+# and one that said whether it is a denial, so those two show nothing.
 _VALUE_OF_A_SINGLE_VALUED_FACT = """
 SELECT value FROM claims WHERE fact = ? AND exclusive AND topic != ? AND value NOT IN ('["False"]', '["True"]')
 ORDER BY length(value) LIMIT 1

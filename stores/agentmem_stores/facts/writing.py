@@ -34,7 +34,7 @@ from agentmem_stores.facts.records import (
 )
 from agentmem_stores.facts.schema import TABLES
 from agentmem_stores.facts.storing import next_key
-from agentmem_stores.facts.timeline import settle
+from agentmem_stores.facts.timeline import settle, timelines_of
 from agentmem_stores.facts.tombstones import Tombstones, fact_mark
 from agentmem_stores.facts.upgrading import upgrade
 from agentmem_stores.hashing import content_hash
@@ -177,13 +177,13 @@ class FactWriter(CollectionWriter, FactStore):
     def follow_files(self, departed: Collection[str], returned: Collection[int]) -> None:
         """End the facts with the `departed` hashes, and let those with the `returned` keys hold again."""
         database = self.database
+        # A fact that was said again later has earlier arrivals, whose hashes end in @ and their key.
         arrivals = "SELECT key FROM facts WHERE hash = ?1 OR hash BETWEEN ?1 || '@' AND ?1 || 'A'"
         with self.change() as touched:
             now, keys = self.now(), [key for hash in departed for key in database.column(arrivals, hash)]
             database.connection.executemany("INSERT OR IGNORE INTO departures VALUES (?, ?)", ((k, now) for k in keys))
             database.run(f"DELETE FROM departures WHERE fact {LISTED}", json.dumps([*returned]))
-            listed = json.dumps([*keys, *returned])
-            topics = database.run(f"SELECT DISTINCT topic, scope FROM claims WHERE exclusive AND fact {LISTED}", listed)
+            topics = timelines_of(database, [*keys, *returned])
             superseded = [entry.key for entry in self.entries_superseded_by(keys)]
             touched |= settle(database, topics, [*keys, *returned])
             revived = [key for key, entry in self.entries_of([*superseded, *returned]).items() if not entry.until]

@@ -49,13 +49,16 @@ def conversation_of(fields: Fields, given_scope: str | None = None) -> Conversat
     fields = fields.widened((*chats.TURN_LISTS, "mapping", "id", "uuid", "scope", *chats.DATE))
     if not any(fields.raw(name) is not None for name in (*chats.TURN_LISTS, "mapping")):
         turn = fields.widened(chats.TURN_FIELDS)
-        is_of_a_group = any(map(turn.has, chats.SPEAKER[1:]))
-        scope = owner_of(fields, given_scope, user_is_author=is_of_a_group)
-        return replace(_from_turns([turn]), scope=scope, is_fragment=True)
+        return replace(_from_turns([turn]), scope=turn_owner(turn, given_scope), is_fragment=True)
     if not (turns := chats.turn_records(fields)) or len(turns) > MAX_TURNS:
         raise fields.error("messages", f"must be a list of 1 to {MAX_TURNS:,} turns")
     id, scope = _name(fields, "id") or _name(fields, "uuid"), conversation_owner(fields, turns, given_scope)
     return replace(_from_turns(turns), id=id, scope=scope, date=_date(fields), metadata=fields.extra)
+
+
+def turn_owner(turn: Fields, given_scope: str | None) -> str | None:
+    """Do what `owner_of` does, for a record that is one turn. If it names a speaker, its `user` is its author."""
+    return owner_of(turn, given_scope, user_is_author=any(map(turn.has, chats.SPEAKER[1:])))
 
 
 def conversation_owner(fields: Fields, turns: Sequence[Fields], given_scope: str | None = None) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources import chats
-from agentmem_stores.sources.conversations import conversation_owner
+from agentmem_stores.sources.conversations import conversation_owner, turn_owner
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
 from agentmem_stores.sources.files.books import epub_sections
@@ -159,7 +159,7 @@ def _document_record(fields: Fields, number: int, scope: str | None = None) -> _
     if not fields.has("text"):
         turn = fields.widened(chats.TURN_FIELDS)
         if any(map(turn.has, chats.SPEAKER)):
-            owner = owner_of(fields, scope, user_is_author=any(map(turn.has, chats.SPEAKER[1:])))
+            owner = turn_owner(turn, scope)
             return _DocumentRecord(fields, None, [chats.read_turn(turn)], True, owner)
         present = f"; the record has {', '.join(map(ascii, list(fields.extra)[:6]))}" if fields.extra else ""
         raise fields.error("text", f"(or messages) is missing or empty{present}")

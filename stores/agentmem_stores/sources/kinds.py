@@ -138,20 +138,20 @@ POOL_MODEL = RecordKind("model", ("id",), ("description", "base_url"), _pool_mod
 STEP = RecordKind("step", ("observation", "action"), ("question", "writer", "scope"), _step)
 
 
-def _with_owner(kind: RecordKind[Any], *, user_is_author: bool) -> RecordKind[Any]:
-    """The same kind, with the scope that a build gives a record when there is no `--scope`."""
+def with_owner(kind: RecordKind[Any], scope: str | None = None, *, user_is_author: bool) -> RecordKind[Any]:
+    """The same kind, with each record's owner as its scope. `scope` is the value of `--scope`."""
 
     def build(fields: Fields, number: int) -> Any:
-        return replace(kind.build(fields, number), scope=owner_of(fields, None, user_is_author=user_is_author))
+        return replace(kind.build(fields, number), scope=owner_of(fields, scope, user_is_author=user_is_author))
 
     return replace(kind, build=build)
 
 
 KINDS: dict[str, RecordKind[Any]] = {
     "question": QUESTION,
-    "document": _with_owner(DOCUMENT, user_is_author=True),
-    "fact": _with_owner(FACT, user_is_author=False),
+    "document": with_owner(DOCUMENT, user_is_author=True),
+    "fact": with_owner(FACT, user_is_author=False),
     "task": TASK,
     "pool": POOL_MODEL,
-    "step": _with_owner(STEP, user_is_author=True),
+    "step": with_owner(STEP, user_is_author=True),
 }
