@@ -39,8 +39,10 @@ def serving():
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
         server.flags = ["--base-url", server.url, "--model", "mock"]
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def _completion(text, is_stream):
