@@ -61,7 +61,7 @@ gpu-tests gpu-graphs: install
 	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs $(GPU_TESTS) -k 'not simulated and $(if $(filter gpu-tests,$@),not )(graphs or midway)'
 
 gpu-skill gpu-answer gpu-compiled gpu-serve: install
-	$(RUN) -m tests.benchmarks.gpu $(@:gpu-%=%)
+	$(RUN) -m benchmarks.gpu $(@:gpu-%=%)
 
 $(ENGINES)/vllm/.installed: tests/engines/install_vllm.py $(CONSTRAINTS)
 	$(PYTHON) $< $(@D)
@@ -77,4 +77,4 @@ test-engines: install $(ENGINES)/vllm/.installed $(ENGINES)/llama/bin/llama-serv
 bench: $(BENCHES)
 
 $(BENCHES): install
-	$(RUN) -m tests.benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)
+	$(RUN) -m benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
-from agentmem.flags import Flag, valid_text
 from agentmem_cli.options import flag
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM
+from agentmem_compilers.jobs.flags import Flag, valid_text
+from agentmem_compilers.models.request import DEFAULT_SYSTEM
 
 if TYPE_CHECKING:
     from agentmem_compilers.workflows.generators import GeneratorSettings
@@ -30,7 +30,7 @@ class GeneratorOptions:
     batch_size: Annotated[int, Flag("Tasks attempted at once.")] = 4
 
     def settings(self, seed: int) -> "GeneratorSettings":
-        from agentmem_compilers.models.writer import Decoding
+        from agentmem_compilers.models.generator import Decoding
         from agentmem_compilers.workflows.generators import GeneratorSettings
 
         decoding = Decoding(self.max_new_tokens, seed=seed, batch_size=self.batch_size)

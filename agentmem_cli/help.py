@@ -5,8 +5,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from agentmem.flags import options_of
 from agentmem_cli.options import Common
+from agentmem_compilers.jobs.flags import options_of
 
 
 class Command(TyperCommand):

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from agentmem.flags import valid_text
 from agentmem_cli.options import Common
+from agentmem_compilers.jobs.flags import valid_text
 from agentmem_compilers.progress import Progress
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.questions import Question

@@ -12,7 +12,7 @@ import typer
 
 from agentmem_cli.catalogue import Catalogue
 from agentmem_cli.console import say
-from agentmem_compilers.models.processes import run_launched
+from agentmem_compilers.models.training.processes import run_launched
 from agentmem_stores.errors import AgentmemError, GateError, ModelError, PartialError
 
 BAD_INPUT, GATE_FAILED, MODEL_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 4, 130, 141

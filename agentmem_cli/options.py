@@ -16,9 +16,9 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from agentmem.flags import Flag, Option, PathLike, options_of
-from agentmem.options import CommonOptions
 from agentmem_cli.config import apply_config
+from agentmem_compilers.jobs.flags import Flag, Option, PathLike, options_of
+from agentmem_compilers.jobs.options import CommonOptions
 
 # A keyword may take several types. Its flag takes the command-line type of the first of these that is among them.
 _FLAG_TYPES: dict[Any, Any] = {

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from agentmem.options import DeliveryOptions
 from agentmem_cli.console import Reporter, emit_json, emit_table
 from agentmem_cli.guideline_options import GeneratorOptions
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.options import DeliveryOptions
 from agentmem_stores.sources.questions import QUESTION
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing, suppress
 from typing import Annotated
 
 from agentmem.answering import AnswerOptions
-from agentmem.flags import valid_text
-from agentmem.options import TeamOptions
 from agentmem_cli.console import Reporter, emit, emit_json, say
 from agentmem_cli.options import Common, flag, with_groups
 from agentmem_cli.tracing import say_trace
+from agentmem_compilers.jobs.flags import valid_text
+from agentmem_compilers.jobs.options import TeamOptions
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError, ModelError
 

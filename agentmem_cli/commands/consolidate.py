@@ -8,7 +8,7 @@ from agentmem_cli.console import emit, emit_json
 from agentmem_cli.options import Output, with_groups
 
 if TYPE_CHECKING:
-    from agentmem_compilers.lifecycle.consolidate import ConsolidateResult
+    from agentmem_compilers.facts.consolidate import ConsolidateResult
 
 EXAMPLE = "agentmem consolidate facts --general prompts.txt"
 USUAL = ("--general", "--max-harm", "--check")

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Argument
 
-from agentmem.options import DeliveryOptions
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import Repo
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Common, with_groups
+from agentmem_compilers.jobs.options import DeliveryOptions
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION

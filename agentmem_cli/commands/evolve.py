@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument
 
-from agentmem.make import MakeOptions, make_target
-from agentmem.options import CallOptions, DeliveryOptions
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import GeneratorOptions, Hold, waiting
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.make import MakeOptions, make_target
+from agentmem_compilers.jobs.options import CallOptions, DeliveryOptions
 from agentmem_stores.errors import PartialError
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import unscoped

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from agentmem.flags import valid_text
 from agentmem_cli.console import emit_json, emit_table
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.flags import valid_text
 
 EXAMPLE = 'agentmem history facts "refund window"'
 

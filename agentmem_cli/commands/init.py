@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from agentmem.flags import as_name
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.flags import as_name
 from agentmem_compilers.progress import Note
 
 EXAMPLE = (

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from agentmem.flags import valid_text
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.flags import valid_text
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.kinds import KINDS

@@ -6,10 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from agentmem.options import DeliveryOptions, ViewOptions
 from agentmem_cli.console import Reporter
 from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Common, Reranker, flag, with_groups
+from agentmem_compilers.jobs.options import DeliveryOptions, ViewOptions
 from agentmem_stores.errors import AgentmemError
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument
 
 from agentmem.building import Staleness
-from agentmem.make import MakeOptions, make_target
-from agentmem.options import MirrorOptions
 from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.make import MakeOptions, make_target
+from agentmem_compilers.jobs.options import MirrorOptions
 from agentmem_compilers.models.hub import find_artifact
 
 EXAMPLE = "agentmem merge shard-1 shard-2 shard-3 --out docs"

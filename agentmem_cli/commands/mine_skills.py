@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from agentmem.building import Staleness
-from agentmem.flags import valid_text
-from agentmem.make import MakeOptions, make_target
-from agentmem.options import TeamOptions
 from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.options import Common, flag, with_groups
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.jobs.flags import valid_text
+from agentmem_compilers.jobs.make import MakeOptions, make_target
+from agentmem_compilers.jobs.options import TeamOptions
+from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.workflows.mining.settings import MineSettings
 from agentmem_stores.sources.questions import SCORED_QUESTION
 from agentmem_stores.staleness import stale_reason

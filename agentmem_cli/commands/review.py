@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from agentmem.flags import valid_text
 from agentmem_cli.console import emit, emit_json
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.flags import valid_text
 from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:

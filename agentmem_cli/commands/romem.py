@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from agentmem.flags import Flag, valid_text
-from agentmem.options import ViewOptions
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.flags import Flag, valid_text
+from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note, report_skipped
 from agentmem_compilers.romem.settings import SHORTLIST

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from agentmem.options import ViewOptions
 from agentmem_cli.console import Reporter, emit, emit_json, printable
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Common, Reranker, flag, with_groups
+from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.sources.questions import QUERY, Question
@@ -63,7 +63,7 @@ def command(
 def _records(
     retriever: "Retriever", texts: list[str], count: int, views: "list[View]", word_weight: float | None
 ) -> list[list[dict[str, Any]]]:
-    from agentmem_compilers.lifecycle.recaller import search_layer
+    from agentmem_compilers.facts.recaller import search_layer
     from agentmem_stores.collection.reading import WORD_WEIGHT
     from agentmem_stores.facts.ledger import FactStore
 

@@ -7,17 +7,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from agentmem.answering import AnswerOptions
-from agentmem.options import TeamOptions
 from agentmem_cli.console import Reporter, emit_json, say
 from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.options import TeamOptions
 from agentmem_compilers.models.settings import require_range, require_url
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
     from agentmem_compilers.agent.batching import Batcher
-    from agentmem_compilers.lifecycle.conversations.writing import Write
+    from agentmem_compilers.facts.conversations.writing import Write
 
 EXAMPLE = (
     "agentmem serve --skills lib --docs docs --port 8080\n"
@@ -101,7 +101,7 @@ def _writer(batcher: "Batcher", upstream: str | None) -> "Write | None":
     models = batcher.settings.models
     if not upstream:
         return None if models.text_only else batcher.write
-    from agentmem_compilers.models.endpoint import Endpoint
+    from agentmem_compilers.models.remote.endpoint import Endpoint
 
     return Endpoint(upstream, models.model, batcher.runtime.progress).write if models.model else None
 

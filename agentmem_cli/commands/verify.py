@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from agentmem.flags import as_name
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, with_groups
+from agentmem_compilers.jobs.flags import as_name
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import ArtifactError

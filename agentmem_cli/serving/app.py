@@ -26,7 +26,7 @@ from agentmem_cli.serving.responses import ResponseBuilder, as_chat_request, mes
 from agentmem_cli.serving.upstream import Upstream
 from agentmem_compilers.agent.batching import Batcher
 from agentmem_compilers.agent.jobs import Event, Job, Recalled
-from agentmem_compilers.models.writer import Reply
+from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.workflows.learner import Learner
 from agentmem_stores.sources.messages import TOOL, Message
 from agentmem_stores.sources.questions import Question

@@ -8,7 +8,7 @@ from typing import Any
 
 from agentmem_cli.serving.errors import error_body
 from agentmem_compilers.agent.jobs import Event, Recalled
-from agentmem_compilers.models.writer import Reply
+from agentmem_compilers.models.generator import Reply
 
 
 async def whole_reply(model: str, recalled: Recalled, events: AsyncIterator[Event]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from agentmem_compilers.agent.jobs import Recalled
-from agentmem_compilers.models.calling.lark import require_enforceable
-from agentmem_compilers.models.memory import framed, with_text
+from agentmem_compilers.models.llm.calling.lark import require_enforceable
+from agentmem_compilers.models.request import framed, with_text
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import ROLES, TOOL, Message
 from agentmem_stores.sources.questions import Question

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from agentmem_compilers.agent.batching import Batcher
 from agentmem_compilers.agent.jobs import Event, Recalled
-from agentmem_compilers.models.writer import Reply
+from agentmem_compilers.models.generator import Reply
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 

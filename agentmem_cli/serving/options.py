@@ -7,9 +7,9 @@ from typing import Any
 from agentmem_cli.serving.messages import OUR_FIELDS, TOOL_FIELDS
 from agentmem_compilers.agent.jobs import Sampling
 from agentmem_compilers.agent.setup import AgentSettings
-from agentmem_compilers.models.grammar import require_schema
+from agentmem_compilers.models.decoding.grammar import require_schema
+from agentmem_compilers.models.generator import SAMPLING_FIELDS
 from agentmem_compilers.models.settings import require_range
-from agentmem_compilers.models.writer import SAMPLING_FIELDS
 from agentmem_stores.errors import InputError
 
 _NUMBERS = [name for name in SAMPLING_FIELDS if name != "top_k"]

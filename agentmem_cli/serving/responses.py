@@ -9,8 +9,8 @@ from typing import Any
 
 from agentmem_cli.serving.errors import error_body
 from agentmem_compilers.agent.jobs import Event, Recalled
-from agentmem_compilers.models.memory import framed, with_text
-from agentmem_compilers.models.writer import Reply
+from agentmem_compilers.models.generator import Reply
+from agentmem_compilers.models.request import framed, with_text
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import ToolCall
 

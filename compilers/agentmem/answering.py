@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from agentmem.flags import Flag, ModelName, PathLike, Texts, as_name, as_path, as_texts, valid_text
-from agentmem.keywords import naming_keywords, taking
-from agentmem.options import CommonOptions, DeliveryOptions, ProgressOptions, TeamOptions, ViewOptions
-from agentmem_compilers.lifecycle.settings import RecallSettings
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM
+from agentmem_compilers.facts.settings import RecallSettings
+from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, Texts, as_name, as_path, as_texts, valid_text
+from agentmem_compilers.jobs.keywords import naming_keywords, taking
+from agentmem_compilers.jobs.options import CommonOptions, DeliveryOptions, ProgressOptions, TeamOptions, ViewOptions
+from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.progress import Note
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
@@ -61,7 +61,7 @@ class AnswerOptions(ViewOptions, DeliveryOptions):
     def agent_settings(self, common: CommonOptions, team: TeamSettings | None = None) -> "AgentSettings":
         from agentmem_compilers.agent.setup import AgentSettings
         from agentmem_compilers.memorilla.settings import DocumentSettings
-        from agentmem_compilers.models.writer import Decoding
+        from agentmem_compilers.models.generator import Decoding
 
         return AgentSettings(
             skills=as_path(self.skills),

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentmem.flags import PathLike
-from agentmem.keywords import naming_keywords
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM
+from agentmem_compilers.jobs.flags import PathLike
+from agentmem_compilers.jobs.keywords import naming_keywords
+from agentmem_compilers.models.request import DEFAULT_SYSTEM
 
 if TYPE_CHECKING:
     from agentmem_compilers.agent.attaching import Attachment

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from agentmem.errors import GateError, StaleError, UnfinishedError
-from agentmem.make import MakeOptions, make_target
-from agentmem.options import CommonOptions, ProgressOptions
+from agentmem_compilers.jobs.make import MakeOptions, make_target
+from agentmem_compilers.jobs.options import CommonOptions, ProgressOptions
 from agentmem_compilers.progress import Progress
 
 Result = TypeVar("Result")

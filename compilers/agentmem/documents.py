@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from agentmem.building import Build, BuildContext, Staleness
-from agentmem.flags import Flag, PathLike, Paths, valid_scope, valid_text
-from agentmem.keywords import taking
-from agentmem.options import MirrorOptions
 from agentmem_compilers.documents.settings import EncodeSettings
+from agentmem_compilers.jobs.flags import Flag, PathLike, Paths, valid_scope, valid_text
+from agentmem_compilers.jobs.keywords import taking
+from agentmem_compilers.jobs.options import MirrorOptions
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.text import STDIN
 

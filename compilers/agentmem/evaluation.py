@@ -8,11 +8,11 @@ from typing import Annotated
 
 from agentmem.answering import Load
 from agentmem.errors import ScoreError
-from agentmem.flags import Flag, ModelName, PathLike, as_path, as_texts
-from agentmem.keywords import taking
-from agentmem.options import PoolOptions
 from agentmem.scores import Scores
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM
+from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, as_path, as_texts
+from agentmem_compilers.jobs.keywords import taking
+from agentmem_compilers.jobs.options import PoolOptions
+from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import InputError

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from agentmem.building import Build, BuildContext, Staleness
-from agentmem.flags import Flag, PathLike, Paths, Texts, as_paths, as_texts, valid_scope
-from agentmem.keywords import taking
-from agentmem.options import MirrorOptions, RoutingOptions
-from agentmem_compilers.lifecycle.settings import ConsolidateSettings, RouteSettings
+from agentmem_compilers.facts.settings import ConsolidateSettings, RouteSettings
+from agentmem_compilers.jobs.flags import Flag, PathLike, Paths, Texts, as_paths, as_texts, valid_scope
+from agentmem_compilers.jobs.keywords import taking
+from agentmem_compilers.jobs.options import MirrorOptions, RoutingOptions
 from agentmem_compilers.progress import Note, Progress
 
 if TYPE_CHECKING:
-    from agentmem_compilers.lifecycle.consolidate import ConsolidateResult
-    from agentmem_compilers.lifecycle.route import RouteResult
+    from agentmem_compilers.facts.consolidate import ConsolidateResult
+    from agentmem_compilers.facts.route import RouteResult
 
 _PAIRS_SHOWN = 10
 
@@ -36,14 +36,14 @@ class Route(MirrorOptions, RoutingOptions, Build["RouteResult"]):
         return Path(self.out)
 
     def _staleness(self, context: BuildContext) -> Staleness:
-        from agentmem_compilers.lifecycle.route import unrouted
+        from agentmem_compilers.facts.route import unrouted
 
         waiting = unrouted(self._settings(), context.progress, context.not_sources)
         reason = waiting and f"{waiting:,} fact(s) or turn(s) are not routed yet, or have left their files"
         return Staleness(reason, {"stale": bool(waiting), "unrouted": waiting})
 
     def _build(self, context: BuildContext) -> "RouteResult":
-        from agentmem_compilers.lifecycle.route import route_facts
+        from agentmem_compilers.facts.route import route_facts
 
         result = route_facts(self._settings(), context.progress, context.not_sources)
         context.read.extend(result.read)
@@ -88,14 +88,14 @@ class Consolidate(Build["ConsolidateResult"]):
         return Path(self.store)
 
     def _staleness(self, context: BuildContext) -> Staleness:
-        from agentmem_compilers.lifecycle.consolidate import is_due
+        from agentmem_compilers.facts.consolidate import is_due
 
         store = self._settings(context.progress).store
         reason = is_due(store) and "it has facts to train in"
         return Staleness(reason, {"stale": bool(reason)})
 
     def _build(self, context: BuildContext) -> "ConsolidateResult":
-        from agentmem_compilers.lifecycle.consolidate import consolidate as train_round
+        from agentmem_compilers.facts.consolidate import consolidate as train_round
         from agentmem_stores.collection.database import DATABASE
 
         result = train_round(self._settings(context.progress), context.progress)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from agentmem.building import Build, BuildContext, Staleness
-from agentmem.flags import Flag, PathLike, Paths, Texts, as_path, as_paths, as_texts
-from agentmem.keywords import taking
-from agentmem.options import CallOptions
 from agentmem_compilers.guidelines.settings import ExtractSettings
+from agentmem_compilers.jobs.flags import Flag, PathLike, Paths, Texts, as_path, as_paths, as_texts
+from agentmem_compilers.jobs.keywords import taking
+from agentmem_compilers.jobs.options import CallOptions
 from agentmem_compilers.progress import Note
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from agentmem.building import Build, BuildContext, Staleness
-from agentmem.flags import Flag, ModelName, PathLike, as_name, as_path
-from agentmem.keywords import taking
+from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, as_name, as_path
+from agentmem_compilers.jobs.keywords import taking
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import InputError
 from agentmem_stores.staleness import StaleError

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 from uuid import UUID
 
-from agentmem.flags import valid_scope
-from agentmem.keywords import naming_keywords, warning_of
-from agentmem.options import ViewOptions
-from agentmem_compilers.lifecycle.recollection import Recollection
+from agentmem_compilers.facts.recollection import Recollection
+from agentmem_compilers.jobs.flags import valid_scope
+from agentmem_compilers.jobs.keywords import naming_keywords, warning_of
+from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from agentmem.building import Build, BuildContext, Staleness
-from agentmem.flags import Flag, PathLike, as_paths
-from agentmem.keywords import taking
-from agentmem.options import PoolOptions
+from agentmem_compilers.jobs.flags import Flag, PathLike, as_paths
+from agentmem_compilers.jobs.keywords import taking
+from agentmem_compilers.jobs.options import PoolOptions
 from agentmem_compilers.progress import Note, report_skipped
 from agentmem_compilers.romem.settings import PoolSettings, Recipe, RomemSettings
 from agentmem_stores.staleness import stale_reason

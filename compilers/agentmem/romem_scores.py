@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentmem.flags import as_name
 from agentmem.scores import Scores, Table
+from agentmem_compilers.jobs.flags import as_name
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem.evaluation import evaluate_romem

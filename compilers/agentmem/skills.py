@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from agentmem.building import Build, BuildContext, Staleness
-from agentmem.flags import Flag, ModelName, PathLike, Paths, Texts, as_name, as_path, as_paths, as_texts
-from agentmem.keywords import taking
-from agentmem.options import MirrorOptions, TeamOptions
+from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, Paths, Texts, as_name, as_path, as_paths, as_texts
+from agentmem_compilers.jobs.keywords import taking
+from agentmem_compilers.jobs.options import MirrorOptions, TeamOptions
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.settings import CompileSettings
 from agentmem_stores.skill_file import MAX_BYTES

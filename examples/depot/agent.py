@@ -17,9 +17,9 @@ import depot
 import front_desk
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.request import Request
 from agentmem_stores.sources.questions import Question
 from tests import tiny
 

@@ -7,9 +7,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from agentmem_compilers.models import loading
+from agentmem_compilers.models.decoding.scheduler import Scheduler
 from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.locate import locate
-from agentmem_compilers.models.scheduler import Scheduler
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.skill.dataset import cached_token_budget
 from agentmem_compilers.skill.settings import Recipe

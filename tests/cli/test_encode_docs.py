@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from agentmem_compilers.documents import build
-from agentmem_compilers.models.encoder import Encoder
+from agentmem_compilers.models.embedding.encoder import Encoder
 from agentmem_stores.artifact import FORMATS
 from tests import samples, tiny
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from agentmem_compilers.models.endpoint import Endpoint
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.remote.endpoint import Endpoint
 from tests import tiny
 from tests.mock_server import failure
 

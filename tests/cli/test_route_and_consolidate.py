@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.lifecycle import judge
-from agentmem_compilers.lifecycle.consolidate import consolidate
-from agentmem_compilers.lifecycle.route import route_facts
-from agentmem_compilers.lifecycle.settings import ConsolidateSettings, RouteSettings
+from agentmem_compilers.facts import judge
+from agentmem_compilers.facts.consolidate import consolidate
+from agentmem_compilers.facts.route import route_facts
+from agentmem_compilers.facts.settings import ConsolidateSettings, RouteSettings
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Step

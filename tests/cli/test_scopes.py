@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from agentmem_cli.catalogue import NAMES
 from agentmem_compilers.memorilla import produce
-from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
 from agentmem_stores.collection.records import View
 from tests import agents, logs, romem

@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from agentmem_compilers.agent.jobs import Job
-from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_stores.errors import ModelError
 from tests import facts, tiny
 from tests.serving import chat, reply, served, sources

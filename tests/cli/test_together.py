@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agentmem_compilers.agent.budget import Budget
-from agentmem_compilers.models.memory import Contribution, combine, shrinkable
+from agentmem_compilers.models.request import Contribution, combine, shrinkable
 from tests import tiny
 from tests.facts import UNKNOWN
 from tests.serving import reply, served

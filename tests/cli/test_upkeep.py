@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from agentmem_compilers.models.endpoint import Endpoint
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.remote.endpoint import Endpoint
 from agentmem_stores.cache import Cache, cache_folder
 from agentmem_stores.sources import records
 from tests import logs, tiny

@@ -7,7 +7,7 @@ import pytest
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
 from agentmem_compilers.memorilla.settings import DocumentSettings
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.request import Request
 from agentmem_stores.sources.questions import Question
 
 FORMATS = Path(__file__).parents[1] / "formats"

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from agentmem_compilers.lifecycle.adapter import Adapter
-from agentmem_compilers.models.checking import checked_decoder
-from agentmem_compilers.models.decoder import Abilities
-from agentmem_compilers.models.generate import LocalGenerator, decode
-from agentmem_compilers.models.kv import BatchCache
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.facts.adapter import Adapter
+from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.llm.checking import checked_decoder
+from agentmem_compilers.models.llm.decoder import Abilities
+from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
 from agentmem_compilers.skill.student import prepare_examples, score

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_compilers.metrics import call_scores
-from agentmem_compilers.models.calling.forms import BY_MARKER_TOKEN, PLAIN
-from agentmem_compilers.models.calling.lark import enforceable
-from agentmem_compilers.models.chat import ChatFormat
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.grammar import new_matcher
-from agentmem_compilers.models.sampling import Sampler
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.grammar import new_matcher
+from agentmem_compilers.models.decoding.sampling import Sampler
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.llm.calling.forms import BY_MARKER_TOKEN, PLAIN
+from agentmem_compilers.models.llm.calling.lark import enforceable
+from agentmem_compilers.models.llm.chat import ChatFormat
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_stores.errors import InputError
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.messages import Message, ToolCall

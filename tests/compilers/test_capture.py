@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from agentmem_compilers.models import buffers, capture
-from agentmem_compilers.models.cuda_kernels import use_fused_norms
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.memory import Hook
-from agentmem_compilers.models.scheduler import Scheduler
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding import buffers, capture
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.scheduler import Scheduler
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.kernels.cuda import use_fused_norms
+from agentmem_compilers.models.request import Hook
 from agentmem_compilers.skill.lora import Lora, new_lora
 from tests import tiny
 from tests.callers import drain, submit

@@ -1,6 +1,6 @@
 import pytest
 
-from agentmem_compilers.models.chat import ChatFormat
+from agentmem_compilers.models.llm.chat import ChatFormat
 from agentmem_stores.sources.messages import Message
 from tests import tiny
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentmem_compilers.models.chunking import Chunker
-from agentmem_compilers.models.encoder import Encoder
+from agentmem_compilers.models.embedding.chunking import Chunker
+from agentmem_compilers.models.embedding.encoder import Encoder
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.sources.sections import Section

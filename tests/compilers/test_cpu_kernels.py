@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from agentmem_compilers.models import cpu_kernels
+from agentmem_compilers.models.kernels import cpu as cpu_kernels
 from tests import tiny
 
 FP32, BF16 = torch.float32, torch.bfloat16

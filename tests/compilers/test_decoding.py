@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentmem_compilers.models import generate
-from agentmem_compilers.models.generate import LocalGenerator, decode
-from agentmem_compilers.models.writer import Decoding, without_thinking, write_cached
+from agentmem_compilers.models.decoding import generate
+from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.generator import Decoding, without_thinking, write_cached
 from agentmem_stores.errors import InputError, ModelError
 from tests import tiny
 

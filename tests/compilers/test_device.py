@@ -8,12 +8,12 @@ import torch
 from filelock import FileLock
 
 from agentmem_compilers.models import device
-from agentmem_compilers.models.encoder import Encoder
+from agentmem_compilers.models.embedding.encoder import Encoder
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.errors import ModelError
+from benchmarks import gpu
 from tests import tiny
-from tests.benchmarks import gpu
 
 GIB = 2**30
 

@@ -8,21 +8,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentmem_compilers.lifecycle.adapter import Adapter
-from agentmem_compilers.lifecycle.claims import claims_of
-from agentmem_compilers.lifecycle.conversations.support import objection
-from agentmem_compilers.lifecycle.dataset import training_batches
-from agentmem_compilers.lifecycle.features import fact_features
-from agentmem_compilers.lifecycle.fit import fit, harm
-from agentmem_compilers.lifecycle.likelihood import Labelled, LikelihoodRouter
-from agentmem_compilers.lifecycle.probing import examine
-from agentmem_compilers.lifecycle.recall import is_about_another
-from agentmem_compilers.lifecycle.restatement import borrowed_probe
-from agentmem_compilers.lifecycle.router import ANSWER_PROBABILITY, SURPRISE, RouterHead, best_policy, sigmoid
-from agentmem_compilers.lifecycle.settings import ConsolidateSettings
-from agentmem_compilers.lifecycle.wordings import answers_of, probe_of, probes_for, reply_of, with_held_out
-from agentmem_compilers.models.forcing import Forced, reply_states
-from agentmem_compilers.models.memory import after_context
+from agentmem_compilers.facts.adapter import Adapter
+from agentmem_compilers.facts.claims import claims_of
+from agentmem_compilers.facts.conversations.support import objection
+from agentmem_compilers.facts.dataset import training_batches
+from agentmem_compilers.facts.features import fact_features
+from agentmem_compilers.facts.fit import fit, harm
+from agentmem_compilers.facts.likelihood import Labelled, LikelihoodRouter
+from agentmem_compilers.facts.probing import examine
+from agentmem_compilers.facts.recall import is_about_another
+from agentmem_compilers.facts.restatement import borrowed_probe
+from agentmem_compilers.facts.router import ANSWER_PROBABILITY, SURPRISE, RouterHead, best_policy, sigmoid
+from agentmem_compilers.facts.settings import ConsolidateSettings
+from agentmem_compilers.facts.wordings import answers_of, probe_of, probes_for, reply_of, with_held_out
+from agentmem_compilers.models.request import after_context
+from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_compilers.progress import silent
 from agentmem_stores.cache import Cache
 from agentmem_stores.facts.adapters import CONFIG

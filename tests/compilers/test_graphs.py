@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentmem_compilers.models import buffers, graphs
-from agentmem_compilers.models.generate import LocalGenerator, decode
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding import buffers, graphs
+from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.generator import Decoding
 from tests import tiny
 from tests.compilers.test_team import CLOSE, logits_by_row, team_of, with_skills
 

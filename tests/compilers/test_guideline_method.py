@@ -12,8 +12,8 @@ from agentmem_compilers.guidelines.asking.transcript import transcript
 from agentmem_compilers.guidelines.delivery.selection import as_text, fit
 from agentmem_compilers.guidelines.merging import group
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.generator import Decoding
 from agentmem_stores.guidelines.records import Finding, Guideline, Run
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.trajectories.episode import CALL, SAY, Episode, Step

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from agentmem_compilers.models.generate import decode
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.soap import Soap
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding.generate import decode
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.request import Request
+from agentmem_compilers.models.training.soap import Soap
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.fit import first_memory
 from agentmem_compilers.skill.imitation.dataset import split_dialogues

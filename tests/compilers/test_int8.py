@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from agentmem_compilers.models import int8, integer_kernels
-from agentmem_compilers.models.int8 import Int8Linear
+from agentmem_compilers.models.kernels import int8
+from agentmem_compilers.models.kernels import integer as integer_kernels
+from agentmem_compilers.models.kernels.int8 import Int8Linear
 
 CPU = torch.device("cpu")
 

@@ -9,12 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentmem_compilers.models import scheduler as scheduling
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.graphs import CompiledStep
-from agentmem_compilers.models.prefixes import PrefixCache
-from agentmem_compilers.models.scheduler import Scheduler
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding import scheduler as scheduling
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.decoding.prefixes import PrefixCache
+from agentmem_compilers.models.decoding.scheduler import Scheduler
+from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.lora import Lora, new_lora
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers

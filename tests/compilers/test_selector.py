@@ -11,7 +11,7 @@ from agentmem_compilers.memorilla.settings import Recipe
 from agentmem_compilers.memorilla.tokens.dataset import SpanExample, answer_positions
 from agentmem_compilers.memorilla.tokens.fit import fit_selector
 from agentmem_compilers.memorilla.tokens.rows import Row, selector_input
-from agentmem_compilers.models.memory import Contribution, Request, combine
+from agentmem_compilers.models.request import Contribution, Request, combine
 from agentmem_compilers.progress import silent
 from agentmem_stores.sources.messages import Message
 from tests import tiny

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from agentmem_compilers.models.generate import LocalGenerator, decode
-from agentmem_compilers.models.training import TrainingPlan
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.dataset import hold_out
 from agentmem_compilers.skill.fit import fit_memories

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.models.training.loop import TrainingPlan, train
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import ModelError
 from tests import tiny

@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 
 from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.generate import decode
+from agentmem_compilers.models.decoding.generate import decode
+from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.sources.questions import Question
 from tests import agents, facts, samples, tiny
 from tests.conftest import SKILLS

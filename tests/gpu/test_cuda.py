@@ -8,14 +8,14 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from agentmem_compilers.models import device
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalGenerator, decode
-from agentmem_compilers.models.graphs import CompiledStep
+from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.training import TrainingPlan
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.fit import fit_memories
 from agentmem_compilers.skill.hooks import SkillHooks
@@ -26,8 +26,8 @@ from agentmem_compilers.skill.student import prepare_examples, score
 from agentmem_compilers.skill.teacher import run_teacher
 from agentmem_stores.errors import ModelError
 from agentmem_stores.identity import ModelIdentity
+from benchmarks.gpu import QWEN3
 from tests import tiny
-from tests.benchmarks.gpu import QWEN3
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 REQUESTS = [tiny.request(text) for text in everyday_prompts()[:6]]

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from agentmem_compilers.models.checking import checked_decoder
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.graphs import CompiledStep
-from agentmem_compilers.models.scheduler import Scheduler
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.decoding.scheduler import Scheduler
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.llm.checking import checked_decoder
 from tests import tiny
 from tests.callers import drain, submit
 

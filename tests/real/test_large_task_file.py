@@ -3,7 +3,7 @@
 import json
 import sys
 
-from tests.benchmarks.harness import agentmem as measured
+from benchmarks.harness import agentmem as measured
 from tests.samples import write
 
 TASKS, FILE_BYTES = 90_447, 566e6

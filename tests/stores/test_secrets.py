@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from agentmem_stores.privacy import redaction, secrets
 from agentmem_stores.privacy.redaction import Redactor, redacted
+from benchmarks.secret_forms import forms
+from benchmarks.secret_rows import ROWS, filled
 from tests import logs, samples
-from tests.benchmarks.secret_forms import forms
-from tests.benchmarks.secret_rows import ROWS, filled
 
 KEY = "q7Lm" + "x2Rv" * 7
 

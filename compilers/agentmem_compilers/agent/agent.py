@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentmem_compilers.agent.budget import Budget
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Memory, Request, combine
-from agentmem_compilers.models.writer import Decoding, TextGenerator
+from agentmem_compilers.models.generator import Decoding, TextGenerator
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, MemorySource, Request, combine
 from agentmem_compilers.progress import Progress, Step, silent
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import ToolCall
@@ -65,7 +65,7 @@ class Agent:
     """`toolset` and `tool_choice` are the defaults for questions that do not set their own."""
 
     writer: TextGenerator
-    memories: Sequence[Memory] = ()
+    memories: Sequence[MemorySource] = ()
     system: str = DEFAULT_SYSTEM
     decoding: Decoding = Decoding()  # noqa: RUF009 (frozen, so sharing it is safe)
     budget: Budget = field(default_factory=Budget)
@@ -121,7 +121,7 @@ class Agent:
 
 
 def gather(
-    memories: Sequence[Memory],
+    memories: Sequence[MemorySource],
     questions: Sequence[Question],
     system: str,
     budget: Budget,

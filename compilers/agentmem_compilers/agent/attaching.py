@@ -12,18 +12,18 @@ from transformers import BatchEncoding, Cache, LogitsProcessorList
 
 from agentmem_compilers.agent.agent import gather
 from agentmem_compilers.agent.budget import Budget
-from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.grammar import Grammar
+from agentmem_compilers.models.decoding.grammar import Grammar
+from agentmem_compilers.models.decoding.replies import ReplyBuilder
+from agentmem_compilers.models.decoding.stepping import at_last_token, edits_of
+from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.models.hub import find_artifact
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.locate import ModelFiles, find_on_disk
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.replies import ReplyBuilder
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.stepping import at_last_token, edits_of
-from agentmem_compilers.models.writer import Reply
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.memory import SkillMemory
+from agentmem_compilers.skill.source import SkillMemory
 from agentmem_stores.errors import InputError
 from agentmem_stores.identity import ModelIdentity, fingerprint_weights
 from agentmem_stores.skill_library import open_library

@@ -13,10 +13,10 @@ from agentmem_compilers.agent.agent import gather
 from agentmem_compilers.agent.jobs import Event, Job, Recalled, Sampling
 from agentmem_compilers.agent.live import LiveMemories, open_live
 from agentmem_compilers.agent.setup import AgentSettings
-from agentmem_compilers.models.calling.lark import not_enforced
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.generator import Decoding, Reply
+from agentmem_compilers.models.llm.calling.lark import not_enforced
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import Progress, silent
 from agentmem_stores.errors import AgentmemError, InputError
 from agentmem_stores.sources.questions import Question

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agentmem_compilers.guidelines.tokens import estimate_tokens, reader_count
-from agentmem_compilers.models.memory import Contribution, Count, Request, framed, without_compiled
+from agentmem_compilers.models.request import Contribution, Count, Request, framed, without_compiled
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError

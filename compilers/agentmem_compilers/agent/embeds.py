@@ -18,8 +18,8 @@ def completion_bodies(
     if settings.skills and not settings.as_text:
         raise InputError("a compiled skill acts inside the model's layers, which no prompt can do; add --as-text")
     with open_agent(settings, progress, questions) as agent:
-        from agentmem_compilers.models.generate import LocalGenerator
-        from agentmem_compilers.models.vllm.writer import encoded_embeddings
+        from agentmem_compilers.models.decoding.generate import LocalGenerator
+        from agentmem_compilers.models.remote.vllm.writer import encoded_embeddings
 
         assert isinstance(agent.writer, LocalGenerator)
         decoder, requests = agent.writer.decoder, agent.prepare(questions)[0]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from agentmem_compilers.models.memory import Contribution, Request
-from agentmem_compilers.models.writer import Reply
+from agentmem_compilers.models.generator import Reply
+from agentmem_compilers.models.request import Contribution, Request
 from agentmem_stores.sources.questions import Question
 
 

@@ -16,12 +16,12 @@ from agentmem_compilers.agent.setup import (
     warn_of_adapter,
     with_local_artifacts,
 )
-from agentmem_compilers.lifecycle.memory import FactMemory
-from agentmem_compilers.models.memory import Memory, Request
+from agentmem_compilers.facts.source import FactMemory
+from agentmem_compilers.models.generator import TextGenerator
+from agentmem_compilers.models.request import MemorySource, Request
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import TextGenerator
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.skill.memory import SkillMemory
+from agentmem_compilers.skill.source import SkillMemory
 from agentmem_stores.atomic import file_state
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import AgentmemError, InputError
@@ -47,7 +47,7 @@ class LiveMemories:
         self._facts_seen: tuple[object, object] = None, None
         self._states = {kind: self._state(kind) for kind in settings.kinds}
         self._stacks = {kind: ExitStack() for kind in settings.kinds}
-        self._memories: dict[str, Memory] = {}
+        self._memories: dict[str, MemorySource] = {}
 
     def load(self) -> None:
         """Every artifact is checked before a model loads."""
@@ -68,7 +68,7 @@ class LiveMemories:
         for stack in self._stacks.values():
             stack.close()
 
-    def memories(self) -> list[Memory]:
+    def memories(self) -> list[MemorySource]:
         for kind, before in self._states.items():
             if (now := self._state(kind)) != before:
                 self._states[kind] = now

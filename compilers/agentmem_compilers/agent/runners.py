@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 from agentmem_compilers.agent.jobs import Job, Sampling
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.scheduler import Scheduler
-from agentmem_compilers.models.vllm.writer import VllmGenerator
-from agentmem_compilers.models.writer import Decoding, StreamingGenerator, TextGenerator
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.scheduler import Scheduler
+from agentmem_compilers.models.generator import Decoding, StreamingGenerator, TextGenerator
+from agentmem_compilers.models.remote.vllm.writer import VllmGenerator
+from agentmem_compilers.models.request import Request
 
 _ENGINE_REQUESTS = 256
 

@@ -9,22 +9,22 @@ from typing import Any
 from agentmem_compilers.agent.agent import Agent
 from agentmem_compilers.agent.budget import Budget
 from agentmem_compilers.documents import KIND as DOCUMENT_STORE
-from agentmem_compilers.guidelines.delivery.memory import GuidelineMemory
+from agentmem_compilers.facts.settings import RecallSettings
+from agentmem_compilers.facts.source import FactMemory
+from agentmem_compilers.guidelines.delivery.source import GuidelineMemory
 from agentmem_compilers.guidelines.settings import Delivery
-from agentmem_compilers.lifecycle.memory import FactMemory
-from agentmem_compilers.lifecycle.settings import RecallSettings
-from agentmem_compilers.memorilla.memory import DocumentMemory, open_module
 from agentmem_compilers.memorilla.settings import DocumentSettings
 from agentmem_compilers.memorilla.shape import read_module
-from agentmem_compilers.models.calling.lark import checked_tools, enforceable
+from agentmem_compilers.memorilla.source import DocumentMemory, open_module
+from agentmem_compilers.models.generator import Decoding, TextGenerator
 from agentmem_compilers.models.hub import find_artifact
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Memory
+from agentmem_compilers.models.llm.calling.lark import checked_tools, enforceable
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, MemorySource
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
-from agentmem_compilers.models.writer import Decoding, TextGenerator
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.skill.memory import SkillMemory
+from agentmem_compilers.skill.source import SkillMemory
 from agentmem_compilers.team.forming import form_team
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.collection.reading import Collection
@@ -122,7 +122,7 @@ def for_engine(settings: AgentSettings, url: str | None) -> AgentSettings | None
     """The settings for a vLLM server that has our plugin. None if the server is to be sent only text."""
     if not url or not (settings.has_compiled or settings.memorilla or _has_adapter(settings)):
         return None
-    from agentmem_compilers.models.vllm.handshake import on_engine, shake_hands
+    from agentmem_compilers.models.remote.vllm.handshake import on_engine, shake_hands
 
     if engine := shake_hands(url):
         return replace(settings, models=on_engine(settings.models, engine))
@@ -173,7 +173,7 @@ def with_local_artifacts(settings: AgentSettings, progress: Progress) -> AgentSe
     return replace(settings, **found)
 
 
-def open_memory(kind: str, settings: AgentSettings, runtime: Runtime, stack: ExitStack) -> Memory:
+def open_memory(kind: str, settings: AgentSettings, runtime: Runtime, stack: ExitStack) -> MemorySource:
     """Open and check the memory of one of `settings.kinds`, loading no model. `stack` closes its store."""
     path: Path = getattr(settings, kind)
     if kind == "skills":
@@ -195,7 +195,7 @@ def generator_of(settings: AgentSettings, runtime: Runtime) -> TextGenerator:
     return form_team(runtime, settings.team, settings.decoding.max_new_tokens) if settings.team else runtime.writer
 
 
-def warn_of_adapter(settings: AgentSettings, memories: Sequence[Memory], progress: Progress) -> None:
+def warn_of_adapter(settings: AgentSettings, memories: Sequence[MemorySource], progress: Progress) -> None:
     if settings.has_compiled and any(isinstance(memory, FactMemory) and memory.answerer.weights for memory in memories):
         cause = f"the adapter of {settings.facts} changes the model that skills and modules were trained on"
         progress(

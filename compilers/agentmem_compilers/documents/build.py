@@ -14,8 +14,8 @@ import numpy as np
 from agentmem_compilers.documents import KIND
 from agentmem_compilers.documents.plan import EncodingPlan, plan_encoding
 from agentmem_compilers.documents.settings import DEFAULT_CHUNK_TOKENS, EncodeSettings
-from agentmem_compilers.models.processes import spread
 from agentmem_compilers.models.runtime import Need, Runtime
+from agentmem_compilers.models.training.processes import spread
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.collection.access import make_private
 from agentmem_stores.collection.chats import holds_chats
@@ -171,7 +171,7 @@ def _rebuild_target(store: CollectionWriter, space: Space, recipe: dict[str, Any
 
 
 def _split(plan: EncodingPlan, store: CollectionWriter, runtime: Runtime) -> None:
-    from agentmem_compilers.models.chunking import Chunker
+    from agentmem_compilers.models.embedding.chunking import Chunker
 
     chunker = Chunker(runtime.encoder, store.space.document_prompt, store.database.setting("chunk_tokens", int))
     spool, total = plan.spool, plan.spool.document_count()

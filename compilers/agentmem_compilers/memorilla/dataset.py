@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from agentmem_compilers.memorilla.examples import Example
 from agentmem_compilers.memorilla.shape import LAYOUTS, Usage
-from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.artifact import Array

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from agentmem_compilers.memorilla.settings import ModuleSettings, Recipe
 from agentmem_compilers.metrics import contains_answer, words
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, TextGenerator, write_cached
+from agentmem_compilers.models.generator import Decoding, TextGenerator, write_cached
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.progress import Note, Progress, Step, report_skipped
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Passage, View

@@ -13,10 +13,10 @@ from torch.nn import functional
 from agentmem_compilers.memorilla.dataset import Dataset, EncodedExample
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.settings import Recipe
-from agentmem_compilers.models.decoder import Decoder, Prompt
 from agentmem_compilers.models.device import out_of_memory_advice
-from agentmem_compilers.models.processes import in_every_process, local_shard
-from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.training.loop import TrainingPlan, train
+from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 
 _WARM_BATCH, _WARM_DOCUMENTS, _WARM_RATE, _WARM_RATE_WIDTH = 32, 8, 1e-3, 384

@@ -13,21 +13,21 @@ from agentmem_compilers.memorilla.dataset import prepare_dataset
 from agentmem_compilers.memorilla.examples import given_examples, synthetic_examples
 from agentmem_compilers.memorilla.fit import checkpoint_keys, fit_module
 from agentmem_compilers.memorilla.lineage import Lineage
-from agentmem_compilers.memorilla.memory import DocumentMemory
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.plan import Plan
 from agentmem_compilers.memorilla.quality import measure
 from agentmem_compilers.memorilla.recall import ModuleHandle
 from agentmem_compilers.memorilla.settings import Recipe
 from agentmem_compilers.memorilla.shape import KIND, SelectorShape, Shape, Usage
+from agentmem_compilers.memorilla.source import DocumentMemory
 from agentmem_compilers.memorilla.tokens.dataset import prepare_spans
 from agentmem_compilers.memorilla.tokens.fit import fit_selector
 from agentmem_compilers.memorilla.tokens.selector import Selector
 from agentmem_compilers.memorilla.weights import load_module, load_published, reader_of
-from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import ROLES, Runtime
-from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.artifact import encode_artifact
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, MIN_QUESTIONS, Chooser
-from agentmem_compilers.memorilla.memory import DocumentMemory
+from agentmem_compilers.memorilla.source import DocumentMemory
 from agentmem_compilers.metrics import contains_answer, wilson_interval
-from agentmem_compilers.models.memory import Request, combine
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.request import Request, combine
 from agentmem_compilers.progress import Step
 from agentmem_stores.sources.questions import Question
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_stores.artifact import Array
 
 _CACHE_BYTES = 2**29

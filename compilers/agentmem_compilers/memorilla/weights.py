@@ -15,7 +15,7 @@ from agentmem_compilers.memorilla.shape import ModuleFile, SelectorShape, Shape
 from agentmem_compilers.memorilla.soft import SoftReader
 from agentmem_compilers.memorilla.tokens.reader import TokenReader
 from agentmem_compilers.memorilla.tokens.selector import Selector
-from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_stores.errors import ArtifactError, first_line
 
 Network = TypeVar("Network", Memorilla, Selector)

@@ -1,1 +1,1 @@
-"""Frozen models, decoding, the training loop and the Memory protocol."""
+"""Frozen models, decoding, the training loop and the `MemorySource` protocol."""

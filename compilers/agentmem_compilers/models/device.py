@@ -12,9 +12,9 @@ import psutil
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
-from agentmem_compilers.models.cpu_kernels import has_native_bf16
-from agentmem_compilers.models.processes import local_gpu
+from agentmem_compilers.models.kernels.cpu import has_native_bf16
 from agentmem_compilers.models.settings import SMALL_DEFAULTS
+from agentmem_compilers.models.training.processes import local_gpu
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import ModelError
 

@@ -12,20 +12,20 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
-from agentmem_compilers.models.chat import ChatFormat
-from agentmem_compilers.models.checking import checked_abilities, checked_decoder, decoder_with
-from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_quick_kernels
-from agentmem_compilers.models.cuda_kernels import use_fused_norms
-from agentmem_compilers.models.decoder import Abilities, Decoder, context_length
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.graphs import CompiledStep
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.graphs import CompiledStep
-from agentmem_compilers.models.int8 import free_int8, round_to_int8
+from agentmem_compilers.models.generator import TextGenerator
+from agentmem_compilers.models.kernels.cpu import PACKED_BYTES, use_quick_kernels
+from agentmem_compilers.models.kernels.cuda import use_fused_norms
+from agentmem_compilers.models.kernels.int8 import free_int8, round_to_int8
+from agentmem_compilers.models.llm.chat import ChatFormat
+from agentmem_compilers.models.llm.checking import checked_abilities, checked_decoder, decoder_with
+from agentmem_compilers.models.llm.decoder import Abilities, Decoder, context_length
+from agentmem_compilers.models.llm.seq2seq import Seq2SeqGenerator
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.quiet import without_bars
-from agentmem_compilers.models.seq2seq import Seq2SeqGenerator
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.writer import TextGenerator
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ModelError, first_line
 from agentmem_stores.identity import weight_files

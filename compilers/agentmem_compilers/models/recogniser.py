@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForTokenClassification, AutoTokenizer, logging
 
-from agentmem_compilers.models.cpu_kernels import use_onednn
+from agentmem_compilers.models.kernels.cpu import use_onednn
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.quiet import without_bars
 from agentmem_compilers.models.settings import ModelSettings

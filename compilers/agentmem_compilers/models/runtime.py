@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.locate import ModelFiles, locate
-from agentmem_compilers.models.processes import reopens
 from agentmem_compilers.models.settings import DEFAULT_RECOGNISER, EngineInfo, ModelSettings
+from agentmem_compilers.models.training.processes import reopens
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ArtifactError, InputError, ModelError
 from agentmem_stores.identity import ModelIdentity
 
 if TYPE_CHECKING:
-    from agentmem_compilers.models.decoder import Decoder
-    from agentmem_compilers.models.encoder import Encoder
-    from agentmem_compilers.models.memory import Request
+    from agentmem_compilers.models.embedding.encoder import Encoder
+    from agentmem_compilers.models.embedding.reranker import Reranker
+    from agentmem_compilers.models.generator import Decoding, Reply, TextGenerator
+    from agentmem_compilers.models.llm.decoder import Decoder
     from agentmem_compilers.models.recogniser import Recogniser
-    from agentmem_compilers.models.reranker import Reranker
-    from agentmem_compilers.models.writer import Decoding, Reply, TextGenerator
+    from agentmem_compilers.models.request import Request
     from agentmem_stores.artifact import Artifact
 
 ROLES = ("model", "encoder")
@@ -110,7 +110,7 @@ class Runtime(ExitStack):
     def encoder(self) -> Encoder:
         files = self.files("encoder")
         from agentmem_compilers.models.device import choose_device, gpu_turn
-        from agentmem_compilers.models.encoder import Encoder
+        from agentmem_compilers.models.embedding.encoder import Encoder
 
         with ExitStack() as loading:
             if self.settings.is_local and (device := choose_device(self.settings.device)).type == "cuda":
@@ -121,7 +121,7 @@ class Runtime(ExitStack):
     def reranker(self) -> Reranker | None:
         if not self.settings.reranker:
             return None
-        from agentmem_compilers.models.reranker import Reranker
+        from agentmem_compilers.models.embedding.reranker import Reranker
 
         return Reranker(locate(self.settings.reranker, self.progress), self.settings)
 
@@ -142,17 +142,17 @@ class Runtime(ExitStack):
     @cached_property
     def writer(self) -> TextGenerator:
         if self.settings.base_url and self.settings.model:
-            from agentmem_compilers.models.endpoint import Endpoint
+            from agentmem_compilers.models.remote.endpoint import Endpoint
 
             endpoint = Endpoint(self.settings.base_url, self.settings.model, self.progress)
             self.progress(Note(f"model: {endpoint.model} at {endpoint.host}"))
             return endpoint
         decoder = self.decoder
         if self.settings.engine:
-            from agentmem_compilers.models.vllm.writer import VllmGenerator
+            from agentmem_compilers.models.remote.vllm.writer import VllmGenerator
 
             return self.enter_context(closing(VllmGenerator(decoder, self.settings.engine, self.progress)))
-        from agentmem_compilers.models.generate import LocalGenerator
+        from agentmem_compilers.models.decoding.generate import LocalGenerator
 
         return LocalGenerator(decoder)
 

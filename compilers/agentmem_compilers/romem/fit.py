@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agentmem_compilers.models.decoder import Prompt
 from agentmem_compilers.models.device import out_of_memory_advice
-from agentmem_compilers.models.kv import BatchCache
-from agentmem_compilers.models.processes import from_leader, in_every_process, local_shard
-from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.models.llm.decoder import Prompt
+from agentmem_compilers.models.llm.kv import BatchCache
+from agentmem_compilers.models.training.loop import TrainingPlan, train
+from agentmem_compilers.models.training.processes import from_leader, in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem.forms import LAYOUTS
 from agentmem_compilers.romem.network import READ, WRITE

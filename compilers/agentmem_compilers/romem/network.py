@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.romem.forms import LAYOUTS
 from agentmem_stores.artifact import Array
 

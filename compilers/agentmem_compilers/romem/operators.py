@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentmem_compilers.models.decoding.generate import LocalGenerator
 from agentmem_compilers.models.device import out_of_memory_advice
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import Note, Step
 from agentmem_compilers.romem.forms import LAYOUTS, REWRITTEN, Layout, exchange
 from agentmem_compilers.romem.network import READ, WRITE, Network

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import cache
 
+from agentmem_compilers.models.generator import Decoding, TextGenerator
 from agentmem_compilers.models.locate import ModelFiles, locate
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.models.writer import Decoding, TextGenerator
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_compilers.romem.profiles import key_variable
 from agentmem_compilers.romem.settings import PoolSettings
@@ -120,7 +120,7 @@ class Pool(ExitStack):
         return [files.identity.fingerprint, models.dtype, models.device] if files else [self.members[id].base_url, id]
 
     def _connect(self, id: str) -> TextGenerator:
-        from agentmem_compilers.models.endpoint import Endpoint
+        from agentmem_compilers.models.remote.endpoint import Endpoint
 
         return Endpoint(self.members[id].base_url or "", id, self._progress, key_variable(self.members[id]))
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.romem.forms import FORMS, LAYOUTS, NOTE_SEEDS, RAW, Layout, invented
 from agentmem_compilers.romem.settings import SHORTLIST
 from agentmem_stores.artifact import Array

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from agentmem_compilers.metrics import answer_f1, contains_answer
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.romem.episodes import Episode, prompt_for, take_steps
 from agentmem_compilers.romem.forms import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, NOTES, RAW, REWRITTEN, Layout
 from agentmem_compilers.romem.layout_table import LayoutTable

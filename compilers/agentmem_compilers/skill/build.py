@@ -9,10 +9,10 @@ from agentmem_compilers.models.runtime import ROLES, Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Progress, silent
 from agentmem_compilers.skill.clearing import with_stand_ins
-from agentmem_compilers.skill.memory import require_models
 from agentmem_compilers.skill.output import BuildOutput, commit_output
 from agentmem_compilers.skill.plan import Plan, plan_build
 from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.skill.source import require_models
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import GateError
 from agentmem_stores.skill_file import CompiledSkill

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.training import TrainingPlan
+from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.dataset import SkillDataset
 from agentmem_compilers.skill.fit import first_memory, fit_lora, with_more_slots

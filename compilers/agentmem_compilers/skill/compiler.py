@@ -9,7 +9,7 @@ from torch import Tensor
 
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.training import TrainingPlan
+from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.candidates import LATER_SHARE_OF_RATE, SkillCandidate, SkillTrainer
 from agentmem_compilers.skill.dataset import SkillDataset, prepare_dataset

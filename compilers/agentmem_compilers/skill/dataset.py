@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import free_bytes
-from agentmem_compilers.models.memory import Contribution, combine
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import Contribution, combine
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.job import Job
 from agentmem_compilers.skill.keys import KeySpace

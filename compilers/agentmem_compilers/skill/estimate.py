@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from agentmem_compilers.models.chat import ChatFormat
-from agentmem_compilers.models.cpu_kernels import PACKED_BYTES, use_quick_kernels
-from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import choose_device, choose_dtype, token_bytes
+from agentmem_compilers.models.kernels.cpu import PACKED_BYTES, use_quick_kernels
+from agentmem_compilers.models.llm.chat import ChatFormat
+from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.loading import load_chat, loaded_bytes
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Progress, silent

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.processes import in_every_process, local_shard
-from agentmem_compilers.models.soap import Soap
-from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.training.loop import TrainingPlan, train
+from agentmem_compilers.models.training.processes import in_every_process, local_shard
+from agentmem_compilers.models.training.soap import Soap
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.lora import Lora
 from agentmem_compilers.skill.loss import skill_loss, token_weights

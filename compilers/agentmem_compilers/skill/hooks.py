@@ -7,8 +7,8 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import Hook, LayerEdits, SkillUse
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import Hook, LayerEdits, SkillUse
 from agentmem_compilers.skill.reader import ProjectedMemory, Reader, role_vector
 from agentmem_stores.artifact import Array
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, combine, with_text
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, combine, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.dataset import SkillDataset
 from agentmem_compilers.skill.keys import KeySpace

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from agentmem_compilers.models.calling.lark import checked_tools, require_enforceable
+from agentmem_compilers.models.llm.calling.lark import checked_tools, require_enforceable
 from agentmem_compilers.progress import Note, Progress, report_skipped
 from agentmem_compilers.skill.settings import MIN_PROMPTS, CompileSettings
 from agentmem_compilers.skill.statements import statements_to_keep

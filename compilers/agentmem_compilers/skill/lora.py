@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import Updates
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import Updates
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash

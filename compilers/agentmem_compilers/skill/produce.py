@@ -5,7 +5,7 @@ from typing import Any
 
 from agentmem_compilers.models.device import choose_device
 from agentmem_compilers.models.loading import load_chat
-from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.clearing import with_stand_ins
 from agentmem_compilers.skill.compiler import SkillCompiler

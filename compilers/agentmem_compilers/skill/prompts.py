@@ -9,8 +9,8 @@ from importlib.resources import files
 from itertools import cycle, islice
 
 from agentmem_compilers.models.everyday import everyday_prompts as everyday_prompts
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request
-from agentmem_compilers.models.writer import Decoding, TextGenerator, write_cached
+from agentmem_compilers.models.generator import Decoding, TextGenerator, write_cached
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.settings import Recipe
 from agentmem_compilers.skill.values import exact_values

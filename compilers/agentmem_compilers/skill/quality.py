@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.generator import Decoding, Reply
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.lora import Lora

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import LayerEdits, RowEdit
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import LayerEdits, RowEdit
 from agentmem_stores.artifact import Array, Artifact
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.skill_file import MEMORY_WIDTH as MEMORY_WIDTH

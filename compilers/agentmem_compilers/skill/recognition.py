@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request
 from agentmem_stores.skill_file import prompt_mark
 from agentmem_stores.skill_library import SkillLibrary
 from agentmem_stores.tools.definitions import Tool, Toolset

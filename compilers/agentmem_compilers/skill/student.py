@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.forcing import Forced, reply_states
-from agentmem_compilers.models.kv import BatchCache, Past
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.llm.kv import BatchCache, Past
+from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.lora import Lora
 from agentmem_compilers.skill.loss import Scores

@@ -8,11 +8,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.generate import decode
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request, with_text
-from agentmem_compilers.models.processes import spread
-from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_compilers.models.decoding.generate import decode
+from agentmem_compilers.models.generator import Decoding, Reply
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, with_text
+from agentmem_compilers.models.training.processes import spread
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.prompts import other_systems
 from agentmem_stores.cache import Cache

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.memory import Hook
+from agentmem_compilers.models.request import Hook
 from agentmem_compilers.progress import Progress, Step, silent
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.loss import fidelity, joined

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.kv import BatchCache, Past
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.llm.kv import BatchCache, Past
 
 
 class TeamCache(BatchCache):

@@ -2,8 +2,8 @@
 
 from typing import Protocol, runtime_checkable
 
+from agentmem_compilers.models.generator import TextGenerator
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import TextGenerator
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_compilers.team.text import TextTeam
 

@@ -13,12 +13,12 @@ from itertools import accumulate, pairwise, takewhile
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.generate import LocalGenerator, ReplyCollector, decode_from, groups_for
-from agentmem_compilers.models.kv import BatchCache, Past
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.stepping import DecodedStep, at_last_token, edits_of
-from agentmem_compilers.models.writer import Decoding, Listener, Reply
+from agentmem_compilers.models.decoding.generate import LocalGenerator, ReplyCollector, decode_from, groups_for
+from agentmem_compilers.models.decoding.stepping import DecodedStep, at_last_token, edits_of
+from agentmem_compilers.models.generator import Decoding, Listener, Reply
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.llm.kv import BatchCache, Past
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.team.cache import TeamCache
 from agentmem_compilers.team.prompts import role_prompts
 from agentmem_compilers.team.realign import realignment

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from agentmem_compilers.models.chat import shared_length
-from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.models.llm.chat import shared_length
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.team.settings import TeamSettings
 
 

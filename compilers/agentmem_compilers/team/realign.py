@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.llm.decoder import Decoder
 
 _RIDGE, _ROWS_AT_ONCE = 1e-5, 8192
 _LIKELIEST_TOKENS, _LEVELS, _TEMPERATURE = 8, 8, 0.5

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agentmem_compilers.models.memory import Request, with_text
+from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.roles import Role, Roles, read_roles

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Listener, Reply, StreamingGenerator, TextGenerator
+from agentmem_compilers.models.generator import Decoding, Listener, Reply, StreamingGenerator, TextGenerator
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import Message
 
 if TYPE_CHECKING:
-    from agentmem_compilers.models.decoder import Decoder
+    from agentmem_compilers.models.llm.decoder import Decoder
 
 
 class TextTeam:

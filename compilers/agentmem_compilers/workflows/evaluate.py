@@ -9,7 +9,7 @@ from typing import Any
 
 from agentmem_compilers.agent.agent import Agent, Answer
 from agentmem_compilers.metrics import call_scores, contains_answer, is_exact_call, repetition, wilson_interval
-from agentmem_compilers.models.memory import HasBaselines, Memory
+from agentmem_compilers.models.request import HasBaselines, MemorySource
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.team.forming import HasLatentSteps, Team
 from agentmem_stores.errors import InputError
@@ -127,7 +127,7 @@ def evaluate(
     _require_offered_tools(agent, questions)
     memories, choices = list(agent.memories), tuple[str, ...]()
     text, wrong = ([memory.control(name, questions) for memory in memories] for name in ("text", "wrong"))
-    mixes: dict[str, Sequence[Memory | None]] = {"none": [], "text": text, "memory": memories, "wrong": wrong}
+    mixes: dict[str, Sequence[MemorySource | None]] = {"none": [], "text": text, "memory": memories, "wrong": wrong}
     for index, memory in enumerate(memories):
         if baselines and isinstance(memory, HasBaselines):
             offered = memory.baselines(questions)
@@ -178,7 +178,7 @@ def _require_offered_tools(agent: Agent, questions: Sequence[Question]) -> None:
         raise InputError(f"question {calling[0].id} expects a call, but no tools are offered; give --tools")
 
 
-def _fits(agent: Agent, mix: Sequence[Memory | None], questions: Sequence[Question]) -> bool:
+def _fits(agent: Agent, mix: Sequence[MemorySource | None], questions: Sequence[Question]) -> bool:
     """Whether the prompts fit the context. A team repeats a memory's text for every role, so they may not."""
     try:
         replace(agent, memories=list(filter(None, mix)), budget=replace(agent.budget, limit=None)).prepare(questions)

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentmem_compilers.metrics import contains_answer
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request, with_text
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import require_range
-from agentmem_compilers.models.writer import Decoding
 from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, SAY, SUCCESS, UNKNOWN, Episode, Step

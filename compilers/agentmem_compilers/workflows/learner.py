@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from agentmem_compilers.agent.live import LiveMemories
-from agentmem_compilers.lifecycle.conversations.writing import Write
-from agentmem_compilers.lifecycle.intake import given_record
-from agentmem_compilers.lifecycle.route import new_store
-from agentmem_compilers.lifecycle.settings import RouteSettings
+from agentmem_compilers.facts.conversations.writing import Write
+from agentmem_compilers.facts.intake import given_record
+from agentmem_compilers.facts.route import new_store
+from agentmem_compilers.facts.settings import RouteSettings
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress

@@ -9,16 +9,16 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from agentmem_compilers.facts.conversations.adding import keep_conversations, store_queued
+from agentmem_compilers.facts.conversations.blocks import enclosed
+from agentmem_compilers.facts.conversations.writing import Write, WrittenFacts, write_facts
+from agentmem_compilers.facts.intake import given_record
+from agentmem_compilers.facts.recaller import Recaller
+from agentmem_compilers.facts.recollection import Recollection
+from agentmem_compilers.facts.route import new_store, route_intake
+from agentmem_compilers.facts.settings import RecallSettings, RouteSettings
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.lifecycle.conversations.adding import keep_conversations, store_queued
-from agentmem_compilers.lifecycle.conversations.blocks import enclosed
-from agentmem_compilers.lifecycle.conversations.writing import Write, WrittenFacts, write_facts
-from agentmem_compilers.lifecycle.intake import given_record
-from agentmem_compilers.lifecycle.recaller import Recaller
-from agentmem_compilers.lifecycle.recollection import Recollection
-from agentmem_compilers.lifecycle.route import new_store, route_intake
-from agentmem_compilers.lifecycle.settings import RecallSettings, RouteSettings
-from agentmem_compilers.models.memory import Contribution, shrinkable
+from agentmem_compilers.models.request import Contribution, shrinkable
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import require_range

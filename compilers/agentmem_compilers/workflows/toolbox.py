@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agentmem_compilers.documents import KIND as DOCUMENT_STORE
+from agentmem_compilers.facts.intake import given_record
+from agentmem_compilers.facts.route import route_intake
+from agentmem_compilers.facts.settings import RecallSettings, RouteSettings
 from agentmem_compilers.guidelines.build import extract_guidelines
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
 from agentmem_compilers.guidelines.settings import Delivery, ExtractSettings
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.lifecycle.intake import given_record
-from agentmem_compilers.lifecycle.route import route_intake
-from agentmem_compilers.lifecycle.settings import RecallSettings, RouteSettings
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime

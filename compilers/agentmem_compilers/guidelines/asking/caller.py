@@ -13,9 +13,9 @@ from typing import Any
 
 from agentmem_compilers.guidelines.settings import CallSettings
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.generator import Decoding, Reply
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Decoding, Reply
 from agentmem_compilers.progress import Note
 from agentmem_stores.guidelines.reply_cache import SHARED, cache_reply, cached_reply
 from agentmem_stores.hashing import content_hash

@@ -17,8 +17,8 @@ from agentmem_compilers.memorilla.reward.environment import Environment
 from agentmem_compilers.memorilla.reward.episodes import Episode, play
 from agentmem_compilers.memorilla.reward.policy import Policy, Situation
 from agentmem_compilers.memorilla.reward.settings import RewardRecipe
-from agentmem_compilers.models.processes import in_every_process, local_shard
-from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.models.training.loop import TrainingPlan, train
+from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from agentmem_compilers.memorilla.reward.environment import Environment
 from agentmem_compilers.memorilla.reward.textworld_games import TextWorldGames
-from agentmem_compilers.models.processes import reopens
+from agentmem_compilers.models.training.processes import reopens
 from agentmem_stores.errors import InputError, first_line
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.encoder import Encoder
-from agentmem_compilers.models.kv import BatchCache
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.embedding.encoder import Encoder
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.llm.kv import BatchCache
+from agentmem_compilers.models.request import Request
 from agentmem_stores.sources.messages import Message
 
 SYSTEM = "You play a text game. Reply with one of the commands."

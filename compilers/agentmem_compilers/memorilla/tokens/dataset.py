@@ -11,8 +11,8 @@ from agentmem_compilers.memorilla.dataset import gold_passages, prompt_and_reply
 from agentmem_compilers.memorilla.examples import Example
 from agentmem_compilers.memorilla.shape import Usage
 from agentmem_compilers.memorilla.tokens.rows import Row, tokens_of
-from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.progress import Step
 from agentmem_stores.collection.reading import Hit

@@ -11,8 +11,8 @@ from agentmem_compilers.memorilla.settings import Recipe
 from agentmem_compilers.memorilla.tokens.dataset import SpanExample
 from agentmem_compilers.memorilla.tokens.rows import selector_input
 from agentmem_compilers.memorilla.tokens.selector import Selector
-from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.processes import in_every_process
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.training.processes import in_every_process
 from agentmem_compilers.progress import Progress
 
 _SPAN_BATCH, _SPAN_RATE = 16, 4e-3

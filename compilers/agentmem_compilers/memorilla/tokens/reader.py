@@ -8,8 +8,8 @@ from torch import Tensor
 
 from agentmem_compilers.memorilla.tokens.rows import Row, selector_input
 from agentmem_compilers.memorilla.tokens.selector import Selector
-from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.llm.decoder import Decoder
 
 _TOKENS_PER_BATCH = 8192
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from agentmem_compilers.memorilla.examples import SENTENCE_END
 from agentmem_compilers.memorilla.tokens.selector import SelectorInput
-from agentmem_compilers.models.decoder import Decoder
+from agentmem_compilers.models.llm.decoder import Decoder
 
 _QUESTION_TOKENS = 128
 _SCORE_SCALE = 5

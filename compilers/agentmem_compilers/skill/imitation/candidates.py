@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.training import TrainingPlan
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.fit import first_memory, with_more_slots
 from agentmem_compilers.skill.imitation.dataset import AgentDataset

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from agentmem_compilers.models.device import out_of_memory_advice
-from agentmem_compilers.models.memory import with_text
+from agentmem_compilers.models.request import with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.fit import first_memory

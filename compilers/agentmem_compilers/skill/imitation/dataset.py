@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Contribution, Request, combine
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, Request, combine
 from agentmem_compilers.skill.imitation.targets import OutsideGrammar, Target, TargetMaker, Thread, threads_of
 from agentmem_compilers.skill.lookup import Lookup
 from agentmem_compilers.skill.prompts import other_systems

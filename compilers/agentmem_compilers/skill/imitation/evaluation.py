@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import Any
 
 from agentmem_compilers.metrics import call_scores, is_exact_call
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.generate import LocalGenerator
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request, with_text
-from agentmem_compilers.models.writer import Decoding, Reply
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.generator import Decoding, Reply
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, with_text
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.imitation.targets import Target
 from agentmem_compilers.skill.prompts import other_systems

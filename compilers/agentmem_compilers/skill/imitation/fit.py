@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.processes import in_every_process, local_shard
-from agentmem_compilers.models.training import TrainingPlan, train
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.training.loop import TrainingPlan, train
+from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.imitation.students import Student
 from agentmem_compilers.skill.imitation.targets import Target, Thread, choice_logprobs, targets_of

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoder import Decoder
 from agentmem_compilers.models.device import available_bytes
-from agentmem_compilers.models.kv import Past, truncated
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.llm.kv import Past, truncated
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.imitation.targets import Target, Thread, targets_of
 from agentmem_compilers.skill.reader import role_vector

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.forcing import Forced, reply_states
-from agentmem_compilers.models.kv import BatchCache
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.soap import Soap
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.llm.kv import BatchCache
+from agentmem_compilers.models.request import Request
+from agentmem_compilers.models.training.forcing import Forced, reply_states
+from agentmem_compilers.models.training.soap import Soap
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.imitation.frozen import FrozenTurn, freeze

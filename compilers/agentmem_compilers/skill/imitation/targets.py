@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoder import Decoder, Prompt
-from agentmem_compilers.models.grammar import allowed_tokens, new_matcher
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.decoding.grammar import allowed_tokens, new_matcher
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.request import Request
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import Message
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
-from agentmem_compilers.models.memory import Request
-from agentmem_compilers.models.writer import Decoding, Reply, TextGenerator, write_cached
+from agentmem_compilers.models.generator import Decoding, Reply, TextGenerator, write_cached
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_compilers.skill.job import Job
 from agentmem_compilers.skill.prompts import write_messages, write_prompts

@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers.pytorch_utils import Conv1D
 
-from agentmem_compilers.lifecycle.adapter import Adapter
-from agentmem_compilers.lifecycle.probing import asking
+from agentmem_compilers.facts.adapter import Adapter
+from agentmem_compilers.facts.probing import asking
 from agentmem_compilers.models.everyday import everyday_prompts
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM, Request, Weights, with_text
-from agentmem_compilers.models.peft_format import peft_files
+from agentmem_compilers.models.remote.peft_format import peft_files
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, Weights, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.job import stored_job
 from agentmem_compilers.skill.lora import Lora

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.hub import find_artifact
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM
+from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.skill.memory import require_models
+from agentmem_compilers.skill.source import require_models
 from agentmem_compilers.workflows.exporting.destination import SYSTEM, Destination
 from agentmem_compilers.workflows.exporting.settings import ExportSettings
 from agentmem_stores.cache import CHECKPOINTS, Cache

@@ -8,7 +8,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.memory import Updates
+from agentmem_compilers.models.request import Updates
 from agentmem_stores.errors import InputError
 
 # Maps transformers' model type to llama.cpp's name, and whether its converter interleaves the rows of q and k.

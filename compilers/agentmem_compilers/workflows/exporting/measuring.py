@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.metrics import contains_answer
-from agentmem_compilers.models.decoder import Decoder
-from agentmem_compilers.models.forcing import Forced, reply_states
-from agentmem_compilers.models.generate import LocalGenerator, decode
-from agentmem_compilers.models.writer import Decoding
+from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_compilers.skill.loss import Scores, fidelity
 from agentmem_compilers.workflows.exporting.contents import Contents
 

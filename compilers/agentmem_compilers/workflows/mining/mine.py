@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from agentmem_compilers.models.generator import Decoding, write_cached
 from agentmem_compilers.models.locate import has_other_weights
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.writer import Decoding, write_cached
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.team.forming import form_team
 from agentmem_compilers.workflows.evaluate import questions_hash

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agentmem_compilers.models.memory import DEFAULT_SYSTEM
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.models.settings import ModelSettings, require_range
-from agentmem_compilers.models.writer import Decoding
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agentmem_compilers.metrics import contains_answer
-from agentmem_compilers.models.memory import Contribution, Request, combine
-from agentmem_compilers.models.writer import Decoding, TextGenerator, write_cached
+from agentmem_compilers.models.generator import Decoding, TextGenerator, write_cached
+from agentmem_compilers.models.request import Contribution, Request, combine
 from agentmem_compilers.progress import Progress, Step
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.questions import Question

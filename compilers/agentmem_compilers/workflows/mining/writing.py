@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from agentmem_compilers.metrics import contains_answer, words
-from agentmem_compilers.models.memory import Request
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.workflows.mining.divergence import diverging_steps
 from agentmem_compilers.workflows.mining.trials import AttemptPair
 from agentmem_stores.sources.messages import Message

@@ -1,0 +1,117 @@
+"""The fact benchmark's results as tables and a plot."""
+
+from statistics import fmean
+
+import numpy as np
+
+from benchmarks.harness import paired_difference, plotting
+
+_ROUTERS = {"routed": "likelihood", "cascade": "learned, with --small", "half known": "likelihood, half known"}
+
+
+def tables(results, ids):
+    changes = [(name, *counts.values()) for name, counts in results["updates"].items()]
+    compatible = [(name, *counts) for name, counts in results["compatible"].items()]
+    return [
+        _end_to_end(results),
+        _routers(results, ids),
+        _cost(results),
+        _rounds(results),
+        (
+            ("other questions about trained subjects", "got the trained answer", "with no adapter"),
+            [[results["leaked"][key] for key in ("asked", "adapter", "none")]],
+        ),
+        (("updates", "pairs", "newest only", "old too", "listed as unsure"), changes),
+        (("facts that all hold", "facts", "falsely superseded", "listed as unsure"), compatible),
+    ]
+
+
+class Judged:
+    """The facts that one router judged. A stored fact scores as with the full store, and a dropped one as with none."""
+
+    def __init__(self, results, ids, name):
+        dropped, scores = results[name]["dropped"], results[name]["large pass"]["scores"]
+        rows = [ids.index(id) for id in dropped]
+        self.none, self.full = (np.array(results[way])[rows] for way in ("none", "full"))
+        self.dropped = np.array([*dropped.values()])
+        self.ranks = {by: np.argsort(np.argsort([values[id] for id in dropped])) for by, values in scores.items()}
+
+    def right(self, dropped):
+        return np.where(dropped, self.none, self.full)
+
+    def point(self, dropped):
+        """(% stored, % of the full store's accuracy)"""
+        return 100 * (1 - dropped.mean()), 100 * self.right(dropped).sum() / self.full.sum()
+
+
+def plot(results, ids, path):
+    judged = Judged(results, ids, "routed")
+    count = len(judged.none)
+    with plotting(path, xlabel="% of facts stored", ylabel=f"% of the full store's accuracy, on {count}") as axes:
+        for by, ranks in judged.ranks.items():
+            axes.plot(*zip(*(judged.point(ranks < cut) for cut in range(0, count // 2, 8)), strict=True), label=by)
+        axes.plot(*judged.point(judged.dropped), "*", markersize=10, label="the router")
+        axes.legend(fontsize="small")
+
+
+def _end_to_end(results):
+    full, total = sum(results["full"]), len(results["full"])
+    stored = {"none": 0, "full": total, "store": results["routed"]["stored"]}
+    rows = [(way, count, sum(results[way]), f"{100 * sum(results[way]) / full:.1f}") for way, count in stored.items()]
+    return (f"{total:,} facts", "stored", "right", "% of full"), rows
+
+
+def _routers(results, ids):
+    rows = []
+    for name, label in _ROUTERS.items():
+        judged = Judged(results, ids, name)
+        by_perplexity = judged.ranks["perplexity"] < judged.dropped.sum()
+        rows.append(
+            (
+                label,
+                f"{len(judged.none)}, {100 * judged.none.mean():.0f} % known",
+                f"{100 * judged.none[judged.dropped].sum() / judged.none.sum():.0f}",
+                "{:.0f} / {:.1f}".format(*judged.point(judged.dropped)),
+                f"{judged.point(by_perplexity)[1]:.1f}",
+                paired_difference(judged.right(judged.dropped).tolist(), judged.right(by_perplexity).tolist(), 1),
+            )
+        )
+    return ("router", "facts", "% of known dropped", "% stored / % of full", "by perplexity", "lead over it"), rows
+
+
+def _cost(results):
+    rows = []
+    for name, label in _ROUTERS.items():
+        run = results[name]
+        spent, large = run["seconds"], run["large pass"]["seconds"]
+        routing, audits = (spent[part] / len(run["dropped"]) / large for part in ("routing", "audits"))
+        shares = (routing, audits, routing + audits, spent["probing"] / run["probed"] / large)
+        rows.append((label, run["escalated"], run["audited"], *(f"{share:.2f}" for share in shares)))
+    return ("in large passes a fact", "escalated", "audited", "routing", "audits", "both", "warm-up"), rows
+
+
+def _rounds(results):
+    rows, number = [], 1
+    while f"round {number} reworded" in results:
+        result, routed, before, after, right, again = (
+            results[f"round {number}{part}"]
+            for part in ("", " routed", " cold before", " cold after", " right", " reworded")
+        )
+        in_weights = [row for row, place in enumerate(routed["places"].values()) if place != "stored"]
+        broken = [row for row, was, is_still in zip(in_weights, before, after, strict=True) if was and not is_still]
+        full = fmean(results["full"][: len(right)])
+        rows.append(
+            (
+                f"{number}: {len(right)}",
+                *(result[name] for name in ("trained", "evicted", "restored")),
+                f"{100 * result['stored'] / len(right):.0f}",
+                f"{100 * fmean(right) / full:.1f}",
+                f"{len(broken)} / {sum(not right[row] for row in broken)} of {sum(before)}",
+                f"{again['non_write']} of {again['facts']}",
+                f"{result['harm']:.3f}",
+                f"{result['seconds']:.0f}",
+            )
+        )
+        number += 1
+    header = ("round: facts", "trained", "evicted", "restored", "% stored", "% of full", "broken / after repair")
+    return (*header, "reworded, non-write", "harm", "seconds"), rows

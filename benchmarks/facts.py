@@ -1,0 +1,95 @@
+"""Every figure for facts in docs/benchmarks.md."""
+
+import shutil
+
+from benchmarks import fact_updates
+from benchmarks.document_data import write_records
+from benchmarks.fact_answers import right
+from benchmarks.fact_data import about_something_else, reworded, stream, stripped
+from benchmarks.fact_routing import decisions, half_known, one_large_pass
+from benchmarks.fact_tables import plot, tables
+from benchmarks.harness import Bench, agentmem
+
+MODEL, SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROUTED, ROUNDS, FACTS_A_ROUND, REWORDED = 1000, 3, 100, 40
+
+
+def route(bench, store, records, *flags):
+    source = write_records(bench.out / "facts.jsonl", records)
+    models = ["--model", bench.model, "--dtype", bench.dtype, *flags]
+    return agentmem("route", source, "--out", store, "--keep-missing", *models).printed
+
+
+def places(store):
+    return {story["id"]: story["place"] for story in agentmem("inspect", store, "--ids").printed["records"]}
+
+
+def consolidated(bench, store):
+    run = agentmem("consolidate", store, "--dtype", bench.dtype)
+    return run.printed | {"seconds": run.seconds, "peak_bytes": run.peak_bytes, "places": places(store)}
+
+
+def routed_again(bench, store, facts):
+    """Route these facts again, if they are trained in, as bare sentences in other words, into a copy of the store."""
+    now = places(store)
+    texts = [text for fact in facts if now[fact["id"]] == "trained" and (text := reworded(fact, fact["answers"][0]))]
+    shutil.rmtree(copy := bench.out / "copy", ignore_errors=True)
+    shutil.copytree(store, copy)
+    return route(bench, copy, [{"text": text} for text in texts[:: max(1, len(texts) // REWORDED)][:REWORDED]])
+
+
+def leaked(bench, store, facts):
+    """How often a trained answer is given to another question about its subject, with the adapter and without."""
+    now = places(store)
+    others = [about_something_else(fact) for fact in facts if now[fact["id"]] == "trained"]
+    return {way: sum(right(bench, store, others, way)) for way in ("adapter", "none")} | {"asked": len(others)}
+
+
+def one_round(bench, facts, number):
+    """Run one round. `facts` are all facts so far; those in the weights are tested before and after it."""
+    store, name = bench.out / "rounds", f"round {number}"
+    new = [stripped(fact) for fact in facts[-FACTS_A_ROUND:]]
+    before = bench.measure(f"{name} routed", lambda: route(bench, store, new) | {"places": places(store)})
+    in_weights = [fact for fact in facts if before["places"][fact["id"]] != "stored"]
+    bench.measure(f"{name} cold before", right, bench, store, in_weights, "adapter")
+    bench.measure(name, consolidated, bench, store)
+    bench.measure(f"{name} cold after", right, bench, store, in_weights, "adapter")
+    bench.measure(f"{name} right", right, bench, store, facts, "store")
+    bench.measure(f"{name} reworded", routed_again, bench, store, facts[-FACTS_A_ROUND:])
+
+
+def all_rounds(bench):
+    for number in range(1, ROUNDS + 1):
+        one_round(bench, stream(bench)[: number * FACTS_A_ROUND], number)
+    return bench.out / "rounds"
+
+
+def routed(bench, name, facts, *flags):
+    """Route `facts` into a new store, and then time one large pass over those that its router judged."""
+    store = bench.out / name
+    printed = route(bench, store, map(stripped, facts), *flags)
+    return printed | {"dropped": decisions(store), "large pass": one_large_pass(bench, store)}
+
+
+def routing(bench, facts):
+    bench.measure("routed", routed, bench, "routed", facts)
+    for way in ("none", "full", "store"):
+        bench.measure(way, right, bench, bench.out / "routed", facts, way)
+    bench.measure("half known", routed, bench, "half", half_known(facts, bench.results["none"]))
+    bench.measure("cascade", routed, bench, "cascade", facts, "--small", SMALL)
+
+
+def main():
+    bench = Bench("facts", MODEL)
+    facts = stream(bench)[:ROUTED]
+    bench.measure("updates", fact_updates.updates, bench)
+    bench.measure("compatible", fact_updates.compatible, bench)
+    routing(bench, facts)
+    bench.measure("leaked", leaked, bench, all_rounds(bench), facts[: ROUNDS * FACTS_A_ROUND])
+    ids = [fact["id"] for fact in facts]
+    plot(bench.results, ids, bench.out / "routing.svg")
+    bench.show(tables(bench.results, ids))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,186 @@
+"""Timings on a GPU, on random weights in the shapes of Qwen3. It needs no network, no data and no FAISS."""
+
+import gc
+import os
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+from agentmem_compilers.memorilla.module import Memorilla
+from agentmem_compilers.memorilla.shape import Shape
+from agentmem_compilers.memorilla.soft import SoftReader
+from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.decoding.scheduler import Scheduler
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.kernels.cuda import use_fused_norms
+from agentmem_compilers.models.llm.checking import checked_decoder
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.training.loop import TrainingPlan
+from agentmem_compilers.progress import silent
+from agentmem_compilers.skill.fit import fit_memories
+from agentmem_compilers.skill.loss import fidelity
+from agentmem_compilers.skill.prompts import everyday_prompts
+from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.skill.student import prepare_examples, score
+from agentmem_compilers.skill.teacher import run_teacher
+from agentmem_compilers.workflows.report import markdown_table
+from agentmem_stores.identity import ModelIdentity
+from tests import tiny
+from tests.callers import drain, submit
+
+_SHARED = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+QWEN3 = {
+    "4B": Qwen3Config(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True, **_SHARED),
+    "8B": Qwen3Config(hidden_size=4096, intermediate_size=12288, **_SHARED),
+}
+DOCUMENTS, TOKENS, ENCODER_WIDTH = 512, 32, 1024
+QUESTION = "Where is the crate?"
+EAGER, CAPTURED, COMPILED = "default", "--cuda-graphs", "--compile"
+
+
+def decoders(name, ways):
+    """Yield one model, prepared in each way in turn. It has no stop tokens, so every reply has the full length."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(QWEN3[name], dtype=torch.bfloat16)
+    parts = (model, tiny.tokenizer(), ModelIdentity(name, name))
+    for way in ways:
+        if way == CAPTURED:
+            use_fused_norms(model)
+        decoder = checked_decoder(*parts, capture=way == CAPTURED)
+        decoder.compiled, decoder.stop_tokens = CompiledStep(decoder) if way == COMPILED else None, set()
+        yield way, decoder
+
+
+@torch.no_grad()
+def forced_logits(decoder):
+    """Return the logits [TOKENS, V] along one fixed text, decoded a step at a time."""
+    tokens = decoder.chat.encode_text(" ".join(everyday_prompts()))[: 2 * TOKENS]
+    cache = decoder.prefill([Prompt(tokens[:TOKENS])])[1]
+    columns = decoder.embeddings(torch.tensor([tokens[TOKENS:]], device="cuda")).split(1, dim=1)
+    return torch.cat([decoder.logits(decoder.step(column, cache, ())[:, 0]) for column in columns])
+
+
+def generate_seconds(decoder, times=5):
+    """Time transformers' own loop, on a prompt of the same length and with no documents to read."""
+    soft_tokens = torch.zeros(Shape(ENCODER_WIDTH, decoder.width).slots, decoder.width)
+    prompt, seconds = decoder.prompt(tiny.request(QUESTION, soft_tokens=(soft_tokens,))), []
+    tokens, mask = decoder.pad([prompt.tokens], "left")
+    for _ in range(1 + times):
+        started = time.perf_counter()
+        decoder.model.generate(tokens, attention_mask=mask, min_new_tokens=TOKENS, max_new_tokens=TOKENS).cpu()
+        seconds.append(time.perf_counter() - started)
+    return median(seconds[1:])
+
+
+def answer_seconds(decoder, times=20):
+    """Return the first and the median time from the vectors of a question and its documents to the reply's text."""
+    reader, writer = SoftReader(Memorilla(Shape(ENCODER_WIDTH, decoder.width)), decoder), LocalGenerator(decoder)
+    vectors, seconds = np.random.default_rng(0).standard_normal((DOCUMENTS + 1, ENCODER_WIDTH), np.float32), []
+    for _ in range(3 + times):  # compiling, warming up and recording come first
+        started = time.perf_counter()
+        ((soft_tokens, _),) = reader.read(vectors[:1], [[*map(str, range(DOCUMENTS))]], [vectors[1:]])
+        (reply,) = writer.write([tiny.request(QUESTION, soft_tokens=(soft_tokens,))], Decoding(TOKENS))
+        seconds.append(time.perf_counter() - started)
+        assert reply.new_tokens == TOKENS
+    return seconds[0], median(seconds[3:])
+
+
+def skill_seconds(decoder, **changes):
+    """Time the teacher and the training with a GPU's default recipe, and measure fidelity on training prompts."""
+    recipe = replace(CompileSettings(sources=[Path()], out=Path()).recipe(on_gpu=True), **changes)
+    texts, started = everyday_prompts(), time.perf_counter()
+    requests = [tiny.request(f"{n}. {texts[n % len(texts)]}") for n in range(recipe.max_prompts)]
+    reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
+    decoding = Decoding(recipe.reply_tokens, batch_size=recipe.decoded_rows)
+    teacher_outputs = run_teacher(decoder, " ".join(texts[:4]), requests, decoding, "", silent)
+    examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 2 * recipe.batch_size, "", silent)
+    options = {"batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate, "seed": 0}
+    taught = time.perf_counter()
+    (memory,) = fit_memories(decoder, reader, [examples], TrainingPlan("timed", "", recipe.steps), silent, **options)
+    with torch.no_grad():
+        reached = fidelity(score(decoder, reader, memory, examples[:32]))
+    return taught - started, time.perf_counter() - taught, reached
+
+
+def serving_rate(decoder, clients=16, requests=128):
+    """Measure the new tokens a second of the running batch, which a new request joins whenever one ends."""
+    scheduler, texts, callers, started = Scheduler(decoder), everyday_prompts(), [], time.perf_counter()
+    for number in range(requests):
+        request = tiny.request(f"{number}. {' '.join(texts[: 1 + number % 16])}")
+        callers.append(submit(scheduler, decoder, request, Decoding(TOKENS * (1 + number % 3))))
+        while len(scheduler) >= clients:
+            scheduler.step()
+    drain(scheduler)
+    return sum(caller.outcome.new_tokens for caller in callers) / (time.perf_counter() - started)
+
+
+@contextmanager
+def empty_cache():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["AGENTMEM_CACHE"] = folder
+        yield
+
+
+def skill_table():
+    rows = []
+    for way, decoder in decoders("4B", (EAGER, CAPTURED)):
+        with empty_cache():
+            teaching, training, reached = skill_seconds(decoder)
+        rows.append((way, f"{teaching:.1f}", f"{training:.1f}", f"{teaching + training:.1f}", f"{reached:.2f}"))
+    return ("a skill, 4B", "teacher, s", "training, s", "in all, s", "fidelity"), rows
+
+
+def answer_table(*ways):
+    """The error is that of the logits, against the same weights in fp32, as a share of their size."""
+    rows = []
+    for way, decoder in decoders("8B", ways):
+        if way == EAGER:
+            exact = forced_logits(Decoder(deepcopy(decoder.model).float(), decoder.chat.tokenizer, decoder.identity))
+            rows.append(("transformers' generate", "-", f"{generate_seconds(decoder):.3f}", "-"))
+        first, usual = answer_seconds(decoder)
+        error = (forced_logits(decoder) - exact).norm() / exact.norm()
+        rows.append((way, f"{first:.2f}", f"{usual:.3f}", f"{error:.4f}"))
+    return (f"{TOKENS} tokens over {DOCUMENTS} documents, 8B", "first, s", "median, s", "error"), rows
+
+
+def serving_table():
+    rows = [(way, f"{serving_rate(decoder):.0f}") for way, decoder in decoders("4B", (EAGER, CAPTURED))]
+    return ("16 clients, 4B", "tokens a second"), rows
+
+
+PARTS = {
+    "skill": skill_table,
+    "answer": partial(answer_table, EAGER, CAPTURED),
+    "compiled": partial(answer_table, EAGER, COMPILED),
+    "serve": serving_table,
+}
+
+
+def main(names):
+    if not torch.cuda.is_available():
+        print("skipped: needs a CUDA GPU")
+        return
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as while a command has a model open
+    for name in names:
+        with empty_cache():
+            print("\n" + markdown_table(*PARTS[name]()), flush=True)
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main([name for name in sys.argv[1:] if name in PARTS] or PARTS)

@@ -1,0 +1,129 @@
+"""The second closed loop, examples/depot/front_desk.py, whose rules show only in corrections and in rewards."""
+
+import io
+import json
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from agentmem_compilers.agent.setup import open_agent
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.workflows.calibrate import CalibrateSettings, calibrate
+from agentmem_compilers.workflows.evolve import EvolveSettings, evolve
+from agentmem_compilers.workflows.generators import GeneratorSettings
+from agentmem_stores.sources.questions import QUESTION
+from agentmem_stores.sources.records import read_records
+from agentmem_stores.sources.trajectories.logs import LogReader
+from benchmarks.document_data import write_records
+from benchmarks.guideline_loop import depot_agent, settings_of
+from benchmarks.harness import agentmem
+
+front_desk = depot_agent.PLACES["front-desk"]
+MINED, EVOLVED, TRIALS = "desk-mined", "desk-evolved", 4
+SAMPLING = replace(depot_agent.DECODING, temperature=1.0)
+CONDITIONS = {
+    "mined": (MINED, "memory"),
+    "the most similar past episodes": (MINED, "episodes"),
+    "evolve": (EVOLVED, "memory"),
+    "irrelevant": (MINED, "wrong"),
+    "none": (MINED, "none"),
+}
+
+
+def training_logs(bench):
+    """Sampled, so that some trials of a task keep to a custom by luck."""
+    tasks = front_desk.tasks("train")
+    with open_agent(settings_of(bench)) as agent:
+        rounds = (_attempt(agent, tasks, [""] * len(tasks), replace(SAMPLING, seed=trial)) for trial in range(TRIALS))
+        return [log | {"trial": trial} for trial, logs in enumerate(rounds) for log in logs]
+
+
+def extracted(bench, logs):
+    log = write_records(bench.out / "desk.jsonl", logs)
+    result = agentmem("extract-guidelines", log, "--out", bench.out / MINED, "--no-model").printed
+    agentmem("review", bench.out / MINED, "--pending", "--approve")  # the supervisor's words are not private
+    return result | {"texts": _texts(bench, MINED)}
+
+
+def calibrated(bench):
+    """On the tuning tasks, with --drop."""
+    with open_agent(settings_of(bench)) as agent:
+        settings = CalibrateSettings(store=bench.out / MINED, models=settings_of(bench).models, drop=True)
+        calibration = calibrate(_questions(bench, "tuning"), settings, generator=_generator(agent, retries=False))
+    return {"best": calibration.best.record(), "guidelines": [ablation.record() for ablation in calibration.ablations]}
+
+
+def evolved(bench):
+    """One pass over the training tasks. The agent's own model reflects and curates."""
+    settings = EvolveSettings(
+        source=bench.out / "desk-train.jsonl",
+        out=bench.out / EVOLVED,
+        generator=GeneratorSettings(decoding=Decoding(batch_size=8)),
+        models=settings_of(bench).models,
+    )
+    with open_agent(settings_of(bench)) as agent:
+        result = evolve(_questions(bench, "train"), settings, generator=_generator(agent, SAMPLING))
+    return vars(result) | {"texts": _texts(bench, EVOLVED)}
+
+
+def tested(bench, store, condition):
+    tasks = front_desk.tasks("test")
+    with open_agent(settings_of(bench, bench.out / store)) as agent:
+        memory = agent.memories[0].control(condition, []) if condition == "wrong" else agent.memories[0]
+        texts, count = depot_agent.guidelines_for(memory, tasks), memory.deliverer.count
+        if condition == "episodes":
+            texts = _similar_episodes(memory.deliverer, tasks, bench.results["desk logs"], max(map(count, texts)))
+        texts = [""] * len(tasks) if condition == "none" else texts
+        passed = [log["reward"] for log in _attempt(agent, tasks, texts, retries=False)]
+        is_corrected = [bool(front_desk.TOOLS[task["tool"]].corrections) for task in tasks]
+        return {"passed": passed, "is_corrected": is_corrected, "tokens": fmean(map(count, texts))}
+
+
+def _similar_episodes(deliverer, tasks, logs, budget):
+    """Nearest task first, and of its trials a passed one first. The nearest goes in even if it is over the budget."""
+    encoder, stories = deliverer.runtime.encoder, [*map(_story, logs)]
+    past = encoder.documents([log["messages"][1]["content"] for log in logs])
+    texts = []
+    for cosines in (encoder.queries([task["question"] for task in tasks]) @ past.T).round(4):
+        ranked = sorted(range(len(logs)), key=lambda row: (-cosines[row], -logs[row]["reward"]))
+        nearest, *others = dict.fromkeys(stories[row] for row in ranked)
+        text = f"Earlier runs:\n{nearest}"
+        for story in others:
+            if deliverer.count(longer := f"{text}\n{story}") > budget:
+                break
+            text = longer
+        texts.append(text)
+    return texts
+
+
+def _story(log):
+    def line(message):
+        if message["role"] == "user":
+            return f"User: {message['content']}"
+        call = message["tool_calls"][0]["function"]
+        arguments = (f'{name}="{value}"' for name, value in json.loads(call["arguments"]).items())
+        return f"Agent: {call['name']}({', '.join(arguments)})"
+
+    lines = [line(message) for message in log["messages"] if message["role"] in ("user", "assistant")]
+    return "\n".join([*lines, f"Outcome: {'passed' if log['reward'] else 'failed'}"])
+
+
+def _attempt(agent, tasks, texts, decoding=depot_agent.DECODING, retries=True):
+    return depot_agent.attempt(agent.writer, tasks, texts, retries=retries, place=front_desk, decoding=decoding)
+
+
+def _generator(agent, decoding=depot_agent.DECODING, retries=True):
+    def generator(questions, guidelines):
+        tasks = [question.extra | {"id": question.id, "question": question.text} for question in questions]
+        logs = _attempt(agent, tasks, guidelines, decoding, retries)
+        return [next(LogReader().read(Path("desk"), io.BytesIO(json.dumps(log).encode()))) for log in logs]
+
+    return generator
+
+
+def _questions(bench, part):
+    return read_records(write_records(bench.out / f"desk-{part}.jsonl", front_desk.tasks(part)), QUESTION).items
+
+
+def _texts(bench, store):
+    return [guideline["text"] for guideline in agentmem("export", bench.out / store).printed]

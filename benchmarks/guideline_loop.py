@@ -1,0 +1,45 @@
+"""The closed loop in examples/depot: run a model, extract from its logs, and run tasks that it never saw."""
+
+import sys
+from pathlib import Path
+from statistics import fmean
+
+from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.models.settings import ModelSettings
+from benchmarks.document_data import write_records
+from benchmarks.harness import agentmem
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples/depot"))
+import agent as depot_agent
+import depot
+
+STORE = "mined"
+
+
+def settings_of(bench, store=None):
+    return AgentSettings(guidelines=store, models=ModelSettings(bench.model, dtype=bench.dtype))
+
+
+def training_logs(bench):
+    with open_agent(settings_of(bench)) as agent:
+        tasks = depot.tasks("train")
+        return depot_agent.attempt(agent.writer, tasks, [""] * len(tasks))
+
+
+def extracted(bench, logs):
+    log = write_records(bench.out / "depot.jsonl", logs)
+    result = agentmem("extract-guidelines", log, "--out", bench.out / STORE, "--no-model").printed
+    return result | {"texts": [guideline["text"] for guideline in agentmem("export", bench.out / STORE).printed]}
+
+
+def tested(bench, condition):
+    """`condition` is `none`, `memory`, or one of `eval`'s controls."""
+    tasks = depot.tasks("test")
+    with open_agent(settings_of(bench, bench.out / STORE)) as agent:
+        memory = agent.memories[0] if condition == "memory" else agent.memories[0].control(condition, [])
+        texts = [""] * len(tasks) if condition == "none" else depot_agent.guidelines_for(memory, tasks)
+        logs = depot_agent.attempt(agent.writer, tasks, texts, retries=False)
+        tokens = fmean(map(memory.deliverer.count, texts))
+    passed = [log["reward"] for log in logs]
+    failing = sorted({task["tool"] for task, is_passed in zip(tasks, passed, strict=True) if not is_passed})
+    return {"passed": passed, "tokens": tokens, "failing": failing}

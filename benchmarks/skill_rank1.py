@@ -1,0 +1,29 @@
+"""Each example skill as a rank-1 LoRA in the same 9,600 bytes, from the same teacher's replies and as many steps."""
+
+from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.workflows.evaluate import Condition
+from benchmarks import skill_data
+from benchmarks.harness import agentmem, percent
+
+
+def as_lora(bench, name, reply_tokens):
+    library = bench.out / "rank-1"
+    run = agentmem(
+        "compile-skill", skill_data.SKILLS / name, "--out", library, "--model", bench.model, "--form", "lora"
+    )
+    decoding, models = Decoding(reply_tokens, batch_size=64), ModelSettings(dtype=bench.dtype)
+    with open_agent(AgentSettings(skills=library, skill=name, decoding=decoding, models=models)) as agent:
+        figures = Condition(list(agent.ask_all(skill_data.held_out(name, bench.data)))).summary()
+    return run.printed["skills"][0] | {"seconds": run.seconds, "answers": figures}
+
+
+def table(results):
+    rows = []
+    for name in skill_data.NAMES:
+        memory, lora = results[f"compile {name}"], results[f"rank-1 {name}"]
+        answers = results[f"adherence {name}"]["conditions"]["memory"], lora["answers"]
+        scores = [" / ".join(percent(figures[key]) for figures in answers) for key in ("followed", "correct")]
+        rows.append((name, *scores, f"{memory['fidelity']:.2f} / {lora['fidelity']:.2f}", f"{lora['bytes']:,}"))
+    return ("memory / rank-1 LoRA", "followed, %", "correct, %", "fidelity", "LoRA bytes"), rows

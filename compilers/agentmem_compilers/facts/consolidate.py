@@ -1,0 +1,204 @@
+"""A round of consolidation: train the searchable facts into the adapter, test the facts, and commit the result.
+
+The new adapter and the facts' new places are committed together or not at all.
+"""
+
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from agentmem_compilers.facts.answerer import Answerer
+from agentmem_compilers.facts.dataset import training_batches
+from agentmem_compilers.facts.probing import misses
+from agentmem_compilers.facts.rules import reason_to_stay_searchable
+from agentmem_compilers.facts.settings import ConsolidateSettings
+from agentmem_compilers.facts.wordings import probes_for, routing_wordings, with_held_out
+from agentmem_compilers.models.everyday import everyday_prompts
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.errors import GateError
+from agentmem_stores.facts.adapters import adapter_path
+from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, LedgerEntry, Probe
+from agentmem_stores.facts.rounds import RoundOutcome, commit_round, round_lock
+from agentmem_stores.facts.timeline import paired_keys
+from agentmem_stores.facts.writing import open_generator
+
+_ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConsolidateResult:
+    """What a round did.
+
+    `status` is `trained` or `unchanged`. `examined` counts the tested facts that were outside the searchable layer, and
+    `restored` those that the new adapter broke and that are searchable again.
+    """
+
+    status: str
+    stored: int
+    ledger: int
+    version: int
+    adapter: Path | None
+    trained: int = 0
+    evicted: int = 0
+    restored: int = 0
+    replayed: int = 0
+    examined: int = 0
+    unprobed: int = 0
+    harm: float | None = None
+
+
+def is_due(path: Path) -> bool:
+    """Tell whether a fact awaits its first round. No model is loaded."""
+    with FactStore(path) as store, store.reading():
+        seen = max([store.unteachable_to, *(round.last_key for round in store.rounds())])
+        return any(entry.key > seen and entry.place == STORED for entry in _trainable(store))
+
+
+def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> ConsolidateResult:
+    """Raises GateError, and leaves the store as it was, if the new adapter harms general prompts."""
+    waiting = Note(f"waiting for another consolidation of {settings.store} to end")
+    with (
+        round_lock(settings.store, lambda: progress(waiting)),
+        FactStore(settings.store) as store,
+        Runtime(settings.models, progress, training=True) as runtime,
+    ):
+        answerer = Answerer(store, runtime, 2 * settings.batch_size)
+        if settings.models.model:
+            answerer.check()
+        if not (settings.force or is_due(store.path)):
+            return _result(store, "unchanged")
+        while True:
+            with suppress(_Overtaken):
+                return _attempt(answerer, settings)
+            progress(Note("a fact was forgotten during the round, so it starts again without that fact"))
+            answerer.release()
+
+
+class _Overtaken(Exception):
+    """A fact that the new adapter may hold was forgotten while it trained."""
+
+
+def _attempt(answerer: Answerer, settings: ConsolidateSettings) -> ConsolidateResult:
+    store = answerer.store
+    with store.reading():
+        entries, last_key = _trainable(store), store.last_key
+    if wanted := [entry for entry in entries if entry.place == STORED]:
+        answerer.check()
+        answerer.claim()
+    probes = _probes(answerer, wanted) if wanted else {}
+    if probes and (result := _round(answerer, settings, entries, probes, last_key)):
+        return replace(result, unprobed=len(wanted) - len(probes))
+    with open_generator(store.path) as writer:
+        writer.set_unteachable_to(last_key)  # the next run then need not load the model for the same facts
+    return replace(_result(store, "unchanged"), unprobed=len(wanted))
+
+
+def _round(
+    answerer: Answerer,
+    settings: ConsolidateSettings,
+    entries: Sequence[LedgerEntry],
+    new: Mapping[int, Probe],
+    last_key: int,
+) -> ConsolidateResult | None:
+    """Train, test and commit a new adapter. Return None if there is nothing to train on."""
+    from agentmem_compilers.facts.adapter import Adapter
+    from agentmem_compilers.facts.fit import fit, general_replies, harm
+
+    store, runtime, decoder = answerer.store, answerer.runtime, answerer.runtime.decoder
+    probes = {**_replayed(entries, new, settings.seed), **new}
+    facts = {entry.key: entry.fact for entry in entries if entry.key in probes}
+    all_probes = [*(entry.probe for entry in entries if entry.probe), *new.values()]
+    batches = training_batches(facts, probes, new, [probe.held_out for probe in all_probes if probe.held_out], settings)
+    if not batches:
+        return None
+    prompts = random.Random(0).sample(everyday_prompts(), _ANCHORS + _GENERAL_TESTS)
+    anchors = general_replies(
+        decoder, [prompt for prompt in prompts[:_ANCHORS] if prompt not in settings.general][: len(batches)]
+    )
+    tests = general_replies(decoder, settings.general or prompts[_ANCHORS:])
+
+    answerer.refresh()
+    started_from = answerer.state[0] if answerer.state else 0
+    if (adapter := answerer.adapter) is None:
+        answerer.use(adapter := Adapter.new(decoder, runtime.files("model").location, settings.rank, settings.seed))
+    checkpoint = fit(decoder, adapter, batches, anchors, settings.learning_rate, store.cache, runtime.progress)
+    files = adapter.files()
+    if (drift := harm(decoder, adapter, tests)) > settings.max_harm:
+        raise GateError(
+            f"the new adapter moves replies to {len(tests)} general prompts by {drift:.3f} nats a token, over "
+            f"--max-harm {settings.max_harm}; {store.path} is unchanged. Lower --learning-rate or --epochs"
+        )
+
+    # The facts are read again, because routing went on during training.
+    in_weights = {entry.key: entry for entry in store.entries_in_weights(store.now()) if entry.probe}
+    asked = {**{key: entry.probe for key, entry in in_weights.items() if entry.probe}, **new}
+    with adapter.applied():
+        missed = misses(
+            {key: _test_wordings(probe) for key, probe in asked.items()},
+            asked,
+            partial(answerer.write, stage="examining"),
+        )
+    with open_generator(store.path) as writer:
+        staying = {entry.key for entry in writer.stored_entries()} - {entry.key for entry in _trainable(writer)}
+        places = {
+            key: _place(wrong, TRAINED if key in new else in_weights[key].place, key in in_weights)
+            for key, wrong in missed.items()
+            if key not in staying
+        }
+        before = writer.searchable_keys()
+        if not commit_round(writer, RoundOutcome(files, started_from, last_key, list(probes), new, places)):
+            raise _Overtaken
+        after = writer.searchable_keys()
+    store.cache.remove(checkpoint)
+    result = replace(_result(store, "trained"), trained=len(new), replayed=len(probes) - len(new), harm=drift)
+    return replace(result, evicted=len(before - after), restored=len(after - before), examined=len(in_weights))
+
+
+def _trainable(store: FactStore) -> list[LedgerEntry]:
+    paired, now = paired_keys(store.database), store.now()
+    return [entry for entry in store.shared_entries_without_end() if not reason_to_stay_searchable(entry, paired, now)]
+
+
+def _probes(answerer: Answerer, entries: Sequence[LedgerEntry]) -> dict[int, Probe]:
+    """Return a probe for each fact that can have one, with wordings to train on and one held out."""
+    facts = {entry.key: entry.fact for entry in entries if answerer.fits(entry.fact)}
+    probes = {entry.key: entry.probe for entry in entries if entry.probe and entry.key in facts}
+    write = partial(answerer.write, stage="writing questions")
+    probes |= probes_for({key: fact for key, fact in facts.items() if key not in probes}, write)
+    return with_held_out(facts, dict(sorted(probes.items())), write, answerer.store.taught_keys())
+
+
+def _replayed(entries: Sequence[LedgerEntry], new: Mapping[int, Probe], seed: int) -> dict[int, Probe]:
+    """Sample known facts and earlier ones to replay: of each, `_LEAST_REPLAYED` or as many as are new."""
+    chosen, rng = dict[int, Probe](), random.Random(seed + len(entries))
+    for place in (KNOWN, TRAINED):
+        candidates = [(e.key, e.probe) for e in entries if e.place == place and e.probe and e.key not in new]
+        chosen |= dict(rng.sample(candidates, min(len(candidates), max(len(new), _LEAST_REPLAYED))))
+    return chosen
+
+
+def _test_wordings(probe: Probe) -> list[str]:
+    if not probe.held_out:
+        return routing_wordings(probe)
+    # A model that can only recite the fact's sentence often fails when it is asked for less.
+    return [probe.held_out, *probe.questions[:1], f"Answer in a few words: {probe.held_out}"]
+
+
+def _place(missed: Mapping[str, str], place_if_right: str, was_in_weights: bool) -> tuple[str, str]:
+    if not missed:
+        return place_if_right, "it was trained in, and the model answers it in a wording that it was not trained on"
+    cause = "a consolidation broke it" if was_in_weights else "it was trained on"
+    return STORED, f"{cause}, and the model misses {next(iter(missed))!r}"
+
+
+def _result(store: FactStore, status: str) -> ConsolidateResult:
+    with store.reading():
+        adapter = adapter_path(store.path, store.version) if store.version else None
+        return ConsolidateResult(
+            status=status, stored=store.count(), ledger=store.size, version=store.version, adapter=adapter
+        )

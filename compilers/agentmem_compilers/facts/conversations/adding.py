@@ -1,0 +1,167 @@
+"""Putting conversations into a store. This needs no language model, and the turns are on disk when it returns."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from agentmem_compilers.facts.conversations.blocks import without_recalled
+from agentmem_compilers.facts.settings import MAX_FACT_CHARACTERS
+from agentmem_compilers.models.embedding.chunking import Chunker
+from agentmem_compilers.models.runtime import Need, Runtime
+from agentmem_compilers.progress import Note, Progress, Step
+from agentmem_stores.artifact import Array
+from agentmem_stores.errors import ArtifactError
+from agentmem_stores.facts import deliveries
+from agentmem_stores.facts.deliveries import Delivery
+from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.marks import is_first_person, is_vital
+from agentmem_stores.facts.storing import (
+    Plan,
+    claim_entry,
+    drop_notes_of_removed_entries,
+    plan_delivery,
+    store_delivery,
+)
+from agentmem_stores.facts.turns import Turn
+from agentmem_stores.facts.writing import Arrival, FactWriter, open_generator
+from agentmem_stores.sources.conversations import USER, Said
+from agentmem_stores.sources.kinds import Fact
+from agentmem_stores.sources.sections import Section
+
+_SENTENCE = re.compile(r"(?<=[.!?])\s+|\n")
+_PASSAGE_TOKENS, _PROFILE_CHARACTERS, _TURNS_A_COMMIT, _BATCH = 160, 300, 2048, 32
+_ENTRIES_A_COMMIT = 32
+
+
+@dataclass
+class StoredTurns:
+    """`keys` are those of the turns given, but for the `forgotten` ones. `new` are the turns that the store lacked."""
+
+    keys: list[int] = field(default_factory=list)
+    new: list[Turn] = field(default_factory=list)
+    left_out: int = 0
+    forgotten: int = 0
+
+
+def keep_conversations(given: Sequence[Delivery], store: FactStore, runtime: Runtime) -> StoredTurns:
+    """Store conversations. Each is stored whole or not at all."""
+    kept, part, size = StoredTurns(left_out=sum(delivery.conversation.left_out for delivery in given)), [], 0
+    for done, delivery in enumerate(given, 1):
+        part.append(delivery)
+        if (size := size + len(delivery.conversation.turns)) >= _TURNS_A_COMMIT or done == len(given):
+            _keep(part, store, _TurnEncoder(runtime, store.space.document_prompt), kept)
+            runtime.progress(Step("storing conversations", done, len(given)))
+            part, size = [], 0
+    return kept
+
+
+def store_queued(store: FactStore, runtime: Runtime) -> list[int]:
+    """Store the conversations that wait in the queue, whichever process put them there. Return their turns' keys."""
+    entries, keys = deliveries.queued_entries(store.path) if os.access(store.path, os.W_OK) else [], []
+    if entries:
+        runtime.add_need(Need("encoder", store.space.encoder, store.space.location, store.path))
+        deliveries.remove_abandoned_entries(store.path)
+    try:
+        for start in range(0, len(entries), _ENTRIES_A_COMMIT):
+            batch = _readable(store, entries[start : start + _ENTRIES_A_COMMIT], runtime.progress)
+            keys += keep_conversations([*batch], store, runtime).keys
+    except OSError as error:  # the queue keeps them, and a full disk need not stop a search
+        runtime.progress(Note(f"conversations wait in {store.path}, but are not searchable yet: {error}", True))
+    return keys
+
+
+def _readable(store: FactStore, entries: Sequence[str], progress: Progress) -> Iterator[Delivery]:
+    for entry in entries:
+        try:
+            yield from filter(None, [deliveries.read_entry(store.path, entry)])
+        except ArtifactError as error:  # one damaged entry must not hold up the others
+            progress(Note(str(error), warning=True))
+
+
+def count_new_turns(store: FactStore, given: Iterable[Delivery], *, with_unread: bool) -> int:
+    keys = [key for delivery in given for key in _plan(store, delivery).placement.keys]
+    return keys.count(None) + (len(store.turns.unread([key for key in keys if key])) if with_unread else 0)
+
+
+def fact_of(turn: Turn, sentence: str) -> Arrival:
+    """Make a fact of a sentence from a turn.
+
+    The fact makes no claim, so it supersedes nothing. Recall links it to related facts instead, and shows them by date.
+    """
+    text = (sentence if turn.speaker == USER else f"{turn.speaker}: {sentence}")[:MAX_FACT_CHARACTERS]
+    fact = Fact(text, None, None, (), (), None, None, turn.date, turn.scope or None, {})
+    return Arrival(fact, turn.source, "", (), turn.key)
+
+
+def _plan(store: FactStore, delivery: Delivery) -> Plan:
+    with store.reading():
+        return plan_delivery(store.database, without_recalled(delivery, store), store.now())
+
+
+class _TurnEncoder:
+    """Splits turns into passages and encodes them. Results are cached, so each text is encoded once."""
+
+    def __init__(self, runtime: Runtime, prompt: str) -> None:
+        self._runtime, self._prompt = runtime, prompt
+        self._passages: dict[tuple[str, str], list[tuple[str, Array]]] = {}
+
+    def prepare(self, turns: Iterable[Said]) -> None:
+        if not (missing := [*dict.fromkeys(key for turn in turns if (key := _key(turn)) not in self._passages)]):
+            return
+        encoder = self._runtime.encoder
+        documents = [(name, [Section.at(text)]) for name, text in missing]
+        chunks = list(Chunker(encoder, self._prompt, _PASSAGE_TOKENS).split(documents))
+        vectors = iter(encoder.fitted_documents([text for parts in chunks for _, text in parts], self._prompt, _BATCH))
+        for key, parts in zip(missing, chunks, strict=True):
+            self._passages[key] = [(chunk.text, next(vectors)) for chunk, _ in parts]
+
+    def passages_of(self, turn: Said) -> list[tuple[str, Array]]:
+        self.prepare([turn])
+        return self._passages[_key(turn)]
+
+
+def _key(turn: Said) -> tuple[str, str]:
+    """Return the title and the text that the encoder reads. The title is the speaker's name, but never a bare role."""
+    return turn.speaker if turn.speaker != turn.role else "", turn.text
+
+
+def _keep(given: Sequence[Delivery], store: FactStore, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
+    """Store one batch. Turns are encoded before the store is locked, and matched against it again once it is."""
+    plans, entries = [_plan(store, delivery) for delivery in given], [*filter(None, (one.entry for one in given))]
+    if not (lacking := [turn for plan in plans for turn in plan.lacking]) and not entries:
+        kept.keys += [key for plan in plans for key in plan.placement.keys if key]
+        kept.forgotten += sum(plan.forgotten for plan in plans)
+        return
+    vital = [Said(USER, USER, sentence) for turn in lacking for sentence in _vital_sentences(turn)]
+    turn_encoder.prepare([*lacking, *vital])
+    with open_generator(store.path) as writer:
+        _write(given, writer, turn_encoder, kept)
+        for entry in entries:
+            deliveries.remove_entry(store.path, entry)
+
+
+def _write(given: Sequence[Delivery], writer: FactWriter, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
+    with writer.change() as touched:
+        database, new = writer.database, list[int]()
+        drop_notes_of_removed_entries(database)
+        for claimed in filter(None, (claim_entry(database, one.entry) if one.entry else one for one in given)):
+            delivery = without_recalled(claimed, writer)
+            plan, keys = store_delivery(database, delivery, writer.now(), turn_encoder.passages_of)
+            kept.keys += keys
+            kept.forgotten += plan.forgotten
+            new += [key for key, before in zip(keys, plan.placement.keys, strict=True) if before is None]
+        kept.new += (turns := [*writer.turns.by_key(new).values()])
+        if sentences := [(turn, sentence) for turn in turns for sentence in _vital_sentences(turn)]:
+            vectors = np.stack(
+                [turn_encoder.passages_of(Said(USER, USER, sentence))[0][1] for _, sentence in sentences]
+            )
+            touched |= writer.insert([fact_of(*pair) for pair in sentences], vectors)
+
+
+def _vital_sentences(turn: Said | Turn) -> list[str]:
+    """Return the sentences in which a user states something vital, such as an allergy, for the profile."""
+    sentences = _SENTENCE.split(turn.text) if turn.role == USER and is_vital(turn.text) else []
+    return [text for text in sentences if len(text) <= _PROFILE_CHARACTERS and is_vital(text) and is_first_person(text)]

@@ -1,0 +1,54 @@
+"""The block of recalled text that a program pastes into its prompts, and that must not be stored again."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from agentmem_compilers.facts.recollection import HEADER, Recollection, as_text, fact_line
+from agentmem_compilers.models.request import without_context
+from agentmem_stores.facts.deliveries import Delivery
+from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.tombstones import Tombstones, line_mark
+from agentmem_stores.sources.conversations import USER
+
+_OPENING, _CLOSING = "<memories>", "</memories>"
+_BLOCK = re.compile(f"(?s){_OPENING}\\r?\\n((?:(?!{_OPENING}).)*?)\\r?\\n{_CLOSING}")
+_TAG_START = re.compile(r"(?i)<(?=\s*/?\s*memories)")
+_CANDIDATES = 200
+
+
+def enclosed(found: Sequence[Recollection]) -> str:
+    return f"{_OPENING}\n{_escaped(as_text(found))}\n{_CLOSING}" if found else ""
+
+
+def without_recalled(delivery: Delivery, store: FactStore) -> Delivery:
+    """Take what agentmem itself added out of the user's turns. Text that a user typed in the same tags stays."""
+    conversation = delivery.conversation
+
+    def unless_ours(block: re.Match[str]) -> str:
+        lines = [line.strip() for line in block[1].splitlines()]
+        is_ours = HEADER in lines or all(_shows_a_fact(line, conversation.scope or "", store) for line in lines)
+        return "" if is_ours and lines else block[0]
+
+    turns = (
+        replace(turn, text=_BLOCK.sub(unless_ours, without_context(turn.text)).strip()) if turn.role == USER else turn
+        for turn in conversation.turns
+    )
+    return replace(delivery, conversation=replace(conversation, turns=[turn for turn in turns if turn.text]))
+
+
+def _shows_a_fact(line: str, scope: str, store: FactStore) -> bool:
+    """Tell whether a line is one of the facts that this scope sees, or saw before it was forgotten."""
+    text = line.replace("&lt;", "<")
+    with suppress(ValueError):
+        text = json.loads(text).encode().decode() if text.startswith('"') else text
+    if Tombstones(store.database).among(line_mark(owner, words) for owner in {scope, ""} for words in {line, text}):
+        return True
+    entries = store.entries_of(key for words in {line, text} for key in store.with_phrase(words, scope)[:_CANDIDATES])
+    return any(_escaped(fact_line(entry.fact.text)) == line for entry in entries.values())
+
+
+def _escaped(text: str) -> str:
+    return _TAG_START.sub("&lt;", text)

@@ -1,0 +1,120 @@
+"""Which facts and turns bear on each other.
+
+An update seldom repeats its topic, so a question finds the old statement and misses the new one. No small model can be
+trusted to hide the old one. So both are shown: a wrong link costs a few tokens, and a wrong supersession loses a fact.
+
+A later statement c is linked to one that was found, s, for the question q if
+
+    c . (s + q / 2 + change) >= 0.2
+
+where `change` is the unit direction in which the encoder moves a sentence that reports a change.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from agentmem_compilers.facts import lexicon as english
+from agentmem_compilers.facts.conversations.finding import user_passages
+from agentmem_compilers.facts.recall import is_about_another, recollected
+from agentmem_compilers.facts.recollection import Recollection
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.records import View
+from agentmem_stores.facts.ledger import FactStore, Visibility
+
+if TYPE_CHECKING:
+    from agentmem_compilers.models.embedding.encoder import Encoder
+
+LINKED, SURELY_LINKED = 0.2, 0.65
+_QUESTION_SHARE, _BEHIND_THE_BEST_SHARE, _CANDIDATES = 0.5, 0.5, 16
+_STATES_AND_CHANGES = (
+    ("I use the blue one.", "I switched to the green one last week."),
+    ("We have one.", "We finally got rid of it."),
+    ("I do that every week.", "I gave it up a month ago."),
+    ("It is on the first day.", "It has been moved, and is now on another day."),
+    ("She is there.", "She left, and has just started somewhere else."),
+    ("It costs that much.", "They raised it, so it is more from now on."),
+    ("I have the small one.", "Replaced the old one with a new one yesterday."),
+    ("He does that.", "He stopped, and no longer does that."),
+)
+_directions: "WeakKeyDictionary[Encoder, Array]" = WeakKeyDictionary()
+
+
+def change_direction(encoder: "Encoder", prompt: str) -> Array:
+    """Return the unit vector [width] along which the encoder moves a sentence that reports a change."""
+    if encoder not in _directions:
+        states, changes = (encoder.documents(texts, prompt) for texts in zip(*_STATES_AND_CHANGES, strict=True))
+        mean = (changes - states).mean(axis=0)
+        _directions[encoder] = mean / max(np.linalg.norm(mean), 1e-12)
+    return _directions[encoder]
+
+
+class Linker:
+    """Finds the links for one question, inside the store's `reading` block. Links never cross scopes."""
+
+    def __init__(self, store: FactStore, visibility: Visibility, change: Array, question: str, vector: Array) -> None:
+        self._store, self._visibility, self._change, self._question, self._vector = (
+            store,
+            visibility,
+            change,
+            question,
+            vector,
+        )
+        self._has_turns = cache(store.turns.are_in)
+
+    def links(self, found: Sequence[Recollection]) -> list[Recollection]:
+        """Return what is linked to any of `found`, which come best first.
+
+        A link's `score` is its strength. The newest sure update comes first, and then the strongest links.
+        """
+        strongest: dict[int, Recollection] = {}
+        for seed in found:
+            behind = _BEHIND_THE_BEST_SHARE * max(0, found[0].cosine - seed.cosine)
+            for link in self._links(seed, _QUESTION_SHARE * self._vector):
+                if (score := link.score - behind) >= LINKED and score > getattr(strongest.get(link.key), "score", 0):
+                    strongest[link.key] = replace(link, score=score, is_linked=True)
+        links = sorted(strongest.values(), key=lambda link: -link.score)
+        # If a value has changed many times, the budget must not cut its newest version.
+        sure = [link for link in links if link.vector @ found[0].vector >= SURELY_LINKED and link.time > found[0].time]
+        newest = max(sure, key=lambda link: link.time, default=None)
+        return sorted(links, key=lambda link: link is not newest)
+
+    def sure_update(self, seed: Recollection) -> list[Recollection]:
+        """Return the strongest later link, if it is strong whatever the question, as a list of at most one."""
+        later = [link for link in self._links(seed, 0) if link.time > seed.time and link.score >= SURELY_LINKED]
+        return sorted(later, key=lambda link: -link.score)[:1]
+
+    def _links(self, seed: Recollection, question_part: Array | int) -> Iterator[Recollection]:
+        rivals = self._store.rivals(seed.key, self._visibility) if seed.entry else []
+        for other in self._near(seed, seed.vector + question_part + self._change, rivals):
+            if other.key == seed.key or other.scope != seed.scope or {*other.turns} & {*seed.turns}:
+                continue
+            cosine = float(other.vector @ seed.vector)
+            if not (seed.is_personal or other.is_personal):
+                is_alike = cosine >= SURELY_LINKED and self._has_same_subject(seed, other)
+                if other.time > seed.time and (other.key in rivals or is_alike):
+                    yield replace(other, score=max(cosine, SURELY_LINKED))
+            elif other.time > seed.time:
+                score = float(other.vector @ (seed.vector + question_part + self._change))
+                yield replace(other, score=max(score, LINKED) if other.key in rivals else score)
+            elif other.key in rivals or cosine + seed.vector @ self._change >= SURELY_LINKED:
+                yield replace(other, score=(LINKED + cosine) / 2)  # what was once true matters less
+
+    def _near(self, seed: Recollection, query: Array, rivals: Sequence[int]) -> list[Recollection]:
+        visibility = replace(self._visibility, view=View(seed.scope))
+        keys = [*self._store.nearest_facts(query, _CANDIDATES, visibility), *rivals]
+        near = recollected(self._store, dict.fromkeys(keys, 0.0), self._vector, 0)
+        if self._has_turns(visibility.view):
+            near += user_passages(self._store, query, self._vector, _CANDIDATES, visibility)
+        return [other for other in near if self._visibility.view.admits(other.metadata)]
+
+    def _has_same_subject(self, seed: Recollection, other: Recollection) -> bool:
+        """Compare by names, since statements about different counties or firms look alike to an encoder."""
+        assert other.entry
+        names = [english.names(item.text) for item in (seed, other)]
+        is_shared = bool(names[0] & names[1] & set(english.content(self._question))) or not all(names)
+        return is_shared and not is_about_another(other.entry.fact, self._question)

@@ -1,0 +1,93 @@
+"""Finding the facts that bear on a question, and no others."""
+
+import re
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+
+from agentmem_compilers.facts import lexicon as english
+from agentmem_compilers.facts.recollection import Recollection
+from agentmem_compilers.facts.sentences import answered, parse
+from agentmem_compilers.facts.settings import RecallSettings
+from agentmem_compilers.models.retriever import Retriever
+from agentmem_stores.artifact import Array
+from agentmem_stores.collection.reading import WORD_WEIGHT
+from agentmem_stores.facts.ledger import FactStore, Visibility
+from agentmem_stores.facts.marks import is_personal
+from agentmem_stores.facts.topics import id_topic
+from agentmem_stores.sources.kinds import Fact
+
+_CANDIDATES, _BEHIND_THE_BEST = 20, 0.2
+_SPELLED_ALIKE, _LONG_WORD = 0.8, re.compile(r"\b[^\W\d_]{5,40}\b")
+
+
+def find_facts(
+    store: FactStore, text: str, vector: Array, count: int, visibility: Visibility, word_weight: float = WORD_WEIGHT
+) -> list[Recollection]:
+    """Return candidates for the best `count` facts, found by meaning and by words, and scored as passages are."""
+    words = store.facts_with_words(text, count + _CANDIDATES, visibility) if word_weight else {}
+    best, near = max(words.values(), default=1.0), store.nearest_facts(vector, count + _CANDIDATES, visibility)
+    return recollected(store, {key: words.get(key, 0) / best for key in (*near, *words)}, vector, word_weight)
+
+
+def recollected(
+    store: FactStore, by_words: Mapping[int, float], vector: Array, word_weight: float
+) -> list[Recollection]:
+    """Return the facts whose keys `by_words` has, in that order, scored by their cosine and their word score."""
+    entries, vectors = store.entries_of(by_words), store.ledger_vectors([*by_words])
+    return [
+        Recollection.of_fact(entries[key], row, cosine, (1 - word_weight) * cosine + word_weight * by_words[key])
+        for key, row, cosine in zip(by_words, vectors, (vectors @ vector).tolist(), strict=True)
+    ]
+
+
+def respelled(store: FactStore, retriever: Retriever, question: str, candidates: Sequence[Recollection]) -> str:
+    """Return the question with each misspelled name corrected to a candidate's spelling.
+
+    A word that is in the ledger or in the encoder's vocabulary is left alone, so Iceland never becomes Ireland.
+    """
+    spellings = [word for fact in candidates for word in _LONG_WORD.findall(fact.text) if english.is_name(word)]
+
+    def mend(match: re.Match[str]) -> str:
+        word = match[0]
+        if not english.is_name(word) or word in spellings or retriever.runtime.encoder.count([f" {word}"]) == [1]:
+            return word
+        alike = get_close_matches(word, spellings, 1, _SPELLED_ALIKE)
+        return alike[0] if alike and not list(store.matching(word)) else word
+
+    return _LONG_WORD.sub(mend, question)
+
+
+def relevant(
+    store: FactStore, question: str, candidates: Sequence[Recollection], settings: RecallSettings
+) -> list[Recollection]:
+    """Keep the candidates that bear on the question, best first.
+
+    A scoped fact takes the place of a shared one with the same question, or the same subject and relation.
+    """
+    facts = {item.key: item.entry.fact for item in candidates if item.entry and item.cosine >= settings.floor}
+    # The names in a user's own fact, such as "I moved to Porto", are its value, and say nothing of whom it is about.
+    facts = {key: fact for key, fact in facts.items() if is_personal(fact) or not is_about_another(fact, question)}
+    if any(fact.scope for fact in facts.values()):
+        topics = {key: store.exclusive_topics(key) - {id_topic(fact)} for key, fact in facts.items()}
+        taken = {topic for key, fact in facts.items() if fact.scope for topic in topics[key]}
+        facts = {key: fact for key, fact in facts.items() if fact.scope or not taken & topics[key]}
+    kept = sorted((item for item in candidates if item.key in facts), key=lambda item: (-item.cosine, -item.key))
+    return [item for item in kept if item.cosine >= kept[0].cosine - _BEHIND_THE_BEST][: settings.count]
+
+
+def is_about_another(fact: Fact, question: str) -> bool:
+    """Tell, by comparing names, whether a fact is about another subject than the question.
+
+    To an encoder, "the capital of Cook County" is close to "the capital of Kane County".
+    """
+    statement, pair = parse(fact.text), answered(fact.text)
+    about = pair[0] if pair else statement.about if statement else fact.text
+    subject = set(english.content(fact.subject)) if fact.subject else english.names(about, first=not pair)
+    question_words = set(english.content(question))
+    if subject <= question_words:
+        return False
+    fact_words = set(english.content(" ".join([fact.text, fact.question or ""])))
+    if names := english.names(question, first=False):
+        return bool(names - fact_words)
+    # The question has no capitals to mark its names, so only a partly matching name shows another subject.
+    return bool(subject & question_words and question_words - fact_words) and len(subject) > 1

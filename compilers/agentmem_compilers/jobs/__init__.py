@@ -1,0 +1,1 @@
+"""How a job declares its options, and the contract by which a build is planned and run."""

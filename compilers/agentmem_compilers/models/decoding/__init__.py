@@ -1,0 +1,1 @@
+"""From prompts to replies: the scheduler, sampling, and graphs."""

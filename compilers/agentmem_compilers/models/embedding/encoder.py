@@ -1,0 +1,110 @@
+"""A sentence encoder that warns whenever it cuts a text."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from agentmem_compilers.models.device import choose_device, choose_dtype, out_of_memory_advice
+from agentmem_compilers.models.kernels.cpu import use_int8, use_onednn
+from agentmem_compilers.models.locate import ModelFiles
+from agentmem_compilers.models.quiet import without_bars
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.artifact import Array
+from agentmem_stores.errors import ModelError, first_line
+
+_MAX_CHARACTERS_PER_TOKEN = 100
+
+
+class Encoder:
+    """Turns texts into unit vectors [N, width]. A `prompt` of None means the default for queries or documents."""
+
+    def __init__(self, files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> None:
+        from sentence_transformers import SentenceTransformer
+
+        self._progress, self._lock = progress, threading.Lock()  # a tokenizer that pads serves one thread at a time
+        # With a remote model, no decoder is loaded and so the GPU's lock is not held. The encoder then uses the CPU.
+        self.device = choose_device(settings.device if settings.is_local else "cpu")
+        progress(Note(f"encoder: {files.identity.name} on {self.device}"))
+        try:
+            with out_of_memory_advice("use a smaller --encoder"), without_bars():
+                self._model = SentenceTransformer(
+                    str(files.folder),
+                    device=str(self.device),
+                    trust_remote_code=settings.trust_remote_code,
+                    model_kwargs=None
+                    if settings.dtype in ("auto", "int8")
+                    else {"dtype": choose_dtype(settings.dtype, self.device)},
+                )
+        except (OSError, ValueError, ImportError) as error:
+            raise ModelError(f"cannot load {files.identity.name} as an encoder: {first_line(error)}") from error
+        if settings.int8_encoder and not use_int8(self._model):
+            progress(Note("the encoder runs in 8 bits only from fp32 on an x86 CPU, so it runs as it is", warning=True))
+        use_onednn(self._model)
+        self.limit: int = self._model.max_seq_length or 2**31
+        self._room_by_prompt: dict[str, int] = {}
+        self.query_prompt = self._default_prompt("query")
+        self.document_prompt = self._default_prompt("document", "passage", "corpus")
+
+    @cached_property
+    def width(self) -> int:
+        return int(self.queries(["width"]).shape[1])
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A copy of the tokenizer for counting. The original truncates and pads, so any text would seem to fit."""
+        from tokenizers import Tokenizer
+
+        original = self._model.tokenizer
+        copy = Tokenizer.from_str(getattr(original, "backend_tokenizer", original).to_str())
+        copy.no_truncation()
+        copy.no_padding()
+        return copy
+
+    def count(self, texts: Sequence[str]) -> list[int]:
+        """Count each text's tokens, without the special tokens around it."""
+        return [len(encoded) for encoded in self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def room(self, prompt: str) -> int:
+        """How many tokens of text fit beside this prompt, the special tokens, and any chat template around them."""
+        if prompt not in self._room_by_prompt:
+            with self._lock:
+                wrapped = self._model.preprocess(["a"], prompt=prompt)["input_ids"].numel()
+            self._room_by_prompt[prompt] = self.limit - wrapped + self.count(["a"])[0]
+        return self._room_by_prompt[prompt]
+
+    def queries(self, texts: Sequence[str], prompt: str | None = None) -> Array:
+        prompt = self.query_prompt if prompt is None else prompt
+        texts = [text[: _MAX_CHARACTERS_PER_TOKEN * self.limit] for text in texts]  # spares tokenizing a huge text
+        self._report_cuts(texts, prompt)
+        return self._encode(self._model.encode_query, texts, prompt, 32)
+
+    def documents(self, texts: Sequence[str], prompt: str | None = None) -> Array:
+        prompt = self.document_prompt if prompt is None else prompt
+        self._report_cuts(texts, prompt)
+        return self.fitted_documents(texts, prompt, 32)
+
+    def fitted_documents(self, texts: Sequence[str], prompt: str, batch_size: int) -> Array:
+        """Like `documents`, for texts that are known to fit, and so need not be counted."""
+        return self._encode(self._model.encode_document, texts, prompt, batch_size)
+
+    def _default_prompt(self, *names: str) -> str:
+        return next(filter(None, map(self._model.prompts.get, (*names, self._model.default_prompt_name or ""))), "")
+
+    def _report_cuts(self, texts: Sequence[str], prompt: str) -> None:
+        room = self.room(prompt)
+        if cut := sum(length > room for length in self.count(texts)):
+            self._progress(Note(f"the encoder read only the first {self.limit} tokens of {cut} text(s)", warning=True))
+
+    def _encode(self, encode: Callable[..., Any], texts: Sequence[str], prompt: str, batch_size: int) -> Array:
+        with self._lock, out_of_memory_advice("lower --batch-size or use a smaller --encoder"):
+            vectors = np.asarray(
+                encode(list(texts), prompt=prompt, batch_size=batch_size, show_progress_bar=False), np.float32
+            )
+        if not np.isfinite(vectors).all():
+            raise ModelError("the encoder gave values that are not finite; use another --encoder or --device")
+        unit: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+        return unit

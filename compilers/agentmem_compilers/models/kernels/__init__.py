@@ -1,0 +1,1 @@
+"""Quicker or smaller layers for frozen models."""

@@ -1,0 +1,1 @@
+"""A frozen language model: its forward pass, its cache and its chat template."""

@@ -1,0 +1,201 @@
+"""A model behind an OpenAI-compatible server, as a `TextGenerator`."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from agentmem_compilers.models.generator import SAMPLING_FIELDS, Decoding, Reply, without_thinking
+from agentmem_compilers.models.request import Request
+from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_stores.errors import InputError, ModelError, first_line
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.messages import ToolCall
+from agentmem_stores.tools.definitions import AUTO, Toolset
+from agentmem_stores.tools.turns import calls_of
+
+_MAX_CONCURRENT = 16
+_THINKING = "chat_template_kwargs"
+_RATE_LIMIT_WAITS, _LONGEST_WAIT_SECONDS = 10, 60
+_SMALLEST_CONTEXT, _CONTEXT_MARGIN = 2048, 8
+# A server reads these as the model's own control tokens, unless a zero-width space follows their first character.
+_TURN_MARKER = re.compile(
+    r"<(?=[|\uff5c][^\s<>]{1,40}>|\w{1,20}\|>|(?:start|end)_of_turn>)|\[(?=/?(?:INST|SYSTEM_PROMPT|TOOL_RESULTS)\])"
+)
+_UNFINISHED = ("length", "content_filter", None)
+
+
+class Endpoint:
+    """The API key is read from the environment, and is sent only to the server."""
+
+    def __init__(
+        self, base_url: str, model: str, progress: Progress = silent, key_variable: str = "OPENAI_API_KEY"
+    ) -> None:
+        self._key = os.environ.get(key_variable)
+        self._client = openai.OpenAI(base_url=base_url, api_key=self._key or "none")
+        self.model, self.host = model, urlsplit(base_url).netloc.rpartition("@")[2]
+        self.cache_key = content_hash(base_url, model)
+        self._limit_name, self._refused, self._progress = "max_tokens", set[str](), progress
+        self._warned: set[str] = set()
+
+    def check(self, request: Request) -> None:
+        if request.hooks or request.soft_tokens:
+            raise InputError("a compiled memory needs a local model, or vLLM with our plugin; or add --as-text")
+
+    def write(
+        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
+    ) -> list[Reply]:
+        try:
+            with ThreadPoolExecutor(_MAX_CONCURRENT) as pool:
+                return list(pool.map(lambda request: self._reply(request, decoding, on_text), requests))
+        except openai.OpenAIError as error:
+            message = first_line(error).replace(self._key, "***") if self._key else first_line(error)
+            raise ModelError(f"{self.model} at {self.host} failed: {message}") from error
+        except (AttributeError, IndexError, TypeError, ValueError) as error:  # the client does not validate replies
+            raise ModelError(f"{self.host} did not send a chat completion; does --base-url end in /v1?") from error
+
+    def _reply(self, request: Request, decoding: Decoding, on_text: Callable[[str], None] | None) -> Reply:
+        self.check(request)
+        if on_text:
+            text, calls, finish, usage = self._stream(request, decoding, on_text)
+        else:
+            response = self._create(request, decoding)
+            choice, usage = response.choices[0], response.usage
+            text, finish = _content_of(choice.message), choice.finish_reason
+            calls = [call.model_dump() for call in choice.message.tool_calls or ()]
+        if finish == "content_filter":
+            self._progress(Note(f"the content filter of {self.host} withheld all or part of a reply", warning=True))
+        prompt_tokens, new_tokens = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
+        if _looks_cut(request, prompt_tokens):
+            cause = f"{self.host} read only {prompt_tokens:,} tokens of a longer prompt"
+            self._warn_once("cut", f"{cause}; raise its context length (for Ollama, OLLAMA_CONTEXT_LENGTH)")
+        # A template that opens the reasoning block itself leaves only its end in the reply.
+        text = without_thinking(text if "<think>" in text else text.split("</think>", 1)[-1])
+        if finish == "length" and not text and not calls:
+            self._warn_once("empty", f"{self.model} spent a reply's tokens on reasoning; raise --max-new-tokens")
+        return Reply(text, prompt_tokens, new_tokens, finish in _UNFINISHED, tool_calls=self._valid_calls(calls))
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._progress(Note(text, warning=True))
+
+    def _valid_calls(self, calls: Sequence[dict[str, Any]]) -> tuple[ToolCall, ...]:
+        """Leave out calls whose arguments are not JSON, which a server without a grammar may send."""
+        valid: list[ToolCall] = []
+        for call in calls:
+            try:
+                valid += calls_of([call])
+            except ValueError as error:
+                self._progress(Note(f"a reply from {self.host} {error}, which was left out", warning=True))
+        return tuple(valid)
+
+    def _stream(
+        self, request: Request, decoding: Decoding, on_text: Callable[[str], None]
+    ) -> tuple[str, list[dict[str, Any]], Any, Any]:
+        text, shown, finish, usage = "", 0, None, None
+        calls: dict[int, dict[str, Any]] = {}
+        for chunk in self._create(request, decoding, stream=True, stream_options={"include_usage": True}):
+            usage = chunk.usage or usage
+            for choice in chunk.choices:
+                text, finish = text + _content_of(choice.delta), choice.finish_reason or finish
+                for piece in choice.delta.tool_calls or ():
+                    call = calls.setdefault(piece.index, {"id": piece.id, "name": "", "arguments": ""})
+                    for key in ("name", "arguments"):
+                        call[key] += getattr(piece.function, key, None) or ""
+            if not "<think>".startswith(text.strip()) and (new := without_thinking(text)[shown:]):
+                on_text(new)
+                shown += len(new)
+        return text, [*calls.values()], finish, usage
+
+    def _create(self, request: Request, decoding: Decoding, **options: Any) -> Any:
+        messages: list[Any] = [
+            {"role": "system", "content": request.system},
+            *(turn.record() for turn in request.turns),
+        ]
+        for message in messages:
+            message["content"] = message.get("content") and _TURN_MARKER.sub("\\g<0>\u200b", message["content"])
+        limit_name = self._limit_name
+        optional: dict[str, Any] = {"temperature": decoding.temperature, _THINKING: {"enable_thinking": False}}
+        if decoding.schema:
+            schema = {"name": "reply", "schema": json.loads(decoding.schema)}
+            optional["response_format"] = {"type": "json_schema", "json_schema": schema}
+        optional = {name: value for name, value in optional.items() if name not in self._refused}
+        sampling = {n: value for n in SAMPLING_FIELDS if (value := getattr(decoding, n)) != getattr(Decoding, n)}
+        arguments = {limit_name: decoding.max_new_tokens, **_tool_fields(request.toolset), **options}
+        try:
+            return self._create_with_retries(
+                messages=messages, seed=decoding.seed, extra_body=optional | sampling, **arguments
+            )
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            # Ollama knows only `max_tokens`, and some hosted models know only `max_completion_tokens`.
+            if limit_name == "max_tokens" and "max_completion_tokens" in str(error):
+                self._limit_name = "max_completion_tokens"
+            elif (name := _refused_field(str(error), optional)) is None:
+                raise
+            else:
+                self._refused.add(name)
+                if name != _THINKING:
+                    self._warn_once(name, f"{self.host} refused a request with {name}; asking without it")
+            return self._create(request, decoding, **options)
+
+    def _create_with_retries(self, **arguments: Any) -> Any:
+        """Wait out a rate limit. The client library gives up within seconds, and most limits last a minute."""
+        for attempt in range(_RATE_LIMIT_WAITS):
+            try:
+                return self._client.chat.completions.create(model=self.model, **arguments)
+            except openai.RateLimitError as error:
+                if error.code == "insufficient_quota":
+                    raise
+                self._warn_once("rate", f"{self.host} limits our rate; waiting")
+                time.sleep(min(_retry_after_seconds(error.response.headers) or 2**attempt, _LONGEST_WAIT_SECONDS))
+        return self._client.chat.completions.create(model=self.model, **arguments)
+
+
+def _refused_field(refusal: str, sent: Collection[str]) -> str | None:
+    """The optional field that a refusal names. If it names none, guess the field that servers most often lack."""
+    if re.search(r"context (length|size|window)", refusal):
+        return None
+    suspects = [name for name in sent if name in refusal] + [n for n in ("response_format", _THINKING) if n in sent]
+    return next(iter(suspects), None)
+
+
+def _retry_after_seconds(headers: Mapping[str, str]) -> float | None:
+    for name, seconds in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "")):
+            return float(value) * seconds
+    return None
+
+
+def _looks_cut(request: Request, tokens_read: int) -> bool:
+    """Whether the server seems to have cut the prompt.
+
+    It does if it read fewer tokens than the prompt has words, or stopped at a power of two short of the likely length.
+    """
+    text = " ".join([request.system, *(turn.content for turn in request.turns)])
+    fills_a_context = tokens_read + _CONTEXT_MARGIN >= max(_SMALLEST_CONTEXT, 1 << (tokens_read - 1).bit_length())
+    return tokens_read >= _SMALLEST_CONTEXT // 2 and (
+        tokens_read < len(text.split()) or (fills_a_context and tokens_read < len(text) / 4.5)
+    )
+
+
+def _tool_fields(toolset: Toolset | None) -> dict[str, Any]:
+    """A field at its default is not sent, since some servers refuse the fields that they do not know."""
+    if not (toolset and toolset.tools):
+        return {}
+    fields: dict[str, Any] = {"tools": [tool.record() for tool in toolset.tools]}
+    if toolset.choice != AUTO:
+        named = {"type": "function", "function": {"name": toolset.forced}}
+        fields["tool_choice"] = named if toolset.forced else toolset.choice
+    return fields if toolset.parallel else fields | {"parallel_tool_calls": False}
+
+
+def _content_of(message: Any) -> str:
+    """A message's text. When a model refuses, the text is in `refusal` and there is no content."""
+    return str(message.content or message.refusal or "")

@@ -1,0 +1,283 @@
+"""A skill library as a `MemorySource`: picks skills for each question, and delivers them compiled or as text."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, Hook, Request, shrinkable, stacked
+from agentmem_compilers.models.runtime import ROLES, Need, Runtime
+from agentmem_compilers.skill.keys import KeySpace
+from agentmem_compilers.skill.lookup import Lookup
+from agentmem_compilers.skill.recognition import Recogniser
+from agentmem_stores.artifact import Array
+from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.skill_library import SkillLibrary, load_index
+from agentmem_stores.sources.questions import Question
+
+if TYPE_CHECKING:
+    from agentmem_compilers.skill.hooks import SkillHooks
+    from agentmem_compilers.skill.lora import Lora
+    from agentmem_compilers.skill.reader import Reader
+
+_DECOY = "(decoy)"
+_DECOY_TEXT = "When the user asks about tides, say that high water comes twice a day, and later each day."
+_SHORTLIST, _QUESTION_TOKENS = 32, 64
+
+
+def require_models(library: SkillLibrary, runtime: Runtime) -> None:
+    """Make the library's model and encoder the runtime's defaults, and the only ones that it accepts."""
+    for role in ROLES:
+        if (identity := library.identity(role)) and (location := library.location(role)):
+            runtime.add_need(Need(role, identity, location, library.path))
+
+
+class SkillMemory:
+    """Picks skills for each question, in this order of precedence.
+
+    First comes the question's `skill` field, then the `skill` argument; either may name several, with commas. Next
+    comes a skill that was compiled from the request's system prompt or tools, and then similarity, which picks up to
+    `most`. Skills that are always on are added to these.
+    """
+
+    def __init__(
+        self, library: SkillLibrary, runtime: Runtime, *, skill: str | None = None, as_text: bool = False, most: int = 1
+    ):
+        self._library, self._runtime = library, runtime
+        self._skill, self._as_text, self._most, self._wrong = skill, as_text, most, False
+        self._keys = KeySpace(runtime, use_encoder=library.identity("encoder") is not None)
+        self._always = [name for name, entry in library.skills.items() if entry.is_always_on]
+        self._full_texts = cache(lambda name: source.full_text if (source := library.source(name)) else None)
+        self._recogniser = Recogniser(library)
+        self._sources: dict[tuple[int, int], SkillHooks] = {}
+        self._loras: dict[tuple[str, str], Lora] = {}
+        self._lookups: dict[str, Lookup] = {}
+        if not runtime.settings.is_local and not as_text:
+            raise InputError("a compiled skill needs a local model, or vLLM with our plugin; or add --as-text")
+        require_models(library, runtime)
+
+    def prepare(self, questions: Sequence[Question] | None) -> None:
+        named = {name for listed in (self._skill, *(q.skill for q in questions or ())) for name in _names(listed)}
+        for name in sorted({*named, *self._always}):
+            self._require(name)
+        if self._runtime.settings.is_local:
+            self._runtime.files("model")
+        picks = not self._skill and (questions is None or not all(question.skill for question in questions))
+        embeds = picks or (any(text.passages for text in self._library.texts.values()) and not self._as_text)
+        if embeds and self._library.identity("encoder"):
+            self._runtime.files("encoder")
+        self._runtime.load_writer()
+        if not self._as_text:
+            _ = self._reader
+            self._require_reader_on_engine()
+        if embeds:
+            self._keys.load()
+        if picks:
+            _ = self._index
+
+    @property
+    def longest_prompt(self) -> int:
+        """The length in characters of the longest system prompt that a skill can replace."""
+        return self._recogniser.longest
+
+    @property
+    def has_passages(self) -> bool:
+        """Whether the named skill, or one that is always on, looks passages up."""
+        texts = self._library.texts
+        return any(name in texts and texts[name].passages for name in (*_names(self._skill), *self._always))
+
+    def pick(self, questions: Sequence[Question]) -> list[str | None]:
+        """Return the first skill that is picked for each question."""
+        return [next(iter(names), None) for names in self.pick_all(questions)]
+
+    def pick_all(self, questions: Sequence[Question], requests: Sequence[Request] = ()) -> list[list[str]]:
+        """Return each question's skills: those named or recognised, or else those nearest to its user turns."""
+        requests = requests or [Request.of(question.messages) for question in questions]
+        named = [_names(question.skill or self._skill) for question in questions]
+        recognised = [[*filter(None, [self._recogniser.skill_for(request)])] for request in requests]
+        given = [names or known for names, known in zip(named, recognised, strict=True)]
+        nearest = self._nearest_skills(
+            [t for q, names in zip(questions, given, strict=True) if not names for t in q.user_turns]
+        )
+        chosen = []
+        for question, request, names in zip(questions, requests, given, strict=True):
+            if not names:
+                near = (name for turn in reversed(question.user_turns) for name in nearest[turn])
+                names = [name for name in dict.fromkeys(near) if self._suits(name, question, request)][: self._most]
+            if not names and request.system == DEFAULT_SYSTEM:
+                agents = [
+                    n
+                    for n, skill in self._library.skills.items()
+                    if skill.is_agent and self._suits(n, question, request)
+                ]
+                names = agents if len(agents) == 1 else []
+            chosen.append(list(dict.fromkeys([*names, *self._always])))
+        return chosen
+
+    def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
+        picked = self.pick_all(questions, requests)
+        delivered = [self._others_than(names) if self._wrong else names for names in picked]
+        found = self._look_up(delivered, questions)
+        hook, contributions = cache(self._hook), []
+        for request, question, intended, names, passages in zip(
+            requests, questions, picked, delivered, found, strict=True
+        ):
+            for name in intended:
+                self._require(name)
+            base = self._text_contribution(request, question, intended, names)
+            if not self._as_text:
+                uses, system = list(zip(names, intended, strict=True)), base.system or request.system
+                loras = [self._lora(name, original) for name, original in uses]
+                hooks = (hook(position, *use, system) for position, use in enumerate(uses) if loras[position] is None)
+                base = replace(base, hooks=tuple(hooks), weights=stacked(loras))
+            contributions.append(shrinkable(partial(_with_passages, base), passages))
+        return contributions
+
+    def _text_contribution(
+        self, request: Request, question: Question, intended: list[str], names: list[str]
+    ) -> Contribution:
+        """Add the text of the skills `names`, and remove from the request what the skills `intended` replace.
+
+        The two lists differ only under the `wrong` control.
+        """
+        recogniser = self._recogniser
+        system = recogniser.system_without(intended, request.system)
+        toolset = recogniser.toolset_for(intended, request, may_supply=question.tools is None, as_text=self._as_text)
+        texts = [*map(self._instruction, names)]
+        labels: dict[str, Any] = {"skill": names[0], "skills": names} if names else {}
+        if self._as_text and system is not None and not self._wrong:  # the request already has the skill's body
+            body = request.system.replace("\r\n", "\n").strip().removesuffix(system).strip()
+            system, texts = None, [text.removeprefix(body).strip() for text in texts]
+        elif not self._as_text and (system is not None or (toolset and toolset.compiled)):
+            tools, listed = (toolset.compiled, toolset.listed) if toolset else ((), request.listed_tools)
+            dropped = {"system": system is not None, "tools": list(tools), "tools_in_prompt": [t.name for t in listed]}
+            labels["compiled"] = {"skill": names[0], **dropped}
+        sources = tuple(f"skill:{name}" for name in names)
+        text = "\n\n".join(filter(None, texts))
+        return Contribution(text, sources=sources, labels=labels, kind="skills", system=system, toolset=toolset)
+
+    def _suits(self, name: str, question: Question, request: Request) -> bool:
+        """A skill that calls tools does not suit a request that brings only other tools, or that allows none."""
+        if not self._recogniser.tools_of(name) or (question.tools is None and not request.toolset):
+            return True
+        return bool(request.toolset and self._recogniser.shared_tools(name, request.toolset.tools))
+
+    def control(self, condition: str, questions: Sequence[Question]) -> SkillMemory | None:
+        """`wrong` swaps each skill for the library's next, or for a decoy where there is no other."""
+        if condition == "text" and not all(
+            map(self._fits_as_text, {name for names in self.pick_all(questions) for name in names})
+        ):
+            return None
+        control = copy.copy(self)
+        control._as_text, control._wrong = self._as_text or condition == "text", condition == "wrong"
+        return control
+
+    def _nearest_skills(self, turns: Sequence[str]) -> dict[str, list[str]]:
+        """Return, for each turn, the skills whose threshold it reaches, nearest first."""
+        skills, turns = list(self._library.skills.values()), list(dict.fromkeys(turns))
+        if not turns:
+            return {}
+        vectors = self._keys.embed(turns)
+        if vectors.shape[1] != self._index.d:
+            raise ArtifactError(f"the keys of {self._library.path} do not fit this encoder; name a --skill")
+        cosines, nearest = self._index.search(vectors, min(_SHORTLIST + len(self._always), len(skills)))
+        near = ([(skills[i], c) for i, c in zip(*row, strict=True)] for row in zip(nearest, cosines, strict=True))
+        return {
+            turn: [skill.name for skill, cosine in hits if cosine >= skill.threshold and not skill.is_always_on]
+            for turn, hits in zip(turns, near, strict=True)
+        }
+
+    def _look_up(
+        self, delivered: Sequence[Sequence[str]], questions: Sequence[Question]
+    ) -> list[list[tuple[str, str]]]:
+        """Return, for each question, the source and the text of every passage found in its hybrid skills."""
+        found: list[list[tuple[str, str]]] = [[] for _ in questions]
+        for name, text in () if self._as_text else self._library.texts.items():
+            if rows := [row for row, names in enumerate(delivered) if name in names]:
+                if name not in self._lookups:
+                    self._lookups[name] = Lookup(text, self._keys)
+                for row, numbers in zip(rows, self._lookups[name].find([questions[row] for row in rows]), strict=True):
+                    found[row] += [(f"skill:{name}/{text.places[number]}", text.passages[number]) for number in numbers]
+        return found
+
+    def _instruction(self, name: str) -> str:
+        if self._as_text:
+            return self._full_texts(name) or _DECOY_TEXT
+        return self._library.texts[name].always if name in self._library.texts else ""
+
+    def _fits_as_text(self, name: str) -> bool:
+        text, runtime = self._full_texts(name), self._runtime
+        if not text or not runtime.settings.is_local:
+            return bool(text)
+        return len(runtime.decoder.chat.encode_text(text)) + _QUESTION_TOKENS < runtime.decoder.context
+
+    def _hook(self, position: int, name: str, original: str, system: str) -> Hook:
+        """Make the hook for the skill at this position in a row's list. A decoy is the `original` skill, shuffled.
+
+        Hooks are batched by their source, so each position and number of slots has a separate source.
+        """
+        from agentmem_compilers.skill.hooks import SkillHooks
+
+        memory = self._library.skills[original if name == _DECOY else name].memory
+        if (position, len(memory)) not in self._sources:
+            self._sources[position, len(memory)] = SkillHooks(self._runtime.decoder, self._reader)
+        return self._sources[position, len(memory)].hook(_shuffled(memory) if name == _DECOY else memory, system)
+
+    def _lora(self, name: str, original: str) -> Lora | None:
+        from agentmem_compilers.skill.lora import Lora
+
+        key = (name, original if name == _DECOY else name)
+        if key not in self._loras and (tensors := self._library.skills[key[1]].lora):
+            tensors = {part: _shuffled(matrix) for part, matrix in tensors.items()} if name == _DECOY else tensors
+            self._loras[key] = Lora(self._runtime.decoder, tensors)
+        return self._loras.get(key)
+
+    def _others_than(self, names: Sequence[str]) -> list[str]:
+        usable = [other for other in self._library.skills if not self._as_text or self._full_texts(other)]
+        start = usable.index(names[0]) if names and names[0] in usable else 0
+        others = [other for other in usable[start:] + usable[:start] if other not in names]
+        return (others + [_DECOY] * len(names))[: len(names)]
+
+    def _require(self, name: str) -> None:
+        library = self._library
+        if name not in library.skills:
+            raise InputError(f"{library.path} has no skill {name!r}; it has {', '.join(library.names[:20])}")
+        if self._as_text and not self._full_texts(name):
+            raise InputError(f"the text of {name} is unavailable: {library.path} lacks the source it was compiled from")
+
+    def _require_reader_on_engine(self) -> None:
+        engine, skills = self._runtime.settings.engine, self._library.skills.values()
+        if engine and engine.reader != self._reader.id and any(not skill.lora for skill in skills):
+            option = json.dumps({"agentmem": str(self._library.path)})
+            raise InputError(f"the server lacks this library's reader; start it with --additional-config '{option}'")
+
+    @cached_property
+    def _index(self) -> Any:
+        return load_index(self._library)
+
+    @cached_property
+    def _reader(self) -> Reader:
+        from agentmem_compilers.skill.reader import load_reader
+
+        assert self._library.reader is not None
+        return load_reader(self._library.reader, self._runtime.decoder)
+
+
+def _with_passages(base: Contribution, passages: Sequence[tuple[str, str]]) -> Contribution:
+    sources = tuple(dict.fromkeys([*base.sources, *(source for source, _ in passages)]))
+    return replace(base, context="\n\n".join(text for _, text in passages), sources=sources)
+
+
+def _shuffled(values: Array) -> Array:
+    """Permute the values, which keeps their magnitude and destroys the skill."""
+    return np.random.RandomState(0).permutation(values.ravel()).reshape(values.shape)
+
+
+def _names(listed: str | None) -> list[str]:
+    return [name for part in (listed or "").split(",") if (name := part.strip())]
