@@ -17,7 +17,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from agentmem_cli.config import apply_config
-from agentmem_compilers.jobs.flags import Flag, Option, PathLike, options_of
+from agentmem_compilers.jobs.flags import Flag, Option, Options, PathLike, options_of
 from agentmem_compilers.jobs.options import CommonOptions
 
 # A keyword may take several types. Its flag takes the command-line type of the first of these that is among them.
@@ -37,7 +37,7 @@ Reranker = Annotated[str | None, flag("--reranker", "Cross-encoder that reorders
 
 
 @dataclass(frozen=True, kw_only=True)
-class Output:
+class Output(Options):
     json: Annotated[bool, Flag("Print JSON.")] = False
     quiet: Annotated[bool, Flag("Print only data, warnings and errors.")] = False
     config: Annotated[Path | None, Flag("Defaults for flags. Default: agentmem.yaml.")] = None

@@ -7,7 +7,7 @@ from agentmem_cli.console import emit, emit_json
 from agentmem_cli.options import Output
 
 if TYPE_CHECKING:
-    from agentmem_compilers.facts.route import RouteResult
+    from agentmem_compilers.facts.route_result import RouteResult
 
 
 def show_routed(result: "RouteResult", store: Path, output: Output) -> None:

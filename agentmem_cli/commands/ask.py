@@ -11,8 +11,8 @@ from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Common, flag, with_groups
 from agentmem_cli.tracing import say_trace
-from agentmem_compilers.jobs.options import TeamOptions
 from agentmem_compilers.progress import Note
+from agentmem_compilers.team.settings import TeamOptions
 from agentmem_stores.sources.questions import QUESTION
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit_json, emit_table
 from agentmem_cli.guideline_options import GeneratorOptions
 from agentmem_cli.options import Common, flag, with_groups
-from agentmem_compilers.jobs.options import DeliveryOptions
+from agentmem_compilers.guidelines.settings import DeliveryOptions
 from agentmem_stores.sources.questions import QUESTION
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def command(
         store=store,
         fixed=delivering.delivery(),
         generator=generating.settings(common.seed),
-        models=common.models(),
+        models=common.models,
         drop=drop,
     )
     with Reporter(common.quiet) as reporter:

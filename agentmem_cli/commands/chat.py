@@ -10,8 +10,8 @@ from agentmem_cli.console import Reporter, emit, emit_json, say
 from agentmem_cli.options import Common, flag, with_groups
 from agentmem_cli.tracing import say_trace
 from agentmem_compilers.jobs.flags import valid_text
-from agentmem_compilers.jobs.options import TeamOptions
 from agentmem_compilers.progress import Note
+from agentmem_compilers.team.settings import TeamOptions
 from agentmem_stores.errors import InputError, ModelError
 
 EXAMPLE = "agentmem chat --skills lib --docs docs --facts facts"

@@ -10,7 +10,7 @@ from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import Repo
 from agentmem_cli.inputs import read_questions
 from agentmem_cli.options import Common, with_groups
-from agentmem_compilers.jobs.options import DeliveryOptions
+from agentmem_compilers.guidelines.settings import DeliveryOptions
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION
@@ -37,7 +37,7 @@ def command(
     with Reporter(common.quiet) as reporter:
         (question,) = read_questions(task, None, QUESTION, common, reporter)
         (delivered,) = deliver(
-            find_artifact(store, reporter), [question.text], delivering.delivery(), common.models(), reporter, repo=repo
+            find_artifact(store, reporter), [question.text], delivering.delivery(), common.models, reporter, repo=repo
         )
         for reason, count in Counter(delivered.reasons.values()).items():
             reporter(Note(f"{count:,} guideline(s) were dropped ({reason}); --json lists them", reason == "budget"))

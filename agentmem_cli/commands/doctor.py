@@ -11,7 +11,7 @@ def command(*, common: Common) -> None:
     """Show the device, versions and FAISS build, and what to fix."""
     from agentmem_compilers.workflows.doctor import diagnose
 
-    diagnosis = diagnose(common.models())
+    diagnosis = diagnose(common.models)
     if common.json:
         emit_json(diagnosis)
         return

@@ -8,8 +8,8 @@ from typer import Argument
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.guideline_options import GeneratorOptions, Hold, waiting
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.guidelines.settings import CallOptions, DeliveryOptions
 from agentmem_compilers.jobs.make import MakeOptions, make_target
-from agentmem_compilers.jobs.options import CallOptions, DeliveryOptions
 from agentmem_stores.errors import PartialError
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import unscoped
@@ -51,7 +51,7 @@ def command(
             generator=generating.settings(common.seed),
             delivery=delivering.delivery(),
             calls=calling.call_settings(common.seed),
-            models=common.models(),
+            models=common.models,
         )
         records = common.read(tasks, unscoped(QUESTION, "a guideline store"), reporter)
         result = evolve(records.items, settings, reporter)

@@ -31,7 +31,7 @@ def command(
     reporter = Reporter(common.quiet)
     bullets = read_bullets(playbook, encoding=common.encoding, skip_bad=common.skip_bad)
     report_skipped(bullets, reporter)
-    with reporter, Runtime(common.models(), reporter) as runtime:
+    with reporter, Runtime(common.models, reporter) as runtime:
         result = import_playbook(bullets.items, out, None if no_model else runtime, hold=hold)
     for note in waiting_notes(result.held, out):
         reporter(note)

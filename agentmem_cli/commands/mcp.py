@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from agentmem_cli.console import Reporter
 from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Common, Reranker, flag, with_groups
-from agentmem_compilers.jobs.options import DeliveryOptions, ViewOptions
+from agentmem_compilers.guidelines.settings import DeliveryOptions
+from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_stores.errors import AgentmemError
 
 if TYPE_CHECKING:
@@ -51,9 +52,9 @@ def command(
         bank=bank,
         read_only=read_only,
         hold=hold,
-        view=viewing.view(),
+        view=viewing.view,
         delivery=delivering.delivery(),
-        models=replace(common.models(), reranker=reranker),
+        models=replace(common.models, reranker=reranker),
     )
     with Reporter(common.quiet, bars=False) as reporter, open_toolbox(settings, reporter) as toolbox:
         server = MCPServer("agentmem", version=version("agentmem-cli"), log_level="WARNING")

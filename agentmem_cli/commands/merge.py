@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument
 
-from agentmem.building import Staleness
 from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.build import Staleness
 from agentmem_compilers.jobs.make import MakeOptions, make_target
 from agentmem_compilers.jobs.options import MirrorOptions
 from agentmem_compilers.models.hub import find_artifact
@@ -40,7 +40,7 @@ def command(
             force=build.force,
             dry_run=build.check,
             restore=restore,
-            mirror=mirroring.mirror(),
+            mirror=mirroring.mirror,
         )
         read += result.read
         counts = ", ".join(f"{count:,} {name}" for name, count in result.counts.items())

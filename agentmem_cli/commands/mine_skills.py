@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from agentmem.building import Staleness
 from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.options import Common, flag, with_groups
+from agentmem_compilers.jobs.build import Staleness
 from agentmem_compilers.jobs.flags import valid_text
 from agentmem_compilers.jobs.make import MakeOptions, make_target
-from agentmem_compilers.jobs.options import TeamOptions
 from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.team.settings import TeamOptions
 from agentmem_compilers.workflows.mining.settings import MineSettings
 from agentmem_stores.sources.questions import SCORED_QUESTION
 from agentmem_stores.staleness import stale_reason
@@ -61,8 +61,8 @@ def command(
             system=valid_text(system, "--system"),
             decoding=Decoding(max_new_tokens, temperature, common.seed, batch_size),
             team=None if single else replace(teaming, team=teaming.team or "latent").team_settings(common.encoding),
-            writer=replace(common, model=writer).models() if writer else None,
-            models=(replace(common, base_url=None) if writer else common).models(),
+            writer=replace(common, model=writer).models if writer else None,
+            models=(replace(common, base_url=None) if writer else common).models,
             force=build.force,
         )
         records = common.read(tasks, unscoped(SCORED_QUESTION, "a skill"), reporter)

@@ -70,16 +70,16 @@ def command(
             listed = models.get(model_id) or PoolModel(model_id, None, None, {})
             models[model_id] = replace(listed, description=valid_text(description, "--description"))
         with open_memory(
-            find_artifact(operators, reporter), bank, [*models.values()], common.models(), reporter
+            find_artifact(operators, reporter), bank, [*models.values()], common.models, reporter
         ) as memory:
             if verb == "write":
-                scope = None if viewing.scope is None else owner_name(viewing.view().scope)
+                scope = None if viewing.scope is None else owner_name(viewing.view.scope)
                 _write(memory, _steps(texts, input, scope, common, reporter), model_id, common, reporter)
                 return
             if not model_id or not texts or input:
                 raise InputError("romem read needs --as MODEL and one question")
             question = "\n".join(texts.values())
-            recalled = memory.read(model_id, question, viewing.view(), k)
+            recalled = memory.read(model_id, question, viewing.view, k)
         if recalled.total > len(recalled.entries):
             reporter(Note(f"read the {len(recalled.entries)} of {recalled.total:,} entries that fit best"))
         _warn_of_invented(recalled.invented, "the context", reporter)

@@ -49,8 +49,8 @@ def command(
     require_range("--word-weight", word_weight, 0, 1)
     with Reporter(common.quiet) as reporter:
         queries = read_questions(query, input, QUERY, common, reporter)
-        views = [viewing.view().narrowed(query.scope) for query in queries]
-        models = replace(common.models(allow_model_mismatch), reranker=reranker)
+        views = [viewing.view.narrowed(query.scope) for query in queries]
+        models = replace(common.models, allow_model_mismatch=allow_model_mismatch, reranker=reranker)
         with open_retriever(find_artifact(store, reporter), models, reporter, views) as retriever:
             retriever.collection.exact = exact
             for start in range(0, len(queries), _QUERIES_A_BATCH):

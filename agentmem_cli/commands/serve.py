@@ -10,9 +10,9 @@ from agentmem.answering import AnswerOptions
 from agentmem_cli.console import Reporter, emit_json, say
 from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Common, flag, with_groups
-from agentmem_compilers.jobs.options import TeamOptions
 from agentmem_compilers.models.settings import require_range, require_url
 from agentmem_compilers.progress import Note
+from agentmem_compilers.team.settings import TeamOptions
 from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:

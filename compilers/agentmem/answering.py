@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from agentmem_compilers.facts.settings import RecallSettings
+from agentmem_compilers.guidelines.settings import DeliveryOptions
 from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, Texts, as_name, as_path, as_texts, valid_text
 from agentmem_compilers.jobs.keywords import naming_keywords, taking
-from agentmem_compilers.jobs.options import CommonOptions, DeliveryOptions, ProgressOptions, TeamOptions, ViewOptions
+from agentmem_compilers.jobs.options import CommonOptions, ProgressOptions, ViewOptions
 from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.progress import Note
-from agentmem_compilers.team.settings import TeamSettings
+from agentmem_compilers.team.settings import TeamOptions, TeamSettings
 from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
@@ -70,7 +71,9 @@ class AnswerOptions(ViewOptions, DeliveryOptions):
             as_text=self.as_text,
             system=self._system(common.encoding),
             decoding=Decoding(self.max_new_tokens, self.temperature, common.seed, self.batch_size),
-            models=replace(common.models(self.allow_model_mismatch), reranker=as_name(self.reranker)),
+            models=replace(
+                common.models, allow_model_mismatch=self.allow_model_mismatch, reranker=as_name(self.reranker)
+            ),
             docs=as_path(self.docs),
             memorilla=as_path(self.memorilla),
             documents=DocumentSettings(
@@ -80,7 +83,7 @@ class AnswerOptions(ViewOptions, DeliveryOptions):
                 shortlist=self.shortlist,
                 token_price=DocumentSettings.token_price if self.token_price is None else self.token_price,
             ),
-            view=self.view(),
+            view=self.view,
             guidelines=as_path(self.guidelines),
             delivery=self.delivery(),
             facts=as_path(self.facts),

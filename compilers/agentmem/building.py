@@ -1,41 +1,18 @@
 """What all builds share: checking, Make's files, and the way in which a function and its command run one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from agentmem.errors import GateError, StaleError, UnfinishedError
+from agentmem.errors import GateError, UnfinishedError
+from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.make import MakeOptions, make_target
 from agentmem_compilers.jobs.options import CommonOptions, ProgressOptions
 from agentmem_compilers.progress import Progress
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class BuildContext:
-    """A build adds the files that it reads to `read`. `not_sources` may lie in a folder of sources, and are skipped."""
-
-    progress: Progress
-    not_sources: tuple[Path, ...] = ()
-    read: list[Path] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Staleness:
-    """`reason` is false if the output is up to date. `record` is what `--check --json` prints."""
-
-    reason: object
-    record: Mapping[str, object]
-    failed_gate: GateError | None = None
-
-    def require_current(self, out: Path) -> None:
-        if self.reason:
-            raise self.reason if isinstance(self.reason, StaleError) else StaleError(out, self.reason)
-        if self.failed_gate:
-            raise self.failed_gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +36,7 @@ class Build(MakeOptions, CommonOptions, ProgressOptions, ABC, Generic[Result]):
     def staleness(self, progress: Progress, config: Path | None = None) -> Staleness:
         return replace(self, force=False)._staleness(BuildContext(progress, self.not_sources(config)))
 
-    def run(
+    def make(
         self, progress: Progress, show: Callable[[Result], None] = lambda _: None, config: Path | None = None
     ) -> Result:
         """`show` gets the result even if a gate fails. With `check`, only an up-to-date output gives a result."""

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from agentmem.building import Build, BuildContext, Staleness
+from agentmem.building import Build
 from agentmem_compilers.documents.settings import EncodeSettings
+from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import Flag, PathLike, Paths, valid_scope, valid_text
 from agentmem_compilers.jobs.keywords import taking
 from agentmem_compilers.jobs.options import MirrorOptions
@@ -70,7 +71,7 @@ class EncodeDocs(MirrorOptions, Build["EncodeResult"]):
             paths=paths + [STDIN] * bool(documents),
             out=self.target,
             prune=self.prune,
-            mirror=self.mirror(),
+            mirror=self.mirror,
             restore=self.restore,
             force=self.force,
             scope=valid_scope(self.scope),
@@ -80,7 +81,7 @@ class EncodeDocs(MirrorOptions, Build["EncodeResult"]):
             batch_size=self.batch_size,
             encoding=self.encoding,
             skip_bad=self.skip_bad,
-            models=self.models(),
+            models=self.models,
         )
         return settings, "\n".join(documents).encode("utf-8-sig") if documents else None
 
@@ -99,7 +100,7 @@ def encode_docs(build: EncodeDocs) -> "EncodeResult":
         agentmem.encode_docs("handbook/", out="docs")
         agentmem.encode_docs([{"id": "hours", "text": "The depot opens at eight."}], out="docs")
     """
-    return build.run(build.reporter)
+    return build.make(build.reporter)
 
 
 def record_of(result: "EncodeResult") -> dict[str, object]:

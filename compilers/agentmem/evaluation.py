@@ -11,10 +11,10 @@ from agentmem.errors import ScoreError
 from agentmem.scores import Scores
 from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, as_path, as_texts
 from agentmem_compilers.jobs.keywords import taking
-from agentmem_compilers.jobs.options import PoolOptions
 from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note, Progress
+from agentmem_compilers.romem.settings import PoolOptions
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.text import STDIN, display_name
 

@@ -4,16 +4,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from agentmem.building import Build, BuildContext, Staleness
-from agentmem_compilers.facts.settings import ConsolidateSettings, RouteSettings
+from agentmem.building import Build
+from agentmem_compilers.facts.settings import ConsolidateSettings, RouteSettings, RoutingOptions
+from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import Flag, PathLike, Paths, Texts, as_paths, as_texts, valid_scope
 from agentmem_compilers.jobs.keywords import taking
-from agentmem_compilers.jobs.options import MirrorOptions, RoutingOptions
+from agentmem_compilers.jobs.options import MirrorOptions
 from agentmem_compilers.progress import Note, Progress
 
 if TYPE_CHECKING:
     from agentmem_compilers.facts.consolidate import ConsolidateResult
-    from agentmem_compilers.facts.route import RouteResult
+    from agentmem_compilers.facts.route_result import RouteResult
 
 _PAIRS_SHOWN = 10
 
@@ -64,11 +65,11 @@ class Route(MirrorOptions, RoutingOptions, Build["RouteResult"]):
             keep_both=self.keep_both,
             profile=self.profile,
             force=self.force,
-            mirror=self.mirror(),
+            mirror=self.mirror,
             encoding=self.encoding,
             skip_bad=self.skip_bad,
             routing=self.routing(self.seed),
-            models=replace(self.models(), int8_encoder=self.int8),
+            models=replace(self.models, int8_encoder=self.int8),
         )
 
 
@@ -119,7 +120,7 @@ class Consolidate(Build["ConsolidateResult"]):
             batch_size=self.batch_size,
             force=self.force,
             seed=self.seed,
-            models=self.models(),
+            models=self.models,
         )
 
 
@@ -134,7 +135,7 @@ def route(build: Route) -> "RouteResult":
         routed = agentmem.route("facts/", out="fact-store")
         print(routed.stored, "of", routed.ledger, "facts are searchable")
     """
-    return build.run(build.reporter)
+    return build.make(build.reporter)
 
 
 @taking(Consolidate)
@@ -148,7 +149,7 @@ def consolidate(build: Consolidate) -> "ConsolidateResult":
         trained = agentmem.consolidate("fact-store")
         print(trained.evicted, "facts now need no prompt")
     """
-    return build.run(build.reporter)
+    return build.make(build.reporter)
 
 
 def report_routing(result: "RouteResult", store: Path, progress: Progress) -> None:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from agentmem.building import Build, BuildContext, Staleness
-from agentmem_compilers.guidelines.settings import ExtractSettings
+from agentmem.building import Build
+from agentmem_compilers.guidelines.settings import CallOptions, ExtractSettings
+from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import Flag, PathLike, Paths, Texts, as_path, as_paths, as_texts
 from agentmem_compilers.jobs.keywords import taking
-from agentmem_compilers.jobs.options import CallOptions
 from agentmem_compilers.progress import Note
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class ExtractGuidelines(CallOptions, Build["ExtractResult"]):
             encoding=self.encoding,
             skip_bad=self.skip_bad,
             calls=self.call_settings(self.seed),
-            models=self.models(),
+            models=self.models,
         )
         return update_store(settings, context.progress, context.not_sources, dry_run=dry_run)
 
@@ -96,4 +96,4 @@ def extract_guidelines(build: ExtractGuidelines) -> "ExtractResult":
         learned = agentmem.extract_guidelines("logs/", out="rules", no_model=True)
         print(learned.guidelines, "guidelines from", learned.episodes, "runs")
     """
-    return build.run(build.reporter)
+    return build.make(build.reporter)

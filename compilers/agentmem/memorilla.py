@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from agentmem.building import Build, BuildContext, Staleness
+from agentmem.building import Build
+from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, as_name, as_path
 from agentmem_compilers.jobs.keywords import taking
 from agentmem_compilers.progress import Note, Progress
@@ -76,7 +77,7 @@ class BuildMemorilla(Build["ModuleResult"]):
         from agentmem_compilers.memorilla.reward.settings import RewardRecipe, RewardSettings
         from agentmem_compilers.memorilla.settings import ModuleSettings
 
-        shared: dict[str, Any] = {"out": self.target, "models": self.models()} | self._given("min_gain", "force")
+        shared: dict[str, Any] = {"out": self.target, "models": self.models} | self._given("min_gain", "force")
         try:
             if self.env:
                 recipe = RewardRecipe(**self._given(*_OF_EITHER, *_OF_GAMES))
@@ -107,7 +108,7 @@ def build_memorilla(build: BuildMemorilla) -> "ModuleResult":
         module = agentmem.build_memorilla("docs", out="module.safetensors")
         print(module.report["control"])
     """
-    return build.run(build.reporter)
+    return build.make(build.reporter)
 
 
 def record_of(result: "ModuleResult") -> dict[str, object]:

@@ -168,4 +168,4 @@ class Memory:
 
 
 def _view(scope: Scope, where: Where = None) -> View:
-    return ViewOptions(scope=valid_scope(scope), where=where).view()
+    return ViewOptions(scope=valid_scope(scope), where=where).view

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from agentmem.building import Build, BuildContext, Staleness
+from agentmem.building import Build
+from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import Flag, PathLike, as_paths
 from agentmem_compilers.jobs.keywords import taking
-from agentmem_compilers.jobs.options import PoolOptions
 from agentmem_compilers.progress import Note, report_skipped
-from agentmem_compilers.romem.settings import PoolSettings, Recipe, RomemSettings
+from agentmem_compilers.romem.settings import PoolOptions, PoolSettings, Recipe, RomemSettings
 from agentmem_stores.staleness import stale_reason
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class TrainRomem(PoolOptions, Build[TrainedOperators]):
             rounds=self.rounds,
             recipe=recipe,
             pool=self.pool_settings(self.batch_size),
-            models=self.models(),
+            models=self.models,
             max_minutes=self.max_minutes,
             force=self.force,
             variant=self.variant,
@@ -119,4 +119,4 @@ def train_romem(build: TrainRomem) -> TrainedOperators:
         operators = agentmem.train_romem("tasks.jsonl", pool="pool.yaml", out="operators.safetensors", rounds=1)
         print(operators.gain)
     """
-    return build.run(build.reporter)
+    return build.make(build.reporter)

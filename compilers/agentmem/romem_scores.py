@@ -40,7 +40,7 @@ def score_operators(options: "Evaluate", operators: Path, progress: Progress) ->
         tasks.items,
         pool,
         options.pool_settings(options.batch_size),
-        (replace(options, base_url=None) if judge else options).models(),
+        (replace(options, base_url=None) if judge else options).models,
         progress,
         judge=pool_by_id.get(judge) or PoolModel(judge, None, options.base_url, {}) if judge else None,
         baselines=not options.controls_only,

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from agentmem.building import Build, BuildContext, Staleness
+from agentmem.building import Build
+from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, Paths, Texts, as_name, as_path, as_paths, as_texts
 from agentmem_compilers.jobs.keywords import taking
-from agentmem_compilers.jobs.options import MirrorOptions, TeamOptions
+from agentmem_compilers.jobs.options import MirrorOptions
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.team.settings import TeamOptions
 from agentmem_stores.skill_file import MAX_BYTES
 
 if TYPE_CHECKING:
@@ -123,7 +125,7 @@ class CompileSkill(MirrorOptions, TeamOptions, Build[CompiledSkills]):
             encoding=self.encoding,
             skip_bad=self.skip_bad,
             # With a teacher, the server is the teacher's.
-            models=(replace(self, base_url=None) if self.teacher else self).models(),
+            models=(replace(self, base_url=None) if self.teacher else self).models,
             form=self.form,
             team=team,
             team_steps=self.team_steps,
@@ -138,7 +140,7 @@ class CompileSkill(MirrorOptions, TeamOptions, Build[CompiledSkills]):
             rounds=self.rounds,
             signatures=self.signatures,
             held_out_prompts=self.held_out_prompts,
-            mirror=self.mirror(),
+            mirror=self.mirror,
         )
 
 
@@ -153,7 +155,7 @@ def compile_skill(build: CompileSkill) -> CompiledSkills:
         built = agentmem.compile_skill("skills/shop-support", out="lib")
         print(built.skills[0].bytes, built.skills[0].fidelity)
     """
-    return build.run(build.reporter)
+    return build.make(build.reporter)
 
 
 def record_of(result: "CompiledSkills | BuildResult") -> dict[str, object]:

@@ -1,9 +1,11 @@
 """The settings of routing, consolidating and recalling facts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Annotated
 
+from agentmem_compilers.jobs.flags import Flag, ModelName, Options, as_name
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
 from agentmem_stores.mirroring import Mirror
@@ -143,3 +145,19 @@ class RecallSettings:
         if moment is None:
             raise InputError(f"--as-of {self.as_of!r} is not one clear date; write it as YYYY-MM-DD")
         return moment if ":" in self.as_of else moment.replace("T00:00:00", "T23:59:59")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoutingOptions(Options):
+    router: Annotated[str | None, Flag("likelihood or learned. Default: the store's, or likelihood.")] = None
+    small: Annotated[ModelName | None, Flag("Model for the learned router's clear cases. Default: the store's.")] = None
+    retain: Annotated[float, Flag("Share of a full store's accuracy to keep.")] = Routing.retain
+    storage_penalty: Annotated[float | None, Flag("Least need worth storing. Default: by --retain.")] = None
+    escalation_penalty: Annotated[float | None, Flag("Least gain worth the large model. Default: likewise.")] = None
+    min_labels: Annotated[int, Flag("Facts probed before a router is fitted.")] = Routing.min_labels
+    audit: Annotated[float, Flag("Share of the router's facts that are probed too.")] = Routing.audit
+    batch_size: Annotated[int, Flag("Facts at once; lower it if memory runs out.")] = Routing.batch_size
+
+    def routing(self, seed: int) -> Routing:
+        given = {field.name: getattr(self, field.name) for field in fields(RoutingOptions)}
+        return replace(Routing(**given, seed=seed), small=as_name(self.small))

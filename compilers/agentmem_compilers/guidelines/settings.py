@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Annotated
 
+from agentmem_compilers.jobs.flags import Flag, Options
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
 
@@ -112,3 +114,42 @@ class Delivery:
 DEFAULT_DELIVERY = Delivery(select="cosine", core=2, core_tasks=3, top=5, floor=0.3)
 DEFAULT_BUDGET = 512
 """The token budget of every selection except `all`, which has no budget unless one is given."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeliveryOptions(Options):
+    """An option that is not given comes from the store's calibration, if it has one for the model."""
+
+    select: Annotated[str | None, Flag("Pick guidelines by cosine (default), llm, priority; or all.")] = None
+    budget: Annotated[int | None, Flag("Most tokens of guidelines. Default: 512; none for all.", "TOKENS")] = None
+    core: Annotated[int | None, Flag("Best guidelines that every task gets. Default: 2.")] = None
+    core_tasks: Annotated[int | None, Flag("Tasks behind a core guideline. Default: 3.")] = None
+    picks: Annotated[int | None, Flag("Guidelines picked for the task. Default: 5.")] = None
+    floor: Annotated[float | None, Flag("Least cosine of a pick. Default: 0.3.")] = None
+
+    def delivery(self) -> Delivery:
+        return Delivery(
+            select=self.select,
+            budget=self.budget,
+            core=self.core,
+            core_tasks=self.core_tasks,
+            top=self.picks,
+            floor=self.floor,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallOptions(Options):
+    """How the model that writes guidelines is called."""
+
+    max_calls: Annotated[int | None, Flag("Stop after this many model calls; the next run goes on.")] = None
+    offline: Annotated[bool, Flag("Replay cached replies, and call no model.")] = False
+    context_tokens: Annotated[
+        int | None, Flag("Prompt and reply. Default: the model's, up to 8192; a server's 4096.")
+    ] = None
+    reply_tokens: Annotated[int, Flag("Longest reply of the model that writes guidelines.")] = 512
+    retries: Annotated[int, Flag("Further calls after an invalid reply.")] = 2
+    concurrency: Annotated[int, Flag("Calls at once; lower it if memory runs out.")] = 8
+
+    def call_settings(self, seed: int) -> CallSettings:
+        return CallSettings(**{field.name: getattr(self, field.name) for field in fields(CallOptions)}, seed=seed)

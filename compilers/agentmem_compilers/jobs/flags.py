@@ -1,4 +1,4 @@
-"""Options that are declared once, and serve both as a function's keywords and as a command's flags.
+"""Options that are declared once, and serve as a function's keywords, a command's flags and the job's settings.
 
 An option is a dataclass field annotated with a `Flag`. The keyword `max_new_tokens` is the flag `--max-new-tokens`.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, overload
 
+from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -21,11 +22,16 @@ ModelName = str | Path
 
 @dataclass(frozen=True)
 class Flag:
-    """On the command line, an option that `is_argument` is given by its place and has no flag."""
+    """An option's help, and the values that it takes: a range with both its ends, or some choices.
+
+    On the command line, an option that `is_argument` is given by its place and has no flag.
+    """
 
     help: str
     metavar: str | None = None
     is_argument: bool = False
+    within: tuple[float, float] | None = None
+    choices: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -43,14 +49,33 @@ class Option:
     def is_required(self) -> bool:
         return self.default is dataclasses.MISSING
 
+    def require_valid(self, value: Any) -> None:
+        """None stands for a default, and passes."""
+        choices = self.flag.choices
+        if self.flag.within:
+            require_range(self.spelling, value, *self.flag.within)
+        if choices and value not in (None, *choices):
+            allowed = " or ".join(choices) if len(choices) == 2 else f"one of {', '.join(choices)}"
+            raise InputError(f"{self.spelling} must be {allowed}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A group of options. A group whose options must agree checks that in `__post_init__`, after calling this one."""
+
+    def __post_init__(self) -> None:
+        for option in options_of(type(self)):
+            option.require_valid(getattr(self, option.keyword))
+
 
 def options_of(group: Any) -> Iterator[Option]:
     """The options that the class declares itself come first, and then those that it inherits."""
     fields = {field.name: field for field in dataclasses.fields(group)}
-    for name in dict.fromkeys(name for base in group.__mro__ for name in vars(base).get("__annotations__", ())):
-        match get_args(fields[name].type):
+    declared = dict.fromkeys(name for base in group.__mro__ for name in vars(base).get("__annotations__", ()))
+    for field in (fields[name] for name in declared if name in fields):
+        match get_args(field.type):
             case [annotation, Flag() as flag]:
-                yield Option(name, annotation, fields[name].default, flag)
+                yield Option(field.name, annotation, field.default, flag)
 
 
 @overload

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from agentmem_compilers.jobs.flags import Flag, PathLike, as_path
+from agentmem_compilers.jobs.flags import Flag, Options, PathLike, as_path
 from agentmem_stores.atomic import write_file
 from agentmem_stores.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class MakeOptions:
+class MakeOptions(Options):
     force: Annotated[bool, Flag("Build again even if nothing changed.")] = False
     check: Annotated[bool, Flag("Write nothing, and fail if the output is stale.")] = False
     stamp: Annotated[PathLike | None, Flag("File for Make, written only on success.")] = None

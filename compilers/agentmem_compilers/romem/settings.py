@@ -2,9 +2,17 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
+from agentmem_compilers.jobs.flags import Flag, Options, PathLike
+from agentmem_compilers.jobs.options import CommonOptions
 from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_compilers.progress import Progress
 from agentmem_stores.errors import InputError
+
+if TYPE_CHECKING:
+    from agentmem_stores.sources.kinds import PoolModel
+
 
 _SAMPLED_TASKS = 10_000
 LAYOUT_TABLE, LORA = VARIANTS = ("layouts", "lora")
@@ -81,3 +89,23 @@ class RomemSettings:
         require_range("--max-minutes", self.max_minutes, 0, 10**7)
         if self.models.base_url:
             raise InputError("the operators train on a local --model; give a server's URL in the pool, as base_url")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolOptions(Options):
+    pool: Annotated[PathLike | None, Flag("The models that write and read, in YAML.")] = None
+    pool_memory: Annotated[float, Flag("GiB for local models' weights.")] = PoolSettings.memory
+    answer_tokens: Annotated[int, Flag("Longest reply of a pool model.")] = PoolSettings.answer_tokens
+    max_calls: Annotated[int | None, Flag("Stop after this many calls to the pool; the next run goes on.")] = None
+
+    def pool_models(self, common: CommonOptions, progress: Progress) -> "list[PoolModel]":
+        from agentmem_compilers.romem.profiles import with_relative_ids
+        from agentmem_stores.sources.kinds import POOL_MODEL
+
+        if not self.pool:
+            raise InputError("--pool is needed: a YAML file that lists `models`, each with an `id`")
+        return with_relative_ids(common.read(self.pool, POOL_MODEL, progress).items, Path(self.pool).parent)
+
+    def pool_settings(self, batch_size: int) -> PoolSettings:
+        folder = Path(self.pool).parent if self.pool else Path()
+        return PoolSettings(self.pool_memory, batch_size, self.answer_tokens, self.max_calls, folder)

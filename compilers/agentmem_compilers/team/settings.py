@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
+from agentmem_compilers.jobs.flags import Flag, Options
 from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
@@ -79,3 +81,27 @@ class TeamSettings:
 def roles_named(name: str, encoding: str = "utf-8") -> Roles:
     """Return the built-in team of this name, or else read the roles file at this path."""
     return BUILT_IN.get(name.lower()) or read_roles(Path(name), encoding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamOptions(Options):
+    team: Annotated[str | None, Flag("latent: roles pass hidden states. text: they pass notes.")] = None
+    roles: Annotated[str | Path | None, Flag("sequential (default), hierarchical, or a YAML file.")] = None
+    latent_steps: Annotated[int, Flag("Steps of each silent role.")] = TeamSettings.latent_steps
+    role_tokens: Annotated[int, Flag("Longest note in a text team.")] = TeamSettings.role_tokens
+    realign: Annotated[str, Flag("Thoughts: expected, covariance, ridge, none.")] = TeamSettings.realign
+    system_once: Annotated[bool, Flag("Give system and skill text to the first role only.")] = False
+    framing: Annotated[str, Flag("Latent roles share one conversation, or are separate.")] = TeamSettings.framing
+
+    @property
+    def roles_files(self) -> list[Path]:
+        return [Path(self.roles)] if self.roles and str(self.roles).lower() not in BUILT_IN else []
+
+    def team_settings(self, encoding: str) -> TeamSettings | None:
+        if self.team is None:
+            if self.roles:
+                raise InputError("--roles needs --team latent or --team text")
+            return None
+        roles = roles_named(str(self.roles or "sequential"), encoding)
+        kind, realign, framing = self.team.lower(), self.realign.lower(), self.framing.lower()
+        return TeamSettings(kind, roles, self.latent_steps, self.role_tokens, realign, self.system_once, framing)
