@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import valid_text
+from agentmem_compilers.jobs.options import CommonOptions
 from agentmem_compilers.progress import Progress
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.questions import Question
@@ -12,7 +12,7 @@ from agentmem_stores.sources.text import STDIN, read_text
 
 
 def read_questions(
-    argument: str | None, input: Path | None, kind: RecordKind[Question], common: Common, progress: Progress
+    argument: str | None, input: Path | None, kind: RecordKind[Question], common: CommonOptions, progress: Progress
 ) -> list[Question]:
     """The one question on the command line or on stdin, or those of --input."""
     if (argument is None) == (input is None):

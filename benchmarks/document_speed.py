@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from statistics import median
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import View
 from benchmarks.document_data import write_records
@@ -71,7 +71,7 @@ def answering(out, module):
     with ExitStack() as stack:
         for count, modes in ((10, ("soft", "rag", "full")), (200, ("full",)), (10_000, ("soft", "rag", "hybrid"))):
             encode_notes(out, count, store := out / f"notes-{count}")
-            settings = AgentSettings(docs=store, memorilla=module, decoding=Decoding(_TIMED_TOKENS))
+            settings = AgentOptions(docs=store, memorilla=module, max_new_tokens=_TIMED_TOKENS)
             agent = stack.enter_context(open_agent(settings))
             agent.writer.decoder.stop_tokens = set()
             agents |= {

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.memorilla.settings import DocumentSettings
 from agentmem_compilers.models.decoding.generate import LocalGenerator
-from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.retriever import open_retriever
-from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.workflows.evaluate import Condition, evaluate
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.hashing import content_hash
@@ -65,12 +64,9 @@ def build(bench, name, source, *flags):
 
 def with_agent(bench, name, source, run, replies):
     store, questions = prepared(bench, source, "test")
-    decoding, models = (
-        Decoding(REPLY_TOKENS, batch_size=8 if source is data.chats else 32),
-        ModelSettings(dtype=bench.dtype),
-    )
+    replying = {"max_new_tokens": REPLY_TOKENS, "batch_size": 8 if source is data.chats else 32}
     questions = read_records(questions, QUESTION).items
-    settings = AgentSettings(docs=store, memorilla=bench.out / name, decoding=decoding, models=models)
+    settings = AgentOptions(docs=store, memorilla=bench.out / name, dtype=bench.dtype, **replying)
     with open_agent(settings, questions=questions) as agent:
         return {
             "questions": len(questions),

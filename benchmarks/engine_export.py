@@ -1,9 +1,8 @@
 """One skill in `ask`, and its exported adapter in llama.cpp, on questions that neither was trained on."""
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.models.locate import locate
-from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.workflows.evaluate import Condition
 from benchmarks import skill_data
 from benchmarks.harness import agentmem, percent
@@ -13,7 +12,7 @@ SKILL, REPLY_TOKENS = "shell-command", 48
 
 
 def scored(bench, **settings):
-    with open_agent(AgentSettings(decoding=Decoding(REPLY_TOKENS), **settings)) as agent:
+    with open_agent(AgentOptions(max_new_tokens=REPLY_TOKENS, **settings)) as agent:
         return Condition(list(agent.ask_all(skill_data.held_out(SKILL, bench.data)))).summary()
 
 
@@ -23,7 +22,7 @@ def in_llama_cpp(bench, library):
     model = gguf_model.convert(locate(bench.model).folder, bench.out / "model.gguf")
     with servers.llama_cpp(model, bench.out, "--lora", adapter) as url:
         system = adapter.with_suffix(".system.txt").read_text()
-        figures = scored(bench, system=system, models=ModelSettings("any", base_url=url))
+        figures = scored(bench, system=system, model="any", base_url=url)
     return figures | {"export": run.printed, "export_seconds": run.seconds, "bytes": adapter.stat().st_size}
 
 

@@ -3,11 +3,11 @@
 import json
 from dataclasses import replace
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.request import Request, combine
-from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.hashing import content_hash
 from benchmarks.fact_data import test_question
 
@@ -21,7 +21,7 @@ def right(bench, store, facts, way):
     """
     questions, saved = [test_question(fact) for fact in facts], bench.out / "replies.json"
     replies = json.loads(saved.read_text()) if saved.exists() else {}
-    settings = AgentSettings(facts=store, models=ModelSettings(bench.model, dtype=bench.dtype))
+    settings = AgentOptions(facts=store, model=bench.model, dtype=bench.dtype)
     with open_agent(settings) as agent:
         memory = agent.memories[0].control("text", questions) if way in ("full", "none") else agent.memories[0]
         bare = [Request(question.messages) for question in questions]

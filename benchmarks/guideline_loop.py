@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from benchmarks.document_data import write_records
 from benchmarks.harness import agentmem
 
@@ -17,7 +17,7 @@ STORE = "mined"
 
 
 def settings_of(bench, store=None):
-    return AgentSettings(guidelines=store, models=ModelSettings(bench.model, dtype=bench.dtype))
+    return AgentOptions(guidelines=store, model=bench.model, dtype=bench.dtype)
 
 
 def training_logs(bench):

@@ -19,14 +19,11 @@ def timed(work, batches, warm_up=True):
 
 
 def our_answers(batches, model):
-    from agentmem_compilers.agent.setup import AgentSettings, open_agent
-    from agentmem_compilers.models.generator import Decoding
-    from agentmem_compilers.models.settings import ModelSettings
+    from agentmem_compilers.agent.options import AgentOptions
+    from agentmem_compilers.agent.setup import open_agent
     from agentmem_stores.sources.questions import Question
 
-    with open_agent(
-        AgentSettings(models=ModelSettings(model), decoding=Decoding(REPLY_TOKENS, batch_size=32))
-    ) as agent:
+    with open_agent(AgentOptions(model=model, max_new_tokens=REPLY_TOKENS, batch_size=32)) as agent:
 
         def work(texts):
             answers = agent.ask_all([Question.of(text) for text in texts])

@@ -4,10 +4,9 @@ import time
 from dataclasses import replace
 from statistics import fmean
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.metrics import answer_f1, contains_answer
-from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import read_records
 from benchmarks.document_data import squad
@@ -53,8 +52,8 @@ def main():
     built = bench.measure("build", build, bench, MODULE, squad, "--variant", "tokens")
     store, questions = prepared(bench, squad, "test")
     questions = read_records(questions, QUESTION).items
-    decoding, models = Decoding(REPLY_TOKENS, batch_size=BATCH), ModelSettings(dtype=bench.dtype)
-    settings = AgentSettings(docs=store, memorilla=bench.out / MODULE, decoding=decoding, models=models)
+    replying = {"max_new_tokens": REPLY_TOKENS, "batch_size": BATCH, "dtype": bench.dtype}
+    settings = AgentOptions(docs=store, memorilla=bench.out / MODULE, **replying)
     with open_agent(settings, questions=questions) as agent:
         for mode in MODES:
             count = bench.options.controls if mode in ("wrong", "rag") else None

@@ -1,8 +1,7 @@
 """Each example skill as a rank-1 LoRA in the same 9,600 bytes, from the same teacher's replies and as many steps."""
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.workflows.evaluate import Condition
 from benchmarks import skill_data
 from benchmarks.harness import agentmem, percent
@@ -13,8 +12,8 @@ def as_lora(bench, name, reply_tokens):
     run = agentmem(
         "compile-skill", skill_data.SKILLS / name, "--out", library, "--model", bench.model, "--form", "lora"
     )
-    decoding, models = Decoding(reply_tokens, batch_size=64), ModelSettings(dtype=bench.dtype)
-    with open_agent(AgentSettings(skills=library, skill=name, decoding=decoding, models=models)) as agent:
+    replying = {"max_new_tokens": reply_tokens, "batch_size": 64, "dtype": bench.dtype}
+    with open_agent(AgentOptions(skills=library, skill=name, **replying)) as agent:
         figures = Condition(list(agent.ask_all(skill_data.held_out(name, bench.data)))).summary()
     return run.printed["skills"][0] | {"seconds": run.seconds, "answers": figures}
 

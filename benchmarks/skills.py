@@ -4,7 +4,8 @@ import time
 from dataclasses import replace
 from statistics import median
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.models.decoding.generate import decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.request import Request
@@ -113,8 +114,8 @@ def main():
     library = bench.out / "lib"
 
     def with_agent(name, dtype, run):
-        decoding, models = Decoding(REPLY_TOKENS, batch_size=64), ModelSettings(dtype=dtype)
-        with open_agent(AgentSettings(skills=library, skill=name, decoding=decoding, models=models)) as agent:
+        replying = {"max_new_tokens": REPLY_TOKENS, "batch_size": 64, "dtype": dtype}
+        with open_agent(AgentOptions(skills=library, skill=name, **replying)) as agent:
             return run(agent, skill_data.held_out(name, bench.data))
 
     for name in skill_data.NAMES:

@@ -5,9 +5,9 @@ import random
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.metrics import call_scores, wilson_interval
-from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.loading import load_chat
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
@@ -86,9 +86,15 @@ class Case:
 
     def _answers(self, system, turns, library=None):
         questions = [turn for whole in self._conversations("test.jsonl") for turn in whole.by_turn()][: turns or None]
-        decoding = Decoding(REPLY_TOKENS, batch_size=64 if library else 16)
-        models, tools = ModelSettings(self.model, dtype=self.bench.dtype), self.file("tools.json")
-        settings = AgentSettings(skills=library, system=system, tools=tools, decoding=decoding, models=models)
+        settings = AgentOptions(
+            skills=library,
+            system=system,
+            tools=self.file("tools.json"),
+            max_new_tokens=REPLY_TOKENS,
+            batch_size=64 if library else 16,
+            model=self.model,
+            dtype=self.bench.dtype,
+        )
         with open_agent(settings, questions=questions) as agent:
             answers = list(agent.ask_all(questions))
         return [

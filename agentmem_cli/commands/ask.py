@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from agentmem.answering import AnswerOptions
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Common, flag, with_groups
+from agentmem_cli.options import Output, flag, with_groups
 from agentmem_cli.tracing import say_trace
+from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.progress import Note
-from agentmem_compilers.team.settings import TeamOptions
 from agentmem_stores.sources.questions import QUESTION
 
 if TYPE_CHECKING:
@@ -27,20 +26,18 @@ def command(
     *,
     question: Annotated[str | None, Argument(help="One question, or - to read it from stdin.")] = None,
     input: Annotated[Path | None, flag("--input", "Question records; a row may name its `skill` and `scope`.")] = None,
-    answering: AnswerOptions,
+    options: AgentOptions,
     trace: Annotated[bool, flag("--trace", "Say what each memory added.")] = False,
-    teaming: TeamOptions,
-    common: Common,
+    output: Output,
 ) -> None:
     """Answer questions, with memories or with the bare model."""
     from agentmem_compilers.agent.setup import open_agent
 
-    settings = answering.agent_settings(common, teaming.team_settings(common.encoding))
     # A bar would be torn by answers that go to the same terminal.
-    with Reporter(common.quiet, bars=not sys.stdout.isatty()) as reporter:
-        questions = read_questions(question, input, QUESTION, common, reporter)
-        with open_agent(settings, reporter, questions) as agent:
-            if input is None and not common.json and sys.stdout.isatty():
+    with Reporter(output.quiet, bars=not sys.stdout.isatty()) as reporter:
+        questions = read_questions(question, input, QUESTION, options, reporter)
+        with open_agent(options, reporter, questions) as agent:
+            if input is None and not output.json and sys.stdout.isatty():
                 answers = [agent.ask(questions[0], on_text=lambda piece: emit(piece, end=""))]
                 emit(answers[0].shown.removeprefix(answers[0].text))
                 if trace:
@@ -49,18 +46,18 @@ def command(
                 answers = []
                 for answer in agent.ask_all(questions, reporter):
                     answers.append(answer)
-                    _print(answer, common.json, labelled=input is not None, trace=trace)
-        if answering.skills and not answering.skill:
+                    _print(answer, output.json, labelled=input is not None, trace=trace)
+        if options.skills and not options.skill:
             if input is None and (picked := answers[0].labels.get("skills")):
                 reporter(Note(f"skill: {', '.join(picked)}"))
             if bare := sum("skill" not in answer.labels for answer in answers):
                 reporter(Note(f"no skill fits {bare} of {len(answers)} question(s); --skill NAME applies one anyway"))
-        if input is None and not common.json and (cited := answers[0].labels.get("citations")):
+        if input is None and not output.json and (cited := answers[0].labels.get("citations")):
             reporter(Note(f"sources ({answers[0].labels['mode']}): {', '.join(cited)}"))
-        if input is None and not common.json and (used := answers[0].labels.get("facts")):
+        if input is None and not output.json and (used := answers[0].labels.get("facts")):
             reporter(Note(f"facts: {', '.join(used)}"))
         if cut := sum(answer.truncated for answer in answers):
-            limit = f"--max-new-tokens {answering.max_new_tokens} or the model's context"
+            limit = f"--max-new-tokens {options.max_new_tokens} or the model's context"
             reporter(Note(f"{cut} of {len(answers)} answer(s) were cut short by {limit}", warning=True))
 
 

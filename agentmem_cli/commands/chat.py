@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import Annotated
 
-from agentmem.answering import AnswerOptions
 from agentmem_cli.console import Reporter, emit, emit_json, say
-from agentmem_cli.options import Common, flag, with_groups
+from agentmem_cli.options import Output, flag, with_groups
 from agentmem_cli.tracing import say_trace
-from agentmem_compilers.jobs.flags import valid_text
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.jobs.flags import as_path, valid_text
 from agentmem_compilers.progress import Note
-from agentmem_compilers.team.settings import TeamOptions
 from agentmem_stores.errors import InputError, ModelError
 
 EXAMPLE = "agentmem chat --skills lib --docs docs --facts facts"
@@ -22,9 +21,8 @@ USUAL = ("--skills", "--docs", "--facts", "--guidelines", "--remember", "--scope
 def command(
     *,
     remember: Annotated[bool, flag("--remember", "Add the conversation to --facts as it goes.")] = False,
-    answering: AnswerOptions,
-    teaming: TeamOptions,
-    common: Common,
+    options: AgentOptions,
+    output: Output,
 ) -> None:
     """Talk with a model and its memories, one line a turn.
 
@@ -33,13 +31,14 @@ def command(
     """
     from agentmem_compilers.agent.conversation import Conversation
     from agentmem_compilers.agent.live import open_live
+    from agentmem_compilers.agent.setup import AgentSetup
     from agentmem_compilers.workflows.learner import ChatLearner, make_store
 
-    settings, is_typed = answering.agent_settings(common, teaming.team_settings(common.encoding)), sys.stdin.isatty()
-    with Reporter(common.quiet, bars=False) as reporter, ExitStack() as stack:
+    is_typed = sys.stdin.isatty()
+    with Reporter(output.quiet, bars=False) as reporter, ExitStack() as stack:
         if remember:
-            make_store(settings.facts, settings.models, reporter, "--remember")
-        live = stack.enter_context(open_live(settings, reporter))
+            make_store(as_path(options.facts), options.models, reporter, "--remember")
+        live = stack.enter_context(open_live(AgentSetup.of(options, reporter), reporter))
         learner = stack.enter_context(closing(ChatLearner(live))) if remember else None
         conversation, answer = Conversation(live), None
         for line in _lines(is_typed):
@@ -52,7 +51,7 @@ def command(
             else:
                 try:
                     take = conversation.give_result if conversation.awaited_calls else conversation.say
-                    if (reply := take(valid_text(line, "the line"), None if common.json else _show)) is None:
+                    if (reply := take(valid_text(line, "the line"), None if output.json else _show)) is None:
                         continue
                     answer = reply
                 except (InputError, ModelError, KeyboardInterrupt) as error:
@@ -62,14 +61,14 @@ def command(
                     continue
                 if learner:
                     learner.hear(conversation.turns[-2:])
-                if common.json:
+                if output.json:
                     emit_json(answer.record() | {"trace": answer.trace})
                 else:
                     emit(answer.shown.removeprefix(answer.text))
                 if is_typed and answer.tool_calls:
                     say("type the result of each call, one a line")
                 if answer.truncated:
-                    reporter(Note(f"a reply was cut short by --max-new-tokens {answering.max_new_tokens}", True))
+                    reporter(Note(f"a reply was cut short by --max-new-tokens {options.max_new_tokens}", True))
 
 
 def _show(piece: str) -> None:

@@ -6,13 +6,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
-from agentmem.answering import AnswerOptions
 from agentmem_cli.console import Reporter, emit_json, say
 from agentmem_cli.extras import require_extra
-from agentmem_cli.options import Common, flag, with_groups
+from agentmem_cli.options import Output, flag, with_groups
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.jobs.flags import as_path
 from agentmem_compilers.models.settings import require_range, require_url
 from agentmem_compilers.progress import Note
-from agentmem_compilers.team.settings import TeamOptions
 from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
@@ -39,9 +39,8 @@ def command(
     max_queue: Annotated[int, flag("--max-queue", "Most requests that may wait.")] = 256,
     remember: Annotated[bool, flag("--remember", "Add users' conversations to --facts; implies --writable.")] = False,
     writable: Annotated[bool, flag("--writable", "Let callers add to --facts and forget, at /v1/memories.")] = False,
-    answering: AnswerOptions,
-    teaming: TeamOptions,
-    common: Common,
+    options: AgentOptions,
+    output: Output,
 ) -> None:
     """Answer OpenAI chat requests with memories, by the local model or through the server at --base-url."""
     require_extra("serve")
@@ -51,45 +50,43 @@ def command(
     from agentmem_cli.serving.guards import KEY_VARIABLE, Guards, is_loopback
     from agentmem_cli.serving.memories import MemoryRoutes
     from agentmem_compilers.agent.batching import Batcher
-    from agentmem_compilers.agent.setup import for_engine, with_local_artifacts
+    from agentmem_compilers.agent.setup import AgentSetup
     from agentmem_compilers.workflows.learner import Learner, make_store
     from agentmem_compilers.workflows.memories import Memories
 
     require_range("--port", port, 0, 65_535)
     require_range("--max-body", max_body, 1, 2**30)
     require_range("--max-queue", max_queue, 1, 100_000)
-    require_url(common.base_url)
+    base_url = options.base_url
+    require_url(base_url)
     if not (key := os.environ.get(KEY_VARIABLE)) and not is_loopback(host):
         raise InputError(f"--host {host} can be reached from other machines; set {KEY_VARIABLE} to a key for callers")
-    if answering.tools or answering.tool_choice:  # from a config file that all commands share
-        answering = replace(answering, tools=None, tool_choice=None)
+    if options.tools or options.tool_choice:  # from a config file that all commands share
+        options = replace(options, tools=None, tool_choice=None)
         say("warning: --tools and --tool-choice do not apply to serve, whose requests bring their own")
-    if context_only and common.base_url:
+    if context_only and base_url:
         raise InputError("give either --context-only or --base-url, which serves /v1/context too")
-    # Requests name their own model, so that server needs none from us.
-    settings = answering.agent_settings(
-        common if common.model else replace(common, base_url=None), teaming.team_settings(common.encoding)
-    )
-    with _listening(host, port) as listener, Reporter(common.quiet, bars=False) as reporter:
+    if not options.model:  # requests name their own model, so that server needs none from us
+        options = replace(options, base_url=None)
+    with _listening(host, port) as listener, Reporter(output.quiet, bars=False) as reporter:
         if remember or writable:
-            make_store(settings.facts, settings.models, reporter, "--remember" if remember else "--writable")
-        settings = with_local_artifacts(replace(settings, models=replace(settings.models, shares_gpu=True)), reporter)
-        on_engine = for_engine(settings, common.base_url)
-        upstream = None if on_engine else common.base_url
-        settings = on_engine or replace(
-            settings, models=replace(settings.models, text_only=context_only or bool(upstream))
-        )
+            make_store(as_path(options.facts), options.models, reporter, "--remember" if remember else "--writable")
+        setup = AgentSetup.of(options, reporter)
+        setup = replace(setup, models=replace(setup.models, shares_gpu=True))
+        on_engine = setup.on_engine(base_url)
+        upstream = None if on_engine else base_url
+        setup = on_engine or replace(setup, models=replace(setup.models, text_only=context_only or bool(upstream)))
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-        with Batcher(settings, reporter, max_queue) as batcher, ExitStack() as stack, suppress(KeyboardInterrupt):
+        with Batcher(setup, reporter, max_queue) as batcher, ExitStack() as stack, suppress(KeyboardInterrupt):
             guards, memories, learner = Guards(key, max_body), None, None
-            if settings.facts:
+            if facts := as_path(setup.options.facts):
                 write = _writer(batcher, upstream) if remember or writable else None
-                learner = Learner(Memories(settings.facts, batcher.runtime, settings.recall), write)
+                learner = Learner(Memories(facts, batcher.runtime, options.recall), write)
                 stack.callback(learner.close, finish_writing=False)
-                memories = MemoryRoutes(learner, settings.view, guards, is_writable=remember or writable)
+                memories = MemoryRoutes(learner, setup.view, guards, is_writable=remember or writable)
             app = make_app(batcher, guards, upstream, memories, learner if remember else None)
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
-            if common.json:
+            if output.json:
                 emit_json({"url": url})
             else:
                 reporter(Note(f"serving at {url}"))
@@ -98,7 +95,7 @@ def command(
 
 def _writer(batcher: "Batcher", upstream: str | None) -> "Write | None":
     """The model that writes facts from conversations, if the server has one."""
-    models = batcher.settings.models
+    models = batcher.setup.models
     if not upstream:
         return None if models.text_only else batcher.write
     from agentmem_compilers.models.remote.endpoint import Endpoint

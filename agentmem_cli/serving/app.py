@@ -111,14 +111,14 @@ class _Routes:
     async def models(self, request: Request) -> Response:
         if self.upstream:
             return await self.upstream.send("models", None, self._callers_key(request))
-        listed = [self._model_record()] if self.batcher.settings.models.is_local else []
+        listed = [self._model_record()] if self.batcher.setup.models.is_local else []
         return JSONResponse({"object": "list", "data": listed})
 
     async def model(self, request: Request) -> Response:
         name = request.path_params["id"]
         if self.upstream and not {".", ".."} & set(name.split("/")):  # these would reach other routes
             return await self.upstream.send(f"models/{quote(name)}", None, self._callers_key(request))
-        if not self.batcher.settings.models.is_local or name != self.batcher.model:
+        if not self.batcher.setup.models.is_local or name != self.batcher.model:
             raise HTTPException(404, f"there is no model {name[:200]!r}; see /v1/models")
         return JSONResponse(self._model_record())
 
@@ -185,14 +185,14 @@ class _Routes:
         self, request: Request, body: dict[str, Any], scope: str | None
     ) -> tuple["ChatOptions", AsyncIterator[Event]]:
         """Check a chat request. Its job is submitted when the first event is asked for."""
-        if not self.batcher.settings.models.is_local:
+        if not self.batcher.setup.models.is_local:
             raise HTTPException(404, "this server has no model; use /v1/context, or start it with --base-url")
         from agentmem_cli.serving.options import options_of
 
         # Checking many tools' schemas takes a moment, which other callers need not wait for.
         question = await asyncio.to_thread(question_of, body, scope, whole=True)
         await asyncio.to_thread(self.batcher.require_room, question)
-        options = options_of(body, self.batcher.settings)
+        options = options_of(body, self.batcher.setup)
         exchange = self._exchange(request, question.messages, scope, is_live=question.messages[-1].role == "user")
         return options, self._events(
             question, exchange, sampling=options.sampling, max_tokens=options.max_tokens, stops=options.stops
@@ -222,14 +222,14 @@ class _Routes:
         return recalled, exchange
 
     def _scope(self, request: Request, body: dict[str, Any]) -> str | None:
-        return scope_of(request, body, self.batcher.settings.view.scope)
+        return scope_of(request, body, self.batcher.setup.view.scope)
 
     def _exchange(
         self, request: Request, turns: Sequence[Message], scope: str | None, *, is_live: bool
     ) -> Exchange | None:
         if not self.remembering:
             return None
-        return self.remembering.begin(request, turns, self.batcher.settings.view.narrowed(scope).scope, is_live=is_live)
+        return self.remembering.begin(request, turns, self.batcher.setup.view.narrowed(scope).scope, is_live=is_live)
 
     async def _events(
         self, question: Question, exchange: Exchange | None = None, **options: Any

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentmem_cli.serving.messages import OUR_FIELDS, TOOL_FIELDS
 from agentmem_compilers.agent.jobs import Sampling
-from agentmem_compilers.agent.setup import AgentSettings
+from agentmem_compilers.agent.setup import AgentSetup
 from agentmem_compilers.models.decoding.grammar import require_schema
 from agentmem_compilers.models.generator import SAMPLING_FIELDS
 from agentmem_compilers.models.settings import require_range
@@ -33,7 +33,7 @@ class ChatOptions:
     stream_usage: bool
 
 
-def options_of(body: dict[str, Any], settings: AgentSettings) -> ChatOptions:
+def options_of(body: dict[str, Any], setup: AgentSetup) -> ChatOptions:
     given = {name: value for name, value in body.items() if value is not None}
     for name, value in given.items():
         if name not in (*_USED, *_LIMITS, *_WITHOUT_EFFECT, *OUR_FIELDS, *TOOL_FIELDS) and _NEUTRAL.get(name) != value:
@@ -46,10 +46,10 @@ def options_of(body: dict[str, Any], settings: AgentSettings) -> ChatOptions:
         return given.get(name, default)
 
     limit = next((name for name in _LIMITS if name in given), _LIMITS[0])
-    max_tokens = field(limit, [int], "a whole number", settings.decoding.max_new_tokens)
-    temperature = field("temperature", [int, float], "a number", settings.decoding.temperature)
+    max_tokens = field(limit, [int], "a whole number", setup.decoding.max_new_tokens)
+    temperature = field("temperature", [int, float], "a number", setup.decoding.temperature)
     # A team was checked to fit the context only at the server's own token limit, so a request may not exceed that.
-    require_range(limit, max_tokens, 1, settings.decoding.max_new_tokens if settings.team else 1_000_000)
+    require_range(limit, max_tokens, 1, setup.decoding.max_new_tokens if setup.team else 1_000_000)
     require_range("temperature", temperature, 0, 10)
     seed, stops = field("seed", [int], "a whole number", None), field("stop", [str, list], "text or a list", [])
     stops = [stops] if isinstance(stops, str) else stops
@@ -61,7 +61,7 @@ def options_of(body: dict[str, Any], settings: AgentSettings) -> ChatOptions:
     sampling_fields = {name: field(name, [int, float], "a number", getattr(Sampling, name)) for name in _NUMBERS}
     top_k = field("top_k", [int], "a whole number", 0)
     sampling_fields["top_k"] = 0 if top_k == -1 else top_k  # vLLM's spelling of no limit
-    replace(settings.decoding, **sampling_fields)  # checks their ranges
+    replace(setup.decoding, **sampling_fields)  # checks their ranges
     sampling = Sampling(
         temperature, seed % 2**32 if temperature and seed is not None else None, schema, **sampling_fields
     )

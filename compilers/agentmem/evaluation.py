@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
-from agentmem.answering import Load
 from agentmem.errors import ScoreError
 from agentmem.scores import Scores
+from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, as_path, as_texts
 from agentmem_compilers.jobs.keywords import taking
 from agentmem_compilers.models.request import DEFAULT_SYSTEM
@@ -22,7 +22,7 @@ _REPORT_FORMATS = {".json": "json", ".html": "html", ".htm": "html"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(Load, PoolOptions):
+class Evaluate(AgentOptions, PoolOptions):
     input: Annotated[PathLike, Flag("Question records with `answers`, `pattern`, `forbid` or calls.")] = field(
         kw_only=False
     )
@@ -64,10 +64,9 @@ class Evaluate(Load, PoolOptions):
         from agentmem_compilers.workflows.report import full_record, html_report, markdown_report, score_table
         from agentmem_stores.sources.questions import SCORED_BESIDE_TOOLS, SCORED_QUESTION
 
-        settings = self.settings()
         records = self.read(self.input, SCORED_BESIDE_TOOLS if self.tools else SCORED_QUESTION, progress)
         earlier = read_baseline(Path(self.baseline), records.items) if self.baseline else None
-        with open_agent(settings, progress, records.items) as agent:
+        with open_agent(self, progress, records.items) as agent:
             evaluation = answer_under_controls(
                 agent, records.items, progress, baselines=not self.controls_only, no_steps=self.no_steps_control
             )

@@ -16,10 +16,10 @@ from pathlib import Path
 import depot
 import front_desk
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.request import Request
-from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
 
@@ -78,8 +78,8 @@ def guidelines_for(memory, tasks):
 def run(options):
     lines = sys.stdin if options.tasks == "-" else Path(options.tasks).read_text().splitlines()
     tasks = [json.loads(line) for line in lines]
-    models = ModelSettings(options.model, base_url=options.base_url, dtype=options.dtype)
-    with open_agent(AgentSettings(guidelines=options.guidelines, models=models)) as agent:
+    models = {"model": options.model, "base_url": options.base_url, "dtype": options.dtype}
+    with open_agent(AgentOptions(guidelines=options.guidelines, **models)) as agent:
         texts = guidelines_for(agent.memories[0], tasks) if agent.memories else [t.get("guidelines", "") for t in tasks]
         logs = attempt(agent.writer, tasks, texts, place=PLACES[options.place])
     print(f"{sum(log['reward'] for log in logs)} of {len(logs)} with no refusal", file=sys.stderr)

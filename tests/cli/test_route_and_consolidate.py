@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.facts import judge
 from agentmem_compilers.facts.consolidate import consolidate
 from agentmem_compilers.facts.route import route_facts
@@ -247,7 +248,7 @@ def test_a_fact_that_has_left_its_file_is_ended_and_the_adapter_stays(consolidat
 def test_weights_that_hold_a_forgotten_fact_are_never_used_again(consolidated, agentmem, ledger, tmp_path):
     gone, kept, *_ = (record for record in NEW if ledger()[record["id"]]["place"] == "trained")
     old_weights = (tmp_path / "facts/adapters/1/adapter_model.safetensors").read_bytes()
-    with open_agent(AgentSettings(facts=Path("facts"))) as agent:
+    with open_agent(AgentOptions(facts=Path("facts"))) as agent:
         assert gone["answers"][0] in agent.ask(gone["question"]).text
         assert "deleted the adapter" in agentmem("forget", "facts", gone["id"]).err
         assert gone["answers"][0] not in agent.ask(gone["question"]).text
@@ -274,7 +275,7 @@ def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, age
     def meanwhile():
         route_facts(RouteSettings(sources=[late], out=Path("facts")))
         forget_facts(Path("facts"), [NEW[0]["id"]])
-        with open_agent(AgentSettings(facts=Path("facts"))) as agent:
+        with open_agent(AgentOptions(facts=Path("facts"))) as agent:
             answers.append(agent.ask(UNKNOWN[-1]["question"]).sources)
 
     def progress(event):
@@ -293,7 +294,7 @@ def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, age
 
 def test_an_open_agent_follows_a_rollback(consolidated, ledger, agentmem):
     record = next(record for record in NEW if ledger()[record["id"]]["place"] == "trained")
-    with open_agent(AgentSettings(facts=Path("facts"))) as agent:
+    with open_agent(AgentOptions(facts=Path("facts"))) as agent:
         assert record["answers"][0] in agent.ask(record["question"]).text
         agentmem("rollback", "facts")
         assert agent.ask(record["question"]).sources == (record["id"],)

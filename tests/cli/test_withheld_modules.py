@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.memorilla.settings import DocumentSettings
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.models.request import Request
 from agentmem_stores.sources.questions import Question
 
@@ -56,7 +56,7 @@ def test_an_edit_keeps_the_module_and_a_dropped_row_withholds_it_until_it_is_bac
 
 
 def test_an_open_agent_stops_using_the_module(trained, agentmem):
-    settings = AgentSettings(docs=Path("docs"), memorilla=Path(MODULE), documents=DocumentSettings(mode="soft"))
+    settings = AgentOptions(docs=Path("docs"), memorilla=Path(MODULE), mode="soft")
     question = Question.of("Where is the zebra pen?")
     with open_agent(settings) as agent:
         (before,) = agent.memories[0].contribute([Request.of(question.messages)], [question])

@@ -13,10 +13,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.models.decoding.generate import decode
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.sources.questions import Question
 from tests import agents, facts, samples, tiny
 from tests.conftest import SKILLS
@@ -84,8 +84,8 @@ def qwen(build, models, tmp_path_factory):
 @contextmanager
 def case_maker(library, url):
     """Yields a function that gives a question's request body for vLLM, and our own tokens and log-probabilities."""
-    local = AgentSettings(skills=library, models=ModelSettings(dtype="fp32"))
-    with open_agent(local) as here, open_agent(replace(local, models=ModelSettings("served", base_url=url))) as there:
+    local = AgentOptions(skills=library, dtype="fp32")
+    with open_agent(local) as here, open_agent(replace(local, model="served", base_url=url, dtype="auto")) as there:
 
         def case(text, skill, tokens=4):
             question, decoding = replace(Question.of(text), skill=skill), Decoding(tokens)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from agentmem import Memory
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
-from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_stores.artifact import FORMATS, read_artifact
 from agentmem_stores.artifact_kinds import ARTIFACT_KINDS, load_function
 from agentmem_stores.collection.database import DATABASE, Database
@@ -93,10 +93,12 @@ def test_a_stored_module_of_a_later_format(agentmem, tmp_path, version):
     models = ["--model", STORED / "skill-1/model", "--encoder", "encoder", "--dtype", "fp32", "--json"]
     verdict = agentmem("verify", "module.safetensors", *models).json
     assert (verdict["ok"], verdict["warnings"]) == (True, [])
-    settings = AgentSettings(
+    settings = AgentOptions(
         docs=Path("store"),
         memorilla=Path("module.safetensors"),
-        models=ModelSettings(str(STORED / "skill-1/model"), encoder="encoder", dtype="fp32"),
+        model=STORED / "skill-1/model",
+        encoder="encoder",
+        dtype="fp32",
     )
     with open_agent(settings) as agent:
         (recall,) = agent.memories[0].recall([Question.of(expected["question"], "1")])

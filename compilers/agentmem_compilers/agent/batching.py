@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from agentmem_compilers.agent.agent import gather
 from agentmem_compilers.agent.jobs import Event, Job, Recalled, Sampling
 from agentmem_compilers.agent.live import LiveMemories, open_live
-from agentmem_compilers.agent.setup import AgentSettings
+from agentmem_compilers.agent.setup import AgentSetup
 from agentmem_compilers.models.generator import Decoding, Reply
 from agentmem_compilers.models.llm.calling.lark import not_enforced
 from agentmem_compilers.models.request import Request
@@ -36,9 +36,9 @@ class BusyError(AgentmemError):
 class Batcher:
     """Entering it loads the models. Jobs start oldest first; one that starts with no other running begins a batch."""
 
-    def __init__(self, settings: AgentSettings, progress: Progress = silent, max_waiting: int = MAX_WAITING) -> None:
-        self.settings, self._progress, self._max_waiting = settings, progress, max_waiting
-        self.model, self.batches, self.jobs = settings.models.model, 0, 0
+    def __init__(self, setup: AgentSetup, progress: Progress = silent, max_waiting: int = MAX_WAITING) -> None:
+        self.setup, self._progress, self._max_waiting = setup, progress, max_waiting
+        self.model, self.batches, self.jobs = setup.models.model, 0, 0
         self._waiting: deque[Job] = deque()
         self._calls: deque[tuple[Callable[[Runtime], Any], Future[Any]]] = deque()
         self._changed, self._is_closed = threading.Condition(), False
@@ -109,13 +109,13 @@ class Batcher:
 
     def _run(self) -> None:
         try:
-            with open_live(self.settings, self._progress) as live:
-                if self.settings.models.is_local:
+            with open_live(self.setup, self._progress) as live:
+                if self.setup.models.is_local:
                     self.model = live.runtime.files("model").identity.name
-                if not self.settings.models.text_only:
+                if not self.setup.models.text_only:
                     from agentmem_compilers.agent.runners import runner_for
 
-                    self._runner = runner_for(live.writer, self.settings.decoding, self._wake)
+                    self._runner = runner_for(live.writer, self.setup.decoding, self._wake)
                 self._loaded.set_result(live)
                 while self._has_work():
                     self._make_calls(live.runtime)
@@ -189,7 +189,7 @@ class Batcher:
             if batch[0].sampling:
                 requests, parts = live.agent().prepare(questions)
             else:
-                requests, parts = gather(live.memories(), questions, self.settings.system, live.budget)
+                requests, parts = gather(live.memories(), questions, self.setup.system, live.budget)
         except InputError as error:
             if len(batch) > 1:
                 return {job: request for single in batch for job, request in self._recall(live, [single]).items()}

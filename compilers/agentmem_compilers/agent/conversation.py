@@ -60,9 +60,9 @@ class Conversation:
         Earlier turns may take half of a local model's context, so that memories and the reply have room.
         """
         starts = [index for index, turn in enumerate(turns) if turn.role == "user"]
-        if not self.live.settings.models.is_local:
+        if not self.live.setup.models.is_local:
             return starts
-        decoder, system = self.live.runtime.decoder, self.live.settings.system
+        decoder, system = self.live.runtime.decoder, self.live.setup.system
 
         def is_too_long(start: int) -> bool:
             return len(decoder.chat.encode(system, turns[start:])) > decoder.context // 2

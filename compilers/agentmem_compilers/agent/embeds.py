@@ -3,33 +3,34 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from agentmem_compilers.agent.setup import AgentSettings, open_agent
+from agentmem_compilers.agent.options import AgentOptions, PromptOptions
+from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.progress import Progress, silent
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.questions import Question
 
 
 def completion_bodies(
-    settings: AgentSettings, questions: Sequence[Question], progress: Progress = silent
+    options: PromptOptions, questions: Sequence[Question], progress: Progress = silent
 ) -> Iterator[dict[str, Any]]:
     """For each question, a body for vLLM's /v1/completions. That route applies no chat template, so we apply it."""
-    if not settings.models.is_local or settings.models.engine or settings.team:
-        raise InputError("a prompt's embeddings come from one local model; drop --base-url and --team")
-    if settings.skills and not settings.as_text:
+    if options.base_url:
+        raise InputError("a prompt's embeddings come from one local model; drop --base-url")
+    if options.skills and not options.as_text:
         raise InputError("a compiled skill acts inside the model's layers, which no prompt can do; add --as-text")
-    with open_agent(settings, progress, questions) as agent:
+    with open_agent(AgentOptions(**vars(options)), progress, questions) as agent:
         from agentmem_compilers.models.decoding.generate import LocalGenerator
         from agentmem_compilers.models.remote.vllm.writer import encoded_embeddings
 
         assert isinstance(agent.writer, LocalGenerator)
         decoder, requests = agent.writer.decoder, agent.prepare(questions)[0]
         if any(request.weights for request in requests):
-            raise InputError(f"a prompt cannot carry the adapter of {settings.facts}; add --no-adapter")
+            raise InputError(f"a prompt cannot carry the adapter of {options.facts}; add --no-adapter")
         for request in requests:
             yield {
                 "model": decoder.identity.name,
                 "prompt": None,
                 "prompt_embeds": encoded_embeddings(decoder, decoder.prompt(request)),
-                "max_tokens": settings.decoding.max_new_tokens,
-                "temperature": settings.decoding.temperature,
+                "max_tokens": options.max_new_tokens,
+                "temperature": options.temperature,
             }

@@ -6,16 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from agentmem_compilers.agent.agent import Agent
-from agentmem_compilers.agent.budget import Budget
-from agentmem_compilers.agent.setup import (
-    AgentSettings,
-    for_engine,
-    generator_of,
-    open_memory,
-    toolset_of,
-    warn_of_adapter,
-    with_local_artifacts,
-)
+from agentmem_compilers.agent.setup import AgentSetup
 from agentmem_compilers.facts.source import FactMemory
 from agentmem_compilers.models.generator import TextGenerator
 from agentmem_compilers.models.request import MemorySource, Request
@@ -26,8 +17,6 @@ from agentmem_stores.atomic import file_state
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import AgentmemError, InputError
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.guidelines.database import GuidelineStore
-from agentmem_stores.guidelines.review import review_path
 from agentmem_stores.sources.questions import Question
 
 _State = dict[Path, object]
@@ -39,30 +28,29 @@ class LiveMemories:
     If a changed artifact cannot be opened, its previous version stays in use, and `problems` says why.
     """
 
-    def __init__(self, settings: AgentSettings, runtime: Runtime) -> None:
-        self.settings, self.runtime = settings, runtime
+    def __init__(self, setup: AgentSetup, runtime: Runtime) -> None:
+        self.setup, self.runtime = setup, runtime
         self.problems: dict[str, str] = {}
-        self.budget = Budget.of(runtime, settings.context_budget, settings.decoding.max_new_tokens)
-        self.toolset = toolset_of(settings, runtime.progress)
+        self.budget = setup.budget(runtime)
         self._facts_seen: tuple[object, object] = None, None
-        self._states = {kind: self._state(kind) for kind in settings.kinds}
-        self._stacks = {kind: ExitStack() for kind in settings.kinds}
+        self._states = {kind: self._state(kind) for kind in setup.usages}
+        self._stacks = {kind: ExitStack() for kind in setup.usages}
         self._memories: dict[str, MemorySource] = {}
 
     def load(self) -> None:
         """Every artifact is checked before a model loads."""
         self._memories = {
-            kind: open_memory(kind, self.settings, self.runtime, stack) for kind, stack in self._stacks.items()
+            kind: self.setup.open_memory(kind, self.runtime, stack) for kind, stack in self._stacks.items()
         }
         for memory in self._memories.values():
             memory.prepare(None)
-        warn_of_adapter(self.settings, [*self._memories.values()], self.runtime.progress)
-        if not self.settings.models.text_only:
+        self.setup.warn_of_adapter([*self._memories.values()], self.runtime.progress)
+        if not self.setup.models.text_only:
             _ = self.writer
 
     @cached_property
     def writer(self) -> TextGenerator:
-        return generator_of(self.settings, self.runtime)
+        return self.setup.generator(self.runtime)
 
     def close(self) -> None:
         for stack in self._stacks.values():
@@ -93,14 +81,14 @@ class LiveMemories:
             raise InputError(f"the prompt is too long: the context of {decoder.identity.name} holds {context:,} tokens")
 
     def agent(self) -> Agent:
-        settings, tools = self.settings, (self.toolset, self.settings.tool_choice)
-        return Agent(self.writer, self.memories(), settings.system, settings.decoding, self.budget, *tools)
+        setup, choice = self.setup, self.setup.options.tool_choice
+        return Agent(self.writer, self.memories(), setup.system, setup.decoding, self.budget, setup.toolset, choice)
 
     def _reopen(self, kind: str) -> None:
-        path, old = getattr(self.settings, kind), self._memories[kind]
+        path, old = self.setup.usages[kind].path, self._memories[kind]
         with ExitStack() as stack:
             try:
-                new = open_memory(kind, self.settings, self.runtime, stack)
+                new = self.setup.open_memory(kind, self.runtime, stack)
                 if isinstance(old, FactMemory) and isinstance(new, FactMemory):
                     old.answerer.release()  # a model holds one adapter at a time
                     stack.callback(new.answerer.release)
@@ -113,21 +101,13 @@ class LiveMemories:
             self._stacks[kind], self._memories[kind] = stack.pop_all(), new
         self.problems = {other: problem for other, problem in self.problems.items() if other != kind}
         self.runtime.progress(Note(f"{path} has changed, and was opened again"))
-        warn_of_adapter(self.settings, [new], self.runtime.progress)
+        self.setup.warn_of_adapter([new], self.runtime.progress)
 
     def _state(self, kind: str) -> _State:
-        path = getattr(self.settings, kind)
-        if kind == "facts" and (identity := self._facts_identity(path)):
-            return {path: identity}
-        files = [*path.glob("*.safetensors"), *path.glob("*/*.safetensors")] if kind == "skills" else [path / DATABASE]
-        if kind == "skills" and self.settings.as_text:
-            files += path.glob("sources/*/*")
-        if kind == "docs" and self.settings.memorilla:
-            files.append(self.settings.memorilla)
-        if kind == "guidelines":
-            with suppress(AgentmemError), GuidelineStore(path) as store:
-                files.append(review_path(store))
-        return {file: state for file in files if (state := file_state(file))}
+        usage = self.setup.usages[kind]
+        if kind == "facts" and (identity := self._facts_identity(usage.path)):
+            return {usage.path: identity}
+        return {file: state for file in usage.watched_files() if (state := file_state(file))}
 
     def _facts_identity(self, path: Path) -> object:
         """What must change for a fact store to be reopened: its file, its id, its version or its model.
@@ -142,10 +122,9 @@ class LiveMemories:
 
 
 @contextmanager
-def open_live(settings: AgentSettings, progress: Progress = silent) -> Iterator[LiveMemories]:
-    settings = with_local_artifacts(settings, progress)
-    if not settings.models.text_only:
-        settings = for_engine(settings, settings.models.base_url) or settings
-    with Runtime(settings.models, progress) as runtime, closing(LiveMemories(settings, runtime)) as live:
+def open_live(setup: AgentSetup, progress: Progress = silent) -> Iterator[LiveMemories]:
+    if not setup.models.text_only:
+        setup = setup.on_engine(setup.models.base_url) or setup
+    with Runtime(setup.models, progress) as runtime, closing(LiveMemories(setup, runtime)) as live:
         live.load()
         yield live

@@ -114,10 +114,10 @@ class ChatLearner:
     """Remembers a chat at the terminal. A local model is busy replying, so it writes facts when the chat ends."""
 
     def __init__(self, live: LiveMemories) -> None:
-        assert live.settings.facts
-        self._scope, self._write = live.settings.view.scope, live.runtime.writer.write
-        self._is_local = not live.settings.models.base_url
-        self._learner = Learner(Memories(live.settings.facts, live.runtime), None if self._is_local else self._write)
+        store = live.setup.usages["facts"].path
+        self._scope, self._write = live.setup.view.scope, live.runtime.writer.write
+        self._is_local = not live.setup.models.base_url
+        self._learner = Learner(Memories(store, live.runtime), None if self._is_local else self._write)
         self._name, self._turns = "", list[Message]()
 
     def hear(self, turns: Sequence[Message]) -> None:
