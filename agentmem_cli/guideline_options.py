@@ -8,7 +8,7 @@ from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_compilers.models.request import DEFAULT_SYSTEM
 
 if TYPE_CHECKING:
-    from agentmem_compilers.workflows.generators import GeneratorSettings
+    from agentmem_compilers.guidelines.attempting.generators import GeneratorSettings
 
 Hold = Annotated[bool, flag("--hold", "Hold new guidelines until `review` approves them.")]
 Repo = Annotated[str | None, flag("--repo", "Only what fits this repository: its folder, URL or name.", "REPO")]
@@ -30,8 +30,8 @@ class GeneratorOptions:
     batch_size: Annotated[int, Flag("Tasks attempted at once.")] = 4
 
     def settings(self, seed: int) -> "GeneratorSettings":
+        from agentmem_compilers.guidelines.attempting.generators import GeneratorSettings
         from agentmem_compilers.models.generator import Decoding
-        from agentmem_compilers.workflows.generators import GeneratorSettings
 
         decoding = Decoding(self.max_new_tokens, seed=seed, batch_size=self.batch_size)
         system = valid_text(self.system, "--system")

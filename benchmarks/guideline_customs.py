@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import fmean
 
 from agentmem_compilers.agent.setup import open_agent
+from agentmem_compilers.guidelines.attempting.calibrate import CalibrateSettings, calibrate
+from agentmem_compilers.guidelines.attempting.evolve import EvolveSettings, evolve
+from agentmem_compilers.guidelines.attempting.generators import GeneratorSettings
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.workflows.calibrate import CalibrateSettings, calibrate
-from agentmem_compilers.workflows.evolve import EvolveSettings, evolve
-from agentmem_compilers.workflows.generators import GeneratorSettings
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import read_records
 from agentmem_stores.sources.trajectories.logs import LogReader

@@ -12,7 +12,7 @@ from agentmem_compilers.guidelines.settings import DeliveryOptions
 from agentmem_stores.sources.questions import QUESTION
 
 if TYPE_CHECKING:
-    from agentmem_compilers.workflows.calibrate import Ablation
+    from agentmem_compilers.guidelines.attempting.calibrate import Ablation
 
 EXAMPLE = "agentmem calibrate rules --input held-out.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct --budget 300"
 USUAL = ("--input", "--generator", "--drop", "--budget", "--model")
@@ -32,7 +32,7 @@ def command(
 
     A delivery flag that you give holds for every setting tried.
     """
-    from agentmem_compilers.workflows.calibrate import CalibrateSettings, calibrate
+    from agentmem_compilers.guidelines.attempting.calibrate import CalibrateSettings, calibrate
 
     settings = CalibrateSettings(
         store=store,

@@ -21,8 +21,8 @@ def command(
     common: Common,
 ) -> None:
     """Show which guidelines were added, removed and changed between two stores."""
-    from agentmem_stores.guidelines.checking import difference
     from agentmem_stores.guidelines.playbook import open_playbook
+    from agentmem_stores.guidelines.upkeep import difference
 
     found = difference(open_playbook(old), open_playbook(new))
     if common.json:

@@ -36,7 +36,7 @@ def command(
     common: Common,
 ) -> None:
     """Improve guidelines by attempting tasks: generate, reflect, curate."""
-    from agentmem_compilers.workflows.evolve import EvolveSettings, evolve
+    from agentmem_compilers.guidelines.attempting.evolve import EvolveSettings, evolve
 
     with (
         Reporter(common.quiet) as reporter,

@@ -10,7 +10,7 @@ from agentmem_cli.guideline_options import waiting
 from agentmem_cli.options import Output, with_groups
 
 if TYPE_CHECKING:
-    from agentmem_compilers.guidelines.result import ExtractResult
+    from agentmem_compilers.guidelines.build import ExtractResult
 
 EXAMPLE = (
     "agentmem extract-guidelines logs/ --out rules --no-model\n"

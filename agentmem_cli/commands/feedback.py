@@ -23,7 +23,7 @@ def command(
     common: Common,
 ) -> None:
     """Count guidelines as helpful or harmful."""
-    from agentmem_stores.guidelines.decisions import give_feedback
+    from agentmem_stores.guidelines.playbook import give_feedback
 
     if helpful == harmful:
         raise InputError("give either --helpful or --harmful")

@@ -23,8 +23,8 @@ def command(
     common: Common,
 ) -> None:
     """Add an ACE playbook's bullets, with their counters, to a guideline store."""
-    from agentmem_compilers.guidelines.importing import import_playbook
-    from agentmem_compilers.guidelines.screening import waiting_notes
+    from agentmem_compilers.guidelines.delivery.deliverer import waiting_notes
+    from agentmem_compilers.guidelines.editing import import_playbook
     from agentmem_compilers.models.runtime import Runtime
     from agentmem_stores.sources.playbooks import read_bullets
 

@@ -34,10 +34,9 @@ def command(
     common: Common,
 ) -> None:
     """Show guidelines with their evidence, or add a decision to the review file."""
-    from agentmem_compilers.guidelines.evidence import excerpts_of
-    from agentmem_stores.guidelines.checking import conflicts
-    from agentmem_stores.guidelines.decisions import decide
-    from agentmem_stores.guidelines.playbook import open_playbook
+    from agentmem_compilers.guidelines.transcripts import excerpts_of
+    from agentmem_stores.guidelines.playbook import decide, open_playbook
+    from agentmem_stores.guidelines.upkeep import conflicts
 
     statuses = [name for name, given in {"approved": approve, "pinned": pin, "rejected": reject}.items() if given]
     edits = [valid_text(edit, "the text") for edit in (text, trigger) if edit is not None]
@@ -63,7 +62,7 @@ def command(
 
 
 def _show(guideline: "Guideline", is_disputed: bool, excerpts: list[str]) -> None:
-    from agentmem_stores.guidelines.concerns import EXPLANATIONS
+    from agentmem_stores.guidelines.review import EXPLANATIONS
 
     counts = f"{guideline.support} episodes, {guideline.tasks} tasks"
     counts += f", helpful {guideline.helpful}, harmful {guideline.harmful}"

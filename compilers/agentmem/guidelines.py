@@ -12,7 +12,7 @@ from agentmem_compilers.jobs.keywords import taking
 from agentmem_compilers.progress import Note
 
 if TYPE_CHECKING:
-    from agentmem_compilers.guidelines.result import ExtractResult
+    from agentmem_compilers.guidelines.build import ExtractResult
 
 
 @dataclass(frozen=True, kw_only=True)

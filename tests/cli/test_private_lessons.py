@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from agentmem_compilers.guidelines.delivery.export import export_text
-from agentmem_compilers.guidelines.delivery.instructions import END
+from agentmem_compilers.guidelines.delivery.project import END
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
 from agentmem_stores.cache import Cache

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_compilers.guidelines.asking.caller import list_of, object_of, text_of
-from agentmem_compilers.guidelines.asking.transcript import transcript
-from agentmem_compilers.guidelines.delivery.selection import as_text, fit
+from agentmem_compilers.guidelines.delivery.deliverer import as_text, fit
 from agentmem_compilers.guidelines.merging import group
 from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.guidelines.transcripts import transcript
 from agentmem_compilers.models.decoding.generate import LocalGenerator
 from agentmem_compilers.models.generator import Decoding
 from agentmem_stores.guidelines.records import Finding, Guideline, Run

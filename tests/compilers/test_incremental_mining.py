@@ -2,21 +2,17 @@
 
 import json
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentmem_compilers.guidelines.build import extract_guidelines
-from agentmem_compilers.guidelines.intake import rereading
 from agentmem_compilers.guidelines.mining import mine
 from agentmem_compilers.guidelines.settings import ExtractSettings
-from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.playbook import open_playbook
 from agentmem_stores.sources.text import STDIN
-from agentmem_stores.sources.trajectories.logs import LogReader
-from tests import logs, samples
+from tests import logs
 
 CALLS = st.tuples(
     st.sampled_from(["ship", "pay", "get_order"]),
@@ -59,25 +55,3 @@ def test_saving_an_episode_reads_no_other(tmp_path, monkeypatch):
     assert save(tmp_path / "rules", logs.shipping(5)).new_episodes == len(read) == 1
     (guideline,) = open_playbook(tmp_path / "rules").guidelines
     assert (guideline.text, guideline.support) == (logs.PAY_FIRST, 6)
-
-
-def test_a_mended_reader_replaces_what_it_misread_and_spares_a_rotated_log(tmp_path, monkeypatch):
-    def extract(*episodes):
-        log = samples.write(tmp_path / "log.jsonl", list(episodes))
-        extract_guidelines(ExtractSettings(logs=[log], out=tmp_path / "rules", no_model=True))
-        with GuidelineStore(tmp_path / "rules") as store:
-            runs = [mine.read_run(store, id).episode for id in store.column("SELECT id FROM episodes")]
-        return sorted((run.task, any(step.failed for step in run.steps)) for run in runs)
-
-    def misread(self, *arguments, read=LogReader.read):
-        for episode in read(self, *arguments):
-            steps = [replace(step, failed=False) for step in episode.steps]
-            yield replace(episode, task="/clear") if episode.line == 1 else replace(episode, steps=steps)
-
-    with monkeypatch.context() as earlier:
-        earlier.setattr(rereading, "_READERS_VERSION", 0)
-        earlier.setattr(LogReader, "read", misread)
-        before = extract(*map(logs.shipping, (1, 2, 3)))
-    assert before == [("/clear", True), ("Ship order A2.", False), ("Ship order A3.", False)]
-    after = extract(*map(logs.shipping, (1, 2, 4)))
-    assert after == [(f"Ship order A{order}.", order != 3) for order in (1, 2, 3, 4)]

@@ -1,16 +1,19 @@
-"""Bringing a guideline store up to date with some logs."""
+"""Bringing a guideline store up to date with some logs, and reporting what that did and left out."""
 
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from agentmem_compilers.guidelines.asking.by_moments import MomentExtraction
-from agentmem_compilers.guidelines.asking.caller import CAPPED, Caller
-from agentmem_compilers.guidelines.asking.linking import link_paraphrases
+from agentmem_compilers.guidelines.asking.caller import CAPPED, JsonCaller
+from agentmem_compilers.guidelines.asking.extraction import EpisodeReport
 from agentmem_compilers.guidelines.asking.whole_episodes import WholeEpisodeExtraction
-from agentmem_compilers.guidelines.derive import derive, ranked_findings
+from agentmem_compilers.guidelines.delivery.deliverer import waiting_notes
+from agentmem_compilers.guidelines.derive import derive, has_unsearched, ranked_findings, search_for_names
+from agentmem_compilers.guidelines.intake.cleaning import WITHHELD
 from agentmem_compilers.guidelines.intake.episodes import (
     counted_episodes,
     erase_episodes,
@@ -18,28 +21,108 @@ from agentmem_compilers.guidelines.intake.episodes import (
     superseded_among,
     was_given_patterns,
 )
-from agentmem_compilers.guidelines.intake.guards import WITHHELD
-from agentmem_compilers.guidelines.intake.reading import IntakeSummary, read_logs
-from agentmem_compilers.guidelines.result import ExtractResult
-from agentmem_compilers.guidelines.screening import has_unsearched, search_for_names, waiting_notes
+from agentmem_compilers.guidelines.intake.logs import IntakeSummary, read_logs
+from agentmem_compilers.guidelines.merging import link_paraphrases
 from agentmem_compilers.guidelines.settings import ExtractSettings
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import GateError, InputError, ModelError
-from agentmem_stores.guidelines.checking import conflicts
 from agentmem_stores.guidelines.database import Draft, GuidelineStore, change, change_briefly
-from agentmem_stores.guidelines.derived import has_guidelines
-from agentmem_stores.guidelines.episodes import episode_ids, episodes_after, last_episode_row, outcomes_of, read_run
-from agentmem_stores.guidelines.places import places_with_step_kind
+from agentmem_stores.guidelines.episodes import (
+    enable_mining,
+    episode_ids,
+    episodes_after,
+    last_episode_row,
+    outcomes_of,
+    places_with_step_kind,
+    read_run,
+)
+from agentmem_stores.guidelines.findings import has_guidelines
 from agentmem_stores.guidelines.playbook import read_playbook
-from agentmem_stores.guidelines.processing import enable_mining
 from agentmem_stores.guidelines.review import read_decisions
+from agentmem_stores.guidelines.upkeep import conflicts
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.locations import found_location, stored_location
 from agentmem_stores.sources.text import STDIN, read_bytes
 from agentmem_stores.sources.trajectories.episode import OUTCOMES
+
+_LISTED = 10
+
+
+@dataclass
+class ExtractResult:
+    """`episodes` to `withheld` describe the distinct runs in the logs given. `guidelines` is the store's total.
+
+    A dry run fills `estimated_calls` and `estimated_tokens` in place of `model_calls`.
+    """
+
+    episodes: int = 0
+    tool_calls: int = 0
+    successes: int = 0
+    failures: int = 0
+    unknown: int = 0
+    infrastructure: int = 0
+    formats: dict[str, int] = field(default_factory=dict)
+    duplicates: int = 0
+    held_out: int = 0
+    forgotten: int = 0
+    cut_texts: int = 0
+    withheld: list[str] = field(default_factory=list)
+    new_episodes: int = 0
+    retracted: int = 0
+    guidelines: int = 0
+    added: int = 0
+    held: int = 0
+    conflicts: int = 0
+    model_calls: int = 0
+    estimated_calls: int = 0
+    estimated_tokens: int = 0
+    stale: bool = False
+    skipped: list[str] = field(default_factory=list)
+    extractions: list[EpisodeReport] = field(default_factory=list)
+    read: list[Path] = field(default_factory=list)
+
+    @property
+    def unfinished(self) -> list[EpisodeReport]:
+        """The episodes that got no valid reply. The next run tries them again."""
+        return [report for report in self.extractions if report.problem]
+
+    @property
+    def answered(self) -> list[EpisodeReport]:
+        """The episodes that the model was asked about, and gave valid replies for."""
+        return [report for report in self.extractions if not report.problem and report.moments != 0]
+
+    def record(self) -> dict[str, Any]:
+        """Return the fields that `extract-guidelines --json` prints."""
+        return {name: value for name, value in asdict(self).items() if name != "read"} | {
+            "unfinished": len(self.unfinished)
+        }
+
+    def notes(self) -> Iterator[Note]:
+        yield from (Note(f"skipped {line}", warning=True) for line in self.skipped[:_LISTED])
+        answered = self.answered
+        reasons = Counter(rejection["reason"] for report in answered for rejection in report.rejected)
+        cut = [report for report in answered if report.left_out or report.shortened]
+        steps = f"{sum(r.left_out for r in cut):,} step(s) left out, {sum(r.shortened for r in cut):,} shortened"
+        for count, text, is_warning in (
+            (len(self.skipped[_LISTED:]), "more were skipped; --json lists all", True),
+            (self.duplicates, "episode(s) repeat another, and count once", False),
+            (self.held_out, "episode(s) are of held-out tasks, and teach nothing", False),
+            (self.forgotten, "episode(s) were forgotten, and stay so; --force learns them again", False),
+            (self.infrastructure, "episode(s) ended in an infrastructure failure, and teach nothing", False),
+            (self.unknown, "episode(s) have no known outcome; --outcomes FILE gives one", False),
+            (self.cut_texts, "long text(s) were stored with their middle cut out", False),
+            (len(self.withheld), f"stretch(es) of steps were withheld, such as {''.join(self.withheld[:1])}", False),
+            (len(cut), f"episode(s) were cut to fit the context: {steps}", True),
+            *((count, f"proposal(s) were dropped: {reason}", True) for reason, count in reasons.most_common()),
+            (sum(not report.kept for report in answered), f"of {len(answered):,} episode(s) gave no guideline", False),
+            (sum(report.moments == 0 for report in self.extractions), "episode(s) hold no moment to word", False),
+            (self.conflicts, "pair(s) of guidelines conflict; see `agentmem review`", False),
+        ):
+            if count:
+                yield Note(f"{count:,} {text}", is_warning)
 
 
 def extract_guidelines(
@@ -59,7 +142,7 @@ def extract_guidelines(
         stdin = read_bytes(STDIN)
     models = settings.models if settings.no_model else stored_model(settings.out, settings.models)
     with Runtime(models, progress) as runtime:
-        build = _Build(settings, Caller(runtime, settings.calls), stdin, outputs, dry_run)
+        build = _Build(settings, JsonCaller(runtime, settings.calls), stdin, outputs, dry_run)
         if not dry_run:
             is_brief = settings.no_model and not settings.merge and [*settings.logs] == [STDIN]
             return (change_briefly if is_brief else change)(settings.out, build.run)
@@ -81,7 +164,7 @@ def stored_model(out: Path, models: ModelSettings) -> ModelSettings:
     return replace(models, model=extractor.get("model") and found_location(extractor["model"], out))
 
 
-def remember_model(draft: Draft, caller: Caller) -> None:
+def remember_model(draft: Draft, caller: JsonCaller) -> None:
     name, is_remote = caller.model_name, bool(caller.runtime.settings.base_url)
     if not is_remote and Path(name).is_dir():
         name = stored_location(str(Path(name).resolve()), draft.folder)
@@ -90,7 +173,12 @@ def remember_model(draft: Draft, caller: Caller) -> None:
 
 class _Build:
     def __init__(
-        self, settings: ExtractSettings, caller: Caller, stdin: bytes | None, outputs: Collection[Path], dry_run: bool
+        self,
+        settings: ExtractSettings,
+        caller: JsonCaller,
+        stdin: bytes | None,
+        outputs: Collection[Path],
+        dry_run: bool,
     ) -> None:
         self._settings, self._caller, self._stdin, self._outputs = settings, caller, stdin, outputs
         self._is_dry, self._progress = dry_run, caller.runtime.progress

@@ -1,25 +1,46 @@
-"""Deriving a store's guidelines from its findings. Counts are always taken from the sources, never accumulated."""
+"""Deriving a store's guidelines from its findings. Counts are always taken from the sources, never accumulated.
+
+A guideline that a person decided on stays, even if newer miners, or a model asked again, no longer write it. New
+wordings are searched for people's names, and a lesson that has one waits for review.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import cache, partial
 
-from agentmem_compilers.guidelines.decided import carry_over, decided_guidelines
 from agentmem_compilers.guidelines.merging import conflicting_leaders, group
 from agentmem_compilers.guidelines.mining.mine import MINERS_VERSION, mine
-from agentmem_stores.guidelines.changes import clear_changes, needs_regrouping
-from agentmem_stores.guidelines.counting import uncounted_ids
-from agentmem_stores.guidelines.database import Draft
-from agentmem_stores.guidelines.derived import held_keys, hold_for_approval, in_order, put_guidelines, stored_aliases
-from agentmem_stores.guidelines.episodes import read_task_text
-from agentmem_stores.guidelines.findings import read_findings
-from agentmem_stores.guidelines.grouping import has_deltas_on, read_deltas, read_links
-from agentmem_stores.guidelines.mined import count_supporting_tasks, example_episodes, keys_with_stances, read_mined
-from agentmem_stores.guidelines.places import source_of
-from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Finding, Guideline, Source, one_line
+from agentmem_compilers.guidelines.transcripts import step_text
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_stores.guidelines.database import Draft, GuidelineStore
+from agentmem_stores.guidelines.episodes import has_episode, read_run, read_task_text, source_of, uncounted_ids
+from agentmem_stores.guidelines.findings import (
+    count_supporting_tasks,
+    derived_guidelines,
+    example_episodes,
+    has_deltas_on,
+    has_finding,
+    held_keys,
+    hold_for_approval,
+    in_order,
+    keys_mined_from,
+    keys_with_stances,
+    put_delta,
+    put_findings,
+    put_guidelines,
+    read_deltas,
+    read_findings,
+    read_links,
+    read_mined,
+    stored_aliases,
+)
+from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Evidence, Finding, Guideline, Source, one_line
+from agentmem_stores.guidelines.review import put_verdicts, read_decisions, read_verdicts, wording_key
+from agentmem_stores.guidelines.sightings import clear_changes, needs_regrouping
 
-_EXAMPLES, _EXAMPLE_CHARACTERS = 3, 300
+_EXAMPLES = 3
+_EXAMPLE_CHARACTERS = 300
 
 
 def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
@@ -138,3 +159,64 @@ class _Sources:
 
 def _task_text(draft: Draft, id: str) -> str:
     return one_line(read_task_text(draft, id))[:_EXAMPLE_CHARACTERS]
+
+
+def decided_guidelines(draft: Draft) -> list[Guideline]:
+    """Return the guidelines that the review file names, as they were last derived."""
+    ids = {decision.id for decision in read_decisions(draft)}
+    return [guideline for guideline in derived_guidelines(draft) if ids.intersection(guideline.aliases)] if ids else []
+
+
+def carry_over(draft: Draft, decided: Sequence[Guideline]) -> None:
+    """Store a finding for each guideline that has lost its findings but still has its evidence.
+
+    Anything that is now mined from the same steps is merged into that guideline.
+    """
+    for guideline in decided:
+        missing = [key for key in guideline.aliases if not has_finding(draft, key)]
+        sources = [s for s in guideline.sources if has_episode(draft, s.episode)]
+        if not missing or not sources or not all(_is_unredacted(draft, source) for source in sources):
+            continue
+        evidence = tuple(Evidence(source.episode, source.step, source.quote) for source in sources)
+        wording = (
+            guideline.text,
+            guideline.trigger,
+            guideline.type,
+            guideline.origin,
+            guideline.cause,
+            guideline.topic,
+        )
+        put_findings(draft, "", [Finding(key, *wording, evidence, confidence=guideline.confidence) for key in missing])
+        successors = set(guideline.aliases)
+        for source in sources:
+            successors.update(keys_mined_from(draft, source, guideline.type))
+        for key in sorted(successors - {guideline.id}):
+            put_delta(draft, "", "merge", key, guideline.id)
+
+
+def _is_unredacted(draft: Draft, source: Source) -> bool:
+    """Check that a quote is still in its step, so that it cannot bring back what a newer pattern has redacted."""
+    steps = read_run(draft, source.episode).episode.steps[source.step - 1 : source.step]
+    return any(
+        source.quote in text for step in steps for text in (step.result or "", step.text, step_text(step, 10**9))
+    )
+
+
+def has_unsearched(store: GuidelineStore) -> bool:
+    return bool(_wordings(store).keys() - read_verdicts(store).keys())
+
+
+def search_for_names(draft: GuidelineStore, runtime: Runtime) -> None:
+    """Search each wording once. The recogniser is loaded only if there is a new one."""
+    wordings, verdicts = _wordings(draft), read_verdicts(draft)
+    if new := {key: texts for key, texts in wordings.items() if key not in verdicts}:
+        names = runtime.recogniser.names([text for texts in new.values() for text in texts])
+        verdicts |= {key: any(names[text] for text in texts) for key, texts in new.items()}
+    put_verdicts(draft, {key: verdicts[key] for key in wordings})
+
+
+def _wordings(store: GuidelineStore) -> dict[str, tuple[str, str]]:
+    """Variants count too, since a later build with no model may make one of them the lead."""
+    guidelines = derived_guidelines(store, with_sources=False)
+    pairs = (pair for guideline in guidelines for pair in ((guideline.text, guideline.trigger), *guideline.variants))
+    return {wording_key(*pair): pair for pair in pairs}

@@ -16,3 +16,16 @@ def estimate_tokens(text: str) -> int:
 def reader_count(runtime: Runtime) -> Callable[[str], int]:
     """Return the answering model's token counter, or the estimate for a server, which does not share its tokenizer."""
     return (lambda text: len(runtime.decoder.chat.encode_text(text))) if runtime.settings.is_local else estimate_tokens
+
+
+def token_counter(runtime: Runtime, is_reader: bool = False) -> Callable[[str], int]:
+    """Return a function that counts tokens.
+
+    `is_reader` says that the runtime's model reads the guidelines, so its tokenizer is used even if no model was named.
+    """
+    if not runtime.settings.is_local or not (runtime.settings.model or is_reader):
+        return estimate_tokens
+    from agentmem_compilers.models.loading import load_chat
+
+    chat = load_chat(runtime.files("model"), runtime.settings)[0]
+    return lambda text: len(chat.encode_text(text))

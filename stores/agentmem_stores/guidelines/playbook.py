@@ -1,18 +1,27 @@
-"""A store's current guidelines: the derived ones, with the votes and the review file applied."""
+"""A store's current guidelines, with the votes and the review file applied, and the means to vote and to decide."""
 
+import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 
+from agentmem_stores.collection.writing import write_lock
 from agentmem_stores.errors import InputError
-from agentmem_stores.guidelines.concerns import concern_about, read_verdicts
 from agentmem_stores.guidelines.database import GuidelineStore
-from agentmem_stores.guidelines.derived import derived_guidelines, held_keys
-from agentmem_stores.guidelines.records import ACTIVE, HELD, REJECTED, REVIEW, STRATEGY, Guideline
-from agentmem_stores.guidelines.review import Decision, read_decisions, review_path
+from agentmem_stores.guidelines.findings import derived_guidelines, held_keys
+from agentmem_stores.guidelines.records import ACTIVE, HELD, REJECTED, REVIEW, STRATEGY, Guideline, one_line
+from agentmem_stores.guidelines.review import (
+    Decision,
+    append_decisions,
+    concern_about,
+    read_decisions,
+    read_verdicts,
+    review_path,
+)
 from agentmem_stores.guidelines.wording import is_near_duplicate
+from agentmem_stores.hashing import content_hash
 
 UNHELPFUL = "unhelpful"
 """The setting that lists the guidelines which a calibration held back."""
@@ -148,3 +157,34 @@ def _decided(guideline: Guideline, decision: Decision | None) -> Guideline:
         status=statuses.get(decision.status, ACTIVE),
         pinned=decision.status == "pinned",
     )
+
+
+def give_feedback(path: Path, ids: Sequence[str], *, helpful: bool, run: str | None = None) -> list[Guideline]:
+    """Count one vote for each guideline. A named `run` votes once per guideline, so a repeated job counts once."""
+    voter = content_hash("run", run) if run else uuid.uuid4().hex
+    with GuidelineStore(path) as store, write_lock(path), store.transaction(write=True):
+        for guideline in read_playbook(store).named(ids):
+            vote(store, guideline, voter, int(helpful), int(not helpful))
+        return read_playbook(store).named(ids)
+
+
+def vote(store: GuidelineStore, guideline: Guideline, voter: str, helpful: int, harmful: int) -> None:
+    for alias in guideline.aliases:
+        store.run("DELETE FROM votes WHERE key = ? AND voter = ?", alias, voter)
+    store.run("INSERT INTO votes VALUES (?, ?, ?, ?)", guideline.id, voter, helpful, harmful)
+
+
+def add_votes(store: GuidelineStore, id: str, voter: str, helpful: int, harmful: int) -> None:
+    """Count these votes unless the voter has voted on this id already. Unlike `vote`, it replaces nothing."""
+    store.run("INSERT OR IGNORE INTO votes VALUES (?, ?, ?, ?)", id, voter, helpful, harmful)
+
+
+def decide(
+    path: Path, ids: Sequence[str], status: str | None = None, text: str | None = None, trigger: str | None = None
+) -> list[Guideline]:
+    """Append a decision on each guideline to the review file, and return the guidelines with it applied."""
+    decision = Decision("", status, one_line(text or "") or None, one_line(trigger or "") or None)
+    with GuidelineStore(path) as store, write_lock(path):
+        named = read_playbook(store).named(ids)
+        append_decisions(store, [replace(decision, id=guideline.id, was=guideline.line) for guideline in named])
+        return read_playbook(store).named(ids)

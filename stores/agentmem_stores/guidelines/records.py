@@ -9,11 +9,18 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.trajectories.episode import Episode
 
 STRATEGY, RECOVERY, OPTIMIZATION = TYPES = ("strategy", "recovery", "optimization")
-MINED, MODEL, CURATOR, PLAYBOOK, REVIEW = "mined", "model", "curator", "playbook", "review"
+MINED = "mined"
+MODEL = "model"
+CURATOR = "curator"
+PLAYBOOK = "playbook"
+REVIEW = "review"
 USER_WORDS = "user"
 USER_SAID = "The user said: "
 """The start of the `cause` of a rule that a model made of a user's words."""
-ACTIVE, HELD, REJECTED, REMOVED = "active", "held", "rejected", "removed"
+ACTIVE = "active"
+HELD = "held"
+REJECTED = "rejected"
+REMOVED = "removed"
 _HARMFUL_VOTES = 2
 
 

@@ -1,6 +1,11 @@
-"""The review file: a YAML list of people's decisions. No build writes it, and the `review` command only appends."""
+"""Review by people: the file of their decisions, and why a lesson must wait for one before anything shares it.
 
-from collections.abc import Sequence
+The review file is a YAML list. No build writes it, and the `review` command only appends. A lesson's concern is worked
+out whenever a store is read, so that no way into or out of a store can miss it.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +14,9 @@ import yaml
 from agentmem_stores.atomic import write_file
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import GuidelineStore
-from agentmem_stores.guidelines.records import TYPES, key_of, one_line
+from agentmem_stores.guidelines.records import MINED, TYPES, USER_SAID, USER_WORDS, Guideline, key_of, one_line
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.privacy.secrets import has_unexplained_value, speaks_of_secret
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.text import load_yaml, read_text
 
@@ -18,6 +25,18 @@ STATUSES = ("pinned", "approved", "rejected", "held")
 _SPELLINGS = {"pin": "pinned", "approve": "approved", "reject": "rejected", "hold": "held"}
 _FIELDS = ("id", "status", "text", "trigger", "type", "was")
 _MAX_BYTES = 16 * 2**20
+
+SECRET = "secret"
+PERSON = "person"
+UNSEARCHED = "unsearched"
+EXPLANATIONS = {
+    SECRET: "it may hold a secret",
+    PERSON: "it may name a person",
+    UNSEARCHED: "it is in a user's own words, and no model has searched it for names",
+}
+_VERDICTS = "names"
+_CODE = re.compile(r"`[^`]*`")
+_FULL_NAME = re.compile(r"\b([^\W\d_]{2,}) (?=([^\W\d_]{2,})\b)")
 
 
 @dataclass(frozen=True)
@@ -94,3 +113,32 @@ def _decision(fields: Fields) -> Decision:
     if not (id := values.pop("id")) and not values["text"]:
         raise fields.error("id", "(or text, for a guideline of your own) is missing")
     return Decision(id.lower() if id else key_of(values["text"] or "", values["trigger"] or ""), **values)
+
+
+def read_verdicts(store: GuidelineStore) -> dict[str, bool]:
+    """Return whether a recogniser found a name, by the key of each wording that one has searched."""
+    return dict(store.option(_VERDICTS) or {})
+
+
+def put_verdicts(store: GuidelineStore, verdicts: Mapping[str, bool]) -> None:
+    if verdicts != read_verdicts(store):
+        store.set(_VERDICTS, dict(sorted(verdicts.items())))
+
+
+def wording_key(text: str, trigger: str) -> str:
+    """Unlike a finding's key, it tells letter cases apart, as a recogniser does."""
+    return content_hash(text, trigger)[:16]
+
+
+def concern_about(guideline: Guideline, verdicts: Mapping[str, bool]) -> str:
+    """Return one of `EXPLANATIONS`, or an empty string if the guideline may be shared."""
+    words, is_mined = f"{guideline.trigger}\n{guideline.text}", guideline.origin == MINED
+    # Prose can give a password in any form. A mined lesson has values only where its template puts them.
+    if has_unexplained_value(words) or (not is_mined and speaks_of_secret(words)):
+        return SECRET
+    if (has_name := verdicts.get(wording_key(guideline.text, guideline.trigger))) is not None:
+        return PERSON if has_name else ""
+    if guideline.origin == USER_WORDS or guideline.cause.startswith(USER_SAID):
+        return UNSEARCHED
+    pairs = (pair for code in _CODE.findall(words) for pair in _FULL_NAME.findall(code))
+    return PERSON if any(first.istitle() and second.istitle() for first, second in pairs) else ""

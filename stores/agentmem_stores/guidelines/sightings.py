@@ -1,11 +1,11 @@
-"""What the miners saw in single episodes, and the counts over all episodes from which they make findings."""
+"""What the miners saw in single episodes, the counts from which they make findings, and what they have yet to read."""
 
 import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from agentmem_stores.collection.reading import LISTED
-from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.database import EVERY_EPISODE, WRITTEN, GuidelineStore
 from agentmem_stores.guidelines.records import Evidence
 
 Topic = tuple[str, ...]
@@ -101,3 +101,22 @@ class Sightings:
 
 
 _TRAITS = "FROM traits WHERE topic = ?1 AND kind = ?2"
+
+
+def changed_episodes(store: GuidelineStore) -> set[str] | None:
+    """Return the episodes that must be mined again, or None if all must."""
+    changed = set(store.column("SELECT episode FROM changed")) - {WRITTEN}
+    return None if EVERY_EPISODE in changed else changed
+
+
+def request_regrouping(store: GuidelineStore) -> None:
+    store.run("INSERT INTO changed VALUES (?)", WRITTEN)
+
+
+def needs_regrouping(store: GuidelineStore) -> bool:
+    """Return whether all findings must be grouped into guidelines again, and not only the newly mined ones."""
+    return bool(store.value("SELECT 1 FROM changed WHERE episode = ?", WRITTEN))
+
+
+def clear_changes(store: GuidelineStore) -> None:
+    store.run("DELETE FROM changed")

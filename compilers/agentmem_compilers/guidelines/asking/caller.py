@@ -21,10 +21,14 @@ from agentmem_stores.guidelines.reply_cache import SHARED, cache_reply, cached_r
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import Message
 
-CAPPED, UNCACHED = "--max-calls was reached", "--offline, and the reply is not in the cache"
+CAPPED = "--max-calls was reached"
+UNCACHED = "--offline, and the reply is not in the cache"
 # A server is assumed to have Ollama's default context, because Ollama cuts longer prompts silently.
-SERVER_CONTEXT, _LOCAL_CONTEXT = 4096, 8192
-_FRAME_TOKENS, _MAX_OPENINGS, _JOBS_A_WORKER = 128, 200, 8
+SERVER_CONTEXT = 4096
+_LOCAL_CONTEXT = 8192
+_FRAME_TOKENS = 128
+_MAX_OPENINGS = 200
+_JOBS_A_WORKER = 8
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ def text_of(max_length: int) -> dict[str, Any]:
     return {"type": "string", "maxLength": max_length}
 
 
-class Caller:
+class JsonCaller:
     """Makes and counts the calls to a model. It loads the model only when a call must be made."""
 
     def __init__(self, runtime: Runtime, settings: CallSettings) -> None:

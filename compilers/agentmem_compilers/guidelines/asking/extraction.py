@@ -1,21 +1,24 @@
 """What both kinds of extraction share: choosing the episodes that a model must read, and reporting on each."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from agentmem_compilers.guidelines.asking.caller import Caller
-from agentmem_compilers.guidelines.intake.guards import WITHHELD
+from agentmem_compilers.guidelines.asking.caller import JsonCaller
+from agentmem_compilers.guidelines.intake.cleaning import WITHHELD, objection
 from agentmem_stores.guidelines.database import Draft
-from agentmem_stores.guidelines.episodes import read_run, tasks_and_outcomes
+from agentmem_stores.guidelines.episodes import episode_recipes, read_run, set_recipe, tasks_and_outcomes
 from agentmem_stores.guidelines.findings import replace_findings
-from agentmem_stores.guidelines.processing import episode_recipes, set_recipe
-from agentmem_stores.guidelines.records import Finding, Run
+from agentmem_stores.guidelines.records import TYPES, Finding, Run, one_line
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.privacy.redaction import PLACEHOLDER, redacted
 from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS, USER
 
+MAX_TEXT = 600
+_MAX_TRIGGER = 300
 _OTHER_OUTCOME = {SUCCESS: FAILURE, FAILURE: SUCCESS}
 
 
@@ -46,7 +49,9 @@ class Extraction(ABC):
 
     _RECIPE_TAG: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, draft: Draft, caller: Caller, counted: Collection[str], per_episode: int, force: bool) -> None:
+    def __init__(
+        self, draft: Draft, caller: JsonCaller, counted: Collection[str], per_episode: int, force: bool
+    ) -> None:
         self._draft, self._caller, self._counted, self._per_episode, self._force = (
             draft,
             caller,
@@ -86,3 +91,25 @@ class Extraction(ABC):
     def _store(self, episode: str, findings: Iterable[Finding]) -> None:
         replace_findings(self._draft, episode, findings)
         set_recipe(self._draft, episode, self._recipe)
+
+
+def checked_advice(proposal: Any, runs: Sequence[Run]) -> tuple[str, str, str]:
+    """Return a proposal's text, trigger and type, or raise ValueError with the reason to drop it."""
+    if not isinstance(proposal, dict):
+        raise ValueError("it is not an object")
+    text, trigger, kind = (redacted(text_field(proposal, name)) for name in ("text", "trigger", "type"))
+    if kind.lower() not in TYPES:
+        raise ValueError(f"field type must be one of {', '.join(TYPES)}")
+    if len(re.findall(r"[a-z]+|[^\W\da-z]", text.lower())) < 2 or len(text) > MAX_TEXT or len(trigger) > _MAX_TRIGGER:
+        raise ValueError("field text is missing, or it or the trigger is too long")
+    if "\ufffd" in text + trigger:
+        raise ValueError("it has a broken character")
+    if re.search(PLACEHOLDER, text):
+        raise ValueError("it is about one person or secret")
+    if reason := objection(text, runs) or objection(trigger, ()):
+        raise ValueError(f"it is {reason}")
+    return text, trigger, kind.lower()
+
+
+def text_field(proposal: dict[str, Any], name: str) -> str:
+    return one_line(value) if isinstance(value := proposal.get(name), str) else ""

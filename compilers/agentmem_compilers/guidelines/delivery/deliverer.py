@@ -1,17 +1,18 @@
-"""Delivering a store's guidelines for a task, with the settings that its calibration chose."""
+"""Choosing a store's guidelines for a task, as its calibration says, and fitting them to a hard budget."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from agentmem_compilers.guidelines.asking.caller import Caller, ReplySpec, list_of, object_of
-from agentmem_compilers.guidelines.delivery.fitting import FittedPlaybook, fit_to_project
+from agentmem_compilers.guidelines.asking.caller import JsonCaller, ReplySpec, list_of, object_of
 from agentmem_compilers.guidelines.delivery.index import GuidelineIndex
-from agentmem_compilers.guidelines.delivery.selection import Delivered, as_text, fit, priority
-from agentmem_compilers.guidelines.intake.cleaning import clipped
-from agentmem_compilers.guidelines.screening import waiting_notes
+from agentmem_compilers.guidelines.delivery.project import FittedPlaybook, fit_to_project
+from agentmem_compilers.guidelines.intake.cleaning import HEADER, clipped
 from agentmem_compilers.guidelines.settings import DEFAULT_BUDGET, DEFAULT_DELIVERY, CallSettings, Delivery
-from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.guidelines.tokens import token_counter
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
@@ -21,11 +22,75 @@ from agentmem_stores.guidelines.playbook import Playbook, read_playbook
 from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.privacy.redaction import redacted
 
-_SHORTLIST, _TASK_CHARACTERS = 30, 2000
+_CORE_SHARE = 0.5
+
+_SHORTLIST = 30
+_TASK_CHARACTERS = 2000
 _PICKING = (
     "You are given numbered guidelines and a task. Pick the guidelines that would help with that task, the most useful "
     'first. Reply with JSON only, such as {"numbers": [4, 1]}, or with an empty list if none applies.'
 )
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """The guidelines for one task, and their text.
+
+    `reasons` says why each other one was dropped: `budget`, `conflict`, `harmful`, `repo`, `said` or `contradicted`.
+    """
+
+    text: str = ""
+    tokens: int = 0
+    guidelines: Sequence[Guideline] = ()
+    reasons: Mapping[str, str] = field(default_factory=dict)
+
+    def record(self) -> dict[str, Any]:
+        """Return the fields that `deliver --json` prints."""
+        ids = [guideline.id for guideline in self.guidelines]
+        return {
+            "text": self.text,
+            "tokens": self.tokens,
+            "guidelines": ids,
+            "dropped": [*self.reasons],
+            "reasons": self.reasons,
+        }
+
+
+def as_text(lines: Sequence[str]) -> str:
+    return "\n- ".join([HEADER, *lines]) if lines else ""
+
+
+def priority(guideline: Guideline, cosine: float) -> float:
+    """Return the cosine, raised logarithmically by the guideline's evidence and votes."""
+    return cosine * (1 + math.log1p(max(guideline.weight, 0)) / 2)
+
+
+def fit(
+    core: Sequence[Guideline], picks: Sequence[Guideline], budget: int | None, count: Callable[[str], int]
+) -> tuple[list[Guideline], list[Guideline]]:
+    """Return the guidelines that fit the budget, and those that do not.
+
+    Pinned ones go first. The core may take only half of the budget until the picks have been placed.
+    """
+    wanted = list({guideline.id: guideline for guideline in (*core, *picks)}.values())
+    if budget is None:
+        return wanted, []
+    costs = {guideline.id: count(f"\n- {guideline.line}") for guideline in wanted}
+    kept, spent = dict[str, Guideline](), count(HEADER)
+    for group, share in (
+        ([guideline for guideline in core if guideline.pinned], 1),
+        (core, _CORE_SHARE if picks else 1),
+        (picks, 1),
+        (core, 1),
+    ):
+        for guideline in group:
+            if guideline.id not in kept and spent + costs[guideline.id] <= share * budget:
+                kept[guideline.id], spent = guideline, spent + costs[guideline.id]
+    # The joined text may have more tokens than the sum of its lines.
+    while count(as_text([guideline.line for guideline in wanted if guideline.id in kept])) > budget:
+        kept.popitem()
+    dropped = [guideline for guideline in wanted if guideline.id not in kept]
+    return [guideline for guideline in wanted if guideline.id in kept], dropped
 
 
 class Deliverer:
@@ -109,7 +174,7 @@ class Deliverer:
         return candidates[: chosen.top]
 
     def _ask_model(self, task: str, candidates: list[Guideline], top: int) -> list[Guideline]:
-        caller = Caller(self.runtime, CallSettings(reply_tokens=128))
+        caller = JsonCaller(self.runtime, CallSettings(reply_tokens=128))
         numbers = list_of({"type": "integer", "minimum": 1, "maximum": len(candidates)}, min(top, len(candidates)))
         spec, ending = (
             ReplySpec(_PICKING, "numbers", object_of(numbers=numbers)),
@@ -158,14 +223,6 @@ def deliver(
         return Deliverer.open(store, runtime, token_counter(runtime), models.model, repo).deliver(tasks, delivery)
 
 
-def token_counter(runtime: Runtime, is_reader: bool = False) -> Callable[[str], int]:
-    """Return a function that counts tokens.
-
-    `is_reader` says that the runtime's model reads the guidelines, so its tokenizer is used even if no model was named.
-    """
-    if not runtime.settings.is_local or not (runtime.settings.model or is_reader):
-        return estimate_tokens
-    from agentmem_compilers.models.loading import load_chat
-
-    chat = load_chat(runtime.files("model"), runtime.settings)[0]
-    return lambda text: len(chat.encode_text(text))
+def waiting_notes(count: int, store: object) -> list[Note]:
+    advice = f"and no agent gets them; see `agentmem review {store} --pending`"
+    return [Note(f"{count:,} guideline(s) await approval, {advice}")] if count else []

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from agentmem_compilers.guidelines.delivery.instructions import BEGIN, END, NOT_IN_A_LESSON
-from agentmem_compilers.guidelines.delivery.selection import as_text
+from agentmem_compilers.guidelines.delivery.deliverer import as_text
+from agentmem_compilers.guidelines.delivery.project import BEGIN, END, NOT_IN_A_LESSON
 from agentmem_stores.atomic import write_file
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.playbook import Playbook

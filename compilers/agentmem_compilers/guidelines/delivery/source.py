@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 
-from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
-from agentmem_compilers.guidelines.delivery.selection import Delivered, as_text
+from agentmem_compilers.guidelines.delivery.deliverer import Delivered, Deliverer, as_text
 from agentmem_compilers.guidelines.settings import Delivery
 from agentmem_compilers.guidelines.tokens import reader_count
 from agentmem_compilers.models.request import Contribution, Request, shrinkable

@@ -1,42 +1,92 @@
-"""Adding episodes to a draft of the store, and erasing them together with all that was derived from them."""
+"""An episode's life in a store: identifying it, adding it, deciding whether it counts, and erasing it.
 
+It is known by hashes of its steps, so it is recognised in any file or format, and after its log has grown.
+"""
+
+import hashlib
+import json
 import os
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from agentmem_compilers.guidelines.intake.cleaning import clean
-from agentmem_compilers.guidelines.intake.identity import superseded
+from agentmem_compilers.guidelines.intake.cleaning import clean, without_delivered
 from agentmem_stores.guidelines import INDEX
-from agentmem_stores.guidelines.counting import (
-    identities_of,
-    identities_starting_at,
-    mark_uncounted,
-    possible_beginnings_of,
-    without_held_out,
-)
 from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.episodes import (
     delete_episodes,
+    delete_repo,
     delete_unused_instructions,
     episode_ids,
+    identities_of,
+    identities_starting_at,
     insert_episode,
+    mark_uncounted,
+    possible_beginnings_of,
     read_run,
+    redacted_otherwise,
     replace_content,
     replace_copy,
+    repo_names,
     set_outcome,
+    set_redaction,
     stored_copy,
+    without_held_out,
 )
 from agentmem_stores.guidelines.findings import delete_findings_from, is_cited
-from agentmem_stores.guidelines.places import delete_repo, repo_names
-from agentmem_stores.guidelines.processing import redacted_otherwise, set_redaction
 from agentmem_stores.guidelines.records import EpisodeIdentity, Run
 from agentmem_stores.guidelines.reply_cache import erase_replies
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.privacy.redaction import RULES_VERSION, redacted
 from agentmem_stores.sources.text import STDIN
-from agentmem_stores.sources.trajectories.episode import UNKNOWN, Episode
+from agentmem_stores.sources.trajectories.episode import CALL, SAY, UNKNOWN, Episode
+
+
+def identify(episode: Episode) -> EpisodeIdentity:
+    """Hash an episode's steps.
+
+    What the agent says just before a call is ignored, since converters drop or invent it.
+    """
+    task = without_delivered(episode.task)[0]
+    state = tip = _next_state("", " ".join(task.split()))
+    states, length, is_waiting = [state], 0, False
+    for step, following in zip(episode.steps, [*episode.steps[1:], None], strict=False):
+        event = json.dumps([step.name, step.arguments], sort_keys=True) if step.kind == CALL else step.kind + step.text
+        states.append(after := _next_state(state, event))
+        length += 1 + (step.result is not None)
+        if step.kind == SAY and following and following.kind == CALL:
+            continue
+        if step.result is not None:
+            states.append(after := _next_state(after, step.result.strip()))
+        is_unanswered = step.kind == CALL and step.result is None
+        state, tip, is_waiting = after, tip if is_waiting and is_unanswered else after, is_unanswered
+    return EpisodeIdentity(
+        id=content_hash(state, episode.task_id, episode.trial, episode.outcome)[:16],
+        task=(content_hash(episode.domain, episode.task_id) if episode.task_id else task_hash(task))[:12],
+        states=states,
+        tip=tip,
+        size=[length, episode.outcome != UNKNOWN or bool(episode.trial), bool(episode.task_id)],
+        names=[task_hash(name) for name in (task, episode.task_id) if name],
+    )
+
+
+def task_hash(text: str) -> str:
+    return content_hash(" ".join(text.casefold().split()))[:16]
+
+
+def superseded(identities: Mapping[str, EpisodeIdentity]) -> set[str]:
+    """Return the episodes that are only the beginning of another, or a copy of it with less information."""
+    tips = {identity.tip for identity in identities.values() if not identity.size[1]}
+    largest: dict[str, list[int]] = {}
+    for identity in identities.values():
+        for state in tips.intersection(identity.states):
+            largest[state] = max(largest.get(state, identity.size), identity.size)
+    return {id for id, identity in identities.items() if not identity.size[1] and largest[identity.tip] > identity.size}
+
+
+def _next_state(state: str, event: str) -> str:
+    return hashlib.sha256((state + event).encode(errors="replace")).hexdigest()[:16]
 
 
 def origin_of(path: Path, store: Path) -> str:
@@ -82,21 +132,16 @@ def redact_stored(draft: Draft, patterns: Sequence[str]) -> int:
     for name in repo_names(draft) if patterns else ():
         if redacted(name, patterns) != name:
             delete_repo(draft, name)
-    replace_runs(draft, changed)
+    for run in changed:
+        replace_content(draft, run)
+    if changed:
+        _erase_derived(draft, [run.id for run in changed])
     return len(changed)
 
 
 def was_given_patterns(store: GuidelineStore) -> bool:
     """Whether an earlier run redacted with patterns of the user's, which are not stored: they may spell a secret."""
     return bool(redacted_otherwise(store, f"*:{content_hash([])}"))
-
-
-def replace_runs(draft: Draft, runs: Collection[Run]) -> None:
-    """Overwrite stored episodes, and erase a model's findings and cached replies about them."""
-    for run in runs:
-        replace_content(draft, run)
-    if runs:
-        _erase_derived(draft, [run.id for run in runs])
 
 
 def _redaction(patterns: Sequence[str]) -> str:

@@ -1,13 +1,15 @@
 """Tool calls in the form that the miners compare: an action, its arguments, and its error message."""
 
+import ast
 import re
 import shlex
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from agentmem_compilers.guidelines.intake.guards import WITHHELD
-from agentmem_compilers.guidelines.mining.code import single_call
+from agentmem_compilers.guidelines.intake.cleaning import WITHHELD
 from agentmem_compilers.guidelines.mining.shell import ShellLine, shell_line
 from agentmem_stores.guidelines.records import Run, one_line
 from agentmem_stores.privacy.redaction import PLACEHOLDER
@@ -31,7 +33,11 @@ _PREFIX = re.compile(r"(?i)^(?:</?tool_use_error>|error executing tool \S+|(?:er
 _VALUE = re.compile(rf"\w*{PLACEHOLDER}|\S*[/\\]\S*\w|[$€£#-]?\b(?![a-z]+(?:_v)?\d\b)[\w.-]*\d(?:[\w.:-]*\w)?")
 _QUOTED_PHRASE = re.compile(r"""(?<!\w)([`'"])(?:[^`'"]*\s[^`'"]*)(?:\1|$)(?!\w)""")
 _FENCE = re.compile(r"^\s*```\w*")
-_MAX_QUOTE, _MAX_MESSAGE, _LONG_VALUE = 200, 120, 40
+_MAX_QUOTE = 200
+_MAX_MESSAGE = 120
+_LONG_VALUE = 40
+
+_MAX_CODE = 2000
 
 
 @dataclass(frozen=True)
@@ -151,3 +157,21 @@ def texts_in(value: object) -> Iterator[str]:
             yield from texts_in(item)
     elif isinstance(value, str) and 3 <= len(value) <= _MAX_MESSAGE:
         yield value
+
+
+def single_call(code: str) -> tuple[str, dict[str, object]] | None:
+    """The function's name and its keyword arguments, or None if the code does more than call it and keep the result."""
+    if len(code) > _MAX_CODE:
+        return None
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
+        match ast.parse(code.strip()).body:
+            case [ast.Expr(ast.Call(ast.Name("print"), [call], []))] | [ast.Expr(call)] | [ast.Assign(_, call)]:
+                if isinstance(call, ast.Call) and not call.args:
+                    return ast.unparse(call.func), {word.arg or "**": _value(word.value) for word in call.keywords}
+    return None
+
+
+def _value(node: ast.expr) -> object:
+    """A string, a number or a truth value as itself, and anything else as its source."""
+    is_plain = isinstance(node, ast.Constant) and isinstance(node.value, str | int | float)
+    return ast.literal_eval(node) if is_plain else ast.unparse(node)

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from agentmem_compilers.guidelines.intake.guards import WITHHELD, forbidden_advice
+from agentmem_compilers.guidelines.intake.cleaning import WITHHELD, forbidden_advice
 from agentmem_compilers.guidelines.mining.calls import Call
 from agentmem_compilers.guidelines.tooling import choices_in, is_only_a_choice, programs_in
-from agentmem_stores.guidelines.mined import MinedFinding
+from agentmem_stores.guidelines.findings import MinedFinding
 from agentmem_stores.guidelines.records import STRATEGY, USER_WORDS, Evidence, Finding, Run, key_of, one_line
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.guidelines.wording import subject_stems
@@ -22,7 +22,9 @@ CORRECTION = "correction"
 TROUBLE = 4.0
 """A correction is taken to cost as much as this many wasted calls, because a person had to step in."""
 
-_MAX_TURN, _MAX_SENTENCE, _FEWEST_WORDS = 1000, 240, 2
+_MAX_TURN = 1000
+_MAX_SENTENCE = 240
+_FEWEST_WORDS = 2
 _TOOL_OUTPUT = re.compile(
     r"(?i)\W*(?:observation|output|result|response|tool|function|error|exit code)\b[^\n]{0,30}[:\n]"
 )

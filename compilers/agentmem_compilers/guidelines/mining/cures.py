@@ -18,7 +18,9 @@ Change = tuple[str, ...]
 """One change that a fix made, such as ("first", action) or ("rename", old, new)."""
 
 FIX_WINDOW = 12
-_MAX_VALUE, _MAX_COMMAND, _TYPO_LIKENESS = 40, 80, 0.8
+_MAX_VALUE = 40
+_MAX_COMMAND = 80
+_TYPO_LIKENESS = 0.8
 _SETUP_COMMAND = re.compile(
     r"\b(?:install|init|build|up|start|migrate|generate|activate|mkdir|sync|fetch|pull|add|chmod|configure|make"
     r"|compile|update|create|login|export|source|ci|stash|checkout|develop|submodule)\b"

@@ -1,4 +1,7 @@
-"""Mining errors and their fixes. Errors are grouped by their message, and the advice is what most fixes did."""
+"""Mining wasted calls: errors with their fixes, and calls that were repeated to the same result.
+
+Errors are grouped by their message, and the advice is what most fixes did.
+"""
 
 import json
 import re
@@ -7,13 +10,16 @@ from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.mining.calls import Call, ErrorMessage, error_of
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW, Cure, cure_of, stated_change
-from agentmem_stores.guidelines.mined import MinedFinding
-from agentmem_stores.guidelines.records import MINED, RECOVERY, Evidence, Finding, Run, key_of
+from agentmem_compilers.guidelines.mining.trials import CONFIDENCE
+from agentmem_stores.guidelines.findings import MinedFinding
+from agentmem_stores.guidelines.records import MINED, OPTIMIZATION, RECOVERY, Evidence, Finding, Run, key_of
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.privacy.redaction import PLACEHOLDER
 
 _ERROR = "error"
-_SPECIFIC_WORDS, _MAX_CLAUSES, _MAX_ACTIONS = 4, 3, 3
+_SPECIFIC_WORDS = 4
+_MAX_CLAUSES = 3
+_MAX_ACTIONS = 3
 _CLAUSES = {
     "instead": "call `{}` instead",
     "first": "first call `{}`",
@@ -25,6 +31,20 @@ _CLAUSES = {
     "drop": "leave out `{}`",
     "write": "write `{}` as {}",
     "check": "check `{}`",
+}
+
+_REPEAT = "repeat"
+_WORDINGS = {  # (text, trigger, cause), by whether the call failed
+    True: (
+        "Do not repeat a failed call with the same arguments. Change what the error names, or tell the user.",
+        "a call has failed",
+        "The same call failed again in the same way.",
+    ),
+    False: (
+        "Reuse the result of a lookup that you already made, unless something has changed since.",
+        "about to look something up again",
+        "The same lookup gave the same result.",
+    ),
 }
 
 
@@ -131,3 +151,23 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
         stances=tuple((f"order of {sorted([first, actions[0]])}", first) for first in firsts),
         trouble=sightings.mean(topic, "fixed") if fixes else 1.0,
     )
+
+
+def repeats_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
+    recent, first = list[Call](), dict[bool, Evidence]()
+    for call in calls:
+        same = (call.action, call.arguments, call.result, call.stretch)
+        is_repeat = any((other.action, other.arguments, other.result, other.stretch) == same for other in recent)
+        if is_repeat and call.result is not None and _WORDINGS[call.failed][0] not in run.delivered:
+            error = error_of(call) if call.failed else None
+            first.setdefault(call.failed, Evidence(run.id, call.step, error.quote if error else call.action))
+        # A call that changes something may change what the others return.
+        recent = [*recent[-FIX_WINDOW:], call] if call.failed or call.is_lookup else []
+    return (Sighting((_REPEAT, str(failed)), evidence) for failed, evidence in first.items())
+
+
+def repeat_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
+    for failed, (text, trigger, cause) in _WORDINGS.items():
+        if (topic := (_REPEAT, str(failed))) in topics:
+            finding = Finding(key_of(*topic), text, trigger, OPTIMIZATION, MINED, cause, confidence=CONFIDENCE)
+            yield MinedFinding(finding, [topic])

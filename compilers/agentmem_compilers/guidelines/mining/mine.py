@@ -5,15 +5,25 @@ from collections.abc import Collection, Iterator
 from agentmem_compilers.guidelines.intake.episodes import recount
 from agentmem_compilers.guidelines.mining.calls import calls_of
 from agentmem_compilers.guidelines.mining.corrections import CORRECTION, correction_findings, corrections_in
-from agentmem_compilers.guidelines.mining.errors import error_findings, errors_in, with_related_errors
-from agentmem_compilers.guidelines.mining.repeats import repeat_findings, repeats_in
+from agentmem_compilers.guidelines.mining.errors import (
+    error_findings,
+    errors_in,
+    repeat_findings,
+    repeats_in,
+    with_related_errors,
+)
 from agentmem_compilers.guidelines.mining.trials import TRIAL, TaskTrials, trial_findings, with_related_trials
-from agentmem_stores.guidelines.changes import changed_episodes, request_regrouping
 from agentmem_stores.guidelines.database import Draft
-from agentmem_stores.guidelines.episodes import episode_ids, episodes_of_task, group_by_task, read_run, task_has_outcome
-from agentmem_stores.guidelines.mined import delete_mined, put_mined, reset_mining, topics_sharing_a_finding
-from agentmem_stores.guidelines.processing import minable_among
-from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
+from agentmem_stores.guidelines.episodes import (
+    episode_ids,
+    episodes_of_task,
+    group_by_task,
+    minable_among,
+    read_run,
+    task_has_outcome,
+)
+from agentmem_stores.guidelines.findings import delete_mined, put_mined, reset_mining, topics_sharing_a_finding
+from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic, changed_episodes, request_regrouping
 from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS
 
 MINERS_VERSION = 3  # raise it when a miner changes, so that stores are mined again

@@ -16,8 +16,13 @@ from agentmem_stores.guidelines.records import USER_SAID, Evidence, Run, one_lin
 from agentmem_stores.guidelines.sightings import Topic
 from agentmem_stores.sources.trajectories.episode import SUCCESS
 
-CURED, WRONG_VALUE, CORRECTED, DIVERGED = "cured", "wrong value", "corrected", "parted"
-_CALL_CHARACTERS, _ERROR_CHARACTERS, _CALLS_SHOWN = 240, 240, 3
+CURED = "cured"
+WRONG_VALUE = "wrong value"
+CORRECTED = "corrected"
+DIVERGED = "parted"
+_CALL_CHARACTERS = 240
+_ERROR_CHARACTERS = 240
+_CALLS_SHOWN = 3
 _FILE = re.compile(r"[\w/.~-]*\w\.[a-zA-Z]{1,5}")
 _CHANGES = {
     "instead": "`{}` was used instead",

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from agentmem_compilers.guidelines.intake.guards import WITHHELD
+from agentmem_compilers.guidelines.intake.cleaning import WITHHELD
 from agentmem_compilers.guidelines.mining.calls import Call
-from agentmem_stores.guidelines.mined import MinedFinding
+from agentmem_stores.guidelines.findings import MinedFinding
 from agentmem_stores.guidelines.records import MINED, STRATEGY, Evidence, Finding, Run, key_of
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.privacy.redaction import PLACEHOLDER
@@ -18,7 +18,8 @@ CONFIDENCE = 0.5
 """A difference between trials only correlates with the outcome, so it counts for less than an error message."""
 
 TROUBLE = 2.0
-_FEWEST_TASKS, _MAX_VALUE = 2, 40
+_FEWEST_TASKS = 2
+_MAX_VALUE = 40
 _WORDINGS = {  # text, trigger, cause
     "value": (
         "When you call `{0}`, pass `{1}={2}`.",
@@ -36,7 +37,9 @@ _WORDINGS = {  # text, trigger, cause
         "Failed trials called it, and no passed trial of the same task did.",
     ),
 }
-_NEEDED, _PASSED, _HABIT_SHARE = "needed", "passed", 0.9
+_NEEDED = "needed"
+_PASSED = "passed"
+_HABIT_SHARE = 0.9
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Reading the logs, and other stores, that a build was given."""
+"""Reading the logs that a build was given, and other stores, such as the shards of a CI run, in any order."""
 
 import io
 import re
@@ -7,18 +7,23 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agentmem_compilers.guidelines.intake.episodes import origin_of, put_episode
-from agentmem_compilers.guidelines.intake.identity import identify, task_hash
-from agentmem_compilers.guidelines.intake.rereading import Rereading
-from agentmem_compilers.guidelines.intake.shards import merge_store
+from agentmem_compilers.guidelines.intake.episodes import identify, origin_of, put_episode, task_hash
 from agentmem_compilers.guidelines.settings import ExtractSettings
-from agentmem_compilers.progress import Note, Progress, Step
+from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
-from agentmem_stores.guidelines.counting import put_held_out
-from agentmem_stores.guidelines.database import Draft
-from agentmem_stores.guidelines.places import put_place, put_repo
-from agentmem_stores.guidelines.tombstones import Tombstones
+from agentmem_stores.guidelines.database import Draft, GuidelineStore
+from agentmem_stores.guidelines.episodes import (
+    ForgottenEpisodes,
+    all_identities,
+    episode_ids,
+    put_held_out,
+    put_place,
+    put_repo,
+)
+from agentmem_stores.guidelines.findings import derived_guidelines, hold_for_approval
+from agentmem_stores.guidelines.review import read_decisions, review_path
+from agentmem_stores.guidelines.upkeep import copy_evidence
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
@@ -30,6 +35,8 @@ from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
 from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
 
 _OPENS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[\[{])')
+
+_TURNED_DOWN = ("rejected", "held")
 
 
 @dataclass
@@ -68,7 +75,7 @@ def read_logs(
     intake.skipped += outcomes.skipped
     intake.skipped += [f"{path}: a broken link or no regular file, so not read" for path in listing.passed_over]
     lacking: dict[str, list[Path]] = {}
-    rereading, tombstones = Rereading(draft, settings.redact), Tombstones(draft)
+    tombstones = ForgottenEpisodes(draft)
     for done, (path, name) in enumerate(listing.files):
         progress(Step("reading logs", done, len(listing.files)))
         if path not in settings.logs and not _looks_like_log(path):
@@ -90,7 +97,6 @@ def read_logs(
                     intake.forgotten += 1
                     continue
                 episode.outcome = outcomes.of(episode, path)
-                rereading.compare(identity, episode, origin)
                 intake.cut_texts += put_episode(draft, identity, episode, name, settings.redact)
             except RecursionError as error:
                 raise InputError(f"{path}:{episode.line}: nested too deeply") from error
@@ -104,8 +110,6 @@ def read_logs(
         for gap in gaps or ():
             lacking.setdefault(gap, []).append(path)
     progress(Step("reading logs", len(listing.files), len(listing.files)))
-    if replaced := rereading.finish(intake.calls):
-        progress(Note(f"{replaced:,} episode(s) that an earlier release read otherwise were read again"))
     for gap, paths in sorted(lacking.items()):
         progress(Note(f"{len(paths):,} log(s) have {gap}, such as {paths[0]}; is the format one that we read?", True))
     if unused := sorted(outcomes.rows.keys() - outcomes.used):
@@ -153,3 +157,32 @@ def _task_names(fields: Fields, number: int) -> list[str]:
 
 
 _HELD_OUT = RecordKind("task", (*QUESTION.main, "task_id", "instance_id", "id"), (), _task_names)
+
+
+def merge_store(draft: Draft, path: Path, progress: Progress = silent, *, force: bool = False) -> set[str]:
+    """Copy a store's evidence and votes, but not its review or calibration. Returns the ids of its episodes."""
+
+    def relocate(origin: str) -> str:
+        return origin if origin == "stdin" else origin_of(path / origin, draft.folder)
+
+    if path.resolve() == draft.folder.resolve():
+        raise InputError(f"{path} is the output, so it cannot be an input too")
+    with GuidelineStore(path) as shard, shard.transaction():
+        if (review := review_path(shard)).exists() and review.resolve() != review_path(draft).resolve():
+            progress(Note(f"the decisions in {review} are not merged; copy them to {review_path(draft)}", warning=True))
+            # A person may have turned a lesson down or reworded it because it is private, so it must not go out.
+            decided = {
+                decision.id for decision in read_decisions(shard) if decision.text or decision.status in _TURNED_DOWN
+            }
+            for guideline in derived_guidelines(shard, with_sources=False):
+                if decided.intersection(guideline.aliases):
+                    hold_for_approval(draft, guideline)
+        tombstones = ForgottenEpisodes(draft)
+        for identity in all_identities(shard).values() if tombstones else ():
+            if tombstones.keeps_out(identity, force=force):
+                raise InputError(
+                    f"{path} holds the episode {identity.id}, which {draft.folder} was told to forget; "
+                    "forget it there too, or add --force to learn it again"
+                )
+        copy_evidence(shard, draft, relocate)
+        return set(episode_ids(shard))

@@ -6,22 +6,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, model_label, token_counter
-from agentmem_compilers.guidelines.delivery.fitting import FittedPlaybook
-from agentmem_compilers.guidelines.delivery.selection import as_text
-from agentmem_compilers.guidelines.intake.episodes import counted_episodes
-from agentmem_compilers.guidelines.intake.identity import task_hash
-from agentmem_compilers.guidelines.intake.reading import hold_out
+from agentmem_compilers.guidelines.attempting.generators import Generator, GeneratorSettings
+from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, as_text, model_label
+from agentmem_compilers.guidelines.delivery.project import FittedPlaybook
+from agentmem_compilers.guidelines.intake.episodes import counted_episodes, task_hash
+from agentmem_compilers.guidelines.intake.logs import hold_out
 from agentmem_compilers.guidelines.settings import Delivery
+from agentmem_compilers.guidelines.tokens import token_counter
 from agentmem_compilers.metrics import wilson_interval
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
-from agentmem_compilers.workflows.generators import Generator, GeneratorSettings
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import InputError, ModelError
-from agentmem_stores.guidelines.counting import all_identities
 from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
+from agentmem_stores.guidelines.episodes import all_identities
 from agentmem_stores.guidelines.playbook import UNHELPFUL, read_playbook
 from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.guidelines.review import read_decisions

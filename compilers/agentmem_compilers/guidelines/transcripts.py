@@ -1,23 +1,33 @@
-"""An episode as numbered lines that fit a model's context. A failure and its fix are shown together or not at all."""
+"""Stored episodes as text: numbered lines that fit a model's context, and excerpts for a person who reviews a lesson.
+
+A failure and its fix are shown together or not at all.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from agentmem_compilers.guidelines.intake.cleaning import MAX_TEXT_CHARACTERS, clipped
-from agentmem_compilers.guidelines.intake.guards import WITHHELD
+from agentmem_compilers.guidelines.intake.cleaning import MAX_TEXT_CHARACTERS, WITHHELD, clipped
 from agentmem_compilers.guidelines.mining.calls import calls_of
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW
-from agentmem_stores.guidelines.records import Run, one_line
+from agentmem_compilers.guidelines.mining.moments import moments_in
+from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.episodes import read_run
+from agentmem_stores.guidelines.records import Guideline, Run, Source, one_line
 from agentmem_stores.sources.trajectories.episode import CALL, FAILURE, SUCCESS, USER, Step
 
 _WIDTHS = (MAX_TEXT_CHARACTERS, 600, 240)
-_ENDING_STEPS, _STEPS_BEFORE_A_FIX, _GAP_TOKENS = 2, 3, 12
+_ENDING_STEPS = 2
+_STEPS_BEFORE_A_FIX = 3
+_GAP_TOKENS = 12
 _OUTCOMES = {SUCCESS: "PASSED", FAILURE: "FAILED"}
+
+_EXCERPT_CHARACTERS = 240
 
 
 @dataclass(frozen=True)
-class Transcript:
+class FittedTranscript:
     """`left_out` and `shortened` count the steps that were dropped or cut to fit the token budget."""
 
     text: str
@@ -35,7 +45,7 @@ def step_text(step: Step, width: int = MAX_TEXT_CHARACTERS) -> str:
     return f"Call: {step.name}({clipped(arguments, width)}) -> {'FAILED: ' * step.failed}{result}"
 
 
-def transcript(run: Run, first_number: int, token_budget: int, count: Callable[[str], int]) -> Transcript:
+def transcript(run: Run, first_number: int, token_budget: int, count: Callable[[str], int]) -> FittedTranscript:
     """Fit a run into a token budget, first by shortening texts and then by dropping steps.
 
     The ending, and errors with their fixes, are dropped last.
@@ -55,7 +65,7 @@ def transcript(run: Run, first_number: int, token_budget: int, count: Callable[[
             if left > 0 and (cost := sum(count(lines[index]) + _GAP_TOKENS for index in group - kept)) <= left:
                 kept, left = kept | group, left - cost
     shortened = sum(step_text(steps[index], width) != step_text(steps[index], 10**9) for index in kept)
-    return Transcript("\n".join([task, *_with_gaps(lines, kept), ending]), len(steps) - len(kept), shortened)
+    return FittedTranscript("\n".join([task, *_with_gaps(lines, kept), ending]), len(steps) - len(kept), shortened)
 
 
 def _step_groups(run: Run) -> Iterator[set[int]]:
@@ -81,3 +91,18 @@ def _with_gaps(lines: Sequence[str], kept: set[int]) -> Iterator[str]:
             yield line
         elif index == 0 or index - 1 in kept:
             yield "(steps left out)"
+
+
+def excerpts_of(path: Path, guidelines: Sequence[Guideline], limit: int) -> dict[str, list[str]]:
+    """Return an excerpt for each guideline's first `limit` sources, by id. They come from the store, not the logs."""
+    with GuidelineStore(path) as store:
+        return {
+            guideline.id: [_excerpt(store, source) for source in guideline.sources[:limit]] for guideline in guidelines
+        }
+
+
+def _excerpt(store: GuidelineStore, source: Source) -> str:
+    run = read_run(store, source.episode)
+    moments = (moment for moment in moments_in(run) if moment.evidence.quote == source.quote)
+    steps = run.episode.steps[source.step - 1 : source.step]
+    return next((moment.excerpt for moment in moments), "".join(step_text(step, _EXCERPT_CHARACTERS) for step in steps))
