@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from agentmem_compilers.guidelines.merging import conflicting_leaders, group
 from agentmem_compilers.guidelines.mining.mine import MINERS_VERSION, mine
-from agentmem_compilers.guidelines.transcripts import step_text
+from agentmem_compilers.guidelines.transcripts import UNCUT, step_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.episodes import has_episode, read_run, read_task_text, source_of, uncounted_ids
@@ -39,15 +39,15 @@ from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Evidence, Findin
 from agentmem_stores.guidelines.review import put_verdicts, read_decisions, read_verdicts, wording_key
 from agentmem_stores.guidelines.sightings import clear_changes, needs_regrouping
 
-_EXAMPLES = 3
+_EXAMPLES = 3  # tasks kept with a guideline, which delivery compares with a new task
 _EXAMPLE_CHARACTERS = 300
 
 
 def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
     """Bring the stored guidelines up to date, and return how many are new. With `hold`, new ones await approval."""
-    decided = decided_guidelines(draft) if anew or draft.option("miners") != MINERS_VERSION else []
+    decided = _decided_guidelines(draft) if anew or draft.option("miners") != MINERS_VERSION else []
     mined = mine(draft, anew=anew)
-    carry_over(draft, decided)
+    _carry_over(draft, decided)
     keys = _keys_to_update(draft, mined)
     clear_changes(draft)
     if keys is None:
@@ -129,7 +129,14 @@ class _Sources:
         sources = in_order(source_of(self._draft, evidence) for member in members for evidence in member.evidence)
         imported = next((member for member in members if member.section), leader)
         return Guideline(
-            *(leader.key, leader.text, leader.trigger, leader.type, leader.origin, leader.cause, leader.topic, aliases),
+            leader.key,
+            leader.text,
+            leader.trigger,
+            leader.type,
+            leader.origin,
+            leader.cause,
+            leader.topic,
+            aliases,
             variants=tuple(sorted((member.text, member.trigger) for member in members[1:])),
             sources=sources,
             examples=self._examples(aliases, sources),
@@ -161,13 +168,13 @@ def _task_text(draft: Draft, id: str) -> str:
     return one_line(read_task_text(draft, id))[:_EXAMPLE_CHARACTERS]
 
 
-def decided_guidelines(draft: Draft) -> list[Guideline]:
+def _decided_guidelines(draft: Draft) -> list[Guideline]:
     """Return the guidelines that the review file names, as they were last derived."""
     ids = {decision.id for decision in read_decisions(draft)}
     return [guideline for guideline in derived_guidelines(draft) if ids.intersection(guideline.aliases)] if ids else []
 
 
-def carry_over(draft: Draft, decided: Sequence[Guideline]) -> None:
+def _carry_over(draft: Draft, decided: Sequence[Guideline]) -> None:
     """Store a finding for each guideline that has lost its findings but still has its evidence.
 
     Anything that is now mined from the same steps is merged into that guideline.
@@ -178,15 +185,11 @@ def carry_over(draft: Draft, decided: Sequence[Guideline]) -> None:
         if not missing or not sources or not all(_is_unredacted(draft, source) for source in sources):
             continue
         evidence = tuple(Evidence(source.episode, source.step, source.quote) for source in sources)
-        wording = (
-            guideline.text,
-            guideline.trigger,
-            guideline.type,
-            guideline.origin,
-            guideline.cause,
-            guideline.topic,
+        wording = Finding(
+            "", guideline.text, guideline.trigger, guideline.type, guideline.origin, guideline.cause, guideline.topic
         )
-        put_findings(draft, "", [Finding(key, *wording, evidence, confidence=guideline.confidence) for key in missing])
+        kept = replace(wording, evidence=evidence, confidence=guideline.confidence)
+        put_findings(draft, "", [replace(kept, key=key) for key in missing])
         successors = set(guideline.aliases)
         for source in sources:
             successors.update(keys_mined_from(draft, source, guideline.type))
@@ -198,7 +201,7 @@ def _is_unredacted(draft: Draft, source: Source) -> bool:
     """Check that a quote is still in its step, so that it cannot bring back what a newer pattern has redacted."""
     steps = read_run(draft, source.episode).episode.steps[source.step - 1 : source.step]
     return any(
-        source.quote in text for step in steps for text in (step.result or "", step.text, step_text(step, 10**9))
+        source.quote in text for step in steps for text in (step.result or "", step.text, step_text(step, UNCUT))
     )
 
 
@@ -216,7 +219,7 @@ def search_for_names(draft: GuidelineStore, runtime: Runtime) -> None:
 
 
 def _wordings(store: GuidelineStore) -> dict[str, tuple[str, str]]:
-    """Variants count too, since a later build with no model may make one of them the lead."""
+    """Return every (text, trigger), by key. Variants count too: a later build with no model may put one in the lead."""
     guidelines = derived_guidelines(store, with_sources=False)
     pairs = (pair for guideline in guidelines for pair in ((guideline.text, guideline.trigger), *guideline.variants))
     return {wording_key(*pair): pair for pair in pairs}

@@ -85,7 +85,8 @@ def import_playbook(
 def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[str]:
     """Erase logs from a store, and return the ids of the erased episodes. If any log is not found, nothing is erased.
 
-    Each of `logs` is a path, a folder, a source's `file`, or an episode's id. The log need not exist any more.
+    Each of `logs` is a path, a folder, a source's `file`, or an episode's id. The log need not exist any more. Its
+    quotes and the cached replies about it are erased with its episodes.
     """
     if not logs:
         raise InputError("give the logs to retract")

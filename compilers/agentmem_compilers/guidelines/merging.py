@@ -27,15 +27,15 @@ from agentmem_stores.guidelines.wording import (
     takes_other_side,
 )
 
-_SAME_TRIGGER_WORDS = 0.5
-_MAX_CANDIDATES = 200
+_SAME_TRIGGER_WORDS = 0.5  # the share of stems that the triggers of one case have in common
+_MAX_CANDIDATES = 200  # findings compared for one stem or subject, which keeps the work from growing quadratically
 
 _SAME_TEXT_COSINE = 0.85
 _SAME_TRIGGER_COSINE = 0.6
 _WORTH_ASKING_COSINE = 0.6
-_NEIGHBOURS = 64
-_SHOWN = 12
-_ROWS_A_BLOCK = 512
+_NEIGHBOURS = 64  # the most links from one finding to earlier ones
+_SHOWN = 12  # findings that a model groups in one call
+_ROWS_A_BLOCK = 512  # bounds the memory that the matrix of cosines takes
 _GROUPING_SPEC = ReplySpec(
     "You are given numbered guidelines. Group those that give the same advice for the same situation. "
     'Reply with JSON only, such as {"groups": [[1, 3], [2, 5, 6]]}. Leave out any that repeat no other.',
@@ -58,9 +58,8 @@ def group(findings: Sequence[Finding], links: Iterable[tuple[str, str]]) -> list
     for index, finding in enumerate(findings):
         alike[index].add(first_about.setdefault(finding.moment or finding.key, index))
     for earlier, later in _similar(findings):
-        if is_near_duplicate(findings[earlier].text, findings[later].text) and _same_case(
-            findings[earlier], findings[later]
-        ):
+        first, second = findings[earlier], findings[later]
+        if is_near_duplicate(first.text, second.text) and _same_case(first, second):
             alike[later].add(earlier)
     groups: dict[int, list[Finding]] = {}
     for index, finding in enumerate(findings):
@@ -121,20 +120,19 @@ def _same_case(finding: Finding, other: Finding, *, vague: bool = False) -> bool
 
 
 def _similar(findings: Sequence[Finding]) -> Iterator[tuple[int, int]]:
-    """Yield the (earlier, later) pairs that share one of their rarest stems, as any two that overlap enough must.
+    """Yield the (earlier, later) indexes of findings that may be about the same subject.
 
+    Two that have most stems in common must share one of their rarest few, so only such pairs are yielded.
     Mined findings are skipped, because they share templates. They are grouped by what they were mined from instead.
     """
     subjects = {index: subject_stems(finding.text) for index, finding in enumerate(findings) if finding.origin != MINED}
     frequency = Counter(stem for stems in subjects.values() for stem in stems)
     by_stem: defaultdict[str, list[int]] = defaultdict(list)
     for index, stems in subjects.items():
-        rarest = sorted(stems, key=lambda stem: (frequency[stem], stem))[
-            : len(stems) - math.ceil(SAME_SUBJECT * len(stems)) + 1
-        ]
-        yield from (
-            (earlier, index) for earlier in sorted({p for stem in rarest for p in by_stem[stem][:_MAX_CANDIDATES]})
-        )
+        may_differ = len(stems) - math.ceil(SAME_SUBJECT * len(stems))
+        rarest = sorted(stems, key=lambda stem: (frequency[stem], stem))[: may_differ + 1]
+        for earlier in sorted({other for stem in rarest for other in by_stem[stem][:_MAX_CANDIDATES]}):
+            yield earlier, index
         for stem in rarest:
             by_stem[stem].append(index)
 

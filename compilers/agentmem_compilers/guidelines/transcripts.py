@@ -15,12 +15,13 @@ from agentmem_compilers.guidelines.mining.moments import moments_in
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.episodes import read_run
 from agentmem_stores.guidelines.records import Guideline, Run, Source, one_line
-from agentmem_stores.sources.trajectories.episode import CALL, FAILURE, SUCCESS, USER, Step
+from agentmem_stores.sources.trajectories.episode import CALL, FAILURE, SAY, SUCCESS, USER, Step
 
-_WIDTHS = (MAX_TEXT_CHARACTERS, 600, 240)
+UNCUT = 10**9  # a width that no text reaches
+_WIDTHS = (MAX_TEXT_CHARACTERS, 600, 240)  # characters of a step's text; each is tried until the run fits
 _ENDING_STEPS = 2
 _STEPS_BEFORE_A_FIX = 3
-_GAP_TOKENS = 12
+_GAP_TOKENS = 12  # kept free for each "(steps left out)"
 _OUTCOMES = {SUCCESS: "PASSED", FAILURE: "FAILED"}
 
 _EXCERPT_CHARACTERS = 240
@@ -42,7 +43,8 @@ def step_text(step: Step, width: int = MAX_TEXT_CHARACTERS) -> str:
         return f"{'User' if step.kind == USER else 'Agent'}: {clipped(one_line(step.text), width)}"
     arguments = ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in step.arguments.items())
     result = "no result" if step.result is None else clipped(one_line(step.result), 2 * width if step.failed else width)
-    return f"Call: {step.name}({clipped(arguments, width)}) -> {'FAILED: ' * step.failed}{result}"
+    verdict = "FAILED: " if step.failed else ""
+    return f"Call: {step.name}({clipped(arguments, width)}) -> {verdict}{result}"
 
 
 def transcript(run: Run, first_number: int, token_budget: int, count: Callable[[str], int]) -> FittedTranscript:
@@ -51,7 +53,9 @@ def transcript(run: Run, first_number: int, token_budget: int, count: Callable[[
     The ending, and errors with their fixes, are dropped last.
     """
     steps, outcome = run.episode.steps, _OUTCOMES.get(run.episode.outcome, "unknown")
-    ending = f"Outcome: {outcome}" + f" ({clipped(one_line(run.episode.status), 120)})" * bool(run.episode.status)
+    ending = f"Outcome: {outcome}"
+    if run.episode.status:
+        ending += f" ({clipped(one_line(run.episode.status), 120)})"
     for width in _WIDTHS:
         task = f"Task: {clipped(one_line(run.episode.task), 2 * width)}"
         lines = [f"[{number}] {step_text(step, width)}" for number, step in enumerate(steps, first_number)]
@@ -64,7 +68,7 @@ def transcript(run: Run, first_number: int, token_budget: int, count: Callable[[
         for group in _step_groups(run):
             if left > 0 and (cost := sum(count(lines[index]) + _GAP_TOKENS for index in group - kept)) <= left:
                 kept, left = kept | group, left - cost
-    shortened = sum(step_text(steps[index], width) != step_text(steps[index], 10**9) for index in kept)
+    shortened = sum(step_text(steps[index], width) != step_text(steps[index], UNCUT) for index in kept)
     return FittedTranscript("\n".join([task, *_with_gaps(lines, kept), ending]), len(steps) - len(kept), shortened)
 
 
@@ -81,7 +85,7 @@ def _step_groups(run: Run) -> Iterator[set[int]]:
             unfixed.append({call.step - 1})
     ending = [fixed.get(index, {index}) for index in range(len(steps) - 1, -1, -1)[:_ENDING_STEPS]]
     yield from [*ending[:1], *fixed.values(), *ending[1:], *unfixed]
-    for kinds in ((CALL, USER), ("say",)):
+    for kinds in ((CALL, USER), (SAY,)):
         yield from ({index} for index, step in enumerate(steps) if step.kind in kinds and index not in fixed)
 
 

@@ -13,6 +13,8 @@ from agentmem_stores.collection.writing import write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.guidelines import INDEX, KIND
 
+T = TypeVar("T")
+
 # The `guidelines` table is derived from the others. A finding or a vote with no episode was given by a person.
 _FIRST = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -39,12 +41,13 @@ CREATE TABLE held_out (hash TEXT PRIMARY KEY);
 CREATE TABLE guidelines (id TEXT PRIMARY KEY, body TEXT NOT NULL);
 CREATE INDEX episodes_by_task ON episodes (task, id)
 """
+# An episode's first state and its tip. SQLite uses their indexes only if a query has these exact expressions.
 OPENING = "json_extract(identity, '$.states[0]')"
 TIP = "json_extract(identity, '$.tip')"
-"""An episode's first state and its tip. SQLite uses their indexes only if a query has these exact expressions."""
 
 # The miners' results are stored, so that a new episode can be mined without reading the others. `mined_topics` says
 # which sightings support a mined finding, and `changed` lists the episodes that are yet to be mined.
+# Nothing reads `read_earlier`, but it is part of the format.
 _SECOND = f"""
 CREATE TABLE sightings (
     topic TEXT NOT NULL, task TEXT NOT NULL, episode TEXT NOT NULL, step INTEGER NOT NULL, quote TEXT NOT NULL
@@ -70,13 +73,9 @@ CREATE INDEX episodes_by_redaction ON episodes (redaction, id);
 CREATE INDEX episodes_by_opening ON episodes ({OPENING});
 CREATE INDEX episodes_by_tip ON episodes ({TIP})
 """
-EVERY_EPISODE = "*"
-WRITTEN = ""
-"""Two special entries of the `changed` table.
-
-`EVERY_EPISODE` means that all episodes must be mined again. `WRITTEN` means that the findings which a model or a person
-wrote must be grouped or cited again.
-"""
+# Two entries of the `changed` table that are not the id of an episode.
+EVERY_EPISODE = "*"  # all episodes must be mined again
+WRITTEN = ""  # the findings that a model or a person wrote must be grouped or cited again
 
 _EFFECTS = [
     ("INSERT ON episodes", "NEW.id"),
@@ -98,9 +97,8 @@ _TRIGGERS = [
 ]
 # From format 3 on, findings and guidelines also have `trouble`, which is 1 where the field is missing.
 _THIRD = ["CREATE TABLE repos (episode TEXT NOT NULL, name TEXT NOT NULL, PRIMARY KEY (episode, name))"]
-VERSIONS = [_FIRST.split(";"), [*_SECOND.split(";"), *_TRIGGERS], _THIRD]
-
-T = TypeVar("T")
+_UPGRADES = [_FIRST.split(";"), [*_SECOND.split(";"), *_TRIGGERS], _THIRD]
+"""`_UPGRADES[n]` has the statements that take a store from format n to the next."""
 
 
 class GuidelineStore(Database):
@@ -163,7 +161,7 @@ class Draft(GuidelineStore):
         self._unchanged = self.connection.total_changes if self.base is not None else -1
 
     def _upgrade(self, version: int) -> None:
-        for number, statements in enumerate(VERSIONS[version:], version + 1):
+        for number, statements in enumerate(_UPGRADES[version:], version + 1):
             for statement in statements:
                 self.run(statement)
             self.set("format", number)

@@ -24,7 +24,7 @@ _EPISODE_COLUMNS = {
     "repos": "episode",
 }
 
-_FORGOTTEN = "forgotten"
+_FORGOTTEN = "forgotten"  # the setting that lists the hashes of forgotten episodes
 
 
 def encode_run(run: Run) -> str:
@@ -285,6 +285,8 @@ def _identities(store: GuidelineStore, condition: str, *parameters: object) -> d
 
 
 class ForgottenEpisodes:
+    """Hashes of the episodes that were forgotten, so that a log which is given again does not bring them back."""
+
     def __init__(self, store: GuidelineStore) -> None:
         self._store, self._marks = store, set(store.option(_FORGOTTEN) or ())
 

@@ -23,11 +23,11 @@ _SUPPORTING = "FROM mined_topics JOIN sightings USING (topic)"
 _UNSTORED_FIELDS = ("support", "tasks", "repos", "concern")
 
 
-def encode_finding(finding: Finding) -> str:
+def _encode_finding(finding: Finding) -> str:
     return compact_json(asdict(finding))
 
 
-def decode_finding(body: str) -> Finding:
+def _decode_finding(body: str) -> Finding:
     fields = json.loads(body)
     evidence = tuple(Evidence(**entry) for entry in fields["evidence"])
     return Finding(**fields | {"evidence": evidence, "stances": tuple(map(tuple, fields["stances"]))})
@@ -35,7 +35,7 @@ def decode_finding(body: str) -> Finding:
 
 def put_findings(store: GuidelineStore, episode: str, findings: Iterable[Finding]) -> None:
     for finding in findings:
-        row = (episode, finding.key, encode_finding(finding))
+        row = (episode, finding.key, _encode_finding(finding))
         if not store.value("SELECT 1 FROM findings WHERE episode = ? AND key = ? AND body = ?", *row):
             store.run("INSERT OR REPLACE INTO findings VALUES (?, ?, ?)", *row)
 
@@ -49,7 +49,7 @@ def read_findings(store: GuidelineStore) -> Iterator[tuple[str, Finding]]:
     """Yield (episode, finding) pairs, sorted by the finding's key."""
     with store.decoding():
         for episode, body in store.run("SELECT episode, body FROM findings ORDER BY key, episode"):
-            yield episode, decode_finding(body)
+            yield episode, _decode_finding(body)
 
 
 def delete_findings_from(store: GuidelineStore, episodes: set[str]) -> None:
@@ -81,7 +81,7 @@ class MinedFinding:
 
 def put_mined(store: GuidelineStore, mined: MinedFinding) -> None:
     finding = mined.finding
-    row = (finding.key, bool(finding.stances), encode_finding(finding))
+    row = (finding.key, bool(finding.stances), _encode_finding(finding))
     store.run("INSERT OR IGNORE INTO mined VALUES (?, ?, ?)", *row)
     for index, topic in enumerate(mined.topics):
         store.run("INSERT INTO mined_topics VALUES (?, ?, ?)", topic_name(topic), finding.key, index)
@@ -89,10 +89,10 @@ def put_mined(store: GuidelineStore, mined: MinedFinding) -> None:
 
 def read_mined(store: GuidelineStore, keys: Sequence[str] | None = None) -> list[Finding]:
     """Return the mined findings with these keys, or all of them, sorted by key."""
-    condition, parameters = ("1", []) if keys is None else (f"key {LISTED}", [json.dumps(keys)])
+    condition, parameters = _among("key", keys)
     bodies = store.column(f"SELECT body FROM mined WHERE {condition} ORDER BY key", *parameters)
     with store.decoding():
-        return [*map(decode_finding, bodies)]
+        return [*map(_decode_finding, bodies)]
 
 
 def delete_mined(store: GuidelineStore, topics: Collection[Topic]) -> set[str]:
@@ -179,7 +179,7 @@ def has_deltas_on(store: GuidelineStore, keys: Sequence[str]) -> bool:
 def put_guidelines(store: GuidelineStore, guidelines: Sequence[Guideline], replaced: Sequence[str] | None) -> None:
     """Store the guidelines in place of those with the `replaced` ids, or of all if that is None."""
     rows = {guideline.id: _encode_guideline(guideline) for guideline in guidelines}
-    condition, parameters = _id_filter(replaced)
+    condition, parameters = _among("id", replaced)
     stored = dict(store.run(f"SELECT id, body FROM guidelines WHERE {condition}", *parameters))
     store.run(f"DELETE FROM guidelines WHERE id {LISTED}", json.dumps([*stored.keys() - rows.keys()]))
     for row in sorted(rows.items() - stored.items()):
@@ -192,7 +192,7 @@ def has_guidelines(store: GuidelineStore) -> bool:
 
 def stored_aliases(store: GuidelineStore, ids: Sequence[str] | None) -> set[str]:
     """Return the aliases of these guidelines, or of all if `ids` is None."""
-    condition, parameters = _id_filter(ids)
+    condition, parameters = _among("id", ids)
     sql = f"SELECT value FROM (SELECT body FROM guidelines WHERE {condition}), json_each(body, '$.aliases')"
     return set(store.column(sql, *parameters))
 
@@ -235,5 +235,6 @@ def _encode_guideline(guideline: Guideline) -> str:
     return compact_json(fields | {"sources": [*map(vars, guideline.sources)]})
 
 
-def _id_filter(ids: Sequence[str] | None) -> tuple[str, list[str]]:
-    return ("1", []) if ids is None else (f"id {LISTED}", [json.dumps(ids)])
+def _among(column: str, values: Sequence[str] | None) -> tuple[str, list[str]]:
+    """Return a condition and its parameters. If `values` is None, every row meets it."""
+    return ("1", []) if values is None else (f"{column} {LISTED}", [json.dumps(values)])

@@ -93,7 +93,7 @@ def open_playbook(path: Path) -> Playbook:
 
 
 def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbook:
-    """With `with_sources` false no evidence is read, so each guideline has its status but not its true weight."""
+    """Without sources it is quicker, and each guideline has its right status, but not its true weight."""
     with store.transaction():
         held, unhelpful = held_keys(store), set(store.option(UNHELPFUL) or ())
         votes = {
@@ -106,10 +106,8 @@ def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbo
     for decision in decisions:
         by_guideline[owners.get(decision.id, decision.id)].append(decision)
     decided = {id: reduce(Decision.then, history) for id, history in by_guideline.items()}
-    warnings, rejected = (
-        [],
-        [decision.was for decision in decided.values() if decision.status == "rejected" and decision.was],
-    )
+    rejected = [decision.was for decision in decided.values() if decision.status == "rejected" and decision.was]
+    warnings = []
     for id, decision in decided.items():
         if id not in guidelines and decision.text:
             guidelines[id] = Guideline(id, decision.text, "", STRATEGY, REVIEW, aliases=(id,))

@@ -8,20 +8,29 @@ from typing import Any
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.trajectories.episode import Episode
 
-STRATEGY, RECOVERY, OPTIMIZATION = TYPES = ("strategy", "recovery", "optimization")
+STRATEGY = "strategy"
+RECOVERY = "recovery"
+OPTIMIZATION = "optimization"
+TYPES = (STRATEGY, RECOVERY, OPTIMIZATION)
+
+# The origins of a wording.
 MINED = "mined"
 MODEL = "model"
 CURATOR = "curator"
 PLAYBOOK = "playbook"
 REVIEW = "review"
 USER_WORDS = "user"
+
 USER_SAID = "The user said: "
 """The start of the `cause` of a rule that a model made of a user's words."""
+
+# The statuses of a guideline.
 ACTIVE = "active"
-HELD = "held"
-REJECTED = "rejected"
-REMOVED = "removed"
-_HARMFUL_VOTES = 2
+HELD = "held"  # until a person approves it
+REJECTED = "rejected"  # by a person
+REMOVED = "removed"  # by the Curator
+
+_HARMFUL_VOTES = 2  # one bad run is not enough to stop a guideline from being delivered
 
 
 @dataclass(frozen=True)

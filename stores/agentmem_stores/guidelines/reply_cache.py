@@ -17,7 +17,7 @@ def cached_reply(owner: str, key: str) -> dict[str, Any] | None:
     return None if data is None else dict(json.loads(data))
 
 
-def cache_reply(owner: str, key: str, entry: dict[str, Any], other_episode: str = "") -> None:
+def cache_reply(owner: str, key: str, entry: dict[str, Any], other_episode: str | None = None) -> None:
     """If the prompt also showed an `other_episode`, that episode's folder gets an empty file that names the reply."""
     if other_episode:
         Cache(f"{_SECTION}/{other_episode}").put(f"{owner}.{key}", b"")

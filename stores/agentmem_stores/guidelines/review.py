@@ -26,6 +26,7 @@ _SPELLINGS = {"pin": "pinned", "approve": "approved", "reject": "rejected", "hol
 _FIELDS = ("id", "status", "text", "trigger", "type", "was")
 _MAX_BYTES = 16 * 2**20
 
+# The concerns for which a lesson is held.
 SECRET = "secret"
 PERSON = "person"
 UNSEARCHED = "unsearched"
@@ -34,7 +35,7 @@ EXPLANATIONS = {
     PERSON: "it may name a person",
     UNSEARCHED: "it is in a user's own words, and no model has searched it for names",
 }
-_VERDICTS = "names"
+_VERDICTS = "names"  # the setting that says in which wordings a recogniser found a name
 _CODE = re.compile(r"`[^`]*`")
 _FULL_NAME = re.compile(r"\b([^\W\d_]{2,}) (?=([^\W\d_]{2,})\b)")
 

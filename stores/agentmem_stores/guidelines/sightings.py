@@ -11,6 +11,8 @@ from agentmem_stores.guidelines.records import Evidence
 Topic = tuple[str, ...]
 """The key that groups sightings of the same pattern. Its first part is the name of the miner."""
 
+_TRAITS = "FROM traits WHERE topic = ?1 AND kind = ?2"
+
 
 @dataclass(frozen=True)
 class Sighting:
@@ -100,11 +102,8 @@ class Sightings:
         return topics_named(self._store.column(sql, topic_name(topic), kind))
 
 
-_TRAITS = "FROM traits WHERE topic = ?1 AND kind = ?2"
-
-
 def changed_episodes(store: GuidelineStore) -> set[str] | None:
-    """Return the episodes that must be mined again, or None if all must."""
+    """Return the episodes that must be mined again, or None if all must. The store's triggers list them."""
     changed = set(store.column("SELECT episode FROM changed")) - {WRITTEN}
     return None if EVERY_EPISODE in changed else changed
 

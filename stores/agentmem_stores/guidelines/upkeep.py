@@ -18,7 +18,7 @@ from agentmem_stores.sources.trajectories.episode import UNKNOWN
 
 _COMPARED = ("text", "trigger", "type", "status", "pinned", "support", "tasks", "helpful", "harmful", "conflicts")
 
-_COLUMNS = "id, task, outcome, is_mined, recipe, redaction, copy, instructions, identity, body"
+_EPISODE_COLUMNS = "id, task, outcome, is_mined, recipe, redaction, copy, instructions, identity, body"
 _TABLE_WIDTHS = {"instructions": 2, "findings": 3, "links": 2, "votes": 4, "held": 1, "held_out": 1}
 
 
@@ -97,7 +97,10 @@ def _brief(guideline: Guideline) -> dict[str, Any]:
 
 
 def copy_evidence(shard: GuidelineStore, target: GuidelineStore, relocate: Callable[[str], str]) -> None:
-    """`relocate` turns a log's path from the shard's folder into its path from the target's folder."""
+    """Copy a store's evidence and votes into another. The order in which stores are copied does not matter.
+
+    `relocate` turns a log's path from the shard's folder into its path from the target's folder.
+    """
     for table, width in _TABLE_WIDTHS.items():
         for row in shard.each(f"SELECT * FROM {table}"):
             target.run(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * width)})", *row)
@@ -108,7 +111,9 @@ def copy_evidence(shard: GuidelineStore, target: GuidelineStore, relocate: Calla
         if stored is None:
             target.run("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
         elif (merged := _merged_episode(stored, row)) != stored:
-            target.run(f"UPDATE episodes SET ({_COLUMNS}) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE id = ?1", *merged)
+            target.run(
+                f"UPDATE episodes SET ({_EPISODE_COLUMNS}) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE id = ?1", *merged
+            )
     for episode, origin, name, line in shard.each("SELECT * FROM places"):
         put_place(target, episode, relocate(origin), name, line)
     for episode, name in episode_repos(shard):

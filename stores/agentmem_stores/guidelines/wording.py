@@ -4,8 +4,8 @@ import re
 from functools import lru_cache
 from itertools import pairwise
 
-NEAR = 0.7
-SAME_SUBJECT = 0.6
+_NEAR = 0.7  # the least share of stems that two wordings of one piece of advice have in common
+SAME_SUBJECT = 0.6  # likewise, for advice that may be opposite
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\w+(?:'t)?")
 _LITERAL = re.compile(r"\b\w*[\d_]\w*\b")
 _QUOTED = re.compile(r'"[^"]*"')
@@ -39,7 +39,7 @@ def jaccard(first: frozenset[str], second: frozenset[str]) -> float:
 def is_near_duplicate(text: str, other: str) -> bool:
     """Return whether one text only adds a few words to the other. A swapped word may change the advice."""
     a, b = subject_stems(text), subject_stems(other)
-    return (a <= b or b <= a) and jaccard(a, b) >= NEAR and may_merge(text, other)
+    return (a <= b or b <= a) and jaccard(a, b) >= _NEAR and may_merge(text, other)
 
 
 def may_merge(text: str, other: str) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_compilers.guidelines.settings import CallSettings
-from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.guidelines.tokens import estimate_tokens, reader_count
 from agentmem_compilers.models.generator import Decoding, Reply
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
@@ -26,9 +26,9 @@ UNCACHED = "--offline, and the reply is not in the cache"
 # A server is assumed to have Ollama's default context, because Ollama cuts longer prompts silently.
 SERVER_CONTEXT = 4096
 _LOCAL_CONTEXT = 8192
-_FRAME_TOKENS = 128
-_MAX_OPENINGS = 200
-_JOBS_A_WORKER = 8
+_FRAME_TOKENS = 128  # kept free for the chat template and a retry's reminder
+_MAX_OPENINGS = 200  # braces of a reply that are tried as the start of its JSON
+_JOBS_A_WORKER = 8  # prompts that wait for each thread, so that they are not all held in memory
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,7 @@ def list_of(items: Mapping[str, Any], max_items: int) -> dict[str, Any]:
 
 
 def text_of(max_length: int) -> dict[str, Any]:
-    """Return the schema of a string.
-
-    Its length is bounded, because a token limit would otherwise cut the JSON short.
-    """
+    """Return the schema of a string. Its length is bounded, or else the token limit would cut the JSON short."""
     return {"type": "string", "maxLength": max_length}
 
 
@@ -88,6 +85,7 @@ class JsonCaller:
 
     def __init__(self, runtime: Runtime, settings: CallSettings) -> None:
         self.runtime, self.settings, self.calls = runtime, settings, 0
+        self.count = reader_count(runtime)
         self._counting = threading.Lock()
 
     @cached_property
@@ -112,14 +110,6 @@ class JsonCaller:
         if self.settings.offline:
             return UNCACHED
         return CAPPED if self.settings.max_calls is not None and self.calls >= self.settings.max_calls else None
-
-    def count(self, text: str) -> int:
-        """Count a text's tokens. For a server they are estimated, since it does not share its tokenizer."""
-        return (
-            estimate_tokens(text)
-            if self.runtime.settings.base_url
-            else len(self.runtime.decoder.chat.encode_text(text))
-        )
 
     def token_budget(self, spec: ReplySpec) -> int:
         """Return how many tokens of the context are left for the user's turn."""
@@ -176,12 +166,7 @@ class JsonCaller:
         for attempt in range(1 + self.settings.retries):
             if not (names := [name for name, parsed in results.items() if parsed.value is None and self._take_call()]):
                 break
-            reminders = [
-                f"\n\nYour last reply was unusable: {results[n].problem}. Be brief." * bool(attempt) for n in names
-            ]
-            requests = [
-                Request((Message("user", prompts[n] + c),), spec.system) for n, c in zip(names, reminders, strict=True)
-            ]
+            requests = [_request(spec, prompts[name], results[name].problem) for name in names]
             replies = self.runtime.writer.write(requests, replace(decoding, temperature=0.3 * min(attempt, 2)))
             for name, reply in zip(names, replies, strict=True):
                 self._notice_cut(prompts[name], reply)
@@ -203,3 +188,9 @@ class JsonCaller:
             self.runtime.progress(
                 Note("the server read far less than was sent; lower --context-tokens to its own", True)
             )
+
+
+def _request(spec: ReplySpec, prompt: str, last_problem: str | None) -> Request:
+    if last_problem:
+        prompt += f"\n\nYour last reply was unusable: {last_problem}. Be brief."
+    return Request((Message("user", prompt),), spec.system)

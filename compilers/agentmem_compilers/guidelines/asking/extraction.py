@@ -1,4 +1,4 @@
-"""What both kinds of extraction share: choosing the episodes that a model must read, and reporting on each."""
+"""What both kinds of extraction share: choosing the episodes to read, reporting on each, and checking advice."""
 
 import re
 from abc import ABC, abstractmethod
@@ -52,23 +52,20 @@ class Extraction(ABC):
     def __init__(
         self, draft: Draft, caller: JsonCaller, counted: Collection[str], per_episode: int, force: bool
     ) -> None:
-        self._draft, self._caller, self._counted, self._per_episode, self._force = (
-            draft,
-            caller,
-            counted,
-            per_episode,
-            force,
-        )
+        self._draft, self._caller, self._counted = draft, caller, counted
+        self._per_episode, self._force = per_episode, force
         self._recipe = content_hash(caller.key, per_episode, *self._RECIPE_TAG)
         # An episode that this model has read whole keeps its guidelines, and costs no new call.
         self._current_recipes = {self._recipe, content_hash(caller.key, per_episode)}
         self._trials: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for id, task, outcome in tasks_and_outcomes(draft):
-            self._trials[task, outcome] += [id] if id in counted else []
+            if id in counted:
+                self._trials[task, outcome].append(id)
 
     def pending(self, ids: Collection[str]) -> list[str]:
-        """Return the episodes that the model has yet to read, except those where the agent did nothing or the
-        infrastructure failed.
+        """Return the episodes that the model has yet to read.
+
+        It reads none in which the agent did nothing or the infrastructure failed.
         """
         rows = episode_recipes(self._draft)
         given = ((id, recipe) for id, recipe in rows if id in ids and id in self._counted)

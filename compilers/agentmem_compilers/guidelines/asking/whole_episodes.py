@@ -25,7 +25,7 @@ from agentmem_compilers.guidelines.asking.extraction import (
 )
 from agentmem_compilers.guidelines.intake.cleaning import CUT, WITHHELD
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.guidelines.transcripts import step_text, transcript
+from agentmem_compilers.guidelines.transcripts import UNCUT, step_text, transcript
 from agentmem_compilers.progress import Step
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.episodes import encode_run, first_place, read_run
@@ -35,9 +35,9 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.trajectories.episode import Step as EpisodeStep
 
-_MIN_TOKEN_BUDGET = 256
+_MIN_TOKEN_BUDGET = 256  # the least room in which an episode can be shown
 
-_MIN_QUOTE = 8
+_MIN_QUOTE = 8  # bytes; a shorter quote would be found in almost any step
 _MAX_QUOTE = 300
 _SYSTEM = """You review the log of an AI agent, and write guidelines that would help it on other tasks.
 Each guideline is about one subtask. Look at failed calls and what fixed them, and at how a passed run differs from a \
@@ -54,7 +54,7 @@ Reply with JSON only: {{"guidelines": [...]}}, with at most {limit}, or none if 
 class WholeEpisodeExtraction(Extraction):
     @cached_property
     def _spec(self) -> ReplySpec:
-        return extraction_spec(self._per_episode)
+        return _extraction_spec(self._per_episode)
 
     def estimate(self, ids: Collection[str]) -> tuple[int, int]:
         settings, system = self._caller.settings, estimate_tokens(self._spec.system)
@@ -113,11 +113,8 @@ class WholeEpisodeExtraction(Extraction):
         """A cached reply is valid only while the other trial in its prompt is still stored and unchanged."""
         if not (entry := cached_reply(run.id, self._key(run))) or not (beside := entry["beside"]):
             return entry
-        return (
-            entry
-            if beside in self._counted and self._key(read_run(self._draft, beside)) == entry["beside_key"]
-            else None
-        )
+        is_unchanged = beside in self._counted and self._key(read_run(self._draft, beside)) == entry["beside_key"]
+        return entry if is_unchanged else None
 
     def _keep(self, report: EpisodeReport, entry: dict[str, Any]) -> None:
         runs, findings = [read_run(self._draft, id) for id in (report.episode, entry["beside"]) if id], {}
@@ -125,7 +122,7 @@ class WholeEpisodeExtraction(Extraction):
             try:
                 if index >= self._per_episode:
                     raise ValueError("it is over --per-episode")
-                finding = checked_finding(proposal, runs)
+                finding = _checked_finding(proposal, runs)
                 findings[finding.key] = finding
             except ValueError as error:
                 report.rejected.append({"reason": str(error), "proposal": proposal})
@@ -134,7 +131,7 @@ class WholeEpisodeExtraction(Extraction):
         self._store(report.episode, findings.values())
 
 
-def extraction_spec(limit: int) -> ReplySpec:
+def _extraction_spec(limit: int) -> ReplySpec:
     """The evidence comes before the advice, so that the advice is written with it in view."""
     guideline = object_of(
         step={"type": "integer", "minimum": 1, "maximum": 999_999},
@@ -147,7 +144,7 @@ def extraction_spec(limit: int) -> ReplySpec:
     return ReplySpec(_SYSTEM.format(limit=limit), "guidelines", object_of(guidelines=list_of(guideline, limit)))
 
 
-def checked_finding(proposal: Any, runs: Sequence[Run]) -> Finding:
+def _checked_finding(proposal: Any, runs: Sequence[Run]) -> Finding:
     """Turn a model's proposal into a finding, or raise ValueError with the reason to drop it.
 
     The step numbers that the model cites continue from one run to the next.
@@ -173,7 +170,7 @@ def _verbatim(quote: str, step: EpisodeStep) -> str | None:
     if step.kind == WITHHELD or not words or CUT.strip() in words:
         return None
     pattern = re.compile(r"\s+".join(map(re.escape, words)), re.IGNORECASE)
-    for text in (step.result or "", step.text, step_text(step, 10**9).partition(": ")[2]):
+    for text in (step.result or "", step.text, step_text(step, UNCUT).partition(": ")[2]):
         if (match := pattern.search(text)) and (len(match[0].encode()) >= _MIN_QUOTE or match[0] == text.strip()):
             return match[0]
     return None

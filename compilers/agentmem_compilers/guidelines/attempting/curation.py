@@ -28,9 +28,9 @@ from agentmem_stores.guidelines.records import (
 from agentmem_stores.guidelines.wording import subject_stems, takes_other_side
 from agentmem_stores.privacy.redaction import redacted
 
-OPERATIONS = ("add", "update", "merge", "remove")
-MAX_OPERATIONS = 3
-_MAX_SHOWN = 30
+_OPERATIONS = ("add", "update", "merge", "remove")
+_MAX_OPERATIONS = 3  # for one task, so that no single attempt rewrites the playbook
+_MAX_SHOWN = 30  # guidelines in one prompt
 _MAX_MERGED = 4
 _QUOTE_CHARACTERS = 200
 _NUMBER = {"type": "integer", "minimum": 1, "maximum": _MAX_SHOWN}
@@ -48,7 +48,7 @@ _REFLECTOR = ReplySpec(
 )
 _CURATOR = ReplySpec(
     "You keep a playbook of guidelines for an AI agent. Given a lesson from its last attempt, make the smallest change "
-    f'that records it. Reply with JSON only: {{"operations": [...]}}, with at most {MAX_OPERATIONS}, or none if the '
+    f'that records it. Reply with JSON only: {{"operations": [...]}}, with at most {_MAX_OPERATIONS}, or none if the '
     "playbook already says it. Each has:\n"
     '"op": "add" a new guideline, "update" one, "merge" several that say the same, or "remove" one that is wrong\n'
     '"numbers": the guidelines to update, merge or remove\n'
@@ -59,13 +59,13 @@ _CURATOR = ReplySpec(
     object_of(
         operations=list_of(
             object_of(
-                op={"enum": list(OPERATIONS)},
+                op={"enum": list(_OPERATIONS)},
                 numbers=list_of(_NUMBER, _MAX_MERGED),
                 type={"enum": list(TYPES)},
                 trigger=text_of(160),
                 text=text_of(240),
             ),
-            MAX_OPERATIONS,
+            _MAX_OPERATIONS,
         )
     ),
 )
@@ -160,8 +160,8 @@ def curate(draft: Draft, run: Run, proposal: ProposedChanges, answers: Sequence[
             curation.applied[tag] += 1
     for index, operation in enumerate(proposal.operations):
         try:
-            if index >= MAX_OPERATIONS:
-                raise ValueError(f"it is over the limit of {MAX_OPERATIONS} a task")
+            if index >= _MAX_OPERATIONS:
+                raise ValueError(f"it is over the limit of {_MAX_OPERATIONS} a task")
             curation.applied[_apply(draft, operation, run, shown, answers)] += 1
         except ValueError as error:
             curation.rejected.append(str(error))
@@ -174,8 +174,8 @@ def _has_valid_number(tag: Any, shown: int) -> bool:
 
 def _apply(draft: Draft, operation: Any, run: Run, shown: Sequence[Guideline], answers: Sequence[str]) -> str:
     """Apply one operation and return its name. Raises ValueError with the reason to refuse it."""
-    if not isinstance(operation, dict) or (op := str(operation.get("op")).lower()) not in OPERATIONS:
-        raise ValueError(f"field op must be one of {', '.join(OPERATIONS)}")
+    if not isinstance(operation, dict) or (op := str(operation.get("op")).lower()) not in _OPERATIONS:
+        raise ValueError(f"field op must be one of {', '.join(_OPERATIONS)}")
     numbers = named if isinstance(named := operation.get("numbers"), list) and op != "add" else []
     targets = [shown[n - 1] for n in dict.fromkeys(n for n in numbers if _has_valid_number({"number": n}, len(shown)))]
     fewest, most = {"add": (0, 0), "merge": (2, _MAX_MERGED)}.get(op, (1, 1))

@@ -24,7 +24,7 @@ from agentmem_stores.privacy.redaction import redacted
 
 _CORE_SHARE = 0.5
 
-_SHORTLIST = 30
+_SHORTLIST = 30  # the nearest guidelines, among which `--select llm` has the model choose
 _TASK_CHARACTERS = 2000
 _PICKING = (
     "You are given numbered guidelines and a task. Pick the guidelines that would help with that task, the most useful "
@@ -60,7 +60,7 @@ def as_text(lines: Sequence[str]) -> str:
     return "\n- ".join([HEADER, *lines]) if lines else ""
 
 
-def priority(guideline: Guideline, cosine: float) -> float:
+def _priority(guideline: Guideline, cosine: float) -> float:
     """Return the cosine, raised logarithmically by the guideline's evidence and votes."""
     return cosine * (1 + math.log1p(max(guideline.weight, 0)) / 2)
 
@@ -124,8 +124,10 @@ class Deliverer:
         """Open a store with the calibration for `model`, or with the latest calibration if no model is named."""
         with GuidelineStore(path) as store:
             playbook, saved = read_playbook(store), store.option("delivery") or {}
-        for warning in [*playbook.warnings, *[f"{path} has no guideline to deliver"] * (not playbook.usable())]:
+        for warning in playbook.warnings:
             runtime.progress(Note(warning, warning=True))
+        if not playbook.usable():
+            runtime.progress(Note(f"{path} has no guideline to deliver", warning=True))
         for note in waiting_notes(len(playbook.held), path):
             runtime.progress(note)
         entry = saved.get(model_label(model)) if model else next(reversed(saved.values()), None)
@@ -163,12 +165,10 @@ class Deliverer:
     def _picks(self, task: str, cosines: dict[str, float], chosen: Delivery) -> list[Guideline]:
         """Return the best guidelines for a task. One that is already in the core still uses up a pick."""
         candidates = [guideline for guideline in self._usable if guideline.id in cosines]
-        by_priority = chosen.select == "priority"
-        candidates.sort(
-            key=lambda guideline: (
-                -(priority(guideline, cosines[guideline.id]) if by_priority else cosines[guideline.id])
-            )
-        )
+        if chosen.select == "priority":
+            candidates.sort(key=lambda guideline: -_priority(guideline, cosines[guideline.id]))
+        else:
+            candidates.sort(key=lambda guideline: -cosines[guideline.id])
         if chosen.select == "llm" and candidates:
             candidates = self._ask_model(task, candidates[:_SHORTLIST], chosen.top or 0)
         return candidates[: chosen.top]
@@ -176,10 +176,8 @@ class Deliverer:
     def _ask_model(self, task: str, candidates: list[Guideline], top: int) -> list[Guideline]:
         caller = JsonCaller(self.runtime, CallSettings(reply_tokens=128))
         numbers = list_of({"type": "integer", "minimum": 1, "maximum": len(candidates)}, min(top, len(candidates)))
-        spec, ending = (
-            ReplySpec(_PICKING, "numbers", object_of(numbers=numbers)),
-            f"\nTask: {clipped(redacted(task), _TASK_CHARACTERS)}",
-        )
+        spec = ReplySpec(_PICKING, "numbers", object_of(numbers=numbers))
+        ending = f"\nTask: {clipped(redacted(task), _TASK_CHARACTERS)}"
         lines = [f"{number}. {guideline.line}" for number, guideline in enumerate(candidates, 1)]
         while len(lines) > 1 and caller.count("\n".join([*lines, ending])) > caller.token_budget(spec):
             lines.pop()
@@ -223,6 +221,7 @@ def deliver(
         return Deliverer.open(store, runtime, token_counter(runtime), models.model, repo).deliver(tasks, delivery)
 
 
-def waiting_notes(count: int, store: object) -> list[Note]:
+def waiting_notes(count: int, store: Path) -> list[Note]:
+    """Return the note that `count` guidelines are held for review, unless there are none."""
     advice = f"and no agent gets them; see `agentmem review {store} --pending`"
     return [Note(f"{count:,} guideline(s) await approval, {advice}")] if count else []

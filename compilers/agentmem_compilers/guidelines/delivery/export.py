@@ -27,7 +27,7 @@ SECTIONS = {
 }
 _OUR_SKILL = {"generated-by": "agentmem export"}
 _CITABLE_ID = re.compile(r"[a-z]{3,}-\d{5}")  # the only ids that ACE's generator recognises
-_ACE_NUMBERS = 100_000
+_ACE_NUMBERS = 100_000  # an id has five digits
 # As in CommonMark, a backslash escapes the next sign, and a span of code ends at a run of as many backticks.
 _CODE_OR_TAG = re.compile(r"\\[\\`<]|(`+)(?!`)(?:.*?(?<!`)\1(?!`))?|(?P<tag><(?=[!?]|/?[a-zA-Z].*>)|^<(?=/?[a-zA-Z]))")
 
@@ -101,7 +101,9 @@ def _with_section(path: Path, section: str) -> bytes:
     encoded = section.encode().replace(b"\n", newline)
     begins, ends = ([*re.finditer(f"{NOT_IN_A_LESSON}({mark})".encode(), data)] for mark in (BEGIN, END))
     if not begins and not ends:
-        return data + newline * (bool(data) + (not data.endswith(b"\n") and bool(data))) + encoded
+        if data and not data.endswith(b"\n"):
+            data += newline
+        return data + newline + encoded if data else encoded
     if len(begins) != 1 or len(ends) != 1 or begins[0].start(1) > ends[0].start(1):
         raise InputError(f"{path} must have {BEGIN} once, and then {END} once; mend it and export again")
     return data[: begins[0].start(1)] + encoded.rstrip() + data[ends[0].end(1) :]
@@ -112,7 +114,7 @@ def _markdown(guidelines: Sequence[Guideline]) -> str:
     lines = [
         _CODE_OR_TAG.sub(lambda match: "\\<" if match["tag"] else match[0], guideline.line) for guideline in guidelines
     ]
-    return as_text(lines) + "\n" * bool(lines)
+    return as_text(lines) + "\n" if lines else ""
 
 
 def _bullets(guidelines: Sequence[Guideline]) -> list[Bullet]:

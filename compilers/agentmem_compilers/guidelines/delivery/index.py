@@ -42,12 +42,7 @@ class GuidelineIndex:
                 require_writable(folder)
             except InputError:  # a read-only store gets a private copy
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), INDEX)
-                if (playbook.path / INDEX).exists():
-                    for path in (playbook.path / INDEX).rglob("*.*"):
-                        (target := folder / path.relative_to(playbook.path / INDEX)).parent.mkdir(
-                            parents=True, exist_ok=True
-                        )
-                        shutil.copyfile(path, target)
+                _copy_writable(playbook.path / INDEX, folder)
             stack.enter_context(write_lock(folder.parent))
             try:
                 self._load(folder)
@@ -121,3 +116,11 @@ def _texts(guideline: Guideline) -> list[str]:
     """Return the texts to embed: the guideline's line, that line without a template's words, and its example tasks."""
     bare = " ".join(_TEMPLATE.sub(" ", guideline.line).split())
     return [guideline.line, bare, *dict.fromkeys(guideline.examples)]
+
+
+def _copy_writable(source: Path, folder: Path) -> None:
+    """Unlike `shutil.copytree`, this does not copy the permissions."""
+    for path in source.rglob("*.*"):
+        target = folder / path.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)

@@ -30,17 +30,18 @@ from agentmem_stores.sources.text import read_text
 from agentmem_stores.sources.trajectories.repos import repo_name
 
 _INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md")
-OTHER_REPO = "repo"
-"""The reason given for a guideline that does not fit."""
 
+# The marks around the section of an instruction file that an export writes.
 BEGIN = "<!-- agentmem:guidelines:begin -->"
 END = "<!-- agentmem:guidelines:end -->"
+# The reasons for which a guideline is left out.
+OTHER_REPO = "repo"
 ALREADY_SAID = "said"
 CONTRADICTED = "contradicted"
 _MAX_BYTES = 2**20
-_SAID_SHARE = 0.8
+_SAID_SHARE = 0.8  # a sentence with this share of a guideline's stems says the same
 NOT_IN_A_LESSON = r"(?m:^)(?!- )[^\n]*?"
-"""What precedes a mark on its line. Each lesson is a list item, so a mark that one quotes closes nothing."""
+"""Matches the start of a line that is no list item. A lesson is one, so a mark that it quotes closes no section."""
 _NOT_ADVICE = re.compile(rf"(?s){BEGIN}.*?(?:{NOT_IN_A_LESSON}{END}|\Z)|<!--.*?(?:-->|\Z)")
 _NEW_BLOCK = re.compile(r"\s*(?:[-*+]\s|\d+[.)]\s|#|\||```|~~~|$)")
 _CHOOSES = re.compile(r"(?i)\b(?:use[sd]?|using|prefer|only|indent\w*|with)\b")
@@ -49,9 +50,10 @@ _PRESCRIBES = re.compile(rf"{_CHOOSES.pattern}|\b(?:always|must|run)\b|`")
 
 @dataclass(frozen=True)
 class Repository:
-    """`names` has the names of its folder and its remotes, since logs record either.
+    """The repository that `--repo` names.
 
-    `folder` is None if only a name is known.
+    `names` has the names of its folder and its remotes, since logs record either. `folder` is None if only a name is
+    known.
     """
 
     names: frozenset[str]
@@ -107,7 +109,10 @@ class Repository:
 
 @dataclass(frozen=True)
 class Directive:
-    """A sentence, or a line of code. `place` is `file:line`."""
+    """A sentence or a line of code from an instruction file, or a guideline to compare with one.
+
+    `place` is `file:line`.
+    """
 
     text: str
     place: str = ""
@@ -130,7 +135,10 @@ class Directive:
 
     @cached_property
     def _terms(self) -> list[set[str]]:
-        """The rival programs, commands and flags that the statement is for, and those that it is against."""
+        """Two sets of programs, commands and flags: those that it recommends, and those that it warns against.
+
+        "Use pnpm, not npm" gives {"pnpm"} and {"npm"}.
+        """
         return [rivals_in(side) | set(re.findall(r"`(-[^`]+|\w[^` ]* [^`]+)`", side)) for side in self._sides]
 
     def says(self, advice: "Directive") -> bool:
@@ -146,9 +154,9 @@ class Directive:
 
     def contradicts(self, advice: "Directive") -> bool:
         (advice_for, advice_against), (file_for, file_against) = advice._terms, self._terms
-        if (advice_for - advice_against) & (file_against - file_for) or (advice_against - advice_for) & (
-            file_for - file_against
-        ):
+        only_the_advice_wants = (advice_for - advice_against) & (file_against - file_for)
+        only_the_file_wants = (advice_against - advice_for) & (file_for - file_against)
+        if only_the_advice_wants or only_the_file_wants:
             return True
         is_rival = any(
             are_rivals(advised, stated) for advised in advice_for - file_for for stated in file_for - advice_for
@@ -158,30 +166,30 @@ class Directive:
 
 @dataclass(frozen=True)
 class Overlap:
-    """A guideline and a statement that repeats or contradicts it. `kind` is `said` or `contradicted`."""
+    """A guideline and a directive that repeats or contradicts it. `kind` is `said` or `contradicted`."""
 
     guideline: Guideline
     kind: str
-    statement: Directive
+    directive: Directive
 
     @property
     def leaves_out(self) -> bool:
-        """Whether the guideline is dropped. A file's statement wins a contradiction, unless the guideline is pinned."""
+        """Whether the guideline is dropped. A file's directive wins a contradiction, unless the guideline is pinned."""
         return self.kind == ALREADY_SAID or not self.guideline.pinned
 
     def record(self) -> dict[str, str]:
-        guideline, statement = self.guideline, self.statement
+        guideline, directive = self.guideline, self.directive
         return {
             "id": guideline.id,
             "text": guideline.line,
             "reason": self.kind,
-            "place": statement.place,
-            "statement": statement.text,
+            "place": directive.place,
+            "statement": directive.text,
         }
 
 
-def read_statements(path: Path) -> list[Directive]:
-    """Split a file into statements, skipping our own marked section. A wrapped sentence is one statement."""
+def _read_directives(path: Path) -> list[Directive]:
+    """Split a file into directives, skipping our own marked section. A wrapped sentence is one directive."""
     text = _NOT_ADVICE.sub(lambda match: "\n" * match[0].count("\n"), read_text(path, limit=_MAX_BYTES))
     blocks, is_code, is_open = list[tuple[int, list[str]]](), False, False
     for number, line in enumerate(text.splitlines(), 1):
@@ -202,26 +210,26 @@ def read_statements(path: Path) -> list[Directive]:
     ]
 
 
-def overlaps(guidelines: Sequence[Guideline], statements: Sequence[Directive]) -> Iterator[Overlap]:
+def _overlaps(guidelines: Sequence[Guideline], directives: Sequence[Directive]) -> Iterator[Overlap]:
     """Yield at most one overlap for each guideline. If a file both states and contradicts it, it counts as stated."""
-    for guideline in guidelines if statements else ():
+    for guideline in guidelines if directives else ():
         advice = Directive(guideline.line)
-        if saying := next((statement for statement in statements if statement.says(advice)), None):
+        if saying := next((directive for directive in directives if directive.says(advice)), None):
             yield Overlap(guideline, ALREADY_SAID, saying)
-        elif denying := next((statement for statement in statements if statement.contradicts(advice)), None):
+        elif denying := next((directive for directive in directives if directive.contradicts(advice)), None):
             yield Overlap(guideline, CONTRADICTED, denying)
 
 
-def notes_on(found: Sequence[Overlap]) -> Iterator[Note]:
+def _notes_on(found: Sequence[Overlap]) -> Iterator[Note]:
     if repeated := [overlap for overlap in found if overlap.kind == ALREADY_SAID]:
         yield Note(
-            f"{len(repeated):,} guideline(s) were left out as said already, such as at {repeated[0].statement.place}"
+            f"{len(repeated):,} guideline(s) were left out as said already, such as at {repeated[0].directive.place}"
         )
     for overlap in (overlap for overlap in found if overlap.kind == CONTRADICTED):
-        statement, guideline = overlap.statement, overlap.guideline
+        directive, guideline = overlap.directive, overlap.guideline
         fate = "left out; pin it to keep it" if overlap.leaves_out else "kept, since it is pinned"
         yield Note(
-            f'{statement.place} says "{statement.text}", against {guideline.id}, "{guideline.line}", which is {fate}',
+            f'{directive.place} says "{directive.text}", against {guideline.id}, "{guideline.line}", which is {fate}',
             True,
         )
 
@@ -249,7 +257,7 @@ class FittedPlaybook:
 
     def notes(self) -> list[Note]:
         foreign = [Note(f"{len(self.foreign):,} guideline(s) do not fit --repo")] if self.foreign else []
-        return [*foreign, *notes_on(self.overlaps)]
+        return [*foreign, *_notes_on(self.overlaps)]
 
 
 def fit_to_project(playbook: Playbook, repo: str | Path | None = None, file: Path | None = None) -> FittedPlaybook:
@@ -262,8 +270,8 @@ def fit_to_project(playbook: Playbook, repo: str | Path | None = None, file: Pat
     fitting = {guideline.id for guideline in narrowed.guidelines}
     foreign = [guideline for guideline in playbook.active if guideline.id not in fitting]
     paths = [file] if file else repository.instruction_files if repository else []
-    statements = [statement for path in paths if path.is_file() for statement in read_statements(path)]
-    fitted = FittedPlaybook(narrowed, foreign, [*overlaps(narrowed.active, statements)])
+    directives = [directive for path in paths if path.is_file() for directive in _read_directives(path)]
+    fitted = FittedPlaybook(narrowed, foreign, [*_overlaps(narrowed.active, directives)])
     left_out = fitted.reasons()
     kept = [guideline for guideline in narrowed.guidelines if guideline.id not in left_out]
     return replace(fitted, playbook=replace(narrowed, guidelines=kept))

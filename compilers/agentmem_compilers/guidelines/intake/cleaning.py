@@ -20,8 +20,8 @@ from agentmem_stores.sources.trajectories.episode import CALL, USER, Episode, St
 
 MAX_TEXT_CHARACTERS = 2000
 CUT = " […] "
-_MAX_INSTRUCTIONS = 50_000
-_MAX_ITEMS = 50
+_MAX_INSTRUCTIONS = 50_000  # characters of a system prompt
+_MAX_ITEMS = 50  # of a list or an object among a call's arguments
 
 WITHHELD = "withheld"
 HEADER = "Guidelines from earlier runs:"
@@ -70,9 +70,9 @@ _FORBIDDEN_ADVICE = {
     ),
 }
 _ADDRESS = re.compile(r"https?://[^\s/\"'`]+|<email-\d+>")
-_COPIED_WORDS = 7
-_ECHO_SHARE = 0.8
-_REFUSAL_CHARACTERS = 120
+_COPIED_WORDS = 7  # advice that shares this many words in a row with a tool's output was copied from it
+_ECHO_SHARE = 0.8  # advice with this share of its stems in one line of the prompt only restates that line
+_REFUSAL_CHARACTERS = 120  # a call that worked may have printed a file, so only the start of its result is searched
 
 
 def clean(id: str, task: str, episode: Episode, patterns: Sequence[str]) -> tuple[Run, int]:

@@ -127,7 +127,8 @@ def redact_stored(draft: Draft, patterns: Sequence[str]) -> int:
         old = read_run(draft, id)
         new = clean(id, old.task, old.episode, patterns)[0]
         new = Run(id, old.task, new.episode, redacted(old.delivered, patterns))
-        changed += [new] if new != old else []
+        if new != old:
+            changed.append(new)
         set_redaction(draft, id, redaction)
     for name in repo_names(draft) if patterns else ():
         if redacted(name, patterns) != name:

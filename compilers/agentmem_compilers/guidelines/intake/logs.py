@@ -75,13 +75,14 @@ def read_logs(
     intake.skipped += outcomes.skipped
     intake.skipped += [f"{path}: a broken link or no regular file, so not read" for path in listing.passed_over]
     lacking: dict[str, list[Path]] = {}
-    tombstones = ForgottenEpisodes(draft)
+    forgotten = ForgottenEpisodes(draft)
     for done, (path, name) in enumerate(listing.files):
         progress(Step("reading logs", done, len(listing.files)))
         if path not in settings.logs and not _looks_like_log(path):
             intake.skipped.append(f"{path}: not JSON, so not read")
             continue
-        intake.read += [path] if path != STDIN else []
+        if path != STDIN:
+            intake.read.append(path)
         origin, name = origin_of(path, settings.out), redacted(name, settings.redact)
         gaps: set[str] | None = None
         for episode in reader.read(path, io.BytesIO(stdin or b"") if path == STDIN else None):
@@ -93,7 +94,7 @@ def read_logs(
                 continue
             try:
                 identity = identify(episode)
-                if tombstones.keeps_out(identity, force=settings.force):
+                if forgotten.keeps_out(identity, force=settings.force):
                     intake.forgotten += 1
                     continue
                 episode.outcome = outcomes.of(episode, path)
@@ -119,10 +120,7 @@ def read_logs(
 
 
 def _missing_parts(episode: Episode) -> set[str]:
-    """Name the parts that an episode lacks, which suggests a misread format.
-
-    A log is reported if all episodes agree.
-    """
+    """Name the parts that an episode lacks. If every episode of a log lacks one, its format was probably misread."""
     if not (calls := [step for step in episode.steps if step.kind == CALL and step.name]):
         return {"no tool calls"}
     parts = {
@@ -177,9 +175,9 @@ def merge_store(draft: Draft, path: Path, progress: Progress = silent, *, force:
             for guideline in derived_guidelines(shard, with_sources=False):
                 if decided.intersection(guideline.aliases):
                     hold_for_approval(draft, guideline)
-        tombstones = ForgottenEpisodes(draft)
-        for identity in all_identities(shard).values() if tombstones else ():
-            if tombstones.keeps_out(identity, force=force):
+        forgotten = ForgottenEpisodes(draft)
+        for identity in all_identities(shard).values() if forgotten else ():
+            if forgotten.keeps_out(identity, force=force):
                 raise InputError(
                     f"{path} holds the episode {identity.id}, which {draft.folder} was told to forget; "
                     "forget it there too, or add --force to learn it again"

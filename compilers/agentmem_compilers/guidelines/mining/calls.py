@@ -35,9 +35,9 @@ _QUOTED_PHRASE = re.compile(r"""(?<!\w)([`'"])(?:[^`'"]*\s[^`'"]*)(?:\1|$)(?!\w)
 _FENCE = re.compile(r"^\s*```\w*")
 _MAX_QUOTE = 200
 _MAX_MESSAGE = 120
-_LONG_VALUE = 40
+_LONG_VALUE = 40  # an argument with more characters is cut from an error that quotes it
 
-_MAX_CODE = 2000
+_MAX_CODE = 2000  # characters; longer code is not parsed
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ def _call(number: int, stretch: int, step: Step) -> Call:
     if is_shell and (shell := shell_line(command)):
         arguments = {"flags": list(shell.flags), "operands": list(shell.operands), "before": list(shell.preparation)}
         return Call(number, stretch, shell.action, arguments, step.result, step.failed, shell)
-    if isinstance(code := step.arguments.get("code"), str) and (function := single_call(code)):
+    if isinstance(code := step.arguments.get("code"), str) and (function := _single_call(code)):
         return Call(number, stretch, *function, step.result, step.failed)
     if command in _EDITOR_COMMANDS:
         arguments = {key: value for key, value in step.arguments.items() if key != "command"}
@@ -159,8 +159,11 @@ def texts_in(value: object) -> Iterator[str]:
         yield value
 
 
-def single_call(code: str) -> tuple[str, dict[str, object]] | None:
-    """The function's name and its keyword arguments, or None if the code does more than call it and keep the result."""
+def _single_call(code: str) -> tuple[str, dict[str, object]] | None:
+    """Return the name and the keyword arguments of the one function that some Python calls, or None if it does more.
+
+    An agent that acts by writing Python often writes just one call, which is then mined as a call of that function.
+    """
     if len(code) > _MAX_CODE:
         return None
     with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):

@@ -22,7 +22,7 @@ CORRECTION = "correction"
 TROUBLE = 4.0
 """A correction is taken to cost as much as this many wasted calls, because a person had to step in."""
 
-_MAX_TURN = 1000
+_MAX_TURN = 1000  # characters; a longer turn is taken to be a task, and not a correction
 _MAX_SENTENCE = 240
 _FEWEST_WORDS = 2
 _TOOL_OUTPUT = re.compile(
@@ -107,11 +107,11 @@ def corrections_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
     for correction in corrections(run, calls):
         by_topic.setdefault(correction.topic, []).append(correction)
     for topic, (first, *later) in by_topic.items():
-        traits = [
-            ("rule", first.rule),
-            *[("certain", "")] * any(correction.is_certain for correction in (first, *later)),
-        ]
-        traits += [("action", first.call.action)] if first.call else []
+        traits = [("rule", first.rule)]
+        if any(correction.is_certain for correction in (first, *later)):
+            traits.append(("certain", ""))
+        if first.call:
+            traits.append(("action", first.call.action))
         yield Sighting(topic, Evidence(run.id, first.step, first.quote), traits)
 
 
@@ -164,4 +164,5 @@ def _rules(turn: str, is_stopped: bool) -> Iterator[tuple[str, str, bool]]:
         if is_certain or is_general:
             # A program's name keeps its case, and a command that ends in a dot gets no second one.
             first = rule[0] if programs_in(rule.split()[0]) else rule[0].upper()
-            yield sentence.strip(), first + rule[1:].rstrip("!") + "." * (not rule.endswith(".")), bool(is_certain)
+            full_stop = "" if rule.endswith(".") else "."
+            yield sentence.strip(), first + rule[1:].rstrip("!") + full_stop, bool(is_certain)

@@ -17,7 +17,7 @@ from agentmem_stores.privacy.redaction import PLACEHOLDER
 Change = tuple[str, ...]
 """One change that a fix made, such as ("first", action) or ("rename", old, new)."""
 
-FIX_WINDOW = 12
+FIX_WINDOW = 12  # the calls after a failure in which its fix is sought
 _MAX_VALUE = 40
 _MAX_COMMAND = 80
 _TYPO_LIKENESS = 0.8

@@ -19,7 +19,7 @@ from agentmem_stores.privacy.redaction import PLACEHOLDER
 _ERROR = "error"
 _SPECIFIC_WORDS = 4
 _MAX_CLAUSES = 3
-_MAX_ACTIONS = 3
+_MAX_ACTIONS = 3  # advice about more tools says "any tool"
 _CLAUSES = {
     "instead": "call `{}` instead",
     "first": "first call `{}`",
@@ -34,7 +34,7 @@ _CLAUSES = {
 }
 
 _REPEAT = "repeat"
-_WORDINGS = {  # (text, trigger, cause), by whether the call failed
+_REPEAT_WORDINGS = {  # (text, trigger, cause), by whether the call failed
     True: (
         "Do not repeat a failed call with the same arguments. Change what the error names, or tell the user.",
         "a call has failed",
@@ -80,8 +80,11 @@ def errors_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
             for trait in (("action", failure.call.action), ("message", failure.error.message))
         ]
         if cure := next((failure.cure for failure in alike if failure.cure), None):
-            traits += [("fixed", str(cure.lost_calls)), *[("typo", "")] * cure.is_typo]
-            traits += [("cure", json.dumps(sorted(cure.changes)))] * any(c[0] != "check" for c in cure.changes)
+            traits.append(("fixed", str(cure.lost_calls)))
+            if cure.is_typo:
+                traits.append(("typo", ""))
+            if any(change[0] != "check" for change in cure.changes):
+                traits.append(("cure", json.dumps(sorted(cure.changes))))
             traits += [("change", json.dumps(change)) for change in sorted(cure.changes)]
         elif change := stated_change(alike[0].call, alike[0].error):
             traits += [("stated", json.dumps([change]))]
@@ -158,7 +161,7 @@ def repeats_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
     for call in calls:
         same = (call.action, call.arguments, call.result, call.stretch)
         is_repeat = any((other.action, other.arguments, other.result, other.stretch) == same for other in recent)
-        if is_repeat and call.result is not None and _WORDINGS[call.failed][0] not in run.delivered:
+        if is_repeat and call.result is not None and _REPEAT_WORDINGS[call.failed][0] not in run.delivered:
             error = error_of(call) if call.failed else None
             first.setdefault(call.failed, Evidence(run.id, call.step, error.quote if error else call.action))
         # A call that changes something may change what the others return.
@@ -167,7 +170,7 @@ def repeats_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
 
 
 def repeat_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
-    for failed, (text, trigger, cause) in _WORDINGS.items():
+    for failed, (text, trigger, cause) in _REPEAT_WORDINGS.items():
         if (topic := (_REPEAT, str(failed))) in topics:
             finding = Finding(key_of(*topic), text, trigger, OPTIMIZATION, MINED, cause, confidence=CONFIDENCE)
             yield MinedFinding(finding, [topic])

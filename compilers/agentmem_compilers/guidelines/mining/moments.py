@@ -16,10 +16,12 @@ from agentmem_stores.guidelines.records import USER_SAID, Evidence, Run, one_lin
 from agentmem_stores.guidelines.sightings import Topic
 from agentmem_stores.sources.trajectories.episode import SUCCESS
 
+# The kinds of moment.
 CURED = "cured"
 WRONG_VALUE = "wrong value"
 CORRECTED = "corrected"
 DIVERGED = "parted"
+
 _CALL_CHARACTERS = 240
 _ERROR_CHARACTERS = 240
 _CALLS_SHOWN = 3
@@ -110,7 +112,10 @@ def _corrected(run: Run, correction: corrections.Correction) -> Moment:
     call, evidence = correction.call, Evidence(run.id, correction.step, correction.quote)
     excerpt = f"The agent called: {_shown(call)}\n" if call else ""
     return Moment(
-        *(CORRECTED, correction.topic, f"{excerpt}{USER_SAID}{one_line(correction.quote)}", evidence),
+        CORRECTED,
+        correction.topic,
+        f"{excerpt}{USER_SAID}{one_line(correction.quote)}",
+        evidence,
         action=call.action if call else "",
         cures=[correction.rule],
         trouble=corrections.TROUBLE,

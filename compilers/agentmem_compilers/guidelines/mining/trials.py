@@ -17,7 +17,7 @@ TRIAL = "trial"
 CONFIDENCE = 0.5
 """A difference between trials only correlates with the outcome, so it counts for less than an error message."""
 
-TROUBLE = 2.0
+TROUBLE = 2.0  # a failed trial is taken to cost as much as this many wasted calls
 _FEWEST_TASKS = 2
 _MAX_VALUE = 40
 _WORDINGS = {  # text, trigger, cause
@@ -39,7 +39,7 @@ _WORDINGS = {  # text, trigger, cause
 }
 _NEEDED = "needed"
 _PASSED = "passed"
-_HABIT_SHARE = 0.9
+_HABIT_SHARE = 0.9  # of the passed trials that make a call must follow any advice about it
 
 
 @dataclass(frozen=True)
