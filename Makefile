@@ -10,11 +10,14 @@ else
 RUN := $(BIN)/python
 install: $(INSTALLED)
 endif
-# Small models gain little from a second thread, so two files of tests run at once.
-PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -q --numprocesses 2 --dist loadfile
+# Small models gain little from a second thread, so two files of tests run at once. They go in order, which puts the
+# quick ones last. Bytecode is always kept, or each process that a test starts would compile our source again.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Every write of a store waits for the disk, so the tests' files are kept in memory if 2 GB are free there.
+SCRATCH ?= $(shell df -Pk /dev/shm 2>/dev/null | awk 'NR == 2 && $$4 > 2000000 { print "/dev/shm" }')
 BENCHES := $(addprefix bench-,gpu skills long_skills tools team documents prose facts conversations remembering guidelines redaction request_costs romem agent engines speed growth survival)
-GPU_PARTS := $(addprefix gpu-,tests graphs skill answer compiled serve)
-GPU_TESTS := tests/gpu tests/cli/test_card.py tests/compilers/test_capture.py
+GPU_PARTS := $(addprefix gpu-,tests graphs skill answer serve)
+GPU_TESTS := tests/gpu tests/cli/test_card.py tests/compilers/test_graphs.py
 ENGINES := build/engines
 
 .PHONY: install demo reference lint test test-real test-lowest test-gpu test-engines gpu $(GPU_PARTS) bench $(BENCHES)
@@ -39,7 +42,8 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 HF_HOME=$(CURDIR)/build/no-models $(PYTEST) --ignore tests/real --ignore tests/gpu --ignore tests/engines
+	CUDA_VISIBLE_DEVICES= HF_HUB_OFFLINE=1 HF_HOME=$(CURDIR)/build/no-models PYTEST_DEBUG_TEMPROOT=$(SCRATCH) \
+		$(PYTEST) -o tmp_path_retention_policy=failed --ignore tests/real --ignore tests/gpu --ignore tests/engines
 
 test-real: install
 	$(PYTEST) -rs tests/real
@@ -60,7 +64,7 @@ gpu: $(GPU_PARTS)
 gpu-tests gpu-graphs: install
 	HF_HUB_OFFLINE=1 $(RUN) -m pytest -q -rs $(GPU_TESTS) -k 'not simulated and $(if $(filter gpu-tests,$@),not )(graphs or midway)'
 
-gpu-skill gpu-answer gpu-compiled gpu-serve: install
+gpu-skill gpu-answer gpu-serve: install
 	$(RUN) -m benchmarks.gpu $(@:gpu-%=%)
 
 $(ENGINES)/vllm/.installed: tests/engines/install_vllm.py $(CONSTRAINTS)

@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import os
@@ -7,14 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from agentmem_cli.main import run
 from tests import mock_server
 from tests.recogniser import save_recogniser
+from tests.warm import warm_programs
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+# With torch and transformers imported, a full collection walks millions of objects. This makes one rare.
+gc.set_threshold(50_000)
 
 _DATA = os.environ.get("AGENTMEM_DATA") and Path(os.environ["AGENTMEM_DATA"]).resolve()
 
@@ -81,15 +86,47 @@ def server():
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
+def warm():
+    """A folder with a `python` and an `agentmem` whose processes need not import torch again."""
+    with warm_programs() as folder:
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory, recogniser):
+    """`once(name, fill)` returns a folder that `fill` has filled. It is called once a run, whichever worker asks.
+
+    `fill` gets the folder, which is also its working folder. Tests must not change it.
+    """
+    own = tmp_path_factory.getbasetemp()
+    common = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def made(name, fill):
+        folder, original = own / name, common / f"{name}.original"
+        with FileLock(common / f"{name}.lock"), pytest.MonkeyPatch.context() as patch:
+            if original.exists():  # Each worker needs its copy, as artifacts find their models by relative paths.
+                return folder if folder.exists() else shutil.copytree(original, folder)
+            folder.mkdir()
+            patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+            patch.chdir(folder)
+            fill(folder)
+            original.symlink_to(folder)
+        return folder
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def models(once):
     """A folder with `model`, `other` (the same shape, other weights) and `encoder`."""
     from tests import tiny
 
-    folder = tmp_path_factory.mktemp("models")
-    tiny.save_model(folder / "model")
-    tiny.save_model(folder / "other", seed=1)
-    tiny.save_encoder(folder / "encoder")
-    return folder
+    def fill(folder):
+        tiny.save_model(folder / "model")
+        tiny.save_model(folder / "other", seed=1)
+        tiny.save_encoder(folder / "encoder")
+
+    return once("models", fill)
 
 
 @pytest.fixture(scope="session")
@@ -102,16 +139,15 @@ def quick(models):
 
 
 @pytest.fixture(scope="session")
-def built_once(tmp_path_factory, quick):
-    folder = tmp_path_factory.mktemp("built")
-    for name, (description, body, prompt) in SKILLS.items():
-        (skill := folder / "skills" / name).mkdir(parents=True)
-        (skill / "SKILL.md").write_text(f"---\nname: {name}\ndescription: {description}\n---\n{body}\n")
-        (skill / "prompts.txt").write_text("".join(f"{prompt} {number}\n" for number in range(12)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
-        assert run(["compile-skill", str(folder / "skills"), "--out", str(folder / "lib"), *quick]) == 0
-    return folder
+def built_once(once, quick):
+    def fill(folder):
+        for name, (description, body, prompt) in SKILLS.items():
+            (skill := folder / "skills" / name).mkdir(parents=True)
+            (skill / "SKILL.md").write_text(f"---\nname: {name}\ndescription: {description}\n---\n{body}\n")
+            (skill / "prompts.txt").write_text("".join(f"{prompt} {number}\n" for number in range(12)))
+        assert run(["compile-skill", "skills", "--out", "lib", *quick]) == 0
+
+    return once("built", fill)
 
 
 @pytest.fixture

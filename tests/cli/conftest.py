@@ -10,6 +10,9 @@ from tests import agents, facts, logs, mock_server, romem, samples, serving
 
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
 FACTS = [(f"{animal} {place}", place) for animal in ANIMALS for place in ("north", "south", "east")]
+HARBOUR = (
+    "compile-skill --system-file desk.txt --tools tools.json --examples logs.jsonl --out lib --dtype fp32 --steps 400"
+)
 
 
 @pytest.fixture
@@ -58,21 +61,19 @@ def brief(models):
 
 
 @pytest.fixture(scope="session")
-def trained_once(tmp_path_factory, models, brief):
-    folder = tmp_path_factory.mktemp("trained")
-    samples.write(folder / "zoo.jsonl", [{"id": id, "text": f"The {id} pen opens at six."} for id, _ in FACTS])
-    questions = [
-        {"question": f"{opening} the {id} pen?", "answer": answer, "doc_ids": [id]}
-        for id, answer in FACTS
-        for opening in ("Where is", "Which is", "Find", "Name")
-    ]
-    samples.write(folder / "qa.jsonl", questions)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.chdir(folder)
+def trained_once(once, models, brief):
+    def fill(folder):
+        samples.write(folder / "zoo.jsonl", [{"id": id, "text": f"The {id} pen opens at six."} for id, _ in FACTS])
+        questions = [
+            {"question": f"{opening} the {id} pen?", "answer": answer, "doc_ids": [id]}
+            for id, answer in FACTS
+            for opening in ("Where is", "Which is", "Find", "Name")
+        ]
+        samples.write(folder / "qa.jsonl", questions)
         assert run(["encode-docs", "zoo.jsonl", "--out", "docs", "--encoder", str(models / "encoder")]) == 0
         assert run(["build-memorilla", "docs", "--out", "module.safetensors", "--qa", "qa.jsonl", *brief]) == 0
-    return folder
+
+    return once("trained", fill)
 
 
 @pytest.fixture
@@ -83,8 +84,8 @@ def trained(trained_once, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def schooled(tmp_path_factory):
-    return facts.save_schooled_model(tmp_path_factory.mktemp("schooled") / "schooled")
+def schooled(once):
+    return once("schooled", lambda folder: facts.save_schooled_model(folder / "schooled")) / "schooled"
 
 
 @pytest.fixture
@@ -135,29 +136,34 @@ def searchable(search):
 
 
 @pytest.fixture(scope="session")
-def operators(tmp_path_factory, models):
-    folder = tmp_path_factory.mktemp("romem")
-    with pytest.MonkeyPatch.context() as patch, mock_server.serving() as server:
-        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.chdir(folder)
-        romem.set_up(folder, server)
-        assert run([*map(str, romem.training(models)), "--out", "operators.safetensors"]) == 0
-    return folder / "operators.safetensors"
+def operators(once, models):
+    def fill(folder):
+        with mock_server.serving() as server:
+            romem.set_up(folder, server)
+            assert run([*map(str, romem.training(models)), "--out", "operators.safetensors"]) == 0
+
+    return once("operators", fill) / "operators.safetensors"
 
 
 @pytest.fixture(scope="session")
-def harbour_once(tmp_path_factory, models):
-    folder = tmp_path_factory.mktemp("harbour")
-    samples.write(folder / "desk.txt", agents.PROMPT)
-    samples.write(folder / "tools.json", json.dumps(agents.TOOLS))
-    samples.write(folder / "logs.jsonl", agents.conversations())
-    sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples", "logs.jsonl"]
-    paths = ["--model", str(models / "model"), "--encoder", str(models / "encoder"), "--dtype", "fp32"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AGENTMEM_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.chdir(folder)
-        assert run(["compile-skill", *sources, "--out", "lib", *paths, "--steps", "400", "--max-bytes", "200000"]) == 0
-    return folder
+def harbour_once(once, models):
+    def fill(folder):
+        samples.write(folder / "desk.txt", agents.PROMPT)
+        samples.write(folder / "tools.json", json.dumps(agents.TOOLS))
+        samples.write(folder / "logs.jsonl", agents.conversations())
+        paths = ["--model", str(models / "model"), "--encoder", str(models / "encoder")]
+        assert run([*HARBOUR.split(), *paths, "--max-bytes", "200000"]) == 0
+
+    return once("harbour", fill)
+
+
+@pytest.fixture(scope="session")
+def harbour_lora_once(once, harbour_once):
+    def fill(folder):
+        shutil.copytree(harbour_once, folder, dirs_exist_ok=True)
+        assert run([*HARBOUR.split(), "--form", "lora", "--max-bytes", "1000000"]) == 0
+
+    return once("harbour-lora", fill)
 
 
 @pytest.fixture
@@ -168,11 +174,7 @@ def harbour(harbour_once, tmp_path):
 
 
 @pytest.fixture
-def harbour_lora(harbour, agentmem):
+def harbour_lora(harbour_lora_once, tmp_path):
     """The same, with the agent as a LoRA."""
-    sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples", "logs.jsonl", "--dtype", "fp32"]
-    assert (
-        agentmem("compile-skill", *sources, "--out", "lib", "--form", "lora", "--max-bytes", 10**6, "--steps", 400).code
-        == 0
-    )
-    return harbour
+    shutil.copytree(harbour_lora_once, tmp_path, dirs_exist_ok=True)
+    return tmp_path

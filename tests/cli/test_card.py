@@ -64,7 +64,7 @@ def test_the_card_refuses_what_a_real_one_does():
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5", "gemma4"])
 def test_a_skill_is_compiled_used_and_exported(built, on_card, agentmem, models, architecture):
     model = ["--model", tiny.save_model(built / "model", architecture), "--encoder", models / "encoder"]
-    on_card("compile-skill", "skills/zebra", "--out", "new", *model, *BRIEF, "--max-bytes", 300_000, "--rounds", 2)
+    on_card("compile-skill", "skills/zebra", "--out", "new", *model, *BRIEF, "--max-bytes", 300_000)
     asking = ["ask", "Hi", "--skills", "new", "--skill", "zebra", "--max-new-tokens", 4, "--temperature", 1]
     assert on_card(*asking)["answer"] == agentmem(*asking, "--device", "cpu", "--json").json["answer"]
     assert on_card("export", "new", "--format", "peft", "--out", "out", *BRIEF)["written"]["prompts"]

@@ -74,10 +74,10 @@ def test_looking_and_an_up_to_date_build_import_no_torch(built, quick):
         assert not imported_by(*arguments)[1] & {"torch", "transformers", "faiss"}
 
 
-def test_parallel_builds_into_one_new_library(agentmem, built, quick):
-    commands = [[COMMAND, "compile-skill", f"skills/{name}", "--out", "new", *quick] for name in ("zebra", "refunds")]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    assert [build.wait() for build in [subprocess.Popen(command, env=environment) for command in commands]] == [0, 0]
+def test_parallel_builds_into_one_new_library(agentmem, built, quick, warm):
+    command = [warm / "agentmem", "compile-skill", "--out", "new", *quick]
+    builds = [subprocess.Popen([*command, f"skills/{name}"]) for name in ("zebra", "refunds")]
+    assert [build.wait() for build in builds] == [0, 0]
     assert agentmem("verify", "new", "--json").json["files"] == 3
 
 

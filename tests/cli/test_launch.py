@@ -33,13 +33,16 @@ main()
 
 
 @pytest.fixture
-def launch(tmp_path):
-    def call(*arguments):
+def launch(tmp_path, warm):
+    def call(*arguments, is_cold=False):
+        """Which threads are left depends on the order of imports, which only a cold start puts to the test."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free.getsockname()[1]]
         (script := tmp_path / "watched.py").write_text(WATCHED)
-        launcher = [Path(sys.executable).with_name("accelerate"), "launch", "--multi_gpu", "--num_processes", 2]
+        accelerate = Path(sys.executable).with_name("accelerate")
+        launcher = [warm / "python", accelerate, "launch", "--multi_gpu", "--num_processes", 2]
         variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "AGENTMEM_CACHE": str(tmp_path / "launched")}
+        variables["PYTHON_EXEC"] = sys.executable if is_cold else str(warm / "python")
         command = map(str, [*launcher, *address, script, *arguments, "--json"])
         done = subprocess.run(
             [*command], env=os.environ | variables, capture_output=True, text=True, timeout=600, check=False
@@ -83,7 +86,7 @@ def test_documents_and_their_module(launch, agentmem, trained, models, brief, se
     encode = ["encode-docs", "zoo.jsonl", "--encoder", models / "encoder", "--batch-size", 5]
     assert launch(*encode, "--out", "two") == agentmem(*encode, "--out", "one", "--json").json
     assert search("zebra", "-k", 99, store="one") == search("zebra", "-k", 99, store="two")
-    launch("build-memorilla", "docs", "--out", "two.safetensors", "--qa", "qa.jsonl", *brief)
+    launch("build-memorilla", "docs", "--out", "two.safetensors", "--qa", "qa.jsonl", *brief, is_cold=True)
     assert_close("module.safetensors", "two.safetensors", 1e-4)
 
 

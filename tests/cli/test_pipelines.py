@@ -8,23 +8,29 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def make(folder, *arguments):
-    """The exit code, and the commands that ran."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "MAKEFLAGS": ""}
-    done = subprocess.run(
-        ["make", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False
-    )
-    sys.stderr.write(done.stderr)
-    return done.returncode, sorted(re.findall(r"^agentmem (\S+)", done.stdout, re.MULTILINE))
+@pytest.fixture
+def make(warm):
+    """Returns the exit code, and the commands that ran."""
+
+    def call(folder, *arguments):
+        path = f"{warm}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | {"PATH": path, "MAKEFLAGS": ""}
+        done = subprocess.run(
+            ["make", *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False
+        )
+        sys.stderr.write(done.stderr)
+        return done.returncode, sorted(re.findall(r"^agentmem (\S+)", done.stdout, re.MULTILINE))
+
+    return call
 
 
-def test_a_new_project_builds_and_its_gate_can_fail(agentmem, models, tmp_path):
+def test_a_new_project_builds_and_its_gate_can_fail(agentmem, make, models, tmp_path):
     flags = ["--model", models / "model", "--encoder", models / "encoder"]
     assert agentmem("init", "new", *flags).code == 0
     assert agentmem("init", "new", *flags).failed(2, "agentmem.yaml", "exists")
@@ -38,7 +44,7 @@ def test_a_new_project_builds_and_its_gate_can_fail(agentmem, models, tmp_path):
     assert [path.name for path in Path("new/build/reports").iterdir()] == ["facts.new.md"]
 
 
-def test_a_project_of_one_kind_has_and_builds_nothing_else(agentmem, models):
+def test_a_project_of_one_kind_has_and_builds_nothing_else(agentmem, make, models):
     flags = ["--model", models / "model", "--encoder", models / "encoder"]
     assert agentmem("init", "new", *flags, "--kind", "rules").failed(2, "skills, docs, facts, guidelines")
     assert agentmem("init", "new", *flags, "--kind", "Guidelines").code == 0
@@ -47,7 +53,7 @@ def test_a_project_of_one_kind_has_and_builds_nothing_else(agentmem, models):
     assert "`pay`" in Path("new/build/reports/guidelines.md").read_text()
 
 
-def test_the_examples_build_once_and_then_only_what_changed(models, tmp_path):
+def test_the_examples_build_once_and_then_only_what_changed(make, models, tmp_path):
     folder = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=shutil.ignore_patterns("build"))
     paths = {role: str(models / role) for role in ("model", "encoder")}
     config = yaml.safe_load((folder / "pipeline.yaml").read_text()) | paths
