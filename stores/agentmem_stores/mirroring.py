@@ -18,9 +18,15 @@ def portable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def origin_of(path: Path, out: Path) -> str:
-    """Return a source's path relative to the output, so that the two can move together. It is empty for stdin."""
-    return "" if path == STDIN else portable(Path(os.path.relpath(path.resolve(), out.resolve())).as_posix())
+def origin_of(path: Path, out: Path, within: Path | None = None) -> str:
+    """Return a source's path relative to the output, so that the two can move together. It is empty for stdin.
+
+    Links below the folder `within` are not followed, so that a linked file leaves that folder when its link does.
+    """
+    if path == STDIN:
+        return ""
+    place = within.resolve() / path.relative_to(within) if within else path.resolve()
+    return portable(Path(os.path.relpath(place, out.resolve())).as_posix())
 
 
 def _inside(root: str, origins: Sequence[str]) -> list[str]:

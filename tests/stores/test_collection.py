@@ -14,7 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentmem_stores.collection import cells, writing
+from agentmem_stores.collection import index as indexes
+from agentmem_stores.collection import writing
 from agentmem_stores.collection.checking import check_collection
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Chunk, Record, Space, View
@@ -205,7 +206,7 @@ def test_a_failed_commit_changes_nothing(tmp_path, monkeypatch):
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     """A store that has just passed the size from which its index is approximate."""
-    monkeypatch.setattr(cells, "APPROXIMATE_FROM", 2000)
+    monkeypatch.setattr(indexes, "APPROXIMATE_FROM", 2000)
     put(store := tmp_path / "s", {f"n{i}": f"rule {i}" for i in range(1990)})
     assert not cells_in(store)
     put(store, {f"m{i}": f"more {i}" for i in range(10)})
@@ -214,7 +215,7 @@ def large(tmp_path, monkeypatch):
 
 def cells_in(path):
     with Collection(path) as store:
-        inverted = cells.cells_of(store.index()._index)
+        inverted = indexes.cells_of(store.index()._index)
         return inverted and (inverted.nprobe, inverted.nlist)
 
 
@@ -252,7 +253,7 @@ def test_an_index_with_whole_vectors_in_its_cells_is_still_used(large, monkeypat
     with Collection(large) as store, monkeypatch.context() as patch:
         earlier = faiss.index_factory(SPACE.width, "IDMap2,IVF48,Flat", faiss.METRIC_INNER_PRODUCT)
         earlier.train(vectors := store.vectors(passages := store.passages(store.keys(EVERYTHING))))
-        cells.cells_of(earlier).make_direct_map()
+        indexes.cells_of(earlier).make_direct_map()
         earlier.add_with_ids(vectors, np.array([passage.vector for passage in passages]))
         patch.setattr(store.index(), "_index", earlier)
         store.index().save(store.database)
@@ -264,11 +265,11 @@ def test_an_index_with_whole_vectors_in_its_cells_is_still_used(large, monkeypat
 
 
 def test_near_copies_widen_the_shortlist_until_they_are_told_apart(monkeypatch):
-    monkeypatch.setattr(cells, "APPROXIMATE_FROM", 2000)
+    monkeypatch.setattr(indexes, "APPROXIMATE_FROM", 2000)
     rng = np.random.default_rng(0)
     vectors = (rng.normal(size=(3, 15))[np.arange(3000) % 3] + 0.02 * rng.normal(size=(3000, 15))).astype("f")
     faiss.normalize_L2(vectors)
-    index = cells.approximate_index(lambda: [(np.arange(3000), vectors)], 3000, 15)
+    index = indexes.approximate_index(lambda: [(np.arange(3000), vectors)], 3000, 15)
     tenth = np.sort(vectors[:100] @ vectors.T)[:, -10:-9]
     assert (index.search(vectors[:100], 10)[0] >= tenth - 1e-5).mean() > 0.95
 

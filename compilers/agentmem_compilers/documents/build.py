@@ -17,13 +17,12 @@ from agentmem_compilers.documents.settings import DEFAULT_CHUNK_TOKENS, EncodeSe
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.training.processes import spread
 from agentmem_compilers.progress import Note, Progress, Step, silent
-from agentmem_stores.collection.access import make_private
 from agentmem_stores.collection.chats import holds_chats
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.records import Space
 from agentmem_stores.collection.shards import SHARD_ROWS
 from agentmem_stores.collection.tombstones import inherit
-from agentmem_stores.collection.writing import REBUILD, CollectionWriter, write_lock
+from agentmem_stores.collection.writing import REBUILD, CollectionWriter, make_private, write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.sections import Section
 from agentmem_stores.sources.text import STDIN, read_bytes

@@ -17,7 +17,7 @@ from agentmem_stores.collection.chats import conversation_ids
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import View
-from agentmem_stores.collection.tombstones import Mark, erased_ids, has_erased, mark_of
+from agentmem_stores.collection.tombstones import DocumentMark, has_erased, lacks_erased, mark_of
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.mirroring import origin_of
 
@@ -32,7 +32,7 @@ class Lineage:
     Without `is_complete`, a stage was trained by an earlier release, which did not list its documents.
     """
 
-    documents: frozenset[Mark] = frozenset()
+    documents: frozenset[DocumentMark] = frozenset()
     stores: frozenset[Path] = frozenset()
     has_ownerless_chats: bool = False
     is_complete: bool = True
@@ -72,12 +72,7 @@ class Lineage:
 
     def was_erased_from(self, database: Database) -> bool:
         """Tell whether this store has erased a document that the module may hold, and has not got it back."""
-        if not self.is_complete:
-            return has_erased(database)
-        erased = erased_ids(database)
-        if not (suspects := {mark for mark in self.documents if mark[0] in erased}):
-            return False
-        return bool(suspects.difference(mark_of(*row) for row in database.each("SELECT id, hash FROM records")))
+        return lacks_erased(database, self.documents) if self.is_complete else has_erased(database)
 
 
 @dataclass
@@ -94,11 +89,10 @@ class Guard:
 
     def objection(self, view: View) -> str | None:
         """Return why the module must not answer this reader, worded to follow its name, or None if it may."""
-        lineage, database = self.lineage, self.store.database
+        lineage = self.lineage
         if erasure := self.erasure():
             return f"{erasure}; {_REBUILD}"
-        is_scoped = "SELECT 1 FROM records WHERE scope > '' LIMIT 1"
-        if self.holds_scoped_data is None and not view.all_scopes and database.value(is_scoped):
+        if self.holds_scoped_data is None and not view.all_scopes and self.store.has_scopes():
             return f"may have been trained on the documents of every scope; {_REBUILD}"
         if view.scope and (
             lineage.has_ownerless_chats or (not lineage.is_complete and self.store.has_ownerless_chats())

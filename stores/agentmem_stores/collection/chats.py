@@ -1,19 +1,29 @@
-"""Recognising the chats of a document store, and ranking their passages with the bonuses that `cues.py` defines."""
+"""Recognising the chats of a store, and ranking a turn by its neighbours, its speaker and its date."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from itertools import islice
 
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
-from agentmem_stores.collection.bm25 import RowFilter
-from agentmem_stores.collection.cues import USER_BONUS, Cues, with_neighbour
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.records import Passage
+from agentmem_stores.collection.words import RowFilter
 from agentmem_stores.sources.chats import SPEAKER, is_turn_of_a_chat
-from agentmem_stores.sources.conversations import USER
-from agentmem_stores.sources.dates import first_period
+from agentmem_stores.sources.conversations import ASSISTANT, USER
+from agentmem_stores.sources.dates import first_period, named_periods, relative_periods
 from agentmem_stores.sources.tables import field_name
 
+USER_BONUS = 0.15
+"""A user's turn gets this bonus, because replies are long and on topic and would otherwise crowd it out."""
+_SPEAKER_BONUS = 0.1
+_DATE_BONUS = 0.15
+_NEIGHBOUR_SHARE = 0.25
+_MOST_PERIODS = 32
+_ASKS_FOR_REPLY = re.compile(r"(?i)\b(?:did|had|have) you\b|\byou (?:said|told|gave|\w+ed)\b")
 _TURN_PREFIX = re.compile(r"(?:\[(?P<date>[^\]\n]{1,80})\]\s)?(?P<speaker>[^:\n]{1,120}):\s")
 _EXCHANGE = "#turn="
 _POSSIBLE_CHATS = f"""
@@ -27,6 +37,42 @@ CROSS JOIN records AS home ON home.key = here.record CROSS JOIN chunks ON chunks
 CROSS JOIN records ON records.key = chunks.record
 WHERE (records.key = home.key OR (here.place = '' AND (records.origin, records.scope) = (home.origin, home.scope)))
 """
+
+
+@dataclass(frozen=True)
+class Cues:
+    """What a question says about the turn that it asks for.
+
+    `periods` are patterns that match the dates that the question names. They work with fnmatch and with SQL's GLOB.
+    """
+
+    words: str
+    periods: tuple[str, ...]
+    asks_for_reply: bool
+
+    @classmethod
+    def of(cls, question: str) -> "Cues":
+        periods = [*named_periods(question), *relative_periods(question, datetime.now(UTC).date())]
+        patterns = tuple(f"{period}*" for period in islice(dict.fromkeys(periods), _MOST_PERIODS))
+        return cls(_spaced_words(question), patterns, bool(_ASKS_FOR_REPLY.search(question)))
+
+    def bonus(self, speaker: str, date: str) -> float:
+        """Reward a turn whose speaker or date the question names. A first name is enough to name a speaker."""
+        first_name = _spaced_words(speaker).split()[:1] if speaker not in (USER, ASSISTANT) else []
+        is_named = any(f" {name} " in self.words for name in first_name)
+        return _SPEAKER_BONUS * is_named + _DATE_BONUS * any(fnmatchcase(date, period) for period in self.periods)
+
+
+def with_neighbour(score: float, neighbour: float | None) -> float:
+    """Mix in the score of the best adjacent turn, because an answer seldom repeats its question.
+
+    The result is normalised, so that it can be compared with other scores.
+    """
+    return (score + _NEIGHBOUR_SHARE * (score / 2 if neighbour is None else neighbour)) / (1 + _NEIGHBOUR_SHARE / 2)
+
+
+def _spaced_words(text: str) -> str:
+    return " " + " ".join(re.findall(r"\w+", text.casefold())) + " "
 
 
 def is_chat(passage: Passage) -> bool:

@@ -13,8 +13,7 @@ from typing import Any
 
 from agentmem_stores.artifact import FORMATS
 from agentmem_stores.atomic import file_state, write_file
-from agentmem_stores.collection.ranges import in_range
-from agentmem_stores.collection.records import Space
+from agentmem_stores.collection.records import Space, in_range
 from agentmem_stores.errors import ArtifactError, TooNewError
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.locations import found_location, stored_location
@@ -22,10 +21,13 @@ from agentmem_stores.locations import found_location, stored_location
 DATABASE = "store.sqlite"
 STAND_IN = ".stand-in.sqlite"
 """While an erasure rewrites the database, readers find the same contents in this file."""
-_BUSY_SECONDS, _UNSPILLED_PAGES = 600, 50_000
+TOKENIZER = "porter unicode61 remove_diacritics 2"
+"""How every full-text table splits and stems words."""
+_BUSY_SECONDS = 600
+_UNSPILLED_PAGES = 50_000
 
 # `vectors` never reuses a key, so an index that lags behind can catch up.
-_SCHEMA = """
+_SCHEMA = f"""
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE records (
     key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, hash TEXT NOT NULL, title TEXT NOT NULL, scope TEXT NOT NULL,
@@ -49,7 +51,7 @@ CREATE VIEW searchable AS
     SELECT chunks.key AS key, record, coalesce(spaced, title || ' ' || text) AS text
     FROM chunks JOIN records ON records.key = record;
 CREATE VIRTUAL TABLE words USING fts5(
-    text, content=searchable, content_rowid=key, tokenize='porter unicode61 remove_diacritics 2'
+    text, content=searchable, content_rowid=key, tokenize='{TOKENIZER}'
 );
 """
 UNUSED = "NOT EXISTS (SELECT 1 FROM chunks WHERE chunks.vector = vectors.key)"

@@ -1,8 +1,14 @@
-"""The FAISS index. Its file is only a cache: it lists the shards that it holds, and loading adds any newer ones."""
+"""Searching by meaning, with a FAISS index. Its file is only a cache of the shards that it lists.
+
+A large collection's index is approximate. Vectors are sorted into cells, as codes of two bits a value. A search scans
+the codes in the nearest cells, and ranks the best of those by their whole vectors. How far it looks is measured on the
+collection itself, since that depends on how its vectors cluster.
+"""
 
 import json
+import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, BinaryIO
@@ -11,14 +17,26 @@ import numpy as np
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.atomic import replacing
-from agentmem_stores.collection.cells import approximate_index, cell_count, cells_of, search_cells
 from agentmem_stores.collection.database import UNUSED, Database
 from agentmem_stores.collection.shards import read_shard
 
 INDEX = "index.faiss"
-_LAGGING_SHARE, _DIRECT_SHARE = 0.1, 0.25
+APPROXIMATE_FROM = 200_000
+"""With fewer vectors than this, an exact search takes about as long as encoding the query."""
+
+_LAGGING_SHARE = 0.1  # the file is written again once it lacks this share of the vectors
+_DIRECT_SHARE = 0.25  # a view of up to this share of the vectors is searched without the index
 _MAX_GPU_NEIGHBOURS = 1024
-_BLOCK_BYTES, _MAX_STAMP_BYTES = 2**20, 2**24
+_BLOCK_BYTES = 2**20
+_MAX_STAMP_BYTES = 2**24
+
+# An approximate index is tuned until trial queries find this share of their true neighbours.
+_RECALL = 0.99
+_QUERIES = 256
+_NEIGHBOURS = 10
+_LEAST_SHORTLIST = 16  # in multiples of the neighbours wanted
+_CELLS_A_SHORTLIST = 32  # searching this many more cells adds one such multiple
+_SAMPLE_A_CELL = 40  # FAISS asks for at least 39 training vectors per cell
 
 
 class VectorSubset:
@@ -38,7 +56,8 @@ class VectorSubset:
 class VectorIndex:
     """Cosine search over one generation of a collection. Make it inside a transaction.
 
-    Sorting vectors into cells is slow, so only a writer asks for it, with `sort`.
+    The shards that the file lacks are added on loading. Sorting vectors into cells is slow, so only a writer asks for
+    it, with `sort`.
     """
 
     def __init__(self, database: Database, gpu: int | None = None, *, sort: bool = False) -> None:
@@ -73,11 +92,12 @@ class VectorIndex:
         # FAISS's flat GPU index ignores selectors, so it serves only unfiltered searches.
         found = self._search_on_gpu(queries, count) if allowed is None else None
         if found is None:
-            unused = faiss.IDSelectorBatch(self._unused)
-            selector: Any = faiss.IDSelectorNot(unused) if allowed is None else allowed.selector
-            selector = selector if allowed is not None or len(self._unused) else None
+            selector = allowed.selector if allowed else None
+            if not allowed and len(self._unused):
+                unused = faiss.IDSelectorBatch(self._unused)
+                selector = faiss.IDSelectorNot(unused)
             if self.is_approximate:
-                found = search_cells(self._index, queries, count, selector, exact=exact)
+                found = _search_cells(self._index, queries, count, selector, exact=exact)
                 if not exact and (found < 0).any():  # the nearest cells held too few vectors
                     return self.nearest(queries, count, allowed, exact=True)
             else:
@@ -143,7 +163,7 @@ def renew_index(database: Database) -> None:
             stamp = _stamp(database, file, checksum=False)
         rows = dict(database.run("SELECT name, rows FROM shards"))
         total, lacking = sum(rows.values()), rows.keys() - (stamp["shards"] if stamp else ())
-        is_outgrown = cell_count(total) > 2 * (stamp["cells"] if stamp else 0)
+        is_outgrown = _cell_count(total) > 2 * (stamp["cells"] if stamp else 0)
         if not stamp or is_outgrown or sum(rows[name] for name in lacking) > _LAGGING_SHARE * total:
             with suppress(OSError):  # the file can be rebuilt, so a full disk loses nothing
                 VectorIndex(database, sort=is_outgrown).save(database)
@@ -193,3 +213,75 @@ def _crc32(file: BinaryIO, length: int) -> int:
     for start in range(0, length, _BLOCK_BYTES):
         crc = zlib.crc32(file.read(min(_BLOCK_BYTES, length - start)), crc)
     return crc
+
+
+def _cell_count(vectors: int) -> int:
+    """Return the number of cells for this many vectors, or 0 if the index should be exact."""
+    return 2 * math.isqrt(vectors) if vectors >= APPROXIMATE_FROM else 0
+
+
+def approximate_index(shards: Callable[[], Iterable[tuple[Array, Array]]], total: int, width: int) -> Any:
+    """Build and tune the index. `shards` is called twice, and yields keys [N] and vectors [N, width]."""
+    import faiss
+
+    cells, generator = _cell_count(total), np.random.default_rng(0)
+    share = (_SAMPLE_A_CELL * cells + _QUERIES) / total
+    sample = generator.permutation(
+        np.concatenate([vectors[generator.random(len(vectors)) < share] for _, vectors in shards()])
+    )
+    queries, training = sample[:_QUERIES], sample[_QUERIES:]
+    codes = f"PQ{width if width % 2 else width // 2}x4fs"
+    index: Any = faiss.index_factory(width, f"IDMap2,IVF{cells},{codes},RFlat", faiss.METRIC_INNER_PRODUCT)
+    inverted = faiss.extract_index_ivf(index)
+    inverted.cp.min_points_per_centroid = 1  # otherwise FAISS prints a warning
+    index.train(training)
+    exact = faiss.ResultHeap(len(queries), 1 + _NEIGHBOURS, keep_max=True)
+    for keys, vectors in shards():
+        index.add_with_ids(vectors, keys)
+        cosines, rows = faiss.knn(queries, vectors, min(1 + _NEIGHBOURS, len(keys)), faiss.METRIC_INNER_PRODUCT)
+        exact.add_result(cosines, keys[rows])
+    exact.finalize()
+    refining: Any = faiss.downcast_index(index.index)
+    effort = 1
+    while True:
+        inverted.nprobe, refining.k_factor = min(cells, effort), max(_LEAST_SHORTLIST, effort / _CELLS_A_SHORTLIST)
+        if _recall(index, queries, exact.D) >= _RECALL or (effort > cells and refining.k_factor * _NEIGHBOURS > total):
+            return index
+        effort = math.ceil(1.4 * effort)
+
+
+def _search_cells(index: Any, queries: Array, count: int, selector: Any, *, exact: bool) -> Array:
+    """Return the keys [B, count] nearest to queries [B, width], among those that `selector` passes.
+
+    A row is padded with -1 where too few are found.
+    """
+    import faiss
+
+    inner: Any = faiss.downcast_index(index.index)
+    inverted = cells_of(index)
+    selection: dict[str, Any] = {"sel": faiss.IDSelectorTranslated(index.id_map, selector)} if selector else {}
+    cell_params: Any = faiss.SearchParametersIVF(nprobe=inverted.nlist if exact else inverted.nprobe, **selection)  # type: ignore[call-arg,unused-ignore]
+    if not isinstance(inner, faiss.IndexRefine):  # an earlier release kept whole vectors in the cells
+        rows = inner.search(queries, count, params=cell_params)[1]
+    elif exact:
+        rows = inner.refine_index.search(queries, count, params=faiss.SearchParameters(**selection))[1]
+    else:
+        refined = faiss.IndexRefineSearchParameters(k_factor=inner.k_factor, base_index_params=cell_params)  # type: ignore[call-arg,unused-ignore]
+        rows = inner.search(queries, count, params=refined)[1]
+    keys = faiss.rev_swig_ptr(index.id_map.data(), index.ntotal)
+    return np.where(rows >= 0, keys[rows], -1)
+
+
+def cells_of(index: Any) -> Any:
+    """Return the inverted-file part of an index, or None if the index is exact."""
+    import faiss
+
+    return faiss.try_extract_index_ivf(index)
+
+
+def _recall(index: Any, queries: Array, exact: Array) -> float:
+    """Measure recall by cosine, so that ties count as found.
+
+    Each query is itself a stored vector, so its first neighbour is left out.
+    """
+    return float((index.search(queries, 1 + _NEIGHBOURS)[0][:, 1:] >= exact[:, -1:] - 1e-5).mean())

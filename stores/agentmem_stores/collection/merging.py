@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
-from agentmem_stores.collection.access import make_private
 from agentmem_stores.collection.chats import conversation_ids, holds_chats
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, UNUSED
@@ -20,7 +19,7 @@ from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Record
 from agentmem_stores.collection.shards import read_shard
 from agentmem_stores.collection.tombstones import erased_ids, forgotten_marks, held_back, mark_of
-from agentmem_stores.collection.writing import CollectionWriter, require_vacant, write_lock
+from agentmem_stores.collection.writing import CollectionWriter, make_private, require_vacant, write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.mirroring import Mirror, origin_of, require_most_kept
 from agentmem_stores.skill_library import READER

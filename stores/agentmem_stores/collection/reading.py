@@ -15,17 +15,17 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.artifact_kinds import artifact_kind
 from agentmem_stores.atomic import LOCK
 from agentmem_stores.cache import Cache
-from agentmem_stores.collection.bm25 import ALL_ROWS, RowFilter, WordRanker
-from agentmem_stores.collection.chats import chat_score, dated_words, is_chat, neighbours, ownerless_chats
-from agentmem_stores.collection.cues import Cues
+from agentmem_stores.collection.chats import Cues, chat_score, dated_words, is_chat, neighbours, ownerless_chats
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.index import VectorIndex, VectorSubset
-from agentmem_stores.collection.postings import Postings
 from agentmem_stores.collection.records import Chunk, Passage, Record, View
+from agentmem_stores.collection.words import ALL_ROWS, Postings, RowFilter, WordRanker
 from agentmem_stores.errors import ArtifactError, InputError
 
 WORD_WEIGHT = 0.5
-_CANDIDATES, _LARGE_CACHE_KIB = 50, 2**16
+"""The share of a hit's score that comes from its words. The rest comes from its cosine."""
+_CANDIDATES = 50  # the fewest passages that each of the two searches proposes
+_LARGE_CACHE_KIB = 2**16
 _PASSAGES = """
 SELECT chunks.key, vector, vectors.hash, id, title, scope, source || place, text, tokens, metadata FROM chunks
 CROSS JOIN records ON records.key = record CROSS JOIN vectors ON vectors.key = vector
@@ -40,7 +40,7 @@ class Hit:
     """A search result.
 
     `score` mixes `cosine` with the BM25 score divided by the query's best. The score of a chat passage also includes
-    the bonuses of `cues.py`.
+    the bonuses of `chats.py`.
     """
 
     passage: Passage
@@ -215,14 +215,11 @@ class Collection:
     ) -> list[Hit]:
         """Score the passages found, the turns next to them, and the turns of any date that the query names."""
         cues, known = Cues.of(text), {passage.key: passage for passage in found}
-        dated = (
-            self._words.with_terms(terms, text, _CANDIDATES, self._chunks_in(view))
-            if (terms := dated_words(cues))
-            else {}
-        )
-        beside = neighbours(self.database, [*filter(is_chat, found)], self._chunks_in(view))
+        visible, terms = self._chunks_in(view), dated_words(cues)
+        dated = self._words.with_terms(terms, text, _CANDIDATES, visible) if terms else {}
+        beside = neighbours(self.database, [*filter(is_chat, found)], visible)
         more = self.passages(sorted({*dated, *(key for keys in beside.values() for key in keys)} - known.keys()))
-        beside |= neighbours(self.database, more, self._chunks_in(view))
+        beside |= neighbours(self.database, more, visible)
         hits = self._hits(found + more, by_words, query, word_weight)
         scores = {hit.passage.key: hit.score for hit in hits}
         return [
@@ -236,10 +233,8 @@ class Collection:
         """Return the vector index, which is loaded on first use and again after a write."""
         with self.reading():
             if self._index is None or self._index.generation != self.database.generation:
-                if (self.database.space.encoder, self.database.space.document_prompt) != (
-                    self.space.encoder,
-                    self.space.document_prompt,
-                ):
+                stored = self.database.space
+                if (stored.encoder, stored.document_prompt) != (self.space.encoder, self.space.document_prompt):
                     raise ArtifactError(f"{self.path} was encoded anew while it was open; open it again")
                 self._index, self._allowed = VectorIndex(self.database, self.gpu), None
                 self._postings = Postings(self.database)
@@ -250,6 +245,9 @@ class Collection:
                     with suppress(OSError), FileLock(self.path / LOCK, timeout=0):
                         self._index.save(self.database)
             return self._index
+
+    def has_scopes(self) -> bool:
+        return bool(self.database.value("SELECT 1 FROM records WHERE scope > '' LIMIT 1"))
 
     def has_ownerless_chats(self) -> bool:
         with self.reading():
@@ -278,8 +276,8 @@ class Collection:
         """Return what the view may see, or None if it hides nothing."""
         if self._allowed is None or self._allowed[0] != view:
             subset = None
-            scoped = not view.all_scopes and self.database.value("SELECT 1 FROM records WHERE scope > '' LIMIT 1")
-            if scoped or view.is_filtered or self._hides_chats(view):
+            hides_scopes = not view.all_scopes and self.has_scopes()
+            if hides_scopes or view.is_filtered or self._hides_chats(view):
                 condition, values = self._condition(view)
                 sql = f"SELECT chunks.key, vector FROM records JOIN chunks ON record = records.key WHERE {condition}"
                 chunks, vectors = np.array(self.database.run(sql, *values), np.int64).reshape(-1, 2).T

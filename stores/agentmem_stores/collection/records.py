@@ -1,15 +1,24 @@
-"""What a collection holds, and which part of it a reader may see."""
+"""What a collection holds, which part of it a reader may see, and how `--where` compares fields."""
 
+import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
-from agentmem_stores.collection.ranges import SIGNS, in_range, is_bound
 from agentmem_stores.errors import InputError
 from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.sources.dates import first_period
+from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.owners import scope_name
 from agentmem_stores.sources.tables import field_name
+
+_CONDITION = re.compile(r"(?s)([^<>=]*[^<>=\s])\s*(<=|>=|<|>|=)(.*)")
+_SIGNS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?")
+_ISO_DATE = re.compile(r"\d{4}(?:-\d\d){0,2}")
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,7 @@ class View:
         if self.scope and self.all_scopes:
             raise InputError("give either --scope or --all-scopes")
         for name, sign, bound in self.ranges:
-            if sign not in SIGNS or not is_bound(bound):
+            if sign not in _SIGNS or not _is_bound(bound):
                 raise InputError(f"--where {name}{sign}{bound}: a range needs a number, or a date as YYYY-MM-DD")
 
     @property
@@ -97,19 +106,21 @@ class View:
 
     def filtered(self, conditions: Iterable[str]) -> "View":
         """Return the view with these filters added. Each is NAME=VALUE, or a range such as NAME>=BOUND."""
-        parts = [re.fullmatch(r"(?s)([^<>=]*[^<>=\s])\s*(<=|>=|<|>|=)(.*)", text) for text in conditions]
-        if not all(parts):
-            raise InputError("--where takes NAME=VALUE, or a range such as NAME>=BOUND")
-        found = [(part[1], part[2], part[3]) for part in parts if part]
-        where = tuple((name, value) for name, sign, value in found if sign == "=")
-        return replace(
-            self, where=self.where + where, ranges=(*self.ranges, *(part for part in found if part[1] != "="))
-        )
+        where, ranges = [*self.where], [*self.ranges]
+        for text in conditions:
+            if not (parts := _CONDITION.fullmatch(text)):
+                raise InputError("--where takes NAME=VALUE, or a range such as NAME>=BOUND")
+            name, sign, value = parts.groups()
+            if sign == "=":
+                where.append((name, value))
+            else:
+                ranges.append((name, sign, value))
+        return replace(self, where=tuple(where), ranges=tuple(ranges))
 
     def admits(self, metadata: Mapping[str, Any]) -> bool:
         """Tell whether a record with these fields passes the filters."""
         fields = set(filterable(metadata) if self.is_filtered else ())
-        return all((field_name(name), comparable(value)) in fields for name, value in self.where) and all(
+        return all((field_name(name), _comparable(value)) in fields for name, value in self.where) and all(
             any(given == field_name(name) and in_range(value, sign, bound) for given, value in fields)
             for name, sign, bound in self.ranges
         )
@@ -128,7 +139,7 @@ class View:
         clauses = [in_scope]
         for name, value in self.where:
             clauses.append("records.key IN (SELECT record FROM fields WHERE name = ? AND value = ?)")
-            values += [field_name(name), comparable(value)]
+            values += [field_name(name), _comparable(value)]
         for name, sign, bound in self.ranges:
             clauses.append("records.key IN (SELECT record FROM fields WHERE name = ? AND in_range(value, ?, ?))")
             values += [field_name(name), sign, bound]
@@ -148,9 +159,40 @@ def filterable(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, values in metadata.items():
         for value in values if isinstance(values, list) else [values]:
             if value is not None and not isinstance(value, dict | list):
-                yield field_name(name), comparable(value)
+                yield field_name(name), _comparable(value)
 
 
-def comparable(value: object) -> str:
+def _comparable(value: object) -> str:
     """Filters compare as text, so that a number from JSON equals the same number from a table."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip().casefold())
+
+
+def _is_bound(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text := text.strip().lower()) or _date(text))
+
+
+@lru_cache(2**14)
+def in_range(value: str, sign: str, bound: str) -> bool:
+    """Compare two numbers, or two dates at the coarser one's precision, so every day of May is `<=2024-05`.
+
+    A value of any other kind is never in range.
+    """
+    value, bound = value.strip().lower(), bound.strip().lower()
+    if _NUMBER.fullmatch(value) and _NUMBER.fullmatch(bound):
+        return bool(_SIGNS[sign](float(value), float(bound)))
+    if not (date := _date(value)) or not (limit := _date(bound)):
+        return False
+    shared = min(len(date), len(limit))
+    return bool(_SIGNS[sign](date[:shared], limit[:shared]))
+
+
+def _date(text: str) -> str | None:
+    if _ISO_DATE.fullmatch(text):
+        return text
+    period = first_period(text) if re.search("[a-z]{3}", text) else None
+    if period and period[0].isdigit():
+        return period
+    with suppress(ValueError):
+        moment = Fields({"date": text.upper()}, ["date"]).moment("date")
+        return moment and moment[: None if ":" in text else len("YYYY-MM-DD")]
+    return None

@@ -14,7 +14,8 @@ from agentmem_stores.hashing import content_hash
 
 SHARDS = "vectors"
 SHARD_ROWS = 4096
-_SMALL_ROWS, _SMALL_SHARDS_KEPT = 256, 32
+_SMALL_ROWS = 256
+_SMALL_SHARDS_KEPT = 32  # each small addition makes a shard, and more than these are joined
 
 
 def shard_path(folder: Path, name: str) -> Path:

@@ -15,7 +15,8 @@ CREATE TABLE documents (number INTEGER PRIMARY KEY, record TEXT, sections TEXT);
 CREATE TABLE chunks (document INTEGER, text TEXT, place TEXT, tokens INTEGER, hash TEXT);
 CREATE TABLE inputs (hash TEXT PRIMARY KEY, tokens INTEGER, text TEXT);
 """
-_BATCH_DOCUMENTS, _BATCH_CHARACTERS = 512, 2**20
+_BATCH_DOCUMENTS = 512
+_BATCH_CHARACTERS = 2**20
 
 
 class Spool:

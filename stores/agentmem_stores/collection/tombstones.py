@@ -13,20 +13,21 @@ from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.collection.chats import conversation_ids
 from agentmem_stores.collection.database import Database
 
-Mark = tuple[int, int]
+DocumentMark = tuple[int, int]
+"""The digest of an id, and that of the contents."""
 _TABLE = """CREATE TABLE IF NOT EXISTS tombstones (
     id INTEGER NOT NULL, contents INTEGER NOT NULL, is_forgotten INTEGER NOT NULL, PRIMARY KEY (id, contents)
 ) WITHOUT ROWID"""
-_UNKNOWN: Mark = (0, 0)
+_UNKNOWN: DocumentMark = (0, 0)
 _OPENING_CHARACTERS = 40
 
 
-def mark_of(id: str, hash: str) -> Mark:
+def mark_of(id: str, hash: str) -> DocumentMark:
     """Return the digests of a record's id and of its hash."""
     return _digest(id), _digest(hash)
 
 
-def exchange_mark(id: str, scope: str, place: str, text: str) -> Mark:
+def exchange_mark(id: str, scope: str, place: str, text: str) -> DocumentMark:
     """Return the mark of one exchange of a conversation. It covers only the opening words, which no chunking cuts."""
     opening = text.strip().partition("\n")[0][:_OPENING_CHARACTERS].strip()
     return mark_of(id, json.dumps([scope, place, opening]))
@@ -46,11 +47,11 @@ def bury(database: Database, ids: Sequence[str], *, is_forgotten: bool) -> None:
                 _add(database, [(*reduce(_followed_by, marks, _UNKNOWN), True)])
 
 
-def stored_exchanges(database: Database, id: str) -> set[Mark]:
+def stored_exchanges(database: Database, id: str) -> set[DocumentMark]:
     return {exchange_mark(id, *exchange) for exchange in _exchanges(database, id)}
 
 
-def forgotten_beginning(marks: Sequence[Mark], forgotten: Collection[Mark]) -> int:
+def forgotten_beginning(marks: Sequence[DocumentMark], forgotten: Collection[DocumentMark]) -> int:
     """Count the first exchanges of a conversation that make up whole forgotten ones, given their marks under no id.
 
     One that came with no id is named by its hash, so it has another id each time that it grows.
@@ -62,7 +63,7 @@ def forgotten_beginning(marks: Sequence[Mark], forgotten: Collection[Mark]) -> i
     return count
 
 
-def _followed_by(run: Mark, mark: Mark) -> Mark:
+def _followed_by(run: DocumentMark, mark: DocumentMark) -> DocumentMark:
     return mark_of("", json.dumps([run, mark]))
 
 
@@ -89,7 +90,15 @@ def erased_ids(database: Database) -> set[int]:
     return {id for id, _, _ in _rows(database)}
 
 
-def forgotten_marks(database: Database) -> set[Mark]:
+def lacks_erased(database: Database, marks: Iterable[DocumentMark]) -> bool:
+    """Tell whether the store has erased one of these documents, and has not got it back."""
+    erased = erased_ids(database)
+    if not (suspects := {mark for mark in marks if mark[0] in erased}):
+        return False
+    return bool(suspects.difference(mark_of(*row) for row in database.each("SELECT id, hash FROM records")))
+
+
+def forgotten_marks(database: Database) -> set[DocumentMark]:
     return {(id, contents) for id, contents, is_forgotten in _rows(database) if is_forgotten}
 
 

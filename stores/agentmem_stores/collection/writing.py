@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,8 @@ from agentmem_stores.collection.words import spaced
 from agentmem_stores.errors import ArtifactError, InputError
 
 REBUILD = ".rebuild"
-_UNUSED_SHARE_KEPT = 0.5
+"""The folder inside a store in which it is encoded anew."""
+_UNUSED_SHARE_KEPT = 0.5  # a shard is written again once more of it than this is unused
 
 
 @contextmanager
@@ -48,6 +49,16 @@ def require_vacant(path: Path) -> None:
         raise ArtifactError(f"{path / DATABASE} is missing; restore it, or remove {path} and build it again")
     if taken := [name for name in (shards.SHARDS, INDEX) if (path / name).exists()]:
         raise InputError(f"--out {path} is not a store, yet has {taken[0]}; choose another folder")
+
+
+def make_private(store: Path) -> None:
+    """Leave a store that exists to its owner alone. If its folder holds other files too, the folder stays open."""
+    own = {DATABASE, INDEX, shards.SHARDS}
+    is_alone = all(path.name in own or path.name.startswith((".", DATABASE)) for path in store.iterdir())
+    (store / shards.SHARDS).mkdir(exist_ok=True)
+    for path in [store] if is_alone else [store / DATABASE, store / shards.SHARDS]:
+        with suppress(PermissionError):  # a mounted volume may belong to another account
+            path.chmod(path.stat().st_mode & ~0o077)
 
 
 class CollectionWriter(Collection):
