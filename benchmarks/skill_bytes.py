@@ -7,10 +7,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, random_reader, reader_layers
+from agentmem_compilers.skill.model.reader import random_reader, reader_layers
 from agentmem_stores.artifact import decode_artifact
 from agentmem_stores.identity import ModelIdentity
-from agentmem_stores.skill_file import encode_reader, encode_skill
+from agentmem_stores.skill_file import MEMORY_WIDTH, SLOTS, encode_reader, encode_skill
 from benchmarks.gpu import QWEN3
 
 SKILLS, SKILL_TOKENS, BF16_BYTES, WIDEST_KEY = 100, 90, 2, 1024

@@ -15,15 +15,17 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.training.loop import TrainingPlan, train
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.dataset import prepare_dataset
-from agentmem_compilers.skill.fit import _batch, fit_memories
-from agentmem_compilers.skill.hooks import SkillHooks
-from agentmem_compilers.skill.job import given_jobs
-from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
-from agentmem_compilers.skill.settings import CompileSettings
-from agentmem_compilers.skill.student import prepare_examples
+from agentmem_compilers.skill.inputs import InputReader
+from agentmem_compilers.skill.job import CompileSkill
+from agentmem_compilers.skill.model.reader import Reader, SkillHooks, random_reader, reader_layers
+from agentmem_compilers.skill.text.lookup import KeySpace
+from agentmem_compilers.skill.training.distillation import prepare_examples
+from agentmem_compilers.skill.training.fit import SkillTrainer, fit
+from agentmem_compilers.skill.training.sizes import Size, SkillWeights
+from agentmem_compilers.skill.training.students import SlotStudent
+from agentmem_compilers.skill.training.text_course import TextCourse
 from agentmem_stores.cache import CHECKPOINTS, Cache
-from agentmem_stores.skill_file import dequantize, quantize
+from agentmem_stores.skill_file import SLOTS
 from benchmarks import skill_data
 from benchmarks.skill_bytes import ATTENTION_LORA
 
@@ -33,15 +35,16 @@ OUR_RATES, LORA_RATES = (0.1, 0.5), (2e-4, 1e-3)  # a usual rate and five times 
 
 def race(bench, name):
     """Each method trains from the start for more and more steps, until it is followed nearly as often as the text."""
-    settings = CompileSettings(sources=[skill_data.SKILLS / name], out=bench.out / "unused")
-    job, questions = given_jobs(settings, silent)[0][0], skill_data.held_out(name, bench.data)
+    job = CompileSkill(skill_data.SKILLS / name, out=bench.out / "unused", form="compiled")
+    inputs, questions = InputReader(job, silent).skills()[0], skill_data.held_out(name, bench.data)
     asked = [Request.of(question.messages) for question in questions]
     with Runtime(ModelSettings(bench.model, dtype=bench.dtype), training=True) as runtime:
         decoder = runtime.decoder
-        recipe = settings.recipe(decoder.device.type == "cuda")
         reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
-        whole, dataset = _timed(prepare_dataset, runtime, job, reader.first_layer, recipe)
-        teacher_outputs = [example.teacher_output for example in dataset.examples]
+        size = Size(SLOTS)
+        whole, course = _timed(TextCourse, SkillTrainer(runtime, reader, [size]), KeySpace(runtime, False), inputs)
+        recipe, (objective,) = course.recipe, course.begin(size)
+        teacher_outputs = [example.teacher_output for example in course.examples]
         scoring = _timed(
             prepare_examples, decoder, reader.first_layer, teacher_outputs, 2 * recipe.batch_size, "", silent
         )[0]
@@ -53,20 +56,20 @@ def race(bench, name):
             )
 
         def ours(rate, plan):
-            options = {"batch_size": recipe.batch_size, "learning_rate": rate, "seed": 0}
-            seconds, (memory,) = _timed(fit_memories, decoder, reader, [dataset.training], plan, silent, **options)
-            hook = SkillHooks(decoder, reader).hook(dequantize(*quantize(memory.cpu().numpy())), asked[0].system)
+            student = SlotStudent(decoder, reader, SkillWeights.initial(decoder, size, 0).memory)
+            seconds = _timed(fit, [(student, objective)], plan, rate, silent)[0]
+            hook = SkillHooks(decoder, reader).hook(student.weights().as_stored().memory, asked[0].system)
             return scoring + seconds, followed([replace(request, hooks=(hook,)) for request in asked])
 
         def lora(rate, plan):
-            seconds, adapted = _timed(_fit_lora, decoder, dataset.training, plan, recipe.batch_size, rate)
+            seconds, adapted = _timed(_fit_lora, decoder, objective, plan, rate)
             decoder.forget_prefixes()
             share = followed(asked)
             adapted.unload()
             decoder.forget_prefixes()
             return seconds, share
 
-        text = followed([replace(request, system=with_text(request.system, job.source.body)) for request in asked])
+        text = followed([replace(request, system=with_text(request.system, inputs.source.body)) for request in asked])
         methods = {f"compiled at {rate:g}": partial(ours, rate) for rate in OUR_RATES[::-1]}
         methods |= {f"LoRA at {rate:g}": partial(lora, rate) for rate in LORA_RATES[::-1]}
         runs = {method: [] for method in methods}
@@ -81,14 +84,14 @@ def race(bench, name):
     return {"questions": len(questions), "text": text, "teacher_seconds": whole - scoring, "runs": runs}
 
 
-def _fit_lora(decoder, examples, plan, batch_size, rate):
+def _fit_lora(decoder, objective, plan, rate):
     """Train with cross-entropy on the reply's tokens. As for a memory, the output head runs on those tokens alone."""
     torch.manual_seed(0)
     adapted = get_peft_model(decoder.model, LoraConfig(**ATTENTION_LORA))
     weights = torch.nn.ParameterList(parameter for parameter in adapted.parameters() if parameter.requires_grad)
 
     def loss_of_batch(number):
-        teacher_outputs = [example.teacher_output for example in _batch(examples, number, batch_size, 0)]
+        teacher_outputs = [example.teacher_output for example in objective.batch(number)]
         tokens, mask = decoder.pad(
             [decoder.prompt(output.request).tokens + output.reply[:-1] for output in teacher_outputs], "right"
         )

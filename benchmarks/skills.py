@@ -12,11 +12,11 @@ from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.job import stored_job
-from agentmem_compilers.skill.keys import KeySpace
-from agentmem_compilers.skill.prompts import prompts_for
-from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.skill.inputs import stored_inputs
+from agentmem_compilers.skill.job import CompileSkill
 from agentmem_compilers.skill.source import SkillMemory, require_models
+from agentmem_compilers.skill.text.lookup import KeySpace
+from agentmem_compilers.skill.text.prompts import prompts_for
 from agentmem_compilers.workflows.evaluate import Condition, evaluate
 from agentmem_compilers.workflows.report import full_record
 from agentmem_stores.skill_library import open_library
@@ -76,12 +76,18 @@ def selection(library, data):
 
 
 def keyed_again(library, runtime, use_encoder, all_pickable):
-    settings = CompileSettings(sources=[], out=library.path)
-    keys, recipe, skills = KeySpace(runtime, use_encoder), settings.recipe(runtime.decoder.device.type == "cuda"), {}
+    job = CompileSkill(library.path, out=library.path)
+    keys, recipe, skills = (
+        KeySpace(runtime, use_encoder),
+        job.text_recipe(on_gpu=runtime.decoder.device.type == "cuda"),
+        {},
+    )
     for name, skill in library.skills.items():
-        job = stored_job(library, name, settings)
-        prompts = prompts_for(job.source, job.prompts, runtime.writer, recipe, silent)
-        key, threshold = keys.key(replace(job.source, pickable=all_pickable or job.source.pickable), prompts.topical)
+        inputs = stored_inputs(library, name, job)
+        prompts = prompts_for(inputs.source, inputs.prompts, runtime.writer, recipe, silent)
+        key, threshold = keys.key(
+            replace(inputs.source, pickable=all_pickable or inputs.source.pickable), prompts.topical
+        )
         skills[name] = replace(skill, key=key, threshold=threshold)
     reader = replace(library.reader, manifest=library.reader.manifest | ({} if use_encoder else {"encoder": None}))
     return replace(library, path=library.path / "no-stored-index", reader=reader, skills=skills)

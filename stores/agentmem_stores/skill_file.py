@@ -1,5 +1,6 @@
-"""One compiled skill: its memory or LoRA, its retrieval key and a manifest, by default in at most 9,600 bytes."""
+"""The files of a skill library: the reader, a compiled skill, and the text that a hybrid one keeps beside it."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,17 +12,19 @@ from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.skills import is_skill_name
+from agentmem_stores.tools.definitions import Tool
 
-MAX_BYTES = 9_600
 MAX_KEY_WIDTH = 1_024
-SLOTS, MEMORY_WIDTH = 24, 256
+SLOTS = 24
+MEMORY_WIDTH = 256
 _LORA = "lora."
 _MAX_MODEL_NAME = 64
+TEXT_KIND = "skill-text"
 
 
 @dataclass(frozen=True)
 class CompiledSkill:
-    """A compiled skill. It applies to a question whose cosine similarity with `key` reaches `threshold`.
+    """A memory or a LoRA. It applies to a question whose cosine similarity with `key` reaches `threshold`.
 
     A hybrid skill also needs the file in texts/ whose checksum is `text_checksum`.
     """
@@ -113,7 +116,6 @@ def encode_skill(
     is_agent: bool = False,
     has_tools: bool = False,
     lora: Mapping[str, Array] | None = None,
-    max_bytes: int = MAX_BYTES,
 ) -> bytes:
     model = reader.identity("model")
     label = model.name.encode("ascii", "replace").decode().replace("\\", "?").replace('"', "?")[-_MAX_MODEL_NAME:]
@@ -133,9 +135,7 @@ def encode_skill(
     tensors |= {_LORA + part: matrix.astype(np.float16) for part, matrix in (lora or {}).items()}
     # The file gets the lowest version that can hold the skill, so an earlier release refuses only what it cannot use.
     version = 3 if has_tools or len(memory) != SLOTS else 2 if text_checksum else 1
-    data = encode_artifact("skill", fields, tensors, version)
-    assert len(data) <= max_bytes, f"{name} takes {len(data)} bytes"
-    return data
+    return encode_artifact("skill", fields, tensors, version)
 
 
 def read_skill(path: Path) -> CompiledSkill:
@@ -167,3 +167,35 @@ def quantize(memory: Array) -> tuple[Array, Array]:
 def dequantize(levels: Array, scales: Array) -> Array:
     memory: Array = levels.astype(np.float32) * scales[:, None].astype(np.float32)
     return memory
+
+
+@dataclass(frozen=True)
+class SkillText:
+    """The text of a hybrid skill. `always` is added to the system message of every request.
+
+    `passages` are looked up for each question by their `vectors`, and `places` says where each came from. `tools` never
+    enter the prompt: the grammar is made from them, and requests are matched against them.
+    """
+
+    always: str
+    passages: tuple[str, ...]
+    places: tuple[str, ...]
+    vectors: Array  # [N, K]
+    tools: tuple[Tool, ...] = ()
+
+
+def encode_text(name: str, text: SkillText) -> bytes:
+    """Serialise the text. It is stored as a tensor of bytes, since references can be too large for a manifest."""
+    words = json.dumps([text.always, text.passages, text.places], ensure_ascii=False).encode()
+    tensors: dict[str, Array] = {"words": np.frombuffer(words, np.uint8), "vectors": text.vectors.astype(np.float16)}
+    if text.tools:
+        tools = json.dumps([[tool.name, tool.description, tool.parameters_json] for tool in text.tools])
+        tensors["tools"] = np.frombuffer(tools.encode(), np.uint8)
+    return encode_artifact(TEXT_KIND, {"name": name}, tensors, 2 if text.tools else 1)
+
+
+def decode_skill_text(artifact: Artifact) -> SkillText:
+    always, passages, places = json.loads(artifact.tensor("words", 1).tobytes())
+    tools = json.loads(artifact.tensor("tools", 1).tobytes()) if "tools" in artifact.tensors else []
+    vectors = artifact.tensor("vectors", 2).astype(np.float32)
+    return SkillText(always, tuple(passages), tuple(places), vectors, tuple(Tool(*fields) for fields in tools))

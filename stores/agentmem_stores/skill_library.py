@@ -15,14 +15,19 @@ from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.locations import found_location
-from agentmem_stores.skill_file import CompiledSkill, read_skill
-from agentmem_stores.skill_text import KIND as SKILL_TEXT
-from agentmem_stores.skill_text import SkillText, decode_skill_text
+from agentmem_stores.skill_file import TEXT_KIND, CompiledSkill, SkillText, decode_skill_text, read_skill
 from agentmem_stores.sources.skills import LIBRARY_MARKER, SkillSource, is_skill_name, parse_skill
 
-READER, LOCATIONS, INDEX = LIBRARY_MARKER, "locations.json", "index.faiss"
-TEXT, PROMPTS, REPORT, ORIGIN = "SKILL.md", "prompts.jsonl", "report.json", "origin.json"
-REFERENCES, TOOLS, EXAMPLES = "references.json", "tools.json", "examples.jsonl"
+READER = LIBRARY_MARKER
+LOCATIONS = "locations.json"
+INDEX = "index.faiss"
+TEXT = "SKILL.md"
+PROMPTS = "prompts.jsonl"
+REPORT = "report.json"
+ORIGIN = "origin.json"
+REFERENCES = "references.json"
+TOOLS = "tools.json"
+EXAMPLES = "examples.jsonl"
 CLEARED = "cleared.json"
 _SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN, CLEARED)  # These are in sources/NAME/.
 
@@ -219,7 +224,7 @@ def _snapshot(path: Path) -> SkillLibrary:
 
 
 def _text_beside(skill: CompiledSkill, path: Path) -> SkillText:
-    artifact = read_artifact(path, SKILL_TEXT) if path.is_file() else None
+    artifact = read_artifact(path, TEXT_KIND) if path.is_file() else None
     if artifact is None or artifact.checksum != skill.text_checksum:
         fault = "is from another build" if artifact else "is missing"
         raise ArtifactError(f"{skill.name} keeps a part as text, but {path} {fault}; copy both files, or recompile it")

@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.skill import dataset
-from agentmem_compilers.skill.imitation import compiler, frozen
-from agentmem_compilers.skill.imitation.compiler import AgentCompiler
-from agentmem_compilers.skill.sizes import Size, smallest_as_good
-from agentmem_compilers.skill.values import exact_values
+from agentmem_compilers.skill.text.statements import exact_values
+from agentmem_compilers.skill.training import agent_course, compiler, text_course
+from agentmem_compilers.skill.training.agent_course import AgentCourse
+from agentmem_compilers.skill.training.sizes import Size, smallest_as_good
 from agentmem_stores.skill_library import open_library
 from tests import agents, tiny
 from tests.agents import ASKING, BELL_CALL, BOTH, CASES, GREETING, TIDE_CALL, TOOLS, calls, chat, result, says, user
@@ -116,7 +115,7 @@ def test_bad_input_is_refused_before_a_model_loads(build, write, harbour, no_mod
 
 
 def test_examples_that_would_not_fit_in_memory_are_refused(build, monkeypatch):
-    monkeypatch.setattr(frozen, "available_bytes", lambda _: 100_000)
+    monkeypatch.setattr(agent_course, "available_bytes", lambda _: 100_000)
     assert build(*AGENT, "--examples", "logs.jsonl").failed(4, "GB of memory", "--max-prompts")
 
 
@@ -161,21 +160,12 @@ def test_a_value_that_training_loses_stays_text(build, write, harbour):
 
 
 def test_an_agent_whose_text_does_better_stays_text(agentmem, build, monkeypatch):
-    measured = AgentCompiler._text_baseline
-    monkeypatch.setattr(AgentCompiler, "_text_baseline", lambda *given: measured(*given) | {"text_is_better": True})
+    measured = AgentCourse._text_baseline
+    monkeypatch.setattr(AgentCourse, "_text_baseline", lambda *given: measured(*given) | {"text_is_better": True})
     assert build(*AGENT, "--examples", "logs.jsonl").json["skills"][0]["tokens_saved"] == 0
     ask = ["ask", ASKING, "--skills", "new", "--max-new-tokens", 6, "--json"]
     compiled, text = agentmem(*ask).json, agentmem(*ask, "--as-text").json
     assert (compiled["answer"], compiled["prompt_tokens"]) == (text["answer"], text["prompt_tokens"])
-
-
-def test_a_further_round_is_kept_only_if_it_measures_better(build, write):
-    flags = [*AGENT, "--examples", "logs.jsonl", "--steps", 150, "--max-bytes", 200_000, "--rounds", 2]
-    tried = [(size, size["rounds"][0]) for size in build(*flags).json["skills"][0]["sizes"] if "rounds" in size]
-    assert tried and all(size["score"] == max(round["before"], round["after"]) for size, round in tried)
-    write("brief.md", "Be brief.")
-    (skill,) = build("brief.md", "--max-prompts", 12, "--reply-tokens", 4, "--rounds", 2).json["skills"]
-    assert skill["fidelity"] == pytest.approx(max(skill["rounds"][0]["before"], skill["rounds"][0]["after"]), abs=1e-3)
 
 
 def test_a_teacher_behind_an_endpoint_writes_calls_results_and_replies(build, server):
@@ -227,7 +217,7 @@ def test_a_skill_from_text_also_tries_larger_sizes_and_shares_a_batch(agentmem, 
 
 def test_a_short_skill_keeps_the_values_that_its_text_could_give(agentmem, quick, monkeypatch, tmp_path):
     monkeypatch.setattr(
-        dataset, "reproducible_values", lambda decoder, text, *_: exact_values(text)
+        text_course, "reproducible_values", lambda decoder, text, *_: exact_values(text)
     )  # a random model gives none
     flags = [CASES / "skills/palette", "--out", "lib", *quick, "--json"]
     assert len(agentmem("compile-skill", *flags, "--form", "compiled").json["skills"][0]["lost_values"]) == 3
@@ -258,8 +248,8 @@ def test_no_part_of_an_always_on_skill_waits_to_be_looked_up(agentmem, models, q
 
 
 def test_a_tool_that_a_skill_spells_out_stays_text_however_often_replies_name_it(agentmem, quick, monkeypatch, write):
-    monkeypatch.setattr(dataset, "reproducible_values", lambda decoder, text, *_: exact_values(text))
-    monkeypatch.setattr(dataset, "LEARNABLE_REPLIES", 0)
+    monkeypatch.setattr(text_course, "reproducible_values", lambda decoder, text, *_: exact_values(text))
+    monkeypatch.setattr(text_course, "_LEARNABLE_REPLIES", 0)
     block = '```json\n{"name": "update_address"}\n```'
     write("desk.md", f"Be brief.\n\n{block}")
     outcome = agentmem("compile-skill", "desk.md", "--out", "lib", *quick)

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.progress import Step
-from agentmem_compilers.skill.build import compile_skills, run_plan
-from agentmem_compilers.skill.plan import plan_build
-from agentmem_compilers.skill.settings import CompileSettings
+from agentmem import compile_skill
+from agentmem_compilers.jobs.build import BuildContext
+from agentmem_compilers.progress import Step, silent
+from agentmem_compilers.skill.job import CompileSkill
 from agentmem_stores.artifact import FORMATS
 from agentmem_stores.errors import ArtifactError
 from tests import tiny
@@ -25,18 +24,19 @@ def build(agentmem, quick):
 
 
 @pytest.fixture
-def settings(models):
-    chosen = ModelSettings(str(models / "model"), str(models / "encoder"), device="cpu", dtype="fp32")
-    return lambda source, out, **more: CompileSettings(
-        sources=[Path(source)],
-        out=Path(out),
-        steps=12,
-        reply_tokens=6,
-        max_prompts=12,
-        learning_rate=2.0,
-        models=chosen,
-        **more,
-    )
+def options(models):
+    """The keywords that equal the flags of `quick`."""
+    paths = {"model": models / "model", "encoder": models / "encoder", "device": "cpu", "dtype": "fp32"}
+    return paths | {"steps": 12, "reply_tokens": 6, "max_prompts": 12, "learning_rate": 2.0}
+
+
+@pytest.fixture
+def planned(options):
+    return lambda source, out, **more: CompileSkill(source, out=out, **options, **more).plan(BuildContext(silent))
+
+
+def run_plan(plan):
+    return plan.job.run(plan, BuildContext(silent))
 
 
 def tensor_files(library):
@@ -175,11 +175,10 @@ def test_another_model_needs_force_and_then_takes_every_skill_along(agentmem, bu
     assert agentmem("verify", "lib", "--model", models / "other").code == 0
 
 
-def test_a_model_that_changed_after_planning_is_refused(built, settings, models):
-    plan = plan_build(settings("skills", "lib", seed=1))
-    swapped = replace(plan.settings, models=replace(plan.settings.models, model=str(models / "other")))
+def test_a_model_that_changed_after_planning_is_refused(built, planned, models):
+    plan = planned("skills", "lib", seed=1)
     with pytest.raises(ArtifactError, match="not other"):
-        run_plan(replace(plan, settings=swapped))
+        run_plan(replace(plan, models=replace(plan.models, model=str(models / "other"))))
 
 
 def test_a_later_releases_files_are_not_written_over(build, built, contents, monkeypatch):
@@ -224,29 +223,29 @@ def test_a_full_disk_leaves_the_library_and_loses_no_training(build, built, cont
     assert build("--seed", 1).err.count("resuming at step 12 of 12") == 2
 
 
-def test_an_interrupted_build_resumes_to_the_same_bytes(built, settings):
+def test_an_interrupted_build_resumes_to_the_same_bytes(built, options):
     def interrupt(event):
         if event == Step("zebra: training", 5, 12):
             signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
-        compile_skills(settings("skills", "new"), interrupt)
+        compile_skill("skills", out="new", **options, progress=interrupt)
     events = []
-    compile_skills(settings("skills", "new"), events.append)
+    compile_skill("skills", out="new", **options, progress=events.append)
     assert [e.done for e in events if isinstance(e, Step) and "training" in e.stage] == list(range(6, 13))
     assert tensor_files("new") == tensor_files("lib")
 
 
-def test_builds_planned_at_the_same_time_both_land(built, settings):
-    for plan in [plan_build(settings(f"skills/{name}", "new")) for name in ("zebra", "refunds")]:
+def test_builds_planned_at_the_same_time_both_land(built, planned):
+    for plan in [planned(f"skills/{name}", "new") for name in ("zebra", "refunds")]:
         run_plan(plan)
     assert tensor_files("new") == tensor_files("lib")
 
 
 @pytest.mark.parametrize("reader_first", [True, False])
-def test_a_new_reader_and_a_parallel_build_cannot_orphan_each_other(agentmem, built, settings, reader_first):
+def test_a_new_reader_and_a_parallel_build_cannot_orphan_each_other(agentmem, built, planned, reader_first):
     (built / "late.md").write_text("Be late.")
-    plans = [plan_build(settings("late.md", "lib")), plan_build(settings("skills", "lib", train_reader=True))]
+    plans = [planned("late.md", "lib"), planned("skills", "lib", train_reader=True)]
     run_plan(plans.pop(reader_first))
     with pytest.raises(ArtifactError, match="another build"):
         run_plan(plans[0])

@@ -3,8 +3,9 @@ import shutil
 
 import pytest
 
-from agentmem_compilers.skill import compiler, fit
-from agentmem_compilers.skill import hybrid as hybrids
+from agentmem_compilers.skill.text.statements import ALWAYS, COMPILED
+from agentmem_compilers.skill.training import fit, text_course
+from agentmem_compilers.skill.training.teacher import PartDecision
 from agentmem_stores.skill_library import open_library
 
 ZEBRA, REFUND = "zzz zebra quiz xq 99", "refund my parcel number 99"
@@ -51,19 +52,18 @@ def test_a_long_skill_keeps_its_table_and_references_as_text(hybrid, ask, agentm
 @pytest.mark.parametrize("opening_is_held", [False, True])
 def test_the_memory_is_made_to_fit_the_text_that_stays(build, built, monkeypatch, opening_is_held):
     def ablate_parts(decoder, outline, *_):
-        placements = [hybrids.COMPILED if opening_is_held else hybrids.ALWAYS, hybrids.ALWAYS]
-        return [
-            hybrids.PartDecision(part, placement, "") for part, placement in zip(outline.core, placements, strict=True)
-        ]
+        placements = [COMPILED if opening_is_held else ALWAYS, ALWAYS]
+        return [PartDecision(part, placement, "") for part, placement in zip(outline.core, placements, strict=True)]
 
-    def fit_memories(decoder, reader, skills, *more, **options):
-        systems.append(skills[0][0].teacher_output.request.system)
-        return fit.fit_memories(decoder, reader, skills, *more, **options)
+    def recording_fit(pairs, *more):
+        ((_, objective),) = pairs
+        systems.append(objective.examples[0].request.system)
+        return real_fit(pairs, *more)
 
-    systems, source = [], built / "skills/zebra/SKILL.md"
+    systems, real_fit, source = [], fit.fit, built / "skills/zebra/SKILL.md"
     source.write_text(source.read_text() + "\n## Tone\n\nAlways be kind.\n" + TABLE)
-    monkeypatch.setattr(compiler, "ablate_parts", ablate_parts)
-    monkeypatch.setattr(compiler, "fit_memories", fit_memories)
+    monkeypatch.setattr(text_course, "ablate_parts", ablate_parts)
+    monkeypatch.setattr(fit, "fit", recording_fit)
     report = build().json["skills"][1]
     assert ["Always be kind." in system for system in systems] == [False, True][: 1 + opening_is_held]
     assert open_library(built / "lib").skills["zebra"].memory.any() == opening_is_held

@@ -9,32 +9,48 @@ import torch
 from agentmem_compilers.models.decoding.generate import decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.request import Request
+from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.models.training.soap import Soap
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.fit import first_memory
-from agentmem_compilers.skill.imitation.dataset import split_dialogues
-from agentmem_compilers.skill.imitation.students import LoraStudent, MemoryStudent
-from agentmem_compilers.skill.imitation.targets import TargetMaker, threads_of
-from agentmem_compilers.skill.lora import Lora, new_lora
-from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
-from agentmem_compilers.skill.settings import CompileSettings
-from agentmem_compilers.skill.sizes import Size, sizes_within, smallest_as_good
-from agentmem_compilers.skill.statements import statements_to_keep, text_of_statements
-from agentmem_compilers.skill.values import exact_values
+from agentmem_compilers.skill.job import CompileSkill
+from agentmem_compilers.skill.model.lora import new_lora
+from agentmem_compilers.skill.model.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.text.statements import exact_values, statements_to_keep, text_of_statements
+from agentmem_compilers.skill.training.agent_course import split_dialogues
+from agentmem_compilers.skill.training.distillation import Distillation, prepare_examples
+from agentmem_compilers.skill.training.fit import fit
+from agentmem_compilers.skill.training.imitation import Imitation, TargetMaker, threads_of
+from agentmem_compilers.skill.training.sizes import Size, SkillWeights, sizes_within, smallest_as_good
+from agentmem_compilers.skill.training.students import student_of, turns_of
+from agentmem_compilers.skill.training.teacher import run_teacher
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.tools.dialogues import Dialogue
 from tests import tiny
 
 
-def student_of(kind, decoder):
+def reader_of(decoder):
+    return Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
+
+
+def strong_weights(kind, decoder):
     if kind == "memory":
-        reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
-        return MemoryStudent(decoder, reader, 8 * first_memory(24, 0), {})
+        return SkillWeights(8 * SkillWeights.initial(decoder, Size(24), 0).memory)
     tensors = {
         name: np.random.RandomState(0).standard_normal(matrix.shape) / 8
         for name, matrix in new_lora(decoder, 2, 0).items()
     }
-    return LoraStudent(decoder, Lora(decoder, tensors))
+    return replace(SkillWeights.empty(0), lora=tensors)
+
+
+def conversations(decoder):
+    maker, threads = TargetMaker(decoder), []
+    for texts in (["Why?", "So it is.", "And then what came?", "The end"], ["Tell me more about it", "No"]):
+        turns = [Message(role, text) for role, text in zip(["user", "assistant"] * 2, texts, strict=False)]
+        requests = {place: Request(tuple(turns[:place])) for place in range(1, len(turns), 2)}
+        threads += threads_of(
+            [maker.target(request, turns[place], request.system) for place, request in requests.items()]
+        )
+    return threads
 
 
 @torch.no_grad()
@@ -42,17 +58,10 @@ def student_of(kind, decoder):
 @pytest.mark.parametrize("kind", ["memory", "lora"])
 def test_training_sees_the_logits_that_answering_does(architecture, kind):
     decoder = tiny.decoder(architecture)
-    student, maker, threads = student_of(kind, decoder), TargetMaker(decoder), []
-    for texts in (["Why?", "So it is.", "And then what came?", "The end"], ["Tell me more about it", "No"]):
-        turns = [Message(role, text) for role, text in zip(["user", "assistant"] * 2, texts, strict=False)]
-        requests = {place: Request(tuple(turns[:place])) for place in range(1, len(turns), 2)}
-        threads += threads_of(
-            [maker.target(request, turns[place], request.system) for place, request in requests.items()]
-        )
-    assert [len(thread.targets) for thread in threads] == [2, 1]
+    student, threads = student_of(decoder, reader_of(decoder), strong_weights(kind, decoder)), conversations(decoder)
+    assert [len(thread) for thread in threads] == [2, 1]
     student.prepare(threads, "", silent)
-    targets = [target for thread in threads for target in thread.targets]
-    for target, states in zip(targets, student.states(student.rows(threads)), strict=True):
+    for target, states in zip(turns_of(threads), student.states(student.rows(threads)), strict=True):
         request = student.request_with_skill(target)
         bare = next(decode(decoder, [target.prompt], Decoding(1))).logits[0]
         with request.weights.applied() if request.weights else torch.no_grad():
@@ -61,9 +70,30 @@ def test_training_sees_the_logits_that_answering_does(architecture, kind):
         assert not torch.allclose(bare, answering, atol=1e-2)
 
 
+@pytest.mark.parametrize(("size", "rate"), [(Size(slots=24), 0.2), (Size(rank=4), 0.01)], ids=["slots", "lora"])
+def test_one_run_mixes_text_and_logs_and_both_losses_fall(size, rate):
+    decoder = tiny.decoder()
+    reader, requests = reader_of(decoder), [tiny.request(f"Tell me of animal {n}") for n in range(4)]
+    outputs = run_teacher(decoder, "Speak of zebras.", requests, Decoding(6), "", silent)
+    text = Distillation(prepare_examples(decoder, reader.first_layer, outputs, 4, "", silent), batch_size=4, seed=0)
+    logs = Imitation(conversations(decoder), batch_size=4, seed=0)
+
+    def losses_after(name, *objectives):
+        student = student_of(decoder, reader, SkillWeights.initial(decoder, size, 0))
+        if objectives:
+            fit([(student, objective) for objective in objectives], TrainingPlan(name, name, 40), rate, silent)
+        return float(text.loss(student, text.examples)), logs.mean_loss(student, "", silent)
+
+    text_before, logs_before = losses_after("neither")
+    text_mixed, logs_mixed = losses_after("both", text, logs)
+    assert text_mixed < 0.9 * text_before and logs_mixed < 0.9 * logs_before
+    # Each loss fell because of its own objective, and not as a side effect of the other.
+    assert text_mixed < losses_after("logs", logs)[0] and logs_mixed < losses_after("text", text)[1]
+
+
 def test_whole_conversations_are_held_out():
     dialogues = [Dialogue((Message("user", str(n)), Message("assistant", "a")) * 3) for n in range(40)]
-    recipe = CompileSettings(sources=["x"], out="lib").agent_recipe(False)
+    recipe = CompileSkill("x", out="lib").agent_recipe(on_gpu=False)
     split = split_dialogues(dialogues, recipe)
     assert (len(split.training), len(split.held_out), split.unused_turns) == (34, 6, 0)
     assert not set(split.training) & set(split.held_out)

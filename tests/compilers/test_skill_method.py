@@ -1,23 +1,33 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.dataset import hold_out
-from agentmem_compilers.skill.fit import fit_memories
-from agentmem_compilers.skill.hooks import SkillHooks
-from agentmem_compilers.skill.loss import Scores, fidelity, skill_loss
-from agentmem_compilers.skill.prompts import everyday_prompts, other_systems
-from agentmem_compilers.skill.quality import Evaluator, changed_share
-from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
-from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import TeacherOutput, run_teacher
-from agentmem_compilers.skill.values import exact_values
+from agentmem_compilers.skill.model.reader import Reader, SkillHooks, random_reader, reader_layers
+from agentmem_compilers.skill.text.prompts import other_systems
+from agentmem_compilers.skill.text.statements import exact_values
+from agentmem_compilers.skill.training.distillation import (
+    Distillation,
+    TeacherOutput,
+    TokenScores,
+    fidelity,
+    prepare_examples,
+    score,
+    skill_loss,
+)
+from agentmem_compilers.skill.training.fit import fit
+from agentmem_compilers.skill.training.sizes import Size, SkillWeights
+from agentmem_compilers.skill.training.students import SlotStudent
+from agentmem_compilers.skill.training.teacher import run_teacher
+from agentmem_compilers.skill.training.text_course import changed_share, hold_out, value_report
+from agentmem_stores.skill_file import MEMORY_WIDTH, SLOTS
 from tests import tiny
 
 REQUESTS = [tiny.request(text) for text in everyday_prompts()[:6]]
@@ -37,9 +47,10 @@ def examples_of(decoder, reader, text="Speak of zebras."):
     return prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
 
 
-def fit(decoder, reader, examples, steps):
-    plan = TrainingPlan(f"fit-{id(examples)}", "", steps)
-    return fit_memories(decoder, reader, [examples], plan, silent, batch_size=6, learning_rate=0.2, seed=0)[0]
+def trained_on(decoder, reader, examples, steps):
+    student = SlotStudent(decoder, reader, SkillWeights.initial(decoder, Size(SLOTS), 0).memory)
+    fit([(student, Distillation(examples, batch_size=6, seed=0))], TrainingPlan("fit", "", steps), 0.2, silent)
+    return student
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -67,9 +78,9 @@ def test_training_sees_what_answering_computes(architecture):
         top = torch.cat([step.logits for step in decode(decoder, [prompt], Decoding(length))]).log_softmax(-1).topk(8)
         teacher_outputs.append(TeacherOutput(request, top.indices, top.values))
     examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
-    scores = score(decoder, reader, torch.tensor(memory(0)), examples)
+    scores = score(SlotStudent(decoder, reader, memory(0)), examples)
     torch.testing.assert_close(scores.student, scores.teacher, atol=2e-4, rtol=1e-3)
-    empty = score(decoder, reader, torch.zeros(SLOTS, MEMORY_WIDTH), examples)
+    empty = score(SlotStudent(decoder, reader, SkillWeights.empty(SLOTS).memory), examples)
     torch.testing.assert_close(empty.student, empty.base, atol=2e-4, rtol=1e-3)
     assert (fidelity(scores), fidelity(empty)) == pytest.approx((1, 0), abs=1e-3)
 
@@ -80,8 +91,8 @@ def test_training_moves_only_the_memory_and_skips_the_lower_layers(architecture)
     examples, lower_calls = examples_of(decoder, reader), []
     frozen = [p.clone() for p in (*decoder.model.parameters(), *reader.parameters())]
     decoder.layers[reader.first_layer - 1].register_forward_hook(lambda *_: lower_calls.append(1))
-    trained = fit(decoder, reader, examples, 40)
-    assert fidelity(score(decoder, reader, trained, examples)) > 0.3
+    trained = trained_on(decoder, reader, examples, 40)
+    assert fidelity(score(trained, examples)) > 0.3
     assert not lower_calls
     assert all(map(torch.equal, frozen, (*decoder.model.parameters(), *reader.parameters())))
 
@@ -112,7 +123,7 @@ def test_teacher_outputs_are_cached():
 def test_a_helped_token_pulls_harder_than_one_left_alone():
     teacher, base = torch.tensor([[0.9, 0.05]] * 2).log(), torch.tensor([[0.01, 0.9], [0.9, 0.05]]).log()
     student = torch.tensor([[0.4, 0.4]] * 2).log().requires_grad_()
-    skill_loss(Scores(student, teacher, base)).backward()
+    skill_loss(TokenScores(student, teacher, base)).backward()
     helped, alone = student.grad[:, 0]
     assert helped < 4 * alone < 0
 
@@ -150,11 +161,11 @@ def test_exact_values_are_found_whole():
 def test_a_value_survives_only_if_the_compiled_skill_gives_it():
     decoder, reader = parts()
     (value,) = exact_values("Pay $8 now")
-    evaluator = Evaluator(decoder, reader, memory(0), Decoding(4), 4)
+    report = partial(value_report, SlotStudent(decoder, reader, memory(0)), reader.first_layer)
     as_text = ["It is $8.", "Pay $8", "Hello", "$8"]
-    assert evaluator.value_report(value, as_text, ["$8", "$8", "", "$9"])["survived"]
-    assert not evaluator.value_report(value, as_text, ["$8", "$80", "$8", "$9"])["survived"]
-    assert evaluator.value_report(value, ["Hello"], ["$8"]) == {
+    assert report(value, as_text, ["$8", "$8", "", "$9"])["survived"]
+    assert not report(value, as_text, ["$8", "$80", "$8", "$9"])["survived"]
+    assert report(value, ["Hello"], ["$8"]) == {
         "value": "$8",
         "survived": False,
         "test": "completion",
@@ -170,8 +181,8 @@ def test_a_value_that_the_memory_was_taught_passes_the_completion_test():
     output = TeacherOutput(tiny.request("What do your instructions say?"), reply, torch.zeros(reply.shape))
     examples = prepare_examples(decoder, reader.first_layer, [output], 1, "", silent)
     decoder.model.lm_head.weight.mul_(4)  # a random head cannot otherwise give any token half of the probability
-    trained = fit(decoder, reader, examples, 150).numpy()
-    assert Evaluator(decoder, reader, trained, Decoding(4), 4).value_report(value, [], [])["survived"]
+    trained = trained_on(decoder, reader, examples, 150)
+    assert value_report(trained, reader.first_layer, value, [], [])["survived"]
 
 
 @pytest.mark.parametrize("count", [2, 3, 50, 200])

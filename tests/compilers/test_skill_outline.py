@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentmem_compilers.skill.outline import outline_of
+from agentmem_compilers.skill.text.outline import outline_of
 from agentmem_stores.sources.skills import SkillSource, find_skills
 
 BLOCKS = [

@@ -1,133 +1,187 @@
-"""Building a skill library: compile what is stale, apply the gate, and commit everything at once."""
+"""Running a plan: compile what is stale, apply the gate, commit everything at once, and say how it went."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+import json
+from collections.abc import Iterator
+from dataclasses import replace
 
-from agentmem_compilers.models.runtime import ROLES, Runtime
-from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.progress import Progress, silent
-from agentmem_compilers.skill.clearing import with_stand_ins
-from agentmem_compilers.skill.output import BuildOutput, commit_output
-from agentmem_compilers.skill.plan import Plan, plan_build
-from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.progress import Note, Progress
+from agentmem_compilers.skill.inputs import with_stand_ins
+from agentmem_compilers.skill.job import CompiledSkills, SkillResult
+from agentmem_compilers.skill.plan import BuiltFiles, SkillPlan
 from agentmem_compilers.skill.source import require_models
+from agentmem_stores.artifact import Artifact
 from agentmem_stores.atomic import require_writable
-from agentmem_stores.errors import GateError
-from agentmem_stores.skill_file import CompiledSkill
-from agentmem_stores.skill_library import skill_path, source_hash
+from agentmem_stores.cache import CHECKPOINTS, Cache
+from agentmem_stores.errors import ArtifactError
+from agentmem_stores.skill_file import reader_id
+from agentmem_stores.skill_library import (
+    CLEARED,
+    EXAMPLES,
+    LOCATIONS,
+    ORIGIN,
+    PROMPTS,
+    READER,
+    REFERENCES,
+    REPORT,
+    TOOLS,
+    SkillLibrary,
+    changing,
+    source_hash,
+    source_path,
+    text_path,
+)
 from agentmem_stores.staleness import require_replaceable
 
-
-@dataclass(frozen=True)
-class SkillResult:
-    """The outcome of a build for one skill.
-
-    `status` is compiled, unchanged, or unwritten when a gate failed. `report` has the other measurements.
-    """
-
-    name: str
-    path: Path
-    bytes: int
-    fidelity: float
-    status: str
-    uncompiled: tuple[str, ...]
-    report: Mapping[str, Any]
+_MOST_LISTED = 12
 
 
-@dataclass(frozen=True)
-class BuildResult:
-    skills: list[SkillResult]
-    pruned: list[str]
-    skipped: list[str]
-
-
-class FidelityError(GateError):
-    """A skill's fidelity is under `min_fidelity`. The library was left as it was; `result` has the measurements."""
-
-    def __init__(self, message: str, result: BuildResult) -> None:
-        super().__init__(message)
-        self.result = result
-
-
-def compile_skills(settings: CompileSettings, progress: Progress = silent) -> BuildResult:
-    """Bring the library at `settings.out` up to date. If nothing changed, no model is loaded."""
-    return run_plan(plan_build(settings, progress), progress)
-
-
-def run_plan(plan: Plan, progress: Progress = silent) -> BuildResult:
-    """Carry out a plan. On any error, the library stays as it was."""
-    require_replaceable(plan.conflict, plan.settings.force)
-    output = BuildOutput()
+def run_plan(plan: SkillPlan, progress: Progress) -> CompiledSkills:
+    """Bring the library up to date. If nothing changed, no model is loaded. On any error, it stays as it was."""
+    require_replaceable(plan.conflict, plan.job.force)
+    built = BuiltFiles()
     if plan.stale or plan.unsearched:
-        require_writable(plan.settings.out)
-        with Runtime(student_models(plan), progress, training=True) as runtime:
+        require_writable(plan.job.target)
+        with Runtime(plan.models, progress, training=True) as runtime:
             if plan.stale:
                 _check_inputs(plan, runtime)
             plan = _with_stand_ins(plan, runtime)
             if plan.stale:
-                from agentmem_compilers.skill.produce import produce
+                from agentmem_compilers.skill.training.compiler import compile_stale
 
                 if not plan.new_reader:  # the plan could not check a model that was yet to be downloaded
                     require_models(plan.library, runtime)
-                output = produce(plan, runtime)
-    require_fidelity(replace(_result(plan, output, "unwritten"), pruned=[]), plan.settings.min_fidelity)
-    commit_output(plan, output)
-    return _result(plan, output, "compiled")
+                built = compile_stale(plan, runtime)
+    if error := replace(plan, pruned=[]).result(built, "unwritten").failed_gate(plan.job.min_fidelity):
+        _report(error.result, progress)
+        raise error
+    _commit(plan, built)
+    result = plan.result(built)
+    _report(result, progress)
+    return result
 
 
-def _check_inputs(plan: Plan, runtime: Runtime) -> None:
+def _check_inputs(plan: SkillPlan, runtime: Runtime) -> None:
     """Refuse what can be refused before any weights load."""
     runtime.files("model")  # a missing model is reported before torch is imported
-    from agentmem_compilers.skill.produce import check_lengths
+    from agentmem_compilers.skill.training.compiler import check_lengths
 
     check_lengths(plan, runtime)
 
 
-def _with_stand_ins(plan: Plan, runtime: Runtime) -> Plan:
-    """Give stand-ins to the jobs that will be trained on or stored.
+def _with_stand_ins(plan: SkillPlan, runtime: Runtime) -> SkillPlan:
+    """Give stand-ins to the skills that will be trained on or stored.
 
     A skill that an earlier release built stays as it is, unless it turns out to have been trained on a name.
     """
     with Runtime(runtime.settings, runtime.progress) as searching:  # its recogniser is freed before training
-        jobs = {job.name: with_stand_ins(job, searching) for job in plan.stale + plan.unsearched}
-    changed = [
-        job for job in plan.unsearched if source_hash(jobs[job.name].files) != plan.library.skills[job.name].source_hash
-    ]
+        skills = {inputs.name: with_stand_ins(inputs, searching) for inputs in plan.stale + plan.unsearched}
+    stored = plan.library.skills
+    changed = [old for old in plan.unsearched if source_hash(skills[old.name].files) != stored[old.name].source_hash]
     return replace(
         plan,
-        given=[jobs.get(job.name, job) for job in plan.given],
-        stale=[jobs[job.name] for job in plan.stale + changed],
+        given=[skills.get(inputs.name, inputs) for inputs in plan.given],
+        stale=[skills[inputs.name] for inputs in plan.stale + changed],
         unsearched=[],
     )
 
 
-def current_result(plan: Plan) -> BuildResult:
-    """Report on the skills that are already up to date."""
-    stale = {job.name for job in plan.stale}
-    current = [job for job in plan.given if job.name not in stale]
-    return _result(replace(plan, given=current, stale=[], pruned=[]), BuildOutput(), "")
+def _commit(plan: SkillPlan, built: BuiltFiles) -> None:
+    """Write to the library in one atomic change. Nothing is written if there is nothing to change."""
+    files = built.files | _source_files(plan, built)
+    if built.locations:
+        files[LOCATIONS] = _json(built.locations)
+    if not files and not plan.pruned:
+        return
+    with changing(plan.job.target) as change:
+        if built.reader:
+            _require_compatible(plan, built.reader, change.current)
+            if change.current.reader and not plan.new_reader:
+                files.pop(READER, None)  # a parallel build wrote the same one first
+        for name in plan.pruned:
+            change.remove_skill(name)
+        for inputs in plan.stale:  # these files are removed unless the build writes them again
+            change.removed += [
+                text_path(inputs.name),
+                *(source_path(inputs.name, file) for file in (PROMPTS, REFERENCES, TOOLS, EXAMPLES, CLEARED)),
+            ]
+        change.removed += [source_path(inputs.name, ORIGIN) for inputs in plan.given if inputs.origin is None]
+        change.files = files
+    for key in built.checkpoints:
+        Cache(CHECKPOINTS).remove(key)
 
 
-def require_fidelity(result: BuildResult, minimum: float | None) -> None:
-    if weak := [f"{skill.name} {skill.fidelity:.3f}" for skill in result.skills if skill.fidelity < (minimum or 0)]:
-        raise FidelityError(f"under --min-fidelity {minimum}: {', '.join(weak)}; the library was not changed", result)
+def _source_files(plan: SkillPlan, built: BuiltFiles) -> dict[str, bytes]:
+    """Return the files to write under sources/.
+
+    Unchanged skills count too: one that was copied in gains its source, and one that moved gains its new origin.
+    """
+    files: dict[str, bytes] = {}
+    for inputs in plan.given + plan.stale:
+        wanted = dict(inputs.files) if inputs.has_stand_ins else {}  # the library has the others, with their stand-ins
+        if inputs.given_hash:
+            wanted[CLEARED] = _json({"given": inputs.given_hash, "kept": source_hash(inputs.files)})
+        if inputs.origin:
+            wanted[ORIGIN] = _json({"path": inputs.origin})
+        if inputs.name in built.skills:
+            wanted[REPORT] = _json(built.reports[inputs.name] | {"checksum": built.skills[inputs.name].checksum})
+        stored = {} if inputs.name in built.skills else plan.library.sources.get(inputs.name, {})
+        files |= {source_path(inputs.name, name): data for name, data in wanted.items() if stored.get(name) != data}
+    return files
 
 
-def student_models(plan: Plan) -> ModelSettings:
-    """Return the model settings, with the library's models filled in where the user named none."""
-    models = plan.settings.models
-    model, encoder = (getattr(models, role) or plan.library.location(role) for role in ROLES)
-    return replace(models, model=model, encoder=encoder, allow_model_mismatch=False)
+def _require_compatible(plan: SkillPlan, reader: Artifact, current: SkillLibrary) -> None:
+    """Refuse to commit if a parallel build changed the library so that some skills would not match its reader."""
+    if plan.new_reader:
+        compatible = _checksums(current) == _checksums(plan.library)
+    else:
+        compatible = reader_id(current.reader) == reader_id(reader) if current.reader else plan.library.reader is None
+    if not compatible:
+        raise ArtifactError(f"another build changed the reader or skills of {current.path} meanwhile; run this again")
 
 
-def _result(plan: Plan, output: BuildOutput, new_status: str) -> BuildResult:
-    results = []
-    for name, job in {job.name: job for job in plan.given + plan.stale}.items():
-        is_new = name in output.skills
-        skill: CompiledSkill = output.skills[name] if is_new else plan.library.skills[name]
-        report = output.reports[name] if is_new else plan.library.report(name)
-        path, status = plan.settings.out / skill_path(name), new_status if is_new else "unchanged"
-        results.append(SkillResult(name, path, skill.artifact.size, skill.fidelity, status, job.left_out, report))
-    return BuildResult(results, plan.pruned, plan.skipped)
+def _checksums(library: SkillLibrary) -> dict[str, str | None]:
+    return {name: library.skills[name].checksum if name in library.skills else None for name in library.names}
+
+
+def _json(value: object) -> bytes:
+    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
+
+
+def _report(result: CompiledSkills, progress: Progress) -> None:
+    for skill in result.skills:
+        for note in _notes_on(skill):
+            progress(replace(note, text=f"{skill.name}: {note.text}"))
+    for name in result.pruned:
+        progress(Note(f"{name}: pruned, because its source is gone"))
+
+
+def _notes_on(skill: SkillResult) -> Iterator[Note]:
+    if skill.report.get("ignored_as_text"):
+        advice = "so there is little to compile; reword it, add examples, or use a larger --model"
+        yield Note(f"the model mostly ignores this skill even as text, {advice}", warning=True)
+    if lost := skill.report.get("lost_values"):
+        yield Note(f"exact values that did not survive: {', '.join(lost)}", warning=True)
+    if skill.status != "unchanged":
+        yield from map(Note, _summary(skill))
+    if team := skill.report.get("team"):
+        figures = f"{team['fidelity']:.2f}, from {team['fidelity_before']:.2f} before training in it"
+        is_worse = team["fidelity"] < team["fidelity_before"]
+        advice = "; compare it with one compiled without --team" if is_worse else ""
+        yield Note(f"fidelity in the team is {figures}{advice}", warning=is_worse)
+
+
+def _summary(skill: SkillResult) -> list[str]:
+    """Lines on the sections that stay text, and on how well an agent calls its tools, compiled and as text."""
+    report = skill.report
+    kept = [section for section in report.get("sections", ()) if section["kept"] != "compiled"]
+    lines = [f"stays text ({section['kept']}): {section['place']}: {section['why']}" for section in kept[:_MOST_LISTED]]
+    if len(kept) > _MOST_LISTED:
+        lines.append(f"and {len(kept) - _MOST_LISTED} more section(s); --json lists them")
+    for title, key in ((report.get("size"), "held_out"), ("as text", "held_out_as_text")):
+        if (figures := report.get(key)) and figures["call_turns"]:
+            calls = f"{figures['right_tool']:.0%} right tool and {figures['exact_call']:.0%} exact"
+            lines.append(f"{title}: {calls} on {figures['call_turns']} held-out calls")
+            if figures["other_turns"]:
+                lines[-1] += f"; no call on {figures['no_call']:.0%} of {figures['other_turns']} other turns"
+    return lines

@@ -14,31 +14,23 @@ from agentmem_compilers.models.llm.chat import ChatFormat
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.loading import load_chat, loaded_bytes
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.progress import Progress, silent
-from agentmem_compilers.skill.build import student_models
-from agentmem_compilers.skill.imitation.dataset import split_dialogues
-from agentmem_compilers.skill.job import Job
-from agentmem_compilers.skill.lora import linear_shapes
-from agentmem_compilers.skill.plan import Plan
-from agentmem_compilers.skill.sizes import Size, sizes_within
+from agentmem_compilers.progress import Progress
+from agentmem_compilers.skill.inputs import SkillInputs
+from agentmem_compilers.skill.job import Estimate
+from agentmem_compilers.skill.model.lora import linear_shapes
+from agentmem_compilers.skill.plan import SkillPlan
+from agentmem_compilers.skill.training.agent_course import split_dialogues
+from agentmem_compilers.skill.training.sizes import Size, sizes_within
 from agentmem_stores.skill_file import MAX_KEY_WIDTH
 from agentmem_stores.staleness import require_replaceable
 
-_LOADING_SECONDS, _LIBRARY_BYTES = 15, 10**9
-_TYPICAL_TURN_TOKENS, _FILLED_SHARE = 24, 0.7
+_LOADING_SECONDS = 15
+_LIBRARY_BYTES = 10**9
+_TYPICAL_TURN_TOKENS = 24
+_FILLED_SHARE = 0.7
 # Padding, attention and norms add to the cost of the matrix products. Decoding costs more, as its batches are smaller.
-_OVERHEAD, _DECODING_COST = 1.3, 1.6
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """The cost of a build that finds nothing cached and tries all `sizes`. The time of a --teacher is not counted."""
-
-    name: str
-    prompts: int
-    sizes: list[str]
-    seconds: float
-    memory_bytes: int
+_OVERHEAD = 1.3
+_DECODING_COST = 1.6
 
 
 @dataclass(frozen=True)
@@ -50,11 +42,11 @@ class _Work:
     cached_tokens: float
 
 
-def estimate_build(plan: Plan, progress: Progress = silent) -> list[Estimate]:
-    require_replaceable(plan.conflict, plan.settings.force)
+def estimate_build(plan: SkillPlan, progress: Progress) -> list[Estimate]:
+    require_replaceable(plan.conflict, plan.job.force)
     if not plan.stale:
         return []
-    models = student_models(plan)
+    models = plan.models
     files = Runtime(models, progress).files("model")
     chat, device = load_chat(files, models)[0], choose_device(models.device)
     dtype = choose_dtype(models.dtype, device, training=True)
@@ -66,51 +58,50 @@ def estimate_build(plan: Plan, progress: Progress = silent) -> list[Estimate]:
         sum(inputs * outputs for inputs, outputs in shapes.values()) + model.get_output_embeddings().weight.numel()
     )
     token_seconds = _OVERHEAD * weights / _products_a_second(max(shapes.values()), device, dtype)
-    sizes = sizes_within(plan.settings.max_bytes, MAX_KEY_WIDTH, shapes, plan.settings.form)
-    fixed_bytes = (
-        _LIBRARY_BYTES
-        + (loaded := loaded_bytes(files, models))
-        + min(loaded // 3, PACKED_BYTES) * (device.type == "cpu")
-    )
+    sizes = sizes_within(plan.job.max_bytes, MAX_KEY_WIDTH, shapes, plan.job.form)
+    loaded = loaded_bytes(files, models)
+    packed = min(loaded // 3, PACKED_BYTES) if device.type == "cpu" else 0
+    fixed_bytes = _LIBRARY_BYTES + loaded + packed
     estimates = []
-    for job in plan.stale:
-        work = (_imitating if job.is_imitated else _distilling)(job, chat, sizes, device.type == "cuda")
+    for inputs in plan.stale:
+        work = (_imitating if inputs.is_imitated else _distilling)(inputs, chat, sizes, device.type == "cuda")
         memory = fixed_bytes + work.cached_tokens * token_bytes(config.get_text_config(), dtype) / 2
         seconds = _LOADING_SECONDS / len(plan.stale) + work.passes * token_seconds
-        estimates.append(Estimate(job.name, work.prompts, [*map(str, sizes)], round(seconds), round(memory)))
+        estimates.append(Estimate(inputs.name, work.prompts, [*map(str, sizes)], round(seconds), round(memory)))
     return estimates
 
 
-def _distilling(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
-    recipe, body = job.settings.recipe(on_gpu), len(chat.encode_text(job.source.body))
-    prompts = min(len(job.prompts) or recipe.max_prompts, recipe.max_prompts)
+def _distilling(inputs: SkillInputs, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
+    recipe, body = inputs.job.text_recipe(on_gpu=on_gpu), len(chat.encode_text(inputs.source.body))
+    prompts = min(len(inputs.prompts) or recipe.max_prompts, recipe.max_prompts)
     reply = _FILLED_SHARE * recipe.reply_tokens
-    prompt_tokens = fmean([len(chat.encode("", q.messages)) for q in job.prompts[:prompts]] or [_TYPICAL_TURN_TOKENS])
-    written = 0 if job.prompts else prompts * _TYPICAL_TURN_TOKENS * _DECODING_COST
+    prompt_tokens = fmean(
+        [len(chat.encode("", q.messages)) for q in inputs.prompts[:prompts]] or [_TYPICAL_TURN_TOKENS]
+    )
+    written = 0 if inputs.prompts else prompts * _TYPICAL_TURN_TOKENS * _DECODING_COST
     preparation = written + body + prompts * (2 * prompt_tokens + (1 + _DECODING_COST) * reply)
     rows = recipe.steps * recipe.batch_size
     training = sum(rows * (2 * (prompt_tokens + reply) if size.rank else reply) for size in sizes)
     return _Work(prompts, preparation + training, prompts * (prompt_tokens + reply) + 2 * recipe.decoded_rows * body)
 
 
-def _imitating(job: Job, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
-    recipe = job.settings.agent_recipe(on_gpu)
-    if job.examples:
-        split = split_dialogues(job.examples, recipe)
+def _imitating(inputs: SkillInputs, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
+    recipe = inputs.job.agent_recipe(on_gpu=on_gpu)
+    if inputs.examples:
+        split = split_dialogues(inputs.examples, recipe)
         sample, turns = split.training[:200], sum(len(dialogue.learned) for dialogue in split.training)
         replies = [len(chat.encode_reply(dialogue.turns[place])) for dialogue in sample for place in dialogue.learned]
         reply, whole = fmean(replies), sum(len(chat.encode("", d.turns)) for d in sample) / len(replies)
         held_out, written = sum(len(dialogue.learned) for dialogue in split.held_out), 0.0
     else:
-        turns, reply = len(job.prompts) or recipe.written_prompts, _FILLED_SHARE * recipe.reply_tokens
+        turns, reply = len(inputs.prompts) or recipe.written_prompts, _FILLED_SHARE * recipe.reply_tokens
         whole, held_out = reply + _TYPICAL_TURN_TOKENS, turns // 7
-        written = 0 if job.settings.teacher else 2 * turns * whole * _DECODING_COST
+        written = 0 if inputs.job.teacher else 2 * turns * whole * _DECODING_COST
     passes = written + turns * whole * _FILLED_SHARE
     for index, size in enumerate(sizes):
-        rows = recipe.steps_for(turns, is_lora=bool(size.rank), is_continued=index > 0) * recipe.batch_size
-        passes += rows * (2 * whole if size.rank else reply) + (2 * recipe.rounds - 1) * held_out * whole * (
-            1 + _DECODING_COST
-        )
+        steps = recipe.for_turns(turns).steps_for(is_lora=bool(size.rank), is_continued=index > 0 and not size.rank)
+        passes += steps * recipe.batch_size * (2 * whole if size.rank else reply)
+        passes += held_out * whole * (1 + _DECODING_COST)
     return _Work(turns + held_out, passes, turns * whole)
 
 

@@ -1,258 +1,300 @@
-"""One skill to compile: its source and its prompts, from the user's files or from the library's copy."""
+"""`compile-skill`: its options, the hyperparameters that they resolve to on a device, and its result."""
 
-import json
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from agentmem_compilers.models.llm.calling.lark import checked_tools, require_enforceable
-from agentmem_compilers.progress import Note, Progress, report_skipped
-from agentmem_compilers.skill.settings import MIN_PROMPTS, CompileSettings
-from agentmem_compilers.skill.statements import statements_to_keep
-from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.hashing import content_hash
-from agentmem_stores.skill_file import MAX_BYTES
-from agentmem_stores.skill_library import (
-    EXAMPLES,
-    PROMPTS,
-    REFERENCES,
-    TEXT,
-    TOOLS,
-    SkillLibrary,
-    source_hash,
-    source_path,
-)
-from agentmem_stores.sources.questions import QUESTION, Question, prompt_lines
-from agentmem_stores.sources.records import Records, parse_records, read_records, unscoped
-from agentmem_stores.sources.skills import FoundSkills, SkillSource, find_skills, read_system_prompt
-from agentmem_stores.sources.text import STDIN
-from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
-from agentmem_stores.tools.definitions import Tool, Toolset, tools_json, tools_of
-from agentmem_stores.tools.dialogues import Dialogue, dialogue_lines, parse_dialogue_lines
-from agentmem_stores.tools.examples import ExampleReader
+from agentmem_compilers.jobs.build import Build, BuildContext, Table
+from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, Paths, Texts
+from agentmem_compilers.jobs.options import MirrorOptions
+from agentmem_compilers.models.settings import ModelSettings, require_url
+from agentmem_compilers.progress import Note
+from agentmem_compilers.team.settings import TeamOptions, TeamSettings
+from agentmem_stores.errors import GateError, InputError
 
-_LONG_BYTES = 2000
-_COUNTED = {
-    "failed_calls": "failed call(s) are not learned",
-    "failed_episodes": "failed episode(s) were left out",
-    "other_system_prompts": "conversation(s) had another system prompt, which was left out",
-    "repeated_conversations": "repeated conversation(s) count once",
-    "without_a_reply": "conversation(s) have no reply to learn",
-}
+if TYPE_CHECKING:
+    from agentmem_compilers.skill.plan import SkillPlan
+
+MAX_BYTES = 9_600
+MIN_PROMPTS = 2  # one to train on, one to measure on
+_EPOCHS = 3
+_MOST_DECODED_ROWS = 4096
 
 
 @dataclass(frozen=True)
-class Job:
-    """The inputs of one skill. With no `prompts`, the model writes them.
+class SkillRecipe:
+    """The hyperparameters of training. The defaults are those for distilling a skill from its text."""
 
-    `origin` is the source's path relative to the library, if it has one. `example_counts` says what was left out of the
-    `examples`, or replaced in them. Only a job that `has_stand_ins` may be trained on or stored. `given_hash` is then
-    the hash that its source had before, and `left_over` counts the prompts or turns that it had too many.
+    steps: int
+    batch_size: int
+    max_prompts: int
+    reply_tokens: int
+    learning_rate: float = 0.2
+    seed: int = 0
+    lora_share_of_steps: float = 1.0
+    continued_share_of_steps: float = 0.5  # for weights that have been trained before
+    continued_share_of_rate: float = 0.3
+    grows_from_stored: bool = False  # whether a memory is rounded to 8 bits before it gets more slots
+    decoded_batches: int = 16  # decoding keeps no gradients, so it takes the rows of several batches at once
+
+    @property
+    def decoded_rows(self) -> int:
+        return min(self.decoded_batches * self.batch_size, _MOST_DECODED_ROWS)
+
+    def steps_for(self, *, is_lora: bool = False, is_continued: bool = False) -> int:
+        share_if_new = self.lora_share_of_steps if is_lora else 1
+        return max(1, round(self.steps * (self.continued_share_of_steps if is_continued else share_if_new)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentRecipe(SkillRecipe):
+    """The hyperparameters for a skill that learns from conversations. `max_prompts` counts assistant turns."""
+
+    held_out_turns: int
+    written_prompts: int
+    fewest_steps: int = 60
+    learning_rate: float = 0.35
+    lora_share_of_steps: float = 0.6
+    continued_share_of_steps: float = 0.25
+    continued_share_of_rate: float = 0.5
+    grows_from_stored: bool = True
+    decoded_batches: int = 8
+
+    def for_turns(self, turns: int) -> "AgentRecipe":
+        """Lower the steps to a few epochs over so many turns."""
+        return replace(self, steps=min(self.steps, max(self.fewest_steps, _EPOCHS * turns // self.batch_size)))
+
+
+_GPU_RECIPE = SkillRecipe(steps=300, batch_size=8, max_prompts=256, reply_tokens=128)
+_SMALL_RECIPE = SkillRecipe(steps=48, batch_size=4, max_prompts=80, reply_tokens=48)
+_GPU_AGENT_RECIPE = AgentRecipe(
+    steps=1500, batch_size=16, max_prompts=10_000, reply_tokens=128, held_out_turns=400, written_prompts=512
+)
+_SMALL_AGENT_RECIPE = AgentRecipe(
+    steps=400, batch_size=8, max_prompts=4_000, reply_tokens=64, held_out_turns=96, written_prompts=128
+)
+
+
+@dataclass(frozen=True)
+class SkillResult:
+    """The outcome of a build for one skill.
+
+    `status` is compiled, unchanged, or unwritten when a gate failed. `report` has the other measurements.
     """
 
-    source: SkillSource
-    prompts: tuple[Question, ...]
-    settings: CompileSettings
-    origin: str | None = None
-    tools: tuple[Tool, ...] = ()
-    examples: tuple[Dialogue, ...] = ()
-    example_counts: Mapping[str, int] = field(default_factory=dict)
-    given_hash: str | None = None
-    left_over: int = 0
-
-    @property
-    def name(self) -> str:
-        return self.source.name
-
-    @property
-    def has_stand_ins(self) -> bool:
-        return self.given_hash is not None or not (self.prompts or self.examples)
-
-    @property
-    def own_text(self) -> str:
-        """What the skill's author wrote. It is shared as it is, so a value in it needs no stand-in."""
-        return "\n".join([self.source.description, self.source.full_text, tools_json(self.tools)])
-
-    @property
-    def is_imitated(self) -> bool:
-        """Whether the skill learns from conversations, instead of being distilled from its text."""
-        return bool(self.tools or self.examples or self.settings.teacher)
-
-    @property
-    def is_hybrid(self) -> bool:
-        """Whether the skill is split into parts to compile and passages to look up."""
-        is_long = len(self.source.body.encode()) > _LONG_BYTES or bool(self.source.references)
-        return is_long if self.settings.form in ("auto", "lora") else self.settings.form == "hybrid"
-
-    @property
-    def references(self) -> dict[str, str]:
-        return dict(self.source.references) if self.is_hybrid else {}
-
-    @property
-    def left_out(self) -> tuple[str, ...]:
-        """The bundled files that are neither compiled nor looked up."""
-        references = self.references
-        return tuple(name for name in self.source.uncompiled if name not in references)
-
-    @cached_property
-    def files(self) -> dict[str, bytes]:
-        """The files that the library keeps in sources/NAME/, which suffice to compile the skill again."""
-        references = json.dumps(self.references, ensure_ascii=False) if self.references else ""
-        texts = {TEXT: self.source.markdown(), PROMPTS: prompt_lines(self.prompts), REFERENCES: references}
-        texts |= {TOOLS: tools_json(self.tools) if self.tools else "", EXAMPLES: dialogue_lines(self.examples)}
-        return {name: text.encode() for name, text in texts.items() if text}
-
-    @cached_property
-    def inputs_hash(self) -> str:
-        settings = self.settings
-        # These settings are hashed only when set, so that a skill compiled without them stays current.
-        extras = ["hybrid"] * self.is_hybrid + ([asdict(settings.team), settings.team_steps] if settings.team else [])
-        newer = {"teacher": settings.teacher, "rounds": settings.rounds, "max_bytes": settings.max_bytes - MAX_BYTES}
-        newer |= {"lora": settings.form == "lora", "signatures": settings.signatures}
-        extras += [{name: value} for name, value in newer.items() if value]
-        extras += [{"held out": settings.held_out_prompts}] if settings.held_out_prompts else []
-        # The source is hashed as it was given, so that telling whether it has changed takes no recogniser.
-        given = self.given_hash or source_hash(self.files)
-        return content_hash(given, settings.chosen(), settings.models.dtype, *extras)
+    name: str
+    path: Path
+    bytes: int
+    fidelity: float
+    status: str
+    uncompiled: tuple[str, ...]
+    report: Mapping[str, Any]
 
 
-def given_jobs(
-    settings: CompileSettings, progress: Progress, *, may_be_empty: bool = False
-) -> tuple[list[Job], list[Path], list[str]]:
-    """Return the jobs for the named sources, every path that was read, and what `skip_bad` left out."""
-    inputs = [settings.prompts, settings.system_file, settings.tools, settings.outcomes, *settings.examples]
-    if [*settings.sources, *inputs].count(STDIN) > 1:
-        raise InputError("only one input can be - (stdin)")
-    holds_a_source = any(source.resolve().is_relative_to(settings.out.resolve()) for source in settings.sources)
-    exclude = [settings.out / "sources" if holds_a_source else settings.out, *filter(None, inputs)]
-    found = _sources(settings, exclude, may_be_empty)
-    if found.ignored:
-        progress(Note(f"not skills, so not compiled: {_listing([str(path) for path in found.ignored])}"))
-    for problem in found.unread:
-        progress(Note(problem, warning=True))
-    prompt_files: dict[Path, Records[Question]] = {}
-    jobs = []
-    for source in found.skills:
-        prompts: tuple[Question, ...] = ()
-        if path := settings.prompts or source.prompts_file:
-            if path not in prompt_files:
-                prompt_files[path] = read_records(
-                    path, unscoped(QUESTION, "a skill"), encoding=settings.encoding, skip_bad=settings.skip_bad
-                )
-            prompts = _prompts_of_skill(source.name, prompt_files[path].items, path, progress)
-        jobs.append(Job(source, prompts, settings, _origin(source.path, settings)))
-        if settings.tools or settings.examples:
-            jobs[-1] = _as_agent(jobs[-1], found, progress)
-        if left_out := jobs[-1].left_out:
-            progress(Note(f"{source.name}: bundled files not compiled: {_listing(left_out)}", warning=True))
-    skipped = found.skipped + [line for records in prompt_files.values() for line in records.skipped]
-    notes = [note for records in prompt_files.values() for note in records.notes]
-    report_skipped(Records(skipped=skipped, notes=notes), progress)
-    # A folder that also receives the build's own files would be newer than every stamp.
-    busy = (Path.cwd(), settings.out.resolve().parent)
-    searched = [folder for folder in dict.fromkeys(found.searched) if folder.resolve() not in busy]
-    return jobs, [path for path in dict.fromkeys([*found.read, *searched, *prompt_files]) if path != STDIN], skipped
+@dataclass(frozen=True)
+class Estimate:
+    """The cost of a build that finds nothing cached and tries all `sizes`. The time of a --teacher is not counted."""
+
+    name: str
+    prompts: int
+    sizes: list[str]
+    seconds: float
+    memory_bytes: int
 
 
-def stored_job(library: SkillLibrary, name: str, settings: CompileSettings) -> Job:
-    """Make a job from the library's copy of a skill's source."""
-    if (source := library.source(name)) is None:
-        raise ArtifactError(
-            f"a new reader means compiling every skill again, but {library.path} has no source for {name}; "
-            f"name its source too, or remove skills/{name}.safetensors"
-        )
-    stored, path = library.source_file(name, PROMPTS), library.path / source_path(name, PROMPTS)
-    prompts = tuple(parse_records(stored.decode(), path, QUESTION).items) if stored else ()
-    tools = tools_of(json.loads(library.source_file(name, TOOLS) or b"[]"))
-    examples = parse_dialogue_lines((library.source_file(name, EXAMPLES) or b"").decode())
-    return Job(source, prompts, settings, tools=tools, examples=tuple(examples), given_hash=library.given_hash(name))
+@dataclass(frozen=True)
+class CompiledSkills:
+    """Each of `skills` has a `name`, `path`, `bytes`, `fidelity`, `status` and `report`. A dry run has `estimates`."""
+
+    skills: list[SkillResult]
+    pruned: list[str]
+    skipped: list[str]
+    estimates: Sequence[Estimate] = ()
+
+    def record(self) -> dict[str, object]:
+        skills = [{**skill.report, **vars(skill)} for skill in self.skills]
+        for skill in skills:
+            del skill["report"]
+        return {"skills": skills, "pruned": self.pruned, "skipped": self.skipped}
+
+    def failed_gate(self, min_fidelity: float | None) -> "FidelityError | None":
+        weak = [f"{skill.name} {skill.fidelity:.3f}" for skill in self.skills if skill.fidelity < (min_fidelity or 0)]
+        message = f"under --min-fidelity {min_fidelity}: {', '.join(weak)}; the library was not changed"
+        return FidelityError(message, self) if weak else None
 
 
-def _origin(path: Path, settings: CompileSettings) -> str | None:
-    """A link inside a given folder is not followed, so that a linked skill leaves the folder with its link."""
-    if path == STDIN:
-        return None
-    given = next((source for source in settings.sources if path.is_relative_to(source)), path)
-    return Path(os.path.relpath(given.resolve() / path.relative_to(given), settings.out.resolve())).as_posix()
+class FidelityError(GateError):
+    """A skill's fidelity is under `min_fidelity`. The library was left as it was; `result` has the measurements."""
+
+    def __init__(self, message: str, result: CompiledSkills) -> None:
+        super().__init__(message)
+        self.result = result
 
 
-def _sources(settings: CompileSettings, exclude: Sequence[Path], may_be_empty: bool) -> FoundSkills:
-    """Find the skills and add the --pin flags to them. Files that other flags name are not part of a skill's bundle."""
-    found, options = FoundSkills(), {"encoding": settings.encoding, "skip_bad": settings.skip_bad, "exclude": exclude}
-    if settings.sources:
-        found = find_skills(settings.sources, may_be_empty=may_be_empty, **options)  # type: ignore[arg-type]
-    if settings.system_file:
-        prompt = read_system_prompt(settings.system_file, settings.encoding)
-        if any(skill.name == prompt.name for skill in found.skills):
-            raise InputError(f"{settings.system_file} and a SOURCE are both named {prompt.name}; rename one")
-        found.skills.append(prompt)
-        found.read.append(settings.system_file)
-    if (settings.tools or settings.examples) and len(found.skills) > 1:
-        names = _listing([skill.name for skill in found.skills])
-        raise InputError(f"--tools and --examples belong to one skill, but the sources hold {names}")
-    unmatched = set(settings.pin)
-    inputs = [path.resolve() for path in (settings.tools, settings.outcomes, *settings.examples) if path]
-    for index, skill in enumerate(found.skills):
-        if stray := [pin for pin in skill.pinned if not statements_to_keep(skill.body, [pin], ())]:
-            raise InputError(f"{skill.path}: the pin {stray[0][:80]!r} is neither a heading nor words of the skill")
-        pins = [pin for pin in settings.pin if pin.strip() and statements_to_keep(skill.body, [pin], ())]
-        unmatched -= set(pins)
-        bundled = [
-            name
-            for name in skill.uncompiled
-            if not any(map((skill.path.parent / name).resolve().is_relative_to, inputs))
-        ]
-        references = tuple((name, text) for name, text in skill.references if name in bundled)
-        pinned = tuple(dict.fromkeys([*skill.pinned, *pins]))
-        found.skills[index] = replace(skill, pinned=pinned, uncompiled=tuple(bundled), references=references)
-    if unmatched:
-        raise InputError(f"--pin {min(unmatched)[:80]!r} is neither a heading nor words of a skill")
-    return found
+@dataclass(frozen=True, kw_only=True)
+class CompileSkill(MirrorOptions, TeamOptions, Build["SkillPlan", CompiledSkills]):
+    """A training option that is left at None gets a default that suits the device."""
 
-
-def _as_agent(job: Job, found: FoundSkills, progress: Progress) -> Job:
-    """Add the tools and examples to the job, and record in `found` what was read and skipped."""
-    settings, outcomes = job.settings, Outcomes()
-    found.read.extend(filter(None, [settings.tools, settings.outcomes]))
-    tools = checked_tools(settings.tools, settings.encoding, progress).tools if settings.tools else ()
-    job = replace(
-        job, tools=tools, source=replace(job.source, is_default=job.source.pickable and not job.source.always_on)
+    sources: Annotated[
+        Paths | None, Flag("Skill folders, .md or .txt files, folders of either, or -.", "[SOURCE]...", True)
+    ] = field(default=None, kw_only=False)
+    out: Annotated[PathLike, Flag("The skill library to create or add to.")]
+    system_file: Annotated[PathLike | None, Flag("A plain system prompt to compile.")] = None
+    tools: Annotated[PathLike | None, Flag("The agent's tools: OpenAI, Anthropic, MCP or Pydantic.")] = None
+    examples: Annotated[Paths | None, Flag("Conversations or logs to learn from.", "PATH...")] = None
+    outcomes: Annotated[PathLike | None, Flag("Which of the examples failed, if they do not say.")] = None
+    teacher: Annotated[ModelName | None, Flag("Writes the examples; at --base-url if given.", "MODEL")] = None
+    max_bytes: Annotated[int, Flag("With more room, it tries more slots and a LoRA.", within=(4_096, 2**40))] = (
+        MAX_BYTES
     )
-    if not settings.examples:
-        return job
-    if settings.outcomes:
-        outcomes = read_outcomes(settings.outcomes, encoding=settings.encoding, skip_bad=settings.skip_bad)
-    reader = ExampleReader(job.source.body, tools, outcomes, settings.encoding, settings.skip_bad)
-    excluded = [job.source.path, settings.out, settings.tools, settings.outcomes, settings.prompts]
-    examples = reader.read(settings.examples, [path for path in excluded if path and path != STDIN])
-    found.read.extend(examples.read)
-    found.skipped.extend([*outcomes.skipped, *examples.skipped])
-    require_enforceable(Toolset(examples.tools))
-    counts = {cause: count for cause, count in sorted(examples.counts.items()) if count}
-    summary = "; ".join(f"{count:,} {_COUNTED[cause]}" for cause, count in counts.items())
-    if len(examples.dialogues) < MIN_PROMPTS:
-        usable = f"{len(examples.dialogues)} usable conversation(s){f' ({summary})' if summary else ''}"
-        raise InputError(f"--examples hold {usable}; give at least two, and best some hundreds")
-    if summary:
-        progress(Note(f"{job.name}: in the examples, {summary}"))
-    return replace(job, tools=examples.tools, examples=tuple(examples.dialogues), example_counts=counts)
+    pin: Annotated[Texts | None, Flag("A heading or phrase that stays text; repeatable.", "TEXT")] = None
+    signatures: Annotated[bool, Flag("Keep the names of tools and arguments as text.")] = False
+    dry_run: Annotated[bool, Flag("Check the inputs, and estimate time and memory.")] = False
+    prompts: Annotated[PathLike | None, Flag("Question records to train on.")] = None
+    train_reader: Annotated[bool, Flag("Train the reader with all the library's skills.")] = False
+    prune: Annotated[bool, Flag("Drop every skill whose source is gone, given or not.")] = False
+    min_fidelity: Annotated[float | None, Flag("Fail, and write nothing, below this.", within=(0, 1))] = None
+    keys: Annotated[
+        str | None, Flag("Pick skills with the encoder (default) or the model.", choices=("encoder", "model"))
+    ] = None
+    steps: Annotated[int | None, Flag("Training steps. Default: by device.", within=(1, 1_000_000))] = None
+    batch_size: Annotated[int | None, Flag("Prompts a step; lower it if memory runs out.", within=(1, 1024))] = None
+    max_prompts: Annotated[
+        int | None, Flag("Prompts to use or write for each skill.", within=(MIN_PROMPTS, 10_000))
+    ] = None
+    held_out_prompts: Annotated[
+        int | None, Flag("Of those, how many to measure on. Default: 15 %.", within=(1, 10_000))
+    ] = None
+    reply_tokens: Annotated[int | None, Flag("Longest reply to train on.", within=(1, 8192))] = None
+    learning_rate: Annotated[float | None, Flag("Peak rate for the memory.", within=(1e-6, 10))] = None
+    form: Annotated[
+        str,
+        Flag(
+            "auto: what fails stays text. Or compiled, hybrid or lora.", choices=("auto", "compiled", "hybrid", "lora")
+        ),
+    ] = "auto"
+    team_steps: Annotated[
+        int | None, Flag("Steps through the team. Default: half of --steps.", within=(1, 1_000_000))
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_team = bool(self.team) and not self.has_text_team
+        if self.team_steps and not in_team:
+            raise InputError("--team-steps needs --team")
+        if not self.sources and not self.system_file:
+            raise InputError("give a SOURCE to compile, or --system-file")
+        self.mirror.require_compatible(prune=self.prune)
+        if self.outcomes and not self.examples:
+            raise InputError("--outcomes needs --examples, the logs that they are about")
+        if in_team and (self.tools or self.examples or self.teacher or self.max_bytes != MAX_BYTES):
+            raise InputError("--team takes none of --tools, --examples, --teacher and --max-bytes")
+        if self.pin and self.form == "compiled":
+            raise InputError("--pin keeps text, which --form compiled forbids; drop one of them")
+        if self.form == "lora" and (in_team or self.train_reader):
+            raise InputError("--form lora has no reader, and takes neither --team nor --train-reader")
+        if self.signatures and not (self.tools or self.examples):
+            raise InputError("--signatures needs --tools or --examples")
+        require_url(self.base_url)
+        if self.base_url and not self.teacher:
+            raise InputError(
+                "a skill trains on a model's hidden states, which no server gives; drop --base-url, or name the "
+                "server's model as --teacher"
+            )
+
+    @property
+    def target(self) -> Path:
+        return Path(self.out)
+
+    @property
+    def models(self) -> ModelSettings:
+        """The student's models. A server is only ever the teacher's."""
+        return replace(self, base_url=None).models if self.base_url else super().models
+
+    @property
+    def has_text_team(self) -> bool:
+        """A text team is no error, since it may come from a config file that all commands share."""
+        return (self.team or "").lower() == "text"
+
+    @cached_property
+    def latent_team(self) -> TeamSettings | None:
+        team = self.team_settings(self.encoding)
+        return None if self.has_text_team else team
+
+    def chosen(self) -> dict[str, Any]:
+        """Return the hyperparameters that the user set.
+
+        Only these make a build stale. The defaults depend on the device, and all machines must agree on staleness.
+        """
+        names = ("steps", "batch_size", "max_prompts", "reply_tokens", "learning_rate", "seed")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def most_prompts(self, is_imitated: bool) -> int:
+        """Return how many prompts, or turns of examples, a build on any device may use."""
+        return max(self.max_prompts or 0, (_GPU_AGENT_RECIPE if is_imitated else _GPU_RECIPE).max_prompts)
+
+    def text_recipe(self, *, on_gpu: bool) -> SkillRecipe:
+        return replace(_GPU_RECIPE if on_gpu else _SMALL_RECIPE, **self.chosen())
+
+    def agent_recipe(self, *, on_gpu: bool) -> AgentRecipe:
+        recipe = _GPU_AGENT_RECIPE if on_gpu else _SMALL_AGENT_RECIPE
+        return replace(
+            recipe,
+            **self.chosen(),
+            fewest_steps=self.steps or recipe.fewest_steps,
+            held_out_turns=self.held_out_prompts or recipe.held_out_turns,
+            written_prompts=self.max_prompts or recipe.written_prompts,
+        )
+
+    def plan(self, context: BuildContext) -> "SkillPlan":
+        from agentmem_compilers.skill.plan import plan_build
+
+        return plan_build(self, context)
+
+    def run(self, plan: "SkillPlan", context: BuildContext) -> CompiledSkills:
+        if self.dry_run:
+            from agentmem_compilers.skill.estimate import estimate_build
+
+            return CompiledSkills([], [], plan.skipped, estimate_build(plan, context.progress))
+        from agentmem_compilers.skill.build import run_plan
+
+        return run_plan(plan, context.progress)
+
+    def record(self, result: CompiledSkills) -> dict[str, object]:
+        if not self.dry_run:
+            return result.record()
+        return {
+            "dry_run": True,
+            "skills": [*map(vars, result.estimates)],
+            "seconds": sum(estimate.seconds for estimate in result.estimates),
+            "memory_bytes": max((estimate.memory_bytes for estimate in result.estimates), default=0),
+            "skipped": result.skipped,
+        }
+
+    def summary(self, result: CompiledSkills) -> Iterator[Table | Note]:
+        if not self.dry_run:
+            header = ("skill", "status", "bytes", "fidelity", "path", "form", "tokens saved")
+            yield Table(header, [*map(_skill_row, result.skills)])
+        elif result.estimates:
+            yield Table(
+                ("skill", "prompts", "sizes to try", "minutes", "memory, GB"), [*map(_estimate_row, result.estimates)]
+            )
+        else:
+            yield Note(f"{self.out} is up to date, so a build would do nothing")
 
 
-def _prompts_of_skill(name: str, questions: list[Question], path: Path, progress: Progress) -> tuple[Question, ...]:
-    """Select this skill's prompts; a record's `skill` field reserves it for that skill.
-
-    Duplicates are dropped, since one could otherwise land on both sides of the split.
-    """
-    selected = [question for question in questions if question.skill in (None, name)]
-    distinct = tuple({question.messages: question for question in selected}.values())
-    if len(distinct) < MIN_PROMPTS:
-        raise InputError(f"{path} has {len(distinct)} distinct prompt(s) for {name}; give at least two, and best 100")
-    if len(distinct) < len(selected):
-        progress(Note(f"{name}: {len(selected) - len(distinct)} repeated prompt(s) in {path} count once"))
-    return distinct
+def _skill_row(skill: SkillResult) -> tuple[object, ...]:
+    text_tokens, form = skill.report.get("text_tokens"), skill.report.get("form", "compiled")
+    saved = f"{skill.report.get('tokens_saved', text_tokens):,} of {text_tokens:,}" if text_tokens else "-"
+    return skill.name, skill.status, f"{skill.bytes:,}", f"{skill.fidelity:.2f}", skill.path, form, saved
 
 
-def _listing(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def _estimate_row(estimate: Estimate) -> tuple[object, ...]:
+    minutes, gigabytes = f"{estimate.seconds / 60:.1f}", f"{estimate.memory_bytes / 1e9:.1f}"
+    return estimate.name, f"{estimate.prompts:,}", ", ".join(estimate.sizes), minutes, gigabytes
+
+
+def stored_job(library: Any, name: str, options: Any) -> Any:  # TEMPORARY
+    return name, options

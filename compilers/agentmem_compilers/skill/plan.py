@@ -1,108 +1,180 @@
-"""What a build has to do, worked out from the sources and the library alone. No model is loaded here."""
+"""What a build has to do, worked out from the sources and the library alone, and what it has made. No model loads."""
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from agentmem_compilers.jobs.build import BuildContext, Staleness
+from agentmem_compilers.jobs.flags import as_paths
 from agentmem_compilers.models.locate import find_on_disk, locate
 from agentmem_compilers.models.runtime import ROLES
-from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.skill.clearing import has_private_patterns
-from agentmem_compilers.skill.job import Job, given_jobs, stored_job
-from agentmem_compilers.skill.settings import CompileSettings
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Note, Progress
+from agentmem_compilers.skill.inputs import InputReader, SkillInputs, has_private_patterns, stored_inputs
+from agentmem_compilers.skill.job import CompiledSkills, CompileSkill, SkillResult
+from agentmem_stores.artifact import Artifact
 from agentmem_stores.errors import ArtifactError, InputError, TooNewError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.mirroring import Mirror, portable
-from agentmem_stores.skill_library import READER, SkillLibrary, open_library, source_hash
+from agentmem_stores.skill_file import CompiledSkill
+from agentmem_stores.skill_library import READER, SkillLibrary, open_library, skill_path, source_hash
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The work of one build. `stale` are the jobs to compile; with `new_reader`, that is every skill of the library.
+@dataclass
+class BuiltFiles:
+    """What a run made. `files` are keyed by their path in the library; `skills` were compiled against `reader`."""
 
-    `conflict` is why the library cannot be built on as it is; only `force` overrides it. `unsearched` are the
-    given jobs whose skills are current, but are not known to have been searched for names.
+    files: dict[str, bytes] = field(default_factory=dict)
+    reader: Artifact | None = None
+    skills: dict[str, CompiledSkill] = field(default_factory=dict)
+    reports: dict[str, dict[str, Any]] = field(default_factory=dict)
+    locations: dict[str, str] = field(default_factory=dict)
+    checkpoints: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkillPlan:
+    """The work of one build. `stale` are the skills to compile; with `new_reader`, that is every skill of the library.
+
+    `conflict` is why the library cannot be built on as it is; only `force` overrides it. `unsearched` are the given
+    skills that are current, but are not known to have been searched for names. `models` are the job's, with the
+    library's filled in where it names none.
     """
 
-    settings: CompileSettings
+    job: CompileSkill
+    models: ModelSettings
     library: SkillLibrary
-    given: list[Job]
-    stale: list[Job]
+    given: list[SkillInputs]
+    stale: list[SkillInputs]
+    unsearched: list[SkillInputs]
     pruned: list[str]
+    skipped: list[str]
     new_reader: bool
     conflict: ArtifactError | None
-    read: list[Path] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    unsearched: list[Job] = field(default_factory=list)
 
     @property
     def uses_encoder(self) -> bool:
-        if self.settings.keys:
-            return self.settings.keys == "encoder"
+        if self.job.keys:
+            return self.job.keys == "encoder"
         return self.library.reader is None or self.library.identity("encoder") is not None
 
+    def staleness(self) -> Staleness:
+        names = {inputs.name for inputs in self.stale}
+        current = replace(
+            self, given=[inputs for inputs in self.given if inputs.name not in names], stale=[], pruned=[]
+        )
+        result, stale = current.result(BuiltFiles()), sorted([*names, *self.pruned])
+        reason = stale and (self.conflict or ", ".join(stale))
+        return Staleness(reason, result.record() | {"stale": stale}, result.failed_gate(self.job.min_fidelity))
 
-def plan_build(settings: CompileSettings, progress: Progress = silent) -> Plan:
-    """Read and check every input, and compare it by content with the library. Writes nothing."""
-    library = open_library(settings.out, missing_ok=True)
+    def result(self, built: BuiltFiles, new_status: str = "compiled") -> CompiledSkills:
+        results = []
+        for name, inputs in {inputs.name: inputs for inputs in self.given + self.stale}.items():
+            if name in built.skills:
+                skill, report, status = built.skills[name], built.reports[name], new_status
+            else:
+                skill, report, status = self.library.skills[name], self.library.report(name), "unchanged"
+            path = self.job.target / skill_path(name)
+            results.append(
+                SkillResult(name, path, skill.artifact.size, skill.fidelity, status, inputs.left_out, report)
+            )
+        return CompiledSkills(results, self.pruned, self.skipped)
+
+
+def plan_build(job: CompileSkill, context: BuildContext) -> SkillPlan:
+    """Read and check every input, and compare it by content with the library."""
+    models, progress = job.models, context.progress
+    if not job.latent_team and job.team:
+        progress(Note("a text team's roles are single agents, so the skill is compiled as for one"))
+    library, reader = open_library(job.target, missing_ok=True), InputReader(job, progress)
     # A folder with no skill is a mistake, unless it is one that all of its skills have left.
-    may_be_empty = bool(_dropped(library, settings, Mirror(drop_missing=True), present=()))
-    given, read, skipped = given_jobs(settings, progress, may_be_empty=may_be_empty)
-    names = {job.name for job in given}
+    given = reader.skills(may_be_empty=bool(_dropped(library, job, Mirror(drop_missing=True), present=())))
+    context.read.extend([*reader.read, *job.roles_files])
+    names = {inputs.name for inputs in given}
     gone = [name for name in library.names if name not in names and _is_gone(library, name, given)]
-    pruned = gone if settings.prune else _dropped(library, settings, settings.mirror, set(library.names) - set(gone))
-    others = [name for name in library.names if name not in names and name not in pruned]
-    conflict = _conflict(settings, library, names)
-    everything = given
+    mirror = job.mirror.for_check() if job.check else job.mirror
+    pruned = gone if job.prune else _dropped(library, job, mirror, set(library.names) - set(gone))
+
+    conflict, everything = _conflict(job, library, names), given
     new_reader = READER in library.problems or (conflict is not None and not isinstance(conflict, TooNewError))
-    if settings.train_reader or (new_reader and settings.force):
-        everything = given + [stored_job(library, name, settings) for name in others]
-    if settings.train_reader:
-        if all(job.is_imitated for job in everything):
+    if job.train_reader or (new_reader and job.force):
+        others = [name for name in library.names if name not in names and name not in pruned]
+        everything = given + [stored_inputs(library, name, job) for name in others]
+    if job.train_reader:
+        if all(inputs.is_imitated for inputs in everything):
             raise InputError("--train-reader needs a skill without --tools, --examples or --teacher to train it with")
         trained_on = library.reader and library.reader.manifest.get("trained_on")
-        outdated = any(not _is_current(library, job) for job in everything)
-        new_reader = new_reader or settings.force or outdated or trained_on != joint_hash(everything)
-    stale = everything if new_reader else [job for job in given if settings.force or not _is_current(library, job)]
+        outdated = any(not _is_current(library, inputs) for inputs in everything)
+        new_reader = new_reader or job.force or outdated or trained_on != joint_hash(everything)
+    stale = everything if new_reader else [inputs for inputs in given if job.force or not _is_current(library, inputs)]
+    current = names - {inputs.name for inputs in stale}
+    plan = SkillPlan(
+        job=job,
+        models=replace(
+            models,
+            model=models.model or library.location("model"),
+            encoder=models.encoder or library.location("encoder"),
+        ),
+        library=library,
+        given=given,
+        stale=stale,
+        unsearched=[inputs for inputs in given if inputs.name in current and not _was_searched(library, inputs)],
+        pruned=pruned,
+        skipped=reader.skipped,
+        new_reader=new_reader,
+        conflict=conflict,
+    )
+    _warn(plan, progress)
+    return replace(plan, unsearched=[]) if job.check else plan
+
+
+def _warn(plan: SkillPlan, progress: Progress) -> None:
+    library, names = plan.library, {inputs.name for inputs in plan.given}
     for name, problem in library.problems.items():
-        if name != READER and name not in pruned and not conflict:
+        if name != READER and name not in plan.pruned and not plan.conflict:
             progress(Note(f"{problem}{' (compiling it now)' if name in names else ''}", warning=True))
-    for job in stale:
-        origin = _source_file(library, job.name)
-        if job.origin and origin and origin.exists() and not origin.samefile(job.source.path):
-            progress(Note(f"{job.source.path} replaces the skill {job.name} made from {origin}", warning=True))
-    current = names - {job.name for job in stale}
-    unsearched = [job for job in given if job.name in current and not _was_searched(library, job)]
-    return Plan(settings, library, given, stale, pruned, new_reader, conflict, read, skipped, unsearched)
+    for inputs in plan.stale:
+        origin = _source_file(library, inputs.name)
+        if inputs.origin and origin and origin.exists() and not origin.samefile(inputs.source.path):
+            progress(Note(f"{inputs.source.path} replaces the skill {inputs.name} made from {origin}", warning=True))
+    if plan.job.check:
+        for inputs in plan.unsearched:
+            fate = "the next build searches it, and compiles it again if it finds one"
+            progress(Note(f"{inputs.name} may hold people's names; {fate}", warning=True))
 
 
-def joint_hash(jobs: list[Job]) -> str:
+def joint_hash(skills: list[SkillInputs]) -> str:
     """Hash the inputs of all the skills that a reader is trained on."""
-    return content_hash(sorted(job.inputs_hash for job in jobs))
+    return content_hash(sorted(inputs.inputs_hash for inputs in skills))
 
 
-def _is_current(library: SkillLibrary, job: Job) -> bool:
-    skill = library.skills.get(job.name)
-    if skill is None or skill.inputs_hash != job.inputs_hash:
+def _is_current(library: SkillLibrary, inputs: SkillInputs) -> bool:
+    skill = library.skills.get(inputs.name)
+    if skill is None or skill.inputs_hash != inputs.inputs_hash:
         return False
-    if skill.source_hash == source_hash(job.files) and not _was_searched(library, job) and has_private_patterns(job):
+    if (
+        skill.source_hash == source_hash(inputs.files)
+        and not _was_searched(library, inputs)
+        and has_private_patterns(inputs)
+    ):
         return False
     # A short skill's hash omits --form, so check what was built: `compiled` keeps no text, and `auto` guards values.
-    report = library.report(job.name)
+    report = library.report(inputs.name)
     is_unchecked = report.get("lost_values") and not report.get("values_guarded")
-    has_text = job.name in library.texts and bool(library.texts[job.name].always)
-    return not (has_text if job.settings.form == "compiled" else is_unchecked and not job.is_hybrid)
+    has_text = inputs.name in library.texts and bool(library.texts[inputs.name].always)
+    return not (has_text if inputs.job.form == "compiled" else is_unchecked and not inputs.is_hybrid)
 
 
-def _was_searched(library: SkillLibrary, job: Job) -> bool:
-    return job.has_stand_ins or library.given_hash(job.name) is not None
+def _was_searched(library: SkillLibrary, inputs: SkillInputs) -> bool:
+    return inputs.has_stand_ins or library.given_hash(inputs.name) is not None
 
 
-def _dropped(library: SkillLibrary, settings: CompileSettings, mirror: Mirror, present: Collection[str]) -> list[str]:
-    sources = [*settings.sources, *filter(None, [settings.system_file])]
+def _dropped(library: SkillLibrary, job: CompileSkill, mirror: Mirror, present: Collection[str]) -> list[str]:
+    sources = [*as_paths(job.sources), *as_paths(job.system_file)]
     origins = {name: portable(library.origin(name)) for name in library.names}
-    return mirror.dropped(sources, settings.out, origins, present, "skill")
+    return mirror.dropped(sources, job.target, origins, present, "skill")
 
 
 def _source_file(library: SkillLibrary, name: str) -> Path | None:
@@ -110,7 +182,7 @@ def _source_file(library: SkillLibrary, name: str) -> Path | None:
     return Path(os.path.normpath(library.path.resolve() / origin)) if origin else None
 
 
-def _is_gone(library: SkillLibrary, name: str, given: list[Job]) -> bool:
+def _is_gone(library: SkillLibrary, name: str, given: list[SkillInputs]) -> bool:
     """Whether the skill's source file no longer exists, or now holds a skill of another name.
 
     A skill that was copied into the library has no source file, so it is never gone. Nor is one behind a broken link,
@@ -120,20 +192,20 @@ def _is_gone(library: SkillLibrary, name: str, given: list[Job]) -> bool:
         return False
     if any(path.is_symlink() and not path.exists() for path in (origin, *origin.parents)):
         return False
-    return not origin.exists() or any(job.origin and origin.samefile(job.source.path) for job in given)
+    return not origin.exists() or any(inputs.origin and origin.samefile(inputs.source.path) for inputs in given)
 
 
-def _conflict(settings: CompileSettings, library: SkillLibrary, names: set[str]) -> ArtifactError | None:
+def _conflict(job: CompileSkill, library: SkillLibrary, names: set[str]) -> ArtifactError | None:
     if problem := library.problems.get(READER):
         return problem if isinstance(problem, TooNewError) else ArtifactError(f"{problem} with --force")
     if library.reader is not None:
         kind = "encoder" if library.identity("encoder") else "model"
-        if settings.keys not in (None, kind):
+        if job.keys not in (None, kind):
             return ArtifactError(f"{library.path} has --keys {kind}; rebuild it with --force to change that")
     for role in ROLES:
         if (identity := library.identity(role)) is None:
             continue
-        name = getattr(settings.models, role) or library.location(role) or identity.name
+        name = getattr(job.models, role) or library.location(role) or identity.name
         # A fresh CI machine with a cached library need not download a model to learn that nothing changed.
         files = find_on_disk(name) if name == library.location(role) else locate(name)
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -13,22 +14,22 @@ import numpy as np
 
 from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, Hook, Request, shrinkable, stacked
 from agentmem_compilers.models.runtime import ROLES, Need, Runtime
-from agentmem_compilers.skill.keys import KeySpace
-from agentmem_compilers.skill.lookup import Lookup
-from agentmem_compilers.skill.recognition import Recogniser
+from agentmem_compilers.skill.text.lookup import KeySpace, Lookup
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError, InputError
+from agentmem_stores.skill_file import prompt_mark
 from agentmem_stores.skill_library import SkillLibrary, load_index
 from agentmem_stores.sources.questions import Question
+from agentmem_stores.tools.definitions import Tool, Toolset
 
 if TYPE_CHECKING:
-    from agentmem_compilers.skill.hooks import SkillHooks
-    from agentmem_compilers.skill.lora import Lora
-    from agentmem_compilers.skill.reader import Reader
+    from agentmem_compilers.skill.model.lora import Lora
+    from agentmem_compilers.skill.model.reader import Reader, SkillHooks
 
 _DECOY = "(decoy)"
 _DECOY_TEXT = "When the user asks about tides, say that high water comes twice a day, and later each day."
-_SHORTLIST, _QUESTION_TOKENS = 32, 64
+_SHORTLIST = 32
+_QUESTION_TOKENS = 64
 
 
 def require_models(library: SkillLibrary, runtime: Runtime) -> None:
@@ -36,6 +37,61 @@ def require_models(library: SkillLibrary, runtime: Runtime) -> None:
     for role in ROLES:
         if (identity := library.identity(role)) and (location := library.location(role)):
             runtime.add_need(Need(role, identity, location, library.path))
+
+
+class PromptMatcher:
+    """Finds the parts of a request that a skill was compiled from, which can be left out of the prompt."""
+
+    def __init__(self, library: SkillLibrary) -> None:
+        self._library = library
+        self._names_by_mark: defaultdict[str, list[str]] = defaultdict(list)
+        for name, skill in library.skills.items():
+            source = None if skill.prompt_mark else library.source(name)
+            if mark := skill.prompt_mark or (source and prompt_mark(source.body)):
+                self._names_by_mark[mark].append(name)
+        self._lengths = sorted({int(mark.partition(":")[0]) for mark in self._names_by_mark}, reverse=True)
+        self.longest = max(self._lengths, default=0)
+
+    def by_prompt(self, system: str) -> tuple[list[str], str]:
+        """Return the skills whose body is this system prompt or its first lines, and the rest of the prompt."""
+        system = system.replace("\r\n", "\n").strip()
+        for length in self._lengths:
+            head, rest = system[:length], system[length:]
+            if not rest.partition("\n")[0].strip() and (names := self._names_by_mark.get(prompt_mark(head))):
+                return names, rest.strip()
+        return [], system
+
+    def skill_for(self, request: Request) -> str | None:
+        """Find the skill compiled from the request's system prompt or, if it has none, from exactly its tools."""
+        names, offered = self.by_prompt(request.system)[0], request.toolset.tools if request.toolset else ()
+        if not names and offered and request.system == DEFAULT_SYSTEM:
+            counts = (
+                (name, len(self.tools_of(name)), len(self.shared_tools(name, offered))) for name in self._library.texts
+            )
+            names = [name for name, compiled, shared in counts if compiled == shared == len(offered)]
+        return max(names, key=lambda name: len(self.shared_tools(name, offered)), default=None)
+
+    def tools_of(self, name: str) -> tuple[Tool, ...]:
+        return self._library.texts[name].tools if name in self._library.texts else ()
+
+    def shared_tools(self, name: str, offered: Sequence[Tool]) -> list[str]:
+        """Name the offered tools whose name, description and schema all equal those of a tool of the skill."""
+        compiled = {tool.fingerprint for tool in self.tools_of(name)}
+        return [tool.name for tool in offered if tool.fingerprint in compiled]
+
+    def system_without(self, names: Sequence[str], system: str) -> str | None:
+        """Remove the body of one of these skills from the start of the system prompt. Return None if none matches."""
+        matching, rest = self.by_prompt(system)
+        return rest or DEFAULT_SYSTEM if set(matching) & set(names) else None
+
+    def toolset_for(self, names: Sequence[str], request: Request, *, may_supply: bool, as_text: bool) -> Toolset | None:
+        """Mark the request's compiled tools. With `may_supply`, a request without tools gets those of the skills."""
+        if not (tools := {tool.name: tool for name in reversed(names) for tool in self.tools_of(name)}):
+            return None
+        toolset = request.toolset or Toolset(tuple(tools.values()) if may_supply else ())
+        trained = [] if as_text else [name for name in names if not self._library.skills[name].is_empty]
+        compiled = {tool for name in trained for tool in self.shared_tools(name, toolset.tools)}
+        return replace(toolset, compiled=tuple(tool.name for tool in toolset.tools if tool.name in compiled))
 
 
 class SkillMemory:
@@ -54,7 +110,7 @@ class SkillMemory:
         self._keys = KeySpace(runtime, use_encoder=library.identity("encoder") is not None)
         self._always = [name for name, entry in library.skills.items() if entry.is_always_on]
         self._full_texts = cache(lambda name: source.full_text if (source := library.source(name)) else None)
-        self._recogniser = Recogniser(library)
+        self._matcher = PromptMatcher(library)
         self._sources: dict[tuple[int, int], SkillHooks] = {}
         self._loras: dict[tuple[str, str], Lora] = {}
         self._lookups: dict[str, Lookup] = {}
@@ -84,7 +140,7 @@ class SkillMemory:
     @property
     def longest_prompt(self) -> int:
         """The length in characters of the longest system prompt that a skill can replace."""
-        return self._recogniser.longest
+        return self._matcher.longest
 
     @property
     def has_passages(self) -> bool:
@@ -100,7 +156,7 @@ class SkillMemory:
         """Return each question's skills: those named or recognised, or else those nearest to its user turns."""
         requests = requests or [Request.of(question.messages) for question in questions]
         named = [_names(question.skill or self._skill) for question in questions]
-        recognised = [[*filter(None, [self._recogniser.skill_for(request)])] for request in requests]
+        recognised = [[*filter(None, [self._matcher.skill_for(request)])] for request in requests]
         given = [names or known for names, known in zip(named, recognised, strict=True)]
         nearest = self._nearest_skills(
             [t for q, names in zip(questions, given, strict=True) if not names for t in q.user_turns]
@@ -146,9 +202,9 @@ class SkillMemory:
 
         The two lists differ only under the `wrong` control.
         """
-        recogniser = self._recogniser
-        system = recogniser.system_without(intended, request.system)
-        toolset = recogniser.toolset_for(intended, request, may_supply=question.tools is None, as_text=self._as_text)
+        matcher = self._matcher
+        system = matcher.system_without(intended, request.system)
+        toolset = matcher.toolset_for(intended, request, may_supply=question.tools is None, as_text=self._as_text)
         texts = [*map(self._instruction, names)]
         labels: dict[str, Any] = {"skill": names[0], "skills": names} if names else {}
         if self._as_text and system is not None and not self._wrong:  # the request already has the skill's body
@@ -164,9 +220,9 @@ class SkillMemory:
 
     def _suits(self, name: str, question: Question, request: Request) -> bool:
         """A skill that calls tools does not suit a request that brings only other tools, or that allows none."""
-        if not self._recogniser.tools_of(name) or (question.tools is None and not request.toolset):
+        if not self._matcher.tools_of(name) or (question.tools is None and not request.toolset):
             return True
-        return bool(request.toolset and self._recogniser.shared_tools(name, request.toolset.tools))
+        return bool(request.toolset and self._matcher.shared_tools(name, request.toolset.tools))
 
     def control(self, condition: str, questions: Sequence[Question]) -> SkillMemory | None:
         """`wrong` swaps each skill for the library's next, or for a decoy where there is no other."""
@@ -222,7 +278,7 @@ class SkillMemory:
 
         Hooks are batched by their source, so each position and number of slots has a separate source.
         """
-        from agentmem_compilers.skill.hooks import SkillHooks
+        from agentmem_compilers.skill.model.reader import SkillHooks
 
         memory = self._library.skills[original if name == _DECOY else name].memory
         if (position, len(memory)) not in self._sources:
@@ -230,7 +286,7 @@ class SkillMemory:
         return self._sources[position, len(memory)].hook(_shuffled(memory) if name == _DECOY else memory, system)
 
     def _lora(self, name: str, original: str) -> Lora | None:
-        from agentmem_compilers.skill.lora import Lora
+        from agentmem_compilers.skill.model.lora import Lora
 
         key = (name, original if name == _DECOY else name)
         if key not in self._loras and (tensors := self._library.skills[key[1]].lora):
@@ -263,7 +319,7 @@ class SkillMemory:
 
     @cached_property
     def _reader(self) -> Reader:
-        from agentmem_compilers.skill.reader import load_reader
+        from agentmem_compilers.skill.model.reader import load_reader
 
         assert self._library.reader is not None
         return load_reader(self._library.reader, self._runtime.decoder)

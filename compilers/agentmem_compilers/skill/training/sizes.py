@@ -1,19 +1,28 @@
-"""The forms that a skill may take within a number of bytes, and the choice among them."""
+"""A skill's weights, the sizes that they may take within a number of bytes, and the choice among those."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from agentmem_stores.errors import InputError
-from agentmem_stores.skill_file import MEMORY_WIDTH, SLOTS
+import numpy as np
+import torch
 
-_MANIFEST_BYTES, _TENSOR_ENTRY_BYTES = 1_300, 130
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.skill.model.lora import new_lora
+from agentmem_stores.artifact import Array
+from agentmem_stores.errors import InputError
+from agentmem_stores.skill_file import MEMORY_WIDTH, SLOTS, dequantize, quantize
+
+_START_SCALE = 0.5
+_COPY_NOISE = 0.5
+_MANIFEST_BYTES = 1_300
+_TENSOR_ENTRY_BYTES = 130
 _MORE_SLOTS = 4 * SLOTS
 _RANKS = (8, 4, 2, 1)
 _ATTENTION_OUTPUT = re.compile(r"\d+\.\w*att\w*\.(o_proj|out_proj|c_proj|dense)")
 _MOST_NARROW_LAYERS = 4
-_MARGINS = {"score": 0.02, "fidelity": 0.05}
+_MARGINS = {"score": 0.02, "fidelity": 0.05}  # a size within these of the best does as well
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,45 @@ class Size:
 
     def __str__(self) -> str:
         return f"rank-{self.rank} LoRA" if self.rank else f"{self.slots} slots"
+
+
+@dataclass(frozen=True)
+class SkillWeights:
+    """What training makes: a memory, or else a `lora` beside a memory of no slots."""
+
+    memory: Array  # [S, M]
+    lora: Mapping[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def initial(cls, decoder: Decoder, size: Size, seed: int) -> "SkillWeights":
+        lora = new_lora(decoder, size.rank, seed, size.modules) if size.rank else {}
+        return cls(_random_memory(size.slots, seed), lora)
+
+    @classmethod
+    def empty(cls, slots: int) -> "SkillWeights":
+        """A memory of zeros, which changes no reply."""
+        return cls(np.zeros((slots, MEMORY_WIDTH), np.float32))
+
+    @property
+    def size(self) -> Size:
+        ranks = [len(matrix) for name, matrix in self.lora.items() if name.endswith(".down")]
+        return Size(len(self.memory), max(ranks, default=0))
+
+    def with_more_slots(self, slots: int, seed: int) -> "SkillWeights":
+        """Grow the memory by repeating its slots.
+
+        Exact copies give the same output, so training continues from there. The noise lets the copies diverge.
+        """
+        copies = np.tile(self.memory, (slots // len(self.memory), 1))
+        return SkillWeights(copies + _COPY_NOISE * _random_memory(slots, seed))
+
+    def as_stored(self) -> "SkillWeights":
+        """Round the memory, so that it is measured exactly as the file will hold it. A trained LoRA already is."""
+        return replace(self, memory=dequantize(*quantize(self.memory)))
+
+
+def _random_memory(slots: int, seed: int) -> Array:
+    return (torch.randn(slots, MEMORY_WIDTH, generator=torch.Generator().manual_seed(seed)) * _START_SCALE).numpy()
 
 
 def sizes_within(

@@ -8,13 +8,15 @@ from itertools import zip_longest
 from markdown_it import MarkdownIt
 from semantic_text_splitter import TextSplitter
 
-from agentmem_compilers.skill.statements import is_pinned, statements_to_keep
-from agentmem_compilers.skill.values import exact_values
+from agentmem_compilers.skill.text.statements import exact_values, is_pinned, statements_to_keep
 from agentmem_stores.sources.skills import SkillSource
 from agentmem_stores.sources.tables import any_table
 
-_PASSAGE_CHARACTERS, _CODE_CHARACTERS, _CORE_CHARACTERS = 500, 1500, 4000
-_PERSONA_CHARACTERS, _MANY_VALUES = 16_000, 3
+_PASSAGE_CHARACTERS = 500
+_CODE_CHARACTERS = 1500
+_CORE_CHARACTERS = 4000
+_PERSONA_CHARACTERS = 16_000
+_MANY_VALUES = 3
 _GENERAL = re.compile(
     r"\b(?:every|each|all|any) (?:repl(?:y|ies)|answers?|responses?|messages?)\b"
     r"|\A[^\n]*\b(?:tone|style|voice|format|general)\b",
@@ -41,7 +43,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Outline:
+class SkillOutline:
     """A long skill, split into `core` parts to compile and `passages` to look up.
 
     `fixed` has the core parts that stay in every prompt whatever the memory learns, each with the reason.
@@ -56,7 +58,7 @@ class Outline:
         return "\n\n".join(part.text for part in self.core if part is not without)
 
 
-def outline_of(skill: SkillSource) -> Outline:
+def outline_of(skill: SkillSource) -> SkillOutline:
     """Fill the core with the opening, then rules about every reply, then prose with few exact values, up to a limit."""
     parts = list(_parts("SKILL.md", skill.body))
     general = [parts[0], *(part for part in parts[1:] if _GENERAL.search(part.text))]
@@ -76,7 +78,7 @@ def outline_of(skill: SkillSource) -> Outline:
         fixed = {part: "the skill is always on" for part in parts if part not in chosen} | fixed
     chosen.update(fixed)
     passages = (*(part for part in parts if part not in chosen), *reference_parts(skill))
-    return Outline(tuple(part for part in parts if part in chosen), passages, fixed, is_persona)
+    return SkillOutline(tuple(part for part in parts if part in chosen), passages, fixed, is_persona)
 
 
 def reference_parts(skill: SkillSource) -> list[Part]:

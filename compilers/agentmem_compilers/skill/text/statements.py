@@ -1,19 +1,77 @@
-"""The statements of a skill that stay text word for word: those that are pinned, or hold a value that would be lost."""
+"""A skill's exact values, and the statements that stay text word for word.
 
+Exact values are amounts, addresses and names, whose loss an average score would hide. A statement stays text if it is
+pinned, or holds a value that would be lost.
+"""
+
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 from markdown_it import MarkdownIt
 
-from agentmem_compilers.skill.values import ExactValue
+# Where a part of a skill goes. Reports store these words.
+COMPILED = "compiled"
+ALWAYS = "always"
+LOOKED_UP = "looked up"
 
+_NUMBER = r"\d{1,18}(?:[.,]\d{1,18}){0,6}"
+_UNITS = r"(?:(?:business |working )?days?|hours?|minutes?|seconds?|weeks?|months?|years?|[KMGT]B|kg|km|USD|EUR|GBP)"
+_VALUE = re.compile(
+    "|".join(
+        (
+            r"https?://[^\s<>()\"'`]{1,500}(?<![.,;:!?*\]])",  # URL
+            r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,64}(?:\.[\w-]{1,64})+",  # email address
+            r"(?<!`)`(?P<code>[^`\n]{2,80})`(?!`)",  # inline code
+            rf"[$€£¥]\s?{_NUMBER}",  # amount
+            r"(?<![\w-])\+?\d{1,3}(?:[- ]\d{3,4}){2,3}\b",  # telephone number
+            rf"\b{_NUMBER}(?:\s?[%€]|[ -]{_UNITS}\b)",  # quantity
+            r"\b[A-Za-z][A-Za-z0-9]{0,40}(?:_[A-Za-z0-9]{1,40})+\b",  # tool_name
+            r"\b[A-Z]{2,20}-?\d[A-Z0-9-]{0,40}\b",  # code, such as SAVE20
+        )
+    )
+)
+_CONTEXT_CHARACTERS = 200
 _WHOLE_BLOCKS = ("fence", "code_block", "table_open", "html_block")
 
 
 @dataclass(frozen=True)
-class Statement:
+class ExactValue:
+    """`line` is the skill's line where the value first occurs, and `lead_in` is the text before the value."""
+
+    text: str
+    lead_in: str
+    line: str
+
+    def is_in(self, reply: str) -> bool:
+        """Match the whole value only, so that $8 is not found in $80, nor a URL in a longer one."""
+        return re.search(rf"(?<![A-Za-z0-9_]){re.escape(self.text)}(?![A-Za-z0-9_]|[.,/-]\w)", reply) is not None
+
+    def test_report(self, test: str, outcomes: Sequence[bool]) -> dict[str, Any]:
+        """The value survived compiling if the skill wrote it in most trials."""
+        passed, trials = sum(outcomes), len(outcomes)
+        return {"value": self.text, "survived": 2 * passed > trials, "test": test, "passed": passed, "trials": trials}
+
+    def kept_report(self) -> dict[str, Any]:
+        return {"value": self.text, "survived": True, "test": "text"}
+
+
+def exact_values(body: str) -> list[ExactValue]:
+    """Return each distinct value, in order of appearance."""
+    found: dict[str, ExactValue] = {}
+    for line in body.split("\n"):
+        for match in _VALUE.finditer(line):
+            start, end = match.span("code" if match["code"] else 0)
+            lead_in = line[max(0, start - _CONTEXT_CHARACTERS) : start].lstrip(" -*#>")
+            found.setdefault(line[start:end], ExactValue(line[start:end], lead_in, lead_in + line[start : end + 100]))
+    return list(found.values())
+
+
+@dataclass(frozen=True)
+class SkillStatement:
     """A rule, a list item, a table or a block of code.
 
     `lines` has its line numbers, with those of its headings and of any line that introduces it.
@@ -33,9 +91,9 @@ class Statement:
 
 
 @lru_cache(64)
-def statements_of(body: str) -> tuple[Statement, ...]:
+def statements_of(body: str) -> tuple[SkillStatement, ...]:
     lines, tokens = body.split("\n"), MarkdownIt("commonmark").enable("table").parse(body)
-    found: list[Statement] = []
+    found: list[SkillStatement] = []
     headings: dict[str, tuple[str, range]] = {}  # by tag, h1 to h6
     lead_in = range(0)
     for index, token in enumerate(tokens):
@@ -53,12 +111,16 @@ def statements_of(body: str) -> tuple[Statement, ...]:
                 _by_sentence_ends(lines, span) if token.type == "paragraph_open" and not is_in_list else [span]
             ):
                 path = tuple(name for name, _ in headings.values())
-                found.append(Statement("\n".join(lines[piece.start : piece.stop]), path, frozenset([*context, *piece])))
+                found.append(
+                    SkillStatement("\n".join(lines[piece.start : piece.stop]), path, frozenset([*context, *piece]))
+                )
             if not is_in_list:
                 lead_in = span if text.rstrip().endswith(":") else range(0)
     covered = {number for statement in found for number in statement.lines}
     # Headings with nothing under them and link definitions make no block, and may still hold a value.
-    rest = [Statement(line, (), frozenset([n])) for n, line in enumerate(lines) if line.strip() and n not in covered]
+    rest = [
+        SkillStatement(line, (), frozenset([n])) for n, line in enumerate(lines) if line.strip() and n not in covered
+    ]
     return (*found, *rest)
 
 
@@ -76,12 +138,12 @@ def is_pinned(headings: Iterable[str], text: str, pins: Collection[str]) -> bool
     )
 
 
-def statements_to_keep(body: str, pins: Collection[str], values: Collection[ExactValue]) -> dict[Statement, str]:
+def statements_to_keep(body: str, pins: Collection[str], values: Collection[ExactValue]) -> dict[SkillStatement, str]:
     """Return the statements that stay text, each with the reason.
 
     A pin that names a heading does not also pin text that mentions it.
     """
-    statements, kept = statements_of(body), dict[Statement, str]()
+    statements, kept = statements_of(body), dict[SkillStatement, str]()
     names = {heading.casefold() for statement in statements for heading in statement.headings}
     phrases = [pin for pin in pins if pin.strip("# ").casefold() not in names]
     for statement in statements:
@@ -94,7 +156,7 @@ def statements_to_keep(body: str, pins: Collection[str], values: Collection[Exac
     return kept
 
 
-def text_of_statements(body: str, statements: Iterable[Statement]) -> str:
+def text_of_statements(body: str, statements: Iterable[SkillStatement]) -> str:
     """Join the statements in the order and layout that they have in the skill."""
     numbers, lines, kept = {n for statement in statements for n in statement.lines}, body.split("\n"), list[str]()
     for number, line in enumerate(lines):
@@ -103,11 +165,11 @@ def text_of_statements(body: str, statements: Iterable[Statement]) -> str:
     return "\n".join(kept).strip()
 
 
-def section_report(body: str, kept: dict[Statement, str]) -> list[dict[str, str]]:
+def section_report(body: str, kept: dict[SkillStatement, str]) -> list[dict[str, str]]:
     """Report for each section what was compiled and what stays text."""
     reasons: dict[tuple[str, str], dict[str, None]] = {}
     for statement in statements_of(body):
-        placement, reason = ("always", kept[statement]) if statement in kept else ("compiled", "it lost no exact value")
+        placement, reason = (ALWAYS, kept[statement]) if statement in kept else (COMPILED, "it lost no exact value")
         reasons.setdefault((statement.place, placement), {})[reason] = None
     return [
         {"place": place, "kept": placement, "why": "; ".join(distinct)}
