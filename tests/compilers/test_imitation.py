@@ -76,12 +76,12 @@ def test_one_run_mixes_text_and_logs_and_both_losses_fall(size, rate):
     reader, requests = reader_of(decoder), [tiny.request(f"Tell me of animal {n}") for n in range(4)]
     outputs = run_teacher(decoder, "Speak of zebras.", requests, Decoding(6), "", silent)
     text = Distillation(prepare_examples(decoder, reader.first_layer, outputs, 4, "", silent), batch_size=4, seed=0)
-    logs = Imitation(conversations(decoder), batch_size=4, seed=0)
+    logs = Imitation(conversations(decoder), batch_size=4, seed=0, scale=0.1)
 
     def losses_after(name, *objectives):
         student = student_of(decoder, reader, SkillWeights.initial(decoder, size, 0))
         if objectives:
-            fit([(student, objective) for objective in objectives], TrainingPlan(name, name, 40), rate, silent)
+            fit([(student, objective) for objective in objectives], TrainingPlan(name, name, 20), rate, silent)
         return float(text.loss(student, text.examples)), logs.mean_loss(student, "", silent)
 
     text_before, logs_before = losses_after("neither")

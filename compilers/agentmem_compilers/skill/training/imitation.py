@@ -59,11 +59,16 @@ def _token_weight(target: Target, position: int) -> float:
 
 @dataclass(frozen=True)
 class Imitation:
-    """`batch_size` counts turns."""
+    """`batch_size` counts turns.
+
+    The loss is a sum over a turn's tokens, where that of `Distillation` is a mean. In a mix it would drown the other
+    out, so give a `scale` of about one over the tokens of a turn.
+    """
 
     threads: Sequence[Thread[Target]]
     batch_size: int
     seed: int
+    scale: float = 1.0
 
     def batches(self, student: Student, label: str, progress: Progress) -> Callable[[int], Sequence[Thread[Target]]]:
         of_epoch = lru_cache(1)(lambda epoch: self._shuffled(student, random.Random(f"{self.seed}:{epoch}")))
@@ -82,7 +87,7 @@ class Imitation:
 
     def loss(self, student: Student, rows: Sequence[Thread[Target]]) -> Tensor:
         losses = turn_losses(student, rows)
-        return losses.sum() / len(losses)
+        return self.scale * losses.sum() / len(losses)
 
     @torch.no_grad()
     def mean_loss(self, student: Student, label: str, progress: Progress) -> float:
