@@ -7,12 +7,11 @@ from pathlib import Path
 from statistics import fmean
 
 from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.guidelines.attempting.calibrate import CalibrateSettings, calibrate
-from agentmem_compilers.guidelines.attempting.evolve import EvolveSettings, evolve
-from agentmem_compilers.guidelines.attempting.generators import GeneratorSettings
-from agentmem_compilers.models.generator import Decoding
-from agentmem_stores.sources.questions import QUESTION
-from agentmem_stores.sources.records import read_records
+from agentmem_compilers.guidelines.attempting.calibrate import calibrate
+from agentmem_compilers.guidelines.attempting.evolve import evolve
+from agentmem_compilers.guidelines.job import Calibrate, Evolve
+from agentmem_compilers.jobs.build import BuildContext
+from agentmem_compilers.progress import silent
 from agentmem_stores.sources.trajectories.logs import LogReader
 from benchmarks.document_data import write_records
 from benchmarks.guideline_loop import depot_agent, settings_of
@@ -47,22 +46,21 @@ def extracted(bench, logs):
 
 def calibrated(bench):
     """On the tuning tasks, with --drop."""
+    job = Calibrate(
+        bench.out / MINED, input=_task_file(bench, "tuning"), drop=True, model=bench.model, dtype=bench.dtype
+    )
     with open_agent(settings_of(bench)) as agent:
-        settings = CalibrateSettings(store=bench.out / MINED, models=settings_of(bench).models, drop=True)
-        calibration = calibrate(_questions(bench, "tuning"), settings, generator=_generator(agent, retries=False))
+        calibration = calibrate(job, generator=_generator(agent, retries=False))
     return {"best": calibration.best.record(), "guidelines": [ablation.record() for ablation in calibration.ablations]}
 
 
 def evolved(bench):
     """One pass over the training tasks. The agent's own model reflects and curates."""
-    settings = EvolveSettings(
-        source=bench.out / "desk-train.jsonl",
-        out=bench.out / EVOLVED,
-        generator=GeneratorSettings(decoding=Decoding(batch_size=8)),
-        models=settings_of(bench).models,
+    job = Evolve(
+        _task_file(bench, "train"), out=bench.out / EVOLVED, batch_size=8, model=bench.model, dtype=bench.dtype
     )
     with open_agent(settings_of(bench)) as agent:
-        result = evolve(_questions(bench, "train"), settings, generator=_generator(agent, SAMPLING))
+        result = evolve(job.plan(BuildContext(silent)), generator=_generator(agent, SAMPLING))
     return vars(result) | {"texts": _texts(bench, EVOLVED)}
 
 
@@ -121,8 +119,8 @@ def _generator(agent, decoding=depot_agent.DECODING, retries=True):
     return generator
 
 
-def _questions(bench, part):
-    return read_records(write_records(bench.out / f"desk-{part}.jsonl", front_desk.tasks(part)), QUESTION).items
+def _task_file(bench, part):
+    return write_records(bench.out / f"desk-{part}.jsonl", front_desk.tasks(part))
 
 
 def _texts(bench, store):

@@ -1,15 +1,10 @@
 """agentmem calibrate"""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Argument
+from typing import TYPE_CHECKING
 
 from agentmem_cli.console import Reporter, emit_json, emit_table
-from agentmem_cli.guideline_options import GeneratorOptions
-from agentmem_cli.options import Common, flag, with_groups
-from agentmem_compilers.guidelines.settings import DeliveryOptions
-from agentmem_stores.sources.questions import QUESTION
+from agentmem_cli.options import Output, with_groups
+from agentmem_compilers.guidelines.job import Calibrate
 
 if TYPE_CHECKING:
     from agentmem_compilers.guidelines.attempting.calibrate import Ablation
@@ -19,35 +14,19 @@ USUAL = ("--input", "--generator", "--drop", "--budget", "--model")
 
 
 @with_groups
-def command(
-    *,
-    store: Annotated[Path, Argument(help="A guideline store.")],
-    input: Annotated[Path, flag("--input", "Question records that the store has not learned from.")],
-    drop: Annotated[bool, flag("--drop", "Also test each guideline, and hold back those that do not help.")] = False,
-    generating: GeneratorOptions,
-    delivering: DeliveryOptions,
-    common: Common,
-) -> None:
+def command(*, job: Calibrate, output: Output) -> None:
     """Try delivery settings on held-out tasks, and save the best for the model.
 
     A delivery flag that you give holds for every setting tried.
     """
-    from agentmem_compilers.guidelines.attempting.calibrate import CalibrateSettings, calibrate
+    from agentmem_compilers.guidelines.attempting.calibrate import calibrate
 
-    settings = CalibrateSettings(
-        store=store,
-        fixed=delivering.delivery(),
-        generator=generating.settings(common.seed),
-        models=common.models,
-        drop=drop,
-    )
-    with Reporter(common.quiet) as reporter:
-        tasks = common.read(input, QUESTION, reporter).items
-        calibration = calibrate(tasks, settings, reporter)
+    with Reporter(output.quiet) as reporter:
+        calibration = calibrate(job, reporter)
     trials, best = [trial.record() for trial in calibration.trials], calibration.best.record()
-    if common.json:
-        tested = {"guidelines": [ablation.record() for ablation in calibration.ablations]} if drop else {}
-        emit_json({"model": calibration.model, "tasks": len(tasks), "best": best, "trials": trials} | tested)
+    if output.json:
+        tested = {"guidelines": [ablation.record() for ablation in calibration.ablations]} if job.drop else {}
+        emit_json({"model": calibration.model, "tasks": calibration.tasks, "best": best, "trials": trials} | tested)
         return
     rows = [
         (
@@ -55,7 +34,7 @@ def command(
             f"{trial['score']:.2f}",
             "{:.2f}-{:.2f}".format(*trial["interval"]),
             f"{trial['tokens']:.0f}",
-            f"saved for {calibration.model}" * (trial == best),
+            f"saved for {calibration.model}" if trial == best else "",
         )
         for trial in trials
     ]

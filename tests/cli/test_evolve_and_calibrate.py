@@ -71,6 +71,15 @@ def test_a_capped_run_goes_on_where_it_was(evolve):
     assert [evolve().json[name] for name in ("attempts", "done")] == [1, 2]
 
 
+def test_check_counts_the_attempts_that_are_left_and_makes_none(evolve, server, tmp_path):
+    stale = evolve("--check")
+    assert stale.failed(3, "2 attempt(s) to make") and (stale.json["pending"], stale.json["up_to_date"]) == (2, False)
+    assert server.seen == [] and not (tmp_path / "rules").exists()
+    assert evolve("--stamp", "stamp", "--depfile", "rule").code == evolve("--check").code == 0
+    assert (tmp_path / "rule").read_text().startswith("stamp: \\\n  tasks.jsonl\n")
+    assert evolve("--check", "--epochs", 2).json == {"pending": 2, "done": 2, "held_out": 0, "up_to_date": False}
+
+
 def test_a_generator_that_breaks_teaches_nothing(rules, evolve, generator, write, exported):
     before = exported()
     write("agent.py", "raise SystemExit('no disk')")

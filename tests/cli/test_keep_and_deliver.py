@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 
+from agentmem_compilers.guidelines.job import Deliver
 from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.progress import silent
 from tests import samples
 from tests.logs import PAY_FIRST, chat, printing, shipping
 
@@ -71,6 +73,12 @@ def test_a_core_plus_picks_above_the_floor(rules, deliver, tmp_path):
         assert deliver("Print page 8 for the zebra quiz.", *picking)["guidelines"] == [ship, page]
         assert deliver("Print page 8 for the zebra quiz.", *picking, "--core", 0)["guidelines"] == [page]
         assert deliver("fix a Python import", *picking, "--core", 0)["text"] == ""
+
+
+def test_several_tasks_each_get_their_own_picks(rules, models):
+    tasks = ["Print page 8 for the zebra quiz.", "fix a Python import"]
+    deliveries = Deliver("rules", tasks, core=0, floor=0.6, encoder=models / "encoder").run(silent)
+    assert [delivered.record()["guidelines"] for delivered in deliveries] == [rules[1:], []]
 
 
 def test_a_model_picks_only_among_those_that_it_was_shown(rules, deliver, server):

@@ -7,11 +7,12 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentmem_compilers.guidelines.build import extract_guidelines
+from agentmem_compilers.guidelines.build import plan_extraction
+from agentmem_compilers.guidelines.job import ExtractGuidelines
 from agentmem_compilers.guidelines.mining import mine
-from agentmem_compilers.guidelines.settings import ExtractSettings
+from agentmem_compilers.jobs.build import BuildContext
+from agentmem_compilers.progress import silent
 from agentmem_stores.guidelines.playbook import open_playbook
-from agentmem_stores.sources.text import STDIN
 from tests import logs
 
 CALLS = st.tuples(
@@ -30,8 +31,8 @@ EPISODES = st.builds(
 
 
 def save(store, episode, **fields):
-    settings = ExtractSettings(logs=[STDIN], out=store, no_model=True, **fields)
-    return extract_guidelines(settings, stdin=json.dumps(episode).encode())
+    job = ExtractGuidelines("-", out=store, no_model=True, **fields)
+    return plan_extraction(job, BuildContext(silent), json.dumps(episode).encode()).update_store()
 
 
 @settings(max_examples=40)

@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from agentmem_compilers.guidelines.asking.by_moments import MomentExtraction
-from agentmem_compilers.guidelines.asking.caller import CAPPED, JsonCaller
+from agentmem_compilers.guidelines.asking.caller import CAPPED, JsonCaller, remember_model, stored_model
 from agentmem_compilers.guidelines.asking.extraction import EpisodeReport
 from agentmem_compilers.guidelines.asking.whole_episodes import WholeEpisodeExtraction
 from agentmem_compilers.guidelines.delivery.deliverer import waiting_notes
@@ -21,15 +21,16 @@ from agentmem_compilers.guidelines.intake.episodes import (
     superseded_among,
     was_given_patterns,
 )
-from agentmem_compilers.guidelines.intake.logs import IntakeSummary, read_logs
+from agentmem_compilers.guidelines.job import ExtractGuidelines
+from agentmem_compilers.guidelines.logs import GivenLogs, IntakeSummary
 from agentmem_compilers.guidelines.merging import link_paraphrases
-from agentmem_compilers.guidelines.settings import ExtractSettings
+from agentmem_compilers.jobs.build import BuildContext, Staleness
+from agentmem_compilers.jobs.flags import as_texts
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import GateError, InputError, ModelError
-from agentmem_stores.guidelines.database import Draft, GuidelineStore, change, change_briefly
+from agentmem_stores.guidelines.database import Draft, change, change_briefly
 from agentmem_stores.guidelines.episodes import (
     enable_mining,
     episode_ids,
@@ -44,11 +45,10 @@ from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.review import read_decisions
 from agentmem_stores.guidelines.upkeep import conflicts
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.locations import found_location, stored_location
-from agentmem_stores.sources.text import STDIN, read_bytes
+from agentmem_stores.sources.text import STDIN
 from agentmem_stores.sources.trajectories.episode import OUTCOMES
 
-_LISTED = 10
+_LISTED = 10  # skipped records that each get a warning of their own
 
 
 @dataclass
@@ -125,76 +125,65 @@ class ExtractResult:
                 yield Note(f"{count:,} {text}", is_warning)
 
 
-def extract_guidelines(
-    settings: ExtractSettings,
-    progress: Progress = silent,
-    outputs: Collection[Path] = (),
-    *,
-    dry_run: bool = False,
-    stdin: bytes | None = None,
+@dataclass(frozen=True)
+class ExtractPlan:
+    """What logs teach depends on what the store has, so only a rehearsal on a copy tells whether it is stale."""
+
+    job: ExtractGuidelines
+    logs: GivenLogs
+    models: ModelSettings
+    progress: Progress
+
+    def staleness(self) -> Staleness:
+        result = self.rehearse()
+        work = f"{result.new_episodes} new episode(s), {result.estimated_calls} call(s) to make"
+        return Staleness(result.stale and work, result.record())
+
+    def rehearse(self) -> ExtractResult:
+        """Do the work on a draft that is thrown away, and call no model."""
+        with Runtime(self.models, self.progress) as runtime, Draft(self.job.target) as draft:
+            return _Update(self, runtime, is_dry=True).apply(draft)
+
+    def update_store(self) -> ExtractResult:
+        """Add what the logs teach, all at once or not at all. Episodes of logs that are no longer given stay."""
+        # An agent that saves each run as it ends should not wait for a copy of the whole store.
+        is_brief = self.job.no_model and not self.job.merge and self.logs.paths == [STDIN]
+        with Runtime(self.models, self.progress) as runtime:
+            return (change_briefly if is_brief else change)(self.job.target, _Update(self, runtime, is_dry=False).apply)
+
+
+def plan_extraction(job: ExtractGuidelines, context: BuildContext, stdin: bytes | None = None) -> ExtractPlan:
+    """A caller that has a log in memory names it `-`, and gives its content as `stdin`."""
+    models = job.models if job.no_model else stored_model(job.target, job.models)
+    return ExtractPlan(job, GivenLogs(job, context.not_sources, stdin), models, context.progress)
+
+
+def extract_guidelines(  # TEMPORARY
+    job: ExtractGuidelines, progress: Progress = silent, *, dry_run: bool = False, stdin: bytes | None = None
 ) -> ExtractResult:
-    """Add what the logs teach to a store, all at once or not at all.
-
-    Episodes from logs that are no longer given stay in the store. A dry run calls no model and writes nothing.
-    `outputs` are files to skip in the folders of logs. `stdin` is the content of the log `-`.
-    """
-    if stdin is None and STDIN in settings.logs:
-        stdin = read_bytes(STDIN)
-    models = settings.models if settings.no_model else stored_model(settings.out, settings.models)
-    with Runtime(models, progress) as runtime:
-        build = _Build(settings, JsonCaller(runtime, settings.calls), stdin, outputs, dry_run)
-        if not dry_run:
-            is_brief = settings.no_model and not settings.merge and [*settings.logs] == [STDIN]
-            return (change_briefly if is_brief else change)(settings.out, build.run)
-        with Draft(settings.out) as draft:
-            return build.run(draft)
+    plan = plan_extraction(job, BuildContext(progress), stdin)
+    return plan.rehearse() if dry_run else plan.update_store()
 
 
-def stored_model(out: Path, models: ModelSettings) -> ModelSettings:
-    """Default to the model that last wrote for the store.
+class _Update:
+    """The work of an extraction: read the logs, ask the model, derive the guidelines, and check the gates."""
 
-    A server's address is never stored: it may hold a password.
-    """
-    if models.model or not (out / DATABASE).exists():
-        return models
-    with GuidelineStore(out) as store:
-        extractor = store.option("extractor") or {}
-    if extractor.get("is_remote"):
-        raise InputError(f"{out} was made with {extractor['model']} on a server; give --model and --base-url again")
-    return replace(models, model=extractor.get("model") and found_location(extractor["model"], out))
+    def __init__(self, plan: ExtractPlan, runtime: Runtime, *, is_dry: bool) -> None:
+        self._job, self._logs, self._progress = plan.job, plan.logs, plan.progress
+        self._caller, self._is_dry = JsonCaller(runtime, plan.job), is_dry
 
-
-def remember_model(draft: Draft, caller: JsonCaller) -> None:
-    name, is_remote = caller.model_name, bool(caller.runtime.settings.base_url)
-    if not is_remote and Path(name).is_dir():
-        name = stored_location(str(Path(name).resolve()), draft.folder)
-    draft.keep("extractor", {"model": name, "is_remote": is_remote})
-
-
-class _Build:
-    def __init__(
-        self,
-        settings: ExtractSettings,
-        caller: JsonCaller,
-        stdin: bytes | None,
-        outputs: Collection[Path],
-        dry_run: bool,
-    ) -> None:
-        self._settings, self._caller, self._stdin, self._outputs = settings, caller, stdin, outputs
-        self._is_dry, self._progress = dry_run, caller.runtime.progress
-
-    def run(self, draft: Draft) -> ExtractResult:
-        settings = self._settings
-        if settings.review:
-            draft.keep("review", Path(os.path.relpath(settings.review.resolve(), settings.out.resolve())).as_posix())
+    def apply(self, draft: Draft) -> ExtractResult:
+        job = self._job
+        if job.review:
+            draft.keep("review", Path(os.path.relpath(Path(job.review).resolve(), job.target.resolve())).as_posix())
         read_decisions(draft)  # a bad review file fails before any model loads
         last_row, had_guidelines = last_episode_row(draft), has_guidelines(draft)
-        stored = set(episode_ids(draft) if settings.prune else ())
-        lacks_patterns = not settings.redact and was_given_patterns(draft)
-        if redacted := redact_stored(draft, settings.redact):
+        stored = set(episode_ids(draft) if job.prune else ())
+        lacks_patterns = not job.redact and was_given_patterns(draft)
+        if redacted := redact_stored(draft, as_texts(job.redact)):
             effect = "a model's guidelines from them are dropped until it reads their logs again"
             self._progress(Note(f"more is redacted in {redacted:,} stored episode(s); {effect}", warning=True))
-        intake = read_logs(draft, settings, self._stdin, self._outputs, self._progress)
+        intake = self._logs.read_into(draft, self._progress)
         if not intake.calls and not intake.merged and draft.base is None:
             raise InputError("the logs hold no episode" + "".join(f"; {line}" for line in intake.skipped[:1]))
         given = intake.calls.keys() | intake.merged
@@ -203,42 +192,27 @@ class _Build:
         counted = counted_episodes(draft, given)
         _describe(draft, intake, counted, result)
         result.new_episodes = len(counted.intersection(new))
-        if settings.no_model or settings.mine:
+        if job.no_model or job.mine:
             enable_mining(draft, intake.calls)
-        if not settings.no_model:
+        if not job.no_model:
             self._ask(draft, intake, result)
         if not self._is_dry:
             self._link(draft)
         result.stale = result.stale or draft.is_changed
-        if draft.is_changed or settings.force:
-            result.added = derive(draft, hold=settings.hold or lacks_patterns, anew=settings.force)
-            if lacks_patterns and result.added:
-                self._progress(
-                    Note("earlier runs had --redact and this one has none, so new guidelines are held", True)
-                )
-        if not settings.no_model:
-            result.stale = result.stale or has_unsearched(draft)
-            if not self._is_dry:
-                search_for_names(draft, self._caller.runtime)
-        playbook = read_playbook(draft, with_sources=False)
-        result.guidelines = len(playbook.active)
-        result.held = len(playbook.held)
-        result.conflicts = len(conflicts(playbook))
-        warnings = [Note(text, warning=True) for text in playbook.warnings]
-        for note in (*result.notes(), *waiting_notes(result.held, settings.out), *warnings):
-            self._progress(note)
+        self._derive(draft, result, lacks_patterns)
+        self._report(draft, result)
         # New evidence may rightly remove the last mined guideline, so mining alone never fails the gate for that.
-        may_have_lost = not settings.no_model or result.retracted or settings.held_out or redacted
+        may_have_lost = not job.no_model or result.retracted or job.held_out or redacted
         is_emptied = bool(had_guidelines and may_have_lost and not has_guidelines(draft))
         if not self._is_dry and (failed := next(self._failed_gates(result, is_emptied), None)):
-            raise GateError(f"{failed}; {settings.out} was left as it was")
+            raise GateError(f"{failed}; {job.target} was left as it was")
         return result
 
     def _prune(self, draft: Draft, absent: set[str], stored: int) -> int:
-        if not self._settings.prune or not absent:
+        if not self._job.prune or not absent:
             return 0
         whole = absent - superseded_among(draft, absent)
-        if 2 * len(whole) > stored and not (self._settings.force or self._is_dry):
+        if 2 * len(whole) > stored and not (self._job.force or self._is_dry):
             raise InputError(f"--prune would retract {len(whole)} of {stored} episodes; add --force if that is meant")
         erase_episodes(draft, absent)
         return len(whole)
@@ -247,8 +221,8 @@ class _Build:
         if not intake.calls:
             return
         counted = counted_episodes(draft)
-        extraction_class = WholeEpisodeExtraction if self._settings.whole_episodes else MomentExtraction
-        extraction = extraction_class(draft, self._caller, counted, self._settings.per_episode, self._settings.force)
+        extraction_class = WholeEpisodeExtraction if self._job.whole_episodes else MomentExtraction
+        extraction = extraction_class(draft, self._caller, counted, self._job.per_episode, self._job.force)
         result.stale = bool(pending := extraction.pending(intake.calls))
         if self._is_dry:
             result.estimated_calls, result.estimated_tokens = extraction.estimate(pending)
@@ -258,12 +232,12 @@ class _Build:
         if problems and not result.answered:
             raise ModelError(
                 f"no valid reply for any of {len(result.unfinished):,} episode(s) in {result.model_calls:,} call(s), "
-                f"so {self._settings.out} was left as it was; {problems[0].source}: {problems[0].problem}"
+                f"so {self._job.target} was left as it was; {problems[0].source}: {problems[0].problem}"
             )
         remember_model(draft, self._caller)
 
     def _link(self, draft: Draft) -> None:
-        merge = self._settings.merge or ("words" if self._settings.no_model else "encoder")
+        merge = self._job.merge or ("words" if self._job.no_model else "encoder")
         if merge == "words":
             return
         findings = ranked_findings(draft, set(episode_ids(draft)) - counted_episodes(draft))
@@ -272,15 +246,33 @@ class _Build:
             link_paraphrases(draft, findings, self._caller, by_model=merge == "model")
             draft.set("linked", state)
 
+    def _derive(self, draft: Draft, result: ExtractResult, lacks_patterns: bool) -> None:
+        job = self._job
+        if draft.is_changed or job.force:
+            result.added = derive(draft, hold=job.hold or lacks_patterns, anew=job.force)
+        if lacks_patterns and result.added:
+            self._progress(Note("earlier runs had --redact and this one has none, so new guidelines are held", True))
+        if not job.no_model:
+            result.stale = result.stale or has_unsearched(draft)
+            if not self._is_dry:
+                search_for_names(draft, self._caller.runtime)
+
+    def _report(self, draft: Draft, result: ExtractResult) -> None:
+        playbook = read_playbook(draft, with_sources=False)
+        result.guidelines, result.held = len(playbook.active), len(playbook.held)
+        result.conflicts, result.model_calls = len(conflicts(playbook)), self._caller.calls
+        warnings = [Note(text, warning=True) for text in playbook.warnings]
+        for note in (*result.notes(), *waiting_notes(result.held, self._job.target), *warnings):
+            self._progress(note)
+
     def _failed_gates(self, result: ExtractResult, is_emptied: bool) -> Iterator[str]:
-        settings, answered = self._settings, result.answered
-        result.model_calls = self._caller.calls
+        job, answered = self._job, result.answered
         if is_emptied:
             yield "this run would leave no guideline at all (`forget` does that, if it is meant)"
-        if result.guidelines < (settings.min_guidelines or 0):
-            yield f"{result.guidelines} guideline(s) are fewer than --min-guidelines {settings.min_guidelines}"
-        if (productive := sum(bool(report.kept) for report in answered)) < (settings.min_yield or 0) * len(answered):
-            yield f"{productive} of {len(answered)} episode(s) gave a guideline, under --min-yield {settings.min_yield}"
+        if result.guidelines < (job.min_guidelines or 0):
+            yield f"{result.guidelines} guideline(s) are fewer than --min-guidelines {job.min_guidelines}"
+        if (productive := sum(bool(report.kept) for report in answered)) < (job.min_yield or 0) * len(answered):
+            yield f"{productive} of {len(answered)} episode(s) gave a guideline, under --min-yield {job.min_yield}"
 
 
 def _describe(draft: Draft, intake: IntakeSummary, counted: set[str], result: ExtractResult) -> None:

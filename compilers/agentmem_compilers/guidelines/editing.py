@@ -1,13 +1,16 @@
 """Changing a store without learning from logs: importing an ACE playbook, and retracting logs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentmem_compilers.guidelines.delivery.deliverer import waiting_notes
 from agentmem_compilers.guidelines.delivery.export import SECTIONS
 from agentmem_compilers.guidelines.derive import derive, search_for_names
 from agentmem_compilers.guidelines.intake.episodes import erase_episodes, identify, origin_of, superseded
+from agentmem_compilers.guidelines.job import ImportPlaybook
 from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.progress import Note, Progress, report_skipped
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import Draft, change, require_guideline_store
 from agentmem_stores.guidelines.episodes import (
@@ -20,10 +23,10 @@ from agentmem_stores.guidelines.episodes import (
 )
 from agentmem_stores.guidelines.findings import put_findings
 from agentmem_stores.guidelines.playbook import add_votes, read_playbook
-from agentmem_stores.guidelines.records import PLAYBOOK, STRATEGY, Finding, key_of, one_line
+from agentmem_stores.guidelines.records import PLAYBOOK, STRATEGY, Finding, Guideline, key_of, one_line
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.privacy.redaction import redacted
-from agentmem_stores.sources.playbooks import Bullet
+from agentmem_stores.sources.playbooks import Bullet, read_bullets
 from agentmem_stores.sources.trajectories.logs import LogReader
 
 
@@ -37,49 +40,74 @@ class ImportResult:
     redacted: int
     guidelines: int
     held: int
+    skipped: Sequence[str]
 
 
-def import_playbook(
-    bullets: Sequence[Bullet], out: Path, runtime: Runtime | None, *, hold: bool = False
-) -> ImportResult:
-    """Add the bullets to a store, and raise its vote counts to the playbook's.
+def import_playbook(job: ImportPlaybook, progress: Progress) -> ImportResult:
+    """Add a playbook's bullets to a store, and raise its vote counts to the playbook's.
 
-    So importing a playbook twice, or importing our own export, adds nothing. Without a `runtime` to search them for
-    names, the new bullets wait for review.
+    So importing a playbook twice, or importing our own export, adds nothing.
     """
+    bullets = read_bullets(Path(job.playbook), encoding=job.encoding, skip_bad=job.skip_bad)
+    report_skipped(bullets, progress)
 
     def work(draft: Draft) -> ImportResult:
         before = read_playbook(draft).guidelines
-        keys = {key_of(guideline.line, ""): guideline.id for guideline in before}
-        types, counted, cleaned = {section: kind for kind, (section, _) in SECTIONS.items()}, [], 0
-        for bullet in bullets:
-            text, section = redacted(one_line(bullet.text)), redacted(one_line(bullet.section))
-            cleaned += text != one_line(bullet.text)
-            if (key := key_of(text, "")) not in keys:
-                keys[key], kind = key, types.get(section.upper(), STRATEGY)
-                put_findings(
-                    draft, "", [Finding(key, text, "", kind, PLAYBOOK, section=section, playbook_id=bullet.id)]
-                )
-            counted.append((keys[key], bullet))
-        derive(draft, hold=hold or runtime is None)
-        if runtime:
+        keys = _put_bullets(draft, bullets.items, before)
+        derive(draft, hold=job.hold or job.no_model)
+        if not job.no_model:
             search_for_names(draft, runtime)
         playbook = read_playbook(draft)
-        owners = {alias: guideline for guideline in playbook.guidelines for alias in guideline.aliases}
-        missing_votes = {guideline.id: [-guideline.helpful, -guideline.harmful] for guideline in playbook.guidelines}
-        for key, bullet in counted:
-            missing_votes[owners[key].id][0] += bullet.helpful
-            missing_votes[owners[key].id][1] += bullet.harmful
-        for id, votes in missing_votes.items():
-            if max(votes) > 0:
-                voter = content_hash(PLAYBOOK, votes, owners[id].helpful, owners[id].harmful)
-                add_votes(draft, id, voter, *(max(0, n) for n in votes))
+        _raise_votes(draft, playbook.guidelines, zip(keys, bullets.items, strict=True))
         added = len(playbook.guidelines) - len(before)
         return ImportResult(
-            len(bullets), added, len(bullets) - added, cleaned, len(playbook.active), len(playbook.held)
+            bullets=len(keys),
+            added=added,
+            known=len(keys) - added,
+            redacted=sum(_shareable(bullet.text) != one_line(bullet.text) for bullet in bullets.items),
+            guidelines=len(playbook.active),
+            held=len(playbook.held),
+            skipped=bullets.skipped,
         )
 
-    return change(out, work)
+    with Runtime(job.models, progress) as runtime:
+        result = change(Path(job.out), work)
+    for note in waiting_notes(result.held, Path(job.out)):
+        progress(note)
+    if result.redacted:
+        progress(Note(f"secrets or identifiers were redacted from {result.redacted:,} bullet(s)", warning=True))
+    return result
+
+
+def _put_bullets(draft: Draft, bullets: Sequence[Bullet], stored: Sequence[Guideline]) -> list[str]:
+    """Store a finding for each bullet that is new. Returns the key under which each bullet is known."""
+    known = {key_of(guideline.line, ""): guideline.id for guideline in stored}
+    types = {section: kind for kind, (section, _) in SECTIONS.items()}
+    keys = []
+    for bullet in bullets:
+        text, section = _shareable(bullet.text), _shareable(bullet.section)
+        if (key := key_of(text, "")) not in known:
+            known[key], kind = key, types.get(section.upper(), STRATEGY)
+            put_findings(draft, "", [Finding(key, text, "", kind, PLAYBOOK, section=section, playbook_id=bullet.id)])
+        keys.append(known[key])
+    return keys
+
+
+def _shareable(text: str) -> str:
+    return redacted(one_line(text))
+
+
+def _raise_votes(draft: Draft, guidelines: Sequence[Guideline], bullets: Iterable[tuple[str, Bullet]]) -> None:
+    """Add the votes that the (key, bullet) pairs have and their guidelines lack."""
+    owners = {alias: guideline for guideline in guidelines for alias in guideline.aliases}
+    missing = {guideline.id: [-guideline.helpful, -guideline.harmful] for guideline in guidelines}
+    for key, bullet in bullets:
+        missing[owners[key].id][0] += bullet.helpful
+        missing[owners[key].id][1] += bullet.harmful
+    for id, votes in missing.items():
+        if max(votes) > 0:
+            voter = content_hash(PLAYBOOK, votes, owners[id].helpful, owners[id].harmful)
+            add_votes(draft, id, voter, *(max(0, count) for count in votes))
 
 
 def retract(store: Path, logs: Sequence[str], encoding: str = "utf-8") -> list[str]:

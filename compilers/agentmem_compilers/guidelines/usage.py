@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-from agentmem_compilers.guidelines.settings import DeliveryOptions
+from agentmem_compilers.guidelines.options import DeliveryOptions
 from agentmem_compilers.jobs.flags import Flag, PathLike
 from agentmem_compilers.jobs.usage import Surroundings, Usage
 from agentmem_compilers.models.request import MemorySource
@@ -18,14 +18,10 @@ class GuidelineUsage(DeliveryOptions, Usage):
 
     guidelines: Annotated[PathLike | None, Flag("Guideline store; picks some for each question.")] = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.delivery()
-
     def open(self, surroundings: Surroundings, stack: ExitStack) -> MemorySource:
         from agentmem_compilers.guidelines.delivery.source import GuidelineMemory
 
-        return GuidelineMemory.open(self.path, self.delivery(), surroundings.runtime)
+        return GuidelineMemory.open(self.path, self, surroundings.runtime)
 
     def watched_files(self) -> list[Path]:
         from agentmem_stores.collection.database import DATABASE

@@ -184,6 +184,9 @@ class Guideline:
         opening = "" if re.match(r"(?i)(if|before|after|while) ", trigger) else "When "
         return one_line(f"{opening}{trigger}: {self.text}")
 
+    def votes_record(self) -> dict[str, Any]:
+        return {"id": self.id, "helpful": self.helpful, "harmful": self.harmful}
+
     def shared_record(self) -> dict[str, Any]:
         """Return the record without the words of its evidence, which were neither searched nor reviewed."""
         record = {name: value for name, value in self.record().items() if name not in ("cause", "variants")}

@@ -11,14 +11,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from agentmem_compilers.guidelines.settings import CallSettings
+from agentmem_compilers.guidelines.options import CallOptions
 from agentmem_compilers.guidelines.tokens import estimate_tokens, reader_count
 from agentmem_compilers.models.generator import Decoding, Reply
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note
+from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.errors import InputError
+from agentmem_stores.guidelines.database import Draft, GuidelineStore
 from agentmem_stores.guidelines.reply_cache import SHARED, cache_reply, cached_reply
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.locations import found_location, stored_location
 from agentmem_stores.sources.messages import Message
 
 CAPPED = "--max-calls was reached"
@@ -83,8 +88,8 @@ def text_of(max_length: int) -> dict[str, Any]:
 class JsonCaller:
     """Makes and counts the calls to a model. It loads the model only when a call must be made."""
 
-    def __init__(self, runtime: Runtime, settings: CallSettings) -> None:
-        self.runtime, self.settings, self.calls = runtime, settings, 0
+    def __init__(self, runtime: Runtime, options: CallOptions) -> None:
+        self.runtime, self.options, self.calls = runtime, options, 0
         self.count = reader_count(runtime)
         self._counting = threading.Lock()
 
@@ -98,7 +103,7 @@ class JsonCaller:
         model = (
             self.runtime.files("model").identity.fingerprint if not models.base_url and Path(name).is_dir() else name
         )
-        return content_hash(model, self.settings.context_tokens, self.settings.reply_tokens, self.settings.seed)
+        return content_hash(model, self.options.context_tokens, self.options.reply_tokens, self.options.seed)
 
     @cached_property
     def model_name(self) -> str:
@@ -107,16 +112,16 @@ class JsonCaller:
     @property
     def refusal(self) -> str | None:
         """The reason why no further call will be made, or None."""
-        if self.settings.offline:
+        if self.options.offline:
             return UNCACHED
-        return CAPPED if self.settings.max_calls is not None and self.calls >= self.settings.max_calls else None
+        return CAPPED if self.options.max_calls is not None and self.calls >= self.options.max_calls else None
 
     def token_budget(self, spec: ReplySpec) -> int:
         """Return how many tokens of the context are left for the user's turn."""
-        context = self.settings.context_tokens or SERVER_CONTEXT
+        context = self.options.context_tokens or SERVER_CONTEXT
         if not self.runtime.settings.base_url:
-            context = min(self.settings.context_tokens or _LOCAL_CONTEXT, self.runtime.decoder.context)
-        return context - self.settings.reply_tokens - self.count(spec.system) - _FRAME_TOKENS
+            context = min(self.options.context_tokens or _LOCAL_CONTEXT, self.runtime.decoder.context)
+        return context - self.options.reply_tokens - self.count(spec.system) - _FRAME_TOKENS
 
     def ask(self, spec: ReplySpec, prompt: str, *, cached: bool = True) -> ParsedReply:
         return self.ask_each(spec, [prompt], cached=cached)[0]
@@ -145,7 +150,7 @@ class JsonCaller:
 
         `on_reply` is called as soon as a valid reply arrives, so that a later failure loses none.
         """
-        is_remote, width, remaining = bool(self.runtime.settings.base_url), self.settings.concurrency, iter(prompts)
+        is_remote, width, remaining = bool(self.runtime.settings.base_url), self.options.concurrency, iter(prompts)
         while jobs := list(islice(remaining, width * _JOBS_A_WORKER if is_remote else width)):
             if self.refusal or not is_remote:
                 yield from self._batch(spec, jobs, on_reply)
@@ -161,9 +166,9 @@ class JsonCaller:
     def _batch(
         self, spec: ReplySpec, jobs: list[tuple[str, str]], on_reply: Callable[[str, ParsedReply], None]
     ) -> list[tuple[str, ParsedReply]]:
-        decoding = Decoding(self.settings.reply_tokens, seed=self.settings.seed, schema=json.dumps(spec.schema))
+        decoding = Decoding(self.options.reply_tokens, seed=self.options.seed, schema=json.dumps(spec.schema))
         prompts, results = dict(jobs), {name: ParsedReply() for name, _ in jobs}
-        for attempt in range(1 + self.settings.retries):
+        for attempt in range(1 + self.options.retries):
             if not (names := [name for name, parsed in results.items() if parsed.value is None and self._take_call()]):
                 break
             requests = [_request(spec, prompts[name], results[name].problem) for name in names]
@@ -188,6 +193,28 @@ class JsonCaller:
             self.runtime.progress(
                 Note("the server read far less than was sent; lower --context-tokens to its own", True)
             )
+
+
+def stored_model(out: Path, models: ModelSettings) -> ModelSettings:
+    """Default to the model that last wrote for the store.
+
+    A server's address is never stored: it may hold a password.
+    """
+    if models.model or not (out / DATABASE).exists():
+        return models
+    with GuidelineStore(out) as store:
+        extractor = store.option("extractor") or {}
+    if extractor.get("is_remote"):
+        raise InputError(f"{out} was made with {extractor['model']} on a server; give --model and --base-url again")
+    return replace(models, model=extractor.get("model") and found_location(extractor["model"], out))
+
+
+def remember_model(draft: Draft, caller: JsonCaller) -> None:
+    """Record the model that wrote for the store, as the default of later builds."""
+    name, is_remote = caller.model_name, bool(caller.runtime.settings.base_url)
+    if not is_remote and Path(name).is_dir():
+        name = stored_location(str(Path(name).resolve()), draft.folder)
+    draft.keep("extractor", {"model": name, "is_remote": is_remote})
 
 
 def _request(spec: ReplySpec, prompt: str, last_problem: str | None) -> Request:

@@ -57,8 +57,8 @@ class WholeEpisodeExtraction(Extraction):
         return _extraction_spec(self._per_episode)
 
     def estimate(self, ids: Collection[str]) -> tuple[int, int]:
-        settings, system = self._caller.settings, estimate_tokens(self._spec.system)
-        token_budget = (settings.context_tokens or SERVER_CONTEXT) - settings.reply_tokens - system
+        options, system = self._caller.options, estimate_tokens(self._spec.system)
+        token_budget = (options.context_tokens or SERVER_CONTEXT) - options.reply_tokens - system
         runs = (run for run in (read_run(self._draft, id) for id in ids) if not self._cached(run))
         tokens = [system + estimate_tokens(self._prompt(run, token_budget, estimate_tokens)[0]) for run in runs]
         return len(tokens), sum(tokens)

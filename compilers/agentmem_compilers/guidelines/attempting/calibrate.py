@@ -1,69 +1,53 @@
 """Trying delivery settings on held-out tasks, and saving the best for the model that was tried."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from agentmem_compilers.guidelines.attempting.generators import Generator, GeneratorSettings
+from agentmem_compilers.guidelines.attempting.generators import Generator, open_generator
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, as_text, model_label
 from agentmem_compilers.guidelines.delivery.project import FittedPlaybook
-from agentmem_compilers.guidelines.intake.episodes import counted_episodes, task_hash
-from agentmem_compilers.guidelines.intake.logs import hold_out
-from agentmem_compilers.guidelines.settings import Delivery
+from agentmem_compilers.guidelines.intake.episodes import counted_episodes, hold_out, task_hash
+from agentmem_compilers.guidelines.job import Calibrate
+from agentmem_compilers.guidelines.options import DeliveryOptions, delivery_record
 from agentmem_compilers.guidelines.tokens import token_counter
 from agentmem_compilers.metrics import wilson_interval
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.guidelines.database import Draft, GuidelineStore, change
 from agentmem_stores.guidelines.episodes import all_identities
-from agentmem_stores.guidelines.playbook import UNHELPFUL, read_playbook
+from agentmem_stores.guidelines.playbook import UNHELPFUL, Playbook, read_playbook
 from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.guidelines.review import read_decisions
-from agentmem_stores.sources.questions import Question
+from agentmem_stores.sources.questions import QUESTION, Question
 from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS
 
-NONE = Delivery(select="cosine", core=0, top=0)
-CANDIDATES = (
-    NONE,
-    *(Delivery(select="cosine", core=0, top=top) for top in (1, 3)),
-    Delivery(select="cosine", core=2, top=5),
-    Delivery(select="priority", core=0, top=3),
-    Delivery(select="all"),
+_NO_GUIDELINES = DeliveryOptions(select="cosine", core=0, picks=0)
+_CANDIDATES = (
+    DeliveryOptions(select="cosine", core=0, picks=1),
+    DeliveryOptions(select="cosine", core=0, picks=3),
+    DeliveryOptions(select="cosine", core=2, picks=5),
+    DeliveryOptions(select="priority", core=0, picks=3),
+    DeliveryOptions(select="all"),
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class CalibrateSettings:
-    """The fields that `fixed` sets, such as a budget, apply to every candidate.
-
-    With `drop`, each guideline is tested too, and held back if it does not help.
-    """
-
-    store: Path
-    fixed: Delivery = field(default_factory=Delivery)
-    candidates: Sequence[Delivery] = CANDIDATES
-    generator: GeneratorSettings = field(default_factory=GeneratorSettings)
-    models: ModelSettings = field(default_factory=ModelSettings)
-    drop: bool = False
 
 
 @dataclass(frozen=True)
 class Trial:
     """One candidate's results on all tasks. `tokens` is the mean length of the delivered text."""
 
-    delivery: Delivery
+    delivery: DeliveryOptions
     passed: Sequence[bool]
     tokens: float
 
     def record(self) -> dict[str, Any]:
         interval = list(wilson_interval(sum(self.passed), len(self.passed)))
         return {
-            "settings": self.delivery.given(),
+            "settings": delivery_record(self.delivery),
             "score": fmean(self.passed),
             "interval": interval,
             "tokens": self.tokens,
@@ -97,71 +81,71 @@ class Calibration:
     """The best trial's score is the highest of several, so it is optimistic. Measure it again on other tasks."""
 
     model: str
+    tasks: int
     trials: list[Trial]
     ablations: Sequence[Ablation] = ()
 
     @property
     def best(self) -> Trial:
-        """The trial with the highest score, and among equal scores the one with the fewest tokens."""
-        return min(self.trials, key=lambda trial: (-sum(trial.passed), trial.tokens))
+        return _best_of(self.trials)
 
 
-def calibrate(
-    tasks: Sequence[Question],
-    settings: CalibrateSettings,
-    progress: Progress = silent,
-    generator: Generator | None = None,
-) -> Calibration:
-    """Try each candidate on the tasks and save the best.
+def calibrate(job: Calibrate, progress: Progress = silent, generator: Generator | None = None) -> Calibration:
+    """Try each candidate on the tasks and save the best. A `generator` takes the place of the job's own.
 
     The tasks become held out, so no later build learns from them.
     """
-    require_writable(settings.store)
-    with GuidelineStore(settings.store) as store:
-        playbook, counted = read_playbook(store), counted_episodes(store)
-        vouched_for = {decision.id for decision in read_decisions(store) if decision.status}
-        learned = {name for id, identity in all_identities(store).items() if id in counted for name in identity.names}
-    if seen := [task.id for task in tasks if task_hash(task.text) in learned]:
-        raise InputError(
-            f"{settings.store} learned from {len(seen)} of these tasks, such as {seen[0]}; use held-out ones"
-        )
-    if not playbook.usable():
-        raise InputError(f"{settings.store} has no guideline to deliver")
-    with Runtime(settings.models, progress) as runtime:
-        is_built_in = generator is None and settings.generator.command is None
-        generator = generator or settings.generator.open(runtime, tasks)
-        model = model_label(settings.models.model or (runtime.files("model").location if is_built_in else "generator"))
+    store, models, tasks = Path(job.store), job.models, job.read(job.input, QUESTION, progress).items
+    require_writable(store)
+    playbook, unvouched = _read_store(store, tasks)
+    candidates = list(dict.fromkeys([_NO_GUIDELINES, *map(job.over, _CANDIDATES)]))
+    with Runtime(models, progress) as runtime:
+        is_built_in = generator is None and job.generator is None
+        tester = _Tester(generator or open_generator(job, runtime, tasks), tasks, progress)
+        model = model_label(models.model or (runtime.files("model").location if is_built_in else "generator"))
         deliverer = Deliverer(playbook, runtime, token_counter(runtime, is_built_in))
-        tester = _Tester(generator, tasks, progress)
-        candidates = [
-            *dict.fromkeys(
-                candidate if candidate == NONE else settings.fixed.over(candidate) for candidate in settings.candidates
-            )
-        ]
         trials, ablations = tester.trials(deliverer, candidates), list[Ablation]()
-        if settings.drop and (delivering := [trial for trial in trials if trial.tokens]):
-            tested = [guideline for guideline in playbook.usable() if vouched_for.isdisjoint(guideline.aliases)]
-            ablations = tester.ablations(deliverer, Calibration(model, delivering).best.delivery, tested)
+        if job.drop and (delivering := [trial for trial in trials if trial.tokens]):
+            ablations = tester.ablations(deliverer, _best_of(delivering).delivery, unvouched)
         if dropped := [ablation.guideline.id for ablation in ablations if ablation.is_dropped]:
-            rest = replace(
-                playbook, guidelines=[guideline for guideline in playbook.guidelines if guideline.id not in dropped]
-            )
-            trials = tester.trials(
-                Deliverer(playbook, runtime, deliverer.count, fitted=FittedPlaybook(rest)), candidates
-            )
-    calibration = Calibration(model, trials, ablations)
-    if calibration.best.delivery == NONE:
+            rest = [guideline for guideline in playbook.guidelines if guideline.id not in dropped]
+            fitted = FittedPlaybook(replace(playbook, guidelines=rest))
+            trials = tester.trials(Deliverer(playbook, runtime, deliverer.count, fitted=fitted), candidates)
+    best = _best_of(trials).delivery
+    if best == _NO_GUIDELINES:
         progress(Note(f"no setting beat having no guidelines, so only pinned ones will go to {model}", warning=True))
 
     def save(draft: Draft) -> None:
+        # The model's entry goes last, since the latest calibration serves a reader that names no model.
         others = {name: saved for name, saved in (draft.option("delivery") or {}).items() if name != model}
-        draft.set("delivery", others | {model: calibration.best.delivery.given()})
+        draft.set("delivery", others | {model: delivery_record(best)})
         if dropped:
             draft.set(UNHELPFUL, sorted({*(draft.option(UNHELPFUL) or ()), *dropped}))
         hold_out(draft, [task.text for task in tasks])
 
-    change(settings.store, save)
-    return calibration
+    change(store, save)
+    return Calibration(model, len(tasks), trials, ablations)
+
+
+def _read_store(path: Path, tasks: Sequence[Question]) -> tuple[Playbook, list[Guideline]]:
+    """Return the playbook, and those of its usable guidelines that no person has vouched for.
+
+    A store that learned from any of the tasks is refused.
+    """
+    with GuidelineStore(path) as store:
+        playbook, counted = read_playbook(store), counted_episodes(store)
+        vouched_for = {decision.id for decision in read_decisions(store) if decision.status}
+        learned = {name for id, identity in all_identities(store).items() if id in counted for name in identity.names}
+    if seen := [task.id for task in tasks if task_hash(task.text) in learned]:
+        raise InputError(f"{path} learned from {len(seen)} of these tasks, such as {seen[0]}; use held-out ones")
+    if not playbook.usable():
+        raise InputError(f"{path} has no guideline to deliver")
+    return playbook, [guideline for guideline in playbook.usable() if vouched_for.isdisjoint(guideline.aliases)]
+
+
+def _best_of(trials: Sequence[Trial]) -> Trial:
+    """Return the trial with the highest score, and among equal scores the one with the fewest tokens."""
+    return min(trials, key=lambda trial: (-sum(trial.passed), trial.tokens))
 
 
 class _Tester:
@@ -171,7 +155,7 @@ class _Tester:
         self._generator, self._tasks, self._progress = generator, tasks, progress
         self._passed: dict[tuple[int, str], bool] = {}
 
-    def trials(self, deliverer: Deliverer, candidates: Sequence[Delivery]) -> list[Trial]:
+    def trials(self, deliverer: Deliverer, candidates: Sequence[DeliveryOptions]) -> list[Trial]:
         trials: list[Trial] = []
         for delivery in candidates:
             self._progress(Step("calibrating", len(trials), len(candidates)))
@@ -181,7 +165,7 @@ class _Tester:
         self._progress(Step("calibrating", len(candidates), len(candidates)))
         return trials
 
-    def ablations(self, deliverer: Deliverer, delivery: Delivery, tested: Sequence[Guideline]) -> list[Ablation]:
+    def ablations(self, deliverer: Deliverer, delivery: DeliveryOptions, tested: Sequence[Guideline]) -> list[Ablation]:
         """Test the weakest guideline first, and leave it out of later tests if it is dropped.
 
         So of two guidelines that say the same, one is kept.

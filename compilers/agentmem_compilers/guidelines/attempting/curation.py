@@ -106,7 +106,7 @@ def reflect(caller: JsonCaller, attempts: Sequence[AttemptedTask]) -> list[Propo
 
     Near --max-calls the attempts go one by one, so that few are left half done.
     """
-    limit, most_calls = caller.settings.max_calls, 2 * len(attempts) * (1 + caller.settings.retries)
+    limit, most_calls = caller.options.max_calls, 2 * len(attempts) * (1 + caller.options.retries)
     if len(attempts) > 1 and limit is not None and caller.calls + most_calls > limit:
         return [proposal for attempt in attempts for proposal in reflect(caller, [attempt])]
     token_budget = min(map(caller.token_budget, (_REFLECTOR, _CURATOR)))

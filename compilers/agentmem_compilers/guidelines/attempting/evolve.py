@@ -5,10 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agentmem_compilers.guidelines.asking.caller import CAPPED, JsonCaller
-from agentmem_compilers.guidelines.attempting.curation import AttemptedTask, ProposedChanges, curate, reflect
-from agentmem_compilers.guidelines.attempting.generators import Generator, GeneratorSettings
-from agentmem_compilers.guidelines.build import remember_model, stored_model
+from agentmem_compilers.guidelines.asking.caller import CAPPED, JsonCaller, remember_model, stored_model
+from agentmem_compilers.guidelines.attempting.curation import (
+    AttemptedTask,
+    CurationResult,
+    ProposedChanges,
+    curate,
+    reflect,
+)
+from agentmem_compilers.guidelines.attempting.generators import Generator, open_generator
 from agentmem_compilers.guidelines.delivery.deliverer import Delivered, Deliverer, waiting_notes
 from agentmem_compilers.guidelines.derive import derive, search_for_names
 from agentmem_compilers.guidelines.intake.cleaning import clean
@@ -19,9 +24,11 @@ from agentmem_compilers.guidelines.intake.episodes import (
     task_hash,
     was_given_patterns,
 )
-from agentmem_compilers.guidelines.settings import CallSettings, Delivery, require_patterns
+from agentmem_compilers.guidelines.job import Evolve
+from agentmem_compilers.jobs.build import BuildContext, Staleness
+from agentmem_compilers.jobs.flags import as_texts
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.errors import ModelError
 from agentmem_stores.guidelines.database import Draft, change_briefly, open_or_empty
@@ -29,29 +36,12 @@ from agentmem_stores.guidelines.episodes import held_out_hashes, put_place, read
 from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.records import EpisodeIdentity
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.questions import Question
+from agentmem_stores.sources.questions import QUESTION, Question
+from agentmem_stores.sources.records import Records, unscoped
 from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, Episode
 
 _TRIAL_PREFIX = "evolve-"
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvolveSettings:
-    """`source` is the file of tasks. The runs are cited under its name, and retracting it erases them."""
-
-    source: Path
-    out: Path
-    epochs: int = 1
-    hold: bool = False
-    redact: Sequence[str] = ()
-    generator: GeneratorSettings = field(default_factory=GeneratorSettings)
-    delivery: Delivery = field(default_factory=Delivery)
-    calls: CallSettings = field(default_factory=CallSettings)
-    models: ModelSettings = field(default_factory=ModelSettings)
-
-    def __post_init__(self) -> None:
-        require_range("--epochs", self.epochs, 1, 1000)
-        require_patterns(self.redact)
+_FAILURES_TO_GIVE_UP = 8  # if so many attempts fail before any works, the generator or the model is broken
 
 
 @dataclass
@@ -71,10 +61,11 @@ class EvolveResult:
     guidelines: int = 0
     held: int = 0
     model_calls: int = 0
+    skipped: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Assignment:
     """One task in one epoch. `number` is its position in the file, and `trial` marks it as done in the store."""
 
     task: Question
@@ -83,115 +74,142 @@ class _Job:
 
 
 @dataclass(frozen=True)
-class _Attempt:
-    job: _Job
-    identity: EpisodeIdentity
-    episode: Episode
-    attempted: AttemptedTask
-    proposal: ProposedChanges = field(default_factory=ProposedChanges)
+class EvolvePlan:
+    """The attempts that are `pending`, and the counts of those `done` earlier and of the tasks `held_out`."""
+
+    job: Evolve
+    models: ModelSettings
+    tasks: Records[Question]
+    pending: Sequence[_Assignment]
+    done: int
+    held_out: int
+
+    def staleness(self) -> Staleness:
+        counts = {"pending": len(self.pending), "done": self.done, "held_out": self.held_out}
+        return Staleness(self.pending and f"{len(self.pending):,} attempt(s) to make", counts)
 
 
-def evolve(
-    tasks: Sequence[Question], settings: EvolveSettings, progress: Progress = silent, generator: Generator | None = None
-) -> EvolveResult:
-    """Attempt the tasks in batches and learn from each attempt.
+def plan_evolution(job: Evolve, context: BuildContext) -> EvolvePlan:
+    tasks = job.read(job.tasks, unscoped(QUESTION, "a guideline store"), context.progress)
+    context.read.extend(filter(Path.is_file, [Path(job.tasks)]))
+    models = stored_model(job.target, job.models)
+    with open_or_empty(job.target) as store:
+        read_playbook(store, with_sources=False)  # a bad store or review file fails before any model loads
+        done, held_out = recipes_starting_with(store, _TRIAL_PREFIX), held_out_hashes(store)
+    distinct: dict[str, tuple[Question, int]] = {}
+    for number, task in enumerate(tasks.items, 1):
+        distinct.setdefault(task_hash(task.text), (task, number))
+    assignments = [
+        _Assignment(task, number, _TRIAL_PREFIX + content_hash(name, task.answers, epoch))
+        for epoch in range(job.epochs)
+        for name, (task, number) in distinct.items()
+        if name not in held_out
+    ]
+    pending = [assignment for assignment in assignments if assignment.trial not in done]
+    return EvolvePlan(job, models, tasks, pending, len(assignments) - len(pending), len(distinct.keys() & held_out))
+
+
+def evolve(plan: EvolvePlan, progress: Progress = silent, generator: Generator | None = None) -> EvolveResult:
+    """Attempt the tasks in batches and learn from each attempt. A `generator` takes the place of the job's own.
 
     Each batch is committed, so a stopped run resumes where it was, and a finished one loads no model.
     """
-    with Runtime(stored_model(settings.out, settings.models), progress) as runtime:
-        loop = _Loop(
-            settings, JsonCaller(runtime, settings.calls), generator or settings.generator.open(runtime, tasks)
-        )
-        jobs, size, result = loop.pending(tasks), settings.generator.decoding.batch_size, loop.result
-        for start in range(0, len(jobs), size):
-            progress(Step("evolving", start, len(jobs)))
-            if loop.caller.refusal == CAPPED:
-                result.unfinished += [f"task {job.task.id}: {CAPPED}" for job in jobs[start:]]
+    job, pending = plan.job, plan.pending
+    result = EvolveResult(done=plan.done, held_out=plan.held_out, skipped=plan.tasks.skipped)
+    with Runtime(plan.models, progress) as runtime:
+        caller = JsonCaller(runtime, job)
+        learner = _Learner(job, caller, generator or open_generator(job, runtime, plan.tasks.items), result)
+        for start in range(0, len(pending), job.batch_size):
+            progress(Step("evolving", start, len(pending)))
+            if caller.refusal == CAPPED:
+                result.unfinished += [f"task {assignment.task.id}: {CAPPED}" for assignment in pending[start:]]
                 break
-            loop.learn(jobs[start : start + size])
-            if (
-                not result.attempts
-                and len(result.unfinished) >= min(len(jobs), 8)
-                and CAPPED not in result.unfinished[0]
-            ):
-                raise ModelError(
-                    f"nothing could be learned from {len(result.unfinished)} task(s); {result.unfinished[0]}"
-                )
-        progress(Step("evolving", len(jobs), len(jobs)))
+            learner.learn(pending[start : start + job.batch_size])
+            failed = result.unfinished
+            is_hopeless = not result.attempts and len(failed) >= min(len(pending), _FAILURES_TO_GIVE_UP)
+            if is_hopeless and CAPPED not in failed[0]:
+                raise ModelError(f"nothing could be learned from {len(failed)} task(s); {failed[0]}")
+        progress(Step("evolving", len(pending), len(pending)))
     for reason, count in result.rejected.most_common():
         progress(Note(f"{count} operation(s) were refused: {reason}", warning=True))
-    with open_or_empty(settings.out) as store:
+    with open_or_empty(job.target) as store:
         playbook = read_playbook(store, with_sources=False)
-    for note in waiting_notes(len(playbook.held), settings.out):
+    for note in waiting_notes(len(playbook.held), job.target):
         progress(note)
-    return replace(result, guidelines=len(playbook.active), held=len(playbook.held), model_calls=loop.caller.calls)
+    return replace(result, guidelines=len(playbook.active), held=len(playbook.held), model_calls=caller.calls)
 
 
-class _Loop:
-    def __init__(self, settings: EvolveSettings, caller: JsonCaller, generator: Generator) -> None:
-        self._settings, self.caller, self._generator, self.result = settings, caller, generator, EvolveResult()
+@dataclass(frozen=True)
+class _Attempt:
+    """`episode` is as the generator gave it, and `attempted` is its redacted form, which the Reflector sees."""
 
-    def pending(self, tasks: Sequence[Question]) -> list[_Job]:
-        with open_or_empty(self._settings.out) as store:
-            read_playbook(store, with_sources=False)  # a bad store or review file fails before any model loads
-            done = recipes_starting_with(store, _TRIAL_PREFIX)
-            held_out = held_out_hashes(store)
-        kept = {task_hash(task.text): (task, number) for number, task in reversed(list(enumerate(tasks, 1)))}
-        self.result.held_out = len(kept.keys() & held_out)
-        jobs = [
-            _Job(task, number, _TRIAL_PREFIX + content_hash(name, task.answers, epoch))
-            for epoch in range(self._settings.epochs)
-            for name, (task, number) in sorted(kept.items(), key=lambda item: item[1][1])
-            if name not in held_out
-        ]
-        self.result.done = sum(job.trial in done for job in jobs)
-        return [job for job in jobs if job.trial not in done]
+    assignment: _Assignment
+    identity: EpisodeIdentity
+    episode: Episode
+    attempted: AttemptedTask
 
-    def learn(self, jobs: Sequence[_Job]) -> None:
-        with open_or_empty(self._settings.out) as store:
-            deliverer = Deliverer(read_playbook(store), self.caller.runtime, self.caller.count)
-        deliveries = deliverer.deliver([job.task.text for job in jobs], self._settings.delivery)
-        episodes = self._generator([job.task for job in jobs], [delivered.text for delivered in deliveries])
-        finished = []
-        for job, delivered, episode in zip(jobs, deliveries, episodes, strict=True):
-            if episode.outcome == INFRASTRUCTURE:
-                self.result.unfinished.append(f"task {job.task.id}: the generator failed: {episode.status}")
-            else:
-                finished.append(self._attempt(job, delivered, episode))
+
+class _Learner:
+    """Takes one batch round the loop, and adds what came of it to `result`."""
+
+    def __init__(self, job: Evolve, caller: JsonCaller, generator: Generator, result: EvolveResult) -> None:
+        self._job, self._caller, self._generator, self._result = job, caller, generator, result
+        self._patterns = as_texts(job.redact)
+
+    def learn(self, batch: Sequence[_Assignment]) -> None:
+        reflected = self._reflect(self._generate(batch))
+        if not reflected:
+            return
+        _ = self._caller.runtime.recogniser  # it loads before the store is locked
+        for curation in change_briefly(self._job.target, lambda draft: self._curate(draft, reflected)):
+            self._result.applied += curation.applied
+            self._result.rejected.update(curation.rejected)
+        self._result.attempts += len(reflected)
+        self._result.successes += sum(attempt.episode.outcome == SUCCESS for attempt, _ in reflected)
+
+    def _generate(self, batch: Sequence[_Assignment]) -> list[_Attempt]:
+        with open_or_empty(self._job.target) as store:
+            deliverer = Deliverer(read_playbook(store), self._caller.runtime, self._caller.count)
+        tasks = [assignment.task for assignment in batch]
+        deliveries = deliverer.deliver([task.text for task in tasks], self._job)
+        episodes = self._generator(tasks, [delivered.text for delivered in deliveries])
         attempts = []
-        proposals = reflect(self.caller, [attempt.attempted for attempt in finished]) if finished else []
-        for attempt, proposal in zip(finished, proposals, strict=True):
-            if proposal.problem:
-                self.result.unfinished.append(f"task {attempt.job.task.id}: {proposal.problem}")
+        for assignment, delivered, episode in zip(batch, deliveries, episodes, strict=True):
+            if episode.outcome == INFRASTRUCTURE:
+                self._result.unfinished.append(f"task {assignment.task.id}: the generator failed: {episode.status}")
             else:
-                attempts.append(replace(attempt, proposal=proposal))
-        if attempts:
-            _ = self.caller.runtime.recogniser  # it loads before the store is locked
-            self._add(change_briefly(self._settings.out, lambda draft: self._curate_all(draft, attempts)))
+                attempts.append(self._attempt(assignment, delivered, episode))
+        return attempts
 
-    def _attempt(self, job: _Job, delivered: Delivered, episode: Episode) -> _Attempt:
-        instructions = f"{episode.instructions}\n\n{delivered.text}"
-        episode = replace(episode, task=job.task.text, trial=job.trial, line=job.number, instructions=instructions)
+    def _attempt(self, assignment: _Assignment, delivered: Delivered, episode: Episode) -> _Attempt:
+        task, instructions = assignment.task, f"{episode.instructions}\n\n{delivered.text}"
+        episode = replace(
+            episode, task=task.text, trial=assignment.trial, line=assignment.number, instructions=instructions
+        )
         identity = identify(episode)
-        run = clean(identity.id, identity.task, episode, self._settings.redact)[0]
-        return _Attempt(job, identity, episode, AttemptedTask(run, delivered.guidelines, job.task.answers))
+        run = clean(identity.id, identity.task, episode, self._patterns)[0]
+        return _Attempt(assignment, identity, episode, AttemptedTask(run, delivered.guidelines, task.answers))
 
-    def _curate_all(self, draft: Draft, attempts: Sequence[_Attempt]) -> EvolveResult:
-        settings, result = self._settings, EvolveResult(attempts=len(attempts))
-        for attempt in attempts:
-            job, id = attempt.job, attempt.identity.id
-            put_episode(draft, attempt.identity, attempt.episode, settings.source.name, settings.redact)
-            put_place(draft, id, origin_of(settings.source, settings.out), settings.source.name, job.number)
-            set_recipe(draft, id, job.trial)
-            curation = curate(draft, read_run(draft, id), attempt.proposal, job.task.answers)
-            result.successes += attempt.episode.outcome == SUCCESS
-            result.applied += curation.applied
-            result.rejected.update(curation.rejected)
-        derive(draft, hold=settings.hold or (not settings.redact and was_given_patterns(draft)))
-        search_for_names(draft, self.caller.runtime)
-        remember_model(draft, self.caller)
-        return result
+    def _reflect(self, attempts: Sequence[_Attempt]) -> list[tuple[_Attempt, ProposedChanges]]:
+        proposals = reflect(self._caller, [attempt.attempted for attempt in attempts]) if attempts else []
+        reflected = []
+        for attempt, proposal in zip(attempts, proposals, strict=True):
+            if proposal.problem:
+                self._result.unfinished.append(f"task {attempt.assignment.task.id}: {proposal.problem}")
+            else:
+                reflected.append((attempt, proposal))
+        return reflected
 
-    def _add(self, part: EvolveResult) -> None:
-        for name in ("attempts", "successes", "applied", "rejected", "unfinished"):
-            setattr(self.result, name, getattr(self.result, name) + getattr(part, name))
+    def _curate(self, draft: Draft, reflected: Sequence[tuple[_Attempt, ProposedChanges]]) -> list[CurationResult]:
+        """This runs again if another writer creates the store first, so it counts nothing itself."""
+        source, curations = Path(self._job.tasks), []
+        for attempt, proposal in reflected:
+            assignment, id = attempt.assignment, attempt.identity.id
+            put_episode(draft, attempt.identity, attempt.episode, source.name, self._patterns)
+            put_place(draft, id, origin_of(source, draft.folder), source.name, assignment.number)
+            set_recipe(draft, id, assignment.trial)
+            curations.append(curate(draft, read_run(draft, id), proposal, assignment.task.answers))
+        derive(draft, hold=self._job.hold or (not self._patterns and was_given_patterns(draft)))
+        search_for_names(draft, self._caller.runtime)
+        remember_model(draft, self._caller)
+        return curations

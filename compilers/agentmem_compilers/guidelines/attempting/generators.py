@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from agentmem_compilers.guidelines.options import GeneratorOptions
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, with_text
+from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, SAY, SUCCESS, UNKNOWN, Episode, Step
@@ -25,29 +25,20 @@ Generator = Callable[[Sequence[Question], Sequence[str]], list[Episode]]
 """A function that takes tasks and the text of each one's guidelines, and returns one episode for each task."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class GeneratorSettings:
-    """With no `command`, the model answers each task in one turn."""
-
-    command: str | None = None
-    timeout: float = 600
-    system: str = DEFAULT_SYSTEM
-    decoding: Decoding = Decoding(batch_size=4)  # noqa: RUF009 (frozen, so sharing it is safe)
-
-    def __post_init__(self) -> None:
-        require_range("--timeout", self.timeout, 0.01, 10**6)
-
-    def open(self, runtime: Runtime, tasks: Sequence[Question]) -> Generator:
-        """Return the generator, after checking its command or the tasks. No model is loaded."""
-        if self.command is not None:
-            return CommandGenerator(self.command, self.timeout, self.decoding.batch_size)
-        if unscorable := [task.id for task in tasks if not task.is_scorable]:
-            raise InputError(f"task {unscorable[0]} has no answers, pattern or forbid; add one, or give --generator")
-        return AgentGenerator(runtime, self.system, self.decoding)
+def open_generator(options: GeneratorOptions, runtime: Runtime, tasks: Sequence[Question]) -> Generator:
+    """Return the generator, after checking its command or the tasks. No model is loaded."""
+    if options.generator is not None:
+        return _CommandGenerator(options.generator, options.timeout, options.batch_size)
+    if unscorable := [task.id for task in tasks if not task.is_scorable]:
+        raise InputError(f"task {unscorable[0]} has no answers, pattern or forbid; add one, or give --generator")
+    decoding = Decoding(options.max_new_tokens, seed=options.seed, batch_size=options.batch_size)
+    return _AgentGenerator(runtime, options.system, decoding)
 
 
 @dataclass(frozen=True)
-class AgentGenerator:
+class _AgentGenerator:
+    """Has the model answer each task in one turn, with the guidelines in its system instruction."""
+
     runtime: Runtime
     system: str
     decoding: Decoding
@@ -64,7 +55,7 @@ class AgentGenerator:
         return [_scored(_answered(task, reply), task) for task, reply in zip(tasks, replies, strict=True)]
 
 
-class CommandGenerator:
+class _CommandGenerator:
     """Runs a command once for each task, with no shell.
 
     The command reads the task as JSON on stdin, and prints its log or just its answer.

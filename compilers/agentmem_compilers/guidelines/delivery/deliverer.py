@@ -11,13 +11,17 @@ from agentmem_compilers.guidelines.asking.caller import JsonCaller, ReplySpec, l
 from agentmem_compilers.guidelines.delivery.index import GuidelineIndex
 from agentmem_compilers.guidelines.delivery.project import FittedPlaybook, fit_to_project
 from agentmem_compilers.guidelines.intake.cleaning import HEADER, clipped
-from agentmem_compilers.guidelines.settings import DEFAULT_BUDGET, DEFAULT_DELIVERY, CallSettings, Delivery
-from agentmem_compilers.guidelines.tokens import token_counter
+from agentmem_compilers.guidelines.options import (
+    DEFAULT_BUDGET,
+    DEFAULT_DELIVERY,
+    CallOptions,
+    DeliveryOptions,
+    recorded_delivery,
+)
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.progress import Note
 from agentmem_stores.errors import ModelError
-from agentmem_stores.guidelines.database import GuidelineStore, require_guideline_store
+from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.playbook import Playbook, read_playbook
 from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.privacy.redaction import redacted
@@ -104,11 +108,11 @@ class Deliverer:
         playbook: Playbook,
         runtime: Runtime,
         count: Callable[[str], int],
-        calibrated: Delivery | None = None,
+        calibrated: DeliveryOptions | None = None,
         fitted: FittedPlaybook | None = None,
     ) -> None:
         self.playbook, self.runtime, self.count = playbook, runtime, count
-        self.defaults = (calibrated or Delivery()).over(DEFAULT_DELIVERY)
+        self.defaults = (calibrated or DeliveryOptions()).over(DEFAULT_DELIVERY)
         fitted = fitted or FittedPlaybook(playbook)
         self._usable, self._withheld = fitted.playbook.usable(), fitted.playbook.withheld() | fitted.reasons()
 
@@ -134,17 +138,17 @@ class Deliverer:
         fitted = fit_to_project(playbook, repo)
         for note in (note for note in fitted.notes() if note.warning):
             runtime.progress(note)
-        return cls(playbook, runtime, count, entry and Delivery(**entry), fitted)
+        return cls(playbook, runtime, count, recorded_delivery(entry or {}), fitted)
 
     @cached_property
     def index(self) -> GuidelineIndex:
         return GuidelineIndex(self.playbook, self.runtime)
 
-    def needs_vectors(self, delivery: Delivery) -> bool:
+    def needs_vectors(self, delivery: DeliveryOptions) -> bool:
         chosen = delivery.over(self.defaults)
-        return bool(self._usable and chosen.select != "all" and chosen.top)
+        return bool(self._usable and chosen.select != "all" and chosen.picks)
 
-    def deliver(self, tasks: Sequence[str], delivery: Delivery) -> list[Delivered]:
+    def deliver(self, tasks: Sequence[str], delivery: DeliveryOptions) -> list[Delivered]:
         chosen = delivery.over(self.defaults)
         if chosen.select == "all":
             return [self._within_budget(self._usable, [], chosen.budget, self._withheld)] * len(tasks)
@@ -162,7 +166,7 @@ class Deliverer:
             deliveries.append(self._within_budget(core, self._picks(task, relevant, chosen), budget, withheld))
         return deliveries
 
-    def _picks(self, task: str, cosines: dict[str, float], chosen: Delivery) -> list[Guideline]:
+    def _picks(self, task: str, cosines: dict[str, float], chosen: DeliveryOptions) -> list[Guideline]:
         """Return the best guidelines for a task. One that is already in the core still uses up a pick."""
         candidates = [guideline for guideline in self._usable if guideline.id in cosines]
         if chosen.select == "priority":
@@ -170,12 +174,12 @@ class Deliverer:
         else:
             candidates.sort(key=lambda guideline: -cosines[guideline.id])
         if chosen.select == "llm" and candidates:
-            candidates = self._ask_model(task, candidates[:_SHORTLIST], chosen.top or 0)
-        return candidates[: chosen.top]
+            candidates = self._ask_model(task, candidates[:_SHORTLIST], chosen.picks or 0)
+        return candidates[: chosen.picks]
 
-    def _ask_model(self, task: str, candidates: list[Guideline], top: int) -> list[Guideline]:
-        caller = JsonCaller(self.runtime, CallSettings(reply_tokens=128))
-        numbers = list_of({"type": "integer", "minimum": 1, "maximum": len(candidates)}, min(top, len(candidates)))
+    def _ask_model(self, task: str, candidates: list[Guideline], most: int) -> list[Guideline]:
+        caller = JsonCaller(self.runtime, CallOptions(reply_tokens=128))
+        numbers = list_of({"type": "integer", "minimum": 1, "maximum": len(candidates)}, min(most, len(candidates)))
         spec = ReplySpec(_PICKING, "numbers", object_of(numbers=numbers))
         ending = f"\nTask: {clipped(redacted(task), _TASK_CHARACTERS)}"
         lines = [f"{number}. {guideline.line}" for number, guideline in enumerate(candidates, 1)]
@@ -200,25 +204,6 @@ class Deliverer:
 def model_label(name: str) -> str:
     """Return the name that a model's calibration is saved under. A folder is known by its last part, so it can move."""
     return Path(name).resolve().name if Path(name).is_dir() else name.partition("@")[0]
-
-
-def deliver(
-    store: Path,
-    tasks: Sequence[str],
-    delivery: Delivery,
-    models: ModelSettings,
-    progress: Progress = silent,
-    *,
-    repo: str | Path | None = None,
-) -> list[Delivered]:
-    """Select the guidelines for each task.
-
-    If `models.model` is local, its tokenizer counts the budget and its weights are not loaded. Otherwise the tokens
-    are estimated.
-    """
-    with Runtime(models, progress) as runtime:
-        require_guideline_store(store)
-        return Deliverer.open(store, runtime, token_counter(runtime), models.model, repo).deliver(tasks, delivery)
 
 
 def waiting_notes(count: int, store: Path) -> list[Note]:

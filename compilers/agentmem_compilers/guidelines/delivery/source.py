@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from agentmem_compilers.guidelines.delivery.deliverer import Delivered, Deliverer, as_text
-from agentmem_compilers.guidelines.settings import Delivery
+from agentmem_compilers.guidelines.options import DeliveryOptions
 from agentmem_compilers.guidelines.tokens import reader_count
 from agentmem_compilers.models.request import Contribution, Request, shrinkable
 from agentmem_compilers.models.runtime import Runtime
@@ -33,11 +33,11 @@ class GuidelineMemory:
     """
 
     deliverer: Deliverer
-    delivery: Delivery
+    delivery: DeliveryOptions
     wrong: bool = False
 
     @classmethod
-    def open(cls, path: Path, delivery: Delivery, runtime: Runtime) -> "GuidelineMemory":
+    def open(cls, path: Path, delivery: DeliveryOptions, runtime: Runtime) -> "GuidelineMemory":
         require_guideline_store(path)  # a bad path fails before any model is fetched
         model = runtime.settings.model or (runtime.files("model").location if runtime.settings.is_local else None)
         return cls(Deliverer.open(path, runtime, reader_count(runtime), model), delivery)
@@ -65,7 +65,7 @@ class GuidelineMemory:
         """The `text` control is the whole playbook, with no budget."""
         if condition == "wrong":
             return replace(self, wrong=True)
-        return replace(self, delivery=Delivery(select="all", budget=10**9))
+        return replace(self, delivery=DeliveryOptions(select="all", budget=10**9))
 
     def _irrelevant(self, task: str, given: Sequence[str]) -> list[str]:
         others = [guideline for guideline in self.deliverer.playbook.usable() if guideline.id not in given]

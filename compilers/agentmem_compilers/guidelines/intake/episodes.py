@@ -24,6 +24,7 @@ from agentmem_stores.guidelines.episodes import (
     insert_episode,
     mark_uncounted,
     possible_beginnings_of,
+    put_held_out,
     read_run,
     redacted_otherwise,
     replace_content,
@@ -166,6 +167,12 @@ def superseded_among(store: GuidelineStore, ids: Collection[str]) -> set[str]:
         tip = unfinished[0].tip if len(unfinished) == 1 else ""
         known |= identities_starting_at(store, openings, tip)
     return superseded(known).intersection(ids)
+
+
+def hold_out(draft: Draft, names: Collection[str]) -> None:
+    """Stop all trials of the tasks with these texts or ids from supporting a guideline, now and in later builds."""
+    for name in names:
+        put_held_out(draft, task_hash(name))
 
 
 def counted_episodes(store: GuidelineStore, ids: Collection[str] | None = None) -> set[str]:

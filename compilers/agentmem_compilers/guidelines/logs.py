@@ -3,13 +3,14 @@
 import io
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agentmem_compilers.guidelines.intake.episodes import identify, origin_of, put_episode, task_hash
-from agentmem_compilers.guidelines.settings import ExtractSettings
-from agentmem_compilers.progress import Note, Progress, Step, silent
+from agentmem_compilers.guidelines.intake.episodes import hold_out, identify, origin_of, put_episode
+from agentmem_compilers.guidelines.job import ExtractGuidelines
+from agentmem_compilers.jobs.flags import as_path, as_paths, as_texts
+from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import Draft, GuidelineStore
@@ -17,7 +18,6 @@ from agentmem_stores.guidelines.episodes import (
     ForgottenEpisodes,
     all_identities,
     episode_ids,
-    put_held_out,
     put_place,
     put_repo,
 )
@@ -29,7 +29,7 @@ from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import RecordKind, read_records
-from agentmem_stores.sources.text import STDIN
+from agentmem_stores.sources.text import STDIN, read_bytes
 from agentmem_stores.sources.trajectories.episode import CALL, Episode
 from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
 from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
@@ -56,67 +56,92 @@ class IntakeSummary:
     read: list[Path] = field(default_factory=list)
 
 
-def read_logs(
-    draft: Draft, settings: ExtractSettings, stdin: bytes | None, outputs: Collection[Path], progress: Progress
-) -> IntakeSummary:
-    sidecars = list(filter(None, (settings.outcomes, settings.held_out, settings.review)))
-    stores = [path for path in settings.logs if (path / DATABASE).exists()]
-    listing = list_files([p for p in settings.logs if p not in stores], _AnySuffix(), [*outputs, *sidecars], DATABASE)
-    intake = IntakeSummary(read=[*listing.folders, *sidecars, *(store / DATABASE for store in stores)])
-    outcomes = Outcomes()
-    if settings.outcomes:
-        outcomes = read_outcomes(settings.outcomes, encoding=settings.encoding, skip_bad=settings.skip_bad)
-    if settings.held_out:
-        for names in read_records(settings.held_out, _HELD_OUT, encoding=settings.encoding).items:
-            hold_out(draft, names)
-    for store in sorted(stores):
-        intake.merged |= merge_store(draft, store, progress, force=settings.force)
-    reader = LogReader(settings.encoding, settings.skip_bad, intake.skipped)
-    intake.skipped += outcomes.skipped
-    intake.skipped += [f"{path}: a broken link or no regular file, so not read" for path in listing.passed_over]
-    lacking: dict[str, list[Path]] = {}
-    forgotten = ForgottenEpisodes(draft)
-    for done, (path, name) in enumerate(listing.files):
-        progress(Step("reading logs", done, len(listing.files)))
-        if path not in settings.logs and not _looks_like_log(path):
-            intake.skipped.append(f"{path}: not JSON, so not read")
-            continue
-        if path != STDIN:
-            intake.read.append(path)
-        origin, name = origin_of(path, settings.out), redacted(name, settings.redact)
+class GivenLogs:
+    """The inputs of an extraction. They are listed once, and can be read into a draft as often as a build needs.
+
+    `not_sources` are files to skip in the folders of logs. `stdin` is the content of the log `-`.
+    """
+
+    def __init__(self, job: ExtractGuidelines, not_sources: Collection[Path], stdin: bytes | None) -> None:
+        self._job, self._patterns, self.paths = job, as_texts(job.redact), as_paths(job.logs)
+        self._stdin = read_bytes(STDIN) if stdin is None and STDIN in self.paths else stdin
+        self._sidecars = [Path(path) for path in (job.outcomes, job.held_out, job.review) if path]
+        self._stores = [path for path in self.paths if (path / DATABASE).exists()]
+        logs = [path for path in self.paths if path not in self._stores]
+        self._listing = list_files(logs, _AnySuffix(), [*not_sources, *self._sidecars], DATABASE)
+        self._outcomes = Outcomes()
+        if job.outcomes:
+            self._outcomes = read_outcomes(Path(job.outcomes), encoding=job.encoding, skip_bad=job.skip_bad)
+        self._held_out: list[str] = []
+        if job.held_out:
+            tasks = read_records(Path(job.held_out), _HELD_OUT, encoding=job.encoding).items
+            self._held_out = [name for names in tasks for name in names]
+
+    def read_into(self, draft: Draft, progress: Progress) -> IntakeSummary:
+        listing, outcomes = self._listing, self._outcomes
+        intake = IntakeSummary(read=[*listing.folders, *self._sidecars, *(store / DATABASE for store in self._stores)])
+        intake.skipped += outcomes.skipped
+        intake.skipped += [f"{path}: a broken link or no regular file, so not read" for path in listing.passed_over]
+        hold_out(draft, self._held_out)
+        for store in sorted(self._stores):
+            intake.merged |= _merge_store(draft, store, progress, force=self._job.force)
+        reader, forgotten = LogReader(self._job.encoding, self._job.skip_bad, intake.skipped), ForgottenEpisodes(draft)
+        lacking: dict[str, list[Path]] = {}
+        for done, (path, name) in enumerate(listing.files):
+            progress(Step("reading logs", done, len(listing.files)))
+            if path not in self.paths and not _looks_like_log(path):
+                intake.skipped.append(f"{path}: not JSON, so not read")
+                continue
+            if path != STDIN:
+                intake.read.append(path)
+            episodes = reader.read(path, io.BytesIO(self._stdin or b"") if path == STDIN else None)
+            for gap in self._store_log(draft, path, name, episodes, forgotten, intake):
+                lacking.setdefault(gap, []).append(path)
+        progress(Step("reading logs", len(listing.files), len(listing.files)))
+        for gap, paths in sorted(lacking.items()):
+            count = f"{len(paths):,} log(s) have {gap}"
+            progress(Note(f"{count}, such as {paths[0]}; is the format one that we read?", warning=True))
+        if unused := sorted(outcomes.rows.keys() - outcomes.used):
+            count = f"{len(unused):,} of the {len(outcomes.rows):,} outcomes in {as_path(self._job.outcomes)}"
+            progress(Note(f"{count} match no episode, such as {unused[0][0]!r}", warning=True))
+        return intake
+
+    def _store_log(
+        self,
+        draft: Draft,
+        path: Path,
+        name: str,
+        episodes: Iterable[Episode],
+        forgotten: ForgottenEpisodes,
+        intake: IntakeSummary,
+    ) -> set[str]:
+        """Store and count the episodes of one log. Returns the parts that every one of them lacks."""
+        origin, name = origin_of(path, draft.folder), redacted(name, self._patterns)
         gaps: set[str] | None = None
-        for episode in reader.read(path, io.BytesIO(stdin or b"") if path == STDIN else None):
+        for episode in episodes:
             if episode.scope:
                 problem = f"{path}:{episode.line}: it has a scope, but a guideline store is shared by all scopes"
-                if not settings.skip_bad:
+                if not self._job.skip_bad:
                     raise InputError(problem)
                 intake.skipped.append(problem)
                 continue
             try:
                 identity = identify(episode)
-                if forgotten.keeps_out(identity, force=settings.force):
+                if forgotten.keeps_out(identity, force=self._job.force):
                     intake.forgotten += 1
                     continue
-                episode.outcome = outcomes.of(episode, path)
-                intake.cut_texts += put_episode(draft, identity, episode, name, settings.redact)
+                episode.outcome = self._outcomes.of(episode, path)
+                intake.cut_texts += put_episode(draft, identity, episode, name, self._patterns)
             except RecursionError as error:
                 raise InputError(f"{path}:{episode.line}: nested too deeply") from error
             gaps = _missing_parts(episode) if gaps is None else gaps & _missing_parts(episode)
             put_place(draft, identity.id, origin, name, episode.line)
-            if episode.repo and redacted(episode.repo, settings.redact) == episode.repo:
+            if episode.repo and redacted(episode.repo, self._patterns) == episode.repo:
                 put_repo(draft, identity.id, episode.repo)
             intake.copies += identity.id in intake.calls
             intake.formats[episode.format] += identity.id not in intake.calls
             intake.calls[identity.id] = len(episode.tool_calls)
-        for gap in gaps or ():
-            lacking.setdefault(gap, []).append(path)
-    progress(Step("reading logs", len(listing.files), len(listing.files)))
-    for gap, paths in sorted(lacking.items()):
-        progress(Note(f"{len(paths):,} log(s) have {gap}, such as {paths[0]}; is the format one that we read?", True))
-    if unused := sorted(outcomes.rows.keys() - outcomes.used):
-        count = f"{len(unused):,} of the {len(outcomes.rows):,} outcomes in {settings.outcomes}"
-        progress(Note(f"{count} match no episode, such as {unused[0][0]!r}", warning=True))
-    return intake
+        return gaps or set()
 
 
 def _missing_parts(episode: Episode) -> set[str]:
@@ -129,12 +154,6 @@ def _missing_parts(episode: Episode) -> set[str]:
         "results": any(call.result for call in calls),
     }
     return {f"calls but no {name}" for name, is_there in parts.items() if not is_there}
-
-
-def hold_out(draft: Draft, names: Collection[str]) -> None:
-    """Stop all trials of the tasks with these texts or ids from supporting a guideline, now and in later builds."""
-    for name in names:
-        put_held_out(draft, task_hash(name))
 
 
 class _AnySuffix(frozenset[str]):
@@ -157,7 +176,7 @@ def _task_names(fields: Fields, number: int) -> list[str]:
 _HELD_OUT = RecordKind("task", (*QUESTION.main, "task_id", "instance_id", "id"), (), _task_names)
 
 
-def merge_store(draft: Draft, path: Path, progress: Progress = silent, *, force: bool = False) -> set[str]:
+def _merge_store(draft: Draft, path: Path, progress: Progress, *, force: bool) -> set[str]:
     """Copy a store's evidence and votes, but not its review or calibration. Returns the ids of its episodes."""
 
     def relocate(origin: str) -> str:
