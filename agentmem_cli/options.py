@@ -72,7 +72,8 @@ def _parameter(option: Option) -> inspect.Parameter:
     shown: dict[str, Any] = {"help": option.flag.help, "metavar": option.flag.metavar}
     if option.keyword == "config":  # it sets the other flags' defaults, so it is read before them
         shown |= {"is_eager": True, "callback": apply_config}
-    declaration = typer.Argument(**shown) if option.flag.is_argument else typer.Option(option.spelling, **shown)
+    spellings = filter(None, (option.spelling, option.flag.short))
+    declaration = typer.Argument(**shown) if option.flag.is_argument else typer.Option(*spellings, **shown)
     members = get_args(option.type) if isinstance(option.type, UnionType) else (option.type,)
     flag_type = next((flag_type for member, flag_type in _FLAG_TYPES.items() if member in members), members[0])
     return inspect.Parameter(

@@ -7,10 +7,10 @@ from typer import Argument
 
 from agentmem_cli.building import answer_check
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.extras import require_extra
 from agentmem_cli.guideline_options import Repo
 from agentmem_cli.options import Common, flag, with_groups
 from agentmem_compilers.jobs.build import Staleness
+from agentmem_compilers.jobs.extras import require_extra
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.text import STDIN

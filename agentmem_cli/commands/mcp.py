@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from agentmem_cli.console import Reporter
-from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Common, Reranker, flag, with_groups
 from agentmem_compilers.guidelines.settings import DeliveryOptions
+from agentmem_compilers.jobs.extras import require_extra
 from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_stores.errors import AgentmemError
 

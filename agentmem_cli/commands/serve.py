@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from agentmem_cli.console import Reporter, emit_json, say
-from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Output, flag, with_groups
 from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.jobs.extras import require_extra
 from agentmem_compilers.jobs.flags import as_path
 from agentmem_compilers.models.settings import require_range, require_url
 from agentmem_compilers.progress import Note

@@ -24,7 +24,8 @@ ModelName = str | Path
 class Flag:
     """An option's help, and the values that it takes: a range with both its ends, or some choices.
 
-    On the command line, an option that `is_argument` is given by its place and has no flag.
+    On the command line, an option that `is_argument` is given by its place and has no flag. `short` is a second
+    spelling, such as -k.
     """
 
     help: str
@@ -32,6 +33,7 @@ class Flag:
     is_argument: bool = False
     within: tuple[float, float] | None = None
     choices: Sequence[str] = ()
+    short: str | None = None
 
 
 @dataclass(frozen=True)
