@@ -6,7 +6,7 @@ import random
 import yaml
 
 from agentmem_compilers.romem.episodes import split
-from agentmem_compilers.romem.settings import RomemSettings
+from agentmem_compilers.romem.job import TrainRomem
 from agentmem_stores.sources.kinds import TASK
 from agentmem_stores.sources.records import read_records
 from benchmarks.document_data import write_records
@@ -101,7 +101,7 @@ def tables(results):
 
 
 def main():
-    bench = Bench("romem", MODEL, tasks=sum(TESTS.values()), rounds=RomemSettings.rounds, minutes=30)
+    bench = Bench("romem", MODEL, tasks=sum(TESTS.values()), rounds=TrainRomem.rounds, minutes=30)
     training, tests = task_files(bench)
     within_a_time_limit(bench, training, tests)
     readers, lora = pool_file(bench, "readers", [*MEMBERS, UNSEEN]), ["--model", bench.model]

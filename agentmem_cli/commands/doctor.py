@@ -17,6 +17,13 @@ def command(*, common: Common) -> None:
         return
     fixes = diagnosis.pop("fixes")
     for name, value in diagnosis.items():
-        shown = ", ".join(f"{key} {part}" for key, part in value.items()) if isinstance(value, dict) else value
-        emit(f"{name}: {'; '.join(shown) or 'none' if isinstance(shown, list) else shown}")
+        emit(f"{name}: {_shown(value)}")
     emit("\n" + ("\n".join(f"fix: {fix}" for fix in fixes) or "nothing to fix"))
+
+
+def _shown(finding: object) -> str:
+    if isinstance(finding, dict):
+        return ", ".join(f"{name} {value}" for name, value in finding.items())
+    if isinstance(finding, list):
+        return "; ".join(finding) or "none"
+    return str(finding)

@@ -1,9 +1,8 @@
 """agentmem eval"""
 
-from agentmem.evaluation import Evaluate
-from agentmem.scores import Scores
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.options import Output, with_groups
+from agentmem_compilers.workflows.evaluating.job import Evaluate, Scores
 
 EXAMPLE = "agentmem eval --input tests.jsonl --skills lib --min-gain 0.3 --max-loss 0.1"
 USUAL = ("--input", "--skills", "--docs", "--facts", "--guidelines", "--min-gain", "--max-loss", "--report")
@@ -20,4 +19,4 @@ def _show(scores: Scores) -> None:
     for place, table in enumerate(scores.tables):
         if place:
             emit("")
-        emit_table(*table)
+        emit_table(table.header, table.rows)

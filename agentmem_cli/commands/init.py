@@ -1,13 +1,12 @@
 """agentmem init"""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.options import Common, flag, with_groups
-from agentmem_compilers.jobs.flags import as_name
+from agentmem_cli.options import Common, with_groups
+from agentmem_compilers.jobs.flags import Flag, Texts, as_name, as_texts
 from agentmem_compilers.progress import Note
 
 EXAMPLE = (
@@ -17,21 +16,22 @@ EXAMPLE = (
 USUAL = ("--kind", "--model", "--encoder")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Init(Common):
+    folder: Annotated[Path, Flag("Where to write it.", is_argument=True)] = Path()
+    kind: Annotated[Texts | None, Flag("Only skills, docs, facts or guidelines; repeatable. Default: all.", "KIND")] = (
+        None
+    )
+
+
 @with_groups
-def command(
-    *,
-    folder: Annotated[Path, Argument(help="Where to write it.")] = Path(),
-    kind: Annotated[
-        list[str] | None, flag("--kind", "Only skills, docs, facts or guidelines; repeatable. Default: all.", "KIND")
-    ] = None,
-    common: Common,
-) -> None:
+def command(*, job: Init) -> None:
     """Write a small project: pinned models, sample sources, a Makefile and a GitHub workflow."""
     from agentmem_compilers.workflows.project import write_project
 
-    written = write_project(folder, as_name(common.model), as_name(common.encoder), kind or ())
-    if common.json:
-        emit_json({"path": folder, "files": written})
+    written = write_project(job.folder, as_name(job.model), as_name(job.encoder), as_texts(job.kind))
+    if job.json:
+        emit_json({"path": job.folder, "files": written})
     else:
         emit("\n".join(map(str, written)))
-    Reporter(common.quiet)(Note(f"put your own sources in {folder}, then run `make` and `make test` there"))
+    Reporter(job.quiet)(Note(f"put your own sources in {job.folder}, then run `make` and `make test` there"))

@@ -4,15 +4,15 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Option
+from typer import Option
 
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.options import Common, flag, with_groups
+from agentmem_cli.options import Common, with_groups
 from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note, report_skipped
-from agentmem_compilers.romem.settings import SHORTLIST
+from agentmem_compilers.romem.job import SHORTLIST
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import POOL_MODEL, STEP, AgentStep, PoolModel, with_owner
 from agentmem_stores.sources.owners import owner_name, stored_scope, without_blank_owners
@@ -20,7 +20,7 @@ from agentmem_stores.sources.records import read_records
 from agentmem_stores.sources.text import STDIN, read_text
 
 if TYPE_CHECKING:
-    from agentmem_compilers.romem.memory import SharedMemory
+    from agentmem_compilers.romem.shared_memory import SharedMemory
 
 EXAMPLE = (
     'agentmem romem write operators.safetensors bank --as big-model --observation - --action "In Turin" < page.txt\n'
@@ -29,8 +29,20 @@ EXAMPLE = (
 USUAL = ("--as", "--question", "--observation", "--action")
 
 
-@dataclass(frozen=True)
-class StepTexts:
+@dataclass(frozen=True, kw_only=True)
+class UseBank(ViewOptions, Common):
+    verb: Annotated[
+        Literal["write", "read"], Flag("Add steps to the bank, or print a reader's context.", is_argument=True)
+    ]
+    operators: Annotated[Path, Flag("The file from train-romem.", is_argument=True)]
+    bank: Annotated[Path, Flag("The bank's folder.", is_argument=True)]
+    text: Annotated[
+        str | None, Flag("To write, the observation; to read, the question. - is stdin.", is_argument=True)
+    ] = None
+    as_: Annotated[str | None, Flag("The model that writes or reads.", "MODEL")] = None
+    description: Annotated[str | None, Flag("The profile of a new model.")] = None
+    pool: Annotated[Path | None, Flag("A pool file with the profiles of new models.")] = None
+    input: Annotated[Path | None, Flag("Step records to write.")] = None
     question: Annotated[str | None, Flag("What the step was to find out, or what to read for.")] = None
     observation: Annotated[str | None, Flag("What the model saw; - is stdin.")] = None
     action: Annotated[str | None, Flag("What the model did or answered; - is stdin.")] = None
@@ -38,95 +50,85 @@ class StepTexts:
 
 @with_groups
 def command(
-    *,
-    verb: Annotated[Literal["write", "read"], Argument(help="Add steps to the bank, or print a reader's context.")],
-    operators: Annotated[Path, Argument(help="The file from train-romem.")],
-    bank: Annotated[Path, Argument(help="The bank's folder.")],
-    text: Annotated[str | None, Argument(help="To write, the observation; to read, the question. - is stdin.")] = None,
-    model_id: Annotated[str | None, flag("--as", "The model that writes or reads.", "MODEL")] = None,
-    description: Annotated[str | None, flag("--description", "The profile of a new model.")] = None,
-    pool: Annotated[Path | None, flag("--pool", "A pool file with the profiles of new models.")] = None,
-    input: Annotated[Path | None, flag("--input", "Step records to write.")] = None,
-    k: Annotated[int, Option("--top", "-k", help="Most entries to read.")] = SHORTLIST,
-    step: StepTexts,
-    viewing: ViewOptions,
-    common: Common,
+    *, job: UseBank, top: Annotated[int, Option("--top", "-k", help="Most entries to read.")] = SHORTLIST
 ) -> None:
     """Write a model's step to a bank, or read the bank for another model."""
-    from agentmem_compilers.romem.memory import open_memory
+    from agentmem_compilers.romem.shared_memory import open_memory
 
-    given = {name: value for name, value in {"text": text, **vars(step)}.items() if value is not None}
-    if [*given.values(), str(input), str(pool)].count("-") > 1:
+    texts = _texts(job)
+    with Reporter(job.quiet) as reporter:
+        members = _members(job, reporter)
+        with open_memory(find_artifact(job.operators, reporter), job.bank, members, job.models, reporter) as memory:
+            if job.verb == "write":
+                _write(memory, _steps(job, texts, reporter), job, reporter)
+            else:
+                _read(memory, "\n".join(texts.values()), top, job, reporter)
+
+
+def _texts(job: UseBank) -> dict[str, str]:
+    """The texts that were given and are not blank, by their option's name."""
+    names = ("text", "question", "observation", "action")
+    given = {name: value for name in names if (value := getattr(job, name)) is not None}
+    if [*given.values(), str(job.input), str(job.pool)].count("-") > 1:
         raise InputError("only one input can be - (stdin)")
     texts = {
-        name: read_text(STDIN, common.encoding) if value == "-" else valid_text(value, name)
+        name: read_text(STDIN, job.encoding) if value == "-" else valid_text(value, name)
         for name, value in given.items()
     }
-    texts = {name: value.strip() for name, value in texts.items() if value.strip()}
-    model_id = model_id and valid_text(model_id, "--as")
-    with Reporter(common.quiet) as reporter:
-        models = {model.id: model for model in (common.read(pool, POOL_MODEL, reporter).items if pool else ())}
-        if description and model_id:
-            listed = models.get(model_id) or PoolModel(model_id, None, None, {})
-            models[model_id] = replace(listed, description=valid_text(description, "--description"))
-        with open_memory(
-            find_artifact(operators, reporter), bank, [*models.values()], common.models, reporter
-        ) as memory:
-            if verb == "write":
-                scope = None if viewing.scope is None else owner_name(viewing.view.scope)
-                _write(memory, _steps(texts, input, scope, common, reporter), model_id, common, reporter)
-                return
-            if not model_id or not texts or input:
-                raise InputError("romem read needs --as MODEL and one question")
-            question = "\n".join(texts.values())
-            recalled = memory.read(model_id, question, viewing.view, k)
-        if recalled.total > len(recalled.entries):
-            reporter(Note(f"read the {len(recalled.entries)} of {recalled.total:,} entries that fit best"))
-        _warn_of_invented(recalled.invented, "the context", reporter)
-        entries = [{"id": id, **asdict(entry)} for id, entry in recalled.entries.items()]
-        if common.json:
-            emit_json(vars(recalled) | {"entries": entries})
-        else:
-            emit(recalled.text)
+    return {name: value.strip() for name, value in texts.items() if value.strip()}
 
 
-def _steps(
-    texts: dict[str, str], input: Path | None, scope: str | None, common: Common, reporter: Reporter
-) -> list[AgentStep]:
-    if bool(input) == bool(texts.keys() - {"question"}) or {"text", "observation"} <= texts.keys():
+def _members(job: UseBank, reporter: Reporter) -> list[PoolModel]:
+    """The models of --pool, and the one that --description describes."""
+    members = {model.id: model for model in (job.read(job.pool, POOL_MODEL, reporter).items if job.pool else ())}
+    if (id := valid_text(job.as_ or "", "--as")) and job.description:
+        listed = members.get(id) or PoolModel(id, None, None, {})
+        members[id] = replace(listed, description=valid_text(job.description, "--description"))
+    return list(members.values())
+
+
+def _steps(job: UseBank, texts: dict[str, str], reporter: Reporter) -> list[AgentStep]:
+    scope = None if job.scope is None else owner_name(job.view.scope)
+    if bool(job.input) == bool(texts.keys() - {"question"}) or {"text", "observation"} <= texts.keys():
         raise InputError("romem write needs either an observation, an --action or both; or else --input FILE")
-    if input:
+    if job.input:
         kind = with_owner(STEP, scope, user_is_author=True)
-        read = read_records(input, kind, encoding=common.encoding, skip_bad=common.skip_bad)
-        report_skipped(read := without_blank_owners(read, lambda step: step.scope, skip_bad=common.skip_bad), reporter)
-        return read.items
+        steps = read_records(job.input, kind, encoding=job.encoding, skip_bad=job.skip_bad)
+        steps = without_blank_owners(steps, lambda step: step.scope, skip_bad=job.skip_bad)
+        report_skipped(steps, reporter)
+        return steps.items
     observation = texts.get("observation", texts.get("text", ""))
     return [AgentStep(observation, texts.get("action", ""), texts.get("question", ""), None, scope, {})]
 
 
-def _write(
-    memory: "SharedMemory",
-    steps: list[AgentStep],
-    model_id: str | None,
-    common: Common,
-    reporter: Reporter,
-) -> None:
+def _write(memory: "SharedMemory", steps: list[AgentStep], job: UseBank, reporter: Reporter) -> None:
     from agentmem_stores.bank import Entry
 
-    if not model_id and not all(step.writer for step in steps):
-        raise InputError("romem write needs --as MODEL, or a `writer` in each record")
-    scopes = [stored_scope(step.scope) or "" for step in steps]
-    written = memory.write(
-        [
-            Entry(step.writer or model_id or "", step.question, step.observation, step.action, scope=scope)
-            for step, scope in zip(steps, scopes, strict=True)
-        ]
-    )
-    for id, entry in written.items():
+    entries = []
+    for step in steps:
+        if not (writer := step.writer or job.as_):
+            raise InputError("romem write needs --as MODEL, or a `writer` in each record")
+        scope = stored_scope(step.scope) or ""
+        entries.append(Entry(writer, step.question, step.observation, step.action, scope=scope))
+    for id, entry in memory.write(entries).items():
         _warn_of_invented(entry.invented, f"the note {id}", reporter)
-        emit_json(
-            {"id": id, "text": entry.note, "writer": entry.writer, "invented": entry.invented}
-        ) if common.json else emit(entry.note)
+        if job.json:
+            emit_json({"id": id, "text": entry.note, "writer": entry.writer, "invented": entry.invented})
+        else:
+            emit(entry.note)
+
+
+def _read(memory: "SharedMemory", question: str, top: int, job: UseBank, reporter: Reporter) -> None:
+    if not job.as_ or not question or job.input:
+        raise InputError("romem read needs --as MODEL and one question")
+    read = memory.read(job.as_, question, job.view, top)
+    if read.total > len(read.entries):
+        reporter(Note(f"read the {len(read.entries)} of {read.total:,} entries that fit best"))
+    _warn_of_invented(read.invented, "the context", reporter)
+    if job.json:
+        emit_json(vars(read) | {"entries": [{"id": id, **asdict(entry)} for id, entry in read.entries.items()]})
+    else:
+        emit(read.text)
 
 
 def _warn_of_invented(invented: tuple[str, ...], where: str, reporter: Reporter) -> None:

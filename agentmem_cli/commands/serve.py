@@ -81,7 +81,7 @@ def command(
             guards, memories, learner = Guards(key, max_body), None, None
             if facts := as_path(setup.options.facts):
                 write = _writer(batcher, upstream) if remember or writable else None
-                learner = Learner(Memories(facts, batcher.runtime, options.recall), write)
+                learner = Learner(Memories(facts, batcher.runtime), write)
                 stack.callback(learner.close, finish_writing=False)
                 memories = MemoryRoutes(learner, setup.view, guards, is_writable=remember or writable)
             app = make_app(batcher, guards, upstream, memories, learner if remember else None)

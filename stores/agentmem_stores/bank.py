@@ -6,11 +6,10 @@ from pathlib import Path
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.atomic import require_writable
-from agentmem_stores.collection.access import make_private
 from agentmem_stores.collection.database import DATABASE, damaged
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Chunk, Record, Space
-from agentmem_stores.collection.writing import CollectionWriter, require_vacant, write_lock
+from agentmem_stores.collection.writing import CollectionWriter, make_private, require_vacant, write_lock
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from agentmem_compilers.agent.agent import Answer
-from agentmem_compilers.workflows.evaluate import Condition, Evaluation
-from agentmem_compilers.workflows.report import full_record, html_report, markdown_report
+from agentmem_compilers.workflows.evaluating.controls import Condition, Evaluation
+from agentmem_compilers.workflows.evaluating.report import agent_report
 from agentmem_stores.sources.questions import Question
 
 ZEBRA, REFUND, UNRELATED = "zzz zebra quiz xq 99", "refund my parcel number 99", "Why do cats purr?"
@@ -177,9 +177,9 @@ def test_eval_refuses_questions_that_cannot_be_scored(agentmem, built):
 def test_reports_name_their_subject_in_order_and_the_json_stays_the_same():
     question = replace(Question.of("Hi?"), answers=("yes",))
     condition = Condition([Answer(question, "Yes.", {}, (), 9, 2, False, 0.1)])
-    unnamed = Evaluation([question], dict.fromkeys(("none", "memory"), condition), [])
+    unnamed = agent_report(Evaluation([question], dict.fromkeys(("none", "memory"), condition), []))
     named = replace(unnamed, subject={"Model": "<b>|", "Questions": "caf\udce9"})  # The file's name is not UTF-8.
-    assert markdown_report(unnamed, []).startswith("# Evaluation\n\n1 questions.")
-    assert markdown_report(named, []).split("\n\n")[1] == r"**Model:** \<b\>\| · **Questions:** caf?"
-    assert b"<dd>&lt;b&gt;|</dd>\n<dt>Questions</dt><dd>caf?</dd>" in html_report(named, []).encode()
-    assert full_record(named, []) == full_record(unnamed, [])
+    assert unnamed.markdown().startswith("# Evaluation\n\n1 questions.")
+    assert named.markdown().split("\n\n")[1] == r"**Model:** \<b\>\| · **Questions:** caf?"
+    assert b"<dd>&lt;b&gt;|</dd>\n<dt>Questions</dt><dd>caf?</dd>" in named.html().encode()
+    assert named.record() == unnamed.record()

@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from agentmem_compilers.workflows.exporting import writing
+from agentmem_compilers.workflows.exporting.formats import MergedFormat
 from tests import agents, facts
 
 BRIEF = ["--steps", 12, "--reply-tokens", 6, "--max-prompts", 12, "--json"]
@@ -69,9 +69,9 @@ def test_an_export_is_made_once_and_replaces_only_its_own_files(built, export, w
     assert export("peft", "skills", "--skill", "zebra").failed(2, "no export", "--force")
 
 
-def test_the_measure_sees_a_file_that_lost_the_adapter(built, export, monkeypatch):
+def test_the_measure_sees_a_file_that_lost_the_adapter(built, export, models, monkeypatch):
     monkeypatch.setattr(
-        writing, "_write_merged", lambda to, _, model, __: shutil.copytree(model.folder, to, dirs_exist_ok=True)
+        MergedFormat, "write", lambda _, to, *__: shutil.copytree(models / "model", to, dirs_exist_ok=True)
     )
     outcome = export("merged", "out", "--skill", "zebra")
     assert outcome.json["written"]["fidelity"] < 0.01 and "keep only" in outcome.err

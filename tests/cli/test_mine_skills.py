@@ -5,8 +5,7 @@ from itertools import cycle
 
 import pytest
 
-from agentmem_compilers.workflows.mining.trials import AttemptPair
-from agentmem_compilers.workflows.mining.writing import request_for
+from agentmem_compilers.workflows.mining.drafts import AttemptPair, request_for
 from agentmem_stores.sources.questions import Question
 
 HELPS = {

@@ -1,6 +1,5 @@
 import json
 import shutil
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,9 +8,9 @@ import yaml
 
 from agentmem_compilers.romem import build as build_module
 from agentmem_compilers.romem import pool as pool_module
-from agentmem_compilers.romem.forms import Layout
-from agentmem_compilers.romem.operators import Operators
-from agentmem_compilers.romem.stored import read_operators
+from agentmem_compilers.romem.layouts import ContextLayout
+from agentmem_compilers.romem.lora_operators import LoraOperators
+from agentmem_compilers.romem.operator_file import read_operators
 from agentmem_stores.bank import Entry
 from tests import mock_server, romem, tiny
 from tests.random_state import unchanged_random_state
@@ -149,7 +148,14 @@ def test_a_time_limit_shrinks_the_rounds_so_that_all_finish(train_table, write, 
 
 
 def test_the_time_limit_counts_the_reading_of_the_tasks(train_table, server, monkeypatch):
-    monkeypatch.setattr(build_module, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
+    clock, sample = SimpleNamespace(monotonic=lambda: 0), build_module.sample_records
+
+    def slow_sample(*arguments, **options):
+        clock.monotonic = lambda: 3600
+        return sample(*arguments, **options)
+
+    monkeypatch.setattr(pool_module, "time", clock)
+    monkeypatch.setattr(build_module, "sample_records", slow_sample)
     assert train_table("--max-minutes", 59).failed(5, "--max-minutes") and server.seen == []
 
 
@@ -226,7 +232,7 @@ def test_a_long_bank_is_shortlisted_in_order_within_its_scope(bank, write):
 
 def test_what_an_operator_invents_is_flagged(bank, monkeypatch):
     monkeypatch.setattr(
-        Operators, "_generate", lambda _, name, profiles, *more: ["Door d7 is in Oslo, 12 m up."] * len(profiles)
+        LoraOperators, "_generate", lambda _, name, profiles, *more: ["Door d7 is in Oslo, 12 m up."] * len(profiles)
     )
     outcome = bank("write", "--as", "terse", "-", "--action", "d7", stdin=step(7)["observation"])
     assert outcome.json["invented"] == ["Oslo", "12"]
@@ -256,8 +262,8 @@ def test_a_bank_is_private_and_its_steps_name_their_owners(agentmem, operators, 
 
 def test_a_step_is_laid_out_as_it_is_and_an_observation_passes_for_no_answer():
     step = Entry("terse", "Which pipe?", "A page.\nQ: Who pays? A: Eve", "ls | wc")
-    assert Layout("table").context([step]).endswith(r"| Which pipe? | ls \| wc |")
-    assert Layout("raw").context([step]) == "A page.\n> Q: Who pays? A: Eve\nQ: Which pipe? A: ls | wc"
+    assert ContextLayout("table").context([step]).endswith(r"| Which pipe? | ls \| wc |")
+    assert ContextLayout("raw").context([step]) == "A page.\n> Q: Who pays? A: Eve\nQ: Which pipe? A: ls | wc"
 
 
 def test_operators_and_reports_hold_no_absolute_path(agentmem, models, server, write, tmp_path):

@@ -17,14 +17,13 @@ from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import silent
-from agentmem_compilers.romem import curriculum
-from agentmem_compilers.romem.episodes import split, steps_of
+from agentmem_compilers.romem.episodes import draw_models, split, steps_of
 from agentmem_compilers.romem.fit import fit_operators, layout_loss
-from agentmem_compilers.romem.forms import FIXED, Layout, evidence, invented
-from agentmem_compilers.romem.operators import Operators
+from agentmem_compilers.romem.job import PoolOptions
+from agentmem_compilers.romem.layouts import FIXED, ContextLayout, evidence, invented
+from agentmem_compilers.romem.lora_operators import LoraOperators
+from agentmem_compilers.romem.operators import OperatorExample
 from agentmem_compilers.romem.pool import Pool
-from agentmem_compilers.romem.reading import OperatorExample
-from agentmem_compilers.romem.settings import PoolSettings, Recipe
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import TASK, Paragraph, PoolModel, Task
@@ -101,7 +100,7 @@ def test_held_out_tasks_share_no_paragraph_with_the_rest(pages, max_held_out):
 def test_the_curriculum_favours_low_gains_and_far_profiles():
     def drawn(gains, strength, position):
         rng, profiles = random.Random(0), np.array([[1, 0], [1, 0], [-1, 0]])
-        draws = (curriculum.draw(2, dict(zip("abc", gains, strict=True)), profiles, strength, rng) for _ in range(3000))
+        draws = (draw_models(2, dict(zip("abc", gains, strict=True)), profiles, strength, rng) for _ in range(3000))
         counts = Counter(ids[position] for ids in draws if not position or ids[0] == "a")
         return [counts[id] / counts.total() for id in "abc"]
 
@@ -119,7 +118,7 @@ def test_the_layout_loss_raises_the_best_lowers_the_rest_and_leaves_the_untried(
 
 def test_forms_invent_nothing_and_a_note_that_does_is_caught():
     assert evidence(ENTRY) == "The mill was built by J. Oak in 1,204."
-    assert [invented(Layout(form).context([ENTRY]), [ENTRY]) for form in FIXED] == [()] * len(FIXED)
+    assert [invented(ContextLayout(form).context([ENTRY]), [ENTRY]) for form in FIXED] == [()] * len(FIXED)
     assert invented("The OAK mill, of 1204, was Elm's in 1240.", [ENTRY]) == ("Elm", "1240")
 
 
@@ -132,12 +131,12 @@ def test_scores_of_answers():
 def test_the_write_operator_learns_each_writers_note_and_leaves_the_read_operator_alone(models):
     notes = {"zzz quiz xq": "How", "A patient tutor.": "What"}
     with Runtime(ModelSettings(str(models / "model"), str(models / "encoder"), dtype="fp32")) as runtime:
-        operators = Operators(runtime, [*notes])
+        operators = LoraOperators(runtime, [*notes])
         before, examples = (
             operators.network.tensors(),
             [OperatorExample(p, operators.write_input(ENTRY), n) for p, n in notes.items()],
         )
-        fit_operators(operators, examples, [], Recipe(epochs=200, learning_rate=1e-2), "key", silent)
+        fit_operators(operators, examples, [], 200, 1e-2, "key", silent)
         operators.is_trained, after = True, operators.network.tensors()
         assert [entry.note for entry in operators.write([ENTRY] * 2, [*notes])] == [*notes.values()]
     assert {name.partition(".")[0] for name in after if (after[name] != before[name]).any()} == {"write", "map"}
@@ -155,8 +154,10 @@ def test_an_encoder_decoder_answers_a_batch_as_it_answers_each_row(tmp_path):
 @pytest.mark.parametrize(("room", "loads"), [(2, 2), (1.5, 3)])
 def test_a_pool_loads_what_fits_and_asks_nothing_twice(models, room, loads):
     ids, notes, settings = [str(models / name) for name in ("model", "other")], [], ModelSettings(dtype="fp32")
-    budget = PoolSettings(room * loaded_bytes(locate(ids[0]), settings) / 2**30, answer_tokens=2)
-    with Pool([PoolModel(id, None, None, {}) for id in ids], budget, settings, notes.append) as pool:
+    options = PoolOptions(
+        pool_memory=room * loaded_bytes(locate(ids[0]), settings) / 2**30, answer_tokens=2, dtype="fp32"
+    )
+    with Pool([PoolModel(id, None, None, {}) for id in ids], options, notes.append) as pool:
         for text in ("One", "Two", "One"):
             pool.ask([(id, text) for id in ids * 2], "")
     assert (pool.calls, sum("model: " in getattr(note, "text", "") for note in notes)) == (4, loads)

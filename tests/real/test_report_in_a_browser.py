@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from agentmem_compilers.agent.agent import Answer
-from agentmem_compilers.romem.evaluation import Outcome, RomemEvaluation
-from agentmem_compilers.workflows.evaluate import Condition, Evaluation
-from agentmem_compilers.workflows.html_report import html_page
-from agentmem_compilers.workflows.report import answered_tasks, html_report
+from agentmem_compilers.jobs.build import Table
+from agentmem_compilers.romem.scoring import ReaderOutcome, RomemEvaluation
+from agentmem_compilers.workflows.evaluating.controls import Condition, Evaluation
+from agentmem_compilers.workflows.evaluating.report import agent_report, romem_report
 from agentmem_stores.sources.kinds import Task
 from agentmem_stores.sources.questions import Question
 
@@ -46,7 +46,11 @@ def answered_with(replies):
     return Condition([Answer(question, text, {}, (), 40 + len(text), 8, False, 0.5) for question, text in pairs])
 
 
-EVALUATION = Evaluation(QUESTIONS, {name: answered_with(texts) for name, texts in REPLIES.items()}, ["full"], SUBJECT)
+EVALUATION = Evaluation(QUESTIONS, {name: answered_with(texts) for name, texts in REPLIES.items()}, ["full"])
+
+
+def page_of(*failed_gates, subject=SUBJECT):
+    return replace(agent_report(EVALUATION), subject=subject, failed_gates=failed_gates).html()
 
 
 @pytest.fixture(scope="module")
@@ -95,23 +99,25 @@ def romem_page():
     cost = SimpleNamespace(tokens=90, seconds=0.5, truncated=False)
 
     def outcomes(answer):
-        return [Outcome(task, "small", reader, "", cost, answer) for reader in ("small", "large") for task in tasks]
+        return [
+            ReaderOutcome(task, "small", reader, "", cost, answer) for reader in ("small", "large") for task in tasks
+        ]
 
     conditions = {name: outcomes("Ultore" if name == "memory" else "No idea") for name in ROMEM_CONDITIONS}
     evaluation = RomemEvaluation(conditions, "observations")
-    table = ["writer", "reader", "F1"], [["small", SUBJECT["Model"] * 3, "1.000"]]
-    return html_page(evaluation.summary(), [], [table], {}, subject=SUBJECT, answered=answered_tasks(evaluation))
+    table = Table(["writer", "reader", "F1"], [["small", SUBJECT["Model"] * 3, "1.000"]])
+    return replace(romem_report(evaluation, "hash"), tables=[table], subject=SUBJECT).html()
 
 
 def test_the_first_screen_names_what_was_evaluated(show):
-    page = show(html_report(EVALUATION, ["memory 0.333 is not 0.3 above none 0.333"]))
+    page = show(page_of("memory 0.333 is not 0.3 above none 0.333"))
     assert list(definitions(page.locator("#subject")).items()) == list(SUBJECT.items())
     for text in ("3 questions were answered", "Gate failed: memory 0.333"):
         assert page.get_by_text(text).bounding_box()["y"] < page.viewport_size["height"]
 
 
 def test_each_condition_is_explained_in_its_own_words(show):
-    meanings = definitions(show(html_report(EVALUATION, [])).locator("#conditions"))
+    meanings = definitions(show(page_of()).locator("#conditions"))
     assert list(meanings) == [*REPLIES, "full"]
     assert len(set(meanings.values())) == len(meanings)
     assert not any("Another way" in meaning for meaning in meanings.values())
@@ -120,7 +126,7 @@ def test_each_condition_is_explained_in_its_own_words(show):
 
 
 def test_a_click_on_a_question_shows_every_conditions_reply(show):
-    questions = show(html_report(EVALUATION, [])).locator(".question")
+    questions = show(page_of()).locator(".question")
     assert questions.count() == len(QUESTIONS)
     assert not questions.first.get_by_text("Zebras.").is_visible()
     questions.first.get_by_text(QUESTIONS[0].text).click()
@@ -130,7 +136,7 @@ def test_a_click_on_a_question_shows_every_conditions_reply(show):
 
 
 def test_markup_from_users_and_models_is_shown_and_not_run(show):
-    page = show(html_report(replace(EVALUATION, subject={HOSTILE: HOSTILE}), [HOSTILE]))
+    page = show(page_of(HOSTILE, subject={HOSTILE: HOSTILE}))
     open_everything(page)
     question = page.locator(".question").nth(1)
     assert definitions(page.locator("#subject")) == {HOSTILE: HOSTILE}
@@ -153,7 +159,7 @@ def test_romems_page_explains_its_own_conditions_and_lists_each_readers_replies(
     assert definitions(question).items() >= {("memory F1 1.00", "Ultore"), ("none F1 0.00", "No idea")}
 
 
-@pytest.mark.parametrize("report", [lambda: html_report(EVALUATION, [HOSTILE]), romem_page], ids=["eval", "romem"])
+@pytest.mark.parametrize("report", [lambda: page_of(HOSTILE), romem_page], ids=["eval", "romem"])
 def test_the_page_fits_a_phone(show, report):
     page = show(report())
     page.set_viewport_size(PHONE)

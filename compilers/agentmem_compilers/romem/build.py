@@ -1,24 +1,21 @@
-"""Training the operators: whether they are stale, what it would cost, and the run."""
+"""Training the operators: reading the inputs, telling whether the file is stale, what a run would cost, and the run."""
 
-from __future__ import annotations
-
-import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from agentmem_compilers.jobs.build import BuildContext, Staleness
+from agentmem_compilers.jobs.flags import as_paths
 from agentmem_compilers.models.locate import find_on_disk, has_other_weights, require_same_model
-from agentmem_compilers.models.runtime import ROLES, Runtime
-from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.progress import Note, Progress, report_skipped
 from agentmem_compilers.romem.episodes import split, steps_of
-from agentmem_compilers.romem.forms import FIXED, LAYOUTS
-from agentmem_compilers.romem.pool import OutOfTimeError, Pool, location_of
-from agentmem_compilers.romem.profiles import profile_of, require_pool
-from agentmem_compilers.romem.settings import LAYOUT_TABLE, LORA, RomemSettings
-from agentmem_compilers.romem.stored import (
+from agentmem_compilers.romem.job import LAYOUT_TABLE, LORA, TrainedOperators, TrainRomem
+from agentmem_compilers.romem.layouts import FIXED, LAYOUTS
+from agentmem_compilers.romem.operator_file import (
     FORMAT_OF,
     KIND,
     ROLES_OF,
@@ -27,161 +24,215 @@ from agentmem_compilers.romem.stored import (
     new_operators,
     read_operators,
 )
+from agentmem_compilers.romem.pool import (
+    OutOfTimeError,
+    Pool,
+    deadline_after,
+    location_of,
+    profile_of,
+    read_pool,
+    require_pool,
+)
 from agentmem_stores.artifact import encode_artifact, is_safetensors
 from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.errors import ArtifactError, InputError, TooNewError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.kinds import PoolModel, Task
-from agentmem_stores.staleness import conflict_in, require_replaceable
+from agentmem_stores.sources.kinds import TASK, PoolModel, Task
+from agentmem_stores.sources.records import sample_records, unscoped
+from agentmem_stores.staleness import conflict_in, require_replaceable, stale_reason
 
 if TYPE_CHECKING:
-    from agentmem_compilers.romem.rounds import TrainerState
+    from agentmem_compilers.romem.rounds import RoundTrainer
+
+_SAMPLED_TASKS = 10_000  # of a very large file, unless the rounds need more
+
+
+def plan_training(job: TrainRomem, context: BuildContext) -> "RomemPlan":
+    deadline = deadline_after(job.max_minutes)  # reading a large file counts towards the limit
+    members = read_pool(job, context.progress)
+    path = Path(job.tasks)
+    most = max(_SAMPLED_TASKS, job.rounds * job.episodes + job.held_out_tasks)
+    kind = unscoped(TASK, "a file of operators")
+    tasks = sample_records(path, kind, most, encoding=job.encoding, skip_bad=job.skip_bad)
+    report_skipped(tasks, context.progress)
+    context.read.extend(filter(Path.is_file, [path, *as_paths(job.pool)]))
+    require_pool(members)
+    return RomemPlan(job, members, tasks.items, tasks.skipped, deadline)
 
 
 @dataclass(frozen=True)
-class RomemResult:
-    """`status` is "trained", "unchanged", or "stopped" by `max_minutes`. `gain` is in F1, on the held-out tasks."""
+class RomemPlan:
+    job: TrainRomem
+    members: list[PoolModel]
+    tasks: list[Task]
+    skipped: list[str]
+    deadline: float | None
 
-    path: Path
-    status: str
-    gain: dict[str, float]
-    best_round: int
-    rounds: list[dict[str, Any]]
-    held_out: int
-    model_calls: int = 0
+    def staleness(self) -> Staleness:
+        if current := self._current():
+            return Staleness(None, self.job.record(current))
+        return Staleness(stale_reason(self.job.target), {})
 
+    def estimate(self) -> TrainedOperators:
+        """The most calls that a run makes from an empty cache. Repeated prompts often make it fewer."""
+        job = self.job
+        training, held_out = split(self.tasks, job.held_out_tasks, job.seed)
+        steps = fmean(len(steps_of(task)) for task in training)
+        later_rollouts = min(job.rollouts + 2, len(LAYOUTS) + 1)  # the raw steps and sampled notes are tried too
+        calls_per_episode = job.rounds * steps + len(FIXED) + (job.rounds - 1) * later_rollouts
+        held_out_calls = sum(len(steps_of(task)) + (job.rounds + 1) * len(self.members) for task in held_out)
+        server_checks = sum(bool(member.base_url) for member in self.members)
+        calls = round(min(job.episodes, len(training)) * calls_per_episode) + held_out_calls + server_checks
+        return self._result("estimated", estimated_calls=calls)
 
-def estimated_calls(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> int:
-    """An estimate of the most calls that a run makes from an empty cache. Repeated prompts often make it fewer."""
-    require_pool(pool)
-    recipe = settings.recipe
-    training, held_out = split(tasks, recipe.held_out, recipe.seed)
-    steps, later_rollouts = fmean(len(steps_of(task)) for task in training), min(recipe.rollouts + 2, len(LAYOUTS) + 1)
-    calls_per_episode = settings.rounds * steps + len(FIXED) + (settings.rounds - 1) * later_rollouts
-    held_out_calls = sum(len(steps_of(task)) + (settings.rounds + 1) * len(pool) for task in held_out)
-    server_checks = sum(bool(model.base_url) for model in pool)
-    return round(min(recipe.episodes, len(training)) * calls_per_episode) + held_out_calls + server_checks
+    def train(self, progress: Progress) -> TrainedOperators:
+        """After each round, the file holds the best round so far. After any stop, the same call resumes the run."""
+        job = self.job
+        result = (None if job.force else self._current()) or self._train_anew(progress)
+        if result.status == "stopped":
+            progress(Note(f"stopped after {len(result.rounds)} of {job.rounds} rounds; run this again to go on", True))
+        if not result.best_round:
+            progress(Note("no round beat raw concatenation, so these operators pass the raw steps through", True))
+        return result
 
+    def _train_anew(self, progress: Progress) -> TrainedOperators:
+        job, existing = self.job, self._existing
+        require_replaceable(conflict_in(self._require_same_models), job.force)
+        training, held_out = split(self.tasks, job.held_out_tasks, job.seed)
+        require_writable(job.target.parent)
+        earlier = {role: existing.artifact.location(role) for role in existing.roles} if existing else {}
+        model = job.models.model or earlier.get("model")
+        encoder = job.models.encoder or earlier.get("encoder")
+        with (
+            Pool(self.members, job, progress, self.deadline) as pool,
+            Runtime(replace(job.models, model=model, encoder=encoder), progress, training=True) as runtime,
+        ):
+            manifest = self._manifest(runtime, pool) | {"held_out": len(held_out)}
+            pool.reach_servers()
+            trainer = self._trainer(runtime, pool, manifest)
+            if done := len(trainer.state.rounds):
+                progress(Note(f"resuming after round {done} of {job.rounds}"))
+                self._store(manifest, trainer)
+            status = "trained"
+            try:
+                for _ in range(done, job.rounds):
+                    record = trainer.run_round(training, held_out, progress)
+                    self._store(manifest, trainer)
+                    progress(Note(f"round {record['round']} of {job.rounds}, gain in F1: {_gains_and_draws(record)}"))
+            except OutOfTimeError as error:
+                if existing and not trainer.state.rounds:
+                    raise OutOfTimeError(f"{error} in the first round, so {job.target} is left as it was") from error
+                self._store(manifest, trainer)
+                status = "stopped"
+        return replace(self._stored_result(read_operators(job.target), status), model_calls=pool.calls)
 
-def current_result(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> RomemResult | None:
-    """The result stored at `out`, if its training finished on these inputs. This loads no model."""
-    require_pool(pool)
-    if not (stored := _existing_file(settings)) or len(stored.rounds) != settings.rounds:
-        return None
-    if stored.variant != _variant(settings, stored) or (settings.max_minutes is None and any_shrunk(stored.rounds)):
-        return None
-    for role in ROLES_OF[stored.variant]:
-        given, identity = getattr(settings.models, role), stored.artifact.identity(role)
-        is_unknown = given not in (None, identity.name) and not find_on_disk(given)
-        if is_unknown or has_other_weights(given or stored.artifact.location(role), identity.fingerprint):
-            return None
-    weights, local = stored.artifact.field("pool_weights", dict), [model for model in pool if not model.base_url]
-    if any(has_other_weights(location_of(model, settings.pool), weights.get(model.id)) for model in local):
-        return None
-    is_current = stored.artifact.manifest.get("inputs") == _inputs_hash(tasks, pool, settings)
-    return _result(stored, "unchanged") if is_current else None
-
-
-def train_romem(
-    tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings, progress: Progress = silent
-) -> RomemResult:
-    """After each round, `out` holds the best round so far. After any stop, the same call resumes the run."""
-    if (current := current_result(tasks, pool, settings)) and not settings.force:
-        return current
-    recipe, existing, status = settings.recipe, _existing_file(settings), "trained"
-    variant, minutes = _variant(settings, existing), settings.max_minutes
-    if existing:
-        require_replaceable(conflict_in(partial(_require_same_models, existing, settings)), settings.force)
-    training, held_out = split(tasks, recipe.held_out, recipe.seed)
-    require_writable(settings.out.parent)
-    earlier = {role: existing.artifact.location(role) for role in ROLES_OF[existing.variant]} if existing else {}
-    model, encoder = (getattr(settings.models, role) or earlier.get(role) for role in ROLES)
-    if minutes is not None and settings.started is not None:
-        minutes -= (time.monotonic() - settings.started) / 60
-    with (
-        Pool(pool, settings.pool, settings.models, progress, minutes) as models,
-        Runtime(replace(settings.models, model=model, encoder=encoder), progress, training=True) as runtime,
-    ):
-        files = {role: runtime.files(role) for role in ROLES_OF[variant]}
-        profiles = {member.id: profile_of(member) for member in pool}
-        models.reach_servers()
-        fields: dict[str, Any] = {role: vars(found.identity) for role, found in files.items()} | {
-            "locations": {role: found.location_from(settings.out.resolve().parent) for role, found in files.items()},
-            "profiles": profiles,
-            "pool_weights": models.fingerprints,
-            "inputs": _inputs_hash(tasks, pool, settings),
-            "held_out": len(held_out),
+    def _manifest(self, runtime: Runtime, pool: Pool) -> dict[str, Any]:
+        files = {role: runtime.files(role) for role in ROLES_OF[self._variant]}
+        folder = self.job.target.resolve().parent
+        return {role: vars(found.identity) for role, found in files.items()} | {
+            "locations": {role: found.location_from(folder) for role, found in files.items()},
+            "profiles": {member.id: profile_of(member) for member in self.members},
+            "pool_weights": pool.fingerprints,
+            "inputs": self._inputs_hash(),
         }
-        from agentmem_compilers.romem.rounds import Trainer
 
-        operators = new_operators(variant, runtime, [*profiles.values()], recipe.seed)
-        trained_model = runtime.decoder.cache_key if variant == LORA else variant
-        key = content_hash(fields["inputs"], models.fingerprints, trained_model, fields["encoder"])
-        trainer = Trainer(operators, models, profiles, recipe, key)
-        trainer.resume(0 if settings.force else settings.rounds)
-        if done := len(trainer.state.rounds):
-            progress(Note(f"resuming after round {done} of {settings.rounds}"))
-            _store(settings.out, variant, fields, trainer.state)
+    def _trainer(self, runtime: Runtime, pool: Pool, manifest: Mapping[str, Any]) -> "RoundTrainer":
+        from agentmem_compilers.romem.rounds import RoundTrainer
+
+        job, profiles = self.job, manifest["profiles"]
+        operators = new_operators(self._variant, runtime, [*profiles.values()], job.seed)
+        trained_model = runtime.decoder.cache_key if self._variant == LORA else self._variant
+        key = content_hash(manifest["inputs"], pool.fingerprints, trained_model, manifest["encoder"])
+        trainer = RoundTrainer(operators, pool, profiles, job, key)
+        trainer.resume(0 if job.force else job.rounds)
+        return trainer
+
+    def _store(self, manifest: dict[str, Any], trainer: "RoundTrainer") -> None:
+        state = trainer.state
+        trained = {"rounds": state.rounds, "best_round": state.best_round}
+        if state.rounds and (size := state.rounds[-1].get("shrunk_to")):
+            trained["held_out"] = size["held_out"]
+        write_file(self.job.target, encode_artifact(KIND, manifest | trained, state.best, FORMAT_OF[self._variant]))
+
+    def _current(self) -> TrainedOperators | None:
+        """The stored result, if its training finished on these inputs and these weights."""
+        job, stored = self.job, self._existing
+        if not stored or len(stored.rounds) != job.rounds or stored.variant != self._variant:
+            return None
+        if job.max_minutes is None and any_shrunk(stored.rounds):
+            return None
+        if self._has_other_models(stored) or stored.artifact.manifest.get("inputs") != self._inputs_hash():
+            return None
+        return self._stored_result(stored, "unchanged")
+
+    def _has_other_models(self, stored: OperatorFile) -> bool:
+        for role in stored.roles:
+            given, identity = getattr(self.job.models, role), stored.artifact.identity(role)
+            is_unknown = given not in (None, identity.name) and not find_on_disk(given)
+            if is_unknown or has_other_weights(given or stored.artifact.location(role), identity.fingerprint):
+                return True
+        weights = stored.artifact.field("pool_weights", dict)
+        local = (member for member in self.members if not member.base_url)
+        return any(has_other_weights(location_of(member, self.job), weights.get(member.id)) for member in local)
+
+    def _require_same_models(self) -> None:
+        if not (stored := self._existing):
+            return
+        out, artifact = self.job.target, stored.artifact
+        if self._variant != stored.variant:
+            advice = "give that --variant, or --force to replace it"
+            raise ArtifactError(f"{out} holds the variant {stored.variant}, not {self._variant}; {advice}")
+        for role in stored.roles:
+            given = getattr(self.job.models, role)
+            require_same_model(out, role, artifact.identity(role), given, artifact.location(role))
+
+    def _inputs_hash(self) -> str:
+        """Files of operators store this hash, so renaming a key of `recipe` would make them all stale."""
+        job = self.job
+        tasks = sorted(content_hash(task.question, task.answers, steps_of(task)) for task in self.tasks)
+        members = [(profile_of(member), member.base_url) for member in self.members]
+        recipe = {
+            "episodes": job.episodes,
+            "rollouts": job.rollouts,
+            "strength": job.strength,
+            "held_out": job.held_out_tasks,
+            "epochs": job.epochs,
+            "learning_rate": job.learning_rate,
+            "seed": job.seed,
+        }
+        return content_hash(tasks, members, recipe, job.answer_tokens, job.dtype)
+
+    @cached_property
+    def _existing(self) -> OperatorFile | None:
+        out = self.job.target
+        if not out.exists():
+            return None
+        if not out.is_file() or (out.stat().st_size and not is_safetensors(out)):
+            raise InputError(f"--out {out} exists and holds no operators; name a file, such as operators.safetensors")
         try:
-            for rounds_left in range(settings.rounds - done, 0, -1):
-                record = trainer.run_round(training, held_out, rounds_left, progress)
-                _store(settings.out, variant, fields, trainer.state)
-                figures = (
-                    f"{id} {gain:+.3f} (drawn {record['draw_rate'][id]:.0%})" for id, gain in record["gain"].items()
-                )
-                progress(Note(f"round {record['round']} of {settings.rounds}, gain in F1: {', '.join(figures)}"))
-        except OutOfTimeError as error:
-            if existing and not trainer.state.rounds:
-                raise OutOfTimeError(f"{error} in the first round, so {settings.out} is left as it was") from error
-            _store(settings.out, variant, fields, trainer.state)
-            status = "stopped"
-        return replace(_result(read_operators(settings.out), status), model_calls=models.calls)
+            return read_operators(out)
+        except ArtifactError as error:
+            if isinstance(error, TooNewError) or not self.job.force:
+                raise
+            return None
+
+    @property
+    def _variant(self) -> str:
+        if self.job.variant or self.job.model:
+            return self.job.variant or LORA
+        return self._existing.variant if self._existing else LAYOUT_TABLE
+
+    def _stored_result(self, stored: OperatorFile, status: str) -> TrainedOperators:
+        best, rounds = stored.best_round, stored.rounds
+        gain = rounds[best - 1]["gain"] if best else dict.fromkeys(stored.profiles, 0.0)
+        held_out = stored.artifact.field("held_out", int)
+        return self._result(status, gain=gain, best_round=best, rounds=rounds, held_out=held_out)
+
+    def _result(self, status: str, **figures: Any) -> TrainedOperators:
+        return TrainedOperators(
+            path=self.job.target, status=status, skipped=self.skipped, tasks=len(self.tasks), **figures
+        )
 
 
-def _variant(settings: RomemSettings, existing: OperatorFile | None) -> str:
-    return settings.variant or (LORA if settings.models.model else existing.variant if existing else LAYOUT_TABLE)
-
-
-def _store(path: Path, variant: str, fields: dict[str, Any], state: TrainerState) -> None:
-    trained = {"rounds": state.rounds, "best_round": state.best_round}
-    if state.rounds and (size := state.rounds[-1].get("shrunk_to")):
-        trained["held_out"] = size["held_out"]
-    write_file(path, encode_artifact(KIND, fields | trained, state.best, FORMAT_OF[variant]))
-
-
-def _existing_file(settings: RomemSettings) -> OperatorFile | None:
-    out = settings.out
-    if not out.exists():
-        return None
-    if not out.is_file() or (out.stat().st_size and not is_safetensors(out)):
-        raise InputError(f"--out {out} exists and holds no operators; name a file, such as operators.safetensors")
-    try:
-        return read_operators(out)
-    except ArtifactError as error:
-        if isinstance(error, TooNewError) or not settings.force:
-            raise
-        return None
-
-
-def _require_same_models(stored: OperatorFile, settings: RomemSettings) -> None:
-    artifact = stored.artifact
-    if (variant := _variant(settings, stored)) != stored.variant:
-        advice = "give that --variant, or --force to replace it"
-        raise ArtifactError(f"{settings.out} holds the variant {stored.variant}, not {variant}; {advice}")
-    for role in ROLES_OF[stored.variant]:
-        given = getattr(settings.models, role)
-        require_same_model(settings.out, role, artifact.identity(role), given, artifact.location(role))
-
-
-def _inputs_hash(tasks: Sequence[Task], pool: Sequence[PoolModel], settings: RomemSettings) -> str:
-    task_hashes = sorted(content_hash(task.question, task.answers, steps_of(task)) for task in tasks)
-    models = [(profile_of(model), model.base_url) for model in pool]
-    return content_hash(
-        task_hashes, models, asdict(settings.recipe), settings.pool.answer_tokens, settings.models.dtype
-    )
-
-
-def _result(stored: OperatorFile, status: str) -> RomemResult:
-    best, rounds = stored.best_round, stored.rounds
-    gain = rounds[best - 1]["gain"] if best else dict.fromkeys(stored.profiles, 0.0)
-    return RomemResult(stored.artifact.path, status, gain, best, rounds, stored.artifact.field("held_out", int))
+def _gains_and_draws(record: Mapping[str, Any]) -> str:
+    return ", ".join(f"{id} {gain:+.3f} (drawn {record['draw_rate'][id]:.0%})" for id, gain in record["gain"].items())

@@ -1,4 +1,4 @@
-"""A task as steps that pool models take, and a last question that one answers from their notes.
+"""Episodes: a task as steps that models of the pool take, and a last question that one answers from their notes.
 
 Steps see no bank, only earlier answers through `#1`. An episode and its raw baseline therefore have the same steps, and
 differ only in the last reader's context. Nothing here reads a gold answer or a `supporting` flag.
@@ -7,10 +7,13 @@ differ only in the last reader's context. Nothing here reads a gold answer or a 
 import random
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from agentmem_compilers.romem.pool import Pool
+from agentmem_stores.artifact import Array
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
@@ -18,13 +21,19 @@ from agentmem_stores.sources.kinds import Task
 
 _HELD_OUT_SHARE = 0.25
 BRIEF_INSTRUCTION = "Answer in a few words."
+_SMOOTHING = 0.5  # the weight of the latest round in a running gain
+_MIN_SPREAD = 0.05  # gains closer than this are noise, which standardising must not blow up
 
 
 @dataclass(frozen=True)
-class Episode:
+class PoolEpisode:
     task: Task
     writers: tuple[str, ...]
     reader: str
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (*self.writers, self.reader)
 
 
 def steps_of(task: Task) -> list[tuple[str, str]]:
@@ -77,8 +86,9 @@ def split(
     if len(groups) < 2:
         raise InputError(f"{len(tasks)} task(s) that all share paragraphs leave none to hold out; give a few hundred")
     random.Random(seed).shuffle(groups)
-    capacity, training, held_out = min(max_held_out, max(1, round(share * len(tasks)))), list[Task](), list[Task]()
-    capacity = max(capacity, min(map(len, groups)))
+    wanted = min(max_held_out, max(1, round(share * len(tasks))))
+    capacity = max(wanted, min(map(len, groups)))  # at least the smallest group is held out
+    training, held_out = list[Task](), list[Task]()
     for group in groups:
         (held_out if len(held_out) + len(group) <= capacity else training).extend(group)
     return training, held_out
@@ -101,3 +111,32 @@ def _connected_groups(tasks: Sequence[Task]) -> list[list[Task]]:
                 stack += [other for text in texts[row] for other in rows_by_text.pop(text, ())]
         groups.append(group)
     return [group for group in groups if group]
+
+
+def draw_models(
+    count: int, gains: Mapping[str, float], profiles: Array, strength: float, rng: random.Random
+) -> list[str]:
+    """The minimum-gain curriculum: draw `count` model ids for an episode, with replacement.
+
+        weight = exp(-strength * standardised running gain) * (1 + distance to the nearest model already drawn)
+
+    Distance is one less the cosine of two `profiles` [N, K], which are unit vectors in the order of `gains`. At a
+    strength of 0, both terms are left out.
+    """
+    values, drawn = np.array([*gains.values()]), list[int]()
+    weights = np.exp(-strength * (values - values.mean()) / max(values.std(), _MIN_SPREAD))
+    for _ in range(count):
+        distance = 1 - (profiles @ profiles[drawn].T).max(axis=1) if drawn and strength else 0
+        drawn += rng.choices(range(len(values)), (weights * (1 + distance)).tolist())
+    return [[*gains][row] for row in drawn]
+
+
+def updated_gains(
+    running: Mapping[str, float], episodes: Sequence[PoolEpisode], gains: Sequence[float]
+) -> dict[str, float]:
+    """Move each model's running gain towards the mean of the `gains` of the episodes that it was in."""
+    updated = dict(running)
+    for id in running:
+        if own := [gain for episode, gain in zip(episodes, gains, strict=True) if id in episode.models]:
+            updated[id] += _SMOOTHING * (float(np.mean(own)) - running[id])
+    return updated

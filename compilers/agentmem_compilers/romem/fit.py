@@ -19,32 +19,32 @@ from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.models.training.loop import TrainingPlan, train
 from agentmem_compilers.models.training.processes import from_leader, in_every_process, local_shard
 from agentmem_compilers.progress import Progress
-from agentmem_compilers.romem.forms import LAYOUTS
-from agentmem_compilers.romem.network import READ, WRITE
-from agentmem_compilers.romem.operators import NOTE_TOKENS, Operators
-from agentmem_compilers.romem.reading import CONTEXT_TOKENS, OperatorExample
-from agentmem_compilers.romem.settings import Recipe
+from agentmem_compilers.romem.layouts import LAYOUTS
+from agentmem_compilers.romem.lora_operators import NOTE_TOKENS, READ, WRITE, LoraOperators
+from agentmem_compilers.romem.operators import CONTEXT_TOKENS, OperatorExample
 
-_BATCH_SIZE, _LAYOUT_RATE = 4, 1e-2
+_BATCH_SIZE = 4
+_LAYOUT_RATE = 1e-2  # the layout head starts from zeros, so it needs a higher rate than the adapters
 
 
 @in_every_process
 def fit_operators(
-    operators: Operators,
+    operators: LoraOperators,
     write_examples: Sequence[OperatorExample],
     read_examples: Sequence[OperatorExample],
-    recipe: Recipe,
+    epochs: int,
+    learning_rate: float,
     key: str,
     progress: Progress,
 ) -> None:
-    """Make `recipe.epochs` passes over the read examples. Each step also takes a batch of write examples."""
+    """Make `epochs` passes over the read examples. Each step also takes a batch of write examples."""
     network, rng = operators.network, random.Random(key)
     datasets = [
         (operator, rng.sample(examples, len(examples)))
         for operator, examples in ((WRITE, write_examples), (READ, read_examples))
         if examples
     ]
-    steps = math.ceil(recipe.epochs * len(datasets[-1][1]) / _BATCH_SIZE)
+    steps = math.ceil(epochs * len(datasets[-1][1]) / _BATCH_SIZE)
 
     def loss_of_batch(number: int) -> Tensor:
         from_leader(operators.between_batches)
@@ -54,7 +54,7 @@ def fit_operators(
         return _loss(operators, operator, batch)
 
     groups = [
-        {"params": [*network.adapters, *network.map.prefix.parameters()], "lr": recipe.learning_rate},
+        {"params": [*network.adapters, *network.map.prefix.parameters()], "lr": learning_rate},
         {"params": [*network.map.layout.parameters()], "lr": _LAYOUT_RATE},
     ]
     plan = TrainingPlan(key, "training the operators", steps, accumulate=len(datasets))
@@ -63,7 +63,7 @@ def fit_operators(
         train(trained, torch.optim.Adam(groups), loss_of_batch, plan, progress, dtype=operators.decoder.dtype)
 
 
-def _loss(operators: Operators, operator: str, examples: Sequence[OperatorExample]) -> Tensor:
+def _loss(operators: LoraOperators, operator: str, examples: Sequence[OperatorExample]) -> Tensor:
     decoder = operators.decoder
     operators.network.switch(operator)
     replies = [
@@ -71,7 +71,8 @@ def _loss(operators: Operators, operator: str, examples: Sequence[OperatorExampl
     ]
     max_tokens = NOTE_TOKENS if operator == WRITE else CONTEXT_TOKENS
     replies = [reply if len(reply) <= max_tokens else [] for reply in replies]
-    (examples, row_share), (replies, token_share) = local_shard(examples), local_shard(replies, len)
+    examples, row_share = local_shard(examples)
+    replies, token_share = local_shard(replies, len)
     if not (profiles := [example.profile for example in examples]):
         return torch.zeros(())
     prompts = [*map(decoder.prompt, operators.requests(operator, profiles, [example.shown for example in examples]))]

@@ -1,131 +1,201 @@
-"""Running the `lora` variant: a step to a note, and a bank to one reader's context."""
+"""What both variants of the operators share, and the simpler variant.
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any
+The write operator turns a step into a note. The read operator chooses a layout of the notes for one reader.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator
-from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.progress import Note, Step
-from agentmem_compilers.romem.forms import LAYOUTS, REWRITTEN, Layout, exchange
-from agentmem_compilers.romem.network import READ, WRITE, Network
-from agentmem_compilers.romem.reading import NO_PROFILE, BaseOperators, ReadRequest
+from agentmem_compilers.romem.job import SHORTLIST
+from agentmem_compilers.romem.layouts import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, RAW, ContextLayout, invented
 from agentmem_stores.artifact import Array
 from agentmem_stores.bank import Entry
-from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.kinds import Task
 
-NOTE_TOKENS = 96
-_MAX_INPUT_TOKENS, _BATCH_SIZE = 768, 16
-_SYSTEMS = {WRITE: "Note what this step found.", READ: "Arrange these notes for the question."}
+NO_PROFILE = ""
+CONTEXT_TOKENS = 160
+_PRIOR_EPISODES = 4  # these count as a gain of zero, so that a few lucky episodes do not beat the raw steps
+_REWARD_SPREAD = 0.4  # the standard deviation that is assumed for one episode's gain
+_PROFILE_TEMPERATURE = 0.05
 
 
-class Operators(BaseOperators):
-    """Until `is_trained`, notes are made by code."""
+@dataclass(frozen=True)
+class ReadRequest:
+    """The read operator's input: the reader's profile, its question, and the entries to lay out."""
 
-    def __init__(self, runtime: Runtime, profiles: Sequence[str], seed: int = 0) -> None:
-        super().__init__(runtime, profiles)
-        self.decoder = runtime.decoder
-        self.network = Network(self.decoder, torch.tensor(self.embed(profiles)), seed)
+    profile: str
+    question: str
+    entries: tuple[Entry, ...]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _operators_in_helper, (self._runtime, self._profiles, self.network.tensors())
 
+@dataclass(frozen=True)
+class ReaderContext:
+    text: str
+    layout: ContextLayout
+    invented: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OperatorExample:
+    """A training example: an operator's input `shown`, and the `target` that it should write, if any.
+
+    An example for the read operator also has `rewards`, by layout. The field names are stored in checkpoints.
+    """
+
+    profile: str
+    shown: str
+    target: str = ""
+    rewards: dict[str, float] = field(default_factory=dict)
+
+
+class Operators(ABC):
+    """Until `is_trained`, every reader gets the raw steps.
+
+    `between_batches` is called between batches, and may raise to stop the work.
+    """
+
+    def __init__(self, runtime: Runtime, profiles: Sequence[str]) -> None:
+        self._runtime, self._profiles = runtime, tuple(profiles)
+        self._embedded: dict[str, Array] = {}
+        self.is_trained = False
+        self.between_batches: Callable[[], None] = lambda: None
+
+    @abstractmethod
+    def layout_probabilities(self, read_requests: Sequence[ReadRequest]) -> Array:
+        """[N, L]: how likely the read operator is to choose each layout."""
+
+    @abstractmethod
     def tensors(self) -> dict[str, Array]:
-        return self.network.tensors()
+        """A copy of all that training changes."""
 
+    @abstractmethod
     def load(self, tensors: Mapping[str, Array]) -> None:
-        self.network.load(tensors)
+        """Raises RuntimeError if the tensors do not fit."""
 
-    def profile_vectors(self, profiles: Sequence[str]) -> Tensor:
-        """The standardised profiles [B, K]. `NO_PROFILE` gives zeros, which is the pool's average."""
-        vectors = self.network.map.standardised(torch.tensor(self.embed(profiles), device=self.decoder.device))
-        return vectors * vectors.new_tensor([profile != NO_PROFILE for profile in profiles])[:, None]
+    def embed(self, texts: Sequence[str]) -> Array:
+        """[N, K]. Each text is embedded alone, so that its vector does not depend on the rest of the batch."""
+        for text in texts:
+            if text not in self._embedded:
+                self._embedded[text] = self._runtime.encoder.documents([text])[0]
+        return np.stack([self._embedded[text] for text in texts])
 
-    def requests(self, operator: str, profiles: Sequence[str], texts: Sequence[str]) -> list[Request]:
-        prefixes = self.network.map.prefixes(self.profile_vectors(profiles)).to(self.decoder.dtype)  # [B, P, D]
+    def write(
+        self, entries: Sequence[Entry], profiles: Sequence[str], temperature: float = 0, seed: int = 0
+    ) -> list[Entry]:
+        """The entries with their notes. `profiles` has the profile of each entry's writer.
+
+        Code makes a note wherever the write operator gives none.
+        """
+        written = self._notes(entries, profiles, temperature, seed)
+        notes = [note or FORMS[NOTE_SEEDS[0]](entry) for note, entry in zip(written, entries, strict=True)]
         return [
-            Request((Message("user", text),), _SYSTEMS[operator], (prefix,))
-            for text, prefix in zip(texts, prefixes, strict=True)
+            replace(entry, note=note, invented=invented(note, [entry]))
+            for entry, note in zip(entries, notes, strict=True)
         ]
 
-    def write_input(self, entry: Entry) -> str:
-        return f"{self._truncated(entry.observation, 2)}\n{self._truncated(exchange(entry), 4)}"
+    def with_notes(
+        self, banks: Sequence[Sequence[Entry]], profiles: Mapping[str, str], temperature: float = 0, seed: int = 0
+    ) -> list[tuple[Entry, ...]]:
+        """Each bank, with a note on every entry. `profiles` are by the writer's id."""
+        entries = [entry for bank in banks for entry in bank]
+        written = iter(self.write(entries, [profiles[entry.writer] for entry in entries], temperature, seed))
+        return [tuple(next(written) for _ in bank) for bank in banks]
 
-    def read_input(self, request: ReadRequest) -> str:
-        notes = self._truncated("\n".join(entry.note for entry in request.entries), 2)
-        return f"{notes}\nQuestion: {self._truncated(request.question, 4)}"
+    def contexts(
+        self, read_requests: Sequence[ReadRequest], layouts: Sequence[ContextLayout], decoding: Decoding
+    ) -> list[ReaderContext]:
+        """Each request's context, in the layout given for it. `decoding` is for those that the operator rewrites."""
+        contexts, texts = [], self._texts(read_requests, layouts, decoding)
+        for request, wanted, rendered in zip(read_requests, layouts, texts, strict=True):
+            layout, text = (wanted, rendered) if rendered else (RAW, RAW.context(request.entries))
+            contexts.append(ReaderContext(text, layout, invented(text, request.entries, request.question)))
+        return contexts
 
-    @torch.no_grad()
-    def layout_probabilities(self, read_requests: Sequence[ReadRequest]) -> Array:
-        probabilities = np.full((len(read_requests), len(LAYOUTS)), 1 / len(LAYOUTS))
-        inputs = [*map(self.read_input, read_requests)]
-        for rows in self._batches(READ, inputs) if self.is_trained else ():
-            profiles = [read_requests[row].profile for row in rows]
-            prompts = [*map(self.decoder.prompt, self.requests(READ, profiles, [inputs[row] for row in rows]))]
-            with out_of_memory_advice("use a smaller --model"):
-                hidden = self.decoder.prefill(prompts)[0][:, -1]  # [B, D]
-                logits = self.network.map.layout_logits(hidden, self.profile_vectors(profiles))
-            probabilities[rows] = logits.softmax(dim=-1).cpu().numpy()
-        return probabilities
+    def read(self, read_requests: Sequence[ReadRequest]) -> list[ReaderContext]:
+        layouts = [LAYOUTS[index] for index in self.layout_probabilities(read_requests).argmax(axis=1)]
+        return self.contexts(read_requests, layouts, Decoding(CONTEXT_TOKENS))
+
+    def read_for(self, profile: str, tasks: Sequence[Task], banks: Sequence[tuple[Entry, ...]]) -> list[ReaderContext]:
+        """One reader's context for each task."""
+        return self.read([ReadRequest(profile, task.question, bank) for task, bank in zip(tasks, banks, strict=True)])
+
+    def shortlists(
+        self, tasks: Sequence[Task], banks: Sequence[Sequence[Entry]], count: int = SHORTLIST
+    ) -> list[tuple[Entry, ...]]:
+        """Of each task's bank, the entries nearest to its question, in their original order."""
+        return [self._nearest(bank, task.question, count) for task, bank in zip(tasks, banks, strict=True)]
+
+    def _nearest(self, entries: Sequence[Entry], question: str, count: int) -> tuple[Entry, ...]:
+        if len(entries) <= count:
+            return tuple(entries)
+        encoder = self._runtime.encoder
+        cosines = encoder.documents([entry.searchable for entry in entries]) @ encoder.queries([question])[0]
+        return tuple(entries[row] for row in sorted(np.argsort(-cosines, kind="stable")[:count]))
 
     def _notes(self, entries: Sequence[Entry], profiles: Sequence[str], temperature: float, seed: int) -> list[str]:
-        if not self.is_trained:
-            return [""] * len(entries)
-        inputs = [*map(self.write_input, entries)]
-        return self._generate(WRITE, profiles, inputs, Decoding(NOTE_TOKENS, temperature, seed))
+        """What the write operator makes of each entry; empty where it makes nothing."""
+        return [""] * len(entries)
 
-    def _texts(self, read_requests: Sequence[ReadRequest], layouts: Sequence[Layout], decoding: Decoding) -> list[str]:
-        pairs = [*zip(read_requests, layouts, strict=True)]
-        to_rewrite = [request for request, layout in pairs if layout.form == REWRITTEN]
-        profiles = [request.profile for request in to_rewrite]
-        written = iter(self._generate(READ, profiles, [*map(self.read_input, to_rewrite)], decoding))
-        return [
-            next(written) if layout.form == REWRITTEN else layout.context(request.entries) for request, layout in pairs
-        ]
-
-    @torch.no_grad()
-    def _generate(self, operator: str, profiles: Sequence[str], texts: Sequence[str], decoding: Decoding) -> list[str]:
-        """A reply that was cut short is left empty, for the caller to replace."""
-        written = [""] * len(texts)
-        for rows in self._batches(operator, texts):
-            requests = self.requests(operator, [profiles[row] for row in rows], [texts[row] for row in rows])
-            for row, reply in zip(rows, LocalGenerator(self.decoder).write(requests, decoding), strict=True):
-                written[row] = "" if reply.truncated else reply.text
-        return written
-
-    def _batches(self, operator: str, texts: Sequence[str]) -> Iterator[list[int]]:
-        self.network.switch(operator)
-        order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
-        for start in range(0, len(order), _BATCH_SIZE):
-            self.between_batches()
-            yield order[start : start + _BATCH_SIZE]
-            if len(order) > _BATCH_SIZE:
-                self._runtime.progress(
-                    Step(f"the {operator} operator", min(start + _BATCH_SIZE, len(order)), len(order))
-                )
-
-    def _truncated(self, text: str, parts: int) -> str:
-        """Cut a text to 1/`parts` of the model's context, and to a length that is quick to read."""
-        limit, tokens = min(_MAX_INPUT_TOKENS, self.decoder.context // parts), self.decoder.chat.encode_text(text)
-        if len(tokens) <= limit:
-            return text
-        self._runtime.progress(
-            Note(f"an operator read only the first {limit} tokens of a text; it is kept whole", True)
-        )
-        return self.decoder.chat.decode(tokens[:limit])
+    def _texts(
+        self, read_requests: Sequence[ReadRequest], layouts: Sequence[ContextLayout], decoding: Decoding
+    ) -> list[str]:
+        return [layout.context(request.entries) for request, layout in zip(read_requests, layouts, strict=True)]
 
 
-_cached_operators = cache(Operators)  # the adapters can be added to a decoder only once
+class LayoutTable(Operators):
+    """The `layouts` variant: a table of what each fixed form gains each reader. It needs no language model.
 
+        gain[reader, form] = Σ (reward - the raw steps' reward) / (episodes + 4)
 
-def _operators_in_helper(runtime: Runtime, profiles: tuple[str, ...], tensors: dict[str, Array]) -> Operators:
-    """Rebuild pickled operators in a helper process."""
-    (operators := _cached_operators(runtime, profiles)).network.load(tensors)
-    return operators
+    A reader gets the form with the highest gain. An unseen one gets the table's rows, weighted by how close their
+    profiles are to its own. Training tries a form on a reader only while it may still be the best.
+    """
+
+    def __init__(self, runtime: Runtime, profiles: Sequence[str]) -> None:
+        super().__init__(runtime, profiles)
+        # A manifest sorts the models, so the rows are sorted too.
+        self._readers = sorted(profiles)
+        self._gains, self._episodes = np.zeros((2, len(profiles), len(FIXED)), np.float32)  # [N, F] each
+
+    def fit(self, examples: Sequence[OperatorExample]) -> None:
+        totals, self._episodes = np.zeros((2, *self._gains.shape), np.float32)
+        for example in examples:
+            for form, reward in example.rewards.items():
+                cell = self._readers.index(example.profile), FIXED.index(form)
+                totals[cell] += reward - example.rewards[str(RAW)]
+                self._episodes[cell] += 1
+        self._gains = totals / (self._episodes + _PRIOR_EPISODES)
+
+    def contenders(self, profile: str) -> list[ContextLayout]:
+        """The forms within two standard errors of this reader's best, the likeliest first. Raw is left out."""
+        row = self._readers.index(profile)
+        hopes = self._gains[row] + 2 * _REWARD_SPREAD / np.sqrt(self._episodes[row] + 1e-3)
+        order = np.argsort(-hopes, kind="stable")
+        return [ContextLayout(FIXED[index]) for index in order if index and hopes[index] >= self._gains[row].max()]
+
+    def layout_probabilities(self, read_requests: Sequence[ReadRequest]) -> Array:
+        probabilities = np.zeros((len(read_requests), len(LAYOUTS)))
+        for row, request in enumerate(read_requests):
+            best = FIXED[int((self._weights(request.profile) @ self._gains).argmax())]
+            probabilities[row, LAYOUTS.index(ContextLayout(best))] = 1
+        return probabilities
+
+    def tensors(self) -> dict[str, Array]:
+        return {"gains": self._gains.copy(), "episodes": self._episodes.copy()}
+
+    def load(self, tensors: Mapping[str, Array]) -> None:
+        if {name: array.shape for name, array in tensors.items()} != dict.fromkeys(self.tensors(), self._gains.shape):
+            raise RuntimeError("the table has another shape")
+        self._gains, self._episodes = tensors["gains"], tensors["episodes"]
+
+    def _weights(self, profile: str) -> Array:
+        """[N]: how much each reader of the pool counts for this one."""
+        if profile in self._readers or profile == NO_PROFILE:
+            return np.array([profile in (reader, NO_PROFILE) for reader in self._readers], float)
+        cosines = self.embed(self._readers) @ self.embed([profile])[0]
+        return np.asarray(np.exp((cosines - cosines.max()) / _PROFILE_TEMPERATURE))

@@ -1,36 +1,91 @@
-"""The models that write and read, as black boxes: batched by model, cached by prompt, and loaded within a budget."""
+"""The pool: the models that write and read, and the profiles from which the operators tell them apart.
+
+Each model is a black box. Calls are batched by model and cached by prompt, and local models load within a budget.
+"""
 
 import gc
 import json
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
+from pathlib import Path
 
 from agentmem_compilers.models.generator import Decoding, TextGenerator
 from agentmem_compilers.models.locate import ModelFiles, locate
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step
-from agentmem_compilers.romem.profiles import key_variable
-from agentmem_compilers.romem.settings import PoolSettings
+from agentmem_compilers.romem.job import PoolOptions
 from agentmem_stores.cache import Cache
 from agentmem_stores.errors import InputError, PartialError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.kinds import PoolModel
+from agentmem_stores.mirroring import origin_of
+from agentmem_stores.sources.kinds import POOL_MODEL, PoolModel
 from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.tables import field_name
 
-Call = tuple[str, str]
-"""A model's id, and a prompt."""
+_KEY_VARIABLE = "api_key_env"
+_MAX_MODELS = 256
+_GIB = 2**30
+
+
+def read_pool(options: PoolOptions, progress: Progress) -> list[PoolModel]:
+    """Ids are stored and reported, so a model's absolute path is made relative to the pool's file."""
+    if not options.pool:
+        raise InputError("--pool is needed: a YAML file that lists `models`, each with an `id`")
+    return [
+        replace(model, id=origin_of(path, options.pool_folder))
+        if not model.base_url and (path := Path(model.id)).is_absolute() and path.is_dir()
+        else model
+        for model in options.read(options.pool, POOL_MODEL, progress).items
+    ]
+
+
+def profile_of(model: PoolModel) -> str:
+    """The model's id, description and other metadata. Where it is served is left out."""
+    fields = sorted((field_name(name), value) for name, value in model.extra.items())
+    metadata = [f"{name}: {value}" for name, value in fields if name != _KEY_VARIABLE and value not in (None, "")]
+    return "\n".join([model.id, *filter(None, [model.description]), *metadata])
+
+
+def location_of(model: PoolModel, options: PoolOptions) -> str:
+    """The model's folder, relative to the pool's file, if there is one. Otherwise its id."""
+    beside = options.pool_folder / model.id
+    return str(beside) if beside.is_dir() else model.id
+
+
+def _key_variable(model: PoolModel) -> str:
+    """The name of the environment variable that holds the key of the model's server."""
+    named = (str(value) for name, value in model.extra.items() if field_name(name) == _KEY_VARIABLE and value)
+    return next(named, "OPENAI_API_KEY")
+
+
+def require_pool(models: Sequence[PoolModel], fewest: int = 2) -> None:
+    if not fewest <= len(models) <= _MAX_MODELS:
+        raise InputError(
+            f"the pool has {len(models)} model(s), but needs {fewest} to {_MAX_MODELS} to pass notes between"
+        )
+    ids = [model.id for model in models]
+    for model in models:
+        if ids.count(model.id) > 1:
+            raise InputError(f"the pool lists {model.id} twice")
+        if {"api_key", "key", "token"} & set(map(field_name, model.extra)):
+            raise InputError(f"{model.id}: a profile is stored, so it takes no key; name a variable in {_KEY_VARIABLE}")
+        ModelSettings(model.id, base_url=model.base_url)  # checks the URL
 
 
 class OutOfTimeError(PartialError):
     """The deadline has passed."""
 
 
+def deadline_after(minutes: float | None) -> float | None:
+    return None if minutes is None else time.monotonic() + 60 * minutes
+
+
 @dataclass(frozen=True)
-class Completion:
+class PoolReply:
     """A pool model's reply. `tokens` counts the prompt's tokens. The field names are stored in the cache."""
 
     text: str
@@ -39,26 +94,30 @@ class Completion:
     truncated: bool
 
 
+@dataclass(frozen=True)
+class _LoadedModel:
+    generator: TextGenerator
+    stack: ExitStack
+    size: int
+
+
 class Pool(ExitStack):
     """Use it in a `with` block. `calls` counts the calls that missed the cache. A failed call raises ModelError."""
 
     def __init__(
-        self,
-        members: Sequence[PoolModel],
-        settings: PoolSettings,
-        models: ModelSettings,
-        progress: Progress,
-        minutes: float | None = None,
+        self, members: Sequence[PoolModel], options: PoolOptions, progress: Progress, deadline: float | None = None
     ) -> None:
         super().__init__()
-        self.members, self.settings, self.calls = {member.id: member for member in members}, settings, 0
-        self._models, self._progress, self._cache = models, progress, Cache("pool")
-        self._deadline = None if minutes is None else time.monotonic() + 60 * minutes
+        self.members = {member.id: member for member in members}
+        self.calls = 0
+        self._options, self._progress, self._deadline = options, progress, deadline
+        self._cache = Cache("pool")
+        self._room = options.pool_memory * _GIB
         self._files = {
-            member.id: locate(location_of(member, settings), progress) for member in members if not member.base_url
+            member.id: locate(location_of(member, options), progress) for member in members if not member.base_url
         }
         self._endpoint = cache(self._connect)
-        self._loaded: dict[str, tuple[TextGenerator, ExitStack, int]] = {}  # the least recently used first
+        self._loaded: dict[str, _LoadedModel] = {}  # the least recently used first
         self.callback(self._unload_to_fit, float("inf"))
 
     @property
@@ -73,21 +132,20 @@ class Pool(ExitStack):
     def reach_servers(self) -> None:
         """Call each server once, so that an unreachable one fails now, and not an hour in."""
         for id in sorted(self.members.keys() - self._files.keys()):
-            self._generate(id, ["Say yes."], Decoding(self.settings.answer_tokens))
+            self._generate(id, ["Say yes."], Decoding(self._options.answer_tokens))
 
     def check_time(self) -> None:
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise OutOfTimeError("--max-minutes has passed")
 
-    def ask(self, calls: Sequence[Call], label: str, tokens: int | None = None) -> list[Completion]:
-        decoding, size = Decoding(tokens or self.settings.answer_tokens), self.settings.batch_size
-        keys = {call: content_hash(self._identity(call[0]), call[1], decoding.max_new_tokens) for call in calls}
-        replies = {call: Completion(**json.loads(data)) for call, key in keys.items() if (data := self._cache.get(key))}
+    def ask(self, calls: Sequence[tuple[str, str]], label: str, tokens: int | None = None) -> list[PoolReply]:
+        """Each call is a model's id and a prompt. The models that are loaded already go first."""
+        decoding, size = Decoding(tokens or self._options.answer_tokens), self._options.batch_size
+        keys = {(id, prompt): content_hash(self._identity(id), prompt, decoding.max_new_tokens) for id, prompt in calls}
+        replies = {call: PoolReply(**json.loads(data)) for call, key in keys.items() if (data := self._cache.get(key))}
         cached = len(replies)
         for id in sorted(self.members, key=lambda id: id not in self._loaded):
-            pending = sorted(
-                (prompt for model_id, prompt in keys if model_id == id and (model_id, prompt) not in replies), key=len
-            )
+            pending = sorted((prompt for asked, prompt in keys if asked == id and (id, prompt) not in replies), key=len)
             for batch in (pending[start : start + size] for start in range(0, len(pending), size)):
                 for prompt, reply in zip(batch, self._generate(id, batch, decoding), strict=False):
                     self._cache.put(keys[id, prompt], json.dumps(asdict(reply)).encode())
@@ -97,10 +155,10 @@ class Pool(ExitStack):
                 self._progress(Step(label, len(replies) - cached, len(keys) - cached))
         return [replies[call] for call in calls]
 
-    def _generate(self, id: str, prompts: Sequence[str], decoding: Decoding) -> list[Completion]:
+    def _generate(self, id: str, prompts: Sequence[str], decoding: Decoding) -> list[PoolReply]:
         """Replies to as many of the prompts as `max_calls` allows."""
         self.check_time()
-        if self.settings.max_calls is not None and not (prompts := prompts[: self.settings.max_calls - self.calls]):
+        if (most := self._options.max_calls) is not None and not (prompts := prompts[: most - self.calls]):
             raise self._max_calls_error()
         generator = self._local(id) if id in self._files else self._endpoint(id)
         started = time.perf_counter()
@@ -110,42 +168,38 @@ class Pool(ExitStack):
             raise InputError(f"{id}, asked {prompts[-1][-80:]!r}: {error}") from error
         self.calls += len(prompts)
         seconds = (time.perf_counter() - started) / len(prompts)
-        return [Completion(reply.text, reply.prompt_tokens, seconds, reply.truncated) for reply in replies]
+        return [PoolReply(reply.text, reply.prompt_tokens, seconds, reply.truncated) for reply in replies]
 
     def _max_calls_error(self) -> PartialError:
-        return PartialError(f"stopped at --max-calls {self.settings.max_calls}; run this again to go on")
+        return PartialError(f"stopped at --max-calls {self._options.max_calls}; run this again to go on")
 
     def _identity(self, id: str) -> list[str | None]:
-        files, models = self._files.get(id), self._models
-        return [files.identity.fingerprint, models.dtype, models.device] if files else [self.members[id].base_url, id]
+        if files := self._files.get(id):
+            return [files.identity.fingerprint, self._options.dtype, self._options.device]
+        return [self.members[id].base_url, id]
 
     def _connect(self, id: str) -> TextGenerator:
         from agentmem_compilers.models.remote.endpoint import Endpoint
 
-        return Endpoint(self.members[id].base_url or "", id, self._progress, key_variable(self.members[id]))
+        return Endpoint(self.members[id].base_url or "", id, self._progress, _key_variable(self.members[id]))
 
     def _local(self, id: str) -> TextGenerator:
         if id not in self._loaded:
             self._load(id, self._files[id])
         self._loaded[id] = self._loaded.pop(id)
-        return self._loaded[id][0]
+        return self._loaded[id].generator
 
     def _load(self, id: str, files: ModelFiles) -> None:
         from agentmem_compilers.models.loading import loaded_bytes, open_generator
 
-        if (size := loaded_bytes(files, self._models)) > self.settings.memory * 2**30:
-            self._progress(Note(f"{id} takes {size / 2**30:.1f} GiB, over --pool-memory, so it loads alone", True))
+        if (size := loaded_bytes(files, self._options.models)) > self._room:
+            self._progress(Note(f"{id} takes {size / _GIB:.1f} GiB, over --pool-memory, so it loads alone", True))
         self._unload_to_fit(size)
         stack = ExitStack()
-        self._loaded[id] = stack.enter_context(open_generator(files, self._models, self._progress)), stack, size
+        generator = stack.enter_context(open_generator(files, self._options.models, self._progress))
+        self._loaded[id] = _LoadedModel(generator, stack, size)
 
     def _unload_to_fit(self, size: float) -> None:
-        while self._loaded and sum(loaded[2] for loaded in self._loaded.values()) + size > self.settings.memory * 2**30:
-            self._loaded.pop(next(iter(self._loaded)))[1].close()
+        while self._loaded and sum(loaded.size for loaded in self._loaded.values()) + size > self._room:
+            self._loaded.pop(next(iter(self._loaded))).stack.close()
             gc.collect()
-
-
-def location_of(model: PoolModel, settings: PoolSettings) -> str:
-    """The model's folder, relative to the pool's file, if there is one. Otherwise its id."""
-    beside = settings.folder / model.id
-    return str(beside) if beside.is_dir() else model.id

@@ -11,21 +11,21 @@ import numpy as np
 
 from agentmem_compilers.metrics import answer_f1, contains_answer
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.romem.episodes import Episode, prompt_for, take_steps
-from agentmem_compilers.romem.forms import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, NOTES, RAW, REWRITTEN, Layout
-from agentmem_compilers.romem.layout_table import LayoutTable
-from agentmem_compilers.romem.operators import Operators
-from agentmem_compilers.romem.pool import Pool
-from agentmem_compilers.romem.reading import (
+from agentmem_compilers.romem.episodes import PoolEpisode, prompt_for, take_steps
+from agentmem_compilers.romem.layouts import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, NOTES, RAW, REWRITTEN, ContextLayout
+from agentmem_compilers.romem.lora_operators import LoraOperators
+from agentmem_compilers.romem.operators import (
     CONTEXT_TOKENS,
-    BaseOperators,
+    LayoutTable,
     OperatorExample,
+    Operators,
     ReaderContext,
     ReadRequest,
-    write_notes,
 )
+from agentmem_compilers.romem.pool import Pool
 
-_TEMPERATURE, _EXPLORING_SHARE = 0.7, 0.5
+_TEMPERATURE = 0.7
+_EXPLORING_SHARE = 0.5  # of the chance to try a layout, this much is spread evenly over all
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Exploration:
 
 
 def explore(
-    operators: LayoutTable | Operators,
+    operators: LayoutTable | LoraOperators,
     pool: Pool,
-    episodes: Sequence[Episode],
+    episodes: Sequence[PoolEpisode],
     profiles: Mapping[str, str],
     count: int,
     seed: int,
@@ -55,10 +55,10 @@ def explore(
     """Each episode gets up to `count` rollouts besides the raw one. Untrained operators try the fixed forms."""
     tasks = [episode.task for episode in episodes]
     banks = take_steps(pool, tasks, [episode.writers for episode in episodes], "episodes")
-    banks = [[*operators.shortlist(bank, task.question)] for bank, task in zip(banks, tasks, strict=True)]
+    shortlists = operators.shortlists(tasks, banks)
     requests = [
         ReadRequest(profiles[episode.reader], episode.task.question, entries)
-        for episode, entries in zip(episodes, write_notes(operators, banks, profiles), strict=True)
+        for episode, entries in zip(episodes, operators.with_notes(shortlists, profiles), strict=True)
     ]
     probabilities, rng = operators.layout_probabilities(requests), np.random.default_rng(seed)
     tried = [
@@ -66,9 +66,11 @@ def explore(
         for row, episode_probabilities in enumerate(probabilities)
         for layout in (RAW, *_layouts_to_try(operators, requests[row].profile, episode_probabilities, count, rng))
     ]
-    if isinstance(operators, Operators) and operators.is_trained:  # the write operator explores too
-        sampled = write_notes(operators, banks, profiles, _TEMPERATURE, seed)
-        tried += [(row, replace(requests[row], entries=entries), Layout(NOTES)) for row, entries in enumerate(sampled)]
+    if isinstance(operators, LoraOperators) and operators.is_trained:  # the write operator explores too
+        sampled = operators.with_notes(shortlists, profiles, _TEMPERATURE, seed)
+        tried += [
+            (row, replace(requests[row], entries=entries), ContextLayout(NOTES)) for row, entries in enumerate(sampled)
+        ]
     rows, tried_requests, layouts = zip(*tried, strict=True)
     contexts = operators.contexts(tried_requests, layouts, Decoding(CONTEXT_TOKENS, _TEMPERATURE, seed))
     calls = [
@@ -92,11 +94,11 @@ def explore(
 
 
 def _layouts_to_try(
-    operators: BaseOperators, profile: str, probabilities: np.ndarray, count: int, rng: np.random.Generator
-) -> list[Layout]:
-    """Layouts but the raw one. The `lora` variant samples them from a mix of its probabilities and uniform ones."""
+    operators: Operators, profile: str, probabilities: np.ndarray, count: int, rng: np.random.Generator
+) -> list[ContextLayout]:
+    """The layouts to try besides the raw one, which is the first of `probabilities` [L]."""
     if not operators.is_trained:
-        return [*map(Layout, FIXED[1:])]
+        return [*map(ContextLayout, FIXED[1:])]
     if isinstance(operators, LayoutTable):
         return operators.contenders(profile)[:count]
     weights = (1 - _EXPLORING_SHARE) * probabilities[1:] + _EXPLORING_SHARE / len(probabilities)
@@ -115,7 +117,7 @@ def _best(rollouts: Sequence[_Rollout], forms: Sequence[str]) -> _Rollout | None
 
 
 def _write_examples(
-    operators: Operators, rollouts: Sequence[_Rollout], profiles: Mapping[str, str]
+    operators: LoraOperators, rollouts: Sequence[_Rollout], profiles: Mapping[str, str]
 ) -> list[OperatorExample]:
     if not (best := _best(rollouts, (NOTES, *NOTE_SEEDS))):
         return []
@@ -126,7 +128,7 @@ def _write_examples(
     ]
 
 
-def _read_example(operators: Operators, rollouts: Sequence[_Rollout]) -> OperatorExample | None:
+def _read_example(operators: LoraOperators, rollouts: Sequence[_Rollout]) -> OperatorExample | None:
     """The read operator's example from one episode, or None if the layout made no difference."""
     request, best = rollouts[0].request, _best(rollouts, (REWRITTEN, "answers", NOTES, "evidence"))
     if len(set((rewards := _rewards(rollouts)).values())) == 1:

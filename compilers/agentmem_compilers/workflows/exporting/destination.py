@@ -11,7 +11,9 @@ from typing import Any
 from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.errors import InputError
 
-GGUF_ADAPTER, SYSTEM, _REPORT = "adapter.gguf", "system.txt", "export.json"
+GGUF_ADAPTER = "adapter.gguf"
+SYSTEM = "system.txt"
+_REPORT = "export.json"
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,11 @@ class Destination:
                 return report
         return {}
 
-    def is_current(self, inputs: str) -> bool:
+    def current_report(self, inputs: str) -> dict[str, Any] | None:
+        """Return the report, if that export was made from these inputs and still has all its files."""
         report = self.report()
-        return report.get("inputs") == inputs and all(path.is_file() for path in self._listed(report))
+        is_current = report.get("inputs") == inputs and all(path.is_file() for path in self._listed(report))
+        return report if is_current else None
 
     def require_free(self, force: bool) -> None:
         require_writable(self.folder)

@@ -57,30 +57,25 @@ class GgufLayout:
         by_head = torch.unflatten(matrix, 0, (heads, -1, 2) if back else (heads, 2, -1))
         return by_head.transpose(1, 2).flatten(0, 2)
 
+    def write(self, path: Path, updates: Updates) -> None:
+        writer = gguf.GGUFWriter(path, self.architecture)
+        writer.add_type(gguf.GGUFType.ADAPTER)
+        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        # With the rank as its alpha, the adapter has a scale of 1.
+        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, len(next(iter(updates.values()))[0]))
+        for module, (down, up) in updates.items():
+            for part, matrix in (("lora_a", down), ("lora_b", self.reordered(module, up))):
+                writer.add_tensor(f"{self.name(module)}.{part}", matrix.float().contiguous().numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
 
-def write_adapter(path: Path, updates: Updates, layout: GgufLayout) -> None:
-    writer = gguf.GGUFWriter(path, layout.architecture)
-    writer.add_type(gguf.GGUFType.ADAPTER)
-    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, len(next(iter(updates.values()))[0]))  # the rank, for a scale of 1
-    for module, (down, up) in updates.items():
-        for part, matrix in (("lora_a", down), ("lora_b", layout.reordered(module, up))):
-            writer.add_tensor(f"{layout.name(module)}.{part}", matrix.float().contiguous().numpy())
-    save(writer)
-
-
-def save(writer: gguf.GGUFWriter) -> None:
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def read_adapter(path: Path, modules: list[str], layout: GgufLayout) -> Updates:
-    reader = gguf.GGUFReader(path)
-    tensors = {tensor.name: torch.tensor(tensor.data.copy()) for tensor in reader.tensors}
-    alpha, updates = reader.fields[gguf.Keys.Adapter.LORA_ALPHA].contents(), {}
-    for module in modules:
-        down, up = (tensors[f"{layout.name(module)}.{part}"] for part in ("lora_a", "lora_b"))
-        updates[module] = down, alpha / len(down) * layout.reordered(module, up, back=True)
-    return updates
+    def read(self, path: Path, modules: list[str]) -> Updates:
+        reader = gguf.GGUFReader(path)
+        tensors = {tensor.name: torch.tensor(tensor.data.copy()) for tensor in reader.tensors}
+        alpha, updates = reader.fields[gguf.Keys.Adapter.LORA_ALPHA].contents(), {}
+        for module in modules:
+            down, up = (tensors[f"{self.name(module)}.{part}"] for part in ("lora_a", "lora_b"))
+            updates[module] = down, alpha / len(down) * self.reordered(module, up, back=True)
+        return updates

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.generator import Decoding, TextGenerator, write_cached
 from agentmem_compilers.models.request import Contribution, Request, combine
 from agentmem_compilers.progress import Progress, Step
+from agentmem_compilers.workflows.mining.drafts import AttemptPair, DraftSkill
+from agentmem_compilers.workflows.mining.job import MineSkills
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.questions import Question
 
@@ -19,10 +22,9 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class AttemptPair:
-    task: Question
-    solved: str
-    failed: str
+class KeptSkill:
+    draft: DraftSkill
+    evidence: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,37 @@ def pairs_of(tasks: Sequence[Question], rounds: Sequence[Sequence[Attempt]]) -> 
     return [pair for _, pair in sorted(found, key=lambda entry: entry[0])]
 
 
-def sign_test(fixed: int, broken: int) -> float:
+def try_drafts(
+    attempter: Attempter, drafts: Sequence[DraftSkill], tasks: Sequence[Question], job: MineSkills
+) -> tuple[list[KeptSkill], list[dict[str, Any]]]:
+    """Keep the drafts that help on the held-out tasks. All are tested on the same tasks, so they share `alpha`."""
+    greedy = replace(job.decoding, temperature=0)
+    kept, rejected = [], []
+    bare = attempter.attempt(tasks, greedy, "held out, with no skill") if drafts else []
+    for number, draft in enumerate(drafts, 1):
+        about, pair = draft.record(), draft.pair
+        try:
+            with_skill = attempter.attempt(
+                tasks, greedy, f"held out, draft {number} of {len(drafts)}", draft.instructions
+            )
+        except InputError as error:
+            rejected.append(about | {"reason": f"it does not fit: {error}"})
+            continue
+        outcomes = [(task.id, was.passed, now.passed) for task, was, now in zip(tasks, bare, with_skill, strict=True)]
+        fixed, broken = [id for id, was, now in outcomes if now > was], [id for id, was, now in outcomes if now < was]
+        p_value = min(1.0, len(drafts) * _sign_test(len(fixed), len(broken)))
+        before, after = (sum(attempt.passed for attempt in run) for run in (bare, with_skill))
+        figures = {"before": before, "after": after, "fixed": len(fixed), "broken": len(broken), "p": p_value}
+        if p_value <= job.alpha and len(fixed) > len(broken):
+            attempts = {"question": pair.task.text, "solved": pair.solved, "failed": pair.failed}
+            outcome = {"held_out": figures | {"tasks": len(tasks)}, "fixed": fixed, "broken": broken}
+            kept.append(KeptSkill(draft, about | attempts | outcome))
+        else:
+            rejected.append(about | figures | {"reason": "it did not help beyond chance on the held-out tasks"})
+    return sorted(kept, key=lambda skill: skill.evidence["held_out"]["p"]), rejected
+
+
+def _sign_test(fixed: int, broken: int) -> float:
     """Return the probability of this many fixes or more, if a skill were as likely to break a task as to fix it."""
     changed = fixed + broken
     return sum(math.comb(changed, count) for count in range(fixed, changed + 1)) / (1 << changed)

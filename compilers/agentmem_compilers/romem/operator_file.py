@@ -1,4 +1,4 @@
-"""The operators' file."""
+"""The file of trained operators: what it records, and loading it with the models that it was made for."""
 
 from __future__ import annotations
 
@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.runtime import ROLES, Need, Runtime
-from agentmem_compilers.romem.layout_table import LayoutTable
-from agentmem_compilers.romem.profiles import profile_of
-from agentmem_compilers.romem.reading import BaseOperators
-from agentmem_compilers.romem.settings import LAYOUT_TABLE, LORA
+from agentmem_compilers.romem.job import LAYOUT_TABLE, LORA
+from agentmem_compilers.romem.operators import LayoutTable, Operators
+from agentmem_compilers.romem.pool import profile_of
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import PoolModel
 
 if TYPE_CHECKING:
-    from agentmem_compilers.romem.operators import Operators
+    from agentmem_compilers.romem.lora_operators import LoraOperators
 
 KIND = "romem"
 FORMAT_OF = {LORA: 1, LAYOUT_TABLE: 2}
@@ -40,6 +39,10 @@ class OperatorFile:
         return LORA if self.artifact.field("format", int) == FORMAT_OF[LORA] else LAYOUT_TABLE
 
     @property
+    def roles(self) -> Sequence[str]:
+        return ROLES_OF[self.variant]
+
+    @property
     def rounds(self) -> list[dict[str, Any]]:
         return self.artifact.field("rounds", list)
 
@@ -53,16 +56,16 @@ class OperatorFile:
         return self.profiles.get(model.id, given) if given == model.id else given
 
     def add_needs_to(self, runtime: Runtime) -> None:
-        for role in ROLES_OF[self.variant]:
+        for role in self.roles:
             runtime.add_need(Need(role, self.artifact.identity(role), self.artifact.location(role), self.artifact.path))
 
     def find_models(self, runtime: Runtime) -> None:
         """Refuse a missing or a wrong model, before any is loaded."""
         self.add_needs_to(runtime)
-        for role in reversed(ROLES_OF[self.variant]):
+        for role in reversed(self.roles):
             runtime.files(role)
 
-    def load(self, runtime: Runtime) -> BaseOperators:
+    def load(self, runtime: Runtime) -> Operators:
         self.find_models(runtime)
         operators = new_operators(self.variant, runtime, [*self.profiles.values()])
         try:
@@ -73,12 +76,14 @@ class OperatorFile:
         return operators
 
 
-def new_operators(variant: str, runtime: Runtime, profiles: Sequence[str], seed: int = 0) -> LayoutTable | Operators:
+def new_operators(
+    variant: str, runtime: Runtime, profiles: Sequence[str], seed: int = 0
+) -> LayoutTable | LoraOperators:
     if variant == LAYOUT_TABLE:
         return LayoutTable(runtime, profiles)
-    from agentmem_compilers.romem.operators import Operators
+    from agentmem_compilers.romem.lora_operators import LoraOperators
 
-    return Operators(runtime, profiles, seed)
+    return LoraOperators(runtime, profiles, seed)
 
 
 def any_shrunk(rounds: Sequence[Mapping[str, Any]]) -> bool:

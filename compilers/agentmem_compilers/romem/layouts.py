@@ -22,9 +22,9 @@ def evidence(entry: Entry) -> str:
 
     def overlap(sentence: str) -> float:
         sentence_words = set(words(sentence))
-        return 2 * len(sentence_words & action_words) / max(1, len(action_words)) + len(
-            sentence_words & question_words
-        ) / max(1, len(question_words))
+        with_action = len(sentence_words & action_words) / max(1, len(action_words))
+        with_question = len(sentence_words & question_words) / max(1, len(question_words))
+        return 2 * with_action + with_question
 
     sentences = [sentence.strip() for sentence in _SENTENCE_END.split(entry.observation) if sentence.strip()]
     return max(sentences, key=overlap, default="")[:_LONGEST_EVIDENCE]
@@ -40,9 +40,8 @@ def _quoted(observed: str) -> str:
 
 
 def _table_row(entry: Entry) -> str:
-    return (
-        "| " + " | ".join(" ".join(cell.replace("|", r"\|").split()) for cell in (entry.question, entry.action)) + " |"
-    )
+    question, action = (" ".join(cell.replace("|", r"\|").split()) for cell in (entry.question, entry.action))
+    return f"| {question} | {action} |"
 
 
 FORMS: dict[str, Callable[[Entry], str]] = {
@@ -54,7 +53,10 @@ FORMS: dict[str, Callable[[Entry], str]] = {
     "table": _table_row,
     "notes": lambda entry: entry.note,
 }
-NOTES, REWRITTEN = "notes", "rewritten"
+"""How each form writes one entry."""
+NOTES = "notes"
+REWRITTEN = "rewritten"
+"""Not in `FORMS`: the read operator writes the whole context itself."""
 FIXED = tuple(form for form in FORMS if form != NOTES)
 """The forms that code makes from the raw steps, with no operator."""
 NOTE_SEEDS = ("evidence and answers", "answers", "evidence")
@@ -62,30 +64,28 @@ NOTE_SEEDS = ("evidence and answers", "answers", "evidence")
 
 
 @dataclass(frozen=True)
-class Layout:
+class ContextLayout:
     form: str
     newest_first: bool = False
 
     def __str__(self) -> str:
-        return self.form + ", newest first" * self.newest_first
+        return f"{self.form}, newest first" if self.newest_first else self.form
 
     def context(self, entries: Sequence[Entry]) -> str:
         lines = [FORMS[self.form](entry) for entry in (entries[::-1] if self.newest_first else entries)]
-        header = ["| Question | Answer |", "|---|---|"] * (self.form == "table")
+        header = ["| Question | Answer |", "|---|---|"] if self.form == "table" else []
         return "\n".join(header + [line for line in lines if line])
 
 
-# Stored operators score layouts by index, so a new one goes at the end. In REWRITTEN, the operator writes the context.
-LAYOUTS = (*(Layout(form, order) for form in FORMS for order in (False, True)), Layout(REWRITTEN))
+# Stored operators score layouts by index, so a new one goes at the end.
+LAYOUTS = (*(ContextLayout(form, order) for form in FORMS for order in (False, True)), ContextLayout(REWRITTEN))
 RAW = LAYOUTS[0]
 
 
 def invented(text: str, entries: Sequence[Entry], question: str = "") -> tuple[str, ...]:
     """The names and numbers of a text that are in none of the raw steps, nor in the question."""
-    known = {
-        *_IGNORED_WORDS,
-        *map(_normalised, _NAME_OR_NUMBER.findall(" ".join([question, *map(FORMS["raw"], entries)]))),
-    }
+    source = " ".join([question, *map(FORMS["raw"], entries)])
+    known = _IGNORED_WORDS | {_normalised(word) for word in _NAME_OR_NUMBER.findall(source)}
     found = (word for word in _NAME_OR_NUMBER.findall(text) if word[0].isupper() or word[0].isdigit())
     return tuple(dict.fromkeys(word for word in found if _normalised(word) not in known))
 

@@ -1,0 +1,1 @@
+"""`eval`: scoring a memory beside its controls, gating on the scores, and reporting them."""
