@@ -1,7 +1,6 @@
 """agentmem export"""
 
 from agentmem_cli.building import run_job
-from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Output, with_groups
 from agentmem_compilers.workflows.exporting.job import Export
 
@@ -16,6 +15,4 @@ USUAL = ("--format", "--out", "--skill", "--repo", "--check")
 @with_groups
 def command(*, build: Export, output: Output) -> None:
     """Write a skill or a fact store as an adapter, or guidelines as text."""
-    if build.format == "gguf":
-        require_extra("gguf")
     run_job(build, output)

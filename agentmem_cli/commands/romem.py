@@ -4,8 +4,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Option
-
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common, with_groups
 from agentmem_compilers.jobs.flags import Flag, valid_text
@@ -43,15 +41,14 @@ class UseBank(ViewOptions, Common):
     description: Annotated[str | None, Flag("The profile of a new model.")] = None
     pool: Annotated[Path | None, Flag("A pool file with the profiles of new models.")] = None
     input: Annotated[Path | None, Flag("Step records to write.")] = None
+    top: Annotated[int, Flag("Most entries to read.", short="-k")] = SHORTLIST
     question: Annotated[str | None, Flag("What the step was to find out, or what to read for.")] = None
     observation: Annotated[str | None, Flag("What the model saw; - is stdin.")] = None
     action: Annotated[str | None, Flag("What the model did or answered; - is stdin.")] = None
 
 
 @with_groups
-def command(
-    *, job: UseBank, top: Annotated[int, Option("--top", "-k", help="Most entries to read.")] = SHORTLIST
-) -> None:
+def command(*, job: UseBank) -> None:
     """Write a model's step to a bank, or read the bank for another model."""
     from agentmem_compilers.romem.shared_memory import open_memory
 
@@ -62,7 +59,7 @@ def command(
             if job.verb == "write":
                 _write(memory, _steps(job, texts, reporter), job, reporter)
             else:
-                _read(memory, "\n".join(texts.values()), top, job, reporter)
+                _read(memory, "\n".join(texts.values()), job, reporter)
 
 
 def _texts(job: UseBank) -> dict[str, str]:
@@ -118,10 +115,10 @@ def _write(memory: "SharedMemory", steps: list[AgentStep], job: UseBank, reporte
             emit(entry.note)
 
 
-def _read(memory: "SharedMemory", question: str, top: int, job: UseBank, reporter: Reporter) -> None:
+def _read(memory: "SharedMemory", question: str, job: UseBank, reporter: Reporter) -> None:
     if not job.as_ or not question or job.input:
         raise InputError("romem read needs --as MODEL and one question")
-    read = memory.read(job.as_, question, job.view, top)
+    read = memory.read(job.as_, question, job.view, job.top)
     if read.total > len(read.entries):
         reporter(Note(f"read the {len(read.entries)} of {read.total:,} entries that fit best"))
     _warn_of_invented(read.invented, "the context", reporter)

@@ -19,9 +19,16 @@ _SEARCHABLE_CHARACTERS = 600
 
 @dataclass(frozen=True)
 class Entry:
-    """One step, kept whole beside the `note` that the model named in `writer` made of it.
+    """One step that a model took, as a bank keeps it.
 
-    `invented` lists the names and numbers that occur in the note but not in the step.
+    Args:
+        writer: The id of the model that took the step.
+        question: What the step was to find out.
+        observation: What the model saw.
+        action: What it did or answered.
+        note: What the write operator made of the step. Writing to a bank fills it in.
+        invented: The names and numbers that occur in the note but not in the step. Likewise.
+        scope: The step's owner. With none, every scope sees it.
     """
 
     writer: str

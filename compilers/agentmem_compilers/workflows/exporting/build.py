@@ -7,6 +7,7 @@ from typing import Any
 
 from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.jobs.build import BuildContext, Staleness
+from agentmem_compilers.jobs.extras import require_extra
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.models.runtime import Need, Runtime
@@ -118,6 +119,8 @@ def _require_adapter_options(job: Export) -> None:
         raise InputError(f"--format must be one of {formats}, not {job.format!r}")
     if job.models.base_url:
         raise InputError("an export is trained and measured on a local model; drop --base-url")
+    if job.format == "gguf":
+        require_extra("gguf")
 
 
 def _skill_name(job: Export, library: SkillLibrary) -> str:

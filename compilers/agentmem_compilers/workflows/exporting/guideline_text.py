@@ -10,6 +10,7 @@ from agentmem_compilers.guidelines.delivery.export import export_files, export_t
 from agentmem_compilers.guidelines.delivery.project import fit_to_project
 from agentmem_compilers.guidelines.usage import GuidelineUsage
 from agentmem_compilers.jobs.build import BuildContext, Staleness
+from agentmem_compilers.jobs.flags import as_name
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.workflows.exporting.job import Export, Exported
 from agentmem_stores.errors import InputError
@@ -58,7 +59,7 @@ class GuidelineTextPlan:
 def plan_guideline_text(job: Export, context: BuildContext) -> GuidelineTextPlan:
     store, out, progress = Path(job.store), job.target, context.progress
     instructions = out if job.format == "markdown" and not job.goes_to_stdout else None
-    fitted = fit_to_project(open_playbook(store), job.repo, instructions)
+    fitted = fit_to_project(open_playbook(store), as_name(job.repo), instructions)
     context.read.extend(filter(Path.is_file, GuidelineUsage(guidelines=store).watched_files()))
     playbook = fitted.playbook
     held = 0 if job.all_ else len(playbook.held)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from agentmem_compilers.guidelines.options import Repo
 from agentmem_compilers.jobs.build import Build, BuildContext
 from agentmem_compilers.jobs.flags import Flag, PathLike
 
@@ -38,7 +39,7 @@ class Export(Build["AdapterPlan | GuidelineTextPlan", Exported]):
     max_prompts: Annotated[int | None, Flag("Prompts to use or write.")] = None
     reply_tokens: Annotated[int | None, Flag("Longest reply to train on.")] = None
     min_tasks: Annotated[int, Flag("Only guidelines with this many tasks, and pinned ones.")] = 0
-    repo: Annotated[str | None, Flag("Only what fits this repository: its folder, URL or name.", "REPO")] = None
+    repo: Repo = None
     all_: Annotated[bool, Flag("Also the held and rejected, and quotes. Not for sharing.")] = False
 
     @property
