@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.kernels.cpu import use_onednn, use_quick_kernels
 from agentmem_compilers.models.llm.decoder import Decoder

@@ -8,7 +8,6 @@ import time
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -20,12 +19,11 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.shape import Shape
 from agentmem_compilers.memorilla.soft import SoftReader
-from agentmem_compilers.models.decoding.generate import LocalGenerator
-from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.decoding.scheduler import Scheduler
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.kernels.cuda import use_fused_norms
-from agentmem_compilers.models.llm.checking import checked_decoder
+from agentmem_compilers.models.llm.abilities import checked_decoder
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
@@ -48,20 +46,21 @@ QWEN3 = {
 }
 DOCUMENTS, TOKENS, ENCODER_WIDTH = 512, 32, 1024
 QUESTION = "Where is the crate?"
-EAGER, CAPTURED, COMPILED = "default", "--cuda-graphs", "--compile"
+EAGER = "default"
+CAPTURED = "--cuda-graphs"
 
 
-def decoders(name, ways):
+def decoders(name):
     """Yield one model, prepared in each way in turn. It has no stop tokens, so every reply has the full length."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(QWEN3[name], dtype=torch.bfloat16)
     parts = (model, tiny.tokenizer(), ModelIdentity(name, name))
-    for way in ways:
+    for way in (EAGER, CAPTURED):
         if way == CAPTURED:
             use_fused_norms(model)
         decoder = checked_decoder(*parts, capture=way == CAPTURED)
-        decoder.compiled, decoder.stop_tokens = CompiledStep(decoder) if way == COMPILED else None, set()
+        decoder.stop_tokens = set()
         yield way, decoder
 
 
@@ -90,7 +89,7 @@ def answer_seconds(decoder, times=20):
     """Return the first and the median time from the vectors of a question and its documents to the reply's text."""
     reader, writer = SoftReader(Memorilla(Shape(ENCODER_WIDTH, decoder.width)), decoder), LocalGenerator(decoder)
     vectors, seconds = np.random.default_rng(0).standard_normal((DOCUMENTS + 1, ENCODER_WIDTH), np.float32), []
-    for _ in range(3 + times):  # compiling, warming up and recording come first
+    for _ in range(3 + times):  # warming up and recording come first
         started = time.perf_counter()
         ((soft_tokens, _),) = reader.read(vectors[:1], [[*map(str, range(DOCUMENTS))]], [vectors[1:]])
         (reply,) = writer.write([tiny.request(QUESTION, soft_tokens=(soft_tokens,))], Decoding(TOKENS))
@@ -137,17 +136,17 @@ def empty_cache():
 
 def skill_table():
     rows = []
-    for way, decoder in decoders("4B", (EAGER, CAPTURED)):
+    for way, decoder in decoders("4B"):
         with empty_cache():
             teaching, training, reached = skill_seconds(decoder)
         rows.append((way, f"{teaching:.1f}", f"{training:.1f}", f"{teaching + training:.1f}", f"{reached:.2f}"))
     return ("a skill, 4B", "teacher, s", "training, s", "in all, s", "fidelity"), rows
 
 
-def answer_table(*ways):
+def answer_table():
     """The error is that of the logits, against the same weights in fp32, as a share of their size."""
     rows = []
-    for way, decoder in decoders("8B", ways):
+    for way, decoder in decoders("8B"):
         if way == EAGER:
             exact = forced_logits(Decoder(deepcopy(decoder.model).float(), decoder.chat.tokenizer, decoder.identity))
             rows.append(("transformers' generate", "-", f"{generate_seconds(decoder):.3f}", "-"))
@@ -158,16 +157,11 @@ def answer_table(*ways):
 
 
 def serving_table():
-    rows = [(way, f"{serving_rate(decoder):.0f}") for way, decoder in decoders("4B", (EAGER, CAPTURED))]
+    rows = [(way, f"{serving_rate(decoder):.0f}") for way, decoder in decoders("4B")]
     return ("16 clients, 4B", "tokens a second"), rows
 
 
-PARTS = {
-    "skill": skill_table,
-    "answer": partial(answer_table, EAGER, CAPTURED),
-    "compiled": partial(answer_table, EAGER, COMPILED),
-    "serve": serving_table,
-}
+PARTS = {"skill": skill_table, "answer": answer_table, "serve": serving_table}
 
 
 def main(names):

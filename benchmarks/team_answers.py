@@ -11,7 +11,6 @@ from agentmem_compilers.agent.agent import Agent
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.skill.source import SkillMemory
 from agentmem_compilers.team.forming import form_team
-from agentmem_compilers.team.realign import Realignment
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores import atomic
 from agentmem_stores.hashing import content_hash
@@ -37,11 +36,14 @@ class Condition:
 
 def random_thoughts(team):
     """Random directions, as far from the mean embedding as a token's."""
-    generator, tokens = torch.Generator().manual_seed(0), Realignment(team.decoder)
+    generator, decoder = torch.Generator().manual_seed(0), team.decoder
+    table = decoder.embeddings(torch.arange(min(len(decoder.embeddings.weight), len(decoder.chat.tokenizer)))).float()
+    centre = table.mean(dim=0)
+    length = (table - centre).norm(dim=-1).mean()
 
     def thought(hidden):
         direction = torch.nn.functional.normalize(torch.randn(hidden.shape, generator=generator), dim=-1)
-        return tokens.centre + tokens.length * direction
+        return centre + length * direction
 
     return thought
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from agentmem_compilers.facts.adapter import Adapter
-from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.llm.checking import checked_decoder
+from agentmem_compilers.models.llm.abilities import checked_decoder
 from agentmem_compilers.models.llm.decoder import Abilities
 from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.skill.hooks import SkillHooks

@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_compilers.metrics import call_scores
-from agentmem_compilers.models.decoding.generate import LocalGenerator
-from agentmem_compilers.models.decoding.grammar import new_matcher
-from agentmem_compilers.models.decoding.sampling import Sampler
+from agentmem_compilers.models.decoding.local import LocalGenerator
+from agentmem_compilers.models.decoding.sampling import Sampler, choose, new_matcher
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.calling.forms import BY_MARKER_TOKEN, PLAIN
 from agentmem_compilers.models.llm.calling.lark import enforceable
@@ -142,8 +141,8 @@ def test_call_scores():
     ("options", "kept"), [({"top_k": 2}, {0, 1}), ({"top_p": 0.85}, {0, 1, 2}), ({"top_p": 0}, {0})]
 )
 def test_top_k_and_top_p(options, kept):
-    sampler, logits = Sampler(Decoding(temperature=1, **options), [[0]]), torch.tensor([[0.4, 0.3, 0.2, 0.1]]).log()
-    assert {int(sampler.choose(logits, [0])) for _ in range(200)} == kept
+    sampler, logits = Sampler(Decoding(temperature=1, **options), [0]), torch.tensor([[0.4, 0.3, 0.2, 0.1]]).log()
+    assert {int(choose([sampler], logits)) for _ in range(200)} == kept
 
 
 @pytest.mark.parametrize(
@@ -155,8 +154,8 @@ def test_top_k_and_top_p(options, kept):
     ],
 )
 def test_penalties(options, written):
-    sampler = Sampler(Decoding(**options), [[0]])
-    assert [int(sampler.choose(torch.tensor([[4.0, 3.5, 0.0]]), [0])) for _ in written] == written
+    sampler = Sampler(Decoding(**options), [0])
+    assert [int(choose([sampler], torch.tensor([[4.0, 3.5, 0.0]]))) for _ in written] == written
 
 
 def test_the_turns_of_a_conversation_share_their_past_and_answer_as_alone():

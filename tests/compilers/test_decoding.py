@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentmem_compilers.models.decoding import generate
-from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.decoding import scheduler
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.generator import Decoding, without_thinking, write_cached
+from agentmem_compilers.models.llm.decoder import Prompt
 from agentmem_stores.errors import InputError, ModelError
 from tests import tiny
 
@@ -25,6 +26,13 @@ def logits_by_row(decoder, prompts, tokens):
         for row, logits in zip(step.rows, step.logits, strict=True):
             rows[row].append(logits)
     return [torch.stack(row) for row in rows]
+
+
+def shapes_of_passes(decoder):
+    """A list that will hold the rows and the columns of each forward pass."""
+    shapes = []
+    decoder.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[:2])))
+    return shapes
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -57,12 +65,29 @@ def test_replies_do_not_depend_on_the_batch(temperature):
 
 
 def test_a_system_prefix_is_computed_once():
-    decoder, widths = tiny.decoder(), []
-    decoder.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    shapes = shapes_of_passes(decoder := tiny.decoder())
     request = tiny.request("Hi", system="A long instruction. " * 20)
     for _ in range(3):
         LocalGenerator(decoder).write([request, request], Decoding(1))
-    assert sum(width > 50 for width in widths) == 1
+    assert sum(width > 50 for _, width in shapes) == 1
+
+
+def test_examples_run_once_for_all_batches_and_a_conversation_once_for_its_batch():
+    shapes = shapes_of_passes(decoder := tiny.decoder())
+    decoder.stop_tokens = set()
+    for topics in (("cats", "dogs"), ("rain", "snow")):
+        texts = [f"{'An example. ' * 20}{f'Tell me of {topic}. ' * 12}{end}" for topic in topics for end in "ab"]
+        shapes.clear()
+        LocalGenerator(decoder).write([*map(tiny.request, texts)], Decoding(3))
+    assert [rows for rows, _ in shapes] == [1, 1, 4, 4, 4]
+    assert shapes[2][1] < 20
+
+
+def test_rows_of_unlike_lengths_are_not_padded_to_each_other_on_a_cpu():
+    shapes = shapes_of_passes(decoder := tiny.decoder())
+    texts = ["Hi", "Cats purr. " * 60, "Why?", "Dogs bark. " * 60]
+    LocalGenerator(decoder).write([*map(tiny.request, texts)], Decoding(1))
+    assert [(rows, width > 100) for rows, width in shapes[1:]] == [(2, False), (2, True)]
 
 
 def test_soft_tokens_act_like_the_tokens_they_embed():
@@ -111,10 +136,17 @@ def test_reasoning_is_not_part_of_the_reply(text, reply):
 
 
 def test_batches_are_sized_to_the_free_memory(monkeypatch):
-    decoder, prompts = tiny.decoder(), [generate.Prompt([5] * 100)] * 8
+    decoder, prompts = tiny.decoder(), [Prompt([token] * 100) for token in range(8)]
     cached = sum(part.nbytes for layer in decoder.prefill(prompts[:1])[1].past(0, 100) for part in layer)
-    sizes = []
-    for free in (1, 50 * cached, 1000 * cached):
-        monkeypatch.setattr(generate, "free_bytes", lambda _, free=free: free)
-        sizes.append([len(generate.groups_for(decoder, prompts, reply)[0]) for reply in (0, 200)])
+    shapes = shapes_of_passes(decoder)
+
+    def first_batch(free, reply_tokens):
+        monkeypatch.setattr(scheduler, "free_bytes", lambda _: free)
+        job = scheduler.Scheduler(decoder, scheduler.Limits.of_job(decoder, prompts, reply_tokens))
+        for prompt in prompts:
+            job.add(prompt, Decoding(1))
+        job.step()
+        return shapes[-1][0]
+
+    sizes = [[first_batch(free, reply) for reply in (0, 200)] for free in (1, 50 * cached, 1000 * cached)]
     assert sizes == [[1, 1], [6, 2], [8, 8]]

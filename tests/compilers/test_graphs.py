@@ -1,34 +1,30 @@
-"""Compiled steps against eager ones. Only one test waits for machine code; the others run the traced graph."""
+"""Captured steps against eager ones. Without a GPU, an FX trace stands in, since it too repeats fixed operations."""
 
-import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from agentmem_compilers.models.decoding import buffers, graphs
-from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode
+from agentmem_compilers.models.decoding.scheduler import Scheduler
 from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.kernels.cuda import use_fused_norms
+from agentmem_compilers.models.llm import graph
+from agentmem_compilers.models.request import Hook
+from agentmem_compilers.skill.lora import Lora, new_lora
 from tests import tiny
+from tests.callers import drain, submit
+from tests.compilers.test_scheduler import mixed_requests
 from tests.compilers.test_team import CLOSE, logits_by_row, team_of, with_skills
 
 
-class Counting(list):
-    """A backend that keeps the graphs it was given."""
-
-    def __call__(self, graph, inputs):
-        self.append(graph)
-        return graph.forward
-
-
-@pytest.fixture(autouse=True)
-def nothing_compiled():
-    torch.compiler.reset()
-
-
-def compiled(decoder):
-    decoder.compiled = graphs.CompiledStep(decoder, (counting := Counting()).__call__)
-    return counting
+@pytest.fixture(params=["simulated", "real"])
+def device(request):
+    if request.param == "real" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return "cuda" if request.param == "real" else "cpu"
 
 
 def steps_of(decoder, requests, decoding):
@@ -43,61 +39,138 @@ def by_row(steps):
     return rows
 
 
-@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mistral"])
-def test_one_graph_decodes_as_eager_steps_do_while_rows_leave(architecture):
-    decoder, decoding = tiny.decoder(architecture, depth=2, spread=0.08), Decoding(20, temperature=1)
+def captured(decoder):
+    """Make the decoder capture its steps. Returns a list that will hold the captured graphs."""
+    graphs = []
+
+    def counted(run, device):
+        graphs.append(graph.cuda_graph(run, device) if device.type == "cuda" else make_fx(run)())
+        return graphs[-1]
+
+    decoder.captured = graph.CapturedStep(decoder, counted)
+    return graphs
+
+
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mistral", "granite"])
+def test_one_graph_decodes_as_eager_steps_do_while_rows_leave(architecture, device):
+    decoder, decoding = tiny.decoder(architecture, device, depth=2, spread=0.08), Decoding(20, temperature=1)
     requests = with_skills(decoder)
     unstopped = by_row(steps_of(decoder, requests, decoding))
-    decoder.stop_tokens = {unstopped[0][2][0], unstopped[1][10][0]}
-    eager, traced = by_row(steps_of(decoder, requests, decoding)), compiled(decoder)
+    decoder.stop_tokens = {unstopped[1][2][0], unstopped[0][10][0]}
+    eager, graphs = by_row(steps_of(decoder, requests, decoding)), captured(decoder)
     assert len({len(row) for row in eager.values()}) > 2
     torch.testing.assert_close(by_row(steps_of(decoder, requests, decoding)), eager, **CLOSE)
-    assert len(traced) == 1
+    assert len(graphs) == 1
 
 
-def test_another_skill_or_prompt_needs_no_other_graph():
-    decoder = tiny.decoder(depth=2)
+def test_another_skill_needs_no_other_graph_and_no_skill_does(device):
+    decoder = tiny.decoder(device=device, depth=2)
     first, second = with_skills(decoder)[1:3]
-    requests, writer = [first, replace(first, hooks=second.hooks), second], LocalGenerator(decoder)
-    eager, traced = [writer.write([request], Decoding(6)) for request in requests], compiled(decoder)
-    assert eager[0] != eager[1]
-    assert [writer.write([request], Decoding(6)) for request in requests] == eager
-    assert len(traced) == 1
+    requests, writer = [first, replace(first, hooks=second.hooks), replace(first, hooks=())], LocalGenerator(decoder)
+    eager, graphs = [writer.write([request], Decoding(6)) for request in requests], captured(decoder)
+    assert len({replies[0].text for replies in eager}) == 3
+    assert [writer.write([request], Decoding(6)) for request in requests * 2] == eager * 2
+    assert len(graphs) == 2
+
+
+def test_each_set_of_weights_has_its_graph(device):
+    decoder, random = tiny.decoder(device=device, depth=2), np.random.RandomState(0)
+    decoder.stop_tokens, shapes = set(), new_lora(decoder, 2, 0)
+    loras = [Lora(decoder, {name: 0.2 * random.standard_normal(t.shape) for name, t in shapes.items()}) for _ in "ab"]
+    requests = [tiny.request("Why do cats purr?", weights=weights) for weights in (None, *loras)]
+    eager = LocalGenerator(decoder).write(requests, Decoding(6))
+    graphs, scheduler = captured(decoder), Scheduler(decoder)
+    callers = [submit(scheduler, decoder, request, Decoding(6)) for request in requests]
+    drain(scheduler)
+    assert len({reply.text for reply in eager}) == len(graphs) == 3
+    assert [caller.outcome for caller in callers] == eager == LocalGenerator(decoder).write(requests, Decoding(6))
+    assert len(graphs) == 5  # the base model's graph served both batches
+
+
+def test_requests_that_join_and_leave_get_their_eager_replies(device):
+    decoder = tiny.decoder(device=device, depth=2, spread=0.08)
+    requests, callers = list(mixed_requests(decoder, 12)), []
+    eager = [LocalGenerator(decoder).write([request], decoding)[0] for request, decoding in requests]
+    graphs, scheduler = captured(decoder), Scheduler(decoder)
+    for request, decoding in requests:
+        callers.append(submit(scheduler, decoder, request, decoding))
+        scheduler.step()
+    drain(scheduler)
+    assert graphs and [caller.outcome for caller in callers] == eager
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])
-def test_a_team_thinks_in_the_graph_and_outgrows_its_buffers(architecture, monkeypatch):
-    monkeypatch.setattr(buffers, "_FEWEST_COLUMNS", 1)
-    decoder = tiny.decoder(architecture, depth=2, spread=0.08)
+def test_a_team_thinks_in_the_graph_and_outgrows_its_buffers(architecture, device, monkeypatch):
+    monkeypatch.setattr(graph, "_FEWEST_COLUMNS", 1)
+    decoder = tiny.decoder(architecture, device, depth=2, spread=0.08)
     team, requests = team_of(decoder, hierarchical=True), with_skills(decoder)
-    eager, traced = logits_by_row(team, requests), compiled(decoder)
+    eager, graphs = logits_by_row(team, requests), captured(decoder)
     torch.testing.assert_close(logits_by_row(team, requests), eager, **CLOSE)
-    assert len(traced) > 1
+    assert len(graphs) > 1
 
 
-def test_two_batches_that_take_turns_keep_their_own_pasts():
-    decoder = tiny.decoder(depth=2, spread=0.08)
+def test_two_batches_that_take_turns_keep_their_own_pasts(device):
+    decoder = tiny.decoder(device=device, depth=2, spread=0.08)
     decoder.stop_tokens, requests = set(), with_skills(decoder)[1:3]
     eager = [by_row(steps_of(decoder, [request], Decoding(20))) for request in requests]
-    compiled(decoder)
+    captured(decoder)
     turns = zip(*(steps_of(decoder, [request], Decoding(20)) for request in requests), strict=True)
     torch.testing.assert_close([by_row(steps) for steps in zip(*turns, strict=True)], eager, **CLOSE)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_the_flag_changes_no_reply(agentmem, built):
-    asking = (
-        "ask",
-        "refund my parcel",
-        "--skills",
-        "lib",
-        "--skill",
-        "zebra",
-        "--max-new-tokens",
-        12,
-        "--device",
-        "cpu",
-    )
-    done = agentmem(*asking, "--compile")
-    assert (done.code, done.out) == (0, agentmem(*asking).out)
-    assert torch._dynamo.utils.counters["inductor"]
+def test_a_job_reads_tokens_back_every_few_steps_and_a_server_after_each(device):
+    decoder, passes = tiny.decoder(device=device, depth=2), []
+    decoder.stop_tokens, request = set(), tiny.request("Hi")
+    captured(decoder)
+    replay = decoder.captured
+    decoder.captured = lambda *arguments: passes.append(1) or replay(*arguments)
+    assert sorted({len(passes) for _ in steps_of(decoder, [request], Decoding(20))}) == [8, 16, 19]
+    caller = submit(scheduler := Scheduler(decoder), decoder, request, Decoding(20))
+    assert [scheduler.step() or caller.tokens for _ in range(3)] == [2, 3, 4]
+
+
+def test_a_batch_goes_on_eagerly_once_its_buffers_would_not_fit(device, monkeypatch):
+    monkeypatch.setattr(graph, "_FEWEST_COLUMNS", 1)
+    decoder = tiny.decoder(device=device, depth=2, spread=0.08)
+    decoder.stop_tokens, requests = set(), with_skills(decoder)[1:2]
+    cache = decoder.prefill([decoder.prompt(requests[0])])[1]
+    decoding = Decoding(graph.shape_for(cache)[1])
+    monkeypatch.setattr(graph, "available_bytes", lambda _: 4 * graph.bytes_for(cache))
+    eager, graphs = by_row(steps_of(decoder, requests, decoding)), captured(decoder)
+    torch.testing.assert_close(by_row(steps_of(decoder, requests, decoding)), eager, **CLOSE)
+    assert len(graphs) == 1
+
+
+def test_a_programs_edit_runs_at_every_step(device):
+    decoder, widths = tiny.decoder(device=device, depth=2), []
+
+    class Counting:
+        def edits(self, states):
+            return {1: lambda hidden: widths.append(hidden.shape[1]) or hidden}
+
+    decoder.stop_tokens, graphs = set(), captured(decoder)
+    LocalGenerator(decoder).write([tiny.request("Hi", hooks=(Hook(Counting(), 1),))], Decoding(6))
+    assert (widths, graphs) == ([1] * 6, [])
+
+
+@pytest.mark.parametrize(("architecture", "is_fused"), [("qwen3", True), ("granite", True), ("gemma3", False)])
+def test_fused_norms_change_neither_logits_nor_gradients(architecture, is_fused, device):
+    decoder = tiny.decoder(architecture, device, spread=0.08)
+    for name, weight in decoder.model.named_parameters():
+        if "norm" in name:
+            weight.uniform_(0.5, 1.5)
+    embedded = torch.randn(2, 5, decoder.width).to(device).requires_grad_()
+
+    def logits_and_gradient():
+        logits = decoder.model(inputs_embeds=embedded).logits
+        return logits, torch.autograd.grad(logits.square().sum(), embedded)
+
+    plain = logits_and_gradient()
+    use_fused_norms(decoder.model)
+    torch.testing.assert_close(logits_and_gradient(), plain, **CLOSE)
+    assert ("forward" in vars(decoder.body.norm)) == is_fused
+
+
+def test_the_flag_warns_where_it_cannot_apply(agentmem, models):
+    asking = ["ask", "Hi", "--model", models / "model", "--max-new-tokens", 2, "--device", "cpu", "--cuda-graphs"]
+    assert "--cuda-graphs needs one CUDA card" in agentmem(*asking).err

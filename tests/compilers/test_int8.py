@@ -46,7 +46,6 @@ def test_a_skill_is_compiled_and_used_in_8_bits(agentmem, built, quick):
     assert "cpu, int8" in compiled.err and compiled.json["skills"][0]["fidelity"] > 0
     asked = ["ask", "zzz zebra quiz", "--max-new-tokens", 6, "--dtype", "int8", "--json", "--skill", "zebra"]
     assert agentmem(*asked, "--skills", "lib", "--team", "latent").json["skill"] == "zebra"
-    assert agentmem(*asked, "--skills", "small", "--compile").failed(2, "8 bits")
 
 
 @pytest.mark.skipif(not integer_kernels.has_amx(), reason="this CPU has no AMX")

@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_compilers.models.decoding import scheduler as scheduling
-from agentmem_compilers.models.decoding.generate import LocalGenerator
-from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.decoding.prefixes import PrefixCache
 from agentmem_compilers.models.decoding.scheduler import Scheduler
 from agentmem_compilers.models.generator import Decoding
@@ -38,18 +37,12 @@ def mixed_requests(decoder, count):
         yield request, Decoding(rng.choice([1, 3, 9, 40]), temperature=rng.choice([0, 0, 1]), seed=number)
 
 
-@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "gemma4", "compiled"])
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "gemma4"])
 def test_requests_that_come_and_go_get_the_replies_that_they_get_alone(architecture, monkeypatch):
     monkeypatch.setattr(scheduling, "_SMALL_CHUNK_TOKENS", 48)
-    decoder = tiny.decoder("llama" if architecture == "compiled" else architecture)
-    cases, rng, callers = (
-        list(mixed_requests(decoder, 8 if architecture == "compiled" else 24)),
-        random.Random(1),
-        [],
-    )
+    decoder = tiny.decoder(architecture)
+    cases, rng, callers = list(mixed_requests(decoder, 24)), random.Random(1), []
     expected = [LocalGenerator(decoder).write([request], decoding)[0] for request, decoding in cases]
-    if architecture == "compiled":
-        decoder.compiled = CompiledStep(decoder, "eager")
     scheduler = Scheduler(decoder)
     for request, decoding in cases:
         callers.append(submit(scheduler, decoder, request, decoding))
@@ -84,6 +77,24 @@ def test_a_prefix_is_read_once_and_never_shared_between_scopes():
     assert reused == [len(decoder.prompt(request).tokens) - 1, 0, reused[0]]
 
 
+def test_a_prefix_that_waiting_prompts_share_runs_once_and_the_others_ends_run_together():
+    scheduler, shapes = Scheduler(decoder := tiny.decoder()), []
+    decoder.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    for text in "abc":
+        submit(scheduler, decoder, tiny.request(text, system=SENTENCE * 4), Decoding(1))
+    scheduler.drain()
+    assert [rows for rows, _ in shapes] == [1, 2] and scheduler.reused_tokens == 2 * (shapes[0][1] - shapes[1][1])
+
+
+def test_a_prompt_that_our_cache_cannot_hold_gets_its_reply_beside_running_ones():
+    decoder, requests = tiny.decoder("phi3"), [tiny.request("Hi"), tiny.request(SENTENCE * 4)]
+    assert [decoder.can_cache(decoder.prompt(request), 5) for request in requests] == [True, False]
+    scheduler = Scheduler(decoder)
+    callers = [submit(scheduler, decoder, request, Decoding(5)) for request in requests]
+    scheduler.drain()
+    assert [caller.outcome for caller in callers] == LocalGenerator(decoder).write(requests, Decoding(5))
+
+
 def test_a_failing_prompt_ends_alone():
     scheduler = Scheduler(decoder := tiny.decoder())
     good = submit(scheduler, decoder, request := tiny.request("Hi"), Decoding(6))
@@ -100,6 +111,6 @@ def test_the_prefix_cache_gives_only_true_prefixes_and_keeps_its_limit(prompts, 
     cache = PrefixCache(limit)
     for tokens in map(np.array, prompts):
         length, past = cache.longest("", tokens)
-        assert (past[0][0][0, :, 0].tolist() if past else []) == tokens[:length].tolist()
+        assert (past[0][0][0, :length, 0].tolist() if past else []) == tokens[:length].tolist()
         cache.add("", tokens, [(torch.tensor(tokens)[None, :, None],) * 2])
         assert cache.tokens <= limit and (len(tokens) > limit or cache.longest("", tokens)[0] == len(tokens))

@@ -1,9 +1,10 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.progress import silent
@@ -21,10 +22,13 @@ from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.roles import Role, Roles
 from tests import tiny
 from tests.compilers.test_decoding import REQUESTS
-from tests.compilers.test_skill_method import memory
 
 CLOSE = {"atol": 2e-3, "rtol": 1e-3}
 MEMBERS = (Role("a", "Plan."), Role("b", "Find the faults in it."), Role("c", "Mend."), Role("d", "Answer."))
+
+
+def memory(seed):
+    return np.random.RandomState(seed).standard_normal((24, 256)).astype(np.float32) * 4
 
 
 def team_of(decoder, hierarchical=False, members=MEMBERS, steps=3, **settings):
@@ -33,7 +37,7 @@ def team_of(decoder, hierarchical=False, members=MEMBERS, steps=3, **settings):
 
 def logits_by_row(team, requests, tokens=20):
     rows = [[] for _ in requests]
-    for step in team.decode(team.turns(requests), Decoding(tokens)):
+    for step in decode(team.decoder, [*map(team.prompt, requests)], Decoding(tokens), team.prefill):
         for row, logits in zip(step.rows, step.logits, strict=True):
             rows[row].append(logits)
     return [torch.stack(row) for row in rows]
@@ -62,7 +66,7 @@ def test_a_batch_equals_its_rows_through_decoding(architecture, tied, hierarchic
         torch.testing.assert_close(together, logits_by_row(team, [request])[0], **CLOSE)
 
 
-@pytest.mark.parametrize("settings", [{"realign": "expected"}, {"realign": "covariance", "framing": "separate"}])
+@pytest.mark.parametrize("settings", [{"realign": "expected"}, {"realign": "ridge", "framing": "separate"}])
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mistral", "smollm3"])
 def test_a_team_equals_the_stock_model_run_from_the_start_for_every_step(architecture, steps, settings):
@@ -108,16 +112,6 @@ def test_realignment_recovers_the_map_between_the_tables_and_rescales():
     assert Realignment(tiny.decoder(tied=True), "ridge").matrix is None
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3"])
-def test_a_faint_thought_points_to_the_expected_next_embedding(architecture):
-    decoder, hidden = tiny.decoder(architecture), 0.01 * torch.randn(5, 32)
-    table = decoder.embeddings(torch.arange(tiny.VOCABULARY))
-    expected, thought = decoder.logits(hidden).softmax(dim=-1) @ table, Realignment(decoder)(hidden)
-    centre = table.mean(dim=0)
-    assert torch.cosine_similarity(thought - centre, expected - centre).min() > 0.99
-    torch.testing.assert_close((thought - centre).norm(dim=-1), (table - centre).norm(dim=-1).mean().expand(5))
-
-
 @pytest.mark.parametrize("hierarchical", [False, True])
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "smollm3"])
 def test_the_pass_that_trains_equals_the_steps_that_answer(architecture, hierarchical):
@@ -161,7 +155,7 @@ def test_a_conversation_is_what_the_template_makes_of_its_turns(hierarchical):
 def test_no_head_on_linear_thoughts_no_second_prefix_and_no_moved_cache(monkeypatch):
     decoder, heads, widths, places = tiny.decoder(), [], [], set()
     decoder.stop_tokens, run = set(), Decoder.run
-    team = team_of(decoder, steps=40, realign="covariance", framing="separate")
+    team = team_of(decoder, steps=40, realign="ridge", framing="separate")
     request = tiny.request("Hi", system="A long instruction. " * 9)
     team.write([request], Decoding(1))
     decoder.model.lm_head.register_forward_hook(lambda *_: heads.append(1))
@@ -199,3 +193,12 @@ def test_a_text_team_passes_notes_to_those_who_may_see_them(hierarchical):
     seen = [[note["role"] for note in replies[0].notes if note["text"] in question] for question in asked]
     assert seen == ([[], [], [], [*"abc"]] if hierarchical else [[], ["a"], [*"ab"], [*"abc"]])
     assert replies == [team.write([request], Decoding(4))[0] for request in REQUESTS]
+
+
+@pytest.mark.parametrize("kind", ["latent", "text"])
+def test_each_request_of_a_batch_has_its_own_decoding(kind):
+    decoder, decodings = tiny.decoder(), [Decoding(3), Decoding(6, 1, seed=1), Decoding(5, 0.5, seed=2, top_k=9)]
+    settings = TeamSettings(kind, Roles(MEMBERS), 2, 4)
+    team = team_of(decoder) if kind == "latent" else TextTeam(LocalGenerator(decoder), settings, 6, decoder)
+    alone = [team.write([request], decoding)[0] for request, decoding in zip(REQUESTS, decodings, strict=False)]
+    assert team.stream(REQUESTS[:3], decodings, [None] * 3) == alone

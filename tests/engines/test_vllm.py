@@ -15,7 +15,7 @@ import torch
 
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.models.decoding.generate import decode
+from agentmem_compilers.models.decoding.local import decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_stores.sources.questions import Question
 from tests import agents, facts, samples, tiny

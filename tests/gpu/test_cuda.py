@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from agentmem_compilers.models import device
-from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
-from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.llm.graph import CapturedStep
 from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
@@ -76,10 +76,9 @@ def test_the_full_widths_of_qwen3_equal_the_cpu(size):
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma3"])
 def test_cuda_graphs_equal_the_cpu_when_recorded_and_when_replayed(architecture):
     decoder, on_cpu = tiny.decoder(architecture, "cuda"), skilled_logits(tiny.decoder(architecture))
-    decoder.compiled = CompiledStep(decoder)
+    decoder.captured = CapturedStep(decoder)
     for _ in range(2):
         torch.testing.assert_close(skilled_logits(decoder), on_cpu, atol=2e-3, rtol=1e-2)
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def test_the_default_is_fused_half_precision_and_it_trains(models):

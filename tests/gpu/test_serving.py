@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator
-from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.decoding.scheduler import Scheduler
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.llm.checking import checked_decoder
+from agentmem_compilers.models.llm.abilities import checked_decoder
+from agentmem_compilers.models.llm.graph import CapturedStep
 from tests import tiny
 from tests.callers import drain, submit
 
@@ -15,10 +15,10 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 REQUESTS = [tiny.request("Why do cats purr? " * count) for count in (1, 9, 2, 5)]
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_requests_that_join_midway_get_the_cpus_replies(is_compiled):
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_requests_that_join_midway_get_the_cpus_replies(is_captured):
     decoder, callers = tiny.decoder("qwen3", "cuda"), []
-    decoder.compiled = CompiledStep(decoder) if is_compiled else None
+    decoder.captured = CapturedStep(decoder) if is_captured else None
     scheduler = Scheduler(decoder)
     for request in REQUESTS:
         callers.append(submit(scheduler, decoder, request, Decoding(6)))

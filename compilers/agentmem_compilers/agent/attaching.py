@@ -12,9 +12,9 @@ from transformers import BatchEncoding, Cache, LogitsProcessorList
 
 from agentmem_compilers.agent.agent import gather
 from agentmem_compilers.agent.budget import Budget
-from agentmem_compilers.models.decoding.grammar import Grammar
+from agentmem_compilers.models.decoding.batch import at_last_token, edits_of
+from agentmem_compilers.models.decoding.grammar import new_matcher, restricted
 from agentmem_compilers.models.decoding.replies import ReplyBuilder
-from agentmem_compilers.models.decoding.stepping import at_last_token, edits_of
 from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
@@ -31,7 +31,8 @@ from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.tools.turns import calls_of
 
-Conversation = str | Sequence[dict[str, Any]]
+Chat = str | Sequence[dict[str, Any]]
+"""A user's one turn, or messages as a chat template takes them."""
 
 
 class Attachment:
@@ -45,12 +46,12 @@ class Attachment:
         self._prompt_tokens: int | None = None
         self._edited_columns = 1
 
-    def messages(self, conversation: Conversation) -> list[dict[str, Any]]:
+    def messages(self, conversation: Chat) -> list[dict[str, Any]]:
         """The conversation for a chat template, with `system` and any passages of the skill that it needs."""
         request = self._request_for(conversation)
         return [{"role": "system", "content": request.system}, *(turn.record() for turn in request.turns)]
 
-    def encode(self, conversations: Sequence[Conversation]) -> BatchEncoding:
+    def encode(self, conversations: Sequence[Chat]) -> BatchEncoding:
         """The arguments of `generate`, with exactly the tokens that `ask` would use."""
         if isinstance(conversations, str):
             conversations = [conversations]
@@ -91,7 +92,7 @@ class Attachment:
             stack.callback(lambda: setattr(model, "generate", replaced) if replaced else delattr(model, "generate"))
             yield
 
-    def _request_for(self, conversation: Conversation) -> Request:
+    def _request_for(self, conversation: Chat) -> Request:
         records = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
         turns = tuple(
             Message(
@@ -145,21 +146,19 @@ class Attachment:
 class _GrammarProcessor:
     def __init__(self, decoder: Decoder, request: Request) -> None:
         self._decoder, self._toolset = decoder, request.toolset
-        self._grammar: Grammar | None = None
-        self._rows: list[int] = []
+        self._matchers: list[Any] = []
 
     def __call__(self, tokens: Tensor, logits: Tensor) -> Tensor:
         """Tokens [B, T] so far and logits [B, V]. A row that has ended gets padding, which the grammar must not see."""
-        if self._grammar is None:
-            self._grammar = Grammar(self._decoder, None, [self._toolset] * len(logits))
-            self._rows = [*range(len(logits))]
+        if not self._matchers:
+            self._matchers = [new_matcher(self._decoder, None, self._toolset) for _ in range(len(logits))]
         else:
-            last = tokens[:, -1].tolist()
-            self._rows = [row for row in self._rows if last[row] not in self._decoder.stop_tokens]
-            self._grammar.advance([last[row] for row in self._rows], self._rows)
-        restricted = logits.clone()
-        restricted[self._rows] = self._grammar.restrict(logits[self._rows], self._rows)
-        return restricted
+            for row, token in enumerate(tokens[:, -1].tolist()):
+                if token in self._decoder.stop_tokens:
+                    self._matchers[row] = None
+                elif self._matchers[row] is not None:
+                    self._matchers[row].consume_token(token)
+        return restricted(logits, self._matchers)
 
 
 @contextmanager

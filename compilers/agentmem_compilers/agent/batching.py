@@ -5,24 +5,19 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from agentmem_compilers.agent.agent import gather
-from agentmem_compilers.agent.jobs import Event, Job, Recalled, Sampling
+from agentmem_compilers.agent.jobs import ChatJob, Event, Recalled, Runner, runner_for
 from agentmem_compilers.agent.live import LiveMemories, open_live
 from agentmem_compilers.agent.setup import AgentSetup
 from agentmem_compilers.models.generator import Decoding, Reply
-from agentmem_compilers.models.llm.calling.lark import not_enforced
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Progress, silent
 from agentmem_stores.errors import AgentmemError, InputError
 from agentmem_stores.sources.questions import Question
-
-if TYPE_CHECKING:
-    from agentmem_compilers.agent.runners import Runner
 
 MAX_WAITING = 256
 _INTERNAL_SCOPE = " "  # no caller can name this scope, so none shares its cached prefixes
@@ -39,7 +34,7 @@ class Batcher:
     def __init__(self, setup: AgentSetup, progress: Progress = silent, max_waiting: int = MAX_WAITING) -> None:
         self.setup, self._progress, self._max_waiting = setup, progress, max_waiting
         self.model, self.batches, self.jobs = setup.models.model, 0, 0
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[ChatJob] = deque()
         self._calls: deque[tuple[Callable[[Runtime], Any], Future[Any]]] = deque()
         self._changed, self._is_closed = threading.Condition(), False
         self._loaded: Future[LiveMemories] = Future()
@@ -82,7 +77,7 @@ class Batcher:
     def require_room(self, question: Question) -> None:
         self._loaded.result().require_room(question)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: ChatJob) -> None:
         with self._changed:
             self._waiting = deque(other for other in self._waiting if not other.is_cancelled)
             if len(self._waiting) >= self._max_waiting:
@@ -104,7 +99,7 @@ class Batcher:
         results = [Future[Reply]() for _ in requests]
         for request, result in zip(requests, results, strict=True):
             question = Question("1", request.turns, scope=_INTERNAL_SCOPE)
-            self.submit(Job(question, partial(_settle, result), Sampling(), decoding.max_new_tokens, bare=request))
+            self.submit(ChatJob(question, partial(_settle, result), Decoding(decoding.max_new_tokens), bare=request))
         return [result.result() for result in results]
 
     def _run(self) -> None:
@@ -113,14 +108,14 @@ class Batcher:
                 if self.setup.models.is_local:
                     self.model = live.runtime.files("model").identity.name
                 if not self.setup.models.text_only:
-                    from agentmem_compilers.agent.runners import runner_for
-
-                    self._runner = runner_for(live.writer, self.setup.decoding, self._wake)
+                    self._runner = runner_for(live.writer, self.setup.decoding.batch_size, self._wake)
                 self._loaded.set_result(live)
                 while self._has_work():
                     self._make_calls(live.runtime)
                     if jobs := self._admitted(live):
-                        self.batches, self.jobs = self.batches + (not self.running), self.jobs + len(jobs)
+                        self.jobs += len(jobs)
+                        if not self.running:
+                            self.batches += 1
                         self._start(live, jobs)
                     if self._runner:
                         self._runner.step()
@@ -151,17 +146,13 @@ class Batcher:
                 self._changed.wait()
             return True
 
-    def _startable(self) -> list[Job]:
+    def _startable(self) -> list[ChatJob]:
         """The waiting jobs that can start now. Those that want no reply always can. The caller holds the lock."""
-        writing, recalling = list[Job](), list[Job]()
-        for job in (job for job in self._waiting if not job.is_cancelled):
-            if not job.sampling:
-                recalling.append(job)
-            elif self._runner and self._runner.takes(job, writing):
-                writing.append(job)
-        return writing + recalling
+        room = self._runner.capacity - self._runner.running if self._runner else 0
+        jobs = [job for job in self._waiting if not job.is_cancelled]
+        return [job for job in jobs if job.decoding][:room] + [job for job in jobs if not job.decoding]
 
-    def _admitted(self, live: LiveMemories) -> list[Job]:
+    def _admitted(self, live: LiveMemories) -> list[ChatJob]:
         """Take the startable jobs off the queue, unless that would swap an adapter under running replies."""
         with suppress(AgentmemError, OSError):  # a damaged store is reported to the callers, when it is read
             if self._waiting and self.running and live.would_swap_adapter():
@@ -171,22 +162,24 @@ class Batcher:
             self._waiting = deque(job for job in self._waiting if not job.is_cancelled and job not in jobs)
             return jobs
 
-    def _start(self, live: LiveMemories, jobs: Sequence[Job]) -> None:
+    def _start(self, live: LiveMemories, jobs: Sequence[ChatJob]) -> None:
         """Start the jobs. An error is sent to their callers, and never ends the thread."""
-        bare, jobs = {job: job.bare for job in jobs if job.bare}, [job for job in jobs if not job.bare]
-        for group in ([job for job in jobs if not job.sampling], [job for job in jobs if job.sampling], [*bare]):
+        recalling = [job for job in jobs if not job.decoding]
+        asking = [job for job in jobs if job.decoding and not job.bare]
+        for group in filter(None, [recalling, asking, [job for job in jobs if job.bare]]):
             try:
-                if group and (requests := bare if group[0].bare else self._recall(live, group)) and self._runner:
+                requests = {job: job.bare for job in group if job.bare} or self._recall(live, group)
+                if requests and self._runner:
                     self._runner.start(requests)
             except Exception as error:
                 for job in group:
                     job.finish(error)
 
-    def _recall(self, live: LiveMemories, batch: Sequence[Job]) -> dict[Job, Request]:
+    def _recall(self, live: LiveMemories, batch: Sequence[ChatJob]) -> dict[ChatJob, Request]:
         """Consult the memories, and return the requests of the jobs that want a reply. A bad question fails alone."""
         questions = [job.question for job in batch]
         try:
-            if batch[0].sampling:
+            if batch[0].decoding:
                 requests, parts = live.agent().prepare(questions)
             else:
                 requests, parts = gather(live.memories(), questions, self.setup.system, live.budget)
@@ -196,12 +189,12 @@ class Batcher:
             batch[0].finish(error.__cause__ if isinstance(error.__cause__, InputError) else error)
             return {}
         for job, contributions in zip(batch, parts, strict=True):
-            recalled = replace(
-                Recalled.of(contributions, live.budget.trace(contributions)),
-                not_enforced=not_enforced(job.question.tools or ()),
-            )
-            (job.send if job.sampling else job.finish)(recalled)
-        return {job: request for job, request in zip(batch, requests, strict=True) if job.sampling}
+            recalled = Recalled.of(contributions, live.budget.trace(contributions), job.question.tools or ())
+            if job.decoding:
+                job.send(recalled)
+            else:
+                job.finish(recalled)
+        return {job: request for job, request in zip(batch, requests, strict=True) if job.decoding}
 
 
 def _settle(result: Future[Reply], event: Event) -> None:

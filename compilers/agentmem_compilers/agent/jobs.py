@@ -1,12 +1,18 @@
-"""One caller's request to a shared model, and the events that answer it."""
+"""One caller's request to a shared model, the events that answer it, and the ways to run many at once."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from agentmem_compilers.models.generator import Reply
+from agentmem_compilers.models.generator import Decoding, Reply, StreamingGenerator, TextGenerator
+from agentmem_compilers.models.llm.calling.lark import not_enforced
 from agentmem_compilers.models.request import Contribution, Request
 from agentmem_stores.sources.questions import Question
+from agentmem_stores.tools.definitions import Tool
+
+if TYPE_CHECKING:
+    from agentmem_compilers.models.llm.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -19,9 +25,10 @@ class Recalled:
     not_enforced: Mapping[str, list[str]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, parts: Sequence[Contribution], trace: Sequence[Mapping[str, Any]]) -> "Recalled":
-        texts, contexts = ([getattr(part, name) for part in parts] for name in ("text", "context"))
-        return cls("\n\n".join(filter(None, texts)), "\n\n".join(filter(None, contexts)), trace)
+    def of(cls, parts: Sequence[Contribution], trace: Sequence[Mapping[str, Any]], tools: Sequence[Tool]) -> "Recalled":
+        text = "\n\n".join(part.text for part in parts if part.text)
+        context = "\n\n".join(part.context for part in parts if part.context)
+        return cls(text, context, trace, not_enforced(tools))
 
     @property
     def reported(self) -> dict[str, Any]:
@@ -31,35 +38,20 @@ class Recalled:
         return {"trace": self.trace} | {name: remark for name, remark in remarks.items() if remark}
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """With no `seed`, a random one is used."""
-
-    temperature: float = 0.0
-    seed: int | None = None
-    schema: str | None = None
-    top_p: float = 1.0
-    top_k: int = 0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-
-
 Event = Recalled | str | Reply | Exception
 
 
 @dataclass(eq=False)
-class Job:
+class ChatJob:
     """`send` gets a `Recalled`, then pieces of text, then the `Reply`; an exception ends the job at any point.
 
-    With no `sampling`, it gets only the `Recalled`. A reply ends before the first of its `stops`. A `bare` request gets
+    With no `decoding`, it gets only the `Recalled`. A reply ends before the first of its `stops`. A `bare` request gets
     no memories, and no `Recalled`.
     """
 
     question: Question
     send: Callable[[Event], None]
-    sampling: Sampling | None = None
-    max_tokens: int = 256
+    decoding: Decoding | None = None
     stops: Sequence[str] = ()
     bare: Request | None = None
     is_cancelled: bool = field(default=False, init=False)
@@ -69,12 +61,13 @@ class Job:
     _is_stopped: bool = field(default=False, init=False)
 
     def hear(self, piece: str, tokens: int) -> bool:
-        """Take the next piece of the reply, which now has `tokens` tokens. Returns whether to go on decoding."""
-        self._text += "" if self._is_stopped else piece
+        """Take the next piece of the reply. Returns whether to go on decoding."""
+        if not self._is_stopped:
+            self._text += piece
         if found := [position for stop in self.stops if (position := self._text.find(stop, self._sent)) >= 0]:
             self._text, self._is_stopped = self._text[: min(found)], True
         self._send_all_but(0 if self._is_stopped else max(map(self._partial_stop_length, self.stops), default=0))
-        return not (self._is_stopped or self.is_cancelled) and tokens < self.max_tokens
+        return not (self._is_stopped or self.is_cancelled)
 
     def end(self, reply: Reply) -> None:
         self._send_all_but(0)
@@ -94,3 +87,127 @@ class Job:
         if piece := self._text[self._sent : len(self._text) - held]:
             self._sent += len(piece)
             self.send(piece)
+
+
+class Runner:
+    """Writes batch by batch, for teams and models that decode with `generate`. `start` blocks until all jobs end.
+
+    At most `capacity` jobs run at once.
+    """
+
+    def __init__(self, writer: StreamingGenerator, capacity: int) -> None:
+        self._writer, self.capacity = writer, capacity
+
+    @property
+    def running(self) -> int:
+        return 0
+
+    @property
+    def needs_steps(self) -> bool:
+        return False
+
+    @property
+    def reused_tokens(self) -> int:
+        return 0
+
+    def start(self, requests: Mapping[ChatJob, Request]) -> None:
+        try:
+            self._writer.stream([*requests.values()], [job.decoding for job in requests if job.decoding], [*requests])
+        except Exception as error:
+            for job in requests:
+                job.finish(error)
+
+    def step(self) -> None:
+        pass
+
+
+class LiveRunner(Runner):
+    """Jobs join and leave the scheduler's running batch between two tokens."""
+
+    def __init__(self, writer: StreamingGenerator, capacity: int, decoder: "Decoder") -> None:
+        from agentmem_compilers.models.decoding.scheduler import Scheduler
+
+        super().__init__(writer, capacity)
+        self._decoder, self._scheduler = decoder, Scheduler(decoder)
+
+    @property
+    def running(self) -> int:
+        return len(self._scheduler)
+
+    @property
+    def needs_steps(self) -> bool:
+        return bool(self.running)
+
+    @property
+    def reused_tokens(self) -> int:
+        return self._scheduler.reused_tokens
+
+    def start(self, requests: Mapping[ChatJob, Request]) -> None:
+        for job, request in requests.items():
+            assert job.decoding
+            try:
+                self._scheduler.add(
+                    self._decoder.prompt(request), job.decoding, job, request.weights, job.question.scope
+                )
+            except Exception as error:
+                job.finish(error)
+
+    def step(self) -> None:
+        self._scheduler.step()
+
+
+class EngineRunner(Runner):
+    """The engine does the batching, so each request goes to it at once, on a thread of its own."""
+
+    def __init__(self, writer: StreamingGenerator, capacity: int, on_job_end: Callable[[], None]) -> None:
+        super().__init__(writer, capacity)
+        self._pool, self._jobs, self._on_job_end = ThreadPoolExecutor(capacity), set[ChatJob](), on_job_end
+
+    @property
+    def running(self) -> int:
+        return len(self._jobs)
+
+    def start(self, requests: Mapping[ChatJob, Request]) -> None:
+        self._jobs.update(requests)
+        for job, request in requests.items():
+            self._pool.submit(self._run, job, request)
+
+    def _run(self, job: ChatJob, request: Request) -> None:
+        super().start({job: request})
+        self._jobs.discard(job)
+        self._on_job_end()
+
+
+def runner_for(writer: TextGenerator, batch_size: int, on_job_end: Callable[[], None]) -> Runner:
+    """`on_job_end` is called, from any thread, when a job has ended on an engine, so that another may start."""
+    from agentmem_compilers.models.decoding.local import LocalGenerator
+    from agentmem_compilers.models.remote.vllm.writer import MAX_CONCURRENT, VllmGenerator
+
+    if isinstance(writer, VllmGenerator):
+        return EngineRunner(writer, MAX_CONCURRENT, on_job_end)
+    if type(writer) is LocalGenerator and writer.decoder.abilities.cache:
+        return LiveRunner(writer, batch_size, writer.decoder)
+    assert isinstance(writer, StreamingGenerator)
+    return Runner(writer, batch_size)
+
+
+# TEMPORARY
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    seed: int | None = None
+    schema: str | None = None
+    top_p: float = 1.0
+    top_k: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+class Job(ChatJob):
+    def __init__(self, question: Any, send: Any, sampling: Any = None, max_tokens: int = 256, stops: Any = ()) -> None:
+        import secrets
+
+        self.sampling = sampling
+        seed = {"seed": secrets.randbits(32)} if sampling and sampling.seed is None else {}
+        super().__init__(question, send, sampling and Decoding(max_tokens, **vars(sampling) | seed), stops)

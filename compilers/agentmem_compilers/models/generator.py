@@ -1,9 +1,10 @@
 """`TextGenerator`, the interface of a local or remote model that generates text, and a cache of its replies."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.settings import require_range
@@ -78,22 +79,26 @@ class TextGenerator(Protocol):
 class Listener(Protocol):
     """Receives the reply of one row of a batch while it is generated."""
 
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether nobody waits for the reply any more, so that it need not start."""
+
     def hear(self, piece: str, tokens: int) -> bool:
         """Receive new text, which may be empty, and the number of tokens so far. Return False to end the reply."""
 
     def end(self, reply: Reply) -> None:
         """Receive the finished reply. Other rows of its batch may still be running."""
 
+    def finish(self, event: Exception) -> None:
+        """Receive the error that has ended the reply."""
+
 
 @dataclass(frozen=True)
-class Echo:
+class _Echo:
     """A listener that passes each piece of text to a callback."""
 
     on_text: Callable[[str], None]
-
-    @classmethod
-    def for_first(cls, on_text: Callable[[str], None] | None, rows: int) -> list["Echo | None"]:
-        return [cls(on_text) if on_text and not row else None for row in range(rows)]
+    is_cancelled: bool = False
 
     def hear(self, piece: str, tokens: int) -> bool:
         if piece:
@@ -103,13 +108,23 @@ class Echo:
     def end(self, reply: Reply) -> None:
         pass
 
+    def finish(self, event: Exception) -> None:
+        raise event
 
-@runtime_checkable
-class StreamingGenerator(Protocol):
+
+class StreamingGenerator(ABC):
+    """A `TextGenerator` that a server can use, since each request has its own decoding and its own listener."""
+
+    @abstractmethod
     def stream(
-        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
+        self, requests: Sequence[Request], decodings: Sequence[Decoding], listeners: Sequence[Listener | None]
+    ) -> list[Reply]: ...
+
+    def write(
+        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
     ) -> list[Reply]:
-        """Like `TextGenerator.write`, with a listener for each request."""
+        listeners = [_Echo(on_text) if on_text and row == 0 else None for row in range(len(requests))]
+        return self.stream(requests, [decoding] * len(requests), listeners)
 
 
 def write_cached(
@@ -133,7 +148,3 @@ def without_thinking(text: str) -> str:
     if text.startswith("<think>"):
         return text.partition("</think>")[2].strip()
     return text
-
-
-Writer = TextGenerator
-"""The name that `TextGenerator` had in an earlier release."""

@@ -12,17 +12,15 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator
-from agentmem_compilers.models.decoding.graphs import CompiledStep
+from agentmem_compilers.models.decoding.local import LocalGenerator, Seq2SeqGenerator
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
 from agentmem_compilers.models.generator import TextGenerator
 from agentmem_compilers.models.kernels.cpu import PACKED_BYTES, use_quick_kernels
 from agentmem_compilers.models.kernels.cuda import use_fused_norms
 from agentmem_compilers.models.kernels.int8 import free_int8, round_to_int8
+from agentmem_compilers.models.llm.abilities import checked_abilities, checked_decoder, decoder_with
 from agentmem_compilers.models.llm.chat import ChatFormat
-from agentmem_compilers.models.llm.checking import checked_abilities, checked_decoder, decoder_with
 from agentmem_compilers.models.llm.decoder import Abilities, Decoder, context_length
-from agentmem_compilers.models.llm.seq2seq import Seq2SeqGenerator
 from agentmem_compilers.models.locate import ModelFiles
 from agentmem_compilers.models.quiet import without_bars
 from agentmem_compilers.models.settings import ModelSettings
@@ -56,17 +54,10 @@ def open_decoder(
             )
         if not decoder.abilities.cache:
             progress(Note(f"{files.identity.name} decodes with its own generate, which is slower than our loop"))
-        if settings.compile and not decoder.abilities.cache:
-            progress(Note("--compile applies to our loop only, and is ignored", warning=True))
-        elif settings.compile:
-            if len({weight.device for weight in model.parameters()}) > 1:
-                raise ModelError("--compile needs the whole model on one device; drop it, or give --device cuda:N")
-            progress(Note("compiling: the first batch of each size waits a minute or more"))
-            decoder.compiled = CompiledStep(decoder)
         try:
             yield decoder
         finally:
-            decoder.compiled = decoder.captured = None
+            decoder.captured = None
             decoder.forget_prefixes()
 
 
@@ -124,7 +115,7 @@ def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
     if settings.dtype == "int8":
         return 2 * values  # one byte for each value, and about as much again for the embeddings and while loading
     size = values * choose_dtype(settings.dtype, device).itemsize
-    return size + min(size, PACKED_BYTES) * (device.type == "cpu")
+    return size + min(size, PACKED_BYTES) if device.type == "cpu" else size
 
 
 @contextmanager
@@ -161,8 +152,8 @@ def _open_model(
                 if model_class is AutoModelForCausalLM:
                     abilities = checked_abilities(model, tokenizer, files.identity)
                 round_to_int8(model, placement.device, placement.dtype)
-        # CPU kernels are not for layers offloaded from a GPU, which keep their hooks, or for a compiled model.
-        if placement.device.type == "cpu" and not settings.compile:
+        # CPU kernels are not for layers offloaded from a GPU, which keep their hooks.
+        if placement.device.type == "cpu":
             use_quick_kernels(model)
         elif placement.device.type == "cuda" and settings.cuda_graphs:
             use_fused_norms(model)

@@ -152,7 +152,7 @@ class Runtime(ExitStack):
             from agentmem_compilers.models.remote.vllm.writer import VllmGenerator
 
             return self.enter_context(closing(VllmGenerator(decoder, self.settings.engine, self.progress)))
-        from agentmem_compilers.models.decoding.generate import LocalGenerator
+        from agentmem_compilers.models.decoding.local import LocalGenerator
 
         return LocalGenerator(decoder)
 

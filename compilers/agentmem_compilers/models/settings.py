@@ -29,9 +29,9 @@ class ModelSettings:
     """`model` and `encoder` are hub ids or folders; None leaves the choice to the artifact, then to the device.
 
     With `text_only`, memories give their text to a model that runs elsewhere, and no decoder is ever loaded.
-    With `compile`, decoding steps run as compiled graphs, and with `cuda_graphs` as captured ones. With `shares_gpu`,
-    other jobs wait only while the models load. With an `engine`, prompts are made here as for a local model, and that
-    server runs the layers. A `reranker` is a cross-encoder that reorders the best hits of every search.
+    With `cuda_graphs`, decoding steps are replayed as CUDA graphs. With `shares_gpu`, other jobs wait only while the
+    models load. With an `engine`, prompts are made here as for a local model, and that server runs the layers.
+    A `reranker` is a cross-encoder that reorders the best hits of every search.
     With `int8_encoder`, the encoder runs in 8 bits if it is on a CPU. The `recogniser` finds people's names in what
     will be shared; None leaves the choice to `$AGENTMEM_RECOGNISER`, then to the default.
     """
@@ -44,7 +44,6 @@ class ModelSettings:
     allow_model_mismatch: bool = False
     trust_remote_code: bool = False
     text_only: bool = False
-    compile: bool = False
     shares_gpu: bool = False
     engine: "EngineInfo | None" = None
     reranker: str | None = None
@@ -61,10 +60,6 @@ class ModelSettings:
             raise InputError(f"--device must be auto, cpu, mps, cuda or cuda:N, not {self.device!r}")
         if self.dtype not in DTYPES:
             raise InputError(f"--dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
-        if self.compile and self.dtype == "int8":
-            raise InputError("--compile cannot trace layers in 8 bits; drop it, or choose another --dtype")
-        if self.compile and self.cuda_graphs:
-            raise InputError("give either --compile or --cuda-graphs; on a card, --compile makes CUDA graphs too")
         require_url(self.base_url)
         if self.base_url and not self.model:
             raise InputError("--base-url needs --model, the name that the server gives its model")

@@ -5,7 +5,7 @@
 A thought is the last final hidden state, realigned and fed back as the next input.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import accumulate, pairwise, takewhile
@@ -13,14 +13,13 @@ from itertools import accumulate, pairwise, takewhile
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator, ReplyCollector, decode_from, groups_for
-from agentmem_compilers.models.decoding.stepping import DecodedStep, at_last_token, edits_of
+from agentmem_compilers.models.decoding.batch import at_last_token, edits_of
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.generator import Decoding, Listener, Reply
+from agentmem_compilers.models.llm.chat import shared_length
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.llm.kv import BatchCache, Past
-from agentmem_compilers.models.request import Request
-from agentmem_compilers.team.cache import TeamCache
-from agentmem_compilers.team.prompts import role_prompts
+from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.team.realign import realignment
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.errors import InputError
@@ -28,6 +27,41 @@ from agentmem_stores.hashing import content_hash
 
 Turns = Sequence[Sequence[Prompt]]
 """The prompts of a batch, indexed by role and then by row."""
+
+
+class TeamCache(BatchCache):
+    """The one cache of all roles. Its rows have gaps, because each role's prompts are padded on the left.
+
+    A sliding window must therefore count positions, not columns. `isolated` are the spans of columns that attend to
+    nothing before their start: those of a hierarchical team's specialists.
+    """
+
+    def __init__(self, pasts: Sequence[Past], decoder: Decoder, reserve: int, isolated: Sequence[range] = ()) -> None:
+        super().__init__(pasts, decoder.device, reserve)
+        self._window, self._isolated = decoder.window, isolated
+
+    def attention(self, count: int) -> Tensor | dict[str, Tensor]:
+        if self._window.size or self._isolated_among(count):
+            return self._window.masks(self.seen(count), self.ages(count))
+        return self.mask
+
+    def seen(self, count: int) -> Tensor:
+        seen, first = super().seen(count), self.mask.shape[1] - count
+        for span in self._isolated_among(count):
+            seen[:, max(0, span.start - first) : span.stop - first, : span.start] = False
+        return seen
+
+    def view(self, row: int) -> Past:
+        """Return a copy of the row without its gaps."""
+        columns = self.mask[row].nonzero()[:, 0]
+        return [
+            (keys[row][:, columns.to(keys.device)], values[row][:, columns.to(keys.device)])
+            for keys, values in self.kv_buffers()
+        ]
+
+    def _isolated_among(self, count: int) -> list[range]:
+        width = self.mask.shape[1]
+        return [span for span in self._isolated if span.start < width and span.stop > width - count]
 
 
 class LatentTeam(LocalGenerator):
@@ -38,7 +72,7 @@ class LatentTeam(LocalGenerator):
             raise InputError(
                 f"the roles of a latent team cannot share the cache of {decoder.identity.name}; use --team text"
             )
-        super().__init__(decoder)
+        super().__init__(decoder, self.prefill)
         self.settings, self.single, self._reply_tokens = settings, LocalGenerator(decoder), reply_tokens
         self.realign = realignment(decoder, settings.realign)
         stops, chat = decoder.stop_tokens, decoder.chat
@@ -53,8 +87,20 @@ class LatentTeam(LocalGenerator):
         settings = replace(self.settings, latent_steps=0, realign="expected")
         return LatentTeam(self.decoder, settings, self._reply_tokens)
 
-    def check(self, request: Request) -> None:
-        self._prompts(request)
+    def prompt(self, request: Request) -> Prompt:
+        *earlier, last = self._prompts(request)
+        return replace(last, shared=0, earlier=tuple(earlier))
+
+    def stream(
+        self, requests: Sequence[Request], decodings: Sequence[Decoding], listeners: Sequence[Listener | None]
+    ) -> list[Reply]:
+        return [replace(reply, latent_steps=self._thoughts) for reply in super().stream(requests, decodings, listeners)]
+
+    def prefill(self, prompts: Sequence[Prompt], reply_tokens: int) -> tuple[Tensor, BatchCache]:
+        """All that comes before the reply, which the scheduler then decodes like any other."""
+        turns = [*zip(*(prompt.earlier for prompt in prompts), strict=True), prompts]
+        cache, _ = self.think(turns, reply_tokens)
+        return self._read(prompts, cache), cache
 
     def turns(self, requests: Sequence[Request]) -> Turns:
         return list(zip(*map(self._prompts, requests), strict=True))
@@ -71,33 +117,21 @@ class LatentTeam(LocalGenerator):
             if index:
                 hidden = self._read(prompts, cache)
             role_thoughts: list[Tensor] = []
-            edits = edits_of(prompts, decoder.step_rows(cache))
+            edits = edits_of(prompts)
             for _ in range(self.settings.latent_steps):
-                hidden = decoder.step(role_thoughts[-1], cache, edits) if role_thoughts else hidden
+                if role_thoughts:
+                    hidden = decoder.step(role_thoughts[-1], cache, edits)
                 role_thoughts.append(self.realign(hidden[:, -1:]))
-            with decoder.editing(*edits_of(prompts)):
-                self._feed(torch.cat([*role_thoughts[-1:], end], dim=1), cache)
+            closing = torch.cat([*role_thoughts[-1:], end], dim=1)  # [B, T, D]
+            if closing.shape[1]:
+                with decoder.editing(*edits):
+                    decoder.run(closing, cache.mask.new_ones(closing.shape[:2]), cache)
             thoughts.append(torch.cat([*role_thoughts, end], dim=1))
         assert isinstance(cache, TeamCache)
         return cache, thoughts
 
-    @torch.no_grad()
-    def decode(self, turns: Turns, decoding: Decoding) -> Iterator[DecodedStep]:
-        cache, _ = self.think(turns, decoding.max_new_tokens)
-        yield from decode_from(self.decoder, turns[-1], self._read(turns[-1], cache), cache, decoding)
-
-    def _write(
-        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
-    ) -> list[Reply]:
-        turns = self.turns(requests)
-        whole = [Prompt([token for prompt in row for token in prompt.tokens]) for row in zip(*turns, strict=True)]
-        collector = ReplyCollector(self.decoder, whole, listeners)
-        for group in groups_for(self.decoder, whole, decoding.max_new_tokens):
-            collector.run(group, self.decode([[prompts[row] for row in group] for prompts in turns], decoding))
-        return [replace(reply, latent_steps=self._thoughts) for reply in collector.replies]
-
     def _prompts(self, request: Request) -> list[Prompt]:
-        prompts = role_prompts(self.decoder, self.settings, request, self.turn_end)
+        prompts = _role_prompts(self.decoder, self.settings, request, self.turn_end)
         length = sum(len(prompt.tokens) for prompt in prompts) + len(self.turn_end) * (len(prompts) - 1)
         context = self.decoder.cached_context
         if (needed := length + self._thoughts + self._reply_tokens) > context:
@@ -107,11 +141,6 @@ class LatentTeam(LocalGenerator):
                 f"{self.decoder.identity.name} holds {context:,}; shorten one of these, or use fewer roles"
             )
         return prompts
-
-    def _feed(self, embedded: Tensor, cache: BatchCache) -> Tensor:
-        return (
-            self.decoder.run(embedded, cache.mask.new_ones(embedded.shape[:2]), cache) if embedded.numel() else embedded
-        )
 
     def _read(self, prompts: Sequence[Prompt], cache: BatchCache) -> Tensor:
         with self.decoder.editing(*at_last_token(edits_of(prompts))):
@@ -123,3 +152,25 @@ class LatentTeam(LocalGenerator):
         starts = list(accumulate((width + output for width in widths[:-1]), initial=0))
         isolated = [range(*pair) for pair in pairwise(starts[1:])] if self.settings.roles.hierarchical else []
         return TeamCache(pasts, self.decoder, starts[-1] + widths[-1] + reply_tokens, isolated)
+
+
+def _role_prompts(decoder: Decoder, settings: TeamSettings, request: Request, turn_end: list[int]) -> list[Prompt]:
+    """Return one prompt for each role. The team puts `turn_end` between them.
+
+    In a conversation, a role that sees earlier ones gets only its instruction, as the user's next turn. Chat models are
+    trained on that form, and never on a second system turn. The last role gets the question again, because a small
+    model otherwise goes on with the plan.
+    """
+    separate, members = settings.requests(request), settings.roles.members
+    if settings.framing == "separate":
+        return [*map(decoder.prompt, separate)]
+    prompts = []
+    for index, (role, alone) in enumerate(zip(members, separate, strict=True)):
+        if index == 0 or (settings.roles.hierarchical and index < len(members) - 1):
+            question = replace(request.turns[-1], content=with_text(request.question, role.instruction))
+            prompts.append(decoder.prompt(replace(alone, system=request.system, turns=(*request.turns[:-1], question))))
+        else:
+            is_last = index == len(members) - 1
+            tokens = decoder.chat.encode_follow_up(with_text(role.instruction, request.question if is_last else ""))
+            prompts.append(Prompt(tokens[shared_length(tokens, turn_end) :], hooks=alone.hooks))
+    return prompts

@@ -6,14 +6,12 @@ With E the input embeddings and U the output head, both [V, D], the default is t
 
 The other kinds skip the output head, and use a linear map A:
 
-    e = μ + τ hA / ‖hA‖         τ: the mean distance of E's rows from μ
+    e = τ hA / ‖hA‖         τ: the mean length of E's rows
 
-    covariance    μ = mean(E)    A = Uᵀ(E - μ)          `expected` to first order
-    ridge         μ = 0          A = (UᵀU + λI)⁻¹ UᵀE    LatentMAS's fit of U A ≈ E, the identity if U is E
-    none          μ = 0          A = I
+    ridge    A = (UᵀU + λI)⁻¹ UᵀE    LatentMAS's fit of U A ≈ E, the identity if U is E
+    none     A = I
 
-A linear map can give inputs unlike any embedding that the model was trained on. Under `covariance`, SmolLM3's thoughts
-drift to a run of digits.
+A linear map can give inputs unlike any embedding that the model was trained on.
 """
 
 from collections.abc import Callable
@@ -47,31 +45,25 @@ def expected_embedding(decoder: Decoder, hidden: Tensor) -> Tensor:
 
 
 class Realignment:
-    """A linear realignment: `covariance`, `ridge` or `none`."""
+    """A linear realignment: `ridge` or `none`."""
 
     @torch.no_grad()
-    def __init__(self, decoder: Decoder, kind: str = "covariance") -> None:
-        head = decoder.model.get_output_embeddings().weight  # [V, D]
-        fits = kind == "covariance" or (kind == "ridge" and head is not decoder.embeddings.weight)
+    def __init__(self, decoder: Decoder, kind: str) -> None:
         # The table's padding rows belong to no token and are skipped. The module is called, since Gemma's scales rows.
-        tokens = torch.arange(min(len(head), len(decoder.chat.tokenizer)), device=decoder.device)
-        sums = [decoder.embeddings(chunk).float().sum(dim=0) for chunk in tokens.split(_ROWS_AT_ONCE)]
-        self.centre = torch.stack(sums).sum(dim=0) / len(tokens) * (kind == "covariance")  # [D]
-        lengths = []
-        gram, target = torch.zeros(2, *[decoder.width * fits] * 2, dtype=torch.float64)  # [D, D] each
-        for chunk in tokens.split(_ROWS_AT_ONCE):
-            inputs = decoder.embeddings(chunk).float() - self.centre
-            lengths.append(inputs.norm(dim=-1))
-            if fits:
+        head = decoder.model.get_output_embeddings().weight  # [V, D]
+        chunks = torch.arange(min(len(head), len(decoder.chat.tokenizer)), device=decoder.device).split(_ROWS_AT_ONCE)
+        self.length = float(torch.cat([decoder.embeddings(chunk).float().norm(dim=-1) for chunk in chunks]).mean())
+        self.matrix: Tensor | None = None
+        if kind == "ridge" and head is not decoder.embeddings.weight:
+            gram, target = torch.zeros(2, decoder.width, decoder.width, dtype=torch.float64)  # UᵀU and UᵀE
+            for chunk in chunks:
+                inputs = decoder.embeddings(chunk).float()
                 outputs = head[chunk.to(head.device)].to(inputs)
+                gram += (outputs.T @ outputs).cpu()
                 target += (outputs.T @ inputs).cpu()
-                gram += (outputs.T @ outputs).cpu() if kind == "ridge" else 0
-        if fits and kind == "ridge":
-            target = torch.linalg.solve(gram + _RIDGE * torch.eye(len(gram)), target)
-        self.length = float(torch.cat(lengths).mean())
-        self.matrix = target.float().to(decoder.device) if fits else None
+            self.matrix = torch.linalg.solve(gram + _RIDGE * torch.eye(len(gram)), target).float().to(decoder.device)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Map hidden states [..., D] to thoughts [..., D]."""
         states = hidden.float() if self.matrix is None else hidden.float() @ self.matrix
-        return (self.centre + self.length * functional.normalize(states, dim=-1, eps=1e-6)).to(hidden.dtype)
+        return (self.length * functional.normalize(states, dim=-1, eps=1e-6)).to(hidden.dtype)

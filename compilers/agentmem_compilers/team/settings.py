@@ -10,7 +10,7 @@ from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.roles import Role, Roles, read_roles
 
-KINDS, REALIGNMENTS = ("latent", "text"), ("expected", "covariance", "ridge", "none")
+KINDS, REALIGNMENTS = ("latent", "text"), ("expected", "ridge", "none")
 FRAMINGS = ("conversation", "separate")
 # Asked only for the answer, a model leaves out the working that it needs to get it right.
 _LAST = "The notes may be wrong. Work through the question yourself, and answer it in full."
@@ -89,7 +89,7 @@ class TeamOptions(Options):
     roles: Annotated[str | Path | None, Flag("sequential (default), hierarchical, or a YAML file.")] = None
     latent_steps: Annotated[int, Flag("Steps of each silent role.")] = TeamSettings.latent_steps
     role_tokens: Annotated[int, Flag("Longest note in a text team.")] = TeamSettings.role_tokens
-    realign: Annotated[str, Flag("Thoughts: expected, covariance, ridge, none.")] = TeamSettings.realign
+    realign: Annotated[str, Flag("Thoughts: expected, ridge, none.")] = TeamSettings.realign
     system_once: Annotated[bool, Flag("Give system and skill text to the first role only.")] = False
     framing: Annotated[str, Flag("Latent roles share one conversation, or are separate.")] = TeamSettings.framing
 

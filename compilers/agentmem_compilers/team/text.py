@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from agentmem_compilers.models.llm.decoder import Decoder
 
 
-class TextTeam:
+class TextTeam(StreamingGenerator):
     """`decoder` is the model behind `single`. It is None for a server, whose context length is not known."""
 
     def __init__(
@@ -49,39 +49,46 @@ class TextTeam:
         self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
     ) -> list[Reply]:
         """A reply's token counts are those of all roles together."""
-        return self._write(requests, decoding, lambda asked: self.single.write(asked, decoding, on_text))
+        asked, notes = self._take_notes(requests, lambda turn: self.single.write(turn, self._noting(decoding)))
+        replies = self.single.write(asked, decoding, on_text)
+        return [*map(self._with_all_roles, replies, notes)]
 
     def stream(
-        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
+        self, requests: Sequence[Request], decodings: Sequence[Decoding], listeners: Sequence[Listener | None]
     ) -> list[Reply]:
         """Stream the last role's reply to the listeners. This needs a local model."""
-        single = self.single
+        single, notings = self.single, [*map(self._noting, decodings)]
         assert isinstance(single, StreamingGenerator)
-        return self._write(requests, decoding, lambda asked: single.stream(asked, decoding, listeners))
+        asked, notes = self._take_notes(requests, lambda turn: single.stream(turn, notings, [None] * len(turn)))
+        replies = single.stream(asked, decodings, listeners)
+        return [*map(self._with_all_roles, replies, notes)]
 
-    def _write(
-        self, requests: Sequence[Request], decoding: Decoding, last: Callable[[list[Request]], list[Reply]]
-    ) -> list[Reply]:
-        histories: list[list[Reply]] = [[] for _ in requests]
-        noting = replace(decoding, max_new_tokens=self.settings.role_tokens, schema=None)
+    def _noting(self, decoding: Decoding) -> Decoding:
+        return replace(decoding, max_new_tokens=self.settings.role_tokens, schema=None)
+
+    def _take_notes(
+        self, requests: Sequence[Request], write: Callable[[list[Request]], list[Reply]]
+    ) -> tuple[list[Request], list[list[Reply]]]:
+        """Run every role but the last. Returns each request as the last role gets it, and the notes for each."""
+        asked, notes = list[Request](), [list[Reply]() for _ in requests]
         for index, turn in enumerate(zip(*map(self.settings.requests, requests), strict=True)):
-            notes = ([note.text for note in history[: self._seen(index)]] for history in histories)
-            asked = list(map(self._with_notes, turn, notes))
-            replies = last(asked) if index == len(self._names) else self.single.write(asked, noting)
-            for history, reply in zip(histories, replies, strict=True):
-                history.append(reply)
-        return [
-            replace(
-                history[-1],
-                prompt_tokens=sum(reply.prompt_tokens for reply in history),
-                new_tokens=sum(reply.new_tokens for reply in history),
-                notes=[
-                    {"role": name, "text": note.text, "truncated": note.truncated}
-                    for name, note in zip(self._names, history, strict=False)
-                ],
-            )
-            for history in histories
-        ]
+            seen = ([note.text for note in earlier[: self._seen(index)]] for earlier in notes)
+            asked = list(map(self._with_notes, turn, seen))
+            if index < len(self._names):
+                for earlier, note in zip(notes, write(asked), strict=True):
+                    earlier.append(note)
+        return asked, notes
+
+    def _with_all_roles(self, reply: Reply, notes: Sequence[Reply]) -> Reply:
+        return replace(
+            reply,
+            prompt_tokens=sum(part.prompt_tokens for part in (*notes, reply)),
+            new_tokens=sum(part.new_tokens for part in (*notes, reply)),
+            notes=[
+                {"role": name, "text": note.text, "truncated": note.truncated}
+                for name, note in zip(self._names, notes, strict=True)
+            ],
+        )
 
     def _seen(self, index: int) -> int:
         """Return how many earlier roles' notes the role at this index gets."""

@@ -1,9 +1,14 @@
-"""Turning a row's tokens into its reply, and streaming the text to a listener."""
+"""A reply in progress: its tokens as words and tool calls, and the row that the scheduler keeps for it."""
 
 from dataclasses import replace
 
-from agentmem_compilers.models.generator import Listener, Reply, without_thinking
+import numpy as np
+
+from agentmem_compilers.models.decoding.sampling import Sampler, new_matcher
+from agentmem_compilers.models.generator import Decoding, Listener, Reply, without_thinking
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.llm.kv import Past
+from agentmem_compilers.models.request import Weights
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import ToolCall
 
@@ -25,7 +30,7 @@ class ReplyBuilder:
     def finish(self) -> Reply:
         is_cut = not self.tokens or self.tokens[-1] not in self._decoder.stop_tokens
         text, calls = self._words_and_calls()
-        reply = Reply(text, len(self._prompt.tokens), len(self.tokens), is_cut, tool_calls=calls)
+        reply = Reply(text, self._prompt.length, len(self.tokens), is_cut, tool_calls=calls)
         if self._listener:
             self._send_new_text(self._listener, text)
             self._listener.end(reply)
@@ -56,3 +61,51 @@ class ReplyBuilder:
         marker = self._decoder.chat.tool_support.form.marker
         started = next((marker[:size] for size in range(len(marker), 0, -1) if words.endswith(marker[:size])), "")
         return words.removesuffix(started).rstrip()
+
+
+class ReplyRow:
+    """A request in progress. `prompt.shared` tokens need no prefill, and `reply` is set when the row has ended.
+
+    `partition` is what rows must agree on to share a prefix.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        prompt: Prompt,
+        decoding: Decoding,
+        listener: Listener | None,
+        weights: Weights | None,
+        scope: str | None,
+    ) -> None:
+        self.listener, self.weights, self.partition = listener, weights, (weights, scope)
+        self.limit = min(decoding.max_new_tokens, decoder.context - len(prompt.tokens))
+        self.can_cache = decoder.can_cache(prompt, decoding.max_new_tokens)
+        self.prompt = prompt if self.can_cache else replace(prompt, shared=0)
+        self.shareable = np.array(prompt.shareable if self.can_cache else [], np.int32)
+        self.sampler = Sampler(decoding, prompt.tokens, new_matcher(decoder, decoding.schema, prompt.toolset))
+        self.reply: Reply | None = None
+        self.steps_waited = 0
+        self._builder, self._stop_tokens = ReplyBuilder(decoder, prompt, listener), decoder.stop_tokens
+
+    @property
+    def remaining(self) -> int:
+        """The tokens that are still to be prefilled."""
+        return self.prompt.length - self.prompt.shared
+
+    @property
+    def written(self) -> int:
+        return len(self._builder.tokens)
+
+    @property
+    def length(self) -> int:
+        return self.prompt.length + self.written
+
+    def resume_at(self, tokens: int, past: Past) -> None:
+        """Take the keys and values of the prompt's first `tokens` tokens from `past`."""
+        self.prompt = replace(self.prompt, shared=tokens, past=past)
+
+    def take(self, token: int) -> None:
+        is_wanted = self._builder.add(token)
+        if not is_wanted or self.written == self.limit or token in self._stop_tokens:
+            self.reply = self._builder.finish()

@@ -1,190 +1,249 @@
-"""Continuous batching: requests join and leave a running batch between two tokens."""
+"""The one decoding loop. A job fills it with a batch and drains it; a server adds requests between its steps.
 
-from collections.abc import Iterator, Sequence
+A step prefills some waiting rows, and then decodes the running ones. `Limits` has all that differs between the uses.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoding.prefixes import PrefixCache, common_length
-from agentmem_compilers.models.decoding.replies import ReplyBuilder
-from agentmem_compilers.models.decoding.stepping import TokenChooser, at_last_token, compacted_order, edits_of
-from agentmem_compilers.models.device import available_bytes, out_of_memory_advice
+from agentmem_compilers.models.decoding.batch import Batch, Observer, at_last_token, edits_of, generate_replies
+from agentmem_compilers.models.decoding.prefixes import PrefixCache, repeated_prefixes, shared_tokens
+from agentmem_compilers.models.decoding.replies import ReplyRow
+from agentmem_compilers.models.device import available_bytes, free_bytes, out_of_memory_advice
 from agentmem_compilers.models.generator import Decoding, Listener
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
-from agentmem_compilers.models.llm.kv import BatchCache, Past
-from agentmem_compilers.models.request import LayerEdits, Weights
-from agentmem_stores.artifact import Array
+from agentmem_compilers.models.llm.kv import BatchCache, Past, length_of
+from agentmem_compilers.models.request import Weights
 
-_GPU_CHUNK_TOKENS, _SMALL_CHUNK_TOKENS = 4096, 256
-_PADDING_TOLERATED, _WORTH_SHARING_TOKENS, _AGEING_SHARE = 24, 32, 0.25
-_BATCH_SHARE_OF_FREE, _PREFIX_SHARE_OF_FREE, _SMALL_PREFIX_BYTES = 0.4, 0.2, 2 * 2**30
+_STEPS_AHEAD = 8  # launching the next graph is quicker than waiting to read a token back from the GPU
+_JOB_SHARE_OF_FREE = 0.5
+_SERVER_SHARE_OF_FREE = 0.4
+_PREFIX_SHARE_OF_FREE = 0.2
+_GPU_CHUNK_TOKENS = 4096
+# The `_SMALL` limits are those of every device but a CUDA GPU.
+_SMALL_CHUNK_TOKENS = 256
+_SMALL_BATCH_TOKENS = 16_384
+_SMALL_PREFIX_BYTES = 2 * 2**30
+
+Prefill = Callable[[Sequence[Prompt], int], tuple[Tensor, BatchCache]]
+"""Like `Decoder.prefill`, for prompts whose replies will have up to this many tokens."""
 
 
-class Caller(Listener, Protocol):
-    @property
-    def is_cancelled(self) -> bool: ...
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Which rows may run together. By default all do, as one batch, exactly as they are given.
 
-    def finish(self, event: Exception) -> None:
-        """End the reply with an error."""
-
-
-@dataclass(eq=False)
-class _Row:
-    """A request in progress. `past` covers the first `prefilled` tokens of the prompt.
-
-    `shareable` are the tokens that no memory changes, so that other requests may reuse their keys and values.
+    With `is_live`, rows join a running batch, each token is handed out at once, and an error goes to the listeners of
+    the rows that it ends. Otherwise one batch runs at a time, and an error is raised.
     """
 
-    prompt: Prompt
-    weights: Weights | None
-    scope: str | None
-    caller: Caller
-    chooser: TokenChooser
-    reply: ReplyBuilder
-    shareable: Array
-    past: Past = field(default_factory=list)
-    prefilled: int = 0
-    steps_waited: int = 0
+    is_live: bool = False
+    batch_tokens: Callable[[], float] = lambda: math.inf  # the running rows, times the longest
+    chunk_tokens: float = math.inf  # prefilled in one step, padding included
+    padding_tokens: float = math.inf  # in a row of a prefill; off a GPU, padding costs as much as text
+    padding_share: float = 0  # of the shortest row, which is allowed besides
+    ageing_tokens: float = 0  # a prompt counts as this much shorter for each step it waits, so none waits for ever
+    worth_sharing_tokens: float = math.inf  # a shorter common prefix is not worth a further pass
+    cached_tokens: int = 0  # of earlier prompts, for later ones that start alike
 
-    @property
-    def remaining(self) -> int:
-        return len(self.prompt.tokens) - self.prefilled
+    @classmethod
+    def of_job(cls, decoder: Decoder, prompts: Sequence[Prompt], reply_tokens: int) -> Self:
+        """For the most tokens a second: whole prompts, in the largest batches that fit."""
+        mean_length = fmean(prompt.length for prompt in prompts)
 
+        def batch_tokens() -> float:
+            if (free := free_bytes(decoder.device)) is None:
+                return _SMALL_BATCH_TOKENS
+            return _JOB_SHARE_OF_FREE * free / decoder.token_bytes * mean_length / (mean_length + reply_tokens)
 
-@dataclass
-class _Batch:
-    """The rows that decode under one set of weights, in the order of the cache's rows."""
+        padding = math.inf if decoder.device.type == "cuda" else 96
+        return cls(batch_tokens=batch_tokens, padding_tokens=padding, padding_share=0.25, worth_sharing_tokens=16)
 
-    rows: list[_Row]
-    cache: BatchCache
-    edits: list[LayerEdits] | None = None
+    @classmethod
+    def of_server(cls, decoder: Decoder) -> Self:
+        """For short waits: prompts go in chunks, so that running replies never pause for long."""
+        free, on_gpu = available_bytes(decoder.device), decoder.device.type == "cuda"
+        chunk = _GPU_CHUNK_TOKENS if on_gpu else _SMALL_CHUNK_TOKENS
+        prefix_bytes = min(_PREFIX_SHARE_OF_FREE * free, free if on_gpu else _SMALL_PREFIX_BYTES)
+        return cls(
+            is_live=True,
+            batch_tokens=lambda: _SERVER_SHARE_OF_FREE * free / decoder.token_bytes,
+            chunk_tokens=chunk,
+            padding_tokens=math.inf if on_gpu else 24,
+            ageing_tokens=chunk / 4,
+            worth_sharing_tokens=32,
+            cached_tokens=int(prefix_bytes / decoder.token_bytes),
+        )
 
 
 class Scheduler:
-    """Each step prefills one chunk of waiting prompts, shortest first, and then decodes a token of every reply."""
+    """With no `limits`, it has a server's. A latent team gives its own `prefill`."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder, self._on_gpu = decoder, decoder.device.type == "cuda"
-        self._chunk = _GPU_CHUNK_TOKENS if self._on_gpu else _SMALL_CHUNK_TOKENS
-        self._waiting: list[_Row] = []
-        self._batches: dict[Weights | None, _Batch] = {}
-        free = available_bytes(decoder.device)
-        prefix_bytes = min(_PREFIX_SHARE_OF_FREE * free, free if self._on_gpu else _SMALL_PREFIX_BYTES)
-        self._max_tokens = _BATCH_SHARE_OF_FREE * free / decoder.token_bytes
-        self.prefixes = PrefixCache(int(prefix_bytes / decoder.token_bytes))
+    def __init__(
+        self,
+        decoder: Decoder,
+        limits: Limits | None = None,
+        prefill: Prefill | None = None,
+        observe: Observer | None = None,
+    ) -> None:
+        self._decoder, self._limits = decoder, limits or Limits.of_server(decoder)
+        self._prefill, self._observe = prefill or partial(_plain_prefill, decoder), observe
+        self._waiting: list[ReplyRow] = []
+        self._batches: dict[Weights | None, Batch] = {}
+        self._prefixes = PrefixCache(self._limits.cached_tokens)
         self.reused_tokens = 0
 
     def __len__(self) -> int:
+        """The rows that have not ended. Any thread may ask."""
         return len(self._waiting) + sum(len(batch.rows) for batch in list(self._batches.values()))
 
     def add(
-        self, prompt: Prompt, decoding: Decoding, caller: Caller, weights: Weights | None, scope: str | None
-    ) -> None:
-        """Queue a request. Scopes share no prefixes, since a quick reply would reveal what another scope had asked."""
-        shareable = prompt.tokens[: -1 if prompt.soft_tokens is None else prompt.soft_start]
-        chooser, reply = TokenChooser(self._decoder, [prompt], decoding), ReplyBuilder(self._decoder, prompt, caller)
-        self._waiting.append(_Row(prompt, weights, scope, caller, chooser, reply, np.array(shareable, np.int32)))
+        self,
+        prompt: Prompt,
+        decoding: Decoding,
+        listener: Listener | None = None,
+        weights: Weights | None = None,
+        scope: str | None = None,
+    ) -> ReplyRow:
+        """Queue a request. Only a live scheduler applies `weights`; a job applies its own, once for all steps.
+
+        Scopes share no prefixes, since a quick reply would reveal what another scope had asked.
+        """
+        row = ReplyRow(self._decoder, prompt, decoding, listener, weights, scope)
+        if self._limits.is_live:
+            # This leaves out the decoder's own prefixes, which all scopes share and which are not read in chunks.
+            row.resume_at(*self._prefixes.longest(row.partition, row.shareable))
+            self.reused_tokens += row.prompt.shared
+        self._waiting.append(row)
+        return row
 
     @torch.no_grad()
     def step(self) -> None:
-        self._waiting = [row for row in self._waiting if not row.caller.is_cancelled]
-        if rows := self._next_to_prefill():
-            with self._running(rows):
-                self._prefill(rows)
-        for batch in list(self._batches.values()):
+        is_live = self._limits.is_live
+        if is_live:
+            self._waiting = [row for row in self._waiting if not (row.listener and row.listener.is_cancelled)]
+        if self._waiting and (is_live or not self._batches):
+            self._prefill_next()
+        for weights, batch in list(self._batches.items()):
             with self._running(batch.rows):
-                self._decode(batch)
+                rows_before = len(batch.rows)
+                batch.advance(_STEPS_AHEAD if self._decoder.captured and not is_live else 1)
+                if not batch.rows:
+                    del self._batches[weights]
+                elif is_live and len(batch.rows) < rows_before:
+                    batch.trim()
+
+    def drain(self) -> None:
+        while len(self):
+            self.step()
+
+    def _prefill_next(self) -> None:
+        """A job runs each common prefix first, by itself, so that it can batch its rows by what remains of them."""
+        limits = self._limits
+        if not limits.is_live and (repeated := repeated_prefixes(self._waiting, limits.worth_sharing_tokens)):
+            self._prefill_until(*max(repeated.items(), key=lambda item: item[1]))
+        elif rows := self._next_rows():
+            first = rows[0]
+            with self._running(rows):
+                if not first.can_cache:
+                    generate_replies(self._decoder, rows, self._observe)
+                    self._stop_waiting(rows)
+                elif first.remaining > limits.chunk_tokens:
+                    self._prefill_until(first, first.prompt.shared + int(limits.chunk_tokens))
+                else:
+                    self._start(rows)
+
+    def _next_rows(self) -> list[ReplyRow]:
+        """The shortest waiting row if there is room for it, and those that can go with it, in order of arrival."""
+        limits, running = self._limits, [row for batch in self._batches.values() for row in batch.rows]
+        for row in self._waiting:
+            row.steps_waited += 1
+        queue = sorted(self._waiting, key=lambda row: row.remaining - limits.ageing_tokens * row.steps_waited)
+        first, chosen, room = queue[0], set[ReplyRow](), limits.batch_tokens()
+        longest, narrowest, widest = max((row.length for row in running), default=0), first.remaining, first.remaining
+        for row in queue:
+            low, high = min(narrowest, row.remaining), max(widest, row.remaining)
+            if chosen and (
+                not self._are_alike(first, row)
+                or high - low > limits.padding_tokens + limits.padding_share * low
+                or (len(chosen) + 1) * high > limits.chunk_tokens
+                or (limits.is_live and self._repeats(row, chosen))
+            ):
+                continue
+            longest, narrowest, widest = max(longest, row.length), low, high
+            if (running or chosen) and (len(running) + len(chosen) + 1) * longest > room:
+                break
+            chosen.add(row)
+        return [row for row in self._waiting if row in chosen]
+
+    def _are_alike(self, first: ReplyRow, second: ReplyRow) -> bool:
+        """Under `generate`, a row goes alone if padding changes its logits, or if a longer row would."""
+        decoder = self._decoder
+        if (first.weights, first.can_cache) != (second.weights, second.can_cache):
+            return False
+        return first.can_cache or (decoder.abilities.padding and decoder.cached_context == decoder.context)
+
+    def _repeats(self, row: ReplyRow, chosen: Iterable[ReplyRow]) -> bool:
+        """Whether a row had better wait a step, and then take its prefix from one of the `chosen`."""
+        longest = max(shared_tokens(row, other) for other in chosen)
+        return longest - row.prompt.shared >= self._limits.worth_sharing_tokens
+
+    def _prefill_until(self, row: ReplyRow, tokens: int) -> None:
+        row.resume_at(tokens, past := self._decoder.past_of(row.prompt, tokens))
+        self._share(row, past)
+
+    def _start(self, rows: list[ReplyRow]) -> None:
+        hidden, cache = self._prefill([row.prompt for row in rows], max(row.limit for row in rows))
+        self._stop_waiting(rows)
+        for index, row in enumerate(rows):
+            row.resume_at(0, [])  # frees its copy of the prefix
+            if self._limits.cached_tokens:
+                self._prefixes.add(row.partition, row.shareable, past := cache.past(index, len(row.shareable)))
+                self._share(row, past)
+        batch = Batch(self._decoder, rows, cache, self._observe)
+        batch.begin(hidden)
+        if batch.rows and (running := self._batches.setdefault(rows[0].weights, batch)) is not batch:
+            running.join(batch)
+
+    def _share(self, source: ReplyRow, past: Past) -> None:
+        """Give the start of a row's keys and values to each waiting row that starts with the same tokens."""
+        for row in self._waiting:
+            length = min(shared_tokens(source, row), length_of(past))
+            if length > row.prompt.shared:
+                self.reused_tokens += length - row.prompt.shared
+                row.resume_at(length, past)
+
+    def _stop_waiting(self, rows: Sequence[ReplyRow]) -> None:
+        started = set(rows)
+        self._waiting = [row for row in self._waiting if row not in started]
 
     @contextmanager
-    def _running(self, rows: Sequence[_Row]) -> Iterator[None]:
-        """Apply these rows' weights for the block. A failure ends only these rows, and any batch that they are in."""
+    def _running(self, rows: Sequence[ReplyRow]) -> Iterator[None]:
+        """If live, apply these rows' weights. A failure then ends only these rows, and any batch that they are in."""
+        if not self._limits.is_live:
+            yield
+            return
         weights = rows[0].weights
         try:
             with out_of_memory_advice("lower --batch-size"), weights.applied() if weights else nullcontext():
                 yield
         except Exception as error:
-            self.prefixes.clear()
-            self._waiting = [row for row in self._waiting if row not in rows]
+            self._prefixes.clear()
+            self._stop_waiting(rows)
             if (batch := self._batches.get(weights)) and set(rows) & set(batch.rows):
                 rows = [*rows, *self._batches.pop(weights).rows]
             for row in rows:
-                row.caller.finish(error)
+                if row.listener and row.reply is None:
+                    row.listener.finish(error)
 
-    def _next_to_prefill(self) -> list[_Row]:
-        for row in self._waiting:
-            row.steps_waited += 1
-            if (found := self.prefixes.longest((row.weights, row.scope), row.shareable))[0] > row.prefilled:
-                self.reused_tokens += found[0] - row.prefilled
-                row.prefilled, row.past = found
-        running, chosen = [row for batch in self._batches.values() for row in batch.rows], list[_Row]()
-        # A prompt counts as shorter the longer it has waited, so that a long one is not overtaken for ever.
-        for row in sorted(
-            self._waiting, key=lambda row: row.remaining - _AGEING_SHARE * self._chunk * row.steps_waited
-        ):
-            together = [*running, *chosen, row]
-            longest = max(len(other.prompt.tokens) + len(other.reply.tokens) for other in together)
-            if len(together) > 1 and len(together) * longest > self._max_tokens:
-                break
-            if not chosen or self._may_join(row, chosen):
-                chosen.append(row)
-        return chosen
 
-    def _may_join(self, row: _Row, chosen: Sequence[_Row]) -> bool:
-        """A row that shares a prefix with a chosen row waits a step, and then finds that prefix cached."""
-        lengths = [other.remaining for other in (*chosen, row)]
-        repeated = max(common_length(row.shareable, other.shareable) for other in chosen) - row.prefilled
-        return (
-            row.weights == chosen[0].weights
-            and len(lengths) * max(lengths) <= self._chunk
-            and (self._on_gpu or max(lengths) - min(lengths) <= _PADDING_TOLERATED)
-            and repeated < _WORTH_SHARING_TOKENS
-        )
-
-    def _prefill(self, rows: list[_Row]) -> None:
-        decoder, prompts = self._decoder, [replace(row.prompt, shared=row.prefilled, past=row.past) for row in rows]
-        if (first := rows[0]).remaining > self._chunk:
-            end = first.prefilled + self._chunk
-            first.past, first.prefilled = decoder.past_of(prompts[0], end), end
-            return
-        hidden, cache = decoder.prefill(prompts, at_last_token(edits_of(prompts)))
-        self._waiting = [row for row in self._waiting if row not in rows]
-        unfinished = self._add_tokens(rows, hidden)
-        for index, row in enumerate(rows):
-            row.past = []
-            self.prefixes.add((row.weights, row.scope), row.shareable, cache.past(index, len(row.shareable)))
-        if not unfinished:
-            return
-        joining, pasts = [rows[index] for index in unfinished], [cache.view(index) for index in unfinished]
-        if batch := self._batches.get(first.weights):
-            batch.rows, batch.edits = [*batch.rows, *joining], None
-            batch.cache = batch.cache.joined(pasts)
-        else:
-            self._batches[first.weights] = _Batch(joining, BatchCache(pasts, decoder.device))
-
-    def _decode(self, batch: _Batch) -> None:
-        decoder = self._decoder
-        if batch.edits is None:
-            batch.edits = edits_of([row.prompt for row in batch.rows], decoder.step_rows(batch.cache))
-        tokens = torch.tensor([row.reply.tokens[-1:] for row in batch.rows], device=decoder.device)  # [B, 1]
-        unfinished = self._add_tokens(batch.rows, decoder.step(decoder.embeddings(tokens), batch.cache, batch.edits))
-        if not unfinished:
-            del self._batches[batch.rows[0].weights]
-        elif len(unfinished) < len(batch.rows):
-            batch.cache.keep(torch.tensor(order := compacted_order(unfinished), device=decoder.device))
-            batch.rows, batch.cache, batch.edits = [batch.rows[i] for i in order], batch.cache.joined([]), None
-
-    def _add_tokens(self, rows: Sequence[_Row], hidden: Tensor) -> list[int]:
-        """Give each row the token that follows its hidden states [B, T, D]. Returns the indices of unfinished rows."""
-        logits, unfinished = self._decoder.logits(hidden[:, -1]), []  # [B, V]
-        chosen = torch.cat([row.chooser.choose(scores[None], [0]) for row, scores in zip(rows, logits, strict=True)])
-        for index, (row, token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
-            is_wanted = row.reply.add(token) and len(row.reply.tokens) < row.chooser.limits[0]
-            if is_wanted and token not in self._decoder.stop_tokens:
-                unfinished.append(index)
-            else:
-                row.reply.finish()
-        return unfinished
+def _plain_prefill(decoder: Decoder, prompts: Sequence[Prompt], reply_tokens: int) -> tuple[Tensor, BatchCache]:
+    return decoder.prefill(prompts, at_last_token(edits_of(prompts)))

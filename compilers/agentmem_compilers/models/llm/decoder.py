@@ -1,7 +1,7 @@
 """A frozen Hugging Face language model, reached only through its public forward call and hooks."""
 
 import inspect
-from collections import OrderedDict
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -9,18 +9,15 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from agentmem_compilers.models.decoding.buffers import next_power_of_two
-from agentmem_compilers.models.decoding.capture import CapturedStep
-from agentmem_compilers.models.decoding.graphs import CompiledStep
 from agentmem_compilers.models.device import token_bytes
 from agentmem_compilers.models.generator import without_thinking
 from agentmem_compilers.models.kernels.int8 import is_int8
 from agentmem_compilers.models.llm.chat import ChatFormat, shared_length
-from agentmem_compilers.models.llm.kv import BatchCache, Past, SlidingWindow, truncated
-from agentmem_compilers.models.llm.token_lookup import TokenLookup
+from agentmem_compilers.models.llm.kv import BatchCache, Past, SlidingWindow, length_of, truncated
 from agentmem_compilers.models.request import Hook, LayerEdits, Request
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.hashing import content_hash
@@ -28,13 +25,15 @@ from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.tools.definitions import Toolset
 
 _PREFIX_TOKENS_KEPT = 16_384
+_COMPARED_VALUES, _ROWS_AT_ONCE = 8, 8192
 
 
 @dataclass(frozen=True)
 class Prompt:
     """The first `shared` tokens are computed once for all prompts that start with them, unless `past` has them.
 
-    `soft_tokens` [T, D] replace the embeddings of the placeholders that start at `soft_start`.
+    `soft_tokens` [T, D] replace the embeddings of the placeholders that start at `soft_start`. In a latent team,
+    `earlier` are the prompts of the roles before the one that replies.
     """
 
     tokens: list[int]
@@ -44,6 +43,18 @@ class Prompt:
     soft_start: int = 0
     toolset: Toolset | None = None
     past: Past | None = None
+    earlier: tuple["Prompt", ...] = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + sum(len(prompt.tokens) for prompt in self.earlier)
+
+    @property
+    def shareable(self) -> list[int]:
+        """The first tokens, whose keys and values no memory changes, so that other prompts may reuse them."""
+        if self.earlier:
+            return []
+        return self.tokens[: -1 if self.soft_tokens is None else self.soft_start]
 
 
 @dataclass(frozen=True)
@@ -73,8 +84,8 @@ class Decoder:
         self.is_int8 = is_int8(model)
         self.cached_context = _rescaled_after(config) or self.context
         self.window = SlidingWindow.of(config, self.dtype)
-        self.compiled: CompiledStep | None = None
-        self.captured: CapturedStep | None = None
+        self.captured: Callable[[Tensor, BatchCache, Sequence[LayerEdits]], Tensor | None] | None = None  # see graph.py
+        self.compiled = None  # TEMPORARY
         self.is_hollow = False  # true if only the embeddings were loaded, because a server runs the layers
         declared = model.generation_config.eos_token_id
         self.stop_tokens = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}
@@ -83,7 +94,7 @@ class Decoder:
         self._logit_scale = getattr(config, "logit_scale", 1.0) / getattr(config, "logits_scaling", 1.0)
         # transformers 5.27 renamed this argument.
         self._cache_name = "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
-        self._prefixes: OrderedDict[tuple[str | int, ...], Past] = OrderedDict()
+        self._prefixes = LRUCache[tuple[str | int, ...], Past](math.inf, length_of)
         self.variant = ""  # names the active adapter, so that caches keep it apart from the base model
 
     @cached_property
@@ -96,7 +107,7 @@ class Decoder:
 
     @property
     def cache_key(self) -> str:
-        precision = str(self.dtype) + " int8" * self.is_int8
+        precision = f"{self.dtype} int8" if self.is_int8 else str(self.dtype)
         return content_hash(self.identity.fingerprint + self.variant, self.chat.cache_key, precision, self.device.type)
 
     @cached_property
@@ -167,17 +178,11 @@ class Decoder:
         return self.forward(embedded, cache.attention(mask.shape[1]), positions, cache.layers)
 
     def step(self, embedded: Tensor, cache: BatchCache, edits: Sequence[LayerEdits]) -> Tensor:
-        """Like `run`, for one more token [B, 1, D] in each row. `edits` must be made for `step_rows` rows."""
-        if self.compiled:
-            return self.compiled(embedded, cache, edits)
+        """Like `run`, for one more token [B, 1, D] in each row, and as a CUDA graph where there is one."""
         if self.captured and (hidden := self.captured(embedded, cache, edits)) is not None:
             return hidden
         with self.editing(*edits):
             return self.run(embedded, cache.mask.new_ones(len(embedded), 1), cache)
-
-    def step_rows(self, cache: BatchCache) -> int:
-        """How many rows a step runs. A compiled step has idle rows after those of the cache."""
-        return next_power_of_two(cache.initial_rows) if self.compiled else len(cache.mask)
 
     def forward(self, embedded: Tensor, masks: Tensor | dict[str, Tensor], positions: Tensor, layers: Any) -> Tensor:
         """Run the model without its output head. `layers` is a transformers cache."""
@@ -196,8 +201,8 @@ class Decoder:
         return {"inputs_embeds": embedded, "per_layer_inputs": per_layer.unflatten(-1, (len(self.layers), -1))}
 
     @cached_property
-    def _token_lookup(self) -> TokenLookup:
-        return TokenLookup(self.embeddings, getattr(self.config, "pad_token_id", None) or 0)
+    def _token_lookup(self) -> "_TokenLookup":
+        return _TokenLookup(self.embeddings, getattr(self.config, "pad_token_id", None) or 0)
 
     def run_from(self, layer: int, hidden: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
         """Like `run`, given the hidden states [B, T, D] that enter `layer`. The layers under it do not run."""
@@ -279,8 +284,8 @@ class Decoder:
 
     def forget_prefixes(self, keep_tokens: int = 0) -> None:
         """Free the least recently used prefixes, until at most `keep_tokens` tokens remain."""
-        while sum(map(len, self._prefixes)) > keep_tokens:
-            self._prefixes.popitem(last=False)
+        while self._prefixes.currsize > keep_tokens:
+            self._prefixes.popitem()
 
     @torch.no_grad()
     def past_of(self, prompt: Prompt, tokens: int) -> Past:
@@ -292,10 +297,9 @@ class Decoder:
         tokens = prompt.tokens[: prompt.shared]
         key: tuple[str | int, ...] = (self.variant, *tokens)
         if key not in self._prefixes:
-            self.forget_prefixes(_PREFIX_TOKENS_KEPT)
+            self.forget_prefixes(_PREFIX_TOKENS_KEPT)  # the newest is kept besides, however long it is
             with torch.no_grad():
                 self._prefixes[key] = self.prefill([Prompt(tokens)])[1].past(0, len(tokens))
-        self._prefixes.move_to_end(key)
         return self._prefixes[key]
 
 
@@ -344,3 +348,30 @@ def _find_layers(body: nn.Module, count: int, name: str) -> nn.ModuleList:
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module
     raise ModelError(f"{name} has no list of {count} layers to attach to; use a decoder-only transformer")
+
+
+class _TokenLookup:
+    """From input embeddings back to their tokens, for models such as Gemma 4 whose layers look tokens up again.
+
+    It matches the exact bits of an embedding's first values. The model's own lookup scans its table for each token.
+    """
+
+    @torch.no_grad()
+    def __init__(self, embeddings: nn.Embedding, unknown: int) -> None:
+        tokens = torch.arange(len(embeddings.weight), device=embeddings.weight.device)
+        self._hashes, self._tokens = torch.cat([_hash(embeddings(part)) for part in tokens.split(_ROWS_AT_ONCE)]).sort()
+        self._unknown = unknown
+
+    def __call__(self, embedded: Tensor) -> Tensor:
+        """Turn embeddings [B, T, D] into tokens [B, T]. A soft token becomes the unknown token."""
+        hashes = _hash(embedded.detach().to(self._hashes.device))
+        indices = torch.searchsorted(self._hashes, hashes).clamp(max=len(self._hashes) - 1)
+        return torch.where(self._hashes[indices] == hashes, self._tokens[indices], self._unknown)
+
+
+def _hash(embedded: Tensor) -> Tensor:
+    """Hash embeddings [..., D] to integers [...], with a polynomial that wraps around on overflow."""
+    hashes = embedded.new_zeros(embedded.shape[:-1], dtype=torch.long)
+    for bits in embedded[..., :_COMPARED_VALUES].float().contiguous().view(torch.int32).unbind(-1):
+        hashes = hashes * 1_000_003 + (bits >> 13)  # the lower bits of a 16-bit float are zero
+    return hashes

@@ -89,7 +89,7 @@ class BatchCache:
         layer_class: Any = partial(_GrowingLayer, reserve)
         self.layers = Cache(layer_class_to_replicate=layer_class)
         self.initial_rows = len(pasts)
-        lengths = torch.tensor([past[0][0].shape[1] if past else 0 for past in pasts])
+        lengths = torch.tensor([length_of(past) for past in pasts])
         width = int(lengths.max())
         self.mask = (torch.arange(width) >= width - lengths[:, None]).to(device)
         for layer, example in enumerate(pasts[int(lengths.argmax())] if width else []):
@@ -145,7 +145,7 @@ class BatchCache:
         A new cache is also made if the rows are too long for the columns, or if too many columns are unused.
         """
         width, layers = self.mask.shape[1], self._growing_layers()
-        lengths = [past[0][0].shape[1] for past in pasts]
+        lengths = [length_of(past) for past in pasts]
         unused = width - max([int(self.mask.sum(dim=1).max()), *lengths])
         spare_rows = min(self.initial_rows - len(self.mask), layers[0].spare_rows)
         if len(pasts) > spare_rows or not 0 <= unused <= _GROWTH_TOKENS + _UNUSED_SHARE * width:
@@ -200,6 +200,10 @@ class SlidingWindow:
 
     def _additive(self, seen: Tensor) -> Tensor:
         return torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)[:, None]
+
+
+def length_of(past: Past) -> int:
+    return past[0][0].shape[1] if past else 0
 
 
 def truncated(past: Past, tokens: int) -> Past:

@@ -47,4 +47,4 @@ def on_engine(models: ModelSettings, engine: EngineInfo) -> ModelSettings:
     """
     is_alias = models.model in engine.names and not Path(models.model or "").is_dir()
     model = None if is_alias else models.model
-    return replace(models, model=model, base_url=None, text_only=False, device="cpu", compile=False, engine=engine)
+    return replace(models, model=model, base_url=None, text_only=False, device="cpu", engine=engine)

@@ -6,7 +6,7 @@ It takes and returns token ids, so chat templates and tool calls work as they do
 import base64
 import io
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,10 +14,9 @@ from weakref import WeakKeyDictionary
 import openai
 import torch
 
-from agentmem_compilers.models.decoding.grammar import grammar_text
 from agentmem_compilers.models.decoding.replies import ReplyBuilder
-from agentmem_compilers.models.decoding.sampling import row_seed
-from agentmem_compilers.models.generator import SAMPLING_FIELDS, Decoding, Echo, Listener, Reply
+from agentmem_compilers.models.decoding.sampling import grammar_text, row_seed
+from agentmem_compilers.models.generator import SAMPLING_FIELDS, Decoding, Listener, Reply, StreamingGenerator
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.remote.peft_format import peft_weights, summed
 from agentmem_compilers.models.remote.vllm.handshake import failure, new_client
@@ -28,10 +27,10 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.hashing import content_hash
 
-_MAX_CONCURRENT = 256
+MAX_CONCURRENT = 256
 
 
-class VllmGenerator:
+class VllmGenerator(StreamingGenerator):
     """`decoder` only makes prompts and reads replies, so it may come from `load_hollow`."""
 
     def __init__(self, decoder: Decoder, engine: EngineInfo, progress: Progress) -> None:
@@ -57,17 +56,12 @@ class VllmGenerator:
         if request.toolset:
             self._require_grammars()
 
-    def write(
-        self, requests: Sequence[Request], decoding: Decoding, on_text: Callable[[str], None] | None = None
-    ) -> list[Reply]:
-        return self.stream(requests, decoding, Echo.for_first(on_text, len(requests)))
-
     def stream(
-        self, requests: Sequence[Request], decoding: Decoding, listeners: Sequence[Listener | None]
+        self, requests: Sequence[Request], decodings: Sequence[Decoding], listeners: Sequence[Listener | None]
     ) -> list[Reply]:
         try:
-            with ThreadPoolExecutor(_MAX_CONCURRENT) as pool:
-                return list(pool.map(self._reply, requests, [decoding] * len(requests), listeners))
+            with ThreadPoolExecutor(MAX_CONCURRENT) as pool:
+                return list(pool.map(self._reply, requests, decodings, listeners))
         except openai.OpenAIError as error:
             raise failure(self._engine.url, error) from error
 

@@ -1,4 +1,4 @@
-"""Checking each of our shortcuts against a model's own logits, once, and choosing the decoder class that fits."""
+"""Checking each of our shortcuts against a model's own logits, once, and the decoder for a model that fails them."""
 
 import json
 import warnings
@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from agentmem_compilers.models.decoding.capture import CapturedStep
 from agentmem_compilers.models.llm.decoder import Abilities, Decoder, Prompt
+from agentmem_compilers.models.llm.graph import CapturedStep
 from agentmem_compilers.models.llm.kv import BatchCache
-from agentmem_compilers.models.llm.replay import ReplayDecoder
 from agentmem_stores.cache import Cache
+from agentmem_stores.errors import ModelError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 
@@ -93,9 +93,8 @@ class _AbilityCheck:
         def passes(abilities: Abilities, skipping: bool = False) -> bool:
             return agrees(lambda: self._logits(decoder_with(self._parts, abilities), skipping))
 
-        found = Abilities()
         has_only_attention = set(getattr(config, "layer_types", None) or ()) <= _ATTENTION_LAYERS
-        for plain_head in (True, False) * has_only_attention:
+        for plain_head in (True, False) if has_only_attention else ():
             if passes(found := Abilities(plain_head=plain_head)):
                 capture = capture and self._may_capture() and passes(replace(found, capture=True))
                 return replace(found, layer_skipping=passes(found, skipping=True), capture=capture)
@@ -138,3 +137,39 @@ class _AbilityCheck:
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
         logits: Tensor = self._plain.model(input_ids=tokens, attention_mask=mask.long(), position_ids=positions).logits
         return logits[:, -_STEPS:]
+
+
+class ReplayDecoder(Decoder):
+    """For a model whose cache we cannot share or truncate, such as one with recurrent layers.
+
+    Its cache holds input embeddings, and each run reads all of them again. Edits last for one run only.
+    """
+
+    _new_columns: tuple[Tensor, Tensor] | None = None  # the positions and mask [B, T] of this run's tokens
+
+    def run(self, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
+        if not self.abilities.hidden_states:
+            raise ModelError(f"{self.identity.name} gives no hidden states to train on; it takes text memories only")
+        positions = cache.extend(mask)
+        stored = cache.layers.update(embedded[:, None], embedded[:, None, :, :1], 0)[0][:, 0]  # [B, W, D]
+        # Padding is moved to the end, where no real token sees it even if the model ignores masks.
+        order = cache.mask.int().argsort(dim=1, descending=True, stable=True)[:, : int(positions.max()) + 1]
+        self._new_columns = positions, mask
+        try:
+            output = self.body(**self.model_inputs(_columns(stored, order)), use_cache=False)
+        finally:
+            self._new_columns = None
+        return _columns(output.last_hidden_state.to(self.device), positions)
+
+    def _edited(self, edit: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Apply an edit to the new columns only, as would happen with a real cache."""
+        if self._new_columns is None:
+            return edit(hidden)
+        positions, mask = (tensor.to(hidden.device) for tensor in self._new_columns)
+        edited = edit(_columns(hidden, positions)).to(hidden)
+        return hidden.index_put((mask.nonzero()[:, 0], positions[mask]), edited[mask])
+
+
+def _columns(states: Tensor, positions: Tensor) -> Tensor:
+    """Gather states [B, W, D] at positions [B, T], giving [B, T, D]."""
+    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[2]))
