@@ -2,7 +2,7 @@
 
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.workflows.evaluate import Condition
 from benchmarks import skill_data
 from benchmarks.harness import agentmem, percent

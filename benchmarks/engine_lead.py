@@ -7,9 +7,9 @@ import torch
 
 from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.kernels.cpu import use_onednn, use_quick_kernels
 from agentmem_compilers.models.llm.decoder import Decoder
-from agentmem_compilers.models.locate import locate
 from benchmarks.peers import timed
 from benchmarks.speed import column
 from tests import tiny

@@ -1,5 +1,7 @@
 """Tiny random models of real architectures, built offline."""
 
+from functools import cache
+
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -18,7 +20,8 @@ ARCHITECTURES = ("llama", "qwen3", "gemma2", "gemma3", "gpt2")
 VOCABULARY = 600
 
 
-def tokenizer(template=CHATML):
+@cache
+def _trained_tokenizer():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -29,6 +32,11 @@ def tokenizer(template=CHATML):
     )
     core.train_from_iterator(everyday_prompts(), trainer)
     core.add_tokens(["<think>", "</think>"])
+    return core.to_str()
+
+
+def tokenizer(template=CHATML):
+    core = Tokenizer.from_str(_trained_tokenizer())
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=template
     )

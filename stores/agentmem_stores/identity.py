@@ -13,7 +13,8 @@ import numpy as np
 from .errors import ArtifactError, ModelError
 from .hashing import content_hash
 
-_WINDOWS, _WINDOW_VALUES = 4, 64
+_WINDOWS = 4
+_WINDOW_VALUES = 64
 _MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 # Saving a model again may add or drop a wrapper's prefix and the buffers of old checkpoints, so both are ignored.

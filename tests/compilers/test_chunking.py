@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from agentmem_compilers.models.embedding.chunking import Chunker
 from agentmem_compilers.models.embedding.encoder import Encoder
-from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.sources.sections import Section
 

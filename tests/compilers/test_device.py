@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from agentmem_compilers.models import device
 from agentmem_compilers.models.embedding.encoder import Encoder
-from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.errors import ModelError
 from benchmarks import gpu

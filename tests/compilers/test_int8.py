@@ -3,7 +3,6 @@ import torch
 from torch import nn
 
 from agentmem_compilers.models.kernels import int8
-from agentmem_compilers.models.kernels import integer as integer_kernels
 from agentmem_compilers.models.kernels.int8 import Int8Linear
 
 CPU = torch.device("cpu")
@@ -48,13 +47,13 @@ def test_a_skill_is_compiled_and_used_in_8_bits(agentmem, built, quick):
     assert agentmem(*asked, "--skills", "lib", "--team", "latent").json["skill"] == "zebra"
 
 
-@pytest.mark.skipif(not integer_kernels.has_amx(), reason="this CPU has no AMX")
+@pytest.mark.skipif(not int8.has_amx(), reason="this CPU has no AMX")
 @pytest.mark.parametrize("count", [1, 5, 70])
 def test_the_amx_kernel_gives_the_products_of_the_other(count):
     torch.manual_seed(0)
     values, scales = torch.randint(-127, 128, (200, 384), dtype=torch.int8), torch.rand(200)
-    rows = (torch.rand(count, 384) * 2 - 1) * integer_kernels.INPUT_LEVELS
-    with integer_kernels.no_warnings():
-        amx, fbgemm = integer_kernels.AmxKernel(values, scales), integer_kernels.FbgemmKernel(values, scales)
+    rows = (torch.rand(count, 384) * 2 - 1) * int8.INPUT_LEVELS
+    with int8.no_warnings():
+        amx, fbgemm = int8.AmxKernel(values, scales), int8.FbgemmKernel(values, scales)
     torch.testing.assert_close(amx(rows.clone()), fbgemm(rows))
     torch.testing.assert_close(amx.dequantized(), fbgemm.dequantized())

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, try_to_load_from_cache
 
-from agentmem_compilers.models.locate import find_on_disk
+from agentmem_compilers.models.hub import find_on_disk
 from tests import samples, tiny
 
 OLD, NEW = "a" * 40, "b" * 40

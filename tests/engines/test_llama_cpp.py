@@ -3,7 +3,7 @@
 import httpx2
 import pytest
 
-from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.hub import locate
 from tests.engines import gguf_model, servers
 from tests.engines.conftest import REAL, written_with_peft
 

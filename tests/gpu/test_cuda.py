@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from agentmem_compilers.models import device
 from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.llm.graph import CapturedStep
 from agentmem_compilers.models.loading import open_decoder
-from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent

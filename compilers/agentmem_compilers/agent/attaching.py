@@ -10,15 +10,13 @@ from typing import Any
 from torch import Tensor
 from transformers import BatchEncoding, Cache, LogitsProcessorList
 
-from agentmem_compilers.agent.agent import gather
-from agentmem_compilers.agent.budget import Budget
+from agentmem_compilers.agent.agent import Budget, gather
 from agentmem_compilers.models.decoding.batch import at_last_token, edits_of
 from agentmem_compilers.models.decoding.grammar import new_matcher, restricted
 from agentmem_compilers.models.decoding.replies import ReplyBuilder
 from agentmem_compilers.models.generator import Reply
-from agentmem_compilers.models.hub import find_artifact
+from agentmem_compilers.models.hub import ModelFiles, find_artifact, find_on_disk
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
-from agentmem_compilers.models.locate import ModelFiles, find_on_disk
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings

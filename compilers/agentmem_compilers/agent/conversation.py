@@ -14,7 +14,7 @@ from agentmem_stores.tools.definitions import NONE
 
 
 @dataclass
-class Conversation:
+class ChatSession:
     live: LiveMemories
     turns: list[Message] = field(default_factory=list)
 
@@ -68,3 +68,6 @@ class Conversation:
             return len(decoder.chat.encode(system, turns[start:])) > decoder.context // 2
 
         return list(dropwhile(is_too_long, starts)) or starts[-1:]
+
+
+Conversation = ChatSession  # MOVED

@@ -20,7 +20,7 @@ def completion_bodies(
         raise InputError("a compiled skill acts inside the model's layers, which no prompt can do; add --as-text")
     with open_agent(AgentOptions(**vars(options)), progress, questions) as agent:
         from agentmem_compilers.models.decoding.local import LocalGenerator
-        from agentmem_compilers.models.remote.vllm.writer import encoded_embeddings
+        from agentmem_compilers.models.remote.vllm import encoded_embeddings
 
         assert isinstance(agent.writer, LocalGenerator)
         decoder, requests = agent.writer.decoder, agent.prepare(questions)[0]

@@ -181,7 +181,7 @@ class EngineRunner(Runner):
 def runner_for(writer: TextGenerator, batch_size: int, on_job_end: Callable[[], None]) -> Runner:
     """`on_job_end` is called, from any thread, when a job has ended on an engine, so that another may start."""
     from agentmem_compilers.models.decoding.local import LocalGenerator
-    from agentmem_compilers.models.remote.vllm.writer import MAX_CONCURRENT, VllmGenerator
+    from agentmem_compilers.models.remote.vllm import MAX_CONCURRENT, VllmGenerator
 
     if isinstance(writer, VllmGenerator):
         return EngineRunner(writer, MAX_CONCURRENT, on_job_end)
@@ -208,6 +208,6 @@ class Job(ChatJob):
     def __init__(self, question: Any, send: Any, sampling: Any = None, max_tokens: int = 256, stops: Any = ()) -> None:
         import secrets
 
-        self.sampling = sampling
+        self.sampling, self.max_tokens = sampling, max_tokens
         seed = {"seed": secrets.randbits(32)} if sampling and sampling.seed is None else {}
         super().__init__(question, send, sampling and Decoding(max_tokens, **vars(sampling) | seed), stops)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from agentmem_compilers.agent.agent import Agent
-from agentmem_compilers.agent.budget import Budget
+from agentmem_compilers.agent.agent import Agent, Budget
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.facts.source import FactMemory
 from agentmem_compilers.jobs.usage import Surroundings, Usage
@@ -74,7 +73,7 @@ class AgentSetup:
         usages, mismatch = self.usages.values(), self.models.allow_model_mismatch
         if not url or not any(usage.needs_engine(allow_model_mismatch=mismatch) for usage in usages):
             return None
-        from agentmem_compilers.models.remote.vllm.handshake import on_engine, shake_hands
+        from agentmem_compilers.models.remote.endpoint import on_engine, shake_hands
 
         if engine := shake_hands(url):
             return replace(self, models=on_engine(self.models, engine))

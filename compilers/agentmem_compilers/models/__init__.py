@@ -1,1 +1,1 @@
-"""Frozen models, decoding, the training loop and the `MemorySource` protocol."""
+"""Frozen models: finding and loading them, decoding, training beside them, and what a memory adds to a request."""

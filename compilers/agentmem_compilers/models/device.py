@@ -13,8 +13,8 @@ import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
 from agentmem_compilers.models.kernels.cpu import has_native_bf16
+from agentmem_compilers.models.processes import local_gpu
 from agentmem_compilers.models.settings import SMALL_DEFAULTS
-from agentmem_compilers.models.training.processes import local_gpu
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import ModelError
 
@@ -25,7 +25,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Placement:
+class DevicePlacement:
     """`cards` are the GPUs in use; with more than one, the model's layers are spread over them."""
 
     device: torch.device
@@ -68,19 +68,19 @@ def choose_dtype(name: str, device: torch.device, *, training: bool = False) -> 
     return torch.bfloat16 if training and native_bf16 else torch.float32
 
 
-def place(device_name: str, dtype_name: str, weight_bytes: int, *, training: bool = False) -> Placement:
+def place(device_name: str, dtype_name: str, weight_bytes: int, *, training: bool = False) -> DevicePlacement:
     """Use one GPU if the weights fit it or the user named it, and all GPUs otherwise."""
     device = choose_device(device_name)
     dtype = choose_dtype(dtype_name, device, training=training)
     if dtype_name == "int8":
-        return Placement(device, dtype, (device.index,) * (device.type == "cuda"), int8=True)
+        return DevicePlacement(device, dtype, (device.index,) if device.type == "cuda" else (), int8=True)
     if device.type != "cuda":
-        return Placement(device, dtype)
+        return DevicePlacement(device, dtype)
     # Checkpoints mostly hold two bytes a value.
     fits = weight_bytes * dtype.itemsize / 2 <= _WEIGHTS_SHARE_OF_CARD * _card_bytes(device)
     is_given = ":" in device_name or local_gpu() is not None
     cards = (device.index,) if fits or is_given else tuple(range(torch.cuda.device_count()))
-    return Placement(device, dtype, cards)
+    return DevicePlacement(device, dtype, cards)
 
 
 def default_models(device_name: str) -> tuple[str, str]:

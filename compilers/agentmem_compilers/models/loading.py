@@ -15,14 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from agentmem_compilers.models.decoding.local import LocalGenerator, Seq2SeqGenerator
 from agentmem_compilers.models.device import choose_device, choose_dtype, gpu_turn, out_of_memory_advice, place
 from agentmem_compilers.models.generator import TextGenerator
+from agentmem_compilers.models.hub import ModelFiles, without_bars
 from agentmem_compilers.models.kernels.cpu import PACKED_BYTES, use_quick_kernels
 from agentmem_compilers.models.kernels.cuda import use_fused_norms
 from agentmem_compilers.models.kernels.int8 import free_int8, round_to_int8
 from agentmem_compilers.models.llm.abilities import checked_abilities, checked_decoder, decoder_with
 from agentmem_compilers.models.llm.chat import ChatFormat
 from agentmem_compilers.models.llm.decoder import Abilities, Decoder, context_length
-from agentmem_compilers.models.locate import ModelFiles
-from agentmem_compilers.models.quiet import without_bars
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ModelError, first_line

@@ -1,4 +1,4 @@
-"""The `MemorySource` protocol, through which every kind of memory adds to the agent's requests."""
+"""A request to a model, and the `MemorySource` protocol, through which every kind of memory adds to one."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from agentmem_stores.artifact import Array
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
-_HEADING, _INSTRUCTION = "Context:\n", "Answer from the context."
+_HEADING = "Context:\n"
+_INSTRUCTION = "Answer from the context."
 
 T = TypeVar("T")
 Count = Callable[[str], int]

@@ -39,17 +39,14 @@ class Retriever:
     """Each query comes with its own view, so that one batch can serve several scopes."""
 
     def __init__(self, collection: Collection, runtime: Runtime) -> None:
-        # A fact store may be empty, because the model may already know every fact that it was given.
-        if collection.database.kind != FACT_STORE and not collection.count():
-            raise InputError(f"{collection.path} is empty; add to it with `agentmem encode-docs`")
         self.collection, self.runtime = collection, runtime
+        self._require_records()
         runtime.add_need(Need("encoder", collection.space.encoder, collection.space.location, collection.path))
 
     def check(self, views: Sequence[View]) -> None:
         """Warn of views in which nothing can be found."""
-        store = self.collection
-        for view in dict.fromkeys(views if store.count() else ()):
-            if store.count(view) or (isinstance(store, FactStore) and store.turns.are_in(view)):
+        for view in dict.fromkeys(views if self.collection.count() else ()):
+            if self._can_find(view):
                 continue
             if view.is_filtered:
                 why = "none that is in sight matches --where"
@@ -67,11 +64,7 @@ class Retriever:
         if encoder.width != space.width:
             raise ArtifactError(f"{self.collection.path} has vectors of width {space.width}, not {encoder.width}")
         _ = self.runtime.reranker
-        if isinstance(self.collection, FactStore):  # a fact store is searched through its ledger, not an index
-            return
-        self.collection.gpu = encoder.device.index if encoder.device.type == "cuda" else None
-        if self.collection.index().was_rebuilt:
-            self.runtime.progress(Note(f"rebuilt the index of {self.collection.path}, which was missing or damaged"))
+        self._load_index()
 
     def embed(self, texts: Sequence[str], *, prompted: bool = True) -> Array:
         prompt = self.collection.space.query_prompt if prompted else ""
@@ -109,6 +102,22 @@ class Retriever:
     def nearest(self, vectors: Array, count: int, views: Sequence[View]) -> list[list[Passage]]:
         """The passages nearest to each vector by cosine similarity, with no word matching or reranking."""
         return self._by_view(views, lambda rows, view: self.collection.nearest(vectors[rows], count, view))
+
+    def _require_records(self) -> None:
+        if self.collection.database.kind != FACT_STORE and not self.collection.count():
+            raise InputError(f"{self.collection.path} is empty; add to it with `agentmem encode-docs`")
+
+    def _can_find(self, view: View) -> bool:
+        store = self.collection
+        return bool(store.count(view)) or (isinstance(store, FactStore) and store.turns.are_in(view))
+
+    def _load_index(self) -> None:
+        device = self.runtime.encoder.device
+        if isinstance(self.collection, FactStore):  # a fact store is searched through its ledger, not an index
+            return
+        self.collection.gpu = device.index if device.type == "cuda" else None
+        if self.collection.index().was_rebuilt:
+            self.runtime.progress(Note(f"rebuilt the index of {self.collection.path}, which was missing or damaged"))
 
     def _by_view(self, views: Sequence[View], find: Callable[[list[int], View], list[T]]) -> list[T]:
         rows_of: dict[View, list[int]] = {}

@@ -11,19 +11,18 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentmem_compilers.models.locate import ModelFiles, locate
+from agentmem_compilers.models.hub import ModelFiles, locate
+from agentmem_compilers.models.processes import reopens
 from agentmem_compilers.models.settings import DEFAULT_RECOGNISER, EngineInfo, ModelSettings
-from agentmem_compilers.models.training.processes import reopens
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import ArtifactError, InputError, ModelError
 from agentmem_stores.identity import ModelIdentity
 
 if TYPE_CHECKING:
-    from agentmem_compilers.models.embedding.encoder import Encoder
-    from agentmem_compilers.models.embedding.reranker import Reranker
+    from agentmem_compilers.models.embedding.encoder import Encoder, Reranker
+    from agentmem_compilers.models.embedding.recogniser import NameRecogniser
     from agentmem_compilers.models.generator import Decoding, Reply, TextGenerator
     from agentmem_compilers.models.llm.decoder import Decoder
-    from agentmem_compilers.models.recogniser import Recogniser
     from agentmem_compilers.models.request import Request
     from agentmem_stores.artifact import Artifact
 
@@ -121,12 +120,12 @@ class Runtime(ExitStack):
     def reranker(self) -> Reranker | None:
         if not self.settings.reranker:
             return None
-        from agentmem_compilers.models.embedding.reranker import Reranker
+        from agentmem_compilers.models.embedding.encoder import Reranker
 
         return Reranker(locate(self.settings.reranker, self.progress), self.settings)
 
     @cached_property
-    def recogniser(self) -> Recogniser:
+    def recogniser(self) -> NameRecogniser:
         name = self.settings.recogniser or os.environ.get("AGENTMEM_RECOGNISER") or DEFAULT_RECOGNISER
         try:
             files = locate(name, self.progress)
@@ -135,9 +134,9 @@ class Runtime(ExitStack):
                 f"{name}, the model that finds people's names, is neither a folder nor to be had from the hub; "
                 "copy it to this machine, and give its folder as --recogniser"
             ) from error
-        from agentmem_compilers.models.recogniser import Recogniser
+        from agentmem_compilers.models.embedding.recogniser import NameRecogniser
 
-        return Recogniser(files, self.settings, self.progress)
+        return NameRecogniser(files, self.settings, self.progress)
 
     @cached_property
     def writer(self) -> TextGenerator:
@@ -149,7 +148,7 @@ class Runtime(ExitStack):
             return endpoint
         decoder = self.decoder
         if self.settings.engine:
-            from agentmem_compilers.models.remote.vllm.writer import VllmGenerator
+            from agentmem_compilers.models.remote.vllm import VllmGenerator
 
             return self.enter_context(closing(VllmGenerator(decoder, self.settings.engine, self.progress)))
         from agentmem_compilers.models.decoding.local import LocalGenerator

@@ -23,8 +23,11 @@ from torch.nn import functional
 
 from agentmem_compilers.models.llm.decoder import Decoder
 
-_RIDGE, _ROWS_AT_ONCE = 1e-5, 8192
-_LIKELIEST_TOKENS, _LEVELS, _TEMPERATURE = 8, 8, 0.5
+_RIDGE = 1e-5
+_ROWS_AT_ONCE = 8192
+_LIKELIEST_TOKENS = 8
+_LEVELS = 8
+_TEMPERATURE = 0.5
 
 
 def realignment(decoder: Decoder, kind: str) -> Callable[[Tensor], Tensor]:

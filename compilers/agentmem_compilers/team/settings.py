@@ -10,7 +10,8 @@ from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.roles import Role, Roles, read_roles
 
-KINDS, REALIGNMENTS = ("latent", "text"), ("expected", "ridge", "none")
+KINDS = ("latent", "text")
+REALIGNMENTS = ("expected", "ridge", "none")
 FRAMINGS = ("conversation", "separate")
 # Asked only for the answer, a model leaves out the working that it needs to get it right.
 _LAST = "The notes may be wrong. Work through the question yourself, and answer it in full."

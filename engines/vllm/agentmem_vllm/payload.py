@@ -11,7 +11,10 @@ from .errors import InputError
 from .hashing import content_hash
 from .settings import Settings
 
-MEMORIES, ROLE, READER, MODEL = "agentmem_memories", "agentmem_role", "agentmem_reader", "agentmem_model"
+MEMORIES = "agentmem_memories"
+ROLE = "agentmem_role"
+READER = "agentmem_reader"
+MODEL = "agentmem_model"
 _LARGEST_VALUE = 1e4  # far above any trained value, and low enough that no state overflows
 
 

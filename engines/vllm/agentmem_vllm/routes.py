@@ -19,7 +19,8 @@ from .hashing import content_hash
 from .settings import served_fingerprint, settings_of
 
 PROTOCOL = 1
-_MAX_ADAPTER_BYTES, _MAX_STORED_BYTES = 2**30, 8 * 2**30
+_MAX_ADAPTER_BYTES = 2**30
+_MAX_STORED_BYTES = 8 * 2**30
 
 
 class Routes:

@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from .errors import InputError, ModelError
 from .identity import fingerprint_weights
 
-_READER_FILE, _READER_FORMAT = "reader.safetensors", 1
+_READER_FILE = "reader.safetensors"
+_READER_FORMAT = 1
 _LIMITS = {"slots": 1024, "skills": 16}
 
 

@@ -1,1 +1,1 @@
-"""From prompts to replies: the scheduler, sampling, and graphs."""
+"""From prompts to replies: one scheduler, its batches, and sampling."""

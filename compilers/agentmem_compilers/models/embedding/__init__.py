@@ -1,1 +1,1 @@
-"""Texts as vectors."""
+"""The small models that read text, and cutting documents to fit them."""

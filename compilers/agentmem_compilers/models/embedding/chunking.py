@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from agentmem_compilers.models.embedding.encoder import Encoder
 
 _SEAM_TOKENS = 2  # two texts can take a token more when they are joined than when they are apart
-_TITLE_SHARE, _CONTEXT_SHARE = 0.25, 0.3
+_TITLE_SHARE = 0.25  # of a chunk, at most
+_CONTEXT_SHARE = 0.3
 _MIN_TOKENS = 8
 _MAX_TOKEN_BYTES = 8
 

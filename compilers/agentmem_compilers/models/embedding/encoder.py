@@ -1,4 +1,4 @@
-"""A sentence encoder that warns whenever it cuts a text."""
+"""Comparing texts: by the vectors of a sentence encoder or of the language model, or with a reranker."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -6,21 +6,28 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from agentmem_compilers.models.device import choose_device, choose_dtype, out_of_memory_advice
+from agentmem_compilers.models.hub import ModelFiles, without_bars
 from agentmem_compilers.models.kernels.cpu import use_int8, use_onednn
-from agentmem_compilers.models.locate import ModelFiles
-from agentmem_compilers.models.quiet import without_bars
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ModelError, first_line
 
 _MAX_CHARACTERS_PER_TOKEN = 100
+_RANK_OFFSET = 10  # the larger it is, the less the first ranks outweigh the rest
+_POOLED_TEXTS = 16  # in one pass of the decoder
+_POOLED_TOKENS = 512
 
 
 class Encoder:
-    """Turns texts into unit vectors [N, width]. A `prompt` of None means the default for queries or documents."""
+    """Turns texts into unit vectors [N, width], and warns whenever it cuts one.
+
+    A `prompt` of None means the default for queries or documents.
+    """
 
     def __init__(self, files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> None:
         from sentence_transformers import SentenceTransformer
@@ -108,3 +115,48 @@ class Encoder:
             raise ModelError("the encoder gave values that are not finite; use another --encoder or --device")
         unit: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
         return unit
+
+
+class Reranker:
+    """A cross-encoder, which scores each search hit together with the query."""
+
+    def __init__(self, files: ModelFiles, settings: ModelSettings) -> None:
+        from sentence_transformers import CrossEncoder
+        from transformers import AutoConfig
+
+        device, remote_code = choose_device(settings.device if settings.is_local else "cpu"), settings.trust_remote_code
+        try:
+            kinds = AutoConfig.from_pretrained(files.folder, trust_remote_code=remote_code).architectures or ()
+            if not any(kind.endswith(("ForSequenceClassification", "ForCausalLM")) for kind in kinds):
+                raise ValueError("it has no head that scores a pair")  # loading would add a random head
+            with without_bars():
+                self._model = CrossEncoder(str(files.folder), device=str(device), trust_remote_code=remote_code)
+        except (OSError, ValueError, ImportError) as error:
+            raise ModelError(f"cannot load {files.identity.name} as a reranker: {first_line(error)}") from error
+        use_onednn(self._model)
+
+    def fused(self, query: str, texts: Sequence[str]) -> list[float]:
+        """Score texts from 0 to 1 by reciprocal rank fusion of their given order, best first, and the model's order."""
+        with out_of_memory_advice("use a smaller --reranker"):
+            scores = np.asarray(self._model.predict([(query, text) for text in texts], show_progress_bar=False))
+        ranks = np.argsort(np.argsort(-scores.reshape(len(texts), -1)[:, -1], kind="stable")).tolist()
+        return [sum(_RANK_OFFSET / (_RANK_OFFSET + rank) for rank in pair) / 2 for pair in enumerate(ranks)]
+
+
+@torch.no_grad()
+def mean_hidden_states(decoder: Decoder, texts: Sequence[str], progress: Progress) -> Array:
+    """Vectors [N, D] from the language model itself: the mean final hidden state over each text's tokens."""
+    limit = min(_POOLED_TOKENS, decoder.context - 1)
+    encoded = [decoder.chat.encode_text(text or " ") for text in texts]
+    if cut := sum(len(tokens) > limit for tokens in encoded):
+        progress(Note(f"keys were made from only the first {limit} tokens of {cut} text(s)", warning=True))
+    # The first position is an attention sink with an outsize state, so it gets a token that is not the text's.
+    prompts = [Prompt([min(decoder.stop_tokens, default=0), *tokens[:limit]]) for tokens in encoded]
+    means = []
+    with out_of_memory_advice("use a smaller --model, or a library built with --keys encoder"):
+        for start in range(0, len(prompts), _POOLED_TEXTS):
+            hidden, _ = decoder.prefill(batch := prompts[start : start + _POOLED_TEXTS])  # [B, T, D]
+            means += [
+                row[1 - len(prompt.tokens) :].float().mean(dim=0) for row, prompt in zip(hidden, batch, strict=True)
+            ]
+    return torch.stack(means).cpu().numpy()

@@ -9,6 +9,7 @@ rotation R, which spreads those values out and changes no product (as in QuaRot,
 """
 
 import math
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from typing import Any
@@ -16,11 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agentmem_compilers.models.kernels.cpu import Kernel, linear_through
-from agentmem_compilers.models.kernels.integer import INPUT_LEVELS, integer_kernel, multiplies_integers, no_warnings
+from agentmem_compilers.models.kernels.cpu import Kernel, has_operators, linear_through
 
-_BLOCK, _ROWS_AT_ONCE = 128, 512
+_BLOCK = 128  # the largest side of a Hadamard block
+_ROWS_AT_ONCE = 512
 _WEIGHT_LEVELS = 127
+_INPUT_LEVELS = 63  # with eight bits, a sum of two products would overflow on a CPU without VNNI
+_FBGEMM_PRODUCT = "linear_with_input_q_dq_qweight_dq_output_fp32"
 
 
 class RoundedMatrix:
@@ -39,24 +42,61 @@ class RoundedMatrix:
         return lambda rows: rows @ self.dequantized(rows.dtype)
 
 
+class FbgemmKernel:
+    """The product of rows [N, I], which it rounds, with int8 `values` [O, I] that have `scales` [O]."""
+
+    def __init__(self, values: Tensor, scales: Tensor) -> None:
+        zero_points = torch.zeros(len(scales), dtype=torch.long)
+        quantized = torch._make_per_channel_quantized_tensor(values, scales.double(), zero_points, 0)
+        self._packed = torch.ops.quantized.linear_prepack(quantized, None)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        product: Tensor = getattr(torch.ops.quantized, _FBGEMM_PRODUCT)(rows, 1.0, _INPUT_LEVELS + 1, self._packed)
+        return product
+
+    def dequantized(self) -> Tensor:
+        with _no_warnings():
+            weight: Tensor = torch.ops.quantized.linear_unpack(self._packed)[0].dequantize()
+        return weight
+
+
+class AmxKernel:
+    """The same product through oneDNN, which unlike FBGEMM uses the matrix units (AMX) of newer Xeons."""
+
+    def __init__(self, values: Tensor, scales: Tensor) -> None:
+        self._packed, self._scales = torch.ops.onednn.qlinear_prepack(values, None), scales
+        self._zero_points = torch.zeros(len(scales), dtype=torch.long)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        inputs, weight = (rows.round_().to(torch.int8), 1.0, 0), (self._packed, self._scales, self._zero_points)
+        product: Tensor = torch.ops.onednn.qlinear_pointwise(
+            *inputs, *weight, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return product
+
+    def dequantized(self) -> Tensor:
+        weight: Tensor = self._packed.to_dense().T * self._scales[:, None]
+        return weight
+
+
 class IntegerMatrix:
     """A rotated weight [O, I], packed for the CPU. Each input row has its own scale, so rows are independent."""
 
     def __init__(self, weight: Tensor) -> None:
         parts = [_rounded(_rotated(rows.float())) for rows in weight.split(_ROWS_AT_ONCE)]
         values, scales = (torch.cat(part) for part in zip(*parts, strict=True))
-        self._kernel = integer_kernel(values, scales)
+        self._kernel = (AmxKernel if has_amx() else FbgemmKernel)(values, scales)  # both round alike
 
     def __call__(self, rows: Tensor) -> Tensor:
         rotated = _rotated(rows)
-        scales = _scales(rotated, INPUT_LEVELS)  # [N, 1]
+        scales = _scales(rotated, _INPUT_LEVELS)  # [N, 1]
         return self._kernel(rotated.div_(scales)).mul_(scales)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         return _rotated(self._kernel.dequantized(), back=True).to(dtype)
 
     def transposed(self) -> Kernel:
-        with no_warnings():
+        with _no_warnings():
             return IntegerMatrix(self.dequantized(torch.float32).T)
 
 
@@ -88,7 +128,7 @@ def round_to_int8(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     """Round a model that lies on the CPU, and move it to `device`. Its other weights get `dtype`."""
     head = model.get_output_embeddings()
     layers = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear and layer is not head}
-    with no_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # a weight is packed on one thread
+    with _no_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:  # a weight is packed on one thread
         rounded = pool.map(partial(Int8Linear, device=device, dtype=dtype), layers.values())
         for name, layer in zip(layers, rounded, strict=True):
             model.set_submodule(name, layer)
@@ -114,7 +154,7 @@ def is_int8(model: nn.Module) -> bool:
 
 def precision_of(model: Any) -> str:
     """The model's precision as text. It goes into cache keys, because results differ with it."""
-    return str(model.dtype) + " int8" * is_int8(model)
+    return f"{model.dtype} int8" if is_int8(model) else str(model.dtype)
 
 
 def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,3 +181,19 @@ def _hadamard(size: int) -> Tensor:
         matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
     signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
     return signs * matrix / math.sqrt(size)
+
+
+def multiplies_integers(device: torch.device) -> bool:
+    has_kernel = has_operators("quantized", "linear_prepack", "linear_unpack", _FBGEMM_PRODUCT)
+    return device.type == "cpu" and has_kernel and torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
+def has_amx() -> bool:
+    """Whether the CPU has AMX, and the operating system lets this process use it."""
+    is_granted = bool(getattr(torch.cpu, "_init_amx", bool)())
+    return is_granted and has_operators("onednn", "qlinear_prepack", "qlinear_pointwise")
+
+
+def _no_warnings() -> warnings.catch_warnings:
+    """torch is moving quantized tensors to another package, and warns of that whenever one is made."""
+    return warnings.catch_warnings(action="ignore")

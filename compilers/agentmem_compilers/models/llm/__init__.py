@@ -1,1 +1,1 @@
-"""A frozen language model: its forward pass, its cache and its chat template."""
+"""A frozen language model: its forward pass, its cache, its CUDA graphs and its chat template."""

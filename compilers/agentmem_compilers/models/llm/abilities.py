@@ -21,8 +21,12 @@ from agentmem_stores.identity import ModelIdentity
 
 _TEXT = "The train to the coast leaves at six, and the last one comes back just before midnight."
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-_FULL_TOLERANCE, _HALF_TOLERANCE = 2e-3, 0.15
-_LONG, _SHORT, _SHARED, _STEPS = 14, 9, 4, 3
+_FULL_TOLERANCE = 2e-3  # of relative error in fp32
+_HALF_TOLERANCE = 0.15  # in 16 bits
+_LONG = 14  # tokens in the two rows that are checked
+_SHORT = 9
+_SHARED = 4  # tokens of their common prefix
+_STEPS = 3
 
 
 def checked_decoder(model: Any, tokenizer: Any, identity: ModelIdentity, *, capture: bool = False) -> Decoder:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from agentmem_compilers.models.llm.calling.probing import ToolSupport, probe_tool_support
+from agentmem_compilers.models.llm.calling.forms import ToolSupport, probe_tool_support
 from agentmem_compilers.models.request import with_more_context
 from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.hashing import content_hash
@@ -17,7 +17,8 @@ from agentmem_stores.sources.messages import TOOL, Message, ToolCall
 from agentmem_stores.tools.definitions import Tool
 
 # These markers are lone surrogates. No valid text contains one, so they cannot collide with a user's text.
-_SPLIT, _SOFT = "\ud800", "\ud801"
+_SPLIT = "\ud800"  # where a text is tokenized in two parts
+_SOFT = "\ud801"  # where soft tokens go
 _SWITCHES = ("/think", "/no_think", "/system_override")
 _CHARACTERS_PER_TOKEN = 8
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"

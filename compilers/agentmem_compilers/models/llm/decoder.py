@@ -25,7 +25,8 @@ from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.tools.definitions import Toolset
 
 _PREFIX_TOKENS_KEPT = 16_384
-_COMPARED_VALUES, _ROWS_AT_ONCE = 8, 8192
+_COMPARED_VALUES = 8  # of an embedding, which are enough to tell tokens apart
+_ROWS_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)

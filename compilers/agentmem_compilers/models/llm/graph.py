@@ -24,7 +24,8 @@ from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.models.request import LayerEdits, RowEdit
 
-_BUFFER_SHARE_OF_FREE, _GRAPHS_KEPT = 0.25, 8
+_BUFFER_SHARE_OF_FREE = 0.25
+_GRAPHS_KEPT = 8
 
 ForwardPass = Callable[[], Tensor]
 _FEWEST_COLUMNS = 512

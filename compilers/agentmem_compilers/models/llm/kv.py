@@ -15,7 +15,8 @@ from transformers.cache_utils import Cache, DynamicLayer
 Past = list[tuple[Tensor, Tensor]]
 """One row's keys and values by layer, each [H, T, E]."""
 
-_GROWTH_TOKENS, _UNUSED_SHARE = 64, 0.2
+_GROWTH_TOKENS = 64  # the least by which a full cache grows
+_UNUSED_SHARE = 0.2  # of the columns, beyond which a cache is made anew
 
 
 class _GrowingLayer(DynamicLayer):

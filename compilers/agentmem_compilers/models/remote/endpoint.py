@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible server, as a `TextGenerator`."""
+"""A model behind an OpenAI-compatible server as a `TextGenerator`, and asking whether that has our plugin."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +15,7 @@ import openai
 
 from agentmem_compilers.models.generator import SAMPLING_FIELDS, Decoding, Reply, without_thinking
 from agentmem_compilers.models.request import Request
+from agentmem_compilers.models.settings import EngineInfo, ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.hashing import content_hash
@@ -20,25 +23,30 @@ from agentmem_stores.sources.messages import ToolCall
 from agentmem_stores.tools.definitions import AUTO, Toolset
 from agentmem_stores.tools.turns import calls_of
 
+_KEY_VARIABLE = "OPENAI_API_KEY"
 _MAX_CONCURRENT = 16
 _THINKING = "chat_template_kwargs"
-_RATE_LIMIT_WAITS, _LONGEST_WAIT_SECONDS = 10, 60
-_SMALLEST_CONTEXT, _CONTEXT_MARGIN = 2048, 8
+_RATE_LIMIT_WAITS = 10
+_LONGEST_WAIT_SECONDS = 60
+_SMALLEST_CONTEXT = 2048
+_CONTEXT_MARGIN = 8  # tokens that a server may keep free
 # A server reads these as the model's own control tokens, unless a zero-width space follows their first character.
 _TURN_MARKER = re.compile(
     r"<(?=[|\uff5c][^\s<>]{1,40}>|\w{1,20}\|>|(?:start|end)_of_turn>)|\[(?=/?(?:INST|SYSTEM_PROMPT|TOOL_RESULTS)\])"
 )
 _UNFINISHED = ("length", "content_filter", None)
+_PROTOCOL = 1
+_HANDSHAKE_SECONDS = 30
+_ENGINE_FIELDS = [field.name for field in fields(EngineInfo) if field.name != "url"]
 
 
 class Endpoint:
     """The API key is read from the environment, and is sent only to the server."""
 
     def __init__(
-        self, base_url: str, model: str, progress: Progress = silent, key_variable: str = "OPENAI_API_KEY"
+        self, base_url: str, model: str, progress: Progress = silent, key_variable: str = _KEY_VARIABLE
     ) -> None:
-        self._key = os.environ.get(key_variable)
-        self._client = openai.OpenAI(base_url=base_url, api_key=self._key or "none")
+        self._client, self._key_variable = new_client(base_url, key_variable), key_variable
         self.model, self.host = model, urlsplit(base_url).netloc.rpartition("@")[2]
         self.cache_key = content_hash(base_url, model)
         self._limit_name, self._refused, self._progress = "max_tokens", set[str](), progress
@@ -55,8 +63,7 @@ class Endpoint:
             with ThreadPoolExecutor(_MAX_CONCURRENT) as pool:
                 return list(pool.map(lambda request: self._reply(request, decoding, on_text), requests))
         except openai.OpenAIError as error:
-            message = first_line(error).replace(self._key, "***") if self._key else first_line(error)
-            raise ModelError(f"{self.model} at {self.host} failed: {message}") from error
+            raise failure(f"{self.model} at {self.host}", error, self._key_variable) from error
         except (AttributeError, IndexError, TypeError, ValueError) as error:  # the client does not validate replies
             raise ModelError(f"{self.host} did not send a chat completion; does --base-url end in /v1?") from error
 
@@ -199,3 +206,43 @@ def _tool_fields(toolset: Toolset | None) -> dict[str, Any]:
 def _content_of(message: Any) -> str:
     """A message's text. When a model refuses, the text is in `refusal` and there is no content."""
     return str(message.content or message.refusal or "")
+
+
+def new_client(url: str, key_variable: str = _KEY_VARIABLE) -> openai.OpenAI:
+    return openai.OpenAI(base_url=url, api_key=os.environ.get(key_variable) or "none")
+
+
+def failure(server: str, error: Exception, key_variable: str = _KEY_VARIABLE) -> ModelError:
+    """Wrap a client's error, and hide the API key, which some servers repeat in their messages."""
+    message, key = first_line(error), os.environ.get(key_variable)
+    return ModelError(f"{server} failed: {message.replace(key, '***') if key else message}")
+
+
+def shake_hands(url: str) -> EngineInfo | None:
+    """Ask a server whether it has our plugin, since one without it would ignore a skill and answer anyway.
+
+    Returns None if it answers, but not as our plugin does.
+    """
+    try:
+        with new_client(url) as client:
+            about = client.with_options(max_retries=0, timeout=_HANDSHAKE_SECONDS).get("/agentmem", cast_to=object)
+    except (openai.APIConnectionError, openai.AuthenticationError) as error:
+        raise failure(url.rpartition("@")[2], error) from error
+    except (openai.APIError, ValueError):
+        return None
+    if not isinstance(about, dict) or "protocol" not in about:
+        return None
+    if about["protocol"] != _PROTOCOL or not about.keys() >= set(_ENGINE_FIELDS):
+        raise ModelError(f"the server's agentmem-vllm speaks protocol {about['protocol']}, not {_PROTOCOL}; upgrade")
+    about["names"] = tuple(about["names"])
+    return EngineInfo(url, **{name: about[name] for name in _ENGINE_FIELDS})
+
+
+def on_engine(models: ModelSettings, engine: EngineInfo) -> ModelSettings:
+    """The settings for answering on this server.
+
+    If --model is only the server's name for the model, it is dropped, so that the artifacts name the local files.
+    """
+    is_alias = models.model in engine.names and not Path(models.model or "").is_dir()
+    model = None if is_alias else models.model
+    return replace(models, model=model, base_url=None, text_only=False, device="cpu", engine=engine)

@@ -8,19 +8,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import safetensors.torch
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from agentmem_compilers.models.training.processes import average, from_leader, in_shared_call, rank_and_size
-from agentmem_compilers.models.training.recompute import recomputing
+from agentmem_compilers.models.processes import average, from_leader, in_shared_call, rank_and_size
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.errors import ModelError
 
-_CHECKPOINT_SECONDS, _SAVING_SHARE = 20, 0.05
+_CHECKPOINT_SECONDS = 20
+_SAVING_SHARE = 0.05  # saving a large checkpoint takes at most this share of the time
 _WARMUP_SHARE = 0.05
 _FP16_LOSS_SCALES = (1024, 32, 1)
 
@@ -87,7 +89,7 @@ def train(
                 compute_gradients(step)
             elif not _fits_in_memory(compute_gradients, step):
                 progress(Note(f"{plan.label}: short of GPU memory; recomputing activations, which is slower"))
-                saving_memory.enter_context(recomputing(frozen))
+                saving_memory.enter_context(_recomputing(frozen))
                 frozen = None
                 compute_gradients(step)
             stopping = _sync_gradients(parameters, interrupted.is_set()) if processes > 1 else False
@@ -195,3 +197,19 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
         yield interrupted
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@contextmanager
+def _recomputing(model: nn.Module) -> Iterator[None]:
+    """Gradient checkpointing of a frozen model's feed-forward blocks, which hold most of its activations.
+
+    Whole layers cannot be run twice: attention would append to the cache again, and a layer's edits are gone by then.
+    """
+    blocks = {block: block.forward for name, block in model.named_modules() if name.endswith(".mlp")}
+    for block, forward in blocks.items():
+        block.forward = partial(checkpoint, forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for block, forward in blocks.items():
+            block.forward = forward

@@ -8,9 +8,8 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForTokenClassification, AutoTokenizer, logging
 
+from agentmem_compilers.models.hub import ModelFiles, without_bars
 from agentmem_compilers.models.kernels.cpu import use_onednn
-from agentmem_compilers.models.locate import ModelFiles
-from agentmem_compilers.models.quiet import without_bars
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Progress, Step, silent
 from agentmem_stores.errors import ModelError, first_line
@@ -18,12 +17,15 @@ from agentmem_stores.errors import ModelError, first_line
 _PERSON = re.compile(r"(?i)(?:[bieslu]-)?per(?:son)?")
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _TYPED_WORD = re.compile(r"(?<![^\s(\"])[^\W\d_]{2,}(?=[.,;:!?)\"]*(?:\s|$)|['\u2019])")  # not in a path or in code
-_WINDOW, _OVERLAP, _TEXTS_AT_ONCE = 256, 32, 16
+_WINDOW = 256  # tokens
+_OVERLAP = 32
+_TEXTS_AT_ONCE = 16
 # The model takes many a rare name for a place or a firm, so a small probability is enough for a rare capitalised word.
-_POSSIBLE, _LIKELY = 0.02, 0.5
+_POSSIBLE = 0.02
+_LIKELY = 0.5
 
 
-class Recogniser:
+class NameRecogniser:
     """It runs in fp32 on the CPU, so it waits for no GPU, and finds the same names whatever the job's device."""
 
     def __init__(self, files: ModelFiles, settings: ModelSettings, progress: Progress = silent) -> None:

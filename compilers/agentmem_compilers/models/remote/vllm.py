@@ -1,4 +1,4 @@
-"""A vLLM server as a `TextGenerator`.
+"""A vLLM server that has our plugin, as a `TextGenerator`.
 
 It takes and returns token ids, so chat templates and tool calls work as they do on a local model.
 """
@@ -18,8 +18,8 @@ from agentmem_compilers.models.decoding.replies import ReplyBuilder
 from agentmem_compilers.models.decoding.sampling import grammar_text, row_seed
 from agentmem_compilers.models.generator import SAMPLING_FIELDS, Decoding, Listener, Reply, StreamingGenerator
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.remote.endpoint import failure, new_client
 from agentmem_compilers.models.remote.peft_format import peft_weights, summed
-from agentmem_compilers.models.remote.vllm.handshake import failure, new_client
 from agentmem_compilers.models.request import Request, Weights
 from agentmem_compilers.models.settings import EngineInfo
 from agentmem_compilers.progress import Note, Progress
@@ -36,9 +36,10 @@ class VllmGenerator(StreamingGenerator):
     def __init__(self, decoder: Decoder, engine: EngineInfo, progress: Progress) -> None:
         self.decoder, self._engine, self._client = decoder, engine, new_client(engine.url)
         self._adapter_names: WeakKeyDictionary[Weights, str] = WeakKeyDictionary()
+        self._address = engine.url.rpartition("@")[2]  # without any password
         self._uploading = threading.Lock()
         self.cache_key = content_hash(decoder.cache_key, engine.url, engine.fingerprint)
-        progress(Note(f"model: {engine.names[0]} at {engine.url.rpartition('@')[2]}, with agentmem's plugin"))
+        progress(Note(f"model: {engine.names[0]} at {self._address}, with agentmem's plugin"))
 
     def close(self) -> None:
         self._client.close()
@@ -63,7 +64,7 @@ class VllmGenerator(StreamingGenerator):
             with ThreadPoolExecutor(MAX_CONCURRENT) as pool:
                 return list(pool.map(self._reply, requests, decodings, listeners))
         except openai.OpenAIError as error:
-            raise failure(self._engine.url, error) from error
+            raise failure(self._address, error) from error
 
     def body(self, request: Request, decoding: Decoding) -> dict[str, Any]:
         """The body for /v1/completions. Every sampling field is given, or the model's own defaults would apply."""

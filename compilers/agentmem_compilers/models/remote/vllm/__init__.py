@@ -1,1 +1,0 @@
-"""Answering on a vLLM server that has our plugin."""
