@@ -13,7 +13,9 @@ from filelock import FileLock
 
 from agentmem_stores.errors import ArtifactError, InputError
 
-LOCK, STAGING, COMMIT = ".lock", ".staging", ".commit"
+LOCK = ".lock"
+STAGING = ".staging"
+COMMIT = ".commit"
 _JOURNAL = "journal.json"
 
 
@@ -61,8 +63,13 @@ def make_private_folder(folder: Path) -> None:
     """Make a folder that only its owner can enter. One that already holds files keeps the access that it was given."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if not any(folder.iterdir()):
-        with suppress(PermissionError):  # a mounted volume may belong to another account
-            folder.chmod(0o700)
+        close_to_others(folder)
+
+
+def close_to_others(path: Path) -> None:
+    """Take all access away from the group and from other accounts."""
+    with suppress(PermissionError):  # a mounted volume may belong to another account
+        path.chmod(path.stat().st_mode & ~0o077)
 
 
 def _is_writable(folder: Path) -> bool:

@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from agentmem_stores.atomic import make_private_folder, write_file
+from agentmem_stores.atomic import close_to_others, make_private_folder, write_file
 from agentmem_stores.errors import InputError
 
 CHECKPOINTS = "checkpoints"
 # Only these subfolders are ever erased, since the user may have named a folder that holds other files too.
 _SECTIONS = re.compile(r"abilities|checkpoints|guidelines|pool|replies|teacher|store-[0-9a-f]{32}")
-_DEFAULT_LIMIT_GB, _TRIM_SECONDS, _SLACK = 20, 3600, 0.05
-_CHECKSUM_BYTES, _TRIMMED = 32, ".trimmed"
+_DEFAULT_LIMIT_GB = 20
+_TRIM_SECONDS = 3600
+_SLACK = 0.05  # the share of the limit that a process may write before it trims
+_CHECKSUM_BYTES = 32
+_TRIMMED = ".trimmed"  # this file's time is that of the last trim
 
 
 def cache_folder() -> Path:
@@ -92,8 +95,7 @@ class Cache:
             make_private_folder(cache_folder())
             make_private_folder(self._top)
         if not os.environ.get("AGENTMEM_CACHE") and cache_folder().stat().st_mode & 0o077:
-            with suppress(PermissionError):  # an earlier release left the default folder open
-                cache_folder().chmod(0o700)
+            close_to_others(cache_folder())  # an earlier release left the default folder open
 
     def remove(self, key: str) -> None:
         (self.folder / key).unlink(missing_ok=True)

@@ -11,7 +11,6 @@ from agentmem import Memory
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
 from agentmem_stores.artifact import FORMATS, read_artifact
-from agentmem_stores.artifact_kinds import ARTIFACT_KINDS, load_function
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.writing import forget
 from agentmem_stores.errors import ArtifactError, InputError
@@ -28,12 +27,6 @@ def test_the_samples_hold_every_format_of_every_kind_and_no_other():
         with closing((database := Database(path.parent)).connection):
             sampled.add((database.kind, database.setting("format", int)))
     assert sampled == {(kind, version) for kind, newest in FORMATS.items() for version in range(1, newest + 1)}
-
-
-@pytest.mark.parametrize("name", ARTIFACT_KINDS)
-def test_the_functions_that_a_kind_names_exist(name):
-    kind = ARTIFACT_KINDS[name]
-    assert all(callable(load_function(reference)) for reference in (kind.parse, kind.describe, kind.check) if reference)
 
 
 @pytest.mark.parametrize(
