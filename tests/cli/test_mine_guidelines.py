@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
+from agentmem import extract_guidelines
+from agentmem_compilers.guidelines.tokens import estimate_tokens
 from tests import logs, samples
-from tests.cli.test_everywhere import COMMAND, imported_by
+from tests.cli.test_everywhere import COMMAND
 from tests.logs import PAY_FIRST, chat, printing, shipping
 
 
@@ -163,13 +165,22 @@ def test_it_needs_no_socket_no_home_no_torch_and_no_locale(write, tmp_path):
         "import socket, runpy; socket.socket.__init__ = None; runpy.run_module('agentmem_cli', None, '__main__')"
     )
     environment = {"HOME": str(home), "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    extract = ["extract-guidelines", "log.jsonl", "--no-model", "--out"]
-    for arguments in ([*extract, "rules"], ["export", "rules", "--all"]):
-        command = [sys.executable, "-c", unplugged, *arguments]
-        printed = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
-    assert "Error: 支払いが必要です".encode() in printed
+    extracted, exported = (
+        subprocess.run(
+            [sys.executable, "-X", "importtime", "-c", unplugged, *arguments],
+            env=environment,
+            capture_output=True,
+            check=True,
+        )
+        for arguments in (
+            ["extract-guidelines", "log.jsonl", "--no-model", "--out", "rules"],
+            ["export", "rules", "--all"],
+        )
+    )
+    assert "Error: 支払いが必要です".encode() in exported.stdout
     assert not list(home.iterdir())
-    assert not imported_by(*extract, "again")[1] & {"torch", "transformers", "faiss"}
+    modules = {line.rpartition(b"|")[2].strip() for line in extracted.stderr.splitlines()}
+    assert b"typer" in modules and not modules & {b"torch", b"transformers", b"faiss"}
 
 
 def test_parallel_builds_into_one_store_lose_nothing(write, exported):
@@ -179,11 +190,26 @@ def test_parallel_builds_into_one_store_lose_nothing(write, exported):
     assert support(exported()) == [(4, 4)]
 
 
-def test_tau_bench_ranks_the_payment_lesson_first(mine, exported, trajectories):
-    result = mine(trajectories / "tau-bench-full").json
-    assert (result["episodes"], result["tool_calls"]) == (200, 1164)
-    assert "payment amount does not add up" in exported()[0]["text"]
-    assert support(exported())[0] == (13, 6)
+@pytest.fixture(scope="module")
+def airline(trajectories, tmp_path_factory):
+    """The logs of tau-bench, the store that was mined from them, and the result. Redacting them takes seconds."""
+    logs, store = trajectories / "tau-bench-full", tmp_path_factory.mktemp("airline") / "rules"
+    return logs, store, extract_guidelines(logs, out=store, no_model=True, progress=lambda _: None)
+
+
+def test_tau_bench_ranks_the_payment_lesson_first(airline, exported):
+    _, store, result = airline
+    assert (result.episodes, result.tool_calls) == (200, 1164)
+    assert "payment amount does not add up" in exported(store=store)[0]["text"]
+    assert support(exported(store=store))[0] == (13, 6)
+
+
+def test_the_writer_reads_under_a_fifth_of_a_whole_episodes_tokens(airline, agentmem, server):
+    logs, store, _ = airline
+    extract = ["extract-guidelines", logs, "--out", store, "--dry-run", "--json", *server.flags]
+    moments, whole = (agentmem(*extract, *way).json for way in ([], ["--whole-episodes"]))
+    moment, episode = (result["estimated_tokens"] / result["estimated_calls"] for result in (moments, whole))
+    assert estimate_tokens("This call failed") < moment < episode / 5
 
 
 def test_every_sample_builds_one_sound_store(agentmem, mine, trajectories):

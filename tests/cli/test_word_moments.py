@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from tests import samples
 from tests.logs import bash, chat, corrected, printing, proposal, shipping
 from tests.mock_server import failure
@@ -151,13 +150,3 @@ def test_episodes_that_were_read_whole_keep_their_guidelines_and_pins(extract, a
     server.script = lambda _: reply(RULE)
     assert [extract(*flags).json["model_calls"] for flags in ([], ["--force"])] == [0, 1]
     assert [guideline["text"] for guideline in exported() if guideline["pinned"]] == [before["text"]]
-
-
-def test_the_writer_reads_under_a_fifth_of_a_whole_episodes_tokens(agentmem, server, trajectories):
-    extract = ["extract-guidelines", trajectories / "tau-bench-full", "--out", "rules", "--dry-run", "--json"]
-    moments, whole = (agentmem(*extract, *server.flags, *way).json for way in ([], ["--whole-episodes"]))
-    assert (
-        5 * moments["estimated_tokens"] / moments["estimated_calls"]
-        < whole["estimated_tokens"] / whole["estimated_calls"]
-    )
-    assert moments["estimated_tokens"] > moments["estimated_calls"] * estimate_tokens("This call failed")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_compilers.guidelines.asking.caller import list_of, object_of, text_of
-from agentmem_compilers.guidelines.delivery.deliverer import as_text, fit
+from agentmem_compilers.guidelines.delivery.deliverer import as_text, fit_budget
 from agentmem_compilers.guidelines.merging import group
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.guidelines.transcripts import transcript
@@ -65,7 +65,7 @@ def test_a_failure_is_never_shown_without_its_fix(token_budget, place):
 @given(st.lists(st.tuples(st.text(min_size=1), st.booleans()), max_size=12), st.integers(0, 12), st.integers(0, 200))
 def test_the_budget_is_hard_and_all_that_is_dropped_is_listed(entries, core, budget):
     rules = [Guideline(str(i), text, "", "strategy", "model", pinned=pin) for i, (text, pin) in enumerate(entries)]
-    kept, dropped = fit(rules[:core], rules[core // 2 :], budget, estimate_tokens)
+    kept, dropped = fit_budget(rules[:core], rules[core // 2 :], budget, estimate_tokens)
     assert estimate_tokens(as_text([guideline.line for guideline in kept])) <= budget
     assert sorted(kept + dropped, key=lambda guideline: int(guideline.id)) == rules
 

@@ -53,9 +53,10 @@ _LISTED = 10  # skipped records that each get a warning of their own
 
 @dataclass
 class ExtractResult:
-    """`episodes` to `withheld` describe the distinct runs in the logs given. `guidelines` is the store's total.
+    """What an extraction did.
 
-    A dry run fills `estimated_calls` and `estimated_tokens` in place of `model_calls`.
+    The fields from `episodes` to `withheld` describe the distinct runs in the logs given, and `guidelines` is the
+    store's total. A dry run fills `estimated_calls` and `estimated_tokens` in place of `model_calls`.
     """
 
     episodes: int = 0
@@ -96,9 +97,8 @@ class ExtractResult:
 
     def record(self) -> dict[str, Any]:
         """Return the fields that `extract-guidelines --json` prints."""
-        return {name: value for name, value in asdict(self).items() if name != "read"} | {
-            "unfinished": len(self.unfinished)
-        }
+        printed = {name: value for name, value in asdict(self).items() if name != "read"}
+        return printed | {"unfinished": len(self.unfinished)}
 
     def notes(self) -> Iterator[Note]:
         yield from (Note(f"skipped {line}", warning=True) for line in self.skipped[:_LISTED])
@@ -209,6 +209,7 @@ class _Update:
         return result
 
     def _prune(self, draft: Draft, absent: set[str], stored: int) -> int:
+        """Erase the `absent` episodes, and return how many were more than the beginning of a longer copy."""
         if not self._job.prune or not absent:
             return 0
         whole = absent - superseded_among(draft, absent)
@@ -237,6 +238,7 @@ class _Update:
         remember_model(draft, self._caller)
 
     def _link(self, draft: Draft) -> None:
+        """Look for paraphrases, unless the findings are the same as when that was last done."""
         merge = self._job.merge or ("words" if self._job.no_model else "encoder")
         if merge == "words":
             return
@@ -276,6 +278,7 @@ class _Update:
 
 
 def _describe(draft: Draft, intake: IntakeSummary, counted: set[str], result: ExtractResult) -> None:
+    """Fill in the fields of `result` that describe the logs."""
     distinct = intake.calls.keys() - superseded_among(draft, intake.calls)
     outcomes = Counter(outcomes_of(draft, distinct))
     result.successes, result.failures, result.unknown, result.infrastructure = (outcomes[name] for name in OUTCOMES)

@@ -118,7 +118,8 @@ def _with_deltas(groups: list[list[Finding]], deltas: Sequence[tuple[str, str, s
 class _Sources:
     """Builds guidelines and counts their evidence.
 
-    A guideline's row holds only the sources of its written findings. Those of its mined findings stay in the sightings.
+    A guideline is stored with the sources of the findings that a model or a person wrote. The sources of its mined
+    findings are read from the sightings, so that a new episode does not rewrite them.
     """
 
     def __init__(self, draft: Draft) -> None:
@@ -148,6 +149,7 @@ class _Sources:
         )
 
     def are_enough_for(self, members: Sequence[Finding]) -> bool:
+        """Findings that are all tentative need a second task."""
         if not all(member.is_tentative for member in members):
             return True
         return len({source_of(self._draft, evidence).task for member in members for evidence in member.evidence}) > 1

@@ -35,13 +35,12 @@ from agentmem_stores.sources.trajectories.logs import SUFFIXES, LogReader
 from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
 
 _OPENS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[\[{])')
-
 _TURNED_DOWN = ("rejected", "held")
 
 
 @dataclass
 class IntakeSummary:
-    """A summary of what a build read.
+    """What an extraction read.
 
     `calls` has the number of tool calls in each distinct episode. `merged` has the episodes taken from other stores.
     """
@@ -169,6 +168,7 @@ def _looks_like_log(path: Path) -> bool:
 
 
 def _task_names(fields: Fields, number: int) -> list[str]:
+    """Return each id and text by which a record of `--held-out` names a task."""
     names = [text for name in _HELD_OUT.main if name != "messages" and (text := fields.optional(name))]
     return [*names, QUESTION.build(fields, number).text] if fields.has("messages") or not names else names
 
@@ -194,12 +194,12 @@ def _merge_store(draft: Draft, path: Path, progress: Progress, *, force: bool) -
             for guideline in derived_guidelines(shard, with_sources=False):
                 if decided.intersection(guideline.aliases):
                     hold_for_approval(draft, guideline)
-        forgotten = ForgottenEpisodes(draft)
-        for identity in all_identities(shard).values() if forgotten else ():
-            if forgotten.keeps_out(identity, force=force):
-                raise InputError(
-                    f"{path} holds the episode {identity.id}, which {draft.folder} was told to forget; "
-                    "forget it there too, or add --force to learn it again"
-                )
+        if forgotten := ForgottenEpisodes(draft):
+            for identity in all_identities(shard).values():
+                if forgotten.keeps_out(identity, force=force):
+                    raise InputError(
+                        f"{path} holds the episode {identity.id}, which {draft.folder} was told to forget; "
+                        "forget it there too, or add --force to learn it again"
+                    )
         copy_evidence(shard, draft, relocate)
         return set(episode_ids(shard))

@@ -93,7 +93,10 @@ def conflicting_leaders(leaders: Sequence[Finding]) -> Mapping[int, set[int]]:
 
 
 def _may_join(leader: Finding, finding: Finding) -> bool:
-    """Two rules about one moment may well differ by a "not", and still give the same advice."""
+    """Advice for the other side never joins.
+
+    Two rules about one moment may differ by a "not" and still agree, so they must also share their subject to clash.
+    """
     is_same_moment = (leader.moment or leader.key) == (finding.moment or finding.key)
     return not (_are_opposed(leader, finding) if is_same_moment else takes_other_side(leader.text, finding.text))
 

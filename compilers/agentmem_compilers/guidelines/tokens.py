@@ -19,9 +19,9 @@ def reader_count(runtime: Runtime) -> Callable[[str], int]:
 
 
 def token_counter(runtime: Runtime, is_reader: bool = False) -> Callable[[str], int]:
-    """Return a function that counts tokens.
+    """Like `reader_count`, but it loads only a tokenizer, and estimates if no model was named.
 
-    `is_reader` says that the runtime's model reads the guidelines, so its tokenizer is used even if no model was named.
+    `is_reader` says that the runtime's model reads the guidelines, so even the default model's tokenizer is used.
     """
     if not runtime.settings.is_local or not (runtime.settings.model or is_reader):
         return estimate_tokens

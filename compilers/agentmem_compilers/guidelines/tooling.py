@@ -79,7 +79,7 @@ def is_only_a_choice(advice: str) -> bool:
 
 
 def choices_in(advice: str) -> tuple[tuple[str, str], ...]:
-    """Return a stance, (name of the set, program), for each set of rivals of which the advice favours just one."""
+    """Return the advice's choices among rival programs. "Use pytest" gives (("pytest or unittest", "pytest"),)."""
     wanted = rivals_in(sides_of(advice)[0])
     chosen = ((rivals, wanted.intersection(rivals)) for rivals in RIVALS)
     return tuple((" or ".join(rivals), min(choice)) for rivals, choice in chosen if len(choice) == 1)

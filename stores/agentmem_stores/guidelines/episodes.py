@@ -140,6 +140,9 @@ def _put_instructions(store: GuidelineStore, run: Run) -> str:
     return hash
 
 
+# Where each episode came from: the logs that hold it, and the repositories that it worked in.
+
+
 def put_place(store: GuidelineStore, episode: str, origin: str, name: str, line: int) -> None:
     """Record that a log holds the episode. If the log holds it twice, the first line is kept."""
     sql = """INSERT INTO places VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET name = excluded.name, line = excluded.line
@@ -200,6 +203,9 @@ def delete_repo(store: GuidelineStore, name: str) -> None:
     store.run("DELETE FROM repos WHERE name = ?", name)
 
 
+# How far each episode has been processed: by redaction, by the miners and by a model.
+
+
 def redacted_otherwise(store: GuidelineStore, redaction_glob: str) -> list[str]:
     """Return the episodes whose recorded redaction does not match the glob pattern."""
     return store.column("SELECT id FROM episodes WHERE redaction NOT GLOB ?", redaction_glob)
@@ -231,6 +237,9 @@ def episode_recipes(store: GuidelineStore) -> list[tuple[str, str]]:
 def recipes_starting_with(store: GuidelineStore, prefix: str) -> set[str]:
     """`prefix` is written into the query, where SQLite turns it into an index range, so it must be a constant."""
     return set(store.column(f"SELECT recipe FROM episodes WHERE recipe GLOB '{prefix}*'"))
+
+
+# Which episodes count as evidence.
 
 
 def all_identities(store: GuidelineStore) -> dict[str, EpisodeIdentity]:

@@ -23,14 +23,7 @@ _SUPPORTING = "FROM mined_topics JOIN sightings USING (topic)"
 _UNSTORED_FIELDS = ("support", "tasks", "repos", "concern")
 
 
-def _encode_finding(finding: Finding) -> str:
-    return compact_json(asdict(finding))
-
-
-def _decode_finding(body: str) -> Finding:
-    fields = json.loads(body)
-    evidence = tuple(Evidence(**entry) for entry in fields["evidence"])
-    return Finding(**fields | {"evidence": evidence, "stances": tuple(map(tuple, fields["stances"]))})
+# The findings that a model or a person wrote.
 
 
 def put_findings(store: GuidelineStore, episode: str, findings: Iterable[Finding]) -> None:
@@ -66,6 +59,9 @@ def is_cited(store: GuidelineStore, episode: str) -> bool:
 def has_finding(store: GuidelineStore, key: str) -> bool:
     """Return whether any finding has this key, be it written or mined."""
     return bool(store.value("SELECT 1 FROM mined WHERE key = ?1 UNION SELECT 1 FROM findings WHERE key = ?1", key))
+
+
+# The findings that the miners made.
 
 
 @dataclass(frozen=True)
@@ -139,7 +135,7 @@ def example_episodes(store: GuidelineStore, keys: Sequence[str], limit: int) -> 
         yield from store.run(sql, topic, limit)
 
 
-def mined_sources(store: GuidelineStore) -> dict[str, list[Source]]:
+def _mined_sources(store: GuidelineStore) -> dict[str, list[Source]]:
     """Return each mined finding's sources, by its key. Store format 1 kept them in the guidelines' rows instead."""
     if store.setting("format", int) == 1:
         return {}
@@ -152,6 +148,9 @@ def mined_sources(store: GuidelineStore) -> dict[str, list[Source]]:
     for (key, _), source in by_episode.items():
         by_key[key].append(source)
     return by_key
+
+
+# Links and deltas.
 
 
 def put_link(store: GuidelineStore, key: str, other_key: str) -> None:
@@ -174,6 +173,9 @@ def read_deltas(store: GuidelineStore) -> list[tuple[str, str, str]]:
 
 def has_deltas_on(store: GuidelineStore, keys: Sequence[str]) -> bool:
     return bool(store.value(f"SELECT 1 FROM deltas WHERE key {LISTED}", json.dumps(keys)))
+
+
+# The derived guidelines.
 
 
 def put_guidelines(store: GuidelineStore, guidelines: Sequence[Guideline], replaced: Sequence[str] | None) -> None:
@@ -199,15 +201,14 @@ def stored_aliases(store: GuidelineStore, ids: Sequence[str] | None) -> set[str]
 
 def derived_guidelines(store: GuidelineStore, *, with_sources: bool = True) -> list[Guideline]:
     """Read all guidelines. If their sources are not read, their counts of episodes and tasks are 0."""
-    guidelines, mined = [], mined_sources(store) if with_sources else {}
+    guidelines, mined = [], _mined_sources(store) if with_sources else {}
     repos = defaultdict(list)
     for episode, name in episode_repos(store) if with_sources else ():
         repos[episode].append(name)
     with store.decoding():
         for body in store.column("SELECT body FROM guidelines ORDER BY id"):
-            fields: dict[str, Any] = {
-                name: tuple(v) if isinstance(v, list) else v for name, v in json.loads(body).items()
-            }
+            fields: dict[str, Any] = json.loads(body)
+            fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
             written = [Source(**source) for source in fields["sources"] if with_sources]
             fields["sources"] = in_order([*written, *(s for key in fields["aliases"] for s in mined.get(key, ()))])
             fields["variants"] = tuple(map(tuple, fields["variants"]))
@@ -228,6 +229,16 @@ def hold_for_approval(store: GuidelineStore, guideline: Guideline) -> None:
 def in_order(sources: Iterable[Source]) -> tuple[Source, ...]:
     """Sort the sources and drop repeats."""
     return tuple(sorted(set(sources), key=lambda source: tuple(vars(source).values())))
+
+
+def _encode_finding(finding: Finding) -> str:
+    return compact_json(asdict(finding))
+
+
+def _decode_finding(body: str) -> Finding:
+    fields = json.loads(body)
+    evidence = tuple(Evidence(**entry) for entry in fields["evidence"])
+    return Finding(**fields | {"evidence": evidence, "stances": tuple(map(tuple, fields["stances"]))})
 
 
 def _encode_guideline(guideline: Guideline) -> str:

@@ -20,8 +20,8 @@ from agentmem_stores.privacy.secrets import has_unexplained_value, speaks_of_sec
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.text import load_yaml, read_text
 
-REVIEW_FILE = "review.yaml"
-STATUSES = ("pinned", "approved", "rejected", "held")
+_REVIEW_FILE = "review.yaml"
+_STATUSES = ("pinned", "approved", "rejected", "held")
 _SPELLINGS = {"pin": "pinned", "approve": "approved", "reject": "rejected", "hold": "held"}
 _FIELDS = ("id", "status", "text", "trigger", "type", "was")
 _MAX_BYTES = 16 * 2**20
@@ -62,7 +62,7 @@ class Decision:
 def review_path(store: GuidelineStore) -> Path:
     """Return the review file's path. A custom path is resolved, since it may lead through a store not yet created."""
     custom = store.option("review")
-    return (store.folder / custom).resolve() if custom else store.folder / REVIEW_FILE
+    return (store.folder / custom).resolve() if custom else store.folder / _REVIEW_FILE
 
 
 def read_decisions(store: GuidelineStore) -> list[Decision]:
@@ -81,7 +81,8 @@ def parse_decisions(text: str, path: Path) -> list[Decision]:
     decisions = []
     for line, entry in zip(lines, entries or (), strict=True):
         try:
-            decisions += [_decision(Fields(entry, _FIELDS))] if entry else []
+            if entry:
+                decisions.append(_decision(Fields(entry, _FIELDS)))
         except ValueError as error:
             raise InputError(f"{path}:{line}: {error}") from error
     return decisions
@@ -106,7 +107,7 @@ def _decision(fields: Fields) -> Decision:
     if fields.extra:
         raise ValueError(f"there is no field {next(iter(fields.extra))!a}; the fields are {', '.join(_FIELDS)}")
     values = {name: one_line(text) if (text := fields.optional(name)) else None for name in _FIELDS}
-    for name, allowed in (("status", STATUSES), ("type", TYPES)):
+    for name, allowed in (("status", _STATUSES), ("type", TYPES)):
         if given := values[name]:
             values[name] = _SPELLINGS.get(given.lower(), given.lower())
             if values[name] not in allowed:

@@ -18,7 +18,7 @@ from agentmem_stores.sources.trajectories.episode import UNKNOWN
 
 _COMPARED = ("text", "trigger", "type", "status", "pinned", "support", "tasks", "helpful", "harmful", "conflicts")
 
-_EPISODE_COLUMNS = "id, task, outcome, is_mined, recipe, redaction, copy, instructions, identity, body"
+_COLUMNS = "id, task, outcome, is_mined, recipe, redaction, copy, instructions, identity, body"
 _TABLE_WIDTHS = {"instructions": 2, "findings": 3, "links": 2, "votes": 4, "held": 1, "held_out": 1}
 
 
@@ -111,9 +111,7 @@ def copy_evidence(shard: GuidelineStore, target: GuidelineStore, relocate: Calla
         if stored is None:
             target.run("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
         elif (merged := _merged_episode(stored, row)) != stored:
-            target.run(
-                f"UPDATE episodes SET ({_EPISODE_COLUMNS}) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE id = ?1", *merged
-            )
+            target.run(f"UPDATE episodes SET ({_COLUMNS}) = (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) WHERE id = ?1", *merged)
     for episode, origin, name, line in shard.each("SELECT * FROM places"):
         put_place(target, episode, relocate(origin), name, line)
     for episode, name in episode_repos(shard):

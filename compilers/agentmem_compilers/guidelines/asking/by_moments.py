@@ -47,8 +47,8 @@ _ARGUMENTS_OF_A_CALL = re.compile(r"`(\w+)\([^`]*\)`")
 _CHECKS = re.compile(r"(?i)\b(?:ensure|make sure|check|verify|confirm)\b")
 _NUMBERED = re.compile(r"\w*\d\w*")
 _ABOUT_ERRORS = subject_stems("error errors failure fail issue problem again such similar future call being")
-_GROUNDED_SHARE = 0.5  # of the stems of a cause must be in the excerpt, and of a cure in the rule
-_ENOUGH_STEMS = 3  # a rule need not have more stems of a long cure
+_GROUNDED_SHARE = 0.5  # the share of a cause's stems that the excerpt must have, and of a cure's that the rule must
+_ENOUGH_STEMS = 3  # a rule with this many stems of a long cure names it
 
 
 @dataclass

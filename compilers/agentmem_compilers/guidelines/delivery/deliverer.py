@@ -26,8 +26,7 @@ from agentmem_stores.guidelines.playbook import Playbook, read_playbook
 from agentmem_stores.guidelines.records import Guideline
 from agentmem_stores.privacy.redaction import redacted
 
-_CORE_SHARE = 0.5
-
+_CORE_SHARE = 0.5  # of the budget, until the picks have been placed
 _SHORTLIST = 30  # the nearest guidelines, among which `--select llm` has the model choose
 _TASK_CHARACTERS = 2000
 _PICKING = (
@@ -69,7 +68,7 @@ def _priority(guideline: Guideline, cosine: float) -> float:
     return cosine * (1 + math.log1p(max(guideline.weight, 0)) / 2)
 
 
-def fit(
+def fit_budget(
     core: Sequence[Guideline], picks: Sequence[Guideline], budget: int | None, count: Callable[[str], int]
 ) -> tuple[list[Guideline], list[Guideline]]:
     """Return the guidelines that fit the budget, and those that do not.
@@ -194,11 +193,10 @@ class Deliverer:
     def _within_budget(
         self, core: Sequence[Guideline], picks: Sequence[Guideline], budget: int | None, withheld: dict[str, str]
     ) -> Delivered:
-        kept, dropped = fit(core, picks, budget, self.count)
+        kept, dropped = fit_budget(core, picks, budget, self.count)
         text = as_text([guideline.line for guideline in kept])
-        return Delivered(
-            text, self.count(text), kept, dict.fromkeys((guideline.id for guideline in dropped), "budget") | withheld
-        )
+        reasons = {guideline.id: "budget" for guideline in dropped} | withheld
+        return Delivered(text, self.count(text), kept, reasons)
 
 
 def model_label(name: str) -> str:

@@ -34,11 +34,13 @@ _INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md")
 # The marks around the section of an instruction file that an export writes.
 BEGIN = "<!-- agentmem:guidelines:begin -->"
 END = "<!-- agentmem:guidelines:end -->"
+
 # The reasons for which a guideline is left out.
-OTHER_REPO = "repo"
-ALREADY_SAID = "said"
-CONTRADICTED = "contradicted"
-_MAX_BYTES = 2**20
+_OTHER_REPO = "repo"
+_ALREADY_SAID = "said"
+_CONTRADICTED = "contradicted"
+
+_MAX_BYTES = 2**20  # of an instruction file
 _SAID_SHARE = 0.8  # a sentence with this share of a guideline's stems says the same
 NOT_IN_A_LESSON = r"(?m:^)(?!- )[^\n]*?"
 """Matches the start of a line that is no list item. A lesson is one, so a mark that it quotes closes no section."""
@@ -142,6 +144,7 @@ class Directive:
         return [rivals_in(side) | set(re.findall(r"`(-[^`]+|\w[^` ]* [^`]+)`", side)) for side in self._sides]
 
     def says(self, advice: "Directive") -> bool:
+        """Whether it makes the same choice of tool as the advice, names the same cure, or has most of its words."""
         wanted, stems = advice._sides[0], advice._stems
         if advice._is_only_a_choice:  # a file that merely runs the tool somewhere has not said to use it
             is_a_choice = self._is_only_a_choice or _CHOOSES.search(self.text)
@@ -153,6 +156,7 @@ class Directive:
         return is_covered and not takes_other_side(" not ".join(filter(None, advice._sides)), self.text)
 
     def contradicts(self, advice: "Directive") -> bool:
+        """Whether one forbids what the other asks for, or the two ask for rival programs."""
         (advice_for, advice_against), (file_for, file_against) = advice._terms, self._terms
         only_the_advice_wants = (advice_for - advice_against) & (file_against - file_for)
         only_the_file_wants = (advice_against - advice_for) & (file_for - file_against)
@@ -175,7 +179,7 @@ class Overlap:
     @property
     def leaves_out(self) -> bool:
         """Whether the guideline is dropped. A file's directive wins a contradiction, unless the guideline is pinned."""
-        return self.kind == ALREADY_SAID or not self.guideline.pinned
+        return self.kind == _ALREADY_SAID or not self.guideline.pinned
 
     def record(self) -> dict[str, str]:
         guideline, directive = self.guideline, self.directive
@@ -212,26 +216,25 @@ def _read_directives(path: Path) -> list[Directive]:
 
 def _overlaps(guidelines: Sequence[Guideline], directives: Sequence[Directive]) -> Iterator[Overlap]:
     """Yield at most one overlap for each guideline. If a file both states and contradicts it, it counts as stated."""
-    for guideline in guidelines if directives else ():
+    if not directives:
+        return
+    for guideline in guidelines:
         advice = Directive(guideline.line)
         if saying := next((directive for directive in directives if directive.says(advice)), None):
-            yield Overlap(guideline, ALREADY_SAID, saying)
+            yield Overlap(guideline, _ALREADY_SAID, saying)
         elif denying := next((directive for directive in directives if directive.contradicts(advice)), None):
-            yield Overlap(guideline, CONTRADICTED, denying)
+            yield Overlap(guideline, _CONTRADICTED, denying)
 
 
 def _notes_on(found: Sequence[Overlap]) -> Iterator[Note]:
-    if repeated := [overlap for overlap in found if overlap.kind == ALREADY_SAID]:
-        yield Note(
-            f"{len(repeated):,} guideline(s) were left out as said already, such as at {repeated[0].directive.place}"
-        )
-    for overlap in (overlap for overlap in found if overlap.kind == CONTRADICTED):
+    if repeated := [overlap for overlap in found if overlap.kind == _ALREADY_SAID]:
+        place = repeated[0].directive.place
+        yield Note(f"{len(repeated):,} guideline(s) were left out as said already, such as at {place}")
+    for overlap in (overlap for overlap in found if overlap.kind == _CONTRADICTED):
         directive, guideline = overlap.directive, overlap.guideline
         fate = "left out; pin it to keep it" if overlap.leaves_out else "kept, since it is pinned"
-        yield Note(
-            f'{directive.place} says "{directive.text}", against {guideline.id}, "{guideline.line}", which is {fate}',
-            True,
-        )
+        clash = f'{directive.place} says "{directive.text}", against {guideline.id}, "{guideline.line}"'
+        yield Note(f"{clash}, which is {fate}", warning=True)
 
 
 @dataclass(frozen=True)
@@ -249,10 +252,10 @@ class FittedPlaybook:
     def reasons(self) -> dict[str, str]:
         """Return why each guideline was left out, by id."""
         settled = {overlap.guideline.id: overlap.kind for overlap in self.overlaps if overlap.leaves_out}
-        return {guideline.id: OTHER_REPO for guideline in self.foreign} | settled
+        return {guideline.id: _OTHER_REPO for guideline in self.foreign} | settled
 
     def records(self) -> list[dict[str, str]]:
-        foreign = [{"id": guideline.id, "text": guideline.line, "reason": OTHER_REPO} for guideline in self.foreign]
+        foreign = [{"id": guideline.id, "text": guideline.line, "reason": _OTHER_REPO} for guideline in self.foreign]
         return foreign + [overlap.record() for overlap in self.overlaps]
 
     def notes(self) -> list[Note]:

@@ -1,1 +1,1 @@
-"""Turning log files into stored episodes: identifying each run, redacting it, and withholding unsafe steps."""
+"""Turning a run into a stored episode: identifying it, redacting it, and withholding unsafe steps."""

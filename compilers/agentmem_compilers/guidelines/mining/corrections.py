@@ -87,7 +87,8 @@ def corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
     by_step, printed = {call.step: call for call in calls}, list[str]()
     for number, (before, step) in enumerate(zip([Step(USER), *steps], steps, strict=False), 1):
         last_call = by_step.get(number, last_call)
-        printed += [one_line(step.result).casefold()] if step.result else []
+        if step.result:
+            printed.append(one_line(step.result).casefold())
         if step.kind != USER:
             is_stopped = step.kind == WITHHELD and "refusal" in step.text
         elif step.text.startswith("[Request interrupted by user"):
@@ -149,7 +150,9 @@ def _rules(turn: str, is_stopped: bool) -> Iterator[tuple[str, str, bool]]:
     """Yield (sentence as typed, sentence as a rule, whether it surely is one) for each instruction in a user's turn."""
     typed = _PASTED.sub(_without_pasted, turn).strip()
     is_objection = is_stopped or bool(re.match(f"(?i){_OBJECTION}", typed))
-    for sentence in (match[0] for match in _SENTENCE.finditer(typed)) if len(typed) <= _MAX_TURN else ():
+    if len(typed) > _MAX_TURN:
+        return
+    for sentence in (match[0] for match in _SENTENCE.finditer(typed)):
         if _GAP in sentence or sentence.rstrip().endswith(":"):  # a part of it was pasted, and is not here
             continue
         plain = one_line(sentence).replace("\u2019", "'")

@@ -39,7 +39,7 @@ _WORDINGS = {  # text, trigger, cause
 }
 _NEEDED = "needed"
 _PASSED = "passed"
-_HABIT_SHARE = 0.9  # of the passed trials that make a call must follow any advice about it
+_HABIT_SHARE = 0.9  # advice about a call must be followed by this share of the passed trials that make it
 
 
 @dataclass(frozen=True)
@@ -146,10 +146,19 @@ def trial_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[Mi
         kept_by = sightings.share(passed, kind, " ".join(names[1:])) if sightings.count_episodes(passed) else 1
         if tasks - against >= _FEWEST_TASKS and (kind == "refrain" or kept_by >= _HABIT_SHARE):
             stances = ((f"value of {names[:2]}", names[2]),) if kind == "value" else ()
-            details = (cause, names[0], (), stances, CONFIDENCE * (1 - against / tasks))
-            trouble = 1.0 if kind == "refrain" else TROUBLE
-            finding = Finding(key_of(kind, *names), text, trigger, STRATEGY, MINED, *details, trouble=trouble)
-            finding = replace(finding, moment=key_of(*topic))
+            finding = Finding(
+                key_of(kind, *names),
+                text,
+                trigger,
+                STRATEGY,
+                MINED,
+                cause,
+                topic=names[0],
+                stances=stances,
+                confidence=CONFIDENCE * (1 - against / tasks),
+                trouble=1.0 if kind == "refrain" else TROUBLE,
+                moment=key_of(*topic),
+            )
             yield MinedFinding(finding, [topic])
 
 
