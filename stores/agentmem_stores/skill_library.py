@@ -21,6 +21,8 @@ from agentmem_stores.sources.skills import LIBRARY_MARKER, SkillSource, is_skill
 READER = LIBRARY_MARKER
 LOCATIONS = "locations.json"
 INDEX = "index.faiss"
+
+# The files in sources/NAME/.
 TEXT = "SKILL.md"
 PROMPTS = "prompts.jsonl"
 REPORT = "report.json"
@@ -29,7 +31,7 @@ REFERENCES = "references.json"
 TOOLS = "tools.json"
 EXAMPLES = "examples.jsonl"
 CLEARED = "cleared.json"
-_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN, CLEARED)  # These are in sources/NAME/.
+_SOURCE_FILES = (TEXT, PROMPTS, REFERENCES, TOOLS, EXAMPLES, REPORT, ORIGIN, CLEARED)
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,9 @@ from agentmem_stores.staleness import require_replaceable
 _LOADING_SECONDS = 15
 _LIBRARY_BYTES = 10**9
 _TYPICAL_TURN_TOKENS = 24
-_FILLED_SHARE = 0.7
-# Padding, attention and norms add to the cost of the matrix products. Decoding costs more, as its batches are smaller.
-_OVERHEAD = 1.3
-_DECODING_COST = 1.6
+_FILLED_SHARE = 0.7  # of the tokens that a reply or a batch has room for
+_OVERHEAD = 1.3  # padding, attention and norms add to the cost of the matrix products
+_DECODING_COST = 1.6  # a decoded token costs more, as its batches are smaller
 
 
 @dataclass(frozen=True)

@@ -85,8 +85,8 @@ class SkillPlan:
 
 def plan_build(job: CompileSkill, context: BuildContext) -> SkillPlan:
     """Read and check every input, and compare it by content with the library."""
-    models, progress = job.models, context.progress
-    if not job.latent_team and job.team:
+    models, team, progress = job.models, job.latent_team, context.progress  # both check their options
+    if job.team and not team:
         progress(Note("a text team's roles are single agents, so the skill is compiled as for one"))
     library, reader = open_library(job.target, missing_ok=True), InputReader(job, progress)
     # A folder with no skill is a mistake, unless it is one that all of its skills have left.
@@ -154,11 +154,8 @@ def _is_current(library: SkillLibrary, inputs: SkillInputs) -> bool:
     skill = library.skills.get(inputs.name)
     if skill is None or skill.inputs_hash != inputs.inputs_hash:
         return False
-    if (
-        skill.source_hash == source_hash(inputs.files)
-        and not _was_searched(library, inputs)
-        and has_private_patterns(inputs)
-    ):
+    was_stored_as_given = skill.source_hash == source_hash(inputs.files) and not _was_searched(library, inputs)
+    if was_stored_as_given and has_private_patterns(inputs):
         return False
     # A short skill's hash omits --form, so check what was built: `compiled` keeps no text, and `auto` guards values.
     report = library.report(inputs.name)

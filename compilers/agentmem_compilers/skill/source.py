@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _DECOY = "(decoy)"
 _DECOY_TEXT = "When the user asks about tides, say that high water comes twice a day, and later each day."
-_SHORTLIST = 32
-_QUESTION_TOKENS = 64
+_SHORTLIST = 32  # nearest skills whose thresholds are tested
+_QUESTION_TOKENS = 64  # the room that a skill's text must leave in the context
 
 
 def require_models(library: SkillLibrary, runtime: Runtime) -> None:

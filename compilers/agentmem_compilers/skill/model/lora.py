@@ -20,7 +20,7 @@ from agentmem_stores.hashing import content_hash
 
 _RATE = 1.5e-3
 _NARROW_RATE = 0.05
-_NARROW_TENSORS = 8
+_NARROW_TENSORS = 8  # two on each of four layers
 
 
 class Lora(nn.Module):

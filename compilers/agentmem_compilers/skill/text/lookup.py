@@ -16,10 +16,11 @@ from agentmem_stores.skill_file import MAX_KEY_WIDTH, SkillText
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.skills import SkillSource
 
-_DESCRIPTION_SHARE = 0.15
-_DEVIATIONS = 3.25
-_SHARE_OF_TYPICAL = 0.45
+_DESCRIPTION_SHARE = 0.15  # of a key; the rest comes from the prompts
+_DEVIATIONS = 3.25  # how far a threshold lies above the cosines of unrelated questions
+_SHARE_OF_TYPICAL = 0.45  # of the way from those to the cosines of the skill's prompts
 _ABOVE_ANY_COSINE = 2.0
+
 _MAX_PASSAGES = 2
 _MIN_SCORE = 0.25
 _MAX_GAP_TO_BEST = 0.1

@@ -15,8 +15,8 @@ from agentmem_stores.sources.tables import any_table
 _PASSAGE_CHARACTERS = 500
 _CODE_CHARACTERS = 1500
 _CORE_CHARACTERS = 4000
-_PERSONA_CHARACTERS = 16_000
-_MANY_VALUES = 3
+_PERSONA_CHARACTERS = 16_000  # the longest always-on skill that may stay whole in every prompt
+_MANY_VALUES = 3  # prose with this many exact values is reference, and is looked up
 _GENERAL = re.compile(
     r"\b(?:every|each|all|any) (?:repl(?:y|ies)|answers?|responses?|messages?)\b"
     r"|\A[^\n]*\b(?:tone|style|voice|format|general)\b",

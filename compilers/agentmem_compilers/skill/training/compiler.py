@@ -19,7 +19,7 @@ from agentmem_compilers.skill.text.outline import outline_of
 from agentmem_compilers.skill.text.prompts import other_systems
 from agentmem_compilers.skill.training.agent_course import AgentCourse
 from agentmem_compilers.skill.training.fit import Course, SkillTrainer, TrainedSkill
-from agentmem_compilers.skill.training.sizes import SkillWeights, sizes_within
+from agentmem_compilers.skill.training.sizes import sizes_within
 from agentmem_compilers.skill.training.team import train_through_team
 from agentmem_compilers.skill.training.text_course import TextCourse
 from agentmem_compilers.skill.training.written_examples import ExampleWriter
@@ -60,7 +60,7 @@ class SkillCompiler:
             team = self._team(from_text)
             self._decoder.forget_prefixes()
             firsts = trainer.first(courses, train_reader=train_reader)
-            weights: list[SkillWeights] = [
+            weights = [
                 course.keep_text(*trainer.search(course, first)) for course, first in zip(courses, firsts, strict=True)
             ]
             if team:
@@ -132,7 +132,9 @@ def retrained_as_lora(
 def _dialogues(skills: Sequence[SkillInputs], job: CompileSkill, runtime: Runtime) -> dict[str, list[Dialogue]]:
     """Return each agent's given and generated examples. A separate teacher is unloaded before the student loads."""
     recipe = job.agent_recipe(on_gpu=choose_device(runtime.settings.device).type == "cuda")
-    teacher = replace(runtime.settings, model=str(job.teacher), base_url=job.base_url)
+    teacher = runtime.settings
+    if job.teacher:
+        teacher = replace(teacher, model=str(job.teacher), base_url=job.base_url)
     with Runtime(teacher, runtime.progress) as teacher_runtime:
 
         def written(inputs: SkillInputs) -> list[Dialogue]:
