@@ -7,20 +7,21 @@ import pytest
 
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.text.statements import exact_values
-from agentmem_compilers.skill.training import agent_course, compiler, text_course
+from agentmem_compilers.skill.training import agent_course, text_course
 from agentmem_compilers.skill.training.agent_course import AgentCourse
-from agentmem_compilers.skill.training.sizes import Size, smallest_as_good
+from agentmem_compilers.skill.training.sizes import smallest_as_good
 from agentmem_stores.skill_library import open_library
 from tests import agents, tiny
 from tests.agents import ASKING, BELL_CALL, BOTH, CASES, GREETING, TIDE_CALL, TOOLS, calls, chat, result, says, user
 
 AGENT = ["--system-file", "desk.txt", "--tools", "tools.json"]
+BRIEF = ["--steps", 2, "--held-out-prompts", 3]  # decoding the held-out turns takes most of a brief build
 
 
 @pytest.fixture
 def build(agentmem, models, harbour):
     paths = ["--model", models / "model", "--encoder", models / "encoder", "--dtype", "fp32"]
-    return lambda *flags: agentmem("compile-skill", "--out", "new", *paths, "--steps", 2, "--json", *flags)
+    return lambda *flags: agentmem("compile-skill", "--out", "new", *paths, *BRIEF, "--json", *flags)
 
 
 @pytest.fixture
@@ -41,17 +42,16 @@ def test_the_build_keeps_the_smallest_size_that_does_as_well(agentmem, harbour):
     assert "desk" in agentmem("inspect", "lib").out and agentmem("verify", "lib").code == 0
 
 
-def test_a_skill_that_is_a_lora_answers_beside_rows_without_it(agentmem, build, monkeypatch):
-    monkeypatch.setattr(compiler, "sizes_within", lambda *_: [Size(rank=8)])
-    (skill,) = build(*AGENT, "--examples", "logs.jsonl", "--steps", 400, "--max-bytes", 200_000).json["skills"]
+def test_a_skill_that_is_a_lora_answers_beside_rows_without_it(agentmem, harbour_lora):
+    (skill,) = agentmem("inspect", "lib", "--json").json["skills"]
     assert skill["size"] == "rank-8 LoRA" and 9600 < skill["bytes"] <= 200_000
     records = [
         chat(user(ASKING)),
         chat({"role": "system", "content": "Sell hats."}, user("Zzz"), tools=[{"name": "hat"}]),
     ]
     ask = ["ask", "--input", "-", "--max-new-tokens", 40, "--json"]
-    called, other = agentmem(*ask, "--skills", "new", stdin=json.dumps(records)).rows
-    bare = agentmem(*ask, "--model", open_library(Path("new")).location("model"), stdin=json.dumps(records[1:])).json
+    called, other = agentmem(*ask, "--skills", "lib", stdin=json.dumps(records)).rows
+    bare = agentmem(*ask, "--model", open_library(Path("lib")).location("model"), stdin=json.dumps(records[1:])).json
     assert made(called) == [TIDE_CALL] and (other["skill"], other["answer"]) == (None, bare["answer"])
 
 
@@ -88,7 +88,7 @@ def test_eval_scores_calls_and_turns_without_one(agentmem, harbour, write):
     assert [memory[key] for key in ("call_turns", "right_tool", "other_turns", "no_call")] == [3, 1, 2, 1]
     assert (summary["questions"], memory["exact_call"], memory["score"]) == (5, pytest.approx(2 / 3), 0.8)
     assert memory["tokens"] < text["tokens"] - 100 and summary["conditions"]["wrong"]["exact_call"] == 0
-    assert "exact call" in agentmem("eval", *flags, "--report", "r.html").out
+    assert "exact call" in agentmem("eval", *flags, "--max-new-tokens", 2, "--report", "r.html").out
     assert "Skel" in (harbour / "r.html").read_text()
 
 
@@ -136,7 +136,7 @@ def test_tools_and_examples_decide_staleness_and_the_library_can_rebuild_alone(b
     write("logs.jsonl", agents.conversations()[1:])
     assert build(*flags, "--check").code == 3
     write("other.md", "Be brief.")
-    rebuilt = build("other.md", "--force", "--model", models / "other", "--max-prompts", 48, "--reply-tokens", 3).json
+    rebuilt = build("other.md", "--force", "--model", models / "other", "--max-prompts", 12, "--reply-tokens", 3).json
     assert [(s["name"], s.get("tools")) for s in rebuilt["skills"]] == [("other", None), ("desk", skill["tools"])]
 
 
@@ -258,9 +258,6 @@ def test_a_tool_that_a_skill_spells_out_stays_text_however_often_replies_name_it
 
 def test_signatures_stay_text_when_asked(harbour, agentmem):
     sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples=logs.jsonl", "logs.jsonl"]
-    assert (
-        agentmem("compile-skill", *sources, "--out", "lib", "--signatures", "--steps", 2, "--form", "compiled").code
-        == 0
-    )
+    assert agentmem("compile-skill", *sources, "--out", "lib", "--signatures", *BRIEF, "--form", "compiled").code == 0
     assert open_library(harbour / "lib").texts["desk"].always == "tide_height(harbour)\nring_bell()"
     assert agentmem("compile-skill", "desk.txt", "--out", "lib", "--signatures").failed(2, "--tools")
