@@ -1,8 +1,6 @@
 """A store that takes its episodes one by one ends as one that is mined whole."""
 
 import json
-import tempfile
-from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,15 +35,14 @@ def save(store, episode, **fields):
 
 @settings(max_examples=40)
 @given(st.lists(EPISODES, min_size=2, max_size=10), st.lists(st.integers(0, 9), max_size=2))
-def test_one_by_one_gives_the_guidelines_of_mining_anew(episodes, grown):
+def test_one_by_one_gives_the_guidelines_of_mining_anew(tmp_path_factory, episodes, grown):
     beginnings = [{"messages": episodes[number % len(episodes)]["messages"][:4]} for number in grown]
-    with tempfile.TemporaryDirectory() as folder:
-        store = Path(folder, "rules")
-        for episode in [logs.shipping(7), *beginnings, *episodes]:
-            save(store, episode)
-        one_by_one = open_playbook(store).guidelines
-        assert save(store, episodes[0], force=True).added == 0
-        assert one_by_one == open_playbook(store).guidelines != []
+    store = tmp_path_factory.mktemp("grown") / "rules"
+    for episode in [logs.shipping(7), *beginnings, *episodes]:
+        save(store, episode)
+    one_by_one = open_playbook(store).guidelines
+    assert save(store, episodes[0], force=True).added == 0
+    assert one_by_one == open_playbook(store).guidelines != []
 
 
 def test_saving_an_episode_reads_no_other(tmp_path, monkeypatch):
