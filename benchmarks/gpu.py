@@ -8,7 +8,6 @@ import time
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -21,30 +20,39 @@ from agentmem_compilers.memorilla.shape import Shape
 from agentmem_compilers.memorilla.soft import SoftReader
 from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.decoding.scheduler import Scheduler
+from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.kernels.cuda import use_fused_norms
 from agentmem_compilers.models.llm.abilities import checked_decoder
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.fit import fit_memories
-from agentmem_compilers.skill.loss import fidelity
-from agentmem_compilers.skill.prompts import everyday_prompts
+from agentmem_compilers.skill.job import CompileSkill
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
-from agentmem_compilers.skill.settings import CompileSettings
-from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import run_teacher
+from agentmem_compilers.skill.training.distillation import (
+    Distillation,
+    fidelity,
+    prepare_examples,
+    score,
+)
+from agentmem_compilers.skill.training.fit import fit
+from agentmem_compilers.skill.training.sizes import Size, SkillWeights
+from agentmem_compilers.skill.training.students import SlotStudent
+from agentmem_compilers.skill.training.teacher import run_teacher
 from agentmem_compilers.workflows.report import markdown_table
 from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.skill_file import SLOTS
 from tests import tiny
-from tests.callers import drain, submit
+from tests.callers import submit
 
 _SHARED = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3 = {
     "4B": Qwen3Config(hidden_size=2560, intermediate_size=9728, tie_word_embeddings=True, **_SHARED),
     "8B": Qwen3Config(hidden_size=4096, intermediate_size=12288, **_SHARED),
 }
-DOCUMENTS, TOKENS, ENCODER_WIDTH = 512, 32, 1024
+DOCUMENTS = 512
+TOKENS = 32
+ENCODER_WIDTH = 1024
 QUESTION = "Where is the crate?"
 EAGER = "default"
 CAPTURED = "--cuda-graphs"
@@ -100,18 +108,18 @@ def answer_seconds(decoder, times=20):
 
 def skill_seconds(decoder, **changes):
     """Time the teacher and the training with a GPU's default recipe, and measure fidelity on training prompts."""
-    recipe = replace(CompileSettings(sources=[Path()], out=Path()).recipe(on_gpu=True), **changes)
+    recipe = replace(CompileSkill("skill", out="lib").text_recipe(on_gpu=True), **changes)
     texts, started = everyday_prompts(), time.perf_counter()
     requests = [tiny.request(f"{n}. {texts[n % len(texts)]}") for n in range(recipe.max_prompts)]
     reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
     decoding = Decoding(recipe.reply_tokens, batch_size=recipe.decoded_rows)
     teacher_outputs = run_teacher(decoder, " ".join(texts[:4]), requests, decoding, "", silent)
     examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 2 * recipe.batch_size, "", silent)
-    options = {"batch_size": recipe.batch_size, "learning_rate": recipe.learning_rate, "seed": 0}
-    taught = time.perf_counter()
-    (memory,) = fit_memories(decoder, reader, [examples], TrainingPlan("timed", "", recipe.steps), silent, **options)
+    student = SlotStudent(decoder, reader, SkillWeights.initial(decoder, Size(SLOTS), 0).memory)
+    objective, taught = Distillation(examples, recipe.batch_size, 0), time.perf_counter()
+    fit([(student, objective)], TrainingPlan("timed", "", recipe.steps), recipe.learning_rate, silent)
     with torch.no_grad():
-        reached = fidelity(score(decoder, reader, memory, examples[:32]))
+        reached = fidelity(score(student, examples[:32]))
     return taught - started, time.perf_counter() - taught, reached
 
 
@@ -123,7 +131,7 @@ def serving_rate(decoder, clients=16, requests=128):
         callers.append(submit(scheduler, decoder, request, Decoding(TOKENS * (1 + number % 3))))
         while len(scheduler) >= clients:
             scheduler.step()
-    drain(scheduler)
+    scheduler.drain()
     return sum(caller.outcome.new_tokens for caller in callers) / (time.perf_counter() - started)
 
 

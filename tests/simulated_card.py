@@ -12,12 +12,21 @@ import sentence_transformers
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CARD, HOST = torch.device("cuda", 0), torch.device("cpu")
 # CUDA lets these operations mix tensors on the card with tensors on the host.
 _MIXING = {"copy_", "__set__", "type_as", "view_as", "expand_as", "_has_compatible_shallow_copy_type"}
 _INDEXING = {"__getitem__", "__setitem__"}
+_SAME_ANYWHERE = {"shape", "dtype", "ndim", "requires_grad", "is_meta"}
+
+
+def _tensors_in(value):
+    """This runs for every operation, and torch's own `tree_leaves` takes several times as long."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = [*value.values()]
+    return [tensor for part in value for tensor in _tensors_in(part)] if isinstance(value, tuple | list) else []
 
 
 class SimulatedCard(TorchFunctionMode):
@@ -35,7 +44,7 @@ class SimulatedCard(TorchFunctionMode):
             return self._moved(name, args, kwargs)
         if name in ("numpy", "__array__") and self.holds(args[0]):
             raise TypeError("can't convert a tensor on the simulated card to numpy")
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = _tensors_in((args, kwargs))
         on_card = any(map(self.holds, tensors))
         if kwargs.get("device") is not None:
             if on_card := torch.device(kwargs["device"]).type == "cuda":
@@ -55,13 +64,13 @@ class SimulatedCard(TorchFunctionMode):
 
     def put(self, result):
         with torch._C.DisableTorchFunction():
-            self._storages.update(t.untyped_storage() for t in tree_leaves(result) if isinstance(t, torch.Tensor))
+            self._storages.update(tensor.untyped_storage() for tensor in _tensors_in(result))
         return result
 
     def _attribute(self, getter, tensor):
-        if not self.holds(tensor):
-            return getter(tensor)
         name = getattr(getter.__self__, "__name__", "")
+        if name in _SAME_ANYWHERE or not self.holds(tensor):
+            return getter(tensor)
         pretended = {"device": CARD, "is_cuda": True, "is_cpu": False}
         return pretended[name] if name in pretended else self.put(getter(tensor))
 
@@ -84,7 +93,7 @@ class SimulatedCard(TorchFunctionMode):
         """Scalars may stay on the host, and so may the indices into a tensor on the card."""
         if name in _INDEXING:
             is_wrong = not self.holds(args[0])
-            if name == "__setitem__" and any(isinstance(index, list | torch.Tensor) for index in tree_leaves(args[1])):
+            if name == "__setitem__" and _tensors_in(args[1]):
                 is_wrong |= isinstance(args[2], torch.Tensor) and args[2].ndim > 0 and not self.holds(args[2])
         else:
             is_wrong = any(not self.holds(tensor) and tensor.ndim and tensor.numel() for tensor in tensors)

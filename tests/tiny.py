@@ -6,9 +6,9 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.request import Request
-from agentmem_compilers.skill.prompts import everyday_prompts
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.messages import Message
 

@@ -11,8 +11,12 @@ from agentmem_compilers.models.llm.decoder import Abilities
 from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
-from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import run_teacher
+from agentmem_compilers.skill.training.distillation import (
+    prepare_examples,
+    score,
+)
+from agentmem_compilers.skill.training.students import SlotStudent
+from agentmem_compilers.skill.training.teacher import run_teacher
 from agentmem_stores.identity import ModelIdentity
 from tests import tiny
 
@@ -59,13 +63,15 @@ def test_a_skill_scores_in_training_as_it_does_in_answering(architecture):
     reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
     outputs = run_teacher(decoder, "Be brief.", [*map(tiny.request, TEXTS)], Decoding(1), "", lambda _: None)
     examples = prepare_examples(decoder, reader.first_layer, outputs, 2, "", lambda _: None)
-    scores = score(decoder, reader, memory.requires_grad_(), examples)
-    hook = SkillHooks(decoder, reader).hook(memory.detach().numpy(), outputs[0].role)
+    student = SlotStudent(decoder, reader, memory.numpy())
+    student.module.requires_grad_()
+    scores = score(student, examples)
+    hook = SkillHooks(decoder, reader).hook(memory.numpy(), outputs[0].role)
     answering = torch.cat(logits_by_row(decoder, [tiny.request(text, hooks=(hook,)) for text in TEXTS], 1))
     top_tokens = torch.cat([output.top_tokens for output in outputs])
     torch.testing.assert_close(scores.student, answering.log_softmax(-1).gather(1, top_tokens), **CLOSE)
     assert not torch.allclose(scores.student, scores.base, atol=1e-2)
-    assert torch.autograd.grad(scores.student.sum(), memory)[0].abs().sum() > 0
+    assert torch.autograd.grad(scores.student.sum(), student.memory)[0].abs().sum() > 0
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "gemma4"])

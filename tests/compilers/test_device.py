@@ -33,7 +33,7 @@ def cards(monkeypatch, tmp_path):
 
 def test_a_model_spreads_over_cards_only_when_one_is_too_small(cards):
     cards(2, 24)
-    assert device.place("auto", "auto", 8 * GIB) == device.Placement(torch.device("cuda:0"), torch.bfloat16, (0,))
+    assert device.place("auto", "auto", 8 * GIB) == device.DevicePlacement(torch.device("cuda:0"), torch.bfloat16, (0,))
     assert device.place("auto", "auto", 30 * GIB).cards == (0, 1)
     assert device.place("cuda:1", "auto", 30 * GIB).cards == (1,)
 

@@ -15,7 +15,7 @@ from agentmem_compilers.models.llm import graph
 from agentmem_compilers.models.request import Hook
 from agentmem_compilers.skill.lora import Lora, new_lora
 from tests import tiny
-from tests.callers import drain, submit
+from tests.callers import submit
 from tests.compilers.test_scheduler import mixed_requests
 from tests.compilers.test_team import CLOSE, logits_by_row, team_of, with_skills
 
@@ -81,7 +81,7 @@ def test_each_set_of_weights_has_its_graph(device):
     eager = LocalGenerator(decoder).write(requests, Decoding(6))
     graphs, scheduler = captured(decoder), Scheduler(decoder)
     callers = [submit(scheduler, decoder, request, Decoding(6)) for request in requests]
-    drain(scheduler)
+    scheduler.drain()
     assert len({reply.text for reply in eager}) == len(graphs) == 3
     assert [caller.outcome for caller in callers] == eager == LocalGenerator(decoder).write(requests, Decoding(6))
     assert len(graphs) == 5  # the base model's graph served both batches
@@ -95,7 +95,7 @@ def test_requests_that_join_and_leave_get_their_eager_replies(device):
     for request, decoding in requests:
         callers.append(submit(scheduler, decoder, request, decoding))
         scheduler.step()
-    drain(scheduler)
+    scheduler.drain()
     assert graphs and [caller.outcome for caller in callers] == eager
 
 

@@ -18,7 +18,8 @@ from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.lora import Lora, new_lora
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
 from tests import tiny
-from tests.callers import drain, submit
+from tests.callers import drain as drain  # TEMPORARY
+from tests.callers import submit
 
 SENTENCE = "Why do cats purr, and why do they sleep all day? "
 
@@ -48,7 +49,7 @@ def test_requests_that_come_and_go_get_the_replies_that_they_get_alone(architect
         callers.append(submit(scheduler, decoder, request, decoding))
         for _ in range(rng.choice([0, 0, 1, 6])):
             scheduler.step()
-    drain(scheduler)
+    scheduler.drain()
     assert [caller.outcome for caller in callers] == expected and scheduler.reused_tokens > 0
 
 
@@ -61,7 +62,7 @@ def test_a_short_request_overtakes_a_long_prompt_and_a_running_reply_goes_on(mon
     for _ in range(4):
         scheduler.step()
     assert (running.tokens, short.tokens, long.tokens) == (6, 2, 0)
-    drain(scheduler)
+    scheduler.drain()
     assert long.outcome.new_tokens == 2
 
 
@@ -72,7 +73,7 @@ def test_a_prefix_is_read_once_and_never_shared_between_scopes():
         before = scheduler.reused_tokens
         for scope in scopes:
             submit(scheduler, decoder, request, Decoding(1), scope)
-        drain(scheduler)
+        scheduler.drain()
         reused.append(scheduler.reused_tokens - before)
     assert reused == [len(decoder.prompt(request).tokens) - 1, 0, reused[0]]
 
@@ -100,7 +101,7 @@ def test_a_failing_prompt_ends_alone():
     good = submit(scheduler, decoder, request := tiny.request("Hi"), Decoding(6))
     scheduler.step()
     bad = submit(scheduler, decoder, replace(request, soft_tokens=(torch.zeros(2, 5),)), Decoding(6))
-    drain(scheduler)
+    scheduler.drain()
     assert isinstance(bad.outcome, RuntimeError) and [good.outcome] == LocalGenerator(decoder).write(
         [request], Decoding(6)
     )

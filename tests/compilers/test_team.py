@@ -10,9 +10,12 @@ from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
-from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import TeacherOutput
-from agentmem_compilers.skill.teamwork import Teamwork
+from agentmem_compilers.skill.training.distillation import (
+    TeacherOutput,
+    prepare_examples,
+    score,
+)
+from agentmem_compilers.skill.training.team import TeamStudent
 from agentmem_compilers.team.latent import LatentTeam
 from agentmem_compilers.team.realign import Realignment, realignment
 from agentmem_compilers.team.settings import BUILT_IN, TeamSettings
@@ -125,8 +128,8 @@ def test_the_pass_that_trains_equals_the_steps_that_answer(architecture, hierarc
         TeacherOutput(request, top.indices, top.values) for request, top in zip(REQUESTS, likeliest, strict=True)
     ]
     alone = prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
-    examples = Teamwork(team, reader, 4).in_team(torch.tensor(skill), alone)
-    scores = score(decoder, reader, torch.tensor(skill), examples)
+    student = TeamStudent(team, reader, skill)
+    scores = score(student, student.in_team(alone, 8))
     torch.testing.assert_close(scores.student, scores.teacher, **CLOSE)
     assert not torch.allclose(scores.base, scores.teacher, **CLOSE)
 

@@ -2,7 +2,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -76,12 +75,12 @@ def test_an_overflow_stops_training():
         fit("a", scale=float("inf"))
 
 
-def test_two_processes_share_the_batches_and_end_where_one_would():
+def test_two_processes_share_the_batches_and_end_where_one_would(warm):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
     environment = os.environ | group | {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, __file__]
+    command = [warm / "python", __file__]
     ranks = [subprocess.Popen(command, env=environment | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
     assert [rank.wait(120) for rank in ranks] == [0, 0]
     for rank in (0, 1):

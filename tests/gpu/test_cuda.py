@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from agentmem_compilers.models import device
 from agentmem_compilers.models.decoding.local import LocalGenerator, decode
+from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.llm.decoder import Decoder
@@ -17,13 +18,18 @@ from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.fit import fit_memories
 from agentmem_compilers.skill.hooks import SkillHooks
-from agentmem_compilers.skill.loss import fidelity
-from agentmem_compilers.skill.prompts import everyday_prompts
 from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
-from agentmem_compilers.skill.student import prepare_examples, score
-from agentmem_compilers.skill.teacher import run_teacher
+from agentmem_compilers.skill.training.distillation import (
+    Distillation,
+    fidelity,
+    prepare_examples,
+    score,
+)
+from agentmem_compilers.skill.training.fit import fit
+from agentmem_compilers.skill.training.sizes import Size, SkillWeights
+from agentmem_compilers.skill.training.students import SlotStudent
+from agentmem_compilers.skill.training.teacher import run_teacher
 from agentmem_stores.errors import ModelError
 from agentmem_stores.identity import ModelIdentity
 from benchmarks.gpu import QWEN3
@@ -50,10 +56,10 @@ def trained_fidelity(decoder):
         run_teacher(decoder, "Speak of zebras.", REQUESTS, Decoding(6), "", silent),
     )
     examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
-    plan = TrainingPlan("gpu", "", 40)
-    (memory,) = fit_memories(decoder, reader, [examples], plan, silent, batch_size=6, learning_rate=0.2, seed=0)
+    student = SlotStudent(decoder, reader, SkillWeights.initial(decoder, Size(SLOTS), 0).memory)
+    fit([(student, Distillation(examples, 6, 0))], TrainingPlan("gpu", "", 40), 0.2, silent)
     with torch.no_grad():
-        return fidelity(score(decoder, reader, memory, examples))
+        return fidelity(score(student, examples))
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

@@ -9,7 +9,7 @@ from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.abilities import checked_decoder
 from agentmem_compilers.models.llm.graph import CapturedStep
 from tests import tiny
-from tests.callers import drain, submit
+from tests.callers import submit
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 REQUESTS = [tiny.request("Why do cats purr? " * count) for count in (1, 9, 2, 5)]
@@ -23,7 +23,7 @@ def test_requests_that_join_midway_get_the_cpus_replies(is_captured):
     for request in REQUESTS:
         callers.append(submit(scheduler, decoder, request, Decoding(6)))
         scheduler.step()
-    drain(scheduler)
+    scheduler.drain()
     assert [caller.outcome for caller in callers] == LocalGenerator(tiny.decoder("qwen3")).write(REQUESTS, Decoding(6))
 
 

@@ -41,7 +41,9 @@ class PromptOptions(MemoryOptions, ViewOptions, CommonOptions):
     tool_choice: Annotated[str | None, Flag("auto (default), none, required, or a tool's name.")] = None
     max_new_tokens: Annotated[int, Flag("Longest reply.")] = Decoding.max_new_tokens
     temperature: Annotated[float, Flag("0 is greedy.")] = Decoding.temperature
-    batch_size: Annotated[int, Flag("Questions at once; lower it if memory runs out.")] = Decoding.batch_size
+    batch_size: Annotated[int, Flag("Questions at once; lower it if memory runs out.", within=(1, 4096))] = (
+        Decoding.batch_size
+    )
     context_budget: Annotated[
         int | None, Flag("Most tokens that all memories add to a prompt.", "TOKENS", within=(0, 10**9))
     ] = None

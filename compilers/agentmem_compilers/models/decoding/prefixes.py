@@ -1,6 +1,6 @@
 """Finding the prefixes that prompts share: with the other waiting prompts, and with earlier ones."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -32,13 +32,13 @@ class PrefixCache:
     """Earlier prompts' keys and values. Past `max_tokens`, the least recently used are dropped."""
 
     def __init__(self, max_tokens: int) -> None:
-        self._pasts = LRUCache[tuple[Hashable, bytes], Past](max_tokens, length_of)
+        self._pasts = LRUCache[tuple[object, bytes], Past](max_tokens, length_of)
 
     @property
     def tokens(self) -> int:
         return int(self._pasts.currsize)
 
-    def longest(self, partition: Hashable, tokens: Array) -> tuple[int, Past]:
+    def longest(self, partition: object, tokens: Array) -> tuple[int, Past]:
         """The length of the longest cached prefix of `tokens`, and keys and values that start with it."""
         lengths = self._common_lengths(partition, tokens)
         if not any(lengths.values()):
@@ -46,7 +46,7 @@ class PrefixCache:
         best = max(lengths, key=lengths.__getitem__)
         return lengths[best], self._pasts[partition, best]
 
-    def add(self, partition: Hashable, tokens: Array, past: Past) -> None:
+    def add(self, partition: object, tokens: Array, past: Past) -> None:
         """Cache a prompt. It replaces any cached prompt that it starts with, such as an earlier turn's."""
         if len(tokens) > self._pasts.maxsize:
             return
@@ -60,7 +60,7 @@ class PrefixCache:
     def clear(self) -> None:
         self._pasts.clear()
 
-    def _common_lengths(self, partition: Hashable, tokens: Array) -> dict[bytes, int]:
+    def _common_lengths(self, partition: object, tokens: Array) -> dict[bytes, int]:
         prompts = [known for owner, known in self._pasts if owner == partition]
         return {known: _common_length(tokens, np.frombuffer(known, tokens.dtype)) for known in prompts}
 

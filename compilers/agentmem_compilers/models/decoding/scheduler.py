@@ -119,7 +119,7 @@ class Scheduler:
         """
         row = ReplyRow(self._decoder, prompt, decoding, listener, weights, scope)
         if self._limits.is_live:
-            # This leaves out the decoder's own prefixes, which all scopes share and which are not read in chunks.
+            # This replaces the decoder's cached system prefix, which all scopes share and which is not read in chunks.
             row.resume_at(*self._prefixes.longest(row.partition, row.shareable))
             self.reused_tokens += row.prompt.shared
         self._waiting.append(row)
@@ -168,7 +168,8 @@ class Scheduler:
             row.steps_waited += 1
         queue = sorted(self._waiting, key=lambda row: row.remaining - limits.ageing_tokens * row.steps_waited)
         first, chosen, room = queue[0], set[ReplyRow](), limits.batch_tokens()
-        longest, narrowest, widest = max((row.length for row in running), default=0), first.remaining, first.remaining
+        longest = max((row.length for row in running), default=0)  # the columns of the cache
+        narrowest = widest = first.remaining  # the chosen rows' columns in the prefill
         for row in queue:
             low, high = min(narrowest, row.remaining), max(widest, row.remaining)
             if chosen and (

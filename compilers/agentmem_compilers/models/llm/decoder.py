@@ -86,7 +86,6 @@ class Decoder:
         self.cached_context = _rescaled_after(config) or self.context
         self.window = SlidingWindow.of(config, self.dtype)
         self.captured: Callable[[Tensor, BatchCache, Sequence[LayerEdits]], Tensor | None] | None = None  # see graph.py
-        self.compiled = None  # TEMPORARY
         self.is_hollow = False  # true if only the embeddings were loaded, because a server runs the layers
         declared = model.generation_config.eos_token_id
         self.stop_tokens = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}

@@ -25,10 +25,10 @@ from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.models.request import LayerEdits, RowEdit
 
 _BUFFER_SHARE_OF_FREE = 0.25
-_GRAPHS_KEPT = 8
+_GRAPHS_KEPT = 8  # for each shape
+_FEWEST_COLUMNS = 512  # so that short prompts all use one shape
 
 ForwardPass = Callable[[], Tensor]
-_FEWEST_COLUMNS = 512
 
 
 def cuda_graph(run: ForwardPass, device: torch.device) -> ForwardPass:
