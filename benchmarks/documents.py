@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.memorilla.settings import DocumentSettings
+from agentmem_compilers.memorilla.usage import DocumentUsage
 from agentmem_compilers.models.decoding.generate import LocalGenerator
 from agentmem_compilers.models.retriever import open_retriever
 from agentmem_compilers.workflows.evaluate import Condition, evaluate
@@ -81,7 +81,7 @@ def figures(condition):
 
 
 def asked(agent, questions, mode, wrong=False, **settings):
-    memory = replace(agent.memories[0], mode=mode, wrong=wrong, settings=DocumentSettings(**settings))
+    memory = replace(agent.memories[0], mode=mode, wrong=wrong, options=DocumentUsage(**settings))
     return figures(Condition(list(replace(agent, memories=[memory]).ask_all(questions))))
 
 

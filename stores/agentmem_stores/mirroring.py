@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.text import STDIN
 
 Item = TypeVar("Item")
 
@@ -23,6 +22,8 @@ def origin_of(path: Path, out: Path, within: Path | None = None) -> str:
 
     Links below the folder `within` are not followed, so that a linked file leaves that folder when its link does.
     """
+    from agentmem_stores.sources.text import STDIN  # it loads yaml, and `--help` imports this module
+
     if path == STDIN:
         return ""
     place = within.resolve() / path.relative_to(within) if within else path.resolve()

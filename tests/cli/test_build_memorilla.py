@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from agentmem_compilers.memorilla.shape import read_module
+from agentmem_compilers.memorilla.module_file import read_module
 from agentmem_compilers.models.runtime import Runtime
 from tests import tiny
 from tests.random_state import unchanged_random_state

@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from agentmem_compilers.memorilla.produce import new_module
-from agentmem_compilers.memorilla.reward.build import open_policy
-from agentmem_compilers.memorilla.reward.episodes import play
 from agentmem_compilers.memorilla.reward.fit import group_loss
-from agentmem_compilers.memorilla.reward.loading import open_environment
-from agentmem_compilers.memorilla.reward.policy import Move, Policy, Situation
+from agentmem_compilers.memorilla.reward.games import Move, Situation, open_environment
+from agentmem_compilers.memorilla.reward.policy import Policy, open_policy, play
+from agentmem_compilers.memorilla.weights import new_module
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from tests.random_state import unchanged_random_state

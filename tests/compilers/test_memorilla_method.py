@@ -7,15 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from agentmem_compilers.documents.passages import as_context
-from agentmem_compilers.memorilla import soft
 from agentmem_compilers.memorilla.chooser import Chooser
-from agentmem_compilers.memorilla.dataset import Dataset, EncodedExample
+from agentmem_compilers.memorilla.examples import EncodedExample, EncodedExamples
 from agentmem_compilers.memorilla.fit import answer_loss, fit_module
-from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.memorilla.settings import Recipe
-from agentmem_compilers.memorilla.shape import LAYOUTS, Shape
-from agentmem_compilers.memorilla.soft import SoftReader
+from agentmem_compilers.memorilla.job import ModuleRecipe
+from agentmem_compilers.memorilla.module import Memorilla, SoftReader
+from agentmem_compilers.memorilla.module_file import LAYOUTS, Shape
+from agentmem_compilers.memorilla.passages import as_context
 from agentmem_compilers.memorilla.weights import load_published
 from agentmem_compilers.progress import Step, silent
 from agentmem_stores.collection.records import Passage
@@ -108,7 +106,9 @@ def test_the_cosine_prior_turns_attention_to_the_nearest_document():
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_cached_and_batched_readings_equal_plain_ones(variant, monkeypatch):
-    monkeypatch.setattr(soft, "_CACHE_BYTES", 6 * 2 * 32 * 4)  # six documents, so that some are dropped
+    monkeypatch.setattr(
+        "agentmem_compilers.memorilla.module._CACHE_BYTES", 6 * 2 * 32 * 4
+    )  # six documents, so that some are dropped
     module, table, questions = module_of(**variant), unit(9), unit(3)
     reader, rows = SoftReader(module, tiny.decoder()), [[0, 1, 2, 3, 4], [4, 4, 5], [8, 7, 6, 0]]
     for _ in range(2):
@@ -139,7 +139,7 @@ def dataset_of(decoder, layout="question"):
         examples.append(
             EncodedExample("given", table[number], torch.arange(6), decoder.prompt(request), answer, answer)
         )
-    return Dataset(examples, table.to(decoder.device))
+    return EncodedExamples(examples, table.to(decoder.device))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -164,7 +164,7 @@ def test_the_published_layout_ends_the_system_message():
     assert spell(prompt.tokens[prompt.soft_start + 2 :]).startswith("Memory<|im_end|>\n<|im_start|>user\n<|memory|><|")
 
 
-RECIPE = Recipe(steps=30, warm_steps=10, batch_size=6, held_out=1, written_questions=0, answer_tokens=4)
+RECIPE = ModuleRecipe(steps=30, warm_steps=10, batch_size=6, held_out=1, written_questions=0, answer_tokens=4)
 
 
 def test_training_lowers_the_loss_and_a_resumed_run_ends_in_the_same_place():

@@ -6,18 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentmem_compilers.memorilla.produce import new_selector
-from agentmem_compilers.memorilla.settings import Recipe
-from agentmem_compilers.memorilla.tokens.dataset import SpanExample, answer_positions
-from agentmem_compilers.memorilla.tokens.fit import fit_selector
-from agentmem_compilers.memorilla.tokens.rows import Row, selector_input
+from agentmem_compilers.memorilla.job import ModuleRecipe
+from agentmem_compilers.memorilla.tokens.fit import SpanExample, answer_positions, fit_selector
+from agentmem_compilers.memorilla.tokens.selector import TokenRow, selector_input
+from agentmem_compilers.memorilla.weights import new_selector
 from agentmem_compilers.models.request import Contribution, Request, combine
 from agentmem_compilers.progress import silent
 from agentmem_stores.sources.messages import Message
 from tests import tiny
 
 SLOTS = 12
-RECIPE = Recipe(steps=0, warm_steps=0, batch_size=4, held_out=1, written_questions=0, answer_tokens=4)
+RECIPE = ModuleRecipe(steps=0, warm_steps=0, batch_size=4, held_out=1, written_questions=0, answer_tokens=4)
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +30,7 @@ def example_of(decoder, seed, length=60):
     tokens = chance.sample(range(10, decoder.embeddings.num_embeddings), length)
     place = chance.randrange(length - 1)
     request = Request((Message("user", "Which?"),), soft_tokens=(torch.empty(SLOTS, 0),))
-    row = Row([tokens[place]], tokens, [length // 2, length - length // 2], [1.0, 0.9], [length // 2, length])
+    row = TokenRow([tokens[place]], tokens, [length // 2, length - length // 2], [1.0, 0.9], [length // 2, length])
     return SpanExample(row, [place + 1], decoder.prompt(request), [tokens[place + 1]])
 
 
@@ -93,6 +92,6 @@ def test_soft_tokens_stand_where_the_same_text_would(decoder, other):
 @pytest.mark.parametrize("answer", ["Zürich", "six", "The lynx", "東京"])
 def test_an_answers_positions_spell_it_out(decoder, answer):
     texts = ["Pen sixty is shut.", "The lynx left Zürich for 東京 at six."]
-    row = Row.of(decoder, "Where?", texts, [1.0, 0.5])
+    row = TokenRow.of(decoder, "Where?", texts, [1.0, 0.5])
     positions = answer_positions(decoder, row, texts, [True, True], answer.lower())
     assert decoder.chat.decode([row.tokens[position] for position in positions]).strip() == answer

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from agentmem_compilers.memorilla.fit import answer_loss, fit_module
-from agentmem_compilers.memorilla.soft import SoftReader
+from agentmem_compilers.memorilla.module import SoftReader
 from agentmem_compilers.progress import silent
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import View

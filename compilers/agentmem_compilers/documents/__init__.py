@@ -1,5 +1,3 @@
-"""Documents as text: from files to a store (`encode-docs`), and from its passages to a prompt."""
+"""From files to a document store: `encode-docs`."""
 
-from agentmem_stores.artifact_kinds import DOCUMENT_STORE
-
-KIND = DOCUMENT_STORE
+from agentmem_stores.artifact_kinds import DOCUMENT_STORE as KIND  # noqa: F401  # MOVED

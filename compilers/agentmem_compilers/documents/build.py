@@ -1,22 +1,23 @@
-"""Bringing a document store up to date."""
+"""Carrying out a plan: splitting its documents into chunks, encoding those, and committing them to the store."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from agentmem_compilers.documents import KIND
+from agentmem_compilers.documents.job import EncodeResult
 from agentmem_compilers.documents.plan import EncodingPlan, plan_encoding
-from agentmem_compilers.documents.settings import DEFAULT_CHUNK_TOKENS, EncodeSettings
+from agentmem_compilers.jobs.build import BuildContext
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.training.processes import spread
-from agentmem_compilers.progress import Note, Progress, Step, silent
+from agentmem_compilers.progress import Note, Step, silent
+from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.collection.chats import holds_chats
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.records import Space
@@ -25,67 +26,36 @@ from agentmem_stores.collection.tombstones import inherit
 from agentmem_stores.collection.writing import REBUILD, CollectionWriter, make_private, write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.sections import Section
-from agentmem_stores.sources.text import STDIN, read_bytes
 from agentmem_stores.staleness import require_replaceable
 
-# The tokens in one batch depend on the device. Vectors are saved every few batches, so a kill loses little work.
-_BATCH_TOKENS = {"cuda": 32_768}
-_SMALL_BATCH_TOKENS, _BATCHES_PER_SAVE = 2048, 48
+_DEFAULT_CHUNK_TOKENS = 256
+_GPU_BATCH_TOKENS = 32_768
+_SMALL_BATCH_TOKENS = 2048
+_BATCHES_PER_SAVE = 48  # so that a kill loses little work
 
 
-@dataclass(frozen=True)
-class EncodeResult:
-    """What a build did. `added`, `updated`, `unchanged` and `removed` count documents.
-
-    `chunks` is the store's total, and `encoded` is the number of chunks that the encoder read in this build.
-    """
-
-    added: int
-    updated: int
-    unchanged: int
-    removed: int
-    chunks: int
-    encoded: int
-    skipped: list[str]
-    read: list[Path]
-
-
-def encode_documents(
-    settings: EncodeSettings, progress: Progress = silent, outputs: tuple[Path, ...] = (), *, stdin: bytes | None = None
-) -> EncodeResult:
-    """Add and update documents, all at once or not at all. If nothing changed, no model is loaded.
-
-    `outputs` are files among the sources that are not documents, such as a configuration file. `stdin` stands in
-    for the path `-`.
-    """
-    if stdin is None and STDIN in settings.paths:
-        stdin = read_bytes(STDIN)
+def encode_documents(plan: EncodingPlan, context: BuildContext) -> EncodeResult:
+    """Add and update documents, all at once or not at all. If nothing changed, no model is loaded."""
+    out, progress = plan.job.target, context.progress
+    _require_approved(plan)
+    if not plan.is_stale and not (plan.spool.moved_count() and os.access(out, os.W_OK)):
+        return plan.result()
     with ExitStack() as stack:
-        plan = _approved(stack.enter_context(plan_encoding(settings, progress, stdin, outputs)))
-        if not plan.is_stale and not (plan.spool.moved_count() and os.access(settings.out, os.W_OK)):
-            return planned_result(plan)
-        runtime = stack.enter_context(Runtime(_with_encoder(plan).models, progress))
+        runtime = stack.enter_context(Runtime(plan.models, progress))
         if plan.spool.document_count():
             runtime.files("encoder")  # a missing encoder is reported before anything is written
-        stack.enter_context(
-            write_lock(settings.out, lambda: progress(Note(f"waiting for another writer of {settings.out}")))
-        )
-        if _generation(settings.out) != plan.generation:
-            plan = _approved(stack.enter_context(plan_encoding(settings, silent, stdin, outputs)))
-            runtime = stack.enter_context(Runtime(_with_encoder(plan).models, progress))
+        stack.enter_context(write_lock(out, lambda: progress(Note(f"waiting for another writer of {out}"))))
+        if _generation(out) != plan.generation:  # another writer came first
+            plan = plan_encoding(plan.job, plan.sources, plan.stdin, replace(context, progress=silent))
+            _require_approved(plan)
+            runtime = stack.enter_context(Runtime(plan.models, progress))
         return _write(plan, runtime)
 
 
-def planned_result(plan: EncodingPlan) -> EncodeResult:
-    counts = plan.added, plan.updated, plan.unchanged, len(plan.removed)
-    return EncodeResult(*counts, plan.chunks, 0, plan.skipped, plan.read)
-
-
-def _approved(plan: EncodingPlan) -> EncodingPlan:
-    require_replaceable(plan.conflict, plan.settings.force)
+def _require_approved(plan: EncodingPlan) -> None:
+    require_replaceable(plan.conflict, plan.job.force)
     if plan.refusal:
         raise plan.refusal
-    return plan
 
 
 def _generation(path: Path) -> int | None:
@@ -95,30 +65,22 @@ def _generation(path: Path) -> int | None:
         return database.generation
 
 
-def _with_encoder(plan: EncodingPlan) -> EncodeSettings:
-    """Return the settings, with the store's encoder filled in if the user named none."""
-    settings = plan.settings
-    if settings.models.encoder or plan.generation is None:
-        return settings
-    with closing(database := Database(settings.out)):
-        return replace(settings, models=replace(settings.models, encoder=database.space.location))
-
-
 def _write(plan: EncodingPlan, runtime: Runtime) -> EncodeResult:
-    settings, spool, encoded = plan.settings, plan.spool, 0
+    """Chunks and vectors go to `target`, which is the store itself unless that is encoded anew."""
+    out, spool, encoded = plan.job.target, plan.spool, 0
     with ExitStack() as stack:
         if plan.generation is None:
-            target = store = stack.enter_context(CollectionWriter.create(settings.out, KIND, *_recipe(plan, runtime)))
+            target = store = stack.enter_context(CollectionWriter.create(out, DOCUMENT_STORE, *_recipe(plan, runtime)))
         else:
-            target = store = stack.enter_context(CollectionWriter(settings.out, KIND))
+            target = store = stack.enter_context(CollectionWriter(out, DOCUMENT_STORE))
         if plan.has_chats and not holds_chats(store.database):
-            make_private(settings.out)
+            make_private(out)
         if plan.rebuilds:
             _spool_stored(plan, store)
             target = stack.enter_context(_rebuild_target(store, *_recipe(plan, runtime, store)))
         location = None
         if spool.document_count():
-            runtime.add_need(Need("encoder", target.space.encoder, target.space.location, settings.out))
+            runtime.add_need(Need("encoder", target.space.encoder, target.space.location, out))
             location = runtime.files("encoder").location
             _split(plan, target, runtime)
             encoded = _encode(plan, target, runtime)
@@ -126,7 +88,7 @@ def _write(plan: EncodingPlan, runtime: Runtime) -> EncodeResult:
         if target is not store:
             inherit(target.database, store.database, plan.erased)
             store.become(target)
-        return replace(planned_result(plan), chunks=store.chunk_count(), encoded=encoded)
+        return replace(plan.result(), chunks=store.chunk_count(), encoded=encoded)
 
 
 def _recipe(plan: EncodingPlan, runtime: Runtime, old: CollectionWriter | None = None) -> tuple[Space, dict[str, Any]]:
@@ -134,11 +96,11 @@ def _recipe(plan: EncodingPlan, runtime: Runtime, old: CollectionWriter | None =
 
     The `old` store's prompts carry over only if the encoder stays the same.
     """
-    settings, files, encoder = plan.settings, runtime.files("encoder"), runtime.encoder
+    job, files, encoder = plan.job, runtime.files("encoder"), runtime.encoder
     defaults = old.space if old and old.space.encoder.fingerprint == files.identity.fingerprint else encoder
-    query_prompt = defaults.query_prompt if settings.query_prompt is None else settings.query_prompt
-    document_prompt = defaults.document_prompt if settings.document_prompt is None else settings.document_prompt
-    chunk_tokens = settings.chunk_tokens or (old.database.setting("chunk_tokens", int) if old else DEFAULT_CHUNK_TOKENS)
+    query_prompt = defaults.query_prompt if job.query_prompt is None else job.query_prompt
+    document_prompt = defaults.document_prompt if job.document_prompt is None else job.document_prompt
+    chunk_tokens = job.chunk_tokens or (old.database.setting("chunk_tokens", int) if old else _DEFAULT_CHUNK_TOKENS)
     space = Space(files.identity, files.location, encoder.width, query_prompt, document_prompt)
     return space, {"chunk_tokens": chunk_tokens}
 
@@ -155,18 +117,15 @@ def _rebuild_target(store: CollectionWriter, space: Space, recipe: dict[str, Any
     """Open a second store, which replaces the first once it is complete. Reuse one that a killed run left."""
     folder = store.path / REBUILD
     try:
-        earlier = CollectionWriter(folder, KIND)
-        if (
-            earlier.space == space
-            and not earlier.count()
-            and all(earlier.database.setting(k, int) == v for k, v in recipe.items())
-        ):
+        earlier = CollectionWriter(folder, DOCUMENT_STORE)
+        has_recipe = all(earlier.database.setting(name, int) == value for name, value in recipe.items())
+        if has_recipe and earlier.space == space and not earlier.count():
             return earlier
         earlier.close()
     except (InputError, ArtifactError):
         pass
     shutil.rmtree(folder, ignore_errors=True)
-    return CollectionWriter.create(folder, KIND, space, recipe)
+    return CollectionWriter.create(folder, DOCUMENT_STORE, space, recipe)
 
 
 def _split(plan: EncodingPlan, store: CollectionWriter, runtime: Runtime) -> None:
@@ -187,8 +146,9 @@ def _split(plan: EncodingPlan, store: CollectionWriter, runtime: Runtime) -> Non
 
 
 def _encode(plan: EncodingPlan, store: CollectionWriter, runtime: Runtime) -> int:
+    """Encode and store the chunks that have no vector yet, and return their number."""
     encoder, total, done = runtime.encoder, plan.spool.input_count(), 0
-    batches, ahead = tee(_batches(plan, _BATCH_TOKENS.get(encoder.device.type, _SMALL_BATCH_TOKENS)))
+    batches, ahead = tee(_batches(plan, _GPU_BATCH_TOKENS if encoder.device.type == "cuda" else _SMALL_BATCH_TOKENS))
     calls = (([text for _, text in batch], store.space.document_prompt, len(batch)) for batch in ahead)
     hashes, vectors = list[str](), []
     runtime.progress(Step("encoding", 0, total))
@@ -207,5 +167,5 @@ def _batches(plan: EncodingPlan, batch_tokens: int) -> Iterator[list[tuple[str, 
     """Yield batches of (hash, text). Shorter texts go in larger batches."""
     inputs = plan.spool.inputs()
     for hash, tokens, text in inputs:
-        size = plan.settings.batch_size or max(1, min(batch_tokens // (tokens + 2), SHARD_ROWS))
+        size = plan.job.batch_size or max(1, min(batch_tokens // (tokens + 2), SHARD_ROWS))
         yield [(hash, text), *((hash, text) for hash, _, text in islice(inputs, size - 1))]

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agentmem_compilers.documents import KIND
-from agentmem_compilers.documents.naming import file_id
-from agentmem_compilers.documents.settings import EncodeSettings
-from agentmem_compilers.documents.succession import former_ids, rotated_out
+from agentmem_compilers.documents.job import EncodeDocs, EncodeResult
+from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.models.locate import require_same_model
-from agentmem_compilers.progress import Note, Progress, Step, report_skipped, silent
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Note, Progress, Step, report_skipped
+from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.collection.chats import conversation_ids
 from agentmem_stores.collection.checking import require_shards
 from agentmem_stores.collection.database import DATABASE, sqlite_errors
@@ -43,34 +43,31 @@ _NAMES_SHOWN = 20
 
 @dataclass
 class EncodingPlan:
-    """The difference between the inputs and the store.
+    """The difference between the sources and the store. `spool` holds the documents that are to be written."""
 
-    `generation` is the store's at the time of the comparison, or None if there was no store. `conflict` is the reason
-    why the store must be encoded anew, which needs `force`. `shifted` counts unchanged documents whose source line or
-    name is new. `refusal` says why the documents that have left the sources are too many to remove. `replaced` has the
-    ids of stored documents that now have another owner, and whose old copy is erased.
-    """
-
-    settings: EncodeSettings
+    job: EncodeDocs
+    sources: list[Path]
+    stdin: bytes | None
     spool: Spool
-    generation: int | None = None
-    conflict: AgentmemError | None = None
-    read: list[Path] = field(default_factory=list)
+    models: ModelSettings  # with the store's encoder, if the user named none
+    generation: int | None = None  # the store's when it was compared, or None if there was no store
+    chunks: int = 0
+    conflict: AgentmemError | None = None  # why the store must be encoded anew, which needs --force
+    refusal: MostlyMissingError | None = None  # why the documents that have left are too many to remove
     added: int = 0
     updated: int = 0
     unchanged: int = 0
-    shifted: int = 0
+    shifted: int = 0  # unchanged documents whose line or file name is new
     removed: list[str] = field(default_factory=list)
-    replaced: list[str] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)  # the old copies of documents that now have another owner
     has_chats: bool = False
-    refusal: MostlyMissingError | None = None
-    chunks: int = 0
     skipped: list[str] = field(default_factory=list)
+    read: list[Path] = field(default_factory=list)
 
     @property
     def rebuilds(self) -> bool:
         """Whether everything is encoded anew. With `prune` and no conflict, `force` only confirms the removal."""
-        return self.generation is not None and self.settings.force and bool(self.conflict or not self.settings.prune)
+        return self.generation is not None and self.job.force and bool(self.conflict or not self.job.prune)
 
     @property
     def erased(self) -> list[str]:
@@ -81,42 +78,48 @@ class EncodingPlan:
         has_changes = bool(self.added or self.updated or self.shifted or self.erased)
         return has_changes or bool(self.conflict or self.refusal or self.rebuilds)
 
+    def result(self) -> EncodeResult:
+        """The result before anything is encoded."""
+        counts = self.added, self.updated, self.unchanged, len(self.removed)
+        return EncodeResult(*counts, self.chunks, encoded=0, skipped=self.skipped, read=self.read)
 
-@contextmanager
-def plan_encoding(
-    settings: EncodeSettings, progress: Progress = silent, stdin: bytes | None = None, outputs: tuple[Path, ...] = ()
-) -> Iterator[EncodingPlan]:
-    """Compare the inputs with the store.
-
-    `stdin` has the bytes of `-`, if they were read already. The files in `outputs` are never taken for documents.
-    """
-    with ExitStack() as stack:
-        plan = EncodingPlan(settings, stack.enter_context(closing(Spool())))
-        stack.enter_context(sqlite_errors(settings.out))
-        store = None
-        if (settings.out / DATABASE).exists():
-            store = stack.enter_context(Collection(settings.out, KIND))
-            plan.generation, plan.conflict = store.database.generation, _conflict(store, settings)
-            plan.chunks = store.chunk_count()
-        elif (settings.out / READER).exists():
-            raise InputError(f"--out {settings.out} is a skill library; choose another folder")
-        else:
-            require_vacant(settings.out)
-        _Comparison(plan, store, progress).run(stdin, outputs)
-        yield plan
+    def staleness(self) -> Staleness:
+        changes = f"{self.added} to add, {self.updated + self.shifted} to update, {len(self.removed)} to remove"
+        record = self.job.record(self.result()) | {"stale": self.is_stale}
+        return Staleness(self.is_stale and (self.conflict or self.refusal or changes), record)
 
 
-def _conflict(store: Collection, settings: EncodeSettings) -> AgentmemError | None:
-    given = settings.models.encoder
+def plan_encoding(job: EncodeDocs, sources: list[Path], stdin: bytes | None, context: BuildContext) -> EncodingPlan:
+    """Compare the sources with the store. `stdin` has the bytes of the source `-`."""
+    out, stack = job.target, context.stack
+    plan = EncodingPlan(job, sources, stdin, stack.enter_context(closing(Spool())), job.models)
+    stack.enter_context(sqlite_errors(out))
+    store = None
+    if (out / DATABASE).exists():
+        store = stack.enter_context(Collection(out, DOCUMENT_STORE))
+        plan.generation = store.database.generation
+        plan.conflict = _conflict(store, job)
+        plan.chunks = store.chunk_count()
+        plan.models = replace(plan.models, encoder=plan.models.encoder or store.space.location)
+    elif (out / READER).exists():
+        raise InputError(f"--out {out} is a skill library; choose another folder")
+    else:
+        require_vacant(out)
+    _Comparison(plan, store, context.progress).run(context.not_sources)
+    context.read.extend(plan.read)
+    return plan
+
+
+def _conflict(store: Collection, job: EncodeDocs) -> AgentmemError | None:
     try:
-        require_same_model(store.path, "encoder", store.space.encoder, given, store.space.location)
+        require_same_model(store.path, "encoder", store.space.encoder, job.models.encoder, store.space.location)
         require_shards(store)
     except ArtifactError as error:
         return error
     for flag, chosen, stored in (
-        ("--chunk-tokens", settings.chunk_tokens, store.database.setting("chunk_tokens", int)),
-        ("--query-prompt", settings.query_prompt, store.space.query_prompt),
-        ("--document-prompt", settings.document_prompt, store.space.document_prompt),
+        ("--chunk-tokens", job.chunk_tokens, store.database.setting("chunk_tokens", int)),
+        ("--query-prompt", job.query_prompt, store.space.query_prompt),
+        ("--document-prompt", job.document_prompt, store.space.document_prompt),
     ):
         if chosen not in (None, stored):
             return ArtifactError(f"{store.path} was made with {flag} {stored!r}; --force encodes it anew")
@@ -124,18 +127,24 @@ def _conflict(store: Collection, settings: EncodeSettings) -> AgentmemError | No
 
 
 class _Comparison:
+    """Fills in a plan: reads each source, compares each document with the store, and then finds what has left."""
+
     def __init__(self, plan: EncodingPlan, store: Collection | None, progress: Progress) -> None:
-        self._plan, self._settings, self._store, self._progress = plan, plan.settings, store, progress
-        # These have the origins of the files that were read, and of those in which a record names its scope.
-        self._read_whole, self._read_in_part, self._naming_owners = set[str](), set[str](), set[str]()
-        self._given, self._out = set(plan.settings.paths), plan.settings.out.resolve()
+        self._plan, self._job, self._store, self._progress = plan, plan.job, store, progress
+        self._given, self._out = set(plan.sources), plan.job.target.resolve()
         self._forgotten = forgotten_marks(store.database) if store else set()
         self._held_back: list[str] = []
-        self._taken_over, self._first_taken_over = 0, ""
+        # These hold the origins of files.
+        self._read_whole: set[str] = set()
+        self._read_in_part: set[str] = set()
+        self._naming_owners: set[str] = set()
+        # These are about records that replace another file's of the same id.
+        self._taken_over = 0
+        self._first_taken_over = ""
 
-    def run(self, stdin: bytes | None, outputs: tuple[Path, ...]) -> None:
-        plan, settings = self._plan, self._settings
-        listing = list_files(settings.paths, DOCUMENT_SUFFIXES, [settings.out, *outputs], DATABASE)
+    def run(self, not_sources: tuple[Path, ...]) -> None:
+        plan = self._plan
+        listing = list_files(plan.sources, DOCUMENT_SUFFIXES, [self._job.target, *not_sources], DATABASE)
         plan.read = [*listing.folders, *(path for path, _ in listing.files if path != STDIN)]
         if passed := [str(path) for path in listing.passed_over]:
             more = f" and {len(passed) - _NAMES_SHOWN} more" if passed[_NAMES_SHOWN:] else ""
@@ -143,147 +152,192 @@ class _Comparison:
             plan.skipped += [f"{path}: not a kind of document" for path in passed]
         for done, (path, name) in enumerate(listing.files):
             self._progress(Step("reading files", done, len(listing.files)))
-            self._read(path, portable(name), self._origin(path, name), stdin if path == STDIN else None)
+            self._read(path, portable(name), self._origin(path, name))
         self._progress(Step("reading files", len(listing.files), len(listing.files)))
         if self._store:
             try:
                 plan.removed = self._gone(self._store)
             except MostlyMissingError as error:
                 plan.refusal = error
-        is_emptied = plan.refusal or (plan.removed and settings.mirror.drop_missing)
+        is_emptied = plan.refusal or (plan.removed and self._job.drop_missing)
         if not (plan.added + plan.updated + plan.unchanged or is_emptied or self._held_back):
-            raise InputError(f"no document with readable text in {', '.join(map(display_name, settings.paths))}")
+            raise InputError(f"no document with readable text in {', '.join(map(display_name, plan.sources))}")
         if self._held_back:
             self._warn(held_back(self._held_back))
         if self._taken_over:
             self._warn(f"{self._taken_over} record(s) replace another file's of the same id: {self._first_taken_over}")
 
     def _origin(self, path: Path, name: str) -> str:
-        """A file that a folder reaches through a link counts as part of that folder, so that it can leave it."""
+        """A file that a given folder reaches through a link counts as part of it, unless the folder holds the store."""
         if path in self._given or (folder := path.parents[name.count("/")]) not in self._given:
-            return origin_of(path, self._settings.out)
-        if (root := origin_of(folder, self._settings.out)).split("/")[-1] in (".", ".."):
-            return origin_of(path, self._settings.out)  # the folder holds the store, so the way there is shorter
-        return f"{root}/{portable(name)}"
+            return origin_of(path, self._out)
+        return origin_of(path, self._out, within=None if self._out.is_relative_to(folder.resolve()) else folder)
 
-    def _read(self, path: Path, name: str, origin: str, data: bytes | None) -> None:
-        settings, findings = self._settings, Findings()
-        try:
+    def _read(self, path: Path, name: str, origin: str) -> None:
+        job, findings = self._job, Findings()
+        data = self._plan.stdin if path == STDIN else None
+        with self._skipping_bad(findings):
             for document in read_documents(
-                path, findings, encoding=settings.encoding, skip_bad=settings.skip_bad, data=data, scope=settings.scope
+                path, findings, encoding=job.encoding, skip_bad=job.skip_bad, data=data, scope=job.scope
             ):
                 if document.scope:
                     self._naming_owners.add(origin)
                 place = display_name(path) + (f":{document.line}" if document.line else "")
-                try:
+                with self._skipping_bad(findings):
                     self._compare(self._record(document, path, name, origin), document, portable(place), findings)
-                except InputError as error:
-                    if not settings.skip_bad:
-                        raise
-                    findings.skipped.append(str(error))
-        except InputError as error:
-            if not settings.skip_bad:
-                raise
-            findings.skipped.append(str(error))
         (self._read_in_part if findings.skipped else self._read_whole).add(origin)
         self._plan.skipped += findings.skipped + findings.warnings
         report_skipped(Records(skipped=findings.skipped, notes=findings.notes), self._progress)
         for text in findings.warnings:
             self._warn(text)
 
+    @contextmanager
+    def _skipping_bad(self, findings: Findings) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if not self._job.skip_bad:
+                raise
+            findings.skipped.append(str(error))
+
     def _record(self, document: SourceDocument, path: Path, name: str, origin: str) -> Record:
-        scope = self._settings.scope or document.scope
+        scope = self._job.scope or document.scope
         hash = content_hash(document.hash, scope)
         if document.line is None and path != STDIN:
-            id = file_id(path, name, origin, scope, hash, self._settings.out, self._plan.spool, self._store)
+            id = self._file_id(path, name, origin, scope, hash)
             source = id.removeprefix(f"{scope}/") if scope else id
         else:
-            id, source = document.id or hash[:16], f"{name}:{document.line}" if document.line else name
+            id = document.id or hash[:16]
+            source = f"{name}:{document.line}" if document.line else name
         return Record(id, hash, document.title, scope, document.metadata, source, origin)
 
+    def _file_id(self, path: Path, name: str, origin: str, scope: str, hash: str) -> str:
+        """The id of a file that is one document, which is the same from any working folder.
+
+        It is the id that the file already has, or else `name` with as many parent folders as make it unique.
+        """
+        spool, store, out = self._plan.spool, self._store, self._job.target
+        parts = [portable(part) for part in Path(os.path.abspath(path)).parts[1:]]  # noqa: PTH100 (keeps symlinks)
+        longer = ("/".join(parts[-count:]) for count in range(name.count("/") + 2, len(parts) + 1))
+        ids = [f"{scope}/{candidate}" if scope else candidate for candidate in (name, *longer)]
+        ids = [id for id in ids if not spool.seen(id)]
+        if store:
+            # A link and its target are one file, so it keeps its id by either path.
+            origins = dict.fromkeys([origin, origin_of(path, out)])
+            known = [id for place in origins for id in store.whole_file_ids(place, scope) if not spool.seen(id)]
+            # A stored document may have moved here if its file is gone. A match of contents is surer, so it is first.
+            stored = {id: store.record(id) for id in ids}
+            same = [id for id, record in stored.items() if record and record.hash == hash]
+            taken = {id for id, record in stored.items() if record and record.origin and (out / record.origin).exists()}
+            ids = known + same + [id for id in ids if id not in taken]
+        if not ids:
+            raise InputError(f"{path}: other documents have every id that this file could take; rename it")
+        return ids[0]
+
     def _compare(self, record: Record, document: SourceDocument, place: str, findings: Findings) -> None:
-        plan = self._plan
+        plan, restores = self._plan, self._job.restore
         if first := plan.spool.seen(record.id):
-            if document.id or first[1] != record.hash:
-                raise InputError(f"{place}: the id {record.id!r} is also that of {first[0]}; ids must differ")
-            findings.notes.append(f"{place} repeats {first[0]}, and is stored once")
+            first_place, first_hash = first
+            if document.id or first_hash != record.hash:
+                raise InputError(f"{place}: the id {record.id!r} is also that of {first_place}; ids must differ")
+            findings.notes.append(f"{place} repeats {first_place}, and is stored once")
             return
         stored = self._store.record(record.id) if self._store else None
-        if self._is_forgotten(record, stored):
+        is_same = stored is not None and stored.hash == record.hash
+        if self._forgotten and not (is_same or restores) and mark_of(record.id, record.hash) in self._forgotten:
             self._held_back.append(record.id)
             return
         if stored and stored.scope != record.scope:
-            change = f"the id {record.id!r} is stored with the scope {stored.scope!r}, not {record.scope!r}"
-            if self._settings.scope or not record.origin or stored.origin != record.origin:
-                raise InputError(f"{place}: {change}; give it another id, or forget the stored one")
-            self._warn(f"{place}: {change}; it moves to the new scope")
-            plan.replaced.append(record.id)
-        is_same = stored is not None and stored.hash == record.hash and not plan.rebuilds
-        if stored and is_same and not (self._settings.restore and self._forgotten_exchanges(record, document)):
-            plan.unchanged += 1
-            plan.shifted += stored.source != record.source and bool(record.origin)
-            if record.origin and (stored.source, stored.origin) != (record.source, record.origin):
-                plan.spool.move(record)
+            self._change_scope(stored, record, place)
+        if stored and is_same and not plan.rebuilds and not (restores and self._forgotten_places(record, document)):
+            self._keep(stored, record)
         elif (sections := document.sections()) and any(section.text.strip() for section in sections):
-            if not self._settings.restore and (places := self._forgotten_exchanges(record, document)):
+            if not restores and (places := self._forgotten_places(record, document)):
                 self._held_back.append(record.id)
                 if not (sections := [section for section in sections if section.place(0) not in places]):
                     return
-            plan.spool.add(record, sections)
-            plan.has_chats |= document.is_conversation
-            if stored and document.is_conversation and document.line is None:
-                self._keep_rotated(stored, sections, place)
-            is_known = bool(stored) or self._replaces(record, document)
-            plan.added, plan.updated = plan.added + (not is_known), plan.updated + is_known
-            if stored and document.id and stored.origin != record.origin and stored.hash != record.hash:
-                self._taken_over += 1
-                self._first_taken_over = self._first_taken_over or f"first {record.id!r}, from {stored.source}"
+            self._put(stored, record, document, sections, place)
         else:
             findings.warnings.append(f"{place} has no readable text")
             return
         plan.spool.see(record, place)
 
-    def _is_forgotten(self, record: Record, stored: Record | None) -> bool:
-        is_stored = stored is not None and stored.hash == record.hash
-        if is_stored or self._settings.restore or not self._forgotten:
-            return False
-        return mark_of(record.id, record.hash) in self._forgotten
+    def _change_scope(self, stored: Record, record: Record, place: str) -> None:
+        """Only a document's own file can give it another owner."""
+        change = f"the id {record.id!r} is stored with the scope {stored.scope!r}, not {record.scope!r}"
+        if self._job.scope or not record.origin or stored.origin != record.origin:
+            raise InputError(f"{place}: {change}; give it another id, or forget the stored one")
+        self._warn(f"{place}: {change}; it moves to the new scope")
+        self._plan.replaced.append(record.id)
 
-    def _forgotten_exchanges(self, record: Record, document: SourceDocument) -> set[str]:
-        """Return the places of a conversation's exchanges that were forgotten, and have not been restored."""
-        if not (self._store and self._forgotten and document.is_conversation):
+    def _keep(self, stored: Record, record: Record) -> None:
+        self._plan.unchanged += 1
+        if record.origin and (stored.source, stored.origin) != (record.source, record.origin):
+            self._plan.spool.move(record)
+            if stored.source != record.source:
+                self._plan.shifted += 1
+
+    def _put(
+        self, stored: Record | None, record: Record, document: SourceDocument, sections: list[Section], place: str
+    ) -> None:
+        plan = self._plan
+        plan.spool.add(record, sections)
+        plan.has_chats |= document.is_conversation
+        if stored and document.is_conversation and document.line is None and not self._job.prune:
+            self._keep_rotated(stored, sections, place)
+        former_ids = [] if stored else self._former_ids(record, document)
+        plan.replaced += former_ids
+        if stored or former_ids:
+            plan.updated += 1
+        else:
+            plan.added += 1
+        if stored and document.id and stored.origin != record.origin and stored.hash != record.hash:
+            self._taken_over += 1
+            self._first_taken_over = self._first_taken_over or f"first {record.id!r}, from {stored.source}"
+
+    def _forgotten_places(self, record: Record, document: SourceDocument) -> set[str]:
+        """The places of a conversation's exchanges that were forgotten, and have not been restored."""
+        if not ((store := self._store) and self._forgotten and document.is_conversation):
             return set()
         texts = {section.place(0): section.text for section in document.sections()}
-        if record.id == record.hash[:16]:
+        if record.id == record.hash[:16]:  # it came with no id
             unnamed = [exchange_mark("", record.scope, place, text) for place, text in texts.items()]
-            return {*[*texts][: forgotten_beginning(unnamed, self._forgotten)]} - self._stored_places(record.id)
+            beginning = list(texts)[: forgotten_beginning(unnamed, self._forgotten)]
+            return set(beginning) - {chunk.place for chunk in store.chunks(record.id)}
         marks = {exchange_mark(record.id, record.scope, place, text): place for place, text in texts.items()}
-        forgotten = (marks.keys() & self._forgotten) - stored_exchanges(self._store.database, record.id)
+        forgotten = (marks.keys() & self._forgotten) - stored_exchanges(store.database, record.id)
         return {marks[mark] for mark in forgotten}
 
-    def _stored_places(self, id: str) -> set[str]:
-        return {chunk.place for chunk in self._store.chunks(id)} if self._store else set()
-
-    def _replaces(self, record: Record, document: SourceDocument) -> bool:
-        """Erase the copies that a new record has under other ids, and tell whether it has any."""
-        former = former_ids(self._store, record, document) if self._store and not self._settings.scope else []
-        self._plan.replaced += (former := [id for id in former if not self._plan.spool.seen(id)])
-        return bool(former)
+    def _former_ids(self, record: Record, document: SourceDocument) -> list[str]:
+        """The ids under which a document was stored before its owner was known, since an id may depend on that."""
+        if not (store := self._store) or self._job.scope or not document.scope or document.id:
+            return []
+        ids = [content_hash(document.hash, scope)[:16] for scope in ("", record.scope)]
+        if document.line is None:  # the turns of all owners were one conversation, which began with one of them
+            text = _bare(*(section.text for section in document.sections()))
+            ids += [id for id in store.whole_file_ids(record.origin, "") if _bare(store.chunks(id)[0].text) in text]
+        ids = [id for id in ids if id != record.id and not self._plan.spool.seen(id)]
+        return [id for id in ids if (stored := store.record(id)) and stored.origin == record.origin]
 
     def _keep_rotated(self, stored: Record, sections: list[Section], place: str) -> None:
+        """If a file of turns has lost its beginning, keep the passages that it lacks as a record of their own."""
         assert self._store
-        if not self._settings.prune and (earlier := rotated_out(self._store, stored, sections)):
-            self._plan.spool.add(*earlier)
-            self._progress(Note(f"{place} has lost its first turns, which are kept as {earlier[0].id!r}"))
+        text, chunks = _bare(*(section.text for section in sections)), self._store.chunks(stored.id)
+        if _bare(chunks[0].text) in text:
+            return
+        earlier = replace(stored, id=f"{stored.id}@{stored.hash[:8]}")
+        lost = [Section.at(chunk.text, chunk.place) for chunk in chunks if _bare(chunk.text) not in text]
+        self._plan.spool.add(earlier, lost)
+        self._progress(Note(f"{place} has lost its first turns, which are kept as {earlier.id!r}"))
 
     def _gone(self, store: Collection) -> list[str]:
         """Return the ids to remove: what has left the sources, or with `prune` all that is not among them."""
-        plan, settings = self._plan, self._settings
+        plan, job = self._plan, self._job
         replaced = set(plan.replaced)
-        stored = [row for row in store.record_origins() if settings.scope in (None, row[1]) and row[0] not in replaced]
+        stored = [row for row in store.record_origins() if job.scope in (None, row[1]) and row[0] not in replaced]
         unseen = [row for row in stored if not plan.spool.seen(row[0])]
-        if settings.prune and not self._read_in_part:
-            require_most_kept(len(unseen), len(stored), settings.force or settings.mirror.drop_missing)
+        if job.prune and not self._read_in_part:
+            require_most_kept(len(unseen), len(stored), job.force or job.drop_missing)
             return [id for id, _, _ in unseen]
         unread = {origin for _, _, origin in unseen} - self._read_whole - self._read_in_part
         # A file that is still there was passed over, as hidden ones are, or is not among these sources.
@@ -291,18 +345,23 @@ class _Comparison:
         left = {id for id, scope, origin in unseen if self._has_left(id, scope, origin, origin in deleted)}
         left -= conversation_ids(store.database, [*left])  # people rotate their logs
         if unseen and self._read_in_part:
-            pruning = "nothing is pruned while input is skipped, and " if settings.prune else ""
+            pruning = "nothing is pruned while input is skipped, and " if job.prune else ""
             self._warn(f"{pruning}the stored documents of a file that was not read whole are kept")
         origins = {id: origin for id, _, origin in stored}
-        return settings.mirror.dropped(settings.paths, settings.out, origins, origins.keys() - left, "document")
+        return job.mirror.dropped(plan.sources, job.target, origins, origins.keys() - left, "document")
 
     def _has_left(self, id: str, scope: str, origin: str, is_deleted: bool) -> bool:
         """Tell whether a stored document that this run did not meet is known to be no longer in its file."""
         # Only a run with that --scope can meet what an earlier one put in a scope.
-        is_other_scope = bool(scope) and not self._settings.scope
+        is_other_scope = bool(scope) and not self._job.scope
         if origin in self._read_whole:
             return not is_other_scope or origin in self._naming_owners
         return is_deleted and not (is_other_scope and id.startswith(f"{scope}/"))
 
     def _warn(self, text: str) -> None:
         self._progress(Note(text, warning=True))
+
+
+def _bare(*texts: str) -> str:
+    """Join texts without their white space, which chunking changes."""
+    return "".join(word for text in texts for word in text.split())

@@ -16,13 +16,17 @@ from agentmem_stores.collection.reading import Hit
 CHOOSER_MODES = ("soft", "passage", "rag")
 """The chooser picks among soft tokens, the best passage as text, and several passages as text."""
 
-DEFAULT_TOKEN_PRICE = 0.0001
 MIN_QUESTIONS = 16
-_PENALTY, _INTERCEPT_PENALTY, _NEWTON_STEPS = 4.0, 0.1, 25
-_LENGTH, _LENGTH_MARGIN = 0, math.log(1.5)
+_DEFAULT_TOKEN_PRICE = 0.0001
+_PENALTY = 4.0
+_INTERCEPT_PENALTY = 0.1
+_NEWTON_STEPS = 25
+_LENGTH = 0  # the place of the passage's log length among the features
+_LENGTH_MARGIN = math.log(1.5)
 
 
 def features(hits: Sequence[Hit], attention: Sequence[float], grounding: float) -> list[float]:
+    """What the chooser knows of a question [F]. `attention` and `grounding` say how sure the module is."""
     best, second = hits[0], hits[min(1, len(hits) - 1)]
     nearest_other = max((hit.cosine for hit in hits[1:]), default=best.cosine)
     length = math.log(1 + best.passage.tokens)
@@ -50,14 +54,15 @@ class Chooser:
             mean, spread, rows.max(axis=0), np.stack([_logistic_regression(inputs, column) for column in correct.T])
         )
 
-    def choose(self, row: Sequence[float], tokens: Sequence[int], token_price: float) -> str:
+    def choose(self, row: Sequence[float], tokens: Sequence[int], token_price: float | None) -> str:
         """Pick a mode from one question's features. `tokens` has the cost of each mode."""
         # Soft tokens were never measured on a passage this long, so they are not trusted to carry it.
         if row[_LENGTH] > self.highest[_LENGTH] + _LENGTH_MARGIN:
             return "rag"
+        price = _DEFAULT_TOKEN_PRICE if token_price is None else token_price
         standardised = np.clip((np.array([row]) - self.mean) / self.spread, -3, 3)
         probabilities = _sigmoid(self.weights @ _with_constant(standardised)[0])
-        return CHOOSER_MODES[int(np.argmax(probabilities - token_price * np.array(tokens)))]
+        return CHOOSER_MODES[int(np.argmax(probabilities - price * np.array(tokens)))]
 
     def tensors(self) -> dict[str, Array]:
         return {f"chooser.{name}": array.astype(np.float32) for name, array in vars(self).items()}

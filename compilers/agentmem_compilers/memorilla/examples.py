@@ -1,27 +1,39 @@
-"""What a module trains on: the user's questions, or ones made from the documents."""
+"""What a module trains on: the user's questions, or ones made from the documents, and those as tensors."""
 
 import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from agentmem_compilers.memorilla.settings import ModuleSettings, Recipe
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from agentmem_compilers.memorilla.job import ModuleRecipe
+from agentmem_compilers.memorilla.module_file import LAYOUTS, ModuleUse
+from agentmem_compilers.memorilla.passages import split_sentences
 from agentmem_compilers.metrics import contains_answer, words
 from agentmem_compilers.models.generator import Decoding, TextGenerator, write_cached
+from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.request import Request
-from agentmem_compilers.progress import Note, Progress, Step, report_skipped
+from agentmem_compilers.models.retriever import Retriever
+from agentmem_compilers.progress import Note, Progress, Step
+from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.messages import Message
-from agentmem_stores.sources.questions import QUESTION, Question
-from agentmem_stores.sources.records import Records, read_records
+from agentmem_stores.sources.questions import Question
 
+QUESTION_BATCH = 256
+_MAX_TRAINING_DOCUMENTS = 512
 _HELD_OUT_SHARE = 0.2
-_PASSAGES_PER_WRITTEN_QUESTION, _MIN_PASSAGES, _BLANKS_PER_PASSAGE = 16, 64, 2
-_WRITTEN_TOKENS, _SENTENCE_CHARACTERS = 40, 400
-SENTENCE_END = re.compile(r"(?<=[^\W\dA-Z]{2}[.!?])\s+|(?<=\d[.!?])\s+|(?<=\u3002)|\n+")
+_PASSAGES_PER_WRITTEN_QUESTION = 16  # writing a question is slow, so most passages get only blanks
+_MIN_PASSAGES = 64
+_BLANKS_PER_PASSAGE = 2
+_WRITTEN_TOKENS = 40
+_SENTENCE_CHARACTERS = 400
 _NAME_OR_NUMBER = re.compile(r"(?<=[^\s.:] )(?:[A-Z]\w+(?: (?:of )?[A-Z]\w+)*|\d(?:[\d,.:]*\d)?)\b")
 _QUESTION_SYSTEM = "Write one question that the sentence answers, then the answer in a few of the sentence's own words."
 _QUESTION_SHOTS = (
@@ -32,7 +44,7 @@ _QUESTION_SHOTS = (
 
 
 @dataclass(frozen=True)
-class Example:
+class ModuleExample:
     """The model learns to reply with the question's first answer. `passage` contains that answer, if it is known.
 
     `kind` is "given" (by the user), "written" (by the model), "blank" (a cloze question) or "restated" (the reply
@@ -46,37 +58,11 @@ class Example:
 
 @dataclass(frozen=True)
 class ExampleSet:
-    training: list[Example]
+    training: list[ModuleExample]
     held_out: list[Question]
 
 
-def read_qa(settings: ModuleSettings, store: Collection, progress: Progress) -> Records[Question]:
-    """Read the questions of --qa. A question that names documents of a scope gets that scope."""
-
-    def checked(fields: Fields, number: int) -> Question:
-        question = QUESTION.build(fields, number)
-        if not (answers := question.answers or tuple(filter(None, [str(question.extra.get("reference") or "")]))):
-            raise fields.error("answers", "(or answer) is missing, so there is nothing to train on")
-        scopes = {question.scope or ""}
-        for id in question.doc_ids:
-            if (record := store.record(id)) is None:
-                raise fields.error("doc_ids", f"names {id!r}, which {store.path} does not have")
-            scopes.add(record.scope)
-        if len(scopes := scopes - {""}) > 1:
-            raise fields.error("doc_ids", f"mixes the scopes {' and '.join(sorted(scopes))}")
-        scope = next(iter(scopes), None)
-        if not question.doc_ids and not store.count(View(scope)):
-            raise fields.error("scope", f"is needed, and must be one that {store.path} has")
-        return replace(question, answers=answers, scope=scope)
-
-    assert settings.qa is not None
-    kind = replace(QUESTION, build=checked)
-    records = read_records(settings.qa, kind, encoding=settings.encoding, skip_bad=settings.skip_bad)
-    report_skipped(records, progress)
-    return records
-
-
-def given_examples(questions: Sequence[Question], recipe: Recipe, *, trains: bool) -> ExampleSet:
+def given_examples(questions: Sequence[Question], recipe: ModuleRecipe, *, trains: bool) -> ExampleSet:
     """Split the user's questions by document, so that held-out questions are about documents not trained on."""
     by_document = len({question.doc_ids[:1] for question in questions}) > 1
     groups: dict[str, list[Question]] = {}
@@ -89,13 +75,16 @@ def given_examples(questions: Sequence[Question], recipe: Recipe, *, trains: boo
     random.Random(recipe.seed).shuffle(remaining)
     held_out_count = min(recipe.held_out, len(questions) * (_HELD_OUT_SHARE if trains else 1))
     held_out: list[Question] = []
-    while len(held_out) < held_out_count and len(remaining) > trains:
+    groups_to_train_on = 1 if trains else 0
+    while len(held_out) < held_out_count and len(remaining) > groups_to_train_on:
         held_out += remaining.pop()
-    return ExampleSet([Example(question) for group in remaining for question in group], held_out[: recipe.held_out])
+    return ExampleSet(
+        [ModuleExample(question) for group in remaining for question in group], held_out[: recipe.held_out]
+    )
 
 
 def synthetic_examples(
-    store: Collection, view: View, generator: TextGenerator, recipe: Recipe, progress: Progress, *, trains: bool
+    store: Collection, view: View, generator: TextGenerator, recipe: ModuleRecipe, progress: Progress, *, trains: bool
 ) -> ExampleSet:
     """Make cloze questions and a restating example from each passage. For some, the model also writes a question."""
     keys, rng = store.keys(view), random.Random(recipe.seed)
@@ -123,8 +112,8 @@ def synthetic_examples(
 
 
 def _generated_examples(
-    passages: Sequence[Passage], store: Collection, generator: TextGenerator, recipe: Recipe, progress: Progress
-) -> dict[int, list[Example]]:
+    passages: Sequence[Passage], store: Collection, generator: TextGenerator, recipe: ModuleRecipe, progress: Progress
+) -> dict[int, list[ModuleExample]]:
     """Have the model write a question on a sentence of each passage. The result is keyed by passage.
 
     A question is kept only if its answer is in the sentence, and not in the question.
@@ -137,7 +126,7 @@ def _generated_examples(
     sentences = [random.Random(f"{recipe.seed}{passage.hash}").choice(_sentences(passage)) for passage in passages]
     requests = [Request((*shots, Message("user", sentence)), _QUESTION_SYSTEM) for sentence in sentences]
     decoding = Decoding(_WRITTEN_TOKENS, batch_size=min(4 * recipe.batch_size, 4096))
-    written: dict[int, list[Example]] = {}
+    written: dict[int, list[ModuleExample]] = {}
     progress(Step("writing questions", 0, len(requests)))
     for row, reply in enumerate(write_cached(generator, requests, decoding, store.cache)):
         if parts := re.match(r"Question: *(.+\?)\s*Answer: *(.+?)\.?$", reply.text, re.MULTILINE):
@@ -150,7 +139,7 @@ def _generated_examples(
     return written
 
 
-def _cloze_examples(passage: Passage, rng: random.Random) -> Iterator[Example]:
+def _cloze_examples(passage: Passage, rng: random.Random) -> Iterator[ModuleExample]:
     """Replace a name or a number by "what". If the passage has none, replace a sentence's last long word."""
     sentences = _sentences(passage)
     spans = [(sentence, span) for sentence in sentences for span in _NAME_OR_NUMBER.finditer(sentence)]
@@ -162,12 +151,8 @@ def _cloze_examples(passage: Passage, rng: random.Random) -> Iterator[Example]:
         yield _example(passage, "blank", question, span[0])
 
 
-def _restating_example(passage: Passage) -> Example:
+def _restating_example(passage: Passage) -> ModuleExample:
     return _example(passage, "restated", "Restate the passage.", passage.text)
-
-
-def split_sentences(text: str) -> list[str]:
-    return [part.strip() for part in SENTENCE_END.split(text) if part.strip()]
 
 
 def _sentences(passage: Passage) -> list[str]:
@@ -175,8 +160,111 @@ def _sentences(passage: Passage) -> list[str]:
     return [sentence for sentence in sentences if len(sentence.split()) > 3] or sentences
 
 
-def _example(passage: Passage, kind: str, question: str, answer: str) -> Example:
+def _example(passage: Passage, kind: str, question: str, answer: str) -> ModuleExample:
     labelled = replace(
         Question.of(question, passage.id), answers=(answer,), doc_ids=(passage.id,), scope=passage.scope or None
     )
-    return Example(labelled, kind, passage)
+    return ModuleExample(labelled, kind, passage)
+
+
+@dataclass(frozen=True)
+class EncodedExample:
+    """`documents` are rows of the dataset's table, gold ones first. `prompt` has placeholders for soft tokens."""
+
+    kind: str
+    question: Tensor  # [W]
+    documents: Tensor  # [N]
+    prompt: Prompt
+    reply: list[int]
+    answer_in_sentence: list[int]  # the answer's tokens after a space, which are the warm start's targets
+    sources: frozenset[str] = frozenset()  # the ids of the documents
+
+
+@dataclass(frozen=True)
+class EncodedExamples:
+    examples: list[EncodedExample]
+    table: Tensor  # [distinct documents, W]
+
+    def inputs(
+        self, batch: Sequence[EncodedExample], max_documents: int | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The module's documents, questions and padding, with at most `max_documents` for each question."""
+        documents = [example.documents[:max_documents] for example in batch]
+        rows = pad_sequence(documents, batch_first=True, padding_value=-1).to(self.table.device)  # [B, N]
+        questions = torch.stack([example.question for example in batch]).to(self.table.device)
+        return self.table[rows.clamp(min=0)], questions, rows < 0
+
+
+def prepare_dataset(
+    examples: Sequence[ModuleExample], retriever: Retriever, usage: ModuleUse, slots: int, answer_tokens: int
+) -> EncodedExamples:
+    """Find each question's documents, as answering will, and add the gold ones that the search missed."""
+    decoder, store, progress = retriever.runtime.decoder, retriever.collection, retriever.runtime.progress
+    max_documents = min(usage.shortlist or _MAX_TRAINING_DOCUMENTS, _MAX_TRAINING_DOCUMENTS)
+    placeholders = torch.empty(slots, 0)
+    rows: dict[str, int] = {}
+    table, encoded, cut_count = [], [], 0
+    progress(Step("finding each question's documents", 0, len(examples)))
+    for start in range(0, len(examples), QUESTION_BATCH):
+        batch = examples[start : start + QUESTION_BATCH]
+        questions = retriever.embed([example.question.text for example in batch], prompted=usage.query_prompted)
+        with store.reading():
+            shortlists = retriever.nearest(
+                questions, max_documents, [View(example.question.scope) for example in batch]
+            )
+            for example, question, shortlist in zip(batch, questions, shortlists, strict=True):
+                found = gold_passages(example, question, store) + ([] if example.kind == "restated" else shortlist)
+                if not (passages := list({passage.hash: passage for passage in found}.values())[:max_documents]):
+                    raise InputError(f"question {example.question.id} has no documents left in {store.path}")
+                if unseen := [passage for passage in passages if passage.hash not in rows]:
+                    rows |= {passage.hash: row for row, passage in enumerate(unseen, len(rows))}
+                    table.append(store.vectors(unseen))
+                request = Request.of(example.question.messages)
+                request = replace(request, soft_tokens=(placeholders,), soft_frame=LAYOUTS[usage.layout])
+                prompt, reply, was_cut = prompt_and_reply(decoder, request, example.question, answer_tokens)
+                if was_cut and example.kind != "restated":
+                    cut_count += 1
+                documents = torch.tensor([rows[passage.hash] for passage in passages])
+                answer_in_sentence = decoder.chat.encode_text(" " + example.question.answers[0])[:slots]
+                sources = frozenset([*example.question.doc_ids, *(passage.id for passage in found)])
+                encoded.append(
+                    EncodedExample(
+                        example.kind, torch.from_numpy(question), documents, prompt, reply, answer_in_sentence, sources
+                    )
+                )
+        progress(Step("finding each question's documents", len(encoded), len(examples)))
+    report_cut_answers(cut_count, answer_tokens, progress)
+    return EncodedExamples(encoded, torch.from_numpy(np.concatenate(table)).to(decoder.device))
+
+
+def report_cut_answers(count: int, answer_tokens: int, progress: Progress) -> None:
+    if count:
+        progress(Note(f"{count} answer(s) were cut at --answer-tokens {answer_tokens} or the context", warning=True))
+
+
+def gold_passages(example: ModuleExample, question: Array, store: Collection) -> list[Passage]:
+    """One chunk of each document that the question names: the nearest, preferring those that contain the answer."""
+    if example.passage:
+        return store.passages([example.passage.key])
+    gold, answer = [], example.question.answers[0].casefold()
+    for id in example.question.doc_ids:
+        if chunks := store.passages_of([id]):
+            bonuses = [2 if answer in chunk.text.casefold() else 0 for chunk in chunks]  # no two cosines differ by more
+            scores = store.vectors(chunks) @ question + bonuses
+            gold.append(chunks[int(scores.argmax())])
+    return gold
+
+
+def prompt_and_reply(
+    decoder: Decoder, request: Request, question: Question, max_tokens: int
+) -> tuple[Prompt, list[int], bool]:
+    """Also returns whether the reply was cut.
+
+    A reply that was cut gets no end-of-turn token, which would teach the model to stop there.
+    """
+    try:
+        prompt = decoder.prompt(request)
+    except InputError as error:
+        raise InputError(f"question {question.id}: {error}") from error
+    reply, limit = decoder.chat.encode_text(question.answers[0]), min(max_tokens, decoder.context - len(prompt.tokens))
+    return prompt, (reply + decoder.end_of_turn)[: limit + 1], len(reply) > limit

@@ -10,23 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agentmem_compilers.memorilla.dataset import Dataset, EncodedExample
+from agentmem_compilers.memorilla.examples import EncodedExample, EncodedExamples
+from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.memorilla.settings import Recipe
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.training.loop import TrainingPlan, train
 from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 
-_WARM_BATCH, _WARM_DOCUMENTS, _WARM_RATE, _WARM_RATE_WIDTH = 32, 8, 1e-3, 384
+_WARM_BATCH = 32
+_WARM_DOCUMENTS = 8
+_WARM_RATE = 1e-3
+_WARM_RATE_WIDTH = 384  # the rate falls in proportion for a wider encoder
 _RESTATE_EVERY = 8
+_WRITTEN_EVERY = 3
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Stage:
+class TrainingStage:
     """One stage of training. With no `parameters`, it trains all of the module's."""
 
     label: str
@@ -36,7 +40,7 @@ class Stage:
     parameters: Sequence[Tensor] = ()
 
 
-def warm_loss(module: Memorilla, decoder: Decoder, dataset: Dataset, batch: Sequence[EncodedExample]) -> Tensor:
+def warm_loss(module: Memorilla, decoder: Decoder, dataset: EncodedExamples, batch: Sequence[EncodedExample]) -> Tensor:
     """Each soft token regresses onto the input embedding of an answer token. A short answer repeats to fill them."""
     soft_tokens = module(*dataset.inputs(batch, _WARM_DOCUMENTS)).soft_tokens  # [B, S, D]
     tokens = [
@@ -47,7 +51,9 @@ def warm_loss(module: Memorilla, decoder: Decoder, dataset: Dataset, batch: Sequ
     return functional.mse_loss(soft_tokens, targets) / module.shape.output_scale**2
 
 
-def answer_loss(module: Memorilla, decoder: Decoder, dataset: Dataset, batch: Sequence[EncodedExample]) -> Tensor:
+def answer_loss(
+    module: Memorilla, decoder: Decoder, dataset: EncodedExamples, batch: Sequence[EncodedExample]
+) -> Tensor:
     """The mean cross-entropy of the answers and their end-of-turn tokens."""
     # Every process runs the module on the whole batch, so that dropout is the same as in a single process.
     soft_tokens = module(*dataset.inputs(batch)).soft_tokens.to(decoder.dtype)
@@ -68,7 +74,7 @@ def reply_loss(decoder: Decoder, prompts: Sequence[Prompt], replies: Sequence[li
 
 @in_every_process
 def fit_module(
-    module: Memorilla, decoder: Decoder, dataset: Dataset, recipe: Recipe, key: str, progress: Progress
+    module: Memorilla, decoder: Decoder, dataset: EncodedExamples, recipe: ModuleRecipe, key: str, progress: Progress
 ) -> None:
     """Train in place. Checkpoints are kept under `checkpoint_keys(key)`."""
     questions = [example for example in dataset.examples if example.kind != "restated"] or dataset.examples
@@ -79,21 +85,24 @@ def fit_module(
         return warm_loss(module, decoder, dataset, sample_batch(questions, number, _WARM_BATCH, recipe.seed))
 
     def answer_batch(number: int) -> Tensor:
-        # Restating examples get batches of their own, since a batch is padded to its longest reply.
-        # Model-written questions are few, so a third of the other batches hold only those.
-        pool = restated if number % _RESTATE_EVERY == _RESTATE_EVERY - 1 else questions if number % 3 else written
+        if number % _RESTATE_EVERY == _RESTATE_EVERY - 1:
+            pool = restated  # these get batches of their own, since a batch is padded to its longest reply
+        elif number % _WRITTEN_EVERY == 0:
+            pool = written  # these are few, and would otherwise seldom be drawn
+        else:
+            pool = questions
         return answer_loss(module, decoder, dataset, sample_batch(pool, number, recipe.batch_size, recipe.seed + 1))
 
     warm_rate = _WARM_RATE * min(1, _WARM_RATE_WIDTH / module.shape.encoder_width)
     stages = [
-        Stage("warm start", recipe.warm_steps, warm_rate, warm_batch),
-        Stage("training", recipe.steps, recipe.learning_rate, answer_batch),
+        TrainingStage("warm start", recipe.warm_steps, warm_rate, warm_batch),
+        TrainingStage("training", recipe.steps, recipe.learning_rate, answer_batch),
     ]
     run_stages(module, decoder, stages, recipe.seed, key, progress)
 
 
 def run_stages(
-    module: nn.Module, decoder: Decoder, stages: Sequence[Stage], seed: int, key: str, progress: Progress
+    module: nn.Module, decoder: Decoder, stages: Sequence[TrainingStage], seed: int, key: str, progress: Progress
 ) -> None:
     module.train()
     with out_of_memory_advice("lower --batch-size, --shortlist or --answer-tokens"), _forked_rng(decoder.device):

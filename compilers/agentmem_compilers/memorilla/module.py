@@ -1,13 +1,22 @@
-"""The module: documents and a question in, a fixed number of soft tokens out."""
+"""The module: documents and a question in, a fixed number of soft tokens out. `SoftReader` runs it for answering."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
-from agentmem_compilers.memorilla.shape import Shape
+from agentmem_compilers.memorilla.module_file import Shape
+from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_stores.artifact import Array
+
+_CACHE_BYTES = 2**29
+_DOCUMENTS_PER_BATCH = 4096
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,7 @@ class Attention(nn.Module):
         return self.output((self.dropout(weights) @ values).transpose(1, 2).flatten(2)), weights
 
 
-class Block(nn.Module):
+class AttentionBlock(nn.Module):
     """Attention and a feed-forward network, each with its norm. The module decides how they are wired."""
 
     def __init__(self, shape: Shape) -> None:
@@ -58,9 +67,9 @@ class Memorilla(nn.Module):
             bound = math.sqrt(6 / (width * (shape.slots + 1)))
             self.slots = nn.Parameter(torch.empty(shape.slots, width).uniform_(-bound, bound))
         self.question_attention, self.question_norm = Attention(shape), nn.LayerNorm(width)
-        self.document_layers = nn.ModuleList(Block(shape) for _ in range(shape.document_layers))
+        self.document_layers = nn.ModuleList(AttentionBlock(shape) for _ in range(shape.document_layers))
         self.document_norm = nn.LayerNorm(width)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.blocks))
+        self.blocks = nn.ModuleList(AttentionBlock(shape) for _ in range(shape.blocks))
         self.output_norm, self.output = nn.LayerNorm(width), nn.Linear(width, shape.model_width)
         self.dropout = nn.Dropout(shape.dropout)
         nn.init.xavier_uniform_(self.output.weight)
@@ -115,5 +124,63 @@ def _padding_bias(padding: Tensor, like: Tensor) -> Tensor:
     return like.new_zeros(padding.shape).masked_fill(padding, -math.inf)[:, None, None]  # [B, 1, 1, N]
 
 
-def _blocks(modules: nn.ModuleList) -> list[Block]:
-    return [module for module in modules if isinstance(module, Block)]
+def _blocks(modules: nn.ModuleList) -> list[AttentionBlock]:
+    return [module for module in modules if isinstance(module, AttentionBlock)]
+
+
+class SoftReader:
+    """It caches each passage's keys and values by content, so they stay valid when the store changes."""
+
+    def __init__(self, module: Memorilla, decoder: Decoder) -> None:
+        self.module, self._decoder = module.to(decoder.device).eval(), decoder
+        entry_bytes = module.shape.blocks * 2 * module.shape.encoder_width * 4  # [L, 2W] in fp32
+        self._entries: LRUCache[str, Tensor] = LRUCache(_CACHE_BYTES // entry_bytes)
+
+    @torch.no_grad()
+    def read(
+        self, questions: Array, hashes: Sequence[Sequence[str]], vectors: Sequence[Array]
+    ) -> list[tuple[Tensor, list[float]]]:
+        """For each question [W] and its documents [N, W], soft tokens [S, D] and each document's share of attention."""
+        results: list[tuple[Tensor, list[float]]] = []
+        batch_size = max(1, _DOCUMENTS_PER_BATCH // max(map(len, hashes)))
+        with out_of_memory_advice("lower --shortlist"):
+            for start in range(0, len(hashes), batch_size):
+                batch = slice(start, start + batch_size)
+                results += self._read_batch(questions[batch], hashes[batch], vectors[batch])
+        return results
+
+    @torch.no_grad()
+    def grounding(self, soft_tokens: Tensor, text: str) -> float:
+        """The highest cosine between the first of the soft tokens [S, D] and the embedding of any token of `text`.
+
+        It is high when the soft tokens name something in the text.
+        """
+        decoder = self._decoder
+        tokens = torch.tensor(decoder.chat.encode_text(" " + text), device=decoder.device)
+        embedded = decoder.embeddings(tokens)  # [T, D]
+        return float(torch.cosine_similarity(soft_tokens[:1].float(), embedded.float()).max())
+
+    def _read_batch(
+        self, questions: Array, hashes: Sequence[Sequence[str]], vectors: Sequence[Array]
+    ) -> Iterable[tuple[Tensor, list[float]]]:
+        device = self._decoder.device
+        documents = [torch.from_numpy(array).to(device) for array in vectors]
+        padded = pad_sequence(documents, batch_first=True)  # [B, N, W]
+        lengths = torch.tensor([len(row) for row in hashes], device=device)
+        padding = torch.arange(padded.shape[1], device=device) >= lengths[:, None]
+        entries = None
+        if not self.module.shape.document_layers:  # those would make a document's entries depend on the others
+            cached = [self._cached_entries(*row) for row in zip(hashes, documents, strict=True)]
+            entries = pad_sequence(cached, batch_first=True)
+        output = self.module(padded, torch.from_numpy(questions).to(device), padding, entries)
+        shares = [share[: len(row)] for share, row in zip(output.attention.tolist(), hashes, strict=True)]
+        return zip(output.soft_tokens.to(self._decoder.dtype), shares, strict=True)
+
+    def _cached_entries(self, hashes: Sequence[str], documents: Tensor) -> Tensor:
+        """The keys and values [N, L, 2W] of documents [N, W], which may be more than the cache can hold."""
+        entries = {hash: self._entries[hash] for hash in hashes if hash in self._entries}
+        if missing := [row for row, hash in enumerate(hashes) if hash not in entries]:
+            padding = documents.new_zeros(1, len(missing), dtype=torch.bool)
+            for row, entry in zip(missing, self.module.entries(documents[None, missing], padding)[0], strict=True):
+                entries[hashes[row]] = self._entries[hashes[row]] = entry.clone()
+        return torch.stack([entries[hash] for hash in hashes])

@@ -1,178 +1,185 @@
-"""From a plan to the bytes of a module: initialise it, train it and measure it."""
+"""From a plan on documents to the bytes of a module: start it, train it, and measure it beside wrong documents."""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from agentmem_compilers.memorilla.dataset import prepare_dataset
-from agentmem_compilers.memorilla.examples import given_examples, synthetic_examples
+from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, MIN_QUESTIONS, Chooser
+from agentmem_compilers.memorilla.examples import ModuleExample, given_examples, prepare_dataset, synthetic_examples
+from agentmem_compilers.memorilla.finding import ModuleHandle
 from agentmem_compilers.memorilla.fit import checkpoint_keys, fit_module
-from agentmem_compilers.memorilla.lineage import Lineage
+from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.memorilla.plan import Plan
-from agentmem_compilers.memorilla.quality import measure
-from agentmem_compilers.memorilla.recall import ModuleHandle
-from agentmem_compilers.memorilla.settings import Recipe
-from agentmem_compilers.memorilla.shape import KIND, SelectorShape, Shape, Usage
+from agentmem_compilers.memorilla.module_file import Lineage, ModuleUse
+from agentmem_compilers.memorilla.plan import DocumentPlan
 from agentmem_compilers.memorilla.source import DocumentMemory
-from agentmem_compilers.memorilla.tokens.dataset import prepare_spans
-from agentmem_compilers.memorilla.tokens.fit import fit_selector
+from agentmem_compilers.memorilla.tokens.fit import fit_selector, prepare_spans
 from agentmem_compilers.memorilla.tokens.selector import Selector
-from agentmem_compilers.memorilla.weights import load_module, load_published, reader_of
+from agentmem_compilers.memorilla.usage import DocumentUsage
+from agentmem_compilers.memorilla.weights import (
+    encode_module,
+    load_module,
+    load_published,
+    new_module,
+    new_selector,
+    reader_of,
+)
+from agentmem_compilers.metrics import contains_answer, wilson_interval
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.request import Request, combine
 from agentmem_compilers.models.retriever import Retriever
-from agentmem_compilers.models.runtime import ROLES, Runtime
-from agentmem_stores.artifact import encode_artifact
+from agentmem_compilers.progress import Step
+from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.questions import Question
 
 # The published modules read every document, with no retrieval. A shortlist this long keeps that in all but huge stores.
-PUBLISHED_USAGE = Usage("system", shortlist=4096, query_prompted=False, document_prompt="")
-_CLOSING = "\n\n"
+_PUBLISHED_USE = ModuleUse("system", shortlist=4096, query_prompted=False, document_prompt="")
+_IN_SHAPE_OR_USAGE = ("soft_tokens", "variant", "cosine_weight", "shortlist")  # the file has these only once
+_CLEAR_DEVIATIONS = 2
 
 
-def produce(plan: Plan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
-    """Returns the module's file, and the keys of the checkpoints to remove once it is written."""
-    settings, runtime, store = plan.settings, retriever.runtime, retriever.collection
-    module, usage = _starting_module(plan, retriever)
+def produce(plan: DocumentPlan, retriever: Retriever) -> tuple[bytes, tuple[str, ...]]:
+    """Return the module's file, and the keys of its checkpoints."""
+    runtime = retriever.runtime
+    start = _starting_module(plan)  # a bad checkpoint is reported before the models load
     decoder = runtime.decoder
     retriever.load()
-    recipe = _recipe(plan, decoder)
-    if module is None or usage is None:
-        module = _untrained(store.space.width, decoder, recipe)
-        usage = Usage("question", recipe.shortlist, True, store.space.document_prompt)
+    recipe = plan.job.recipe(on_gpu=decoder.device.type == "cuda", for_selector=plan.builds_selector)
+    if plan.published and not plan.questions and plan.job.steps is None:  # the weights are only imported
+        recipe = replace(recipe, steps=0)
+    module, usage = start or _untrained(plan, decoder, recipe)
     if module.shape.model_width != decoder.width:
         widths = f"{module.shape.model_width}, but {decoder.identity.name} has {decoder.width}"
-        raise ArtifactError(f"--from {settings.start} is for a model of width {widths}; name its own with --model")
+        raise ArtifactError(f"--from {plan.job.from_} is for a model of width {widths}; name its own with --model")
     module.to(decoder.device)
 
     trains = bool(recipe.steps or recipe.warm_steps)
     if plan.questions:
         examples = given_examples(plan.questions, recipe, trains=trains)
     else:
-        examples = synthetic_examples(store, plan.view, runtime.writer, recipe, runtime.progress, trains=trains)
+        examples = synthetic_examples(plan.store, plan.view, runtime.writer, recipe, runtime.progress, trains=trains)
+    training = examples.training if trains else []
     if isinstance(module, Selector):  # a few tokens cannot restate a passage
-        examples = replace(examples, training=[example for example in examples.training if example.kind != "restated"])
+        training = [example for example in training if example.kind != "restated"]
     key = content_hash(plan.inputs, decoder.cache_key, asdict(recipe), asdict(module.shape))
     lineage = plan.earlier.lineage if plan.earlier else Lineage()
-    if trains and isinstance(module, Selector):
-        spans = prepare_spans(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
-        lineage = lineage.extended(store, {id for example in spans for id in example.sources})
-        fit_selector(module, decoder, spans, recipe, key, runtime.progress)
-    elif trains and isinstance(module, Memorilla):
-        dataset = prepare_dataset(examples.training, retriever, usage, module.shape.slots, recipe.answer_tokens)
-        lineage = lineage.extended(store, {id for example in dataset.examples for id in example.sources})
-        fit_module(module, decoder, dataset, recipe, key, runtime.progress)
+    if trains:
+        lineage = _train(module, usage, lineage, training, retriever, recipe, key)
 
-    reader, selector = reader_of(module, decoder), module.shape if isinstance(module, Selector) else None
-    handle = ModuleHandle(lambda: reader, usage, None, selector)
-    memory = DocumentMemory(retriever, handle, "soft", reply_tokens=recipe.answer_tokens)
-    report, chooser = measure(
-        memory, examples.held_out, Decoding(recipe.answer_tokens, batch_size=4 * recipe.batch_size)
-    )
-    tensors = {name: value.cpu().numpy() for name, value in module.state_dict().items()}
-    fields = {
-        **module_fields(module, usage, lineage, runtime, settings.out),
-        "recipe": {name: value for name, value in asdict(recipe).items() if name not in _IN_SHAPE_OR_USAGE},
-        "inputs": plan.inputs,
-        "report": report | {"trained_on": Counter(example.kind for example in examples.training) if trains else {}},
-    }
-    fields["report"]["scoped_data"] = plan.holds_scoped_data
-    tensors |= lineage.tensors() | (chooser.tensors() if chooser else {})
-    return encode_artifact(KIND, fields, tensors), checkpoint_keys(key)
+    report, chooser = _measure(module, usage, examples.held_out, retriever, recipe)
+    report |= {"trained_on": Counter(example.kind for example in training), "scoped_data": plan.holds_scoped_data}
+    stored_recipe = {name: value for name, value in asdict(recipe).items() if name not in _IN_SHAPE_OR_USAGE}
+    fields = {"recipe": stored_recipe, "inputs": plan.inputs, "report": report}
+    return encode_module(module, usage, lineage, chooser, runtime, plan.job.target, fields), checkpoint_keys(key)
 
 
-def module_fields(
-    module: Memorilla | Selector, usage: Usage, lineage: Lineage, runtime: Runtime, out: Path
-) -> dict[str, Any]:
-    """The manifest fields that every module has, however it was trained."""
-    return {
-        **{role: vars(runtime.files(role).identity) for role in ROLES},
-        "locations": {role: runtime.files(role).location_from(out.resolve().parent) for role in ROLES},
-        "shape": asdict(module.shape),
-        "usage": asdict(usage),
-        "lineage": lineage.fields(out),
-        "parameters": sum(parameter.numel() for parameter in module.parameters()),
-    }
-
-
-_IN_SHAPE_OR_USAGE = ("soft_tokens", "variant", "cosine_weight", "shortlist")
-
-
-def _starting_module(plan: Plan, retriever: Retriever) -> tuple[Memorilla | Selector | None, Usage | None]:
-    """The module of --from, with the settings that the user changed."""
-    settings = plan.settings
+def _starting_module(plan: DocumentPlan) -> tuple[Memorilla | Selector, ModuleUse] | None:
+    """The module of --from, with the options that the user changed."""
+    job = plan.job
     if plan.earlier:
         module, usage = load_module(plan.earlier), plan.earlier.usage
     elif plan.published:
-        module, usage = load_published(plan.published), PUBLISHED_USAGE
+        module, usage = load_published(plan.published), _PUBLISHED_USE
     else:
-        return None, None
-    usage.require_store(retriever.collection, module.shape, f"--from {settings.start}")
-    if settings.cosine_weight is not None and isinstance(module, Memorilla):
-        module.shape = replace(module.shape, cosine_weight=settings.cosine_weight)
-    return module, usage if settings.shortlist is None else replace(usage, shortlist=settings.shortlist)
+        return None
+    usage.require_store(plan.store, module.shape, f"--from {job.from_}")
+    if job.cosine_weight is not None and isinstance(module, Memorilla):
+        module.shape = replace(module.shape, cosine_weight=job.cosine_weight)
+    return module, usage if job.shortlist is None else replace(usage, shortlist=job.shortlist)
 
 
-def _recipe(plan: Plan, decoder: Decoder) -> Recipe:
-    """With --from, the defaults change.
-
-    There is no warm start, which would undo the earlier stage. Published weights are trained only if there is --qa.
-    """
-    settings = plan.settings
-    recipe = settings.recipe(decoder.device.type == "cuda", for_selector=plan.builds_selector)
-    if settings.start and settings.warm_steps is None:
-        recipe = replace(recipe, warm_steps=0)
-    return replace(recipe, steps=0) if plan.published and not plan.questions and settings.steps is None else recipe
-
-
-def _untrained(encoder_width: int, decoder: Decoder, recipe: Recipe) -> Memorilla | Selector:
+def _untrained(plan: DocumentPlan, decoder: Decoder, recipe: ModuleRecipe) -> tuple[Memorilla | Selector, ModuleUse]:
+    space = plan.store.space
+    usage = ModuleUse("question", recipe.shortlist, query_prompted=True, document_prompt=space.document_prompt)
     if recipe.variant == "tokens":
-        return new_selector(encoder_width, decoder, recipe.seed, recipe.soft_tokens)
-    return new_module(
-        encoder_width,
+        return new_selector(space.width, decoder, recipe.seed, recipe.soft_tokens), usage
+    module = new_module(
+        space.width,
         decoder,
         recipe.seed,
         slots=recipe.soft_tokens,
         cosine_weight=recipe.cosine_weight,
-        document_layers=int(recipe.variant == "self-attention"),
+        document_layers=1 if recipe.variant == "self-attention" else 0,
         retrieval_init=recipe.variant == "retrieval-init",
     )
+    return module, usage
 
 
-def new_module(encoder_width: int, decoder: Decoder, seed: int, **shape_fields: Any) -> Memorilla:
-    heads = math.gcd(8, encoder_width)
-    shape = Shape(encoder_width, decoder.width, heads=heads, **shape_fields, output_scale=_embedding_scale(decoder))
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        return Memorilla(shape)
+def _train(
+    module: Memorilla | Selector,
+    usage: ModuleUse,
+    lineage: Lineage,
+    examples: Sequence[ModuleExample],
+    retriever: Retriever,
+    recipe: ModuleRecipe,
+    key: str,
+) -> Lineage:
+    """Train in place, and return the lineage with the documents as they were when training began."""
+    store, decoder, progress = retriever.collection, retriever.runtime.decoder, retriever.runtime.progress
+    if isinstance(module, Selector):
+        spans = prepare_spans(examples, retriever, usage, module.shape.slots, recipe.answer_tokens)
+        lineage = lineage.extended(store, {id for example in spans for id in example.sources})
+        fit_selector(module, decoder, spans, recipe, key, progress)
+    else:
+        dataset = prepare_dataset(examples, retriever, usage, module.shape.slots, recipe.answer_tokens)
+        lineage = lineage.extended(store, {id for example in dataset.examples for id in example.sources})
+        fit_module(module, decoder, dataset, recipe, key, progress)
+    return lineage
 
 
-@torch.no_grad()
-def new_selector(encoder_width: int, decoder: Decoder, seed: int, slots: int) -> Selector:
-    """The closing tokens start as a blank line, so that the untrained selector's output reads as plain text."""
-    closing = torch.tensor(decoder.chat.encode_text(_CLOSING)[: slots // 4], dtype=torch.long, device=decoder.device)
-    shape = SelectorShape(encoder_width, decoder.width, slots, len(closing), output_scale=_embedding_scale(decoder))
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        selector = Selector(shape)
-    selector.closing.copy_(decoder.embeddings(closing) / shape.output_scale)
-    selector.get_buffer("mean_embedding").copy_(_sampled_embeddings(decoder).mean(dim=0))
-    return selector
+def _measure(
+    module: Memorilla | Selector,
+    usage: ModuleUse,
+    questions: Sequence[Question],
+    retriever: Retriever,
+    recipe: ModuleRecipe,
+) -> tuple[dict[str, Any], Chooser | None]:
+    """The report on held-out questions, and a chooser if there are enough of them to fit one."""
+    reader = reader_of(module, retriever.runtime.decoder)
+    handle = ModuleHandle(lambda: reader, usage, None, module.shape if isinstance(module, Selector) else None)
+    memory = DocumentMemory(retriever, handle, "soft", DocumentUsage(), reply_tokens=recipe.answer_tokens)
+    decoding = Decoding(recipe.answer_tokens, batch_size=4 * recipe.batch_size)
+    memories = {"soft": memory, "wrong": replace(memory, wrong=True)}
+    memories |= {mode: replace(memory, mode=mode) for mode in CHOOSER_MODES[1:]} | memory.selector_rivals()
+    correct = {name: _correct(variant, questions, decoding, f"held-out: {name}") for name, variant in memories.items()}
+    helped, hurt = int((correct["soft"] & ~correct["wrong"]).sum()), int((correct["wrong"] & ~correct["soft"]).sum())
+    report = {
+        "held_out": len(questions),
+        "control": {
+            name: {"score": fmean(outcomes), "interval": list(wilson_interval(int(outcomes.sum()), len(outcomes)))}
+            for name, outcomes in correct.items()
+        },
+        # A sign test on the questions where the right and the wrong documents give different outcomes.
+        "ignores_documents": helped - hurt <= _CLEAR_DEVIATIONS * math.sqrt(helped + hurt),
+        "has_chooser": len(questions) >= MIN_QUESTIONS,
+    }
+    if not report["has_chooser"]:
+        return report, None
+    rows = np.array([found.features for found in replace(memory, mode="hybrid").find(questions)])
+    return report, Chooser.fit(rows, np.column_stack([correct[mode] for mode in CHOOSER_MODES]))
 
 
-def _embedding_scale(decoder: Decoder) -> float:
-    """Soft tokens are learned at the scale of the input embeddings, so that one learning rate suits every model."""
-    return float(f"{_sampled_embeddings(decoder).square().mean().sqrt():.2g}")
-
-
-def _sampled_embeddings(decoder: Decoder) -> Tensor:
-    tokens = torch.arange(0, decoder.embeddings.num_embeddings, 16, device=decoder.device)
-    embeddings: Tensor = decoder.embeddings(tokens)
-    return embeddings.float()
+def _correct(memory: DocumentMemory, questions: Sequence[Question], decoding: Decoding, label: str) -> Array:
+    """For each question, whether the model's reply with this memory contains an answer."""
+    runtime, correct = memory.retriever.runtime, list[bool]()
+    runtime.progress(Step(label, 0, len(questions)))
+    for start in range(0, len(questions), decoding.batch_size):
+        batch = questions[start : start + decoding.batch_size]
+        bare = [Request.of(question.messages) for question in batch]
+        requests = [
+            combine(request, [part]) for request, part in zip(bare, memory.contribute(bare, batch), strict=True)
+        ]
+        replies = runtime.writer.write(requests, decoding)
+        correct += [
+            contains_answer(reply.text, question.answers) for reply, question in zip(replies, batch, strict=True)
+        ]
+        runtime.progress(Step(label, len(correct), len(questions)))
+    return np.array(correct)

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from agentmem_compilers.documents.passages import Context, as_context
 from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, Chooser
-from agentmem_compilers.memorilla.recall import ModuleHandle, PassageFinder, Recall
-from agentmem_compilers.memorilla.settings import require_selector_shortlist
-from agentmem_compilers.memorilla.shape import LAYOUTS, ModuleFile
+from agentmem_compilers.memorilla.finding import ModuleHandle, PassageFinder, Retrieved
+from agentmem_compilers.memorilla.module_file import LAYOUTS, ModuleFile, require_selector_shortlist
+from agentmem_compilers.memorilla.passages import PassageText, as_context
 from agentmem_compilers.models.request import Baselines, Contribution, Request, with_context
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.progress import Note
@@ -20,10 +19,12 @@ from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.questions import Question
 
 if TYPE_CHECKING:
-    from agentmem_compilers.memorilla.soft import SoftReader
-    from agentmem_compilers.memorilla.tokens.reader import TokenReader
+    from agentmem_compilers.memorilla.module import SoftReader
+    from agentmem_compilers.memorilla.tokens.selector import TokenReader
 
-_QUESTION_BATCH, _REPLY_SHARE, _SEAM_TOKENS = 64, 4, 4
+_QUESTION_BATCH = 64
+_REPLY_SHARE = 4  # at most one part in this many of the context is kept free for the reply
+_SEAM_TOKENS = 4  # joining texts may take a few more tokens than they have apart
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,14 @@ class DocumentMemory(PassageFinder):
     def prepare(self, questions: Sequence[Question] | None) -> None:
         runtime = self.retriever.runtime
         if self.module and self.module.selector:
-            require_selector_shortlist(self.settings.shortlist)
+            require_selector_shortlist(self.options.shortlist)
         self.retriever.check(self._views(questions) if questions is not None else [self.view])
         runtime.files("encoder")
         if runtime.settings.is_local:
             runtime.files("model")
         runtime.load_writer()
         self.retriever.load()
-        if self.module and self.mode in ("soft", "hybrid"):
+        if self.module and self.uses_module:
             self.module.reader()
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
@@ -55,21 +56,21 @@ class DocumentMemory(PassageFinder):
             batch = slice(start, start + _QUESTION_BATCH)
             contributions += self._contribute_batch(requests[batch], questions[batch])
         if cut_count := sum(part.was_cut for part in contributions if not self.baseline_tokens):
-            limit = "--memory-tokens or the model's context" if self.settings.memory_tokens else "the model's context"
+            limit = "--memory-tokens or the model's context" if self.options.memory_tokens else "the model's context"
             self.retriever.runtime.progress(
-                Note(f"the passages of {cut_count} question(s) were cut to fit {limit}", True)
+                Note(f"the passages of {cut_count} question(s) were cut to fit {limit}", warning=True)
             )
         return contributions
 
     def _contribute_batch(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
         """A question for which the module is withheld gets its passages as text."""
-        views, module = self._views(questions), self.module if self.mode in ("soft", "hybrid") else None
+        views, module = self._views(questions), self.module if self.uses_module else None
         withheld = {view for view in set(views) if module and not module.may_answer(view)}
         contributions = {}
         for memory, is_withheld in ((self, False), (replace(self, module=None, mode="rag"), True)):
             if rows := [row for row, view in enumerate(views) if (view in withheld) == is_withheld]:
-                for row, recall in zip(rows, memory.recall([questions[row] for row in rows]), strict=True):
-                    contributions[row] = memory._contribution(requests[row], recall)
+                for row, found in zip(rows, memory.find([questions[row] for row in rows]), strict=True):
+                    contributions[row] = memory._contribution(requests[row], found)
         return [contributions[row] for row in range(len(questions))]
 
     def control(self, condition: str, questions: Sequence[Question]) -> DocumentMemory:
@@ -89,37 +90,36 @@ class DocumentMemory(PassageFinder):
             return {}
         return {"sentence": replace(self, mode="sentence", baseline_tokens=selector.slots)}
 
-    def _contribution(self, request: Request, recall: Recall) -> Contribution:
-        mode, soft_tokens = self.mode, recall.soft_tokens
-        if not recall.passages and soft_tokens is None:
+    def _contribution(self, request: Request, found: Retrieved) -> Contribution:
+        mode, soft_tokens = self.mode, found.soft_tokens
+        if not found.passages and soft_tokens is None:
             return Contribution(labels={"mode": None, "citations": []}, kind="documents")
-        contexts: dict[str, Context] = {}
+        contexts: dict[str, PassageText] = {}
         if mode != "soft":
             budget = self._budget(request, 0 if soft_tokens is None else len(soft_tokens))
-            counts = {"passage": 1, "rag": None} if mode == "hybrid" else {mode: 1 if mode == "passage" else None}
-            contexts = {name: self._context(recall.passages[:count], budget) for name, count in counts.items()}
+            for name in ("passage", "rag") if mode == "hybrid" else (mode,):
+                contexts[name] = self._context(found.passages[:1] if name == "passage" else found.passages, budget)
         if mode == "hybrid" and self.module and self.module.chooser and soft_tokens is not None:
             costs = [len(soft_tokens), contexts["passage"].tokens, contexts["rag"].tokens]
-            mode = self.module.chooser.choose(recall.features, costs, self.settings.token_price)
-        context = contexts.get(
-            "rag" if mode == "hybrid" else mode
-        )  # with no chooser, hybrid gives text and soft tokens
-        contribution = self._contribution_in_mode(mode, recall, context)
+            mode = self.module.chooser.choose(found.features, costs, self.options.token_price)
+        # With no chooser, hybrid gives text and soft tokens.
+        context = contexts.get("rag" if mode == "hybrid" else mode)
+        contribution = self._contribution_in_mode(mode, found, context)
         if not context or self.mode == "full":
             return contribution
         return replace(
             contribution,
             within=lambda tokens, count: self._contribution_in_mode(
-                mode, recall, as_context(context.passages, count, max(0, tokens - contribution.soft_count))
+                mode, found, as_context(context.passages, count, max(0, tokens - contribution.soft_count))
             ),
         )
 
-    def _contribution_in_mode(self, mode: str, recall: Recall, context: Context | None) -> Contribution:
-        used = context.passages if context else recall.attended
+    def _contribution_in_mode(self, mode: str, found: Retrieved, context: PassageText | None) -> Contribution:
+        used = context.passages if context else found.attended
         is_soft = self.module is not None and mode in ("soft", "hybrid")
         return Contribution(
             context=context.text if context else "",
-            soft_tokens=recall.soft_tokens if is_soft else None,
+            soft_tokens=found.soft_tokens if is_soft else None,
             soft_frame=LAYOUTS[self.module.usage.layout] if self.module and is_soft else None,
             soft_as_context=bool(self.module and self.module.selector) and is_soft,
             sources=tuple(dict.fromkeys(passage.id for passage in used)),
@@ -128,7 +128,7 @@ class DocumentMemory(PassageFinder):
             was_cut=bool(context and context.was_cut),
         )
 
-    def _context(self, passages: Sequence[Passage], budget: int | None) -> Context:
+    def _context(self, passages: Sequence[Passage], budget: int | None) -> PassageText:
         if self.mode != "full":
             return as_context(passages, self._count, budget)
         context = as_context(passages, self._count, ranked=False)
@@ -145,7 +145,7 @@ class DocumentMemory(PassageFinder):
 
     def _budget(self, request: Request, soft_tokens: int) -> int | None:
         """The most tokens that passages may take in this request, or None if no limit is known."""
-        runtime, limit = self.retriever.runtime, self.baseline_tokens or self.settings.memory_tokens
+        runtime, limit = self.retriever.runtime, self.baseline_tokens or self.options.memory_tokens
         if not runtime.settings.is_local:
             return limit
         decoder = runtime.decoder
@@ -173,9 +173,9 @@ def open_module(file: ModuleFile, retriever: Retriever) -> ModuleHandle:
     file.usage.require_store(retriever.collection, file.shape, str(path))
     if not runtime.settings.allow_model_mismatch:
         file.artifact.identity("encoder").require(retriever.collection.space.encoder, path, "encoder")
-    file.require_models(runtime)
+    runtime.add_needs_of(file.artifact)
     if file.holds_scoped_data and (store := retriever.collection).count() > store.count(View()):
-        runtime.progress(Note(f"{path} was trained on scoped documents, and can tell them to any scope", True))
+        runtime.progress(Note(f"{path} was trained on scoped documents, and can tell them to any scope", warning=True))
     guard = file.guard(retriever.collection)
 
     @cache

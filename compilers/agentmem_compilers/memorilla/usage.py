@@ -50,26 +50,16 @@ class DocumentUsage(Usage):
             raise InputError(engine_advice("--memorilla", "drop it"))
 
     def open(self, surroundings: Surroundings, stack: ExitStack) -> MemorySource:
-        from agentmem_compilers.documents import KIND
-        from agentmem_compilers.memorilla.settings import DocumentSettings
-        from agentmem_compilers.memorilla.shape import read_module
+        from agentmem_compilers.memorilla.module_file import read_module
         from agentmem_compilers.memorilla.source import DocumentMemory, open_module
         from agentmem_compilers.models.retriever import Retriever
+        from agentmem_stores.artifact_kinds import DOCUMENT_STORE
         from agentmem_stores.collection.reading import Collection
 
-        retriever = Retriever(stack.enter_context(Collection(self.path, KIND)), surroundings.runtime)
+        retriever = Retriever(stack.enter_context(Collection(self.path, DOCUMENT_STORE)), surroundings.runtime)
         module = open_module(read_module(Path(self.memorilla)), retriever) if self.memorilla else None
         mode = self.mode or ("hybrid" if module else "rag")
-        settings = DocumentSettings(
-            mode=self.mode,
-            passages=self.passages,
-            memory_tokens=self.memory_tokens,
-            shortlist=self.shortlist,
-            token_price=DocumentSettings.token_price if self.token_price is None else self.token_price,
-        )
-        return DocumentMemory(
-            retriever, module, mode, settings, surroundings.view, reply_tokens=surroundings.reply_tokens
-        )
+        return DocumentMemory(retriever, module, mode, self, surroundings.view, reply_tokens=surroundings.reply_tokens)
 
     def watched_files(self) -> list[Path]:
         from agentmem_stores.collection.database import DATABASE

@@ -1,8 +1,10 @@
-"""Modules from stored weights: our own files, and the authors' published checkpoints."""
+"""A module's weights: new, from our own file or the authors' checkpoint, and into our file."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,16 +12,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.memorilla.shape import ModuleFile, SelectorShape, Shape
-from agentmem_compilers.memorilla.soft import SoftReader
-from agentmem_compilers.memorilla.tokens.reader import TokenReader
-from agentmem_compilers.memorilla.tokens.selector import Selector
+from agentmem_compilers.memorilla.chooser import Chooser
+from agentmem_compilers.memorilla.module import Memorilla, SoftReader
+from agentmem_compilers.memorilla.module_file import KIND, Lineage, ModuleFile, ModuleUse, SelectorShape, Shape
+from agentmem_compilers.memorilla.tokens.selector import Selector, TokenReader
 from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.runtime import ROLES, Runtime
+from agentmem_stores.artifact import encode_artifact
 from agentmem_stores.errors import ArtifactError, first_line
 
 Network = TypeVar("Network", Memorilla, Selector)
 
+_CLOSING = "\n\n"
+
+# These translate the names of a published checkpoint into ours.
 _SHAPE_FIELDS = {
     "embedding_dim": "encoder_width",
     "output_dim": "model_width",
@@ -50,6 +56,61 @@ _TENSOR_RENAMES = {
     r"\.norm2\.": ".feed_norm.",
     r"\.out_proj\.": ".output.",
 }
+
+
+def new_module(encoder_width: int, decoder: Decoder, seed: int, **shape_fields: Any) -> Memorilla:
+    heads = math.gcd(8, encoder_width)
+    shape = Shape(encoder_width, decoder.width, heads=heads, **shape_fields, output_scale=_embedding_scale(decoder))
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return Memorilla(shape)
+
+
+@torch.no_grad()
+def new_selector(encoder_width: int, decoder: Decoder, seed: int, slots: int) -> Selector:
+    """The closing tokens start as a blank line, so that the untrained selector's output reads as plain text."""
+    closing = torch.tensor(decoder.chat.encode_text(_CLOSING)[: slots // 4], dtype=torch.long, device=decoder.device)
+    shape = SelectorShape(encoder_width, decoder.width, slots, len(closing), output_scale=_embedding_scale(decoder))
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        selector = Selector(shape)
+    selector.closing.copy_(decoder.embeddings(closing) / shape.output_scale)
+    selector.get_buffer("mean_embedding").copy_(_sampled_embeddings(decoder).mean(dim=0))
+    return selector
+
+
+def _embedding_scale(decoder: Decoder) -> float:
+    """Soft tokens are learned at the scale of the input embeddings, so that one learning rate suits every model."""
+    return float(f"{_sampled_embeddings(decoder).square().mean().sqrt():.2g}")
+
+
+def _sampled_embeddings(decoder: Decoder) -> Tensor:
+    tokens = torch.arange(0, decoder.embeddings.num_embeddings, 16, device=decoder.device)
+    embeddings: Tensor = decoder.embeddings(tokens)
+    return embeddings.float()
+
+
+def encode_module(
+    module: Memorilla | Selector,
+    usage: ModuleUse,
+    lineage: Lineage,
+    chooser: Chooser | None,
+    runtime: Runtime,
+    out: Path,
+    training: Mapping[str, Any],
+) -> bytes:
+    """The bytes of the file `out`. `training` has the manifest's `recipe`, `inputs` and `report`."""
+    fields = {
+        **{role: vars(runtime.files(role).identity) for role in ROLES},
+        "locations": {role: runtime.files(role).location_from(out.resolve().parent) for role in ROLES},
+        "shape": asdict(module.shape),
+        "usage": asdict(usage),
+        "lineage": lineage.fields(out),
+        "parameters": sum(parameter.numel() for parameter in module.parameters()),
+        **training,
+    }
+    tensors = {name: value.cpu().numpy() for name, value in module.state_dict().items()}
+    return encode_artifact(KIND, fields, tensors | lineage.tensors() | (chooser.tensors() if chooser else {}))
 
 
 def load_module(file: ModuleFile) -> Memorilla | Selector:
@@ -91,7 +152,9 @@ def _unwrapped(stored: Any) -> dict[str, Tensor]:
     tensors = dict(stored.get("state_dict", stored))
     while tensors and all(re.match(r"(module|_orig_mod)\.", name) for name in tensors):
         tensors = {name.partition(".")[2]: value for name, value in tensors.items()}
-    return {name[7:]: value for name, value in tensors.items() if name.startswith("memory.")} or tensors
+    return {
+        name.removeprefix("memory."): value for name, value in tensors.items() if name.startswith("memory.")
+    } or tensors
 
 
 def _renamed(published: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,36 +1,35 @@
 """A frozen model that picks among actions, with the history as text and a module's soft tokens before it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from agentmem_compilers.memorilla.module import Memorilla
+from agentmem_compilers.memorilla.module_file import read_module
+from agentmem_compilers.memorilla.reward.games import Environment, Move, Situation, Turn
+from agentmem_compilers.memorilla.weights import load_module
 from agentmem_compilers.models.embedding.encoder import Encoder
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.models.request import Request
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.progress import Progress, silent
+from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.sources.messages import Message
 
-SYSTEM = "You play a text game. Reply with one of the commands."
-_DOCUMENT_CHARACTERS, _MAX_DOCUMENTS, _VECTORS_KEPT = 200, 60, 50_000
-
-
-@dataclass(frozen=True)
-class Move:
-    observation: str
-    action: str
-    reward: float = 0.0
-
-
-@dataclass(frozen=True)
-class Situation:
-    history: tuple[Move, ...]
-    observation: str
-    actions: tuple[str, ...]
+_SYSTEM = "You play a text game. Reply with one of the commands."
+_DOCUMENT_CHARACTERS = 200
+_MAX_DOCUMENTS = 60
+_VECTORS_KEPT = 50_000
 
 
 class Policy:
@@ -67,7 +66,7 @@ class Policy:
         decoder, history = self.decoder, "".join(f"{move.observation}\n> {move.action}\n" for move in situation.history)
         text = f"{history}{situation.observation}\nCommands: {', '.join(situation.actions)}"
         soft = () if soft_tokens is None else (soft_tokens.to(decoder.dtype),)
-        prompt = decoder.prompt(Request((Message("user", text),), SYSTEM, soft))
+        prompt = decoder.prompt(Request((Message("user", text),), _SYSTEM, soft))
         prefix, last = replace(prompt, tokens=prompt.tokens[:-1], shared=0), prompt.tokens[-1]
         prefix_cache = decoder.prefill([prefix])[1].past(0, len(prefix.tokens))
         replies = [decoder.chat.encode_text(action) + decoder.end_of_turn for action in situation.actions]
@@ -95,3 +94,69 @@ def _constrained_log_probability(
         if len(allowed) > 1:
             total = total + decoder.logits(hidden[position])[allowed].log_softmax(dim=0)[allowed.index(token)]
     return total
+
+
+@contextmanager
+def open_policy(module: Path, models: ModelSettings | None = None, progress: Progress = silent) -> Iterator[Policy]:
+    """Load a module and the model that it was trained for, as a policy that chooses actions."""
+    file = read_module(Path(module))
+    if file.selector:
+        raise InputError(f"{module} selects tokens of documents, and cannot play; build one with --env")
+    with Runtime(models or ModelSettings(), progress) as runtime:
+        runtime.add_needs_of(file.artifact)
+        network = load_module(file).to(runtime.decoder.device)
+        assert isinstance(network, Memorilla)
+        yield Policy(runtime.decoder, runtime.encoder, network)
+
+
+@dataclass
+class Playthrough:
+    """One game as it was played. `choices` has each situation, and the index of the action taken in it."""
+
+    choices: list[tuple[Situation, int]] = field(default_factory=list)
+    reward: float = 0.0
+    is_won: bool = False
+
+
+@torch.no_grad()
+def play(policy: Policy, environment: Environment, task: str, count: int, turns: int, seed: str) -> list[Playthrough]:
+    """Sample `count` games of a task. A situation that several games reach goes through the model once."""
+    probabilities: dict[Situation, list[float]] = {}
+    group = [Playthrough() for _ in range(count)]
+    for number, played in enumerate(group):
+        rng, history = random.Random(f"{seed}:{number}"), tuple[Move, ...]()
+        with closing(environment.play(task)) as game:
+            with _reporting_failure(task):
+                turn = _checked(next(game))
+            while turn.actions and len(history) < turns:
+                situation = Situation(history, turn.observation, tuple(dict.fromkeys(turn.actions)))
+                if situation not in probabilities:
+                    probabilities[situation] = (
+                        policy.log_probabilities(situation, policy.soft_tokens(situation)).exp().tolist()
+                    )
+                (choice,) = rng.choices(range(len(situation.actions)), probabilities[situation])
+                with _reporting_failure(task):
+                    turn = _checked(game.send(situation.actions[choice]))
+                history += (Move(situation.observation, situation.actions[choice], turn.reward),)
+                played.choices.append((situation, choice))
+                played.reward, played.is_won = played.reward + turn.reward, bool(turn.is_won)
+    return group
+
+
+def _checked(turn: Turn) -> Turn:
+    texts = [turn.observation, *turn.actions]
+    are_texts = all(isinstance(text, str) for text in texts) and not isinstance(turn.actions, str)
+    if not (are_texts and math.isfinite(turn.reward)):
+        raise TypeError("a Turn needs text, a list of texts and a finite reward")
+    return turn
+
+
+@contextmanager
+def _reporting_failure(task: str) -> Iterator[None]:
+    """Turn an error in a game's code into an InputError, so that a broken game is never scored as lost."""
+    try:
+        yield
+    except StopIteration as error:
+        raise InputError(f"the game {task} returned; it must end by yielding a Turn with no actions") from error
+    except Exception as error:
+        raise InputError(f"the game {task} failed: {type(error).__name__}: {first_line(error)}") from error

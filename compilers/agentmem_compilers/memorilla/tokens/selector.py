@@ -11,16 +11,28 @@ before any training through the decoder, the soft tokens read as text.
 """
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
-from agentmem_compilers.memorilla.shape import SelectorShape
+from agentmem_compilers.memorilla.module_file import SelectorShape
+from agentmem_compilers.memorilla.passages import SENTENCE_END
+from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.llm.decoder import Decoder
 
-_KERNEL, _MATCH_HEADS, _WORD_WIDTH = 5, 4, 16
-_LIKELIEST_TOKENS, _SENTENCE_GAP_IN_REACHES = 64, 3
+_KERNEL = 5
+_MATCH_HEADS = 4
+_WORD_WIDTH = 16
+_LIKELIEST_TOKENS = 64
+_SENTENCE_GAP_IN_REACHES = 3
+_QUESTION_TOKENS = 128
+_SCORE_SCALE = 5
+_TOKENS_PER_BATCH = 8192
 
 
 @dataclass(frozen=True)
@@ -102,3 +114,93 @@ def _nearness(probabilities: Tensor, sentences: Tensor, reach: int) -> Tensor:
     places = torch.arange(len(sentences), device=sentences.device) / reach + _SENTENCE_GAP_IN_REACHES * sentences
     weights, likeliest = probabilities.topk(min(len(places), _LIKELIEST_TOKENS))
     return (-(places[:, None] - places[likeliest]).abs()).exp() @ weights
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    """A question and its passages as the decoder's tokens.
+
+    `tokens` has the passages one after another, best first, and `lengths` how many tokens each one has.
+    `sentence_ends` has the position after each sentence's last token.
+    """
+
+    question: list[int]
+    tokens: list[int]
+    lengths: list[int]
+    scores: list[float]
+    sentence_ends: list[int]
+
+    @classmethod
+    def of(cls, decoder: Decoder, question: str, texts: Sequence[str], scores: Sequence[float]) -> "TokenRow":
+        """Only the end of a long message is matched, since its question usually comes last."""
+        tokens, lengths, sentence_ends = list[int](), [], list[int]()
+        for text in texts:
+            passage = tokens_of(decoder, text)
+            ends = [len(tokens_of(decoder, text[: end.start()])) for end in SENTENCE_END.finditer(text)]
+            sentence_ends += [len(tokens) + min(end, len(passage)) for end in (*ends, len(passage))]
+            tokens += passage
+            lengths.append(len(passage))
+        return cls(tokens_of(decoder, question)[-_QUESTION_TOKENS:], tokens, lengths, [*scores], sentence_ends)
+
+    def sentences(self) -> Tensor:
+        """For each token [T], the number of its sentence."""
+        return torch.bucketize(torch.arange(len(self.tokens)), torch.tensor(self.sentence_ends), right=True)
+
+    def ranks(self) -> Tensor:
+        """For each token [T], the rank of its passage."""
+        return torch.arange(len(self.lengths)).repeat_interleave(torch.tensor(self.lengths))
+
+    def hints(self) -> Tensor:
+        """For each token [T, 3]: whether its passage is the best, how far that is behind the best, and its rarity."""
+        ranks, counts = self.ranks(), Counter(self.tokens)
+        behind = _SCORE_SCALE * (torch.tensor(self.scores) - self.scores[0])
+        return torch.stack([ranks == 0, behind[ranks], torch.tensor([1 / counts[t] for t in self.tokens])], dim=1)
+
+
+def tokens_of(decoder: Decoder, text: str) -> list[int]:
+    """The leading space gives a text's first word the token that it has inside a sentence."""
+    return decoder.chat.encode_text(" " + text)
+
+
+@torch.no_grad()
+def selector_input(decoder: Decoder, rows: Sequence[TokenRow]) -> SelectorInput:
+    tokens, mask = decoder.pad([row.tokens for row in rows], "right")
+    question, question_mask = decoder.pad([row.question for row in rows], "right")
+    hints = pad_sequence([row.hints() for row in rows], batch_first=True).to(decoder.device)
+    sentences = pad_sequence([row.sentences() for row in rows], batch_first=True).to(decoder.device)
+    embedded = decoder.embeddings
+    return SelectorInput(embedded(tokens).float(), mask, hints, sentences, embedded(question).float(), question_mask)
+
+
+@dataclass(frozen=True)
+class TokenReading:
+    """`shares` is each passage's share of the kept tokens. `confidence` is the chance that those hold the answer."""
+
+    soft_tokens: Tensor  # [S, D]
+    shares: list[float]
+    confidence: float
+
+
+class TokenReader:
+    """Runs a selector for answering. Nothing is stored for a passage but its text."""
+
+    def __init__(self, selector: Selector, decoder: Decoder) -> None:
+        self._selector, self._decoder = selector.to(decoder.device).eval(), decoder
+
+    @torch.no_grad()
+    def read(
+        self, questions: Sequence[str], texts: Sequence[Sequence[str]], scores: Sequence[Sequence[float]]
+    ) -> list[TokenReading]:
+        """Read each question's passages, which come best first, with the scores that the search gave them."""
+        decoder, readings = self._decoder, []
+        rows = [TokenRow.of(decoder, *parts) for parts in zip(questions, texts, scores, strict=True)]
+        batch_size = max(1, _TOKENS_PER_BATCH // max(len(row.tokens) for row in rows))
+        with out_of_memory_advice("lower --shortlist"):
+            for start in range(0, len(rows), batch_size):
+                batch = rows[start : start + batch_size]
+                for row, selection in zip(batch, self._selector.select(selector_input(decoder, batch)), strict=True):
+                    counts = row.ranks()[selection.kept.cpu()].bincount(minlength=len(row.lengths))
+                    confidence = float(selection.probabilities[selection.kept].sum())
+                    soft_tokens = selection.soft_tokens.to(decoder.dtype)
+                    readings.append(TokenReading(soft_tokens, (counts / counts.sum()).tolist(), confidence))
+        return readings
