@@ -175,10 +175,8 @@ class PassageFinder:
         )
         for row, reading in zip(rows, readings, strict=True):
             retrieved, hits = found[row], found[row].hits[: len(CHOOSER_MODES)]
-            retrieved.soft_tokens, retrieved.attended = (
-                reading.soft_tokens,
-                self._cited(shortlists[row], reading.shares),
-            )
+            retrieved.soft_tokens = reading.soft_tokens
+            retrieved.attended = self._cited(shortlists[row], reading.shares)
             retrieved.features = retrieved.features or features(hits, reading.shares, reading.confidence)
 
     def _cited(self, shortlist: Sequence[Passage], shares: Sequence[float]) -> list[Passage]:

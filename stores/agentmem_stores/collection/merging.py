@@ -3,7 +3,7 @@
 import heapq
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby, repeat
 from pathlib import Path
@@ -18,7 +18,7 @@ from agentmem_stores.collection.database import DATABASE, UNUSED
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.collection.records import Record
 from agentmem_stores.collection.shards import read_shard
-from agentmem_stores.collection.tombstones import erased_ids, forgotten_marks, held_back, mark_of
+from agentmem_stores.collection.tombstones import erased_ids, forgotten_marks, mark_of
 from agentmem_stores.collection.writing import CollectionWriter, make_private, require_vacant, write_lock
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.mirroring import Mirror, origin_of, require_most_kept
@@ -28,81 +28,115 @@ from agentmem_stores.skill_library import READER
 _PART = "merged from"
 
 
-@dataclass(frozen=True)
-class MergeCounts:
-    """How many documents a merge adds, updates, leaves unchanged and removes."""
+@dataclass
+class MergeChanges:
+    """`added` and `updated` have each document's id, and the input to copy it from."""
 
-    added: int
-    updated: int
-    unchanged: int
-    removed: int
+    added: list[tuple[str, Collection]] = field(default_factory=list)
+    updated: list[tuple[str, Collection]] = field(default_factory=list)
+    unchanged: int = 0
+    removed: list[str] = field(default_factory=list)
+    forgotten: list[str] = field(default_factory=list)  # these are in an input, and stay out
+    parts: dict[str, str] = field(default_factory=dict)  # each document's input, where the output does not say so yet
 
     @property
     def is_change(self) -> bool:
         return bool(self.added or self.updated or self.removed)
 
-
-@dataclass(frozen=True, kw_only=True)
-class MergeSettings:
-    """The flags of `merge`."""
-
-    prune: bool = False
-    force: bool = False
-    restore: bool = False
-    mirror: Mirror = field(default_factory=Mirror)
-
-    def __post_init__(self) -> None:
-        self.mirror.require_compatible(prune=self.prune)
+    def counts(self) -> dict[str, int]:
+        added, updated, removed = len(self.added), len(self.updated), len(self.removed)
+        return {"added": added, "updated": updated, "unchanged": self.unchanged, "removed": removed}
 
 
-@dataclass
-class _Changes:
-    """`parts` has the origin of the input that each document comes from, where the output does not say so yet."""
-
-    added: list[tuple[str, Collection]] = field(default_factory=list)
-    updated: list[tuple[str, Collection]] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
-    forgotten: list[str] = field(default_factory=list)
-    parts: dict[str, str] = field(default_factory=dict)
-    unchanged: int = 0
-
-    def counted(self) -> MergeCounts:
-        return MergeCounts(len(self.added), len(self.updated), self.unchanged, len(self.removed))
-
-
-def merge_documents(
-    paths: Sequence[Path],
-    out: Path,
-    settings: MergeSettings,
-    *,
-    dry_run: bool = False,
-    on_wait: Callable[[], None] = lambda: None,
-    warn: Callable[[str], None] = lambda _: None,
-) -> MergeCounts:
-    """Bring `out` up to date with the documents of all `paths`, all at once or not at all."""
+@contextmanager
+def open_parts(paths: Sequence[Path], out: Path) -> Iterator[list[Collection]]:
+    """Open the inputs of a merge, check that they agree, and keep each one as it is until the block ends."""
     if out.resolve() in map(Path.resolve, paths):
         raise InputError(f"{out} is the output, so it cannot be an input too")
-    if dry_run:
-        settings = replace(settings, mirror=settings.mirror.for_check())
     with ExitStack() as stack:
         inputs = [stack.enter_context(Collection(path, DOCUMENT_STORE)) for path in paths]
         for store in inputs:
             stack.enter_context(store.reading())
             require_shards(store)
             _require_alike(inputs[0], store)
-        planned = _compare(inputs, out, settings)
-        if planned.forgotten:
-            warn(held_back(planned.forgotten))
-        has_work = planned.counted().is_change or (planned.parts and os.access(out, os.W_OK))
-        if dry_run or (not has_work and (out / DATABASE).exists()):
-            return planned.counted()
-        stack.enter_context(write_lock(out, on_wait))
-        changes = _compare(inputs, out, settings)  # another writer may have come first
-        _write(inputs, out, changes)
-        return changes.counted()
+        yield inputs
 
 
-def _write(inputs: Sequence[Collection], out: Path, changes: _Changes) -> None:
+@dataclass(frozen=True)
+class DocumentMerge:
+    """Brings `out` up to date with the documents of all `inputs`, which come from `open_parts`."""
+
+    inputs: Sequence[Collection]
+    out: Path
+    mirror: Mirror
+    prune: bool
+    force: bool
+    restore: bool
+
+    def compare(self) -> MergeChanges:
+        if (self.out / DATABASE).exists():
+            with Collection(self.out, DOCUMENT_STORE) as target, target.reading():
+                return self._compare_with(target)
+        if (self.out / READER).exists():
+            raise InputError(f"--out {self.out} is a skill library; choose another folder")
+        require_vacant(self.out)
+        added, origins = [(record.id, store) for record, store in _union(self.inputs)], self._origins()
+        return MergeChanges(added, parts={id: origins[store] for id, store in added})
+
+    def write(self, planned: MergeChanges, on_wait: Callable[[], None]) -> MergeChanges:
+        """Make the changes all at once or not at all, and return those that were made."""
+        has_work = planned.is_change or (planned.parts and os.access(self.out, os.W_OK))
+        if not has_work and (self.out / DATABASE).exists():
+            return planned
+        with write_lock(self.out, on_wait):
+            changes = self.compare()  # another writer may have come first
+            _write(self.inputs, self.out, changes)
+        return changes
+
+    def _origins(self) -> dict[Collection, str]:
+        return {store: origin_of(store.path, self.out) for store in self.inputs}
+
+    def _compare_with(self, target: Collection) -> MergeChanges:
+        require_shards(target)
+        _require_alike(self.inputs[0], target)
+        changes, seen, origins = MergeChanges(), set[str](), self._origins()
+        forgotten = set() if self.restore else forgotten_marks(target.database)
+        sql = "SELECT id, value FROM fields JOIN records ON key = record WHERE name = ?"
+        parts: dict[str, str] = dict(target.database.run(sql, _PART))
+        for record, store in _union(self.inputs):
+            seen.add(record.id)
+            stored = target.record(record.id)
+            if not (stored and stored.hash == record.hash) and mark_of(record.id, record.hash) in forgotten:
+                changes.forgotten.append(record.id)
+                continue
+            if stored and stored.scope != record.scope:
+                raise InputError(
+                    f"the id {record.id!r} has the scope {stored.scope!r} in {self.out}, but {record.scope!r} in "
+                    f"{store.path}; give it another id, or forget the stored one"
+                )
+            if is_unchanged := stored and (stored.hash, stored.source) == (record.hash, record.source):
+                changes.unchanged += 1
+            else:
+                (changes.updated if stored else changes.added).append((record.id, store))
+            if not is_unchanged or parts.get(record.id) != origins[store]:
+                changes.parts[record.id] = origins[store]
+        changes.removed = self._gone(target, parts, seen)
+        return changes
+
+    def _gone(self, target: Collection, parts: dict[str, str], seen: set[str]) -> list[str]:
+        """Return the ids to remove: what has left its input, or with `prune` all that no input has."""
+        if self.prune:
+            pruned = [record.id for record in target.records() if record.id not in seen]
+            require_most_kept(len(pruned), target.count(), self.force or self.mirror.drop_missing)
+            return pruned
+        # An input keeps its conversations when their log is rotated, so one that it has erased is meant to go.
+        erased = {digest for store in self.inputs for digest in erased_ids(store.database)}
+        chats = conversation_ids(target.database, [*parts.keys() - seen])
+        present = seen | {id for id in chats if mark_of(id, "")[0] not in erased}
+        return self.mirror.dropped([store.path for store in self.inputs], self.out, parts, present, "document")
+
+
+def _write(inputs: Sequence[Collection], out: Path, changes: MergeChanges) -> None:
     # Two stores' vectors of one text may differ in their last bits. Sorting picks the same store in any order.
     inputs = sorted(inputs, key=Collection.content_hash)
     recipe = {"chunk_tokens": inputs[0].database.setting("chunk_tokens", int)}
@@ -140,50 +174,6 @@ def _require_alike(first: Collection, other: Collection) -> None:
             f"{first.path} and {other.path} differ in {' and '.join(differing)}; "
             "bring one into line with `agentmem encode-docs --force`"
         )
-
-
-def _compare(inputs: Sequence[Collection], out: Path, settings: MergeSettings) -> _Changes:
-    origins = {store: origin_of(store.path, out) for store in inputs}
-    if not (out / DATABASE).exists():
-        if (out / READER).exists():
-            raise InputError(f"--out {out} is a skill library; choose another folder")
-        require_vacant(out)
-        added = [(record.id, store) for record, store in _union(inputs)]
-        return _Changes(added, parts={id: origins[store] for id, store in added})
-    changes, seen = _Changes(), set()
-    with Collection(out, DOCUMENT_STORE) as target, target.reading():
-        require_shards(target)
-        _require_alike(inputs[0], target)
-        forgotten = set() if settings.restore else forgotten_marks(target.database)
-        sql = "SELECT id, value FROM fields JOIN records ON key = record WHERE name = ?"
-        parts: dict[str, str] = dict(target.database.run(sql, _PART))
-        for record, store in _union(inputs):
-            seen.add(record.id)
-            stored = target.record(record.id)
-            if not (stored and stored.hash == record.hash) and mark_of(record.id, record.hash) in forgotten:
-                changes.forgotten.append(record.id)
-                continue
-            if stored and stored.scope != record.scope:
-                raise InputError(
-                    f"the id {record.id!r} has the scope {stored.scope!r} in {out}, but {record.scope!r} in "
-                    f"{store.path}; give it another id, or forget the stored one"
-                )
-            if is_unchanged := stored and (stored.hash, stored.source) == (record.hash, record.source):
-                changes.unchanged += 1
-            else:
-                (changes.updated if stored else changes.added).append((record.id, store))
-            if not is_unchanged or parts.get(record.id) != origins[store]:
-                changes.parts[record.id] = origins[store]
-        if settings.prune:
-            changes.removed = [record.id for record in target.records() if record.id not in seen]
-            require_most_kept(len(changes.removed), target.count(), settings.force or settings.mirror.drop_missing)
-        else:
-            # An input keeps its conversations when their log is rotated, so one that it has erased is meant to go.
-            erased = {digest for store in inputs for digest in erased_ids(store.database)}
-            chats = conversation_ids(target.database, [*parts.keys() - seen])
-            present = seen | {id for id in chats if mark_of(id, "")[0] not in erased}
-            changes.removed = settings.mirror.dropped([store.path for store in inputs], out, parts, present, "document")
-    return changes
 
 
 def _union(inputs: Sequence[Collection]) -> Iterator[tuple[Record, Collection]]:
