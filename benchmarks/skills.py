@@ -18,7 +18,7 @@ from agentmem_compilers.skill.source import SkillMemory, require_models
 from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_compilers.skill.text.prompts import prompts_for
 from agentmem_compilers.workflows.evaluate import Condition, evaluate
-from agentmem_compilers.workflows.report import full_record
+from agentmem_compilers.workflows.evaluating.report import agent_report
 from agentmem_stores.skill_library import open_library
 from benchmarks import skill_data, skill_rank1
 from benchmarks.harness import Bench, agentmem
@@ -39,7 +39,7 @@ def compile_skill(name, library, model):
 
 def adherence(agent, questions):
     """Score the four conditions of `eval`, then text and memory under a system prompt that training never saw."""
-    record = full_record(evaluate(agent, questions), [])
+    record = agent_report(evaluate(agent, questions)).record()
     as_text = [memory.control("text", questions) for memory in agent.memories]
     for name, memories in (("text", as_text), ("memory", agent.memories)):
         answers = list(replace(agent, memories=memories, system=UNSEEN_SYSTEM).ask_all(questions))

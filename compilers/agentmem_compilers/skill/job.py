@@ -294,7 +294,3 @@ def _skill_row(skill: SkillResult) -> tuple[object, ...]:
 def _estimate_row(estimate: Estimate) -> tuple[object, ...]:
     minutes, gigabytes = f"{estimate.seconds / 60:.1f}", f"{estimate.memory_bytes / 1e9:.1f}"
     return estimate.name, f"{estimate.prompts:,}", ", ".join(estimate.sizes), minutes, gigabytes
-
-
-def stored_job(library: Any, name: str, options: Any) -> Any:  # TEMPORARY
-    return name, options
