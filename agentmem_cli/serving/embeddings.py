@@ -6,15 +6,15 @@ from typing import Any
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.errors import InputError
 
-MAX_INPUTS = 2048
-_MAX_CHARACTERS_PER_TOKEN = 100
+_MAX_INPUTS = 2048
+_MAX_CHARACTERS_PER_TOKEN = 100  # a longer text is refused without being tokenized whole
 
 
 def embeddings_of(body: dict[str, Any], runtime: Runtime) -> dict[str, Any]:
     """Call it on the thread that owns the models. A text that the encoder would cut is refused, as OpenAI does."""
     texts = [given] if isinstance(given := body.get("input"), str) else given
-    if not isinstance(texts, list) or not 0 < len(texts) <= MAX_INPUTS:
-        raise InputError(f"input must be text, or a list of 1 to {MAX_INPUTS:,} texts")
+    if not isinstance(texts, list) or not 0 < len(texts) <= _MAX_INPUTS:
+        raise InputError(f"input must be text, or a list of 1 to {_MAX_INPUTS:,} texts")
     if not all(isinstance(text, str) and text for text in texts):
         advice = "token ids belong to another tokenizer, so in LangChain set check_embedding_ctx_length=False"
         raise InputError(f"each input must be text that is not empty; {advice}")

@@ -1,16 +1,30 @@
-"""Who may call the server, and how large a request may be."""
+"""Who may call the server, what a request's body must be, and how a refusal or a failure is told."""
 
 import ipaddress
 import json
 import secrets
+import traceback
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
-from fastapi import HTTPException, Request
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 
-from agentmem_stores.errors import InputError
+from agentmem_compilers.agent.batching import BusyError
+from agentmem_stores.errors import AgentmemError, InputError
 
 KEY_VARIABLE = "AGENTMEM_API_KEY"
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_KINDS: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    int | float: "a number",
+    str: "text",
+    list: "a list",
+    str | list: "text or a list",
+    dict: "an object",
+}
 
 
 def is_loopback(host: str) -> bool:
@@ -50,3 +64,32 @@ class Guards:
         if not isinstance(body, dict):
             raise InputError("the body must be a JSON object")
         return body
+
+
+def field_of(body: dict[str, Any], name: str, kind: Any, default: Any = None) -> Any:
+    """A field of one of `_KINDS`. Null stands for the default, and true is not a number."""
+    if (value := body.get(name)) is None:
+        return default
+    if type(value) not in (get_args(kind) or (kind,)):
+        raise InputError(f"{name} must be {_KINDS[kind]}")
+    return value
+
+
+def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The HTTP status, and OpenAI's error object."""
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, InputError):
+        status, message = 400, str(error)
+    elif isinstance(error, AgentmemError):
+        status, message = 429 if isinstance(error, BusyError) else 503, str(error)
+    else:
+        traceback.print_exception(error)
+        status, message = 500, "the server failed; its log has the cause"
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return status, {"error": {"message": message, "type": kind, "param": None, "code": None}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = error_body(error)
+    return JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else None)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any
 
-from agentmem_cli.serving.errors import error_body
+from agentmem_cli.serving.guards import error_body
 from agentmem_compilers.agent.jobs import Event, Recalled
 from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.models.request import framed, with_text
@@ -24,8 +24,11 @@ _ECHOED: dict[str, Any] = {
     "metadata": {},
     "temperature": None,
     "top_p": None,
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
 }
-_ECHOED_TOOLS = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+"""The fields of a request that its response repeats, with their defaults."""
 
 
 def as_chat_request(body: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +64,7 @@ def messages_of(body: dict[str, Any]) -> list[dict[str, Any]]:
     return messages
 
 
-def with_recalled(body: dict[str, Any], recalled: Recalled) -> dict[str, Any]:
+def with_memories(body: dict[str, Any], recalled: Recalled) -> dict[str, Any]:
     """Add recalled memories to a request for another server. Only the instructions and the last user item change."""
     body, items = dict(body), [dict(item) for item in _items(body)]
     if recalled.text:
@@ -78,15 +81,22 @@ class ResponseBuilder:
 
     def __init__(self, body: dict[str, Any], model: str, recalled: Recalled) -> None:
         self._id, self._numbers = uuid.uuid4().hex, count()
-        echoed = {
-            name: value if body.get(name) is None else body[name] for name, value in (_ECHOED | _ECHOED_TOOLS).items()
-        }
+        echoed = {name: value if body.get(name) is None else body[name] for name, value in _ECHOED.items()}
         head = {"id": f"resp_{self._id}", "object": "response", "created_at": int(time.time()), "model": model}
         self._head = head | echoed | {"error": None, "incomplete_details": None, "store": False} | recalled.reported
 
-    async def whole(self, events: AsyncIterator[Event]) -> dict[str, Any]:
-        (reply,) = [event async for event in events if isinstance(event, Reply)]
-        return self._response(reply)
+    def whole(self, reply: Reply) -> dict[str, Any]:
+        words = [self._message(reply.text)] if reply.text or not reply.tool_calls else []
+        usage = {
+            "input_tokens": reply.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": reply.new_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": reply.prompt_tokens + reply.new_tokens,
+        }
+        cut = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        ending = cut if reply.truncated else {"status": "completed"}
+        return self._head | ending | {"output": [*words, *map(_call_item, reply.tool_calls)], "usage": usage}
 
     async def streamed(self, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         started = self._head | {"status": "in_progress", "output": []}
@@ -102,7 +112,7 @@ class ResponseBuilder:
                 if isinstance(event, str):
                     yield self._text_event("output_text.delta", delta=event, logprobs=[])
                 elif isinstance(event, Reply):
-                    for closing in self._closing_events(self._response(event)):
+                    for closing in self._closing_events(self.whole(event)):
                         yield closing
         except Exception as error:
             failure = {"code": "server_error", "message": error_body(error)[1]["error"]["message"]}
@@ -121,19 +131,6 @@ class ResponseBuilder:
                 yield self._event("function_call_arguments.done", arguments=arguments, name=item["name"], **place)
             yield self._event("output_item.done", output_index=index, item=item)
         yield self._event(response["status"], response=response)
-
-    def _response(self, reply: Reply) -> dict[str, Any]:
-        words = [self._message(reply.text)] if reply.text or not reply.tool_calls else []
-        usage = {
-            "input_tokens": reply.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": reply.new_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": reply.prompt_tokens + reply.new_tokens,
-        }
-        cut = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        ending = cut if reply.truncated else {"status": "completed"}
-        return self._head | ending | {"output": [*words, *map(_call_item, reply.tool_calls)], "usage": usage}
 
     def _message(self, text: str) -> dict[str, Any]:
         content = [_text_part(text)]

@@ -13,7 +13,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from agentmem_compilers.agent.jobs import Job
+from agentmem_compilers.agent.jobs import ChatJob
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_stores.errors import ModelError
 from tests import facts, tiny
@@ -68,7 +68,7 @@ def test_stops_limits_seeds_and_schemas(client):
 
 
 def test_a_stop_that_spans_pieces_is_never_sent():
-    job = Job(None, (sent := []).append, stops=["END"])
+    job = ChatJob(None, (sent := []).append, stops=["END"])
     assert [job.hear(piece, 1) for piece in ("aE", "Nb", "EN", "D!")] == [True, True, True, False]
     assert sent == ["a", "ENb"]
 
@@ -176,7 +176,7 @@ def test_a_full_queue_a_caller_that_leaves_and_a_failed_batch(models, monkeypatc
 
 
 def test_a_stream_that_is_dropped_stops_costing_tokens(client, monkeypatch):
-    jobs, hear = [], Job.hear
+    jobs, hear = [], ChatJob.hear
 
     def until_dropped(self, piece, tokens):
         if tokens == 2:
@@ -185,8 +185,8 @@ def test_a_stream_that_is_dropped_stops_costing_tokens(client, monkeypatch):
         assert tokens <= 2
         return hear(self, piece, tokens)
 
-    monkeypatch.setattr(Job, "hear", until_dropped)
-    monkeypatch.setattr(Job, "end", lambda self, reply: jobs.append(reply))
+    monkeypatch.setattr(ChatJob, "hear", until_dropped)
+    monkeypatch.setattr(ChatJob, "end", lambda self, reply: jobs.append(reply))
     with chat(client, "Hello", stream=True):
         wait_until(lambda: jobs)
     wait_until(lambda: len(jobs) == 3)
@@ -235,14 +235,14 @@ def metrics_of(client):
 
 
 def test_a_request_joins_a_running_batch_and_the_metrics_count_it(models, monkeypatch):
-    hear, short = Job.hear, threading.Event()
+    hear, short = ChatJob.hear, threading.Event()
 
     def waiting_for_the_other(self, piece, tokens):
-        if self.max_tokens > 2 and not short.is_set():
+        if self.decoding.max_new_tokens > 2 and not short.is_set():
             time.sleep(0.05)
         return hear(self, piece, tokens)
 
-    monkeypatch.setattr(Job, "hear", waiting_for_the_other)
+    monkeypatch.setattr(ChatJob, "hear", waiting_for_the_other)
     with served("--model", models / "model") as client, chat(client, "Hello", max_tokens=900, stream=True) as stream:
         joined = chat(client, "Hello", max_tokens=2, temperature=1)
         during = metrics_of(client)
@@ -274,7 +274,7 @@ def test_a_model_that_decodes_with_generate_is_served(agentmem, tmp_path):
 def test_a_reply_under_way_keeps_its_adapter_when_the_store_gives_it_up(route, agentmem, schooled, monkeypatch):
     route(facts.UNKNOWN[:4], "--model", schooled)
     agentmem("consolidate", "facts", "--force", "--max-harm", 100, "--learning-rate", 0.01, "--epochs", 12)
-    question, hear, heard, asked = facts.UNKNOWN[0]["question"], Job.hear, threading.Event(), threading.Event()
+    question, hear, heard, asked = facts.UNKNOWN[0]["question"], ChatJob.hear, threading.Event(), threading.Event()
 
     def pausing(self, piece, tokens):
         heard.set()
@@ -283,7 +283,7 @@ def test_a_reply_under_way_keeps_its_adapter_when_the_store_gives_it_up(route, a
 
     with served("--facts", "facts", "--max-new-tokens", 24) as client, ThreadPoolExecutor(2) as pool:
         expected = reply(client, question)
-        monkeypatch.setattr(Job, "hear", pausing)
+        monkeypatch.setattr(ChatJob, "hear", pausing)
         first = pool.submit(reply, client, question)
         assert heard.wait(120) and agentmem("rollback", "facts").code == 0
         second = pool.submit(reply, client, question)

@@ -1,9 +1,11 @@
-"""Counts and timings for Prometheus. No label holds a user's text, scope or skill."""
+"""/health, and the counts and timings of /metrics. No label holds a user's text, scope or skill."""
 
 import time
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -14,22 +16,31 @@ from agentmem_compilers.models.generator import Reply
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
-class Metrics(Collector):
+class Monitor(Collector):
     def __init__(self, batcher: Batcher) -> None:
-        self._batcher, self.registry = batcher, CollectorRegistry()
-        self.registry.register(self)
+        self._batcher, self._registry = batcher, CollectorRegistry()
+        self._registry.register(self)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"agentmem_{name}", meaning, labels, registry=self.registry)
+            return Counter(f"agentmem_{name}", meaning, labels, registry=self._registry)
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"agentmem_{name}_seconds", meaning, registry=self.registry, buckets=_SECONDS)
+            return Histogram(f"agentmem_{name}_seconds", meaning, registry=self._registry, buckets=_SECONDS)
 
         self.requests = counter("requests", "Requests, by their HTTP status.", "status")
         self._prompt_tokens = counter("prompt_tokens", "Tokens in the prompts of finished replies.")
         self._new_tokens = counter("completion_tokens", "Tokens in finished replies.")
         self._first_token = histogram("time_to_first_token", "From a request's arrival to its first text or call.")
         self._duration = histogram("request_duration", "From a request's arrival to the end of its reply.")
+
+    async def health(self, request: Request) -> Response:
+        """This route needs no API key, so its reply names no file."""
+        batcher = self._batcher
+        status = {"status": "stale" if batcher.problems else "ok", "stale": sorted(batcher.problems)}
+        return JSONResponse(status | {"waiting": batcher.waiting, "requests": batcher.jobs, "batches": batcher.batches})
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
     def collect(self) -> Iterator[Metric]:
         batcher = self._batcher

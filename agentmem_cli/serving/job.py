@@ -1,0 +1,30 @@
+"""`serve`: its options."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.jobs.flags import Flag
+from agentmem_compilers.models.settings import require_url
+from agentmem_stores.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serve(AgentOptions):
+    host: Annotated[str, Flag("Any but a loopback address needs AGENTMEM_API_KEY.")] = "127.0.0.1"
+    port: Annotated[int, Flag("0 takes a free one.", within=(0, 65_535))] = 8080
+    context_only: Annotated[bool, Flag("Load no model, and serve only /v1/context and /v1/memories.")] = False
+    max_body: Annotated[int, Flag("Largest request.", "BYTES", within=(1, 2**30))] = 8 * 2**20
+    max_queue: Annotated[int, Flag("Most requests that may wait.", within=(1, 100_000))] = 256
+    remember: Annotated[bool, Flag("Add users' conversations to --facts; implies --writable.")] = False
+    writable: Annotated[bool, Flag("Let callers add to --facts and forget, at /v1/memories.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_url(self.base_url)
+        if self.context_only and self.base_url:
+            raise InputError("give either --context-only or --base-url, which serves /v1/context too")
+
+    @property
+    def writes_facts(self) -> bool:
+        return self.remember or self.writable
