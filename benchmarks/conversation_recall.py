@@ -15,7 +15,7 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import SMALL_DEFAULTS, ModelSettings
 from agentmem_stores.collection.words import match_expression
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.nearby import unpacked
+from agentmem_stores.facts.vector_scan import unpacked
 from benchmarks import harness
 
 ENCODER, RERANKER, HITS = SMALL_DEFAULTS[1], "cross-encoder/ms-marco-MiniLM-L6-v2", 10

@@ -11,9 +11,9 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.deliveries import Delivery
-from agentmem_stores.facts.storing import store_delivery
-from agentmem_stores.facts.writing import open_generator
+from agentmem_stores.facts.incoming import IncomingChat
+from agentmem_stores.facts.ledger_writer import open_writer
+from agentmem_stores.facts.new_turns import store_turns
 from agentmem_stores.sources.conversations import USER, Conversation, Said
 from benchmarks.conversation_recall import ENCODER
 from benchmarks.speed import column, side_by_side
@@ -48,7 +48,7 @@ def searching(bench):
 
 
 def fill(path, sentences, vectors, random, turns=TURNS):
-    with open_generator(path) as writer, writer.change():
+    with open_writer(path) as writer, writer.change():
         for number in range(turns // TURNS_A_CONVERSATION):
             pairs = random.integers(len(sentences), size=(TURNS_A_CONVERSATION, 2))
             means = {
@@ -60,7 +60,7 @@ def fill(path, sentences, vectors, random, turns=TURNS):
             def passages(turn, means=means):
                 return [(turn.text, means[turn.text] / np.linalg.norm(means[turn.text]))]
 
-            store_delivery(writer.database, Delivery(conversation, ""), writer.now(), passages)
+            store_turns(writer.database, IncomingChat(conversation, ""), writer.now(), passages)
 
 
 def tables(results):

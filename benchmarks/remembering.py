@@ -19,7 +19,7 @@ import agentmem
 from agentmem_compilers.facts.route import new_store
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_stores.facts.deliveries import queued_entries
+from agentmem_stores.facts.incoming import queued_entries
 from benchmarks.conversation_recall import ENCODER
 from benchmarks.conversation_speed import fill
 from benchmarks.harness import Bench

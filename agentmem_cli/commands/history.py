@@ -21,7 +21,7 @@ def command(
     common: Common,
 ) -> None:
     """Show a fact's versions, oldest first, and when each held."""
-    from agentmem_stores.facts.checking import history
+    from agentmem_stores.facts.reports import history
 
     versions = history(store, valid_text(about, "the fact"), scope and valid_text(scope, "--scope"))
     if common.json:

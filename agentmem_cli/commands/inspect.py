@@ -55,7 +55,7 @@ def command(
 
 
 def _show_facts(path: Path, id: str | None, scope: str | None, common: Common) -> None:
-    from agentmem_stores.facts.checking import stories, turn_records
+    from agentmem_stores.facts.reports import stories, turn_records
 
     rows = stories(path, [valid_text(id, "--fact")] if id else (), scope and valid_text(scope, "--scope"))
     turns = [] if id else turn_records(path, scope)

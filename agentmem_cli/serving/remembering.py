@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from agentmem_compilers.workflows.learner import Learner
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.deliveries import Delivery
+from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.sources.messages import Message
 
 NOT_REMEMBERED = "X-Agentmem-Not-Remembered"
@@ -25,7 +25,7 @@ class Exchange:
     """A request that is to be remembered with its reply."""
 
     learner: Learner
-    delivery: Delivery
+    delivery: IncomingChat
 
     async def keep(self, reply: str = "") -> None:
         await asyncio.to_thread(self.learner.hear, self.delivery, reply)

@@ -21,7 +21,7 @@ from agentmem_compilers.progress import Note
 from agentmem_compilers.workflows.memories import MAX_LISTED, Added, Given, Memories
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.forgetting import Forgotten
-from agentmem_stores.facts.listing import Listed
+from agentmem_stores.facts.reports import Listed
 
 Where = Mapping[str, Any] | Sequence[str] | str | None
 Scope = str | int | UUID | None

@@ -42,8 +42,8 @@ ARTIFACT_KINDS = {
     "guideline-index": ArtifactKind(1),
     FACT_STORE: ArtifactKind(
         3,
-        describe="facts.checking:describe_facts",
-        check="facts.checking:check_facts",
+        describe="facts.reports:describe_facts",
+        check="facts.reports:check_facts",
         forget_refusal="is a fact store, whose ledger must be erased too; use forget_facts",
     ),
     "romem": ArtifactKind(2),

@@ -9,7 +9,7 @@ import pytest
 
 from agentmem import Memory
 from agentmem_stores.collection import database
-from agentmem_stores.facts.quotes import Quotable
+from agentmem_stores.facts.erasure_marks import Quotable
 from tests import samples, serving
 from tests.chats import eventually, talk, texts
 

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from agentmem import Memory
-from agentmem_stores.facts.deliveries import QUEUE, queued_entries
+from agentmem_stores.facts.incoming import QUEUE, queued_entries
 from tests import mock_server, serving
 from tests.chats import DOG, talk, texts
 

@@ -25,7 +25,7 @@ from agentmem_compilers.models.request import after_context
 from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_compilers.progress import silent
 from agentmem_stores.cache import Cache
-from agentmem_stores.facts.adapters import CONFIG
+from agentmem_stores.facts.rounds import CONFIG
 from tests import tiny
 from tests.facts import fact
 

@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentmem_stores.collection.records import Space, View
-from agentmem_stores.facts.checking import check_facts
 from agentmem_stores.facts.forgetting import forget_facts
 from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.ledger_writer import Arrival, create_store, open_writer
 from agentmem_stores.facts.records import Claim
+from agentmem_stores.facts.reports import check_facts
 from agentmem_stores.facts.timeline import TimelineClaim, arrange
-from agentmem_stores.facts.writing import Arrival, create_store, open_generator
 from agentmem_stores.identity import ModelIdentity
 from tests.facts import fact
 
@@ -44,7 +44,7 @@ def test_the_layer_depends_on_the_ledger_alone(tmp_path_factory, claims, data):
     for batches in ([[arrival] for arrival in arrivals], [[arrival for arrival in arrivals if arrival is not gone]]):
         create_store(path := tmp_path_factory.mktemp("facts"), Space(ModelIdentity("e", "e"), "e", 4, "", ""))
         for batch in batches:
-            with open_generator(path) as writer:
+            with open_writer(path) as writer:
                 writer.add(batch, np.ones((len(batch), 4)))
         if not layers:
             forget_facts(path, [gone.fact.id])

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from agentmem_stores.collection.ranges import in_range
 from agentmem_stores.collection.records import Space
-from agentmem_stores.facts.deliveries import Delivery
-from agentmem_stores.facts.storing import store_delivery
-from agentmem_stores.facts.writing import create_store, open_generator
+from agentmem_stores.facts.incoming import IncomingChat
+from agentmem_stores.facts.ledger_writer import create_store, open_writer
+from agentmem_stores.facts.new_turns import store_turns
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.conversations import ASSISTANT, USER, Conversation, Said, conversation_of
 from agentmem_stores.sources.dates import named_periods, with_dates_resolved
@@ -29,10 +29,10 @@ def stored(conversations, is_history=True):
     """Store the conversations in a new store, and return the words of each conversation that it then has."""
     with tempfile.TemporaryDirectory() as folder:
         create_store(Path(folder), Space(ModelIdentity("e", "e"), "e", 2, "", ""))
-        with open_generator(Path(folder)) as writer, writer.change():
+        with open_writer(Path(folder)) as writer, writer.change():
             for item in conversations:
-                one = item if isinstance(item, Delivery) else Delivery(item, "", is_history=is_history)
-                store_delivery(writer.database, one, writer.now(), lambda turn: [(turn.text, np.ones(2))])
+                one = item if isinstance(item, IncomingChat) else IncomingChat(item, "", is_history=is_history)
+                store_turns(writer.database, one, writer.now(), lambda turn: [(turn.text, np.ones(2))])
             by_name = {}
             for turn in writer.turns.select():
                 by_name.setdefault(turn.conversation, []).append(turn.text)
@@ -79,7 +79,7 @@ def test_a_turn_that_is_said_again_later_is_new_and_a_retry_is_not():
     assert added([talk(words, id="c") for words in ("yK", "nK", "yK", "yK", "yL")]) == ["yKnKyKyL"]
     assert added([talk("y", date=f"2024-05-01T{hour}:00:00+00:00") for hour in (10, 18, 10)]) == ["y", "y"]
     times = ["2024-05-01T08:00:00", "2024-05-01T08:00:20", "2024-05-01T20:00:00"]
-    assert stored([Delivery(talk("iK"), "", is_live=True, began=time) for time in times]) == ["iK", "iK"]
+    assert stored([IncomingChat(talk("iK"), "", is_live=True, began=time) for time in times]) == ["iK", "iK"]
 
 
 def test_an_exchange_with_the_same_long_reply_is_an_old_one():

@@ -16,7 +16,7 @@ from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.remote.peft_format import updates_of
 from agentmem_compilers.models.request import Updates
 from agentmem_stores.errors import ModelError
-from agentmem_stores.facts.adapters import CONFIG, WEIGHTS, AdapterFiles
+from agentmem_stores.facts.rounds import CONFIG, WEIGHTS, AdapterFiles
 from agentmem_stores.hashing import content_hash
 
 

@@ -11,9 +11,9 @@ from agentmem_compilers.models.request import Request, Weights, after_context
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Step
 from agentmem_stores.errors import ArtifactError
-from agentmem_stores.facts.adapters import current_adapter
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.writing import open_generator
+from agentmem_stores.facts.ledger_writer import open_writer
+from agentmem_stores.facts.rounds import current_adapter
 from agentmem_stores.sources.kinds import Fact
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Answerer:
     def claim(self) -> None:
         """Load the model, and record it as the store's model if the store has none yet."""
         files, _ = self.runtime.files("model"), self.runtime.decoder
-        with open_generator(self.store.path) as writer:
+        with open_writer(self.store.path) as writer:
             if known := writer.model():
                 known[0].require(files.identity, self.store.path)
             if known != (files.identity, files.location):

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from agentmem_compilers.facts import lexicon as english
 from agentmem_compilers.facts.sentences import Statement, answered, parse
-from agentmem_stores.facts.records import Claim, fact_hash
-from agentmem_stores.facts.topics import id_topic, plain, question_topic, stated_topics
+from agentmem_stores.facts.records import Claim, fact_hash, id_topic, plain, question_topic, stated_topics
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Fact
 

@@ -20,12 +20,11 @@ from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import GateError
-from agentmem_stores.facts.adapters import adapter_path
 from agentmem_stores.facts.ledger import FactStore
+from agentmem_stores.facts.ledger_writer import open_writer
 from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, LedgerEntry, Probe
-from agentmem_stores.facts.rounds import RoundOutcome, commit_round, round_lock
+from agentmem_stores.facts.rounds import RoundOutcome, adapter_path, commit_round, round_lock
 from agentmem_stores.facts.timeline import paired_keys
-from agentmem_stores.facts.writing import open_generator
 
 _ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 256
 
@@ -93,7 +92,7 @@ def _attempt(answerer: Answerer, settings: ConsolidateSettings) -> ConsolidateRe
     probes = _probes(answerer, wanted) if wanted else {}
     if probes and (result := _round(answerer, settings, entries, probes, last_key)):
         return replace(result, unprobed=len(wanted) - len(probes))
-    with open_generator(store.path) as writer:
+    with open_writer(store.path) as writer:
         writer.set_unteachable_to(last_key)  # the next run then need not load the model for the same facts
     return replace(_result(store, "unchanged"), unprobed=len(wanted))
 
@@ -143,7 +142,7 @@ def _round(
             asked,
             partial(answerer.write, stage="examining"),
         )
-    with open_generator(store.path) as writer:
+    with open_writer(store.path) as writer:
         staying = {entry.key for entry in writer.stored_entries()} - {entry.key for entry in _trainable(writer)}
         places = {
             key: _place(wrong, TRAINED if key in new else in_weights[key].place, key in in_weights)

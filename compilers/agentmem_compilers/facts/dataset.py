@@ -10,8 +10,7 @@ from agentmem_compilers.facts.probing import asking
 from agentmem_compilers.facts.settings import ConsolidateSettings
 from agentmem_compilers.facts.wordings import reply_of
 from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request
-from agentmem_stores.facts.records import Probe
-from agentmem_stores.facts.topics import plain
+from agentmem_stores.facts.records import Probe, plain
 from agentmem_stores.sources.kinds import Fact
 
 _SYSTEMS = (DEFAULT_SYSTEM, DEFAULT_SYSTEM, "Answer the user's questions.", "You are a support agent. Be accurate.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agentmem_compilers.facts.intake import Intake
 from agentmem_compilers.facts.settings import RouteSettings
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.topics import id_topic, stated_topics
+from agentmem_stores.facts.records import id_topic, stated_topics
 from agentmem_stores.mirroring import Item, Mirror
 
 Row = tuple[str, str]

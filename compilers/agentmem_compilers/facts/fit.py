@@ -22,7 +22,7 @@ from agentmem_compilers.models.training.loop import TrainingPlan, train
 from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 from agentmem_stores.cache import Cache
-from agentmem_stores.facts.adapters import WEIGHTS
+from agentmem_stores.facts.rounds import WEIGHTS
 from agentmem_stores.hashing import content_hash
 
 _GENERAL = Decoding(max_new_tokens=32)

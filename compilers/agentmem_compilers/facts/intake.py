@@ -15,12 +15,10 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, Step, report_skipped
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.deliveries import Delivery
+from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.marks import end_of, profile_mark
-from agentmem_stores.facts.records import fact_hash
-from agentmem_stores.facts.topics import id_topic, plain
-from agentmem_stores.facts.writing import Arrival, open_generator
+from agentmem_stores.facts.ledger_writer import Arrival, open_writer
+from agentmem_stores.facts.records import end_of, fact_hash, id_topic, plain, profile_mark
 from agentmem_stores.mirroring import origin_of
 from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, USER, Conversation, fact_or_conversation, joined
 from agentmem_stores.sources.fields import Fields
@@ -46,7 +44,7 @@ class Intake:
     facts: dict[str, tuple[Fact, str]] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     read: list[Path] = field(default_factory=list)
-    conversations: list[Delivery] = field(default_factory=list)
+    conversations: list[IncomingChat] = field(default_factory=list)
     files: dict[str, Counter[str]] = field(default_factory=dict)
     partly_read: set[str] = field(default_factory=set)
     given: set[str] = field(default_factory=set)
@@ -67,7 +65,9 @@ class Intake:
                 conversations.append((item, place))
         conversations += [(joined(turns), place) for turns, place in fragments.values()]
         repeats = _repeats(conversation for conversation, _ in conversations)
-        self.conversations += [Delivery(*pair, is_history, n) for pair, n in zip(conversations, repeats, strict=True)]
+        self.conversations += [
+            IncomingChat(*pair, is_history, n) for pair, n in zip(conversations, repeats, strict=True)
+        ]
         self.skipped += records.skipped
         if not origin:
             self.given.update(hashes)
@@ -162,7 +162,7 @@ def admit(
             claims = [replace(c, exclusive=c.topic == id_topic(fact)) for c in claims] if settings.keep_both else claims
             is_return = bool(returns) and fact_hash(fact) in returns
             arrivals.append(Arrival(fact, place, plain(fact.subject or ""), claims, returns=is_return))
-        with open_generator(store.path) as writer:
+        with open_writer(store.path) as writer:
             writer.add(arrivals, vectors)
     runtime.progress(Step("storing", len(facts), len(facts)))
 

@@ -12,8 +12,7 @@ from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.facts.ledger import FactStore, Visibility
-from agentmem_stores.facts.marks import is_personal
-from agentmem_stores.facts.topics import id_topic
+from agentmem_stores.facts.records import id_topic, is_personal
 from agentmem_stores.sources.kinds import Fact
 
 _CANDIDATES, _BEHIND_THE_BEST = 20, 0.2

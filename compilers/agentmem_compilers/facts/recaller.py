@@ -15,8 +15,7 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.ledger import FactStore, Visibility
-from agentmem_stores.facts.marks import profile_mark, vital_words
-from agentmem_stores.facts.records import LedgerEntry
+from agentmem_stores.facts.records import LedgerEntry, profile_mark, vital_words
 
 _SEEDS, _LINKS, _FIRST_LINKS = 3, 4, 2
 _GUESSES_A_WORD, _PROFILE_BEFORE_HITS = 8, 8

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentmem_stores.artifact import Array
-from agentmem_stores.facts.marks import is_personal
-from agentmem_stores.facts.records import LedgerEntry
-from agentmem_stores.facts.turns import Turn, TurnPassage
+from agentmem_stores.facts.records import LedgerEntry, is_personal
+from agentmem_stores.facts.turns import StoredTurn, TurnPassage
 from agentmem_stores.sources.messages import ROLES
 
 HEADER = "Oldest first:"
@@ -46,7 +45,9 @@ class Recollection:
         return cls(entry.id, fact.text, score, entry.fields, fact.scope, entry.source, cosine, *place, entry)
 
     @classmethod
-    def of_exchange(cls, shown: Sequence[tuple[Turn, TurnPassage]], cosine: float, score: float) -> "Recollection":
+    def of_exchange(
+        cls, shown: Sequence[tuple[StoredTurn, TurnPassage]], cosine: float, score: float
+    ) -> "Recollection":
         turn, passage = shown[0]
         # Each turn is put on one line, so that no words can pass for another speaker's.
         text = "\n".join(" ".join(f"{_label(shown_turn)}: {part.text}".split()) for shown_turn, part in shown)
@@ -83,7 +84,7 @@ def fact_line(text: str) -> str:
     return json.dumps(line, ensure_ascii=False) if _LIKE_A_TURN.match(line) else line
 
 
-def _label(turn: Turn) -> str:
+def _label(turn: StoredTurn) -> str:
     """A speaker's name is put in quotes if it would otherwise pass for a date or for another role."""
     name = turn.speaker
     is_misleading = re.search(r"[\[:\uff1a]", name) or (name.casefold().strip() in ROLES and name != turn.role)

@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from agentmem_compilers.facts.departures import FileChanges
 from agentmem_compilers.facts.intake import Intake
 from agentmem_stores.collection.records import View
+from agentmem_stores.facts.erasure_marks import ErasureMarks, fact_mark
 from agentmem_stores.facts.ledger import FactStore, Visibility
-from agentmem_stores.facts.marks import changes_marks, is_personal
-from agentmem_stores.facts.records import LedgerEntry
-from agentmem_stores.facts.tombstones import Tombstones, fact_mark
-from agentmem_stores.facts.topics import id_topic
-from agentmem_stores.facts.writing import open_generator
+from agentmem_stores.facts.ledger_writer import open_writer
+from agentmem_stores.facts.records import LedgerEntry, changes_marks, id_topic, is_personal
 
 _CANDIDATES, _RELATED_COSINE = 16, 0.2
 
@@ -46,7 +44,7 @@ def follow_records(
     is_needed = changed or files.departed or files.returned or (keep_both and known)
     # A run that has nothing to add neither upgrades a store nor needs to write to it.
     if is_needed or (files.counts and os.access(store.path, os.W_OK) and not store.is_of_earlier_format):
-        with open_generator(store.path) as writer:
+        with open_writer(store.path) as writer:
             if changed:
                 writer.amend(changed)
             if keep_both and known:
@@ -58,7 +56,7 @@ def follow_records(
 
 def leave_out_forgotten(store: FactStore, intake: Intake) -> int:
     """Take the facts that were forgotten out of the input, and count them. One that comes alone is said anew."""
-    marks = Tombstones(store.database).among(map(fact_mark, intake.facts.keys() - intake.said_alone))
+    marks = ErasureMarks(store.database).among(map(fact_mark, intake.facts.keys() - intake.said_alone))
     intake.leave_out({hash for _, hash in marks})
     return len(marks)
 

@@ -27,10 +27,9 @@ from agentmem_stores.collection.records import Space
 from agentmem_stores.collection.writing import require_vacant, write_lock
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.places import unroute
+from agentmem_stores.facts.ledger_writer import create_store, open_writer
 from agentmem_stores.facts.rounds import round_lock, start_again
-from agentmem_stores.facts.timeline import paired_keys
-from agentmem_stores.facts.writing import create_store, open_generator
+from agentmem_stores.facts.timeline import paired_keys, unroute
 
 if TYPE_CHECKING:
     from agentmem_compilers.facts.judge import Judge
@@ -116,7 +115,7 @@ def migrate(
         files, current = runtime.files("model"), store.model()
         if not current or current[0].fingerprint != files.identity.fingerprint:
             _ = runtime.decoder  # it loads first, so that a failure leaves the store unchanged
-            with open_generator(path) as writer:
+            with open_writer(path) as writer:
                 start_again(writer, files.identity, files.location)
         judge = _route_pending(Answerer(store, runtime, routing.batch_size), routing, None)
         return result_of(store, set(store.fact_keys()), judge)
@@ -153,7 +152,7 @@ def _route_pending(answerer: Answerer, routing: Routing, kept: Collection[int] |
     elif store.version and store.model():  # a sentence that code cannot read may still restate a trained fact
         ruled = {key: verdict for key, verdict in ruled.items() if verdict is not UNPROBED}
     if ruled:
-        with open_generator(store.path) as writer:
+        with open_writer(store.path) as writer:
             writer.judge(ruled, {})
     keys = [entry.key for entry in pending if entry.key not in ruled]
     return _judge_all(answerer, routing, keys) if keys and kept is None else None
@@ -174,7 +173,7 @@ def _judge_all(answerer: Answerer, routing: Routing, keys: list[int]) -> Judge:
             entries = [entry for entry in store.entries_of(chunk).values() if entry.label is None]
             vectors = store.ledger_vectors([entry.key for entry in entries])
         verdicts, samples = judge.judge(entries, vectors)
-        with open_generator(store.path) as writer:
+        with open_writer(store.path) as writer:
             if writer.state == answerer.state:  # otherwise the adapter changed, and these are judged again
                 writer.judge(verdicts, samples)
                 done += len(chunk)
@@ -187,7 +186,7 @@ def _chosen_router(store: FactStore, routing: Routing) -> str:
     current = store.router or (LEARNED if store.label_count or store.model("small") or store.version else LIKELIHOOD)
     chosen = routing.router or (LEARNED if routing.needs_learned else current)
     if chosen != store.router:
-        with open_generator(store.path) as writer:
+        with open_writer(store.path) as writer:
             writer.set_router(chosen)
     return chosen
 
@@ -207,12 +206,12 @@ def _small_model(answerer: Answerer, name: str | None) -> Runtime | None:
     if is_separate:
         _ = small.decoder
     if known != (files.identity, files.location):
-        with open_generator(store.path) as writer:
+        with open_writer(store.path) as writer:
             writer.set_model("small", files.identity, files.location)
     return small if is_separate else None
 
 
 def _unroute(store: FactStore, keys: Collection[int]) -> None:
-    with open_generator(store.path) as writer, writer.change() as touched:
+    with open_writer(store.path) as writer, writer.change() as touched:
         unroute(writer.database, keys)
         touched.update(keys)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from agentmem_compilers.facts.conversations.adding import StoredTurns
 from agentmem_compilers.facts.conversations.writing import WrittenFacts
 from agentmem_compilers.facts.settings import LIKELIHOOD
-from agentmem_stores.facts.checking import unsure
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE
+from agentmem_stores.facts.reports import unsure
 
 if TYPE_CHECKING:
     from agentmem_compilers.facts.judge import Judge
@@ -82,7 +82,7 @@ def result_of(store: FactStore, keys: set[int], judge: Judge | None) -> RouteRes
             probed=deciders["probe"],
             audited=deciders["audit"],
             audit_mistakes=sum(row[2] for row in rows),
-            superseded=store.count_superseded_by(keys),
+            superseded=len(store.entries_superseded_by(keys)),
             unsure=unsure(store, keys),
             added=0,
             stored=store.count(),

@@ -17,9 +17,9 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.adapters import current_adapter
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.records import LedgerEntry
+from agentmem_stores.facts.rounds import current_adapter
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
 

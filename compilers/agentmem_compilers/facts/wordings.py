@@ -8,8 +8,7 @@ from agentmem_compilers.facts import lexicon as english
 from agentmem_compilers.facts.sentences import answered, parse
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.request import Request
-from agentmem_stores.facts.records import Probe
-from agentmem_stores.facts.topics import plain
+from agentmem_stores.facts.records import Probe, plain
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.messages import Message
 

@@ -18,8 +18,8 @@ from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.deliveries import Delivery, enqueue
-from agentmem_stores.facts.tombstones import precise_time
+from agentmem_stores.facts.incoming import IncomingChat, enqueue
+from agentmem_stores.facts.records import precise_time
 from agentmem_stores.sources.conversations import USER, Conversation, said_by_assistant
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.owners import owner_name
@@ -53,18 +53,18 @@ class Learner:
 
     def delivery_of(
         self, turns: Sequence[Message], scope: str | None, id: str | None = None, *, is_live: bool
-    ) -> Delivery:
+    ) -> IncomingChat:
         """Check a conversation, and note the time, before its reply is written."""
         began, scope = precise_time(), scope and owner_name(scope, "the owner")
         if not turns:
-            return Delivery(Conversation([], id, scope), "add", began=began)
+            return IncomingChat(Conversation([], id, scope), "add", began=began)
         record = {"messages": [turn.record() for turn in turns], "id": id}
         (delivery,) = given_record(
             record, "add", RouteSettings(sources=(), out=self.memories.path, scope=scope)
         ).conversations
         return replace(delivery, is_live=is_live, began=began)
 
-    def hear(self, delivery: Delivery, reply: str = "") -> None:
+    def hear(self, delivery: IncomingChat, reply: str = "") -> None:
         """Put a conversation and its reply on disk. It is searchable once the encoder has got to it."""
         if turns := [*delivery.conversation.turns, *said_by_assistant(reply)]:
             enqueue(self.memories.path, replace(delivery, conversation=replace(delivery.conversation, turns=turns)))

@@ -26,10 +26,10 @@ from agentmem_stores.atomic import file_state
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.deliveries import queued_entries
 from agentmem_stores.facts.forgetting import Forgotten, forget_facts
+from agentmem_stores.facts.incoming import queued_entries
 from agentmem_stores.facts.ledger import FactStore, Visibility
-from agentmem_stores.facts.listing import Listed, list_memories
+from agentmem_stores.facts.reports import Listed, list_memories
 from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, USER
 from agentmem_stores.sources.tables import field_name
 

@@ -9,17 +9,24 @@ from pathlib import Path
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts import deliveries
+from agentmem_stores.facts import incoming
+from agentmem_stores.facts.erasure_marks import (
+    ErasureMarks,
+    Quotable,
+    fact_mark,
+    line_mark,
+    scope_mark,
+    sequel_mark,
+    turn_mark,
+)
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.places import first_taught, undo_rounds_from, unroute
-from agentmem_stores.facts.quotes import Quotable
+from agentmem_stores.facts.ledger_writer import FactWriter, open_writer
 from agentmem_stores.facts.records import LedgerEntry, fact_hash
-from agentmem_stores.facts.timeline import settle, timelines_of
-from agentmem_stores.facts.tombstones import Tombstones, fact_mark, line_mark, scope_mark, sequel_mark, turn_mark
-from agentmem_stores.facts.turns import Turn
-from agentmem_stores.facts.writing import FactWriter, open_generator
+from agentmem_stores.facts.timeline import first_taught, settle, timelines_of, undo_rounds_from, unroute
+from agentmem_stores.facts.turns import StoredTurn
 from agentmem_stores.sources.conversations import USER
 
+# The tables whose rows belong to one fact.
 _OF_A_FACT = (
     "claims",
     "fact_vectors",
@@ -63,17 +70,17 @@ def forget_facts(path: Path, ids: Sequence[str] = (), scope: str | None = None) 
     """
     if not ids and not scope:
         raise InputError("give the ids to forget, or --scope NAME")
-    with open_generator(path) as writer, writer.change(erase=True) as touched:
-        queued = [found for entry in deliveries.queued_entries(path) if (found := deliveries.read_entry(path, entry))]
+    with open_writer(path) as writer, writer.change(erase=True) as touched:
+        queued = [found for entry in incoming.queued_entries(path) if (found := incoming.read_entry(path, entry))]
         if ids:
             entries, turns = _find_with_turns(writer, ids, scope)
             quotable = _quotable(writer, entries, turns, queued)
             turns += _quoting_replies(writer, quotable, entries, turns)
         else:
             entries, turns, quotable = writer.entries("scope = ?", scope), writer.turns.select("scope = ?", scope), {}
-            if not (entries or turns or any(delivery.conversation.scope == scope for delivery in queued)):
+            if not (entries or turns or any(chat.conversation.scope == scope for chat in queued)):
                 raise InputError(f"{path} has no fact in the scope {scope!r}")
-            Tombstones(writer.database).add([scope_mark(scope or "")])
+            ErasureMarks(writer.database).add([scope_mark(scope or "")])
         taught = first_taught(writer.database, [entry.key for entry in entries])
         touched |= undo_rounds_from(writer.database, min(taught.values(), default=None))
         _erase_turns(writer.database, turns)
@@ -83,8 +90,10 @@ def forget_facts(path: Path, ids: Sequence[str] = (), scope: str | None = None) 
     return Forgotten(erased, _ids([entry for entry in entries if entry.key in taught]), _ids(revived))
 
 
-def _find_with_turns(store: FactStore, ids: Sequence[str], scope: str | None) -> tuple[list[LedgerEntry], list[Turn]]:
-    found, others = dict[int, Turn](), []
+def _find_with_turns(
+    store: FactStore, ids: Sequence[str], scope: str | None
+) -> tuple[list[LedgerEntry], list[StoredTurn]]:
+    found, others = dict[int, StoredTurn](), []
     for id in ids:
         named = "SELECT key FROM turns WHERE (id = ?1 OR conversation = ?1) AND (?2 IS NULL OR +scope = ?2)"
         if not (turns := store.turns.select(f"key IN ({named}) OR exchange IN ({named})", id, scope)):
@@ -92,7 +101,7 @@ def _find_with_turns(store: FactStore, ids: Sequence[str], scope: str | None) ->
         elif len({turn.scope for turn in turns}) > 1:
             raise InputError(f"{id!r} names turns in several scopes; give --scope NAME, or --scope '' for none")
         found |= {turn.key: turn for turn in turns}
-    entries = {entry.key: entry for entry in find(store, others, scope)}
+    entries = {entry.key: entry for entry in store.entries_named(others, scope)}
     behind = f"exchange IN (SELECT turn FROM fact_turns WHERE fact {LISTED})"
     found |= {turn.key: turn for turn in store.turns.select(behind, json.dumps([*entries]))}
     taken = store.entries(f"key IN (SELECT fact FROM fact_turns WHERE turn {LISTED})", json.dumps([*found]))
@@ -101,7 +110,10 @@ def _find_with_turns(store: FactStore, ids: Sequence[str], scope: str | None) ->
 
 
 def _quotable(
-    store: FactStore, entries: Sequence[LedgerEntry], turns: Sequence[Turn], queued: Sequence[deliveries.Delivery]
+    store: FactStore,
+    entries: Sequence[LedgerEntry],
+    turns: Sequence[StoredTurn],
+    queued: Sequence[incoming.IncomingChat],
 ) -> dict[str, Quotable]:
     """Return, for each scope that could see some of it, what is erased and so must not stay in a reply."""
     turn_keys, erased = {turn.key for turn in turns}, defaultdict[str, list[str]](list)
@@ -112,15 +124,15 @@ def _quotable(
         erased[entry.fact.scope or ""].append(entry.fact.text)
     if shared:
         scopes = store.database.column("SELECT DISTINCT scope FROM turns")
-        for scope in {*scopes, *(delivery.conversation.scope or "" for delivery in queued)} - {""}:
+        for scope in {*scopes, *(chat.conversation.scope or "" for chat in queued)} - {""}:
             erased[scope] += shared
     keys = json.dumps([*turn_keys, *(entry.key for entry in entries)])
     return {scope: Quotable(texts, store.database.column(_REMAINING, scope, keys)) for scope, texts in erased.items()}
 
 
 def _quoting_replies(
-    store: FactStore, quotable: Mapping[str, Quotable], entries: Sequence[LedgerEntry], turns: Sequence[Turn]
-) -> list[Turn]:
+    store: FactStore, quotable: Mapping[str, Quotable], entries: Sequence[LedgerEntry], turns: Sequence[StoredTurn]
+) -> list[StoredTurn]:
     erased = {turn.key for turn in turns}
     first = min([*erased, *(entry.key for entry in entries)])
     return [
@@ -131,11 +143,11 @@ def _quoting_replies(
     ]
 
 
-def _erase_turns(database: Database, turns: Sequence[Turn]) -> None:
-    keys, tombstones = json.dumps([turn.key for turn in turns]), Tombstones(database)
+def _erase_turns(database: Database, turns: Sequence[StoredTurn]) -> None:
+    keys, erased = json.dumps([turn.key for turn in turns]), ErasureMarks(database)
     places = database.run(_PLACES, keys)
-    tombstones.add(turn_mark(scope, digest) for scope, digest, _ in places)
-    tombstones.add(sequel_mark(*place) for place in places if place[2])
+    erased.add(turn_mark(scope, digest) for scope, digest, _ in places)
+    erased.add(sequel_mark(*place) for place in places if place[2])
     _delete_indexed(database, "passages", "passage_words", "turn", keys)
     database.run(f"DELETE FROM turns WHERE key {LISTED}", keys)
 
@@ -143,8 +155,8 @@ def _erase_turns(database: Database, turns: Sequence[Turn]) -> None:
 def _erase_facts(writer: FactWriter, entries: Sequence[LedgerEntry], touched: set[int]) -> list[LedgerEntry]:
     """Return the older facts that hold again."""
     database, keys = writer.database, json.dumps([entry.key for entry in entries])
-    Tombstones(database).add(fact_mark(fact_hash(entry.fact)) for entry in entries)
-    Tombstones(database).add(line_mark(entry.fact.scope or "", entry.fact.text) for entry in entries)
+    ErasureMarks(database).add(fact_mark(fact_hash(entry.fact)) for entry in entries)
+    ErasureMarks(database).add(line_mark(entry.fact.scope or "", entry.fact.text) for entry in entries)
     topics = timelines_of(database, (entry.key for entry in entries))
     ended = database.column(f"SELECT key FROM facts WHERE successor {LISTED}", keys)
     writer.unlist(entry.key for entry in entries)
@@ -159,44 +171,31 @@ def _erase_facts(writer: FactWriter, entries: Sequence[LedgerEntry], touched: se
     return revived
 
 
-def _purge_queue(database: Database, queued: Sequence[deliveries.Delivery], quotable: Mapping[str, Quotable]) -> None:
-    """Take what was just erased, and the replies that quote it, out of the deliveries that wait."""
-    tombstones = Tombstones(database)
-    deliveries.remove_abandoned_entries(database.folder)
-    for delivery in queued:
-        conversation = delivery.conversation
-        kept = [] if tombstones.is_overtaken(delivery) else [*conversation.turns]
+def _purge_queue(database: Database, queued: Sequence[incoming.IncomingChat], quotable: Mapping[str, Quotable]) -> None:
+    """Take what was just erased, and the replies that quote it, out of the chats that wait."""
+    erased = ErasureMarks(database)
+    incoming.remove_abandoned_entries(database.folder)
+    for chat in queued:
+        conversation = chat.conversation
+        kept = [] if erased.is_overtaken(chat) else [*conversation.turns]
         if kept and (texts := quotable.get(conversation.scope or "")):
             # It was all said before the erasure, so none of it is said anew.
-            kept = tombstones.sifted(replace(delivery, is_history=True))
+            kept = erased.sifted(replace(chat, is_history=True))
             kept = [turn for turn in kept if turn.role == USER or not texts.is_quoted_in(turn.text)]
         if len(kept) == len(conversation.turns):
             continue
         staying = set(map(id, kept))
-        tombstones.add_turns(conversation, [n for n, turn in enumerate(conversation.turns) if id(turn) not in staying])
+        erased.add_turns(conversation, [n for n, turn in enumerate(conversation.turns) if id(turn) not in staying])
         if kept:
-            deliveries.enqueue(database.folder, delivery.with_turns(kept))
-        elif delivery.entry:
-            deliveries.remove_entry(database.folder, delivery.entry)
+            incoming.enqueue(database.folder, chat.with_turns(kept))
+        elif chat.entry:
+            incoming.remove_entry(database.folder, chat.entry)
 
 
 def _delete_indexed(database: Database, table: str, index: str, column: str, keys: str) -> None:
     rows = f"FROM {table} WHERE {column} {LISTED}"
     database.run(f"INSERT INTO {index} ({index}, rowid, spaced) SELECT 'delete', key, spaced {rows}", keys)
     database.run(f"DELETE {rows}", keys)
-
-
-def find(store: FactStore, ids: Sequence[str], scope: str | None) -> list[LedgerEntry]:
-    """Return every version of these ids. An id that occurs in several scopes needs `scope`."""
-    found: dict[int, LedgerEntry] = {}
-    for id in ids:
-        named = "(id = ?1 OR (id, scope) IN (SELECT id, scope FROM facts WHERE listed = ?1))"
-        if not (entries := store.entries(f"{named} AND (?2 IS NULL OR scope = ?2)", id, scope)):
-            raise InputError(f"{store.path} has no fact {id!r}" + (f" in the scope {scope!r}" if scope else ""))
-        if len({entry.fact.scope for entry in entries}) > 1:
-            raise InputError(f"{id!r} names facts in several scopes; give --scope NAME, or --scope '' for none")
-        found |= {entry.key: entry for entry in entries}
-    return list(found.values())
 
 
 def _ids(entries: Sequence[LedgerEntry]) -> list[str]:

@@ -8,20 +8,19 @@ from typing import Any
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.bm25 import RowFilter, WordRanker
-from agentmem_stores.collection.database import DATABASE
+from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import match_expression, spaced
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts import FORMAT, KIND
-from agentmem_stores.facts.files import Files
-from agentmem_stores.facts.nearby import VectorScan, unpacked
 from agentmem_stores.facts.records import LedgerEntry, Probe, Round, RouterSample, clock, fact_from_json, with_tuples
+from agentmem_stores.facts.schema import upgrade_copy
 from agentmem_stores.facts.turns import Turns
-from agentmem_stores.facts.upgrading import upgrade_copy
+from agentmem_stores.facts.vector_scan import VectorScan, unpacked
 from agentmem_stores.identity import ModelIdentity
 
-_RIVALS = 8
+_RIVALS = 8  # the latest facts on a topic that recall shows beside one that it found
 IN_FORCE = "(until IS NULL OR until > ?)"
 """This SQL is true of a fact that has not ended by the moment given."""
 _ENTRIES = """
@@ -61,11 +60,13 @@ class Visibility:
     def condition(self) -> tuple[str, list[str]]:
         """Return a SQL condition on `facts`, and its parameters. The view's filters are not part of it."""
         in_scope, values = facts_in(self.view, "+facts")  # the plus keeps SQLite from walking a whole scope
-        in_layer = " AND listed IS NOT NULL" * self.is_layer
+        in_layer = " AND listed IS NOT NULL" if self.is_layer else ""
         return f"{in_scope} AND since <= ? AND {IN_FORCE}{in_layer}", [*values, self.moment, self.moment]
 
 
 class FactStore(Collection):
+    """A fact store, open for reading. A fact is named by its key, which is its order of arrival."""
+
     _upgrades_the_file = False
 
     def __init__(self, path: Path, kind: str | None = KIND) -> None:
@@ -77,7 +78,7 @@ class FactStore(Collection):
         vectors = "SELECT key, scope, vector FROM facts CROSS JOIN fact_vectors ON fact_vectors.fact = key"
         self._nearby = VectorScan(self.database, self.space.width, vectors, shares_unscoped=True)
         self._fact_words = WordRanker(self.database, "fact_words", "facts")
-        self.files = Files(self.database)
+        self.files = RoutedFiles(self.database)
         self.turns = Turns(self.database, self.space.width)
 
     @property
@@ -94,6 +95,18 @@ class FactStore(Collection):
 
     def entries_of(self, keys: Iterable[int]) -> dict[int, LedgerEntry]:
         return {entry.key: entry for entry in self.entries(f"key {LISTED}", json.dumps(list(keys)))}
+
+    def entries_named(self, ids: Sequence[str], scope: str | None) -> list[LedgerEntry]:
+        """Return every version of these ids. An id that occurs in several scopes needs `scope`."""
+        found: dict[int, LedgerEntry] = {}
+        for id in ids:
+            named = "(id = ?1 OR (id, scope) IN (SELECT id, scope FROM facts WHERE listed = ?1))"
+            if not (entries := self.entries(f"{named} AND (?2 IS NULL OR scope = ?2)", id, scope)):
+                raise InputError(f"{self.path} has no fact {id!r}" + (f" in the scope {scope!r}" if scope else ""))
+            if len({entry.fact.scope for entry in entries}) > 1:
+                raise InputError(f"{id!r} names facts in several scopes; give --scope NAME, or --scope '' for none")
+            found |= {entry.key: entry for entry in entries}
+        return list(found.values())
 
     def versions_of(self, id: str, scope: str) -> list[LedgerEntry]:
         """Return the facts of this scope that have this id, oldest first."""
@@ -115,9 +128,6 @@ class FactStore(Collection):
 
     def entries_superseded_by(self, keys: Iterable[int]) -> list[LedgerEntry]:
         return self.entries(f"successor {LISTED}", json.dumps([*keys]))
-
-    def count_superseded_by(self, keys: Iterable[int]) -> int:
-        return int(self.database.value(f"SELECT count(*) FROM facts WHERE successor {LISTED}", json.dumps([*keys])))
 
     def fact_keys(self) -> list[int]:
         return self.database.column("SELECT key FROM facts")
@@ -242,11 +252,8 @@ class FactStore(Collection):
     def _visible_keys(self, keys: str, visibility: Visibility) -> list[int]:
         condition, values = visibility.condition()
         if visibility.view.is_filtered:
-            return [
-                e.key
-                for e in self.entries(f"key {LISTED} AND {condition}", keys, *values)
-                if visibility.view.admits(e.fields)
-            ]
+            entries = self.entries(f"key {LISTED} AND {condition}", keys, *values)
+            return [entry.key for entry in entries if visibility.view.admits(entry.fields)]
         return self.database.column(f"SELECT key FROM facts WHERE key {LISTED} AND {condition}", keys, *values)
 
     def matching(self, text: str) -> Iterable[int]:
@@ -265,9 +272,8 @@ class FactStore(Collection):
 
     def hashes_on(self, topics: Iterable[tuple[str, str]]) -> set[str]:
         """Return the hashes of the facts that make an exclusive claim on one of these (topic, scope) pairs."""
-        sql = (
-            "SELECT hash FROM claims JOIN facts ON key = claims.fact WHERE topic = ? AND claims.scope = ? AND exclusive"
-        )
+        sql = """SELECT hash FROM claims JOIN facts ON key = claims.fact
+                 WHERE topic = ? AND claims.scope = ? AND exclusive"""
         return {hash for pair in topics for hash in self.database.column(sql, *pair)}
 
     def exclusive_topics(self, key: int) -> set[str]:
@@ -290,3 +296,35 @@ def _entry(row: Sequence[Any]) -> LedgerEntry:
     routing = (place, label, by, reason, Probe(**with_tuples(probe)) if probe else None)
     fields: list[Any] = [key, id, fact_from_json(fact), source, arrived, *routing, *time]
     return LedgerEntry(*fields, is_standing=bool(is_standing), turns=tuple(json.loads(turns)))  # type: ignore[misc]
+
+
+class RoutedFiles:
+    """Which facts were in which files, when each file was last routed. A file is named by its origin."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def counts(self, origin: str) -> dict[str, int]:
+        """Return how often each fact, by hash, occurred in this file when the file was last routed."""
+        return dict(self._database.run("SELECT hash, count FROM routed WHERE origin = ?", origin))
+
+    def origins(self) -> list[str]:
+        """Return the files that facts were routed from. This takes one step for each file, and not for each fact."""
+        sql = """WITH RECURSIVE files(origin) AS (
+                     SELECT '' UNION ALL
+                     SELECT (SELECT min(origin) FROM routed WHERE origin > files.origin) FROM files
+                     WHERE origin IS NOT NULL
+                 ) SELECT origin FROM files WHERE origin > ''"""
+        return self._database.column(sql)
+
+    def origins_of(self, hash: str) -> list[str]:
+        return self._database.column("SELECT origin FROM routed WHERE hash = ?", hash)
+
+    def rows(self, origins: Iterable[str], scope: str | None, now: str) -> list[tuple[str, str, int, bool]]:
+        """Return (origin, hash, count, whether the fact has not ended) for these files' facts, or only a scope's."""
+        sql = f"""SELECT origin, hash, count, until IS NULL OR until > ? FROM routed CROSS JOIN facts USING (hash)
+                  WHERE origin {LISTED} AND (?3 IS NULL OR scope = ?3)"""
+        return self._database.run(sql, now, json.dumps([*origins]), scope)
+
+    def departed_keys(self, keys: Iterable[int]) -> set[int]:
+        return set(self._database.column(f"SELECT fact FROM departures WHERE fact {LISTED}", json.dumps([*keys])))

@@ -1,16 +1,40 @@
-"""What a fact store holds."""
+"""What a fact store holds, and what it reads off a fact's record: the topics that it states, and its marks.
+
+A fact supersedes another only on a topic that its record states outright, and never on a guess. The marks are optional:
+when the fact ends, and whether it is in the profile that every prompt gets.
+"""
 
 import json
-from dataclasses import asdict, dataclass
+import re
+import unicodedata
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from agentmem_stores.collection.database import Database
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.kinds import Fact
+from agentmem_stores.sources.tables import field_name
 
-STORED, KNOWN, TRAINED = "stored", "known", "trained"
-"""A fact's place: it is in the searchable layer, known to the model already, or trained into the adapter."""
-NON_WRITE, WRITE_NEW, WRITE_UPDATE = "non-write", "write-new", "write-update"
+# A fact's place.
+STORED = "stored"  # in the searchable layer
+KNOWN = "known"  # known to the model already
+TRAINED = "trained"  # trained into the adapter
+
+# A fact's label, which routing gives it.
+NON_WRITE = "non-write"  # the model needs no reminder of it
+WRITE_NEW = "write-new"  # the model lacks it
+WRITE_UPDATE = "write-update"  # the model, or an earlier fact, has another value
+
+_FIRST_PERSON = re.compile(r"\b(?:I(?! is\b| of\b|[.,-])|[Mm]y|[Ww]e|[Oo]ur|me)\b|(?:^|[.!?] )i\b|\bi['\u2019]m\b")
+_VITAL = re.compile(
+    r"(?i)\b(?:all?erg|anaphyla|intoleran|co?eliac|diabet|epilep|asthma|pregnant|pacemaker|blood thinner|wheelchair"
+    r"|vegan\b|vegetarian\b|halal\b|kosher\b|my pronouns)"
+)
+_MARKS = ("valid_until", "profile")
+_ANSWERS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -129,3 +153,89 @@ def with_tuples(text: str) -> dict[str, Any]:
 
 def clock() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def precise_time() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def plain(text: str) -> str:
+    """Normalise a text's case, spacing and final punctuation, so that two texts can be compared."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".?! ")
+
+
+def id_topic(fact: Fact) -> str:
+    return content_hash("id", fact.id)
+
+
+def question_topic(question: str) -> str:
+    return content_hash("question", plain(question))
+
+
+def stated_topics(fact: Fact) -> list[str]:
+    """Return the topics of the record's question, and of its subject and relation."""
+    topics = [question_topic(fact.question)] if fact.question else []
+    if fact.subject and fact.relation:
+        topics.append(content_hash("stated relation", plain(fact.subject), plain(fact.relation.replace("_", " "))))
+    return topics
+
+
+def end_of(fact: Fact) -> str | None:
+    """Return `valid_until` as an ISO time. A date alone means the end of that day. Raises ValueError if invalid."""
+    fields = Fields(fact.extra, ["valid_until"])
+    if (moment := fields.moment("valid_until")) is None:
+        return None
+    end = moment if ":" in fields.text("valid_until") else moment.replace("T00:00:00", "T23:59:59.999999")
+    if fact.valid_from and end <= fact.valid_from:
+        raise fields.error("valid_until", "is not after valid_from")
+    return end
+
+
+def profile_mark(fact: Fact) -> bool | None:
+    """Return the record's `profile` field as a boolean, or None if it is neither a yes nor a no."""
+    return _ANSWERS.get(str(Fields(fact.extra, ["profile"]).raw("profile")).strip().lower()) if fact.extra else None
+
+
+def changes_marks(given: Fact, stored: Fact) -> bool:
+    """Tell whether `given` sets `valid_until` or `profile` to another value than `stored` has."""
+    new, old = (Fields(fact.extra, _MARKS) for fact in (given, stored))
+    return any(new.has(name) and new.raw(name) != old.raw(name) for name in _MARKS)
+
+
+def with_marks(given: Fact, stored: Fact) -> Fact:
+    """Return the stored fact, with its extra fields overridden by those that `given` fills in."""
+    named = {field_name(name) for name, value in given.extra.items() if value not in (None, "")}
+    kept = {name: value for name, value in stored.extra.items() if field_name(name) not in named}
+    return replace(stored, extra=kept | {name: v for name, v in given.extra.items() if field_name(name) in named})
+
+
+def is_standing(fact: Fact) -> bool:
+    """Tell whether a fact belongs in the profile: it is marked so, or is unmarked, personal and vital."""
+    marked = profile_mark(fact)
+    return is_vital(fact.text) and is_personal(fact) if marked is None else marked
+
+
+def store_marks(database: Database, key: int, fact: Fact) -> None:
+    """Store the fact's end and its place in the profile, if it has them."""
+    with suppress(ValueError):  # new records are checked, but a field that format 1 never read may hold anything
+        if is_standing(fact):
+            database.run("INSERT INTO profile VALUES (?, ?)", key, fact.scope or "")
+        if end := fact.extra and end_of(fact):
+            database.run("INSERT INTO fact_ends VALUES (?, ?)", key, end)
+
+
+def vital_words(text: str) -> set[str]:
+    return {word.casefold() for word in _VITAL.findall(text)}
+
+
+def is_vital(text: str) -> bool:
+    """Tell whether a text mentions something that must never be overlooked, such as an allergy or a diet."""
+    return bool(_VITAL.search(text))
+
+
+def is_personal(fact: Fact) -> bool:
+    return bool(fact.scope) or is_first_person(fact.text)
+
+
+def is_first_person(text: str) -> bool:
+    return bool(_FIRST_PERSON.search(text))

@@ -1,21 +1,54 @@
-"""Committing a consolidation, undoing one, and starting again on another model."""
+"""A store's adapters: reading one, committing a consolidation, undoing it, and starting again on another model.
+
+Each adapter is a plain PEFT folder, and the database holds its version and checksum.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentmem_stores.atomic import write_file
 from agentmem_stores.collection.writing import write_lock
 from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.facts.adapters import AdapterFiles, adapter_path, read_adapter, write_adapter
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore
-from agentmem_stores.facts.places import undo_rounds_after, unroute
+from agentmem_stores.facts.ledger_writer import ADAPTERS, FactWriter, open_writer
 from agentmem_stores.facts.records import STORED, Probe, Round
-from agentmem_stores.facts.writing import FactWriter, open_generator
+from agentmem_stores.facts.timeline import undo_rounds_after, unroute
+from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 
-ADAPTERS_KEPT = 5
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+AdapterFiles = Mapping[str, bytes]
+
+_ADAPTERS_KEPT = 5  # how far a rollback can go
 _UNEXAMINED = "it was routed while a round trained, and not asked of the new adapter"
+
+
+def adapter_path(store: Path, version: int) -> Path:
+    return store / ADAPTERS / str(version)
+
+
+def write_adapter(store: Path, version: int, files: AdapterFiles) -> str:
+    """Write the files of one version, and return their checksum."""
+    for name in (CONFIG, WEIGHTS):
+        write_file(adapter_path(store, version) / name, files[name])
+    return content_hash(files[CONFIG], files[WEIGHTS])
+
+
+def read_adapter(store: Path, round: Round) -> AdapterFiles:
+    folder = adapter_path(store, round.version)
+    files = {name: (folder / name).read_bytes() for name in (CONFIG, WEIGHTS) if (folder / name).is_file()}
+    if content_hash(*files.values()) != round.checksum:
+        raise ArtifactError(f"{folder} is missing or damaged; restore it, or run `agentmem rollback {store}`")
+    return files
+
+
+def current_adapter(store: FactStore) -> AdapterFiles | None:
+    with store.reading():
+        rounds = store.rounds()
+        return read_adapter(store.path, rounds[-1]) if rounds else None
 
 
 @dataclass(frozen=True)
@@ -48,7 +81,7 @@ class RolledBack:
 def round_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Admit one change of adapter at a time. This is not the store's write lock, so routing and asking go on."""
     FactStore(path).close()
-    with write_lock(adapter_path(path, 0).parent, on_wait):
+    with write_lock(path / ADAPTERS, on_wait):
         yield
 
 
@@ -66,7 +99,7 @@ def commit_round(writer: FactWriter, outcome: RoundOutcome) -> bool:
         version = database.value("INSERT INTO rounds (last_key) VALUES (?) RETURNING version", outcome.last_key)
         checksum = write_adapter(writer.path, version, outcome.files)
         database.run("UPDATE rounds SET checksum = ? WHERE version = ?", checksum, version)
-        for old in writer.rounds()[:-ADAPTERS_KEPT]:
+        for old in writer.rounds()[:-_ADAPTERS_KEPT]:
             database.run("UPDATE rounds SET checksum = NULL WHERE version = ?", old.version)
         database.connection.executemany("INSERT INTO taught VALUES (?, ?)", ((key, version) for key in taught))
         for key, probe in outcome.probes.items():
@@ -84,7 +117,7 @@ def commit_round(writer: FactWriter, outcome: RoundOutcome) -> bool:
 
 def rollback(path: Path, on_wait: Callable[[], None] = lambda: None) -> RolledBack:
     """Go back to the last adapter that is sound, or else to the base model."""
-    with round_lock(path, on_wait), open_generator(path) as writer:
+    with round_lock(path, on_wait), open_writer(path) as writer:
         if not (rounds := writer.rounds()):
             raise InputError(f"{path} has no consolidation to roll back")
         version = next((round.version for round in reversed(rounds[:-1]) if _is_usable(path, round)), 0)

@@ -10,14 +10,14 @@ from agentmem_stores.collection.bm25 import ALL_ROWS, RowFilter, WordRanker
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.nearby import VectorScan, unpacked
+from agentmem_stores.facts.vector_scan import VectorScan, unpacked
 from agentmem_stores.sources.conversations import ASSISTANT, USER
 
 _TURNS = "SELECT key, id, scope, conversation, exchange, role, speaker, date, source, text, metadata FROM turns"
 
 
 @dataclass(frozen=True)
-class Turn:
+class StoredTurn:
     """A stored turn.
 
     `exchange` is the key of the turn that opens its exchange. `date` is when it was said, or else when it was stored.
@@ -76,15 +76,15 @@ class Turns:
         condition, values = view.owner_condition("turns")
         return bool(self._database.value(f"SELECT 1 FROM turns WHERE {condition} LIMIT 1", *values))
 
-    def select(self, condition: str = "1", *values: object) -> list[Turn]:
+    def select(self, condition: str = "1", *values: object) -> list[StoredTurn]:
         """Return the turns that meet a SQL `condition` on `turns`, in order of arrival."""
         rows = self._database.run(f"{_TURNS} WHERE {condition} ORDER BY key", *values)
-        return [Turn(*row[:-1], json.loads(row[-1])) for row in rows]  # type: ignore[call-arg]
+        return [StoredTurn(*row[:-1], json.loads(row[-1])) for row in rows]  # type: ignore[call-arg]
 
-    def by_key(self, keys: Iterable[int]) -> dict[int, Turn]:
+    def by_key(self, keys: Iterable[int]) -> dict[int, StoredTurn]:
         return {turn.key: turn for turn in self.select(f"key {LISTED}", json.dumps([*keys]))}
 
-    def unread(self, keys: Collection[int]) -> list[Turn]:
+    def unread(self, keys: Collection[int]) -> list[StoredTurn]:
         """Return the user turns among these keys that no model has written facts from yet."""
         return self.select(f"key {LISTED} AND NOT is_read", json.dumps([*keys]))
 

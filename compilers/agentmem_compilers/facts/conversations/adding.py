@@ -14,19 +14,19 @@ from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError
-from agentmem_stores.facts import deliveries
-from agentmem_stores.facts.deliveries import Delivery
+from agentmem_stores.facts import incoming
+from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.marks import is_first_person, is_vital
-from agentmem_stores.facts.storing import (
-    Plan,
+from agentmem_stores.facts.ledger_writer import Arrival, FactWriter, open_writer
+from agentmem_stores.facts.new_turns import (
+    TurnPlan,
     claim_entry,
     drop_notes_of_removed_entries,
-    plan_delivery,
-    store_delivery,
+    plan_turns,
+    store_turns,
 )
-from agentmem_stores.facts.turns import Turn
-from agentmem_stores.facts.writing import Arrival, FactWriter, open_generator
+from agentmem_stores.facts.records import is_first_person, is_vital
+from agentmem_stores.facts.turns import StoredTurn
 from agentmem_stores.sources.conversations import USER, Said
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.sections import Section
@@ -41,12 +41,12 @@ class StoredTurns:
     """`keys` are those of the turns given, but for the `forgotten` ones. `new` are the turns that the store lacked."""
 
     keys: list[int] = field(default_factory=list)
-    new: list[Turn] = field(default_factory=list)
+    new: list[StoredTurn] = field(default_factory=list)
     left_out: int = 0
     forgotten: int = 0
 
 
-def keep_conversations(given: Sequence[Delivery], store: FactStore, runtime: Runtime) -> StoredTurns:
+def keep_conversations(given: Sequence[IncomingChat], store: FactStore, runtime: Runtime) -> StoredTurns:
     """Store conversations. Each is stored whole or not at all."""
     kept, part, size = StoredTurns(left_out=sum(delivery.conversation.left_out for delivery in given)), [], 0
     for done, delivery in enumerate(given, 1):
@@ -60,10 +60,10 @@ def keep_conversations(given: Sequence[Delivery], store: FactStore, runtime: Run
 
 def store_queued(store: FactStore, runtime: Runtime) -> list[int]:
     """Store the conversations that wait in the queue, whichever process put them there. Return their turns' keys."""
-    entries, keys = deliveries.queued_entries(store.path) if os.access(store.path, os.W_OK) else [], []
+    entries, keys = incoming.queued_entries(store.path) if os.access(store.path, os.W_OK) else [], []
     if entries:
         runtime.add_need(Need("encoder", store.space.encoder, store.space.location, store.path))
-        deliveries.remove_abandoned_entries(store.path)
+        incoming.remove_abandoned_entries(store.path)
     try:
         for start in range(0, len(entries), _ENTRIES_A_COMMIT):
             batch = _readable(store, entries[start : start + _ENTRIES_A_COMMIT], runtime.progress)
@@ -73,20 +73,20 @@ def store_queued(store: FactStore, runtime: Runtime) -> list[int]:
     return keys
 
 
-def _readable(store: FactStore, entries: Sequence[str], progress: Progress) -> Iterator[Delivery]:
+def _readable(store: FactStore, entries: Sequence[str], progress: Progress) -> Iterator[IncomingChat]:
     for entry in entries:
         try:
-            yield from filter(None, [deliveries.read_entry(store.path, entry)])
+            yield from filter(None, [incoming.read_entry(store.path, entry)])
         except ArtifactError as error:  # one damaged entry must not hold up the others
             progress(Note(str(error), warning=True))
 
 
-def count_new_turns(store: FactStore, given: Iterable[Delivery], *, with_unread: bool) -> int:
-    keys = [key for delivery in given for key in _plan(store, delivery).placement.keys]
+def count_new_turns(store: FactStore, given: Iterable[IncomingChat], *, with_unread: bool) -> int:
+    keys = [key for delivery in given for key in _plan(store, delivery).match.keys]
     return keys.count(None) + (len(store.turns.unread([key for key in keys if key])) if with_unread else 0)
 
 
-def fact_of(turn: Turn, sentence: str) -> Arrival:
+def fact_of(turn: StoredTurn, sentence: str) -> Arrival:
     """Make a fact of a sentence from a turn.
 
     The fact makes no claim, so it supersedes nothing. Recall links it to related facts instead, and shows them by date.
@@ -96,9 +96,9 @@ def fact_of(turn: Turn, sentence: str) -> Arrival:
     return Arrival(fact, turn.source, "", (), turn.key)
 
 
-def _plan(store: FactStore, delivery: Delivery) -> Plan:
+def _plan(store: FactStore, delivery: IncomingChat) -> TurnPlan:
     with store.reading():
-        return plan_delivery(store.database, without_recalled(delivery, store), store.now())
+        return plan_turns(store.database, without_recalled(delivery, store), store.now())
 
 
 class _TurnEncoder:
@@ -128,31 +128,31 @@ def _key(turn: Said) -> tuple[str, str]:
     return turn.speaker if turn.speaker != turn.role else "", turn.text
 
 
-def _keep(given: Sequence[Delivery], store: FactStore, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
+def _keep(given: Sequence[IncomingChat], store: FactStore, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
     """Store one batch. Turns are encoded before the store is locked, and matched against it again once it is."""
     plans, entries = [_plan(store, delivery) for delivery in given], [*filter(None, (one.entry for one in given))]
     if not (lacking := [turn for plan in plans for turn in plan.lacking]) and not entries:
-        kept.keys += [key for plan in plans for key in plan.placement.keys if key]
+        kept.keys += [key for plan in plans for key in plan.match.keys if key]
         kept.forgotten += sum(plan.forgotten for plan in plans)
         return
     vital = [Said(USER, USER, sentence) for turn in lacking for sentence in _vital_sentences(turn)]
     turn_encoder.prepare([*lacking, *vital])
-    with open_generator(store.path) as writer:
+    with open_writer(store.path) as writer:
         _write(given, writer, turn_encoder, kept)
         for entry in entries:
-            deliveries.remove_entry(store.path, entry)
+            incoming.remove_entry(store.path, entry)
 
 
-def _write(given: Sequence[Delivery], writer: FactWriter, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
+def _write(given: Sequence[IncomingChat], writer: FactWriter, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
     with writer.change() as touched:
         database, new = writer.database, list[int]()
         drop_notes_of_removed_entries(database)
         for claimed in filter(None, (claim_entry(database, one.entry) if one.entry else one for one in given)):
             delivery = without_recalled(claimed, writer)
-            plan, keys = store_delivery(database, delivery, writer.now(), turn_encoder.passages_of)
+            plan, keys = store_turns(database, delivery, writer.now(), turn_encoder.passages_of)
             kept.keys += keys
             kept.forgotten += plan.forgotten
-            new += [key for key, before in zip(keys, plan.placement.keys, strict=True) if before is None]
+            new += [key for key, before in zip(keys, plan.match.keys, strict=True) if before is None]
         kept.new += (turns := [*writer.turns.by_key(new).values()])
         if sentences := [(turn, sentence) for turn in turns for sentence in _vital_sentences(turn)]:
             vectors = np.stack(
@@ -161,7 +161,7 @@ def _write(given: Sequence[Delivery], writer: FactWriter, turn_encoder: _TurnEnc
             touched |= writer.insert([fact_of(*pair) for pair in sentences], vectors)
 
 
-def _vital_sentences(turn: Said | Turn) -> list[str]:
+def _vital_sentences(turn: Said | StoredTurn) -> list[str]:
     """Return the sentences in which a user states something vital, such as an allergy, for the profile."""
     sentences = _SENTENCE.split(turn.text) if turn.role == USER and is_vital(turn.text) else []
     return [text for text in sentences if len(text) <= _PROFILE_CHARACTERS and is_vital(text) and is_first_person(text)]

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from agentmem_compilers.facts.recollection import HEADER, Recollection, as_text, fact_line
 from agentmem_compilers.models.request import without_context
-from agentmem_stores.facts.deliveries import Delivery
+from agentmem_stores.facts.erasure_marks import ErasureMarks, line_mark
+from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.tombstones import Tombstones, line_mark
 from agentmem_stores.sources.conversations import USER
 
 _OPENING, _CLOSING = "<memories>", "</memories>"
@@ -23,7 +23,7 @@ def enclosed(found: Sequence[Recollection]) -> str:
     return f"{_OPENING}\n{_escaped(as_text(found))}\n{_CLOSING}" if found else ""
 
 
-def without_recalled(delivery: Delivery, store: FactStore) -> Delivery:
+def without_recalled(delivery: IncomingChat, store: FactStore) -> IncomingChat:
     """Take what agentmem itself added out of the user's turns. Text that a user typed in the same tags stays."""
     conversation = delivery.conversation
 
@@ -44,7 +44,7 @@ def _shows_a_fact(line: str, scope: str, store: FactStore) -> bool:
     text = line.replace("&lt;", "<")
     with suppress(ValueError):
         text = json.loads(text).encode().decode() if text.startswith('"') else text
-    if Tombstones(store.database).among(line_mark(owner, words) for owner in {scope, ""} for words in {line, text}):
+    if ErasureMarks(store.database).among(line_mark(owner, words) for owner in {scope, ""} for words in {line, text}):
         return True
     entries = store.entries_of(key for words in {line, text} for key in store.with_phrase(words, scope)[:_CANDIDATES])
     return any(_escaped(fact_line(entry.fact.text)) == line for entry in entries.values())

@@ -15,8 +15,8 @@ from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Step
 from agentmem_stores.errors import AgentmemError
 from agentmem_stores.facts.ledger import FactStore
-from agentmem_stores.facts.turns import Turn
-from agentmem_stores.facts.writing import Arrival, open_generator
+from agentmem_stores.facts.ledger_writer import Arrival, open_writer
+from agentmem_stores.facts.turns import StoredTurn
 from agentmem_stores.sources.dates import with_dates_resolved
 from agentmem_stores.sources.messages import Message
 
@@ -83,7 +83,7 @@ def write_facts(
     return written
 
 
-def _pieces(turn: Turn) -> list[str]:
+def _pieces(turn: StoredTurn) -> list[str]:
     """Split the start of a turn into pieces for the model. The rest of a long turn is mostly pasted text.
 
     Relative dates are resolved here, since small models cannot count days.
@@ -108,10 +108,10 @@ def _supported(reply: Reply, piece: str, dropped: Counter[str]) -> list[str]:
     return [text for text, reason in zip(facts, objections, strict=True) if not reason]
 
 
-def _store(store: FactStore, runtime: Runtime, turns: Sequence[Turn], arrivals: Sequence[Arrival]) -> int:
+def _store(store: FactStore, runtime: Runtime, turns: Sequence[StoredTurn], arrivals: Sequence[Arrival]) -> int:
     """Store the facts and return how many are new. A turn that was forgotten or read meanwhile gives none."""
     vectors = runtime.encoder.documents([a.fact.text for a in arrivals] or [""], store.space.document_prompt)
-    with open_generator(store.path) as writer, writer.change() as touched:
+    with open_writer(store.path) as writer, writer.change() as touched:
         unread = {turn.key for turn in writer.turns.unread([turn.key for turn in turns])}
         rows = [row for row, arrival in enumerate(arrivals) if arrival.turn in unread]
         touched |= writer.insert([arrivals[row] for row in rows], vectors[rows])

@@ -16,10 +16,9 @@ from agentmem_stores.collection.records import Chunk, Record, Space
 from agentmem_stores.collection.words import spaced
 from agentmem_stores.collection.writing import CollectionWriter, write_lock
 from agentmem_stores.facts import FORMAT, KIND
-from agentmem_stores.facts.adapters import remove_unlisted_adapters
+from agentmem_stores.facts.erasure_marks import ErasureMarks, fact_mark
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore
-from agentmem_stores.facts.marks import store_marks, with_marks
-from agentmem_stores.facts.places import unroute
+from agentmem_stores.facts.new_turns import next_key
 from agentmem_stores.facts.records import (
     KNOWN,
     NON_WRITE,
@@ -31,16 +30,17 @@ from agentmem_stores.facts.records import (
     RouterSample,
     Verdict,
     fact_hash,
+    store_marks,
+    with_marks,
 )
-from agentmem_stores.facts.schema import TABLES
-from agentmem_stores.facts.storing import next_key
-from agentmem_stores.facts.timeline import settle, timelines_of
-from agentmem_stores.facts.tombstones import Tombstones, fact_mark
-from agentmem_stores.facts.upgrading import upgrade
+from agentmem_stores.facts.schema import TABLES, upgrade
+from agentmem_stores.facts.timeline import settle, timelines_of, unroute
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.kinds import Fact
 
+ADAPTERS = "adapters"
+"""The folder, within a store, that has a folder for each version of the adapter."""
 _OUT_OF_STEP = f"key {LISTED} AND (listed IS NOT NULL) != (place = 'stored' AND {IN_FORCE})"
 _FROM_A_TURN = (WRITE_NEW, "rule", "it was taken from a conversation")
 
@@ -67,12 +67,12 @@ def create_store(path: Path, space: Space) -> None:
 
 
 @contextmanager
-def open_generator(path: Path) -> Iterator["FactWriter"]:
+def open_writer(path: Path) -> Iterator["FactWriter"]:
     """Lock the store for writing. Hold the lock only for a change, and never while a model runs."""
     FactStore(path).close()  # this refuses a missing store before the lock would create its folder
     with write_lock(path), FactWriter(path, KIND) as writer:
         writer.upgrade()
-        remove_unlisted_adapters(writer)
+        writer.remove_unlisted_adapters()
         yield writer
 
 
@@ -91,7 +91,14 @@ class FactWriter(CollectionWriter, FactStore):
             now = self.now()
             touched.update(self.database.column("SELECT key FROM facts WHERE listed IS NOT NULL AND until <= ?", now))
             self._relist(self.entries(_OUT_OF_STEP, json.dumps(sorted(touched)), now))
-        remove_unlisted_adapters(self)
+        self.remove_unlisted_adapters()
+
+    def remove_unlisted_adapters(self) -> None:
+        """Delete retired adapters, and whatever a killed writer left."""
+        listed = {str(round.version) for round in self.rounds() if round.checksum}
+        for folder in (self.path / ADAPTERS).glob("*"):
+            if folder.name.isdecimal() and folder.name not in listed:
+                shutil.rmtree(folder)
 
     def upgrade(self) -> None:
         if self.is_of_earlier_format:
@@ -135,7 +142,7 @@ class FactWriter(CollectionWriter, FactStore):
             store_marks(self.database, key, fact)
             keys.append(key)
             topics |= {(claim.topic, scope) for claim in arrival.claims if claim.exclusive}
-        Tombstones(self.database).remove(fact_mark(fact_hash(arrival.fact)) for arrival in arrivals)
+        ErasureMarks(self.database).remove(fact_mark(fact_hash(arrival.fact)) for arrival in arrivals)
         return settle(self.database, sorted(topics), keys)
 
     def amend(self, facts: Mapping[int, Fact]) -> None:
@@ -228,6 +235,12 @@ class FactWriter(CollectionWriter, FactStore):
             if (known := self.model(role)) is None or known[0].fingerprint != identity.fingerprint:
                 self.database.run("DELETE FROM samples")
             self.database.set(role, vars(identity) | {"location": location})
+
+    def unroute(self, keys: Collection[int]) -> None:
+        """Make these facts searchable and unrouted again, as a change of its own."""
+        with self.change() as touched:
+            unroute(self.database, keys)
+            touched.update(keys)
 
     def set_router(self, name: str) -> None:
         self.database.set("router", name)

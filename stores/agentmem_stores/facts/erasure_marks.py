@@ -1,18 +1,29 @@
-"""Salted digests of what a store has erased. They keep it out when a file or a client sends it again."""
+"""Salted digests of what a store has erased. They keep it out when a file or a client sends it again.
+
+Replies that quote what was erased go too. They are told by their words alone.
+"""
 
 import json
+import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from datetime import UTC, datetime
+from itertools import pairwise
 
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
-from agentmem_stores.facts.deliveries import Delivery, digests_of
-from agentmem_stores.facts.quotes import Quotable
+from agentmem_stores.collection.words import UNSPACED
+from agentmem_stores.facts.incoming import IncomingChat, digests_of
+from agentmem_stores.facts.records import precise_time
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.conversations import USER, Conversation, Said
 
 Mark = tuple[str, ...]
 """Something erased. Its first part is its kind."""
+
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[\n\u3002]")
+_WORD = re.compile(r"\w+(?:[-.,@/:]\w+)*")
+_WORD_BYTES = 4  # a shorter word is too common to show a quote
+_CODE_CHARACTERS = 5  # a word with a digit that is this long shows one by itself
 
 
 def fact_mark(hash: str) -> Mark:
@@ -37,11 +48,9 @@ def sequel_mark(scope: str, digest: str, user_turn_before: str) -> Mark:
     return "sequel", scope, digest, user_turn_before
 
 
-def precise_time() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
+class ErasureMarks:
+    """The table `tombstones`. It holds digests, so that nothing erased can be read from it."""
 
-
-class Tombstones:
     def __init__(self, database: Database) -> None:
         self._database, self._salt = database, database.setting("id", str)
 
@@ -70,24 +79,24 @@ class Tombstones:
         marks = _marks_of(conversation)
         self.add(mark for position in positions for kind in marks[position] for mark in kind[:1])
 
-    def is_overtaken(self, delivery: Delivery) -> bool:
-        """Tell whether the delivery's scope was erased after its request began."""
-        erased = self.among([scope_mark(delivery.conversation.scope or "")]).values()
-        return any(delivery.began and delivery.began <= time for time in erased)
+    def is_overtaken(self, chat: IncomingChat) -> bool:
+        """Tell whether the chat's scope was erased after its request began."""
+        erased = self.among([scope_mark(chat.conversation.scope or "")]).values()
+        return any(chat.began and chat.began <= time for time in erased)
 
-    def sifted(self, delivery: Delivery) -> list[Said]:
-        """Return the delivery's turns, without those that were forgotten and the replies that quote those."""
+    def sifted(self, chat: IncomingChat) -> list[Said]:
+        """Return the chat's turns, without those that were forgotten and the replies that quote those."""
         if not self._are_any():
-            return [*delivery.conversation.turns]
-        old = self._old_positions(delivery)
-        turns = [*enumerate(delivery.conversation.turns)]
+            return [*chat.conversation.turns]
+        old = self._old_positions(chat)
+        turns = [*enumerate(chat.conversation.turns)]
         erased = [turn.text for position, turn in turns if position in old and turn.role == USER]
         kept = [turn for position, turn in turns if position not in old]
         quotable = Quotable(erased, (turn.text for turn in kept if turn.role == USER))
         return [turn for turn in kept if turn.role == USER or not quotable.is_quoted_in(turn.text)]
 
-    def _old_positions(self, delivery: Delivery) -> set[int]:
-        turns, marks = delivery.conversation.turns, _marks_of(delivery.conversation)
+    def _old_positions(self, chat: IncomingChat) -> set[int]:
+        turns, marks = chat.conversation.turns, _marks_of(chat.conversation)
         found = self.among(mark for pair in marks for kind in pair for mark in kind).keys()
         has_words, has_place = ([not found.isdisjoint(pair[kind]) for pair in marks] for kind in (0, 1))
         users = [position for position, turn in enumerate(turns) if turn.role == USER]
@@ -96,8 +105,8 @@ class Tombstones:
             replies = range(start + 1, end)
             old_replies = [position for position in replies if has_place[position]]
             if not has_words[start]:
-                old.update(old_replies if end < len(turns) or not delivery.is_live else ())
-            elif end < len(turns) or _is_sent_again(delivery, turns[start], has_place[start], bool(old_replies)):
+                old.update(old_replies if end < len(turns) or not chat.is_live else ())
+            elif end < len(turns) or _is_sent_again(chat, turns[start], has_place[start], bool(old_replies)):
                 # In another place, a turn such as "Yes." may have drawn a reply that has nothing to do with it.
                 old.update([start, *(replies if has_place[start] or start == users[0] else old_replies)])
         return old
@@ -109,9 +118,9 @@ class Tombstones:
         return content_hash(self._salt, mark)
 
 
-def _is_sent_again(delivery: Delivery, turn: Said, has_place: bool, has_old_reply: bool) -> bool:
+def _is_sent_again(chat: IncomingChat, turn: Said, has_place: bool, has_old_reply: bool) -> bool:
     """Tell whether a last user turn with forgotten words is the old turn, rather than one that is said anew."""
-    return bool(delivery.is_history or turn.date or has_place or (has_old_reply and not delivery.is_live))
+    return bool(chat.is_history or turn.date or has_place or (has_old_reply and not chat.is_live))
 
 
 def _marks_of(conversation: Conversation) -> list[tuple[Sequence[Mark], Sequence[Mark]]]:
@@ -124,3 +133,49 @@ def _marks_of(conversation: Conversation) -> list[tuple[Sequence[Mark], Sequence
         marks.append(([turn_mark(scope, digest) for digest in digests], places))
         before = digests if turn.role == USER else before
     return marks
+
+
+def telling_words(text: str) -> set[str]:
+    """Return the numbers and the longer words of a text. A script without spaces gives pairs of characters."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    pairs = {first + second for run in UNSPACED.findall(text) for first, second in pairwise(run)}
+    words = _WORD.findall(UNSPACED.sub(" ", text))
+    return pairs | {word for word in words if len(word.encode()) >= _WORD_BYTES or _has_digit(word)}
+
+
+class Quotable:
+    """Erased texts. A word is their *own* if none of the `remaining` texts has it, so a reply got it from them.
+
+    A reply quotes them if it has an own code, such as a passport number. It also does if it shares an own word with one
+    of their sentences, and either half of the reply's words are from that sentence, or one of the reply's sentences has
+    half of that sentence's words and at least two.
+    """
+
+    def __init__(self, erased: Iterable[str], remaining: Iterable[str]) -> None:
+        self._sentences_with: dict[str, list[set[str]]] = {}
+        for words in (telling_words(sentence) for text in erased for sentence in _SENTENCE_END.split(text)):
+            for word in words:
+                self._sentences_with.setdefault(word, []).append(words)
+        for text in remaining if self._sentences_with else ():
+            for word in self._sentences_with.keys() & telling_words(text):
+                del self._sentences_with[word]
+
+    def is_quoted_in(self, reply: str) -> bool:
+        if not self._sentences_with:
+            return False
+        whole = telling_words(reply)
+        if not (own := whole & self._sentences_with.keys()):
+            return False
+        if any(_has_digit(word) and len(word) >= _CODE_CHARACTERS for word in own):
+            return True
+        parts = [telling_words(sentence) for sentence in _SENTENCE_END.split(reply)]
+        return any(
+            2 * len(source & whole) >= len(whole)
+            or any(word in part and 2 * len(source & part) >= max(len(source), 4) for part in parts)
+            for word in own
+            for source in self._sentences_with[word]
+        )
+
+
+def _has_digit(word: str) -> bool:
+    return any(map(str.isdigit, word))

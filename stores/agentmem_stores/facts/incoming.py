@@ -14,11 +14,11 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.conversations import Conversation, Said
 
 QUEUE = "queue"
-_ABANDONED_SECONDS = 60
+_ABANDONED_SECONDS = 60  # no living process takes this long to write an entry
 
 
 @dataclass(frozen=True)
-class Delivery:
+class IncomingChat:
     """A conversation with its FILE:LINE, or other `source`.
 
     `is_history` means that it may well have been given before, as a file may. `repeat` counts the earlier records of
@@ -35,8 +35,8 @@ class Delivery:
     began: str | None = None
     entry: str | None = None
 
-    def with_turns(self, turns: list[Said]) -> "Delivery":
-        """Return the delivery with only these of its turns. One that held forgotten turns is an old history."""
+    def with_turns(self, turns: list[Said]) -> "IncomingChat":
+        """Return the chat with only these of its turns. One that held forgotten turns is an old history."""
         if len(turns) == len(self.conversation.turns):
             return self
         return replace(
@@ -54,14 +54,14 @@ def midnight_of(date: str) -> str:
     return f"{date[:10]}T00:00:00+00:00"
 
 
-def enqueue(store: Path, delivery: Delivery) -> None:
-    """Put a delivery on disk, or replace its entry. This takes no lock, so it never waits for a writer."""
+def enqueue(store: Path, chat: IncomingChat) -> None:
+    """Put a chat on disk, or replace its entry. This takes no lock, so it never waits for a writer."""
     if not (folder := store / QUEUE).is_dir():
         make_private_folder(store)
         folder.mkdir(0o700, exist_ok=True)
-    conversation = vars(delivery.conversation) | {"turns": [*map(vars, delivery.conversation.turns)]}
-    name = delivery.entry or f"{time.time_ns()}-{uuid.uuid4().hex}.json"
-    write_file(folder / name, json.dumps(vars(delivery) | {"conversation": conversation, "entry": None}).encode())
+    conversation = vars(chat.conversation) | {"turns": [*map(vars, chat.conversation.turns)]}
+    name = chat.entry or f"{time.time_ns()}-{uuid.uuid4().hex}.json"
+    write_file(folder / name, json.dumps(vars(chat) | {"conversation": conversation, "entry": None}).encode())
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)  # the file's name must outlast a power cut too
@@ -74,13 +74,13 @@ def queued_entries(store: Path) -> list[str]:
     return sorted(path.name for path in (store / QUEUE).glob("*.json"))
 
 
-def read_entry(store: Path, entry: str) -> Delivery | None:
-    """Return a queued delivery, or None if it has been stored or erased meanwhile."""
+def read_entry(store: Path, entry: str) -> IncomingChat | None:
+    """Return a queued chat, or None if it has been stored or erased meanwhile."""
     try:
         fields = json.loads((store / QUEUE / entry).read_bytes())
         turns = [Said(**turn) for turn in fields["conversation"]["turns"]]
         conversation = Conversation(**fields["conversation"] | {"turns": turns})
-        return Delivery(**fields | {"conversation": conversation, "entry": entry})
+        return IncomingChat(**fields | {"conversation": conversation, "entry": entry})
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError) as error:

@@ -1,7 +1,9 @@
-"""Describing and verifying a fact store, and reporting where each fact is and why."""
+"""What a fact store says of itself: its figures, its faults, its memories, and where each fact is and why."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from heapq import merge
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,10 @@ from agentmem_stores.collection.database import damaged
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.facts.adapters import adapter_path, read_adapter
-from agentmem_stores.facts.deliveries import queued_entries
-from agentmem_stores.facts.forgetting import find
-from agentmem_stores.facts.ledger import FactStore, facts_in
+from agentmem_stores.facts.incoming import queued_entries
+from agentmem_stores.facts.ledger import IN_FORCE, FactStore, facts_in
 from agentmem_stores.facts.records import LedgerEntry
+from agentmem_stores.facts.rounds import adapter_path, read_adapter
 from agentmem_stores.facts.timeline import unsure_pairs
 from agentmem_stores.identity import ModelIdentity
 
@@ -95,7 +96,7 @@ def stories(path: Path, ids: Sequence[str] = (), scope: str | None = None) -> li
     """Report where these facts are and why, or every fact if there are no ids. A `scope` hides other scopes."""
     condition, values = facts_in(_scope_or_all(scope))
     with FactStore(path) as store, store.reading():
-        entries = find(store, ids, scope) if ids else store.entries(condition, *values)
+        entries = store.entries_named(ids, scope) if ids else store.entries(condition, *values)
         return _stories(store, entries)
 
 
@@ -161,3 +162,33 @@ def _place(entry: LedgerEntry, now: str) -> str:
     if entry.until is None or entry.until > now:
         return entry.place
     return "superseded" if entry.successor else "ended"
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A fact that has not ended, or a turn. `metadata["kind"]` tells which."""
+
+    id: str
+    text: str
+    scope: str | None
+    source: str
+    metadata: dict[str, Any]
+
+
+def list_memories(store: FactStore, view: View, limit: int, offset: int) -> list[Listed]:
+    """Return one page of the view's facts and turns, in order of arrival."""
+    row_limit = -1 if view.is_filtered else offset + limit
+
+    def first(table: str, condition: str) -> str:
+        return f"key IN (SELECT key FROM {table} WHERE {condition} ORDER BY key LIMIT ?)"
+
+    (of_facts, scope), (of_turns, owner) = facts_in(view), view.owner_condition("turns")
+    with store.reading():
+        entries = store.entries(first("facts", f"{of_facts} AND {IN_FORCE}"), *scope, store.now(), row_limit)
+        turns = store.turns.select(first("turns", of_turns), *owner, row_limit)
+    listed_facts = ((e.key, Listed(e.id, e.fact.text, e.fact.scope, e.source, e.fields)) for e in entries)
+    listed_turns = ((t.key, Listed(t.id, t.text, t.scope or None, t.source, t.fields)) for t in turns)
+    listed = (
+        item for _, item in merge(listed_facts, listed_turns, key=lambda pair: pair[0]) if view.admits(item.metadata)
+    )
+    return [*islice(listed, offset, offset + limit)]

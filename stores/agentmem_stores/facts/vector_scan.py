@@ -1,22 +1,24 @@
 """Exhaustive cosine search over vectors in SQLite. A scope's vectors are cached, so only new rows are read."""
 
 import json
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
+from cachetools import LRUCache
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.database import Database, damaged
 from agentmem_stores.collection.records import View
 
-_KEPT_BYTES, _ROWS_A_READ, _WIDENING = 2**30, 8192, 8
+_CACHED_BYTES = 2**30
+_ROWS_A_READ = 8192
+_WIDENING = 8  # if too few of the nearest rows may be found, so many times more are tried
 
 KeyFilter = Callable[[str], Collection[int]]
 """A function that takes keys as a JSON list, and returns those that still exist and may be found."""
 
 
-class _Block:
+class _ScopeVectors:
     """Keys [N] and vectors [N, width], with room to grow."""
 
     def __init__(self, width: int) -> None:
@@ -38,7 +40,7 @@ class VectorScan:
 
     def __init__(self, database: Database, width: int, rows: str, *, shares_unscoped: bool) -> None:
         self._database, self._width, self._rows, self._shares_unscoped = database, width, rows, shares_unscoped
-        self._blocks = OrderedDict[str | None, _Block]()
+        self._blocks = LRUCache[str | None, _ScopeVectors](_CACHED_BYTES, _cached_size)
 
     def nearest(self, query: Array, count: int, view: View, key_filter: KeyFilter) -> dict[int, float]:
         """Return the `count` highest dot products with `query` [width] in the view's scopes, by key, best first."""
@@ -61,17 +63,20 @@ class VectorScan:
         for name in (scope, None):
             self._blocks.pop(name, None)
 
-    def _block(self, scope: str | None) -> _Block:
-        block = self._blocks.setdefault(scope, _Block(self._width))
-        self._blocks.move_to_end(scope)
+    def _block(self, scope: str | None) -> _ScopeVectors:
+        block = self._blocks.get(scope) or _ScopeVectors(self._width)
         in_scope = "?1 IS NULL" if scope is None else "scope = ?1"
         sql = f"SELECT key, vector FROM ({self._rows}) WHERE {in_scope} AND key > ?2 ORDER BY key LIMIT {_ROWS_A_READ}"
         while rows := self._database.run(sql, scope, int(block.keys[block.count - 1]) if block.count else 0):
             keys, packed = zip(*rows, strict=True)
             block.extend(keys, unpacked(self._database, packed, self._width))
-            while len(self._blocks) > 2 and sum(kept.vectors.nbytes for kept in self._blocks.values()) > _KEPT_BYTES:
-                self._blocks.popitem(last=False)
+            self._blocks[scope] = block  # the cache measures a value when it is set
         return block
+
+
+def _cached_size(block: _ScopeVectors) -> int:
+    """A search reads a scope and the shared rows, so any two must fit in the cache, however large they are."""
+    return min(block.vectors.nbytes, _CACHED_BYTES // 2)
 
 
 def unpacked(database: Database, packed: Sequence[bytes], width: int) -> Array:

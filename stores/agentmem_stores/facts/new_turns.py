@@ -8,9 +8,9 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.words import spaced
-from agentmem_stores.facts.deliveries import Delivery, digests_of, queued_entries, read_entry
-from agentmem_stores.facts.threads import Placement, place_conversation
-from agentmem_stores.facts.tombstones import Tombstones, turn_mark
+from agentmem_stores.facts.erasure_marks import ErasureMarks, turn_mark
+from agentmem_stores.facts.incoming import IncomingChat, digests_of, queued_entries, read_entry
+from agentmem_stores.facts.threads import ChatMatch, match_conversation
 from agentmem_stores.sources.conversations import USER, Said
 
 Passages = Callable[[Said], Sequence[tuple[str, Array]]]
@@ -18,29 +18,29 @@ Passages = Callable[[Said], Sequence[tuple[str, Array]]]
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What is left of a delivery once its `forgotten` turns are taken out, and where that belongs."""
+class TurnPlan:
+    """What is left of a chat once its `forgotten` turns are taken out, and where that belongs."""
 
-    delivery: Delivery
-    placement: Placement
+    chat: IncomingChat
+    match: ChatMatch
     forgotten: int
 
     @property
     def lacking(self) -> list[Said]:
-        pairs = zip(self.delivery.conversation.turns, self.placement.keys, strict=True)
+        pairs = zip(self.chat.conversation.turns, self.match.keys, strict=True)
         return [turn for turn, key in pairs if key is None]
 
 
-def plan_delivery(database: Database, delivery: Delivery, now: str) -> Plan:
-    tombstones = Tombstones(database)
-    turns = [] if tombstones.is_overtaken(delivery) else tombstones.sifted(delivery)
-    sifted, forgotten = delivery.with_turns(turns), len(delivery.conversation.turns) - len(turns)
-    placement = place_conversation(database, sifted, _time_of(delivery, now)) if turns else Placement("", [])
-    return Plan(sifted, placement, forgotten)
+def plan_turns(database: Database, chat: IncomingChat, now: str) -> TurnPlan:
+    erased = ErasureMarks(database)
+    turns = [] if erased.is_overtaken(chat) else erased.sifted(chat)
+    sifted, forgotten = chat.with_turns(turns), len(chat.conversation.turns) - len(turns)
+    match = match_conversation(database, sifted, _time_of(chat, now)) if turns else ChatMatch("", [])
+    return TurnPlan(sifted, match, forgotten)
 
 
-def claim_entry(database: Database, entry: str) -> Delivery | None:
-    """Return a queued delivery as it is now, and note that it is taken. Return None if it was taken or erased before.
+def claim_entry(database: Database, entry: str) -> IncomingChat | None:
+    """Return a queued chat as it is now, and note that it is taken. Return None if it was taken or erased before.
 
     The note is committed with the turns, so a process that is killed before it removes the entry stores nothing twice.
     """
@@ -54,18 +54,18 @@ def drop_notes_of_removed_entries(database: Database) -> None:
     database.run(f"DELETE FROM taken_entries WHERE name NOT {LISTED}", json.dumps(queued_entries(database.folder)))
 
 
-def store_delivery(database: Database, delivery: Delivery, now: str, passages: Passages) -> tuple[Plan, list[int]]:
+def store_turns(database: Database, chat: IncomingChat, now: str, passages: Passages) -> tuple[TurnPlan, list[int]]:
     """Add the turns that the store lacks. Return the plan that was followed, and the key of each of its turns."""
-    plan, tombstones, conversation = plan_delivery(database, delivery, now), Tombstones(database), delivery.conversation
-    if tombstones.is_overtaken(delivery):  # the client may send it again, as history
-        tombstones.add_turns(conversation, range(len(conversation.turns)))
+    plan, erased, conversation = plan_turns(database, chat, now), ErasureMarks(database), chat.conversation
+    if erased.is_overtaken(chat):  # the client may send it again, as history
+        erased.add_turns(conversation, range(len(conversation.turns)))
     said_anew = (turn for turn in plan.lacking if turn.role == USER)
-    tombstones.remove(turn_mark(conversation.scope or "", digests_of(turn)[0]) for turn in said_anew)
-    return plan, _insert(database, plan, _time_of(delivery, now), passages)
+    erased.remove(turn_mark(conversation.scope or "", digests_of(turn)[0]) for turn in said_anew)
+    return plan, _insert(database, plan, _time_of(chat, now), passages)
 
 
-def _time_of(delivery: Delivery, now: str) -> str:
-    return f"{delivery.began[:19]}+00:00" if delivery.began else now
+def _time_of(chat: IncomingChat, now: str) -> str:
+    return f"{chat.began[:19]}+00:00" if chat.began else now
 
 
 def next_key(database: Database) -> int:
@@ -73,15 +73,15 @@ def next_key(database: Database) -> int:
     return 1 + int(database.value("SELECT max(seq) FROM sqlite_sequence WHERE name IN ('facts', 'turns')") or 0)
 
 
-def _insert(database: Database, plan: Plan, now: str, passages: Passages) -> list[int]:
-    conversation, placement = plan.delivery.conversation, plan.placement
-    execute, scope, name = database.connection.execute, conversation.scope or "", placement.name
+def _insert(database: Database, plan: TurnPlan, now: str, passages: Passages) -> list[int]:
+    conversation, match = plan.chat.conversation, plan.match
+    execute, scope, name = database.connection.execute, conversation.scope or "", match.name
     of_conversation = "FROM turns WHERE conversation = ? AND scope = ?"
     latest, number = execute(f"SELECT max(exchange), count(*) {of_conversation}", (name, scope)).fetchone()
     exchange, keys = latest, []
     last_passage = database.value("SELECT coalesce(max(key), 0) FROM passages")
     free_key = next_key(database)
-    for turn, key in zip(conversation.turns, placement.keys, strict=True):
+    for turn, key in zip(conversation.turns, match.keys, strict=True):
         if key is not None:
             exchange = database.value("SELECT exchange FROM turns WHERE key = ?", key)
             keys.append(key)
@@ -93,7 +93,7 @@ def _insert(database: Database, plan: Plan, now: str, passages: Passages) -> lis
         while execute("SELECT 1 FROM turns WHERE id = ? AND scope = ?", (id, scope)).fetchone():
             id += f"@{key}"
         date, is_read = turn.date or conversation.date or now, turn.role != USER
-        details = (turn.role, turn.speaker, date, digests_of(turn)[0], is_read, plan.delivery.source)
+        details = (turn.role, turn.speaker, date, digests_of(turn)[0], is_read, plan.chat.source)
         row = (key, id, scope, name, exchange, previous, *details, json.dumps(conversation.metadata | turn.metadata))
         execute("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*row, turn.text))
         for text, vector in passages(turn):
