@@ -5,7 +5,7 @@ import re
 from statistics import mean
 
 import agentmem
-from agentmem_compilers.facts.lexicon import content
+from agentmem_compilers.facts.english import content
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.models.generator import Decoding, write_cached
 from agentmem_compilers.models.request import Request, framed

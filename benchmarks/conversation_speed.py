@@ -6,10 +6,11 @@ from statistics import median
 
 import numpy as np
 
-from agentmem_compilers.facts.route import new_store
+from agentmem_compilers.facts.folder import FactFolder
+from agentmem_compilers.facts.routing.intake import new_store
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.workflows.memories import Memories
+from agentmem_compilers.workflows.memory import ServedMemory
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.facts.ledger_writer import open_writer
@@ -37,12 +38,12 @@ def searching(bench):
         if not (path := bench.out / "large").exists():
             new_store(path, runtime).close()
             fill(path, sentences, runtime.encoder.documents(sentences), random)
-        memories, seconds = Memories(path, runtime), {}
+        folder, seconds = FactFolder(path, runtime), {}
         views = {"every scope": View(all_scopes=True), "a scope of half": View("half"), "one of 500": View("user-1")}
         for question in questions:
             for name, view in views.items():
                 started = time.perf_counter()
-                assert memories.search(question, view)
+                assert ServedMemory(folder, view).search(question)
                 seconds.setdefault(name, []).append(time.perf_counter() - started)
     return {name: {"first": times[0], "median": median(times[1:])} for name, times in seconds.items()}
 

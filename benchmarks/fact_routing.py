@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
-from agentmem_compilers.facts.features import fact_features
-from agentmem_compilers.facts.router import ANSWER_PROBABILITY, CURVE_POINTS
-from agentmem_compilers.facts.settings import Routing
+from agentmem_compilers.facts.routing.cascade import ANSWER_PROBABILITY, CURVE_POINTS
+from agentmem_compilers.facts.routing.features import fact_features
+from agentmem_compilers.facts.routing.job import RouterOptions
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.facts.ledger import FactStore
@@ -32,7 +32,7 @@ def one_large_pass(bench, path):
     with FactStore(path) as store, Runtime(ModelSettings(bench.model, dtype=bench.dtype)) as runtime:
         entries, decoder = [entry for entry in store.entries("1") if entry.id in ids], runtime.decoder
         started = time.perf_counter()
-        features = fact_features(decoder, [entry.fact for entry in entries], Routing.batch_size)
+        features = fact_features(decoder, [entry.fact for entry in entries], RouterOptions.batch_size)
         seconds = (time.perf_counter() - started) / len(entries)
     scores = {"perplexity": features[:, CURVE_POINTS], "the answer's probability": -features[:, ANSWER_PROBABILITY]}
     by_id = {

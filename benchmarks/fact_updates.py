@@ -3,8 +3,9 @@
 import random
 import shutil
 
-from agentmem_compilers.facts.settings import RecallSettings
 from agentmem_compilers.facts.source import FactMemory
+from agentmem_compilers.facts.usage import FactUsage
+from agentmem_compilers.jobs.usage import Surroundings
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.collection.records import View
@@ -39,8 +40,10 @@ def retrieval(bench, triples, *, late=False):
     )
     path, questions = routed(bench, *((news, olds) if late else (olds, news))), [triple[2] for triple in triples]
     with Runtime(ModelSettings(text_only=True)) as runtime:
-        memory = FactMemory.open(path, RecallSettings(), View(), runtime)
-        given = [{entry.id for entry in found} for found in memory.recall([*map(Question.of, questions)])]
+        memory = FactMemory.open(FactUsage(facts=path), Surroundings(runtime, View(), 0, has_compiled=False), runtime)
+        given = [
+            {item.id for item in found if item.entry} for found in memory.recollect([*map(Question.of, questions)])
+        ]
     described = agentmem("inspect", path).printed
     return {
         "pairs": len(triples),

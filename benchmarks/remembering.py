@@ -16,7 +16,7 @@ import httpx2
 import numpy as np
 
 import agentmem
-from agentmem_compilers.facts.route import new_store
+from agentmem_compilers.facts.routing.intake import new_store
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.facts.incoming import queued_entries

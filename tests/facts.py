@@ -5,8 +5,7 @@ import random
 
 import torch
 
-from agentmem_compilers.facts.probing import asking
-from agentmem_compilers.facts.wordings import probe_of
+from agentmem_compilers.facts.probing import asking, probe_of
 from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_stores.sources.kinds import Fact
 from tests import tiny

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
@@ -13,6 +13,9 @@ from agentmem_compilers.jobs.flags import valid_text
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.kinds import KINDS
+
+if TYPE_CHECKING:
+    from agentmem_compilers.workflows.stores import Store
 
 EXAMPLE = "agentmem inspect lib\nagentmem inspect questions.csv --records question"
 
@@ -32,58 +35,44 @@ def command(
     common: Common,
 ) -> None:
     """Show what an artifact holds, without loading a model."""
-    from agentmem_stores.collection.database import store_kind
-    from agentmem_stores.describe import describe
-    from agentmem_stores.facts import KIND as FACT_STORE
+    from agentmem_compilers.workflows.stores import open_store
 
     if records:
         _show_records(path, records, common)
         return
     path = find_artifact(path, Reporter(common.quiet))
-    if fact or (ids and store_kind(path) == FACT_STORE):
-        _show_facts(path, fact, scope, common)
+    scope = scope and valid_text(scope, "--scope")
+    if fact:
+        _show_fact(path, valid_text(fact, "--fact"), scope, common)
     elif ids:
-        _show_ids(path, scope, common)
+        _show_ids(open_store(path), scope, common)
     elif common.json:
-        emit_json(describe(path))
+        emit_json(open_store(path).describe())
     else:
-        description = describe(path)
+        description = open_store(path).describe()
         try:
             _show(description)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ArtifactError(f"{path} is damaged (a field of its manifest is malformed); build it again") from error
 
 
-def _show_facts(path: Path, id: str | None, scope: str | None, common: Common) -> None:
-    from agentmem_stores.facts.reports import stories, turn_records
+def _show_fact(path: Path, id: str, scope: str | None, common: Common) -> None:
+    from agentmem_stores.facts.reports import stories
 
-    rows = stories(path, [valid_text(id, "--fact")] if id else (), scope and valid_text(scope, "--scope"))
-    turns = [] if id else turn_records(path, scope)
-    if common.json:
-        emit_json({"records": rows} | ({"turns": turns} if turns else {}))
-    elif id:
-        emit("\n\n".join("\n".join(f"{name}: {value}" for name, value in row.items() if value) for row in rows))
-    else:
-        columns = ("id", "scope", "source", "place", "label", "reason")
-        emit_table(columns, [[row.get(name) or "-" for name in columns] for row in [*rows, *turns]])
-
-
-def _show_ids(path: Path, scope: str | None, common: Common) -> None:
-    from agentmem_stores.collection.reading import Collection
-    from agentmem_stores.collection.records import View
-    from agentmem_stores.guidelines.checking import episode_places
-    from agentmem_stores.guidelines.database import is_guideline_store
-
-    if is_guideline_store(path):
-        rows = [{"id": id, "scope": None, "source": source} for id, source in episode_places(path)]
-    else:
-        with Collection(path) as store, store.reading():
-            records = store.records(None if scope is None else View(scope))
-            rows = [{"id": r.id, "scope": r.scope or None, "source": r.source} for r in records]
+    rows = stories(path, [id], scope)
     if common.json:
         emit_json({"records": rows})
     else:
-        emit_table(("id", "scope", "source"), [[value or "-" for value in row.values()] for row in rows])
+        emit("\n\n".join("\n".join(f"{name}: {value}" for name, value in row.items() if value) for row in rows))
+
+
+def _show_ids(store: "Store", scope: str | None, common: Common) -> None:
+    listing = store.listing(scope)
+    if common.json:
+        emit_json(listing)
+    else:
+        rows = [row for of_a_kind in listing.values() for row in of_a_kind]
+        emit_table(store.columns, [[row.get(name) or "-" for name in store.columns] for row in rows])
 
 
 def _show_records(path: Path, kind: str, common: Common) -> None:
@@ -102,10 +91,8 @@ def _show(description: dict[str, Any]) -> None:
     if "unsure" in description:
         description["unsure"] = "; ".join(map(" and ".join, description["unsure"])) or None
     if description["kind"] == "romem":
-        description["tensors"], description["profiles"] = (
-            len(description["tensors"]),
-            ", ".join(description["profiles"]),
-        )
+        description["tensors"] = len(description["tensors"])
+        description["profiles"] = ", ".join(description["profiles"])
         description["rounds"] = ", ".join(f"{record['mean_gain']:+.3f}" for record in description["rounds"]) or None
     if description["kind"] == "memorilla":
         description["tensors"] = len(description["tensors"])

@@ -25,6 +25,5 @@ def command(*, store: Annotated[Path, Argument(help="A fact store.")], common: C
     if common.json:
         emit_json(vars(result))
     else:
-        emit(
-            f"{store}: version {result.version}{'' if result.version else ', the base model'}; {result.stored:,} stored"
-        )
+        version = result.version or "0, the base model"
+        emit(f"{store}: version {version}; {result.stored:,} stored")

@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,15 +15,10 @@ from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.sources.questions import QUERY, Question
 
-if TYPE_CHECKING:
-    from agentmem_compilers.models.retriever import Retriever
-    from agentmem_stores.collection.records import View
-
 EXAMPLE = (
     'agentmem search docs "parental leave" -k 3\nagentmem search docs "last invoice" --scope acme --where year=2026'
 )
 USUAL = ("--top", "--scope", "--where", "--input")
-_QUERIES_A_BATCH = 256
 
 
 @with_groups
@@ -43,7 +38,8 @@ def command(
     common: Common,
 ) -> None:
     """Find passages by meaning and by words."""
-    from agentmem_compilers.models.retriever import open_retriever
+    from agentmem_compilers.models.runtime import Runtime
+    from agentmem_compilers.workflows.stores import Search, open_store
 
     require_range("-k", k, 1, 100_000)
     require_range("--word-weight", word_weight, 0, 1)
@@ -51,28 +47,11 @@ def command(
         queries = read_questions(query, input, QUERY, common, reporter)
         views = [viewing.view.narrowed(query.scope) for query in queries]
         models = replace(common.models, allow_model_mismatch=allow_model_mismatch, reranker=reranker)
-        with open_retriever(find_artifact(store, reporter), models, reporter, views) as retriever:
-            retriever.collection.exact = exact
-            for start in range(0, len(queries), _QUERIES_A_BATCH):
-                part = slice(start, start + _QUERIES_A_BATCH)
-                found = _records(retriever, [query.text for query in queries[part]], k, views[part], word_weight)
-                for asked, hits in zip(queries[part], found, strict=True):
-                    _print(asked, hits, common.json, labelled=input is not None)
-
-
-def _records(
-    retriever: "Retriever", texts: list[str], count: int, views: "list[View]", word_weight: float | None
-) -> list[list[dict[str, Any]]]:
-    from agentmem_compilers.facts.recaller import search_layer
-    from agentmem_stores.collection.reading import WORD_WEIGHT
-    from agentmem_stores.facts.ledger import FactStore
-
-    if isinstance(store := retriever.collection, FactStore):
-        return [
-            [hit.record() for hit in hits] for hits in search_layer(store, retriever, texts, count, views, word_weight)
-        ]
-    found = retriever.search(texts, count, views, WORD_WEIGHT if word_weight is None else word_weight)
-    return [[hit.record() for hit in hits] for hits in found]
+        search = Search([query.text for query in queries], views, k, word_weight, exact)
+        with Runtime(models, reporter) as runtime:
+            found = open_store(find_artifact(store, reporter)).search(search, runtime)
+            for asked, hits in zip(queries, found, strict=True):
+                _print(asked, hits, common.json, labelled=input is not None)
 
 
 def _print(query: Question, hits: list[dict[str, Any]], as_json: bool, *, labelled: bool) -> None:

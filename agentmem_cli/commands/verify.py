@@ -23,15 +23,15 @@ def command(*, path: Annotated[Path, Argument(help="A library, a store or an art
     Given --model or --encoder, also check that it was made for them.
     """
     from agentmem_compilers.models.locate import locate
-    from agentmem_stores.describe import verify
+    from agentmem_compilers.workflows.stores import verify
 
     named = {"model": as_name(common.model), "encoder": as_name(common.encoder)}
+    reporter = Reporter(common.quiet)
     verdict = verify(
-        find_artifact(path, Reporter(common.quiet)),
-        {role: locate(name).identity for role, name in named.items() if name},
+        find_artifact(path, reporter), {role: locate(name).identity for role, name in named.items() if name}
     )
     for warning in verdict.warnings:
-        Reporter(common.quiet)(Note(warning, warning=True))
+        reporter(Note(warning, warning=True))
     if common.json:
         emit_json({"path": path, "ok": not verdict.problems, **vars(verdict)})
     if verdict.problems:

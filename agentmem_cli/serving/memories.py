@@ -1,7 +1,6 @@
 """The routes that add, search, list and forget the memories of --facts."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
@@ -10,79 +9,67 @@ from fastapi.responses import JSONResponse
 from agentmem_cli.serving.guards import Guards
 from agentmem_cli.serving.owners import scope_of
 from agentmem_compilers.workflows.learner import Learner
+from agentmem_compilers.workflows.memory import ServedMemory
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 
 _PAGE_SIZE = 100
+_NOT_KNOWN_YET = ("written", "dropped", "unread", "problem")  # a model writes facts only after the reply
 
 
 class MemoryRoutes:
     """`view` is what the server may see. A request can narrow it, but never widen it."""
 
     def __init__(self, learner: Learner, view: View, guards: Guards, *, is_writable: bool) -> None:
-        self._learner, self._memories, self._view = learner, learner.memories, view
+        self._learner, self._memory, self._served_scope = learner, ServedMemory(learner.folder, view), view.scope
         self._guards, self._is_writable = guards, is_writable
 
     async def add(self, request: Request) -> Response:
         """Reply once the turns are on disk. A model extracts facts from them afterwards."""
         self._require_writable()
         body = await self._guards.body(request)
-        scope, keep_both = self._view_for(request, body).scope, _field(body, "keep_both", bool, False)
+        scope, keep_both = self._scope_of(request, body), _field(body, "keep_both", bool, False)
         given = {name: value for name, value in body.items() if name not in ("metadata", "keep_both")}
         metadata = _field(body, "metadata", dict, {})
-        added = await asyncio.to_thread(self._memories.add, given, scope, metadata, keep_both=keep_both)
+        added = await asyncio.to_thread(self._memory.add, given, scope, metadata=metadata, keep_both=keep_both)
         self._learner.read(added.keys)
-        return JSONResponse(
-            {name: value for name, value in added.record().items() if name not in _FACT_EXTRACTION_FIELDS}
-        )
+        return JSONResponse({name: value for name, value in added.record().items() if name not in _NOT_KNOWN_YET})
 
     async def search(self, request: Request) -> Response:
         body = await self._guards.body(request)
-        view, where = self._view_for(request, body), _field(body, "where", list, [])
+        scope, where = self._scope_of(request, body), _field(body, "where", list, [])
         if not all(isinstance(condition, str) for condition in where):
             raise InputError('where must be a list of conditions, such as "date>=2024-05"')
-        arguments = (
-            _field(body, "query", str, ""),
-            view.filtered(where),
-            _field(body, "count", int, 10),
-            _field(body, "as_of", str, None),
-        )
-        return await _json_from_thread(lambda: {"hits": [hit.record() for hit in self._memories.search(*arguments)]})
+        query, count, as_of = _field(body, "query", str, ""), _field(body, "count", int, 10), _field(body, "as_of", str)
+        hits = await asyncio.to_thread(self._memory.search, query, scope, count=count, where=where, as_of=as_of)
+        return JSONResponse({"hits": [hit.record() for hit in hits]})
 
     async def listed(self, request: Request) -> Response:
         query = request.query_params
-        view = self._view_for(request, dict(query)).filtered(query.getlist("where"))
+        scope, where = self._scope_of(request, dict(query)), query.getlist("where")
         if not all(query.get(name, "0").isdecimal() for name in ("limit", "offset")):
             raise InputError("limit and offset must be whole numbers")
         limit, offset = int(query.get("limit", _PAGE_SIZE)), int(query.get("offset", 0))
-        return await _json_from_thread(lambda: self._memories.page(view, limit, offset))
+        return JSONResponse(await asyncio.to_thread(self._memory.page, scope, where=where, limit=limit, offset=offset))
 
     async def forget(self, request: Request) -> Response:
         """Forget one memory by its id, or a whole scope, but only if the request itself names that scope."""
         self._require_writable()
-        query, id = dict(request.query_params), request.path_params.get("id")
-        if id is None and not scope_of(request, query, self._view.scope):
+        scope, id = self._scope_of(request, dict(request.query_params)), request.path_params.get("id")
+        if id is None and not scope:
             raise InputError("name an id in the path, or the scope to forget as ?scope=NAME")
-        scope = self._view_for(request, query).scope
-        return await _json_from_thread(lambda: vars(self._memories.forget(None if id is None else [id], scope)))
+        return JSONResponse(vars(await asyncio.to_thread(self._memory.forget, id, scope)))
 
-    def _view_for(self, request: Request, fields: dict[str, Any]) -> View:
-        return self._view.narrowed(scope_of(request, fields, self._view.scope))
+    def _scope_of(self, request: Request, fields: dict[str, Any]) -> str | None:
+        return scope_of(request, fields, self._served_scope)
 
     def _require_writable(self) -> None:
         if not self._is_writable:
             raise HTTPException(403, "this server only reads; start it with --writable or --remember")
 
 
-_FACT_EXTRACTION_FIELDS = ("written", "dropped", "unread", "problem")
-
-
-def _field(body: dict[str, Any], name: str, kind: type, default: Any) -> Any:
+def _field(body: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
     if body.get(name) is not None and type(body[name]) is not kind:
         kinds = {bool: "true or false", dict: "an object", list: "a list", int: "a whole number", str: "text"}
         raise InputError(f"{name} must be {kinds[kind]}")
     return default if body.get(name) is None else body[name]
-
-
-async def _json_from_thread(work: Callable[[], object]) -> Response:
-    return JSONResponse(await asyncio.to_thread(work))

@@ -25,10 +25,10 @@ class Exchange:
     """A request that is to be remembered with its reply."""
 
     learner: Learner
-    delivery: IncomingChat
+    chat: IncomingChat
 
     async def keep(self, reply: str = "") -> None:
-        await asyncio.to_thread(self.learner.hear, self.delivery, reply)
+        await asyncio.to_thread(self.learner.hear, self.chat, reply)
 
 
 class Remembering:
@@ -40,7 +40,7 @@ class Remembering:
         try:
             if owner is None:
                 raise InputError(_NO_OWNER)
-            return Exchange(self._learner, self._learner.delivery_of(turns, owner, is_live=is_live))
+            return Exchange(self._learner, self._learner.begin(turns, owner, is_live=is_live))
         except InputError as error:
             request.state.not_remembered = str(error).removeprefix("add: ")
             if owner or not self._has_warned:
@@ -83,7 +83,7 @@ async def _passed_on(chunks: AsyncIterator[bytes], exchange: Exchange) -> AsyncI
             yield chunk
     finally:
         if not is_kept:  # The stream was cut. A task that is being cancelled can await nothing.
-            exchange.learner.hear(exchange.delivery, "".join(words))
+            exchange.learner.hear(exchange.chat, "".join(words))
 
 
 def _parsed(data: bytes) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
-from agentmem_stores.collection.records import View
+from agentmem_compilers.workflows.toolbox import open_toolbox
+from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.errors import InputError
 from tests import mock_server, serving, tiny
 from tests.agents import CASES
@@ -238,7 +238,7 @@ def test_a_local_model_remembers_in_serve_and_in_chat(agentmem, models, memory):
 
 def test_the_tools_stay_in_their_scope(models, memory, tmp_path):
     memory.add("The gate opens at six.", id="gate")
-    with open_toolbox(ToolSettings(facts=tmp_path / "facts", view=View("ana"))) as tools:
+    with open_toolbox(ToolOptions(facts=tmp_path / "facts", scope="ana")) as tools:
         (id,) = tools.add_memories(talk(DOG)["messages"], date="2024-05-02")["ids"]
         assert tools.search_memories("dog", where=["date<2025"])["hits"][0]["id"] == id
         assert f"[2024-05-02] user: {DOG}" in tools.get_context(DOG)["text"]
@@ -246,5 +246,5 @@ def test_the_tools_stay_in_their_scope(models, memory, tmp_path):
             tools.forget_memories(["gate"])
         assert tools.forget_memories([id])["ids"] == [id]
         assert [item["id"] for item in tools.list_memories()["memories"]] == ["gate"]
-    with open_toolbox(ToolSettings(facts=tmp_path / "facts")) as tools, pytest.raises(InputError, match="scope"):
+    with open_toolbox(ToolOptions(facts=tmp_path / "facts")) as tools, pytest.raises(InputError, match="scope"):
         tools.add_memories([{"role": "user", "content": DOG, "Scope": "ana"}])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from agentmem_compilers.facts.intake import check_ids
+from agentmem_compilers.facts.routing.intake import check_ids
 from agentmem_stores.facts.ledger import FactStore
 from tests import samples
 from tests.facts import fact

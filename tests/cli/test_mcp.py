@@ -8,9 +8,9 @@ from pathlib import Path
 
 from mcp import Client, StdioServerParameters
 
-from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
+from agentmem_compilers.workflows.toolbox import open_toolbox
+from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.collection import reading
-from agentmem_stores.collection.records import View
 from tests import logs
 
 
@@ -85,7 +85,7 @@ def test_only_the_tools_of_the_stores_given_are_offered(agentmem, rules):
 def test_a_scope_sees_and_writes_only_its_own(route, models):
     route(["The lift is shut."], "--keep-all")
     for scope in ("acme", "other"):
-        with open_toolbox(ToolSettings(facts=Path("facts"), view=View(scope))) as toolbox:
+        with open_toolbox(ToolOptions(facts=Path("facts"), scope=scope)) as toolbox:
             toolbox.remember_fact(f"The door code is {scope}.")
             recalled = [fact["text"] for fact in toolbox.recall_facts("The door code is?")["facts"]]
             assert [text for text in recalled if "door" in text] == [f"The door code is {scope}."]
@@ -96,7 +96,7 @@ def test_the_index_is_loaded_once_and_again_when_the_store_is_replaced(encode, w
         return toolbox.search_documents("gate")["hits"][0]["id"]
 
     encode(write("north.txt", "Vans use the north gate."))
-    with open_toolbox(ToolSettings(docs=Path("docs"))) as toolbox:
+    with open_toolbox(ToolOptions(docs=Path("docs"))) as toolbox:
         assert first_hit() == "north.txt"
         with monkeypatch.context() as patch:
             patch.delattr(reading, "VectorIndex")

@@ -9,14 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from agentmem import consolidate
+from agentmem import route as route_facts
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.facts import judge
-from agentmem_compilers.facts.consolidate import consolidate
-from agentmem_compilers.facts.route import route_facts
-from agentmem_compilers.facts.settings import ConsolidateSettings, RouteSettings
+from agentmem_compilers.facts.routing import judge
 from agentmem_compilers.models.locate import locate
-from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Step
 from agentmem_stores.facts.forgetting import forget_facts
 from agentmem_stores.facts.ledger import FactStore
@@ -40,10 +38,9 @@ def stores(tmp_path_factory, models, schooled):
     source = samples.write(folder / "facts.jsonl", [*(fact | {"scope": "*"} for fact in (*KNOWN, *NEW)), PRIVATE])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AGENTMEM_CACHE", str(folder / "cache"))
-        chosen = ModelSettings(str(schooled), str(models / "encoder"))
-        route_facts(RouteSettings(sources=[source], out=folder / "routed", models=chosen))
+        route_facts(source, out=folder / "routed", model=schooled, encoder=models / "encoder")
         shutil.copytree(folder / "routed", folder / "trained")
-        return folder, consolidate(ConsolidateSettings(store=folder / "trained", **RECIPE))
+        return folder, consolidate(folder / "trained", **RECIPE)
 
 
 @pytest.fixture
@@ -273,7 +270,7 @@ def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, age
     starts = []
 
     def meanwhile():
-        route_facts(RouteSettings(sources=[late], out=Path("facts")))
+        route_facts(late, out=Path("facts"))
         forget_facts(Path("facts"), [NEW[0]["id"]])
         with open_agent(AgentOptions(facts=Path("facts"))) as agent:
             answers.append(agent.ask(UNKNOWN[-1]["question"]).sources)
@@ -285,7 +282,7 @@ def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, age
             (other := threading.Thread(target=meanwhile, daemon=True)).start()
             other.join(120)
 
-    result = consolidate(ConsolidateSettings(store=Path("facts"), **RECIPE), progress)
+    result = consolidate(Path("facts"), **RECIPE, progress=progress)
     assert answers == [(UNKNOWN[-1]["id"],)]
     assert result.examined == len(KNOWN) + 1 and NEW[0]["id"] not in ledger()
     assert len(starts) == 2 and result.trained == len(NEW)  # the round began again, with the late fact for the lost one
@@ -308,8 +305,8 @@ def test_a_stop_at_any_write_loses_no_fact(stores, agentmem, ledger, write, monk
 
     source, left = write("more.jsonl", [KNOWN[0] | {"id": "twin"}, *UNKNOWN[-2:]]), [0]
     run = {
-        "route": lambda: route_facts(RouteSettings(sources=[source], out=Path("facts"))),
-        "consolidate": lambda: consolidate(ConsolidateSettings(store=Path("facts"), **RECIPE)),
+        "route": lambda: route_facts(source, out=Path("facts")),
+        "consolidate": lambda: consolidate(Path("facts"), **RECIPE),
     }[job]
 
     def dying(original, counts=lambda *_: True):

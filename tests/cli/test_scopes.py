@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from agentmem_cli.catalogue import NAMES
 from agentmem_compilers.memorilla import produce
 from agentmem_compilers.models.llm.decoder import Decoder
-from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
-from agentmem_stores.collection.records import View
+from agentmem_compilers.workflows.toolbox import open_toolbox
+from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from tests import agents, logs, romem
 from tests.serving import served
 
@@ -96,7 +96,7 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
         seen.append(client.plain.post("/v1/memories/search", json={"query": ASKED}, headers=header).json())
         seen.append(client.plain.get("/v1/memories", headers=header).json())
         stores = {name: tmp_path / name for name in ("docs", "facts", "bank")}
-        with open_toolbox(ToolSettings(**stores, romem=operators, view=View(scope))) as tools:
+        with open_toolbox(ToolOptions(**stores, romem=operators, scope=scope)) as tools:
             given = {tools.romem_read: ["terse", ASKED], tools.list_memories: []}
             seen += [tool(*given.get(tool, [ASKED])) for tool in tools.reading]
         return json.dumps([seen, client.plain.get("/metrics").text, prompts], default=str)

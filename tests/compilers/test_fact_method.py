@@ -9,18 +9,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentmem_compilers.facts.adapter import Adapter
-from agentmem_compilers.facts.claims import claims_of
-from agentmem_compilers.facts.conversations.support import objection
-from agentmem_compilers.facts.dataset import training_batches
-from agentmem_compilers.facts.features import fact_features
-from agentmem_compilers.facts.fit import fit, harm
-from agentmem_compilers.facts.likelihood import Labelled, LikelihoodRouter
-from agentmem_compilers.facts.probing import examine
-from agentmem_compilers.facts.recall import is_about_another
-from agentmem_compilers.facts.restatement import borrowed_probe
-from agentmem_compilers.facts.router import ANSWER_PROBABILITY, SURPRISE, RouterHead, best_policy, sigmoid
-from agentmem_compilers.facts.settings import ConsolidateSettings
-from agentmem_compilers.facts.wordings import answers_of, probe_of, probes_for, reply_of, with_held_out
+from agentmem_compilers.facts.consolidation.dataset import training_batches
+from agentmem_compilers.facts.consolidation.fit import fit, harm
+from agentmem_compilers.facts.consolidation.job import Consolidate
+from agentmem_compilers.facts.conversations.extraction import objection
+from agentmem_compilers.facts.probing import (
+    answers_of,
+    borrowed_probe,
+    examine,
+    probe_of,
+    probes_for,
+    reply_of,
+    with_held_out,
+)
+from agentmem_compilers.facts.recall.candidates import is_about_another
+from agentmem_compilers.facts.routing.cascade import ANSWER_PROBABILITY, SURPRISE, RouterHead, best_policy, sigmoid
+from agentmem_compilers.facts.routing.features import fact_features
+from agentmem_compilers.facts.routing.intake import claims_of
+from agentmem_compilers.facts.routing.likelihood import Labelled, LikelihoodRouter
 from agentmem_compilers.models.request import after_context
 from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_compilers.progress import silent
@@ -100,9 +106,7 @@ def test_the_held_out_wording_is_in_no_training_batch():
     probes = with_held_out({1: CHAD}, {1: probe_of(CHAD, [CHAD.question])}, lambda _: next(written))
     assert (probes[1].questions, probes[1].held_out) == ((CHAD.question,), "Name the seat of government of Chad.")
     probes[2] = probe_of(CHAD, [probes[1].held_out.upper()])  # another fact's own question
-    batches = training_batches(
-        {1: CHAD, 2: CHAD}, probes, [1, 2], [probes[1].held_out], ConsolidateSettings(store=None)
-    )
+    batches = training_batches({1: CHAD, 2: CHAD}, probes, [1, 2], [probes[1].held_out], Consolidate("facts"))
     asked = " ".join(request.question for batch in batches for request, _ in batch.exchanges).lower()
     assert len(batches) == 40 and "what is the capital" in asked and "government" not in asked
 
@@ -119,7 +123,7 @@ def test_noise_keeps_a_questions_names_and_spares_facts_that_share_a_subject():
     }
     facts[3] = fact("The river of Peru is Ob.", question="What is the river of Peru?", answers=("Ob",))
     probes = {key: probe_of(one, [one.question]) for key, one in facts.items()}
-    batches = training_batches(facts, probes, [1, 2, 3], [], ConsolidateSettings(store=None))
+    batches = training_batches(facts, probes, [1, 2, 3], [], Consolidate("facts"))
     asked = {key: set() for key in facts}
     for request, reply in (exchange for batch in batches for exchange in batch.exchanges):
         for key, one in facts.items():
@@ -204,7 +208,7 @@ def test_a_new_adapter_follows_its_seed_and_leaves_the_global_generators_alone(a
 def trained_adapter(decoder):
     adapter, probes = Adapter.new(decoder, "tiny", 4, 0), {1: probe_of(CHAD, [CHAD.question])}
     assert harm(decoder, adapter, ROWS) == pytest.approx(0, abs=1e-6)
-    batches = training_batches({1: CHAD}, probes, [1], [], ConsolidateSettings(store=None, min_steps=3))
+    batches = training_batches({1: CHAD}, probes, [1], [], Consolidate("facts", min_steps=3))
     fit(decoder, adapter, batches, ROWS, 0.05, Cache("test"), silent)
     return adapter
 

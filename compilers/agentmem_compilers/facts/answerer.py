@@ -19,7 +19,10 @@ from agentmem_stores.sources.kinds import Fact
 if TYPE_CHECKING:
     from agentmem_compilers.facts.adapter import Adapter
 
-_SHORTEST_LIMIT, _LONGEST_LIMIT, _FRAME_TOKENS = 24, 96, 384
+_ANSWER_TOKENS = 12  # beyond those in which a reply repeats its question
+_SHORTEST_LIMIT = 24
+_LONGEST_LIMIT = 96
+_FRAME_TOKENS = 384  # room for the chat template, the examples and the reply
 
 
 class Answerer:
@@ -104,7 +107,7 @@ class Answerer:
         order, replies = sorted(range(len(requests)), key=lengths.__getitem__), dict[int, str]()
         for start in range(0, len(order), self._batch_size):
             rows = order[start : start + self._batch_size]
-            limit = min(max(_SHORTEST_LIMIT, lengths[rows[-1]] + 12), _LONGEST_LIMIT)
+            limit = min(max(_SHORTEST_LIMIT, lengths[rows[-1]] + _ANSWER_TOKENS), _LONGEST_LIMIT)
             decoding = Decoding(limit, batch_size=self._batch_size)
             written = write_cached(self.runtime.writer, [requests[row] for row in rows], decoding, self.store.cache)
             replies.update(zip(rows, (reply.text for reply in written), strict=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from agentmem_compilers.facts.wordings import answers_of, given_questions, probe_of
+from agentmem_compilers.facts.probing import answers_of, given_questions, probe_of
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE, LedgerEntry, Verdict, is_first_person
 from agentmem_stores.sources.kinds import Fact
 

@@ -4,55 +4,50 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from agentmem_compilers.facts.answerer import Answerer
-from agentmem_compilers.facts.conversations.adding import store_queued
-from agentmem_compilers.facts.recaller import Recaller
-from agentmem_compilers.facts.recollection import Recollection, as_text
-from agentmem_compilers.facts.settings import RecallSettings
+from agentmem_compilers.facts.conversations.keeping import store_queued
+from agentmem_compilers.facts.recall.hits import Recollection, as_text
+from agentmem_compilers.facts.recall.ranking import FactRetriever
+from agentmem_compilers.facts.usage import FactUsage
+from agentmem_compilers.jobs.usage import Surroundings
 from agentmem_compilers.models.request import Baselines, Contribution, Request, Weights, shrinkable
-from agentmem_compilers.models.retriever import Retriever
-from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.ledger import FactStore, Visibility
-from agentmem_stores.facts.records import LedgerEntry
+from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.rounds import current_adapter
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import Question
 
-BOTH, LAYER, LEDGER, WRONG = "both", "layer", "ledger", "wrong"
+# What the model gets.
+BOTH = "both"  # the adapter and the searchable layer
+LAYER = "layer"  # the layer alone, for a server's model that has the adapter already
+LEDGER = "ledger"  # a search of every fact, and no adapter
+WRONG = "wrong"  # unrelated facts and no adapter, as a control
 _DECOY = "The Orrin Hills are the source of the river Tamsel."
 
 
 @dataclass(frozen=True)
 class FactMemory:
-    """A store as a memory for requests. `mode` says what the model gets.
-
-    `BOTH` gives the adapter and the searchable layer, and `LAYER` the layer alone. `LEDGER` searches every fact for the
-    base model, and `WRONG` gives the base model unrelated facts, as a control.
-    """
+    """A store as a memory for requests. `mode` says what the model gets."""
 
     store: FactStore
-    retriever: Retriever
+    retriever: FactRetriever
     answerer: Answerer
-    settings: RecallSettings
+    usage: FactUsage
     view: View
     mode: str
-    is_beside_compiled: bool = False
+    is_beside_compiled: bool
 
     @classmethod
-    def open(
-        cls, path: Path, settings: RecallSettings, view: View, runtime: Runtime, stack: ExitStack | None = None
-    ) -> "FactMemory":
-        """Open the store at `path`. It is closed with the `stack`, or else with the runtime."""
-        store, models = (stack or runtime).enter_context(FactStore(path)), runtime.settings
+    def open(cls, usage: FactUsage, surroundings: Surroundings, stack: ExitStack) -> "FactMemory":
+        path, view, runtime = usage.path, surroundings.view, surroundings.runtime
+        store, models = stack.enter_context(FactStore(path)), runtime.settings
         if view.is_filtered:
             raise InputError("--where filters documents, and cannot be used with --facts")
         # The adapter knows only the present, and a server's model may lack the facts that the store's model knew.
-        mode = LEDGER if settings.as_of or not settings.adapter else BOTH
+        mode = LEDGER if usage.as_of or usage.no_adapter else BOTH
         if not models.is_local and mode == BOTH:
             mode = LAYER if models.allow_model_mismatch else LEDGER
             if mode == LEDGER and store.model():
@@ -62,7 +57,7 @@ class FactMemory:
         answerer = Answerer(store, runtime)
         if mode == BOTH:
             current_adapter(store)  # a damaged adapter is refused before a model loads
-        return cls(store, Retriever(store, runtime), answerer, settings, view, mode)
+        return cls(store, FactRetriever(store, runtime), answerer, usage, view, mode, surroundings.has_compiled)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
         for question in questions or ():
@@ -78,34 +73,29 @@ class FactMemory:
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
         chosen = self.recollect(questions)
-        if self.mode == WRONG:
-            views = [self.view.narrowed(question.scope) for question in questions]
-            with self.store.reading():
-                visible = {
-                    view: self.store.visible(view, self.settings.moment or self.store.now()) for view in {*views}
-                }
-                rows = zip(questions, views, chosen, strict=True)
-                others = [self._wrong_facts(question.text, visible[view], found) for question, view, found in rows]
-            return [shrinkable(lambda kept: Contribution(context="\n".join(kept)), texts) for texts in others]
-        weights = self.answerer.weights if self.mode == BOTH else None
-        return [shrinkable(partial(_contribution, weights), entries) for entries in chosen]
-
-    def recall(self, questions: Sequence[Question]) -> list[list[LedgerEntry]]:
-        """Return the facts that bear on each question, best first."""
-        return [[item.entry for item in found if item.entry] for found in self.recollect(questions)]
+        if self.mode != WRONG:
+            weights = self.answerer.weights if self.mode == BOTH else None
+            return [shrinkable(partial(_contribution, weights), found) for found in chosen]
+        views = [self.view.narrowed(question.scope) for question in questions]
+        with self.store.reading():
+            visible = {view: self.store.visible(view, self.usage.moment or self.store.now()) for view in {*views}}
+            rows = zip(questions, views, chosen, strict=True)
+            others = [self._wrong_facts(question.text, visible[view], found) for question, view, found in rows]
+        return [shrinkable(lambda kept: Contribution(context="\n".join(kept)), texts) for texts in others]
 
     def recollect(self, questions: Sequence[Question]) -> list[list[Recollection]]:
         """Return the facts and exchanges for each question. The last are the first to go under a budget."""
-        store, settings, recaller = self.store, self.settings, Recaller(self.store, self.retriever)
-        texts = [question.text for question in questions]
+        retriever, texts = self.retriever, [question.text for question in questions]
         views = [self.view.narrowed(question.scope) for question in questions]
-        vectors = self.retriever.embed(texts)
-        with store.reading():  # a fact that has just left the layer must meet the adapter that holds it
+        vectors = retriever.embed(texts)
+        with self.store.reading():  # a fact that has just left the layer must meet the adapter that holds it
             if self.mode == BOTH:
                 self.answerer.refresh()
-            when = (settings.moment or store.now(), self.mode in (BOTH, LAYER), bool(settings.as_of))
-            rows = zip(texts, vectors, views, strict=True)
-            return [recaller.for_prompt(text, vector, Visibility(view, *when), settings) for text, vector, view in rows]
+            seen = retriever.visibility(self.view, self.usage, is_layer=self.mode in (BOTH, LAYER))
+            return [
+                retriever.for_prompt(text, vector, replace(seen, view=view), self.usage)
+                for text, vector, view in zip(texts, vectors, views, strict=True)
+            ]
 
     def control(self, condition: str, questions: Sequence[Question]) -> "FactMemory":
         """Return the `wrong` control, or the `text` control, in which the base model searches the whole ledger."""

@@ -1,15 +1,18 @@
 """The options with which an agent uses a fact store."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-from agentmem_compilers.facts.settings import RecallSettings
 from agentmem_compilers.jobs.flags import Flag, PathLike
 from agentmem_compilers.jobs.usage import Surroundings, Usage
 from agentmem_compilers.models.request import MemorySource
 from agentmem_stores.errors import InputError
+
+_DEFAULT_FACTS = 3
+_DEFAULT_LINKS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,14 +30,31 @@ class FactUsage(Usage):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.recall.as_of and not self.facts:
+        if self.moment and not self.facts:
             raise InputError("--as-of needs --facts, the store whose past to read")
 
     @property
-    def recall(self) -> RecallSettings:
-        as_of = str(self.as_of) if self.as_of else None
-        recall = RecallSettings(floor=self.fact_floor, as_of=as_of, adapter=not self.no_adapter, turns=self.max_turns)
-        return recall if self.max_facts is None else replace(recall, count=self.max_facts, links=0)
+    def fact_count(self) -> int:
+        return self.max_facts or _DEFAULT_FACTS
+
+    @property
+    def link_count(self) -> int:
+        """The further places that linked results may take. With --max-facts, they displace the last results instead."""
+        return 0 if self.max_facts else _DEFAULT_LINKS
+
+    @property
+    def moment(self) -> str | None:
+        """`as_of` as an ISO time. A date alone stands for the end of that day."""
+        if not self.as_of:
+            return None
+        from agentmem_stores.sources.fields import Fields
+
+        given, moment = str(self.as_of), None
+        with suppress(ValueError):
+            moment = Fields({"date": given}, ["date"]).moment("date")
+        if moment is None:
+            raise InputError(f"--as-of {given!r} is not one clear date; write it as YYYY-MM-DD")
+        return moment if ":" in given else moment.replace("T00:00:00", "T23:59:59")
 
     def needs_engine(self, *, allow_model_mismatch: bool) -> bool:
         """With --allow-model-mismatch, the server's model is taken to have the adapter already."""
@@ -48,10 +68,15 @@ class FactUsage(Usage):
     def open(self, surroundings: Surroundings, stack: ExitStack) -> MemorySource:
         from agentmem_compilers.facts.source import FactMemory
 
-        memory = FactMemory.open(self.path, self.recall, surroundings.view, surroundings.runtime, stack)
-        return replace(memory, is_beside_compiled=surroundings.has_compiled)
+        return FactMemory.open(self, surroundings, stack)
 
     def watched_files(self) -> list[Path]:
         from agentmem_stores.collection.database import DATABASE
 
         return [self.path / DATABASE]
+
+    def watcher(self) -> Callable[[], object]:
+        """Return a function whose value changes when a server must open the store again."""
+        from agentmem_stores.facts.ledger import store_watcher
+
+        return store_watcher(self.path)

@@ -7,14 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from agentmem_compilers.agent.live import LiveMemories
-from agentmem_compilers.facts.conversations.writing import Write
-from agentmem_compilers.facts.intake import given_record
-from agentmem_compilers.facts.route import new_store
-from agentmem_compilers.facts.settings import RouteSettings
+from agentmem_compilers.facts.conversations.extraction import Write
+from agentmem_compilers.facts.folder import FactFolder
+from agentmem_compilers.facts.routing.intake import given_record, new_store
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress
-from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError
@@ -45,13 +43,13 @@ class Learner:
     The two jobs have a thread each, so storing a turn never waits for the model.
     """
 
-    def __init__(self, memories: Memories, write: Write | None = None) -> None:
-        self.memories, self._write = memories, write
+    def __init__(self, folder: FactFolder, write: Write | None = None) -> None:
+        self.folder, self._write = folder, write
         self.latest: Sequence[int] = ()  # the turn keys of the conversations that were stored last
         self._storing, self._writing = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._store_soon()  # a process that was killed may have left some
 
-    def delivery_of(
+    def begin(
         self, turns: Sequence[Message], scope: str | None, id: str | None = None, *, is_live: bool
     ) -> IncomingChat:
         """Check a conversation, and note the time, before its reply is written."""
@@ -59,20 +57,18 @@ class Learner:
         if not turns:
             return IncomingChat(Conversation([], id, scope), "add", began=began)
         record = {"messages": [turn.record() for turn in turns], "id": id}
-        (delivery,) = given_record(
-            record, "add", RouteSettings(sources=(), out=self.memories.path, scope=scope)
-        ).conversations
-        return replace(delivery, is_live=is_live, began=began)
+        (chat,) = given_record(record, "add", scope).conversations
+        return replace(chat, is_live=is_live, began=began)
 
-    def hear(self, delivery: IncomingChat, reply: str = "") -> None:
+    def hear(self, chat: IncomingChat, reply: str = "") -> None:
         """Put a conversation and its reply on disk. It is searchable once the encoder has got to it."""
-        if turns := [*delivery.conversation.turns, *said_by_assistant(reply)]:
-            enqueue(self.memories.path, replace(delivery, conversation=replace(delivery.conversation, turns=turns)))
+        if turns := [*chat.conversation.turns, *said_by_assistant(reply)]:
+            enqueue(self.folder.path, replace(chat, conversation=replace(chat.conversation, turns=turns)))
             self._store_soon()
 
     def _store_soon(self) -> None:
         def store() -> None:
-            if keys := self.memories.store_queued():
+            if keys := self.folder.store_queued():
                 self.latest = keys
                 self.read(keys)
 
@@ -94,10 +90,10 @@ class Learner:
         """Store every queued turn, then stop. Queued fact writing is dropped unless `finish_writing` is set."""
         self._storing.shutdown()
         self._writing.shutdown(cancel_futures=not finish_writing)
-        self.memories.close()
+        self.folder.close()
 
     def _read(self, keys: Sequence[int], write: Write) -> None:
-        if (written := self.memories.write_facts(keys, write, _TURNS_A_BATCH)).problem:
+        if (written := self.folder.write_facts(keys, write, _TURNS_A_BATCH)).problem:
             self.warn(f"{written.unread:,} turn(s) are kept, but no facts were written from them: {written.problem}")
 
     def _reporting(self, work: Callable[[], None], effect: str) -> None:
@@ -107,7 +103,7 @@ class Learner:
             self.warn(f"{effect}: {error}")
 
     def warn(self, text: str) -> None:
-        self.memories.runtime.progress(Note(text, warning=True))
+        self.folder.runtime.progress(Note(text, warning=True))
 
 
 class ChatLearner:
@@ -117,14 +113,14 @@ class ChatLearner:
         store = live.setup.usages["facts"].path
         self._scope, self._write = live.setup.view.scope, live.runtime.writer.write
         self._is_local = not live.setup.models.base_url
-        self._learner = Learner(Memories(store, live.runtime), None if self._is_local else self._write)
+        self._learner = Learner(FactFolder(store, live.runtime), None if self._is_local else self._write)
         self._name, self._turns = "", list[Message]()
 
     def hear(self, turns: Sequence[Message]) -> None:
         self._name = self._name or f"chat-{uuid.uuid4().hex[:10]}"
         self._turns += turns
         is_live = turns[0].role == USER  # a tool's result may have come instead
-        self._learner.hear(self._learner.delivery_of(self._turns, self._scope, self._name, is_live=is_live))
+        self._learner.hear(self._learner.begin(self._turns, self._scope, self._name, is_live=is_live))
 
     def end_conversation(self) -> None:
         self._learner.wait_until_stored()

@@ -1,18 +1,21 @@
 """Reading a fact store. As a `Collection`, it is the searchable layer; the ledger is in the same database."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from agentmem_stores.artifact import Array
+from agentmem_stores.atomic import file_state
 from agentmem_stores.collection.bm25 import RowFilter, WordRanker
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import match_expression, spaced
-from agentmem_stores.errors import InputError
+from agentmem_stores.errors import AgentmemError, InputError
 from agentmem_stores.facts import FORMAT, KIND
 from agentmem_stores.facts.records import LedgerEntry, Probe, Round, RouterSample, clock, fact_from_json, with_tuples
 from agentmem_stores.facts.schema import upgrade_copy
@@ -289,6 +292,21 @@ class FactStore(Collection):
             "ORDER BY ? AND decided_by = 'audit', key DESC LIMIT ?"
         )
         return {key: RouterSample(*row) for key, *row in self.database.run(sql, self.version, probed_first, most)}
+
+
+def store_watcher(path: Path) -> Callable[[], object]:
+    """Return a function whose value changes with the store's file, its id, its adapter or its model.
+
+    New facts and turns do not change it, since an open store sees those by itself.
+    """
+
+    @lru_cache(maxsize=1)  # the store is opened only after a write
+    def identity(state: tuple[int, int, int] | None) -> object:
+        with suppress(AgentmemError, OSError), FactStore(path) as store:
+            return state and state[0], store.database.setting("id", str), store.state
+        return state
+
+    return lambda: identity(file_state(path / DATABASE))
 
 
 def _entry(row: Sequence[Any]) -> LedgerEntry:

@@ -18,6 +18,8 @@ from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.tables import field_name
 
+MAX_FACT_CHARACTERS = 4000
+
 # A fact's place.
 STORED = "stored"  # in the searchable layer
 KNOWN = "known"  # known to the model already

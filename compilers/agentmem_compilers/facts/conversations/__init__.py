@@ -1,1 +1,1 @@
-"""Memory from conversations: keeping turns, finding them again, and writing facts from them."""
+"""Memory from conversations: keeping turns, and writing facts from them."""

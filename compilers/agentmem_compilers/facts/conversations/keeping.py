@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from agentmem_compilers.facts.conversations.blocks import without_recalled
-from agentmem_compilers.facts.settings import MAX_FACT_CHARACTERS
+from agentmem_compilers.facts.conversations.pasted import without_recalled
 from agentmem_compilers.models.embedding.chunking import Chunker
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Note, Progress, Step
@@ -25,19 +24,22 @@ from agentmem_stores.facts.new_turns import (
     plan_turns,
     store_turns,
 )
-from agentmem_stores.facts.records import is_first_person, is_vital
+from agentmem_stores.facts.records import MAX_FACT_CHARACTERS, is_first_person, is_vital
 from agentmem_stores.facts.turns import StoredTurn
 from agentmem_stores.sources.conversations import USER, Said
 from agentmem_stores.sources.kinds import Fact
 from agentmem_stores.sources.sections import Section
 
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n")
-_PASSAGE_TOKENS, _PROFILE_CHARACTERS, _TURNS_A_COMMIT, _BATCH = 160, 300, 2048, 32
+_PASSAGE_TOKENS = 160
+_PASSAGES_A_BATCH = 32
+_PROFILE_CHARACTERS = 300  # every prompt gets the profile, so a longer sentence stays out of it
+_TURNS_A_COMMIT = 2048
 _ENTRIES_A_COMMIT = 32
 
 
 @dataclass
-class StoredTurns:
+class KeptTurns:
     """`keys` are those of the turns given, but for the `forgotten` ones. `new` are the turns that the store lacked."""
 
     keys: list[int] = field(default_factory=list)
@@ -46,12 +48,12 @@ class StoredTurns:
     forgotten: int = 0
 
 
-def keep_conversations(given: Sequence[IncomingChat], store: FactStore, runtime: Runtime) -> StoredTurns:
+def keep_conversations(given: Sequence[IncomingChat], store: FactStore, runtime: Runtime) -> KeptTurns:
     """Store conversations. Each is stored whole or not at all."""
-    kept, part, size = StoredTurns(left_out=sum(delivery.conversation.left_out for delivery in given)), [], 0
-    for done, delivery in enumerate(given, 1):
-        part.append(delivery)
-        if (size := size + len(delivery.conversation.turns)) >= _TURNS_A_COMMIT or done == len(given):
+    kept, part, size = KeptTurns(left_out=sum(chat.conversation.left_out for chat in given)), [], 0
+    for done, chat in enumerate(given, 1):
+        part.append(chat)
+        if (size := size + len(chat.conversation.turns)) >= _TURNS_A_COMMIT or done == len(given):
             _keep(part, store, _TurnEncoder(runtime, store.space.document_prompt), kept)
             runtime.progress(Step("storing conversations", done, len(given)))
             part, size = [], 0
@@ -82,7 +84,7 @@ def _readable(store: FactStore, entries: Sequence[str], progress: Progress) -> I
 
 
 def count_new_turns(store: FactStore, given: Iterable[IncomingChat], *, with_unread: bool) -> int:
-    keys = [key for delivery in given for key in _plan(store, delivery).match.keys]
+    keys = [key for chat in given for key in _plan(store, chat).match.keys]
     return keys.count(None) + (len(store.turns.unread([key for key in keys if key])) if with_unread else 0)
 
 
@@ -96,9 +98,9 @@ def fact_of(turn: StoredTurn, sentence: str) -> Arrival:
     return Arrival(fact, turn.source, "", (), turn.key)
 
 
-def _plan(store: FactStore, delivery: IncomingChat) -> TurnPlan:
+def _plan(store: FactStore, chat: IncomingChat) -> TurnPlan:
     with store.reading():
-        return plan_turns(store.database, without_recalled(delivery, store), store.now())
+        return plan_turns(store.database, without_recalled(chat, store), store.now())
 
 
 class _TurnEncoder:
@@ -114,7 +116,9 @@ class _TurnEncoder:
         encoder = self._runtime.encoder
         documents = [(name, [Section.at(text)]) for name, text in missing]
         chunks = list(Chunker(encoder, self._prompt, _PASSAGE_TOKENS).split(documents))
-        vectors = iter(encoder.fitted_documents([text for parts in chunks for _, text in parts], self._prompt, _BATCH))
+        vectors = iter(
+            encoder.fitted_documents([text for parts in chunks for _, text in parts], self._prompt, _PASSAGES_A_BATCH)
+        )
         for key, parts in zip(missing, chunks, strict=True):
             self._passages[key] = [(chunk.text, next(vectors)) for chunk, _ in parts]
 
@@ -128,9 +132,9 @@ def _key(turn: Said) -> tuple[str, str]:
     return turn.speaker if turn.speaker != turn.role else "", turn.text
 
 
-def _keep(given: Sequence[IncomingChat], store: FactStore, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
+def _keep(given: Sequence[IncomingChat], store: FactStore, turn_encoder: _TurnEncoder, kept: KeptTurns) -> None:
     """Store one batch. Turns are encoded before the store is locked, and matched against it again once it is."""
-    plans, entries = [_plan(store, delivery) for delivery in given], [*filter(None, (one.entry for one in given))]
+    plans, entries = [_plan(store, chat) for chat in given], [*filter(None, (one.entry for one in given))]
     if not (lacking := [turn for plan in plans for turn in plan.lacking]) and not entries:
         kept.keys += [key for plan in plans for key in plan.match.keys if key]
         kept.forgotten += sum(plan.forgotten for plan in plans)
@@ -143,13 +147,13 @@ def _keep(given: Sequence[IncomingChat], store: FactStore, turn_encoder: _TurnEn
             incoming.remove_entry(store.path, entry)
 
 
-def _write(given: Sequence[IncomingChat], writer: FactWriter, turn_encoder: _TurnEncoder, kept: StoredTurns) -> None:
+def _write(given: Sequence[IncomingChat], writer: FactWriter, turn_encoder: _TurnEncoder, kept: KeptTurns) -> None:
     with writer.change() as touched:
         database, new = writer.database, list[int]()
         drop_notes_of_removed_entries(database)
         for claimed in filter(None, (claim_entry(database, one.entry) if one.entry else one for one in given)):
-            delivery = without_recalled(claimed, writer)
-            plan, keys = store_turns(database, delivery, writer.now(), turn_encoder.passages_of)
+            chat = without_recalled(claimed, writer)
+            plan, keys = store_turns(database, chat, writer.now(), turn_encoder.passages_of)
             kept.keys += keys
             kept.forgotten += plan.forgotten
             new += [key for key, before in zip(keys, plan.match.keys, strict=True) if before is None]

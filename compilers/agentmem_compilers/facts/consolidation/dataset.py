@@ -1,20 +1,33 @@
-"""Turning facts into the training batches of a round."""
+"""Turning facts into the training batches of a round.
+
+An adapter that has met a fact in a few wordings loses it in others whenever it is trained further. So questions also
+get noise: other words around their names, which stand in for the wordings that nobody wrote down.
+"""
 
 import math
 import random
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from agentmem_compilers.facts.noise import noised, sole_subjects
-from agentmem_compilers.facts.probing import asking
-from agentmem_compilers.facts.settings import ConsolidateSettings
-from agentmem_compilers.facts.wordings import reply_of
+from agentmem_compilers.facts import english
+from agentmem_compilers.facts.consolidation.job import Consolidate
+from agentmem_compilers.facts.probing import asking, name_words, reply_of
+from agentmem_compilers.metrics import contains_answer
+from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request
 from agentmem_stores.facts.records import Probe, plain
 from agentmem_stores.sources.kinds import Fact
 
 _SYSTEMS = (DEFAULT_SYSTEM, DEFAULT_SYSTEM, "Answer the user's questions.", "You are a support agent. Be accurate.")
-_CORRECTED_SHARE, _BATCHES_SORTED, _NOISED_NEW = 0.15, 4, 2
+_CORRECTED_SHARE = 0.15  # of the facts, which are also asked with another answer in the prompt
+_BATCHES_SORTED = 4  # sorting more examples by length would make the same batches every epoch
+_NOISED_NEW = 2  # the wordings with noise that a new fact gets in an epoch
+
+_OPENERS = ("What", "Which", "Who", "Where", "How", "In what", "Tell me", "Do you know")
+_LEAST_CHANGED = 0.3
+_MOST_CHANGED = 0.9
 
 
 @dataclass(frozen=True)
@@ -35,14 +48,14 @@ def training_batches(
     probes: Mapping[int, Probe],
     new: Collection[int],
     held_out: Collection[str],
-    settings: ConsolidateSettings,
+    job: Consolidate,
 ) -> list[TrainingBatch]:
     """Build the batches of all epochs. No `held_out` wording is used.
 
     A `new` fact is trained in all its wordings, and any other fact is replayed in one wording an epoch. Both
     kinds get wordings with noise too.
     """
-    rng, banned = random.Random(settings.seed), set(map(plain, held_out))
+    rng, banned = random.Random(job.seed), set(map(plain, held_out))
     replies = {key: reply_of(fact) for key, fact in facts.items()}
     sentences = [
         (text[:at].rstrip(), text[len(text[:at].rstrip()) :]) for key in new for text, at, _ in [replies[key]] if at
@@ -50,8 +63,8 @@ def training_batches(
     answers = [probe.answers[0] for probe in probes.values()]
     subjects = sole_subjects(facts, probes)
     batches: list[TrainingBatch] = []
-    for epoch in range(max(settings.epochs, settings.min_steps)):
-        if epoch >= settings.epochs and len(batches) >= settings.min_steps:
+    for epoch in range(max(job.epochs, job.min_steps)):
+        if epoch >= job.epochs and len(batches) >= job.min_steps:
             break
         exchanges = []
         for key, (reply, start, end) in replies.items():
@@ -70,7 +83,7 @@ def training_batches(
                 corrected = reply[:start] + rng.choice(answers) + reply[end:]
                 context = corrected if start or end < len(reply) else f"{questions[0]} {corrected}"
                 exchanges.append((asking(rng.choice(questions), context), corrected))
-        groups = _group_by_length(exchanges, settings.batch_size, rng)
+        groups = _group_by_length(exchanges, job.batch_size, rng)
         rng.shuffle(sentences)
         batches += [
             TrainingBatch(rng.choice(_SYSTEMS), batch, sentences[place :: len(groups)])
@@ -91,3 +104,32 @@ def _group_by_length(
         for exchange in sorted(exchanges[start : start + window], key=lambda pair: len(pair[0].question + pair[1]))
     ]
     return [ordered[place * size : (place + 1) * size] for place in rng.sample(range(count), count)]
+
+
+def sole_subjects(facts: Mapping[int, Fact], probes: Mapping[int, Probe]) -> dict[int, frozenset[str]]:
+    """Return, by key, the `name_words` of each fact that no other fact shares them with.
+
+    Only the other words tell two facts about one subject apart, so those must get no noise.
+    """
+    names = {key: name_words(facts[key], probe) for key, probe in probes.items()}
+    counts = Counter(names.values())
+    return {key: words for key, words in names.items() if words and counts[words] == 1}
+
+
+def noised(question: str, names: frozenset[str], answers: tuple[str, ...], rng: random.Random) -> str:
+    """Replace some of the words that are not `names` by none, one or two random words."""
+    share, words, kept = rng.uniform(_LEAST_CHANGED, _MOST_CHANGED), question.rstrip("?.").split(), list[str]()
+    named = [place for place, word in enumerate(words) if names & set(english.content(word))]
+    for place, word in enumerate(words):
+        if (named and named[0] <= place <= named[-1]) or rng.random() > share:
+            kept.append(word)
+        else:
+            kept += rng.choices(_common_words(), k=rng.choice((0, 1, 1, 2))) if place else [rng.choice(_OPENERS)]
+    text = " ".join(kept + rng.choices(_common_words(), k=rng.choice((0, 0, 1, 3)))) + "?"
+    return question if contains_answer(text, answers) else text
+
+
+@cache
+def _common_words() -> list[str]:
+    """The words of everyday prompts, each as often as it occurs there."""
+    return [word for prompt in everyday_prompts() for word in prompt.split() if word.isalpha() and word.islower()]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from agentmem_compilers.facts.recollection import HEADER, Recollection, as_text, fact_line
+from agentmem_compilers.facts.recall.hits import HEADER, Recollection, as_text, fact_line
 from agentmem_compilers.models.request import without_context
 from agentmem_stores.facts.erasure_marks import ErasureMarks, line_mark
 from agentmem_stores.facts.incoming import IncomingChat
@@ -23,9 +23,9 @@ def enclosed(found: Sequence[Recollection]) -> str:
     return f"{_OPENING}\n{_escaped(as_text(found))}\n{_CLOSING}" if found else ""
 
 
-def without_recalled(delivery: IncomingChat, store: FactStore) -> IncomingChat:
+def without_recalled(chat: IncomingChat, store: FactStore) -> IncomingChat:
     """Take what agentmem itself added out of the user's turns. Text that a user typed in the same tags stays."""
-    conversation = delivery.conversation
+    conversation = chat.conversation
 
     def unless_ours(block: re.Match[str]) -> str:
         lines = [line.strip() for line in block[1].splitlines()]
@@ -36,7 +36,7 @@ def without_recalled(delivery: IncomingChat, store: FactStore) -> IncomingChat:
         replace(turn, text=_BLOCK.sub(unless_ours, without_context(turn.text)).strip()) if turn.role == USER else turn
         for turn in conversation.turns
     )
-    return replace(delivery, conversation=replace(conversation, turns=[turn for turn in turns if turn.text]))
+    return replace(chat, conversation=replace(conversation, turns=[turn for turn in turns if turn.text]))
 
 
 def _shows_a_fact(line: str, scope: str, store: FactStore) -> bool:

@@ -4,97 +4,118 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from agentmem_compilers.facts.conversations.adding import store_queued
-from agentmem_compilers.facts.conversations.finding import TURN_WORD_WEIGHT, find_exchanges
-from agentmem_compilers.facts.links import SURELY_LINKED, Linker, change_direction
-from agentmem_compilers.facts.recall import find_facts, recollected, relevant, respelled
-from agentmem_compilers.facts.recollection import Recollection
-from agentmem_compilers.facts.settings import RecallSettings
+from agentmem_compilers.facts.recall.candidates import (
+    TURN_WORD_WEIGHT,
+    find_exchanges,
+    find_facts,
+    recollected,
+    relevant,
+    respelled,
+)
+from agentmem_compilers.facts.recall.hits import Recollection
+from agentmem_compilers.facts.recall.links import SURELY_LINKED, Linker, change_direction
+from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.models.retriever import Retriever
+from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.records import LedgerEntry, profile_mark, vital_words
 
-_SEEDS, _LINKS, _FIRST_LINKS = 3, 4, 2
-_GUESSES_A_WORD, _PROFILE_BEFORE_HITS = 8, 8
+_SEEDS = 3  # the best hits, whose links are looked for
+_FIRST_LINKS = 2  # the links that a budget keeps before the second hit
+_LINKS = 4  # the links that it keeps before the third
+_PROFILE_BEFORE_HITS = 8  # the facts of the profile that it keeps before any hit
+_GUESSES_A_WORD = 8  # the unmarked facts that one vital word, such as "allergy", may put in the profile
 _TURN_ALLOWANCE = 0.1  # a turn says several things at once, and so is further from a question than a fact is
 
 
-class Recaller:
-    """Searches a store. Call it inside the store's `reading` block, with a `vector` from `retriever.embed`."""
+class FactRetriever(Retriever):
+    """Searches a fact store. Call what takes a `vector`, which `embed` gives, inside the store's `reading` block."""
 
-    def __init__(self, store: FactStore, retriever: Retriever) -> None:
-        self.store, self.retriever = store, retriever
+    def __init__(self, store: FactStore, runtime: Runtime) -> None:
+        self.store = store
+        super().__init__(store, runtime)
 
-    def for_prompt(
-        self, text: str, vector: Array, visibility: Visibility, settings: RecallSettings
-    ) -> list[Recollection]:
+    def visibility(self, view: View, usage: FactUsage, *, is_layer: bool = False) -> Visibility:
+        return Visibility(view, usage.moment or self.store.now(), is_layer, is_past=bool(usage.as_of))
+
+    def for_prompt(self, text: str, vector: Array, visibility: Visibility, usage: FactUsage) -> list[Recollection]:
         """Return what a prompt should show for a question. The last items are the first to go under a budget."""
-        store, retriever = self.store, self.retriever
-        candidates = find_facts(store, text, vector, settings.count, visibility)
-        facts = relevant(store, respelled(store, retriever, text, candidates), candidates, settings)
-        exchanges = find_exchanges(store, text, vector, settings.turns and retriever.depth(settings.turns), visibility)
-        exchanges = retriever.reranked(
-            text, [item for item in exchanges if item.cosine >= settings.floor - _TURN_ALLOWANCE]
-        )
-        found = _interleaved(facts, exchanges[: settings.turns])
-        standing = _standing(store.profile_entries(visibility))
+        found = self._facts_and_exchanges(text, vector, visibility, usage)
+        standing = _standing(self.store.profile_entries(visibility))
         if not found and not standing:
             return []
         linker = self._linker(text, vector, visibility)
-        profile = recollected(store, {entry.key: 0.0 for entry in standing}, vector, 0)
+        profile = recollected(self.store, {entry.key: 0.0 for entry in standing}, vector, 0)
         updates = {fact.key: link for fact in profile for link in linker.sure_update(fact)}
         links = linker.links(found[:_SEEDS])
         asked = {item.key for item in (*found, *links, *updates.values())} | updates.keys()
         profile = [replace(fact, is_unasked=fact.key not in asked) for fact in profile]
+
+        # An item keeps its first position, so this puts the strongest links among the first hits.
         ranked = _distinct([*found[:1], *links[:_FIRST_LINKS], *found[:2], *links[:_LINKS], *found, *links], set())
         ranked = [item for item in ranked if all(item.key != fact.key for fact in profile)]
-        if not settings.links:
-            surplus = {item.key for item in [item for item in ranked if item.entry][settings.count :]}
+        if not usage.link_count:
+            surplus = {item.key for item in [item for item in ranked if item.entry][usage.fact_count :]}
             ranked = [item for item in ranked if item.key not in surplus]
-        ranked = ranked[: max(len(found) + settings.links, settings.count)]
+        ranked = ranked[: max(len(found) + usage.link_count, usage.fact_count)]
+
         first, rest = ranked[: 1 + _FIRST_LINKS], ranked[1 + _FIRST_LINKS :]
         ordered = [*profile[:_PROFILE_BEFORE_HITS], *first, *profile[_PROFILE_BEFORE_HITS:], *updates.values(), *rest]
         return _distinct(ordered, {link.key for link in links})
 
-    def search(
+    def best_hits(
         self, text: str, vector: Array, count: int, visibility: Visibility, word_weight: float | None = None
     ) -> list[Recollection]:
         """Return the best hits. The first few carry the related facts and turns in `linked`."""
-        store, depth = self.store, self.retriever.depth(count)
+        store, depth = self.store, self.depth(count)
         weights = (WORD_WEIGHT, TURN_WORD_WEIGHT) if word_weight is None else (word_weight, word_weight)
         found = find_facts(store, text, vector, depth, visibility, weights[0])
         found += find_exchanges(store, text, vector, depth, visibility, weights[1])
-        hits = self.retriever.reranked(text, sorted(found, key=lambda hit: (-hit.score, -hit.key))[:depth])[:count]
+        hits = self.reranked(text, sorted(found, key=lambda hit: (-hit.score, -hit.key))[:depth])[:count]
         for place, hit in enumerate(hits[:_SEEDS]):
             links = sorted(self._linker(text, vector, visibility).links([hit])[:_LINKS], key=lambda link: link.time)
             hits[place] = replace(hit, linked=links)
         return hits
 
+    def search_layer(
+        self, texts: Sequence[str], count: int, views: Sequence[View], word_weight: float | None
+    ) -> list[list[Recollection]]:
+        """Return the best hits for each text, among the turns and the searchable layer.
+
+        A fact is reported under its id in the layer, which tells apart facts that share an id.
+        """
+        store, vectors, found = self.store, self.embed(texts), []
+        with store.reading():
+            for text, vector, view in zip(texts, vectors, views, strict=True):
+                hits = self.best_hits(text, vector, count, Visibility(view, store.now(), is_layer=True), word_weight)
+                found.append([replace(hit, id=store.listed_id(hit.key) or hit.id) for hit in hits])
+        return found
+
+    def _facts_and_exchanges(
+        self, text: str, vector: Array, visibility: Visibility, usage: FactUsage
+    ) -> list[Recollection]:
+        candidates = find_facts(self.store, text, vector, usage.fact_count, visibility)
+        facts = relevant(self.store, respelled(self.store, self, text, candidates), candidates, usage)
+        depth = self.depth(usage.max_turns) if usage.max_turns else 0
+        exchanges = find_exchanges(self.store, text, vector, depth, visibility)
+        near = [item for item in exchanges if item.cosine >= usage.fact_floor - _TURN_ALLOWANCE]
+        return _interleaved(facts, self.reranked(text, near)[: usage.max_turns])
+
+    def _require_records(self) -> None:
+        """A fact store may be empty, because the model may already know every fact that it was given."""
+
+    def _can_find(self, view: View) -> bool:
+        return bool(self.store.count(view) or self.store.turns.are_in(view))
+
+    def _load_index(self) -> None:
+        """A fact store is searched through its ledger, and not through an index."""
+
     def _linker(self, text: str, vector: Array, visibility: Visibility) -> Linker:
-        change = change_direction(self.retriever.runtime.encoder, self.store.space.document_prompt)
+        change = change_direction(self.runtime.encoder, self.store.space.document_prompt)
         return Linker(self.store, visibility, change, text, vector)
-
-
-def search_layer(
-    store: FactStore,
-    retriever: Retriever,
-    texts: Sequence[str],
-    count: int,
-    views: Sequence[View],
-    word_weight: float | None,
-) -> list[list[Recollection]]:
-    """Run `Recaller.search` over the turns and the searchable layer.
-
-    A fact is reported under its id in the layer, which tells apart facts that share an id.
-    """
-    store_queued(store, retriever.runtime)
-    recaller, rows = Recaller(store, retriever), zip(texts, retriever.embed(texts), views, strict=True)
-    with store.reading():
-        found = [recaller.search(t, v, count, Visibility(view, store.now(), True), word_weight) for t, v, view in rows]
-        return [[replace(hit, id=store.listed_id(hit.key) or hit.id) for hit in hits] for hits in found]
 
 
 def _standing(profile: Sequence[LedgerEntry]) -> list[LedgerEntry]:

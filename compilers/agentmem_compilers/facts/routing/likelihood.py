@@ -11,10 +11,18 @@ from itertools import product
 
 import numpy as np
 
-from agentmem_compilers.facts.router import ANSWER_PROBABILITY, SURPRISE, RouterHead, logistic_fit, logit, sigmoid
+from agentmem_compilers.facts.routing.cascade import (
+    ANSWER_PROBABILITY,
+    SURPRISE,
+    RouterHead,
+    logistic_fit,
+    logit,
+    sigmoid,
+)
 from agentmem_stores.artifact import Array
 
-_STORAGE_PENALTIES, _PASSED_SHARES = np.linspace(0, 0.5, 51), np.linspace(0.3, 1, 15)
+_STORAGE_PENALTIES = np.linspace(0, 0.5, 51)
+_PASSED_SHARES = np.linspace(0.3, 1, 15)
 _PASS_COST = 0.07  # fourteen forward passes are worth one more fact dropped
 _RESCUED = 0.85  # storing a fact brings the right answer to about this share of the questions that need it
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from agentmem_compilers.facts.probing import asking
-from agentmem_compilers.facts.router import CURVE_POINTS
-from agentmem_compilers.facts.wordings import given_questions, reply_of
+from agentmem_compilers.facts.probing import asking, given_questions, reply_of
+from agentmem_compilers.facts.routing.cascade import CURVE_POINTS
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.llm.chat import shared_length
 from agentmem_compilers.models.llm.decoder import Decoder

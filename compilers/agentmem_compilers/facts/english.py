@@ -1,7 +1,13 @@
-"""English word lists and helpers for guessing whether two facts are about the same thing."""
+"""Guessing what an English sentence says: its words and names, what it is about, and the value that it gives.
+
+These are guesses from word lists. They may link facts or pick a probe's answer, but they never end a fact.
+"""
 
 import re
 import unicodedata
+from dataclasses import dataclass
+
+from agentmem_stores.sources.dates import MONTHS
 
 _RELATIONS = {
     "seat": r"(?:lives?|living|resides?|residing|based|headquartered|settled) (?:in|at)|(?:moved|relocated) to"
@@ -50,6 +56,14 @@ MANY = re.compile(
 """These words show that a relation can have several values."""
 NEGATION = re.compile("\\b(?:no longer|any ?more|never|not|cannot)\\b|n['\u2019]t\\b")
 CHANGE = {"now", "currently", "current", "new", "recently", "just", "since", "still", "today", "nowadays", "instead"}
+
+_ANSWERED = re.compile(r"(?P<question>[^?]+\?)\s+(?P<answer>[^?]+)")
+_FROM_TO = re.compile(r" from \S+(?: \S+){0,3}?(?= to )")
+_ROLE = re.compile(r"(?:is|has become|became)(?: now)? (?:the .+ (?:of|at|for) .+|.+['\u2019]s \w[\w ]*)")
+_DAY_OR_MONTH = re.compile(rf"{'|'.join(MONTHS)}|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?")
+_VERBS = {"lives", "live", "resides", "works", "work", "costs", "cost", "reports", "belongs", "plays", "opens"}
+
+
 CHANGE |= {"changed", "become", "became", "updated", "switched", "raised", "lowered"}
 AUXILIARIES = {"is", "are", "was", "were", "am", "has", "have", "had", "will", "does", "do", "did", "can"}
 PREPOSITIONS = {"in", "at", "on", "to", "for", "by", "as", "with", "from", "of", "into", "near", "through"}
@@ -112,3 +126,68 @@ def _folded(text: str) -> list[str]:
         is_capitalised = word not in (lower, "I", "The") and (place > 0 or lower in _ALSO_NAMES)
         folded.append(word.title() if is_small and is_capitalised else lower)
     return folded
+
+
+_VERBS |= {"closes", "starts", "begins", "expires", "moved", "relocated", "died", "passed", "became", "speaks", "used"}
+
+
+@dataclass(frozen=True)
+class ParsedSentence:
+    """In "Ana lives in Paris", `about` is "Ana lives in", and `value` is "Paris"."""
+
+    about: str
+    value: str
+
+    @property
+    def has_number(self) -> bool:
+        return "@" not in self.value and any(map(str.isdigit, self.value))
+
+
+def answered(text: str) -> tuple[str, str] | None:
+    """Split a fact that is written as a question and its answer. Return None for any other fact."""
+    match = _ANSWERED.fullmatch(text.strip())
+    return (match["question"], match["answer"].removesuffix(".")) if match else None
+
+
+def parse(text: str) -> ParsedSentence | None:
+    """Parse a sentence. Return None for a negation, a question, or a sentence in which no verb or value is found."""
+    if NEGATION.search(text) or "?" in text:
+        return None
+    words = _FROM_TO.sub("", text).rstrip(".! \n").split()
+    while words and words[-1] in CHANGE:
+        words.pop()
+    if (verb := _verb(words)) is None or verb + 1 == len(words):
+        return None
+    head, rest = " ".join(words[:verb]), " ".join(words[verb:])
+    if _ROLE.fullmatch(rest) and all(map(is_name, words[:verb])) and words[0] != "The" and "'s" not in head:
+        return ParsedSentence(rest, head)  # as in "Paris is the capital of France"
+    start = next((at for at in range(verb + 1, len(words)) if _starts_value(words[at])), None)
+    if start is None:
+        links = PREPOSITIONS | ARTICLES | CHANGE
+        start = next((at for at in range(verb + 1, len(words)) if words[at] not in links), len(words) - 1)
+        if words[start].endswith("ed") and start + 2 < len(words) and words[start + 1] in links:  # "is employed as"
+            start = next(at for at in range(start + 1, len(words)) if words[at] not in links or at + 1 == len(words))
+    end = len(words)
+    if _is_proper_name(words[start]):
+        end = max(at + 1 for at in range(start, end) if is_name(words[at]))
+    return ParsedSentence(" ".join(words[:start] + words[end:]), " ".join(words[start:end]))
+
+
+def _verb(words: list[str]) -> int | None:
+    """Return the position of the first known verb, or else of the first later word that looks like a verb."""
+    known = (at for at, word in enumerate(words) if at and (word in AUXILIARIES or word in _VERBS))
+    likely = (at for at, word in enumerate(words) if at and word.islower() and word.endswith(("s", "ed")))
+    found = list(known)
+    # In "The work phone is ..." and "The cost of a call is ...", the first of them is a noun.
+    is_noun = len(found) > 1 and words[found[0]] in ("work", "cost") and words[found[1]] in AUXILIARIES
+    if is_noun:
+        return found[1]
+    return found[0] if found else next(likely, None)
+
+
+def _starts_value(word: str) -> bool:
+    return is_name(word) or "@" in word
+
+
+def _is_proper_name(word: str) -> bool:
+    return word != word.lower() and not re.search(r"[@\d]", word) and not _DAY_OR_MONTH.fullmatch(word)

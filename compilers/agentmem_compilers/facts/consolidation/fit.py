@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from agentmem_compilers.facts.adapter import Adapter
-from agentmem_compilers.facts.dataset import TrainingBatch
+from agentmem_compilers.facts.consolidation.dataset import TrainingBatch
 from agentmem_compilers.facts.probing import asking
 from agentmem_compilers.models.decoding.generate import LocalGenerator
 from agentmem_compilers.models.device import out_of_memory_advice

@@ -18,10 +18,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from agentmem_compilers.facts import lexicon as english
-from agentmem_compilers.facts.conversations.finding import user_passages
-from agentmem_compilers.facts.recall import is_about_another, recollected
-from agentmem_compilers.facts.recollection import Recollection
+from agentmem_compilers.facts import english
+from agentmem_compilers.facts.recall.candidates import is_about_another, recollected, user_passages
+from agentmem_compilers.facts.recall.hits import Recollection
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.ledger import FactStore, Visibility
@@ -29,8 +28,11 @@ from agentmem_stores.facts.ledger import FactStore, Visibility
 if TYPE_CHECKING:
     from agentmem_compilers.models.embedding.encoder import Encoder
 
-LINKED, SURELY_LINKED = 0.2, 0.65
-_QUESTION_SHARE, _BEHIND_THE_BEST_SHARE, _CANDIDATES = 0.5, 0.5, 16
+LINKED = 0.2
+SURELY_LINKED = 0.65  # two statements this close bear on each other, whatever the question
+_QUESTION_SHARE = 0.5
+_BEHIND_THE_BEST_SHARE = 0.5  # a link loses this share of what its seed trails the best hit by
+_CANDIDATES = 16
 _STATES_AND_CHANGES = (
     ("I use the blue one.", "I switched to the green one last week."),
     ("We have one.", "We finally got rid of it."),
@@ -57,13 +59,8 @@ class Linker:
     """Finds the links for one question, inside the store's `reading` block. Links never cross scopes."""
 
     def __init__(self, store: FactStore, visibility: Visibility, change: Array, question: str, vector: Array) -> None:
-        self._store, self._visibility, self._change, self._question, self._vector = (
-            store,
-            visibility,
-            change,
-            question,
-            vector,
-        )
+        self._store, self._visibility, self._change = store, visibility, change
+        self._question, self._vector = question, vector
         self._has_turns = cache(store.turns.are_in)
 
     def links(self, found: Sequence[Recollection]) -> list[Recollection]:

@@ -11,22 +11,27 @@ from functools import partial
 from pathlib import Path
 
 from agentmem_compilers.facts.answerer import Answerer
-from agentmem_compilers.facts.dataset import training_batches
-from agentmem_compilers.facts.probing import misses
+from agentmem_compilers.facts.consolidation.dataset import training_batches
+from agentmem_compilers.facts.consolidation.job import Consolidate
+from agentmem_compilers.facts.probing import misses, probes_for, routing_wordings, with_held_out
 from agentmem_compilers.facts.rules import reason_to_stay_searchable
-from agentmem_compilers.facts.settings import ConsolidateSettings
-from agentmem_compilers.facts.wordings import probes_for, routing_wordings, with_held_out
+from agentmem_compilers.jobs.build import BuildContext, Staleness
+from agentmem_compilers.jobs.flags import as_paths
 from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.progress import Note, Progress
+from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import GateError
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.ledger_writer import open_writer
 from agentmem_stores.facts.records import KNOWN, STORED, TRAINED, LedgerEntry, Probe
 from agentmem_stores.facts.rounds import RoundOutcome, adapter_path, commit_round, round_lock
 from agentmem_stores.facts.timeline import paired_keys
+from agentmem_stores.sources.questions import QUESTION
 
-_ANCHORS, _GENERAL_TESTS, _LEAST_REPLAYED = 64, 32, 256
+_ANCHORS = 64  # everyday prompts on which training holds the model to its old replies
+_GENERAL_TESTS = 32  # other ones, on which the harm is measured
+_LEAST_REPLAYED = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,38 +56,60 @@ class ConsolidateResult:
     harm: float | None = None
 
 
-def is_due(path: Path) -> bool:
-    """Tell whether a fact awaits its first round. No model is loaded."""
+@dataclass(frozen=True)
+class ConsolidatePlan:
+    """`general` are the prompts of --general."""
+
+    job: Consolidate
+    general: Sequence[str]
+
+    def staleness(self) -> Staleness:
+        is_due = _is_due(self.job.target)
+        return Staleness(is_due and "it has facts to train in", {"stale": is_due})
+
+    def run(self, progress: Progress) -> ConsolidateResult:
+        """Raises GateError, and leaves the store as it was, if the new adapter harms general prompts."""
+        job, path = self.job, self.job.target
+        waiting = Note(f"waiting for another consolidation of {path} to end")
+        with (
+            round_lock(path, lambda: progress(waiting)),
+            FactStore(path) as store,
+            Runtime(job.models, progress, training=True) as runtime,
+        ):
+            answerer = Answerer(store, runtime, 2 * job.batch_size)
+            if job.model:
+                answerer.check()
+            if not (job.force or _is_due(path)):
+                return _result(store, "unchanged")
+            while True:
+                with suppress(_Overtaken):
+                    result = _attempt(answerer, self)
+                    break
+                progress(Note("a fact was forgotten during the round, so it starts again without that fact"))
+                answerer.release()
+        if result.unprobed:
+            progress(Note(f"{result.unprobed:,} fact(s) cannot be probed, so they stay searchable and untrained"))
+        return result
+
+
+def plan_consolidation(job: Consolidate, context: BuildContext) -> ConsolidatePlan:
+    prompts = job.read(job.general, QUESTION, context.progress).items if job.general else []
+    context.read.extend([job.target / DATABASE, *as_paths(job.general)])
+    return ConsolidatePlan(job, [prompt.text for prompt in prompts])
+
+
+def _is_due(path: Path) -> bool:
+    """Tell whether a fact awaits its first round."""
     with FactStore(path) as store, store.reading():
         seen = max([store.unteachable_to, *(round.last_key for round in store.rounds())])
         return any(entry.key > seen and entry.place == STORED for entry in _trainable(store))
-
-
-def consolidate(settings: ConsolidateSettings, progress: Progress = silent) -> ConsolidateResult:
-    """Raises GateError, and leaves the store as it was, if the new adapter harms general prompts."""
-    waiting = Note(f"waiting for another consolidation of {settings.store} to end")
-    with (
-        round_lock(settings.store, lambda: progress(waiting)),
-        FactStore(settings.store) as store,
-        Runtime(settings.models, progress, training=True) as runtime,
-    ):
-        answerer = Answerer(store, runtime, 2 * settings.batch_size)
-        if settings.models.model:
-            answerer.check()
-        if not (settings.force or is_due(store.path)):
-            return _result(store, "unchanged")
-        while True:
-            with suppress(_Overtaken):
-                return _attempt(answerer, settings)
-            progress(Note("a fact was forgotten during the round, so it starts again without that fact"))
-            answerer.release()
 
 
 class _Overtaken(Exception):
     """A fact that the new adapter may hold was forgotten while it trained."""
 
 
-def _attempt(answerer: Answerer, settings: ConsolidateSettings) -> ConsolidateResult:
+def _attempt(answerer: Answerer, plan: ConsolidatePlan) -> ConsolidateResult:
     store = answerer.store
     with store.reading():
         entries, last_key = _trainable(store), store.last_key
@@ -90,7 +117,7 @@ def _attempt(answerer: Answerer, settings: ConsolidateSettings) -> ConsolidateRe
         answerer.check()
         answerer.claim()
     probes = _probes(answerer, wanted) if wanted else {}
-    if probes and (result := _round(answerer, settings, entries, probes, last_key)):
+    if probes and (result := _round(answerer, plan, entries, probes, last_key)):
         return replace(result, unprobed=len(wanted) - len(probes))
     with open_writer(store.path) as writer:
         writer.set_unteachable_to(last_key)  # the next run then need not load the model for the same facts
@@ -99,38 +126,38 @@ def _attempt(answerer: Answerer, settings: ConsolidateSettings) -> ConsolidateRe
 
 def _round(
     answerer: Answerer,
-    settings: ConsolidateSettings,
+    plan: ConsolidatePlan,
     entries: Sequence[LedgerEntry],
     new: Mapping[int, Probe],
     last_key: int,
 ) -> ConsolidateResult | None:
     """Train, test and commit a new adapter. Return None if there is nothing to train on."""
     from agentmem_compilers.facts.adapter import Adapter
-    from agentmem_compilers.facts.fit import fit, general_replies, harm
+    from agentmem_compilers.facts.consolidation.fit import fit, general_replies, harm
 
-    store, runtime, decoder = answerer.store, answerer.runtime, answerer.runtime.decoder
-    probes = {**_replayed(entries, new, settings.seed), **new}
+    job, store, runtime, decoder = plan.job, answerer.store, answerer.runtime, answerer.runtime.decoder
+    probes = {**_replayed(entries, new, job.seed), **new}
     facts = {entry.key: entry.fact for entry in entries if entry.key in probes}
     all_probes = [*(entry.probe for entry in entries if entry.probe), *new.values()]
-    batches = training_batches(facts, probes, new, [probe.held_out for probe in all_probes if probe.held_out], settings)
+    batches = training_batches(facts, probes, new, [probe.held_out for probe in all_probes if probe.held_out], job)
     if not batches:
         return None
     prompts = random.Random(0).sample(everyday_prompts(), _ANCHORS + _GENERAL_TESTS)
     anchors = general_replies(
-        decoder, [prompt for prompt in prompts[:_ANCHORS] if prompt not in settings.general][: len(batches)]
+        decoder, [prompt for prompt in prompts[:_ANCHORS] if prompt not in plan.general][: len(batches)]
     )
-    tests = general_replies(decoder, settings.general or prompts[_ANCHORS:])
+    tests = general_replies(decoder, plan.general or prompts[_ANCHORS:])
 
     answerer.refresh()
     started_from = answerer.state[0] if answerer.state else 0
     if (adapter := answerer.adapter) is None:
-        answerer.use(adapter := Adapter.new(decoder, runtime.files("model").location, settings.rank, settings.seed))
-    checkpoint = fit(decoder, adapter, batches, anchors, settings.learning_rate, store.cache, runtime.progress)
+        answerer.use(adapter := Adapter.new(decoder, runtime.files("model").location, job.rank, job.seed))
+    checkpoint = fit(decoder, adapter, batches, anchors, job.learning_rate, store.cache, runtime.progress)
     files = adapter.files()
-    if (drift := harm(decoder, adapter, tests)) > settings.max_harm:
+    if (drift := harm(decoder, adapter, tests)) > job.max_harm:
         raise GateError(
             f"the new adapter moves replies to {len(tests)} general prompts by {drift:.3f} nats a token, over "
-            f"--max-harm {settings.max_harm}; {store.path} is unchanged. Lower --learning-rate or --epochs"
+            f"--max-harm {job.max_harm}; {store.path} is unchanged. Lower --learning-rate or --epochs"
         )
 
     # The facts are read again, because routing went on during training.

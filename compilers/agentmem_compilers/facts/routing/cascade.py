@@ -19,11 +19,14 @@ ANSWER_PROBABILITY = CURVE_POINTS + 6
 """Which feature is the probability of the answer."""
 MOST_ESCALATED = 0.3
 
-_RIDGES, _HIDDEN_WEIGHTS = np.logspace(-1, 3.5, 10), (0.3, 1.5, 5.0)
+# The values that a fit chooses among.
+_RIDGES = np.logspace(-1, 3.5, 10)
+_HIDDEN_WEIGHTS = (0.3, 1.5, 5.0)
 _STORAGE_PENALTIES = np.linspace(0, 0.5, 26)
 _ESCALATION_PENALTIES = (0.0, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.008, 0.012, 0.02, 0.04, 1.0)
+
 _GATE_CENTRES = np.linspace(-2, 5, 8)
-_ESCALATION_COST = 0.05
+_ESCALATION_COST = 0.05  # twenty escalations are worth one more fact dropped
 
 
 class RouterHead:

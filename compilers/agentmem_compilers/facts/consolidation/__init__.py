@@ -1,0 +1,1 @@
+"""`consolidate`: training the searchable facts into an adapter."""

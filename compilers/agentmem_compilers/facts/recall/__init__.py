@@ -1,0 +1,1 @@
+"""Finding what a store has on a question."""
