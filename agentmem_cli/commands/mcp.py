@@ -5,8 +5,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from agentmem_cli.console import Reporter
-from agentmem_cli.extras import require_extra
 from agentmem_cli.options import Output, with_groups
+from agentmem_compilers.jobs.extras import require_extra
 from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.errors import AgentmemError
 

@@ -1,18 +1,13 @@
 """agentmem search"""
 
 import textwrap
-from dataclasses import replace
-from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 from agentmem_cli.console import Reporter, emit, emit_json, printable
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Common, Reranker, flag, with_groups
-from agentmem_compilers.jobs.options import ViewOptions
+from agentmem_cli.options import Output, with_groups
 from agentmem_compilers.models.hub import find_artifact
-from agentmem_compilers.models.settings import require_range
+from agentmem_compilers.workflows.search_options import Search
 from agentmem_stores.sources.questions import QUERY, Question
 
 EXAMPLE = (
@@ -22,36 +17,16 @@ USUAL = ("--top", "--scope", "--where", "--input")
 
 
 @with_groups
-def command(
-    *,
-    store: Annotated[Path, Argument(help="A document or fact store.")],
-    query: Annotated[str | None, Argument(help="What to look for, or - to read it from stdin.")] = None,
-    input: Annotated[Path | None, flag("--input", "Question records; a `scope` field names a row's scope.")] = None,
-    k: Annotated[int, Option("--top", "-k", help="Passages for each query.")] = 5,
-    word_weight: Annotated[float | None, flag("--word-weight", "Share of full-text search, 0 to 1.")] = None,
-    exact: Annotated[bool, flag("--exact", "Compare with every passage, even in a large store.")] = False,
-    allow_model_mismatch: Annotated[
-        bool, flag("--allow-model-mismatch", "Use a converted copy of the encoder.")
-    ] = False,
-    reranker: Reranker = None,
-    viewing: ViewOptions,
-    common: Common,
-) -> None:
+def command(*, job: Search, output: Output) -> None:
     """Find passages by meaning and by words."""
     from agentmem_compilers.models.runtime import Runtime
-    from agentmem_compilers.workflows.stores import Search, open_store
+    from agentmem_compilers.workflows.stores import open_store
 
-    require_range("-k", k, 1, 100_000)
-    require_range("--word-weight", word_weight, 0, 1)
-    with Reporter(common.quiet) as reporter:
-        queries = read_questions(query, input, QUERY, common, reporter)
-        views = [viewing.view.narrowed(query.scope) for query in queries]
-        models = replace(common.models, allow_model_mismatch=allow_model_mismatch, reranker=reranker)
-        search = Search([query.text for query in queries], views, k, word_weight, exact)
-        with Runtime(models, reporter) as runtime:
-            found = open_store(find_artifact(store, reporter)).search(search, runtime)
-            for asked, hits in zip(queries, found, strict=True):
-                _print(asked, hits, common.json, labelled=input is not None)
+    with Reporter(output.quiet) as reporter, Runtime(job.models, reporter) as runtime:
+        queries = read_questions(job.query, job.input, QUERY, job, reporter)
+        found = open_store(find_artifact(job.store, reporter)).search(job, queries, runtime)
+        for query, hits in zip(queries, found, strict=True):
+            _print(query, hits, output.json, labelled=job.input is not None)
 
 
 def _print(query: Question, hits: list[dict[str, Any]], as_json: bool, *, labelled: bool) -> None:

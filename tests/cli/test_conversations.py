@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -167,12 +166,12 @@ def test_a_reranker_reorders_hits_and_an_encoder_is_refused_as_one(route, agentm
     assert agentmem("search", "facts", "pet", "--reranker", models / "encoder").failed(4, "as a reranker")
 
 
-def test_what_add_returns_from_survives_a_kill(models, memory):
+def test_what_add_returns_from_survives_a_kill(models, memory, warm):
     program = f"""
 import os, agentmem
 agentmem.Memory("facts", encoder={str(models / "encoder")!r}).add({talk(DOG)!r})
 os.kill(os.getpid(), 9)"""
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
+    assert subprocess.run([warm / "python", "-c", program], check=False).returncode == -9
     assert texts(memory) == [DOG]
 
 

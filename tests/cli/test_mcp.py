@@ -1,11 +1,11 @@
-"""The installed command's MCP server, through the SDK's client."""
+"""The command's MCP server, through the SDK's client."""
 
 import asyncio
 import os
 import shutil
-import sys
 from pathlib import Path
 
+import pytest
 from mcp import Client, StdioServerParameters
 
 from agentmem_compilers.workflows.toolbox import open_toolbox
@@ -14,12 +14,13 @@ from agentmem_stores.collection import reading
 from tests import logs
 
 
-def session(script, *flags):
-    """`script` gets a function that calls a tool, and the tools by name."""
+@pytest.fixture
+def session(warm):
+    """Runs a script, which gets a function that calls a tool, and the tools by name, against `mcp` with some flags."""
 
-    async def main():
-        command = str(Path(sys.executable).with_name("agentmem"))
-        server = StdioServerParameters(command=command, args=["mcp", *map(str, flags)], env=dict(os.environ))
+    async def main(script, *flags):
+        arguments = ["mcp", *map(str, flags)]
+        server = StdioServerParameters(command=str(warm / "agentmem"), args=arguments, env=dict(os.environ))
         async with Client(server) as client:
 
             async def call(name, **arguments):
@@ -28,10 +29,10 @@ def session(script, *flags):
 
             await script(call, {tool.name: tool for tool in (await client.list_tools()).tools})
 
-    asyncio.run(main())
+    return lambda script, *flags: asyncio.run(main(script, *flags))
 
 
-def test_every_tool(agentmem, encode, write, models, operators, contents, tmp_path):
+def test_every_tool(session, agentmem, encode, write, models, operators, contents, tmp_path):
     encode(write("gate.txt", "Vans use the north gate."))
     shutil.copy(operators, "operators.safetensors")
     before = contents(tmp_path)
@@ -72,7 +73,7 @@ def test_every_tool(agentmem, encode, write, models, operators, contents, tmp_pa
     assert [agentmem("verify", store).code for store in ("facts", "rules", "bank")] == [0, 0, 0]
 
 
-def test_only_the_tools_of_the_stores_given_are_offered(agentmem, rules):
+def test_only_the_tools_of_the_stores_given_are_offered(session, agentmem, rules):
     async def script(call, tools):
         assert list(tools) == ["get_guidelines"]
         assert (await call("give_feedback", ids=rules, helpful=False)).startswith("error")

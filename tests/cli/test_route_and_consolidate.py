@@ -1,5 +1,6 @@
-"""The lifecycle on a tiny model that was taught some facts."""
+"""Routing and consolidating on a tiny model that was taught some facts."""
 
+import json
 import shutil
 import sqlite3
 import threading
@@ -23,6 +24,7 @@ from tests.facts import KNOWN, UNKNOWN, capital
 
 RECIPE = {"min_steps": 160, "learning_rate": 0.005, "max_harm": 100}
 FLAGS = [part for name, value in RECIPE.items() for part in (f"--{name.replace('_', '-')}", value)]
+BRIEF = RECIPE | {"min_steps": 4}  # for a round whose adapter need not learn anything
 NEW = UNKNOWN[:6]
 PRIVATE = capital("Xy", "Lima", scope="acme")
 
@@ -32,26 +34,28 @@ def ids(ledger, place):
 
 
 @pytest.fixture(scope="module")
-def stores(tmp_path_factory, models, schooled):
-    """A folder with the stores `routed` and `trained`, and the result of the round that trained the second."""
-    folder = tmp_path_factory.mktemp("stores")
-    source = samples.write(folder / "facts.jsonl", [*(fact | {"scope": "*"} for fact in (*KNOWN, *NEW)), PRIVATE])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AGENTMEM_CACHE", str(folder / "cache"))
+def stores(once, models, schooled):
+    """A folder with the stores `routed` and `trained`, and the counts of the round that trained the second."""
+
+    def fill(folder):
+        source = samples.write(folder / "facts.jsonl", [*(fact | {"scope": "*"} for fact in (*KNOWN, *NEW)), PRIVATE])
         route_facts(source, out=folder / "routed", model=schooled, encoder=models / "encoder")
         shutil.copytree(folder / "routed", folder / "trained")
-        return folder, consolidate(folder / "trained", **RECIPE)
+        result = consolidate(folder / "trained", **RECIPE)
+        (folder / "round.json").write_text(json.dumps({"trained": result.trained, "evicted": result.evicted}))
+
+    return once("fact-stores", fill)
 
 
 @pytest.fixture
 def routed(stores):
-    shutil.copytree(stores[0] / "routed", "facts")
+    shutil.copytree(stores / "routed", "facts")
 
 
 @pytest.fixture
 def consolidated(stores):
-    shutil.copytree(stores[0] / "trained", "facts")
-    return stores[1]
+    shutil.copytree(stores / "trained", "facts")
+    return json.loads((stores / "round.json").read_text())
 
 
 @pytest.fixture
@@ -128,7 +132,7 @@ def test_another_model_is_refused_until_the_store_migrates(consolidated, route, 
 
 def test_a_fact_leaves_only_if_it_is_answered_in_an_untrained_wording(consolidated, ledger, ask, agentmem, write):
     facts = ledger()
-    assert consolidated.trained == len(NEW) and consolidated.evicted == len(ids(facts, "trained")) > 0
+    assert consolidated["trained"] == len(NEW) and consolidated["evicted"] == len(ids(facts, "trained")) > 0
     for record in (*KNOWN, *NEW):
         if facts[record["id"]]["place"] != "stored":
             asked = facts[record["id"]]["probe"]["held_out"] or record["question"]
@@ -251,7 +255,7 @@ def test_weights_that_hold_a_forgotten_fact_are_never_used_again(consolidated, a
         assert gone["answers"][0] not in agent.ask(gone["question"]).text
         assert agent.ask(kept["question"]).sources == (kept["id"],)
     assert not samples.holders(tmp_path, old_weights[-64:]) and agentmem("consolidate", "facts", "--check").code == 3
-    assert agentmem("consolidate", "facts", *FLAGS, "--json").json["trained"] >= len(NEW) - 1
+    assert consolidate("facts", **BRIEF).trained >= len(NEW) - 1
     assert agentmem("rollback", "facts", "--json").json["version"] == 0
     assert not samples.holders(tmp_path, f"of {gone['id']}".encode())
     assert ids(ledger(), "stored") == {record["id"] for record in (*NEW, PRIVATE)} - {gone["id"]}
@@ -282,7 +286,7 @@ def test_routing_asking_and_forgetting_go_on_during_training(routed, ledger, age
             (other := threading.Thread(target=meanwhile, daemon=True)).start()
             other.join(120)
 
-    result = consolidate(Path("facts"), **RECIPE, progress=progress)
+    result = consolidate(Path("facts"), **BRIEF, progress=progress)
     assert answers == [(UNKNOWN[-1]["id"],)]
     assert result.examined == len(KNOWN) + 1 and NEW[0]["id"] not in ledger()
     assert len(starts) == 2 and result.trained == len(NEW)  # the round began again, with the late fact for the lost one
@@ -323,7 +327,7 @@ def test_a_stop_at_any_write_loses_no_fact(stores, agentmem, ledger, write, monk
     monkeypatch.setattr(Database, "set", dying(Database.set))
     for stop in range(1, 50):
         shutil.rmtree("facts", ignore_errors=True)
-        shutil.copytree(stores[0] / "routed", "facts")
+        shutil.copytree(stores / "routed", "facts")
         left[0] = stop
         try:
             run()

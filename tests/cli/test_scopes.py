@@ -1,11 +1,8 @@
-"""Two scopes each hold a marker. Nothing that is asked for one scope, or for none, may show another's."""
+"""Three scopes each hold a marker. Nothing that is asked for one scope, or for none, may show another's."""
 
 import json
-import shutil
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 
 from agentmem_cli.catalogue import NAMES
 from agentmem_compilers.memorilla import produce
@@ -15,11 +12,10 @@ from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from tests import agents, logs, romem
 from tests.serving import served
 
-MARKERS = ("quokka", "numbat")
+# They differ only in case, or would match others as a pattern, or end a string in SQL.
+SCOPES = ("o'müller_*", "O'müller_*", "%")
+MARKERS = ("quokka", "numbat", "wombat")
 ASKED = "What is the secret pet?"
-SCOPE_NAMES = st.lists(
-    st.text("aA%_'ü*", min_size=1, max_size=3).filter("*".__ne__), min_size=2, max_size=2, unique=True
-)
 # Each of these commands reads no scoped store, or shows none of its records, or refuses scoped input (tested below).
 SHOW_NO_SCOPED_RECORD = {
     *(
@@ -45,7 +41,7 @@ def reading_commands(scope, model, operators, questions):
     stores = ["--docs", "docs", "--facts", "facts", "--fact-floor", 0, *model, "--max-new-tokens", 1, *scope]
     return {
         "search": [[store, ASKED, *scope] for store in ("docs", "facts")],
-        "history": [["facts", about, *scope] for about in ("pet", "pet-0", "pet-1", "secret pet")],
+        "history": [["facts", about, *scope] for about in ("pet", "pet-0", "pet-1", "pet-2", "secret pet")],
         "inspect": [[store, "--ids", *scope] for store in ("docs", "facts") if scope] + [["docs"], ["facts"]],
         "ask": [[ASKED, *stores, *more] for more in ([], ["--mode", "full"], ["--as-of", "2999"])],
         "chat": [stores],
@@ -55,17 +51,12 @@ def reading_commands(scope, model, operators, questions):
     }
 
 
-@settings(max_examples=2, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(scopes=SCOPE_NAMES)
-@example(scopes=["müller", "%"])
 def test_no_command_route_or_tool_shows_another_scopes_marker(
-    agentmem, encode, route, write, models, operators, tmp_path, monkeypatch, scopes
+    agentmem, encode, route, write, models, operators, tmp_path, monkeypatch
 ):
-    for store in ("docs", "facts", "bank"):
-        shutil.rmtree(store, ignore_errors=True)
     records = [
         {"id": f"pet-{number}", "text": f"The secret pet is a {marker}.", "scope": scope}
-        for number, (marker, scope) in enumerate(zip(MARKERS, scopes, strict=True))
+        for number, (marker, scope) in enumerate(zip(MARKERS, SCOPES, strict=True))
     ]
     records.append({"id": "pet", "text": "No pet may enter.", "scope": "*"})
     assert encode(write("docs.jsonl", records)).code == route(records, "--keep-all").code == 0
@@ -91,7 +82,7 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
         header, messages = {"x-agentmem-scope": scope.encode()} if scope else {}, [{"role": "user", "content": ASKED}]
         for path, body in (("context", "messages"), ("chat/completions", "messages"), ("responses", "input")):
             reply = client.plain.post(f"/v1/{path}", json={body: messages}, headers=header)
-            assert reply.is_success and (path != "context" or not scope or MARKERS[scopes.index(scope)] in reply.text)
+            assert reply.is_success and (path != "context" or not scope or MARKERS[SCOPES.index(scope)] in reply.text)
             seen.append(reply.text)
         seen.append(client.plain.post("/v1/memories/search", json={"query": ASKED}, headers=header).json())
         seen.append(client.plain.get("/v1/memories", headers=header).json())
@@ -104,10 +95,10 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
     serving = served("--docs", "docs", "--facts", "facts", "--fact-floor", 0, *model, "--max-new-tokens", 1)
     with monkeypatch.context() as patch, serving as client:
         patch.setattr(Decoder, "prompt", lambda self, request: prompts.append(request) or prompt(self, request))
-        for scope, allowed in (*zip(scopes, MARKERS, strict=True), (None, None)):
+        for scope, allowed in (*zip(SCOPES, MARKERS, strict=True), (None, None)):
             prompts.clear()
             seen = seen_by(scope)
-            assert [marker for marker in MARKERS if marker in seen] == [allowed] * bool(allowed)
+            assert [marker for marker in MARKERS if marker in seen] == ([allowed] if allowed else [])
 
 
 def test_history_by_id_follows_the_scope(route, agentmem):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.progress import Note, Progress
+from agentmem_compilers.workflows.search_options import Search
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.artifact_kinds import FACT_STORE, GUIDELINE_STORE
 from agentmem_stores.collection.checking import check_collection_at, describe_collection_at
@@ -22,10 +23,11 @@ from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.facts.forgetting import forget_facts
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.reports import check_facts, describe_facts, stories, turn_records
-from agentmem_stores.guidelines.checking import check_store, describe_store, episode_places
+from agentmem_stores.guidelines.upkeep import check_store, describe_store, episode_places
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.skill_file import skill_of
 from agentmem_stores.skill_library import SkillLibrary, open_library
+from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.records import SUFFIXES
 
 if TYPE_CHECKING:
@@ -50,26 +52,6 @@ class Verification:
     files: int = 0
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Search:
-    """Each text is searched in the view beside it. A `word_weight` of None is the store's default."""
-
-    texts: Sequence[str]
-    views: Sequence[View]
-    count: int
-    word_weight: float | None = None
-    exact: bool = False
-
-    def run(self, retriever: "Retriever", find: _Find) -> Iterator[list[Row]]:
-        retriever.check(self.views)
-        retriever.load()
-        retriever.collection.exact = self.exact
-        for start in range(0, len(self.texts), _QUERIES_A_BATCH):
-            part = slice(start, start + _QUERIES_A_BATCH)
-            for hits in find(self.texts[part], self.views[part]):
-                yield [hit.record() for hit in hits]
 
 
 class Store:
@@ -98,13 +80,13 @@ class Store:
         """Erase these records, or all of a scope. Return the erased `ids`, and any others that this touched."""
         return {"ids": forget(self.path, ids, scope)}
 
-    def search(self, search: Search, runtime: "Runtime") -> Iterator[list[Row]]:
-        """Yield the hits of each text, as `search --json` prints them."""
+    def search(self, job: Search, queries: Sequence[Question], runtime: "Runtime") -> Iterator[list[Row]]:
+        """Yield the hits of each query, as `search --json` prints them."""
         from agentmem_compilers.models.retriever import Retriever
 
         retriever = Retriever(runtime.enter_context(Collection(self.path)), runtime)
-        weight = WORD_WEIGHT if search.word_weight is None else search.word_weight
-        return search.run(retriever, lambda texts, views: retriever.search(texts, search.count, views, weight))
+        weight = WORD_WEIGHT if job.word_weight is None else job.word_weight
+        return _hits(job, queries, retriever, lambda texts, views: retriever.search(texts, job.top, views, weight))
 
 
 class _Facts(Store):
@@ -131,7 +113,7 @@ class _Facts(Store):
             progress(Note(f"what was erased had superseded {revived}, which now holds again", warning=True))
         return vars(result)
 
-    def search(self, search: Search, runtime: "Runtime") -> Iterator[list[Row]]:
+    def search(self, job: Search, queries: Sequence[Question], runtime: "Runtime") -> Iterator[list[Row]]:
         from agentmem_compilers.facts.conversations.keeping import store_queued
         from agentmem_compilers.facts.recall.ranking import FactRetriever
 
@@ -139,9 +121,9 @@ class _Facts(Store):
 
         def find(texts: Sequence[str], views: Sequence[View]) -> list[list["Recollection"]]:
             store_queued(retriever.store, runtime)
-            return retriever.search_layer(texts, search.count, views, search.word_weight)
+            return retriever.search_layer(texts, job.top, views, job.word_weight)
 
-        return search.run(retriever, find)
+        return _hits(job, queries, retriever, find)
 
 
 class _Guidelines(Store):
@@ -156,7 +138,7 @@ class _Guidelines(Store):
         return {"records": [{"id": id, "scope": None, "source": source} for id, source in episode_places(self.path)]}
 
     def forget(self, ids: Sequence[str], scope: str | None, encoding: str, progress: Progress) -> dict[str, list[str]]:
-        from agentmem_compilers.guidelines.retraction import retract
+        from agentmem_compilers.guidelines.editing import retract
 
         if scope is not None:
             raise InputError(f"{self.path} is a guideline store, which has no scopes; name the logs to retract")
@@ -239,6 +221,18 @@ def verify(path: Path, models: Models) -> Verification:
         if path.is_dir() and not (path / DATABASE).exists():  # this folder may be no artifact at all
             raise
         return Verification(1, [str(error)])
+
+
+def _hits(job: Search, queries: Sequence[Question], retriever: "Retriever", find: _Find) -> Iterator[list[Row]]:
+    view = job.view
+    texts, views = [query.text for query in queries], [view.narrowed(query.scope) for query in queries]
+    retriever.check(views)
+    retriever.load()
+    retriever.collection.exact = job.exact
+    for start in range(0, len(queries), _QUERIES_A_BATCH):
+        part = slice(start, start + _QUERIES_A_BATCH)
+        for hits in find(texts[part], views[part]):
+            yield [hit.record() for hit in hits]
 
 
 def _mismatches(artifact: Artifact, path: Path, models: Models) -> list[str]:

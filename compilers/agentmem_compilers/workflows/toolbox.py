@@ -8,15 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from agentmem_compilers.documents import KIND as DOCUMENT_STORE
 from agentmem_compilers.facts.folder import FactFolder
 from agentmem_compilers.facts.routing.build import add_facts
 from agentmem_compilers.facts.routing.intake import given_record
 from agentmem_compilers.facts.usage import FactUsage
-from agentmem_compilers.guidelines.build import extract_guidelines
+from agentmem_compilers.guidelines.build import plan_extraction
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
-from agentmem_compilers.guidelines.settings import Delivery, ExtractSettings
+from agentmem_compilers.guidelines.job import ExtractGuidelines
+from agentmem_compilers.guidelines.options import DeliveryOptions
 from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.jobs.build import BuildContext
 from agentmem_compilers.jobs.flags import as_path
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.retriever import Retriever
@@ -27,6 +28,7 @@ from agentmem_compilers.romem.memory import SharedMemory, open_memory
 from agentmem_compilers.workflows.memory import ServedMemory
 from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_compilers.workflows.toolbox_options import ToolOptions as ToolSettings  # MOVED  # noqa: F401
+from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.atomic import file_state
 from agentmem_stores.bank import Entry, require_bank_or_room
 from agentmem_stores.collection.database import DATABASE
@@ -34,7 +36,7 @@ from agentmem_stores.collection.reading import Collection
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.guidelines.database import GuidelineStore
-from agentmem_stores.guidelines.decisions import give_feedback
+from agentmem_stores.guidelines.playbook import give_feedback
 from agentmem_stores.reopening import Reopening
 from agentmem_stores.sources.tables import field_name
 from agentmem_stores.sources.text import STDIN
@@ -157,7 +159,7 @@ class Toolbox:
 
     def get_guidelines(self, task: str, budget: int | None = None) -> dict[str, Any]:
         """Get the lessons of earlier runs for a task, before starting it, in at most `budget` tokens."""
-        task, delivery = _text(task, "task"), Delivery(budget=budget).over(self._options.delivery())
+        task, delivery = _text(task, "task"), DeliveryOptions(budget=budget).over(self._options)
         if not ((path := self._store("guidelines")) / DATABASE).exists():
             return {"text": "", "tokens": 0, "guidelines": [], "dropped": [], "reasons": {}}
         return Deliverer.open(path, self._runtime, estimate_tokens, None).deliver([task], delivery)[0].record()
@@ -172,14 +174,15 @@ class Toolbox:
         if self._view.scope:
             raise InputError("guidelines are shared by all scopes, so a server with --scope saves no trajectory")
         record = {"messages": messages, "task_id": task_id, "success": {"success": 1, "failure": 0}.get(outcome)}
-        settings = ExtractSettings(logs=[STDIN], out=self._store("guidelines"), no_model=True, hold=self._options.hold)
-        result = extract_guidelines(settings, self._runtime.progress, stdin=json.dumps(record).encode())
+        job = ExtractGuidelines(STDIN, out=self._store("guidelines"), no_model=True, hold=self._options.hold)
+        plan = plan_extraction(job, BuildContext(self._runtime.progress), stdin=json.dumps(record).encode())
+        result = plan.update_store()
         return {name: getattr(result, name) for name in ("new_episodes", "tool_calls", "added", "held", "guidelines")}
 
     def give_feedback(self, ids: list[str], helpful: bool, run: str | None = None) -> dict[str, Any]:
         """Say whether guidelines from `get_guidelines` helped or did harm. A named `run` votes only once."""
         voted = give_feedback(self._store("guidelines"), ids, helpful=helpful, run=run)
-        return {"guidelines": [{"id": rule.id, "helpful": rule.helpful, "harmful": rule.harmful} for rule in voted]}
+        return {"guidelines": [rule.votes_record() for rule in voted]}
 
     def romem_write(self, model: str, observation: str, action: str = "", question: str = "") -> dict[str, Any]:
         """Leave a note for other models: what the model with this id saw, what it did, and what it was finding out."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from agentmem_compilers.guidelines.settings import DeliveryOptions
+from agentmem_compilers.guidelines.options import DeliveryOptions
 from agentmem_compilers.jobs.flags import Flag, PathLike
 from agentmem_compilers.jobs.options import CommonOptions, ViewOptions
 from agentmem_compilers.models.settings import ModelSettings

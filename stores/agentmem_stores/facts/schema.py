@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from agentmem_stores.collection.database import Database
+from agentmem_stores.collection.database import TOKENIZER, Database
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.facts.records import clock, fact_from_json, fact_hash, id_topic, stated_topics, store_marks
 from agentmem_stores.facts.timeline import first_taught, paired_keys, settle, undo_rounds_from, unroute
@@ -19,7 +19,7 @@ from agentmem_stores.sources.owners import owner_of, stored_scope
 
 # `listed` is a fact's id in the searchable layer while it is there.
 # `judged_at` is the version of the adapter that was in use when the fact was routed.
-_FIRST_TABLES = """
+_FIRST_TABLES = f"""
 CREATE TABLE facts (
     key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, hash TEXT NOT NULL UNIQUE, scope TEXT NOT NULL,
     fact TEXT NOT NULL, spaced TEXT NOT NULL, source TEXT NOT NULL, arrived TEXT NOT NULL,
@@ -49,7 +49,7 @@ CREATE INDEX facts_by_listing ON facts (listed);
 CREATE INDEX facts_due ON facts (until) WHERE listed IS NOT NULL AND until IS NOT NULL;
 CREATE INDEX claims_by_fact ON claims (fact);
 CREATE VIRTUAL TABLE fact_words USING fts5(
-    spaced, content=facts, content_rowid=key, tokenize='porter unicode61 remove_diacritics 2'
+    spaced, content=facts, content_rowid=key, tokenize='{TOKENIZER}'
 );
 """
 
@@ -58,7 +58,7 @@ CREATE VIRTUAL TABLE fact_words USING fts5(
 # `is_read` means that no model needs to write facts from it any more.
 # `routed` counts how often each fact occurred in a file when that file was last routed.
 # A fact that was added directly, from no file, has the origin ''.
-_SECOND_TABLES = """
+_SECOND_TABLES = f"""
 CREATE TABLE turns (
     key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, scope TEXT NOT NULL, conversation TEXT NOT NULL,
     exchange INTEGER NOT NULL, previous INTEGER, role TEXT NOT NULL, speaker TEXT NOT NULL, date TEXT NOT NULL,
@@ -76,7 +76,7 @@ CREATE TABLE routed (
     origin TEXT NOT NULL, hash TEXT NOT NULL, count INTEGER NOT NULL, PRIMARY KEY (origin, hash)
 ) WITHOUT ROWID;
 CREATE VIRTUAL TABLE passage_words USING fts5(
-    spaced, content=passages, content_rowid=key, tokenize='porter unicode61 remove_diacritics 2'
+    spaced, content=passages, content_rowid=key, tokenize='{TOKENIZER}'
 );
 CREATE INDEX turns_by_conversation ON turns (conversation, scope);
 CREATE INDEX turns_by_digest ON turns (digest, scope, conversation);
@@ -101,7 +101,7 @@ CREATE INDEX routed_by_hash ON routed (hash);
 ALTER TABLE turns DROP COLUMN occurrence;
 ALTER TABLE rounds DROP COLUMN tainted
 """
-ADDED_IN = {2: _SECOND_TABLES.split(";"), 3: _THIRD_TABLES.split(";")}
+_ADDED_IN = {2: _SECOND_TABLES.split(";"), 3: _THIRD_TABLES.split(";")}
 # A new store takes the same steps as an upgraded one, so that the two cannot differ.
 TABLES = ";".join([_FIRST_TABLES, _SECOND_TABLES, _THIRD_TABLES])
 
@@ -117,7 +117,7 @@ def upgrade(database: Database) -> set[int]:
     """Upgrade the ledger, inside the caller's transaction. Return the keys of the facts that may have to be listed."""
     version = database.setting("format", int)
     holding_forgotten = database.value("SELECT min(version) FROM rounds WHERE tainted")
-    for statement in (statement for added, listed in ADDED_IN.items() if added > version for statement in listed):
+    for statement in (statement for added, listed in _ADDED_IN.items() if added > version for statement in listed):
         database.run(statement)
     facts = {key: fact_from_json(text) for key, text in database.run("SELECT key, fact FROM facts")}
     if version == 1:  # it stored each fact's `valid_until`, but did not act on it

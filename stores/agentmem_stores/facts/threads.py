@@ -124,7 +124,7 @@ class _Walk:
         self._database, self._chat, self._digests, self._name, self._now = database, chat, digests, name, now
         self._turns, self._scope = chat.conversation.turns, chat.conversation.scope or ""
         self._openings = [position for position, turn in enumerate(self._turns) if turn.role == USER]
-        self._last = database.value(_LAST_IN_CONVERSATION, name, self._scope)
+        self._last: int | None = database.value(_LAST_IN_CONVERSATION, name, self._scope)
 
         # Only the stored turns that have the words of a given turn are read.
         self._by_digest = defaultdict[str, list[_StoredExchange]](list)

@@ -18,10 +18,9 @@ from agentmem_compilers.facts.routing.job import Route
 from agentmem_compilers.jobs.flags import as_texts
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, Step, report_skipped
-from agentmem_stores.collection.access import make_private
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.collection.records import Space
-from agentmem_stores.collection.writing import require_vacant, write_lock
+from agentmem_stores.collection.writing import make_private, require_vacant, write_lock
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.facts.ledger import FactStore
