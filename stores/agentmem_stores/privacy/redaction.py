@@ -51,7 +51,8 @@ _PATTERNS = [
     )
 ]
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WORDS, _MIN_REMEMBERED_LENGTH = re.compile(r"\w+"), 6
+_WORDS = re.compile(r"\w+")
+_MIN_REMEMBERED_LENGTH = 6
 
 
 class Redactor:
@@ -121,7 +122,8 @@ class Redactor:
         return changed if type(value) is int and (changed := self.text(str(value))) != str(value) else value
 
     def _remember_field(self, name: str, value: str, *, is_quoted: bool) -> None:
-        if not (field := _FIELD.search(name[-40:])) or len(value := value.strip()) < 3 - (not value.isascii()):
+        value = value.strip()
+        if not (field := _FIELD.search(name[-40:])) or len(value) < (3 if value.isascii() else 2):
             return
         # Unquoted, a plain word or a dotted name is prose or code: "token is expired", "password=args.password".
         is_prose = not is_quoted and not re.search(r"[\d!@#$%^*+/]|^[A-Z][a-z]+$|[a-z][A-Z]", value)

@@ -84,12 +84,16 @@ _NEARBY = [
         (r"secret|token\b|(?<!public.)key\b", r"(?=\S{0,99}[A-Z])(?=\S{0,99}[a-z])[\w+-]{24,500}={0,2}", 0),
     )
 ]
-_REACH, _ID = 70, re.compile(r"[a-z]{2,10}_\w+")
-_HEADER, _LINE = re.compile(r"(?m)^\w{1,40}([,\t])\w{1,40}(?:\1\w{1,40}){0,60}$"), re.compile(".+")
+_REACH = 70
+_ID = re.compile(r"[a-z]{2,10}_\w+")
+_HEADER = re.compile(r"(?m)^\w{1,40}([,\t])\w{1,40}(?:\1\w{1,40}){0,60}$")
+_LINE = re.compile(".+")
 _COLUMN = re.compile("passw|secret|token|api_?key")
-_NAME_START, _NAME_END = re.compile(r"[\w.-]{0,60}$", re.ASCII), re.compile(r"[\w.-]{0,40}", re.ASCII)
+_NAME_START = re.compile(r"[\w.-]{0,60}$", re.ASCII)
+_NAME_END = re.compile(r"[\w.-]{0,40}", re.ASCII)
 _COLOUR = re.compile(r"(?:\x1b|\\u001b|\\x1b|\\033)\[[\d;]{0,30}[mK]")
-_CLOSED, _EQUALS = r"""\\?["'`*]{0,2}\]?""", r"[ \t]{0,40}(?::=|=>|\?=|[:=\uff1a])\**[ \t]{0,40}"
+_CLOSED = r"""\\?["'`*]{0,2}\]?"""
+_EQUALS = r"[ \t]{0,40}(?::=|=>|\?=|[:=\uff1a])\**[ \t]{0,40}"
 _WRAPPER = r"(?:\[\]byte|(?:new )?(?:Secret\w*|String(?:::from)?|Buffer\.from|Some))\("
 # These match what may come between a name and its value, including a declaration's type and a string's prefix.
 _LINKS = (

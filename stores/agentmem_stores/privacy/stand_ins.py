@@ -103,7 +103,8 @@ class StandIns:
         shape = original or _ALREADY_REDACTED.get(kind, "000000")
         shape, at, _ = shape.partition("@")
         salt = "" if original else placeholder
-        return _PIECE.sub(lambda match: self._piece(match[0], salt), shape) + "@example.com" * bool(at)
+        stand_in = _PIECE.sub(lambda match: self._piece(match[0], salt), shape)
+        return f"{stand_in}@example.com" if at else stand_in
 
     def _piece(self, piece: str, salt: str) -> str:
         """A word or a number always gets the same stand-in, so that a name still matches its email address."""

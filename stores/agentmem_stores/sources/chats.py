@@ -20,7 +20,7 @@ _CHAT_ROLES = {"user", "human", "system", *ASSISTANT_ROLES}
 
 
 @dataclass(frozen=True)
-class Turn:
+class ChatTurn:
     """One turn of a chat history. `omitted` counts parts that are not text, such as images and tool calls."""
 
     speaker: str
@@ -34,14 +34,14 @@ class Turn:
         return f"{self.name} ({self.speaker})" if self.name and self.name != self.speaker else self.speaker
 
 
-def read_turn(fields: Fields) -> Turn:
+def read_turn(fields: Fields) -> ChatTurn:
     speaker = fields.text(next(filter(fields.has, SPEAKER), "role"))
     content: object = next((fields.raw(name) for name in CONTENT if fields.has(name)), [])
     parts = [part.get("text") if isinstance(part, dict) else part for part in _as_list(content)]
     texts = [str(part) for part in parts if isinstance(part, str | int | float)]
     omitted = len(parts) - len(texts) + bool(fields.extra.get("tool_calls"))
     speaker = "user" if speaker.lower() == "human" else speaker
-    return Turn(speaker, "\n".join(texts).strip(), read_date(fields), omitted, _text_field(fields, "name"))
+    return ChatTurn(speaker, "\n".join(texts).strip(), read_date(fields), omitted, _text_field(fields, "name"))
 
 
 def attribution(fields: Fields) -> str:
@@ -53,7 +53,7 @@ def attribution(fields: Fields) -> str:
     if not speaker:
         return ""
     date = read_date(fields) if not any(isinstance(fields.raw(n), dict | list) for n in DATE if fields.has(n)) else None
-    return _date_prefix(date) + Turn(speaker, "", None, 0, _text_field(fields, "name")).label + ": "
+    return _date_prefix(date) + ChatTurn(speaker, "", None, 0, _text_field(fields, "name")).label + ": "
 
 
 def is_turn_of_a_chat(metadata: Mapping[str, Any]) -> bool:
@@ -71,7 +71,7 @@ def _date_prefix(date: str | None) -> str:
     return f"[{date}] " if date else ""
 
 
-def read_turns(fields: Fields) -> list[Turn]:
+def read_turns(fields: Fields) -> list[ChatTurn]:
     return [read_turn(turn) for turn in turn_records(fields)]
 
 
@@ -103,9 +103,9 @@ def unix_time(text: str) -> datetime | None:
     return None
 
 
-def chat_sections(turns: Iterable[Turn], date: str | None = None) -> list[Section]:
+def chat_sections(turns: Iterable[ChatTurn], date: str | None = None) -> list[Section]:
     """One section for each exchange. An assistant's turn stays in the section of the turn that it answers."""
-    exchanges: list[tuple[int, list[Turn]]] = []
+    exchanges: list[tuple[int, list[ChatTurn]]] = []
     for number, turn in enumerate(turns, 1):
         if turn.text and exchanges and turn.speaker.lower() in ASSISTANT_ROLES:
             exchanges[-1][1].append(turn)
@@ -114,13 +114,13 @@ def chat_sections(turns: Iterable[Turn], date: str | None = None) -> list[Sectio
     return [_exchange(exchange, exchange[0].date or date, f"#turn={number}") for number, exchange in exchanges]
 
 
-def _exchange(turns: list[Turn], date: str | None, place: str) -> Section:
+def _exchange(turns: list[ChatTurn], date: str | None, place: str) -> Section:
     """A chunk that starts within a long turn is given the turn's date and speaker again."""
     lines, contexts, start = list[str](), [], 0
     for turn in turns:
         when = _date_prefix(turn.date or date)
         is_dated = not lines or when[:11] != _date_prefix(date)[:11]  # The same day is not repeated.
-        lines.append(f"{when * is_dated}{turn.label}: {turn.text}")
+        lines.append(f"{when if is_dated else ''}{turn.label}: {turn.text}")
         contexts += [(start, "" if is_dated else when.strip()), (start + 1, f"{when}{turn.label}:")]
         start += len(lines[-1]) + 1
     return Section("\n".join(lines), [0], [place], contexts=contexts)

@@ -13,8 +13,11 @@ from agentmem_stores.sources.kinds import FACT, Fact
 from agentmem_stores.sources.owners import named_scope, named_user, owner_of
 from agentmem_stores.sources.records import RecordKind
 
-USER, ASSISTANT = "user", "assistant"
-MAX_TURNS, MAX_TURN_CHARACTERS, MAX_NAME_CHARACTERS = 100_000, 1_000_000, 500
+USER = "user"
+ASSISTANT = "assistant"
+MAX_TURNS = 100_000
+MAX_TURN_CHARACTERS = 1_000_000
+MAX_NAME_CHARACTERS = 500
 _REPLY_FIELDS = {"tool_calls", "function_call", "refusal", "audio", "annotations", "reasoning_content"}
 _IGNORED_ROLES = {"system", "developer", "tool", "function", "observation", "function_call"}
 
@@ -92,8 +95,7 @@ def _from_turns(records: Sequence[Fields]) -> Conversation:
         is_spoken, role = kind not in _IGNORED_ROLES, ASSISTANT if kind in chats.ASSISTANT_ROLES else USER
         lacks_content = not turn.omitted and all(fields.raw(name) is None for name in chats.CONTENT)
         if is_spoken and lacks_content and (role == USER or fields.extra.keys() - _REPLY_FIELDS):
-            found = f"; the turn has {', '.join(map(ascii, [*fields.extra][:6]))}" if fields.extra else ""
-            raise fields.error("content", f"is missing{found}")
+            raise fields.error("content", f"is missing{fields.hint('turn')}")
         if len(turn.text) > MAX_TURN_CHARACTERS:
             raise fields.error("content", f"is over {MAX_TURN_CHARACTERS:,} characters; use encode-docs for documents")
         left_out += max(turn.omitted, not turn.text) if is_spoken else 1

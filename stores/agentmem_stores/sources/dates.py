@@ -17,7 +17,8 @@ _NAMED = re.compile(
     r"|\b(?:in|during) (?P<whole_year>(?:19|20)\d\d)\b(?!-)",
     re.IGNORECASE,
 )
-_UNIT, _COUNT = "(?:day|week|month|year)", rf"(?:\d{{1,3}}|an?|{'|'.join(_NUMBERS)})"
+_UNIT = "(?:day|week|month|year)"
+_COUNT = rf"(?:\d{{1,3}}|an?|{'|'.join(_NUMBERS)})"
 _RELATIVE = re.compile(
     r"(?<!\bthe )(?<!\bmy )\b(?:(?P<near>(?:the day (?:before|after) )?(?:yesterday|tomorrow)|today|tonight|last night"
     r"|this (?:morning|afternoon|evening))"

@@ -14,18 +14,15 @@ from agentmem_stores.sources import chats
 from agentmem_stores.sources.conversations import conversation_owner, turn_owner
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
-from agentmem_stores.sources.files.books import epub_sections
-from agentmem_stores.sources.files.html import declared_encoding, html_section
-from agentmem_stores.sources.files.notebooks import notebook_section
-from agentmem_stores.sources.files.pdf.pages import pdf_sections
-from agentmem_stores.sources.files.plain import CODE, MARKDOWN, text_section
+from agentmem_stores.sources.files.html import declared_encoding, epub_sections, html_section
+from agentmem_stores.sources.files.pdf import pdf_sections
+from agentmem_stores.sources.files.plain import CODE, MARKDOWN, notebook_section, text_section
 from agentmem_stores.sources.files.slides import pptx_sections
 from agentmem_stores.sources.files.word import docx_section
 from agentmem_stores.sources.files.workbooks import read_sheets
-from agentmem_stores.sources.findings import Findings
-from agentmem_stores.sources.owners import blank_owner, named_scope, owner_of, stored_scope
+from agentmem_stores.sources.owners import checked_owners, named_scope, owner_of, stored_scope
 from agentmem_stores.sources.records import SUFFIXES, RecordKind, Records, sheets_with, stream_records
-from agentmem_stores.sources.sections import Section
+from agentmem_stores.sources.sections import Findings, Section
 from agentmem_stores.sources.tables import has_header
 from agentmem_stores.sources.text import STDIN, decode_text, display_name, read_bytes
 
@@ -66,12 +63,9 @@ class _DocumentRecord:
 
     fields: Fields
     text: str | None
-    turns: list[chats.Turn]
+    turns: list[chats.ChatTurn]
     is_turn: bool
     owner: str | None
-
-
-_Rows = Iterator[tuple[int, _DocumentRecord]]
 
 
 def read_documents(
@@ -161,8 +155,7 @@ def _document_record(fields: Fields, number: int, scope: str | None = None) -> _
         if any(map(turn.has, chats.SPEAKER)):
             owner = turn_owner(turn, scope)
             return _DocumentRecord(fields, None, [chats.read_turn(turn)], True, owner)
-        present = f"; the record has {', '.join(map(ascii, list(fields.extra)[:6]))}" if fields.extra else ""
-        raise fields.error("text", f"(or messages) is missing or empty{present}")
+        raise fields.error("text", f"(or messages) is missing or empty{fields.hint('record')}")
     owner = owner_of(fields, scope, user_is_author=True)
     return _DocumentRecord(fields, chats.attribution(fields) + fields.text("text"), [], False, owner)
 
@@ -176,10 +169,16 @@ def _from_records(
     path: Path, findings: Findings, encoding: str, skip_bad: bool, data: bytes | None, scope: str | None
 ) -> Iterator[SourceDocument]:
     kind = replace(_DOCUMENT_RECORD, build=partial(_document_record, scope=scope))
-    read = partial(stream_records, path, kind, encoding=encoding, skip_bad=skip_bad, data=data)
-    turns_by_owner: dict[str, tuple[str, list[chats.Turn]]] = {}  # Each value is the field `scope`, and the turns.
+
+    def rows(report: Records[_DocumentRecord]) -> Iterator[tuple[str, tuple[int, _DocumentRecord]]]:
+        for line, record in stream_records(path, kind, report, encoding=encoding, skip_bad=skip_bad, data=data):
+            yield f"{display_name(path)}:{line}", (line, record)
+
+    read = rows(Records(skipped=findings.skipped, notes=findings.notes))
+    preview = rows(Records()) if skip_bad else None
+    turns_by_owner: dict[str, tuple[str, list[chats.ChatTurn]]] = {}  # Each value is the field `scope`, and the turns.
     omitted = 0
-    for line, record in _with_owners(read, display_name(path), findings, skip_bad):
+    for _, (line, record) in checked_owners(read, lambda row: row[1].owner, findings.skipped, preview):
         fields, owner = record.fields, stored_scope(record.owner) or ""
         named, omitted = stored_scope(named_scope(fields)) or "", omitted + sum(turn.omitted for turn in record.turns)
         if record.is_turn:
@@ -196,26 +195,8 @@ def _from_records(
         findings.warnings.append(f"{display_name(path)}: left out {omitted} part(s) that are not text, such as images")
 
 
-def _with_owners(
-    read: Callable[[Records[_DocumentRecord]], _Rows], name: str, findings: Findings, skip_bad: bool
-) -> _Rows:
-    """Yield the records, but refuse or skip one with no owner if another has one."""
-    blank_line = owned_line = None
-    if skip_bad:  # A blank one is skipped even if the first owner comes later, so that is looked for beforehand.
-        owned_line = next((line for line, record in read(Records()) if stored_scope(record.owner)), None)
-    for line, record in read(Records(skipped=findings.skipped, notes=findings.notes)):
-        owned_line = owned_line or (line if stored_scope(record.owner) else None)
-        blank_line = blank_line or (None if record.owner else line)
-        if owned_line and blank_line and not skip_bad:
-            raise InputError(blank_owner(f"{name}:{blank_line}", f"{name}:{owned_line}"))
-        if owned_line and not record.owner:
-            findings.skipped.append(blank_owner(f"{name}:{line}", f"{name}:{owned_line}"))
-        else:
-            yield line, record
-
-
 def _record_document(
-    text: str | None, turns: list[chats.Turn], date: str | None, title: str, scope: str, metadata: dict[str, Any]
+    text: str | None, turns: list[chats.ChatTurn], date: str | None, title: str, scope: str, metadata: dict[str, Any]
 ) -> SourceDocument:
     """The hash covers what the record says as it is written, and `scope` is its field of that name."""
     lead = [Section.at(text)] if text else []

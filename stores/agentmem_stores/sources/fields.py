@@ -42,6 +42,10 @@ class Fields:
     def error(self, name: str, problem: str) -> ValueError:
         return ValueError(f"field {self._prefix}{name} {problem}")
 
+    def hint(self, what: str) -> str:
+        """The end of a message on a missing field. It names the unknown fields, as one of them may be misspelled."""
+        return f"; the {what} has {', '.join(map(ascii, [*self.extra][:6]))}" if self.extra else ""
+
     def widened(self, known: Collection[str]) -> "Fields":
         """The same record, with these fields also known, so that they move out of `extra`."""
         wider = Fields({}, (), self._prefix)  # the values have been checked, which takes most of the time

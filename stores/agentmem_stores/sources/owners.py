@@ -1,6 +1,6 @@
 """Whose a record is. Its owner's name is its scope, and no other scope ever sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 from uuid import UUID
@@ -61,21 +61,37 @@ def stored_scope(owner: str | None) -> str | None:
     return None if owner == SHARED else owner
 
 
-def blank_owner(place: str, owned_place: str) -> str:
-    """Return the message that refuses a record with no owner, in a file where another record has one."""
-    return f"{place}: this record has no owner, though {owned_place} has one; name it, or write {SHARED} to share it"
+def checked_owners(
+    rows: Iterable[tuple[str, T]],
+    owner: Callable[[T], str | None],
+    skipped: list[str],
+    preview: Iterable[tuple[str, T]] | None,
+) -> Iterator[tuple[str, T]]:
+    """Yield a file's (place, record) rows, but refuse one that has no owner while another has. It is likely a mistake.
+
+    To have such rows listed in `skipped` instead, give the same rows again as `preview`: the first owner may come late.
+    """
+
+    def refusal(place: str) -> str:
+        return f"{place}: this record has no owner, though {owned} has one; name it, or write {SHARED} to share it"
+
+    owned, blank = next((place for place, record in preview or () if stored_scope(owner(record))), None), None
+    for place, record in rows:
+        owned = owned or (place if stored_scope(owner(record)) else None)
+        blank = blank or (None if owner(record) else place)
+        if owned and blank and preview is None:
+            raise InputError(refusal(blank))
+        if owned and not owner(record):
+            skipped.append(refusal(place))
+        else:
+            yield place, record
 
 
 def without_blank_owners(records: Records[T], owner: Callable[[T], str | None], *, skip_bad: bool) -> Records[T]:
-    """Refuse, or skip, each record of a file that has no owner while others have. It was likely left out by mistake."""
-    rows = [*zip(records.items, records.places, strict=True)]
-    if not (owned := next((place for item, place in rows if stored_scope(owner(item))), None)):
-        return records
-    refusals = [blank_owner(place, owned) for item, place in rows if owner(item) is None]
-    if refusals and not skip_bad:
-        raise InputError(refusals[0])
-    items, places = zip(*(row for row in rows if owner(row[0])), strict=True)
-    return replace(records, items=[*items], places=[*places], skipped=records.skipped + refusals)
+    """Apply `checked_owners` to records that have all been read."""
+    rows, skipped = [*zip(records.places, records.items, strict=True)], [*records.skipped]
+    kept = [*checked_owners(rows, owner, skipped, rows if skip_bad else None)]
+    return replace(records, items=[item for _, item in kept], places=[place for place, _ in kept], skipped=skipped)
 
 
 def _name(fields: Fields, field: str) -> str | None:

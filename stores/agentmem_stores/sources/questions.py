@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentmem_stores.sources.fields import Fields
-from agentmem_stores.sources.messages import ROLES, TOOL, Message, ToolCall, last_user_turn
+from agentmem_stores.sources.messages import ROLES, TOOL, Message, ToolCall, calls_of, last_user_turn
 from agentmem_stores.sources.records import RecordKind
+from agentmem_stores.sources.tools.definitions import Tool, tools_of
 from agentmem_stores.sources.trajectories.episode import text_of
-from agentmem_stores.tools.definitions import Tool, tools_of
-from agentmem_stores.tools.turns import calls_of
 
 _TOOL_FIELDS = ("tools", "tool_choice", "tool_calls")
 
@@ -98,8 +97,7 @@ def prompt_lines(questions: Sequence[Question]) -> str:
 def _question(fields: Fields, number: int) -> Question:
     given = [name for name in QUESTION.main if fields.has(name)]
     if not given:
-        found = f"; the record has {', '.join(map(ascii, list(fields.extra)[:6]))}" if fields.extra else ""
-        raise fields.error("question", f"(or prompt, or messages) is missing or empty{found}")
+        raise fields.error("question", f"(or prompt, or messages) is missing or empty{fields.hint('record')}")
     if len(given) > 1 and ("messages" in given or fields.text("question") != fields.text("prompt")):
         raise fields.error(given[1], f"and field {given[0]} both give the question; keep one")
     messages, reply = (

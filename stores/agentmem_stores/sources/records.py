@@ -15,8 +15,8 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.sources.fields import Fields
 from agentmem_stores.sources.files.archives import OLD_OFFICE, ZIP
 from agentmem_stores.sources.files.workbooks import Sheet, read_sheets
-from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.json_stream import END_OF_LIST, BrokenJson, json_values
+from agentmem_stores.sources.sections import Findings
 from agentmem_stores.sources.tables import field_name, has_header, table_rows
 from agentmem_stores.sources.text import (
     MAX_FILE_BYTES,

@@ -9,7 +9,8 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.sources.tables import field_name
 from agentmem_stores.sources.text import display_name, load_yaml, read_text
 
-MAX_ROLES, _MAX_BYTES = 32, 2**20
+MAX_ROLES = 32
+_MAX_BYTES = 2**20
 _LAYOUTS = ("sequential", "hierarchical")
 
 

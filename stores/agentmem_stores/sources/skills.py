@@ -15,15 +15,19 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.sources.records import SUFFIXES
 from agentmem_stores.sources.text import STDIN, display_name, load_yaml, read_text
 
-MAX_SKILL_BYTES, MAX_REFERENCE_BYTES = 2**20, 16 * 2**20
-MAX_NAME, MAX_DESCRIPTION = 64, 1024  # The Agent Skills specification sets these limits.
+MAX_SKILL_BYTES = 2**20
+MAX_REFERENCE_BYTES = 16 * 2**20
+# The Agent Skills specification sets these limits.
+MAX_NAME = 64
+MAX_DESCRIPTION = 1024
 _MAX_FOLDER_DEPTH = 16
 _SKILL_SUFFIXES = (".md", ".markdown", ".txt")
 _REFERENCE_SUFFIXES = (*_SKILL_SUFFIXES, ".rst", ".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml")
 _NOT_SKILLS = {"readme", "license", "licence", "notice", "changelog", "contributing", "requirements", "prompts"}
 LIBRARY_MARKER = "reader.safetensors"  # A folder with this file is a skill library, and holds no sources.
 EVIDENCE = "evidence.json"  # This file lies beside a mined skill and describes it, but is not part of it.
-_PICK, _PIN = "agentmem-pick", "agentmem-pin"
+_PICK = "agentmem-pick"
+_PIN = "agentmem-pin"
 _MAX_DESCRIPTION_READ = 64 * MAX_DESCRIPTION
 _PLAIN_DESCRIPTION = re.compile(
     r"^(description[ \t]*:[ \t]+)([^\s\"'|>].*(?:\n[ \t]+\S.*)*)", re.IGNORECASE | re.MULTILINE

@@ -1,1 +1,0 @@
-"""Tools that a model may call: their definitions, their schemas, and conversations that use them."""

@@ -1,1 +1,1 @@
-"""Extracts the visible text of a document, with one module for each format."""
+"""Extracts the visible text of a document, with one module for each family of formats."""

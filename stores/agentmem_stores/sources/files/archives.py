@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.sources.text import MAX_FILE_BYTES
 
-ZIP, OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+ZIP = b"PK\x03\x04"
+OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
 
 @contextmanager

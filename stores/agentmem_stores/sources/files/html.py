@@ -1,15 +1,25 @@
-"""Extracts the visible text of HTML."""
+"""Extracts the visible text of HTML, and of EPUB, whose chapters are HTML."""
 
+import posixpath
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from html.parser import HTMLParser
+from urllib.parse import unquote
+from xml.etree import ElementTree
 
-from agentmem_stores.sources.files.layout import CELL_SEPARATOR, row_text
-from agentmem_stores.sources.files.scripts import subscript, superscript
-from agentmem_stores.sources.findings import Findings
-from agentmem_stores.sources.outline import Outline
-from agentmem_stores.sources.sections import Section
+from agentmem_stores.errors import InputError
+from agentmem_stores.sources.files.archives import opened
+from agentmem_stores.sources.sections import (
+    CELL_SEPARATOR,
+    Findings,
+    Outline,
+    Section,
+    row_text,
+    subscript,
+    superscript,
+)
+from agentmem_stores.sources.text import decode_text
 
 _NO_TEXT = {"script", "style", "template", "svg", "annotation", "annotation-xml"}
 _HIDDEN = {"del", "s", "strike"}
@@ -27,7 +37,9 @@ _ENDED_BY |= {"tr": {"tr"}, "li": {"li"}, "option": {"option"}, "p": (_PARAGRAPH
 # For each MathML element, the nth character is the sign that is written before its nth child.
 _MATHS = {"msup": " ^", "msub": " _", "mfrac": " /", "msubsup": " _^", "msqrt": "√", "mroot": "√,"}
 _GAPS = ("", " ", "\n", "\n\n")
-_MAX_SPAN, _MAX_REPEATED = 100, 80
+_MAX_SPAN = 100
+_MAX_REPEATED = 80  # A cell that spans others is repeated in each, up to this many characters.
+_LOCKED = "META-INF/encryption.xml"
 
 
 @dataclass
@@ -184,7 +196,8 @@ class _VisibleText(HTMLParser):
         if text:
             gap = [(self._gap, self.runs[-1][1])] if self.runs and self._gap else []
             self.runs += [*gap, (text, line or self.getpos()[0])]
-            self._length, self._gap = self._length + len(text) + len(self._gap) * len(gap), ""
+            self._length += len(text) + (len(self._gap) if gap else 0)
+            self._gap = ""
 
     def _break_at(self, tag: str) -> None:
         is_first_in_item = self._stack[-1].tag == "li" and self._stack[-1].start == self._length
@@ -227,3 +240,22 @@ def declared_encoding(data: bytes) -> str | None:
     """The charset that a page declares near its start, where browsers look for it."""
     match = re.search(rb"""(?i)<(?:meta\b[^>]*charset|\?xml\b[^>]*encoding)\s*=\s*["']?\s*([\w.:-]+)""", data[:4096])
     return match[1].decode() if match else None
+
+
+def epub_sections(data: bytes, name: str, findings: Findings) -> list[Section]:
+    """Reads EPUB, with a section for each chapter, in reading order."""
+    sections = []
+    with opened(data, name, "epub") as archive:
+        container = ElementTree.fromstring(archive.read("META-INF/container.xml"))
+        package_path = container.findall(".//{*}rootfile")[0].attrib["full-path"]
+        package = ElementTree.fromstring(archive.read(package_path))
+        links = {item.get("id"): unquote(item.attrib["href"]) for item in package.iterfind(".//{*}item")}
+        locks = ElementTree.fromstring(archive.read(_LOCKED) if _LOCKED in archive.namelist() else "<none/>")
+        encrypted = {unquote(part.attrib["URI"]) for part in locks.iterfind(".//{*}CipherReference")}
+        for link in dict.fromkeys(links[item.get("idref")] for item in package.iterfind(".//{*}itemref")):
+            if (path := posixpath.normpath(posixpath.join(posixpath.dirname(package_path), link))) in encrypted:
+                raise InputError(f"{name} is encrypted; use a copy without DRM")
+            chapter, place = archive.read(path), f"{name}#{link}"
+            html = decode_text(chapter, place, declared_encoding(chapter) or "utf-8")
+            sections.append(by_paragraphs(html_section(html, place, findings), f"#chapter={link}&"))
+    return sections

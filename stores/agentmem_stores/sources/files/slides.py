@@ -5,10 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from agentmem_stores.sources.files.archives import opened
-from agentmem_stores.sources.files.layout import Layout
-from agentmem_stores.sources.files.scripts import subscript, superscript
-from agentmem_stores.sources.findings import Findings
-from agentmem_stores.sources.sections import Section
+from agentmem_stores.sources.sections import Findings, Layout, Section, subscript, superscript
 
 
 def pptx_sections(data: bytes, name: str, findings: Findings) -> list[Section]:

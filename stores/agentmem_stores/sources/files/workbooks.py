@@ -10,9 +10,7 @@ from typing import Any
 
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.files.archives import opened
-from agentmem_stores.sources.files.layout import Layout
-from agentmem_stores.sources.findings import Findings
-from agentmem_stores.sources.sections import Section
+from agentmem_stores.sources.sections import Findings, Layout, Section
 
 MAX_CELLS = 20_000_000
 

@@ -1,1 +1,1 @@
-"""Reads agents' logs. Each format has a small reader, and all of them produce an `Episode`."""
+"""Reads agents' logs. `formats` picks a reader for each record, and every reader produces an `Episode`."""

@@ -1,19 +1,45 @@
-"""One run of an agent, whatever format it was logged in."""
+"""One run of an agent, whatever format it was logged in, and how to tell that a call or the run went wrong."""
 
 import json
 import math
+import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentmem_stores.sources.trajectories.failures import reads_as_failure
+SUCCESS = "success"
+FAILURE = "failure"
+UNKNOWN = "unknown"
+INFRASTRUCTURE = "infrastructure"
+OUTCOMES = (SUCCESS, FAILURE, UNKNOWN, INFRASTRUCTURE)
+# The kinds of step.
+USER = "user"
+SAY = "say"
+CALL = "call"
 
-SUCCESS, FAILURE, UNKNOWN, INFRASTRUCTURE = OUTCOMES = ("success", "failure", "unknown", "infrastructure")
-USER, SAY, CALL = "user", "say", "call"
+_PART_TYPES = ("text", "image", "input_", "output_", "document", "file", "refusal", "tool_", "function_", "thinking")
+
+# Signs that a call failed
+_OPENING = re.compile(
+    r"(?:<tool_use_error>|(?:error|fatal|exception|failed)(?:\s*[:!\[(-]| (?:executing|calling|occurred|while|in)\b)"
+    r"|an error occurred|execution failed|traceback \(most recent call last\)|[\w.]*(?-i:Error|Exception): "
+    r"|your proposed edit has introduced new syntax error)",
+    re.IGNORECASE,
+)
+_RETRY_REQUEST = "Fix the errors and try again."
+_MAX_STATUS_CHARACTERS = 100_000
+
+# Signs of why a run ended
+_ENDED_BY_AGENT = re.compile(
+    r"submit|limit ?s?(exceeded|reached)|max(imum)?[ _](iteration|step|budget|error)|exit_(cost|context|format|forfeit)"
+    r"|stuck|context.?window|too_many_errors|_stop$|format.?error",
+    re.IGNORECASE,
+)
+_BREAKDOWN = re.compile(r"error|exception|time.?out|interrupt|exit_(api|environment)|crash|unavailable", re.IGNORECASE)
 
 
 @dataclass
-class Step:
+class EpisodeStep:
     """A user's turn, the agent's words, or a call with its result.
 
     `flagged` is the log's own mark of an error. A `fenced` call was written as a block of code in the agent's text.
@@ -45,7 +71,7 @@ class Episode:
 
     format: str = ""
     task: str = ""
-    steps: list[Step] = field(default_factory=list)
+    steps: list[EpisodeStep] = field(default_factory=list)
     outcome: str = UNKNOWN
     task_id: str = ""
     trial: str = ""
@@ -62,7 +88,7 @@ class Episode:
     unweighted_places: set[int] = field(default_factory=set, compare=False)
 
     @property
-    def tool_calls(self) -> list[Step]:
+    def tool_calls(self) -> list[EpisodeStep]:
         return [step for step in self.steps if step.kind == CALL and not step.fenced and step.name]
 
 
@@ -71,7 +97,7 @@ class Transcript:
 
     def __init__(self, format: str) -> None:
         self.episode = Episode(format)
-        self._waiting: defaultdict[str, deque[Step]] = defaultdict(deque)
+        self._waiting: defaultdict[str, deque[EpisodeStep]] = defaultdict(deque)
 
     def system(self, text: str) -> None:
         if text.strip() not in self.episode.instructions:
@@ -82,20 +108,22 @@ class Transcript:
         if not self.episode.task:
             self.episode.task = text.strip()
         elif text.strip() not in ("", self.episode.task):
-            self.episode.steps.append(Step(USER, text.strip()))
+            self.episode.steps.append(EpisodeStep(USER, text.strip()))
         if text.strip() and text.strip() == self.episode.task:
             self.episode.task_places.add(len(self.episode.steps))
 
     def say(self, text: str) -> None:
         if text.strip():
-            self.episode.steps.append(Step(SAY, text.strip()))
+            self.episode.steps.append(EpisodeStep(SAY, text.strip()))
 
     def call(self, name: object, arguments: object, id: object = None, *, fenced: bool = False) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError("a tool call has no name")
         if (steps := self.episode.steps) and steps[-1].kind == CALL and steps[-1].result is None:
             self.episode.parallel_places.add(len(steps))
-        self.episode.steps.append(step := Step(CALL, name=name, arguments=named_arguments(arguments), fenced=fenced))
+        self.episode.steps.append(
+            step := EpisodeStep(CALL, name=name, arguments=named_arguments(arguments), fenced=fenced)
+        )
         self._waiting[label(id)].append(step)
 
     def result(self, content: object, id: object = None, *, flagged: object = False, exit_code: object = None) -> None:
@@ -108,12 +136,12 @@ class Transcript:
             waiting.popleft()
         step = waiting.popleft() if waiting and label(id) else self._latest_unanswered()
         if step is None:
-            self.episode.steps.append(step := Step(CALL))
+            self.episode.steps.append(step := EpisodeStep(CALL))
         step.result, step.flagged = text_of(content).replace("\r\n", "\n"), flagged is True
         step.exit_code = exit_code if type(exit_code) is int else None
         step.failed = step.flagged or (reads_as_failure(step.result) if step.exit_code is None else step.exit_code != 0)
 
-    def _latest_unanswered(self) -> Step | None:
+    def _latest_unanswered(self) -> EpisodeStep | None:
         oldest = None
         for step in reversed(self.episode.steps):
             if step.kind != CALL or step.result is not None:
@@ -134,9 +162,6 @@ def text_of(content: object) -> str:
 
 def _is_part(part: object) -> bool:
     return isinstance(part, dict) and ("text" in part or str(part.get("type")).startswith(_PART_TYPES))
-
-
-_PART_TYPES = ("text", "image", "input_", "output_", "document", "file", "refusal", "tool_", "function_", "thinking")
 
 
 def named_arguments(arguments: object) -> dict[str, Any]:
@@ -164,3 +189,32 @@ def outcome_of(reward: object) -> str:
     if isinstance(value := parsed(reward), int | float) and not (isinstance(value, float) and math.isnan(value)):
         return SUCCESS if value >= 1 - 1e-6 else FAILURE
     return UNKNOWN
+
+
+def reads_as_failure(result: str) -> bool:
+    """Whether a call's result says that it failed. The word "error" in the middle proves nothing."""
+    text = result.strip()
+    if _OPENING.match(text) or text.endswith(_RETRY_REQUEST):
+        return True
+    if not (fields := status_fields(text)):
+        return False
+    flags = (fields.get("error"), fields.get("isError"), fields.get("is_error"), fields.get("exit_code"))
+    if any(flags) or fields.get("success") is False or fields.get("status") in ("error", "failed"):
+        return True
+    return len(fields) == 1 and isinstance(inner := fields.get("output"), str) and bool(_OPENING.match(inner))
+
+
+def status_fields(result: str) -> dict[str, object]:
+    """The fields of a result that is a JSON object."""
+    try:
+        return dict(json.loads(result)) if result[:1] == "{" and len(result) <= _MAX_STATUS_CHARACTERS else {}
+    except (ValueError, RecursionError):
+        return {}
+
+
+def is_breakdown(status: str) -> bool:
+    """Whether a run ended because its infrastructure failed. Running out of steps or context does not count."""
+    return bool(_BREAKDOWN.search(status)) and not _ENDED_BY_AGENT.search(status)
+
+
+Step = EpisodeStep  # MOVED

@@ -3,25 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from agentmem_stores.sources.trajectories import (
-    anthropic,
-    atif,
-    claude_code,
-    cline,
-    gemini_cli,
-    inspect_ai,
-    langchain,
-    mini_swe_agent,
-    openai_chat,
-    openai_responses,
-    opencode,
-    openhands,
-    pydantic_ai,
-    sharegpt,
-    smolagents,
-    swe_agent,
-    tau_bench,
-)
+from agentmem_stores.sources.trajectories import anthropic, coding_agents, frameworks, openai
 from agentmem_stores.sources.trajectories.episode import Episode, label, text_of
 
 Reader = Callable[[dict[str, Any]], Episode]
@@ -30,86 +12,92 @@ NAMES = (
     *("openhands", "tau-bench", "sharegpt", "atif", "otel-genai", "openinference"),
     *("cline", "smolagents", "gemini-cli", "langchain", "langfuse", "pydantic-ai", "inspect", "opencode"),
 )
-_RESPONSES_ITEMS = (*openai_responses.CALLS, *openai_responses.RESULTS, "reasoning", "response_item")
+_RESPONSES_ITEMS = (*openai.CALLS, *openai.RESULTS, "reasoning", "response_item")
 
 
 def record_reader(record: dict[str, Any]) -> Reader | None:
     """The reader for a record that is a whole episode, or None if the record is not one."""
     if label(record.get("schema_version")).startswith("ATIF"):
-        return atif.read
+        return frameworks.read_atif
     if label(record.get("trajectory_format")).startswith("mini-swe-agent"):
-        return mini_swe_agent.read
-    if gemini_cli.is_session(record) and "messages" in record:
-        return gemini_cli.read
-    if inspect_ai.is_sample(record):
-        return inspect_ai.read
-    if any(map(smolagents.is_step, _objects(record.get("steps")))):
-        return smolagents.read_steps
+        return coding_agents.read_mini_swe_agent
+    if coding_agents.is_gemini_session(record) and "messages" in record:
+        return coding_agents.read_gemini_cli
+    if frameworks.is_inspect_sample(record):
+        return frameworks.read_inspect
+    if any(map(frameworks.is_smolagents_step, _objects(record.get("steps")))):
+        return frameworks.read_smolagents_steps
     if read := _typed_messages_reader(record.get("messages")):
         return read
     if any({"action", "observation"} <= step.keys() for step in _objects(record.get("trajectory"))):
-        return swe_agent.read
+        return coding_agents.read_swe_agent
     if any({"role", "agent"} <= message.keys() for message in _objects(record.get("history"))):
-        return swe_agent.read
+        return coding_agents.read_swe_agent
     if {"traj", "reward"} <= record.keys() or {"messages", "termination_reason"} <= record.keys():
-        return tau_bench.read
+        return openai.read_tau_bench
     if any(
-        openhands.is_event(event) for name in ("history", "events", "items") for event in _objects(record.get(name))
+        coding_agents.is_openhands_event(event)
+        for name in ("history", "events", "items")
+        for event in _objects(record.get(name))
     ):
-        return openhands.read
+        return coding_agents.read_openhands
     if {"history", "instance_id", "error"} <= record.keys():  # The run broke before its first event.
-        return openhands.read
+        return coding_agents.read_openhands
     if any("from" in turn for turn in _objects(record.get("conversations"))):
-        return sharegpt.read
+        return openai.read_sharegpt
     if "responses_create_params" in record or any(map(_is_item, _objects([record.get("input"), record.get("output")]))):
-        return openai_responses.read
+        return openai.read_responses
     return _chat_reader(record) if any("role" in message for message in _objects(record.get("messages"))) else None
 
 
 def events_as_record(events: list[Any]) -> tuple[Reader, dict[str, Any]] | None:
     """For separate events that together make one episode, return their reader and the record to give it."""
     objects = list(_objects(events))
-    if any(map(claude_code.is_event, objects)):
-        return claude_code.read, {"events": objects}
-    if any(map(gemini_cli.is_session, objects)):
-        return gemini_cli.read, {"lines": objects}
-    if any(map(smolagents.is_step, objects)):
-        return smolagents.read_steps, {"steps": objects}
+    if any(map(anthropic.is_claude_code_event, objects)):
+        return anthropic.read_claude_code, {"events": objects}
+    if any(map(coding_agents.is_gemini_session, objects)):
+        return coding_agents.read_gemini_cli, {"lines": objects}
+    if any(map(frameworks.is_smolagents_step, objects)):
+        return frameworks.read_smolagents_steps, {"steps": objects}
     if read := _typed_messages_reader(objects):
         return read, {"messages": events}
     if any(event.get("type") in _RESPONSES_ITEMS for event in objects):
-        return openai_responses.read, {"input": events}
+        return openai.read_responses, {"input": events}
     if any("role" in event for event in objects):
         return _chat_reader({"messages": events}), {"messages": events}
-    if any(map(openhands.is_event, objects)):
-        return openhands.read, {"events": events}
+    if any(map(coding_agents.is_openhands_event, objects)):
+        return coding_agents.read_openhands, {"events": events}
     if any({"from", "value"} <= event.keys() for event in objects):
-        return sharegpt.read, {"conversations": events}
+        return openai.read_sharegpt, {"conversations": events}
     return None
 
 
 def _typed_messages_reader(messages: object) -> Reader | None:
     """The reader for messages that have no top-level `role` field."""
     signs = {
-        langchain.is_message: langchain.read,
-        pydantic_ai.is_message: pydantic_ai.read,
-        opencode.is_message: opencode.read,
+        frameworks.is_langchain_message: frameworks.read_langchain,
+        frameworks.is_pydantic_ai_message: frameworks.read_pydantic_ai,
+        coding_agents.is_opencode_message: coding_agents.read_opencode,
     }
     return next((read for is_sign, read in signs.items() if any(map(is_sign, _objects(messages)))), None)
 
 
 def _chat_reader(record: dict[str, Any]) -> Reader:
     messages = list(_objects(record["messages"]))
-    if cline.is_log(messages):
-        return cline.read
-    if smolagents.is_log(messages):
-        return smolagents.read_messages
+    if anthropic.is_cline_log(messages):
+        return anthropic.read_cline
+    if frameworks.is_smolagents_log(messages):
+        return frameworks.read_smolagents_messages
     kinds = {label(block.get("type")) for message in messages for block in _objects(message.get("content"))}
     if any(kind.endswith(("tool_use", "tool_result")) for kind in kinds):
-        return anthropic.read
-    if any(m.get("role") == "exit" or mini_swe_agent.RETURN_CODE.match(text_of(m.get("content"))) for m in messages):
-        return mini_swe_agent.read
-    return anthropic.read if "system" in record and not any(m.get("tool_calls") for m in messages) else openai_chat.read
+        return anthropic.read_anthropic
+    if any(m.get("role") == "exit" or coding_agents.RETURN_CODE.match(text_of(m.get("content"))) for m in messages):
+        return coding_agents.read_mini_swe_agent
+    return (
+        anthropic.read_anthropic
+        if "system" in record and not any(m.get("tool_calls") for m in messages)
+        else openai.read_chat
+    )
 
 
 def _is_item(item: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Reads the episodes of a log file, one at a time."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,16 +9,29 @@ from typing import Any, BinaryIO
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.json_stream import END_OF_LIST, BrokenJson, json_values
 from agentmem_stores.sources.text import display_name
-from agentmem_stores.sources.trajectories import formats, openhands_folders, openinference, otel_genai
-from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, SUCCESS, UNKNOWN, Episode, label, outcome_of
-from agentmem_stores.sources.trajectories.failures import is_breakdown
-from agentmem_stores.sources.trajectories.repos import repo_of
-from agentmem_stores.sources.trajectories.spans import Span, is_envelope, is_span, spans_in
+from agentmem_stores.sources.trajectories import coding_agents, formats
+from agentmem_stores.sources.trajectories.episode import (
+    INFRASTRUCTURE,
+    SUCCESS,
+    UNKNOWN,
+    Episode,
+    is_breakdown,
+    label,
+    outcome_of,
+)
+from agentmem_stores.sources.trajectories.traces import Span, is_envelope, is_span, read_trace, spans_in
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".traj")
 MAX_STEPS = 100_000
 _MAX_UNKNOWN_VALUES = 10_000
 _WRAPPERS = ("simulations", "episodes", "trajectories", "results", "runs", "data", "samples")
+_REPO_FIELDS = ("repository_url", "repo", "repository", "cwd", "directory", "working_dir")
+_REPO_HOLDERS = ("git", "payload", "metadata", "instance", "info")
+_SWE_BENCH_ID = re.compile(r"[\w.-]+?__([\w.-]+)-\d+")
+_HOME = re.compile(r"(?i)(?:[a-z]:)?/(?:home|users)/[^/]+|/root|~")
+_EVENTS_SEARCHED = 20
+_MAX_HOLDER_DEPTH = 3
+_MAX_REPO_NAME = 100
 
 
 @dataclass
@@ -34,10 +48,10 @@ class LogReader:
 
     def read(self, path: Path, file: BinaryIO | None = None) -> Iterator[Episode]:
         """Yield the episodes of a log. If `file` is given, it is read in place of the path."""
-        if file is None and openhands_folders.is_part(path):
-            if openhands_folders.is_event(path) and (folder := path.resolve().parent) not in self._event_folders:
+        if file is None and coding_agents.is_part_of_event_folder(path):
+            if coding_agents.is_event_file(path) and (folder := path.resolve().parent) not in self._event_folders:
                 self._event_folders.add(folder)
-                yield from self.read(path.parent, openhands_folders.joined(path.parent, self.encoding))
+                yield from self.read(path.parent, coding_agents.joined_events(path.parent, self.encoding))
             return
         if file is None:
             with path.open("rb") as opened:
@@ -129,9 +143,7 @@ class _LogFile:
             raise self._unknown_format(events[0][0], _describe_fields(events[0][1]))
 
     def _finish_trace(self, line: int, spans: list[Span]) -> Iterator[Episode]:
-        spans.sort(key=lambda span: span.start)
-        is_openinference = any(openinference.KIND in span.attributes for span in spans)
-        episode = (openinference if is_openinference else otel_genai).read(spans)
+        episode = read_trace(spans)
         if episode.task or episode.steps:
             yield self._episode(line, lambda _: episode, {"id": spans[0].trace})
         else:
@@ -148,7 +160,7 @@ class _LogFile:
         episode.scope = next((label(v).strip() for k, v in fields.items() if k.strip().lower() == "scope"), "")
         episode.tools = record.get("tools") or record.get("functions")
         episode.task_id = label(fields.get("task_id", fields.get("instance_id"))) or episode.task_id
-        episode.repo = repo_of(record, episode.task_id)
+        episode.repo = _repo_of(record, episode.task_id)
         episode.names += [label(fields[name]) for name in ("id", "session_id", "run_id") if name in fields]
         if episode.outcome == UNKNOWN:
             episode.outcome = outcome_of(
@@ -183,3 +195,26 @@ def _describe_fields(value: object) -> str:
     if isinstance(value, dict):
         return f"it has the fields {', '.join(ascii(name)[1:-1][:40] for name in list(value)[:6]) or 'none'}"
     return "it has no named fields"
+
+
+def repo_name(location: str) -> str:
+    """The repository's name in a folder path, a URL or `owner/name`.
+
+    A home folder gives no name, since it is not a repository and is named after a person.
+    """
+    location = location.strip().replace("\\", "/").rstrip("/")
+    name = "" if _HOME.fullmatch(location) else re.split("[/:]", location)[-1]
+    return name.removesuffix(".git").casefold()[:_MAX_REPO_NAME].strip(".")
+
+
+def _repo_of(record: dict[str, Any], task_id: str) -> str:
+    """Take the name from a SWE-bench id, or else from a field of the record or of one of its first events."""
+    if match := _SWE_BENCH_ID.fullmatch(task_id):
+        return repo_name(match[1])
+    events = [event for value in record.values() if isinstance(value, list) for event in value[:_EVENTS_SEARCHED]]
+    holders = level = [holder for holder in (record, *events) if isinstance(holder, dict)]
+    for _ in range(_MAX_HOLDER_DEPTH):
+        level = [holder[name] for holder in level for name in _REPO_HOLDERS if isinstance(holder.get(name), dict)]
+        holders = holders + level
+    locations = (holder[name] for name in _REPO_FIELDS for holder in holders if isinstance(holder.get(name), str))
+    return next(filter(None, map(repo_name, locations)), "")

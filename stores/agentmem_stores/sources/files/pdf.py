@@ -12,15 +12,22 @@ from typing import Any
 
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.files.archives import unreadable
-from agentmem_stores.sources.files.layout import Layout
-from agentmem_stores.sources.files.pdf.blocks import Block, RuledTable, blocks_of, parts_of
-from agentmem_stores.sources.files.pdf.lines import BROKEN_WORD, Line, glyphs_by_line
-from agentmem_stores.sources.findings import Findings
-from agentmem_stores.sources.sections import Section
+from agentmem_stores.sources.files.pdf_page import (
+    BROKEN_WORD,
+    Line,
+    PageBlock,
+    RuledTable,
+    blocks_of,
+    glyphs_by_line,
+    parts_of,
+)
+from agentmem_stores.sources.sections import Findings, Layout, Section
 
-_MARGIN = 0.1
-_SCAN_AREA, _SCAN_CHARACTERS = 0.5, 200
-_HEADING_SIZE, _HEADING_CHARACTERS = 1.15, 120
+_MARGIN = 0.1  # This share of a page, at its top and at its bottom, may hold running lines.
+_SCAN_AREA = 0.5  # A page is a picture if images cover this share of it.
+_SCAN_CHARACTERS = 200  # Such a page is a scan unless it has this much text.
+_HEADING_SIZE = 1.15  # A heading's letters are this many times as high as the body's.
+_HEADING_CHARACTERS = 120
 _TABLE_PATH_COUNTS = range(4, 2000)  # A page with this many paths may have a ruled table. More paths mean a drawing.
 _UNREADABLE = re.compile("[\x00\x01\x03-\x08\x0e-\x1f\ufffd\ufffe]")
 _SILENT = logging.NullHandler()
@@ -30,10 +37,10 @@ _SILENT = logging.NullHandler()
 class _Page:
     """`margins` has the lines in the page's top margin and in its bottom margin, keyed by their index in `parts`."""
 
-    parts: list[Line | Block]
+    parts: list[Line | PageBlock]
     margins: tuple[dict[int, str], dict[int, str]]
     is_picture: bool
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[PageBlock] = field(default_factory=list)
 
 
 def pdf_sections(data: bytes, name: str, findings: Findings) -> list[Section]:
@@ -134,7 +141,7 @@ def _take_running_lines(pages: Sequence[_Page], name: str, findings: Findings) -
     return list(headers)
 
 
-def _are_table_rows(parts: Sequence[Line | Block]) -> bool:
+def _are_table_rows(parts: Sequence[Line | PageBlock]) -> bool:
     """Whether these lines start a table. A long table repeats its header on each page, and that must be kept."""
     return len(parts) > 1 and all(isinstance(part, Line) and part.fragments[1:] for part in parts)
 
@@ -165,7 +172,7 @@ def _dehyphenated(text: str, words: set[str]) -> str:
         start, end = broken[1].lower(), broken[2].lower()
         is_compound = f"{start}-{end}" in words or (len(start) > 3 and {start, end} <= words)
         stays = not broken[2][0].islower() or (is_compound and start + end not in words)
-        return broken[1] + "-" * stays + broken[2]
+        return f"{broken[1]}-{broken[2]}" if stays else broken[1] + broken[2]
 
     text = re.sub(rf"(?<!\w)(\w+)(?:{BROKEN_WORD}\s*|-\n)(\w+)", joined, text)
     return _UNREADABLE.sub("\ufffd", text.replace(BROKEN_WORD, "-"))

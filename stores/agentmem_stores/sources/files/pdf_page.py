@@ -1,22 +1,125 @@
-"""Finds a page's paragraphs and tables. Text that is side by side is either a table or columns of prose."""
+"""Finds the lines, paragraphs and tables of a PDF's page, which stores only positioned glyphs.
+
+Glyphs are read in the order in which they are drawn. Positions are in points from the lower left corner. Text that is
+side by side is either a table or columns of prose.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
-from agentmem_stores.sources.files.pdf.lines import Fragment, Glyph, Line, glyph_text
+from agentmem_stores.sources.sections import superscript
+
+BROKEN_WORD = "\x02"
+"""PDFium's mark for a hyphen at the end of a line."""
+# These are fractions of the text's height.
+_WORD_GAP = 0.15
+_CELL_GAP = 1.0
+_SCRIPT_SIZE = 0.87
+_SCRIPT_RISE = 0.2
 
 Band = tuple[float, float]
 """The left and right edges of a column."""
 _LABEL = re.compile(r"\W{1,2}|\(?(?:[\d.]{1,8}|[a-zA-Z]|[ivx]{1,4})[.)]")
-_PROSE_CHARACTERS, _PROSE_SHARE = 22, 0.7
+_PROSE_CHARACTERS = 22
+_PROSE_SHARE = 0.7
 # These are the largest distances between the bottoms of two lines that belong together, in line heights.
-_PARAGRAPH_STEP, _ROW_STEP = 1.6, 2.6
+_PARAGRAPH_STEP = 1.6
+_ROW_STEP = 2.6
+
+
+class Glyph(NamedTuple):
+    """`text` starts with a space if it starts a word."""
+
+    text: str
+    left: float
+    bottom: float
+    right: float
+    top: float
+
+    @property
+    def height(self) -> float:
+        return self.top - self.bottom
+
+
+class Fragment(NamedTuple):
+    """A stretch of a line with no wide gap in it."""
+
+    text: str
+    left: float
+    right: float
+
+
+@dataclass(frozen=True)
+class Line:
+    fragments: list[Fragment]
+    bottom: float
+    height: float
+
+    @classmethod
+    def of(cls, glyphs: list[Glyph]) -> "Line":
+        bottom, height = median(glyph.bottom for glyph in glyphs), median(glyph.height for glyph in glyphs)
+        groups = [[glyphs[0]]]
+        for glyph in glyphs[1:]:
+            last = groups[-1][-1]
+            if glyph.text[0] == " " and glyph.left - last.right > _CELL_GAP * height and glyph.bottom < last.top:
+                groups.append([])
+            groups[-1].append(glyph)
+        fragments = [Fragment(_glyph_text(run), min(g.left for g in run), max(g.right for g in run)) for run in groups]
+        return cls(fragments, bottom, height)
+
+    @property
+    def text(self) -> str:
+        return " ".join(fragment.text for fragment in self.fragments)
+
+
+def _glyph_text(glyphs: Sequence[Glyph]) -> str:
+    text, index = "", 0
+    while index < len(glyphs):
+        base, end = glyphs[index], index + 1
+        while end < len(glyphs) and _is_raised(glyphs[end], base):
+            end += 1
+        text += base.text
+        if script := "".join(glyph.text for glyph in glyphs[index + 1 : end]).strip():
+            text += superscript(script, text)
+        index = end
+    return text.strip().encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _is_raised(glyph: Glyph, base: Glyph) -> bool:
+    rise = glyph.bottom - base.bottom
+    return glyph.height < _SCRIPT_SIZE * base.height and _SCRIPT_RISE * base.height < rise < base.height
+
+
+def glyphs_by_line(page: Any) -> Iterator[list[Glyph]]:
+    from pypdfium2.raw import FPDFText_GetUnicode
+
+    text, line, space = page.get_textpage(), list[Glyph](), ""
+    for index in range(text.count_chars()):
+        character = chr(code) if 0 < (code := FPDFText_GetUnicode(text, index)) <= 0x10FFFF else "\ufffd"
+        if character.isspace():
+            space += character
+            continue
+        glyph = Glyph(character, *text.get_charbox(index, loose=True))
+        # PDFium also breaks a line where text is only raised or lowered.
+        if line and (line[-1].text.endswith(BROKEN_WORD) or ("\n" in space and not _continues_line(glyph, line[-1]))):
+            yield line
+            line = []
+        touches = line and space == "\r\n" and glyph.left - line[-1].right < _WORD_GAP * glyph.height
+        line.append(glyph._replace(text=f" {character}") if (space or not line) and not touches else glyph)
+        space = ""
+    yield line
+
+
+def _continues_line(glyph: Glyph, last: Glyph) -> bool:
+    overlap = min(glyph.top, last.top) - max(glyph.bottom, last.bottom)
+    return overlap > 0.4 * min(glyph.height, last.height) and glyph.left > last.left
 
 
 @dataclass
-class Block:
+class PageBlock:
     """Either a paragraph, with the `height` of its letters, or the `rows` of a table."""
 
     text: str = ""
@@ -45,11 +148,11 @@ class RuledTable:
                     return True
         return False
 
-    def block(self) -> Block:
-        return Block(rows=[[glyph_text(glyphs) for _, glyphs in cells] for _, cells in self._rows])
+    def block(self) -> PageBlock:
+        return PageBlock(rows=[[_glyph_text(glyphs) for _, glyphs in cells] for _, cells in self._rows])
 
 
-def parts_of(lines: Iterable[list[Glyph]], tables: Sequence[RuledTable]) -> list[Line | Block]:
+def parts_of(lines: Iterable[list[Glyph]], tables: Sequence[RuledTable]) -> list[Line | PageBlock]:
     """The page's lines and ruled tables, in order. A table is placed where its first glyph is drawn."""
     parts: list[Line | RuledTable] = []
     for glyphs in lines:
@@ -60,7 +163,7 @@ def parts_of(lines: Iterable[list[Glyph]], tables: Sequence[RuledTable]) -> list
     return [part if isinstance(part, Line) else part.block() for part in parts]
 
 
-def blocks_of(parts: Sequence[Line | Block]) -> Iterator[Block]:
+def blocks_of(parts: Sequence[Line | PageBlock]) -> Iterator[PageBlock]:
     lines: list[Line] = []
     for part in parts:
         if isinstance(part, Line):
@@ -71,7 +174,7 @@ def blocks_of(parts: Sequence[Line | Block]) -> Iterator[Block]:
     yield from _unruled(lines)
 
 
-def _unruled(lines: Sequence[Line]) -> Iterator[Block]:
+def _unruled(lines: Sequence[Line]) -> Iterator[PageBlock]:
     """Split lines into paragraphs, columns of prose, and tables that have no borders."""
     start = index = 0
     while index < len(lines):
@@ -88,7 +191,7 @@ def _unruled(lines: Sequence[Line]) -> Iterator[Block]:
                 narrowed = [replace(line, fragments=[Fragment(text, 0, 0)]) for line, text in cells if text]
                 yield from _paragraphs(narrowed)
         else:
-            yield Block(rows=rows)
+            yield PageBlock(rows=rows)
         start = index = end
     yield from _paragraphs(lines[start:])
 
@@ -132,11 +235,11 @@ def _is_prose(column: Sequence[str]) -> bool:
     return is_long and any(text[0].isalpha() and not text[0].isupper() for text in texts[1:])
 
 
-def _paragraphs(lines: Sequence[Line]) -> Iterator[Block]:
+def _paragraphs(lines: Sequence[Line]) -> Iterator[PageBlock]:
     start = 0
     for end in range(1, len(lines) + 1):
         if end == len(lines) or not _follows(lines[end], lines[end - 1]):
-            yield Block("\n".join(line.text for line in lines[start:end]), lines[start].height)
+            yield PageBlock("\n".join(line.text for line in lines[start:end]), lines[start].height)
             start = end
 
 
