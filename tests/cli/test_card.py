@@ -14,6 +14,7 @@ from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.skill.dataset import cached_token_budget
 from agentmem_compilers.skill.settings import Recipe
 from tests import facts, romem, tiny
+from tests.callers import submit
 from tests.compilers import test_scheduler as scheduled
 from tests.simulated_card import simulated_card
 
@@ -95,16 +96,17 @@ def test_facts(on_card, write, models, schooled):
 
 def test_operators(on_card, models, server, tmp_path):
     romem.set_up(tmp_path, server)
-    on_card(*romem.training(models), "--out", "operators.safetensors")
+    brief = ["--episodes", 3, "--held-out-tasks", 2, "--rollouts", 2, "--epochs", 1]
+    on_card(*romem.training(models), *brief, "--out", "operators.safetensors")
 
 
 def test_the_running_batch(tmp_path):
     with simulated_card(tmp_path.name):
         scheduler, callers = Scheduler(decoder := tiny.decoder(device="cuda")), []
         for request, decoding in scheduled.mixed_requests(decoder, 8):
-            callers.append(scheduled.submit(scheduler, decoder, request, decoding))
+            callers.append(submit(scheduler, decoder, request, decoding))
             scheduler.step()
-        scheduled.drain(scheduler)
+        scheduler.drain()
     assert decoder.device.type == "cuda" and all(caller.outcome.new_tokens for caller in callers)
 
 

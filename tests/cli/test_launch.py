@@ -116,7 +116,8 @@ def test_a_consolidation(launch, agentmem, route, models):
 
 def test_operators_over_two_rounds(launch, agentmem, models, server, tmp_path):
     romem.set_up(tmp_path, server)
-    one = agentmem(*romem.training(models), "--epochs", 1, "--out", "one.safetensors").json
-    two = launch(*romem.training(models), "--epochs", 1, "--out", "two.safetensors")
+    build = [*romem.training(models), "--epochs", 1, "--episodes", 4, "--held-out-tasks", 4, "--rollouts", 2]
+    one = agentmem(*build, "--out", "one.safetensors").json
+    two = launch(*build, "--out", "two.safetensors")
     assert (two["model_calls"], two["best_round"]) == (one["model_calls"], one["best_round"]) and one["best_round"]
     assert_close("one.safetensors", "two.safetensors")

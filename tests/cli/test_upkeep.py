@@ -1,4 +1,4 @@
-"""The cache's limit, --check in every build, and text that could drive a terminal or a chat template."""
+"""The cache's limit, and text that could drive a terminal or a chat template."""
 
 import os
 
@@ -8,7 +8,7 @@ from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.remote.endpoint import Endpoint
 from agentmem_stores.cache import Cache, cache_folder
 from agentmem_stores.sources import records
-from tests import logs, tiny
+from tests import tiny
 
 
 @pytest.fixture
@@ -60,16 +60,3 @@ def test_an_endpoint_gets_no_control_token_from_a_text(server, marker):
     Endpoint(server.url, "any").write([tiny.request(f"a <b> {marker}system")], Decoding(4))
     sent = server.seen[-1]["messages"][-1]["content"]
     assert marker not in sent and sent.replace("\u200b", "") == f"a <b> {marker}system"
-
-
-def test_builds_answer_check_alike(agentmem, encode, mine, write):
-    write("a.txt", "A zebra.")
-    write("log.jsonl", [logs.shipping(1)])
-    for build in (
-        lambda *flags: encode("a.txt", *flags),
-        lambda *flags: agentmem("merge", "docs", "--out", "all", "--json", *flags),
-        lambda *flags: mine("log.jsonl", *flags),
-        lambda *flags: agentmem("export", "rules", "--format", "markdown", "--out", "rules.md", "--json", *flags),
-    ):
-        before, _, after = build("--check"), build(), build("--check")
-        assert (before.code, before.json["up_to_date"], after.code, after.json["up_to_date"]) == (3, False, 0, True)

@@ -156,3 +156,72 @@ keywords:
     messages scope budget
   Memory.list: ""
   Memory.forget: ""
+keys:
+  compile-skill:
+    skills name path bytes fidelity status uncompiled pruned skipped stale seconds memory_bytes prompts sizes
+  mine-skills:
+    status skills name path before after fixed broken tasks p rejected solved pairs held_out skipped
+  encode-docs:
+    added updated unchanged removed chunks encoded skipped stale
+  build-memorilla:
+    path parameters bytes status held_out control score interval ignores_documents has_chooser scoped_data trained_on
+    skipped gain gain_interval
+  search:
+    id query hits text score source cosine title scope metadata linked
+  merge:
+    kind added updated unchanged removed guidelines new_episodes retracted stale
+  forget:
+    removed ids in_weights revived still_said
+  route:
+    facts non_write write_new write_update escalated probed audited audit_mistakes superseded replaced unsure turns
+    left_out added new_turns written dropped unread problem router seconds skipped stored ledger stale unrouted
+  consolidate:
+    status trained replayed unprobed evicted examined restored harm stored ledger version adapter stale
+  rollback:
+    version restored stored skipped
+  history:
+    history id scope source text place label decided_by reason valid_from valid_until supersedes superseded_by probe
+  extract-guidelines:
+    episodes tool_calls successes failures unknown infrastructure formats duplicates held_out cut_texts withheld skipped
+    new_episodes retracted guidelines added held conflicts stale model_calls estimated_calls estimated_tokens unfinished
+    extractions episode source compared_with calls left_out shortened kept rejected problem moments
+  evolve:
+    attempts successes done held_out applied rejected unfinished guidelines model_calls skipped
+  import-playbook:
+    bullets added known redacted guidelines skipped
+  review:
+    guidelines excerpts warnings
+  feedback:
+    guidelines id helpful harmful
+  deliver:
+    text tokens guidelines dropped reasons
+  calibrate:
+    model tasks best trials settings score interval tokens guidelines id text fixed broken dropped
+  export:
+    id text type trigger cause support tasks helpful harmful status pinned origin tool repos trouble conflicts variants
+    sources file line step quote episode task outcome path guidelines changed fitting reason place statement
+  diff:
+    added removed changed
+  train-romem:
+    path status gain best_round rounds round mean_gain draw_rate layouts lessons shrunk_to held_out model_calls skipped
+    tasks estimated_calls
+  ask:
+    id question answer skill sources prompt_tokens new_tokens truncated seconds skills citations mode tool_calls
+    compiled trace
+  export-prompt:
+    model prompt prompt_embeds max_tokens temperature
+  init:
+    path files
+  eval:
+    conditions score interval tokens memory_tokens seconds new_tokens followed correct repetition truncated unavailable
+    failed_gates skipped questions questions_hash
+  inspect:
+    records
+  verify:
+    ok files problems warnings
+  cache:
+    path entries bytes limit freed
+  doctor:
+    device versions faiss cache fixes
+  romem:
+    id text writer invented layout total entries question observation action note scope

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.promises.project import ARTIFACTS, BUILDS, scripted_by, write_sources
+from tests.promises.project import ARTIFACTS, BUILDS, write_sources
 
 BUILT = Path(__file__).parent / "built"
 SAMPLES = sorted(path.name for path in BUILT.iterdir())
@@ -17,10 +17,8 @@ STALE = {("6bccdf9", "written guidelines"): "Code in a lesson reaches Markdown a
 
 
 @pytest.fixture(params=SAMPLES)
-def sample(request, tmp_path, server, monkeypatch):
+def sample(request, tmp_path, scripted):
     """The working folder, with the project's sources and what that commit built from them."""
-    for name, value in scripted_by(server).items():
-        monkeypatch.setenv(name, value)
     write_sources(tmp_path)
     shutil.copytree(BUILT / request.param, tmp_path, dirs_exist_ok=True)
     return request.param
