@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 
 from agentmem_compilers.guidelines.delivery.export import export_text
 from agentmem_compilers.guidelines.delivery.project import END
-from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
+from agentmem_compilers.workflows.toolbox import open_toolbox
+from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.cache import Cache
 from agentmem_stores.guidelines.records import MINED, STRATEGY, Guideline
 from tests import samples
@@ -148,8 +148,7 @@ def test_what_the_curator_writes_is_searched(agentmem, write, server, models, sh
 
 
 def test_a_saved_trajectory_gives_no_other_agent_a_users_words(tmp_path, models):
-    settings = ToolSettings(guidelines=tmp_path / "rules", models=ModelSettings(encoder=str(models / "encoder")))
-    with open_toolbox(settings) as toolbox:
+    with open_toolbox(ToolOptions(guidelines=tmp_path / "rules", encoder=models / "encoder")) as toolbox:
         saved = toolbox.save_trajectory(corrected(PERSON)["messages"])
         assert (saved["held"], toolbox.get_guidelines(PERSON)["text"]) == (1, "")
 

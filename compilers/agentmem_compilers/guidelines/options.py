@@ -41,9 +41,6 @@ class DeliveryOptions(Options):
         """Return these options, with any that is not given taken from `defaults`."""
         return DeliveryOptions(**_given(defaults) | _given(self))
 
-    def delivery(self) -> "DeliveryOptions":  # TEMPORARY
-        return self
-
 
 DEFAULT_DELIVERY = DeliveryOptions(select="cosine", core=2, core_tasks=3, picks=5, floor=0.3)
 DEFAULT_BUDGET = 512
