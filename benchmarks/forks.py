@@ -19,7 +19,8 @@ CONFIG = (
     "".join(f"{role}: ../models/{role}\n" for role in ("model", "encoder", "recogniser")) + "dtype: fp32\ndevice: cpu\n"
 )
 POOL = "".join(f"- {{id: ../models/{name}, description: {name}}}\n" for name in ("model", "other"))
-_BUG, _MOST_SECONDS = 1, 900
+_BUG = 1
+_MOST_SECONDS = 900
 
 
 def import_libraries():

@@ -31,17 +31,19 @@ SKILL = "--steps 6 --reply-tokens 4 --max-prompts 6"
 MODULE = "--steps 2 --warm-steps 2 --answer-tokens 2 --written-questions 4 --qa qa.jsonl"
 ROUND = "--min-steps 3 --max-harm 100 --general general.txt"
 OPERATORS = "--pool pool.yaml --rounds 1 --answer-tokens 2"
-BEFORE = [
-    f"compile-skill one.md --out lib --prompts general.txt {SKILL}",
-    "encode-docs old.jsonl --out docs",
-    "encode-docs more.jsonl --out part",
-    "route first.jsonl --out facts",
-    "route first.jsonl --out trained",
-    f"consolidate trained {ROUND}",
-    "extract-guidelines ship.jsonl --out rules --no-model",
-    f"train-romem tasks.jsonl --out old.safetensors {OPERATORS}",
-    "romem write old.safetensors bank --as ../models/model --input steps.jsonl",
-]
+# What the jobs start from, and the commands that make it.
+BEFORE = {
+    "lib": [f"compile-skill one.md --out lib --prompts general.txt {SKILL}"],
+    "docs": ["encode-docs old.jsonl --out docs"],
+    "part": ["encode-docs more.jsonl --out part"],
+    "facts": ["route first.jsonl --out facts"],
+    "trained": ["route first.jsonl --out trained", f"consolidate trained {ROUND}"],
+    "rules": ["extract-guidelines ship.jsonl --out rules --no-model"],
+    "bank": [
+        f"train-romem tasks.jsonl --out old.safetensors {OPERATORS}",
+        "romem write old.safetensors bank --as ../models/model --input steps.jsonl",
+    ],
+}
 # What each writes, and its command.
 JOBS = {
     "compile-skill": ("lib", f"compile-skill two.md --out lib --prompts general.txt {SKILL}"),
@@ -62,7 +64,10 @@ JOBS = {
     "romem write": ("bank", "romem write old.safetensors bank --as ../models/model --input later.jsonl"),
 }
 ONCE_ONLY = ("forget", "rollback")  # a second run finds nothing left to do, and says so
-KILLED_WRITING, KILLED, FULL = FAULTS = ("killed at a write", "killed at any time", "no disk space")
+KILLED_WRITING = "killed at a write"
+KILLED = "killed at any time"
+FULL = "no disk space"
+FAULTS = (KILLED_WRITING, KILLED, FULL)
 _FILE_EVENTS = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate"}
 
 
@@ -169,7 +174,9 @@ def survive(names, times, seed=0):
     os.environ["AGENTMEM_CACHE"] = str(root / "work/cache")
     (root / "work").mkdir()
     os.chdir(root / "work")
-    for step, *arguments in [(prepare,), *((command, line) for line in BEFORE)]:
+    named = {word for name in names for word in JOBS[name][1].split()}
+    needed = [line for path, lines in BEFORE.items() if path in named for line in lines]
+    for step, *arguments in [(prepare,), *((command, line) for line in needed)]:
         assert forked(step, *arguments) == 0, SAID.read_text()
     shutil.copytree(root / "work", root / "start")
     for name in names:
