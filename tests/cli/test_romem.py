@@ -1,5 +1,7 @@
+import gc
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,13 +22,36 @@ OPERATORS = "operators.safetensors"
 
 
 @pytest.fixture
-def train(agentmem, models, server, tmp_path):
+def train_fully(agentmem, models, server, tmp_path):
     set_up(tmp_path, server)
     return lambda *flags, out=OPERATORS: agentmem(*training(models), "--out", out, *flags)
 
 
 @pytest.fixture
-def bank(agentmem, operators, tmp_path):
+def brief_operators(monkeypatch):
+    """A random model writes up to its token limit, and such a text is dropped. A low limit saves half of the time."""
+    generate = LoraOperators._generate
+
+    def briefly(self, operator, profiles, texts, decoding):
+        return generate(self, operator, profiles, texts, replace(decoding, max_new_tokens=2))
+
+    monkeypatch.setattr(LoraOperators, "_generate", briefly)
+
+
+@pytest.fixture
+def train(train_fully, brief_operators):
+    return lambda *flags, **options: train_fully("--epochs", 1, *flags, **options)
+
+
+@pytest.fixture
+def train_table(agentmem, models, server, tmp_path):
+    set_up(tmp_path, server)
+    inputs = ["tasks.jsonl", "--pool", "pool.yaml", "--encoder", models / "encoder"]
+    return lambda *flags: agentmem("train-romem", *inputs, "--out", OPERATORS, "--json", *flags)
+
+
+@pytest.fixture
+def bank(agentmem, operators, brief_operators, tmp_path):
     shutil.copy(operators, tmp_path)
     return lambda verb, *more, **options: agentmem("romem", verb, OPERATORS, "bank", "--json", *more, **options)
 
@@ -36,8 +61,8 @@ def step(number, **more):
     return {"observation": page, "action": f"d{number}", "question": f"Which door does k{number} open?", **more}
 
 
-def test_each_reader_gets_its_own_format_and_beats_every_fixed_one(train, agentmem, server, write, tmp_path):
-    outcome = train()
+def test_each_reader_gets_its_own_format_and_beats_every_fixed_one(train_fully, agentmem, server, write, tmp_path):
+    outcome = train_fully()
     assert outcome.json["gain"] == {"terse": 1, "wordy": 0}
     assert "round 2 of 2, gain in F1: terse +1.000 (drawn" in outcome.err
     assert outcome.json["rounds"][1]["draw_rate"]["wordy"] > 0.5  # whose gain is the lowest
@@ -69,7 +94,7 @@ def test_a_dry_run_bounds_the_calls_and_an_unchanged_build_makes_none(train, ser
 
 def test_training_and_using_operators_leave_the_global_random_state_alone(train, agentmem):
     with unchanged_random_state():
-        assert train("--epochs", 1).json["status"] == "trained"
+        assert train().json["status"] == "trained"
         assert agentmem("romem", "write", OPERATORS, "bank", "--as", "terse", "Seen.").code == 0
 
 
@@ -106,13 +131,6 @@ def test_out_of_time_it_stops_at_the_best_so_far_and_spares_an_earlier_file(trai
     before = (tmp_path / OPERATORS).read_bytes()
     assert train("--max-minutes", 4, "--seed", 1).failed(5, "left as it was")
     assert (tmp_path / OPERATORS).read_bytes() == before
-
-
-@pytest.fixture
-def train_table(agentmem, models, server, tmp_path):
-    set_up(tmp_path, server)
-    inputs = ["tasks.jsonl", "--pool", "pool.yaml", "--encoder", models / "encoder"]
-    return lambda *flags: agentmem("train-romem", *inputs, "--out", OPERATORS, "--json", *flags)
 
 
 def test_with_no_model_a_table_gives_each_reader_its_format(train_table, agentmem, write, models):
@@ -159,7 +177,11 @@ def test_the_time_limit_counts_the_reading_of_the_tasks(train_table, server, mon
     assert train_table("--max-minutes", 59).failed(5, "--max-minutes") and server.seen == []
 
 
-def test_local_models_of_both_kinds_mix_with_a_server_within_a_memory_budget(train, write, server, models, tmp_path):
+def test_local_models_of_both_kinds_mix_with_a_server_within_a_memory_budget(
+    train, write, server, models, tmp_path, request
+):
+    gc.freeze()  # each unloading collects garbage, which need not look through all that earlier tests left
+    request.addfinalizer(gc.unfreeze)
     tiny.save_seq2seq(tmp_path / "pools/t5")
     write("pools/pool.yaml", yaml.safe_dump(["t5", str(models / "other"), romem.pool(server.url)["models"][0]]))
     flags = ["--pool", "pools/pool.yaml", "--rounds", 1, "--episodes", 4, "--answer-tokens", 3]
@@ -168,14 +190,14 @@ def test_local_models_of_both_kinds_mix_with_a_server_within_a_memory_budget(tra
     assert ["loads alone" in outcome.err for outcome in (roomy, tight)] == [False, True]
 
 
-def test_each_server_gets_its_own_key_and_none_is_stored(train, write, server, tmp_path, monkeypatch):
+def test_each_server_gets_its_own_key_and_none_is_stored(train_table, write, server, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "shared-secret")
     monkeypatch.setenv("OTHER_KEY", "own-secret")
     pool, keys = romem.pool(server.url), set()
     pool["models"][0]["api_key_env"] = "OTHER_KEY"
     write("pool.yaml", yaml.safe_dump(pool))
     server.script = lambda body: keys.add((body["model"], body["authorization"])) or romem.reply(body)
-    assert train("--rounds", 1).code == 0
+    assert train_table("--rounds", 1).code == 0
     assert keys == {("terse", "Bearer own-secret"), ("wordy", "Bearer shared-secret")}
     assert not any(secret in (tmp_path / OPERATORS).read_bytes() for secret in (b"secret", b"127.0.0.1"))
 
