@@ -7,21 +7,23 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from agentmem_compilers.facts.route import route_facts
-from agentmem_compilers.facts.settings import RouteSettings
-from agentmem_compilers.guidelines.build import extract_guidelines
-from agentmem_compilers.guidelines.settings import ExtractSettings
-from agentmem_compilers.models.settings import SMALL_DEFAULTS, ModelSettings
-from agentmem_compilers.workflows.evolve import EvolveSettings, evolve
-from agentmem_compilers.workflows.toolbox import ToolSettings, open_toolbox
-from agentmem_stores.sources.questions import Question
+from agentmem_compilers.workflows.toolbox_options import ToolOptions
+
+import agentmem
+from agentmem_compilers.guidelines.job import Evolve
+from agentmem_compilers.models.settings import SMALL_DEFAULTS
+from agentmem_compilers.progress import silent
+from agentmem_compilers.workflows.toolbox import open_toolbox
 from benchmarks.growth import reply
 from benchmarks.harness import Bench
 from benchmarks.speed import column
 from tests import logs, mock_server, samples
 
-EPISODES, FACTS, TOOLS, TIMES = 200, 1000, 20, 15
-MODELS = ModelSettings(encoder=SMALL_DEFAULTS[1])
+EPISODES = 200
+FACTS = 1000
+TOOLS = 20
+TIMES = 15
+ENCODER = SMALL_DEFAULTS[1]
 
 
 def episode(number):
@@ -52,20 +54,21 @@ def costs(bench, size):
         os.environ["AGENTMEM_CACHE"], server.script = f"{name}/cache", reply
         rules, facts = Path(name, "rules"), Path(name, "facts")
         log = samples.write(Path(name, "logs.jsonl"), [episode(next(numbers)) for _ in range(EPISODES * size)])
-        extract_guidelines(ExtractSettings(logs=[log], out=rules, no_model=True))
+        agentmem.extract_guidelines(log, out=rules, no_model=True)
         records = [
             {"text": f"{sentences[-1 - n % len(sentences)]} ({n})", "valid_from": 2000 + n % 24}
             for n in range(FACTS * size)
         ]
         source = samples.write(Path(name, "facts.jsonl"), records)
-        route_facts(RouteSettings(sources=[source], out=facts, keep_all=True, models=MODELS))
-        evolving = EvolveSettings(source=log, out=rules, models=ModelSettings("mock", MODELS.encoder, server.url))
+        agentmem.route(source, out=facts, keep_all=True, encoder=ENCODER)
 
         def evolve_four(_):
-            tasks = [Question(str(n), Question.of(f"Double {next(numbers)}").messages, ("right",)) for n in range(4)]
-            assert evolve(tasks, evolving).attempts == len(tasks)
+            tasks = [{"question": f"Double {next(numbers)}", "answer": "right"} for _ in range(4)]
+            path = samples.write(Path(name, "tasks.jsonl"), tasks)
+            evolving = Evolve(path, out=rules, model="mock", encoder=ENCODER, base_url=server.url)
+            assert evolving.make(silent).attempts == len(tasks)
 
-        with open_toolbox(ToolSettings(facts=facts, guidelines=rules, models=MODELS)) as tools:
+        with open_toolbox(ToolOptions(facts=facts, guidelines=rules, encoder=ENCODER)) as tools:
             return {
                 "`save_trajectory`": usual_seconds(lambda _: tools.save_trajectory(episode(next(numbers))["messages"])),
                 "`evolve`, four tasks": usual_seconds(evolve_four, 5),
