@@ -74,7 +74,7 @@ def try_drafts(
 ) -> tuple[list[KeptSkill], list[dict[str, Any]]]:
     """Keep the drafts that help on the held-out tasks. All are tested on the same tasks, so they share `alpha`."""
     greedy = replace(job.decoding, temperature=0)
-    kept, rejected = [], []
+    kept, rejected = list[KeptSkill](), list[dict[str, Any]]()
     bare = attempter.attempt(tasks, greedy, "held out, with no skill") if drafts else []
     for number, draft in enumerate(drafts, 1):
         about, pair = draft.record(), draft.pair
