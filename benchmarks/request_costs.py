@@ -7,13 +7,12 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
-from agentmem_compilers.workflows.toolbox_options import ToolOptions
-
 import agentmem
 from agentmem_compilers.guidelines.job import Evolve
 from agentmem_compilers.models.settings import SMALL_DEFAULTS
 from agentmem_compilers.progress import silent
 from agentmem_compilers.workflows.toolbox import open_toolbox
+from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from benchmarks.growth import reply
 from benchmarks.harness import Bench
 from benchmarks.speed import column

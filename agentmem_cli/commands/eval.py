@@ -11,8 +11,10 @@ USUAL = ("--input", "--skills", "--docs", "--facts", "--guidelines", "--min-gain
 @with_groups
 def command(*, evaluation: Evaluate, output: Output) -> None:
     """Score a memory beside three controls: none, text and wrong."""
+    from agentmem_compilers.workflows.evaluating.run import run_evaluation
+
     with Reporter(output.quiet) as reporter:
-        evaluation.run(reporter, lambda scores: emit_json(scores.record) if output.json else _show(scores))
+        run_evaluation(evaluation, reporter, lambda scores: emit_json(scores.record) if output.json else _show(scores))
 
 
 def _show(scores: Scores) -> None:

@@ -19,11 +19,11 @@ from agentmem_cli.serving.remembering import Remembering, with_reason
 from agentmem_cli.serving.routes import ForwardingRoutes, LocalRoutes
 from agentmem_compilers.agent.batching import Batcher
 from agentmem_compilers.agent.setup import AgentSetup
-from agentmem_compilers.facts.conversations.writing import Write
+from agentmem_compilers.facts.conversations.extraction import Write
+from agentmem_compilers.facts.folder import FactFolder
 from agentmem_compilers.jobs.flags import as_path
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.workflows.learner import Learner, make_store
-from agentmem_compilers.workflows.memories import Memories
 from agentmem_stores.errors import InputError
 
 _GRACE_SECONDS = 30  # for replies under way, once the server is told to stop
@@ -43,7 +43,7 @@ def serve(job: Serve, progress: Progress, announce: Callable[[str], None]) -> No
             learner = None
             if facts := as_path(setup.options.facts):
                 write = _fact_writer(batcher, upstream) if job.writes_facts else None
-                learner = Learner(Memories(facts, batcher.runtime), write)
+                learner = Learner(FactFolder(facts, batcher.runtime), write)
                 stack.callback(learner.close, finish_writing=False)
             app = _app(job, batcher, Guards(key, job.max_body), upstream, learner)
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)

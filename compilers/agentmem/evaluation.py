@@ -17,4 +17,6 @@ def evaluate(evaluation: Evaluate) -> Scores:
         scores = agentmem.evaluate("questions.jsonl", skills="lib", report="report.html")
         print({name: condition.score for name, condition in scores.conditions.items()})
     """
-    return evaluation.run(evaluation.reporter)
+    from agentmem_compilers.workflows.evaluating.run import run_evaluation
+
+    return run_evaluation(evaluation, evaluation.reporter)

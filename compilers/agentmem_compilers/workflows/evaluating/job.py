@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.jobs.build import Table
 from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike
-from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem.job import PoolOptions
 
 
@@ -24,12 +23,6 @@ class Evaluate(AgentOptions, PoolOptions):
     no_steps_control: Annotated[bool, Flag("Also score a latent team with no latent steps.")] = False
     romem: Annotated[PathLike | None, Flag("Operators to score, on tasks and with --pool.")] = None
     judge: Annotated[ModelName | None, Flag("With --romem, a model that judges; at --base-url if given.")] = None
-
-    def run(self, progress: Progress, show: Callable[["Scores"], None] = lambda _: None) -> "Scores":
-        """`show` gets the scores, and the report is written, even if a gate fails."""
-        from agentmem_compilers.workflows.evaluating.run import run_evaluation
-
-        return run_evaluation(self, progress, show)
 
 
 class ConditionScores(dict[str, Any]):

@@ -24,7 +24,8 @@ _REPORT_FORMATS = {".json": "json", ".html": "html", ".htm": "html"}
 _ROUNDING = 1e-9  # a gain of exactly the bound must pass, whatever the floats' error
 
 
-def run_evaluation(job: Evaluate, progress: Progress, show: Callable[[Scores], None]) -> Scores:
+def run_evaluation(job: Evaluate, progress: Progress, show: Callable[[Scores], None] = lambda _: None) -> Scores:
+    """`show` gets the scores, and the report is written, even if a gate fails."""
     report = as_path(job.report)
     if report and (report == STDIN or report.is_dir() or report.resolve() == Path(job.input).resolve()):
         raise InputError(f"--report {report} must name a file of its own")

@@ -73,7 +73,8 @@ class MiningPlan:
         """If no skill helps, the result lists none; that is no error."""
         job, out = self.job, self.job.target
         mined, held_out = _split(self.tasks, job, progress)
-        if (current := self._current()) and not job.force:
+        current = self._current()  # even with --force, this refuses a folder whose record is not ours
+        if current and not job.force:
             return current
         atomic.require_writable(out)
         with (

@@ -86,7 +86,8 @@ def try_drafts(
             rejected.append(about | {"reason": f"it does not fit: {error}"})
             continue
         outcomes = [(task.id, was.passed, now.passed) for task, was, now in zip(tasks, bare, with_skill, strict=True)]
-        fixed, broken = [id for id, was, now in outcomes if now > was], [id for id, was, now in outcomes if now < was]
+        fixed = [id for id, was, now in outcomes if now and not was]
+        broken = [id for id, was, now in outcomes if was and not now]
         p_value = min(1.0, len(drafts) * _sign_test(len(fixed), len(broken)))
         before, after = (sum(attempt.passed for attempt in run) for run in (bare, with_skill))
         figures = {"before": before, "after": after, "fixed": len(fixed), "broken": len(broken), "p": p_value}
