@@ -1,8 +1,6 @@
 import os
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,8 +8,6 @@ from agentmem_compilers.documents import build
 from agentmem_compilers.models.embedding.encoder import Encoder
 from agentmem_stores.artifact import FORMATS
 from tests import samples, tiny
-
-COMMAND = str(Path(sys.executable).with_name("agentmem"))
 
 
 def counts(outcome):
@@ -195,10 +191,10 @@ run(sys.argv[1:])
 """
 
 
-def test_a_killed_build_shows_the_old_state_and_resumes(agentmem, encode, write):
+def test_a_killed_build_shows_the_old_state_and_resumes(agentmem, encode, write, warm):
     encode(write("a.jsonl", notes(2)))
     write("b.jsonl", notes(40, "m"))
-    killed = subprocess.run([sys.executable, "-c", KILLED, "encode-docs", "b.jsonl", "--out", "docs"], check=False)
+    killed = subprocess.run([warm / "python", "-c", KILLED, "encode-docs", "b.jsonl", "--out", "docs"], check=False)
     assert (killed.returncode, ids(agentmem), agentmem("verify", "docs").code) == (-9, ["n0", "n1"], 0)
     assert counts(encode("b.jsonl")) == (40, 0, 0, 0, 0)
 
@@ -219,8 +215,8 @@ def test_an_interrupted_build_keeps_what_it_encoded(encode, write, monkeypatch):
     assert counts(encode("a.jsonl")) == (10, 0, 0, 0, 4)
 
 
-def test_two_writers_at_once_both_land(agentmem, write, models):
+def test_two_writers_at_once_both_land(agentmem, write, models, warm):
     flags, environment = ["--out", "docs", "--encoder", models / "encoder"], os.environ | {"OMP_NUM_THREADS": "1"}
-    commands = [[COMMAND, "encode-docs", write(f"{name}.jsonl", notes(30, name)), *flags] for name in "ab"]
+    commands = [[warm / "agentmem", "encode-docs", write(f"{name}.jsonl", notes(30, name)), *flags] for name in "ab"]
     assert [job.wait() for job in [subprocess.Popen(command, env=environment) for command in commands]] == [0, 0]
     assert (len(ids(agentmem)), agentmem("verify", "docs").code) == (60, 0)

@@ -44,7 +44,7 @@ def test_the_gradient_is_that_of_the_plain_loss(models):
 
 
 def test_a_module_learns_to_steer_a_frozen_model(build, agentmem):
-    flags = ["--steps", 60, "--group", 16, "--learning-rate", 0.001, "--min-gain", 0.2]
+    flags = ["--steps", 60, "--batch-size", 2, "--group", 64, "--learning-rate", 0.001, "--min-gain", 0.2]
     result = build(DOORS, *flags).json
     assert (result["status"], result["held_out"], result["trained_on"]) == ("built", 20, {"games": 60})
     assert result["control"]["trained"]["gain_interval"][0] > 0
@@ -53,7 +53,7 @@ def test_a_module_learns_to_steer_a_frozen_model(build, agentmem):
     assert build(DOORS, *flags, "--min-gain", 1).failed(3, "above history")
     assert agentmem("verify", "player.safetensors").code == agentmem("inspect", "player.safetensors").code == 0
     actions = ("open red", "open blue", "open green")
-    with open_policy(Path("player.safetensors")) as policy:
+    with open_policy("player.safetensors") as policy:
         histories = [(Move(f"A sign says: {action[5:]}.", "walk on"),) for action in actions]
         chosen = [policy.choose(Situation(history, "You see three doors.", actions)) for history in histories]
     assert sum(map(str.__eq__, chosen, actions)) >= 2
@@ -77,6 +77,12 @@ def test_a_broken_environment_is_named_and_never_scored(build, write, agentmem):
         assert build(write("env.py", text), "--steps", 1).failed(2, words)
     assert build(DOORS, "--qa", "x").failed(2, "--qa", "--env") and not Path("player.safetensors").exists()
     assert agentmem("build-memorilla", "--out", "x").failed(2, "STORE or --env")
+
+
+def test_a_file_that_is_no_module_is_never_replaced(build, write):
+    write("player.safetensors", "My notes.")
+    assert build(DOORS, "--force").failed(2, "not a module")
+    assert Path("player.safetensors").read_text() == "My notes."
 
 
 def test_textworld_games_are_won_by_their_walkthrough_and_trained_on(build):

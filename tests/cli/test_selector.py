@@ -1,10 +1,12 @@
 """`build-memorilla --variant tokens`, and answering with its module."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
+from agentmem_cli.main import run
 from agentmem_stores.artifact import read_artifact
 from tests.random_state import unchanged_random_state
 
@@ -19,6 +21,22 @@ def build(agentmem, trained, brief):
     return call
 
 
+@pytest.fixture(scope="session")
+def selector_once(once, trained_once, brief):
+    def fill(folder):
+        shutil.copytree(trained_once / "docs", folder / "docs")
+        flags = ["--out", "tokens.safetensors", "--variant", "tokens", "--soft-tokens", "8"]
+        assert run(["build-memorilla", "docs", *flags, *brief]) == 0
+
+    return once("selector", fill) / "tokens.safetensors"
+
+
+@pytest.fixture
+def selector(trained, selector_once):
+    """The working folder also has `tokens.safetensors`, a selector of eight soft tokens."""
+    shutil.copy(selector_once, trained)
+
+
 def test_a_build_is_repeatable_and_measured_against_the_best_sentence(build):
     with unchanged_random_state():
         outcome = build("--variant", "tokens")
@@ -29,8 +47,7 @@ def test_a_build_is_repeatable_and_measured_against_the_best_sentence(build):
     assert Path("again.safetensors").read_bytes() == Path("tokens.safetensors").read_bytes()
 
 
-def test_eval_holds_soft_tokens_and_the_sentence_to_one_length(agentmem, build, write):
-    build("--variant", "tokens", "--soft-tokens", 8)
+def test_eval_holds_soft_tokens_and_the_sentence_to_one_length(agentmem, selector, write):
     rows = [{"question": f"The {id} pen?", "pattern": "e", "doc_ids": [id]} for id in ("zebra north", "lynx east")]
     agentmem("eval", "--input", write("q.jsonl", rows), *MODULE, "--mode", "soft", "--report", "r.json")
     report = json.loads(Path("r.json").read_text())
@@ -52,8 +69,7 @@ def test_the_best_sentence_needs_no_module(agentmem, trained, models, write):
     assert (sentence["prompt_tokens"], sentence["answer"]) == (whole["prompt_tokens"], whole["answer"])
 
 
-def test_a_selector_reads_only_its_scope(agentmem, build, models, write):
-    build("--variant", "tokens")
+def test_a_selector_reads_only_its_scope(agentmem, selector, models, write):
     records = [{"id": scope, "text": f"The key of {scope} is here.", "scope": scope} for scope in ("a", "b")]
     agentmem("encode-docs", write("keys.jsonl", records), "--out", "keys", "--encoder", models / "encoder")
     ask = ["ask", "The key of b?", *MODULE[2:], "--docs", "keys", "--mode", "soft"]
@@ -61,8 +77,7 @@ def test_a_selector_reads_only_its_scope(agentmem, build, models, write):
     assert agentmem(*ask).json["sources"] == []
 
 
-def test_training_goes_on_from_a_selector(build):
-    build("--variant", "tokens", "--soft-tokens", 8)
+def test_training_goes_on_from_a_selector(build, selector):
     build("--from", "tokens.safetensors", out="more.safetensors")
     before, after = (read_artifact(Path(name)) for name in ("tokens.safetensors", "more.safetensors"))
     assert (after.manifest["shape"], after.manifest["usage"]) == (before.manifest["shape"], before.manifest["usage"])
@@ -83,7 +98,6 @@ def test_what_a_selector_cannot_use_is_refused(build, write, flags, words):
     assert (outcome.code, words in outcome.err, Path("tokens.safetensors").exists()) == (2, True, False)
 
 
-def test_a_whole_store_is_refused_as_a_selectors_shortlist(agentmem, build):
-    build("--variant", "tokens")
+def test_a_whole_store_is_refused_as_a_selectors_shortlist(agentmem, selector):
     outcome = agentmem("ask", "Where?", *MODULE, "--shortlist", 0)
     assert (outcome.code, "--variant tokens" in outcome.err) == (2, True)

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.artifact_kinds import artifact_kind
-from agentmem_stores.atomic import LOCK, require_writable
+from agentmem_stores.atomic import LOCK, close_to_others, require_writable
 from agentmem_stores.collection import shards
 from agentmem_stores.collection.database import DATABASE, create_database, sqlite_errors
 from agentmem_stores.collection.index import INDEX, renew_index
@@ -57,8 +57,7 @@ def make_private(store: Path) -> None:
     is_alone = all(path.name in own or path.name.startswith((".", DATABASE)) for path in store.iterdir())
     (store / shards.SHARDS).mkdir(exist_ok=True)
     for path in [store] if is_alone else [store / DATABASE, store / shards.SHARDS]:
-        with suppress(PermissionError):  # a mounted volume may belong to another account
-            path.chmod(path.stat().st_mode & ~0o077)
+        close_to_others(path)
 
 
 class CollectionWriter(Collection):

@@ -21,7 +21,10 @@ _ONLY_LOOKS = ("look", "inventory", "examine ")
 
 @dataclass(frozen=True)
 class Turn:
-    """`reward` is for the action just taken. A turn with no `actions` ends the game."""
+    """What a game yields: what the player now sees, and the `actions` that it may take. With none, the game is over.
+
+    `reward` is for the action just taken. `is_won` on the last turn says whether the game counts as won.
+    """
 
     observation: str
     actions: Sequence[str] = ()
@@ -35,7 +38,7 @@ Game = Generator[Turn, str, None]
 
 @dataclass(frozen=True)
 class Move:
-    """A finished turn."""
+    """A finished turn of a game: what the player saw, the action that it took, and the reward for that."""
 
     observation: str
     action: str
@@ -44,7 +47,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Situation:
-    """All that a policy sees when it chooses one of `actions`."""
+    """What a policy chooses from: the moves so far, oldest first, what the player now sees, and its `actions`."""
 
     history: tuple[Move, ...]
     observation: str

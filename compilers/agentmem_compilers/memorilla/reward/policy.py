@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agentmem_compilers.jobs.flags import PathLike
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.module_file import read_module
 from agentmem_compilers.memorilla.reward.games import Environment, Move, Situation, Turn
@@ -97,8 +98,16 @@ def _constrained_log_probability(
 
 
 @contextmanager
-def open_policy(module: Path, models: ModelSettings | None = None, progress: Progress = silent) -> Iterator[Policy]:
-    """Load a module and the model that it was trained for, as a policy that chooses actions."""
+def open_policy(module: PathLike, models: ModelSettings | None = None, progress: Progress = silent) -> Iterator[Policy]:
+    """Load a module that `build_memorilla` trained by reward, and the model that it was trained for.
+
+    Use it in a `with` block. The policy's `choose` takes a `Situation`, and returns the likeliest of its actions.
+
+    Example:
+        with agentmem.open_policy("player.safetensors") as policy:
+            history = (agentmem.Move("A sign says: blue.", "walk on"),)
+            print(policy.choose(agentmem.Situation(history, "You see three doors.", ("open red", "open blue"))))
+    """
     file = read_module(Path(module))
     if file.selector:
         raise InputError(f"{module} selects tokens of documents, and cannot play; build one with --env")
