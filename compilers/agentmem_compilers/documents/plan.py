@@ -334,8 +334,12 @@ class _Comparison:
         """Return the ids to remove: what has left the sources, or with `prune` all that is not among them."""
         plan, job = self._plan, self._job
         replaced = set(plan.replaced)
-        stored = [row for row in store.record_origins() if job.scope in (None, row[1]) and row[0] not in replaced]
-        unseen = [row for row in stored if not plan.spool.seen(row[0])]
+        stored = [
+            (id, scope, origin)
+            for id, scope, origin in store.record_origins()
+            if job.scope in (None, scope) and id not in replaced
+        ]
+        unseen = [(id, scope, origin) for id, scope, origin in stored if not plan.spool.seen(id)]
         if job.prune and not self._read_in_part:
             require_most_kept(len(unseen), len(stored), job.force or job.drop_missing)
             return [id for id, _, _ in unseen]

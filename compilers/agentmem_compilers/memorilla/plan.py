@@ -203,7 +203,8 @@ def _question_in(store: Collection) -> RecordKind[Question]:
 
     def checked(fields: Fields, number: int) -> Question:
         question = QUESTION.build(fields, number)
-        if not (answers := question.answers or tuple(filter(None, [str(question.extra.get("reference") or "")]))):
+        reference = question.extra.get("reference")
+        if not (question.answers or reference):
             raise fields.error("answers", "(or answer) is missing, so there is nothing to train on")
         scopes = {question.scope or ""}
         for id in question.doc_ids:
@@ -215,7 +216,7 @@ def _question_in(store: Collection) -> RecordKind[Question]:
         scope = next(iter(scopes), None)
         if not question.doc_ids and not store.count(View(scope)):
             raise fields.error("scope", f"is needed, and must be one that {store.path} has")
-        return replace(question, answers=answers, scope=scope)
+        return replace(question, answers=question.answers or (str(reference),), scope=scope)
 
     return replace(QUESTION, build=checked)
 
