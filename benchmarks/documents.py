@@ -6,9 +6,11 @@ from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.memorilla.usage import DocumentUsage
 from agentmem_compilers.models.decoding.generate import LocalGenerator
-from agentmem_compilers.models.retriever import open_retriever
+from agentmem_compilers.models.retriever import Retriever
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.workflows.evaluate import Condition, evaluate
-from agentmem_stores.collection.reading import WORD_WEIGHT
+from agentmem_stores.collection.reading import WORD_WEIGHT, Collection
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import read_records
@@ -17,8 +19,10 @@ from benchmarks import document_speed as speed
 from benchmarks.document_tables import plot, tables
 from benchmarks.harness import Bench, agentmem
 
-MODEL, REPLY_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
-RAG_BUDGETS, TOKEN_PRICES = (16, 48, 192), (0, 0.001, 0.003)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPLY_TOKENS = 32
+RAG_BUDGETS = (16, 48, 192)
+TOKEN_PRICES = (0, 0.001, 0.003)
 
 
 @dataclass
@@ -116,7 +120,9 @@ def search(bench):
     records = data.write_records(bench.out / "squad.jsonl", [row for rows, _ in parts.values() for row in rows])
     agentmem("encode-docs", records, "--out", bench.out / "squad", "--encoder", speed.ENCODER)
     questions, found = parts["test"][1], {}
-    with open_retriever(bench.out / "squad") as retriever:
+    with Collection(bench.out / "squad") as collection, Runtime(ModelSettings()) as runtime:
+        retriever = Retriever(collection, runtime)
+        retriever.load()
         for name, weight in (("search", WORD_WEIGHT), ("encoder alone", 0), ("words alone", 1)):
             hits = retriever.search([question["question"] for question in questions], 5, word_weight=weight)
             right = [

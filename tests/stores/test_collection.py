@@ -3,6 +3,7 @@
 import multiprocessing
 import sqlite3
 import tempfile
+import time
 import zlib
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
@@ -334,6 +335,7 @@ def read_until_done(path, done):
                 assert [hits[0].id for hits in store.nearest(queries, 1, EVERYTHING)[1:]] == ids
             assert [id[:-1] for id in ids[::2]] == [id[:-1] for id in ids[1::2]]
             sizes.add(len(ids))
+            time.sleep(0.005)  # readers that never pause would take most of the processor from the writers
     return sizes
 
 

@@ -3,12 +3,14 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from agentmem_compilers.jobs.flags import Flag, PathLike
 from agentmem_compilers.jobs.usage import Surroundings, Usage, engine_advice
-from agentmem_compilers.models.request import MemorySource
 from agentmem_stores.errors import InputError
+
+if TYPE_CHECKING:
+    from agentmem_compilers.models.request import MemorySource
 
 MODES = ("rag", "soft", "hybrid", "full", "sentence")
 _TEXT_MODES = ("rag", "full", "sentence")
@@ -49,7 +51,7 @@ class DocumentUsage(Usage):
         if self.memorilla:
             raise InputError(engine_advice("--memorilla", "drop it"))
 
-    def open(self, surroundings: Surroundings, stack: ExitStack) -> MemorySource:
+    def open(self, surroundings: Surroundings, stack: ExitStack) -> "MemorySource":
         from agentmem_compilers.memorilla.module_file import read_module
         from agentmem_compilers.memorilla.source import DocumentMemory, open_module
         from agentmem_compilers.models.retriever import Retriever

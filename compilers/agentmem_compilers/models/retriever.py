@@ -1,16 +1,12 @@
 """Searching a collection for passages, with the encoder that its vectors were made by."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from agentmem_compilers.models.runtime import Need, Runtime
-from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.progress import Note
 from agentmem_stores.artifact import Array
-from agentmem_stores.collection.database import store_kind
 from agentmem_stores.collection.reading import WORD_WEIGHT, Collection, Hit
 from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import ArtifactError, InputError
@@ -128,16 +124,3 @@ class Retriever:
             for view, rows in rows_of.items():
                 found.update(zip(rows, find(rows, view), strict=True))
         return [found[row] for row in range(len(views))]
-
-
-@contextmanager
-def open_retriever(
-    path: Path, models: ModelSettings | None = None, progress: Progress = silent, views: Sequence[View] = ()
-) -> Iterator[Retriever]:
-    """Check the store and the `views` that will be searched, then load the store's encoder."""
-    kind = FactStore if store_kind(path) == FACT_STORE else Collection
-    with kind(path) as collection, Runtime(models or ModelSettings(), progress) as runtime:
-        retriever = Retriever(collection, runtime)
-        retriever.check(views)
-        retriever.load()
-        yield retriever
