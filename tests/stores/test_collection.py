@@ -3,7 +3,6 @@
 import multiprocessing
 import sqlite3
 import tempfile
-import time
 import zlib
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
@@ -335,13 +334,14 @@ def read_until_done(path, done):
                 assert [hits[0].id for hits in store.nearest(queries, 1, EVERYTHING)[1:]] == ids
             assert [id[:-1] for id in ids[::2]] == [id[:-1] for id in ids[1::2]]
             sizes.add(len(ids))
-            time.sleep(0.005)  # readers that never pause would take most of the processor from the writers
     return sizes
 
 
 def test_four_writers_and_four_readers_at_once_lose_nothing(tmp_path):
     put(path := tmp_path / "s", {})
-    with ProcessPoolExecutor(8, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # one import of the libraries serves all eight
+    with ProcessPoolExecutor(8, context) as pool:
         readers = [pool.submit(read_until_done, path, tmp_path / "done") for _ in range(4)]
         try:
             list(pool.map(write_pairs, [path] * 4, "wxyz"))
