@@ -94,9 +94,9 @@ def test_a_stored_module_of_a_later_format(agentmem, tmp_path, version):
         dtype="fp32",
     )
     with open_agent(settings) as agent:
-        (recall,) = agent.memories[0].recall([Question.of(expected["question"], "1")])
-    assert [passage.id for passage in recall.attended] == expected["sources"]
-    assert recall.soft_tokens[:, 0].tolist() == pytest.approx(expected["first_values"], abs=1e-4)
+        (found,) = agent.memories[0].find([Question.of(expected["question"], "1")])
+    assert [passage.id for passage in found.attended] == expected["sources"]
+    assert found.soft_tokens[:, 0].tolist() == pytest.approx(expected["first_values"], abs=1e-4)
 
 
 @pytest.mark.parametrize("version", range(1, max(FORMATS["guideline-store"], FORMATS["guideline-index"]) + 1))
