@@ -28,7 +28,7 @@ from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import as_texts
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import GateError, InputError, ModelError
 from agentmem_stores.guidelines.database import Draft, change, change_briefly
 from agentmem_stores.guidelines.episodes import (
@@ -156,13 +156,6 @@ def plan_extraction(job: ExtractGuidelines, context: BuildContext, stdin: bytes 
     """A caller that has a log in memory names it `-`, and gives its content as `stdin`."""
     models = job.models if job.no_model else stored_model(job.target, job.models)
     return ExtractPlan(job, GivenLogs(job, context.not_sources, stdin), models, context.progress)
-
-
-def extract_guidelines(  # TEMPORARY
-    job: ExtractGuidelines, progress: Progress = silent, *, dry_run: bool = False, stdin: bytes | None = None
-) -> ExtractResult:
-    plan = plan_extraction(job, BuildContext(progress), stdin)
-    return plan.rehearse() if dry_run else plan.update_store()
 
 
 class _Update:

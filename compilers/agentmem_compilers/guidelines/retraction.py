@@ -1,1 +1,0 @@
-from agentmem_compilers.guidelines.editing import retract as retract  # MOVED
