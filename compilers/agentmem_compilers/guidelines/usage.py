@@ -3,13 +3,15 @@
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from agentmem_compilers.guidelines.options import DeliveryOptions
 from agentmem_compilers.jobs.flags import Flag, PathLike
 from agentmem_compilers.jobs.usage import Surroundings, Usage
-from agentmem_compilers.models.request import MemorySource
 from agentmem_stores.errors import AgentmemError
+
+if TYPE_CHECKING:
+    from agentmem_compilers.models.request import MemorySource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +20,7 @@ class GuidelineUsage(DeliveryOptions, Usage):
 
     guidelines: Annotated[PathLike | None, Flag("Guideline store; picks some for each question.")] = None
 
-    def open(self, surroundings: Surroundings, stack: ExitStack) -> MemorySource:
+    def open(self, surroundings: Surroundings, stack: ExitStack) -> "MemorySource":
         from agentmem_compilers.guidelines.delivery.source import GuidelineMemory
 
         return GuidelineMemory.open(self.path, self, surroundings.runtime)
