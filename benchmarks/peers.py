@@ -55,9 +55,9 @@ def generated_answers(batches, model):
 
 
 def our_facts(batches, folder):
-    from agentmem_compilers.facts.intake import read_facts
-    from agentmem_compilers.facts.route import route_intake
-    from agentmem_compilers.facts.settings import RouteSettings
+    from agentmem_compilers.facts.routing.build import route_intake
+    from agentmem_compilers.facts.routing.intake import read_facts
+    from agentmem_compilers.facts.routing.job import Route
     from agentmem_compilers.models.runtime import Runtime
     from agentmem_compilers.models.settings import ModelSettings
     from agentmem_compilers.progress import silent
@@ -66,8 +66,8 @@ def our_facts(batches, folder):
 
         def work(texts):
             (source := Path(folder, "facts.jsonl")).write_text("\n".join(json.dumps({"text": text}) for text in texts))
-            settings = RouteSettings(sources=[source], out=Path(folder, str(len(texts))), keep_all=True)
-            return [route_intake(read_facts(settings, silent, ()), settings, runtime).stored]
+            job = Route([source], out=Path(folder, str(len(texts))), keep_all=True)
+            return [route_intake(read_facts(job, silent), job, runtime).stored]
 
         return timed(work, batches)
 

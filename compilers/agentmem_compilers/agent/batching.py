@@ -10,8 +10,7 @@ from typing import Any, Self, TypeVar
 
 from agentmem_compilers.agent.agent import gather
 from agentmem_compilers.agent.jobs import ChatJob, Event, Recalled, Runner, runner_for
-from agentmem_compilers.agent.live import LiveMemories, open_live
-from agentmem_compilers.agent.setup import AgentSetup
+from agentmem_compilers.agent.setup import AgentSetup, LiveMemories, open_live
 from agentmem_compilers.models.generator import Decoding, Reply
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
@@ -179,10 +178,11 @@ class Batcher:
         """Consult the memories, and return the requests of the jobs that want a reply. A bad question fails alone."""
         questions = [job.question for job in batch]
         try:
+            live.refresh()
             if batch[0].decoding:
                 requests, parts = live.agent().prepare(questions)
             else:
-                requests, parts = gather(live.memories(), questions, self.setup.system, live.budget)
+                requests, parts = gather(live.memories, questions, self.setup.system, live.budget)
         except InputError as error:
             if len(batch) > 1:
                 return {job: request for single in batch for job, request in self._recall(live, [single]).items()}

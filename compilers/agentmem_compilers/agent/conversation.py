@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import dropwhile, takewhile
 
 from agentmem_compilers.agent.agent import Answer
-from agentmem_compilers.agent.live import LiveMemories
+from agentmem_compilers.agent.setup import LiveMemories
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import TOOL, Message, ToolCall
@@ -38,6 +38,7 @@ class ChatSession:
         return self._answer(result, on_text)
 
     def _answer(self, last: Message, on_text: Callable[[str], None] | None) -> Answer:
+        self.live.refresh()
         agent, turns = self.live.agent(), (*self.turns, last)
         if last.role == TOOL:  # a forced call would be repeated for ever
             agent = replace(agent, tool_choice=NONE if agent.tool_choice == NONE else None)

@@ -189,25 +189,3 @@ def runner_for(writer: TextGenerator, batch_size: int, on_job_end: Callable[[], 
         return LiveRunner(writer, batch_size, writer.decoder)
     assert isinstance(writer, StreamingGenerator)
     return Runner(writer, batch_size)
-
-
-# TEMPORARY
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    seed: int | None = None
-    schema: str | None = None
-    top_p: float = 1.0
-    top_k: int = 0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-
-
-class Job(ChatJob):
-    def __init__(self, question: Any, send: Any, sampling: Any = None, max_tokens: int = 256, stops: Any = ()) -> None:
-        import secrets
-
-        self.sampling, self.max_tokens = sampling, max_tokens
-        seed = {"seed": secrets.randbits(32)} if sampling and sampling.seed is None else {}
-        super().__init__(question, send, sampling and Decoding(max_tokens, **vars(sampling) | seed), stops)

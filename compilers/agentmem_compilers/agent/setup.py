@@ -1,8 +1,9 @@
-"""From options to an agent: finding its artifacts, checking them, and only then loading its models."""
+"""From options to an agent: finding its artifacts, checking them, loading its models, and following rebuilds."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,16 @@ from agentmem_compilers.jobs.usage import Surroundings, Usage
 from agentmem_compilers.models.generator import Decoding, TextGenerator
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.llm.calling.lark import checked_tools, enforceable
-from agentmem_compilers.models.request import MemorySource
+from agentmem_compilers.models.request import MemorySource, Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
+from agentmem_compilers.skill.source import SkillMemory
 from agentmem_compilers.team.forming import form_team
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_stores.collection.records import View
-from agentmem_stores.errors import InputError
+from agentmem_stores.errors import AgentmemError, InputError
+from agentmem_stores.reopening import Reopening
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.text import read_text
 from agentmem_stores.tools.definitions import AUTO, Toolset
@@ -81,48 +84,144 @@ class AgentSetup:
             usage.require_text()
         return None
 
-    def open_memory(self, kind: str, runtime: Runtime, stack: ExitStack) -> MemorySource:
-        surroundings = Surroundings(runtime, self.view, self.decoding.max_new_tokens, self.has_compiled)
-        return self.usages[kind].open(surroundings, stack)
 
-    def budget(self, runtime: Runtime) -> Budget:
-        return Budget.of(runtime, self.options.context_budget, self.decoding.max_new_tokens)
+class LiveMemories:
+    """An agent's open memories. Models load once, and an artifact that was rebuilt is opened again when next used.
 
-    def generator(self, runtime: Runtime) -> TextGenerator:
-        return form_team(runtime, self.team, self.decoding.max_new_tokens) if self.team else runtime.writer
+    If a changed artifact cannot be opened, its previous version stays in use, and `problems` says why.
+    Use this only from the thread that opened it, as SQLite requires.
+    """
 
-    def warn_of_adapter(self, memories: Sequence[MemorySource], progress: Progress) -> None:
+    def __init__(self, setup: AgentSetup, runtime: Runtime) -> None:
+        self.setup, self.runtime = setup, runtime
+        self.problems: dict[str, str] = {}
+        self.budget = Budget.of(runtime, setup.options.context_budget, setup.decoding.max_new_tokens)
+        self._is_loaded = False
+        self._memories = {
+            kind: Reopening(usage.watcher(), partial(self._open, kind)) for kind, usage in setup.usages.items()
+        }
+
+    def load(self, questions: Sequence[Question] | None) -> None:
+        """Every artifact is checked before a model loads."""
+        memories = [memory.reopen() for memory in self._memories.values()]
+        for memory in memories:
+            memory.prepare(questions)
+        self._is_loaded = True
+        self._warn_of_adapter(memories)
+        if not self.setup.models.text_only:
+            _ = self.writer
+
+    def close(self) -> None:
+        for memory in self._memories.values():
+            memory.close()
+
+    @cached_property
+    def writer(self) -> TextGenerator:
+        setup = self.setup
+        return form_team(self.runtime, setup.team, setup.decoding.max_new_tokens) if setup.team else self.runtime.writer
+
+    @property
+    def memories(self) -> list[MemorySource]:
+        return [memory.opened for memory in self._memories.values()]
+
+    def agent(self) -> Agent:
+        """An agent on the memories as they were at the last `refresh`."""
+        setup, runtime = self.setup, self.runtime
+        return Agent(
+            writer=self.writer,
+            memories=self.memories,
+            system=setup.system,
+            decoding=setup.decoding,
+            budget=self.budget,
+            toolset=setup.toolset,
+            tool_choice=setup.options.tool_choice,
+            model_name=setup.models.model or (runtime.files("model").location if runtime.has_need("model") else ""),
+        )
+
+    def refresh(self) -> None:
+        """Open again each artifact that has changed."""
+        for kind, memory in self._memories.items():
+            if not memory.has_changed():
+                continue
+            path = self.setup.usages[kind].path
+            try:
+                new = memory.reopen()
+            except (AgentmemError, OSError) as error:
+                self.problems = self.problems | {kind: str(error)}  # a new dict, since other threads read it
+                self.runtime.progress(Note(f"{path} has changed, but the earlier one stays in use: {error}", True))
+            else:
+                self.problems = {other: problem for other, problem in self.problems.items() if other != kind}
+                self.runtime.progress(Note(f"{path} has changed, and was opened again"))
+                self._warn_of_adapter([new])
+
+    def would_swap_adapter(self) -> bool:
+        """Whether the next question may take an adapter off the model, which running replies still need."""
+        facts = self._opened("facts")
+        if not (isinstance(facts, FactMemory) and facts.answerer.adapter):
+            return False
+        return self._memories["facts"].has_changed() or facts.store.state != facts.answerer.state
+
+    def require_room(self, question: Question) -> None:
+        """Refuse a question too long for the model's context, before any memory reads it. Any thread may call this."""
+        decoder, skills = self.runtime.decoder, self._opened("skills")
+        request, context = Request.of(question.messages, ""), decoder.context
+        calls = [str(call) for turn in request.turns for call in turn.tool_calls]
+        text = "\n".join([*(turn.content for turn in request.turns), *calls])
+        compiled = skills.longest_prompt if isinstance(skills, SkillMemory) else 0
+        if decoder.chat.exceeds(text, context) or decoder.chat.exceeds(request.system[compiled:], context):
+            raise InputError(f"the prompt is too long: the context of {decoder.identity.name} holds {context:,} tokens")
+
+    def _opened(self, kind: str) -> MemorySource | None:
+        return self._memories[kind].opened if kind in self._memories else None
+
+    def _open(self, kind: str, stack: ExitStack) -> MemorySource:
+        """A later version is also prepared here, so that it replaces the earlier one only if that succeeds."""
+        setup = self.setup
+        surroundings = Surroundings(self.runtime, setup.view, setup.decoding.max_new_tokens, setup.has_compiled)
+        new = setup.usages[kind].open(surroundings, stack)
+        if self._is_loaded:
+            if isinstance(old := self._opened(kind), FactMemory) and isinstance(new, FactMemory):
+                old.answerer.release()  # a model holds one adapter at a time
+                stack.callback(new.answerer.release)
+            new.prepare(None)
+        return new
+
+    def _warn_of_adapter(self, memories: Sequence[MemorySource]) -> None:
         has_adapter = any(isinstance(memory, FactMemory) and memory.answerer.weights for memory in memories)
-        if self.has_compiled and has_adapter:
-            cause = f"the adapter of {self.options.facts} changes the model that skills and modules were trained on"
+        if self.setup.has_compiled and has_adapter:
+            facts = self.setup.options.facts
+            cause = f"the adapter of {facts} changes the model that skills and modules were trained on"
             advice = "`eval` shows the effect as `no adapter`, and --no-adapter leaves it off"
-            progress(Note(f"{cause}; {advice}", warning=True))
+            self.runtime.progress(Note(f"{cause}; {advice}", warning=True))
+
+
+@contextmanager
+def open_live(
+    setup: AgentSetup, progress: Progress = silent, questions: Sequence[Question] | None = None
+) -> Iterator[LiveMemories]:
+    """Check the artifacts, then load the models.
+
+    If the `questions` are known in advance, they are checked first too, and only what they need is loaded.
+    """
+    if not setup.models.text_only:
+        setup = setup.on_engine(setup.models.base_url) or setup
+    for question in questions or ():
+        _require_tools(question, setup.toolset)
+    with Runtime(setup.models, progress) as runtime, closing(LiveMemories(setup, runtime)) as live:
+        live.load(questions)
+        yield live
 
 
 @contextmanager
 def open_agent(
     options: AgentOptions, progress: Progress = silent, questions: Sequence[Question] | None = None
 ) -> Iterator[Agent]:
-    """Check the artifacts, then load the models.
-
-    If the `questions` are known in advance, they are checked first too, and only what they need is loaded.
-    """
-    setup = AgentSetup.of(options, progress)
-    setup = setup.on_engine(options.base_url) or setup
-    for question in questions or ():
-        require_tools(question, setup.toolset)
-    with Runtime(setup.models, progress) as runtime:
-        memories = [setup.open_memory(kind, runtime, runtime) for kind in setup.usages]
-        for memory in memories:
-            memory.prepare(questions)
-        setup.warn_of_adapter(memories, progress)
-        budget = setup.budget(runtime)
-        writer = setup.generator(runtime)
-        model = setup.models.model or (runtime.files("model").location if runtime.has_need("model") else "")
-        yield Agent(writer, memories, setup.system, setup.decoding, budget, setup.toolset, options.tool_choice, model)
+    """Like `open_live`, for a job that keeps the artifacts as they were when it began."""
+    with open_live(AgentSetup.of(options, progress), progress, questions) as live:
+        yield live.agent()
 
 
-def require_tools(question: Question, default: Toolset | None) -> None:
+def _require_tools(question: Question, default: Toolset | None) -> None:
     """Refuse a question whose own tools are broken, or that expects a call of a tool that it is not offered."""
     toolset = Toolset(question.tools) if question.tools else default
     try:

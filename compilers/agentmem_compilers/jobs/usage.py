@@ -1,6 +1,7 @@
 """The contract by which a kind of memory is used in answering."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,12 @@ class Usage(Options, ABC):
     @abstractmethod
     def watched_files(self) -> list[Path]:
         """The files whose change makes a server open the memory again."""
+
+    def watcher(self) -> Callable[[], object]:
+        """A function whose value changes when a server must open the memory again."""
+        from agentmem_stores.atomic import file_state
+
+        return lambda: {file: state for file in self.watched_files() if (state := file_state(file))}
 
 
 def engine_advice(what: str, instead: str) -> str:

@@ -10,8 +10,6 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT, Collection, Hit
 from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.facts import KIND as FACT_STORE
-from agentmem_stores.facts.ledger import FactStore
 
 T = TypeVar("T")
 _DEFAULT_VIEW = View()
@@ -100,17 +98,14 @@ class Retriever:
         return self._by_view(views, lambda rows, view: self.collection.nearest(vectors[rows], count, view))
 
     def _require_records(self) -> None:
-        if self.collection.database.kind != FACT_STORE and not self.collection.count():
+        if not self.collection.count():
             raise InputError(f"{self.collection.path} is empty; add to it with `agentmem encode-docs`")
 
     def _can_find(self, view: View) -> bool:
-        store = self.collection
-        return bool(store.count(view)) or (isinstance(store, FactStore) and store.turns.are_in(view))
+        return bool(self.collection.count(view))
 
     def _load_index(self) -> None:
         device = self.runtime.encoder.device
-        if isinstance(self.collection, FactStore):  # a fact store is searched through its ledger, not an index
-            return
         self.collection.gpu = device.index if device.type == "cuda" else None
         if self.collection.index().was_rebuilt:
             self.runtime.progress(Note(f"rebuilt the index of {self.collection.path}, which was missing or damaged"))
