@@ -11,14 +11,12 @@ from hypothesis import strategies as st
 
 from agentmem_compilers.models.decoding import scheduler as scheduling
 from agentmem_compilers.models.decoding.local import LocalGenerator
-from agentmem_compilers.models.decoding.prefixes import PrefixCache
-from agentmem_compilers.models.decoding.scheduler import Scheduler
+from agentmem_compilers.models.decoding.scheduler import PrefixCache, Scheduler
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.skill.hooks import SkillHooks
 from agentmem_compilers.skill.lora import Lora, new_lora
 from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
 from tests import tiny
-from tests.callers import drain as drain  # TEMPORARY
 from tests.callers import submit
 
 SENTENCE = "Why do cats purr, and why do they sleep all day? "

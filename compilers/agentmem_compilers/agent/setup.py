@@ -126,7 +126,7 @@ class LiveMemories:
 
     def agent(self) -> Agent:
         """An agent on the memories as they were at the last `refresh`."""
-        setup, runtime = self.setup, self.runtime
+        setup = self.setup
         return Agent(
             writer=self.writer,
             memories=self.memories,
@@ -135,7 +135,6 @@ class LiveMemories:
             budget=self.budget,
             toolset=setup.toolset,
             tool_choice=setup.options.tool_choice,
-            model_name=setup.models.model or (runtime.files("model").location if runtime.has_need("model") else ""),
         )
 
     def refresh(self) -> None:
@@ -218,7 +217,9 @@ def open_agent(
 ) -> Iterator[Agent]:
     """Like `open_live`, for a job that keeps the artifacts as they were when it began."""
     with open_live(AgentSetup.of(options, progress), progress, questions) as live:
-        yield live.agent()
+        runtime = live.runtime
+        name = runtime.settings.model or (runtime.files("model").location if runtime.has_need("model") else "")
+        yield replace(live.agent(), model_name=name)
 
 
 def _require_tools(question: Question, default: Toolset | None) -> None:

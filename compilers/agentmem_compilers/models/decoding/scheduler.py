@@ -1,6 +1,7 @@
 """The one decoding loop. A job fills it with a batch and drains it; a server adds requests between its steps.
 
-A step prefills some waiting rows, and then decodes the running ones. `Limits` has all that differs between the uses.
+A step prefills some waiting rows, and then decodes the running ones. Keys and values that were computed for one row go
+to every waiting row that starts with the same tokens. `Limits` has all that differs between a job and a server.
 """
 
 import math
@@ -8,25 +9,29 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from statistics import fmean
 from typing import Self
 
+import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from agentmem_compilers.models.decoding.batch import Batch, Observer, at_last_token, edits_of, generate_replies
-from agentmem_compilers.models.decoding.prefixes import PrefixCache, repeated_prefixes, shared_tokens
 from agentmem_compilers.models.decoding.replies import ReplyRow
 from agentmem_compilers.models.device import available_bytes, free_bytes, out_of_memory_advice
 from agentmem_compilers.models.generator import Decoding, Listener
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.llm.kv import BatchCache, Past, length_of
 from agentmem_compilers.models.request import Weights
+from agentmem_stores.artifact import Array
 
 _STEPS_AHEAD = 8  # launching the next graph is quicker than waiting to read a token back from the GPU
 _JOB_SHARE_OF_FREE = 0.5
 _SERVER_SHARE_OF_FREE = 0.4
 _PREFIX_SHARE_OF_FREE = 0.2
+_MAX_PROMPTS = 512  # in the prefix cache, whose every look-up compares them all
 _GPU_CHUNK_TOKENS = 4096
 # The `_SMALL` limits are those of every device but a CUDA GPU.
 _SMALL_CHUNK_TOKENS = 256
@@ -148,7 +153,7 @@ class Scheduler:
     def _prefill_next(self) -> None:
         """A job runs each common prefix first, by itself, so that it can batch its rows by what remains of them."""
         limits = self._limits
-        if not limits.is_live and (repeated := repeated_prefixes(self._waiting, limits.worth_sharing_tokens)):
+        if not limits.is_live and (repeated := _repeated_prefixes(self._waiting, limits.worth_sharing_tokens)):
             self._prefill_until(*max(repeated.items(), key=lambda item: item[1]))
         elif rows := self._next_rows():
             first = rows[0]
@@ -194,7 +199,7 @@ class Scheduler:
 
     def _repeats(self, row: ReplyRow, chosen: Iterable[ReplyRow]) -> bool:
         """Whether a row had better wait a step, and then take its prefix from one of the `chosen`."""
-        longest = max(shared_tokens(row, other) for other in chosen)
+        longest = max(_shared_tokens(row, other) for other in chosen)
         return longest - row.prompt.shared >= self._limits.worth_sharing_tokens
 
     def _prefill_until(self, row: ReplyRow, tokens: int) -> None:
@@ -217,7 +222,7 @@ class Scheduler:
     def _share(self, source: ReplyRow, past: Past) -> None:
         """Give the start of a row's keys and values to each waiting row that starts with the same tokens."""
         for row in self._waiting:
-            length = min(shared_tokens(source, row), length_of(past))
+            length = min(_shared_tokens(source, row), length_of(past))
             if length > row.prompt.shared:
                 self.reused_tokens += length - row.prompt.shared
                 row.resume_at(length, past)
@@ -248,3 +253,61 @@ class Scheduler:
 
 def _plain_prefill(decoder: Decoder, prompts: Sequence[Prompt], reply_tokens: int) -> tuple[Tensor, BatchCache]:
     return decoder.prefill(prompts, at_last_token(edits_of(prompts)))
+
+
+def _shared_tokens(first: ReplyRow, second: ReplyRow) -> int:
+    """How many tokens' keys and values one row could take from the other."""
+    return _common_length(first.shareable, second.shareable) if first.partition == second.partition else 0
+
+
+def _repeated_prefixes(rows: Sequence[ReplyRow], worth_tokens: float) -> dict[ReplyRow, int]:
+    """The length of the longest prefix that a row has in common with another, if over `worth_tokens` of it must run."""
+    lengths = dict.fromkeys(rows, 0)
+    # In sorted order, each prompt is next to the one with which it shares the longest prefix.
+    for left, right in pairwise(sorted(rows, key=lambda row: row.shareable.tobytes())):
+        lengths[right] = _shared_tokens(left, right)
+        lengths[left] = max(lengths[left], lengths[right])
+    return {row: length for row, length in lengths.items() if length > row.prompt.shared + worth_tokens}
+
+
+class PrefixCache:
+    """Earlier prompts' keys and values. Past `max_tokens`, the least recently used are dropped."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._pasts = LRUCache[tuple[object, bytes], Past](max_tokens, length_of)
+
+    @property
+    def tokens(self) -> int:
+        return int(self._pasts.currsize)
+
+    def longest(self, partition: object, tokens: Array) -> tuple[int, Past]:
+        """The length of the longest cached prefix of `tokens`, and keys and values that start with it."""
+        lengths = self._common_lengths(partition, tokens)
+        if not any(lengths.values()):
+            return 0, []
+        best = max(lengths, key=lengths.__getitem__)
+        return lengths[best], self._pasts[partition, best]
+
+    def add(self, partition: object, tokens: Array, past: Past) -> None:
+        """Cache a prompt. It replaces any cached prompt that it starts with, such as an earlier turn's."""
+        if len(tokens) > self._pasts.maxsize:
+            return
+        for known, length in self._common_lengths(partition, tokens).items():
+            if length * tokens.itemsize == len(known):
+                del self._pasts[partition, known]
+        self._pasts[partition, tokens.tobytes()] = past
+        if len(self._pasts) > _MAX_PROMPTS:
+            self._pasts.popitem()
+
+    def clear(self) -> None:
+        self._pasts.clear()
+
+    def _common_lengths(self, partition: object, tokens: Array) -> dict[bytes, int]:
+        prompts = [known for owner, known in self._pasts if owner == partition]
+        return {known: _common_length(tokens, np.frombuffer(known, tokens.dtype)) for known in prompts}
+
+
+def _common_length(first: Array, second: Array) -> int:
+    shorter = min(len(first), len(second))
+    differing = np.flatnonzero(first[:shorter] != second[:shorter])
+    return int(differing[0]) if len(differing) else shorter
