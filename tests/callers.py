@@ -1,7 +1,7 @@
 """Stand-ins for the callers of a `Scheduler`, so that it can be tested with no server."""
 
 
-class Caller:
+class RecordingListener:
     is_cancelled, outcome, tokens = False, None, 0
 
     def hear(self, piece, tokens):
@@ -15,10 +15,5 @@ class Caller:
 
 
 def submit(scheduler, decoder, request, decoding, scope=None):
-    scheduler.add(decoder.prompt(request), decoding, caller := Caller(), request.weights, scope)
+    scheduler.add(decoder.prompt(request), decoding, caller := RecordingListener(), request.weights, scope)
     return caller
-
-
-def drain(scheduler):
-    while len(scheduler):
-        scheduler.step()

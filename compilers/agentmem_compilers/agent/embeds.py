@@ -1,6 +1,7 @@
 """A whole prompt, soft tokens included, as the input embeddings that another engine can run."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any
 
 from agentmem_compilers.agent.options import AgentOptions, PromptOptions
@@ -18,7 +19,8 @@ def completion_bodies(
         raise InputError("a prompt's embeddings come from one local model; drop --base-url")
     if options.skills and not options.as_text:
         raise InputError("a compiled skill acts inside the model's layers, which no prompt can do; add --as-text")
-    with open_agent(AgentOptions(**vars(options)), progress, questions) as agent:
+    alone = AgentOptions(**{field.name: getattr(options, field.name) for field in fields(PromptOptions)})
+    with open_agent(alone, progress, questions) as agent:
         from agentmem_compilers.models.decoding.local import LocalGenerator
         from agentmem_compilers.models.remote.vllm import encoded_embeddings
 
