@@ -11,7 +11,7 @@ from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.errors import AgentmemError
 
 if TYPE_CHECKING:
-    from agentmem_compilers.workflows.toolbox import Tool
+    from agentmem_compilers.workflows.toolbox import ToolFunction
 
 EXAMPLE = "agentmem mcp --docs docs --facts facts --guidelines rules"
 USUAL = ("--docs", "--facts", "--guidelines", "--read-only", "--scope")
@@ -37,7 +37,7 @@ def command(*, options: ToolOptions, output: Output) -> None:
         server.run()
 
 
-def _in_turn(tool: "Tool") -> Any:
+def _in_turn(tool: "ToolFunction") -> Any:
     """The SDK gives a plain function a thread of its own; as coroutines, calls take turns at the models."""
     from mcp.server.mcpserver.exceptions import ToolError
 

@@ -27,7 +27,7 @@ def talk(words, **fields):
 
 def stored(conversations, is_history=True):
     """Store the conversations in a new store, and return the words of each conversation that it then has."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
         create_store(Path(folder), Space(ModelIdentity("e", "e"), "e", 2, "", ""))
         with open_writer(Path(folder)) as writer, writer.change():
             for item in conversations:

@@ -56,14 +56,6 @@ MANY = re.compile(
 """These words show that a relation can have several values."""
 NEGATION = re.compile("\\b(?:no longer|any ?more|never|not|cannot)\\b|n['\u2019]t\\b")
 CHANGE = {"now", "currently", "current", "new", "recently", "just", "since", "still", "today", "nowadays", "instead"}
-
-_ANSWERED = re.compile(r"(?P<question>[^?]+\?)\s+(?P<answer>[^?]+)")
-_FROM_TO = re.compile(r" from \S+(?: \S+){0,3}?(?= to )")
-_ROLE = re.compile(r"(?:is|has become|became)(?: now)? (?:the .+ (?:of|at|for) .+|.+['\u2019]s \w[\w ]*)")
-_DAY_OR_MONTH = re.compile(rf"{'|'.join(MONTHS)}|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?")
-_VERBS = {"lives", "live", "resides", "works", "work", "costs", "cost", "reports", "belongs", "plays", "opens"}
-
-
 CHANGE |= {"changed", "become", "became", "updated", "switched", "raised", "lowered"}
 AUXILIARIES = {"is", "are", "was", "were", "am", "has", "have", "had", "will", "does", "do", "did", "can"}
 PREPOSITIONS = {"in", "at", "on", "to", "for", "by", "as", "with", "from", "of", "into", "near", "through"}
@@ -71,6 +63,13 @@ ARTICLES = {"a", "an", "the"}
 _FILLERS = CHANGE | AUXILIARIES | PREPOSITIONS | ARTICLES | {"been", "be", "its", "it", "and", "or", "that", "this"}
 _ALSO_NAMES = {"will", "can", "new", "just"}
 _ASKING = {"what", "which", "who", "whom", "whose", "where", "when", "why", "how", "tell", "me", "name", "please", "i"}
+
+_ANSWERED = re.compile(r"(?P<question>[^?]+\?)\s+(?P<answer>[^?]+)")
+_FROM_TO = re.compile(r" from \S+(?: \S+){0,3}?(?= to )")
+_ROLE = re.compile(r"(?:is|has become|became)(?: now)? (?:the .+ (?:of|at|for) .+|.+['\u2019]s \w[\w ]*)")
+_DAY_OR_MONTH = re.compile(rf"{'|'.join(MONTHS)}|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?")
+_VERBS = {"lives", "live", "resides", "works", "work", "costs", "cost", "reports", "belongs", "plays", "opens"}
+_VERBS |= {"closes", "starts", "begins", "expires", "moved", "relocated", "died", "passed", "became", "speaks", "used"}
 
 
 def tokens(text: str) -> list[str]:
@@ -126,9 +125,6 @@ def _folded(text: str) -> list[str]:
         is_capitalised = word not in (lower, "I", "The") and (place > 0 or lower in _ALSO_NAMES)
         folded.append(word.title() if is_small and is_capitalised else lower)
     return folded
-
-
-_VERBS |= {"closes", "starts", "begins", "expires", "moved", "relocated", "died", "passed", "became", "speaks", "used"}
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ from agentmem_stores.reopening import Reopening
 from agentmem_stores.sources.tables import field_name
 from agentmem_stores.sources.text import STDIN
 
-Tool = Callable[..., dict[str, Any]]
+ToolFunction = Callable[..., dict[str, Any]]
 _MAX_CHARACTERS = 1_000_000
 _MAX_RESULTS = 100
 
@@ -55,7 +55,7 @@ class Toolbox:
         runtime.callback(self._documents.close)
 
     @property
-    def reading(self) -> list[Tool]:
+    def reading(self) -> list[ToolFunction]:
         return self._offered(
             ("docs", self.search_documents),
             ("facts", self.recall_facts),
@@ -67,7 +67,7 @@ class Toolbox:
         )
 
     @property
-    def writing(self) -> list[Tool]:
+    def writing(self) -> list[ToolFunction]:
         if self._options.read_only:
             return []
         return self._offered(
@@ -79,7 +79,7 @@ class Toolbox:
         )
 
     @property
-    def erasing(self) -> list[Tool]:
+    def erasing(self) -> list[ToolFunction]:
         return [] if self._options.read_only else self._offered(("facts", self.forget_memories))
 
     def search_documents(self, query: str, count: int = 5) -> dict[str, Any]:
@@ -212,7 +212,7 @@ class Toolbox:
     def _open_documents(self, stack: ExitStack) -> Retriever:
         return Retriever(stack.enter_context(Collection(self._store("docs"), DOCUMENT_STORE)), self._runtime)
 
-    def _offered(self, *tools: tuple[str, Tool]) -> list[Tool]:
+    def _offered(self, *tools: tuple[str, ToolFunction]) -> list[ToolFunction]:
         return [tool for store, tool in tools if getattr(self._options, store)]
 
     def _store(self, name: str) -> Path:

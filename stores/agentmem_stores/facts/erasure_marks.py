@@ -7,6 +7,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 from agentmem_stores.collection.database import Database
@@ -24,6 +25,14 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[\n\u3002]")
 _WORD = re.compile(r"\w+(?:[-.,@/:]\w+)*")
 _WORD_BYTES = 4  # a shorter word is too common to show a quote
 _CODE_CHARACTERS = 5  # a word with a digit that is this long shows one by itself
+
+
+@dataclass(frozen=True)
+class _TurnMarks:
+    """The marks that a turn may have been erased under, by its words and by its place. The exact one comes first."""
+
+    words: Sequence[Mark]
+    place: Sequence[Mark]
 
 
 def fact_mark(hash: str) -> Mark:
@@ -77,7 +86,7 @@ class ErasureMarks:
     def add_turns(self, conversation: Conversation, positions: Collection[int]) -> None:
         """Leave tombstones for these turns of a conversation that was not stored yet."""
         marks = _marks_of(conversation)
-        self.add(mark for position in positions for kind in marks[position] for mark in kind[:1])
+        self.add(mark for at in positions for mark in (*marks[at].words[:1], *marks[at].place[:1]))
 
     def is_overtaken(self, chat: IncomingChat) -> bool:
         """Tell whether the chat's scope was erased after its request began."""
@@ -96,9 +105,11 @@ class ErasureMarks:
         return [turn for turn in kept if turn.role == USER or not quotable.is_quoted_in(turn.text)]
 
     def _old_positions(self, chat: IncomingChat) -> set[int]:
+        """Return the positions of the forgotten turns. Only the last exchange can be one that is said anew."""
         turns, marks = chat.conversation.turns, _marks_of(chat.conversation)
-        found = self.among(mark for pair in marks for kind in pair for mark in kind).keys()
-        has_words, has_place = ([not found.isdisjoint(pair[kind]) for pair in marks] for kind in (0, 1))
+        found = self.among(mark for turn in marks for mark in (*turn.words, *turn.place)).keys()
+        has_words = [not found.isdisjoint(turn.words) for turn in marks]
+        has_place = [not found.isdisjoint(turn.place) for turn in marks]
         users = [position for position, turn in enumerate(turns) if turn.role == USER]
         old = {position for position in range(users[0] if users else len(turns)) if has_words[position]}
         for start, end in zip(users, [*users[1:], len(turns)], strict=False):
@@ -123,14 +134,13 @@ def _is_sent_again(chat: IncomingChat, turn: Said, has_place: bool, has_old_repl
     return bool(chat.is_history or turn.date or has_place or (has_old_reply and not chat.is_live))
 
 
-def _marks_of(conversation: Conversation) -> list[tuple[Sequence[Mark], Sequence[Mark]]]:
-    """Return, for each turn, the marks of its words and those of its place."""
-    scope, marks = conversation.scope or "", list[tuple[Sequence[Mark], Sequence[Mark]]]()
+def _marks_of(conversation: Conversation) -> list[_TurnMarks]:
+    scope, marks = conversation.scope or "", []
     before: tuple[str, ...] = ()
     for turn in conversation.turns:
         digests = digests_of(turn)
         places = [sequel_mark(scope, digest, other) for digest in digests for other in before]
-        marks.append(([turn_mark(scope, digest) for digest in digests], places))
+        marks.append(_TurnMarks([turn_mark(scope, digest) for digest in digests], places))
         before = digests if turn.role == USER else before
     return marks
 

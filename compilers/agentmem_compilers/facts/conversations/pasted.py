@@ -13,7 +13,8 @@ from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.sources.conversations import USER
 
-_OPENING, _CLOSING = "<memories>", "</memories>"
+_OPENING = "<memories>"
+_CLOSING = "</memories>"
 _BLOCK = re.compile(f"(?s){_OPENING}\\r?\\n((?:(?!{_OPENING}).)*?)\\r?\\n{_CLOSING}")
 _TAG_START = re.compile(r"(?i)<(?=\s*/?\s*memories)")
 _CANDIDATES = 200

@@ -100,6 +100,7 @@ class Intake:
         return set(self.given if len(self.given) == 1 else ())
 
     def without(self, hashes: set[str]) -> "Intake":
+        """Return the input as if it had none of these facts."""
         files = {
             origin: Counter({h: n for h, n in counts.items() if h not in hashes})
             for origin, counts in self.files.items()
@@ -113,10 +114,12 @@ def _repeats(conversations: Iterable[Conversation]) -> Iterator[int]:
     last, seen = dict[object, object](), Counter[object]()
     for conversation in conversations:
         thread = (conversation.scope, conversation.id, conversation.date)
-        said = tuple((turn.speaker, turn.text, turn.date) for turn in conversation.turns if turn.role == USER)
-        seen[thread, said] += last.get(thread) != said
+        users = [turn for turn in conversation.turns if turn.role == USER]
+        said = tuple((turn.speaker, turn.text, turn.date) for turn in users)
+        if last.get(thread) != said:
+            seen[thread, said] += 1
         last[thread] = said
-        yield seen[thread, said] - 1 if len(said) == 1 and not said[0][2] else 0
+        yield seen[thread, said] - 1 if len(users) == 1 and not users[0].date else 0
 
 
 def read_facts(job: Route, progress: Progress, outputs: Sequence[Path] = ()) -> Intake:

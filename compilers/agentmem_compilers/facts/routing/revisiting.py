@@ -5,7 +5,7 @@ files is ended, and one that is back holds again.
 """
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from agentmem_compilers.facts.routing.intake import Intake
@@ -19,7 +19,6 @@ from agentmem_stores.mirroring import Item, Mirror
 
 Row = tuple[str, str]
 """A file's origin, and the hash of a fact in it."""
-_ALL = Mirror(drop_missing=True)
 
 _CANDIDATES = 16
 _RELATED_COSINE = 0.2  # a user's later fact that is this close may have changed an earlier one
@@ -40,34 +39,40 @@ class FileChanges:
 
 
 def file_changes(store: FactStore, intake: Intake, known: Mapping[str, int], job: Route, mirror: Mirror) -> FileChanges:
-    """Raises `MostlyMissingError` if over half of a source's facts have left it."""
+    """Compare the files with what the store knows of them. Raises `MostlyMissingError` if over half of one has left."""
     given = {(origin, hash): count for origin, counts in intake.files.items() for hash, count in counts.items()}
     given |= {("", hash): 1 for hash in intake.given}
     returned = store.files.departed_keys(known.values())
-    # With none present, these are all the known files within the sources.
-    origins = _missing(_ALL, {origin: origin for origin in store.files.origins()}, (), job)
+
     # One file may be routed into several scopes, and a run for one of them says nothing of the others.
+    origins = _within_sources({origin: origin for origin in store.files.origins()}, job)
     rows = store.files.rows({*origins, *intake.files}, job.scope_name, store.now())
     before = {(origin, hash): count for origin, hash, count, _ in rows}
     before |= {("", hash): 1 for hash in intake.given if "" in store.files.origins_of(hash)}
-    in_force = {hash for _, hash, _, is_in_force in rows if is_in_force}
+
+    # A fact has departed once it is missing from every file that had it.
     unread = {origin for origin in origins if _is_unread(origin, intake, job)}
     present = given.keys() | {row for row in before if row[0] in unread}
-    missing = _missing(_ALL, {row: row[0] for row in before}, present, job)
+    missing = _within_sources({row: row[0] for row in before}, job) - present
     left = {hash for _, hash in missing} - intake.facts.keys()
     departed = {hash for hash in left if all((origin, hash) in missing for origin in store.files.origins_of(hash))}
+
     # A fact that was edited under its id or its question, or that had ended already, is no sign of a broken export.
-    lost = departed & in_force - (_edited(store, intake, known) if departed else set())
+    in_force = {hash for _, hash, _, is_in_force in rows if is_in_force}
+    lost = (departed & in_force) - (_edited(store, intake, known) if departed else set())
     counted = {row: row[0] for row in before if row[1] in in_force}
-    _missing(mirror, counted, {row for row in counted if row[1] not in lost}, job)
+    not_lost = {row for row in counted if row[1] not in lost}
+    mirror.dropped(job.source_paths, job.target, counted, not_lost, "fact")  # raises if too many are lost
+
     counts: dict[Row, int | None] = {row: count for row, count in given.items() if count != before.get(row)}
     if mirror.keep_missing:
         return FileChanges(counts | {row: 0 for row in missing if before[row]}, set(), 0, returned)
     return FileChanges(counts | dict.fromkeys(missing), departed, len(lost), returned)
 
 
-def _missing(mirror: Mirror, origins: Mapping[Item, str], present: Collection[Item], job: Route) -> set[Item]:
-    return set(mirror.dropped(job.source_paths, job.target, origins, present, "fact"))
+def _within_sources(origins: Mapping[Item, str], job: Route) -> set[Item]:
+    """Return the items whose origins lie in the job's sources: those that would be dropped if none were present."""
+    return set(Mirror(drop_missing=True).dropped(job.source_paths, job.target, origins, (), "fact"))
 
 
 def _is_unread(origin: str, intake: Intake, job: Route) -> bool:
