@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
-from agentmem_cli.serving.guards import Guards
+from agentmem_cli.serving.guards import Guards, field_of
 from agentmem_cli.serving.owners import scope_of
 from agentmem_compilers.workflows.learner import Learner
 from agentmem_compilers.workflows.memory import ServedMemory
@@ -28,19 +28,23 @@ class MemoryRoutes:
         """Reply once the turns are on disk. A model extracts facts from them afterwards."""
         self._require_writable()
         body = await self._guards.body(request)
-        scope, keep_both = self._scope_of(request, body), _field(body, "keep_both", bool, False)
+        scope, keep_both = self._scope_of(request, body), field_of(body, "keep_both", bool, False)
         given = {name: value for name, value in body.items() if name not in ("metadata", "keep_both")}
-        metadata = _field(body, "metadata", dict, {})
+        metadata = field_of(body, "metadata", dict, {})
         added = await asyncio.to_thread(self._memory.add, given, scope, metadata=metadata, keep_both=keep_both)
         self._learner.read(added.keys)
         return JSONResponse({name: value for name, value in added.record().items() if name not in _NOT_KNOWN_YET})
 
     async def search(self, request: Request) -> Response:
         body = await self._guards.body(request)
-        scope, where = self._scope_of(request, body), _field(body, "where", list, [])
+        scope, where = self._scope_of(request, body), field_of(body, "where", list, [])
         if not all(isinstance(condition, str) for condition in where):
             raise InputError('where must be a list of conditions, such as "date>=2024-05"')
-        query, count, as_of = _field(body, "query", str, ""), _field(body, "count", int, 10), _field(body, "as_of", str)
+        query, count, as_of = (
+            field_of(body, "query", str, ""),
+            field_of(body, "count", int, 10),
+            field_of(body, "as_of", str),
+        )
         hits = await asyncio.to_thread(self._memory.search, query, scope, count=count, where=where, as_of=as_of)
         return JSONResponse({"hits": [hit.record() for hit in hits]})
 
@@ -66,10 +70,3 @@ class MemoryRoutes:
     def _require_writable(self) -> None:
         if not self._is_writable:
             raise HTTPException(403, "this server only reads; start it with --writable or --remember")
-
-
-def _field(body: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
-    if body.get(name) is not None and type(body[name]) is not kind:
-        kinds = {bool: "true or false", dict: "an object", list: "a list", int: "a whole number", str: "text"}
-        raise InputError(f"{name} must be {kinds[kind]}")
-    return default if body.get(name) is None else body[name]

@@ -27,7 +27,6 @@ from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.memory import SharedMemory, open_memory
 from agentmem_compilers.workflows.memory import ServedMemory
 from agentmem_compilers.workflows.toolbox_options import ToolOptions
-from agentmem_compilers.workflows.toolbox_options import ToolOptions as ToolSettings  # MOVED  # noqa: F401
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.atomic import file_state
 from agentmem_stores.bank import Entry, require_bank_or_room

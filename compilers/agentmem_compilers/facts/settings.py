@@ -1,1 +1,0 @@
-from agentmem_compilers.facts.routing.job import Route as RouteSettings  # MOVED  # noqa: F401
