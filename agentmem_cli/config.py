@@ -1,12 +1,14 @@
 """agentmem.yaml: defaults for flags. Top-level keys serve every command that has the flag; a command's section wins."""
 
 import difflib
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import typer
 
+from agentmem_compilers.jobs.flags import Option, PathLike
 from agentmem_compilers.models.hub import PREFIX as HUB_PREFIX
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.tables import field_name
@@ -14,10 +16,6 @@ from agentmem_stores.sources.text import load_yaml, read_text
 
 DEFAULT_FILE = Path("agentmem.yaml")
 _MAX_BYTES = 2**20
-_PATH_FLAGS = {"out", "prompts", "skills", "input", "stamp", "depfile", "report", "baseline", "docs", "memorilla", "qa"}
-_PATH_FLAGS |= {"guidelines", "outcomes", "held_out", "review", "facts", "general", "pool", "romem", "bank", "env"}
-_PATH_FLAGS |= {"tools", "system_file"}
-_NAME_OR_PATH_FLAGS = {"model", "encoder", "from", "small", "roles", "writer", "judge", "teacher", "recogniser"}
 
 
 def apply_config(context: typer.Context, path: Path | None) -> Path | None:
@@ -39,24 +37,26 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     if current == "forget":  # a default meant for reading must never choose what is erased
         shared.pop("scope", None)
     chosen = {flag: value for flag, value in (shared | sections[current]).items() if flag in flags[current]}
-    context.default_map = {flags[current][flag]: _resolved(flag, value, path) for flag, value in chosen.items()}
+    context.default_map = {
+        flags[current][flag].keyword: _resolved(flags[current][flag], value, path) for flag, value in chosen.items()
+    }
     return path
 
 
-def _holds_only(loaded: object, flags: dict[str, str]) -> bool:
+def _holds_only(loaded: object, flags: dict[str, Option]) -> bool:
     """Whether the file sets only this command's flags, and so can be checked without building the other commands."""
     return isinstance(loaded, dict) and all(field_name(k) in flags and isinstance(v, str) for k, v in loaded.items())
 
 
-def _is_flag(name: str, value: object, flags: dict[str, dict[str, str]]) -> bool:
+def _is_flag(name: str, value: object, flags: dict[str, dict[str, Option]]) -> bool:
     """`review` names both a command and a flag."""
     return isinstance(value, str) and any(name in known for known in flags.values())
 
 
-def _flags(command: Any) -> dict[str, str]:
-    """Each flag, spelled as a key, and its parameter's name."""
-    options = ((parameter.opts[0], parameter.name) for parameter in command.params)
-    return {field_name(flag[2:]): name for flag, name in options if flag.startswith("--") and flag != "--config"}
+def _flags(command: Any) -> dict[str, Option]:
+    """The options that the file may set, each under its flag spelled as a key."""
+    flags = (option for option in command.options if not option.flag.is_argument and option.keyword != "config")
+    return {field_name(option.spelling[2:]): option for option in flags}
 
 
 def _settings(loaded: object, known: Iterable[str], where: str) -> dict[str, Any]:
@@ -69,16 +69,17 @@ def _settings(loaded: object, known: Iterable[str], where: str) -> dict[str, Any
     return settings
 
 
-def _resolved(flag: str, value: object, file: Path) -> str | list[str]:
-    """Paths in the file are relative to the file."""
-    if flag == "examples":
-        return [
-            str(file.parent / Path(str(item)).expanduser()) for item in (value if isinstance(value, list) else [value])
-        ]
-    if flag in ("where", "redact", "many", "skill", "pin", "kind"):
-        return [str(item) for item in (value if isinstance(value, list) else [value])]
+def _resolved(option: Option, value: object, file: Path) -> str | list[str]:
+    """Paths in the file are relative to the file. A model's name is taken as a path only if that exists."""
+    types, items = option.types, [*map(str, value if isinstance(value, list) else [value])]
+    if Sequence[PathLike] in types:
+        return [str(file.parent / Path(item).expanduser()) for item in items]
+    if Sequence[str] in types or list[str] in types:
+        return items
     if not isinstance(value, str):
-        raise InputError(f"{file}: {flag} takes one value, not a list or a section")
-    may_be_path = flag in _PATH_FLAGS | _NAME_OR_PATH_FLAGS and value != "-" and not value.startswith(HUB_PREFIX)
-    beside = file.parent / Path(value).expanduser() if may_be_path else None
-    return str(beside) if beside and (flag in _PATH_FLAGS or beside.exists()) else value
+        raise InputError(f"{file}: {field_name(option.spelling[2:])} takes one value, not a list or a section")
+    takes_path = Path in types or os.PathLike[str] in types
+    if not takes_path or value == "-" or value.startswith(HUB_PREFIX):
+        return value
+    beside, may_be_name = file.parent / Path(value).expanduser(), Path in types and str in types
+    return value if may_be_name and not beside.exists() else str(beside)

@@ -7,8 +7,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from agentmem_compilers.progress import Note, Step
 
@@ -43,6 +43,21 @@ def emit_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         emit("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def say_trace(trace: Sequence[Mapping[str, Any]]) -> None:
+    for entry in trace:
+        given = f"{entry['tokens']:,} tokens ({', '.join(entry['forms'])})" if entry["forms"] else "nothing"
+        sources = f" from {', '.join(entry['sources'])}" if entry["sources"] else ""
+        left_out = f", without {', '.join(entry['left_out'])}" if entry["left_out"] else ""
+        cut = "; cut to fit" if entry["cut"] else ""
+        say(f"{entry['memory']}: {given}{sources}{cut}{left_out}")
+        compiled = entry.get("compiled")
+        if compiled and (compiled["system"] or compiled["tools"]):
+            dropped = ["the system prompt", *compiled["tools"]] if compiled["system"] else compiled["tools"]
+            say(f"{entry['memory']}: compiled, so left out of the prompt: {', '.join(dropped)}")
+    if not trace:
+        say("no memory was used")
 
 
 class Reporter:

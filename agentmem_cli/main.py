@@ -10,15 +10,17 @@ from typing import Annotated
 
 import typer
 
-from agentmem_cli.catalogue import Catalogue
+from agentmem_cli.catalogue import LISTINGS, Catalogue
 from agentmem_cli.console import say
-from agentmem_compilers.models.training.processes import run_launched
 from agentmem_stores.errors import AgentmemError, GateError, ModelError, PartialError
 
-BAD_INPUT, GATE_FAILED, MODEL_FAILED, INTERRUPTED, BROKEN_PIPE = 2, 3, 4, 130, 141
+BAD_INPUT = 2
+GATE_FAILED = 3
+MODEL_FAILED = 4
 PARTIAL = 5
+INTERRUPTED = 130  # as a shell reports SIGINT
+BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 _COMPLETION_VARIABLE = "_AGENTMEM_COMPLETE"
-_SHARING_COMMANDS = {"compile-skill", "encode-docs", "build-memorilla", "consolidate", "train-romem"}
 
 # Libraries read these when they are imported. A user's own setting wins.
 _QUIET_LIBRARIES = {
@@ -65,7 +67,12 @@ def run(arguments: Sequence[str]) -> int:
             command.invoke(context)
 
     try:
-        run_launched(invoke) if _SHARING_COMMANDS.intersection(arguments[:1]) else invoke()
+        if arguments and arguments[0] in LISTINGS and LISTINGS[arguments[0]].is_launchable:
+            from agentmem_compilers.models.training.processes import run_launched
+
+            run_launched(invoke)
+        else:
+            invoke()
     except typer.Exit as stop:
         return stop.exit_code
     except typer.TyperException as error:

@@ -14,12 +14,12 @@ from agentmem_compilers.jobs.build import BuildContext
 from agentmem_compilers.progress import silent
 from agentmem_stores.sources.trajectories.logs import LogReader
 from benchmarks.document_data import write_records
-from benchmarks.guideline_loop import depot_agent, settings_of
+from benchmarks.guideline_loop import GREEDY, attempt, depot_agent, guidelines_for, settings_of
 from benchmarks.harness import agentmem
 
 front_desk = depot_agent.PLACES["front-desk"]
 MINED, EVOLVED, TRIALS = "desk-mined", "desk-evolved", 4
-SAMPLING = replace(depot_agent.DECODING, temperature=1.0)
+SAMPLING = replace(GREEDY, temperature=1.0)
 CONDITIONS = {
     "mined": (MINED, "memory"),
     "the most similar past episodes": (MINED, "episodes"),
@@ -68,7 +68,7 @@ def tested(bench, store, condition):
     tasks = front_desk.tasks("test")
     with open_agent(settings_of(bench, bench.out / store)) as agent:
         memory = agent.memories[0].control(condition, []) if condition == "wrong" else agent.memories[0]
-        texts, count = depot_agent.guidelines_for(memory, tasks), memory.deliverer.count
+        texts, count = guidelines_for(memory, tasks), memory.deliverer.count
         if condition == "episodes":
             texts = _similar_episodes(memory.deliverer, tasks, bench.results["desk logs"], max(map(count, texts)))
         texts = [""] * len(tasks) if condition == "none" else texts
@@ -106,11 +106,11 @@ def _story(log):
     return "\n".join([*lines, f"Outcome: {'passed' if log['reward'] else 'failed'}"])
 
 
-def _attempt(agent, tasks, texts, decoding=depot_agent.DECODING, retries=True):
-    return depot_agent.attempt(agent.writer, tasks, texts, retries=retries, place=front_desk, decoding=decoding)
+def _attempt(agent, tasks, texts, decoding=GREEDY, retries=True):
+    return attempt(agent, tasks, texts, decoding, retries=retries, place=front_desk)
 
 
-def _generator(agent, decoding=depot_agent.DECODING, retries=True):
+def _generator(agent, decoding=GREEDY, retries=True):
     def generator(questions, guidelines):
         tasks = [question.extra | {"id": question.id, "question": question.text} for question in questions]
         logs = _attempt(agent, tasks, guidelines, decoding, retries)

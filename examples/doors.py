@@ -2,7 +2,7 @@
 
 import random
 
-from agentmem_compilers.memorilla.reward.environment import Turn
+from agentmem import Turn
 
 DOORS = ("red", "blue", "green")
 

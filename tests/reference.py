@@ -50,9 +50,11 @@ def command_reference():
 
 def python_reference():
     rows = {name: _keyword_rows(getattr(agentmem, name)) for name in PYTHON_NAMES}
-    functions = [rows[name] for name in PYTHON_NAMES if name not in ("attach", "Memory")]
+    functions = [
+        rows[name] for name in PYTHON_NAMES if any(row[0] == "progress" for row in rows[name]) and name != "Memory"
+    ]
     common = [row for row in rows["load"] if all(row in others for others in functions)]
-    parts = [_PYTHON_OPENING, "## Keywords of every build, `evaluate` and `load`\n", _table(common)]
+    parts = [_PYTHON_OPENING, "## Keywords of every function but `attach`\n", _table(common)]
     for name in PYTHON_NAMES:
         parts += _entry(f"## {name}", getattr(agentmem, name), common if rows[name] in functions else [])
         if owner := {"load": LoadedAgent, "Memory": agentmem.Memory}.get(name):

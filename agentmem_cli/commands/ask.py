@@ -4,13 +4,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
-
-from agentmem_cli.console import Reporter, emit, emit_json
+from agentmem_cli.console import Reporter, emit, emit_json, say_trace
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Output, flag, with_groups
-from agentmem_cli.tracing import say_trace
+from agentmem_cli.options import Output
 from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.jobs.flags import Flag
 from agentmem_compilers.progress import Note
 from agentmem_stores.sources.questions import QUESTION
 
@@ -21,16 +19,14 @@ EXAMPLE = 'agentmem ask "Where is my order?" --skills lib\nagentmem ask --input 
 USUAL = ("--input", "--skills", "--docs", "--facts", "--guidelines", "--scope", "--model")
 
 
-@with_groups
 def command(
     *,
-    question: Annotated[str | None, Argument(help="One question, or - to read it from stdin.")] = None,
-    input: Annotated[Path | None, flag("--input", "Question records; a row may name its `skill` and `scope`.")] = None,
+    question: Annotated[str | None, Flag("One question, or - to read it from stdin.", is_argument=True)] = None,
+    input: Annotated[Path | None, Flag("Question records; a row may name its `skill` and `scope`.")] = None,
     options: AgentOptions,
-    trace: Annotated[bool, flag("--trace", "Say what each memory added.")] = False,
+    trace: Annotated[bool, Flag("Say what each memory added.")] = False,
     output: Output,
 ) -> None:
-    """Answer questions, with memories or with the bare model."""
     from agentmem_compilers.agent.setup import open_agent
 
     # A bar would be torn by answers that go to the same terminal.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from agentmem_cli.console import emit, emit_json
-from agentmem_cli.options import Common, with_groups
+from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import Flag
 
 EXAMPLE = "agentmem cache --clear"
@@ -15,9 +15,7 @@ class CacheOptions(Common):
     clear: Annotated[bool, Flag("Erase it; an unfinished build then starts again.")] = False
 
 
-@with_groups
 def command(*, job: CacheOptions) -> None:
-    """Show the size of the cache of model replies and checkpoints, or clear it."""
     from agentmem_stores.cache import cache_folder, cache_limit, entries, trim
 
     limit = cache_limit()

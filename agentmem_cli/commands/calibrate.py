@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from agentmem_cli.console import Reporter, emit_json, emit_table
-from agentmem_cli.options import Output, with_groups
+from agentmem_cli.options import Output
 from agentmem_compilers.guidelines.job import Calibrate
 
 if TYPE_CHECKING:
@@ -13,12 +13,8 @@ EXAMPLE = "agentmem calibrate rules --input held-out.jsonl --model HuggingFaceTB
 USUAL = ("--input", "--generator", "--drop", "--budget", "--model")
 
 
-@with_groups
 def command(*, job: Calibrate, output: Output) -> None:
-    """Try delivery settings on held-out tasks, and save the best for the model.
-
-    A delivery flag that you give holds for every setting tried.
-    """
+    """A delivery flag that you give holds for every setting tried."""
     from agentmem_compilers.guidelines.attempting.calibrate import calibrate
 
     with Reporter(output.quiet) as reporter:

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import Annotated
 
-from agentmem_cli.console import Reporter, emit, emit_json, say
-from agentmem_cli.options import Output, flag, with_groups
-from agentmem_cli.tracing import say_trace
+from agentmem_cli.console import Reporter, emit, emit_json, say, say_trace
+from agentmem_cli.options import Output
 from agentmem_compilers.agent.options import AgentOptions
-from agentmem_compilers.jobs.flags import as_path, valid_text
+from agentmem_compilers.jobs.flags import Flag, as_path, valid_text
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError, ModelError
 
@@ -17,16 +16,13 @@ EXAMPLE = "agentmem chat --skills lib --docs docs --facts facts"
 USUAL = ("--skills", "--docs", "--facts", "--guidelines", "--remember", "--scope", "--model")
 
 
-@with_groups
 def command(
     *,
-    remember: Annotated[bool, flag("--remember", "Add the conversation to --facts as it goes.")] = False,
+    remember: Annotated[bool, Flag("Add the conversation to --facts as it goes.")] = False,
     options: AgentOptions,
     output: Output,
 ) -> None:
-    """Talk with a model and its memories, one line a turn.
-
-    /trace shows what the memories added to the last reply, /reset starts anew, and /quit or Ctrl-D ends.
+    """/trace shows what the memories added to the last reply, /reset starts anew, and /quit or Ctrl-D ends.
     After a reply that calls tools, each of the next lines is the result of one call.
     """
     from agentmem_compilers.agent.conversation import Conversation

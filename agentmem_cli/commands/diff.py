@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from agentmem_cli.console import emit, emit_json
-from agentmem_cli.options import Common, with_groups
+from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import Flag
 from agentmem_stores.errors import GateError
 
@@ -19,9 +19,7 @@ class Diff(Common):
     exit_code: Annotated[bool, Flag("Exit 3 if they differ.")] = False
 
 
-@with_groups
 def command(*, job: Diff) -> None:
-    """Show which guidelines were added, removed and changed between two stores."""
     from agentmem_stores.guidelines.playbook import open_playbook
     from agentmem_stores.guidelines.upkeep import difference
 

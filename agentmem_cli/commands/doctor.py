@@ -1,14 +1,12 @@
 """agentmem doctor"""
 
 from agentmem_cli.console import emit, emit_json
-from agentmem_cli.options import Common, with_groups
+from agentmem_cli.options import Common
 
 EXAMPLE = "agentmem doctor --json"
 
 
-@with_groups
 def command(*, common: Common) -> None:
-    """Show the device, versions and FAISS build, and what to fix."""
     from agentmem_compilers.workflows.doctor import diagnose
 
     diagnosis = diagnose(common.models)

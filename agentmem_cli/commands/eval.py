@@ -1,16 +1,14 @@
 """agentmem eval"""
 
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
-from agentmem_cli.options import Output, with_groups
+from agentmem_cli.options import Output
 from agentmem_compilers.workflows.evaluating.job import Evaluate, Scores
 
 EXAMPLE = "agentmem eval --input tests.jsonl --skills lib --min-gain 0.3 --max-loss 0.1"
 USUAL = ("--input", "--skills", "--docs", "--facts", "--guidelines", "--min-gain", "--max-loss", "--report")
 
 
-@with_groups
 def command(*, evaluation: Evaluate, output: Output) -> None:
-    """Score a memory beside three controls: none, text and wrong."""
     from agentmem_compilers.workflows.evaluating.run import run_evaluation
 
     with Reporter(output.quiet) as reporter:

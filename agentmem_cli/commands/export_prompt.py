@@ -6,7 +6,7 @@ from typing import Annotated
 
 from agentmem_cli.console import Reporter, emit_json
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Output, with_groups
+from agentmem_cli.options import Output
 from agentmem_compilers.agent.options import PromptOptions
 from agentmem_compilers.jobs.flags import Flag
 from agentmem_stores.sources.questions import QUESTION
@@ -21,9 +21,7 @@ class ExportPrompt(PromptOptions):
     input: Annotated[Path | None, Flag("Question records; prints one line for each.")] = None
 
 
-@with_groups
 def command(*, job: ExportPrompt, output: Output) -> None:
-    """Print a prompt with its soft tokens as a request body for vLLM's /v1/completions."""
     from agentmem_compilers.agent.embeds import completion_bodies
 
     with Reporter(output.quiet) as reporter:

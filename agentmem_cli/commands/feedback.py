@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from agentmem_cli.console import emit, emit_json
-from agentmem_cli.options import Common, with_groups
+from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import Flag
 from agentmem_stores.errors import InputError
 
@@ -21,9 +21,7 @@ class Feedback(Common):
     run: Annotated[str | None, Flag("Names the occasion, so that a repeated job votes once.", "NAME")] = None
 
 
-@with_groups
 def command(*, job: Feedback) -> None:
-    """Count guidelines as helpful or harmful."""
     from agentmem_stores.guidelines.playbook import give_feedback
 
     if job.helpful == job.harmful:

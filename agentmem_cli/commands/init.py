@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.options import Common, with_groups
+from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import Flag, Texts, as_name, as_texts
 from agentmem_compilers.progress import Note
 
@@ -24,9 +24,7 @@ class Init(Common):
     )
 
 
-@with_groups
 def command(*, job: Init) -> None:
-    """Write a small project: pinned models, sample sources, a Makefile and a GitHub workflow."""
     from agentmem_compilers.workflows.project import write_project
 
     written = write_project(job.folder, as_name(job.model), as_name(job.encoder), as_texts(job.kind))

@@ -5,11 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
-
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
-from agentmem_cli.options import Common, flag, with_groups
-from agentmem_compilers.jobs.flags import valid_text
+from agentmem_cli.options import Common
+from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.kinds import KINDS
@@ -20,21 +18,17 @@ if TYPE_CHECKING:
 EXAMPLE = "agentmem inspect lib\nagentmem inspect questions.csv --records question"
 
 
-@with_groups
 def command(
     *,
-    path: Annotated[Path, Argument(help="A library, a store, an artifact file, or with --records a file of records.")],
-    records: Annotated[
-        str | None, flag("--records", f"Show how a file is read as one of: {', '.join(KINDS)}.", "KIND")
-    ] = None,
-    ids: Annotated[bool, flag("--ids", "List a store's records: id, scope and source.")] = False,
-    fact: Annotated[str | None, flag("--fact", "Say where a fact of a store is, and why.", "ID")] = None,
-    scope: Annotated[
-        str | None, flag("--scope", "The scope of --fact; with --ids, hides other scopes.", "NAME")
-    ] = None,
+    path: Annotated[
+        Path, Flag("A library, a store, an artifact file, or with --records a file of records.", is_argument=True)
+    ],
+    records: Annotated[str | None, Flag(f"Show how a file is read as one of: {', '.join(KINDS)}.", "KIND")] = None,
+    ids: Annotated[bool, Flag("List a store's records: id, scope and source.")] = False,
+    fact: Annotated[str | None, Flag("Say where a fact of a store is, and why.", "ID")] = None,
+    scope: Annotated[str | None, Flag("The scope of --fact; with --ids, hides other scopes.", "NAME")] = None,
     common: Common,
 ) -> None:
-    """Show what an artifact holds, without loading a model."""
     from agentmem_compilers.workflows.stores import open_store
 
     if records:

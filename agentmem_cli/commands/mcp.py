@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from agentmem_cli.console import Reporter
-from agentmem_cli.options import Output, with_groups
+from agentmem_cli.options import Output
 from agentmem_compilers.jobs.extras import require_extra
 from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.errors import AgentmemError
@@ -17,9 +17,7 @@ EXAMPLE = "agentmem mcp --docs docs --facts facts --guidelines rules"
 USUAL = ("--docs", "--facts", "--guidelines", "--read-only", "--scope")
 
 
-@with_groups
 def command(*, options: ToolOptions, output: Output) -> None:
-    """Offer stores as tools to an MCP client, over stdin and stdout."""
     require_extra("mcp")
     from mcp.server import MCPServer
     from mcp.types import ToolAnnotations

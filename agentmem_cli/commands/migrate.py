@@ -1,16 +1,14 @@
 """agentmem migrate"""
 
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.options import Output, with_groups
+from agentmem_cli.options import Output
 from agentmem_compilers.facts.routing.job import Migrate
 
 EXAMPLE = "agentmem migrate facts --model Qwen/Qwen3-8B"
 USUAL = ("--model", "--retain")
 
 
-@with_groups
 def command(*, job: Migrate, output: Output) -> None:
-    """Move a fact store to another model, by routing its whole ledger again."""
     from agentmem_compilers.facts.routing.build import migrate
 
     with Reporter(output.quiet) as reporter:

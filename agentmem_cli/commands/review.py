@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from agentmem_cli.console import emit, emit_json
-from agentmem_cli.options import Common, with_groups
+from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_stores.errors import InputError
 
@@ -31,9 +31,7 @@ class Review(Common):
     pending: Annotated[bool, Flag("Only the held or conflicting; --approve takes all held.")] = False
 
 
-@with_groups
 def command(*, job: Review) -> None:
-    """Show guidelines with their evidence, or add a decision to the review file."""
     from agentmem_compilers.guidelines.transcripts import excerpts_of
     from agentmem_stores.guidelines.playbook import decide, open_playbook
     from agentmem_stores.guidelines.upkeep import conflicts

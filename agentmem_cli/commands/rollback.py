@@ -3,18 +3,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.options import Common, with_groups
+from agentmem_cli.options import Common
+from agentmem_compilers.jobs.flags import Flag
 from agentmem_compilers.progress import Note
 
 EXAMPLE = "agentmem rollback facts"
 
 
-@with_groups
-def command(*, store: Annotated[Path, Argument(help="A fact store.")], common: Common) -> None:
-    """Undo the last consolidation, keeping the facts routed since."""
+def command(*, store: Annotated[Path, Flag("A fact store.", is_argument=True)], common: Common) -> None:
     from agentmem_stores.facts.rounds import rollback
 
     reporter = Reporter(common.quiet)

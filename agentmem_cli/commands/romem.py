@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.options import Common, with_groups
+from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_compilers.models.hub import find_artifact
@@ -47,15 +47,15 @@ class UseBank(ViewOptions, Common):
     action: Annotated[str | None, Flag("What the model did or answered; - is stdin.")] = None
 
 
-@with_groups
 def command(*, job: UseBank) -> None:
-    """Write a model's step to a bank, or read the bank for another model."""
-    from agentmem_compilers.romem.shared_memory import open_memory
+    from agentmem_compilers.romem.shared_memory import open_shared_memory
 
     texts = _texts(job)
     with Reporter(job.quiet) as reporter:
         members = _members(job, reporter)
-        with open_memory(find_artifact(job.operators, reporter), job.bank, members, job.models, reporter) as memory:
+        with open_shared_memory(
+            find_artifact(job.operators, reporter), job.bank, members, job.models, reporter
+        ) as memory:
             if job.verb == "write":
                 _write(memory, _steps(job, texts, reporter), job, reporter)
             else:

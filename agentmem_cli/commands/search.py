@@ -5,7 +5,7 @@ from typing import Any
 
 from agentmem_cli.console import Reporter, emit, emit_json, printable
 from agentmem_cli.inputs import read_questions
-from agentmem_cli.options import Output, with_groups
+from agentmem_cli.options import Output
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.workflows.search_options import Search
 from agentmem_stores.sources.questions import QUERY, Question
@@ -16,9 +16,7 @@ EXAMPLE = (
 USUAL = ("--top", "--scope", "--where", "--input")
 
 
-@with_groups
 def command(*, job: Search, output: Output) -> None:
-    """Find passages by meaning and by words."""
     from agentmem_compilers.models.runtime import Runtime
     from agentmem_compilers.workflows.stores import open_store
 

@@ -1,7 +1,7 @@
 """agentmem serve"""
 
 from agentmem_cli.console import Reporter, emit_json
-from agentmem_cli.options import Output, with_groups
+from agentmem_cli.options import Output
 from agentmem_cli.serving.job import Serve
 from agentmem_compilers.jobs.extras import require_extra
 from agentmem_compilers.progress import Note
@@ -13,9 +13,7 @@ EXAMPLE = (
 USUAL = ("--skills", "--docs", "--facts", "--guidelines", "--remember", "--port", "--base-url")
 
 
-@with_groups
 def command(*, job: Serve, output: Output) -> None:
-    """Answer OpenAI chat requests with memories, by the local model or through the server at --base-url."""
     require_extra("serve")
     from agentmem_cli.serving.server import serve
 

@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
 from agentmem_cli.console import Reporter, emit, emit_json
-from agentmem_cli.options import Common, with_groups
-from agentmem_compilers.jobs.flags import as_name
+from agentmem_cli.options import Common
+from agentmem_compilers.jobs.flags import Flag, as_name
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note
 from agentmem_stores.errors import ArtifactError
@@ -16,12 +14,10 @@ EXAMPLE = "agentmem verify lib --model HuggingFaceTB/SmolLM2-360M-Instruct"
 USUAL = ("--model", "--encoder")
 
 
-@with_groups
-def command(*, path: Annotated[Path, Argument(help="A library, a store or an artifact file.")], common: Common) -> None:
-    """Check an artifact's checksums.
-
-    Given --model or --encoder, also check that it was made for them.
-    """
+def command(
+    *, path: Annotated[Path, Flag("A library, a store or an artifact file.", is_argument=True)], common: Common
+) -> None:
+    """Given --model or --encoder, also check that it was made for them."""
     from agentmem_compilers.models.locate import locate
     from agentmem_compilers.workflows.stores import verify
 

@@ -9,40 +9,59 @@ from typing import TYPE_CHECKING, Any
 from agentmem import errors as errors
 
 if TYPE_CHECKING:
-    from agentmem.answering import load
+    from agentmem.answering import deliver, evaluate, load
     from agentmem.attaching import attach
-    from agentmem.documents import encode_docs
-    from agentmem.evaluation import evaluate
-    from agentmem.facts import consolidate, route
-    from agentmem.guidelines import extract_guidelines
-    from agentmem.memorilla import build_memorilla
-    from agentmem.memory import Memory
-    from agentmem.romem import train_romem
-    from agentmem.skills import compile_skill
+    from agentmem.builds import (
+        build_memorilla,
+        compile_skill,
+        consolidate,
+        encode_docs,
+        extract_guidelines,
+        route,
+        train_romem,
+    )
+    from agentmem.opening import open_memory, open_policy
+    from agentmem_compilers.memorilla.reward.games import Move, Situation, Turn
+    from agentmem_compilers.workflows.memory import Memory
+    from agentmem_stores.bank import Entry
 
 _MODULES = {
-    "compile_skill": "skills",
-    "encode_docs": "documents",
-    "build_memorilla": "memorilla",
-    "route": "facts",
-    "consolidate": "facts",
-    "extract_guidelines": "guidelines",
-    "train_romem": "romem",
-    "evaluate": "evaluation",
-    "load": "answering",
-    "attach": "attaching",
-    "Memory": "memory",
+    "compile_skill": "agentmem.builds",
+    "encode_docs": "agentmem.builds",
+    "build_memorilla": "agentmem.builds",
+    "route": "agentmem.builds",
+    "consolidate": "agentmem.builds",
+    "extract_guidelines": "agentmem.builds",
+    "train_romem": "agentmem.builds",
+    "evaluate": "agentmem.answering",
+    "load": "agentmem.answering",
+    "deliver": "agentmem.answering",
+    "attach": "agentmem.attaching",
+    "Memory": "agentmem_compilers.workflows.memory",
+    "open_memory": "agentmem.opening",
+    "Entry": "agentmem_stores.bank",
+    "open_policy": "agentmem.opening",
+    "Situation": "agentmem_compilers.memorilla.reward.games",
+    "Move": "agentmem_compilers.memorilla.reward.games",
+    "Turn": "agentmem_compilers.memorilla.reward.games",
 }
 __all__ = [
+    "Entry",
     "Memory",
+    "Move",
+    "Situation",
+    "Turn",
     "attach",
     "build_memorilla",
     "compile_skill",
     "consolidate",
+    "deliver",
     "encode_docs",
     "evaluate",
     "extract_guidelines",
     "load",
+    "open_memory",
+    "open_policy",
     "route",
     "train_romem",
 ]
@@ -55,7 +74,7 @@ if not TYPE_CHECKING:  # a type checker would otherwise accept any misspelled na
             raise AttributeError(
                 f"module {__name__!r} has no attribute {name!r}", name=name, obj=import_module(__name__)
             )
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""`agentmem.load`: a model with its memories."""
+"""Answering with memories, scoring the answers, and delivering guidelines to an agent of your own."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from agentmem_compilers.agent.options import AgentOptions
+from agentmem_compilers.guidelines.job import Deliver
 from agentmem_compilers.jobs.keywords import naming_keywords, taking
 from agentmem_compilers.progress import Note
+from agentmem_compilers.workflows.evaluating.job import Evaluate, Scores
 
 if TYPE_CHECKING:
     from agentmem_compilers.agent.agent import Answer
+    from agentmem_compilers.guidelines.delivery.deliverer import Delivered
     from agentmem_stores.sources.questions import Question
 
 Asked = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
@@ -71,6 +74,38 @@ def load(options: AgentOptions) -> LoadedAgent:
             print(reply.text, reply.tool_calls, reply.sources)
     """
     return LoadedAgent(options)
+
+
+@taking(Evaluate)
+def evaluate(evaluation: Evaluate) -> Scores:
+    """Score memories beside three controls: no memory, the same knowledge as text, and the wrong memory.
+
+    A gate that fails raises `agentmem.errors.ScoreError`, whose `result` has the scores.
+
+    Returns:
+        The number of `questions`, and `conditions`: for `none`, `text`, `memory` and `wrong`, a `score` and `tokens`.
+
+    Example:
+        scores = agentmem.evaluate("questions.jsonl", skills="lib", report="report.html")
+        print({name: condition.score for name, condition in scores.conditions.items()})
+    """
+    from agentmem_compilers.workflows.evaluating.run import run_evaluation
+
+    return run_evaluation(evaluation, evaluation.reporter)
+
+
+@taking(Deliver)
+def deliver(job: Deliver) -> "list[Delivered]":
+    """Pick a store's guidelines for a task, or for each of several, within a budget of tokens.
+
+    Returns:
+        For each task, the `text` to put in its prompt, its `tokens`, and the `guidelines` in it.
+
+    Example:
+        (delivered,) = agentmem.deliver("rules", "Ship order 42.", budget=200)
+        print(delivered.text)
+    """
+    return job.run(job.reporter)
 
 
 def _questions(asked: Iterable[Asked]) -> "list[Question]":

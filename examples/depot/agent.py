@@ -16,12 +16,7 @@ from pathlib import Path
 import depot
 import front_desk
 
-from agentmem_compilers.agent.options import AgentOptions
-from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.request import Request
-from agentmem_stores.sources.messages import Message
-from agentmem_stores.sources.questions import Question
+import agentmem
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PLACES = {"depot": depot, "front-desk": front_desk}
@@ -30,32 +25,38 @@ SYSTEM = """You run a parcel depot with these tools:
 {0.EXAMPLE_TOOL}
 Reply with one tool call and nothing else. If a call is refused, correct it."""
 EXAMPLE_TASKS = ("Wash truck 7.", "Truck 12 is dirty.")
-DECODING = Decoding(max_new_tokens=32, batch_size=12)
+REPLY_TOKENS = 32
+BATCH_SIZE = 12
 
 
-def attempt(writer, tasks, guidelines, *, retries=True, place=depot, decoding=DECODING):
+def message(role, content):
+    return {"role": role, "content": content}
+
+
+def attempt(ask_all, tasks, guidelines, *, retries=True, place=depot):
     """One log a task. Without `retries`, a task ends at its first refusal, which already settles its reward."""
-    shifts, system = [place.Shift(task) for task in tasks], SYSTEM.format(place)
+    shifts, system = [place.Shift(task) for task in tasks], message("system", SYSTEM.format(place))
     pairs = zip(EXAMPLE_TASKS, place.EXAMPLE_CALLS, strict=True)
-    examples = [message for task, call in pairs for message in (Message("user", task), Message("assistant", call))]
+    examples = [turn for task, call in pairs for turn in (message("user", task), message("assistant", call))]
     # A small model follows guidelines far better beside the task than in the system instruction.
     asked = [f"{text}\n\n{task['question']}".strip() for task, text in zip(tasks, guidelines, strict=True)]
-    turns = [[*examples, Message("user", text)] for text in asked]
-    logs = [[{"role": "system", "content": system}, {"role": "user", "content": text}] for text in asked]
+    turns = [[system, *examples, message("user", text)] for text in asked]
+    logs = [[system, message("user", text)] for text in asked]
     for _ in range(place.MAX_CALLS):
         rows = [row for row, shift in enumerate(shifts) if not shift.is_done and (retries or not shift.refusals)]
-        for batch in batches(rows, guidelines, decoding.batch_size):
-            replies = writer.write([Request(tuple(turns[row]), system) for row in batch], decoding)
+        for batch in batches(rows, guidelines, BATCH_SIZE):
+            replies = ask_all([turns[row] for row in batch])
             for row, reply in zip(batch, replies, strict=True):
                 name, arguments = depot.parse_call(reply.text) or ("unreadable", {})
                 result = shifts[row].call(name, arguments)
-                turns[row] += [Message("assistant", reply.text), Message("user", shifts[row].remark or result)]
+                turns[row] += [message("assistant", reply.text), message("user", shifts[row].remark or result)]
                 call = {"id": "0", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
                 logs[row] += [
                     {"role": "assistant", "tool_calls": [call]},
                     {"role": "tool", "tool_call_id": "0", "content": result},
-                    *[{"role": "user", "content": shifts[row].remark}] * bool(shifts[row].remark),
                 ]
+                if shifts[row].remark:
+                    logs[row].append(message("user", shifts[row].remark))
     return [
         {"task_id": s.task["id"], "reward": int(s.is_done and not s.refusals), "done": s.is_done, "messages": log}
         for s, log in zip(shifts, logs, strict=True)
@@ -70,18 +71,16 @@ def batches(rows, guidelines, size):
     return [group[start : start + size] for group in groups.values() for start in range(0, len(group), size)]
 
 
-def guidelines_for(memory, tasks):
-    questions = [Question.of(task["question"]) for task in tasks]
-    return [part.text for part in memory.contribute([Request(question.messages) for question in questions], questions)]
-
-
 def run(options):
     lines = sys.stdin if options.tasks == "-" else Path(options.tasks).read_text().splitlines()
     tasks = [json.loads(line) for line in lines]
     models = {"model": options.model, "base_url": options.base_url, "dtype": options.dtype}
-    with open_agent(AgentOptions(guidelines=options.guidelines, **models)) as agent:
-        texts = guidelines_for(agent.memories[0], tasks) if agent.memories else [t.get("guidelines", "") for t in tasks]
-        logs = attempt(agent.writer, tasks, texts, place=PLACES[options.place])
+    texts = [task.get("guidelines", "") for task in tasks]
+    if options.guidelines:
+        deliveries = agentmem.deliver(options.guidelines, [task["question"] for task in tasks], **models)
+        texts = [delivered.text for delivered in deliveries]
+    with agentmem.load(max_new_tokens=REPLY_TOKENS, batch_size=BATCH_SIZE, **models) as agent:
+        logs = attempt(agent.ask_all, tasks, texts, place=PLACES[options.place])
     print(f"{sum(log['reward'] for log in logs)} of {len(logs)} with no refusal", file=sys.stderr)
     return logs
 

@@ -18,7 +18,9 @@ from agentmem_cli.main import app
 from tests import logs, reference, romem
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-COMMANDS = {name: name.replace("_", "-") for name in api.__all__ if name not in ("Memory", "attach")}
+RECORDS = ("Entry", "Move", "Situation", "Turn")
+OPENERS = ("Memory", "attach", "open_memory", "open_policy")
+COMMANDS = {name: name.replace("_", "-") for name in api.__all__ if name not in (*RECORDS, *OPENERS)}
 COMMANDS |= {"evaluate": "eval", "load": "ask"}
 BRIEF = {
     "compile_skill": {"steps": 2, "reply_tokens": 3, "max_prompts": 8, "form": "compiled"},
@@ -39,7 +41,7 @@ def test_a_function_has_its_commands_flags_as_keywords_with_the_same_defaults(na
     assert all(flag.required or flag.default == keywords[flag.name].default for flag in flags if flag.name in keywords)
 
 
-@pytest.mark.parametrize("name", api.__all__)
+@pytest.mark.parametrize("name", [*COMMANDS, *OPENERS])
 def test_every_name_documents_each_argument_and_has_an_example(name):
     text = reference.sections(getattr(api, name))
     assert set(re.findall(r"(?m)^(\w+):", text["Args"])) == set(inspect.signature(getattr(api, name)).parameters)
@@ -59,12 +61,21 @@ def test_the_examples_of_the_reference_run(models, server, tmp_path, write, monk
     for name in COMMANDS:
         monkeypatch.setattr(api, name, partial(getattr(api, name), **tiny, **BRIEF.get(name, {})), raising=False)
     monkeypatch.setattr(api, "Memory", partial(api.Memory, encoder=models / "encoder"), raising=False)
+    api.build_memorilla(
+        env=EXAMPLES / "doors.py",
+        out="player.safetensors",
+        warm_steps=None,
+        written_questions=None,
+        answer_tokens=None,
+        group=2,
+        turns=2,
+    )
     model, tokenizer = (kind.from_pretrained(models / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
     variables = {"model": model, "tokenizer": tokenizer}
     examples = re.findall(r"(?s)```python\n(.*?)```", (reference.DOCS / "python.md").read_text("utf-8"))
     for example in examples:
         exec(example, variables)
-    assert len(examples) == 1 + len(api.__all__)
+    assert len(examples) == 1 + len(COMMANDS) + len(OPENERS)
     assert variables["built"].skills[0].bytes <= 9600 and variables["reply"].sources
     assert set(variables["scores"].conditions) >= {"none", "memory", "wrong"}
     report = Path("report.html").read_text()

@@ -38,7 +38,23 @@ class EncodeResult:
 
 @dataclass(frozen=True, kw_only=True)
 class EncodeDocs(MirrorOptions, Build["EncodingPlan", EncodeResult]):
-    """Where an option is None, a store that exists keeps its own setting."""
+    """Encode documents into a store, touching only those that changed.
+
+    A document that has left a file or folder which is given again is dropped.
+    A string is a path. A document in memory is a mapping with a `text`, and best an `id` by which to update it.
+
+    Where an option is None, a store that exists keeps its own setting.
+
+    Returns:
+        How many documents were `added`, `updated`, `unchanged` and `removed`; the store's `chunks`; and `skipped`.
+
+    Example:
+        agentmem.encode_docs("handbook/", out="docs")
+        agentmem.encode_docs([{"id": "hours", "text": "The depot opens at eight."}], out="docs")
+    """
+
+    example = "agentmem encode-docs handbook/ tickets.jsonl --out docs"
+    usual_flags = ("--out", "--scope", "--encoder")
 
     paths: Annotated[
         Paths | Document | Sequence[PathLike | Document],

@@ -28,6 +28,23 @@ _Redact = Annotated[Texts | None, Flag("Also redact what this matches; repeatabl
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractGuidelines(CallOptions, Build["ExtractPlan", "ExtractResult"]):
+    """Learn guidelines from the logs that an agent already writes.
+
+    Returns:
+        Counts of the `episodes` read, the store's `guidelines`, those `added`, and `model_calls`; and `skipped`.
+
+    Example:
+        learned = agentmem.extract_guidelines("logs/", out="rules", no_model=True)
+        print(learned.guidelines, "guidelines from", learned.episodes, "runs")
+    """
+
+    example = (
+        "agentmem extract-guidelines logs/ --out rules --no-model\n"
+        "agentmem extract-guidelines logs/ --out rules --model qwen3 --base-url http://localhost:8000/v1"
+        " --max-calls 200"
+    )
+    usual_flags = ("--out", "--no-model", "--outcomes", "--model", "--base-url", "--dry-run")
+
     logs: Annotated[Paths, Flag("Log files, folders, - or other guideline stores.", "LOGS...", is_argument=True)] = (
         field(kw_only=False)
     )
@@ -103,6 +120,11 @@ class ExtractGuidelines(CallOptions, Build["ExtractPlan", "ExtractResult"]):
 @dataclass(frozen=True, kw_only=True)
 class Evolve(GeneratorOptions, DeliveryOptions, CallOptions, Build["EvolvePlan", "EvolveResult"]):
     """The attempts are cited under the name of the file of `tasks`, and forgetting that file erases them."""
+
+    example = (
+        'agentmem evolve tasks.jsonl --out rules\nagentmem evolve tasks.jsonl --out rules --generator "python agent.py"'
+    )
+    usual_flags = ("--out", "--generator", "--epochs", "--model")
 
     tasks: Annotated[PathLike, Flag("Question records.", is_argument=True)] = field(kw_only=False)
     out: _Out

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 from agentmem_compilers.jobs.make import MakeOptions, make_target
 from agentmem_compilers.jobs.options import CommonOptions, ProgressOptions
@@ -62,7 +62,13 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True, kw_only=True)
 class Build(MakeOptions, CommonOptions, ProgressOptions, ABC, Generic[BuildPlan, Result]):
-    """The options of one build. Its command, its function and the method's own code all take this object."""
+    """The options of one build. Its command, its function and the method's own code all take this object.
+
+    The class's docstring is the function's. The command's --help shows the `example`, and the `usual_flags` first.
+    """
+
+    example: ClassVar[str]
+    usual_flags: ClassVar[Sequence[str]] = ()
 
     @property
     @abstractmethod

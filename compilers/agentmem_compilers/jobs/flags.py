@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import UnionType
 from typing import Any, get_args, overload
 
 from agentmem_compilers.models.settings import require_range
@@ -46,6 +47,11 @@ class Option:
     @property
     def spelling(self) -> str:
         return "--" + self.keyword.rstrip("_").replace("_", "-")
+
+    @property
+    def types(self) -> tuple[Any, ...]:
+        """The types that it takes, of which there are several if its type is a union."""
+        return get_args(self.type) if isinstance(self.type, UnionType) else (self.type,)
 
     @property
     def is_required(self) -> bool:

@@ -94,7 +94,25 @@ class GainError(GateError):
 
 @dataclass(frozen=True, kw_only=True)
 class BuildMemorilla(Build["ModulePlan", ModuleResult]):
-    """A module learns from the documents of `store`, or from the rewards of `env`."""
+    """Train or import a module that reads a store's documents as soft tokens.
+
+    A module learns from the documents of `store`, or from the rewards of `env`.
+
+    Returns:
+        Its `path`, `parameters`, `bytes` and `status`, and a `report` with the held-out scores beside their controls.
+
+    Example:
+        module = agentmem.build_memorilla("docs", out="module.safetensors")
+        print(module.report["control"])
+    """
+
+    example = (
+        "agentmem build-memorilla docs --out module.safetensors --qa questions.jsonl\n"
+        "agentmem build-memorilla --env games --out player.safetensors\n"
+        "agentmem build-memorilla docs --out module.safetensors --from memorilla/Memorilla-Qwen3-8B/stage3"
+        " --model Qwen/Qwen3-8B"
+    )
+    usual_flags = ("--out", "--qa", "--from", "--min-gain", "--model")
 
     store: Annotated[PathLike | None, Flag("A document store.", is_argument=True)] = field(default=None, kw_only=False)
     out: Annotated[PathLike, Flag("The module's file.")]

@@ -58,6 +58,19 @@ class TrainedOperators:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainRomem(PoolOptions, Build["RomemPlan", TrainedOperators]):
+    """Train the operators that carry notes from any model to any other.
+
+    Returns:
+        The `path` and `status`, the `rounds` and the `best_round`, and each reader's `gain` in F1 on held-out tasks.
+
+    Example:
+        operators = agentmem.train_romem("tasks.jsonl", pool="pool.yaml", out="operators.safetensors", rounds=1)
+        print(operators.gain)
+    """
+
+    example = "agentmem train-romem tasks.jsonl --pool pool.yaml --out operators.safetensors --max-minutes 120"
+    usual_flags = ("--out", "--pool", "--rounds", "--max-minutes", "--dry-run", "--model")
+
     tasks: Annotated[PathLike, Flag("Task records, or HotpotQA, 2WikiMultihopQA or MuSiQue.", is_argument=True)] = (
         field(kw_only=False)
     )

@@ -85,30 +85,14 @@ class SharedMemory:
 
 
 @contextmanager
-def open_memory(
+def open_shared_memory(
     operators: PathLike,
     bank: PathLike,
     pool: Sequence[PoolModel] = (),
     models: ModelSettings | None = None,
     progress: Progress = silent,
 ) -> Iterator[SharedMemory]:
-    """Open a bank of notes that several models share. The operators' own models load on first need.
-
-    Args:
-        operators: The file from `train_romem`.
-        bank: The bank's folder, which the first write creates.
-        pool: The profiles of models that the operators were not trained with.
-        models: Where the operators' own model and encoder are, and their device. Default: as the file says.
-        progress: Called with each `Step` and `Note`.
-
-    Returns:
-        For a `with` block, a memory with `write(entries)` and `read(reader, question)`.
-
-    Example:
-        with agentmem.open_memory("operators.safetensors", "bank") as memory:
-            memory.write([agentmem.Entry("big-model", "Who built the mill?", "The abbey built it.", "The abbey")])
-            print(memory.read("small-model", "Who owned the mill?").text)
-    """
+    """`pool` has the profiles of models that the operators were not trained with. Models load on first need."""
     stored = read_operators(Path(operators))
     with Runtime(models or ModelSettings(), progress) as runtime:
         yield SharedMemory(stored, Path(bank), runtime, pool)

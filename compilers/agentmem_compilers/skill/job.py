@@ -135,7 +135,23 @@ class FidelityError(GateError):
 
 @dataclass(frozen=True, kw_only=True)
 class CompileSkill(MirrorOptions, TeamOptions, Build["SkillPlan", CompiledSkills]):
-    """A training option that is left at None gets a default that suits the device."""
+    """Compile skills, or an agent's prompt and tools, into 9,600 bytes each. If nothing changed, no model loads.
+
+    A training option that is left at None gets a default that suits the device.
+
+    Returns:
+        `skills`, `pruned` and `skipped`. Each skill has a `name`, `path`, `bytes`, `fidelity`, `status` and `report`.
+
+    Example:
+        built = agentmem.compile_skill("skills/shop-support", out="lib")
+        print(built.skills[0].bytes, built.skills[0].fidelity)
+    """
+
+    example = (
+        "agentmem compile-skill skills/ --out lib --min-fidelity 0.6\n"
+        "agentmem compile-skill --system-file prompt.txt --tools tools.json --examples logs/ --out lib"
+    )
+    usual_flags = ("--out", "--system-file", "--tools", "--examples", "--prompts", "--min-fidelity", "--model")
 
     sources: Annotated[
         Paths | None, Flag("Skill folders, .md or .txt files, folders of either, or -.", "[SOURCE]...", True)

@@ -50,6 +50,8 @@ class MergePlan:
 class Merge(MirrorOptions, Build[MergePlan, MergeResult]):
     """`prune` needs `force` to erase more than half of the output."""
 
+    example = "agentmem merge shard-1 shard-2 shard-3 --out docs"
+
     stores: Annotated[Paths, Flag("Document stores, or guideline stores.", "STORE...", is_argument=True)] = field(
         kw_only=False
     )

@@ -24,7 +24,7 @@ from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import require_range
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.romem.memory import SharedMemory, open_memory
+from agentmem_compilers.romem.shared_memory import SharedMemory, open_shared_memory
 from agentmem_compilers.workflows.memory import ServedMemory
 from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
@@ -234,7 +234,7 @@ def open_toolbox(options: ToolOptions, progress: Progress = silent) -> Iterator[
         if options.romem and options.bank:
             require_bank_or_room(bank := Path(options.bank))
             operators = find_artifact(Path(options.romem), progress)
-            shared = stack.enter_context(open_memory(operators, bank, (), options.models, progress))
+            shared = stack.enter_context(open_shared_memory(operators, bank, (), options.models, progress))
         runtime = stack.enter_context(Runtime(replace(options.models, text_only=True), progress))
         yield Toolbox(options, runtime, shared)
 

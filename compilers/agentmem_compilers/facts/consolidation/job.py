@@ -15,6 +15,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Consolidate(Build["ConsolidatePlan", "ConsolidateResult"]):
+    """Train a store's facts into a LoRA adapter, and take those that it learns out of the searchable layer.
+
+    Returns:
+        The `status`, the `adapter` and its `version`, and how many facts were `trained`, `evicted` and `restored`.
+
+    Example:
+        trained = agentmem.consolidate("fact-store")
+        print(trained.evicted, "facts now need no prompt")
+    """
+
+    example = "agentmem consolidate facts --general prompts.txt"
+    usual_flags = ("--general", "--max-harm", "--check")
+
     store: Annotated[PathLike, Flag("A fact store.", is_argument=True)] = field(kw_only=False)
     general: Annotated[PathLike | None, Flag("Prompts that a round must not harm. Default: our own.")] = None
     max_harm: Annotated[float, Flag("Fail past this KL on them, in nats a token.", within=(0, 1000))] = 0.15

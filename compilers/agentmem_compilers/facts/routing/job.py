@@ -50,6 +50,19 @@ class RouterOptions(CommonOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class Route(MirrorOptions, RouterOptions, Build["RoutePlan", "RouteResult"]):
+    """Add files of facts and conversations to a store, keeping searchable only the facts that the model lacks.
+
+    Returns:
+        Counts, such as the `facts` given, those `added` and `superseded`, and those `stored` of all in the `ledger`.
+
+    Example:
+        routed = agentmem.route("facts/", out="fact-store")
+        print(routed.stored, "of", routed.ledger, "facts are searchable")
+    """
+
+    example = "agentmem route facts.jsonl --out facts\nagentmem route chats.jsonl --out memories --scope ana"
+    usual_flags = ("--out", "--scope", "--keep-all", "--model", "--retain")
+
     sources: Annotated[
         Paths, Flag("Fact records, a sentence a line, conversations, folders or -.", "FACTS...", is_argument=True)
     ] = field(kw_only=False)

@@ -98,16 +98,8 @@ def _constrained_log_probability(
 
 
 @contextmanager
-def open_policy(module: PathLike, models: ModelSettings | None = None, progress: Progress = silent) -> Iterator[Policy]:
-    """Load a module that `build_memorilla` trained by reward, and the model that it was trained for.
-
-    Use it in a `with` block. The policy's `choose` takes a `Situation`, and returns the likeliest of its actions.
-
-    Example:
-        with agentmem.open_policy("player.safetensors") as policy:
-            history = (agentmem.Move("A sign says: blue.", "walk on"),)
-            print(policy.choose(agentmem.Situation(history, "You see three doors.", ("open red", "open blue"))))
-    """
+def load_policy(module: PathLike, models: ModelSettings | None = None, progress: Progress = silent) -> Iterator[Policy]:
+    """Load a module that was trained by reward, and the model that it was trained for."""
     file = read_module(Path(module))
     if file.selector:
         raise InputError(f"{module} selects tokens of documents, and cannot play; build one with --env")

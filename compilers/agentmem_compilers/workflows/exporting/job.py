@@ -26,6 +26,13 @@ class Exported:
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Build["AdapterPlan | GuidelineTextPlan", Exported]):
+    example = (
+        "agentmem export lib --skill support --format gguf --out support.gguf\n"
+        "agentmem export facts --format peft --out adapter\n"
+        "agentmem export rules --format markdown --out AGENTS.md --repo ."
+    )
+    usual_flags = ("--format", "--out", "--skill", "--repo", "--check")
+
     store: Annotated[PathLike, Flag("A skill library, a fact store or a guideline store.", is_argument=True)] = field(
         kw_only=False
     )

@@ -38,6 +38,12 @@ class MinedSkills:
 
 @dataclass(frozen=True, kw_only=True)
 class MineSkills(TeamOptions, Build["MiningPlan", MinedSkills]):
+    example = (
+        "agentmem mine-skills tasks.jsonl --out mined\n"
+        "agentmem mine-skills tasks.jsonl --out mined --writer big-model --base-url http://localhost:8000/v1"
+    )
+    usual_flags = ("--out", "--single", "--attempts", "--writer", "--model")
+
     tasks: Annotated[PathLike, Flag("Question records with `answers`, `pattern` or `forbid`.", is_argument=True)] = (
         field(kw_only=False)
     )
