@@ -12,6 +12,7 @@ from pkgutil import iter_modules
 import pytest
 
 from agentmem_cli import commands, console
+from agentmem_cli.catalogue import LISTINGS
 from agentmem_cli.catalogue import NAMES as COMMANDS
 from agentmem_compilers.progress import Note, Step
 from tests import reference
@@ -35,8 +36,9 @@ def test_help_has_an_example_and_imports_no_torch(name):
 
 def test_a_command_imports_no_other_and_every_module_is_a_command():
     modules = imported_by("verify", "--help")[1]
-    assert "agentmem_cli.options" in modules and "agentmem_cli.tracing" not in modules
-    assert {module.name.replace("_", "-") for module in iter_modules(commands.__path__)} == set(COMMANDS)
+    assert "agentmem_cli.options" in modules and "agentmem_compilers.agent.options" not in modules
+    with_modules = {name for name in COMMANDS if not LISTINGS[name].build}
+    assert {module.name.replace("_", "-") for module in iter_modules(commands.__path__)} == with_modules
 
 
 def test_the_reference_pages_are_current():
@@ -49,6 +51,7 @@ def test_help_groups_the_commands_with_the_builds_first_and_cuts_off_no_summary(
     builds = ["compile-skill", "encode-docs", "build-memorilla", "route", "consolidate", "extract-guidelines"]
     assert listed[:7] == [*builds, "train-romem"] and sorted(listed) == sorted(COMMANDS)
     assert "..." not in text.partition("Build a memory:")[2] and not modules & {"torch", "transformers", "faiss"}
+    assert "agentmem_cli.catalogue" in modules and "agentmem_compilers.jobs.build" not in modules
 
 
 def test_a_commands_help_starts_with_its_usual_flags_and_an_example(agentmem):
