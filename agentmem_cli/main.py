@@ -68,7 +68,7 @@ def run(arguments: Sequence[str]) -> int:
 
     try:
         if arguments and arguments[0] in LISTINGS and LISTINGS[arguments[0]].is_launchable:
-            from agentmem_compilers.models.training.processes import run_launched
+            from agentmem_compilers.models.processes import run_launched
 
             run_launched(invoke)
         else:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.memorilla.usage import DocumentUsage
-from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.workflows.evaluate import Condition, evaluate
+from agentmem_compilers.workflows.evaluating.controls import Condition, evaluate
 from agentmem_stores.collection.reading import WORD_WEIGHT, Collection
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.questions import QUESTION

@@ -15,9 +15,8 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from agentmem_compilers.memorilla.module import Memorilla
-from agentmem_compilers.memorilla.shape import Shape
-from agentmem_compilers.memorilla.soft import SoftReader
+from agentmem_compilers.memorilla.module import Memorilla, SoftReader
+from agentmem_compilers.memorilla.module_file import Shape
 from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.decoding.scheduler import Scheduler
 from agentmem_compilers.models.everyday import everyday_prompts
@@ -28,7 +27,7 @@ from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.job import CompileSkill
-from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.model.reader import Reader, random_reader, reader_layers
 from agentmem_compilers.skill.training.distillation import (
     Distillation,
     fidelity,
@@ -39,7 +38,7 @@ from agentmem_compilers.skill.training.fit import fit
 from agentmem_compilers.skill.training.sizes import Size, SkillWeights
 from agentmem_compilers.skill.training.students import SlotStudent
 from agentmem_compilers.skill.training.teacher import run_teacher
-from agentmem_compilers.workflows.report import markdown_table
+from agentmem_compilers.workflows.evaluating.report import markdown_table
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.skill_file import SLOTS
 from tests import tiny

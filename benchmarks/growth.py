@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from agentmem_cli.main import run
-from agentmem_compilers.workflows.report import markdown_table
+from agentmem_compilers.workflows.evaluating.report import markdown_table
 from agentmem_stores.guidelines.playbook import open_playbook
 from benchmarks.forks import CONFIG, POOL, SAID, forked, import_libraries, save_models
 from tests import logs, mock_server, romem, samples

@@ -15,7 +15,7 @@ from statistics import fmean
 import torch
 
 from agentmem_compilers.metrics import mean_interval
-from agentmem_compilers.workflows.report import markdown_table
+from agentmem_compilers.workflows.evaluating.report import markdown_table
 
 # The peak of a forked child starts at its parent's, so a small process stands between us and the one measured.
 _WATCHER = """

@@ -6,7 +6,7 @@ import re
 
 from transformers import pipeline
 
-from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import DEFAULT_RECOGNISER, ModelSettings
 from agentmem_stores.privacy.redaction import redacted

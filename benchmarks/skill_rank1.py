@@ -2,7 +2,7 @@
 
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.workflows.evaluate import Condition
+from agentmem_compilers.workflows.evaluating.controls import Condition
 from benchmarks import skill_data
 from benchmarks.harness import agentmem, percent
 

@@ -6,7 +6,7 @@ from statistics import median
 
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.models.decoding.generate import decode
+from agentmem_compilers.models.decoding.local import decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
@@ -17,7 +17,7 @@ from agentmem_compilers.skill.job import CompileSkill
 from agentmem_compilers.skill.source import SkillMemory, require_models
 from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_compilers.skill.text.prompts import prompts_for
-from agentmem_compilers.workflows.evaluate import Condition, evaluate
+from agentmem_compilers.workflows.evaluating.controls import Condition, evaluate
 from agentmem_compilers.workflows.evaluating.report import agent_report
 from agentmem_stores.skill_library import open_library
 from benchmarks import skill_data, skill_rank1

@@ -18,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 from agentmem_cli.main import run
-from agentmem_compilers.workflows.report import markdown_table
+from agentmem_compilers.workflows.evaluating.report import markdown_table
 from agentmem_stores.collection.database import DATABASE, store_kind
 from agentmem_stores.collection.reading import Collection
 from agentmem_stores.facts.ledger import FactStore

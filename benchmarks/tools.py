@@ -8,12 +8,12 @@ from statistics import fmean
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.metrics import call_scores, wilson_interval
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.loading import load_chat
-from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
+from agentmem_stores.sources.messages import calls_of
 from agentmem_stores.sources.questions import SCORED_BESIDE_TOOLS
 from agentmem_stores.sources.records import read_records
-from agentmem_stores.tools.turns import calls_of
 from benchmarks.harness import Bench, agentmem, percent
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.3-2b-instruct"

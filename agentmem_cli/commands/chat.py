@@ -25,9 +25,8 @@ def command(
     """/trace shows what the memories added to the last reply, /reset starts anew, and /quit or Ctrl-D ends.
     After a reply that calls tools, each of the next lines is the result of one call.
     """
-    from agentmem_compilers.agent.conversation import Conversation
-    from agentmem_compilers.agent.live import open_live
-    from agentmem_compilers.agent.setup import AgentSetup
+    from agentmem_compilers.agent.conversation import ChatSession
+    from agentmem_compilers.agent.setup import AgentSetup, open_live
     from agentmem_compilers.workflows.learner import ChatLearner, make_store
 
     is_typed = sys.stdin.isatty()
@@ -36,10 +35,10 @@ def command(
             make_store(as_path(options.facts), options.models, reporter, "--remember")
         live = stack.enter_context(open_live(AgentSetup.of(options, reporter), reporter))
         learner = stack.enter_context(closing(ChatLearner(live))) if remember else None
-        conversation, answer = Conversation(live), None
+        conversation, answer = ChatSession(live), None
         for line in _lines(is_typed):
             if line == "/reset":
-                conversation, answer = Conversation(live), None
+                conversation, answer = ChatSession(live), None
                 if learner:
                     learner.end_conversation()
             elif line == "/trace":

@@ -18,7 +18,7 @@ def command(
     *, path: Annotated[Path, Flag("A library, a store or an artifact file.", is_argument=True)], common: Common
 ) -> None:
     """Given --model or --encoder, also check that it was made for them."""
-    from agentmem_compilers.models.locate import locate
+    from agentmem_compilers.models.hub import locate
     from agentmem_compilers.workflows.stores import verify
 
     named = {"model": as_name(common.model), "encoder": as_name(common.encoder)}

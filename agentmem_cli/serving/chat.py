@@ -16,10 +16,9 @@ from agentmem_compilers.models.llm.calling.lark import require_enforceable
 from agentmem_compilers.models.request import framed, with_text
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.messages import ROLES, TOOL, Message
+from agentmem_stores.sources.messages import ROLES, TOOL, Message, calls_of
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.definitions import Toolset, tools_of
-from agentmem_stores.tools.turns import calls_of
+from agentmem_stores.sources.tools.definitions import Toolset, tools_of
 
 OUR_FIELDS = ("scope", "skill")
 _SYSTEM_ROLES = ("system", "developer")
@@ -157,9 +156,7 @@ def decoding_of(body: dict[str, Any], setup: AgentSetup) -> Decoding:
 
 
 def _schema_of(form: dict[str, Any]) -> str | None:
-    from agentmem_compilers.models.decoding.grammar import (
-        require_schema,
-    )  # imports torch, which a server with no model does not need
+    from agentmem_compilers.models.decoding.sampling import require_schema
 
     match form:
         case {"type": "text"}:

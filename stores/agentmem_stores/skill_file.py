@@ -12,7 +12,7 @@ from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.skills import is_skill_name
-from agentmem_stores.tools.definitions import Tool
+from agentmem_stores.sources.tools.definitions import Tool
 
 MAX_KEY_WIDTH = 1_024
 SLOTS = 24

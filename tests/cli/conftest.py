@@ -5,7 +5,7 @@ import pytest
 
 from agentmem import Memory
 from agentmem_cli.main import run
-from agentmem_compilers.workflows.memories import Memories
+from agentmem_compilers.facts.folder import FactFolder
 from tests import agents, facts, logs, mock_server, romem, samples, serving
 
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
@@ -118,7 +118,7 @@ def front(models, server):
 def stalled():
     """Until its `undo`, no server gets to its queue, as if each were killed first."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Memories, "store_queued", lambda self: [])
+        patch.setattr(FactFolder, "store_queued", lambda self: [])
         yield patch
 
 

@@ -8,11 +8,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from agentmem_compilers.models import loading
 from agentmem_compilers.models.decoding.scheduler import Scheduler
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.loading import open_decoder
-from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.skill.dataset import cached_token_budget
-from agentmem_compilers.skill.settings import Recipe
+from agentmem_compilers.skill.job import SkillRecipe
+from agentmem_compilers.skill.training.text_course import cached_token_budget
 from tests import facts, romem, tiny
 from tests.callers import submit
 from tests.compilers import test_scheduler as scheduled
@@ -114,7 +114,7 @@ def test_the_teachers_batches_shrink_with_the_free_memory(tmp_path):
     budgets = []
     for free in (2**33, 2**24):
         with simulated_card(tmp_path.name, free):
-            budgets.append(cached_token_budget(decoder := tiny.decoder(device="cuda"), Recipe(1, 8, 2, 1)))
+            budgets.append(cached_token_budget(decoder := tiny.decoder(device="cuda"), SkillRecipe(1, 8, 2, 1)))
     assert budgets[0] == 48_000 and 0 < budgets[1] * decoder.token_bytes <= 2**23
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
+from agentmem_stores.privacy.clearing import Clearer
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.skills import SkillSource, parse_skill
-from agentmem_stores.tools.clearing import Clearer
 from tests import samples
 from tests.logs import chat
 

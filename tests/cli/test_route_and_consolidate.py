@@ -15,7 +15,7 @@ from agentmem import route as route_facts
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.facts.routing import judge
-from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.progress import Step
 from agentmem_stores.facts.forgetting import forget_facts
 from agentmem_stores.facts.ledger import FactStore

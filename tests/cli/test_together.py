@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from agentmem_compilers.agent.budget import Budget
+from agentmem_compilers.agent.agent import Budget
 from agentmem_compilers.models.request import Contribution, combine, shrinkable
 from tests import tiny
 from tests.facts import UNKNOWN

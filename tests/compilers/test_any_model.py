@@ -9,8 +9,7 @@ from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.abilities import checked_decoder
 from agentmem_compilers.models.llm.decoder import Abilities
 from agentmem_compilers.models.llm.kv import BatchCache
-from agentmem_compilers.skill.hooks import SkillHooks
-from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.model.reader import Reader, SkillHooks, random_reader, reader_layers
 from agentmem_compilers.skill.training.distillation import (
     prepare_examples,
     score,

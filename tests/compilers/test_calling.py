@@ -21,7 +21,7 @@ from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.messages import Message, ToolCall
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import read_records
-from agentmem_stores.tools.definitions import Toolset, tool_of, tools_of
+from agentmem_stores.sources.tools.definitions import Toolset, tool_of, tools_of
 from tests import tiny
 from tests.agents import BELL_CALL, CASES, HARBOURS, TIDE_CALL, TOOLS
 

@@ -13,7 +13,7 @@ from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.kernels.cuda import use_fused_norms
 from agentmem_compilers.models.llm import graph
 from agentmem_compilers.models.request import Hook
-from agentmem_compilers.skill.lora import Lora, new_lora
+from agentmem_compilers.skill.model.lora import Lora, new_lora
 from tests import tiny
 from tests.callers import submit
 from tests.compilers.test_scheduler import mixed_requests

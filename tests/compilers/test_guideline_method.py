@@ -12,11 +12,11 @@ from agentmem_compilers.guidelines.delivery.deliverer import as_text, fit_budget
 from agentmem_compilers.guidelines.merging import group
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.guidelines.transcripts import transcript
-from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.generator import Decoding
 from agentmem_stores.guidelines.records import Finding, Guideline, Run
 from agentmem_stores.privacy.redaction import redacted
-from agentmem_stores.sources.trajectories.episode import CALL, SAY, Episode, Step
+from agentmem_stores.sources.trajectories.episode import CALL, SAY, Episode, EpisodeStep
 from tests import tiny
 
 SCHEMA = json.dumps(object_of(kind={"enum": ["a", "b"]}, notes=list_of(text_of(6), 2)))
@@ -51,9 +51,9 @@ def test_prose_and_code_are_not_redacted(text):
 
 @given(st.integers(200, 1500), st.integers(0, 30))
 def test_a_failure_is_never_shown_without_its_fix(token_budget, place):
-    talk = [Step(SAY, f"Thinking about part {number} of it. " * 20) for number in range(30)]
+    talk = [EpisodeStep(SAY, f"Thinking about part {number} of it. " * 20) for number in range(30)]
     calls = [("ship", "Error: unpaid " * 40, True), ("pay", "paid " * 60, False), ("ship", "gone " * 60, False)]
-    fix = [Step(CALL, name=name, result=result, failed=failed) for name, result, failed in calls]
+    fix = [EpisodeStep(CALL, name=name, result=result, failed=failed) for name, result, failed in calls]
     run = Run("", "", Episode(task="Ship it.", steps=[*talk[:place], *fix, *talk[place:]]))
     shown = transcript(run, 1, token_budget, estimate_tokens)
     assert estimate_tokens(shown.text) <= token_budget

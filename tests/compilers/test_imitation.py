@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from agentmem_compilers.models.decoding.generate import decode
+from agentmem_compilers.models.decoding.local import decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.training.loop import TrainingPlan
@@ -24,7 +24,7 @@ from agentmem_compilers.skill.training.sizes import Size, SkillWeights, sizes_wi
 from agentmem_compilers.skill.training.students import student_of, turns_of
 from agentmem_compilers.skill.training.teacher import run_teacher
 from agentmem_stores.sources.messages import Message
-from agentmem_stores.tools.dialogues import Dialogue
+from agentmem_stores.sources.tools.dialogues import Dialogue
 from tests import tiny
 
 

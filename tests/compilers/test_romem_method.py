@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from agentmem_compilers.metrics import answer_f1, is_exact_answer, mean_interval
 from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.loading import loaded_bytes, open_generator
-from agentmem_compilers.models.locate import locate
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import silent

@@ -13,9 +13,8 @@ from agentmem_compilers.models.decoding import scheduler as scheduling
 from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.decoding.scheduler import PrefixCache, Scheduler
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.skill.hooks import SkillHooks
-from agentmem_compilers.skill.lora import Lora, new_lora
-from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.model.lora import Lora, new_lora
+from agentmem_compilers.skill.model.reader import Reader, SkillHooks, random_reader, reader_layers
 from tests import tiny
 from tests.callers import submit
 

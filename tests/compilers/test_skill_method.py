@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.training.loop import TrainingPlan

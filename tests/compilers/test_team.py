@@ -8,8 +8,7 @@ from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.hooks import SkillHooks
-from agentmem_compilers.skill.reader import Reader, random_reader, reader_layers
+from agentmem_compilers.skill.model.reader import Reader, SkillHooks, random_reader, reader_layers
 from agentmem_compilers.skill.training.distillation import (
     TeacherOutput,
     prepare_examples,

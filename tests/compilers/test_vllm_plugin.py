@@ -12,7 +12,7 @@ from fastapi import HTTPException
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentmem_compilers.skill.reader import Reader, random_reader
+from agentmem_compilers.skill.model.reader import Reader, random_reader
 from agentmem_vllm import errors, patching
 from agentmem_vllm.payload import MEMORIES, MODEL, READER, ROLE, Skills, skills_of
 from agentmem_vllm.reader import ReaderLayer, SkillBuffers

@@ -18,8 +18,7 @@ from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
-from agentmem_compilers.skill.hooks import SkillHooks
-from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS, Reader, random_reader, reader_layers
+from agentmem_compilers.skill.model.reader import Reader, SkillHooks, random_reader, reader_layers
 from agentmem_compilers.skill.training.distillation import (
     Distillation,
     fidelity,
@@ -32,6 +31,7 @@ from agentmem_compilers.skill.training.students import SlotStudent
 from agentmem_compilers.skill.training.teacher import run_teacher
 from agentmem_stores.errors import ModelError
 from agentmem_stores.identity import ModelIdentity
+from agentmem_stores.skill_file import MEMORY_WIDTH, SLOTS
 from benchmarks.gpu import QWEN3
 from tests import tiny
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.models.locate import locate
+from agentmem_compilers.models.hub import locate
 from tests import logs, samples
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

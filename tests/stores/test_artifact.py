@@ -5,12 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentmem_compilers.skill.reader import MEMORY_WIDTH, SLOTS
 from agentmem_stores import artifact
 from agentmem_stores.artifact import decode_artifact, encode_artifact
 from agentmem_stores.errors import ArtifactError, TooNewError
 from agentmem_stores.identity import ModelIdentity
-from agentmem_stores.skill_file import MAX_KEY_WIDTH, encode_reader, encode_skill, skill_of
+from agentmem_stores.skill_file import MAX_KEY_WIDTH, MEMORY_WIDTH, SLOTS, encode_reader, encode_skill, skill_of
 from agentmem_stores.sources.skills import is_skill_name
 
 PATH = Path("a.safetensors")

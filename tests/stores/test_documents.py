@@ -8,8 +8,8 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.sources.documents import DOCUMENT_SUFFIXES, read_documents
 from agentmem_stores.sources.files import archives
 from agentmem_stores.sources.files.html import html_section
-from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.folders import list_files
+from agentmem_stores.sources.sections import Findings
 from tests import samples
 
 

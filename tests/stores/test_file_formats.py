@@ -15,9 +15,9 @@ from pptx.enum.chart import XL_CHART_TYPE
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.documents import read_documents
 from agentmem_stores.sources.files.html import html_section
-from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.kinds import FACT
 from agentmem_stores.sources.records import read_records
+from agentmem_stores.sources.sections import Findings
 from tests.agents import CASES
 from tests.samples import docx_of, pdf, placed, xlsx, zipped
 

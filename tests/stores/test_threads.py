@@ -9,8 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from agentmem_stores.collection.ranges import in_range
-from agentmem_stores.collection.records import Space
+from agentmem_stores.collection.records import Space, in_range
 from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.facts.ledger_writer import create_store, open_writer
 from agentmem_stores.facts.new_turns import store_turns

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from agentmem_stores.errors import InputError
+from agentmem_stores.privacy.clearing import Clearer
 from agentmem_stores.privacy.redaction import PLACEHOLDER
 from agentmem_stores.sources.messages import Message, ToolCall
 from agentmem_stores.sources.questions import QUESTION, SCORED_QUESTION
 from agentmem_stores.sources.records import read_records
 from agentmem_stores.sources.skills import find_skills, parse_skill
-from agentmem_stores.tools.clearing import Clearer
-from agentmem_stores.tools.definitions import read_tools, tool_of, tools_of
-from agentmem_stores.tools.dialogues import Dialogue, dialogue_lines, parse_dialogue_lines
-from agentmem_stores.tools.examples import ExampleReader
+from agentmem_stores.sources.tools.definitions import read_tools, tool_of, tools_of
+from agentmem_stores.sources.tools.dialogues import Dialogue, dialogue_lines, parse_dialogue_lines
+from agentmem_stores.sources.tools.examples import ExampleReader
 from tests.agents import BELL, BELL_CALL, CASES, PROMPT, TIDE, TIDE_CALL, TOOLS, calls, chat, result, says, user
 from tests.samples import write
 

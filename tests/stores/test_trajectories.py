@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messages_to_dict
 
-from agentmem_compilers.guidelines.intake.identity import identify
+from agentmem_compilers.guidelines.intake.episodes import identify
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources import json_stream
-from agentmem_stores.sources.trajectories.failures import reads_as_failure
+from agentmem_stores.sources.trajectories.episode import reads_as_failure
 from agentmem_stores.sources.trajectories.logs import LogReader
 from agentmem_stores.sources.trajectories.outcomes import read_outcomes
 from tests import logs, samples

@@ -22,7 +22,7 @@ from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import ToolCall
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.definitions import Toolset
+from agentmem_stores.sources.tools.definitions import Toolset
 
 _SEAM_TOKENS = 3  # texts can take more tokens when they are joined than when they are apart
 _REPLY_SHARE = 4  # at most a quarter of the context is kept for the reply

@@ -12,8 +12,8 @@ from transformers import BatchEncoding, Cache, LogitsProcessorList
 
 from agentmem_compilers.agent.agent import Budget, gather
 from agentmem_compilers.models.decoding.batch import at_last_token, edits_of
-from agentmem_compilers.models.decoding.grammar import new_matcher, restricted
 from agentmem_compilers.models.decoding.replies import ReplyBuilder
+from agentmem_compilers.models.decoding.sampling import new_matcher, restricted
 from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.models.hub import ModelFiles, find_artifact, find_on_disk
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
@@ -25,9 +25,8 @@ from agentmem_compilers.skill.source import SkillMemory
 from agentmem_stores.errors import InputError
 from agentmem_stores.identity import ModelIdentity, fingerprint_weights
 from agentmem_stores.skill_library import open_library
-from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.messages import Message, calls_of
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.turns import calls_of
 
 Chat = str | Sequence[dict[str, Any]]
 """A user's one turn, or messages as a chat template takes them."""

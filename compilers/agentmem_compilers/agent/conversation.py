@@ -10,7 +10,7 @@ from agentmem_compilers.progress import Note
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import TOOL, Message, ToolCall
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.definitions import NONE
+from agentmem_stores.sources.tools.definitions import NONE
 
 
 @dataclass
@@ -69,6 +69,3 @@ class ChatSession:
             return len(decoder.chat.encode(system, turns[start:])) > decoder.context // 2
 
         return list(dropwhile(is_too_long, starts)) or starts[-1:]
-
-
-Conversation = ChatSession  # MOVED

@@ -9,7 +9,7 @@ from agentmem_compilers.models.generator import Decoding, Reply, StreamingGenera
 from agentmem_compilers.models.llm.calling.lark import not_enforced
 from agentmem_compilers.models.request import Contribution, Request
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.definitions import Tool
+from agentmem_stores.sources.tools.definitions import Tool
 
 if TYPE_CHECKING:
     from agentmem_compilers.models.llm.decoder import Decoder

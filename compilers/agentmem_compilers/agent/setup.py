@@ -26,7 +26,7 @@ from agentmem_stores.errors import AgentmemError, InputError
 from agentmem_stores.reopening import Reopening
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.text import read_text
-from agentmem_stores.tools.definitions import AUTO, Toolset
+from agentmem_stores.sources.tools.definitions import AUTO, Toolset
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,8 @@ import numpy as np
 from agentmem_compilers.documents.job import EncodeResult
 from agentmem_compilers.documents.plan import EncodingPlan, plan_encoding
 from agentmem_compilers.jobs.build import BuildContext
+from agentmem_compilers.models.processes import spread
 from agentmem_compilers.models.runtime import Need, Runtime
-from agentmem_compilers.models.training.processes import spread
 from agentmem_compilers.progress import Note, Step, silent
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.collection.chats import holds_chats

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agentmem_compilers.documents.job import EncodeDocs, EncodeResult
 from agentmem_compilers.jobs.build import BuildContext, Staleness
-from agentmem_compilers.models.locate import require_same_model
+from agentmem_compilers.models.hub import require_same_model
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, report_skipped
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
@@ -32,10 +32,9 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.mirroring import MostlyMissingError, origin_of, portable, require_most_kept
 from agentmem_stores.skill_library import READER
 from agentmem_stores.sources.documents import DOCUMENT_SUFFIXES, SourceDocument, read_documents
-from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.records import Records
-from agentmem_stores.sources.sections import Section
+from agentmem_stores.sources.sections import Findings, Section
 from agentmem_stores.sources.text import STDIN, display_name
 
 _NAMES_SHOWN = 20

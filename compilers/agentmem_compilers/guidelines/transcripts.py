@@ -15,7 +15,7 @@ from agentmem_compilers.guidelines.mining.moments import moments_in
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.episodes import read_run
 from agentmem_stores.guidelines.records import Guideline, Run, Source, one_line
-from agentmem_stores.sources.trajectories.episode import CALL, FAILURE, SAY, SUCCESS, USER, Step
+from agentmem_stores.sources.trajectories.episode import CALL, FAILURE, SAY, SUCCESS, USER, EpisodeStep
 
 UNCUT = 10**9  # a width that no text reaches
 _WIDTHS = (MAX_TEXT_CHARACTERS, 600, 240)  # characters of a step's text; each is tried until the run fits
@@ -36,7 +36,7 @@ class FittedTranscript:
     shortened: int
 
 
-def step_text(step: Step, width: int = MAX_TEXT_CHARACTERS) -> str:
+def step_text(step: EpisodeStep, width: int = MAX_TEXT_CHARACTERS) -> str:
     if step.kind == WITHHELD:
         return "(withheld)"
     if step.kind != CALL:

@@ -15,8 +15,8 @@ from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.training.loop import TrainingPlan, train
-from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 
 _WARM_BATCH = 32

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from agentmem_stores.sources.messages import Message, last_user_turn
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.definitions import Tool, Toolset
+from agentmem_stores.sources.tools.definitions import Tool, Toolset
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import as_paths
-from agentmem_compilers.models.locate import find_on_disk, has_other_weights, require_same_model
+from agentmem_compilers.models.hub import find_on_disk, has_other_weights, require_same_model
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, report_skipped
 from agentmem_compilers.romem.episodes import split, steps_of

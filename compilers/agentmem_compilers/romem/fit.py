@@ -16,8 +16,8 @@ from torch.nn import functional
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.llm.decoder import Prompt
 from agentmem_compilers.models.llm.kv import BatchCache
+from agentmem_compilers.models.processes import from_leader, in_every_process, local_shard
 from agentmem_compilers.models.training.loop import TrainingPlan, train
-from agentmem_compilers.models.training.processes import from_leader, in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.romem.layouts import LAYOUTS
 from agentmem_compilers.romem.lora_operators import NOTE_TOKENS, READ, WRITE, LoraOperators

@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from torch import Tensor, nn
 from torch.nn import functional
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from agentmem_compilers.models.generator import Decoding, TextGenerator
-from agentmem_compilers.models.locate import ModelFiles, locate
+from agentmem_compilers.models.hub import ModelFiles, locate
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step

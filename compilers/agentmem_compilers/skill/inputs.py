@@ -17,6 +17,7 @@ from agentmem_compilers.skill.job import MAX_BYTES, MIN_PROMPTS, CompileSkill
 from agentmem_compilers.skill.text.statements import statements_to_keep
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
+from agentmem_stores.privacy.clearing import Clearer
 from agentmem_stores.skill_library import (
     EXAMPLES,
     PROMPTS,
@@ -31,11 +32,10 @@ from agentmem_stores.sources.questions import QUESTION, Question, prompt_lines
 from agentmem_stores.sources.records import Records, parse_records, read_records, unscoped
 from agentmem_stores.sources.skills import FoundSkills, SkillSource, find_skills, read_system_prompt
 from agentmem_stores.sources.text import STDIN
+from agentmem_stores.sources.tools.definitions import Tool, Toolset, tools_json, tools_of
+from agentmem_stores.sources.tools.dialogues import Dialogue, dialogue_lines, parse_dialogue_lines
+from agentmem_stores.sources.tools.examples import ExampleReader
 from agentmem_stores.sources.trajectories.outcomes import Outcomes, read_outcomes
-from agentmem_stores.tools.clearing import Clearer
-from agentmem_stores.tools.definitions import Tool, Toolset, tools_json, tools_of
-from agentmem_stores.tools.dialogues import Dialogue, dialogue_lines, parse_dialogue_lines
-from agentmem_stores.tools.examples import ExampleReader
 
 T = TypeVar("T")
 _LONG_BYTES = 2000

@@ -8,7 +8,7 @@ from typing import Any
 
 from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import as_paths
-from agentmem_compilers.models.locate import find_on_disk, locate
+from agentmem_compilers.models.hub import find_on_disk, locate
 from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress

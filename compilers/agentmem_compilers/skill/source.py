@@ -20,7 +20,7 @@ from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.skill_file import prompt_mark
 from agentmem_stores.skill_library import SkillLibrary, load_index
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.definitions import Tool, Toolset
+from agentmem_stores.sources.tools.definitions import Tool, Toolset
 
 if TYPE_CHECKING:
     from agentmem_compilers.skill.model.lora import Lora

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from agentmem_compilers.agent.live import LiveMemories
+from agentmem_compilers.agent.setup import LiveMemories
 from agentmem_compilers.facts.conversations.extraction import Write
 from agentmem_compilers.facts.folder import FactFolder
 from agentmem_compilers.facts.routing.intake import given_record, new_store

@@ -10,11 +10,10 @@ from typing import Any
 
 from agentmem_stores.artifact import Array
 from agentmem_stores.atomic import file_state
-from agentmem_stores.collection.bm25 import RowFilter, WordRanker
 from agentmem_stores.collection.database import DATABASE, Database
 from agentmem_stores.collection.reading import LISTED, Collection
 from agentmem_stores.collection.records import View
-from agentmem_stores.collection.words import match_expression, spaced
+from agentmem_stores.collection.words import RowFilter, WordRanker, match_expression, spaced
 from agentmem_stores.errors import AgentmemError, InputError
 from agentmem_stores.facts import FORMAT, KIND
 from agentmem_stores.facts.records import LedgerEntry, Probe, Round, RouterSample, clock, fact_from_json, with_tuples

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentmem_stores.artifact import Array
-from agentmem_stores.collection.bm25 import ALL_ROWS, RowFilter, WordRanker
 from agentmem_stores.collection.database import Database
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.records import View
+from agentmem_stores.collection.words import ALL_ROWS, RowFilter, WordRanker
 from agentmem_stores.facts.vector_scan import VectorScan, unpacked
 from agentmem_stores.sources.conversations import ASSISTANT, USER
 

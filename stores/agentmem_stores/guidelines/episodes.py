@@ -13,7 +13,7 @@ from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.guidelines.database import OPENING, TIP, GuidelineStore, compact_json
 from agentmem_stores.guidelines.records import EpisodeIdentity, Evidence, Run, Source
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, Episode, Step
+from agentmem_stores.sources.trajectories.episode import INFRASTRUCTURE, Episode, EpisodeStep
 
 _EPISODE_COLUMNS = {
     "episodes": "id",
@@ -40,7 +40,7 @@ def read_run(store: GuidelineStore, id: str) -> Run:
     with store.decoding():
         ((task, outcome, instructions, body),) = store.run(sql, id)
         fields = json.loads(body)
-        steps, delivered = [Step(**step) for step in fields.pop("steps")], fields.pop("delivered")
+        steps, delivered = [EpisodeStep(**step) for step in fields.pop("steps")], fields.pop("delivered")
         return Run(id, task, Episode(**fields, steps=steps, outcome=outcome, instructions=instructions), delivered)
 
 

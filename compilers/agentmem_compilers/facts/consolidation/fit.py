@@ -13,13 +13,13 @@ from torch.nn import functional
 from agentmem_compilers.facts.adapter import Adapter
 from agentmem_compilers.facts.consolidation.dataset import TrainingBatch
 from agentmem_compilers.facts.probing import asking
-from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.generator import Decoding, write_cached
 from agentmem_compilers.models.llm.decoder import Decoder
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_compilers.models.training.loop import TrainingPlan, train
-from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.progress import Progress
 from agentmem_stores.cache import Cache
 from agentmem_stores.facts.rounds import WEIGHTS

@@ -12,7 +12,7 @@ from agentmem_compilers.facts.recall.hits import Recollection
 from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
-from agentmem_stores.collection.cues import USER_BONUS, Cues, with_neighbour
+from agentmem_stores.collection.chats import USER_BONUS, Cues, with_neighbour
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.records import id_topic, is_personal

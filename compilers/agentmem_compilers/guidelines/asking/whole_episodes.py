@@ -33,7 +33,7 @@ from agentmem_stores.guidelines.records import MODEL, TYPES, Evidence, Finding, 
 from agentmem_stores.guidelines.reply_cache import cache_reply, cached_reply
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.privacy.redaction import redacted
-from agentmem_stores.sources.trajectories.episode import Step as EpisodeStep
+from agentmem_stores.sources.trajectories.episode import EpisodeStep
 
 _MIN_TOKEN_BUDGET = 256  # the least room in which an episode can be shown
 

@@ -18,7 +18,15 @@ from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, SAY, SUCCESS, UNKNOWN, Episode, Step
+from agentmem_stores.sources.trajectories.episode import (
+    FAILURE,
+    INFRASTRUCTURE,
+    SAY,
+    SUCCESS,
+    UNKNOWN,
+    Episode,
+    EpisodeStep,
+)
 from agentmem_stores.sources.trajectories.logs import LogReader
 
 Generator = Callable[[Sequence[Question], Sequence[str]], list[Episode]]
@@ -103,7 +111,7 @@ class _CommandGenerator:
 
 
 def _answered(task: Question, reply: str) -> Episode:
-    return Episode("openai-chat", task.text, [Step(SAY, reply)])
+    return Episode("openai-chat", task.text, [EpisodeStep(SAY, reply)])
 
 
 def _scored(episode: Episode, task: Question) -> Episode:

@@ -27,7 +27,7 @@ from agentmem_stores.guidelines.playbook import Playbook
 from agentmem_stores.guidelines.records import MINED, PLAYBOOK, REVIEW, Guideline
 from agentmem_stores.guidelines.wording import is_opposite, takes_other_side
 from agentmem_stores.sources.text import read_text
-from agentmem_stores.sources.trajectories.repos import repo_name
+from agentmem_stores.sources.trajectories.logs import repo_name
 
 _INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md")
 

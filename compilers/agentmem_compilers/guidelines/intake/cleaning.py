@@ -16,7 +16,7 @@ from agentmem_stores.guidelines.wording import subject_stems
 from agentmem_stores.privacy.redaction import Redactor, redacted
 from agentmem_stores.sources.playbooks import BULLET
 from agentmem_stores.sources.text import MAX_NESTING
-from agentmem_stores.sources.trajectories.episode import CALL, USER, Episode, Step
+from agentmem_stores.sources.trajectories.episode import CALL, USER, Episode, EpisodeStep
 
 MAX_TEXT_CHARACTERS = 2000
 CUT = " […] "
@@ -131,12 +131,12 @@ def without_delivered(text: str) -> tuple[str, list[str]]:
     return _DELIVERED.sub("", text).strip(), [match[0] for match in _DELIVERED.finditer(text)]
 
 
-def withhold(steps: Sequence[Step]) -> list[Step]:
+def withhold(steps: Sequence[EpisodeStep]) -> list[EpisodeStep]:
     """Blank each offending call and every step after it, until the user next speaks."""
-    kept, reason = list[Step](), None
+    kept, reason = list[EpisodeStep](), None
     for step in steps:
         reason = None if step.kind == USER else reason or _offence(step)
-        kept.append(Step(WITHHELD, reason) if reason else step)
+        kept.append(EpisodeStep(WITHHELD, reason) if reason else step)
     return kept
 
 
@@ -171,7 +171,7 @@ def objection(advice: str, runs: Sequence[Run]) -> str | None:
     return None
 
 
-def _offence(step: Step) -> str | None:
+def _offence(step: EpisodeStep) -> str | None:
     if step.kind != CALL:
         return None
     result = (step.result or "").lower()

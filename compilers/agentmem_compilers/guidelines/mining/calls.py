@@ -13,8 +13,7 @@ from agentmem_compilers.guidelines.intake.cleaning import WITHHELD
 from agentmem_compilers.guidelines.mining.shell import ShellLine, shell_line
 from agentmem_stores.guidelines.records import Run, one_line
 from agentmem_stores.privacy.redaction import PLACEHOLDER
-from agentmem_stores.sources.trajectories.episode import CALL, Step
-from agentmem_stores.sources.trajectories.failures import status_fields
+from agentmem_stores.sources.trajectories.episode import CALL, EpisodeStep, status_fields
 
 _SHELLS = {
     *("bash", "shell", "sh", "terminal", "run", "execute_bash", "run_command", "run_shell_command"),
@@ -130,7 +129,7 @@ def error_of(call: Call) -> ErrorMessage | None:
     return ErrorMessage(quote, message[:_MAX_MESSAGE], signature) if re.search(r"\w\w", signature) else None
 
 
-def _call(number: int, stretch: int, step: Step) -> Call:
+def _call(number: int, stretch: int, step: EpisodeStep) -> Call:
     """A shell command's action is its program. Each command of an editor tool is a separate action."""
     command, name = step.arguments.get("command", step.arguments.get("cmd")), step.name
     if isinstance(command, list) and all(isinstance(word, str) for word in command):

@@ -16,7 +16,7 @@ from agentmem_stores.guidelines.records import STRATEGY, USER_WORDS, Evidence, F
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.guidelines.wording import subject_stems
 from agentmem_stores.privacy.redaction import PLACEHOLDER
-from agentmem_stores.sources.trajectories.episode import CALL, SAY, USER, Step
+from agentmem_stores.sources.trajectories.episode import CALL, SAY, USER, EpisodeStep
 
 CORRECTION = "correction"
 TROUBLE = 4.0
@@ -85,7 +85,7 @@ class Correction:
 def corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
     steps, is_stopped, seen, last_call = run.episode.steps, False, set[Topic](), None
     by_step, printed = {call.step: call for call in calls}, list[str]()
-    for number, (before, step) in enumerate(zip([Step(USER), *steps], steps, strict=False), 1):
+    for number, (before, step) in enumerate(zip([EpisodeStep(USER), *steps], steps, strict=False), 1):
         last_call = by_step.get(number, last_call)
         if step.result:
             printed.append(one_line(step.result).casefold())
@@ -129,7 +129,7 @@ def in_users_words(topic: Topic, rule: str, action: str) -> Finding:
     return Finding(key, rule, "", STRATEGY, USER_WORDS, cause, action, stances=stances, trouble=TROUBLE, moment=key)
 
 
-def _is_typed_by_user(turn: Step, before: Step) -> bool:
+def _is_typed_by_user(turn: EpisodeStep, before: EpisodeStep) -> bool:
     """The role alone is not enough, because many harnesses pass a tool's output to the model as a user's turn."""
     is_awaited = (before.kind == CALL and before.result is None) or (
         before.kind == SAY and _AWAITS_RESULT.search(before.text)

@@ -24,9 +24,9 @@ from agentmem_compilers.memorilla.reward.policy import Playthrough, Policy, play
 from agentmem_compilers.memorilla.weights import encode_module, new_module
 from agentmem_compilers.metrics import mean_interval
 from agentmem_compilers.models.device import out_of_memory_advice
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.training.loop import TrainingPlan, train
-from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.progress import Progress, Step
 from agentmem_stores.hashing import content_hash
 

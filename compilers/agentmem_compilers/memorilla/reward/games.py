@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from agentmem_compilers.models.training.processes import reopens
+from agentmem_compilers.models.processes import reopens
 from agentmem_stores.errors import InputError, first_line
 
 _STATUS_LINE = re.compile(r"^>.*", re.MULTILINE)

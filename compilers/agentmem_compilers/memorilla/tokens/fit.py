@@ -20,9 +20,9 @@ from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module_file import ModuleUse
 from agentmem_compilers.memorilla.tokens.selector import Selector, TokenRow, selector_input, tokens_of
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.processes import in_every_process
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.retriever import Retriever
-from agentmem_compilers.models.training.processes import in_every_process
 from agentmem_compilers.progress import Progress, Step
 from agentmem_stores.collection.reading import Hit
 from agentmem_stores.collection.records import Passage, View

@@ -15,7 +15,7 @@ from agentmem_compilers.models.llm.calling.lark import JSON_LAYOUT, UNICODE_ESCA
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.tools.definitions import Toolset
+from agentmem_stores.sources.tools.definitions import Toolset
 
 _COMPILERS: WeakKeyDictionary[Decoder, "_GrammarCompiler"] = WeakKeyDictionary()
 _GRAMMARS_KEPT = 64

@@ -9,8 +9,7 @@ from semantic_text_splitter import MarkdownSplitter, TextSplitter
 from agentmem_stores.collection.records import Chunk
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.outline import TRAIL_SEPARATOR
-from agentmem_stores.sources.sections import Section
+from agentmem_stores.sources.sections import TRAIL_SEPARATOR, Section
 
 if TYPE_CHECKING:
     from agentmem_compilers.models.embedding.encoder import Encoder

@@ -14,7 +14,7 @@ from agentmem_compilers.models.request import with_more_context
 from agentmem_stores.errors import InputError, first_line
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import TOOL, Message, ToolCall
-from agentmem_stores.tools.definitions import Tool
+from agentmem_stores.sources.tools.definitions import Tool
 
 # These markers are lone surrogates. No valid text contains one, so they cannot collide with a user's text.
 _SPLIT = "\ud800"  # where a text is tokenized in two parts

@@ -22,7 +22,7 @@ from agentmem_compilers.models.request import Hook, LayerEdits, Request
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
-from agentmem_stores.tools.definitions import Toolset
+from agentmem_stores.sources.tools.definitions import Toolset
 
 _PREFIX_TOKENS_KEPT = 16_384
 _COMPARED_VALUES = 8  # of an embedding, which are enough to tell tokens apart

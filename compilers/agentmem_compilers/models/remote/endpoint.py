@@ -19,9 +19,8 @@ from agentmem_compilers.models.settings import EngineInfo, ModelSettings
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.errors import InputError, ModelError, first_line
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.messages import ToolCall
-from agentmem_stores.tools.definitions import AUTO, Toolset
-from agentmem_stores.tools.turns import calls_of
+from agentmem_stores.sources.messages import ToolCall, calls_of
+from agentmem_stores.sources.tools.definitions import AUTO, Toolset
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _MAX_CONCURRENT = 16

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from agentmem_compilers.models.request import Updates
 from agentmem_stores.errors import InputError
-from agentmem_stores.facts.adapters import CONFIG, WEIGHTS, AdapterFiles
+from agentmem_stores.facts.rounds import CONFIG, WEIGHTS, AdapterFiles
 
 _PREFIX = "base_model.model."
 

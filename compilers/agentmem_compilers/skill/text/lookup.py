@@ -49,7 +49,7 @@ class KeySpace:
         if self._use_encoder:
             vectors = self._runtime.encoder.queries(texts)
         else:
-            from agentmem_compilers.models.embedding.pooling import mean_hidden_states
+            from agentmem_compilers.models.embedding.encoder import mean_hidden_states
 
             vectors = mean_hidden_states(self._runtime.decoder, texts, self._runtime.progress)
         return _unit(vectors @ _projection(vectors.shape[1]) if vectors.shape[1] > MAX_KEY_WIDTH else vectors)

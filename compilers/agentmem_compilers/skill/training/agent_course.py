@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from agentmem_compilers.metrics import call_scores, is_exact_call
-from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.device import available_bytes
 from agentmem_compilers.models.generator import Decoding, Reply
 from agentmem_compilers.models.llm.decoder import Decoder
@@ -37,8 +37,8 @@ from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import TOOL, Message
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.definitions import Toolset, tools_json
-from agentmem_stores.tools.dialogues import Dialogue, dialogue_lines
+from agentmem_stores.sources.tools.definitions import Toolset, tools_json
+from agentmem_stores.sources.tools.dialogues import Dialogue, dialogue_lines
 
 _HELD_OUT_SHARE = 0.15
 _OTHER_SYSTEMS_SHARE = 0.3

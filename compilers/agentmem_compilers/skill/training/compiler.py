@@ -29,7 +29,7 @@ from agentmem_stores.errors import InputError
 from agentmem_stores.skill_file import encode_reader, encode_skill, encode_text, skill_of
 from agentmem_stores.skill_library import READER, TOOLS, SkillLibrary, skill_path, source_hash, source_path, text_path
 from agentmem_stores.sources.messages import Message
-from agentmem_stores.tools.dialogues import Dialogue
+from agentmem_stores.sources.tools.dialogues import Dialogue
 
 _WRITTEN_PROMPT_TOKENS = 48
 _TEXT_ADVICE = "lower --batch-size, --reply-tokens or --max-prompts"

@@ -8,9 +8,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
+from agentmem_compilers.models.processes import in_every_process, local_shard
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.training.loop import TrainingPlan, train
-from agentmem_compilers.models.training.processes import in_every_process, local_shard
 from agentmem_compilers.models.training.soap import Soap
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.inputs import SkillInputs

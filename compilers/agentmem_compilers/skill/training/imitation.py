@@ -13,7 +13,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoding.grammar import allowed_tokens, new_matcher
+from agentmem_compilers.models.decoding.sampling import allowed_tokens, new_matcher
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.progress import Progress

@@ -8,11 +8,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from agentmem_compilers.models.decoding.generate import decode
+from agentmem_compilers.models.decoding.local import decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
+from agentmem_compilers.models.processes import spread
 from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, with_text
-from agentmem_compilers.models.training.processes import spread
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.skill.text.outline import Part, SkillOutline
 from agentmem_compilers.skill.text.prompts import other_systems

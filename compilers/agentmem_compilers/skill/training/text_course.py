@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from agentmem_compilers.models.decoding.generate import LocalGenerator
+from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.device import free_bytes
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder

@@ -14,12 +14,12 @@ from agentmem_compilers.skill.inputs import SkillInputs
 from agentmem_compilers.skill.job import AgentRecipe
 from agentmem_compilers.skill.text.prompts import write_messages, write_prompts
 from agentmem_stores.errors import ModelError
+from agentmem_stores.privacy.clearing import Clearer
 from agentmem_stores.sources.messages import TOOL, Message, ToolCall
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.tools.clearing import Clearer
-from agentmem_stores.tools.definitions import NONE, Tool, Toolset
-from agentmem_stores.tools.dialogues import Dialogue
-from agentmem_stores.tools.schemas import in_schema_order
+from agentmem_stores.sources.tools.definitions import NONE, Tool, Toolset
+from agentmem_stores.sources.tools.dialogues import Dialogue
+from agentmem_stores.sources.tools.schemas import in_schema_order
 
 _CALLING_SHARE = 0.7
 _RESULT_TOKENS = 48

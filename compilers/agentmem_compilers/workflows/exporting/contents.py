@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from agentmem_compilers.facts.adapter import Adapter
 from agentmem_compilers.facts.probing import asking
 from agentmem_compilers.metrics import contains_answer
-from agentmem_compilers.models.decoding.generate import LocalGenerator, decode
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder
@@ -30,11 +30,11 @@ from agentmem_compilers.workflows.exporting.destination import SYSTEM
 from agentmem_compilers.workflows.exporting.job import Export
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError, GateError
-from agentmem_stores.facts.adapters import AdapterFiles, current_adapter
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import STORED, TRAINED
+from agentmem_stores.facts.rounds import AdapterFiles, current_adapter
 from agentmem_stores.skill_library import SkillLibrary
-from agentmem_stores.tools.definitions import tools_json
+from agentmem_stores.sources.tools.definitions import tools_json
 
 _ANY_SIZE = 2**40
 _COMPARED_PROMPTS = 12  # along whose replies the written files are compared with the adapter

@@ -12,9 +12,9 @@ from typing import Any
 from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from agentmem_compilers.models.hub import ModelFiles, locate
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.loading import open_decoder
-from agentmem_compilers.models.locate import ModelFiles, locate
 from agentmem_compilers.models.remote.peft_format import peft_files, updates_of
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress

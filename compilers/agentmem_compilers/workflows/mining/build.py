@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_compilers.jobs.build import BuildContext, Staleness
-from agentmem_compilers.models.locate import has_other_weights
+from agentmem_compilers.models.hub import has_other_weights
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.team.forming import form_team
@@ -26,11 +26,11 @@ from agentmem_stores import atomic
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.locations import found_location
+from agentmem_stores.privacy.clearing import Clearer
 from agentmem_stores.sources.questions import SCORED_QUESTION, Question, prompt_lines
 from agentmem_stores.sources.records import unscoped
 from agentmem_stores.sources.skills import EVIDENCE, SkillSource
 from agentmem_stores.staleness import stale_reason
-from agentmem_stores.tools.clearing import Clearer
 
 _FEWEST_TASKS = 4
 # No option changes these, but they are part of the hash that a mined folder stores.

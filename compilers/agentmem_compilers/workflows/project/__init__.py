@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence, Set
 from pathlib import Path
 
-from agentmem_compilers.models.locate import pinned
+from agentmem_compilers.models.hub import pinned
 from agentmem_compilers.models.settings import SMALL_DEFAULTS
 from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.errors import InputError

@@ -215,6 +215,3 @@ def status_fields(result: str) -> dict[str, object]:
 def is_breakdown(status: str) -> bool:
     """Whether a run ended because its infrastructure failed. Running out of steps or context does not count."""
     return bool(_BREAKDOWN.search(status)) and not _ENDED_BY_AGENT.search(status)
-
-
-Step = EpisodeStep  # MOVED

@@ -11,8 +11,8 @@ from typing import Any
 from agentmem_compilers.models.llm.calling.forms import PLAIN, CallForm
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import InputError
-from agentmem_stores.tools.definitions import MAX_TOOLS, REQUIRED, Tool, Toolset, read_tools
-from agentmem_stores.tools.schemas import Schema, resolved, rewritten
+from agentmem_stores.sources.tools.definitions import MAX_TOOLS, REQUIRED, Tool, Toolset, read_tools
+from agentmem_stores.sources.tools.schemas import Schema, resolved, rewritten
 
 # Free whitespace lets a weak model write spaces until its tokens run out.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

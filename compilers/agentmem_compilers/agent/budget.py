@@ -1,3 +1,0 @@
-"""Moved."""
-
-from agentmem_compilers.agent.agent import Budget as Budget  # MOVED

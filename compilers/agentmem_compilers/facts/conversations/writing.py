@@ -1,1 +1,0 @@
-from agentmem_compilers.facts.conversations.extraction import Write as Write  # MOVED

@@ -1,1 +1,0 @@
-from agentmem_compilers.guidelines.intake.episodes import identify as identify  # MOVED

@@ -1,1 +1,0 @@
-from agentmem_compilers.memorilla.reward.games import Turn as Turn  # MOVED

@@ -1,1 +1,0 @@
-from agentmem_compilers.memorilla.module import SoftReader as SoftReader  # MOVED

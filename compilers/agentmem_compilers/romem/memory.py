@@ -1,1 +1,0 @@
-from agentmem_compilers.romem.shared_memory import SharedMemory as SharedMemory  # MOVED

@@ -1,1 +1,0 @@
-from agentmem_compilers.skill.model.reader import SkillHooks as SkillHooks  # MOVED

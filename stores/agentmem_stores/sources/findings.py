@@ -1,1 +1,0 @@
-from agentmem_stores.sources.sections import Findings as Findings  # MOVED
