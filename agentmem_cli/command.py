@@ -20,7 +20,7 @@ from typer.core import TyperCommand
 from agentmem_cli.config import apply_config
 from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.options import Common, Output
-from agentmem_compilers.jobs.build import Build, Table
+from agentmem_compilers.jobs.build import Build, Outcome, Table
 from agentmem_compilers.jobs.flags import Option, PathLike, options_of
 from agentmem_compilers.progress import Note
 
@@ -131,9 +131,9 @@ def _typer_parameter(option: Option) -> inspect.Parameter:
 def _run_build(build: Build[Any, Any], output: Output) -> None:
     reporter = Reporter(output.quiet)
 
-    def show(result: object) -> None:
+    def show(result: Outcome) -> None:
         if output.json:
-            emit_json(build.record(result))
+            emit_json(result.record())
             return
         for part in build.summary(result):
             if isinstance(part, Table):

@@ -6,7 +6,7 @@ import numpy as np
 
 from agentmem_compilers.facts.routing.cascade import ANSWER_PROBABILITY, CURVE_POINTS
 from agentmem_compilers.facts.routing.features import fact_features
-from agentmem_compilers.facts.routing.job import RouterOptions
+from agentmem_compilers.facts.routing.options import RouterOptions
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.facts.ledger import FactStore

@@ -9,7 +9,8 @@ from statistics import fmean
 from agentmem_compilers.agent.setup import open_agent
 from agentmem_compilers.guidelines.attempting.calibrate import calibrate
 from agentmem_compilers.guidelines.attempting.evolve import evolve
-from agentmem_compilers.guidelines.job import Calibrate, Evolve
+from agentmem_compilers.guidelines.job import Evolve
+from agentmem_compilers.guidelines.options import Calibrate
 from agentmem_compilers.jobs.build import BuildContext
 from agentmem_compilers.progress import silent
 from agentmem_stores.sources.trajectories.logs import LogReader

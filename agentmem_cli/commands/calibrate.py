@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from agentmem_cli.console import Reporter, emit_json, emit_table
 from agentmem_cli.options import Output
-from agentmem_compilers.guidelines.job import Calibrate
+from agentmem_compilers.guidelines.options import Calibrate
 
 if TYPE_CHECKING:
     from agentmem_compilers.guidelines.attempting.calibrate import Ablation

@@ -2,7 +2,8 @@
 
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Output
-from agentmem_compilers.guidelines.job import ImportPlaybook
+from agentmem_compilers.guidelines.job import waiting_for_review
+from agentmem_compilers.guidelines.options import ImportPlaybook
 
 EXAMPLE = "agentmem import-playbook playbook.txt --out rules"
 
@@ -15,4 +16,5 @@ def command(*, job: ImportPlaybook, output: Output) -> None:
     if output.json:
         emit_json(vars(result))
     else:
-        emit(job.summary(result))
+        bullets = f"{result.added:,} added, {result.known:,} known already"
+        emit(f"{job.out}: {result.guidelines:,} guidelines; {bullets}{waiting_for_review(result.held)}")

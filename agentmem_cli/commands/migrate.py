@@ -2,7 +2,7 @@
 
 from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Output
-from agentmem_compilers.facts.routing.job import Migrate
+from agentmem_compilers.facts.routing.options import Migrate
 
 EXAMPLE = "agentmem migrate facts --model Qwen/Qwen3-8B"
 USUAL = ("--model", "--retain")

@@ -10,7 +10,7 @@ from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note, report_skipped
-from agentmem_compilers.romem.job import SHORTLIST
+from agentmem_compilers.romem.options import SHORTLIST
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import POOL_MODEL, STEP, AgentStep, PoolModel, with_owner
 from agentmem_stores.sources.owners import owner_name, stored_scope, without_blank_owners

@@ -1,20 +1,19 @@
 """Each build as a function, which has its command's name and takes its flags as keywords."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec
 
 from agentmem_compilers.documents.job import EncodeDocs
 from agentmem_compilers.facts.consolidation.job import Consolidate
 from agentmem_compilers.facts.routing.job import Route
 from agentmem_compilers.guidelines.job import ExtractGuidelines
-from agentmem_compilers.jobs.build import Build
+from agentmem_compilers.jobs.build import Build, Result
 from agentmem_compilers.jobs.keywords import taking
 from agentmem_compilers.memorilla.job import BuildMemorilla
 from agentmem_compilers.romem.job import TrainRomem
 from agentmem_compilers.skill.job import CompileSkill
 
 P = ParamSpec("P")
-Result = TypeVar("Result")
 
 
 def _function(name: str, build: Callable[P, Build[Any, Result]]) -> Callable[P, Result]:

@@ -11,7 +11,7 @@ from agentmem_compilers.models.decoding.scheduler import Scheduler
 from agentmem_compilers.models.hub import locate
 from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.settings import ModelSettings
-from agentmem_compilers.skill.job import SkillRecipe
+from agentmem_compilers.skill.options import SkillRecipe
 from agentmem_compilers.skill.training.text_course import cached_token_budget
 from tests import facts, romem, tiny
 from tests.callers import submit

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from agentmem_compilers.memorilla.chooser import Chooser
 from agentmem_compilers.memorilla.examples import EncodedExample, EncodedExamples
 from agentmem_compilers.memorilla.fit import answer_loss, fit_module
-from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module import Memorilla, SoftReader
 from agentmem_compilers.memorilla.module_file import LAYOUTS, Shape
+from agentmem_compilers.memorilla.options import ModuleRecipe
 from agentmem_compilers.memorilla.passages import as_context
 from agentmem_compilers.memorilla.weights import load_published
 from agentmem_compilers.progress import Step, silent

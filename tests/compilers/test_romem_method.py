@@ -19,10 +19,10 @@ from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import silent
 from agentmem_compilers.romem.episodes import draw_models, split, steps_of
 from agentmem_compilers.romem.fit import fit_operators, layout_loss
-from agentmem_compilers.romem.job import PoolOptions
 from agentmem_compilers.romem.layouts import FIXED, ContextLayout, evidence, invented
 from agentmem_compilers.romem.lora_operators import LoraOperators
 from agentmem_compilers.romem.operators import OperatorExample
+from agentmem_compilers.romem.options import PoolOptions
 from agentmem_compilers.romem.pool import Pool
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agentmem_compilers.memorilla.job import ModuleRecipe
+from agentmem_compilers.memorilla.options import ModuleRecipe
 from agentmem_compilers.memorilla.tokens.fit import SpanExample, answer_positions, fit_selector
 from agentmem_compilers.memorilla.tokens.selector import TokenRow, selector_input
 from agentmem_compilers.memorilla.weights import new_selector

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from agentmem_compilers.documents.job import EncodeResult
+from agentmem_compilers.documents.options import EncodeResult
 from agentmem_compilers.documents.plan import EncodingPlan, plan_encoding
 from agentmem_compilers.jobs.build import BuildContext
 from agentmem_compilers.models.processes import spread

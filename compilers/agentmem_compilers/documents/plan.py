@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agentmem_compilers.documents.job import EncodeDocs, EncodeResult
+from agentmem_compilers.documents.options import EncodeOptions, EncodeResult
 from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.models.hub import require_same_model
 from agentmem_compilers.models.settings import ModelSettings
@@ -44,7 +44,7 @@ _NAMES_SHOWN = 20
 class EncodingPlan:
     """The difference between the sources and the store. `spool` holds the documents that are to be written."""
 
-    job: EncodeDocs
+    job: EncodeOptions
     sources: list[Path]
     stdin: bytes | None
     spool: Spool
@@ -84,11 +84,11 @@ class EncodingPlan:
 
     def staleness(self) -> Staleness:
         changes = f"{self.added} to add, {self.updated + self.shifted} to update, {len(self.removed)} to remove"
-        record = self.job.record(self.result()) | {"stale": self.is_stale}
+        record = self.result().record() | {"stale": self.is_stale}
         return Staleness(self.is_stale and (self.conflict or self.refusal or changes), record)
 
 
-def plan_encoding(job: EncodeDocs, sources: list[Path], stdin: bytes | None, context: BuildContext) -> EncodingPlan:
+def plan_encoding(job: EncodeOptions, sources: list[Path], stdin: bytes | None, context: BuildContext) -> EncodingPlan:
     """Compare the sources with the store. `stdin` has the bytes of the source `-`."""
     out, stack = job.target, context.stack
     plan = EncodingPlan(job, sources, stdin, stack.enter_context(closing(Spool())), job.models)
@@ -109,7 +109,7 @@ def plan_encoding(job: EncodeDocs, sources: list[Path], stdin: bytes | None, con
     return plan
 
 
-def _conflict(store: Collection, job: EncodeDocs) -> AgentmemError | None:
+def _conflict(store: Collection, job: EncodeOptions) -> AgentmemError | None:
     try:
         require_same_model(store.path, "encoder", store.space.encoder, job.models.encoder, store.space.location)
         require_shards(store)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from agentmem_compilers.facts.answerer import Answerer
 from agentmem_compilers.facts.conversations.keeping import store_queued
+from agentmem_compilers.facts.options import FactOptions
 from agentmem_compilers.facts.recall.hits import Recollection, as_text
 from agentmem_compilers.facts.recall.ranking import FactRetriever
-from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.jobs.usage import Surroundings
 from agentmem_compilers.models.request import Baselines, Contribution, Request, Weights, shrinkable
 from agentmem_compilers.progress import Note
@@ -35,14 +36,15 @@ class FactMemory:
     store: FactStore
     retriever: FactRetriever
     answerer: Answerer
-    usage: FactUsage
+    usage: FactOptions
     view: View
     mode: str
     is_beside_compiled: bool
 
     @classmethod
-    def open(cls, usage: FactUsage, surroundings: Surroundings, stack: ExitStack) -> "FactMemory":
-        path, view, runtime = usage.path, surroundings.view, surroundings.runtime
+    def open(cls, usage: FactOptions, surroundings: Surroundings, stack: ExitStack) -> "FactMemory":
+        assert usage.facts
+        path, view, runtime = Path(usage.facts), surroundings.view, surroundings.runtime
         store, models = stack.enter_context(FactStore(path)), runtime.settings
         if view.is_filtered:
             raise InputError("--where filters documents, and cannot be used with --facts")

@@ -21,9 +21,9 @@ from agentmem_compilers.guidelines.intake.episodes import (
     superseded_among,
     was_given_patterns,
 )
-from agentmem_compilers.guidelines.job import ExtractGuidelines
 from agentmem_compilers.guidelines.logs import GivenLogs, IntakeSummary
 from agentmem_compilers.guidelines.merging import link_paraphrases
+from agentmem_compilers.guidelines.options import ExtractOptions
 from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import as_texts
 from agentmem_compilers.models.runtime import Runtime
@@ -129,7 +129,7 @@ class ExtractResult:
 class ExtractPlan:
     """What logs teach depends on what the store has, so only a rehearsal on a copy tells whether it is stale."""
 
-    job: ExtractGuidelines
+    job: ExtractOptions
     logs: GivenLogs
     models: ModelSettings
     progress: Progress
@@ -152,7 +152,7 @@ class ExtractPlan:
             return (change_briefly if is_brief else change)(self.job.target, _Update(self, runtime, is_dry=False).apply)
 
 
-def plan_extraction(job: ExtractGuidelines, context: BuildContext, stdin: bytes | None = None) -> ExtractPlan:
+def plan_extraction(job: ExtractOptions, context: BuildContext, stdin: bytes | None = None) -> ExtractPlan:
     """A caller that has a log in memory names it `-`, and gives its content as `stdin`."""
     models = job.models if job.no_model else stored_model(job.target, job.models)
     return ExtractPlan(job, GivenLogs(job, context.not_sources, stdin), models, context.progress)

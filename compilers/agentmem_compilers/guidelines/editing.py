@@ -8,7 +8,7 @@ from agentmem_compilers.guidelines.delivery.deliverer import waiting_notes
 from agentmem_compilers.guidelines.delivery.export import SECTIONS
 from agentmem_compilers.guidelines.derive import derive, search_for_names
 from agentmem_compilers.guidelines.intake.episodes import erase_episodes, identify, origin_of, superseded
-from agentmem_compilers.guidelines.job import ImportPlaybook
+from agentmem_compilers.guidelines.options import ImportPlaybook
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, report_skipped
 from agentmem_stores.errors import InputError

@@ -1,15 +1,14 @@
-"""The guideline method's jobs: extracting, evolving, importing, calibrating and delivering."""
+"""Extracting, evolving and delivering guidelines: running each job, and what it prints."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from agentmem_compilers.guidelines.options import CallOptions, DeliveryOptions, GeneratorOptions, Repo
+from agentmem_compilers.guidelines.options import DeliveryOptions, EvolveOptions, ExtractOptions, Repo, StoreArgument
 from agentmem_compilers.jobs.build import Build, BuildContext
-from agentmem_compilers.jobs.flags import Flag, PathLike, Paths, Texts, as_texts, valid_text
+from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_compilers.jobs.options import CommonOptions, ProgressOptions
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.errors import InputError
@@ -18,16 +17,9 @@ if TYPE_CHECKING:
     from agentmem_compilers.guidelines.attempting.evolve import EvolvePlan, EvolveResult
     from agentmem_compilers.guidelines.build import ExtractPlan, ExtractResult
     from agentmem_compilers.guidelines.delivery.deliverer import Delivered
-    from agentmem_compilers.guidelines.editing import ImportResult
-
-_Store = Annotated[PathLike, Flag("A guideline store.", is_argument=True)]
-_Out = Annotated[PathLike, Flag("The guideline store to create or add to.")]
-_Hold = Annotated[bool, Flag("Hold new guidelines until `review` approves them.")]
-_Redact = Annotated[Texts | None, Flag("Also redact what this matches; repeatable.", "REGEX")]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExtractGuidelines(CallOptions, Build["ExtractPlan", "ExtractResult"]):
+class ExtractGuidelines(ExtractOptions, Build["ExtractPlan", "ExtractResult"]):
     """Learn guidelines from the logs that an agent already writes.
 
     Returns:
@@ -45,46 +37,6 @@ class ExtractGuidelines(CallOptions, Build["ExtractPlan", "ExtractResult"]):
     )
     usual_flags = ("--out", "--no-model", "--outcomes", "--model", "--base-url", "--dry-run")
 
-    logs: Annotated[Paths, Flag("Log files, folders, - or other guideline stores.", "LOGS...", is_argument=True)] = (
-        field(kw_only=False)
-    )
-    out: _Out
-    no_model: Annotated[bool, Flag("Mine errors, corrections and trials with code alone.")] = False
-    mine: Annotated[bool, Flag("Mine them beside asking the model.")] = False
-    whole_episodes: Annotated[bool, Flag("Show the model all steps, not excerpts.")] = False
-    dry_run: Annotated[bool, Flag("Only read the logs, and estimate calls and tokens.")] = False
-    outcomes: Annotated[PathLike | None, Flag("A table of outcomes, or a SWE-bench report.")] = None
-    held_out: Annotated[PathLike | None, Flag("Ids or texts of tasks never to learn from.")] = None
-    review: Annotated[PathLike | None, Flag("The review file. Default: review.yaml in the store.")] = None
-    redact: _Redact = None
-    hold: _Hold = False
-    prune: Annotated[bool, Flag("Retract stored episodes that are not in these logs.")] = False
-    merge: Annotated[
-        str | None,
-        Flag(
-            "words, encoder or model. Default: encoder; with --no-model, words.", choices=("words", "encoder", "model")
-        ),
-    ] = None
-    per_episode: Annotated[int, Flag("Most guidelines that the model writes for an episode.", within=(1, 20))] = 3
-    min_guidelines: Annotated[int | None, Flag("Fail if the store would have fewer.")] = None
-    min_yield: Annotated[float | None, Flag("Fail if a smaller share of episodes gives one.", within=(0, 1))] = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        needing_a_model = {
-            "--merge model": self.merge == "model",
-            "--min-yield": self.min_yield is not None,
-            "--whole-episodes": self.whole_episodes,
-        }
-        for flag, is_given in needing_a_model.items():
-            if is_given and self.no_model:
-                raise InputError(f"{flag} cannot go with --no-model")
-        _require_patterns(self.redact)
-
-    @property
-    def target(self) -> Path:
-        return Path(self.out)
-
     def plan(self, context: BuildContext) -> "ExtractPlan":
         from agentmem_compilers.guidelines.build import plan_extraction
 
@@ -98,9 +50,6 @@ class ExtractGuidelines(CallOptions, Build["ExtractPlan", "ExtractResult"]):
             context.progress(Note("nothing was learned from these logs" if is_empty else "no new guidelines", is_empty))
         return result
 
-    def record(self, result: "ExtractResult") -> Mapping[str, object]:
-        return result.record()
-
     def summary(self, result: "ExtractResult") -> Iterator[str]:
         read = (
             f"{result.episodes:,} episodes ({result.new_episodes:,} new; {result.successes:,} passed, "
@@ -110,36 +59,20 @@ class ExtractGuidelines(CallOptions, Build["ExtractPlan", "ExtractResult"]):
             yield f"{read}; would make {result.estimated_calls:,} model calls, of {result.estimated_tokens:,} tokens"
         else:
             total = f"{result.guidelines + result.held:,} guidelines ({result.added:,} new)"
-            yield f"{self.target}: {total}, {read}, {result.model_calls:,} model calls{_waiting(result.held)}"
+            yield f"{self.target}: {total}, {read}, {result.model_calls:,} model calls{waiting_for_review(result.held)}"
 
     def left_undone(self, result: "ExtractResult") -> str | None:
         counts = f"{len(result.unfinished):,} of {len(result.extractions):,} episode(s) are left for the next run"
         return next((f"{counts}; {report.source}: {report.problem}" for report in result.unfinished), None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Evolve(GeneratorOptions, DeliveryOptions, CallOptions, Build["EvolvePlan", "EvolveResult"]):
+class Evolve(EvolveOptions, Build["EvolvePlan", "EvolveResult"]):
     """The attempts are cited under the name of the file of `tasks`, and forgetting that file erases them."""
 
     example = (
         'agentmem evolve tasks.jsonl --out rules\nagentmem evolve tasks.jsonl --out rules --generator "python agent.py"'
     )
     usual_flags = ("--out", "--generator", "--epochs", "--model")
-
-    tasks: Annotated[PathLike, Flag("Question records.", is_argument=True)] = field(kw_only=False)
-    out: _Out
-    epochs: Annotated[int, Flag("Attempts at each task, counting those of earlier runs.", within=(1, 1000))] = 1
-    hold: _Hold = False
-    redact: _Redact = None
-    force: bool = False  # not a flag here: an attempt is never made again, and more `epochs` ask for new ones
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require_patterns(self.redact)
-
-    @property
-    def target(self) -> Path:
-        return Path(self.out)
 
     def plan(self, context: BuildContext) -> "EvolvePlan":
         from agentmem_compilers.guidelines.attempting.evolve import plan_evolution
@@ -151,13 +84,11 @@ class Evolve(GeneratorOptions, DeliveryOptions, CallOptions, Build["EvolvePlan",
 
         return evolve(plan, context.progress)
 
-    def record(self, result: "EvolveResult") -> Mapping[str, object]:
-        return vars(result)
-
     def summary(self, result: "EvolveResult") -> Iterator[str]:
         changes = ", ".join(f"{count} {name}" for name, count in sorted(result.applied.items())) or "no changes"
         attempts = f"{result.attempts:,} attempts ({result.successes:,} passed; {result.done:,} more done earlier)"
-        yield f"{self.target}: {result.guidelines:,} guidelines after {attempts}; {changes}{_waiting(result.held)}"
+        waiting = waiting_for_review(result.held)
+        yield f"{self.target}: {result.guidelines:,} guidelines after {attempts}; {changes}{waiting}"
 
     def left_undone(self, result: "EvolveResult") -> str | None:
         count = f"{len(result.unfinished):,} attempt(s) are left for the next run"
@@ -165,31 +96,10 @@ class Evolve(GeneratorOptions, DeliveryOptions, CallOptions, Build["EvolvePlan",
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImportPlaybook(CommonOptions):
-    playbook: Annotated[PathLike, Flag("An ACE playbook, or -.", is_argument=True)] = field(kw_only=False)
-    out: _Out
-    hold: _Hold = False
-    no_model: Annotated[bool, Flag("Download nothing to find names, and so hold new bullets.")] = False
-
-    def summary(self, result: "ImportResult") -> str:
-        bullets = f"{result.added:,} added, {result.known:,} known already"
-        return f"{self.out}: {result.guidelines:,} guidelines; {bullets}{_waiting(result.held)}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Calibrate(GeneratorOptions, DeliveryOptions):
-    """A delivery option that is given, such as a budget, holds for every setting that is tried."""
-
-    store: _Store = field(kw_only=False)
-    input: Annotated[PathLike, Flag("Question records that the store has not learned from.")]
-    drop: Annotated[bool, Flag("Also test each guideline, and hold back those that do not help.")] = False
-
-
-@dataclass(frozen=True, kw_only=True)
 class Deliver(DeliveryOptions, CommonOptions, ProgressOptions):
     """From Python, `task` may also be several tasks."""
 
-    store: _Store = field(kw_only=False)
+    store: StoreArgument = field(kw_only=False)
     task: Annotated[
         str | Iterable[str], Flag("What the agent is about to do, or - to read it from stdin.", is_argument=True)
     ] = field(kw_only=False)
@@ -223,15 +133,6 @@ class Deliver(DeliveryOptions, CommonOptions, ProgressOptions):
         return tasks
 
 
-def _require_patterns(patterns: Texts | None) -> None:
-    for pattern in as_texts(patterns):
-        try:
-            if re.fullmatch(pattern, ""):
-                raise InputError(f"--redact {pattern!r} matches empty text")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise InputError(f"--redact {pattern!r} is not a regular expression: {error}") from error
-
-
-def _waiting(held: int) -> str:
+def waiting_for_review(held: int) -> str:
     """The end of a summary line."""
     return f"; {held:,} wait for review" if held else ""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentmem_compilers.guidelines.intake.episodes import hold_out, identify, origin_of, put_episode
-from agentmem_compilers.guidelines.job import ExtractGuidelines
+from agentmem_compilers.guidelines.options import ExtractOptions
 from agentmem_compilers.jobs.flags import as_path, as_paths, as_texts
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.collection.database import DATABASE
@@ -61,7 +61,7 @@ class GivenLogs:
     `not_sources` are files to skip in the folders of logs. `stdin` is the content of the log `-`.
     """
 
-    def __init__(self, job: ExtractGuidelines, not_sources: Collection[Path], stdin: bytes | None) -> None:
+    def __init__(self, job: ExtractOptions, not_sources: Collection[Path], stdin: bytes | None) -> None:
         self._job, self._patterns, self.paths = job, as_texts(job.redact), as_paths(job.logs)
         self._stdin = read_bytes(STDIN) if stdin is None and STDIN in self.paths else stdin
         self._sidecars = [Path(path) for path in (job.outcomes, job.held_out, job.review) if path]

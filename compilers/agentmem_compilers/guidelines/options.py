@@ -1,14 +1,17 @@
-"""Groups of options that several of the guideline method's jobs share."""
+"""The options of the guideline jobs, and the groups that several of them share."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from agentmem_compilers.jobs.flags import Flag, Options, valid_text
+from agentmem_compilers.jobs.build import BuildOptions
+from agentmem_compilers.jobs.flags import Flag, Options, PathLike, Paths, Texts, as_texts, valid_text
 from agentmem_compilers.jobs.options import CommonOptions
 from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.models.settings import require_range
+from agentmem_stores.errors import InputError
 
 Repo = Annotated[str | Path | None, Flag("Only what fits this repository: its folder, URL or name.", "REPO")]
 
@@ -97,3 +100,96 @@ class GeneratorOptions(CommonOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         valid_text(self.system, "--system")
+
+
+StoreArgument = Annotated[PathLike, Flag("A guideline store.", is_argument=True)]
+_Out = Annotated[PathLike, Flag("The guideline store to create or add to.")]
+_Hold = Annotated[bool, Flag("Hold new guidelines until `review` approves them.")]
+_Redact = Annotated[Texts | None, Flag("Also redact what this matches; repeatable.", "REGEX")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractOptions(CallOptions, BuildOptions):
+    logs: Annotated[Paths, Flag("Log files, folders, - or other guideline stores.", "LOGS...", is_argument=True)] = (
+        field(kw_only=False)
+    )
+    out: _Out
+    no_model: Annotated[bool, Flag("Mine errors, corrections and trials with code alone.")] = False
+    mine: Annotated[bool, Flag("Mine them beside asking the model.")] = False
+    whole_episodes: Annotated[bool, Flag("Show the model all steps, not excerpts.")] = False
+    dry_run: Annotated[bool, Flag("Only read the logs, and estimate calls and tokens.")] = False
+    outcomes: Annotated[PathLike | None, Flag("A table of outcomes, or a SWE-bench report.")] = None
+    held_out: Annotated[PathLike | None, Flag("Ids or texts of tasks never to learn from.")] = None
+    review: Annotated[PathLike | None, Flag("The review file. Default: review.yaml in the store.")] = None
+    redact: _Redact = None
+    hold: _Hold = False
+    prune: Annotated[bool, Flag("Retract stored episodes that are not in these logs.")] = False
+    merge: Annotated[
+        str | None,
+        Flag(
+            "words, encoder or model. Default: encoder; with --no-model, words.", choices=("words", "encoder", "model")
+        ),
+    ] = None
+    per_episode: Annotated[int, Flag("Most guidelines that the model writes for an episode.", within=(1, 20))] = 3
+    min_guidelines: Annotated[int | None, Flag("Fail if the store would have fewer.")] = None
+    min_yield: Annotated[float | None, Flag("Fail if a smaller share of episodes gives one.", within=(0, 1))] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        needing_a_model = {
+            "--merge model": self.merge == "model",
+            "--min-yield": self.min_yield is not None,
+            "--whole-episodes": self.whole_episodes,
+        }
+        for flag, is_given in needing_a_model.items():
+            if is_given and self.no_model:
+                raise InputError(f"{flag} cannot go with --no-model")
+        _require_patterns(self.redact)
+
+    @property
+    def target(self) -> Path:
+        return Path(self.out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvolveOptions(GeneratorOptions, DeliveryOptions, CallOptions, BuildOptions):
+    tasks: Annotated[PathLike, Flag("Question records.", is_argument=True)] = field(kw_only=False)
+    out: _Out
+    epochs: Annotated[int, Flag("Attempts at each task, counting those of earlier runs.", within=(1, 1000))] = 1
+    hold: _Hold = False
+    redact: _Redact = None
+    force: bool = False  # not a flag here: an attempt is never made again, and more `epochs` ask for new ones
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_patterns(self.redact)
+
+    @property
+    def target(self) -> Path:
+        return Path(self.out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportPlaybook(CommonOptions):
+    playbook: Annotated[PathLike, Flag("An ACE playbook, or -.", is_argument=True)] = field(kw_only=False)
+    out: _Out
+    hold: _Hold = False
+    no_model: Annotated[bool, Flag("Download nothing to find names, and so hold new bullets.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrate(GeneratorOptions, DeliveryOptions):
+    """A delivery option that is given, such as a budget, holds for every setting that is tried."""
+
+    store: StoreArgument = field(kw_only=False)
+    input: Annotated[PathLike, Flag("Question records that the store has not learned from.")]
+    drop: Annotated[bool, Flag("Also test each guideline, and hold back those that do not help.")] = False
+
+
+def _require_patterns(patterns: Texts | None) -> None:
+    for pattern in as_texts(patterns):
+        try:
+            if re.fullmatch(pattern, ""):
+                raise InputError(f"--redact {pattern!r} matches empty text")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InputError(f"--redact {pattern!r} is not a regular expression: {error}") from error

@@ -56,24 +56,33 @@ class Plan(Protocol):
         """Compare them with the output. Only a check calls this, so a run does not pay for it."""
 
 
+class Outcome(Protocol):
+    def record(self) -> object:
+        """A build's result as `--json` prints it."""
+
+
 BuildPlan = TypeVar("BuildPlan", bound=Plan)
-Result = TypeVar("Result")
+Result = TypeVar("Result", bound=Outcome)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Build(MakeOptions, CommonOptions, ProgressOptions, ABC, Generic[BuildPlan, Result]):
-    """The options of one build. Its command, its function and the method's own code all take this object.
+class BuildOptions(MakeOptions, CommonOptions, ProgressOptions):
+    """The options of one build. Its command, its function and the method's own code all take this object."""
+
+    @property
+    def target(self) -> Path:
+        """The artifact that the build writes."""
+        raise NotImplementedError
+
+
+class Build(BuildOptions, ABC, Generic[BuildPlan, Result]):
+    """A build's options, joined to the code that plans and runs it. That code knows only the options.
 
     The class's docstring is the function's. The command's --help shows the `example`, and the `usual_flags` first.
     """
 
     example: ClassVar[str]
     usual_flags: ClassVar[Sequence[str]] = ()
-
-    @property
-    @abstractmethod
-    def target(self) -> Path:
-        """The artifact that the build writes."""
 
     @abstractmethod
     def plan(self, context: BuildContext) -> BuildPlan:
@@ -82,10 +91,6 @@ class Build(MakeOptions, CommonOptions, ProgressOptions, ABC, Generic[BuildPlan,
     @abstractmethod
     def run(self, plan: BuildPlan, context: BuildContext) -> Result:
         """Do what the plan leaves to do. A `GateError` may carry the `result` that failed it."""
-
-    @abstractmethod
-    def record(self, result: Result) -> Mapping[str, object]:
-        """The result as `--json` prints it."""
 
     @abstractmethod
     def summary(self, result: Result) -> Iterable[str | Table | Note]:

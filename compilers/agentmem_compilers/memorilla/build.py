@@ -5,7 +5,7 @@ An up-to-date build needs no torch, so the code that trains is imported only onc
 
 from dataclasses import replace
 
-from agentmem_compilers.memorilla.job import ModuleResult
+from agentmem_compilers.memorilla.options import ModuleResult
 from agentmem_compilers.memorilla.plan import DocumentPlan, ModulePlan, RewardPlan
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import ROLES, Runtime

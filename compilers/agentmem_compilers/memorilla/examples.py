@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module_file import LAYOUTS, ModuleUse
+from agentmem_compilers.memorilla.options import ModuleRecipe
 from agentmem_compilers.memorilla.passages import split_sentences
 from agentmem_compilers.metrics import contains_answer, words
 from agentmem_compilers.models.generator import Decoding, TextGenerator, write_cached

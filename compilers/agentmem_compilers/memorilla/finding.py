@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, cast
 
 from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, Chooser, features
 from agentmem_compilers.memorilla.module_file import ModuleUse, SelectorShape
+from agentmem_compilers.memorilla.options import DocumentOptions
 from agentmem_compilers.memorilla.passages import best_sentence
-from agentmem_compilers.memorilla.usage import DocumentUsage
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import Hit
@@ -66,7 +66,7 @@ class PassageFinder:
     retriever: Retriever
     module: ModuleHandle | None
     mode: str
-    options: DocumentUsage
+    options: DocumentOptions
     view: View = field(default_factory=View)
     wrong: bool = False
 

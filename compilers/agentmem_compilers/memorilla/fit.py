@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from agentmem_compilers.memorilla.examples import EncodedExample, EncodedExamples
-from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module import Memorilla
+from agentmem_compilers.memorilla.options import ModuleRecipe
 from agentmem_compilers.models.device import out_of_memory_advice
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.processes import in_every_process, local_shard

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from agentmem_compilers.jobs.build import BuildContext, Staleness
-from agentmem_compilers.memorilla.job import BuildMemorilla, GainError, ModuleRecipe, ModuleResult, RewardRecipe
 from agentmem_compilers.memorilla.module_file import ModuleFile, read_module, require_selector_shortlist
+from agentmem_compilers.memorilla.options import GainError, ModuleOptions, ModuleRecipe, ModuleResult, RewardRecipe
 from agentmem_compilers.memorilla.reward.games import Environment, open_environment
 from agentmem_compilers.models.hub import require_same_model
 from agentmem_compilers.models.runtime import ROLES
@@ -39,7 +39,7 @@ class ModulePlan:
     condition: ClassVar[str]
     controls: ClassVar[tuple[str, ...]]
 
-    job: BuildMemorilla
+    job: ModuleOptions
     progress: Progress
     read: list[Path]
     skipped: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ class ModulePlan:
             return Staleness(stale_reason(self.job.target, self.conflict), {})
         result = self.result(self.current.artifact, "unchanged")
         self.report_doubts(result)
-        return Staleness(None, self.job.record(result), self.failed_gate(result))
+        return Staleness(None, result.record(), self.failed_gate(result))
 
     def result(self, artifact: Artifact, status: str) -> ModuleResult:
         report, parameters = artifact.field("report", dict), artifact.field("parameters", int)
@@ -120,7 +120,7 @@ class RewardPlan(ModulePlan):
     held_out_tasks: list[str]
 
 
-def plan_module(job: BuildMemorilla, context: BuildContext) -> ModulePlan:
+def plan_module(job: ModuleOptions, context: BuildContext) -> ModulePlan:
     plan: ModulePlan
     if job.env is not None:
         plan = _plan_by_reward(job, Path(job.env), context.progress)
@@ -148,7 +148,7 @@ def _read_current(plan: ModulePlan) -> None:
     plan.conflict = conflict_in(read)
 
 
-def _plan_by_reward(job: BuildMemorilla, env: Path, progress: Progress) -> RewardPlan:
+def _plan_by_reward(job: ModuleOptions, env: Path, progress: Progress) -> RewardPlan:
     environment, files = open_environment(env)
     recipe = RewardRecipe(**job.chosen(RewardRecipe))
     shuffled = sorted(set(environment.tasks), key=content_hash)
@@ -171,7 +171,7 @@ def _plan_by_reward(job: BuildMemorilla, env: Path, progress: Progress) -> Rewar
     return plan
 
 
-def _plan_on_documents(job: BuildMemorilla, store: Collection, progress: Progress) -> DocumentPlan:
+def _plan_on_documents(job: ModuleOptions, store: Collection, progress: Progress) -> DocumentPlan:
     if not store.count():
         raise InputError(f"{store.path} is empty; add to it with `agentmem encode-docs`")
     plan = DocumentPlan(job=job, progress=progress, read=[store.path / DATABASE], store=store)

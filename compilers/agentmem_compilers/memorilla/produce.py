@@ -13,14 +13,13 @@ from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, MIN_QUESTIONS, C
 from agentmem_compilers.memorilla.examples import ModuleExample, given_examples, prepare_dataset, synthetic_examples
 from agentmem_compilers.memorilla.finding import ModuleHandle
 from agentmem_compilers.memorilla.fit import checkpoint_keys, fit_module
-from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.module_file import Lineage, ModuleUse
+from agentmem_compilers.memorilla.options import DocumentOptions, ModuleRecipe
 from agentmem_compilers.memorilla.plan import DocumentPlan
 from agentmem_compilers.memorilla.source import DocumentMemory
 from agentmem_compilers.memorilla.tokens.fit import fit_selector, prepare_spans
 from agentmem_compilers.memorilla.tokens.selector import Selector
-from agentmem_compilers.memorilla.usage import DocumentUsage
 from agentmem_compilers.memorilla.weights import (
     encode_module,
     load_module,
@@ -145,7 +144,7 @@ def _measure(
     """The report on held-out questions, and a chooser if there are enough of them to fit one."""
     reader = reader_of(module, retriever.runtime.decoder)
     handle = ModuleHandle(lambda: reader, usage, None, module.shape if isinstance(module, Selector) else None)
-    memory = DocumentMemory(retriever, handle, "soft", DocumentUsage(), reply_tokens=recipe.answer_tokens)
+    memory = DocumentMemory(retriever, handle, "soft", DocumentOptions(), reply_tokens=recipe.answer_tokens)
     decoding = Decoding(recipe.answer_tokens, batch_size=4 * recipe.batch_size)
     memories = {"soft": memory, "wrong": replace(memory, wrong=True)}
     memories |= {mode: replace(memory, mode=mode) for mode in CHOOSER_MODES[1:]} | memory.selector_rivals()

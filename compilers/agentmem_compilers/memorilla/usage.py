@@ -1,44 +1,23 @@
-"""The options with which an agent reads a document store, as text or as soft tokens."""
+"""How an agent opens a document store, to read it as text or as soft tokens."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from agentmem_compilers.jobs.flags import Flag, PathLike
 from agentmem_compilers.jobs.usage import Surroundings, Usage, engine_advice
+from agentmem_compilers.memorilla.options import DocumentOptions
 from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
     from agentmem_compilers.models.request import MemorySource
 
-MODES = ("rag", "soft", "hybrid", "full", "sentence")
 _TEXT_MODES = ("rag", "full", "sentence")
-MAX_SHORTLIST = 1_000_000
 
 
-@dataclass(frozen=True, kw_only=True)
-class DocumentUsage(Usage):
+class DocumentUsage(DocumentOptions, Usage):
     """`shortlist` defaults to the one that the module was trained with."""
 
     artifacts: ClassVar[tuple[str, ...]] = ("docs", "memorilla")
-
-    docs: Annotated[PathLike | None, Flag("Document store to answer from.")] = None
-    memorilla: Annotated[PathLike | None, Flag("Module that reads the store as soft tokens.")] = None
-    mode: Annotated[
-        str | None, Flag("rag, sentence, soft, hybrid or full. Default: hybrid with a module.", choices=MODES)
-    ] = None
-    passages: Annotated[int, Flag("Passages given as text.", within=(1, 1000))] = 3
-    memory_tokens: Annotated[int | None, Flag("Most tokens of passages a question.", within=(1, 10**7))] = None
-    shortlist: Annotated[int | None, Flag("Passages the module reads; 0 is all.", within=(0, MAX_SHORTLIST))] = None
-    token_price: Annotated[float | None, Flag("Accuracy that hybrid trades for a token.", within=(0, 1))] = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.docs and (self.memorilla or self.mode):
-            raise InputError(f"{'--memorilla' if self.memorilla else '--mode'} needs --docs, the store to read")
-        if self.mode in ("soft", "hybrid") and not self.memorilla:
-            raise InputError(f"--mode {self.mode} needs --memorilla; make a module with build-memorilla")
 
     @property
     def is_compiled(self) -> bool:

@@ -13,7 +13,6 @@ from agentmem_compilers.models.hub import find_on_disk, has_other_weights, requi
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, report_skipped
 from agentmem_compilers.romem.episodes import split, steps_of
-from agentmem_compilers.romem.job import LAYOUT_TABLE, LORA, TrainedOperators, TrainRomem
 from agentmem_compilers.romem.layouts import FIXED, LAYOUTS
 from agentmem_compilers.romem.operator_file import (
     FORMAT_OF,
@@ -24,6 +23,7 @@ from agentmem_compilers.romem.operator_file import (
     new_operators,
     read_operators,
 )
+from agentmem_compilers.romem.options import LAYOUT_TABLE, LORA, RomemOptions, TrainedOperators
 from agentmem_compilers.romem.pool import (
     OutOfTimeError,
     Pool,
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 _SAMPLED_TASKS = 10_000  # of a very large file, unless the rounds need more
 
 
-def plan_training(job: TrainRomem, context: BuildContext) -> "RomemPlan":
+def plan_training(job: RomemOptions, context: BuildContext) -> "RomemPlan":
     deadline = deadline_after(job.max_minutes)  # reading a large file counts towards the limit
     members = read_pool(job, context.progress)
     path = Path(job.tasks)
@@ -62,7 +62,7 @@ def plan_training(job: TrainRomem, context: BuildContext) -> "RomemPlan":
 
 @dataclass(frozen=True)
 class RomemPlan:
-    job: TrainRomem
+    job: RomemOptions
     members: list[PoolModel]
     tasks: list[Task]
     skipped: list[str]
@@ -70,7 +70,7 @@ class RomemPlan:
 
     def staleness(self) -> Staleness:
         if current := self._current():
-            return Staleness(None, self.job.record(current))
+            return Staleness(None, current.record())
         return Staleness(stale_reason(self.job.target), {})
 
     def estimate(self) -> TrainedOperators:

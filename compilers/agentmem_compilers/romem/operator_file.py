@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.runtime import ROLES, Need, Runtime
-from agentmem_compilers.romem.job import LAYOUT_TABLE, LORA
 from agentmem_compilers.romem.operators import LayoutTable, Operators
+from agentmem_compilers.romem.options import LAYOUT_TABLE, LORA
 from agentmem_compilers.romem.pool import profile_of
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.errors import InputError

@@ -11,8 +11,8 @@ import numpy as np
 
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.romem.job import SHORTLIST
 from agentmem_compilers.romem.layouts import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, RAW, ContextLayout, invented
+from agentmem_compilers.romem.options import SHORTLIST
 from agentmem_stores.artifact import Array
 from agentmem_stores.bank import Entry
 from agentmem_stores.sources.kinds import Task

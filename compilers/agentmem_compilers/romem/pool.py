@@ -17,7 +17,7 @@ from agentmem_compilers.models.hub import ModelFiles, locate
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step
-from agentmem_compilers.romem.job import PoolOptions
+from agentmem_compilers.romem.options import PoolOptions
 from agentmem_stores.cache import Cache
 from agentmem_stores.errors import InputError, PartialError
 from agentmem_stores.hashing import content_hash

@@ -26,11 +26,11 @@ from agentmem_compilers.romem.episodes import (
     updated_gains,
 )
 from agentmem_compilers.romem.fit import fit_operators
-from agentmem_compilers.romem.job import TrainRomem
 from agentmem_compilers.romem.layouts import RAW
 from agentmem_compilers.romem.lora_operators import LoraOperators
 from agentmem_compilers.romem.operator_file import KIND, any_shrunk
 from agentmem_compilers.romem.operators import LayoutTable, OperatorExample
+from agentmem_compilers.romem.options import RomemOptions
 from agentmem_compilers.romem.pool import Pool
 from agentmem_compilers.romem.rollouts import explore
 from agentmem_stores.artifact import Array, decode_artifact, encode_artifact
@@ -70,7 +70,12 @@ class RoundTrainer:
     """`key` hashes all that decides the result. Finished rounds are checkpointed under it."""
 
     def __init__(
-        self, operators: LayoutTable | LoraOperators, pool: Pool, profiles: Mapping[str, str], job: TrainRomem, key: str
+        self,
+        operators: LayoutTable | LoraOperators,
+        pool: Pool,
+        profiles: Mapping[str, str],
+        job: RomemOptions,
+        key: str,
     ) -> None:
         operators.between_batches = pool.check_time
         self._operators, self._pool, self._profiles = operators, pool, profiles

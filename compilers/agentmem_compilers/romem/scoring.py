@@ -11,10 +11,10 @@ from agentmem_compilers.metrics import answer_f1, contains_answer, is_exact_answ
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.romem.episodes import BRIEF_INSTRUCTION, prompt_for, round_robin_writers, take_steps
-from agentmem_compilers.romem.job import PoolOptions
 from agentmem_compilers.romem.layouts import FIXED, FORMS, RAW, ContextLayout
 from agentmem_compilers.romem.operator_file import read_operators
 from agentmem_compilers.romem.operators import NO_PROFILE, Operators
+from agentmem_compilers.romem.options import PoolOptions
 from agentmem_compilers.romem.pool import Pool, PoolReply, require_pool
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError

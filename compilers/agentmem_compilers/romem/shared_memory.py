@@ -13,9 +13,9 @@ from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_compilers.progress import Note, Progress, silent
-from agentmem_compilers.romem.job import SHORTLIST
 from agentmem_compilers.romem.operator_file import OperatorFile, read_operators
 from agentmem_compilers.romem.operators import Operators, ReadRequest
+from agentmem_compilers.romem.options import SHORTLIST
 from agentmem_compilers.romem.pool import require_pool
 from agentmem_stores.bank import Entry, add_entries, entries_of, open_bank, require_bank_or_room
 from agentmem_stores.collection.records import Space, View

@@ -7,7 +7,7 @@ from dataclasses import replace
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.inputs import with_stand_ins
-from agentmem_compilers.skill.job import CompiledSkills, SkillResult
+from agentmem_compilers.skill.options import CompiledSkills, SkillResult
 from agentmem_compilers.skill.plan import BuiltFiles, SkillPlan
 from agentmem_compilers.skill.source import require_models
 from agentmem_stores.artifact import Artifact

@@ -16,8 +16,8 @@ from agentmem_compilers.models.loading import load_chat, loaded_bytes
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.inputs import SkillInputs
-from agentmem_compilers.skill.job import Estimate
 from agentmem_compilers.skill.model.lora import linear_shapes
+from agentmem_compilers.skill.options import Estimate
 from agentmem_compilers.skill.plan import SkillPlan
 from agentmem_compilers.skill.training.agent_course import split_dialogues
 from agentmem_compilers.skill.training.sizes import Size, sizes_within

@@ -13,7 +13,7 @@ from agentmem_compilers.jobs.flags import as_name, as_path, as_paths, as_texts
 from agentmem_compilers.models.llm.calling.lark import checked_tools, require_enforceable
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, report_skipped
-from agentmem_compilers.skill.job import MAX_BYTES, MIN_PROMPTS, CompileSkill
+from agentmem_compilers.skill.options import MAX_BYTES, MIN_PROMPTS, CompileOptions
 from agentmem_compilers.skill.text.statements import statements_to_keep
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.hashing import content_hash
@@ -61,7 +61,7 @@ class SkillInputs:
 
     source: SkillSource
     prompts: tuple[Question, ...]
-    job: CompileSkill
+    job: CompileOptions
     origin: str | None = None
     tools: tuple[Tool, ...] = ()
     examples: tuple[Dialogue, ...] = ()
@@ -135,7 +135,7 @@ class SkillInputs:
 class InputReader:
     """Reads the files that a job names. Afterwards `read` has their paths, and `skipped` what `skip_bad` left out."""
 
-    def __init__(self, job: CompileSkill, progress: Progress) -> None:
+    def __init__(self, job: CompileOptions, progress: Progress) -> None:
         self._job, self._progress = job, progress
         self._sources, self._examples = as_paths(job.sources), as_paths(job.examples)
         self._prompts, self._system_file = as_path(job.prompts), as_path(job.system_file)
@@ -273,7 +273,7 @@ def _listing(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_LISTED]) + more
 
 
-def stored_inputs(library: SkillLibrary, name: str, job: CompileSkill) -> SkillInputs:
+def stored_inputs(library: SkillLibrary, name: str, job: CompileOptions) -> SkillInputs:
     """Take a skill's inputs from the library's copy of its source."""
     if (source := library.source(name)) is None:
         raise ArtifactError(

@@ -13,7 +13,7 @@ from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.inputs import InputReader, SkillInputs, has_private_patterns, stored_inputs
-from agentmem_compilers.skill.job import CompiledSkills, CompileSkill, SkillResult
+from agentmem_compilers.skill.options import CompiledSkills, CompileOptions, SkillResult
 from agentmem_stores.artifact import Artifact
 from agentmem_stores.errors import ArtifactError, InputError, TooNewError
 from agentmem_stores.hashing import content_hash
@@ -43,7 +43,7 @@ class SkillPlan:
     library's filled in where it names none.
     """
 
-    job: CompileSkill
+    job: CompileOptions
     models: ModelSettings
     library: SkillLibrary
     given: list[SkillInputs]
@@ -83,7 +83,7 @@ class SkillPlan:
         return CompiledSkills(results, self.pruned, self.skipped)
 
 
-def plan_build(job: CompileSkill, context: BuildContext) -> SkillPlan:
+def plan_build(job: CompileOptions, context: BuildContext) -> SkillPlan:
     """Read and check every input, and compare it by content with the library."""
     models, team, progress = job.models, job.latent_team, context.progress  # both check their options
     if job.team and not team:
@@ -168,7 +168,7 @@ def _was_searched(library: SkillLibrary, inputs: SkillInputs) -> bool:
     return inputs.has_stand_ins or library.given_hash(inputs.name) is not None
 
 
-def _dropped(library: SkillLibrary, job: CompileSkill, mirror: Mirror, present: Collection[str]) -> list[str]:
+def _dropped(library: SkillLibrary, job: CompileOptions, mirror: Mirror, present: Collection[str]) -> list[str]:
     sources = [*as_paths(job.sources), *as_paths(job.system_file)]
     origins = {name: portable(library.origin(name)) for name in library.names}
     return mirror.dropped(sources, job.target, origins, present, "skill")
@@ -192,7 +192,7 @@ def _is_gone(library: SkillLibrary, name: str, given: list[SkillInputs]) -> bool
     return not origin.exists() or any(inputs.origin and origin.samefile(inputs.source.path) for inputs in given)
 
 
-def _conflict(job: CompileSkill, library: SkillLibrary, names: set[str]) -> ArtifactError | None:
+def _conflict(job: CompileOptions, library: SkillLibrary, names: set[str]) -> ArtifactError | None:
     if problem := library.problems.get(READER):
         return problem if isinstance(problem, TooNewError) else ArtifactError(f"{problem} with --force")
     if library.reader is not None:

@@ -76,9 +76,6 @@ class Merge(MirrorOptions, Build[MergePlan, MergeResult]):
     def run(self, plan: MergePlan, context: BuildContext) -> MergeResult:
         return plan.write()
 
-    def record(self, result: MergeResult) -> dict[str, object]:
-        return result.record()
-
     def summary(self, result: MergeResult) -> Iterator[str]:
         yield f"{self.out}: {result.counted()}"
 

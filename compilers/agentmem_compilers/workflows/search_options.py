@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
-from agentmem_compilers.jobs.flags import Flag
+from agentmem_compilers.jobs.flags import Flag, ModelName, as_name
 from agentmem_compilers.jobs.options import CommonOptions, ViewOptions
 from agentmem_compilers.models.settings import ModelSettings
 
@@ -18,8 +18,8 @@ class Search(ViewOptions, CommonOptions):
     word_weight: Annotated[float | None, Flag("Share of full-text search, 0 to 1.", within=(0, 1))] = None
     exact: Annotated[bool, Flag("Compare with every passage, even in a large store.")] = False
     allow_model_mismatch: Annotated[bool, Flag("Use a converted copy of the encoder.")] = False
-    reranker: Annotated[str | None, Flag("Cross-encoder that reorders the best hits.", "MODEL")] = None
+    reranker: Annotated[ModelName | None, Flag("Cross-encoder that reorders the best hits.", "MODEL")] = None
 
     @property
     def models(self) -> ModelSettings:
-        return replace(super().models, allow_model_mismatch=self.allow_model_mismatch, reranker=self.reranker)
+        return replace(super().models, allow_model_mismatch=self.allow_model_mismatch, reranker=as_name(self.reranker))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated
 
 from agentmem_compilers.guidelines.options import DeliveryOptions
-from agentmem_compilers.jobs.flags import Flag, PathLike
+from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike, as_name
 from agentmem_compilers.jobs.options import CommonOptions, ViewOptions
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.errors import InputError
@@ -21,7 +21,7 @@ class ToolOptions(ViewOptions, DeliveryOptions, CommonOptions):
     bank: Annotated[PathLike | None, Flag("Bank of notes shared between models.")] = None
     read_only: Annotated[bool, Flag("Offer no tool that writes.")] = False
     hold: Annotated[bool, Flag("Keep new guidelines back until they are reviewed.")] = False
-    reranker: Annotated[str | None, Flag("Cross-encoder that reorders the best hits.", "MODEL")] = None
+    reranker: Annotated[ModelName | None, Flag("Cross-encoder that reorders the best hits.", "MODEL")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,4 +32,4 @@ class ToolOptions(ViewOptions, DeliveryOptions, CommonOptions):
 
     @property
     def models(self) -> ModelSettings:
-        return replace(super().models, reranker=self.reranker)
+        return replace(super().models, reranker=as_name(self.reranker))

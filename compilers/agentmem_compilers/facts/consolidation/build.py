@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agentmem_compilers.facts.answerer import Answerer
 from agentmem_compilers.facts.consolidation.dataset import training_batches
-from agentmem_compilers.facts.consolidation.job import Consolidate
+from agentmem_compilers.facts.consolidation.options import ConsolidateOptions
 from agentmem_compilers.facts.probing import misses, probes_for, routing_wordings, with_held_out
 from agentmem_compilers.facts.rules import reason_to_stay_searchable
 from agentmem_compilers.jobs.build import BuildContext, Staleness
@@ -55,12 +55,15 @@ class ConsolidateResult:
     unprobed: int = 0
     harm: float | None = None
 
+    def record(self) -> dict[str, object]:
+        return vars(self)
+
 
 @dataclass(frozen=True)
 class ConsolidatePlan:
     """`general` are the prompts of --general."""
 
-    job: Consolidate
+    job: ConsolidateOptions
     general: Sequence[str]
 
     def staleness(self) -> Staleness:
@@ -92,7 +95,7 @@ class ConsolidatePlan:
         return result
 
 
-def plan_consolidation(job: Consolidate, context: BuildContext) -> ConsolidatePlan:
+def plan_consolidation(job: ConsolidateOptions, context: BuildContext) -> ConsolidatePlan:
     prompts = job.read(job.general, QUESTION, context.progress).items if job.general else []
     context.read.extend([job.target / DATABASE, *as_paths(job.general)])
     return ConsolidatePlan(job, [prompt.text for prompt in prompts])

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from agentmem_compilers.facts import english
-from agentmem_compilers.facts.consolidation.job import Consolidate
+from agentmem_compilers.facts.consolidation.options import ConsolidateOptions
 from agentmem_compilers.facts.probing import asking, name_words, reply_of
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.everyday import everyday_prompts
@@ -48,7 +48,7 @@ def training_batches(
     probes: Mapping[int, Probe],
     new: Collection[int],
     held_out: Collection[str],
-    job: Consolidate,
+    job: ConsolidateOptions,
 ) -> list[TrainingBatch]:
     """Build the batches of all epochs. No `held_out` wording is used.
 

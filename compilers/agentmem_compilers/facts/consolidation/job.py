@@ -1,20 +1,16 @@
-"""The options of `consolidate`."""
+"""`consolidate`: planning it, running it, and what it prints."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
+from agentmem_compilers.facts.consolidation.options import ConsolidateOptions
 from agentmem_compilers.jobs.build import Build, BuildContext
-from agentmem_compilers.jobs.flags import Flag, PathLike
-from agentmem_stores.errors import InputError
 
 if TYPE_CHECKING:
     from agentmem_compilers.facts.consolidation.build import ConsolidatePlan, ConsolidateResult
 
 
-@dataclass(frozen=True, kw_only=True)
-class Consolidate(Build["ConsolidatePlan", "ConsolidateResult"]):
+class Consolidate(ConsolidateOptions, Build["ConsolidatePlan", "ConsolidateResult"]):
     """Train a store's facts into a LoRA adapter, and take those that it learns out of the searchable layer.
 
     Returns:
@@ -28,24 +24,6 @@ class Consolidate(Build["ConsolidatePlan", "ConsolidateResult"]):
     example = "agentmem consolidate facts --general prompts.txt"
     usual_flags = ("--general", "--max-harm", "--check")
 
-    store: Annotated[PathLike, Flag("A fact store.", is_argument=True)] = field(kw_only=False)
-    general: Annotated[PathLike | None, Flag("Prompts that a round must not harm. Default: our own.")] = None
-    max_harm: Annotated[float, Flag("Fail past this KL on them, in nats a token.", within=(0, 1000))] = 0.15
-    epochs: Annotated[int, Flag("Passes over the facts.", within=(1, 1000))] = 3
-    min_steps: Annotated[int, Flag("A few facts get more passes, up to this.", within=(1, 10**6))] = 40
-    learning_rate: Annotated[float, Flag("Peak rate.", within=(1e-7, 1))] = 1e-3
-    rank: Annotated[int, Flag("Of a new adapter; later rounds keep it.", within=(1, 512))] = 16
-    batch_size: Annotated[int, Flag("Examples a step; lower it if memory runs out.", within=(1, 4096))] = 16
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.models.base_url:
-            raise InputError("consolidation trains a local model; drop --base-url")
-
-    @property
-    def target(self) -> Path:
-        return Path(self.store)
-
     def plan(self, context: BuildContext) -> "ConsolidatePlan":
         from agentmem_compilers.facts.consolidation.build import plan_consolidation
 
@@ -53,9 +31,6 @@ class Consolidate(Build["ConsolidatePlan", "ConsolidateResult"]):
 
     def run(self, plan: "ConsolidatePlan", context: BuildContext) -> "ConsolidateResult":
         return plan.run(context.progress)
-
-    def record(self, result: "ConsolidateResult") -> Mapping[str, object]:
-        return vars(result)
 
     def summary(self, result: "ConsolidateResult") -> Iterable[str]:
         yield (

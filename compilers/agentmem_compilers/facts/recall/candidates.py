@@ -8,8 +8,8 @@ from difflib import get_close_matches
 
 from agentmem_compilers.facts import english
 from agentmem_compilers.facts.english import answered, parse
+from agentmem_compilers.facts.options import FactOptions
 from agentmem_compilers.facts.recall.hits import Recollection
-from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.chats import USER_BONUS, Cues, with_neighbour
@@ -68,7 +68,7 @@ def respelled(store: FactStore, retriever: Retriever, question: str, candidates:
 
 
 def relevant(
-    store: FactStore, question: str, candidates: Sequence[Recollection], usage: FactUsage
+    store: FactStore, question: str, candidates: Sequence[Recollection], usage: FactOptions
 ) -> list[Recollection]:
     """Keep the candidates that bear on the question, best first.
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from agentmem_compilers.facts.options import FactOptions
 from agentmem_compilers.facts.recall.candidates import (
     TURN_WORD_WEIGHT,
     find_exchanges,
@@ -14,7 +15,6 @@ from agentmem_compilers.facts.recall.candidates import (
 )
 from agentmem_compilers.facts.recall.hits import Recollection
 from agentmem_compilers.facts.recall.links import SURELY_LINKED, Linker, change_direction
-from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_stores.artifact import Array
@@ -38,10 +38,10 @@ class FactRetriever(Retriever):
         self.store = store
         super().__init__(store, runtime)
 
-    def visibility(self, view: View, usage: FactUsage, *, is_layer: bool = False) -> Visibility:
+    def visibility(self, view: View, usage: FactOptions, *, is_layer: bool = False) -> Visibility:
         return Visibility(view, usage.moment or self.store.now(), is_layer, is_past=bool(usage.as_of))
 
-    def for_prompt(self, text: str, vector: Array, visibility: Visibility, usage: FactUsage) -> list[Recollection]:
+    def for_prompt(self, text: str, vector: Array, visibility: Visibility, usage: FactOptions) -> list[Recollection]:
         """Return what a prompt should show for a question. The last items are the first to go under a budget."""
         found = self._facts_and_exchanges(text, vector, visibility, usage)
         standing = _standing(self.store.profile_entries(visibility))
@@ -95,7 +95,7 @@ class FactRetriever(Retriever):
         return found
 
     def _facts_and_exchanges(
-        self, text: str, vector: Array, visibility: Visibility, usage: FactUsage
+        self, text: str, vector: Array, visibility: Visibility, usage: FactOptions
     ) -> list[Recollection]:
         candidates = find_facts(self.store, text, vector, usage.fact_count, visibility)
         facts = relevant(self.store, respelled(self.store, self, text, candidates), candidates, usage)

@@ -9,7 +9,7 @@ from agentmem_compilers.facts.answerer import Answerer
 from agentmem_compilers.facts.conversations.extraction import WrittenFacts, write_facts
 from agentmem_compilers.facts.conversations.keeping import count_new_turns, keep_conversations, store_queued
 from agentmem_compilers.facts.routing.intake import Intake, admit, check_ids, new_store, read_facts
-from agentmem_compilers.facts.routing.job import Migrate, Route, RouterOptions
+from agentmem_compilers.facts.routing.options import Migrate, RouteOptions, RouterOptions
 from agentmem_compilers.facts.routing.result import RouteResult, result_of
 from agentmem_compilers.facts.routing.revisiting import (
     amended,
@@ -35,7 +35,7 @@ from agentmem_stores.mirroring import Mirror
 
 @dataclass(frozen=True)
 class RoutePlan:
-    job: Route
+    job: RouteOptions
     models: ModelSettings
     mirror: Mirror
     intake: Intake
@@ -66,7 +66,7 @@ class RoutePlan:
             return len(intake.facts) - len(known) + len(changed) + files.ended + len(files.returned) + turns
 
 
-def plan_route(job: Route, context: BuildContext) -> RoutePlan:
+def plan_route(job: RouteOptions, context: BuildContext) -> RoutePlan:
     plan = RoutePlan(job, job.models, job.mirror, read_facts(job, context.progress, context.not_sources))
     context.read.extend(plan.intake.read)
     return plan
@@ -74,10 +74,10 @@ def plan_route(job: Route, context: BuildContext) -> RoutePlan:
 
 def add_facts(intake: Intake, path: Path, runtime: Runtime, *, keep_both: bool) -> RouteResult:
     """Store facts that come from no file. No language model is asked, so they stay searchable."""
-    return route_intake(intake, Route((), out=path, keep_all=True, keep_both=keep_both), runtime)
+    return route_intake(intake, RouteOptions((), out=path, keep_all=True, keep_both=keep_both), runtime)
 
 
-def route_intake(given: Intake, job: Route, runtime: Runtime) -> RouteResult:
+def route_intake(given: Intake, job: RouteOptions, runtime: Runtime) -> RouteResult:
     """Add the facts and conversations to the store, and keep searchable only the facts that its model lacks."""
     is_routing = bool(given.facts) and not job.keep_all
     if is_routing and job.base_url:
@@ -157,7 +157,7 @@ def migrate(job: Migrate, progress: Progress) -> RouteResult:
     return result
 
 
-def _answerer(store: FactStore, job: Route, runtime: Runtime, *, will_ask: bool) -> Answerer:
+def _answerer(store: FactStore, job: RouteOptions, runtime: Runtime, *, will_ask: bool) -> Answerer:
     """Refuse any models but the store's, and load the language model if it will be asked."""
     runtime.add_need(Need("encoder", store.space.encoder, store.space.location, store.path))
     answerer = Answerer(store, runtime, job.batch_size)

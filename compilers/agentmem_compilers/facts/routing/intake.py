@@ -14,7 +14,7 @@ from typing import Any
 
 from agentmem_compilers.facts import english
 from agentmem_compilers.facts.english import ParsedSentence, answered, parse
-from agentmem_compilers.facts.routing.job import Route
+from agentmem_compilers.facts.routing.options import RouteOptions
 from agentmem_compilers.jobs.flags import as_texts
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, Step, report_skipped
@@ -122,7 +122,7 @@ def _repeats(conversations: Iterable[Conversation]) -> Iterator[int]:
         yield seen[thread, said] - 1 if len(users) == 1 and not users[0].date else 0
 
 
-def read_facts(job: Route, progress: Progress, outputs: Sequence[Path] = ()) -> Intake:
+def read_facts(job: RouteOptions, progress: Progress, outputs: Sequence[Path] = ()) -> Intake:
     """Read every source. A fact that is given twice counts once, at its later position.
 
     `outputs` are files that must not be read as facts, even if they lie in a folder of sources.
@@ -185,7 +185,7 @@ def new_store(path: Path, runtime: Runtime, *, is_routing: bool = False) -> Fact
 
 
 def admit(
-    facts: Sequence[tuple[Fact, str]], store: FactStore, runtime: Runtime, job: Route, returns: Collection[str]
+    facts: Sequence[tuple[Fact, str]], store: FactStore, runtime: Runtime, job: RouteOptions, returns: Collection[str]
 ) -> None:
     """Encode the facts and add them to the ledger. `returns` has the hashes of stored facts that arrive again."""
     for start in range(0, len(facts), _FACTS_A_COMMIT):

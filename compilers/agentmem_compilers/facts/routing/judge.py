@@ -20,8 +20,8 @@ from agentmem_compilers.facts.probing import (
 )
 from agentmem_compilers.facts.routing.cascade import CascadePolicy, RouterHead, best_policy
 from agentmem_compilers.facts.routing.features import fact_features
-from agentmem_compilers.facts.routing.job import LEARNED, LIKELIHOOD, RouterOptions
 from agentmem_compilers.facts.routing.likelihood import Labelled, LikelihoodRouter
+from agentmem_compilers.facts.routing.options import LEARNED, LIKELIHOOD, RouterOptions
 from agentmem_compilers.facts.rules import UNPROBED, can_be_probed
 from agentmem_compilers.jobs.flags import as_name
 from agentmem_compilers.models.runtime import Runtime

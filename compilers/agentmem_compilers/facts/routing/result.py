@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agentmem_compilers.facts.routing.job import LIKELIHOOD
+from agentmem_compilers.facts.routing.options import LIKELIHOOD
 from agentmem_compilers.progress import Note
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import NON_WRITE, WRITE_NEW, WRITE_UPDATE

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from agentmem_compilers.facts.routing.intake import Intake
-from agentmem_compilers.facts.routing.job import Route
+from agentmem_compilers.facts.routing.options import RouteOptions
 from agentmem_stores.collection.records import View
 from agentmem_stores.facts.erasure_marks import ErasureMarks, fact_mark
 from agentmem_stores.facts.ledger import FactStore, Visibility
@@ -38,7 +38,9 @@ class FileChanges:
     returned: set[int]
 
 
-def file_changes(store: FactStore, intake: Intake, known: Mapping[str, int], job: Route, mirror: Mirror) -> FileChanges:
+def file_changes(
+    store: FactStore, intake: Intake, known: Mapping[str, int], job: RouteOptions, mirror: Mirror
+) -> FileChanges:
     """Compare the files with what the store knows of them. Raises `MostlyMissingError` if over half of one has left."""
     given = {(origin, hash): count for origin, counts in intake.files.items() for hash, count in counts.items()}
     given |= {("", hash): 1 for hash in intake.given}
@@ -70,12 +72,12 @@ def file_changes(store: FactStore, intake: Intake, known: Mapping[str, int], job
     return FileChanges(counts | dict.fromkeys(missing), departed, len(lost), returned)
 
 
-def _within_sources(origins: Mapping[Item, str], job: Route) -> set[Item]:
+def _within_sources(origins: Mapping[Item, str], job: RouteOptions) -> set[Item]:
     """Return the items whose origins lie in the job's sources: those that would be dropped if none were present."""
     return set(Mirror(drop_missing=True).dropped(job.source_paths, job.target, origins, (), "fact"))
 
 
-def _is_unread(origin: str, intake: Intake, job: Route) -> bool:
+def _is_unread(origin: str, intake: Intake, job: RouteOptions) -> bool:
     """Tell whether a file is there, but was not read whole. Its facts may well be in it still."""
     if origin in intake.files:
         return origin in intake.partly_read

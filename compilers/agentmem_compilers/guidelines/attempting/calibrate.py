@@ -10,8 +10,7 @@ from agentmem_compilers.guidelines.attempting.generators import Generator, open_
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, as_text, model_label
 from agentmem_compilers.guidelines.delivery.project import FittedPlaybook
 from agentmem_compilers.guidelines.intake.episodes import counted_episodes, hold_out, task_hash
-from agentmem_compilers.guidelines.job import Calibrate
-from agentmem_compilers.guidelines.options import DeliveryOptions, delivery_record
+from agentmem_compilers.guidelines.options import Calibrate, DeliveryOptions, delivery_record
 from agentmem_compilers.guidelines.tokens import token_counter
 from agentmem_compilers.metrics import wilson_interval
 from agentmem_compilers.models.runtime import Runtime

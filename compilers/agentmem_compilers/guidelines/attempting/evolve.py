@@ -24,7 +24,7 @@ from agentmem_compilers.guidelines.intake.episodes import (
     task_hash,
     was_given_patterns,
 )
-from agentmem_compilers.guidelines.job import Evolve
+from agentmem_compilers.guidelines.options import EvolveOptions
 from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import as_texts
 from agentmem_compilers.models.runtime import Runtime
@@ -63,6 +63,9 @@ class EvolveResult:
     model_calls: int = 0
     skipped: Sequence[str] = ()
 
+    def record(self) -> dict[str, object]:
+        return vars(self)
+
 
 @dataclass(frozen=True)
 class _Assignment:
@@ -77,7 +80,7 @@ class _Assignment:
 class EvolvePlan:
     """The attempts that are `pending`, and the counts of those `done` earlier and of the tasks `held_out`."""
 
-    job: Evolve
+    job: EvolveOptions
     models: ModelSettings
     tasks: Records[Question]
     pending: Sequence[_Assignment]
@@ -89,7 +92,7 @@ class EvolvePlan:
         return Staleness(self.pending and f"{len(self.pending):,} attempt(s) to make", counts)
 
 
-def plan_evolution(job: Evolve, context: BuildContext) -> EvolvePlan:
+def plan_evolution(job: EvolveOptions, context: BuildContext) -> EvolvePlan:
     tasks = job.read(job.tasks, unscoped(QUESTION, "a guideline store"), context.progress)
     context.read.extend(filter(Path.is_file, [Path(job.tasks)]))
     models = stored_model(job.target, job.models)
@@ -152,7 +155,7 @@ class _Attempt:
 class _Learner:
     """Takes one batch round the loop, and adds what came of it to `result`."""
 
-    def __init__(self, job: Evolve, caller: JsonCaller, generator: Generator, result: EvolveResult) -> None:
+    def __init__(self, job: EvolveOptions, caller: JsonCaller, generator: Generator, result: EvolveResult) -> None:
         self._job, self._caller, self._generator, self._result = job, caller, generator, result
         self._patterns = as_texts(job.redact)
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agentmem_compilers.memorilla.job import RewardRecipe
 from agentmem_compilers.memorilla.module_file import Lineage, ModuleUse
+from agentmem_compilers.memorilla.options import RewardRecipe
 from agentmem_compilers.memorilla.plan import RewardPlan
 from agentmem_compilers.memorilla.reward.games import Environment, Situation
 from agentmem_compilers.memorilla.reward.policy import Playthrough, Policy, play

@@ -16,8 +16,8 @@ from agentmem_compilers.memorilla.examples import (
     report_cut_answers,
 )
 from agentmem_compilers.memorilla.fit import TrainingStage, reply_loss, run_stages, sample_batch
-from agentmem_compilers.memorilla.job import ModuleRecipe
 from agentmem_compilers.memorilla.module_file import ModuleUse
+from agentmem_compilers.memorilla.options import ModuleRecipe
 from agentmem_compilers.memorilla.tokens.selector import Selector, TokenRow, selector_input, tokens_of
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.processes import in_every_process

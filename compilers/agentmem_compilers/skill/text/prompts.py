@@ -12,7 +12,7 @@ from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Decoding, TextGenerator, write_cached
 from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request
 from agentmem_compilers.progress import Progress, Step
-from agentmem_compilers.skill.job import SkillRecipe
+from agentmem_compilers.skill.options import SkillRecipe
 from agentmem_compilers.skill.text.statements import exact_values
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question

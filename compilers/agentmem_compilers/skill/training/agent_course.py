@@ -17,7 +17,7 @@ from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, Request, combine, with_text
 from agentmem_compilers.progress import Note, Step
 from agentmem_compilers.skill.inputs import SkillInputs
-from agentmem_compilers.skill.job import AgentRecipe
+from agentmem_compilers.skill.options import AgentRecipe
 from agentmem_compilers.skill.text.lookup import KeySpace, Lookup, skill_text
 from agentmem_compilers.skill.text.outline import reference_parts
 from agentmem_compilers.skill.text.prompts import other_systems

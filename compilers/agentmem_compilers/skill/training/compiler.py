@@ -10,9 +10,9 @@ from agentmem_compilers.models.loading import load_chat
 from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.inputs import SkillInputs, stored_inputs, with_stand_ins
-from agentmem_compilers.skill.job import CompileSkill
 from agentmem_compilers.skill.model.lora import linear_shapes
 from agentmem_compilers.skill.model.reader import load_reader, random_reader, reader_layers
+from agentmem_compilers.skill.options import CompileOptions
 from agentmem_compilers.skill.plan import BuiltFiles, SkillPlan, joint_hash
 from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_compilers.skill.text.outline import outline_of
@@ -42,7 +42,7 @@ class SkillCompiler:
     def __init__(
         self,
         runtime: Runtime,
-        job: CompileSkill,
+        job: CompileOptions,
         reader: Artifact,
         keys: KeySpace,
         dialogues: Mapping[str, Sequence[Dialogue]],
@@ -114,7 +114,7 @@ def compile_stale(plan: SkillPlan, runtime: Runtime) -> BuiltFiles:
 def retrained_as_lora(
     library: SkillLibrary, name: str, runtime: Runtime, **options: Any
 ) -> tuple[TrainedSkill, Collection[str]]:
-    """Train one of a library's skills again, with these options of `CompileSkill`. Nothing is written.
+    """Train one of a library's skills again, with these options of `CompileOptions`. Nothing is written.
 
     Also returns the keys of the checkpoints, which can be deleted once the result is stored.
     """
@@ -122,14 +122,14 @@ def retrained_as_lora(
     text = library.texts.get(name)
     if text and text.tools and text.tools[-1].signature in text.always:
         options |= {"signatures": True, "tools": library.path / source_path(name, TOOLS)}
-    job = CompileSkill(library.path, out=library.path, form="lora", dtype=runtime.settings.dtype, **options)
+    job = CompileOptions(library.path, out=library.path, form="lora", dtype=runtime.settings.dtype, **options)
     inputs = with_stand_ins(stored_inputs(library, name, job), runtime)
     dialogues, keys = _dialogues([inputs], job, runtime), KeySpace(runtime, library.identity("encoder") is not None)
     compiler = SkillCompiler(runtime, job, library.reader, keys, dialogues)
     return compiler.compile([inputs])[0], compiler.trainer.checkpoints
 
 
-def _dialogues(skills: Sequence[SkillInputs], job: CompileSkill, runtime: Runtime) -> dict[str, list[Dialogue]]:
+def _dialogues(skills: Sequence[SkillInputs], job: CompileOptions, runtime: Runtime) -> dict[str, list[Dialogue]]:
     """Return each agent's given and generated examples. A separate teacher is unloaded before the student loads."""
     recipe = job.agent_recipe(on_gpu=choose_device(runtime.settings.device).type == "cuda")
     teacher = runtime.settings

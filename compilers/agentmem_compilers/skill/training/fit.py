@@ -14,9 +14,9 @@ from agentmem_compilers.models.training.loop import TrainingPlan, train
 from agentmem_compilers.models.training.soap import Soap
 from agentmem_compilers.progress import Progress
 from agentmem_compilers.skill.inputs import SkillInputs
-from agentmem_compilers.skill.job import SkillRecipe
 from agentmem_compilers.skill.model.lora import lora_rate
 from agentmem_compilers.skill.model.reader import Reader
+from agentmem_compilers.skill.options import SkillRecipe
 from agentmem_compilers.skill.training.sizes import Size, SkillWeights, is_unbeatable, smallest_as_good
 from agentmem_compilers.skill.training.students import LoraStudent, Student, student_of
 from agentmem_stores.hashing import content_hash

@@ -11,7 +11,7 @@ from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.request import Contribution, Request, combine
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.skill.inputs import SkillInputs
-from agentmem_compilers.skill.job import MIN_PROMPTS, SkillRecipe
+from agentmem_compilers.skill.options import MIN_PROMPTS, SkillRecipe
 from agentmem_compilers.skill.text.lookup import KeySpace, Lookup, skill_text
 from agentmem_compilers.skill.text.outline import SkillOutline, outline_of
 from agentmem_compilers.skill.text.prompts import other_systems, prompts_for, requests_for

@@ -11,7 +11,7 @@ from agentmem_compilers.models.generator import Decoding, Reply, TextGenerator, 
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_compilers.skill.inputs import SkillInputs
-from agentmem_compilers.skill.job import AgentRecipe
+from agentmem_compilers.skill.options import AgentRecipe
 from agentmem_compilers.skill.text.prompts import write_messages, write_prompts
 from agentmem_stores.errors import ModelError
 from agentmem_stores.privacy.clearing import Clearer

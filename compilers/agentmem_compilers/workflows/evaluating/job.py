@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.jobs.build import Table
 from agentmem_compilers.jobs.flags import Flag, ModelName, PathLike
-from agentmem_compilers.romem.job import PoolOptions
+from agentmem_compilers.romem.options import PoolOptions
 
 
 @dataclass(frozen=True, kw_only=True)

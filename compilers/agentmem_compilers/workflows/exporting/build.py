@@ -15,7 +15,7 @@ from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.source import require_models
 from agentmem_compilers.skill.usage import SkillUsage
 from agentmem_compilers.workflows.exporting.destination import SYSTEM, Destination
-from agentmem_compilers.workflows.exporting.job import ADAPTER_FORMATS, Export, Exported
+from agentmem_compilers.workflows.exporting.options import ADAPTER_FORMATS, Exported, ExportOptions
 from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.errors import GateError, InputError
 from agentmem_stores.facts.ledger import FactStore
@@ -32,7 +32,7 @@ _TO_DO = {
 """The files that go with the weights, and what the user's own program has to do with each."""
 
 
-def plan_adapter(job: Export, context: BuildContext) -> "AdapterPlan":
+def plan_adapter(job: ExportOptions, context: BuildContext) -> "AdapterPlan":
     _require_adapter_options(job)
     path, out = find_artifact(Path(job.store), context.progress), job.target
     if out.resolve().is_relative_to(path.resolve()):
@@ -60,7 +60,7 @@ def plan_adapter(job: Export, context: BuildContext) -> "AdapterPlan":
 class AdapterPlan:
     """`current` is the report of the export that is there, if that is up to date."""
 
-    job: Export
+    job: ExportOptions
     source: SkillLibrary | FactStore
     runtime: Runtime
     destination: Destination
@@ -109,7 +109,7 @@ class AdapterPlan:
         return report
 
 
-def _require_adapter_options(job: Export) -> None:
+def _require_adapter_options(job: ExportOptions) -> None:
     formats = ", ".join(ADAPTER_FORMATS)
     if job.repo is not None:
         raise InputError("--repo picks among guidelines; a skill or a fact store is exported whole")
@@ -123,7 +123,7 @@ def _require_adapter_options(job: Export) -> None:
         require_extra("gguf")
 
 
-def _skill_name(job: Export, library: SkillLibrary) -> str:
+def _skill_name(job: ExportOptions, library: SkillLibrary) -> str:
     name = job.skill or (library.names[0] if len(library.names) == 1 else "")
     if name not in library.skills:
         raise InputError(f"--skill must be one of those in {library.path}: {', '.join(library.names[:20])}")
@@ -132,7 +132,7 @@ def _skill_name(job: Export, library: SkillLibrary) -> str:
     return name
 
 
-def _state_of_facts(job: Export, store: FactStore, runtime: Runtime) -> list[object]:
+def _state_of_facts(job: ExportOptions, store: FactStore, runtime: Runtime) -> list[object]:
     """What the export depends on: the adapter, and where each fact that holds now is kept."""
     if job.skill:
         raise InputError(f"{store.path} has no skills")
@@ -145,7 +145,7 @@ def _state_of_facts(job: Export, store: FactStore, runtime: Runtime) -> list[obj
         return [store.rounds()[-1].checksum, places]
 
 
-def _require_fidelity(report: dict[str, Any], job: Export) -> None:
+def _require_fidelity(report: dict[str, Any], job: ExportOptions) -> None:
     if (lowest := min(report.get("fidelity", 1), report["written"]["fidelity"])) < (job.min_fidelity or 0):
         raise GateError(f"fidelity {lowest:.3f} is under --min-fidelity {job.min_fidelity}; nothing was written")
 

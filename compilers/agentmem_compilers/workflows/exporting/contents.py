@@ -27,7 +27,7 @@ from agentmem_compilers.skill.model.lora import Lora
 from agentmem_compilers.skill.training.compiler import retrained_as_lora
 from agentmem_compilers.skill.training.distillation import TokenScores, fidelity
 from agentmem_compilers.workflows.exporting.destination import SYSTEM
-from agentmem_compilers.workflows.exporting.job import Export
+from agentmem_compilers.workflows.exporting.options import ExportOptions
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError, GateError
 from agentmem_stores.facts.ledger import FactStore
@@ -56,7 +56,7 @@ class AdapterContents:
     checkpoints: Collection[str] = ()
 
 
-def skill_contents(library: SkillLibrary, name: str, runtime: Runtime, job: Export) -> AdapterContents:
+def skill_contents(library: SkillLibrary, name: str, runtime: Runtime, job: ExportOptions) -> AdapterContents:
     """Collect a skill's export. A skill that is not a LoRA is first trained as one, from the library's source."""
     skill, text, decoder = library.skills[name], library.texts.get(name), runtime.decoder
     tensors: Mapping[str, Array] = skill.lora

@@ -12,7 +12,7 @@ from agentmem_compilers.guidelines.usage import GuidelineUsage
 from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import as_name
 from agentmem_compilers.progress import Note, Progress
-from agentmem_compilers.workflows.exporting.job import Export, Exported
+from agentmem_compilers.workflows.exporting.options import Exported, ExportOptions
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.playbook import open_playbook
 from agentmem_stores.guidelines.records import Guideline
@@ -24,7 +24,7 @@ _OWN_FILES = ("store.sqlite", "review.yaml", "index")
 class GuidelineTextPlan:
     """`files` has the new content of each file that is out of date. `fitting` says what --repo left out, and why."""
 
-    job: Export
+    job: ExportOptions
     guidelines: list[Guideline]
     held: int
     fitting: list[dict[str, Any]]
@@ -56,7 +56,7 @@ class GuidelineTextPlan:
         }
 
 
-def plan_guideline_text(job: Export, context: BuildContext) -> GuidelineTextPlan:
+def plan_guideline_text(job: ExportOptions, context: BuildContext) -> GuidelineTextPlan:
     store, out, progress = Path(job.store), job.target, context.progress
     instructions = out if job.format == "markdown" and not job.goes_to_stdout else None
     fitted = fit_to_project(open_playbook(store), as_name(job.repo), instructions)

@@ -20,7 +20,7 @@ from agentmem_compilers.team.forming import form_team
 from agentmem_compilers.team.settings import TeamSettings
 from agentmem_compilers.workflows.evaluating.controls import questions_hash
 from agentmem_compilers.workflows.mining.drafts import write_drafts
-from agentmem_compilers.workflows.mining.job import RECORD, MinedSkills, MineSkills
+from agentmem_compilers.workflows.mining.options import RECORD, MinedSkills, MineOptions
 from agentmem_compilers.workflows.mining.trials import Attempter, KeptSkill, pairs_of, try_drafts
 from agentmem_stores import atomic
 from agentmem_stores.errors import InputError
@@ -44,7 +44,7 @@ _FIXED_DECODING = {
 }
 
 
-def plan_mining(job: MineSkills, context: BuildContext) -> "MiningPlan":
+def plan_mining(job: MineOptions, context: BuildContext) -> "MiningPlan":
     team = None if job.single else replace(job, team=job.team or "latent").team_settings(job.encoding)
     if job.attempter_models.base_url and team and team.kind == "latent":
         raise InputError(
@@ -59,14 +59,14 @@ def plan_mining(job: MineSkills, context: BuildContext) -> "MiningPlan":
 class MiningPlan:
     """With no `team`, one agent attempts the tasks."""
 
-    job: MineSkills
+    job: MineOptions
     team: TeamSettings | None
     tasks: list[Question]
     skipped: list[str]
 
     def staleness(self) -> Staleness:
         if current := self._current():
-            return Staleness(None, self.job.record(current))
+            return Staleness(None, current.record())
         return Staleness(stale_reason(self.job.target), {})
 
     def mine(self, progress: Progress) -> MinedSkills:
@@ -137,7 +137,7 @@ class MiningPlan:
         return MinedSkills(**record["result"] | {"status": status, "skills": skills, "skipped": self.skipped})
 
 
-def _split(tasks: Sequence[Question], job: MineSkills, progress: Progress) -> tuple[list[Question], list[Question]]:
+def _split(tasks: Sequence[Question], job: MineOptions, progress: Progress) -> tuple[list[Question], list[Question]]:
     """Split the tasks by their content, so that the file's order does not matter and no duplicate is on both sides."""
     distinct = {content_hash(job.seed, [m.record() for m in task.messages]): task for task in tasks}
     if len(distinct) < _FEWEST_TASKS:

@@ -15,7 +15,7 @@ from agentmem_compilers.models.generator import Decoding, write_cached
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note
-from agentmem_compilers.workflows.mining.job import MineSkills
+from agentmem_compilers.workflows.mining.options import MineOptions
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.skills import MAX_DESCRIPTION
@@ -73,7 +73,7 @@ class DraftSkill:
 
 
 def write_drafts(
-    runtime: Runtime, pairs: Sequence[AttemptPair], job: MineSkills
+    runtime: Runtime, pairs: Sequence[AttemptPair], job: MineOptions
 ) -> tuple[list[DraftSkill], list[dict[str, Any]]]:
     """Write up to `candidates` distinct drafts. Also return the replies that were rejected, with the reasons."""
     if not (pairs := pairs[: _PAIRS_PER_CANDIDATE * job.candidates]):

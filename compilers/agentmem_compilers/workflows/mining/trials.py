@@ -10,7 +10,7 @@ from agentmem_compilers.models.generator import Decoding, TextGenerator, write_c
 from agentmem_compilers.models.request import Contribution, Request, combine
 from agentmem_compilers.progress import Progress, Step
 from agentmem_compilers.workflows.mining.drafts import AttemptPair, DraftSkill
-from agentmem_compilers.workflows.mining.job import MineSkills
+from agentmem_compilers.workflows.mining.options import MineOptions
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.questions import Question
 
@@ -70,7 +70,7 @@ def pairs_of(tasks: Sequence[Question], rounds: Sequence[Sequence[Attempt]]) -> 
 
 
 def try_drafts(
-    attempter: Attempter, drafts: Sequence[DraftSkill], tasks: Sequence[Question], job: MineSkills
+    attempter: Attempter, drafts: Sequence[DraftSkill], tasks: Sequence[Question], job: MineOptions
 ) -> tuple[list[KeptSkill], list[dict[str, Any]]]:
     """Keep the drafts that help on the held-out tasks. All are tested on the same tasks, so they share `alpha`."""
     greedy = replace(job.decoding, temperature=0)
