@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         train_romem,
     )
     from agentmem.opening import open_memory, open_policy
-    from agentmem_compilers.memorilla.reward.games import Move, Situation, Turn
+    from agentmem_compilers.memorilla.games import Move, Situation, Turn
     from agentmem_compilers.workflows.memory import Memory
     from agentmem_stores.bank import Entry
 
@@ -41,9 +41,9 @@ _MODULES = {
     "open_memory": "agentmem.opening",
     "Entry": "agentmem_stores.bank",
     "open_policy": "agentmem.opening",
-    "Situation": "agentmem_compilers.memorilla.reward.games",
-    "Move": "agentmem_compilers.memorilla.reward.games",
-    "Turn": "agentmem_compilers.memorilla.reward.games",
+    "Situation": "agentmem_compilers.memorilla.games",
+    "Move": "agentmem_compilers.memorilla.games",
+    "Turn": "agentmem_compilers.memorilla.games",
 }
 __all__ = [
     "Entry",

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from agentmem import open_policy
+from agentmem_compilers.memorilla.games import Move, Situation, open_environment
 from agentmem_compilers.memorilla.reward.fit import group_loss
-from agentmem_compilers.memorilla.reward.games import Move, Situation, open_environment
 from agentmem_compilers.memorilla.reward.policy import Policy, play
 from agentmem_compilers.memorilla.weights import new_module
 from agentmem_compilers.models.runtime import Runtime

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from agentmem_compilers.jobs.build import BuildContext, Staleness
+from agentmem_compilers.memorilla.games import Environment, open_environment
 from agentmem_compilers.memorilla.module_file import ModuleFile, read_module, require_selector_shortlist
 from agentmem_compilers.memorilla.options import GainError, ModuleOptions, ModuleRecipe, ModuleResult, RewardRecipe
-from agentmem_compilers.memorilla.reward.games import Environment, open_environment
 from agentmem_compilers.models.hub import require_same_model
 from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.progress import Note, Progress

@@ -12,7 +12,7 @@ MAX_FOLDER_DEPTH = 64
 
 
 @dataclass
-class Listing:
+class FolderListing:
     """The result of `list_files`. `passed_over` has other kinds of file, and folders of third-party code.
 
     Each file comes with its path relative to the folder that was given, or with its name if it was given directly.
@@ -23,13 +23,15 @@ class Listing:
     passed_over: list[Path] = field(default_factory=list)
 
 
-def list_files(paths: Sequence[Path], suffixes: Collection[str], outputs: Collection[Path], marker: str) -> Listing:
+def list_files(
+    paths: Sequence[Path], suffixes: Collection[str], outputs: Collection[Path], marker: str
+) -> FolderListing:
     """List the given files, and the files with these suffixes in the given folders.
 
     Hidden entries, `outputs`, and folders that contain a file named `marker` are left out. A file or folder that is
     reached twice is listed once.
     """
-    listing, seen = Listing(), {path.resolve() for path in outputs}
+    listing, seen = FolderListing(), {path.resolve() for path in outputs}
 
     def is_new(path: Path) -> bool:
         known = (real := Path(os.path.realpath(path))) in seen

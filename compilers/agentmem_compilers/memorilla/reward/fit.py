@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agentmem_compilers.memorilla.games import Environment, Situation
 from agentmem_compilers.memorilla.module_file import Lineage, ModuleUse
 from agentmem_compilers.memorilla.options import RewardRecipe
 from agentmem_compilers.memorilla.plan import RewardPlan
-from agentmem_compilers.memorilla.reward.games import Environment, Situation
 from agentmem_compilers.memorilla.reward.policy import Playthrough, Policy, play
 from agentmem_compilers.memorilla.weights import encode_module, new_module
 from agentmem_compilers.metrics import mean_interval

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from agentmem_compilers.jobs.flags import PathLike
+from agentmem_compilers.memorilla.games import Environment, Move, Situation, Turn
 from agentmem_compilers.memorilla.module import Memorilla
 from agentmem_compilers.memorilla.module_file import read_module
-from agentmem_compilers.memorilla.reward.games import Environment, Move, Situation, Turn
 from agentmem_compilers.memorilla.weights import load_module
 from agentmem_compilers.models.embedding.encoder import Encoder
 from agentmem_compilers.models.llm.decoder import Decoder
