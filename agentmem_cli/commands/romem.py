@@ -8,7 +8,6 @@ from agentmem_cli.console import Reporter, emit, emit_json
 from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_compilers.jobs.options import ViewOptions
-from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.progress import Note, report_skipped
 from agentmem_compilers.romem.options import SHORTLIST
 from agentmem_stores.errors import InputError
@@ -48,6 +47,7 @@ class UseBank(ViewOptions, Common):
 
 
 def command(*, job: UseBank) -> None:
+    from agentmem_compilers.models.hub import find_artifact
     from agentmem_compilers.romem.shared_memory import open_shared_memory
 
     texts = _texts(job)
