@@ -20,7 +20,7 @@ GPU_PARTS := $(addprefix gpu-,tests graphs skill answer serve)
 GPU_TESTS := tests/gpu tests/cli/test_card.py tests/compilers/test_graphs.py
 ENGINES := build/engines
 
-.PHONY: install demo reference lint test test-real test-lowest test-gpu test-engines gpu $(GPU_PARTS) bench $(BENCHES)
+.PHONY: install demo reference lint test test-real test-lowest test-gpu test-engines gpu $(GPU_PARTS) bench $(BENCHES) bench-commit
 .NOTPARALLEL:
 .DEFAULT_GOAL := install
 
@@ -80,5 +80,5 @@ test-engines: install $(ENGINES)/vllm/.installed $(ENGINES)/llama/bin/llama-serv
 
 bench: $(BENCHES)
 
-$(BENCHES): install
+$(BENCHES) bench-commit: install
 	$(RUN) -m benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)
