@@ -17,7 +17,7 @@ from tests.facts import UNKNOWN
 DOORS = Path(__file__).parents[2] / "examples/doors.py"
 # This script runs the command, and records how many rows each process ran through a model and which threads it left.
 WATCHED = """
-import atexit, os, pathlib, torch
+import atexit, contextlib, os, pathlib, torch
 from agentmem_cli.main import main
 rows = []
 def count(module, inputs):
@@ -26,7 +26,12 @@ def count(module, inputs):
     rows.append(len(inputs[0]) if is_of_model else 0)
 torch.nn.modules.module.register_module_forward_pre_hook(count)
 atexit.register(lambda: pathlib.Path(f"rows-{os.environ['RANK']}").write_text(str(sum(rows))))
-threads = lambda: "".join(path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm"))
+def threads():
+    names = ""
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it ended after it was listed
+            names += pathlib.Path(f"/proc/self/task/{thread}/comm").read_text()
+    return names
 atexit.register(lambda: pathlib.Path(f"threads-{os.environ['RANK']}").write_text(threads()))
 main()
 """
