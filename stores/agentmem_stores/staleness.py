@@ -5,7 +5,8 @@ from pathlib import Path
 
 from agentmem_stores.errors import AgentmemError, ArtifactError, GateError, TooNewError
 
-MISSING, CHANGED = "it is missing", "its inputs changed"
+MISSING = "it is missing"
+CHANGED = "its inputs changed"
 
 
 class StaleError(GateError):
