@@ -46,7 +46,7 @@ def command(
         if options.skills and not options.skill:
             if input is None and (picked := answers[0].labels.get("skills")):
                 reporter(Note(f"skill: {', '.join(picked)}"))
-            if bare := sum("skill" not in answer.labels for answer in answers):
+            if bare := sum(not answer.labels.keys() & {"skill", "prompt_changed"} for answer in answers):
                 reporter(Note(f"no skill fits {bare} of {len(answers)} question(s); --skill NAME applies one anyway"))
         if input is None and not output.json and (cited := answers[0].labels.get("citations")):
             reporter(Note(f"sources ({answers[0].labels['mode']}): {', '.join(cited)}"))

@@ -30,6 +30,7 @@ class Monitor(Collector):
         self.requests = counter("requests", "Requests, by their HTTP status.", "status")
         self._prompt_tokens = counter("prompt_tokens", "Tokens in the prompts of finished replies.")
         self._new_tokens = counter("completion_tokens", "Tokens in finished replies.")
+        self._changed = counter("changed_prompts", "Requests that got no skill because they changed its prompt.")
         self._first_token = histogram("time_to_first_token", "From a request's arrival to its first text or call.")
         self._duration = histogram("request_duration", "From a request's arrival to the end of its reply.")
 
@@ -62,6 +63,8 @@ class Monitor(Collector):
             if not has_begun and not isinstance(event, Recalled | Exception):
                 has_begun = True
                 self._first_token.observe(time.monotonic() - started)
+            if isinstance(event, Recalled) and any("prompt_changed" in entry for entry in event.trace):
+                self._changed.inc()
             if isinstance(event, Reply):
                 self._duration.observe(time.monotonic() - started)
                 self._prompt_tokens.inc(event.prompt_tokens)

@@ -67,7 +67,7 @@ class Budget:
                 "cut": part.was_cut,
                 "left_out": list(part.left_out),
             }
-            | ({"compiled": part.labels["compiled"]} if "compiled" in part.labels else {})
+            | {key: part.labels[key] for key in ("compiled", "prompt_changed") if key in part.labels}
             for part in parts
         ]
 

@@ -171,6 +171,8 @@ def attached(
         runtime.adopt(_unfrozen_decoder(model, tokenizer, files.identity), files)
         memory = SkillMemory(library, runtime, skill=skill or library.names[0])
         memory.prepare([replace(Question.of("?"), skill=skill)])
+        if changed := memory.changed_by(system):
+            raise InputError(f"--system is a changed copy of the text of {changed[0]}; compile the new prompt")
         with (attachment := Attachment(runtime.decoder, memory, system)).applied():
             yield attachment
 

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import copy
 import json
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, Hook, Request, shrinkable, stacked
 from agentmem_compilers.models.runtime import ROLES, Need, Runtime
+from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.text.lookup import KeySpace, Lookup
+from agentmem_compilers.skill.text.matching import PromptMatcher
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.skill_file import prompt_mark
 from agentmem_stores.skill_library import SkillLibrary, load_index
 from agentmem_stores.sources.questions import Question
-from agentmem_stores.sources.tools.definitions import Tool, Toolset
 
 if TYPE_CHECKING:
     from agentmem_compilers.skill.model.lora import Lora
@@ -39,59 +38,11 @@ def require_models(library: SkillLibrary, runtime: Runtime) -> None:
             runtime.add_need(Need(role, identity, location, library.path))
 
 
-class PromptMatcher:
-    """Finds the parts of a request that a skill was compiled from, which can be left out of the prompt."""
+class _Pick(NamedTuple):
+    """A request's skills, and those that it does not get because its system prompt has `changed` their text."""
 
-    def __init__(self, library: SkillLibrary) -> None:
-        self._library = library
-        self._names_by_mark: defaultdict[str, list[str]] = defaultdict(list)
-        for name, skill in library.skills.items():
-            source = None if skill.prompt_mark else library.source(name)
-            if mark := skill.prompt_mark or (source and prompt_mark(source.body)):
-                self._names_by_mark[mark].append(name)
-        self._lengths = sorted({int(mark.partition(":")[0]) for mark in self._names_by_mark}, reverse=True)
-        self.longest = max(self._lengths, default=0)
-
-    def by_prompt(self, system: str) -> tuple[list[str], str]:
-        """Return the skills whose body is this system prompt or its first lines, and the rest of the prompt."""
-        system = system.replace("\r\n", "\n").strip()
-        for length in self._lengths:
-            head, rest = system[:length], system[length:]
-            if not rest.partition("\n")[0].strip() and (names := self._names_by_mark.get(prompt_mark(head))):
-                return names, rest.strip()
-        return [], system
-
-    def skill_for(self, request: Request) -> str | None:
-        """Find the skill compiled from the request's system prompt or, if it has none, from exactly its tools."""
-        names, offered = self.by_prompt(request.system)[0], request.toolset.tools if request.toolset else ()
-        if not names and offered and request.system == DEFAULT_SYSTEM:
-            counts = (
-                (name, len(self.tools_of(name)), len(self.shared_tools(name, offered))) for name in self._library.texts
-            )
-            names = [name for name, compiled, shared in counts if compiled == shared == len(offered)]
-        return max(names, key=lambda name: len(self.shared_tools(name, offered)), default=None)
-
-    def tools_of(self, name: str) -> tuple[Tool, ...]:
-        return self._library.texts[name].tools if name in self._library.texts else ()
-
-    def shared_tools(self, name: str, offered: Sequence[Tool]) -> list[str]:
-        """Name the offered tools whose name, description and schema all equal those of a tool of the skill."""
-        compiled = {tool.fingerprint for tool in self.tools_of(name)}
-        return [tool.name for tool in offered if tool.fingerprint in compiled]
-
-    def system_without(self, names: Sequence[str], system: str) -> str | None:
-        """Remove the body of one of these skills from the start of the system prompt. Return None if none matches."""
-        matching, rest = self.by_prompt(system)
-        return rest or DEFAULT_SYSTEM if set(matching) & set(names) else None
-
-    def toolset_for(self, names: Sequence[str], request: Request, *, may_supply: bool, as_text: bool) -> Toolset | None:
-        """Mark the request's compiled tools. With `may_supply`, a request without tools gets those of the skills."""
-        if not (tools := {tool.name: tool for name in reversed(names) for tool in self.tools_of(name)}):
-            return None
-        toolset = request.toolset or Toolset(tuple(tools.values()) if may_supply else ())
-        trained = [] if as_text else [name for name in names if not self._library.skills[name].is_empty]
-        compiled = {tool for name in trained for tool in self.shared_tools(name, toolset.tools)}
-        return replace(toolset, compiled=tuple(tool.name for tool in toolset.tools if tool.name in compiled))
+    names: list[str]
+    changed: list[str]
 
 
 class SkillMemory:
@@ -99,7 +50,7 @@ class SkillMemory:
 
     First comes the question's `skill` field, then the `skill` argument; either may name several, with commas. Next
     comes a skill that was compiled from the request's system prompt or tools, and then similarity, which picks up to
-    `most`. Skills that are always on are added to these.
+    `most`. Skills that are always on are added to these. A skill is never given to a request that has changed its text.
     """
 
     def __init__(
@@ -148,45 +99,59 @@ class SkillMemory:
         texts = self._library.texts
         return any(name in texts and texts[name].passages for name in (*_names(self._skill), *self._always))
 
+    def changed_by(self, system: str) -> list[str]:
+        """Return those of the named skills whose text this system prompt has changed."""
+        return self._matcher.changed_in(system, _names(self._skill))
+
     def pick(self, questions: Sequence[Question]) -> list[str | None]:
         """Return the first skill that is picked for each question."""
         return [next(iter(names), None) for names in self.pick_all(questions)]
 
-    def pick_all(self, questions: Sequence[Question], requests: Sequence[Request] = ()) -> list[list[str]]:
+    def pick_all(self, questions: Sequence[Question]) -> list[list[str]]:
+        return [pick.names for pick in self._picks(questions, [Request.of(q.messages) for q in questions])]
+
+    def _picks(self, questions: Sequence[Question], requests: Sequence[Request]) -> list[_Pick]:
         """Return each question's skills: those named or recognised, or else those nearest to its user turns."""
-        requests = requests or [Request.of(question.messages) for question in questions]
         named = [_names(question.skill or self._skill) for question in questions]
         recognised = [[*filter(None, [self._matcher.skill_for(request)])] for request in requests]
         given = [names or known for names, known in zip(named, recognised, strict=True)]
         nearest = self._nearest_skills(
             [t for q, names in zip(questions, given, strict=True) if not names for t in q.user_turns]
         )
-        chosen = []
-        for question, request, names in zip(questions, requests, given, strict=True):
+        picks = []
+        for question, request, names, known in zip(questions, requests, given, recognised, strict=True):
+            near = [] if names else [name for turn in reversed(question.user_turns) for name in nearest[turn]]
+            for name in names:
+                self._require(name)
+            # An agent is looked for even where nothing picks it, so that its operator always hears of the change.
+            candidates = dict.fromkeys([*names, *near, *self._always, *(() if known else self._matcher.agents)])
+            changed = self._matcher.changed_in(request.system, candidates)
             if not names:
-                near = (name for turn in reversed(question.user_turns) for name in nearest[turn])
-                names = [name for name in dict.fromkeys(near) if self._suits(name, question, request)][: self._most]
-            if not names and request.system == DEFAULT_SYSTEM:
-                agents = [
-                    n
-                    for n, skill in self._library.skills.items()
-                    if skill.is_agent and self._suits(n, question, request)
-                ]
+                near = [name for name in dict.fromkeys(near) if name not in changed]
+                names = [name for name in near if self._suits(name, question, request)][: self._most]
+            if not names:
+                agents = [name for name in self._matcher.agents if self._suits(name, question, request)]
                 names = agents if len(agents) == 1 else []
-            chosen.append(list(dict.fromkeys([*names, *self._always])))
-        return chosen
+            picks.append(
+                _Pick([name for name in dict.fromkeys([*names, *self._always]) if name not in changed], changed)
+            )
+        return picks
 
     def contribute(self, requests: Sequence[Request], questions: Sequence[Question]) -> list[Contribution]:
-        picked = self.pick_all(questions, requests)
+        picks = self._picks(questions, requests)
+        picked = [pick.names for pick in picks]
         delivered = [self._others_than(names) if self._wrong else names for names in picked]
         found = self._look_up(delivered, questions)
         hook, contributions = cache(self._hook), []
-        for request, question, intended, names, passages in zip(
-            requests, questions, picked, delivered, found, strict=True
+        for request, question, (intended, changed), names, passages in zip(
+            requests, questions, picks, delivered, found, strict=True
         ):
             for name in intended:
                 self._require(name)
             base = self._text_contribution(request, question, intended, names)
+            if changed:
+                base = replace(base, labels={**base.labels, "prompt_changed": changed})
+                self._warn_of_changes(changed)
             if not self._as_text:
                 uses, system = list(zip(names, intended, strict=True)), base.system or request.system
                 loras = [self._lora(name, original) for name, original in uses]
@@ -194,6 +159,11 @@ class SkillMemory:
                 base = replace(base, hooks=tuple(hooks), weights=stacked(loras))
             contributions.append(shrinkable(partial(_with_passages, base), passages))
         return contributions
+
+    def _warn_of_changes(self, names: Sequence[str]) -> None:
+        for name in names:
+            effect = "so it runs as text, without that skill; compile the new prompt"
+            self._runtime.progress(Note(f"a request's system prompt differs from the one of {name}, {effect}", True))
 
     def _text_contribution(
         self, request: Request, question: Question, intended: list[str], names: list[str]
@@ -208,8 +178,8 @@ class SkillMemory:
         texts = [*map(self._instruction, names)]
         labels: dict[str, Any] = {"skill": names[0], "skills": names} if names else {}
         if self._as_text and system is not None and not self._wrong:  # the request already has the skill's body
-            body = request.system.replace("\r\n", "\n").strip().removesuffix(system).strip()
-            system, texts = None, [text.removeprefix(body).strip() for text in texts]
+            bodies = [matcher.body_of(name) for name in matcher.by_prompt(request.system)[0]]
+            system, texts = None, [text.removeprefix(bodies[0]).strip() for text in texts]
         elif not self._as_text and (system is not None or (toolset and toolset.compiled)):
             tools, listed = (toolset.compiled, toolset.listed) if toolset else ((), request.listed_tools)
             dropped = {"system": system is not None, "tools": list(tools), "tools_in_prompt": [t.name for t in listed]}
@@ -219,7 +189,13 @@ class SkillMemory:
         return Contribution(text, sources=sources, labels=labels, kind="skills", system=system, toolset=toolset)
 
     def _suits(self, name: str, question: Question, request: Request) -> bool:
-        """A skill that calls tools does not suit a request that brings only other tools, or that allows none."""
+        """Whether a skill may be picked for a request that neither names nor matches it.
+
+        An agent stands for a whole system prompt, so it does not suit a request that brings another. A skill that calls
+        tools does not suit a request that brings only other tools, or that allows none.
+        """
+        if self._library.skills[name].is_agent and request.system != DEFAULT_SYSTEM:
+            return False
         if not self._matcher.tools_of(name) or (question.tools is None and not request.toolset):
             return True
         return bool(request.toolset and self._matcher.shared_tools(name, request.toolset.tools))
