@@ -128,6 +128,25 @@ def test_a_dry_run_estimates_and_writes_nothing(build, harbour, no_model):
     assert not (harbour / "new").exists() and not (harbour / "stamp").exists()
 
 
+def test_a_dry_run_warns_of_the_examples_as_the_build_does(build, write, monkeypatch):
+    broken = [chat(user(f"Tide at dock {n}?"), calls(("tide_height", {"harbour": "Nowhere"}))) for n in range(5)]
+    write("broken.jsonl", [*broken, chat(user("tide " * 2000), says("No."))])
+    write("more.json", json.dumps([*TOOLS, {"name": "raise_flag", "parameters": {"type": "object", "properties": {}}}]))
+    flags = ["--system-file", "desk.txt", "--tools", "more.json", "--examples", "broken.jsonl"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Runtime, "decoder", property(lambda _: pytest.fail("a model was loaded")))
+        assert build(*flags, "--dry-run").failed(2, "too few usable", "against their schema: broken.jsonl")
+        dry = build(*flags, "logs.jsonl", "--dry-run").err
+    real = build(*flags, "logs.jsonl").err
+    for words in (
+        "5 turn(s) were left out as against their schema",
+        "1 turn(s) were left out as too long",
+        "raise_flag",
+    ):
+        (warning,) = (line for line in dry.splitlines() if words in line)
+        assert warning in real.splitlines()
+
+
 def test_tools_and_examples_decide_staleness_and_the_library_can_rebuild_alone(build, write, harbour, models):
     flags = [*AGENT, "--examples", "logs.jsonl"]
     (skill,) = build(*flags, "--depfile", "new.d").json["skills"]

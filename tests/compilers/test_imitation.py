@@ -16,7 +16,7 @@ from agentmem_compilers.skill.job import CompileSkill
 from agentmem_compilers.skill.model.lora import new_lora
 from agentmem_compilers.skill.model.reader import Reader, random_reader, reader_layers
 from agentmem_compilers.skill.text.statements import exact_values, statements_to_keep, text_of_statements
-from agentmem_compilers.skill.training.agent_course import split_dialogues
+from agentmem_compilers.skill.training.agent_examples import split_dialogues
 from agentmem_compilers.skill.training.distillation import Distillation, prepare_examples
 from agentmem_compilers.skill.training.fit import fit
 from agentmem_compilers.skill.training.imitation import Imitation, TargetMaker, threads_of

@@ -14,12 +14,12 @@ from agentmem_compilers.models.llm.chat import ChatFormat
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.loading import load_chat, loaded_bytes
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.progress import Progress
+from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.inputs import SkillInputs
 from agentmem_compilers.skill.model.lora import linear_shapes
 from agentmem_compilers.skill.options import Estimate
 from agentmem_compilers.skill.plan import SkillPlan
-from agentmem_compilers.skill.training.agent_course import split_dialogues
+from agentmem_compilers.skill.training.agent_examples import check_examples, split_dialogues
 from agentmem_compilers.skill.training.sizes import Size, sizes_within
 from agentmem_stores.skill_file import MAX_KEY_WIDTH
 from agentmem_stores.staleness import require_replaceable
@@ -52,7 +52,12 @@ def estimate_build(plan: SkillPlan, progress: Progress) -> list[Estimate]:
     config = AutoConfig.from_pretrained(files.folder, trust_remote_code=models.trust_remote_code)
     with torch.device("meta"):
         model: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=models.trust_remote_code)
-    shapes = linear_shapes(Decoder(model, chat.tokenizer, files.identity))
+    decoder = Decoder(model, chat.tokenizer, files.identity)
+    for inputs in plan.stale:
+        if inputs.examples:
+            for remark in check_examples(decoder, inputs, inputs.job.agent_recipe(on_gpu=device.type == "cuda")):
+                progress(Note(f"{inputs.name}: {remark}", warning=True))
+    shapes = linear_shapes(decoder)
     weights = (
         sum(inputs * outputs for inputs, outputs in shapes.values()) + model.get_output_embeddings().weight.numel()
     )

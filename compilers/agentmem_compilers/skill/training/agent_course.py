@@ -1,11 +1,9 @@
 """The course of a skill that learns from conversations: its targets, what must stay text, and its report."""
 
 import math
-import random
 import time
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -14,10 +12,9 @@ from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.device import available_bytes
 from agentmem_compilers.models.generator import Decoding, Reply
 from agentmem_compilers.models.llm.decoder import Decoder
-from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, Request, combine, with_text
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, with_text
 from agentmem_compilers.progress import Note, Step
 from agentmem_compilers.skill.inputs import SkillInputs
-from agentmem_compilers.skill.options import AgentRecipe
 from agentmem_compilers.skill.text.lookup import KeySpace, Lookup, skill_text
 from agentmem_compilers.skill.text.outline import reference_parts
 from agentmem_compilers.skill.text.prompts import other_systems
@@ -29,90 +26,23 @@ from agentmem_compilers.skill.text.statements import (
     statements_to_keep,
     text_of_statements,
 )
+from agentmem_compilers.skill.training.agent_examples import gaps_in, make_dataset, split_dialogues
 from agentmem_compilers.skill.training.fit import Candidate, SkillTrainer, TrainedSkill
-from agentmem_compilers.skill.training.imitation import Imitation, OutsideGrammar, Target, TargetMaker, threads_of
+from agentmem_compilers.skill.training.imitation import Imitation, Target
 from agentmem_compilers.skill.training.sizes import Size, SkillWeights
 from agentmem_compilers.skill.training.students import turns_of
 from agentmem_stores.errors import InputError, ModelError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.messages import TOOL, Message
-from agentmem_stores.sources.questions import Question
-from agentmem_stores.sources.tools.definitions import Toolset, tools_json
+from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.tools.definitions import tools_json
 from agentmem_stores.sources.tools.dialogues import Dialogue, dialogue_lines
 
-_HELD_OUT_SHARE = 0.15
-_OTHER_SYSTEMS_SHARE = 0.3
 _SHARE_OF_MEMORY = 0.8
 _LEARNABLE_REPLIES = 8  # more than for a skill from text, since losing a value here costs a whole second training
 _SPARE_TOKENS = 16  # a reply may be this much longer than the longest demonstration in its batch
 _TEXT_TURNS = 24  # few, since each has the whole prompt and every tool
 _CLEAR_LEAD = 0.15
 _TOPICAL_DIALOGUES = 256
-
-
-@dataclass(frozen=True)
-class DialogueSplit:
-    """Each conversation is wholly on one side of the split. `unused_turns` counts the turns beyond --max-prompts."""
-
-    training: list[Dialogue]
-    held_out: list[Dialogue]
-    unused_turns: int
-
-
-def split_dialogues(dialogues: Sequence[Dialogue], recipe: AgentRecipe) -> DialogueSplit:
-    shuffled = random.Random(recipe.seed).sample(list(dialogues), len(dialogues))
-    total = sum(len(dialogue.learned) for dialogue in shuffled)
-    wanted = min(recipe.held_out_turns, _HELD_OUT_SHARE * min(total, recipe.max_prompts))
-    training, held_out, used = list[Dialogue](), list[Dialogue](), 0
-    for index, dialogue in enumerate(shuffled):
-        if used >= recipe.max_prompts and training:
-            break
-        (held_out if used < wanted and index < len(shuffled) - 1 else training).append(dialogue)
-        used += len(dialogue.learned)
-    return DialogueSplit(training, held_out, total - used)
-
-
-@dataclass
-class AgentDataset:
-    """`left_out` counts the dropped turns by cause, and `first_places` says where each cause first occurred."""
-
-    training: list[list[Target]] = field(default_factory=list)
-    held_out: list[list[Target]] = field(default_factory=list)
-    left_out: Counter[str] = field(default_factory=Counter)
-    first_places: dict[str, str] = field(default_factory=dict)
-
-
-def make_dataset(decoder: Decoder, split: DialogueSplit, lookup: Lookup, seed: int) -> AgentDataset:
-    """Make the targets. Their prompts have only the kept text, and list no tools.
-
-    Some get another system message, since callers send various ones.
-    """
-    dataset, maker, chooser, tools = AgentDataset(), TargetMaker(decoder), random.Random(seed), lookup.text.tools
-    toolset = Toolset(tools, compiled=tuple(tool.name for tool in tools)) if tools else None
-
-    def targets(dialogue: Dialogue) -> list[Target]:
-        other = chooser.choice(other_systems()) if chooser.random() < _OTHER_SYSTEMS_SHARE else DEFAULT_SYSTEM
-        system, made = dialogue.system or other, []
-        questions = [Question("", dialogue.turns[:place]) for place in dialogue.learned]
-        for place, question, passages in zip(dialogue.learned, questions, lookup.find(questions), strict=True):
-            kept = Contribution(lookup.text.always, context=lookup.context(passages))
-            request = combine(Request(question.messages, system, toolset=toolset), [kept])
-            try:
-                made.append(maker.target(request, dialogue.turns[place], system, is_whole=place not in dialogue.cut))
-            except OutsideGrammar as error:
-                dataset.left_out["against_their_schema"] += 1
-                dataset.first_places.setdefault("against_their_schema", f"{dialogue.place}, near {str(error)!r}")
-            except InputError:
-                dataset.left_out["too_long"] += 1
-                dataset.first_places.setdefault("too_long", dialogue.place)
-        return made
-
-    for threads, dialogues in ((dataset.training, split.training), (dataset.held_out, split.held_out)):
-        threads += [thread for dialogue in dialogues for thread in threads_of(targets(dialogue))]
-    if not dataset.training or not dataset.held_out:
-        causes = "".join(f"; {cause.replace('_', ' ')}: {place}" for cause, place in dataset.first_places.items())
-        raise InputError(f"too few usable conversations to train on some and measure on others{causes}")
-    return dataset
 
 
 def _require_free_memory(decoder: Decoder, threads: Sequence[list[Target]]) -> None:
@@ -203,21 +133,9 @@ class AgentCourse:
         _require_free_memory(self._decoder, [*self._dataset.training, *self._dataset.held_out])
 
     def _remark_on_dataset(self) -> None:
-        dataset, targets = self._dataset, turns_of(self._dataset.training)
-        called = {call.name for target in targets for call in target.reply.tool_calls}
-        remarks = [
-            f"{count:,} turn(s) were left out as {cause.replace('_', ' ')}, first at {dataset.first_places[cause]}"
-            for cause, count in dataset.left_out.items()
-        ]
-        if self._unused_turns:
-            remarks.append(
-                f"{self._unused_turns:,} turn(s) beyond --max-prompts {self.recipe.max_prompts} were not used"
-            )
-        if unused := [tool.name for tool in self.inputs.tools if tool.name not in called]:
-            remarks.append(f"no training example calls {', '.join(unused[:12])}, so it will not learn when to")
-        if called and not any(target.request.turns[-1].role == TOOL for target in targets):
-            remarks.append("no example has a reply to a tool's result, so it may call again instead of answering")
-        for remark in remarks:
+        exchanges = [(target.request.turns[-1], target.reply) for target in turns_of(self._dataset.training)]
+        gaps = gaps_in(self.inputs, self.recipe, self._unused_turns, exchanges)
+        for remark in (*self._dataset.left_out.remarks(), *gaps):
             self._note(remark, warning=True)
 
     def begin(self, size: Size) -> list[Imitation]:
@@ -285,7 +203,7 @@ class AgentCourse:
             "training_conversations": len(self._split.training),
             "held_out_conversations": len(self._split.held_out),
             "unused_prompts": self._unused_turns,
-            "examples": dict(inputs.example_counts) | dict(dataset.left_out),
+            "examples": dict(inputs.example_counts) | dict(dataset.left_out.counts),
             "fidelity": figures["fidelity"],
             "size": figures["size"],
             "sizes": [candidate.figures for candidate in tried],

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -130,21 +131,37 @@ class TargetMaker:
         decoder = self._decoder
         prompt = decoder.prompt(request)
         tokens = decoder.chat.encode_reply(reply) + (decoder.end_of_turn if is_whole else [])
-        if len(prompt.tokens) + len(tokens) > decoder.context:
-            raise InputError(f"the turn does not fit the context of {decoder.identity.name}")
+        self._require_room(len(prompt.tokens) + len(tokens))
         if (matcher := new_matcher(decoder, None, request.toolset)) is None:
             return Target(request, role, prompt, tokens, reply, list(range(len(tokens))), [])
         choices, bitmasks = [], []
         for position, token in enumerate(tokens):
             # The grammar may prefer another spelling of the same text, so the demonstrated token is always let in.
             bits = int.from_bytes(bitmask := matcher.compute_bitmask(), "little") | 1 << token
-            if token not in decoder.stop_tokens and not matcher.try_consume_tokens([token]):
-                raise OutsideGrammar(decoder.chat.decode(tokens[max(0, position - 8) : position + 4]))
+            self._advance(matcher, tokens, position)
             if bits.bit_count() > 1:
                 choices.append(position)
                 bitmask = bits.to_bytes(len(bitmask), "little")
                 bitmasks.append(self._distinct.setdefault(bitmask, bitmask))
         return Target(request, role, prompt, tokens, reply, choices, bitmasks)
+
+    def check(self, request: Request, reply: Message) -> None:
+        """Raise what `target` would, from the tokenizer alone."""
+        chat = self._decoder.chat
+        tokens = chat.encode_reply(reply)
+        self._require_room(len(chat.encode(request.system, request.turns)) + len(tokens))
+        if (matcher := new_matcher(self._decoder, None, request.toolset)) is not None:
+            for position in range(len(tokens)):
+                self._advance(matcher, tokens, position)
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens > self._decoder.context:
+            raise InputError(f"the turn does not fit the context of {self._decoder.identity.name}")
+
+    def _advance(self, matcher: Any, tokens: list[int], position: int) -> None:
+        token = tokens[position]
+        if token not in self._decoder.stop_tokens and not matcher.try_consume_tokens([token]):
+            raise OutsideGrammar(self._decoder.chat.decode(tokens[max(0, position - 8) : position + 4]))
 
 
 def threads_of(targets: Sequence[Target]) -> list[list[Target]]:
