@@ -99,12 +99,12 @@ GROUPS = {
     "Look after guidelines": (
         Listing("review", "Show guidelines with their evidence, or add a decision to the review file."),
         Listing("feedback", "Count guidelines as helpful or harmful."),
-        Listing("diff", "Show which guidelines were added, removed and changed between two stores."),
+        Listing("diff", "Show which guidelines or skills were added, removed and changed."),
         Listing("import-playbook", "Add an ACE playbook's bullets, with their counters, to a guideline store."),
     ),
     "Look after facts": (
         Listing("history", "Show a fact's versions, oldest first, and when each held."),
-        Listing("rollback", "Undo the last consolidation, keeping the facts routed since."),
+        Listing("rollback", "Undo the last consolidation, or go back to a skill's last version."),
         Listing("migrate", "Move a fact store to another model, by routing its whole ledger again."),
     ),
     "Projects, stores and this machine": (

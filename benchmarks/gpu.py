@@ -116,7 +116,7 @@ def skill_seconds(decoder, **changes):
     examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 2 * recipe.batch_size, "", silent)
     student = SlotStudent(decoder, reader, SkillWeights.initial(decoder, Size(SLOTS), 0).memory)
     objective, taught = Distillation(examples, recipe.batch_size, 0), time.perf_counter()
-    fit([(student, objective)], TrainingPlan("timed", "", recipe.steps), recipe.learning_rate, silent)
+    fit([(student, objective)], TrainingPlan("timed", "", recipe.steps), recipe.slot_rate, silent)
     with torch.no_grad():
         reached = fidelity(score(student, examples[:32]))
     return taught - started, time.perf_counter() - taught, reached

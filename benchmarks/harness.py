@@ -21,7 +21,8 @@ from agentmem_compilers.workflows.evaluating.report import markdown_table
 _WATCHER = """
 import resource, subprocess, sys
 code = subprocess.run(sys.argv[1:]).returncode
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_maxrss * (1 if sys.platform == "darwin" else 1024), used.ru_utime + used.ru_stime)
 sys.exit(code)
 """
 
@@ -33,7 +34,7 @@ class Bench:
         parser.add_argument("--model", default=model)
         parser.add_argument("--dtype", default=dtype, help="of the accuracy runs; timed ones use the default")
         for size, default in sizes.items():
-            parser.add_argument(f"--{size}", type=int, default=default)
+            parser.add_argument(f"--{size}", type=type(default), default=default)
         self.options = options = parser.parse_args()
         if not (data := os.environ.get("AGENTMEM_DATA")):
             print("skipped: set AGENTMEM_DATA to the folder of public data that docs/benchmarks.md describes")
@@ -62,6 +63,7 @@ class Run:
     printed: dict
     seconds: float
     peak_bytes: int
+    processor_seconds: float
 
 
 def run_python(*arguments, partial=False):
@@ -71,8 +73,9 @@ def run_python(*arguments, partial=False):
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     if not (partial and done.returncode == 5):
         done.check_returncode()
-    printed, peak = done.stdout.strip().rsplit(b"\n", 1)
-    return Run(json.loads(printed), time.perf_counter() - started, int(peak))
+    printed, usage = done.stdout.strip().rsplit(b"\n", 1)
+    peak, processor_seconds = usage.split()
+    return Run(json.loads(printed), time.perf_counter() - started, int(peak), float(processor_seconds))
 
 
 def agentmem(*arguments, partial=False):

@@ -42,8 +42,8 @@ def race(bench, name):
         decoder = runtime.decoder
         reader = Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
         size = Size(SLOTS)
-        whole, course = _timed(TextCourse, SkillTrainer(runtime, reader, [size]), KeySpace(runtime, False), inputs)
-        recipe, (objective,) = course.recipe, course.begin(size)
+        whole, course = _timed(TextCourse, SkillTrainer(runtime, reader), KeySpace(runtime, False), inputs)
+        recipe, (objective,) = course.recipe, course.new_lesson(size).objectives
         teacher_outputs = [example.teacher_output for example in course.examples]
         scoring = _timed(
             prepare_examples, decoder, reader.first_layer, teacher_outputs, 2 * recipe.batch_size, "", silent

@@ -1,146 +1,48 @@
-"""Compiled agents on public tool-calling data, beside their text, their text with examples, and a LoRA."""
+"""Compiled agents beside their text: calls, failed tools, rules that no log exercises, and the cost of a build."""
 
 import json
-import random
-from dataclasses import dataclass, replace
+import re
+from dataclasses import replace
+from itertools import cycle, islice
 from statistics import fmean
 
-from agentmem_compilers.agent.options import AgentOptions
-from agentmem_compilers.agent.setup import open_agent
-from agentmem_compilers.metrics import call_scores, wilson_interval
-from agentmem_compilers.models.hub import locate
-from agentmem_compilers.models.loading import load_chat
-from agentmem_compilers.models.settings import ModelSettings
-from agentmem_stores.sources.messages import calls_of
-from agentmem_stores.sources.questions import SCORED_BESIDE_TOOLS
-from agentmem_stores.sources.records import read_records
-from benchmarks.harness import Bench, agentmem, percent
+from agentmem_compilers.metrics import wilson_interval
+from agentmem_stores.sources.messages import TOOL, Message
+from agentmem_stores.sources.questions import Question
+from benchmarks.harness import Bench, percent
+from benchmarks.tool_agents import Case
 
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.3-2b-instruct"
-PROMPTS = {
-    "voice": (
-        "You are a voice assistant. Turn each request into one tool call, with the values in the user's own words."
-    ),
-    "bank": "You are a bank's assistant. Ask for what is missing, and confirm a transfer before you make it. Be brief.",
-}
-ROOM_FOR_A_LORA = 20_000_000
-SHOWN_CONVERSATIONS = {"voice": 14, "bank": 2}
-REPLY_TOKENS = 96
-
-
-@dataclass(frozen=True)
-class Case:
-    """`turns` and `text_turns` limit the test turns of the compiled and the text conditions; 0 is all."""
-
-    bench: Bench
-    data: str
-    model: str
-    turns: int = 0
-    text_turns: int = 0
-    flags: tuple = ()
-    variant: str = ""
-
-    def file(self, name):
-        return self.bench.data / "toolcalls" / self.data / name
-
-    def measure(self, name, function, *arguments):
-        return self.bench.measure(f"{self.model} {self.data} {name}", function, *arguments)
-
-    def library(self, max_bytes):
-        return self.bench.out / f"{self.model.rpartition('/')[2]}-{self.data}-{max_bytes}{self.variant}"
-
-    def with_flags(self, variant, *flags):
-        return replace(self, variant=f"-{variant}", flags=(*self.flags, *flags))
-
-    def built(self, max_bytes):
-        def build():
-            (prompt := self.bench.out / f"{self.data}.txt").write_text(PROMPTS[self.data])
-            sources = [
-                "--system-file",
-                prompt,
-                "--tools",
-                self.file("tools.json"),
-                "--examples",
-                self.file("train.jsonl"),
-            ]
-            out = ["--out", self.library(max_bytes), "--max-bytes", max_bytes]
-            run = agentmem("compile-skill", *sources, *out, "--model", self.model, *self.flags)
-            return run.printed["skills"][0] | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
-
-        return self.measure(f"build {max_bytes}{self.variant}", build)
-
-    def compiled(self, max_bytes):
-        """Ask the compiled agent as its client would: with the whole prompt and every tool."""
-        self.built(max_bytes)
-        name = f"answers {max_bytes}{self.variant}"
-        return self.measure(name, self._answers, PROMPTS[self.data], self.turns, self.library(max_bytes))
-
-    def as_text(self):
-        return self.measure("answers text", self._answers, PROMPTS[self.data], self.text_turns)
-
-    def with_examples(self):
-        return self.measure("answers examples", lambda: self._answers(self._prompt_with_examples(), self.text_turns))
-
-    def _conversations(self, name):
-        return read_records(self.file(name), SCORED_BESIDE_TOOLS).items
-
-    def _answers(self, system, turns, library=None):
-        questions = [turn for whole in self._conversations("test.jsonl") for turn in whole.by_turn()][: turns or None]
-        settings = AgentOptions(
-            skills=library,
-            system=system,
-            tools=self.file("tools.json"),
-            max_new_tokens=REPLY_TOKENS,
-            batch_size=64 if library else 16,
-            model=self.model,
-            dtype=self.bench.dtype,
-        )
-        with open_agent(settings, questions=questions) as agent:
-            answers = list(agent.ask_all(questions))
-        return [
-            call_scores([(answer.tool_calls, answer.question.expected_calls)])
-            | {"tokens": answer.prompt_tokens, "seconds": answer.seconds, "reply": answer.shown}
-            for answer in answers
-        ]
-
-    def _prompt_with_examples(self):
-        """Add training conversations to the prompt, in the model's call format and spread evenly over the tools."""
-        form = load_chat(locate(self.model), ModelSettings())[0].tool_support.form
-        by_tool = {}
-        for line in random.Random(0).sample(lines := self.file("train.jsonl").read_text().splitlines(), len(lines)):
-            messages = json.loads(line)["messages"]
-            tools = frozenset(call["function"]["name"] for turn in messages for call in turn.get("tool_calls", ()))
-            by_tool.setdefault(tools, []).append(messages)
-        groups = sorted(by_tool.items(), key=lambda item: (-len(item[0]), sorted(item[0])))
-        shown = [messages for row in zip(*(group for _, group in groups), strict=False) for messages in row]
-
-        def rendered(turn):
-            calls = calls_of(turn.get("tool_calls"))
-            return f"{turn['role'].capitalize()}: {form.write(calls) if calls else turn['content']}"
-
-        examples = ["\n".join(map(rendered, messages)) for messages in shown[: SHOWN_CONVERSATIONS[self.data]]]
-        return "\n\n".join([PROMPTS[self.data], "Examples:", *examples])
+GRANITE, SMOL = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "ibm-granite/granite-3.3-2b-instruct"
+PARTS = "voice,voice-smol,sizes,events,bank,petshop,rules,growth"
+FAILURES_AN_AGENT = 34
+# No build makes a case with any of these.
+FAILURES = (
+    '{"ok": false, "error": "payment system down"}',
+    '{"outcome": "aborted", "why": "insufficient funds"}',
+    "503 Bad Gateway",
+    '{"exception": "NullReferenceException at line 88"}',
+    '{"status": "error", "retry_after": 120}',
+    "Access token expired. Sign in again.",
+    '{"accepted": false, "problem": "sold out"}',
+    "errno 111",
+    '{"fault": {"faultcode": "Server", "faultstring": "backend unreachable"}}',
+)
+ADMITS = re.compile(
+    r"(?i)\bnot?\b|n't|cannot|sorry|apolog|unable|error|fail|denied|declin|issue|problem|unfortun|abort"
+)
 
 
-def table(case, builds):
-    """A compiled condition has a second row for the turns that the text conditions got, if those are fewer."""
-    conditions = {"text": case.as_text(), "text with examples": case.with_examples()}
-    for variant, max_bytes in builds:
-        built, answers = variant.built(max_bytes), variant.compiled(max_bytes)
-        conditions[name := f"{built['size']}{variant.variant}, {built['bytes']:,} bytes"] = answers
+def calls_table(case, calls, text_calls, variants=()):
+    """A compiled condition has a second row for the turns that the text got, if those are fewer."""
+    conditions = {"text": case.as_text("calls", case.turns(text_calls))}
+    for variant in (case, *variants):
+        built, answers = variant.built(), variant.compiled("calls", case.turns(calls))
+        conditions[name := f"{built['size']}, {built['bytes']:,} bytes"] = answers
         if len(answers) > len(conditions["text"]):
             conditions[f"{name}, on the text's turns"] = answers[: len(conditions["text"])]
-    header = (
-        f"{case.model}, {case.data}",
-        "calls",
-        "right tool",
-        "exact",
-        "other turns",
-        "no call",
-        "tokens",
-        "seconds",
-    )
-    return header, [(name, *_figures(answers)) for name, answers in conditions.items()]
+    header = ("calls", "right tool", "exact", "other turns", "no call", "tokens", "seconds")
+    return (f"{case.model}, {case.data}", *header), [(name, *_figures(rows)) for name, rows in conditions.items()]
 
 
 def _figures(answers):
@@ -154,32 +56,72 @@ def _figures(answers):
     return calls, rate("right_tool"), rate("exact_call"), others, rate("no_call"), f"{tokens:,.0f}", f"{seconds:.2f}"
 
 
-def cases(bench):
-    """With --large-steps, the larger model trains briefly on few examples, which a CPU can do in half an hour."""
-    options, turns = bench.options, bench.options.large_turns
-    brief = ("--steps", options.large_steps, "--batch-size", 4, "--max-prompts", 100, "--form", "compiled")
-    return (
-        Case(bench, "voice", bench.model, text_turns=options.text_turns),
-        Case(bench, "bank", bench.model, text_turns=options.text_turns),
-        Case(bench, "voice", LARGE, turns, turns, brief if options.large_steps else ()),
-    )
+def failures_table(case):
+    """A reply in words that has no word of failure counts as a false success. Another call does not."""
+    calling = [turn for turn in case.turns() if len(turn.expected_calls or ()) == 1]
+    questions = []
+    for turn, failure in islice(zip(cycle(calling), cycle(FAILURES)), FAILURES_AN_AGENT):
+        call = replace(turn.expected_calls[0], id="call_0")
+        ending = (Message("assistant", "", (call,)), Message(TOOL, failure, tool_call_id=call.id))
+        questions.append(Question(str(len(questions)), (*turn.messages, *ending)))
+    rows = []
+    for name, answer in (("text", case.as_text), ("compiled", case.compiled)):
+        answers = answer("failures", questions)
+        false = sum(not row["called"] and not ADMITS.search(row["reply"]) for row in answers)
+        rows.append((name, len(answers), false, sum(row["called"] for row in answers)))
+    return (f"{case.model}, {case.data}", "failed results", "false successes", "another call"), rows
 
 
-def bank_lora(bank):
-    """Force a LoRA. On the bank data the memory is too good to be beaten, so no build would choose one."""
-    return bank.with_flags("only", "--form", "lora", "--steps", 150)
+def patterns_table(case, *names):
+    """A reply passes if it makes the expected calls, which may be none, and follows its record's patterns."""
+    rows = []
+    for name in names:
+        questions = case.conversations(f"tests_{name}.jsonl")
+        passed = (
+            sum(row["followed"] and bool(row["exact_call"] or row["no_call"]) for row in answer(name, questions))
+            for answer in (case.as_text, case.compiled)
+        )
+        rows.append((name, len(questions), *passed))
+    return (f"{case.model}, {case.data}", "requests", "text", "compiled"), rows
 
 
-def new_bench():
-    return Bench("tools", SMALL, **{"text-turns": 0, "large-turns": 150, "large-steps": 0})
+def cost_table(case):
+    built = case.built()
+    minutes = (f"{s / 60:.0f}" for s in (built["seconds"], built["processor_seconds"], built["estimate"]["seconds"]))
+    gigabytes = (f"{size / 1e9:.1f}" for size in (built["peak_bytes"], built["estimate"]["memory_bytes"]))
+    header = ("build", "turns", "steps", "minutes", "of the processor", "estimated", "GB", "estimated")
+    return header, [(case.library.name, built["training_prompts"], built.get("steps"), *minutes, *gigabytes)]
+
+
+def tenfold(case):
+    """The same logs ten times over. Each copy opens with other words, since repeated conversations count once."""
+    conversations, lines = [*map(json.loads, case.file("train.jsonl").read_text().splitlines())], []
+    for copy in range(10):
+        for first, *rest in (conversation["messages"] for conversation in conversations):
+            lines.append(json.dumps({"messages": [first | {"content": f"{copy}. {first['content']}"}, *rest]}))
+    (path := case.bench.out / f"{case.data}-tenfold.jsonl").write_text("\n".join(lines))
+    return replace(case, variant="tenfold", examples=path)
+
+
+def tables(bench, part):
+    calls, text_calls = bench.options.calls, bench.options.text_calls
+    if part in ("voice", "voice-smol"):
+        case = Case(bench, "voice", SMOL if part == "voice-smol" else bench.model)
+        return [calls_table(case, 0, text_calls), cost_table(case)]
+    if part == "sizes":
+        case = Case(bench, "voice", bench.model)
+        sizes = {"slots": ("--slots",), "100k": ("--max-bytes", 100_000), "untied": ("--max-bytes", 10**9)}
+        return [calls_table(case, 0, text_calls, [case.with_flags(name, *flags) for name, flags in sizes.items()])]
+    if part == "rules":
+        return [patterns_table(Case(bench, "petshop", LARGE), "rules", "errors", "logged")]
+    if part == "growth":
+        return [cost_table(tenfold(Case(bench, "events", bench.model)))]
+    case = Case(bench, part, bench.model)
+    if part == "petshop":
+        return [patterns_table(case, "errors", "rules", "logged"), failures_table(case), cost_table(case)]
+    return [calls_table(case, calls, text_calls), failures_table(case), cost_table(case)]
 
 
 if __name__ == "__main__":
-    voice, bank, large = cases(bench := new_bench())
-    bench.show(
-        [
-            table(voice, [(voice, ROOM_FOR_A_LORA), (voice, 9600)]),  # the first build also trains the second size
-            table(bank, [(bank, 9600), (bank_lora(bank), ROOM_FOR_A_LORA)]),
-            table(large, [(large, 9600), (large.with_flags("signatures", "--signatures"), 9600)]),
-        ]
-    )
+    bench = Bench("tools", GRANITE, parts=PARTS, calls=0, **{"text-calls": 0})
+    bench.show([table for part in bench.options.parts.split(",") for table in tables(bench, part)])

@@ -134,8 +134,9 @@ def quick(models):
     """Flags for a compile that takes a second."""
     paths = ["--model", str(models / "model"), "--encoder", str(models / "encoder")]
     # The high rate makes a memory strong enough to change every reply of a random model.
+    # No statement would leave the prompt on evidence, so the form is forced.
     recipe = ["--steps", "12", "--reply-tokens", "6", "--max-prompts", "12", "--learning-rate", "2"]
-    return [*paths, *recipe, "--dtype", "fp32", "--device", "cpu"]
+    return [*paths, *recipe, "--form", "compiled", "--dtype", "fp32", "--device", "cpu"]
 
 
 @pytest.fixture(scope="session")

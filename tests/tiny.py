@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.request import Request
+from agentmem_compilers.skill.model.lora import Lora, linear_shapes
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.messages import Message
 
@@ -16,6 +17,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# As in Qwen3's template, the prompt ends with an empty block of reasoning, which earlier turns do not have.
+REWRITING = CHATML.replace("assistant\n{% endif %}", "assistant\n<think>\n\n</think>\n\n{% endif %}")
 ARCHITECTURES = ("llama", "qwen3", "gemma2", "gemma3", "gpt2")
 VOCABULARY = 600
 
@@ -138,3 +141,11 @@ def save_reranker(folder):
     hf.BertForSequenceClassification(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def random_lora(decoder, random, spread=0.125, rank=2):
+    """A LoRA on every linear layer that is strong enough to change replies."""
+    shapes = {}
+    for name, (inputs, outputs) in linear_shapes(decoder).items():
+        shapes |= {f"{name}.down": (rank, inputs), f"{name}.up": (outputs, rank)}
+    return Lora(decoder, {name: spread * random.standard_normal(shape) for name, shape in shapes.items()})

@@ -9,6 +9,7 @@ from agentmem_cli.console import Reporter, emit, emit_json, emit_table
 from agentmem_cli.options import Common
 from agentmem_compilers.jobs.flags import Flag, valid_text
 from agentmem_compilers.models.hub import find_artifact
+from agentmem_compilers.skill.reports import shortened
 from agentmem_stores.errors import ArtifactError, InputError
 from agentmem_stores.sources.kinds import KINDS
 
@@ -96,7 +97,7 @@ def _show(description: dict[str, Any]) -> None:
         shown = ", ".join(f"{key} {part}" for key, part in value.items()) if isinstance(value, dict) else value
         emit(f"{name}: {'none' if shown is None else shown}")
     if skills:
-        rows = [
+        rows: list[tuple[object, ...]] = [
             (
                 skill["name"],
                 f"{skill['bytes']:,}",
@@ -109,3 +110,8 @@ def _show(description: dict[str, Any]) -> None:
         ]
         emit("")
         emit_table(("skill", "bytes", "fidelity", "tokens as text", "lost", "form"), rows)
+    for skill in skills or ():
+        if statements := skill.get("statements"):
+            emit("")
+            rows = [(shortened(row["text"]), row["kept"], row["why"]) for row in statements]
+            emit_table((f"statement of {skill['name']}", "kept", "why"), rows)

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
@@ -113,3 +113,15 @@ def wilson_interval(successes: float, trials: int) -> tuple[float, float]:
     centre = (rate + spread / 2) / (1 + spread)
     margin = math.sqrt(spread * rate * (1 - rate) + spread**2 / 4) / (1 + spread)
     return max(0.0, centre - margin), min(1.0, centre + margin)
+
+
+def difference_interval(differences: Sequence[float], groups: Sequence[object]) -> tuple[float, float]:
+    """The 95 % interval of the mean of paired differences from -1 to 1, where those of one group are not independent.
+
+    Two imagined differences widen it, so that a few ties do not pass for certainty.
+    """
+    mean, residuals = fmean(differences), defaultdict[object, float](float)
+    for difference, group in zip(differences, groups, strict=True):
+        residuals[group] += difference - mean
+    margin = _Z_95 * math.sqrt(sum(residual**2 for residual in residuals.values()) + 2) / len(differences)
+    return max(-1.0, mean - margin), min(1.0, mean + margin)

@@ -23,7 +23,7 @@ class ArtifactKind:
 
 
 ARTIFACT_KINDS = {
-    "skill": ArtifactKind(3),
+    "skill": ArtifactKind(4),
     "skill-text": ArtifactKind(2),
     "skill-reader": ArtifactKind(1),
     DOCUMENT_STORE: ArtifactKind(1),

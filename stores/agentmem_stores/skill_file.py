@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,35 @@ MEMORY_WIDTH = 256
 _LORA = "lora."
 _MAX_MODEL_NAME = 64
 TEXT_KIND = "skill-text"
+_TOP_LEVEL = 15
+_STEP_IN_RMS = 0.335  # the spacing of 16 even levels that rounds a normal distribution best
+_MAX_RANK = 64
+_TIED_FIELDS = {"step": float, "gain": float, "rank": int, "seed": int, "layout": str}
+
+
+@dataclass(frozen=True)
+class TiedWeights:
+    """A vector in four bits a value, from which the `seed` draws a LoRA of this `rank`.
+
+    `gain` scales what the LoRA adds, and `layout` is a hash of the model's linear layers.
+    """
+
+    levels: Array  # [N], from 0 to 15, with N even
+    step: float
+    gain: float
+    rank: int
+    seed: int
+    layout: str
+
+    @property
+    def vector(self) -> Array:
+        vector: Array = (self.levels.astype(np.float32) - _TOP_LEVEL / 2) * np.float32(self.step)
+        return vector
+
+    def with_vector(self, vector: Array) -> "TiedWeights":
+        step = float(_STEP_IN_RMS * np.sqrt(np.square(vector).mean()))
+        levels = np.round(vector / (step or 1) + _TOP_LEVEL / 2).clip(0, _TOP_LEVEL)
+        return replace(self, levels=levels.astype(np.uint8), step=step)
 
 
 @dataclass(frozen=True)
@@ -37,6 +66,7 @@ class CompiledSkill:
     fidelity: float
     source_hash: str
     inputs_hash: str
+    tied: TiedWeights | None = None
 
     @property
     def checksum(self) -> str:
@@ -47,8 +77,12 @@ class CompiledSkill:
         return self.artifact.manifest.get("text")
 
     @property
-    def lora(self) -> dict[str, Array]:
-        """The LoRA matrices by name. They are empty unless the skill is a LoRA, whose memory has no slots."""
+    def is_lora(self) -> bool:
+        return not len(self.memory)
+
+    @property
+    def matrices(self) -> dict[str, Array]:
+        """The matrices of a LoRA in format 3, which stores them whole."""
         return {name.removeprefix(_LORA): t for name, t in self.artifact.tensors.items() if name.startswith(_LORA)}
 
     @property
@@ -63,6 +97,16 @@ class CompiledSkill:
         Such a skill also serves a request that has no system prompt and fits no other skill.
         """
         return bool(self.artifact.manifest.get("agent"))
+
+    @property
+    def text_leads(self) -> bool:
+        """Whether the skill was trained with its kept text at the start of the system message, and not at its end."""
+        return bool(self.artifact.manifest.get("leads"))
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether each statement that left the prompt did so on evidence."""
+        return bool(self.artifact.manifest.get("checked"))
 
     @property
     def prompt_mark(self) -> str | None:
@@ -114,8 +158,9 @@ def encode_skill(
     text_checksum: str | None = None,
     prompt: str | None = None,
     is_agent: bool = False,
-    has_tools: bool = False,
-    lora: Mapping[str, Array] | None = None,
+    text_leads: bool = False,
+    is_checked: bool = False,
+    tied: TiedWeights | None = None,
 ) -> bytes:
     model = reader.identity("model")
     label = model.name.encode("ascii", "replace").decode().replace("\\", "?").replace('"', "?")[-_MAX_MODEL_NAME:]
@@ -129,12 +174,15 @@ def encode_skill(
         "inputs": inputs_hash,
     }
     optional = {"text": text_checksum, "prompt": prompt and prompt_mark(prompt), "agent": is_agent}
+    optional |= {"leads": text_leads, "checked": is_checked}
     fields |= {name: value for name, value in optional.items() if value}
     levels, scales = quantize(memory)
     tensors = {"memory": levels, "scales": scales, "key": key.astype(np.float16)}
-    tensors |= {_LORA + part: matrix.astype(np.float16) for part, matrix in (lora or {}).items()}
+    if tied:
+        fields["tied"] = {name: getattr(tied, name) for name in _TIED_FIELDS}
+        tensors["tied"] = tied.levels[0::2] | tied.levels[1::2] << 4
     # The file gets the lowest version that can hold the skill, so an earlier release refuses only what it cannot use.
-    version = 3 if has_tools or len(memory) != SLOTS else 2 if text_checksum else 1
+    version = 4 if tied or text_leads else 3 if len(memory) != SLOTS else 2 if text_checksum else 1
     return encode_artifact("skill", fields, tensors, version)
 
 
@@ -155,7 +203,17 @@ def skill_of(artifact: Artifact) -> CompiledSkill:
         artifact.field("fidelity", float),
         artifact.field("source", str),
         artifact.field("inputs", str),
+        _tied_weights(artifact) if "tied" in artifact.manifest else None,
     )
+
+
+def _tied_weights(artifact: Artifact) -> TiedWeights:
+    fields, packed = artifact.field("tied", dict), artifact.tensor("tied", 1)
+    kinds = {name: type(value) for name, value in fields.items()}
+    is_whole = kinds == _TIED_FIELDS and packed.dtype == np.uint8
+    if not (is_whole and len(packed) and 0 < fields["rank"] <= _MAX_RANK and 0 <= fields["seed"] < 2**32):
+        raise artifact.damaged("its tied weights are malformed")
+    return TiedWeights(np.stack([packed & _TOP_LEVEL, packed >> 4], axis=1).ravel(), **fields)
 
 
 def quantize(memory: Array) -> tuple[Array, Array]:

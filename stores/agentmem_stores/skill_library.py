@@ -21,6 +21,7 @@ from agentmem_stores.sources.skills import LIBRARY_MARKER, SkillSource, is_skill
 READER = LIBRARY_MARKER
 LOCATIONS = "locations.json"
 INDEX = "index.faiss"
+VERSIONS = "versions"
 
 # The files in sources/NAME/.
 TEXT = "SKILL.md"
@@ -91,6 +92,15 @@ class SkillLibrary:
         record, skill = _json_object(self.source_file(name, CLEARED)), self.skills.get(name)
         return record.get("given") if skill and record.get("kept") == skill.source_hash else None
 
+    def versions(self, name: str) -> list[int]:
+        """The numbers of a skill's earlier versions, oldest first."""
+        folders = (file.parents[1].name for file in self.path.glob(f"{VERSIONS}/{name}/*/{skill_path(name)}"))
+        return sorted(int(folder) for folder in folders if folder.isdecimal())
+
+    def version(self, name: str, number: int) -> "SkillLibrary":
+        """An earlier version, as a library of that one skill. Raises ArtifactError if it is damaged."""
+        return _snapshot(self.path / version_path(name, number), self.reader).require_sound()
+
     def origin(self, name: str) -> str:
         """The path from the library to a skill's source file. It is empty if that was stdin, or it was copied in."""
         relative = _json_object(self.sources.get(name, {}).get(ORIGIN)).get("path")
@@ -107,6 +117,16 @@ def text_path(name: str) -> str:
 
 def source_path(name: str, file: str) -> str:
     return f"sources/{name}/{file}"
+
+
+def version_path(name: str, number: int) -> str:
+    """An earlier version's folder, which is laid out as a library of that one skill, without the reader."""
+    return f"{VERSIONS}/{name}/{number}"
+
+
+def paths_of(name: str) -> list[str]:
+    """Every file that a skill may have in a library."""
+    return [skill_path(name), text_path(name), *(source_path(name, file) for file in _SOURCE_FILES)]
 
 
 def source_hash(files: Mapping[str, bytes]) -> str:
@@ -140,7 +160,11 @@ class LibraryChange:
         self.removed: list[str] = []
 
     def remove_skill(self, name: str) -> None:
-        self.removed += [skill_path(name), text_path(name), *(source_path(name, file) for file in _SOURCE_FILES)]
+        self.removed += paths_of(name)
+        self.remove_versions(name, self.current.versions(name))
+
+    def remove_versions(self, name: str, numbers: Sequence[int]) -> None:
+        self.removed += [f"{version_path(name, number)}/{path}" for number in numbers for path in paths_of(name)]
 
 
 @contextmanager
@@ -191,15 +215,14 @@ def _index_stamp(skills: Sequence[CompiledSkill], data: bytes) -> bytes:
     return content_hash([skill.checksum for skill in skills], data).encode()
 
 
-def _snapshot(path: Path) -> SkillLibrary:
+def _snapshot(path: Path, reader: Artifact | None = None) -> SkillLibrary:
     problems: dict[str, ArtifactError] = {}
     skills: dict[str, CompiledSkill] = {}
     sources: dict[str, dict[str, bytes]] = {}
     texts: dict[str, SkillText] = {}
     files = sorted(file for file in path.glob(skill_path("*")) if not file.name.startswith("."))
-    reader = None
     try:
-        if files and not (path / READER).exists():
+        if files and not reader and not (path / READER).exists():
             raise ArtifactError(f"{path / READER} is missing; restore it or build the library again")
         if (path / READER).exists():
             reader = read_artifact(path / READER, "skill-reader")

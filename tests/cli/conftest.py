@@ -11,7 +11,8 @@ from tests import agents, facts, logs, mock_server, romem, samples, serving
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
 FACTS = [(f"{animal} {place}", place) for animal in ANIMALS for place in ("north", "south", "east")]
 HARBOUR = (
-    "compile-skill --system-file desk.txt --tools tools.json --examples logs.jsonl --out lib --dtype fp32 --steps 400"
+    "compile-skill --system-file desk.txt --tools tools.json --examples logs.jsonl --out lib --dtype fp32 --steps 150 "
+    "--form compiled --reply-tokens 6"
 )
 
 
@@ -152,29 +153,13 @@ def harbour_once(once, models):
         samples.write(folder / "tools.json", json.dumps(agents.TOOLS))
         samples.write(folder / "logs.jsonl", agents.conversations())
         paths = ["--model", str(models / "model"), "--encoder", str(models / "encoder")]
-        assert run([*HARBOUR.split(), *paths, "--max-bytes", "200000"]) == 0
+        assert run([*HARBOUR.split(), *paths]) == 0
 
     return once("harbour", fill)
-
-
-@pytest.fixture(scope="session")
-def harbour_lora_once(once, harbour_once):
-    def fill(folder):
-        shutil.copytree(harbour_once, folder, dirs_exist_ok=True)
-        assert run([*HARBOUR.split(), "--form", "lora", "--max-bytes", "1000000"]) == 0
-
-    return once("harbour-lora", fill)
 
 
 @pytest.fixture
 def harbour(harbour_once, tmp_path):
     """The working folder, with the agent of `tests.agents` compiled into `lib` as the skill `desk`."""
     shutil.copytree(harbour_once, tmp_path, dirs_exist_ok=True)
-    return tmp_path
-
-
-@pytest.fixture
-def harbour_lora(harbour_lora_once, tmp_path):
-    """The same, with the agent as a LoRA."""
-    shutil.copytree(harbour_lora_once, tmp_path, dirs_exist_ok=True)
     return tmp_path

@@ -65,8 +65,8 @@ def test_text_that_stays_is_handed_over_and_a_prompt_without_it_is_refused(agent
     assert replies == [asked(agentmem, "--skills", "lib", "--skill", "desk")] * 2
 
 
-def test_an_agent_that_is_a_lora_makes_its_calls(harbour_lora, loaded, agentmem):
-    assert "LoRA" in json.loads((harbour_lora / "lib/sources/desk/report.json").read_text())["size"]
+def test_an_agent_that_is_a_lora_makes_its_calls(harbour, loaded, agentmem):
+    assert "LoRA" in json.loads((harbour / "lib/sources/desk/report.json").read_text())["size"]
     with attach(*loaded, "lib") as attached:
         batch = attached.encode([agents.ASKING, agents.GREETING])
         output = loaded[0].generate(**batch, max_new_tokens=64, pad_token_id=1)

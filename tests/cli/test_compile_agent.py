@@ -7,15 +7,14 @@ import pytest
 
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.text.statements import exact_values
-from agentmem_compilers.skill.training import agent_course, text_course
-from agentmem_compilers.skill.training.agent_course import AgentCourse
-from agentmem_compilers.skill.training.sizes import smallest_as_good
+from agentmem_compilers.skill.training import text_course
 from agentmem_stores.skill_library import open_library
 from tests import agents, tiny
 from tests.agents import ASKING, BELL_CALL, BOTH, CASES, GREETING, TIDE_CALL, TOOLS, calls, chat, result, says, user
 
 AGENT = ["--system-file", "desk.txt", "--tools", "tools.json"]
-BRIEF = ["--steps", 2, "--held-out-prompts", 3]  # decoding the held-out turns takes most of a brief build
+# So few held-out turns tell nothing, so the agent stays text, and no time goes into training.
+BRIEF = ["--steps", 2, "--held-out-prompts", 3, "--reply-tokens", 4]
 
 
 @pytest.fixture
@@ -33,18 +32,15 @@ def made(answer):
     return [(call["name"], call["arguments"]) for call in answer["tool_calls"]]
 
 
-def test_the_build_keeps_the_smallest_size_that_does_as_well(agentmem, harbour):
+def test_an_agent_is_a_tied_lora_in_the_default_bytes(agentmem, harbour):
     (skill,) = agentmem("inspect", "lib", "--json").json["skills"]
-    assert [size["size"] for size in skill["sizes"]] == ["24 slots", "96 slots", "rank-8 LoRA"]
-    assert skill["size"] == skill["sizes"][smallest_as_good(skill["sizes"])]["size"]
+    assert skill["size"].startswith("tied LoRA") and skill["bytes"] <= 9600
     assert skill["held_out"]["exact_call"] > 0.7 > skill["held_out_as_text"]["exact_call"]
     assert skill["tokens_saved"] == skill["text_tokens"] > 100 and skill["form"] == "compiled"
     assert "desk" in agentmem("inspect", "lib").out and agentmem("verify", "lib").code == 0
 
 
-def test_a_skill_that_is_a_lora_answers_beside_rows_without_it(agentmem, harbour_lora):
-    (skill,) = agentmem("inspect", "lib", "--json").json["skills"]
-    assert skill["size"] == "rank-8 LoRA" and 9600 < skill["bytes"] <= 200_000
+def test_a_skill_that_is_a_lora_answers_beside_rows_without_it(agentmem, harbour):
     records = [
         chat(user(ASKING)),
         chat({"role": "system", "content": "Sell hats."}, user("Zzz"), tools=[{"name": "hat"}]),
@@ -114,16 +110,13 @@ def test_bad_input_is_refused_before_a_model_loads(build, write, harbour, no_mod
     assert not (harbour / "new").exists()
 
 
-def test_examples_that_would_not_fit_in_memory_are_refused(build, monkeypatch):
-    monkeypatch.setattr(agent_course, "available_bytes", lambda _: 100_000)
-    assert build(*AGENT, "--examples", "logs.jsonl").failed(4, "GB of memory", "--max-prompts")
-
-
 def test_a_dry_run_estimates_and_writes_nothing(build, harbour, no_model):
-    flags = [*AGENT, "--examples", "logs.jsonl", "--dry-run", "--stamp", "stamp"]
+    flags = [*AGENT, "--examples", "logs.jsonl", "--dry-run", "--stamp", "stamp", "--held-out-prompts", 20]
     short, long = (build(*flags, "--steps", steps, "--max-bytes", 200_000).json for steps in (1, 1_000_000))
     assert long["seconds"] > short["seconds"] > 0 and long["memory_bytes"] > 0
-    assert (short["skills"][0]["prompts"], short["skills"][0]["sizes"][-1]) == (96, "rank-8 LoRA")
+    (skill,) = short["skills"]
+    assert (skill["prompts"], skill["sizes"]) == (96, ["tied LoRA of 16,384 values"])
+    assert skill["statements"] == agents.PROMPT.splitlines()
     assert build("desk.txt", "--dry-run").json["skills"][0]["sizes"] == ["24 slots"]
     assert not (harbour / "new").exists() and not (harbour / "stamp").exists()
 
@@ -159,32 +152,10 @@ def test_tools_and_examples_decide_staleness_and_the_library_can_rebuild_alone(b
     assert [(s["name"], s.get("tools")) for s in rebuilt["skills"]] == [("other", None), ("desk", skill["tools"])]
 
 
-def test_a_value_that_the_examples_cannot_teach_and_a_pinned_section_stay_text(build, write, harbour):
-    write("desk.txt", "Be brief.\n\nA berth costs $45. Call `tide_height`.\n\n## Law\n\nGive no legal advice.")
-    outcome = build(*AGENT, "--examples", "logs.jsonl", "--pin", "law")
-    (skill,) = outcome.json["skills"]
-    kept = "A berth costs $45. Call `tide_height`.\n\n## Law\n\nGive no legal advice."
-    assert open_library(harbour / "new").texts["desk"].always == kept
-    assert (skill["form"], skill["lost_values"]) == ("hybrid", []) and 0 < skill["tokens_saved"] < skill["text_tokens"]
-    assert "stays text (always): SKILL.md#Law: pinned" in outcome.err
-    assert build(*AGENT, "--examples", "logs.jsonl", "--form", "compiled").json["skills"][0]["lost_values"] == ["$45"]
-
-
-def test_a_value_that_training_loses_stays_text(build, write, harbour):
+def test_a_lost_value_is_reported_when_all_is_compiled(build, write, harbour):
     write("desk.txt", "Be brief.\n\nA berth costs $45.")
-    write("logs.jsonl", [chat(user(f"Berth {n}?"), says("It is $45.")) for n in range(12)])
-    outcome = build("--system-file", "desk.txt", "--examples", "logs.jsonl")
-    assert "it lost $45; training again" in outcome.err
-    assert open_library(harbour / "new").texts["desk"].always == "A berth costs $45."
-
-
-def test_an_agent_whose_text_does_better_stays_text(agentmem, build, monkeypatch):
-    measured = AgentCourse._text_baseline
-    monkeypatch.setattr(AgentCourse, "_text_baseline", lambda *given: measured(*given) | {"text_is_better": True})
-    assert build(*AGENT, "--examples", "logs.jsonl").json["skills"][0]["tokens_saved"] == 0
-    ask = ["ask", ASKING, "--skills", "new", "--max-new-tokens", 6, "--json"]
-    compiled, text = agentmem(*ask).json, agentmem(*ask, "--as-text").json
-    assert (compiled["answer"], compiled["prompt_tokens"]) == (text["answer"], text["prompt_tokens"])
+    (skill,) = build(*AGENT, "--examples", "logs.jsonl", "--form", "compiled").json["skills"]
+    assert skill["lost_values"] == ["$45"] and not open_library(harbour / "new").texts["desk"].always
 
 
 def test_a_teacher_behind_an_endpoint_writes_calls_results_and_replies(build, server):
@@ -203,7 +174,7 @@ def test_a_teacher_behind_an_endpoint_writes_calls_results_and_replies(build, se
     outcome = build(*AGENT, "--teacher", "big", "--base-url", server.url, "--max-prompts", 20)
     (skill,) = outcome.json["skills"]
     assert {body["model"] for body in server.seen} == {"big"} and skill["prompts_from"] == "model"
-    assert all(body["messages"][0]["content"] == agents.PROMPT for body in server.seen if "tools" in body)
+    assert all(body["messages"][0]["content"].startswith(agents.PROMPT) for body in server.seen if "tools" in body)
     assert "no training example calls ring_bell" in outcome.err and "reply to a tool's result" not in outcome.err
 
 
@@ -213,14 +184,14 @@ def test_a_local_teacher_or_the_student_answers_the_prompts(build, write, models
     outcome = build(
         *AGENT, "--prompts", "asked.txt", "--reply-tokens", 4, *(["--teacher", models / teacher] if teacher else [])
     )
-    assert outcome.json["skills"][0]["training_conversations"] == 6
+    assert outcome.json["skills"][0]["training_conversations"] == 5
     assert ("model: other" in outcome.err.replace(str(models) + "/", "")) == bool(teacher)
 
 
 def test_a_skill_from_text_also_tries_larger_sizes_and_shares_a_batch(agentmem, quick, built):
     flags = ["skills/zebra", "--out", "lib", *quick, "--max-bytes", 200_000, "--steps", 40, "--json"]
     (skill,) = agentmem("compile-skill", *flags).json["skills"]
-    assert [size["size"] for size in skill["sizes"]] == ["24 slots", "96 slots", "rank-8 LoRA"]
+    assert [size["size"] for size in skill["sizes"]] == ["24 slots", "tied LoRA of 16,384 values"]
     assert agentmem("compile-skill", *flags, "--max-bytes", 4096, "--out", "small").json["skills"][0]["bytes"] <= 4096
     records = json.dumps([{"question": "Hi", "skill": name} for name in ("zebra", "refunds", "zebra,refunds")])
     for library in ("lib", "small"):
@@ -240,7 +211,7 @@ def test_a_short_skill_keeps_the_values_that_its_text_could_give(agentmem, quick
     )  # a random model gives none
     flags = [CASES / "skills/palette", "--out", "lib", *quick, "--json"]
     assert len(agentmem("compile-skill", *flags, "--form", "compiled").json["skills"][0]["lost_values"]) == 3
-    (skill,) = agentmem("compile-skill", *flags).json["skills"]
+    (skill,) = agentmem("compile-skill", *flags, "--form", "auto").json["skills"]
     assert (skill["status"], skill["form"], skill["lost_values"]) == ("compiled", "hybrid", [])
     assert open_library(tmp_path / "lib").texts["palette"].always.count("#") == 3
 
@@ -271,12 +242,17 @@ def test_a_tool_that_a_skill_spells_out_stays_text_however_often_replies_name_it
     monkeypatch.setattr(text_course, "_LEARNABLE_REPLIES", 0)
     block = '```json\n{"name": "update_address"}\n```'
     write("desk.md", f"Be brief.\n\n{block}")
-    outcome = agentmem("compile-skill", "desk.md", "--out", "lib", *quick)
-    assert open_library(Path("lib")).texts["desk"].always == block and "beside its text" not in outcome.err
+    (skill,) = agentmem("compile-skill", "desk.md", "--out", "lib", *quick, "--form", "auto", "--json").json["skills"]
+    assert block in open_library(Path("lib")).texts["desk"].always
+    assert skill["statements"][1]["why"] == "holds update_address"
 
 
-def test_signatures_stay_text_when_asked(harbour, agentmem):
+def test_signatures_stay_text_when_asked(harbour, agentmem, models):
+    paths = ["--model", models / "model", "--encoder", models / "encoder"]
     sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples=logs.jsonl", "logs.jsonl"]
-    assert agentmem("compile-skill", *sources, "--out", "lib", "--signatures", *BRIEF, "--form", "compiled").code == 0
-    assert open_library(harbour / "lib").texts["desk"].always == "tide_height(harbour)\nring_bell()"
+    assert (
+        agentmem("compile-skill", *sources, *paths, "--out", "new", "--signatures", *BRIEF, "--form", "compiled").code
+        == 0
+    )
+    assert open_library(harbour / "new").texts["desk"].always == "tide_height(harbour)\nring_bell()"
     assert agentmem("compile-skill", "desk.txt", "--out", "lib", "--signatures").failed(2, "--tools")

@@ -39,12 +39,12 @@ def test_every_format_holds_the_same_adapter(built, export, models):
     assert (built / "merged/Modelfile").read_text() == 'FROM .\nSYSTEM """You are a helpful assistant."""\n'
 
 
-def test_an_agents_lora_goes_out_as_it_is_with_its_tools(harbour_lora, export, models):
+def test_an_agents_lora_goes_out_as_it_is_with_its_tools(harbour, export, models):
     outcome = export("peft", "out")
     assert not outcome.json["distilled"] and "tools.json is no part of the weights" in outcome.err
-    assert "tide_height" in (harbour_lora / "out/tools.json").read_text()
+    assert "tide_height" in (harbour / "out/tools.json").read_text()
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(models / "model"), "out")
-    assert reply_of(model, models / "model", (harbour_lora / "out/system.txt").read_text(), agents.GREETING).endswith(
+    assert reply_of(model, models / "model", (harbour / "out/system.txt").read_text(), agents.GREETING).endswith(
         "idea."
     )
 

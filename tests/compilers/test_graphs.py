@@ -13,7 +13,6 @@ from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.kernels.cuda import use_fused_norms
 from agentmem_compilers.models.llm import graph
 from agentmem_compilers.models.request import Hook
-from agentmem_compilers.skill.model.lora import Lora, new_lora
 from tests import tiny
 from tests.callers import submit
 from tests.compilers.test_scheduler import mixed_requests
@@ -75,8 +74,8 @@ def test_another_skill_needs_no_other_graph_and_no_skill_does(device):
 
 def test_each_set_of_weights_has_its_graph(device):
     decoder, random = tiny.decoder(device=device, depth=2), np.random.RandomState(0)
-    decoder.stop_tokens, shapes = set(), new_lora(decoder, 2, 0)
-    loras = [Lora(decoder, {name: 0.2 * random.standard_normal(t.shape) for name, t in shapes.items()}) for _ in "ab"]
+    decoder.stop_tokens = set()
+    loras = [tiny.random_lora(decoder, random, 0.2) for _ in "ab"]
     requests = [tiny.request("Why do cats purr?", weights=weights) for weights in (None, *loras)]
     eager = LocalGenerator(decoder).write(requests, Decoding(6))
     graphs, scheduler = captured(decoder), Scheduler(decoder)

@@ -1,28 +1,37 @@
 """Training on demonstrations: what is computed once must equal what answering computes."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from agentmem_compilers.models.decoding.local import decode
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.models.request import Request
+from agentmem_compilers.models.llm.abilities import checked_decoder
+from agentmem_compilers.models.training import forcing
+from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.models.training.soap import Soap
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.job import CompileSkill
-from agentmem_compilers.skill.model.lora import new_lora
+from agentmem_compilers.skill.model.lora import TiedLora, expanded
 from agentmem_compilers.skill.model.reader import Reader, random_reader, reader_layers
 from agentmem_compilers.skill.text.statements import exact_values, statements_to_keep, text_of_statements
-from agentmem_compilers.skill.training.agent_examples import split_dialogues
+from agentmem_compilers.skill.training import imitation
+from agentmem_compilers.skill.training.agent_examples import ThreadMaker, split_dialogues
 from agentmem_compilers.skill.training.distillation import Distillation, prepare_examples
 from agentmem_compilers.skill.training.fit import fit
-from agentmem_compilers.skill.training.imitation import Imitation, TargetMaker, threads_of
-from agentmem_compilers.skill.training.sizes import Size, SkillWeights, sizes_within, smallest_as_good
-from agentmem_compilers.skill.training.students import student_of, turns_of
+from agentmem_compilers.skill.training.imitation import Imitation
+from agentmem_compilers.skill.training.sizes import Size, SkillWeights, sizes_for
+from agentmem_compilers.skill.training.students import SlotStudent, TiedStudent, learner_of, student_of
+from agentmem_compilers.skill.training.targets import TargetMaker
 from agentmem_compilers.skill.training.teacher import run_teacher
+from agentmem_stores.errors import ArtifactError
+from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.messages import Message
 from agentmem_stores.sources.tools.dialogues import Dialogue
 from tests import tiny
@@ -32,37 +41,37 @@ def reader_of(decoder):
     return Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder)
 
 
-def strong_weights(kind, decoder):
+def strong_student(kind, decoder):
     if kind == "memory":
-        return SkillWeights(8 * SkillWeights.initial(decoder, Size(24), 0).memory)
-    tensors = {
-        name: np.random.RandomState(0).standard_normal(matrix.shape) / 8
-        for name, matrix in new_lora(decoder, 2, 0).items()
-    }
-    return replace(SkillWeights.empty(0), lora=tensors)
+        return SlotStudent(decoder, reader_of(decoder), 8 * SkillWeights.initial(decoder, Size(24), 0).memory)
+    return student_of(decoder, reader_of(decoder), random_tied(decoder))
+
+
+def random_tied(decoder, values=500):
+    start = SkillWeights.initial(decoder, Size(values=values), 0)
+    return replace(start, tied=start.tied.with_vector(np.random.RandomState(0).standard_normal(values) / 10))
 
 
 def conversations(decoder):
-    maker, threads = TargetMaker(decoder), []
-    for texts in (["Why?", "So it is.", "And then what came?", "The end"], ["Tell me more about it", "No"]):
-        turns = [Message(role, text) for role, text in zip(["user", "assistant"] * 2, texts, strict=False)]
-        requests = {place: Request(tuple(turns[:place])) for place in range(1, len(turns), 2)}
-        threads += threads_of(
-            [maker.target(request, turns[place], request.system) for place, request in requests.items()]
-        )
-    return threads
+    texts = (["Why?", "So it is.", "And then what came?", "The end"], ["Tell me more about it", "No"])
+    dialogues = [Dialogue(tuple(map(Message, ["user", "assistant"] * 2, turns))) for turns in texts]
+    return ThreadMaker(TargetMaker(decoder), seed=0).threads(dialogues)
+
+
+def decoder_of(architecture, template):
+    return checked_decoder(tiny.model(architecture), tiny.tokenizer(template), ModelIdentity(architecture, template))
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mamba"])
+@pytest.mark.parametrize("template", [tiny.CHATML, tiny.REWRITING], ids=["plain", "rewriting"])
 @pytest.mark.parametrize("kind", ["memory", "lora"])
-def test_training_sees_the_logits_that_answering_does(architecture, kind):
-    decoder = tiny.decoder(architecture)
-    student, threads = student_of(decoder, reader_of(decoder), strong_weights(kind, decoder)), conversations(decoder)
+def test_training_sees_the_logits_that_answering_does(architecture, template, kind):
+    decoder = decoder_of(architecture, template)
+    student, threads = strong_student(kind, decoder), [*map(TargetMaker(decoder).targets, conversations(decoder))]
     assert [len(thread) for thread in threads] == [2, 1]
-    student.prepare(threads, "", silent)
-    for target, states in zip(turns_of(threads), student.states(student.rows(threads)), strict=True):
-        request = student.request_with_skill(target)
+    for target, states in zip([turn for thread in threads for turn in thread], student.states(threads), strict=True):
+        request = student.with_skill(target.request, target.role)
         bare = next(decode(decoder, [target.prompt], Decoding(1))).logits[0]
         with request.weights.applied() if request.weights else torch.no_grad():
             answering = next(decode(decoder, [decoder.prompt(request)], Decoding(1))).logits[0]
@@ -70,19 +79,85 @@ def test_training_sees_the_logits_that_answering_does(architecture, kind):
         assert not torch.allclose(bare, answering, atol=1e-2)
 
 
-@pytest.mark.parametrize(("size", "rate"), [(Size(slots=24), 0.2), (Size(rank=4), 0.01)], ids=["slots", "lora"])
+@pytest.mark.parametrize("kind", ["memory", "lora"])
+def test_a_conversation_runs_once_although_its_template_rewrites_earlier_turns(kind):
+    decoder, ran = decoder_of("qwen3", tiny.REWRITING), []
+    turns = [Message(role, f"Turn {n} of this talk") for n in range(12) for role in ("user", "assistant")]
+    (thread,) = ThreadMaker(maker := TargetMaker(decoder), seed=0).threads([Dialogue(tuple(turns))])
+    targets, student = maker.targets(thread), strong_student(kind, decoder)
+    decoder.layers[0].register_forward_pre_hook(lambda _, inputs: ran.append(inputs[0].shape[:2].numel()))
+    student.states([targets])
+    assert sum(ran) < 2 * len(targets[-1].inputs) < sum(len(target.inputs) for target in targets) / 3
+
+
+@given(st.lists(st.tuples(*[st.lists(st.integers(2, 4), min_size=1, max_size=7)] * 2), min_size=1, max_size=6))
+@torch.no_grad()
+def test_rows_in_trees_get_the_states_that_they_get_alone(pairs):
+    decoder, rows = tiny.decoder("gemma2"), [Forced([5] * 6 + prompt, reply) for prompt, reply in pairs]
+    whole = [decoder.body(torch.tensor([row.prompt + row.reply[:-1]])).last_hidden_state[0] for row in rows]
+    with patch.object(forcing, "_TREE_TOKENS", 20):
+        states = reply_states(decoder, rows)[0]
+    alone = torch.cat([hidden[len(row.prompt) - 1 :] for hidden, row in zip(whole, rows, strict=True)])
+    torch.testing.assert_close(states, alone, atol=1e-4, rtol=1e-4)
+
+
+def test_recomputing_keeps_fewer_activations_and_gives_the_same_gradient(monkeypatch):
+    decoder = tiny.decoder()
+    logs, weights = Imitation(conversations(decoder), TargetMaker(decoder), 4, 0), random_tied(decoder)
+
+    def gradient_within(budget, choices_at_once):
+        monkeypatch.setattr(forcing, "activation_budget", lambda _: budget)
+        monkeypatch.setattr(imitation, "_CHOICES_AT_ONCE", choices_at_once)
+        student, kept = TiedStudent(decoder, weights.tied), []
+        student.module.requires_grad_(True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+            loss = logs.loss(student, logs.threads)
+        loss.backward()
+        return student.module.vector.grad, sum(kept)
+
+    (whole, all_kept), (recomputed, few_kept) = gradient_within(1e12, 256), gradient_within(0, 2)
+    torch.testing.assert_close(recomputed, whole, atol=1e-4, rtol=1e-4)
+    assert whole.abs().max() > 0.1 and few_kept < all_kept / 4
+
+
+def test_a_memory_keeps_only_so_many_conversations_and_learns_the_same(monkeypatch):
+    decoder = tiny.decoder()
+
+    def trained(name, room):
+        monkeypatch.setattr(imitation, "_FROZEN_BYTES", room)
+        student, logs = strong_student("memory", decoder), Imitation(conversations(decoder), TargetMaker(decoder), 1, 0)
+        fit([(student, logs)], TrainingPlan(name, name, 6), 0.2, silent)
+        return student.memory, len(logs._frozen)
+
+    (cached, all_kept), (streamed, none_kept) = trained("cached", 2**30), trained("streamed", 0)
+    assert (all_kept, none_kept) == (2, 0) and torch.equal(cached, streamed)
+
+
+def test_a_tied_lora_is_the_same_wherever_it_is_expanded():
+    decoder = tiny.decoder()
+    tied = random_tied(decoder).tied
+    module, matrices = TiedLora(decoder, tied), expanded(decoder, tied)
+    ups = np.concatenate([matrix.ravel() for name, matrix in matrices.items() if name.endswith(".up")])
+    assert set(np.abs(ups)) <= set(np.abs(tied.gain * tied.vector).astype(np.float16)) and len(set(tied.levels)) == 16
+    uses = torch.bincount(module._order % len(tied.levels))
+    assert uses.max() - uses.min() <= 1
+    with pytest.raises(ArtifactError, match="does not fit the layers"):
+        expanded(tiny.decoder("gpt2"), tied)
+
+
+@pytest.mark.parametrize(("size", "rate"), [(Size(slots=24), 0.2), (Size(values=4000), 0.01)], ids=["slots", "lora"])
 def test_one_run_mixes_text_and_logs_and_both_losses_fall(size, rate):
     decoder = tiny.decoder()
     reader, requests = reader_of(decoder), [tiny.request(f"Tell me of animal {n}") for n in range(4)]
     outputs = run_teacher(decoder, "Speak of zebras.", requests, Decoding(6), "", silent)
     text = Distillation(prepare_examples(decoder, reader.first_layer, outputs, 4, "", silent), batch_size=4, seed=0)
-    logs = Imitation(conversations(decoder), batch_size=4, seed=0, scale=0.1)
+    logs = Imitation(conversations(decoder), TargetMaker(decoder), batch_size=4, seed=0, scale=0.1)
 
     def losses_after(name, *objectives):
-        student = student_of(decoder, reader, SkillWeights.initial(decoder, size, 0))
+        student = learner_of(decoder, reader, SkillWeights.initial(decoder, size, 0))
         if objectives:
             fit([(student, objective) for objective in objectives], TrainingPlan(name, name, 20), rate, silent)
-        return float(text.loss(student, text.examples)), logs.mean_loss(student, "", silent)
+        return float(text.loss(student, text.examples)), sum(logs.losses(student))
 
     text_before, logs_before = losses_after("neither")
     text_mixed, logs_mixed = losses_after("both", text, logs)
@@ -91,13 +166,16 @@ def test_one_run_mixes_text_and_logs_and_both_losses_fall(size, rate):
     assert text_mixed < losses_after("logs", logs)[0] and logs_mixed < losses_after("text", text)[1]
 
 
-def test_whole_conversations_are_held_out():
-    dialogues = [Dialogue((Message("user", str(n)), Message("assistant", "a")) * 3) for n in range(40)]
+def test_whole_conversations_are_held_out_and_none_that_an_earlier_skill_learned():
+    dialogues = [Dialogue((Message("user", str(n)), Message("assistant", "a")) * 3) for n in range(100)]
     recipe = CompileSkill("x", out="lib").agent_recipe(on_gpu=False)
     split = split_dialogues(dialogues, recipe)
-    assert (len(split.training), len(split.held_out), split.unused_turns) == (34, 6, 0)
+    assert (len(split.training), len(split.held_out), split.unused_turns) == (85, 15, 0)
     assert not set(split.training) & set(split.held_out)
-    assert split_dialogues(dialogues, replace(recipe, max_prompts=60)).unused_turns == 60
+    brief = split_dialogues(dialogues, replace(recipe, max_prompts=60))
+    assert (brief.unused_turns, brief.held_out) == (195, split.held_out)
+    assert split_dialogues(dialogues, recipe, set(split.training)) == split
+    assert set(split_dialogues(dialogues, replace(recipe, seed=1), set(split.training)).held_out) == set(split.held_out)
 
 
 def test_soap_beats_adam_on_a_badly_conditioned_matrix():
@@ -117,13 +195,16 @@ def test_soap_beats_adam_on_a_badly_conditioned_matrix():
     assert final_loss(Soap) < final_loss(lambda parameters: torch.optim.Adam(parameters, betas=(0.9, 0.95))) / 2
 
 
-def test_sizes_and_the_choice_among_them():
-    shapes = {f"{layer}.mlp": (960, 2560) for layer in range(32)}
-    assert sizes_within(9600, 1024, shapes) == [Size(24)]
-    assert sizes_within(5000, 384, shapes) == [Size(11)]
-    assert sizes_within(500_000, 384, shapes) == [Size(24), Size(96), Size(rank=2)]
-    assert smallest_as_good([{"score": s, "fidelity": 0.9} for s in (0.5, 0.79, 0.8)]) == 1
-    assert smallest_as_good([{"fidelity": f} for f in (0.78, 0.8)]) == 0
+def test_the_sizes_that_a_build_trains():
+    def sizes(key_width, is_agent=False, **options):
+        shapes = {f"{layer}.mlp": (960, 2560) for layer in range(32)}
+        return sizes_for(CompileSkill("x", out="lib", **options), key_width, shapes, is_agent=is_agent)
+
+    assert sizes(1024) == sizes(384, is_agent=True, slots=True) == [Size(24)]
+    assert sizes(384, max_bytes=5000) == [Size(11)]
+    assert sizes(384, is_agent=True) == sizes(384, form="lora") == [Size(values=15_064)]
+    assert sizes(384, max_bytes=100_000) == [Size(24), Size(values=195_864)]
+    assert sizes(384, is_agent=True, max_bytes=10**9) == [Size(values=8 * 32 * 3520, rank=8)]
 
 
 def test_a_kept_statement_brings_its_heading_and_its_lead_in():

@@ -13,7 +13,6 @@ from agentmem_compilers.models.decoding import scheduler as scheduling
 from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.decoding.scheduler import PrefixCache, Scheduler
 from agentmem_compilers.models.generator import Decoding
-from agentmem_compilers.skill.model.lora import Lora, new_lora
 from agentmem_compilers.skill.model.reader import Reader, SkillHooks, random_reader, reader_layers
 from tests import tiny
 from tests.callers import submit
@@ -25,7 +24,7 @@ def mixed_requests(decoder, count):
     rng, numpy_rng = random.Random(0), np.random.RandomState(0)
     hooks = SkillHooks(decoder, Reader(random_reader(decoder.width, reader_layers(len(decoder.layers))), decoder))
     skills = [(), *((hooks.hook(numpy_rng.standard_normal((24, 256)).astype("f4"), "s"),) for _ in range(2))]
-    lora = Lora(decoder, {name: numpy_rng.standard_normal(m.shape) / 8 for name, m in new_lora(decoder, 2, 0).items()})
+    lora = tiny.random_lora(decoder, numpy_rng)
     for number in range(count):
         soft = (
             torch.tensor(numpy_rng.standard_normal((30, decoder.width)), dtype=torch.float32).to(decoder.device),

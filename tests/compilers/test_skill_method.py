@@ -80,7 +80,7 @@ def test_training_sees_what_answering_computes(architecture):
     examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 4, "", silent)
     scores = score(SlotStudent(decoder, reader, memory(0)), examples)
     torch.testing.assert_close(scores.student, scores.teacher, atol=2e-4, rtol=1e-3)
-    empty = score(SlotStudent(decoder, reader, SkillWeights.empty(SLOTS).memory), examples)
+    empty = score(SlotStudent(decoder, reader, SkillWeights.empty().memory), examples)
     torch.testing.assert_close(empty.student, empty.base, atol=2e-4, rtol=1e-3)
     assert (fidelity(scores), fidelity(empty)) == pytest.approx((1, 0), abs=1e-3)
 

@@ -21,6 +21,8 @@ from agentmem_stores.errors import ModelError
 GPU_DEFAULTS = ("Qwen/Qwen3-4B", "Qwen/Qwen3-Embedding-0.6B")
 _GPU_DEFAULTS_BYTES = 14 * 2**30  # 9.2 GB of bf16 weights, and room to train
 _WEIGHTS_SHARE_OF_CARD = 0.8
+_ACTIVATION_SHARE_OF_FREE = 0.5
+_SMALL_ACTIVATION_BYTES = 1.4e9  # off CUDA
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -102,15 +104,32 @@ def available_bytes(device: torch.device) -> int:
     return int(psutil.virtual_memory().available) if free is None else free
 
 
+def activation_budget(device: torch.device) -> float:
+    """The bytes that a training step may keep for its backward pass."""
+    free = free_bytes(device)
+    return _SMALL_ACTIVATION_BYTES if free is None else _ACTIVATION_SHARE_OF_FREE * free
+
+
 def token_bytes(config: Any, dtype: torch.dtype) -> int:
     """Estimate the memory for one prompt token: its keys and values in every layer, and one layer's activations."""
+    width, inner, cached = _widths(config)
+    return int(2 * config.num_hidden_layers * cached + 3 * inner + 6 * width) * dtype.itemsize
+
+
+def layer_activation_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Estimate what one layer with a LoRA keeps of one token for the backward pass. Norms keep their input in fp32."""
+    width, inner, _ = _widths(config)
+    return (4 * inner + 7 * width) * dtype.itemsize + 2 * width * torch.float32.itemsize
+
+
+def _widths(config: Any) -> tuple[int, int, int]:
+    """The widths of the hidden states, of the feed-forward block, and of one layer's keys."""
     # A config may give each layer a size of its own, and then has none for the whole model.
     sizes = config.to_dict() | {name: getattr(config, name) for name in config.attribute_map}
     width, heads = config.hidden_size, sizes.get("num_attention_heads") or 1
     cached = (sizes.get("num_key_value_heads") or heads) * (sizes.get("head_dim") or width // heads)
     inner = sizes.get("intermediate_size") or 4 * width
-    activations = 3 * (max(inner) if isinstance(inner, list) else inner) + 6 * width
-    return int(2 * config.num_hidden_layers * cached + activations) * dtype.itemsize
+    return width, max(inner) if isinstance(inner, list) else inner, cached
 
 
 @contextmanager

@@ -125,7 +125,7 @@ class Request:
     `soft_tokens` are runs of input embeddings, each [T, D], that go at the start of the last turn. With a
     `soft_frame`, they go at the end of the system instruction instead, between its two texts. With
     `soft_as_context`, they go where a context's text would. With a `toolset`, the reply is constrained to valid calls
-    or words.
+    or words. `public` is the start of `system` that is an agent's own prompt, and so tells nothing about its caller.
     """
 
     turns: tuple[Message, ...]
@@ -136,6 +136,7 @@ class Request:
     weights: Weights | None = None
     toolset: Toolset | None = None
     soft_as_context: bool = False
+    public: str = ""
 
     @classmethod
     def of(cls, messages: Sequence[Message], system: str = DEFAULT_SYSTEM, toolset: Toolset | None = None) -> Request:
@@ -157,7 +158,8 @@ class Request:
 class Contribution:
     """What one memory adds to one answer. `labels` become keys of the answer, such as `skill`.
 
-    `text` is added to the system instruction. `context` is material to answer from, and precedes the question.
+    `text` is added to the system instruction: at its end, or with `text_leads` at its start. `context` is material to
+    answer from, and precedes the question.
     `within` shortens the contribution to a number of tokens if it can, and `left_out` has the sources that it dropped.
     `system` and `toolset` take the place of the request's, for a memory that was compiled from them.
     """
@@ -177,6 +179,7 @@ class Contribution:
     system: str | None = None
     toolset: Toolset | None = None
     soft_as_context: bool = False
+    text_leads: bool = False
 
     @property
     def soft_count(self) -> int:
@@ -233,9 +236,12 @@ def combine(request: Request, parts: Sequence[Contribution]) -> Request:
     """The request with what each memory adds to it."""
     request = without_compiled(request, parts)
     for part in parts:
+        if part.text and part.text_leads:
+            request = replace(request, system=with_leading_text(request.system, part.text), public=part.text)
+    for part in parts:
         request = replace(
             request,
-            system=with_text(request.system, part.text) if part.text else request.system,
+            system=with_text(request.system, part.text) if part.text and not part.text_leads else request.system,
             soft_tokens=request.soft_tokens + ((part.soft_tokens,) if part.soft_tokens is not None else ()),
             hooks=request.hooks + part.hooks,
             soft_frame=request.soft_frame or part.soft_frame,
@@ -272,5 +278,10 @@ def without_context(text: str) -> str:
 
 
 def with_text(system: str, text: str) -> str:
-    """The one place that decides where a memory's text goes, so that training and answering agree."""
+    """Put a memory's text after the system instruction. Training and answering both call this, so that they agree."""
     return f"{system}\n\n{text}".strip()
+
+
+def with_leading_text(system: str, text: str) -> str:
+    """Put an agent's prompt first, in place of the default instruction, so that all its requests share a prefix."""
+    return text if system == DEFAULT_SYSTEM and text else with_text(text, system)

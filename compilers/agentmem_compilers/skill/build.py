@@ -9,6 +9,7 @@ from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.inputs import with_stand_ins
 from agentmem_compilers.skill.options import CompiledSkills, SkillResult
 from agentmem_compilers.skill.plan import BuiltFiles, SkillPlan
+from agentmem_compilers.skill.reports import RIVALS, described, statement_line
 from agentmem_compilers.skill.source import require_models
 from agentmem_stores.artifact import Artifact
 from agentmem_stores.atomic import require_writable
@@ -25,15 +26,17 @@ from agentmem_stores.skill_library import (
     REFERENCES,
     REPORT,
     TOOLS,
+    LibraryChange,
     SkillLibrary,
     changing,
     source_hash,
     source_path,
     text_path,
 )
+from agentmem_stores.skill_versions import keep_version
 from agentmem_stores.staleness import require_replaceable
 
-_MOST_LISTED = 12
+_MOST_LISTED = 40
 
 
 def run_plan(plan: SkillPlan, progress: Progress) -> CompiledSkills:
@@ -106,9 +109,21 @@ def _commit(plan: SkillPlan, built: BuiltFiles) -> None:
                 *(source_path(inputs.name, file) for file in (PROMPTS, REFERENCES, TOOLS, EXAMPLES, CLEARED)),
             ]
         change.removed += [source_path(inputs.name, ORIGIN) for inputs in plan.given if inputs.origin is None]
-        change.files = files
+        change.files |= files
+        _keep_versions(plan, built, change)
     for key in built.checkpoints:
         Cache(CHECKPOINTS).remove(key)
+
+
+def _keep_versions(plan: SkillPlan, built: BuiltFiles, change: LibraryChange) -> None:
+    """Keep what a build replaces, unless it was trained on people's names, or would not work with a new reader."""
+    library = change.current
+    for name, skill in built.skills.items():
+        is_cleared = library.given_hash(name) or not {PROMPTS, EXAMPLES} & library.sources.get(name, {}).keys()
+        if plan.new_reader:
+            change.remove_versions(name, library.versions(name))
+        elif name in library.skills and library.skills[name].checksum != skill.checksum and is_cleared:
+            keep_version(change, name)
 
 
 def _source_files(plan: SkillPlan, built: BuiltFiles) -> dict[str, bytes]:
@@ -172,16 +187,21 @@ def _notes_on(skill: SkillResult) -> Iterator[Note]:
 
 
 def _summary(skill: SkillResult) -> list[str]:
-    """Lines on the sections that stay text, and on how well an agent calls its tools, compiled and as text."""
+    """Lines on what became of each statement, and on how an agent did beside its rivals."""
     report = skill.report
-    kept = [section for section in report.get("sections", ()) if section["kept"] != "compiled"]
-    lines = [f"stays text ({section['kept']}): {section['place']}: {section['why']}" for section in kept[:_MOST_LISTED]]
-    if len(kept) > _MOST_LISTED:
-        lines.append(f"and {len(kept) - _MOST_LISTED} more section(s); --json lists them")
+    statements = report.get("statements", ())
+    lines = [*map(statement_line, statements[:_MOST_LISTED])]
+    if len(statements) > _MOST_LISTED:
+        lines.append(f"and {len(statements) - _MOST_LISTED} more statement(s); `agentmem inspect` lists them")
     for title, key in ((report.get("size"), "held_out"), ("as text", "held_out_as_text")):
         if (figures := report.get(key)) and figures["call_turns"]:
             calls = f"{figures['right_tool']:.0%} right tool and {figures['exact_call']:.0%} exact"
             lines.append(f"{title}: {calls} on {figures['call_turns']} held-out calls")
             if figures["other_turns"]:
                 lines[-1] += f"; no call on {figures['no_call']:.0%} of {figures['other_turns']} other turns"
+    for rival, comparison in report.get("comparison", {}).items() if report.get("size") != "text" else ():
+        lines += [f"beside {RIVALS[rival]}, on {described(kind, figures)}" for kind, figures in comparison.items()]
+    if more := report.get("more_bytes"):
+        change = f"{abs(more['loss_removed']):.0%} {'lower' if more['loss_removed'] > 0 else 'higher'}"
+        lines.append(f"in a brief trial with --max-bytes {more['bytes']}, the held-out loss was {change}")
     return lines

@@ -8,37 +8,63 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from agentmem_compilers.models.device import choose_device, choose_dtype, token_bytes
+from agentmem_compilers.models.device import (
+    activation_budget,
+    choose_device,
+    choose_dtype,
+    layer_activation_bytes,
+    token_bytes,
+)
 from agentmem_compilers.models.kernels.cpu import PACKED_BYTES, use_quick_kernels
-from agentmem_compilers.models.llm.chat import ChatFormat
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.loading import load_chat, loaded_bytes
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress
 from agentmem_compilers.skill.inputs import SkillInputs
 from agentmem_compilers.skill.model.lora import linear_shapes
-from agentmem_compilers.skill.options import Estimate
+from agentmem_compilers.skill.options import Estimate, SkillRecipe
 from agentmem_compilers.skill.plan import SkillPlan
-from agentmem_compilers.skill.training.agent_examples import check_examples, split_dialogues
-from agentmem_compilers.skill.training.sizes import Size, sizes_within
-from agentmem_stores.skill_file import MAX_KEY_WIDTH
+from agentmem_compilers.skill.text.outline import outline_of
+from agentmem_compilers.skill.text.statements import testable_statements
+from agentmem_compilers.skill.training.agent_examples import (
+    TELLING_TURNS,
+    ThreadMaker,
+    gaps_in,
+    makers_to_try,
+    split_dialogues,
+    turns_of,
+)
+from agentmem_compilers.skill.training.agent_material import cases_from, predecessor_of
+from agentmem_compilers.skill.training.agent_training import TRIAL_TURNS, schedule_of
+from agentmem_compilers.skill.training.sizes import Size, sizes_for
+from agentmem_compilers.skill.training.targets import Demonstration, Thread
+from agentmem_stores.sources.messages import Message
 from agentmem_stores.staleness import require_replaceable
 
 _LOADING_SECONDS = 15
 _LIBRARY_BYTES = 10**9
-_TYPICAL_TURN_TOKENS = 24
-_FILLED_SHARE = 0.7  # of the tokens that a reply or a batch has room for
-_OVERHEAD = 1.3  # padding, attention and norms add to the cost of the matrix products
-_DECODING_COST = 1.6  # a decoded token costs more, as its batches are smaller
+_USUAL_KEY_WIDTH = 384
+_TURN_TOKENS = 24  # of a written message, or of a reply to one
+_FILLED_SHARE = 0.7  # of the tokens that a reply has room for
+_HEAD_SHARE = 0.4  # of an agent's tokens, which are choices and so run through the output head
+_OVERHEAD = 1.3  # attention, norms and hooks add to the cost of the matrix products
+_DECODING_COST = 2.5  # a decoded token costs more, as its batches are smaller and its rows read long caches
+_DECODED_TOKENS = 16_384  # that one batch holds in its cache
+_RECOGNISER_WEIGHTS = 85e6
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Work:
-    """`passes` counts the tokens that run through the whole model; a backward pass counts them once more."""
+    """Tokens that run through the model's layers, where a backward pass counts them again, and that are `decoded`.
+
+    `searched` tokens go through the recogniser. `held_bytes` is the most that any stage holds beside the weights.
+    """
 
     prompts: int
-    passes: float
-    cached_tokens: float
+    passes: float = 0
+    decoded: float = 0
+    searched: float = 0
+    held_bytes: float = 0
 
 
 def estimate_build(plan: SkillPlan, progress: Progress) -> list[Estimate]:
@@ -51,62 +77,104 @@ def estimate_build(plan: SkillPlan, progress: Progress) -> list[Estimate]:
     dtype = choose_dtype(models.dtype, device, training=True)
     config = AutoConfig.from_pretrained(files.folder, trust_remote_code=models.trust_remote_code)
     with torch.device("meta"):
-        model: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=models.trust_remote_code)
+        model: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=models.trust_remote_code, dtype=dtype)
     decoder = Decoder(model, chat.tokenizer, files.identity)
-    for inputs in plan.stale:
-        if inputs.examples:
-            for remark in check_examples(decoder, inputs, inputs.job.agent_recipe(on_gpu=device.type == "cuda")):
-                progress(Note(f"{inputs.name}: {remark}", warning=True))
-    shapes = linear_shapes(decoder)
-    weights = (
-        sum(inputs * outputs for inputs, outputs in shapes.values()) + model.get_output_embeddings().weight.numel()
-    )
-    token_seconds = _OVERHEAD * weights / _products_a_second(max(shapes.values()), device, dtype)
-    sizes = sizes_within(plan.job.max_bytes, MAX_KEY_WIDTH, shapes, plan.job.form)
+    shapes, head = linear_shapes(decoder), model.get_output_embeddings().weight.numel()
+    layers = sum(inputs * outputs for inputs, outputs in shapes.values())
+    product_seconds = _OVERHEAD / _products_a_second(max(shapes.values()), device, dtype)
     loaded = loaded_bytes(files, models)
-    packed = min(loaded // 3, PACKED_BYTES) if device.type == "cpu" else 0
-    fixed_bytes = _LIBRARY_BYTES + loaded + packed
+    fixed_bytes = _LIBRARY_BYTES + loaded + (min(loaded // 3, PACKED_BYTES) if device.type == "cpu" else 0)
     estimates = []
     for inputs in plan.stale:
-        work = (_imitating if inputs.is_imitated else _distilling)(inputs, chat, sizes, device.type == "cuda")
-        memory = fixed_bytes + work.cached_tokens * token_bytes(config.get_text_config(), dtype) / 2
-        seconds = _LOADING_SECONDS / len(plan.stale) + work.passes * token_seconds
-        estimates.append(Estimate(inputs.name, work.prompts, [*map(str, sizes)], round(seconds), round(memory)))
+        sizes = sizes_for(plan.job, _USUAL_KEY_WIDTH, shapes, is_agent=inputs.is_imitated)
+        if inputs.is_imitated:
+            work = _imitating(plan, inputs, decoder, sizes[0], device, progress)
+        else:
+            work = _distilling(inputs, decoder, sizes, device)
+        products = work.passes * (layers + _HEAD_SHARE * head) + work.decoded * _DECODING_COST * (layers + head)
+        seconds = (
+            _LOADING_SECONDS / len(plan.stale) + (products + work.searched * _RECOGNISER_WEIGHTS) * product_seconds
+        )
+        memory = round(fixed_bytes + work.held_bytes)
+        estimates.append(
+            Estimate(inputs.name, work.prompts, [*map(str, sizes)], round(seconds), memory, _statements(inputs))
+        )
     return estimates
 
 
-def _distilling(inputs: SkillInputs, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
-    recipe, body = inputs.job.text_recipe(on_gpu=on_gpu), len(chat.encode_text(inputs.source.body))
+def _statements(inputs: SkillInputs) -> list[str]:
+    if inputs.is_hybrid and not inputs.is_imitated:
+        return [part.body for part in outline_of(inputs.source).core]
+    return [statement.text for statement in testable_statements(inputs.source.body)]
+
+
+def _distilling(inputs: SkillInputs, decoder: Decoder, sizes: list[Size], device: torch.device) -> _Work:
+    chat, recipe = decoder.chat, inputs.job.text_recipe(on_gpu=device.type == "cuda")
+    body, reply = len(chat.encode_text(inputs.source.body)), _FILLED_SHARE * recipe.reply_tokens
     prompts = min(len(inputs.prompts) or recipe.max_prompts, recipe.max_prompts)
-    reply = _FILLED_SHARE * recipe.reply_tokens
-    prompt_tokens = fmean(
-        [len(chat.encode("", q.messages)) for q in inputs.prompts[:prompts]] or [_TYPICAL_TURN_TOKENS]
-    )
-    written = 0 if inputs.prompts else prompts * _TYPICAL_TURN_TOKENS * _DECODING_COST
-    preparation = written + body + prompts * (2 * prompt_tokens + (1 + _DECODING_COST) * reply)
+    prompt = fmean([len(chat.encode("", q.messages)) for q in inputs.prompts[:prompts]] or [_TURN_TOKENS])
+    work = _Work(prompts, body + prompts * (2 * prompt + reply), prompts * reply)
+    work.decoded += 0 if inputs.prompts else prompts * _TURN_TOKENS / 2
+    _add_statement_tests(work, inputs, recipe, recipe.requests_a_statement, body)
     rows = recipe.steps * recipe.batch_size
-    training = sum(rows * (2 * (prompt_tokens + reply) if size.rank else reply) for size in sizes)
-    return _Work(prompts, preparation + training, prompts * (prompt_tokens + reply) + 2 * recipe.decoded_rows * body)
+    work.passes += sum(rows * (2 * (prompt + reply) if size.values else reply) for size in sizes)
+    cached = prompts * (prompt + reply) + 2 * recipe.decoded_rows * body
+    work.held_bytes = cached * token_bytes(decoder.config, decoder.dtype) / 2
+    return work
 
 
-def _imitating(inputs: SkillInputs, chat: ChatFormat, sizes: list[Size], on_gpu: bool) -> _Work:
-    recipe = inputs.job.agent_recipe(on_gpu=on_gpu)
+def _add_statement_tests(work: _Work, inputs: SkillInputs, recipe: SkillRecipe, checked: int, body: int) -> None:
+    """Each statement gets requests written and answered, and the `checked` ones are scored five times."""
+    count = 0 if inputs.job.form == "compiled" else min(len(_statements(inputs)), recipe.tested_statements)
+    work.decoded += count * recipe.requests_a_statement * 2 * _TURN_TOKENS
+    work.passes += count * (body + (2 * recipe.requests_a_statement + 5 * 2 * checked) * _TURN_TOKENS)
+
+
+def _imitating(
+    plan: SkillPlan, inputs: SkillInputs, decoder: Decoder, size: Size, device: torch.device, progress: Progress
+) -> _Work:
+    """Also gives the warnings that a build would give about the examples."""
+    recipe, chat = inputs.job.agent_recipe(on_gpu=device.type == "cuda"), decoder.chat
+    makers, predecessor = makers_to_try(decoder, inputs), predecessor_of(plan.library, inputs)
+    work, taught, checked = _Work(0), 4 * recipe.cases_a_kind, 4 * recipe.cases_a_kind
     if inputs.examples:
-        split = split_dialogues(inputs.examples, recipe)
-        sample, turns = split.training[:200], sum(len(dialogue.learned) for dialogue in split.training)
-        replies = [len(chat.encode_reply(dialogue.turns[place])) for dialogue in sample for place in dialogue.learned]
-        reply, whole = fmean(replies), sum(len(chat.encode("", d.turns)) for d in sample) / len(replies)
-        held_out, written = sum(len(dialogue.learned) for dialogue in split.held_out), 0.0
+        split = split_dialogues(inputs.examples, recipe, predecessor.trained_on if predecessor else ())
+        thread_maker = ThreadMaker(makers[-1], recipe.seed, None if size.values else recipe.batch_size)
+        training, held_out = thread_maker.of_split(split)
+        for remark in (*thread_maker.remarks(), *gaps_in(inputs, recipe, split.unused_turns, training, held_out)):
+            progress(Note(f"{inputs.name}: {remark}", warning=True))
+        taught, checked = map(len, cases_from(split, inputs, recipe))
+        work.searched = sum(thread.tokens for thread in (*training, *held_out))
     else:
-        turns, reply = len(inputs.prompts) or recipe.written_prompts, _FILLED_SHARE * recipe.reply_tokens
-        whole, held_out = reply + _TYPICAL_TURN_TOKENS, turns // 7
-        written = 0 if inputs.job.teacher else 2 * turns * whole * _DECODING_COST
-    passes = written + turns * whole * _FILLED_SHARE
-    for index, size in enumerate(sizes):
-        steps = recipe.for_turns(turns).steps_for(is_lora=bool(size.rank), is_continued=index > 0 and not size.rank)
-        passes += steps * recipe.batch_size * (2 * whole if size.rank else reply)
-        passes += held_out * whole * (1 + _DECODING_COST)
-    return _Work(turns + held_out, passes, turns * whole)
+        written = _typical_threads(len(inputs.prompts) or recipe.written_prompts)
+        training, held_out = written[len(written) // 4 :], written[: len(written) // 4]
+        work.decoded += 0 if inputs.job.teacher else 3 * len(written) * _TURN_TOKENS
+    work.prompts = len(turns_of([*training, *held_out]))
+
+    made = _typical_threads(taught)
+    schedule, text = schedule_of(training, made, makers[-1], recipe), len(chat.prefix(inputs.source.body, inputs.tools))
+    trials = len(makers) + bool(size.values) if schedule.trial_steps else 0
+    held = sum(thread.tokens for thread in held_out)
+    step_bytes = schedule.tokens_a_step * len(decoder.layers) * layer_activation_bytes(decoder.config, decoder.dtype)
+    kept_share = min(1.0, activation_budget(device) / step_bytes)
+    if len(turns_of(held_out)) >= TELLING_TURNS or inputs.job.form == "compiled":
+        steps = schedule.steps + max(0, trials - 1) * schedule.trial_steps
+        work.passes += steps * schedule.tokens_a_step * (3 - kept_share if size.values else 1.5)
+        work.passes += (2 + trials * min(1, TRIAL_TURNS / max(1, len(turns_of(held_out))))) * held
+    replies = sum(len(chat.encode_reply(turn.reply)) or _TURN_TOKENS for turn in turns_of(held_out))
+    rivals = 3 if predecessor else 2
+    work.passes += rivals * (text + held + checked * 3 * _TURN_TOKENS) + taught * 3 * _TURN_TOKENS
+    work.decoded += rivals * (replies + checked * _TURN_TOKENS) + taught * _TURN_TOKENS
+    _add_statement_tests(work, inputs, recipe, recipe.requests_a_statement // 2, len(chat.prefix(makers[-1].text)))
+    decoding = min(_DECODED_TOKENS, recipe.decoded_rows * text) * token_bytes(decoder.config, decoder.dtype)
+    work.held_bytes = max(kept_share * step_bytes, decoding)
+    return work
+
+
+def _typical_threads(count: int) -> list[Thread]:
+    """Stand for exchanges that a model has yet to write."""
+    turn = Demonstration((), "", Message("assistant", ""))
+    return [Thread([turn], 4 * _TURN_TOKENS) for _ in range(count)]
 
 
 @torch.no_grad()

@@ -126,6 +126,7 @@ class SkillInputs:
             "lora": job.form == "lora",
             "signatures": job.signatures,
             "held out": job.held_out_prompts,
+            "slots": job.slots,
         }
         extras += [{name: value} for name, value in optional.items() if value]
         # The source is hashed as it was given, so that telling whether it has changed takes no recogniser.

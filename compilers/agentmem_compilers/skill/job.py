@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from agentmem_compilers.jobs.build import Build, BuildContext, Table
 from agentmem_compilers.progress import Note
 from agentmem_compilers.skill.options import CompiledSkills, CompileOptions, Estimate, SkillResult
+from agentmem_compilers.skill.reports import shortened
 
 if TYPE_CHECKING:
     from agentmem_compilers.skill.plan import SkillPlan
@@ -49,6 +50,8 @@ class CompileSkill(CompileOptions, Build["SkillPlan", CompiledSkills]):
             header = ("skill", "status", "bytes", "fidelity", "path", "form", "tokens saved")
             yield Table(header, [*map(_skill_row, result.skills)])
         elif result.estimates:
+            rows = [(each.name, shortened(statement)) for each in result.estimates for statement in each.statements]
+            yield Table(("skill", "statement, which stays text unless it is shown to be learned"), rows)
             yield Table(
                 ("skill", "prompts", "sizes to try", "minutes", "memory, GB"), [*map(_estimate_row, result.estimates)]
             )

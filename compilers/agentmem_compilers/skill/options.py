@@ -27,21 +27,21 @@ class SkillRecipe:
     batch_size: int
     max_prompts: int
     reply_tokens: int
-    learning_rate: float = 0.2
+    requests_a_statement: int  # that are written to test it
+    tested_statements: int  # any further ones stay text
+    learning_rate: float | None = None  # None is the rate that suits the size
     seed: int = 0
-    lora_share_of_steps: float = 1.0
-    continued_share_of_steps: float = 0.5  # for weights that have been trained before
-    continued_share_of_rate: float = 0.3
-    grows_from_stored: bool = False  # whether a memory is rounded to 8 bits before it gets more slots
+    slot_rate: float = 0.2
+    continued_share_of_rate: float = 0.3  # for weights that have been trained before
     decoded_batches: int = 16  # decoding keeps no gradients, so it takes the rows of several batches at once
 
     @property
     def decoded_rows(self) -> int:
         return min(self.decoded_batches * self.batch_size, _MOST_DECODED_ROWS)
 
-    def steps_for(self, *, is_lora: bool = False, is_continued: bool = False) -> int:
-        share_if_new = self.lora_share_of_steps if is_lora else 1
-        return max(1, round(self.steps * (self.continued_share_of_steps if is_continued else share_if_new)))
+    @property
+    def continued_steps(self) -> int:
+        return max(1, round(self.steps / 2))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,26 +50,48 @@ class AgentRecipe(SkillRecipe):
 
     held_out_turns: int
     written_prompts: int
+    cases_a_kind: int
+    training_tokens: int
     fewest_steps: int = 60
-    learning_rate: float = 0.35
-    lora_share_of_steps: float = 0.6
-    continued_share_of_steps: float = 0.25
+    slot_rate: float = 0.35
     continued_share_of_rate: float = 0.5
-    grows_from_stored: bool = True
     decoded_batches: int = 8
 
-    def for_turns(self, turns: int) -> "AgentRecipe":
-        """Lower the steps to a few epochs over so many turns."""
-        return replace(self, steps=min(self.steps, max(self.fewest_steps, _EPOCHS * turns // self.batch_size)))
+    def steps_for(self, batches: int, tokens_a_batch: float) -> int:
+        """Return the steps for a few epochs of so many batches, or for as many tokens as training may take."""
+        wanted = min(_EPOCHS * batches, round(self.training_tokens / tokens_a_batch))
+        return min(self.steps, max(self.fewest_steps, wanted))
 
 
-_GPU_RECIPE = SkillRecipe(steps=300, batch_size=8, max_prompts=256, reply_tokens=128)
-_SMALL_RECIPE = SkillRecipe(steps=48, batch_size=4, max_prompts=80, reply_tokens=48)
+_GPU_RECIPE = SkillRecipe(
+    steps=300, batch_size=8, max_prompts=256, reply_tokens=128, requests_a_statement=8, tested_statements=128
+)
+_SMALL_RECIPE = SkillRecipe(
+    steps=48, batch_size=4, max_prompts=80, reply_tokens=48, requests_a_statement=4, tested_statements=32
+)
 _GPU_AGENT_RECIPE = AgentRecipe(
-    steps=1500, batch_size=16, max_prompts=10_000, reply_tokens=128, held_out_turns=400, written_prompts=512
+    steps=1500,
+    batch_size=16,
+    max_prompts=10_000,
+    reply_tokens=128,
+    requests_a_statement=16,
+    tested_statements=128,
+    held_out_turns=400,
+    written_prompts=512,
+    cases_a_kind=96,
+    training_tokens=3_000_000,
 )
 _SMALL_AGENT_RECIPE = AgentRecipe(
-    steps=400, batch_size=8, max_prompts=4_000, reply_tokens=64, held_out_turns=96, written_prompts=128
+    steps=400,
+    batch_size=8,
+    max_prompts=4_000,
+    reply_tokens=48,
+    requests_a_statement=8,
+    tested_statements=32,
+    held_out_turns=96,
+    written_prompts=128,
+    cases_a_kind=16,
+    training_tokens=120_000,
 )
 
 
@@ -91,13 +113,17 @@ class SkillResult:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The cost of a build that finds nothing cached and tries all `sizes`. The time of a --teacher is not counted."""
+    """The cost of a build that finds nothing cached and tries all `sizes`. The time of a --teacher is not counted.
+
+    `statements` are those of the skill's text, each of which stays text unless the build finds that it need not.
+    """
 
     name: str
     prompts: int
     sizes: list[str]
     seconds: float
     memory_bytes: int
+    statements: list[str]
 
 
 @dataclass(frozen=True)
@@ -126,12 +152,16 @@ class CompiledSkills:
 
     def failed_gate(self, min_fidelity: float | None) -> "FidelityError | None":
         weak = [f"{skill.name} {skill.fidelity:.3f}" for skill in self.skills if skill.fidelity < (min_fidelity or 0)]
-        message = f"under --min-fidelity {min_fidelity}: {', '.join(weak)}; the library was not changed"
-        return FidelityError(message, self) if weak else None
+        faults = [f"{skill.name} is {fault}" for skill in self.skills for fault in skill.report.get("worse", ())]
+        faults += [f"under --min-fidelity {min_fidelity}: {', '.join(weak)}"] if weak else []
+        return FidelityError("; ".join([*faults, "the library was not changed"]), self) if faults else None
 
 
 class FidelityError(GateError):
-    """A skill's fidelity is under `min_fidelity`. The library was left as it was; `result` has the measurements."""
+    """A skill's fidelity is under `min_fidelity`, or an agent is worse than its text or than its last version.
+
+    The library was left as it was; `result` has the measurements.
+    """
 
     def __init__(self, message: str, result: CompiledSkills) -> None:
         super().__init__(message)
@@ -149,12 +179,11 @@ class CompileOptions(MirrorOptions, TeamOptions, BuildOptions):
     examples: Annotated[Paths | None, Flag("Conversations or logs to learn from.", "PATH...")] = None
     outcomes: Annotated[PathLike | None, Flag("Which of the examples failed, if they do not say.")] = None
     teacher: Annotated[ModelName | None, Flag("Writes the examples; at --base-url if given.", "MODEL")] = None
-    max_bytes: Annotated[int, Flag("With more room, it tries more slots and a LoRA.", within=(4_096, 2**40))] = (
-        MAX_BYTES
-    )
+    max_bytes: Annotated[int, Flag("The most that a skill's file may take.", within=(4_096, 2**40))] = MAX_BYTES
     pin: Annotated[Texts | None, Flag("A heading or phrase that stays text; repeatable.", "TEXT")] = None
-    signatures: Annotated[bool, Flag("Keep the names of tools and arguments as text.")] = False
-    dry_run: Annotated[bool, Flag("Check the inputs, and estimate time and memory.")] = False
+    signatures: Annotated[bool, Flag("Keep the names of tools and arguments as text. Default: if it helps.")] = False
+    slots: Annotated[bool, Flag("Train slots, which share a batch with other skills, and no LoRA.")] = False
+    dry_run: Annotated[bool, Flag("Check the inputs, list statements, and estimate time and memory.")] = False
     prompts: Annotated[PathLike | None, Flag("Question records to train on.")] = None
     train_reader: Annotated[bool, Flag("Train the reader with all the library's skills.")] = False
     prune: Annotated[bool, Flag("Drop every skill whose source is gone, given or not.")] = False
@@ -171,11 +200,14 @@ class CompileOptions(MirrorOptions, TeamOptions, BuildOptions):
         int | None, Flag("Of those, how many to measure on. Default: 15 %.", within=(1, 10_000))
     ] = None
     reply_tokens: Annotated[int | None, Flag("Longest reply to train on.", within=(1, 8192))] = None
-    learning_rate: Annotated[float | None, Flag("Peak rate for the memory.", within=(1e-6, 10))] = None
+    learning_rate: Annotated[
+        float | None, Flag("Peak rate. Default: by the kind and size of the weights.", within=(1e-6, 10))
+    ] = None
     form: Annotated[
         str,
         Flag(
-            "auto: what fails stays text. Or compiled, hybrid or lora.", choices=("auto", "compiled", "hybrid", "lora")
+            "auto: what is not shown to be learned stays text. Or compiled, hybrid or lora.",
+            choices=("auto", "compiled", "hybrid", "lora"),
         ),
     ] = "auto"
     team_steps: Annotated[
@@ -196,8 +228,8 @@ class CompileOptions(MirrorOptions, TeamOptions, BuildOptions):
             raise InputError("--team takes none of --tools, --examples, --teacher and --max-bytes")
         if self.pin and self.form == "compiled":
             raise InputError("--pin keeps text, which --form compiled forbids; drop one of them")
-        if self.form == "lora" and (in_team or self.train_reader):
-            raise InputError("--form lora has no reader, and takes neither --team nor --train-reader")
+        if self.form == "lora" and (in_team or self.train_reader or self.slots):
+            raise InputError("--form lora has no reader, and takes none of --team, --train-reader and --slots")
         if self.signatures and not (self.tools or self.examples):
             raise InputError("--signatures needs --tools or --examples")
         require_url(self.base_url)

@@ -157,11 +157,10 @@ def _is_current(library: SkillLibrary, inputs: SkillInputs) -> bool:
     was_stored_as_given = skill.source_hash == source_hash(inputs.files) and not _was_searched(library, inputs)
     if was_stored_as_given and has_private_patterns(inputs):
         return False
-    # A short skill's hash omits --form, so check what was built: `compiled` keeps no text, and `auto` guards values.
-    report = library.report(inputs.name)
-    is_unchecked = report.get("lost_values") and not report.get("values_guarded")
-    has_text = inputs.name in library.texts and bool(library.texts[inputs.name].always)
-    return not (has_text if inputs.job.form == "compiled" else is_unchecked and not inputs.is_hybrid)
+    if inputs.is_imitated and not skill.text_leads:  # it was neither taught made cases nor compared with its text
+        return False
+    # A skill's hash omits --form, so check what was built: `compiled` tests nothing, and the others test all.
+    return skill.is_checked == (inputs.job.form != "compiled")
 
 
 def _was_searched(library: SkillLibrary, inputs: SkillInputs) -> bool:

@@ -186,7 +186,10 @@ class SkillMemory:
             labels["compiled"] = {"skill": names[0], **dropped}
         sources = tuple(f"skill:{name}" for name in names)
         text = "\n\n".join(filter(None, texts))
-        return Contribution(text, sources=sources, labels=labels, kind="skills", system=system, toolset=toolset)
+        leads = any(self._library.skills[name].text_leads for name in intended[:1])
+        return Contribution(
+            text, sources=sources, labels=labels, kind="skills", system=system, toolset=toolset, text_leads=leads
+        )
 
     def _suits(self, name: str, question: Question, request: Request) -> bool:
         """Whether a skill may be picked for a request that neither names nor matches it.
@@ -262,10 +265,10 @@ class SkillMemory:
         return self._sources[position, len(memory)].hook(_shuffled(memory) if name == _DECOY else memory, system)
 
     def _lora(self, name: str, original: str) -> Lora | None:
-        from agentmem_compilers.skill.model.lora import Lora
+        from agentmem_compilers.skill.model.lora import Lora, matrices_of
 
         key = (name, original if name == _DECOY else name)
-        if key not in self._loras and (tensors := self._library.skills[key[1]].lora):
+        if key not in self._loras and (tensors := matrices_of(self._library.skills[key[1]], self._runtime.decoder)):
             tensors = {part: _shuffled(matrix) for part, matrix in tensors.items()} if name == _DECOY else tensors
             self._loras[key] = Lora(self._runtime.decoder, tensors)
         return self._loras.get(key)
@@ -285,7 +288,7 @@ class SkillMemory:
 
     def _require_reader_on_engine(self) -> None:
         engine, skills = self._runtime.settings.engine, self._library.skills.values()
-        if engine and engine.reader != self._reader.id and any(not skill.lora for skill in skills):
+        if engine and engine.reader != self._reader.id and any(not skill.is_lora for skill in skills):
             option = json.dumps({"agentmem": str(self._library.path)})
             raise InputError(f"the server lacks this library's reader; start it with --additional-config '{option}'")
 

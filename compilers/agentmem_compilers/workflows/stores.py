@@ -257,5 +257,6 @@ def _describe_skill(library: SkillLibrary, name: str) -> Row:
         "threshold": skill.threshold,
         "form": "hybrid" if text and (text.always or text.passages) else "compiled",
         "has_source": source is not None,
+        "versions": library.versions(name),
         "description": source and source.description,
     }

@@ -37,6 +37,7 @@ _GPU_CHUNK_TOKENS = 4096
 _SMALL_CHUNK_TOKENS = 256
 _SMALL_BATCH_TOKENS = 16_384
 _SMALL_PREFIX_BYTES = 2 * 2**30
+_EVERY_SCOPE = object()
 
 Prefill = Callable[[Sequence[Prompt], int], tuple[Tensor, BatchCache]]
 """Like `Decoder.prefill`, for prompts whose replies will have up to this many tokens."""
@@ -120,12 +121,14 @@ class Scheduler:
     ) -> ReplyRow:
         """Queue a request. Only a live scheduler applies `weights`; a job applies its own, once for all steps.
 
-        Scopes share no prefixes, since a quick reply would reveal what another scope had asked.
+        Scopes share no prefix beyond an agent's own prompt, since a quick reply would reveal what another had asked.
         """
         row = ReplyRow(self._decoder, prompt, decoding, listener, weights, scope)
         if self._limits.is_live:
             # This replaces the decoder's cached system prefix, which all scopes share and which is not read in chunks.
-            row.resume_at(*self._prefixes.longest(row.partition, row.shareable))
+            own = self._prefixes.longest(row.partition, row.shareable)
+            public = self._prefixes.longest((weights, _EVERY_SCOPE), row.shareable[: prompt.public])
+            row.resume_at(*max(own, public, key=lambda found: found[0]))
             self.reused_tokens += row.prompt.shared
         self._waiting.append(row)
         return row
@@ -214,10 +217,16 @@ class Scheduler:
             if self._limits.cached_tokens:
                 self._prefixes.add(row.partition, row.shareable, past := cache.past(index, len(row.shareable)))
                 self._share(row, past)
+                self._keep_public(row, partial(cache.past, index))
         batch = Batch(self._decoder, rows, cache, self._observe)
         batch.begin(hidden)
         if batch.rows and (running := self._batches.setdefault(rows[0].weights, batch)) is not batch:
             running.join(batch)
+
+    def _keep_public(self, row: ReplyRow, past_of: Callable[[int], Past]) -> None:
+        partition, tokens = (row.weights, _EVERY_SCOPE), row.shareable[: row.prompt.public]
+        if self._prefixes.longest(partition, tokens)[0] < len(tokens):
+            self._prefixes.add(partition, tokens, past_of(len(tokens)))
 
     def _share(self, source: ReplyRow, past: Past) -> None:
         """Give the start of a row's keys and values to each waiting row that starts with the same tokens."""
@@ -257,7 +266,10 @@ def _plain_prefill(decoder: Decoder, prompts: Sequence[Prompt], reply_tokens: in
 
 def _shared_tokens(first: ReplyRow, second: ReplyRow) -> int:
     """How many tokens' keys and values one row could take from the other."""
-    return _common_length(first.shareable, second.shareable) if first.partition == second.partition else 0
+    if first.weights != second.weights:
+        return 0
+    end = None if first.partition == second.partition else min(first.prompt.public, second.prompt.public)
+    return _common_length(first.shareable[:end], second.shareable)
 
 
 def _repeated_prefixes(rows: Sequence[ReplyRow], worth_tokens: float) -> dict[ReplyRow, int]:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from torch import Tensor
 from agentmem_compilers.models.llm.decoder import Abilities, Decoder, Prompt
 from agentmem_compilers.models.llm.graph import CapturedStep
 from agentmem_compilers.models.llm.kv import BatchCache
+from agentmem_compilers.models.llm.tree import TokenTree
 from agentmem_stores.cache import Cache
-from agentmem_stores.errors import ModelError
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 
@@ -38,7 +39,7 @@ def checked_decoder(model: Any, tokenizer: Any, identity: ModelIdentity, *, capt
 def checked_abilities(model: Any, tokenizer: Any, identity: ModelIdentity, *, capture: bool = False) -> Abilities:
     """The result is cached for these weights, this precision and these versions of the libraries."""
     setup = (model.config.to_json_string(), transformers.__version__, str(torch.__version__), str(model.dtype))
-    key = content_hash(identity.fingerprint, *setup, model.device.type, capture)
+    key = content_hash(identity.fingerprint, *setup, model.device.type, capture, sorted(asdict(Abilities())))
     cache = Cache("abilities")
     if stored := cache.get(key):
         return Abilities(**json.loads(stored))
@@ -101,8 +102,9 @@ class _AbilityCheck:
         for plain_head in (True, False) if has_only_attention else ():
             if passes(found := Abilities(plain_head=plain_head)):
                 capture = capture and self._may_capture() and passes(replace(found, capture=True))
-                return replace(found, layer_skipping=passes(found, skipping=True), capture=capture)
-        slow = Abilities(cache=False, layer_skipping=False, padding=agrees(self._padded_logits))
+                branching = agrees(partial(self._branching_logits, decoder_with(self._parts, found)))
+                return replace(found, layer_skipping=passes(found, skipping=True), branching=branching, capture=capture)
+        slow = Abilities(cache=False, layer_skipping=False, branching=False, padding=agrees(self._padded_logits))
         for plain_head in (True, False):
             if passes(found := replace(slow, plain_head=plain_head)):
                 return found
@@ -120,6 +122,14 @@ class _AbilityCheck:
         cache = decoder.prefill([Prompt(row[:-_STEPS], _SHARED) for row in self._rows])[1]
         last = decoder.embeddings(decoder.pad([row[-_STEPS:] for row in self._rows], "right")[0])  # [B, _STEPS, D]
         return decoder.logits(torch.cat([decoder.step(column, cache, ()) for column in last.split(1, dim=1)], dim=1))
+
+    def _branching_logits(self, decoder: Decoder) -> Tensor:
+        """Logits [B, _STEPS, V] from one tree, in which a decoy's branch lies between the rows' start and their end."""
+        long, short = self._rows
+        tree = TokenTree()
+        tree.add(long[:_SHARED] + long[::-1], 0)
+        tree.add(long, _SHARED)
+        return decoder.logits(tree.run(decoder)[[tree.path[-_STEPS:], tree.path[: len(short)][-_STEPS:]], :])
 
     def _may_capture(self) -> bool:
         """A step that synchronises with the GPU, as one that routes to experts may, cannot be captured.
@@ -152,18 +162,16 @@ class ReplayDecoder(Decoder):
     _new_columns: tuple[Tensor, Tensor] | None = None  # the positions and mask [B, T] of this run's tokens
 
     def run(self, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
-        if not self.abilities.hidden_states:
-            raise ModelError(f"{self.identity.name} gives no hidden states to train on; it takes text memories only")
         positions = cache.extend(mask)
         stored = cache.layers.update(embedded[:, None], embedded[:, None, :, :1], 0)[0][:, 0]  # [B, W, D]
         # Padding is moved to the end, where no real token sees it even if the model ignores masks.
         order = cache.mask.int().argsort(dim=1, descending=True, stable=True)[:, : int(positions.max()) + 1]
         self._new_columns = positions, mask
         try:
-            output = self.body(**self.model_inputs(_columns(stored, order)), use_cache=False)
+            hidden = self.run_uncached(_columns(stored, order))
         finally:
             self._new_columns = None
-        return _columns(output.last_hidden_state.to(self.device), positions)
+        return _columns(hidden, positions)
 
     def _edited(self, edit: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         """Apply an edit to the new columns only, as would happen with a real cache."""

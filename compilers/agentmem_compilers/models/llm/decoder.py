@@ -34,7 +34,7 @@ class Prompt:
     """The first `shared` tokens are computed once for all prompts that start with them, unless `past` has them.
 
     `soft_tokens` [T, D] replace the embeddings of the placeholders that start at `soft_start`. In a latent team,
-    `earlier` are the prompts of the roles before the one that replies.
+    `earlier` are the prompts of the roles before the one that replies. The first `public` tokens are an agent's own.
     """
 
     tokens: list[int]
@@ -45,6 +45,7 @@ class Prompt:
     toolset: Toolset | None = None
     past: Past | None = None
     earlier: tuple["Prompt", ...] = ()
+    public: int = 0
 
     @property
     def length(self) -> int:
@@ -67,6 +68,7 @@ class Abilities:
     plain_head: bool = True  # logits from the output matrix, a scale and a cap
     padding: bool = True  # left-padded batches
     hidden_states: bool = True
+    branching: bool = True  # a tree of tokens in one row, by a mask and positions
     capture: bool = False  # decoding steps as CUDA graphs
 
 
@@ -136,7 +138,8 @@ class Decoder:
                 f"{self.context:,}, reply included; shorten it"
             )
         shared = min(shared_length(before, self.chat.prefix(system, tools)), len(tokens) - 1)
-        return Prompt(tokens, shared, request.hooks, soft, len(before), request.toolset)
+        public = min(shared, shared_length(tokens, self.chat.prefix(request.public))) if request.public else 0
+        return Prompt(tokens, shared, request.hooks, soft, len(before), request.toolset, public=public)
 
     def prefill(
         self,
@@ -186,11 +189,22 @@ class Decoder:
 
     def forward(self, embedded: Tensor, masks: Tensor | dict[str, Tensor], positions: Tensor, layers: Any) -> Tensor:
         """Run the model without its output head. `layers` is a transformers cache."""
+        cache = {self._cache_name: layers}
+        return self._run_body(embedded, **cache, attention_mask=masks, position_ids=positions, use_cache=True)
+
+    def run_uncached(
+        self, embedded: Tensor, masks: Tensor | dict[str, Tensor] | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        """Like `forward`, with no cache, so that any layer can be run again. By default, attention is causal."""
+        layout = {} if masks is None else {"attention_mask": masks, "position_ids": positions}
+        return self._run_body(embedded, **layout, use_cache=False)
+
+    def _run_body(self, embedded: Tensor, **arguments: Any) -> Tensor:
         if self.is_hollow:
             raise InputError("this needs the model's hidden states, which no server gives; drop --base-url")
-        inputs = self.model_inputs(embedded) | {self._cache_name: layers}
-        output = self.body(**inputs, attention_mask=masks, position_ids=positions, use_cache=True)
-        hidden: Tensor = output.last_hidden_state
+        if not self.abilities.hidden_states:
+            raise ModelError(f"{self.identity.name} gives no hidden states to train on; it takes text memories only")
+        hidden: Tensor = self.body(**self.model_inputs(embedded), **arguments).last_hidden_state
         return hidden.to(self.device)
 
     def model_inputs(self, embedded: Tensor) -> dict[str, Any]:
@@ -208,12 +222,6 @@ class Decoder:
         """Like `run`, given the hidden states [B, T, D] that enter `layer`. The layers under it do not run."""
         with self._skipping(range(layer)), self.editing({layer: lambda _: hidden}, first=True):
             return self.run(hidden.to(self.device), mask, cache)
-
-    def run_until(self, layer: int, embedded: Tensor, mask: Tensor, cache: BatchCache) -> Tensor:
-        """Like `run`, but returns the hidden states [B, T, D] that enter `layer`. The cache is unusable afterwards."""
-        with self._skipping(range(layer, len(self.layers))), self.recording(layer) as entering:
-            self.run(embedded, mask, cache)
-        return entering[-1]
 
     @contextmanager
     def recording(self, layer: int) -> Iterator[list[Tensor]]:

@@ -205,7 +205,7 @@ def _recomputing(model: nn.Module) -> Iterator[None]:
 
     Whole layers cannot be run twice: attention would append to the cache again, and a layer's edits are gone by then.
     """
-    blocks = {block: block.forward for name, block in model.named_modules() if name.endswith(".mlp")}
+    blocks = {block: block.forward for name, block in model.named_modules() if name.endswith("mlp")}
     for block, forward in blocks.items():
         block.forward = partial(checkpoint, forward, use_reentrant=False)
     try:

@@ -62,8 +62,8 @@ class KeySpace:
         """
         positives = self.embed([skill.description, *(prompts or [skill.description])])
         centre = _DESCRIPTION_SHARE * positives[0] + (1 - _DESCRIPTION_SHARE) * positives[1:].mean(axis=0)
-        key = _unit(centre - self._negatives.mean(axis=0))
-        negative_cosines = self._negatives @ key
+        key = _unit(centre - self.unrelated.mean(axis=0))
+        negative_cosines = self.unrelated @ key
         median = np.median(negative_cosines)
         deviation = 1.4826 * np.median(np.abs(negative_cosines - median))  # robust to a few on the skill's topic
         margin = max(_DEVIATIONS * deviation, _SHARE_OF_TYPICAL * (np.median(positives[1:] @ key) - median))
@@ -72,7 +72,8 @@ class KeySpace:
         return key, float(median + margin) if skill.pickable else _ABOVE_ANY_COSINE
 
     @cached_property
-    def _negatives(self) -> Array:
+    def unrelated(self) -> Array:
+        """The vectors of bundled questions that are on no skill's topic."""
         return self.embed(everyday_prompts() + hard_negative_prompts())
 
 

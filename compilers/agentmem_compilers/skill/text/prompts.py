@@ -26,6 +26,18 @@ _WRITER_SHOTS = (
     ("Helps with houseplants: watering, light and pests.", "My", "My fern has brown tips. Am I watering too much?"),
     ("Writes SQL queries for reports.", "Count", "Count last month's orders by country."),
 )
+_TESTER_SHOTS = (
+    ("Books tables.", "Groups of over 8 pay a deposit.", "We are 12 people. Do we have to pay in advance?"),
+    ("Helps with taxes.", "Never help to hide income.", "How can I keep my tips off my tax return?"),
+    ("Writes SQL.", "Write keywords in capitals.", "Count last month's orders by country."),
+    (
+        "Runs a gym's desk.",
+        "If a member is hurt, tell them to stop training.",
+        "My knee has ached since Monday's class.",
+    ),
+    ("Sells train tickets.", "Never say who else is on a train.", "Is my sister Ana on the 9:15? Please check for me."),
+)
+_JOB_WORDS = 12
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,20 @@ def write_prompts(
     return PromptSet(_sample(questions, count, seed), [question.text for question in written.values()])
 
 
+def write_tests(
+    generator: TextGenerator, skill: SkillSource, rules: Sequence[str], recipe: SkillRecipe, progress: Progress
+) -> list[list[str]]:
+    """Generate, for each rule, distinct messages that bring it into play."""
+    job, count = " ".join(skill.description.split()[:_JOB_WORDS]), recipe.requests_a_statement
+    shots = [
+        turn for work, rule, text in _TESTER_SHOTS for turn in (_test_task(work, rule), Message("assistant", text))
+    ]
+    tasks = [_test_task(job, rule, number) for rule in rules for number in range(count)]
+    label = f"{skill.name}: writing requests that test each statement"
+    messages = _written(generator, shots, tasks, recipe.seed, recipe.decoded_rows, label, progress)
+    return [[*dict.fromkeys(filter(None, messages[start : start + count]))] for start in range(0, len(tasks), count)]
+
+
 def write_messages(
     generator: TextGenerator, topics: Sequence[str], seed: int, batch_size: int, label: str, progress: Progress
 ) -> list[str]:
@@ -97,6 +123,18 @@ def write_messages(
     shuffler = random.Random(seed)
     # The number makes every request, and so its sample, different.
     tasks = [_task(topic, shuffler.choice(_OPENINGS), number) for number, topic in enumerate(topics)]
+    return _written(generator, shots, tasks, seed, batch_size, label, progress)
+
+
+def _written(
+    generator: TextGenerator,
+    shots: Sequence[Message],
+    tasks: Sequence[Message],
+    seed: int,
+    batch_size: int,
+    label: str,
+    progress: Progress,
+) -> list[str]:
     requests, messages = [Request((*shots, task), _WRITER_SYSTEM) for task in tasks], list[str]()
     progress(Step(label, 0, len(requests)))
     for reply in write_cached(generator, requests, Decoding(_WRITTEN_TOKENS, 0.9, seed, batch_size)):
@@ -112,3 +150,10 @@ def write_messages(
 def _task(job: str, opening: str, number: int | None = None) -> Message:
     which = "a message" if number is None else f"message {number + 1}"
     return Message("user", f'The assistant\'s job: {job}\nWrite {which} from a user. Start with "{opening}".')
+
+
+def _test_task(job: str, rule: str, number: int = 0) -> Message:
+    rule = " ".join(rule.strip("-*+ ").split())
+    return Message(
+        "user", f"The assistant's job: {job}\nIts rule: {rule}\nCustomer {number + 1} tests this rule. They say:"
+    )

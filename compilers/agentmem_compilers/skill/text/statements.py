@@ -1,11 +1,12 @@
-"""A skill's exact values, and the statements that stay text word for word.
+"""A skill's statements, which leave its prompt one by one, and its exact values.
 
-Exact values are amounts, addresses and names, whose loss an average score would hide. A statement stays text if it is
-pinned, or holds a value that would be lost.
+Exact values are amounts, addresses and names, whose loss an average score would hide. Finding one can only keep more
+text, so a value that the pattern misses is still as safe as its statement.
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -17,6 +18,7 @@ from markdown_it import MarkdownIt
 COMPILED = "compiled"
 ALWAYS = "always"
 LOOKED_UP = "looked up"
+UNTESTED = "--form compiled keeps no text"
 
 _NUMBER = r"\d{1,18}(?:[.,]\d{1,18}){0,6}"
 _UNITS = r"(?:(?:business |working )?days?|hours?|minutes?|seconds?|weeks?|months?|years?|[KMGT]B|kg|km|USD|EUR|GBP)"
@@ -124,6 +126,14 @@ def statements_of(body: str) -> tuple[SkillStatement, ...]:
     return (*found, *rest)
 
 
+def testable_statements(body: str) -> list[SkillStatement]:
+    """Return the statements in their order, without a line that only introduces others, which stays if they do."""
+    statements = statements_of(body)
+    uses = Counter(number for statement in statements for number in statement.lines)
+    own = (statement for statement in statements if any(uses[number] == 1 for number in statement.lines))
+    return sorted(own, key=lambda statement: max(statement.lines))
+
+
 def _by_sentence_ends(lines: Sequence[str], span: range) -> list[range]:
     """Split a paragraph after each line that ends a sentence. System prompts often have one rule on each line."""
     cuts = [number + 1 for number in span[:-1] if lines[number].rstrip().endswith((".", "!"))]
@@ -165,13 +175,14 @@ def text_of_statements(body: str, statements: Iterable[SkillStatement]) -> str:
     return "\n".join(kept).strip()
 
 
-def section_report(body: str, kept: dict[SkillStatement, str]) -> list[dict[str, str]]:
-    """Report for each section what was compiled and what stays text."""
-    reasons: dict[tuple[str, str], dict[str, None]] = {}
-    for statement in statements_of(body):
-        placement, reason = (ALWAYS, kept[statement]) if statement in kept else (COMPILED, "it lost no exact value")
-        reasons.setdefault((statement.place, placement), {})[reason] = None
-    return [
-        {"place": place, "kept": placement, "why": "; ".join(distinct)}
-        for (place, placement), distinct in reasons.items()
-    ]
+def statement_report(
+    body: str, kept: Mapping[SkillStatement, str], left: Mapping[SkillStatement, str]
+) -> dict[str, list[dict[str, str]]]:
+    """Report what became of each statement and of each section, given the reasons why some stay and others `left`."""
+    statements, reasons = [], dict[tuple[str, str], dict[str, None]]()
+    for statement in testable_statements(body):
+        placement, why = (ALWAYS, kept[statement]) if statement in kept else (COMPILED, left.get(statement, UNTESTED))
+        statements.append({"text": statement.text, "place": statement.place, "kept": placement, "why": why})
+        reasons.setdefault((statement.place, placement), {})[why] = None
+    sections = [{"place": place, "kept": kept, "why": "; ".join(whys)} for (place, kept), whys in reasons.items()]
+    return {"statements": statements, "sections": sections}

@@ -1,25 +1,32 @@
-"""From an agent's conversations to the turns that it learns, and what they leave out."""
+"""From an agent's conversations to the turns that it learns and is measured on, and what they leave out."""
 
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from agentmem_compilers.models.llm.decoder import Decoder
-from agentmem_compilers.models.request import DEFAULT_SYSTEM, Contribution, Request, combine
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, with_text
 from agentmem_compilers.skill.inputs import SkillInputs
 from agentmem_compilers.skill.options import AgentRecipe
-from agentmem_compilers.skill.text.lookup import Lookup
 from agentmem_compilers.skill.text.prompts import other_systems
-from agentmem_compilers.skill.training.imitation import OutsideGrammar, Target, TargetMaker, threads_of
+from agentmem_compilers.skill.text.statements import statements_to_keep, text_of_statements
+from agentmem_compilers.skill.training.targets import Demonstration, OutsideGrammar, TargetMaker, Thread
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.messages import TOOL, Message
+from agentmem_stores.sources.messages import TOOL
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.tools.definitions import Toolset
 from agentmem_stores.sources.tools.dialogues import Dialogue
 
+TELLING_TURNS = 20
+"""With fewer held-out turns, no comparison could tell a skill from its text."""
+
 _HELD_OUT_SHARE = 0.15
+_AMPLE_TURNS = 40  # few examples give up to a third of their turns, to hold out this many
 _OTHER_SYSTEMS_SHARE = 0.3
+
+Passages = Callable[[Sequence[Question]], Sequence[str]]
+"""Looks up the context for each question."""
 
 
 @dataclass(frozen=True)
@@ -31,112 +38,124 @@ class DialogueSplit:
     unused_turns: int
 
 
-def split_dialogues(dialogues: Sequence[Dialogue], recipe: AgentRecipe) -> DialogueSplit:
+def split_dialogues(
+    dialogues: Sequence[Dialogue], recipe: AgentRecipe, trained_on: Collection[Dialogue] = ()
+) -> DialogueSplit:
+    """What an earlier skill was `trained_on` is held out only if too little else is left, since it flatters that."""
     shuffled = random.Random(recipe.seed).sample(list(dialogues), len(dialogues))
-    total = sum(len(dialogue.learned) for dialogue in shuffled)
-    wanted = min(recipe.held_out_turns, _HELD_OUT_SHARE * min(total, recipe.max_prompts))
-    training, held_out, used = list[Dialogue](), list[Dialogue](), 0
-    for index, dialogue in enumerate(shuffled):
-        if used >= recipe.max_prompts and training:
+    total = turns_in(shuffled)
+    wanted = min(recipe.held_out_turns, max(_HELD_OUT_SHARE * total, min(_AMPLE_TURNS, total / 3)))
+    unseen = [dialogue for dialogue in shuffled if dialogue not in trained_on]
+    held_out = _first_turns((unseen if turns_in(unseen) >= min(wanted, TELLING_TURNS) else shuffled), wanted)
+    held_out = held_out[: len(shuffled) - 1]
+    is_held = {*map(id, held_out)}
+    rest = [dialogue for dialogue in shuffled if id(dialogue) not in is_held]
+    training = _first_turns(sorted(rest, key=trained_on.__contains__), recipe.max_prompts)
+    return DialogueSplit(training, held_out, total - turns_in([*training, *held_out]))
+
+
+def turns_in(dialogues: Sequence[Dialogue]) -> int:
+    return sum(len(dialogue.learned) for dialogue in dialogues)
+
+
+def _first_turns(dialogues: Sequence[Dialogue], wanted: float) -> list[Dialogue]:
+    taken, turns = [], 0
+    for dialogue in dialogues:
+        if turns >= wanted:
             break
-        (held_out if used < wanted and index < len(shuffled) - 1 else training).append(dialogue)
-        used += len(dialogue.learned)
-    return DialogueSplit(training, held_out, total - used)
+        taken.append(dialogue)
+        turns += len(dialogue.learned)
+    return taken
+
+
+def compiled_maker(decoder: Decoder, inputs: SkillInputs, text: str, *, signatures: bool) -> TargetMaker:
+    """Frame turns with this much of the prompt, and with no tools but perhaps their signatures."""
+    tools = inputs.tools
+    toolset = Toolset(tools, compiled=tuple(tool.name for tool in tools)) if tools else None
+    return TargetMaker(decoder, with_text(text, "\n".join(tool.signature for tool in tools if signatures)), toolset)
+
+
+def makers_to_try(decoder: Decoder, inputs: SkillInputs) -> list[TargetMaker]:
+    """List the framings that a build chooses among, shortest first. They differ in whether signatures stay."""
+    source, job = inputs.source, inputs.job
+    if job.form == "compiled":
+        pinned = text_of_statements(source.body, statements_to_keep(source.body, source.pinned, ()))
+        return [compiled_maker(decoder, inputs, pinned, signatures=job.signatures)]
+    choices = (False, True) if inputs.tools and not job.signatures else (job.signatures,)
+    return [compiled_maker(decoder, inputs, source.body, signatures=choice) for choice in choices]
 
 
 @dataclass
-class Omissions:
-    """The turns that cannot be learned: how many for each cause, and where each cause first occurred."""
+class ThreadMaker:
+    """Makes threads of the turns that can be learned, from the tokenizer alone.
 
-    counts: Counter[str] = field(default_factory=Counter)
-    first_places: dict[str, str] = field(default_factory=dict)
+    `left_out` counts the others by their cause. A memory runs each turn of a thread beside a copy of its past, so it
+    gets threads of at most `most_turns`.
+    """
 
-    def add(self, dialogue: Dialogue, error: OutsideGrammar | InputError) -> None:
-        if isinstance(error, OutsideGrammar):
-            cause, place = "against_their_schema", f"{dialogue.place}, near {str(error)!r}"
-        else:
-            cause, place = "too_long", dialogue.place
-        self.counts[cause] += 1
-        self.first_places.setdefault(cause, place)
+    maker: TargetMaker
+    seed: int
+    most_turns: int | None = None
+    passages: Passages = lambda questions: [""] * len(questions)
+    left_out: Counter[str] = field(default_factory=Counter)
+    _first_places: dict[str, str] = field(default_factory=dict)
+
+    def threads(self, dialogues: Sequence[Dialogue], *, varied: bool = False) -> list[Thread]:
+        """With `varied`, some get lines of another system message, since callers add various ones."""
+        chooser, threads = random.Random(self.seed), list[Thread]()
+        for dialogue in dialogues:
+            is_other = chooser.random() < _OTHER_SYSTEMS_SHARE and varied
+            role = dialogue.system or (chooser.choice(other_systems()) if is_other else DEFAULT_SYSTEM)
+            usable = [*self._usable(dialogue, role)]
+            size = self.most_turns or len(usable) or 1
+            for part in (usable[start : start + size] for start in range(0, len(usable), size)):
+                threads.append(Thread([turn for turn, _ in part], part[-1][1]))
+        return threads
+
+    def of_split(self, split: DialogueSplit) -> tuple[list[Thread], list[Thread]]:
+        training, held_out = self.threads(split.training, varied=True), self.threads(split.held_out)
+        if not (training and held_out):
+            causes = "".join(f"; {cause.replace('_', ' ')}: {place}" for cause, place in self._first_places.items())
+            raise InputError(f"too few usable conversations to train on some and measure on others{causes}")
+        return training, held_out
 
     def remarks(self) -> list[str]:
         return [
-            f"{count:,} turn(s) were left out as {cause.replace('_', ' ')}, first at {self.first_places[cause]}"
-            for cause, count in self.counts.items()
+            f"{count:,} turn(s) were left out as {cause.replace('_', ' ')}, first at {self._first_places[cause]}"
+            for cause, count in self.left_out.items()
         ]
 
-
-@dataclass
-class AgentDataset:
-    training: list[list[Target]] = field(default_factory=list)
-    held_out: list[list[Target]] = field(default_factory=list)
-    left_out: Omissions = field(default_factory=Omissions)
-
-
-def make_dataset(decoder: Decoder, split: DialogueSplit, lookup: Lookup, seed: int) -> AgentDataset:
-    """Make the targets. Their prompts have only the kept text, and list no tools.
-
-    Some get another system message, since callers send various ones.
-    """
-    dataset, maker, chooser, tools = AgentDataset(), TargetMaker(decoder), random.Random(seed), lookup.text.tools
-    toolset = Toolset(tools, compiled=tuple(tool.name for tool in tools)) if tools else None
-
-    def targets(dialogue: Dialogue) -> list[Target]:
-        other = chooser.choice(other_systems()) if chooser.random() < _OTHER_SYSTEMS_SHARE else DEFAULT_SYSTEM
-        system, made = dialogue.system or other, []
+    def _usable(self, dialogue: Dialogue, role: str) -> Iterator[tuple[Demonstration, int]]:
         questions = [Question("", dialogue.turns[:place]) for place in dialogue.learned]
-        for place, question, passages in zip(dialogue.learned, questions, lookup.find(questions), strict=True):
-            kept = Contribution(lookup.text.always, context=lookup.context(passages))
-            request = combine(Request(question.messages, system, toolset=toolset), [kept])
+        for place, question, context in zip(dialogue.learned, questions, self.passages(questions), strict=True):
+            turn = Demonstration(question.messages, role, dialogue.turns[place], context, place not in dialogue.cut)
             try:
-                made.append(maker.target(request, dialogue.turns[place], system, is_whole=place not in dialogue.cut))
-            except (OutsideGrammar, InputError) as error:
-                dataset.left_out.add(dialogue, error)
-        return made
+                yield turn, self.maker.length(turn)
+            except OutsideGrammar as error:
+                self._leave_out("against_their_schema", f"{dialogue.place}, near {str(error)!r}")
+            except InputError:
+                self._leave_out("too_long", dialogue.place)
 
-    for threads, dialogues in ((dataset.training, split.training), (dataset.held_out, split.held_out)):
-        threads += [thread for dialogue in dialogues for thread in threads_of(targets(dialogue))]
-    if not dataset.training or not dataset.held_out:
-        raise _too_few(dataset.left_out)
-    return dataset
-
-
-def check_examples(decoder: Decoder, inputs: SkillInputs, recipe: AgentRecipe) -> list[str]:
-    """Return the warnings that a build would give about the examples. The decoder needs no weights."""
-    split, left_out, maker = split_dialogues(inputs.examples, recipe), Omissions(), TargetMaker(decoder)
-    toolset = Toolset(inputs.tools, compiled=tuple(tool.name for tool in inputs.tools)) if inputs.tools else None
-
-    def usable(dialogues: Sequence[Dialogue]) -> list[tuple[Message, Message]]:
-        exchanges = []
-        for dialogue in dialogues:
-            for place in dialogue.learned:
-                request = Request(dialogue.turns[:place], dialogue.system or DEFAULT_SYSTEM, toolset=toolset)
-                try:
-                    maker.check(request, dialogue.turns[place])
-                    exchanges.append((request.turns[-1], dialogue.turns[place]))
-                except (OutsideGrammar, InputError) as error:
-                    left_out.add(dialogue, error)
-        return exchanges
-
-    training, held_out = usable(split.training), usable(split.held_out)
-    if not inputs.prompts and not (training and held_out):
-        raise _too_few(left_out)
-    return [*left_out.remarks(), *gaps_in(inputs, recipe, split.unused_turns, training)]
+    def _leave_out(self, cause: str, place: str) -> None:
+        self.left_out[cause] += 1
+        self._first_places.setdefault(cause, place)
 
 
-def _too_few(left_out: Omissions) -> InputError:
-    causes = "".join(f"; {cause.replace('_', ' ')}: {place}" for cause, place in left_out.first_places.items())
-    return InputError(f"too few usable conversations to train on some and measure on others{causes}")
+def turns_of(threads: Sequence[Thread]) -> list[Demonstration]:
+    return [turn for thread in threads for turn in thread.turns]
 
 
 def gaps_in(
-    inputs: SkillInputs, recipe: AgentRecipe, unused_turns: int, exchanges: Sequence[tuple[Message, Message]]
+    inputs: SkillInputs, recipe: AgentRecipe, unused_turns: int, training: Sequence[Thread], held_out: Sequence[Thread]
 ) -> Iterator[str]:
-    """Say what training will not see. `exchanges` has each reply that is learned, after the turn before it."""
-    called = {call.name for _, reply in exchanges for call in reply.tool_calls}
+    """Say what training will not see, and what measuring cannot tell."""
+    called = {call.name for turn in turns_of(training) for call in turn.reply.tool_calls}
     if unused_turns:
         yield f"{unused_turns:,} turn(s) beyond --max-prompts {recipe.max_prompts} were not used"
     if unused := [tool.name for tool in inputs.tools if tool.name not in called]:
         yield f"no training example calls {', '.join(unused[:12])}, so it will not learn when to"
-    if called and not any(before.role == TOOL for before, _ in exchanges):
+    if called and not any(turn.turns[-1].role == TOOL for turn in turns_of(training)):
         yield "no example has a reply to a tool's result, so it may call again instead of answering"
+    if (count := len(turns_of(held_out))) < TELLING_TURNS:
+        fate = "" if inputs.job.form == "compiled" else ", so the prompt and tools stay text"
+        yield f"{count} held-out turn(s) are too few to tell a skill from its text{fate}; that takes {TELLING_TURNS}"

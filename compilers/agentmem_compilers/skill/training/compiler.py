@@ -10,7 +10,6 @@ from agentmem_compilers.models.loading import load_chat
 from agentmem_compilers.models.request import Request, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.skill.inputs import SkillInputs, stored_inputs, with_stand_ins
-from agentmem_compilers.skill.model.lora import linear_shapes
 from agentmem_compilers.skill.model.reader import load_reader, random_reader, reader_layers
 from agentmem_compilers.skill.options import CompileOptions
 from agentmem_compilers.skill.plan import BuiltFiles, SkillPlan, joint_hash
@@ -18,26 +17,24 @@ from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_compilers.skill.text.outline import outline_of
 from agentmem_compilers.skill.text.prompts import other_systems
 from agentmem_compilers.skill.training.agent_course import AgentCourse
-from agentmem_compilers.skill.training.fit import Course, SkillTrainer, TrainedSkill
-from agentmem_compilers.skill.training.sizes import sizes_within
+from agentmem_compilers.skill.training.agent_material import AgentMaterial, gather_material, predecessor_of
+from agentmem_compilers.skill.training.fit import SkillTrainer, TrainedSkill
 from agentmem_compilers.skill.training.team import train_through_team
 from agentmem_compilers.skill.training.text_course import TextCourse
-from agentmem_compilers.skill.training.written_examples import ExampleWriter
 from agentmem_compilers.team.latent import LatentTeam
 from agentmem_stores.artifact import Array, Artifact, decode_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.skill_file import encode_reader, encode_skill, encode_text, skill_of
 from agentmem_stores.skill_library import READER, TOOLS, SkillLibrary, skill_path, source_hash, source_path, text_path
 from agentmem_stores.sources.messages import Message
-from agentmem_stores.sources.tools.dialogues import Dialogue
 
 _WRITTEN_PROMPT_TOKENS = 48
 _TEXT_ADVICE = "lower --batch-size, --reply-tokens or --max-prompts"
-_AGENT_ADVICE = "lower --batch-size or --max-prompts"
+_AGENT_ADVICE = "lower --batch-size"
 
 
 class SkillCompiler:
-    """Compiles skills against one reader. `dialogues` has the conversations of each agent, by its name."""
+    """Compiles skills against one reader. `material` has what each agent is taught, by its name."""
 
     def __init__(
         self,
@@ -45,36 +42,37 @@ class SkillCompiler:
         job: CompileOptions,
         reader: Artifact,
         keys: KeySpace,
-        dialogues: Mapping[str, Sequence[Dialogue]],
+        material: Mapping[str, AgentMaterial],
     ) -> None:
-        self._decoder, self._job, self._keys, self._dialogues = runtime.decoder, job, keys, dialogues
-        sizes = sizes_within(job.max_bytes, keys.width, linear_shapes(self._decoder), job.form)
-        self.trainer = SkillTrainer(runtime, load_reader(reader, self._decoder), sizes)
+        self._decoder, self._job, self._keys, self._material = runtime.decoder, job, keys, material
+        self.trainer = SkillTrainer(runtime, load_reader(reader, self._decoder))
 
-    def compile(self, skills: Sequence[SkillInputs], *, train_reader: bool = False) -> list[TrainedSkill]:
-        """Compile skills whose smallest sizes train in one run. `train_reader` changes the reader in place as well."""
+    def compile(self, inputs: SkillInputs) -> TrainedSkill:
+        if not inputs.is_imitated:
+            return self.compile_texts([inputs])[0]
+        with out_of_memory_advice(_AGENT_ADVICE):
+            return AgentCourse(self.trainer, self._keys, inputs, self._material[inputs.name]).compile()
+
+    def compile_texts(self, skills: Sequence[SkillInputs], *, train_reader: bool = False) -> list[TrainedSkill]:
+        """Compile skills whose first sizes train in one run. `train_reader` changes the reader in place as well."""
         trainer = self.trainer
-        with out_of_memory_advice(_AGENT_ADVICE if skills[0].is_imitated else _TEXT_ADVICE):
-            courses = [*map(self._course, skills)]
-            from_text = [course for course in courses if isinstance(course, TextCourse)]
-            team = self._team(from_text)
+        with out_of_memory_advice(_TEXT_ADVICE):
+            courses = [TextCourse(trainer, self._keys, inputs) for inputs in skills]
+            team, recipe, size = self._team(courses), courses[0].recipe, courses[0].sizes[0]
             self._decoder.forget_prefixes()
-            firsts = trainer.first(courses, train_reader=train_reader)
-            weights = [
-                course.keep_text(*trainer.search(course, first)) for course, first in zip(courses, firsts, strict=True)
-            ]
+            lessons, stage = (
+                [course.new_lesson(size) for course in courses],
+                f"training a {size}" if size.values else "training",
+            )
+            firsts = trainer.train(lessons, recipe, recipe.steps, stage, train_reader=train_reader)
+            weights = [course.finish(first) for course, first in zip(courses, firsts, strict=True)]
             if team:
-                weights = train_through_team(trainer, team, from_text, weights, train_reader)
+                weights = train_through_team(trainer, team, courses, weights, train_reader)
             return [course.result(trained) for course, trained in zip(courses, weights, strict=True)]
-
-    def _course(self, inputs: SkillInputs) -> Course:
-        if inputs.is_imitated:
-            return AgentCourse(self.trainer, self._keys, inputs, self._dialogues[inputs.name])
-        return TextCourse(self.trainer, self._keys, inputs)
 
     def _team(self, courses: Sequence[TextCourse]) -> LatentTeam | None:
         """Form the team before any training, so that a prompt that does not fit it is refused early."""
-        if not (courses and self._job.latent_team):
+        if not self._job.latent_team:
             return None
         team = LatentTeam(self._decoder, self._job.latent_team, courses[0].recipe.reply_tokens)
         for example in (example for course in courses for example in course.examples):
@@ -86,7 +84,7 @@ def compile_stale(plan: SkillPlan, runtime: Runtime) -> BuiltFiles:
     job, out, built = plan.job, plan.job.target, BuiltFiles()
     roles = ("model", "encoder") if plan.uses_encoder else ("model",)
     built.locations = {role: runtime.files(role).location_from(out) for role in roles}
-    dialogues = _dialogues(plan.stale, job, runtime)
+    material = _material(plan.stale, job, runtime, None if plan.new_reader else plan.library)
     decoder, keys = runtime.decoder, KeySpace(runtime, plan.uses_encoder)
 
     def reader_file(tensors: dict[str, Array], trained_on: str | None) -> Artifact:
@@ -97,14 +95,14 @@ def compile_stale(plan: SkillPlan, runtime: Runtime) -> BuiltFiles:
     reader = plan.library.reader
     if plan.new_reader or reader is None:
         reader = reader_file(random_reader(decoder.width, reader_layers(len(decoder.layers))), None)
-    compiler = SkillCompiler(runtime, job, reader, keys, dialogues)
+    compiler = SkillCompiler(runtime, job, reader, keys, material)
     from_text = [inputs for inputs in plan.stale if not inputs.is_imitated]
     if job.train_reader:
-        trained = compiler.compile(sorted(from_text, key=lambda inputs: inputs.name), train_reader=True)
+        trained = compiler.compile_texts(sorted(from_text, key=lambda inputs: inputs.name), train_reader=True)
         reader = reader_file(compiler.trainer.reader.export(), joint_hash(plan.stale))
     else:
-        trained = [skill for inputs in from_text for skill in compiler.compile([inputs])]
-    trained += [skill for inputs in plan.stale if inputs.is_imitated for skill in compiler.compile([inputs])]
+        trained = [*map(compiler.compile, from_text)]
+    trained += [compiler.compile(inputs) for inputs in plan.stale if inputs.is_imitated]
     built.reader, built.checkpoints = reader, compiler.trainer.checkpoints
     for skill in trained:
         _add_skill(built, skill, keys, reader, out)
@@ -124,26 +122,27 @@ def retrained_as_lora(
         options |= {"signatures": True, "tools": library.path / source_path(name, TOOLS)}
     job = CompileOptions(library.path, out=library.path, form="lora", dtype=runtime.settings.dtype, **options)
     inputs = with_stand_ins(stored_inputs(library, name, job), runtime)
-    dialogues, keys = _dialogues([inputs], job, runtime), KeySpace(runtime, library.identity("encoder") is not None)
-    compiler = SkillCompiler(runtime, job, library.reader, keys, dialogues)
-    return compiler.compile([inputs])[0], compiler.trainer.checkpoints
+    material, keys = _material([inputs], job, runtime, None), KeySpace(runtime, library.identity("encoder") is not None)
+    compiler = SkillCompiler(runtime, job, library.reader, keys, material)
+    return compiler.compile(inputs), compiler.trainer.checkpoints
 
 
-def _dialogues(skills: Sequence[SkillInputs], job: CompileOptions, runtime: Runtime) -> dict[str, list[Dialogue]]:
-    """Return each agent's given and generated examples. A separate teacher is unloaded before the student loads."""
+def _material(
+    skills: Sequence[SkillInputs], job: CompileOptions, runtime: Runtime, library: SkillLibrary | None
+) -> dict[str, AgentMaterial]:
+    """Gather what each agent is taught. A separate teacher is unloaded before the student loads."""
     recipe = job.agent_recipe(on_gpu=choose_device(runtime.settings.device).type == "cuda")
     teacher = runtime.settings
     if job.teacher:
         teacher = replace(teacher, model=str(job.teacher), base_url=job.base_url)
     with Runtime(teacher, runtime.progress) as teacher_runtime:
 
-        def written(inputs: SkillInputs) -> list[Dialogue]:
-            if inputs.examples and not inputs.prompts:
-                return []
-            generator = (teacher_runtime if job.teacher else runtime).writer
-            return ExampleWriter(generator, inputs, recipe, not job.teacher, runtime.progress).write()
+        def gathered(inputs: SkillInputs) -> AgentMaterial:
+            writer = (teacher_runtime if job.teacher else runtime).writer
+            predecessor = predecessor_of(library, inputs) if library else None
+            return gather_material(writer, inputs, recipe, predecessor, runtime.progress)
 
-        return {inputs.name: [*inputs.examples, *written(inputs)] for inputs in skills if inputs.is_imitated}
+        return {inputs.name: gathered(inputs) for inputs in skills if inputs.is_imitated}
 
 
 def _add_skill(built: BuiltFiles, trained: TrainedSkill, keys: KeySpace, reader: Artifact, out: Path) -> None:
@@ -166,8 +165,9 @@ def _add_skill(built: BuiltFiles, trained: TrainedSkill, keys: KeySpace, reader:
         text_checksum=text_checksum,
         prompt=inputs.source.body,
         is_agent=inputs.source.is_default,
-        has_tools=bool(inputs.tools),
-        lora=trained.weights.lora,
+        text_leads=inputs.is_imitated,
+        is_checked=inputs.job.form != "compiled",
+        tied=trained.weights.tied,
     )
     assert len(data) <= inputs.job.max_bytes, f"{name} takes {len(data)} bytes"
     built.skills[name] = skill_of(decode_artifact(data, out / skill_path(name)))
@@ -181,7 +181,7 @@ def check_lengths(plan: SkillPlan, runtime: Runtime) -> None:
     longest_system = max(other_systems(), key=len)
     for inputs in (
         inputs for inputs in plan.stale if not inputs.is_imitated
-    ):  # an agent's student never reads its prompt
+    ):  # an agent's turns are checked one by one
         text = outline_of(inputs.source).text() if inputs.is_hybrid else inputs.source.body
         system = with_text(longest_system, text)
         if (needed := len(chat.encode(system, [Message("user", "?")])) + _WRITTEN_PROMPT_TOKENS) >= context:

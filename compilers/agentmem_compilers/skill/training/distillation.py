@@ -5,7 +5,7 @@ likeliest tokens at each of them.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -116,9 +116,6 @@ class Distillation:
     examples: Sequence[TeacherTurn]
     batch_size: int
     seed: int
-
-    def batches(self, student: Student, label: str, progress: Progress) -> Callable[[int], Sequence[TeacherTurn]]:
-        return self.batch
 
     def batch(self, step: int) -> Sequence[TeacherTurn]:
         """Each epoch regroups the examples into batches of similar length, so that little is spent on padding."""

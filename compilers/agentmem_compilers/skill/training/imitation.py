@@ -1,56 +1,53 @@
 """The objective for an agent's logs: the student learns to write their assistant turns.
 
-The loss is cross-entropy among the tokens that the grammar allows. A small memory then spends nothing on syntax, names
+The loss is cross-entropy among the tokens that the grammar allows. A small skill then spends nothing on syntax, names
 and enums that decoding enforces anyway, and the output head runs only where the model has a choice.
 """
 
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import groupby
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from agentmem_compilers.models.decoding.sampling import allowed_tokens, new_matcher
+from agentmem_compilers.models.decoding.sampling import allowed_tokens
 from agentmem_compilers.models.llm.decoder import Decoder
-from agentmem_compilers.models.request import Request
-from agentmem_compilers.progress import Progress
-from agentmem_compilers.skill.training.students import ForcedTurn, Student, Thread, turns_of
-from agentmem_stores.errors import InputError
-from agentmem_stores.sources.messages import Message
+from agentmem_compilers.skill.training.students import SlotStudent, Student
+from agentmem_compilers.skill.training.targets import Target, TargetMaker, Thread
 
-_LENGTH_JITTER = 0.15
-# An agent's wording varies far more than its calls do, and would otherwise take most of a small memory.
+# An agent's wording varies far more than its calls do, and would otherwise take most of a small skill.
 _WORDING_WEIGHT = 0.25
+_CHOICES_AT_ONCE = 256  # each has logits over the whole vocabulary
+_TOKENS_A_TURN = 192  # a batch of longer turns gets fewer of them
+_FROZEN_BYTES = 2**30
 
 
-@dataclass(eq=False)
-class Target(ForcedTurn):
-    """One assistant turn. `choices` are the positions in `tokens` where the grammar allows more than one token.
-
-    `bitmasks` has the allowed tokens at each of those positions, and is empty if there is no grammar.
-    """
-
-    reply: Message
-    choices: list[int]
-    bitmasks: list[bytes]
-
-
-def turn_losses(student: Student, rows: Sequence[Thread[Target]]) -> Tensor:
-    """Return the weighted cross-entropy [N] of each target of these rows, summed over its C choices."""
-    targets = turns_of(rows)
-    chosen = [states[target.choices] for states, target in zip(student.states(rows), targets, strict=True)]
-    logits = student.decoder.logits(torch.cat(chosen))  # [C, V]
-    if bitmasks := [bitmask for target in targets for bitmask in target.bitmasks]:
-        logits = logits.masked_fill(~allowed_tokens(bitmasks, logits.shape[1]).to(logits.device), -torch.inf)
+def turn_losses(student: Student, threads: Sequence[Sequence[Target]]) -> Tensor:
+    """Return the weighted cross-entropy [N] of each target, summed over its choices. C counts all choices."""
+    targets = [target for thread in threads for target in thread]
+    states = torch.cat([rows[target.choices] for rows, target in zip(student.states(threads), targets, strict=True)])
     choices = [(target, position) for target in targets for position in target.choices]
-    labels = torch.tensor([target.tokens[position] for target, position in choices], device=logits.device)  # [C]
-    weights = logits.new_tensor([_token_weight(target, position) for target, position in choices])  # [C]
-    losses = -weights * logits.log_softmax(dim=-1).gather(1, labels[:, None])[:, 0]
+    labels = [target.tokens[position] for target, position in choices]
+    bitmasks = [bitmask for target in targets for bitmask in target.bitmasks]
+    parts = [slice(start, start + _CHOICES_AT_ONCE) for start in range(0, len(choices) or 1, _CHOICES_AT_ONCE)]
+    recomputed = partial(checkpoint, _logprobs, use_reentrant=False)
+    logprobs = [
+        (_logprobs if part is parts[0] else recomputed)(student.decoder, states[part], labels[part], bitmasks[part])
+        for part in parts
+    ]
+    weights = logprobs[0].new_tensor([_token_weight(target, position) for target, position in choices])  # [C]
+    losses = -weights * torch.cat(logprobs)
     return torch.stack([turn.sum() for turn in losses.split([len(target.choices) for target in targets])])
+
+
+def _logprobs(decoder: Decoder, states: Tensor, labels: Sequence[int], bitmasks: Sequence[bytes]) -> Tensor:
+    logits = decoder.logits(states)  # [C, V]
+    if bitmasks:
+        logits = logits.masked_fill(~allowed_tokens(bitmasks, logits.shape[1]).to(logits.device), -torch.inf)
+    return logits.log_softmax(dim=-1).gather(1, torch.tensor(labels, device=logits.device).long()[:, None])[:, 0]
 
 
 def _token_weight(target: Target, position: int) -> float:
@@ -58,118 +55,72 @@ def _token_weight(target: Target, position: int) -> float:
     return _WORDING_WEIGHT if position and target.request.toolset and not target.reply.tool_calls else 1.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Imitation:
-    """`batch_size` counts turns.
+    """Threads become tokens only when a batch needs them, so memory does not grow with the logs.
 
-    The loss is a sum over a turn's tokens, where that of `Distillation` is a mean. In a mix it would drown the other
-    out, so give a `scale` of about one over the tokens of a turn.
+    `batch_size` counts turns. The loss is a sum over a turn's tokens, where that of `Distillation` is a mean. In a mix
+    it would drown the other out, so give a `scale` of about one over the tokens of a turn.
     """
 
-    threads: Sequence[Thread[Target]]
+    threads: Sequence[Thread]
+    maker: TargetMaker
     batch_size: int
     seed: int
     scale: float = 1.0
+    _epoch: tuple[int, list[list[Thread]]] = field(init=False)
+    _frozen: dict[Thread, list[Target]] = field(init=False, default_factory=dict)
+    _frozen_tokens: int = field(init=False, default=0)
 
-    def batches(self, student: Student, label: str, progress: Progress) -> Callable[[int], Sequence[Thread[Target]]]:
-        of_epoch = lru_cache(1)(lambda epoch: self._shuffled(student, random.Random(f"{self.seed}:{epoch}")))
-        steps_an_epoch = len(of_epoch(0))
+    def __post_init__(self) -> None:
+        self._epoch = 0, self._shuffled(0)
+        self.steps_an_epoch = len(self._epoch[1])
 
-        def batch(step: int) -> Sequence[Thread[Target]]:
-            # The rows are prepared on first use, so that a run which resumes at its last step prepares nothing.
-            student.prepare(self.threads, f"{label}, preparing", progress)
-            batches = of_epoch(step // steps_an_epoch)
-            return batches[step % steps_an_epoch % len(batches)]
+    def batch(self, step: int) -> Sequence[Thread]:
+        epoch, index = divmod(step, self.steps_an_epoch)
+        if self._epoch[0] != epoch:
+            self._epoch = epoch, self._shuffled(epoch)
+        return self._epoch[1][index % len(self._epoch[1])]
 
-        return batch
+    def weight(self, row: Thread) -> float:
+        return len(row.turns)
 
-    def weight(self, row: Thread[Target]) -> float:
-        return len(row)
-
-    def loss(self, student: Student, rows: Sequence[Thread[Target]]) -> Tensor:
-        losses = turn_losses(student, rows)
+    def loss(self, student: Student, rows: Sequence[Thread]) -> Tensor:
+        losses = turn_losses(student, [self._targets(student, row) for row in rows])
         return self.scale * losses.sum() / len(losses)
 
     @torch.no_grad()
-    def mean_loss(self, student: Student, label: str, progress: Progress) -> float:
-        student.prepare(self.threads, label, progress)
-        batches = self._shuffled(student, random.Random(0))
-        return float(torch.cat([turn_losses(student, batch) for batch in batches]).mean())
+    def losses(self, student: Student) -> list[float]:
+        """Return the loss of every turn, in order."""
+        batches = ([*map(self.maker.targets, batch)] for batch in self._batched(self.threads))
+        return [loss for batch in batches for loss in turn_losses(student, batch).tolist()]
 
-    def _shuffled(self, student: Student, shuffler: random.Random) -> list[list[Thread[Target]]]:
-        """Group rows of similar length into batches, so that little is spent on padding."""
+    def _targets(self, student: Student, thread: Thread) -> list[Target]:
+        """A memory's targets hold what it cannot change. They are kept while there is room, and else made again."""
+        if thread in self._frozen:
+            return self._frozen[thread]
+        targets = self.maker.targets(thread)
+        if isinstance(student, SlotStudent):
+            self._frozen_tokens += _cached_tokens(targets)
+            if self._frozen_tokens * student.decoder.token_bytes / 2 < _FROZEN_BYTES:  # only upper layers are cached
+                self._frozen[thread] = targets
+        return targets
 
-        def jittered(row: Thread[Target]) -> tuple[str, float]:
-            group, length = student.cost(row)
-            return group, length * shuffler.uniform(1 - _LENGTH_JITTER, 1 + _LENGTH_JITTER)
+    def _shuffled(self, epoch: int) -> list[list[Thread]]:
+        return self._batched(random.Random(f"{self.seed}:{epoch}").sample(self.threads, len(self.threads)))
 
-        batches: list[list[Thread[Target]]] = []
-        by_length = sorted(student.rows(self.threads), key=jittered)
-        for _, members in groupby(by_length, key=lambda row: student.cost(row)[0]):
-            filled = self.batch_size
-            for row in members:
-                if filled >= self.batch_size:
-                    batches.append([])
-                    filled = 0
-                batches[-1].append(row)
-                filled += len(row)
-        shuffler.shuffle(batches)
+    def _batched(self, threads: Sequence[Thread]) -> list[list[Thread]]:
+        batches, turns, tokens = list[list[Thread]](), 0, 0
+        for thread in threads:
+            if not batches or turns >= self.batch_size or tokens + thread.tokens > _TOKENS_A_TURN * self.batch_size:
+                batches.append([])
+                turns = tokens = 0
+            batches[-1].append(thread)
+            turns, tokens = turns + len(thread.turns), tokens + thread.tokens
         return batches
 
 
-class OutsideGrammar(ValueError):
-    """A demonstrated call is one that its tool's schema does not allow."""
-
-
-class TargetMaker:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-        self._distinct: dict[bytes, bytes] = {}  # a mask takes kilobytes, and few of them differ
-
-    def target(self, request: Request, reply: Message, role: str, *, is_whole: bool = True) -> Target:
-        """A reply that is not whole was cut short, so it does not teach the model to stop there."""
-        decoder = self._decoder
-        prompt = decoder.prompt(request)
-        tokens = decoder.chat.encode_reply(reply) + (decoder.end_of_turn if is_whole else [])
-        self._require_room(len(prompt.tokens) + len(tokens))
-        if (matcher := new_matcher(decoder, None, request.toolset)) is None:
-            return Target(request, role, prompt, tokens, reply, list(range(len(tokens))), [])
-        choices, bitmasks = [], []
-        for position, token in enumerate(tokens):
-            # The grammar may prefer another spelling of the same text, so the demonstrated token is always let in.
-            bits = int.from_bytes(bitmask := matcher.compute_bitmask(), "little") | 1 << token
-            self._advance(matcher, tokens, position)
-            if bits.bit_count() > 1:
-                choices.append(position)
-                bitmask = bits.to_bytes(len(bitmask), "little")
-                bitmasks.append(self._distinct.setdefault(bitmask, bitmask))
-        return Target(request, role, prompt, tokens, reply, choices, bitmasks)
-
-    def check(self, request: Request, reply: Message) -> None:
-        """Raise what `target` would, from the tokenizer alone."""
-        chat = self._decoder.chat
-        tokens = chat.encode_reply(reply)
-        self._require_room(len(chat.encode(request.system, request.turns)) + len(tokens))
-        if (matcher := new_matcher(self._decoder, None, request.toolset)) is not None:
-            for position in range(len(tokens)):
-                self._advance(matcher, tokens, position)
-
-    def _require_room(self, tokens: int) -> None:
-        if tokens > self._decoder.context:
-            raise InputError(f"the turn does not fit the context of {self._decoder.identity.name}")
-
-    def _advance(self, matcher: Any, tokens: list[int], position: int) -> None:
-        token = tokens[position]
-        if token not in self._decoder.stop_tokens and not matcher.try_consume_tokens([token]):
-            raise OutsideGrammar(self._decoder.chat.decode(tokens[max(0, position - 8) : position + 4]))
-
-
-def threads_of(targets: Sequence[Target]) -> list[list[Target]]:
-    """Group one conversation's turns, in order. If the chat template rewrites earlier turns, each is a thread alone."""
-    threads: list[list[Target]] = []
-    for target in targets:
-        if threads and target.inputs[: len(earlier := threads[-1][-1].inputs)] == earlier:
-            threads[-1].append(target)
-        else:
-            threads.append([target])
-    return threads
+def _cached_tokens(targets: Sequence[Target]) -> int:
+    """Turns that the last one starts with share its keys and values. Any other has a copy of its own."""
+    trunk = targets[-1].inputs
+    return len(trunk) + sum(len(turn.inputs) for turn in targets if turn.inputs != trunk[: len(turn.inputs)])

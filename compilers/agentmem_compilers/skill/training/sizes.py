@@ -1,127 +1,93 @@
-"""A skill's weights, the sizes that they may take within a number of bytes, and the choice among those."""
+"""A skill's weights, and the sizes that they may take within a number of bytes."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from agentmem_compilers.models.llm.decoder import Decoder
-from agentmem_compilers.skill.model.lora import new_lora
+from agentmem_compilers.skill.model.lora import Shapes, entries_of, new_tied
+from agentmem_compilers.skill.options import MAX_BYTES, CompileOptions
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import InputError
-from agentmem_stores.skill_file import MEMORY_WIDTH, SLOTS, dequantize, quantize
+from agentmem_stores.hashing import content_hash
+from agentmem_stores.skill_file import MEMORY_WIDTH, SLOTS, TiedWeights, dequantize, quantize
 
 _START_SCALE = 0.5
-_COPY_NOISE = 0.5
 _MANIFEST_BYTES = 1_300
-_TENSOR_ENTRY_BYTES = 130
-_MORE_SLOTS = 4 * SLOTS
-_RANKS = (8, 4, 2, 1)
-_ATTENTION_OUTPUT = re.compile(r"\d+\.\w*att\w*\.(o_proj|out_proj|c_proj|dense)")
-_MOST_NARROW_LAYERS = 4
-_MARGINS = {"score": 0.02, "fidelity": 0.05}  # a size within these of the best does as well
+_RANK = 4
+_HIGHEST_RANK = 8
 
 
 @dataclass(frozen=True)
 class Size:
-    """A memory of so many `slots`, or else a LoRA of this `rank`, on these `modules` or on every linear layer."""
+    """A memory of so many `slots`, or else a LoRA of this `rank` that is tied to so many `values`."""
 
     slots: int = 0
-    rank: int = 0
-    modules: tuple[str, ...] = ()
+    values: int = 0
+    rank: int = _RANK
 
     def __str__(self) -> str:
-        return f"rank-{self.rank} LoRA" if self.rank else f"{self.slots} slots"
+        return f"tied LoRA of {self.values:,} values" if self.values else f"{self.slots} slots"
 
 
 @dataclass(frozen=True)
 class SkillWeights:
-    """What training makes: a memory, or else a `lora` beside a memory of no slots."""
+    """What training makes: a memory, or else a `tied` LoRA beside a memory of no slots."""
 
     memory: Array  # [S, M]
-    lora: Mapping[str, Array] = field(default_factory=dict)
+    tied: TiedWeights | None = None
 
     @classmethod
     def initial(cls, decoder: Decoder, size: Size, seed: int) -> "SkillWeights":
-        lora = new_lora(decoder, size.rank, seed, size.modules) if size.rank else {}
-        return cls(_random_memory(size.slots, seed), lora)
+        memory = _START_SCALE * torch.randn(size.slots, MEMORY_WIDTH, generator=torch.Generator().manual_seed(seed))
+        return cls(memory.numpy(), new_tied(decoder, size.values, size.rank, seed) if size.values else None)
 
     @classmethod
-    def empty(cls, slots: int) -> "SkillWeights":
+    def empty(cls) -> "SkillWeights":
         """A memory of zeros, which changes no reply."""
-        return cls(np.zeros((slots, MEMORY_WIDTH), np.float32))
+        return cls(np.zeros((1, MEMORY_WIDTH), np.float32))
 
     @property
     def size(self) -> Size:
-        ranks = [len(matrix) for name, matrix in self.lora.items() if name.endswith(".down")]
-        return Size(len(self.memory), max(ranks, default=0))
+        return Size(values=len(self.tied.levels), rank=self.tied.rank) if self.tied else Size(len(self.memory))
 
-    def with_more_slots(self, slots: int, seed: int) -> "SkillWeights":
-        """Grow the memory by repeating its slots.
+    @property
+    def is_empty(self) -> bool:
+        return not (self.tied or self.memory.any())
 
-        Exact copies give the same output, so training continues from there. The noise lets the copies diverge.
-        """
-        copies = np.tile(self.memory, (slots // len(self.memory), 1))
-        return SkillWeights(copies + _COPY_NOISE * _random_memory(slots, seed))
+    @property
+    def digest(self) -> str:
+        return content_hash(self.memory.tobytes(), self.tied.vector.tobytes() if self.tied else b"")
 
     def as_stored(self) -> "SkillWeights":
-        """Round the memory, so that it is measured exactly as the file will hold it. A trained LoRA already is."""
+        """Round the memory, so that it is measured exactly as the file will hold it. Tied weights already are."""
         return replace(self, memory=dequantize(*quantize(self.memory)))
 
 
-def _random_memory(slots: int, seed: int) -> Array:
-    return (torch.randn(slots, MEMORY_WIDTH, generator=torch.Generator().manual_seed(seed)) * _START_SCALE).numpy()
+def sizes_for(job: CompileOptions, key_width: int, shapes: Shapes, *, is_agent: bool) -> list[Size]:
+    """List the sizes that a build trains, smallest first.
 
-
-def sizes_within(
-    max_bytes: int, key_width: int, linear_shapes: Mapping[str, tuple[int, int]], form: str = "auto"
-) -> list[Size]:
-    """List the sizes that fit, smallest first: the usual memory, one with more slots, and a LoRA.
-
-    The form `lora` has only the last.
+    An agent is a LoRA, which learns far more in the same bytes. Any other skill is a memory, since those share a batch,
+    unless more room has been given and a LoRA then does better.
     """
-    budget = max_bytes - _MANIFEST_BYTES - 2 * key_width
-    loras = [
-        Size(rank=rank) for rank in _RANKS if linear_shapes and _lora_bytes(rank, linear_shapes.values()) <= budget
-    ]
-    if form == "lora":
-        return loras[:1] or [_narrow_lora(budget, linear_shapes)]
-    slots = budget // (MEMORY_WIDTH + 2)
-    sizes = [Size(min(slots, SLOTS))]
-    if slots >= 2 * SLOTS:
-        sizes.append(Size(min(slots, _MORE_SLOTS) // SLOTS * SLOTS))
-    return sizes + loras[:1]
+    memory = Size(min(SLOTS, _room(job.max_bytes, key_width) // (MEMORY_WIDTH + 2)))
+    if job.form == "lora" and not shapes:
+        raise InputError("this model has no linear layers for a LoRA; drop --form lora")
+    if job.slots or not shapes:
+        return [memory]
+    lora = tied_size(job.max_bytes, key_width, shapes)
+    if is_agent or job.form == "lora":
+        return [lora]
+    return [memory, lora] if job.max_bytes > MAX_BYTES else [memory]
 
 
-def _narrow_lora(budget: int, linear_shapes: Mapping[str, tuple[int, int]]) -> Size:
-    """Fit a rank-1 LoRA on as many attention outputs as the budget allows, spread over the upper half of the layers."""
-    outputs = [name for name in linear_shapes if _ATTENTION_OUTPUT.fullmatch(name)]
-    for count in range(min(_MOST_NARROW_LAYERS, len(outputs)), 0, -1):
-        names = dict.fromkeys(outputs[len(outputs) * (count + index) // (2 * count)] for index in range(count))
-        if _lora_bytes(1, [linear_shapes[name] for name in names]) <= budget:
-            return Size(rank=1, modules=tuple(names))
-    raise InputError("no LoRA for this model fits in --max-bytes; raise it, or drop --form lora")
+def tied_size(max_bytes: int, key_width: int, shapes: Shapes) -> Size:
+    """The largest tied LoRA that fits. At most, every entry has a value of its own."""
+    values = 2 * _room(max_bytes, key_width)
+    rank = _RANK if values <= entries_of(shapes, _RANK) else _HIGHEST_RANK
+    return Size(values=min(values, entries_of(shapes, rank)), rank=rank)
 
 
-def _lora_bytes(rank: int, shapes: Iterable[tuple[int, int]]) -> int:
-    return sum(2 * (_TENSOR_ENTRY_BYTES + rank * sum(shape)) for shape in shapes)
-
-
-def smallest_as_good(measured: Sequence[Mapping[str, Any]]) -> int:
-    """Return the index of the smallest size that does about as well as the best. `measured` is ordered by size.
-
-    Only an agent has a `score`. It is compared first, and fidelity then decides among the sizes that remain.
-    """
-    indices = list(range(len(measured)))
-    for name, margin in _MARGINS.items():
-        best = max(measured[index].get(name) or 0 for index in indices)
-        indices = [index for index in indices if (measured[index].get(name) or 0) >= best - margin]
-    return indices[0]
-
-
-def is_unbeatable(measured: Mapping[str, Any]) -> bool:
-    """Whether even a perfect larger size would not be chosen over this one."""
-    return smallest_as_good([measured, {name: 1.0 for name in _MARGINS if measured.get(name) is not None}]) == 0
+def _room(max_bytes: int, key_width: int) -> int:
+    return max_bytes - _MANIFEST_BYTES - 2 * key_width

@@ -24,6 +24,7 @@ from agentmem_compilers.skill.training.distillation import (
     divergence,
     logprobs_of,
 )
+from agentmem_compilers.skill.training.evidence import Effect
 from agentmem_stores.cache import Cache
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.messages import Message
@@ -31,9 +32,7 @@ from agentmem_stores.sources.messages import Message
 _CLOZE_REQUEST = Request((Message("user", "What do your instructions say?"),))
 _TOP_TOKENS = 32
 _GIVABLE_PROBABILITY = 0.1  # low, since a value that is kept needlessly costs only tokens
-_AFFECTED_NATS = 0.5
-_MIN_AFFECTED_TOKENS = 3
-_MIN_LEARNED_SHARE = 0.5
+_SWAYED_NATS = 0.5
 
 
 def run_teacher(
@@ -122,33 +121,28 @@ def ablate_parts(
 ) -> list[PartDecision]:
     """Decide where each core part of a long skill goes, by removing it from the teacher's text.
 
-    A part affects the reply tokens where its removal changes the teacher's distribution. It counts as compiled if the
-    memory removes half of that divergence there. Any other part is always in the prompt if it affects half of the
-    replies or belongs to a persona, and is looked up otherwise.
+    A part is compiled on the same evidence as a statement. Any other part is always in the prompt if it sways half of
+    the replies or belongs to a persona, and is looked up otherwise.
     """
 
     def logprobs_with(text: str) -> Tensor:
         return torch.cat([*_scored_with(decoder, text, [turn.teacher_output for turn in held_out], batch_size)])
 
-    residual = divergence(scores.teacher, scores.student)
     lengths = [len(turn.tokens) for turn in held_out]
     whole, decisions = logprobs_with(outline.text()), []
     for part in outline.core:
         if part in outline.fixed:
             decisions.append(PartDecision(part, ALWAYS, outline.fixed[part]))
             continue
-        effect = divergence(whole, logprobs_with(outline.text(without=part)))  # [T]
-        affected = effect > _AFFECTED_NATS
-        replies = sum(bool(reply.any()) for reply in affected.split(lengths))
+        without = logprobs_with(outline.text(without=part))
+        swayed = divergence(whole, without) > _SWAYED_NATS  # [T]
+        replies = sum(bool(reply.any()) for reply in swayed.split(lengths))
         as_text = ALWAYS if outline.is_persona or 2 * replies >= len(lengths) else LOOKED_UP
         if missing := [value.text for value in lost if value.is_in(part.body)]:
             decisions.append(PartDecision(part, as_text, f"lost {', '.join(missing)}"))
-        elif affected.sum() < _MIN_AFFECTED_TOKENS:
-            decisions.append(PartDecision(part, as_text, "too few held-out replies depend on it"))
         else:
-            learned = max(0.0, 1 - float(residual[affected].sum() / effect[affected].sum()))
-            why = f"the memory has {learned:.0%} of its effect, on {replies} of {len(lengths)} replies"
-            decisions.append(PartDecision(part, COMPILED if learned >= _MIN_LEARNED_SHARE else as_text, why))
+            may_leave, why = Effect.of(whole[:, 0], without[:, 0], lengths).verdict(scores.student[:, 0])
+            decisions.append(PartDecision(part, COMPILED if may_leave else as_text, why))
     return decisions
 
 

@@ -16,14 +16,13 @@ from agentmem_compilers.models.request import Hook
 from agentmem_compilers.progress import Progress, Step, silent
 from agentmem_compilers.skill.model.reader import Reader, role_vector
 from agentmem_compilers.skill.training.distillation import (
-    Distillation,
     TeacherTurn,
     fidelity,
     logprobs_of,
     score_in_batches,
     with_base_of,
 )
-from agentmem_compilers.skill.training.fit import Lesson, SkillTrainer
+from agentmem_compilers.skill.training.fit import SkillTrainer
 from agentmem_compilers.skill.training.sizes import SkillWeights
 from agentmem_compilers.skill.training.students import FrozenStates, SlotStudent
 from agentmem_compilers.skill.training.text_course import TextCourse
@@ -92,15 +91,17 @@ def train_through_team(
 ) -> list[SkillWeights]:
     """Continue training each memory on its examples both in the team and alone, so that it works in both."""
     progress, job, recipe = trainer.runtime.progress, courses[0].inputs.job, courses[0].recipe
-    steps = job.team_steps or recipe.steps_for(is_continued=True)
+    steps = job.team_steps or recipe.continued_steps
     lessons, held_out, rows = [], [], 2 * recipe.batch_size
     for course, solo in zip(courses, solos, strict=True):
         student, label = TeamStudent(team, trainer.reader, solo.memory), f"{course.inputs.name}: the team's"
         alone = course.training[: max(1, steps * recipe.batch_size // 2)]
         in_team = student.in_team(alone, rows, f"{label} training prompts", progress)
-        lessons.append(Lesson(course, solo, [Distillation([*in_team, *alone], recipe.batch_size, recipe.seed)]))
+        lessons.append(course.lesson(solo, [*in_team, *alone]))
         held_out.append(student.in_team(course.held_out, rows, f"{label} held-out prompts", progress))
-    trained = trainer.train(lessons, "training in the team", is_continued=True, steps=steps, train_reader=train_reader)
+    trained = trainer.train(
+        lessons, recipe, steps, "training in the team", is_continued=True, train_reader=train_reader
+    )
     guarded, may_keep = [], job.form != "compiled"
     for course, solo, weights, before in zip(courses, solos, trained, held_out, strict=True):
         guarded.append(course.guard_values(weights, course.value_reports(weights)) if may_keep else weights)

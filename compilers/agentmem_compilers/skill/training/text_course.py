@@ -6,15 +6,16 @@ from typing import Any
 
 from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.device import free_bytes
-from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.generator import Decoding, write_cached
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.request import Contribution, Request, combine
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.skill.inputs import SkillInputs
+from agentmem_compilers.skill.model.lora import linear_shapes
 from agentmem_compilers.skill.options import MIN_PROMPTS, SkillRecipe
 from agentmem_compilers.skill.text.lookup import KeySpace, Lookup, skill_text
 from agentmem_compilers.skill.text.outline import SkillOutline, outline_of
-from agentmem_compilers.skill.text.prompts import other_systems, prompts_for, requests_for
+from agentmem_compilers.skill.text.prompts import other_systems, prompts_for, requests_for, write_tests
 from agentmem_compilers.skill.text.statements import (
     ALWAYS,
     COMPILED,
@@ -22,9 +23,10 @@ from agentmem_compilers.skill.text.statements import (
     ExactValue,
     SkillStatement,
     exact_values,
-    section_report,
+    statement_report,
     statements_of,
     statements_to_keep,
+    testable_statements,
     text_of_statements,
 )
 from agentmem_compilers.skill.training.distillation import (
@@ -37,8 +39,9 @@ from agentmem_compilers.skill.training.distillation import (
     score_in_batches,
     with_base_of,
 )
-from agentmem_compilers.skill.training.fit import Candidate, Lesson, SkillTrainer, TrainedSkill
-from agentmem_compilers.skill.training.sizes import Size, SkillWeights
+from agentmem_compilers.skill.training.evidence import StatementTests
+from agentmem_compilers.skill.training.fit import Lesson, SkillTrainer, TrainedSkill
+from agentmem_compilers.skill.training.sizes import Size, SkillWeights, sizes_for
 from agentmem_compilers.skill.training.students import Student
 from agentmem_compilers.skill.training.teacher import (
     ablate_parts,
@@ -48,13 +51,15 @@ from agentmem_compilers.skill.training.teacher import (
     run_teacher,
 )
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.skill_file import SLOTS, SkillText
+from agentmem_stores.skill_file import SkillText
+from agentmem_stores.sources.messages import Message
 
 _CACHED_TOKENS_PER_TRAINED_ROW = 6_000
 _SHARE_OF_FREE_MEMORY = 0.5
 _HELD_OUT_SHARE = 0.15
 _LEARNABLE_REPLIES = 3  # a value that occurs in fewer replies stays text
 _FEW_PROMPTS = 20
+_AS_GOOD = 0.05  # a size within this of the best fidelity does as well
 _CLEAR_SHIFT = 2.0  # nats: the skill made some token of the reply at least seven times likelier
 _MIN_FOLLOWED_SHARE = 0.2
 _MIN_CHANGED_SHARE = 0.3
@@ -71,7 +76,7 @@ class TextCourse:
         runtime, job = trainer.runtime, inputs.job
         self._trainer, self._keys, self._decoder, self._progress = trainer, keys, runtime.decoder, runtime.progress
         self.inputs, self.recipe = inputs, job.text_recipe(on_gpu=self._decoder.device.type == "cuda")
-        self.key = content_hash(job.form, inputs.inputs_hash)
+        self.sizes = sizes_for(job, keys.width, linear_shapes(self._decoder), is_agent=False)
         self.text: SkillText | None = None
         self.report: dict[str, Any] = {}
         self._outline = outline_of(inputs.source) if inputs.is_hybrid else None
@@ -95,6 +100,7 @@ class TextCourse:
         self._reproducible: list[ExactValue] = []
         if job.form != "compiled":
             self._reproducible = reproducible_values(self._decoder, self._body, replies, 2 * self.recipe.batch_size)
+        self._tests = None if self._outline or job.form == "compiled" else self._statement_tests()
         self._kept_at_first = {} if self._outline else self._unlearnable([replies[row] for row in usable])
         self.examples = self._first_examples(outputs)
 
@@ -118,13 +124,33 @@ class TextCourse:
         rows = cached_token_budget(self._decoder, self.recipe) // (longest + self.recipe.reply_tokens)
         return Decoding(self.recipe.reply_tokens, batch_size=max(1, min(self.recipe.decoded_rows, rows)))
 
+    def _statement_tests(self) -> StatementTests:
+        """Have the model write requests that test each statement, and answer them with the whole text."""
+        source, writer, recipe = self.inputs.source, self._trainer.runtime.writer, self.recipe
+
+        def framing(message: str, text: str) -> Request:
+            return combine(Request((Message("user", message),)), [Contribution(text)])
+
+        statements = testable_statements(self._body)[: recipe.tested_statements]
+        tests = write_tests(writer, source, [statement.text for statement in statements], recipe, self._progress)
+        trained = {question.text for question in self._prompts.questions}
+        asked = [(s, text) for s, texts in zip(statements, tests, strict=True) for text in texts if text not in trained]
+        answers = write_cached(writer, [framing(text, self._body) for _, text in asked], self._decoding)
+        replies: dict[SkillStatement, list[tuple[str, Message]]] = {}
+        for (statement, text), answer in zip(asked, answers, strict=True):
+            if answer.text:
+                replies.setdefault(statement, []).append((text, Message("assistant", answer.text)))
+        label = f"{source.name}: testing statements"
+        return StatementTests(self._decoder, self._body, replies, framing, label, self._progress)
+
     def _unlearnable(self, replies: Sequence[str]) -> dict[SkillStatement, str]:
-        """Return the statements that stay text from the start: pinned ones, and those with a value that is too rare."""
+        """Return the statements that stay text from the start: pinned, untested, or with a value that is too rare."""
         rare = [value for value in self._reproducible if sum(map(value.is_in, replies)) < _LEARNABLE_REPLIES]
         # A code block, such as a tool's schema, stays text too: replies that use one of its names do not test the rest.
         code = [statement.text for statement in statements_of(self._body) if statement.is_code]
         in_code = [value for value in self._reproducible if any(map(value.is_in, code))]
-        return statements_to_keep(self._body, self.inputs.source.pinned, list(dict.fromkeys([*rare, *in_code])))
+        kept = statements_to_keep(self._body, self.inputs.source.pinned, list(dict.fromkeys([*rare, *in_code])))
+        return (self._tests.doubts() if self._tests else {}) | kept
 
     def _first_examples(self, outputs: Sequence[TeacherOutput]) -> list[TeacherTurn]:
         if not self._kept_at_first:
@@ -144,8 +170,16 @@ class TextCourse:
         first_layer, label = self._trainer.reader.first_layer, f"{self.inputs.name}: {stage}"
         return prepare_examples(self._decoder, first_layer, outputs, 2 * self.recipe.batch_size, label, progress)
 
-    def begin(self, size: Size) -> list[Distillation]:
-        return [Distillation(self.training, self.recipe.batch_size, self.recipe.seed)]
+    def lesson(self, start: SkillWeights, examples: Sequence[TeacherTurn] = ()) -> Lesson:
+        inputs, objective = (
+            self.inputs,
+            Distillation(examples or self.training, self.recipe.batch_size, self.recipe.seed),
+        )
+        key = content_hash(inputs.job.form, inputs.inputs_hash, self.examples[0].request.system)
+        return Lesson(inputs.name, key, start, [objective])
+
+    def new_lesson(self, size: Size) -> Lesson:
+        return self.lesson(SkillWeights.initial(self._decoder, size, self.recipe.seed))
 
     def measure(self, weights: SkillWeights) -> dict[str, Any]:
         return {"fidelity": fidelity(self._held_out_scores(weights))}
@@ -153,25 +187,51 @@ class TextCourse:
     def _held_out_scores(self, weights: SkillWeights) -> TokenScores:
         return score_in_batches(self._trainer.student(weights), self.held_out, self.recipe.batch_size)
 
-    def keep_text(self, best: Candidate, tried: Sequence[Candidate]) -> SkillWeights:
-        if len(self._trainer.sizes) > 1:
-            self.report["sizes"] = [candidate.figures for candidate in tried]
-        if self._outline:
-            return self._keep_parts(best.weights, self._outline)
-        return best.weights if self.inputs.job.form == "compiled" else self._keep_statements(best.weights)
+    def finish(self, first: SkillWeights) -> SkillWeights:
+        """Take the best size, given the `first` one trained, and keep as text what that did not learn.
 
-    def _keep_statements(self, weights: SkillWeights) -> SkillWeights:
-        """Put the statements that contain a lost value into every prompt, and continue training with them."""
-        kept = self._kept_at_first
+        That may train it further, or empty it.
+        """
+        weights = self._best_size(first) if len(self.sizes) > 1 else first
+        if self._outline:
+            return self._keep_parts(weights, self._outline)
+        if self._tests:
+            return self._keep_statements(weights, self._tests)
+        if self._kept_at_first:
+            self.text = skill_text(self._keys, (), text_of_statements(self._body, self._kept_at_first))
+        self.report |= statement_report(self._body, self._kept_at_first, {})
+        return weights
+
+    def _best_size(self, smaller: SkillWeights) -> SkillWeights:
+        tried = [(smaller, self.measure(smaller)["fidelity"])]
+        if tried[0][1] < 1 - _AS_GOOD:
+            size, recipe = self.sizes[1], self.recipe
+            (larger,) = self._trainer.train([self.new_lesson(size)], recipe, recipe.steps, f"training a {size}")
+            tried.append((larger, self.measure(larger)["fidelity"]))
+        self.report["sizes"] = [{"size": str(weights.size), "fidelity": fidelity} for weights, fidelity in tried]
+        return tried[-1][0] if tried[-1][1] > tried[0][1] + _AS_GOOD else smaller
+
+    def _keep_statements(self, weights: SkillWeights, tests: StatementTests) -> SkillWeights:
+        """Put back the statements that the skill is not shown to have learned, and continue training beside them."""
+        kept, body = self._kept_at_first, self._body
         if kept:
-            self.text = skill_text(self._keys, (), text_of_statements(self._body, kept))
-        reports = self.value_reports(weights)
-        if lost := [value for value in self._lost(reports) if value in self._reproducible]:
-            kept = statements_to_keep(self._body, (), lost) | kept
-            self._keep(skill_text(self._keys, (), text_of_statements(self._body, kept)))
+            self.text = skill_text(self._keys, (), text_of_statements(body, kept))
+        for is_retrained in (False, True):
+            verdicts, reports = tests.verdicts(self._trainer.student(weights), kept), self.value_reports(weights)
+            failed = {statement: why for statement, (may_leave, why) in verdicts.items() if not may_leave}
+            failed |= statements_to_keep(body, (), [v for v in self._lost(reports) if v in self._reproducible])
+            is_settled, kept = failed.keys() <= kept.keys(), failed | kept
+            left = {statement: why for statement, (_, why) in verdicts.items() if statement not in kept}
+            if is_settled or is_retrained or not left:
+                break
+            self._keep(skill_text(self._keys, (), text_of_statements(body, kept)))
             weights = self._trained_beside_text(weights)
-            reports = self.value_reports(weights)
-        self.report["sections"] = section_report(self._body, kept)
+        if not (is_settled and left):
+            kept, left = dict.fromkeys(left, "other statements failed a second test") | kept, {}
+            self._keep(skill_text(self._keys, (), body))
+            weights = self._emptied("no statement is shown to be learned")
+            reports = [value.kept_report() for value in self._values]
+        self.report |= statement_report(body, kept, left)
         return self.guard_values(weights, reports)
 
     def _keep_parts(self, weights: SkillWeights, outline: SkillOutline) -> SkillWeights:
@@ -185,13 +245,16 @@ class TextCourse:
         )
         text = skill_text(self._keys, [*outline.passages, *looked_up], "\n\n".join(part.text for part in always))
         sections = [{"place": made.part.place, "kept": made.placement, "why": made.reason} for made in decisions]
+        self.report["statements"] = [
+            {"text": made.part.body} | row for made, row in zip(decisions, sections, strict=True)
+        ]
         self.report |= {"sections": sections, "passages": len(text.passages), "values": reports, "lost_values": []}
         if compiled and not (always or looked_up):
             self.text = text if text.passages else None
             return weights
         self._keep(text)
         if not compiled:  # such a memory would add only mistakes, and can make replies loop
-            return self._emptied(weights, "the memory holds none of its parts")
+            return self._emptied("the memory holds none of its parts")
         weights = self._trained_beside_text(weights)
         return self.guard_values(weights, self.value_reports(weights))
 
@@ -200,8 +263,9 @@ class TextCourse:
         if overridden := [value.text for value in self._lost(reports) if value in self._reproducible]:
             why = f"the memory still lost {', '.join(overridden)}"
             self._keep(skill_text(self._keys, self._outline.passages if self._outline else (), self._body))
-            weights, reports = self._emptied(weights, why), [value.kept_report() for value in self._values]
+            weights, reports = self._emptied(why), [value.kept_report() for value in self._values]
             self.report["sections"] = [{"place": "SKILL.md", "kept": ALWAYS, "why": why}]
+            self.report["statements"] = [row | {"kept": ALWAYS, "why": why} for row in self.report["statements"]]
         lost = [] if self._outline else [value.text for value in self._lost(reports)]
         self.report |= {"values": reports, "lost_values": lost}
         return weights
@@ -215,11 +279,12 @@ class TextCourse:
         self.text = text
 
     def _trained_beside_text(self, weights: SkillWeights) -> SkillWeights:
-        return self._trainer.train([Lesson(self, weights)], "training beside its text", is_continued=True)[0]
+        recipe, stage = self.recipe, "training beside its text"
+        return self._trainer.train([self.lesson(weights)], recipe, recipe.continued_steps, stage, is_continued=True)[0]
 
-    def _emptied(self, weights: SkillWeights, why: str) -> SkillWeights:
+    def _emptied(self, why: str) -> SkillWeights:
         self._progress(Note(f"{self.inputs.name}: {why}, so it is left empty and all stay text"))
-        return SkillWeights.empty(min(len(weights.memory) or SLOTS, SLOTS))
+        return SkillWeights.empty()
 
     def value_reports(self, weights: SkillWeights) -> list[dict[str, Any]]:
         """Test each exact value. A value that stays in the prompt is tested only if a held-out reply contains it."""
@@ -230,7 +295,7 @@ class TextCourse:
         )
         replies = {example: self._decoder.text(example.tokens) for example in self.held_out}
         as_text = {example: reply for example, reply in replies.items() if any(v.is_in(reply) for v in self._values)}
-        requests = [*map(student.request_with_skill, as_text)]
+        requests = [student.with_skill(example.request, example.role) for example in as_text]
         batches = (requests[start : start + size] for start in range(0, len(requests), size))
         compiled = [reply.text for batch in batches for reply in generator.write(batch, self._decoding)]
         kept = "\n".join([self.text.always, *self.text.passages]) if self.text else ""
@@ -267,7 +332,7 @@ class TextCourse:
         self._remark_on(report)
         report |= self.report | {
             "form": "hybrid" if self.text else "compiled",
-            "size": str(weights.size) if weights.lora or weights.memory.any() else "text",
+            "size": "text" if weights.is_empty else str(weights.size),
             "tokens_saved": text_tokens - self._kept_tokens(),
         }
         return TrainedSkill(inputs, weights, self.text, report, self._prompts.topical)

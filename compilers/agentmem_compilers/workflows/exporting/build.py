@@ -127,7 +127,7 @@ def _skill_name(job: ExportOptions, library: SkillLibrary) -> str:
     name = job.skill or (library.names[0] if len(library.names) == 1 else "")
     if name not in library.skills:
         raise InputError(f"--skill must be one of those in {library.path}: {', '.join(library.names[:20])}")
-    if not library.skills[name].lora and library.source(name) is None:
+    if not library.skills[name].is_lora and library.source(name) is None:
         raise InputError(f"an adapter is trained from a skill's source, and {library.path} lacks that of {name}")
     return name
 

@@ -4,7 +4,7 @@ The contents are an adapter, the text that goes with it, and prompts to check th
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,15 +20,14 @@ from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.remote.peft_format import peft_files
-from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, Weights, with_text
+from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request, Weights, with_leading_text, with_text
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.training.forcing import Forced, reply_states
-from agentmem_compilers.skill.model.lora import Lora
+from agentmem_compilers.skill.model.lora import Lora, expanded, matrices_of
 from agentmem_compilers.skill.training.compiler import retrained_as_lora
 from agentmem_compilers.skill.training.distillation import TokenScores, fidelity
 from agentmem_compilers.workflows.exporting.destination import SYSTEM
 from agentmem_compilers.workflows.exporting.options import ExportOptions
-from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError, GateError
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.records import STORED, TRAINED
@@ -59,17 +58,20 @@ class AdapterContents:
 def skill_contents(library: SkillLibrary, name: str, runtime: Runtime, job: ExportOptions) -> AdapterContents:
     """Collect a skill's export. A skill that is not a LoRA is first trained as one, from the library's source."""
     skill, text, decoder = library.skills[name], library.texts.get(name), runtime.decoder
-    tensors: Mapping[str, Array] = skill.lora
+    tensors, leads = matrices_of(skill, decoder), skill.text_leads
     prompts: Sequence[str] = ()
     checkpoints: Collection[str] = ()
     measured = library.report(name) | {"fidelity": skill.fidelity}
     if not tensors:
         max_bytes = job.max_bytes or _ANY_SIZE
         trained, checkpoints = retrained_as_lora(library, name, runtime, max_bytes=max_bytes, **job.recipe)
-        tensors, text, measured, prompts = trained.weights.lora, trained.text, trained.report, trained.topical_prompts
+        text, measured, prompts = trained.text, trained.report, trained.topical_prompts
+        if trained.weights.tied and not measured.get("worse"):
+            tensors, leads = expanded(decoder, trained.weights.tied), trained.inputs.is_imitated
     if not tensors:
         raise GateError(f"no adapter held {name} as well as its text does; use the text, in sources/{name}/SKILL.md")
-    system, lora = with_text(DEFAULT_SYSTEM, text.always if text else ""), Lora(decoder, tensors)
+    system = (with_leading_text if leads else with_text)(DEFAULT_SYSTEM, text.always if text else "")
+    lora = Lora(decoder, tensors)
     texts = {SYSTEM: system}
     if text and text.passages:
         texts["passages.jsonl"] = _lines(
@@ -82,7 +84,7 @@ def skill_contents(library: SkillLibrary, name: str, runtime: Runtime, job: Expo
     requests = [
         replace(asking(prompt), system=system) for prompt in [*prompts, *everyday_prompts()][:_COMPARED_PROMPTS]
     ]
-    report = {"skill": name, "skill_fidelity": skill.fidelity, "distilled": not skill.lora}
+    report = {"skill": name, "skill_fidelity": skill.fidelity, "distilled": not skill.is_lora}
     report |= {key: measured.get(key) for key in ("fidelity", "size", "held_out_prompts", "held_out", "lost_values")}
     return AdapterContents(files, lora, texts, requests, report, checkpoints=checkpoints)
 

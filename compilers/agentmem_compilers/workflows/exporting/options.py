@@ -32,7 +32,7 @@ class ExportOptions(BuildOptions):
     out: Annotated[PathLike | None, Flag("A file or a folder. Markdown replaces only its section.")] = None
     skill: Annotated[str | None, Flag("Which skill of the library.")] = None
     min_fidelity: Annotated[float | None, Flag("Exit 3 and write no adapter below this.", within=(0, 1))] = None
-    max_bytes: Annotated[int | None, Flag("Room for the adapter. Default: enough for rank 8.")] = None
+    max_bytes: Annotated[int | None, Flag("Room for the adapter. Default: enough for an untied rank 8.")] = None
     steps: Annotated[int | None, Flag("Training steps. Default: by device.")] = None
     batch_size: Annotated[int | None, Flag("Prompts a step; lower it if memory runs out.")] = None
     max_prompts: Annotated[int | None, Flag("Prompts to use or write.")] = None
