@@ -6,6 +6,7 @@ import pytest
 from agentmem import Memory
 from agentmem_cli.main import run
 from agentmem_compilers.facts.folder import FactFolder
+from agentmem_compilers.skill.training.evidence import Effect
 from tests import agents, facts, logs, mock_server, romem, samples, serving
 
 ANIMALS = ["zebra", "quail", "jaguar", "viper", "koala", "lynx", "walrus", "gecko"]
@@ -113,6 +114,13 @@ def front(models, server):
     server.script = lambda _: "Good."
     flags = ["--facts", "facts", "--encoder", models / "encoder", "--remember", "--base-url", server.url]
     return lambda *more: serving.served(*flags, *more)
+
+
+@pytest.fixture
+def any_evidence(monkeypatch):
+    """Every statement that is tested may leave the prompt. A random model would show none to be learned."""
+    monkeypatch.setattr(Effect, "doubt", None)
+    monkeypatch.setattr(Effect, "verdict", lambda *_: (True, "shown"))
 
 
 @pytest.fixture

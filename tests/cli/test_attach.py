@@ -56,7 +56,7 @@ def test_generate_writes_what_ask_does_and_the_model_is_left_as_it_was(built, ag
 
 def test_text_that_stays_is_handed_over_and_a_prompt_without_it_is_refused(agentmem, quick, write, loaded):
     write("desk.md", "Be brief.\n\n## Hours\n\nWe open at dawn.\n")
-    assert agentmem("compile-skill", "desk.md", "--out", "lib", "--pin", "Hours", *quick).code == 0
+    assert agentmem("compile-skill", "desk.md", "--out", "lib", "--pin", "Hours", *quick, "--form", "auto").code == 0
     with attach(*loaded, "lib") as attached:
         assert "at dawn" in attached.text and attached.messages("Hi")[0]["content"] == attached.system
         with pytest.raises(InputError, match="stays text"):

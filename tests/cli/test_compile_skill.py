@@ -27,7 +27,7 @@ def build(agentmem, quick):
 def options(models):
     """The keywords that equal the flags of `quick`."""
     paths = {"model": models / "model", "encoder": models / "encoder", "device": "cpu", "dtype": "fp32"}
-    return paths | {"steps": 12, "reply_tokens": 6, "max_prompts": 12, "learning_rate": 2.0}
+    return paths | {"steps": 12, "reply_tokens": 6, "max_prompts": 12, "learning_rate": 2.0, "form": "compiled"}
 
 
 @pytest.fixture
@@ -252,11 +252,20 @@ def test_a_new_reader_and_a_parallel_build_cannot_orphan_each_other(agentmem, bu
     assert agentmem("verify", "lib").code == 0
 
 
-def test_a_lora_can_be_asked_for_and_fits_the_same_bytes(built, agentmem, quick):
+def test_what_is_not_shown_to_be_learned_stays_text_by_default(built, agentmem, quick):
+    building = ["compile-skill", "skills/zebra", "--out", "lib", *quick, "--form", "auto", "--json"]
+    assert agentmem(*building, "--check").code == 3
+    (skill,) = agentmem(*building).json["skills"]
+    assert (skill["size"], skill["tokens_saved"], skill["statements"][0]["kept"]) == ("text", 0, "always")
+    asking = ["ask", "Hi", "--skills", "lib", "--skill", "zebra", "--max-new-tokens", 6]
+    assert agentmem(*asking).out == agentmem(*asking, "--as-text").out and agentmem(*building, "--check").code == 0
+
+
+def test_a_lora_can_be_asked_for_and_fits_the_same_bytes(built, agentmem, quick, any_evidence):
     asking = ["ask", "Hi", "--max-new-tokens", 6, "--json"]
-    (skill,) = agentmem("compile-skill", "skills/zebra", "--out", "lib", "--form", "lora", *quick, "--json").json[
+    (skill,) = agentmem("compile-skill", "skills/zebra", "--out", "lib", *quick, "--form", "lora", "--json").json[
         "skills"
     ]
-    assert (skill["status"], skill["size"]) == ("compiled", "rank-1 LoRA") and skill["bytes"] <= 9600
+    assert (skill["status"], skill["size"]) == ("compiled", "tied LoRA of 16,344 values") and skill["bytes"] <= 9600
     bare = agentmem(*asking, *quick[:2]).json["answer"]
     assert agentmem(*asking, "--skills", "lib", "--skill", "zebra").json["answer"] != bare

@@ -105,10 +105,8 @@ def test_new_logs_continue_the_skill_and_it_can_be_compared_and_rolled_back(agen
 
 
 def test_a_deleted_conversation_means_training_anew_and_a_statement_leaves_on_evidence(
-    agentmem, desk, write, monkeypatch
+    agentmem, desk, write, monkeypatch, any_evidence
 ):
-    monkeypatch.setattr(Effect, "doubt", None)  # no random model's replies show a statement to be learned
-    monkeypatch.setattr(Effect, "verdict", lambda *_: (True, "shown"))
     monkeypatch.setattr("agentmem_compilers.skill.training.agent_course._TOLERATED_RISE", 1e9)
     monkeypatch.setattr("agentmem_compilers.skill.training.agent_course.defeats", lambda *_: [])
     monkeypatch.setattr("agentmem_compilers.skill.training.agent_course.is_as_good", lambda *_: True)

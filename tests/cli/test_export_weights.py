@@ -49,9 +49,9 @@ def test_an_agents_lora_goes_out_as_it_is_with_its_tools(harbour, export, models
     )
 
 
-def test_text_that_stays_comes_along_beside_a_gguf_file(agentmem, quick, write, export, tmp_path):
+def test_text_that_stays_comes_along_beside_a_gguf_file(agentmem, quick, write, export, tmp_path, any_evidence):
     write("desk.md", "Be brief.\n\n## Hours\n\nWe open at dawn.\n")
-    agentmem("compile-skill", "desk.md", "--out", "lib", "--pin", "Hours", *quick)
+    agentmem("compile-skill", "desk.md", "--out", "lib", "--pin", "Hours", *quick, "--form", "auto")
     outcome = export("gguf", "desk.gguf")
     assert outcome.json["files"] == ["desk.gguf", "desk.system.txt"] and "stays text" in outcome.err
     assert "We open at dawn." in (tmp_path / "desk.system.txt").read_text()

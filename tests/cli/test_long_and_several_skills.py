@@ -36,7 +36,7 @@ def hybrid(build, built, write):
     source.write_text(source.read_text() + TABLE)
     write("skills/zebra/references/pens.csv", "Pen;Keeper\nP-17;North\nP-71;South\n")
     write("skills/zebra/scripts/feed.py", "print()")
-    return build().json["skills"][1]
+    return build("--form", "auto").json["skills"][1]
 
 
 def test_a_long_skill_keeps_its_table_and_references_as_text(hybrid, ask, agentmem):
@@ -50,7 +50,7 @@ def test_a_long_skill_keeps_its_table_and_references_as_text(hybrid, ask, agentm
 
 
 @pytest.mark.parametrize("opening_is_held", [False, True])
-def test_the_memory_is_made_to_fit_the_text_that_stays(build, built, monkeypatch, opening_is_held):
+def test_the_memory_is_made_to_fit_the_text_that_stays(agentmem, quick, built, monkeypatch, opening_is_held):
     def ablate_parts(decoder, outline, *_):
         placements = [COMPILED if opening_is_held else ALWAYS, ALWAYS]
         return [PartDecision(part, placement, "") for part, placement in zip(outline.core, placements, strict=True)]
@@ -64,7 +64,7 @@ def test_the_memory_is_made_to_fit_the_text_that_stays(build, built, monkeypatch
     source.write_text(source.read_text() + "\n## Tone\n\nAlways be kind.\n" + TABLE)
     monkeypatch.setattr(text_course, "ablate_parts", ablate_parts)
     monkeypatch.setattr(fit, "fit", recording_fit)
-    report = build().json["skills"][1]
+    (report,) = agentmem("compile-skill", "skills/zebra", "--out", "lib", *quick, "--form", "auto", "--json").json["skills"]
     assert ["Always be kind." in system for system in systems] == [False, True][: 1 + opening_is_held]
     assert open_library(built / "lib").skills["zebra"].memory.any() == opening_is_held
     assert report["form"] == "hybrid" and not list(built.glob("cache/checkpoints/*"))
@@ -92,7 +92,7 @@ def test_a_hybrid_skill_is_never_used_without_its_text(hybrid, ask, agentmem, bu
     path.unlink() if harm == "removed" else path.write_bytes(earlier)
     assert ask(ZEBRA).failed(2, "zebra")
     assert agentmem("verify", "lib").code == 2
-    assert build().json["skills"][1]["status"] == "compiled"
+    assert build("--form", "auto").json["skills"][1]["status"] == "compiled"
     assert ask(ZEBRA).code == 0
 
 
@@ -135,5 +135,5 @@ def test_a_skill_trains_on_conversations(build, built, write):
     write(
         "skills/zebra/prompts.jsonl", [{"messages": [*turns, {"role": "user", "content": f"q {n}"}]} for n in range(12)]
     )
-    assert build().json["skills"][1]["training_prompts"] == 10
+    assert build("--form", "auto").json["skills"][1]["training_prompts"] == 10
     assert (built / "lib/sources/zebra/prompts.jsonl").read_text().count("Go on.") == 12

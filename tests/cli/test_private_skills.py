@@ -134,12 +134,12 @@ def test_an_earlier_library_is_cleared_when_it_is_trained_from_its_own_copy(buil
     assert (build("--train-reader", source="other.md").code, leaks("lib")) == (0, [])
 
 
-@pytest.mark.parametrize("version", [1, 3])
-def test_an_earlier_library_that_names_nobody_is_searched_once_and_not_trained_again(agentmem, tmp_path, version):
+def test_an_earlier_library_that_names_nobody_is_searched_once_and_not_trained_again(agentmem, tmp_path):
     shutil.copytree(FORMATS / "skill-1/model", tmp_path / "model")
-    shutil.copytree(FORMATS / f"skill-{version}", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FORMATS / "skill-1", tmp_path, dirs_exist_ok=True)
     flags, skill = json.loads(Path("expected.json").read_text())["flags"], Path("lib/skills/zebra.safetensors")
-    again, before = ["compile-skill", "lib/sources/zebra", "--out", "lib", *flags, "--json"], skill.read_bytes()
+    again = ["compile-skill", "lib/sources/zebra", "--out", "lib", *flags, "--form", "compiled", "--json"]
+    before = skill.read_bytes()
     assert status(agentmem(*again)) == status(agentmem(*again, "--recogniser", "./absent")) == "unchanged"
     assert skill.read_bytes() == before
 

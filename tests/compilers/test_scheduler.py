@@ -74,6 +74,17 @@ def test_a_prefix_is_read_once_and_never_shared_between_scopes():
     assert reused == [len(decoder.prompt(request).tokens) - 1, 0, reused[0]]
 
 
+def test_scopes_share_an_agents_own_prompt_and_nothing_after_it():
+    scheduler, prompt = Scheduler(decoder := tiny.decoder()), SENTENCE * 4
+    request, replies = tiny.request(SENTENCE, system=f"{prompt}\n\nThe user is Ana.", public=prompt), []
+    for scope in "ab":
+        replies.append(submit(scheduler, decoder, request, Decoding(4), scope))
+        scheduler.drain()
+    assert scheduler.reused_tokens == decoder.prompt(request).public >= len(decoder.chat.encode_text(prompt))
+    assert "The user" not in decoder.chat.decode(decoder.prompt(request).tokens[: scheduler.reused_tokens])
+    assert replies[0].outcome == replies[1].outcome
+
+
 def test_a_prefix_that_waiting_prompts_share_runs_once_and_the_others_ends_run_together():
     scheduler, shapes = Scheduler(decoder := tiny.decoder()), []
     decoder.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))

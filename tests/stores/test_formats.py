@@ -54,7 +54,9 @@ def test_a_stored_skill_library(agentmem, tmp_path, version):
         ask = ["ask", expected["question"], "--model", "model", "--max-new-tokens", 8, "--dtype", "fp32"]
         assert agentmem(*ask, *flags.split(), "--json").json["answer"] == answer
     assert len(set(expected["answers"].values())) == len(expected["answers"])
-    assert agentmem("compile-skill", "lib/sources/zebra", "--out", "lib", "--check", *expected["flags"]).code == 0
+    # Before format 4, statements left the prompt without evidence, and the changelog says that this makes a skill stale.
+    check = agentmem("compile-skill", "lib/sources/zebra", "--out", "lib", "--check", *expected["flags"])
+    assert check.code == (3 if version < 4 else 0), check.err
 
 
 @pytest.mark.parametrize("version", range(1, max(FORMATS[k] for k in ("document-store", "vectors")) + 1))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agentmem_stores.errors import InputError
 
 DTYPES = ("auto", "fp32", "bf16", "fp16", "int8")
-SMALL_DEFAULTS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "sentence-transformers/all-MiniLM-L6-v2")
+SMALL_DEFAULTS = ("ibm-granite/granite-4.0-350m", "sentence-transformers/all-MiniLM-L6-v2")
 DEFAULT_RECOGNISER = "dslim/bert-base-NER"
 
 

@@ -249,6 +249,10 @@ class CompileOptions(MirrorOptions, TeamOptions, BuildOptions):
         return replace(self, base_url=None).models if self.base_url else super().models
 
     @property
+    def needs_lora(self) -> bool:
+        return self.form == "lora"
+
+    @property
     def has_text_team(self) -> bool:
         """A text team is no error, since it may come from a config file that all commands share."""
         return (self.team or "").lower() == "text"

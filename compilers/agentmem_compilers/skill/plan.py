@@ -159,8 +159,11 @@ def _is_current(library: SkillLibrary, inputs: SkillInputs) -> bool:
         return False
     if inputs.is_imitated and not skill.text_leads:  # it was neither taught made cases nor compared with its text
         return False
-    # A skill's hash omits --form, so check what was built: `compiled` tests nothing, and the others test all.
-    return skill.is_checked == (inputs.job.form != "compiled")
+    # A skill's hash omits --form, so check what was built: `compiled` keeps no text, and the others test all of it.
+    if inputs.job.form != "compiled":
+        return skill.is_checked
+    has_text = inputs.name in library.texts and bool(library.texts[inputs.name].always)
+    return not skill.is_checked and (not has_text or "statements" in library.report(inputs.name))
 
 
 def _was_searched(library: SkillLibrary, inputs: SkillInputs) -> bool:

@@ -109,6 +109,12 @@ def compile_stale(plan: SkillPlan, runtime: Runtime) -> BuiltFiles:
     return built
 
 
+class _LoraOptions(CompileOptions):
+    """These ask for a LoRA under any form."""
+
+    needs_lora = True
+
+
 def retrained_as_lora(
     library: SkillLibrary, name: str, runtime: Runtime, **options: Any
 ) -> tuple[TrainedSkill, Collection[str]]:
@@ -120,7 +126,9 @@ def retrained_as_lora(
     text = library.texts.get(name)
     if text and text.tools and text.tools[-1].signature in text.always:
         options |= {"signatures": True, "tools": library.path / source_path(name, TOOLS)}
-    job = CompileOptions(library.path, out=library.path, form="lora", dtype=runtime.settings.dtype, **options)
+    is_wholly_compiled = not library.skills[name].is_checked and library.report(name).get("form") != "hybrid"
+    form = "compiled" if is_wholly_compiled else "auto"
+    job = _LoraOptions(library.path, out=library.path, form=form, dtype=runtime.settings.dtype, **options)
     inputs = with_stand_ins(stored_inputs(library, name, job), runtime)
     material, keys = _material([inputs], job, runtime, None), KeySpace(runtime, library.identity("encoder") is not None)
     compiler = SkillCompiler(runtime, job, library.reader, keys, material)

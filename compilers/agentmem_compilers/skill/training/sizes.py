@@ -44,9 +44,9 @@ class SkillWeights:
         return cls(memory.numpy(), new_tied(decoder, size.values, size.rank, seed) if size.values else None)
 
     @classmethod
-    def empty(cls) -> "SkillWeights":
+    def empty(cls, slots: int = 1) -> "SkillWeights":
         """A memory of zeros, which changes no reply."""
-        return cls(np.zeros((1, MEMORY_WIDTH), np.float32))
+        return cls(np.zeros((slots, MEMORY_WIDTH), np.float32))
 
     @property
     def size(self) -> Size:
@@ -72,12 +72,12 @@ def sizes_for(job: CompileOptions, key_width: int, shapes: Shapes, *, is_agent: 
     unless more room has been given and a LoRA then does better.
     """
     memory = Size(min(SLOTS, _room(job.max_bytes, key_width) // (MEMORY_WIDTH + 2)))
-    if job.form == "lora" and not shapes:
+    if job.needs_lora and not shapes:
         raise InputError("this model has no linear layers for a LoRA; drop --form lora")
     if job.slots or not shapes:
         return [memory]
     lora = tied_size(job.max_bytes, key_width, shapes)
-    if is_agent or job.form == "lora":
+    if is_agent or job.needs_lora:
         return [lora]
     return [memory, lora] if job.max_bytes > MAX_BYTES else [memory]
 

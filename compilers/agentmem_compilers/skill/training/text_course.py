@@ -284,7 +284,7 @@ class TextCourse:
 
     def _emptied(self, why: str) -> SkillWeights:
         self._progress(Note(f"{self.inputs.name}: {why}, so it is left empty and all stay text"))
-        return SkillWeights.empty()
+        return SkillWeights.empty(self.sizes[0].slots or 1)
 
     def value_reports(self, weights: SkillWeights) -> list[dict[str, Any]]:
         """Test each exact value. A value that stays in the prompt is tested only if a held-out reply contains it."""
