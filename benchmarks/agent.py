@@ -17,7 +17,7 @@ RECIPE = ["--steps", 30, "--batch-size", 2, "--turns", 3]
 def beside_adapter(bench, store):
     """Evaluate a skill that was compiled for the base model, with the fact adapter on. No fact is relevant."""
     models, library = ["--model", bench.model, "--dtype", bench.dtype], bench.out / "lib"
-    agentmem("compile-skill", SKILLS / SKILL, "--out", library, *models)
+    agentmem("compile-skill", SKILLS / SKILL, "--out", library, *models, "--form", "compiled")
     questions = ["--input", EXAMPLES / "questions" / f"{SKILL}.jsonl", "--max-new-tokens", 32]
     return agentmem("eval", *questions, "--skills", library, "--skill", SKILL, "--facts", store, *models).printed
 

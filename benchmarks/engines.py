@@ -8,7 +8,9 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 def compiled(bench, library):
     sources = [skill_data.SKILLS / name for name in (*engine_serving.SKILLS, engine_export.SKILL)]
-    return agentmem("compile-skill", *dict.fromkeys(sources), "--out", library, "--model", bench.model).printed
+    return agentmem(
+        "compile-skill", *dict.fromkeys(sources), "--out", library, "--model", bench.model, "--form", "compiled"
+    ).printed
 
 
 def main():

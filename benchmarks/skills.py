@@ -20,7 +20,7 @@ from agentmem_compilers.skill.text.prompts import prompts_for
 from agentmem_compilers.workflows.evaluating.controls import Condition, evaluate
 from agentmem_compilers.workflows.evaluating.report import agent_report
 from agentmem_stores.skill_library import open_library
-from benchmarks import skill_data, skill_rank1
+from benchmarks import skill_data, skill_tied
 from benchmarks.harness import Bench, agentmem
 from benchmarks.skill_tables import tables
 
@@ -31,7 +31,8 @@ REPLY_TOKENS, TIMED_TOKENS, TIMED_ROUNDS = 48, 24, 4
 
 def compile_skill(name, library, model):
     first, again = (
-        agentmem("compile-skill", skill_data.SKILLS / name, "--out", library, "--model", model) for _ in "12"
+        agentmem("compile-skill", skill_data.SKILLS / name, "--out", library, "--model", model, "--form", "compiled")
+        for _ in "12"
     )
     figures = {"seconds": first.seconds, "seconds_again": again.seconds, "peak_bytes": first.peak_bytes}
     return first.printed["skills"][0] | figures
@@ -129,9 +130,9 @@ def main():
     bench.measure("selection", selection, open_library(library), bench.data)
     for name in skill_data.NAMES:
         bench.measure(f"adherence {name}", with_agent, name, bench.dtype, adherence)
-        bench.measure(f"rank-1 {name}", skill_rank1.as_lora, bench, name, REPLY_TOKENS)
+        bench.measure(f"tied {name}", skill_tied.as_lora, bench, name, REPLY_TOKENS)
     bench.measure("speed", with_agent, skill_data.NAMES[0], "auto", time_per_token)
-    bench.show([*tables(bench.results), skill_rank1.table(bench.results)])
+    bench.show([*tables(bench.results), skill_tied.table(bench.results)])
 
 
 if __name__ == "__main__":

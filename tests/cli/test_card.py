@@ -1,6 +1,7 @@
 """Every job that uses a GPU: on a simulated one, where a tensor on the wrong device is an error, and on a real one."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,6 +67,9 @@ def test_the_card_refuses_what_a_real_one_does():
 def test_a_skill_is_compiled_used_and_exported(built, on_card, agentmem, models, architecture):
     model = ["--model", tiny.save_model(built / "model", architecture), "--encoder", models / "encoder"]
     on_card("compile-skill", "skills/zebra", "--out", "new", *model, *BRIEF, "--max-bytes", 300_000)
+    on_card(
+        "compile-skill", "skills/zebra", "--out", "new", *model, *BRIEF, "--max-bytes", 300_000, "--form", "compiled"
+    )
     asking = ["ask", "Hi", "--skills", "new", "--skill", "zebra", "--max-new-tokens", 4, "--temperature", 1]
     assert on_card(*asking)["answer"] == agentmem(*asking, "--device", "cpu", "--json").json["answer"]
     assert on_card("export", "new", "--format", "peft", "--out", "out", *BRIEF)["written"]["prompts"]
@@ -73,7 +77,10 @@ def test_a_skill_is_compiled_used_and_exported(built, on_card, agentmem, models,
 
 def test_an_agent_and_a_team(harbour, on_card, write):
     sources = ["--system-file", "desk.txt", "--tools", "tools.json", "--examples", "logs.jsonl"]
-    on_card("compile-skill", *sources, "--out", "lib", "--steps", 2, "--max-prompts", 12, "--max-bytes", 300_000)
+    brief = ["--out", "lib", "--steps", 2, "--max-prompts", 12, "--reply-tokens", 4, "--form", "compiled"]
+    for weights in (["--slots"], []):
+        Path("lib/skills/desk.safetensors").unlink()  # so brief a build would lose to it
+        on_card("compile-skill", *sources, *brief, *weights)
     on_card("ask", "Hi", "--skills", "lib", "--max-new-tokens", 4)
     team = ["--team", "latent", "--latent-steps", 2]
     on_card("compile-skill", write("brief.md", "Be brief."), "--out", "lib", *team, *BRIEF)

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from agentmem_cli.main import run
-from agentmem_compilers.skill.training.evidence import Effect
 from agentmem_stores.skill_library import open_library
 from tests import agents, samples
 from tests.agents import ASKING, TIDE_CALL, calls, chat, says, user
@@ -15,7 +14,7 @@ from tests.agents import ASKING, TIDE_CALL, calls, chat, says, user
 PROMPT = f"{agents.PROMPT}\nA berth costs 50 dollars.\n\n## Law\n\nGive no legal advice."
 AGENT = ["--system-file", "desk.txt", "--tools", "tools.json"]
 BUILD = ["compile-skill", *AGENT, "--examples", "logs.jsonl", "--out", "lib", "--dtype", "fp32", "--reply-tokens", "4"]
-RECIPE = ["--steps", "100", "--pin", "law", "--max-bytes", "5000"]
+RECIPE = ["--steps", "140", "--pin", "law", "--max-bytes", "5000"]
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +59,7 @@ def test_it_is_compared_with_its_text_on_logged_turns_and_made_cases(desk):
 
 def test_signatures_are_tried_briefly_and_so_are_more_bytes(desk):
     without, with_them = desk["trials"]
-    assert (without["signatures"], with_them["signatures"], without["steps"]) == (False, True, 7)
+    assert (without["signatures"], with_them["signatures"], without["steps"]) == (False, True, 10)
     assert desk["signatures"] == (with_them["loss"] < 0.95 * without["loss"])
     assert desk["more_bytes"]["bytes"] == 50_000
 

@@ -77,14 +77,15 @@ def test_a_skill_through_a_team(launch, agentmem, built, quick):
     assert Path("stamp").exists()
 
 
-def test_an_agent_in_every_size(launch, agentmem, quick, write):
+@pytest.mark.parametrize("weights", [["--learning-rate", 0.01], ["--learning-rate", 0.1, "--slots"]])
+def test_an_agent(launch, agentmem, quick, write, weights):
     write("desk.txt", agents.PROMPT)
     write("logs.jsonl", [row | {"tools": agents.TOOLS} for row in agents.conversations()])
     build = ["compile-skill", "--system-file", "desk.txt", "--examples", "logs.jsonl", *quick, "--steps", 3]
-    build += ["--learning-rate", 0.1, "--max-bytes", 200_000]
+    build += [*weights, "--held-out-prompts", 4]
     one, two = agentmem(*build, "--out", "one", "--json").json, launch(*build, "--out", "two")
-    one, two = ([size["fidelity"] for size in built["skills"][0]["sizes"]] for built in (one, two))
-    assert len(one) == 3 and min(one) > 0 and two == pytest.approx(one, abs=0.005)
+    one, two = (built["skills"][0]["fidelity"] for built in (one, two))
+    assert one > 0 and two == pytest.approx(one, abs=0.005)
 
 
 def test_documents_and_their_module(launch, agentmem, trained, models, brief, search):

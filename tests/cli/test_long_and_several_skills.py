@@ -64,7 +64,9 @@ def test_the_memory_is_made_to_fit_the_text_that_stays(agentmem, quick, built, m
     source.write_text(source.read_text() + "\n## Tone\n\nAlways be kind.\n" + TABLE)
     monkeypatch.setattr(text_course, "ablate_parts", ablate_parts)
     monkeypatch.setattr(fit, "fit", recording_fit)
-    (report,) = agentmem("compile-skill", "skills/zebra", "--out", "lib", *quick, "--form", "auto", "--json").json["skills"]
+    (report,) = agentmem("compile-skill", "skills/zebra", "--out", "lib", *quick, "--form", "auto", "--json").json[
+        "skills"
+    ]
     assert ["Always be kind." in system for system in systems] == [False, True][: 1 + opening_is_held]
     assert open_library(built / "lib").skills["zebra"].memory.any() == opening_is_held
     assert report["form"] == "hybrid" and not list(built.glob("cache/checkpoints/*"))

@@ -53,7 +53,7 @@ def qwen(build, models, tmp_path_factory):
     paths = compile_tiny(build, folder, models / "encoder", "qwen3")
     tools = samples.write(folder / "tools.json", json.dumps(agents.TOOLS))
     agent = ["--tools", tools, "--examples", samples.write(folder / "logs.jsonl", agents.conversations())]
-    lora = ["--form", "lora", "--max-bytes", 10**6, "--steps", 200, "--dtype", "fp32"]
+    lora = ["--form", "compiled", "--max-bytes", 10**6, "--steps", 130, "--reply-tokens", 6, "--dtype", "fp32"]
     build("compile-skill", "--system-file", samples.write(folder / "desk.txt", agents.PROMPT), *agent, *paths, *lora)
     model = ["--model", folder / "model", "--dtype", "fp32"]
     build(

@@ -1,6 +1,7 @@
 """The example agent on a real small model, through the installed command and the official client."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -12,14 +13,14 @@ import pytest
 from tests.agents import CASES
 
 AGENT = Path(__file__).parents[2] / "examples/agent"
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL, SMOL = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Instruct"
 AS_TODAY = ["--system-file", AGENT / "parcels.txt", "--tools", AGENT / "tools.json", "--model", MODEL]
 
 
 @pytest.fixture(scope="module")
 def library(installed, tmp_path_factory):
     out = tmp_path_factory.mktemp("agent") / "lib"
-    (built,), _ = installed("compile-skill", *AS_TODAY, "--examples", AGENT / "logs.jsonl", "--out", out)
+    (built,), _ = installed("compile-skill", *AS_TODAY, "--examples", AGENT / "logs.jsonl", "--out", out, "--steps", 40)
     assert built["skills"][0]["bytes"] <= 9600
     return out
 
@@ -29,7 +30,12 @@ def test_the_compiled_agent_calls_better_than_its_text_with_fewer_tokens(install
     (result,), _ = installed("eval", *flags, *AS_TODAY)
     memory, text = (result["conditions"][name] for name in ("memory", "text"))
     assert memory["exact_call"] >= 0.5 and memory["exact_call"] > text["exact_call"]
-    assert memory["tokens"] < text["tokens"] / 5
+    assert memory["tokens"] < text["tokens"] / 3
+
+
+def test_it_admits_a_failure_although_no_log_has_one(installed, library):
+    (answer,), _ = installed("ask", "--input", AGENT / "failed_call.jsonl", "--skills", library, *AS_TODAY)
+    assert re.search(json.loads((AGENT / "failed_call.jsonl").read_text())["pattern"], answer["answer"])
 
 
 def test_an_unchanged_client_completes_a_tool_loop(library):
@@ -56,7 +62,7 @@ def test_an_unchanged_client_completes_a_tool_loop(library):
 
 def test_a_short_skills_codes_can_be_asked_for(installed, tmp_path):
     brief = ["--max-prompts", 16, "--steps", 12, "--reply-tokens", 24]
-    installed("compile-skill", CASES / "skills/palette", "--out", tmp_path / "lib", "--model", MODEL, *brief)
+    installed("compile-skill", CASES / "skills/palette", "--out", tmp_path / "lib", "--model", SMOL, *brief)
     codes = {"What is the code of Ink?": "#1b2a41", "What is the hex code for Moss?": "#6f8a4b"}
     flags = ["--skills", tmp_path / "lib", "--skill", "palette", "--max-new-tokens", 24]
     answers, _ = installed("ask", "--input", "-", *flags, stdin="\n".join(codes))

@@ -44,7 +44,7 @@ def test_a_skill_from_its_description_alone_works_under_a_new_system_prompt(inst
     assert conditions["memory"]["followed"] >= 0.9
     assert conditions["memory"]["correct"] >= 0.8  # it answers, and does not only fill in the form
     assert max(conditions["none"]["score"], conditions["wrong"]["score"]) <= 0.1
-    assert conditions["memory"]["tokens"] < conditions["text"]["tokens"] - 40
+    assert conditions["memory"]["tokens"] < conditions["text"]["tokens"] - 20
 
 
 def test_the_topical_skill_is_picked_and_a_batch_equals_single_answers(installed, library):

@@ -19,7 +19,7 @@ MORE_BYTES = 10
 
 TRIAL_TURNS = 32  # of those held out, on which trials are compared
 _TRIAL_SHARE = 0.07  # of the steps
-_FEWEST_TRIAL_STEPS = 4
+_FEWEST_TRIAL_STEPS = 10  # after fewer, the loss mostly shows how far the first steps overshot
 _CLEAR_GAIN = 0.05  # of the loss; more text must gain this much to stay
 _MADE_SHARE = 0.1
 _MOST_REPEATS = 3

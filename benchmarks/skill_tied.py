@@ -1,4 +1,4 @@
-"""Each example skill as a rank-1 LoRA in the same 9,600 bytes, from the same teacher's replies and as many steps."""
+"""Each example skill as a tied LoRA in the same 9,600 bytes, from the same teacher's replies and as many steps."""
 
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
@@ -8,7 +8,7 @@ from benchmarks.harness import agentmem, percent
 
 
 def as_lora(bench, name, reply_tokens):
-    library = bench.out / "rank-1"
+    library = bench.out / "tied"
     run = agentmem(
         "compile-skill", skill_data.SKILLS / name, "--out", library, "--model", bench.model, "--form", "lora"
     )
@@ -21,8 +21,8 @@ def as_lora(bench, name, reply_tokens):
 def table(results):
     rows = []
     for name in skill_data.NAMES:
-        memory, lora = results[f"compile {name}"], results[f"rank-1 {name}"]
+        memory, lora = results[f"compile {name}"], results[f"tied {name}"]
         answers = results[f"adherence {name}"]["conditions"]["memory"], lora["answers"]
         scores = [" / ".join(percent(figures[key]) for figures in answers) for key in ("followed", "correct")]
         rows.append((name, *scores, f"{memory['fidelity']:.2f} / {lora['fidelity']:.2f}", f"{lora['bytes']:,}"))
-    return ("memory / rank-1 LoRA", "followed, %", "correct, %", "fidelity", "LoRA bytes"), rows
+    return ("memory / tied LoRA", "followed, %", "correct, %", "fidelity", "LoRA bytes"), rows
