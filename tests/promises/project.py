@@ -64,8 +64,10 @@ class Build:
 
 # In the order in which they run: a build may read what an earlier one wrote.
 BUILDS = {
-    "skill": Build("lib", f"compile-skill skills/zebra --out lib {_SKILL}"),
-    "team skill": Build("lib", f"compile-skill skills/quail --out lib {_SKILL} --team latent --latent-steps 2"),
+    "skill": Build("lib", f"compile-skill skills/zebra --out lib {_SKILL} --form compiled"),
+    "team skill": Build(
+        "lib", f"compile-skill skills/quail --out lib {_SKILL} --form compiled --team latent --latent-steps 2"
+    ),
     "agent": Build(
         "lib", f"compile-skill --system-file desk.txt --tools tools.json --examples desk.jsonl --out lib {_SKILL}"
     ),

@@ -43,10 +43,12 @@ def test_forgetting_records_refuses_a_store_that_holds_more(contents, tmp_path, 
     assert contents(store) == before
 
 
-@pytest.mark.parametrize("version", range(1, max(FORMATS["skill"], FORMATS["skill-text"]) + 1))
+@pytest.mark.parametrize("version", [*range(1, max(FORMATS["skill"], FORMATS["skill-text"]) + 1), "3-lora"])
 def test_a_stored_skill_library(agentmem, tmp_path, version):
     shutil.copytree(STORED / "skill-1/model", tmp_path / "model")
     shutil.copytree(STORED / f"skill-{version}", tmp_path, dirs_exist_ok=True)
+    if not (reader := tmp_path / "lib/reader.safetensors").exists():  # it is large, and the same as this one
+        shutil.copy(STORED / "skill-3/lib/reader.safetensors", reader)
     expected = json.loads((tmp_path / "expected.json").read_text())
     verdict = agentmem("verify", "lib", "--model", "model", "--json").json
     assert (verdict["ok"], verdict["warnings"]) == (True, [])
@@ -54,9 +56,9 @@ def test_a_stored_skill_library(agentmem, tmp_path, version):
         ask = ["ask", expected["question"], "--model", "model", "--max-new-tokens", 8, "--dtype", "fp32"]
         assert agentmem(*ask, *flags.split(), "--json").json["answer"] == answer
     assert len(set(expected["answers"].values())) == len(expected["answers"])
-    # Before format 4, statements left the prompt without evidence, and the changelog says that this makes a skill stale.
+    # Before format 4, statements left the prompt without evidence, which makes a skill stale.
     check = agentmem("compile-skill", "lib/sources/zebra", "--out", "lib", "--check", *expected["flags"])
-    assert check.code == (3 if version < 4 else 0), check.err
+    assert check.code == (0 if version == 4 else 3), check.err
 
 
 @pytest.mark.parametrize("version", range(1, max(FORMATS[k] for k in ("document-store", "vectors")) + 1))
