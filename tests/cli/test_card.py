@@ -121,7 +121,7 @@ def test_the_teachers_batches_shrink_with_the_free_memory(tmp_path):
     budgets = []
     for free in (2**33, 2**24):
         with simulated_card(tmp_path.name, free):
-            budgets.append(cached_token_budget(decoder := tiny.decoder(device="cuda"), SkillRecipe(1, 8, 2, 1)))
+            budgets.append(cached_token_budget(decoder := tiny.decoder(device="cuda"), SkillRecipe(1, 8, 2, 1, 1, 1)))
     assert budgets[0] == 48_000 and 0 < budgets[1] * decoder.token_bytes <= 2**23
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from agentmem_cli.main import run
+from agentmem_compilers.skill.training import agent_course, contest
+from agentmem_compilers.skill.training.agent_material import AgentMaterial
 from agentmem_stores.skill_library import open_library
 from tests import agents, samples
 from tests.agents import ASKING, TIDE_CALL, calls, chat, says, user
@@ -71,6 +73,15 @@ def test_a_worse_build_exits_3_and_changes_nothing(agentmem, desk, contents):
     assert contents(Path("lib")) == before
 
 
+def test_a_skill_that_calls_where_its_text_would_not_is_refused(agentmem, desk, models, write, monkeypatch):
+    monkeypatch.setattr(agent_course, "defeats", contest.defeats)
+    monkeypatch.setattr(AgentMaterial, "taught_dialogues", lambda *_, **__: [])
+    write("logs.jsonl", [chat(user(f"Tide {number}?"), calls(TIDE_CALL)) for number in range(60)])
+    paths = ["--out", "eager", "--model", models / "model", "--encoder", models / "encoder"]
+    assert agentmem(*BUILD, *paths, "--steps", 60).failed(3, "worse than its text on", "off topic cases")
+    assert not Path("eager/skills").exists()
+
+
 def test_with_too_few_turns_an_agent_is_exactly_its_text(agentmem, desk, models, write):
     write("logs.jsonl", agents.conversations()[:9])
     flags = [*BUILD, "--out", "few", "--model", models / "model", "--encoder", models / "encoder", "--json"]
@@ -106,9 +117,9 @@ def test_new_logs_continue_the_skill_and_it_can_be_compared_and_rolled_back(agen
 def test_a_deleted_conversation_means_training_anew_and_a_statement_leaves_on_evidence(
     agentmem, desk, write, monkeypatch, any_evidence
 ):
-    monkeypatch.setattr("agentmem_compilers.skill.training.agent_course._TOLERATED_RISE", 1e9)
-    monkeypatch.setattr("agentmem_compilers.skill.training.agent_course.defeats", lambda *_: [])
-    monkeypatch.setattr("agentmem_compilers.skill.training.agent_course.is_as_good", lambda *_: True)
+    monkeypatch.setattr(agent_course, "_TOLERATED_RISE", 1e9)
+    monkeypatch.setattr(agent_course, "defeats", lambda *_: [])
+    monkeypatch.setattr(agent_course, "is_as_good", lambda *_: True)
     write("logs.jsonl", [*agents.conversations()[1:], chat(user("Hi"), says("Ho."))])
     (skill,) = agentmem(*BUILD, "--steps", 2, "--pin", "law", "--json").json["skills"]
     left = [row["text"] for row in skill["statements"] if row["kept"] == "compiled"]

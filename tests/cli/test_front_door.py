@@ -148,7 +148,7 @@ def test_no_torch_is_imported_until_a_model_is_needed(built, write, models):
 import sys, agentmem
 [getattr(agentmem, name) for name in agentmem.__all__]
 agentmem.extract_guidelines("logs", out="rules", no_model=True)
-recipe = dict(steps=12, reply_tokens=6, max_prompts=12, learning_rate=2, dtype="fp32")
+recipe = dict(steps=12, reply_tokens=6, max_prompts=12, form="compiled", learning_rate=2, dtype="fp32")
 built = agentmem.compile_skill("skills", out="lib", model={str(models / "model")!r}, **recipe)
 assert [skill.status for skill in built.skills] == ["unchanged"] * 2
 assert not {{"torch", "transformers", "faiss", "typer"}} & sys.modules.keys()

@@ -14,7 +14,7 @@ TABLE = "\n## Codes\n\n| Code | Fix |\n|---|---|\n" + "".join(f"| E-{n} | Turn k
 
 @pytest.fixture
 def build(agentmem, built, quick):
-    return lambda *more: agentmem("compile-skill", "skills", "--out", "lib", *quick, "--json", *more)
+    return lambda *more: agentmem("compile-skill", "skills", "--out", "lib", *quick, "--form", "auto", "--json", *more)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def hybrid(build, built, write):
     source.write_text(source.read_text() + TABLE)
     write("skills/zebra/references/pens.csv", "Pen;Keeper\nP-17;North\nP-71;South\n")
     write("skills/zebra/scripts/feed.py", "print()")
-    return build("--form", "auto").json["skills"][1]
+    return build().json["skills"][1]
 
 
 def test_a_long_skill_keeps_its_table_and_references_as_text(hybrid, ask, agentmem):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -170,6 +171,14 @@ def test_a_prompts_checks_match_its_stand_ins(find_names):
     (question,) = Clearer("", find_names).questions([Question("1", asked, **checks)])
     assert question.is_followed_by(question.text) and not question.is_followed_by(f"{question.text} 123")
     assert not re.search("Marguerite|farm|a1B2", repr(question))
+
+
+@pytest.mark.parametrize(("born", "form"), [("1987-03-24", "%Y-%m-%d"), ("24.03.1987", "%d.%m.%Y")])
+def test_a_date_of_birth_becomes_another_possible_date(born, form):
+    for number in range(20):
+        asked = Question.of(json.dumps({"order": number, "date_of_birth": born}))
+        (question,) = Clearer("").questions([asked])
+        assert datetime.strptime(json.loads(question.text)["date_of_birth"], form) != datetime.strptime(born, form)
 
 
 def test_a_name_is_found_wherever_it_stands_in_a_long_text_and_in_lower_case(find_names):

@@ -47,7 +47,7 @@ LINES = [
     "romem write operators.safetensors bank --as terse Heard.",
     "romem read operators.safetensors bank --as terse Seen?",
     f"ask Hi --skills lib --skill zebra --docs docs --trace {_ASKING}",
-    f"ask Hi --skills lib --skill desk --tools tools.json {_ASKING}",
+    f"ask Hi --skills lib --skill desk --system-file desk.txt --tools tools.json {_ASKING}",
     f"export-prompt Hi --docs docs {_ASKING}",
     f"eval --input quiz.jsonl --skills lib --skill zebra {_ASKING}",
     "init new --model model --encoder encoder",

@@ -22,7 +22,7 @@ GPU_DEFAULTS = ("Qwen/Qwen3-4B", "Qwen/Qwen3-Embedding-0.6B")
 _GPU_DEFAULTS_BYTES = 14 * 2**30  # 9.2 GB of bf16 weights, and room to train
 _WEIGHTS_SHARE_OF_CARD = 0.8
 _ACTIVATION_SHARE_OF_FREE = 0.5
-_SMALL_ACTIVATION_BYTES = 1.4e9  # off CUDA
+_SMALL_ACTIVATION_BYTES = 1e9  # off CUDA
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

@@ -22,6 +22,7 @@ _KEPT_WORDS = frozenset(("street", "st", "road", "rd", "avenue", "ave", "lane", 
 _ALREADY_REDACTED = {"email": "name@mail.test", "phone": "555-010-0000", "ip": "0.0.0.0", "person": "Name"}
 _KINDS = ("secret", "email", "user", "number", "id", "iban", "card", "ssn", "phone", "ip", "person")
 _PIECE = re.compile(r"[^\W\d_]+|\d+")
+_DATE = re.compile(r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d{4}")
 _SECRET_LENGTH = 8
 
 
@@ -100,6 +101,8 @@ class StandIns:
         self.personal_values.add((original or placeholder).casefold())
         if kind == "ip":  # This range of addresses is reserved for documentation.
             return f"203.0.113.{rng.randint(1, 254)}"
+        if original and _DATE.fullmatch(original):
+            return re.sub(r"\d+", lambda match: _date_part(match[0], rng), original)
         shape = original or _ALREADY_REDACTED.get(kind, "000000")
         shape, at, _ = shape.partition("@")
         salt = "" if original else placeholder
@@ -123,6 +126,11 @@ class StandIns:
             self._pieces[key] = stand_in
         stand_in = self._pieces[key]
         return stand_in.upper() if piece.isupper() else stand_in if piece.islower() else stand_in.capitalize()
+
+
+def _date_part(digits: str, rng: random.Random) -> str:
+    """A day of at most 12 is also a month, so the date is possible in either order."""
+    return str(rng.randint(1950, 2005)) if len(digits) == 4 else f"{rng.randint(1, 12):0{len(digits)}}"
 
 
 def literal_text(pattern: str) -> str:

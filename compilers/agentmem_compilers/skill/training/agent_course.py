@@ -1,7 +1,6 @@
 """The course of a skill that learns from conversations: what it is taught, what stays text, and whether it is kept."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -235,7 +234,7 @@ class AgentCourse:
         try:
             return self._contest.showing(rival, f"{self._inputs.name}: {title}, on held-out turns")
         except InputError:
-            self._note(f"some turns do not fit the context beside {title}, so that is not measured", warning=True)
+            self._note(f"the turns do not fit the context beside {title}, so that is not measured", warning=True)
             return None
 
     def _contender_of(self, predecessor: Predecessor) -> Contender:
@@ -251,9 +250,7 @@ class AgentCourse:
         asked = []
         for case, context in zip(cases, self._passages([Question("", case.turns) for case in cases]), strict=True):
             turn = Demonstration(case.turns, case.system or DEFAULT_SYSTEM, case.logged or _NO_REPLY, context)
-            with suppress(InputError):  # it does not fit the context
-                self._decoder.prompt(self._makers[-1].request(turn))
-                asked.append((case, turn))
+            asked.append((case, turn))
         return asked
 
     def _passages(self, questions: Sequence[Question]) -> list[str]:

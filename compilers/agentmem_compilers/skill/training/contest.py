@@ -17,9 +17,11 @@ from agentmem_compilers.skill.training.imitation import Imitation
 from agentmem_compilers.skill.training.made_cases import CaseJudge, MadeCase
 from agentmem_compilers.skill.training.students import Student
 from agentmem_compilers.skill.training.targets import Demonstration, TargetMaker, Thread
+from agentmem_stores.errors import InputError
 
 _SPARE_TOKENS = 16  # a reply may be this much longer than the longest demonstration in its batch
 _TOLERATED_LOSS = 0.1  # a skill is shown to do as well if its interval ends above this deficit
+_NO_ROOM = Reply("", 0, 0, truncated=True)
 
 Comparison = dict[str, dict[str, float]]
 """For `LOGGED` and each kind of case: the `turns`, the scores of the `skill` and its `rival`, and their difference."""
@@ -67,8 +69,12 @@ class Contest:
         """A logged turn scores 1 if it makes exactly the logged calls, which may be none.
 
         Where no turn calls, that would tell nothing. A turn then scores the mean probability of the logged words.
+        A turn that does not fit the context beside the contender's text fails, and if none fits, that is an InputError.
         """
-        replies = self._replies(contender, [*self.turns, *self._asked], label)
+        turns = [*self.turns, *self._asked]
+        fitting = [turn for turn in turns if _fits(contender.maker, turn)] or turns
+        written = dict(zip(fitting, self._replies(contender, fitting, label), strict=True))
+        replies = [written.get(turn, _NO_ROOM) for turn in turns]
         logged, to_cases = replies[: len(self.turns)], replies[len(self.turns) :]
         if self.has_calls:
             scores = {LOGGED: [*map(float, map(_is_as_logged, logged, self.turns))]}
@@ -106,6 +112,14 @@ class Contest:
             replies += write_cached(generator, requests, decoding) if is_bare else generator.write(requests, decoding)
             self._progress(Step(label, len(replies), len(turns)))
         return replies
+
+
+def _fits(maker: TargetMaker, turn: Demonstration) -> bool:
+    try:
+        maker.decoder.prompt(maker.request(turn))
+    except InputError:
+        return False
+    return True
 
 
 def _is_as_logged(reply: Reply, turn: Demonstration) -> bool:

@@ -20,7 +20,7 @@ from agentmem_compilers.skill.training.targets import Target, TargetMaker, Threa
 
 # An agent's wording varies far more than its calls do, and would otherwise take most of a small skill.
 _WORDING_WEIGHT = 0.25
-_CHOICES_AT_ONCE = 256  # each has logits over the whole vocabulary
+_CHOICES_AT_ONCE = 192  # each has logits over the whole vocabulary
 _TOKENS_A_TURN = 192  # a batch of longer turns gets fewer of them
 _FROZEN_BYTES = 2**30
 
