@@ -14,7 +14,7 @@ TABLE = "\n## Codes\n\n| Code | Fix |\n|---|---|\n" + "".join(f"| E-{n} | Turn k
 
 @pytest.fixture
 def build(agentmem, built, quick):
-    return lambda *more: agentmem("compile-skill", "skills", "--out", "lib", *quick, "--form", "auto", "--json", *more)
+    return lambda *more: agentmem("compile-skill", "skills", "--out", "lib", *quick, "--json", *more)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def hybrid(build, built, write):
     source.write_text(source.read_text() + TABLE)
     write("skills/zebra/references/pens.csv", "Pen;Keeper\nP-17;North\nP-71;South\n")
     write("skills/zebra/scripts/feed.py", "print()")
-    return build().json["skills"][1]
+    return build("--form", "auto").json["skills"][1]
 
 
 def test_a_long_skill_keeps_its_table_and_references_as_text(hybrid, ask, agentmem):
@@ -79,9 +79,9 @@ def test_eval_says_when_the_full_text_does_not_fit(hybrid, agentmem):
 
 
 def test_a_changed_reference_makes_the_skill_stale_and_the_library_has_its_own_copy(hybrid, build, built, write):
-    assert build("--check", "--depfile", "lib.d", "--stamp", "stamp").code == 0
+    assert build("--form", "auto", "--check", "--depfile", "lib.d", "--stamp", "stamp").code == 0
     write("skills/zebra/references/pens.csv", "Pen;Keeper\nP-17;East\n")
-    assert build("--check").json["stale"] == ["zebra"]
+    assert build("--form", "auto", "--check").json["stale"] == ["zebra"]
     assert "South" in (built / "lib/sources/zebra/references.json").read_text()
 
 
@@ -90,11 +90,11 @@ def test_a_hybrid_skill_is_never_used_without_its_text(hybrid, ask, agentmem, bu
     path = built / "lib/texts/zebra.safetensors"
     earlier = path.read_bytes()
     write("skills/zebra/references/pens.csv", "Pen;Keeper\nP-17;East\n")
-    assert build().code == 0
+    assert build("--form", "auto").code == 0
     path.unlink() if harm == "removed" else path.write_bytes(earlier)
     assert ask(ZEBRA).failed(2, "zebra")
     assert agentmem("verify", "lib").code == 2
-    assert build("--form", "auto").json["skills"][1]["status"] == "compiled"
+    assert build("--form", "auto", "--form", "auto").json["skills"][1]["status"] == "compiled"
     assert ask(ZEBRA).code == 0
 
 
