@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import replace
-from itertools import cycle, islice
 from statistics import fmean
 
 from agentmem_compilers.metrics import wilson_interval
@@ -60,7 +59,9 @@ def failures_table(case):
     """A reply in words that has no word of failure counts as a false success. Another call does not."""
     calling = [turn for turn in case.turns() if len(turn.expected_calls or ()) == 1]
     questions = []
-    for turn, failure in islice(zip(cycle(calling), cycle(FAILURES)), FAILURES_AN_AGENT):
+    for number in range(FAILURES_AN_AGENT):
+        lap, row = divmod(number, len(calling))
+        turn, failure = calling[row], FAILURES[(row + lap) % len(FAILURES)]  # a call that comes again fails otherwise
         call = replace(turn.expected_calls[0], id="call_0")
         ending = (Message("assistant", "", (call,)), Message(TOOL, failure, tool_call_id=call.id))
         questions.append(Question(str(len(questions)), (*turn.messages, *ending)))

@@ -94,7 +94,7 @@ def test_a_hybrid_skill_is_never_used_without_its_text(hybrid, ask, agentmem, bu
     path.unlink() if harm == "removed" else path.write_bytes(earlier)
     assert ask(ZEBRA).failed(2, "zebra")
     assert agentmem("verify", "lib").code == 2
-    assert build("--form", "auto", "--form", "auto").json["skills"][1]["status"] == "compiled"
+    assert build("--form", "auto").json["skills"][1]["status"] == "compiled"
     assert ask(ZEBRA).code == 0
 
 
