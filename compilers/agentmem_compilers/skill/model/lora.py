@@ -127,10 +127,8 @@ def new_tied(decoder: Decoder, values: int, rank: int, seed: int) -> TiedWeights
 def _weight_size(decoder: Decoder, name: str, inputs: int) -> float:
     """Measure the root mean square of a layer's weights through its output, since they may be stored in 8 bits."""
     signs = torch.randn(_PROBES, inputs, generator=torch.Generator().manual_seed(0)).sign()
-    probes, layer = (
-        signs.to(decoder.layer_device(int(name.partition(".")[0])), decoder.dtype),
-        decoder.layers.get_submodule(name),
-    )
+    probes = signs.to(decoder.layer_device(int(name.partition(".")[0])), decoder.dtype)
+    layer = decoder.layers.get_submodule(name)
     products = (layer(probes) - layer(-probes)).float() / 2  # any bias cancels out
     return float(products.square().mean().sqrt()) / math.sqrt(inputs)
 

@@ -60,10 +60,8 @@ class SkillCompiler:
             courses = [TextCourse(trainer, self._keys, inputs) for inputs in skills]
             team, recipe, size = self._team(courses), courses[0].recipe, courses[0].sizes[0]
             self._decoder.forget_prefixes()
-            lessons, stage = (
-                [course.new_lesson(size) for course in courses],
-                f"training a {size}" if size.values else "training",
-            )
+            lessons = [course.new_lesson(size) for course in courses]
+            stage = f"training a {size}" if size.values else "training"
             firsts = trainer.train(lessons, recipe, recipe.steps, stage, train_reader=train_reader)
             weights = [course.finish(first) for course, first in zip(courses, firsts, strict=True)]
             if team:

@@ -61,8 +61,8 @@ class Contest:
         self._judged = set(judge.uncovered(self.cases))
         self.has_calls = any(turn.reply.tool_calls for turn in self.turns)
 
-    def losses(self, contender: Contender, threads: Sequence[Thread] | None = None) -> list[float]:
-        objective = Imitation(threads or self._held_out, contender.maker, self._recipe.batch_size, 0)
+    def losses(self, contender: Contender) -> list[float]:
+        objective = Imitation(self._held_out, contender.maker, self._recipe.batch_size, 0)
         return objective.losses(contender.student)
 
     def showing(self, contender: Contender, label: str) -> Showing:

@@ -171,10 +171,8 @@ class TextCourse:
         return prepare_examples(self._decoder, first_layer, outputs, 2 * self.recipe.batch_size, label, progress)
 
     def lesson(self, start: SkillWeights, examples: Sequence[TeacherTurn] = ()) -> Lesson:
-        inputs, objective = (
-            self.inputs,
-            Distillation(examples or self.training, self.recipe.batch_size, self.recipe.seed),
-        )
+        inputs = self.inputs
+        objective = Distillation(examples or self.training, self.recipe.batch_size, self.recipe.seed)
         key = content_hash(inputs.job.form, inputs.inputs_hash, self.examples[0].request.system)
         return Lesson(inputs.name, key, start, [objective])
 
