@@ -47,7 +47,7 @@ def schedule_of(logged: Sequence[Thread], made: Sequence[Thread], maker: TargetM
 
 
 @dataclass(frozen=True)
-class Trial:
+class BriefTrial:
     maker: TargetMaker
     weights: SkillWeights
     loss: float
@@ -86,7 +86,7 @@ class AgentTraining:
             report["more_bytes"] = {"bytes": MORE_BYTES * self.inputs.job.max_bytes, "loss_removed": round(gain, 3)}
         return best.maker, self._train(best.maker, best.weights, schedule.steps - schedule.trial_steps, stage), report
 
-    def _trial(self, maker: TargetMaker, size: Size, held_out: Sequence[Thread]) -> Trial:
+    def _trial(self, maker: TargetMaker, size: Size, held_out: Sequence[Thread]) -> BriefTrial:
         recipe, steps = self.recipe, self.schedule.trial_steps
         start = SkillWeights.initial(maker.decoder, size, recipe.seed)
         weights = self._train(maker, start, steps, "a brief trial", is_trial=True)
@@ -98,9 +98,9 @@ class AgentTraining:
         tokens = len(maker.decoder.chat.encode_text(maker.text))
         outcome = f"{size} beside {tokens:,} tokens of text: a loss of {loss:.2f} after {steps} steps"
         self.trainer.runtime.progress(Note(f"{self.inputs.name}: {outcome}"))
-        return Trial(maker, weights, loss)
+        return BriefTrial(maker, weights, loss)
 
-    def _row(self, trial: Trial, makers: Sequence[TargetMaker]) -> dict[str, Any]:
+    def _row(self, trial: BriefTrial, makers: Sequence[TargetMaker]) -> dict[str, Any]:
         signatures = self.inputs.job.signatures or trial.maker is not makers[0]
         return {"signatures": signatures, "steps": self.schedule.trial_steps, "loss": round(trial.loss, 3)}
 
