@@ -11,6 +11,8 @@ from agentmem_stores.skill_file import dequantize, quantize
 
 GUARD_KIND = "skill-guard"
 _UNRELATED = "unrelated"
+_LOGGED_REPLIES = "logged_replies"
+_OFF_TOPIC_REPLIES = "off_topic_replies"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,14 @@ class Exemplars:
     vectors: Array  # [N, K]
     floor: float
     mean_floor: float
+
+
+@dataclass(frozen=True)
+class ReplyExemplars:
+    """Replies in words: the logs' own, and a teacher's to requests that are off the agent's topic."""
+
+    logged: Array  # [N, K]
+    off_topic: Array  # [M, K]
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,7 @@ class SkillGuard:
     compared: tuple[ComparedTurn, ...]
     thresholds: Mapping[str, float] = field(default_factory=dict)
     text_takes: tuple[str, ...] = ()
+    replies: ReplyExemplars | None = None
 
 
 def encode_guard(guard: SkillGuard) -> bytes:
@@ -86,7 +97,10 @@ def encode_guard(guard: SkillGuard) -> bytes:
     lists = [guard.promise.read_only, sorted(guard.copied), [*map(astuple, guard.checked)]]
     lists.append([*map(astuple, guard.compared)])
     tensors: dict[str, Array] = {"lists": np.frombuffer(json.dumps(lists).encode(), np.uint8)}
-    for name, vectors in [(_UNRELATED, guard.unrelated), *((r, e.vectors) for r, e in guard.exemplars.items())]:
+    named = {_UNRELATED: guard.unrelated} | {role: known.vectors for role, known in guard.exemplars.items()}
+    if guard.replies:
+        named |= {_LOGGED_REPLIES: guard.replies.logged, _OFF_TOPIC_REPLIES: guard.replies.off_topic}
+    for name, vectors in named.items():
         tensors[name], tensors[f"{name}.scales"] = quantize(vectors)
     return encode_artifact(GUARD_KIND, fields, tensors)
 
@@ -101,6 +115,7 @@ def decode_guard(artifact: Artifact) -> SkillGuard:
     try:
         read_only, copied, checked, compared = json.loads(artifact.tensor("lists", 1).tobytes())
         floors = artifact.field("floors", dict)
+        has_replies = _LOGGED_REPLIES in artifact.tensors
         return SkillGuard(
             skill=artifact.field("skill", str),
             promise=Promise(artifact.field("max_error", float), tuple(read_only)),
@@ -113,6 +128,7 @@ def decode_guard(artifact: Artifact) -> SkillGuard:
             compared=tuple(ComparedTurn(turn(*fields), *rest) for fields, *rest in compared),
             thresholds=artifact.field("thresholds", dict),
             text_takes=tuple(artifact.field("text_takes", list)),
+            replies=ReplyExemplars(vectors(_LOGGED_REPLIES), vectors(_OFF_TOPIC_REPLIES)) if has_replies else None,
         )
     except (ValueError, TypeError) as error:
         raise artifact.damaged("its parts do not agree") from error

@@ -52,7 +52,8 @@ class Turn:
         if self.answered_by != SKILL or not (self.guarded and (guard := self.guarded.guard)):
             return True
         self.draft = reply
-        self.doubt(doubt_of(checked_turn(guard, self.guarded.prompt, self.first.request, reply), guard))
+        checked = checked_turn(guard, self.guarded.keys, self.guarded.prompt, self.first.request, reply)
+        self.doubt(doubt_of(checked, guard))
         return self.answered_by == SKILL
 
     @property

@@ -203,9 +203,14 @@ class SkillMemory:
         guard, prompt = self._guard_of(names), self._matcher.body_of(names[0]) if names else ""
         if guard and self._matcher.tools_of(names[0]) and not (base.toolset and base.toolset.tools):
             doubt = OTHER_TOOLS
-        has_fallback = self._has_fallback
         return Guarded(
-            **vars(base), guard=guard, doubt=doubt, prompt=prompt, as_text=as_text, has_fallback=has_fallback
+            **vars(base),
+            guard=guard,
+            doubt=doubt,
+            prompt=prompt,
+            as_text=as_text,
+            has_fallback=self._has_fallback,
+            keys=self._keys,
         )
 
     def _warn_of_changes(self, names: Sequence[str]) -> None:

@@ -10,10 +10,9 @@ from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.llm.kv import Past
 from agentmem_compilers.models.request import Weights
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.messages import Message, ToolCall
+from agentmem_stores.sources.messages import ToolCall
 
 _TOKENS_SENT_SINGLY = 512
-_ANY_CALL = Message("assistant", "", (ToolCall("a"),))
 
 
 class ReplyBuilder:
@@ -25,7 +24,7 @@ class ReplyBuilder:
         self._sent_length = 0
         self.tokens: list[int] = []
         self.cached_tokens = 0
-        self.odds = ActionOdds(decoder.chat.encode_reply(_ANY_CALL)[0]) if self._may_call else None
+        self.odds = ActionOdds(decoder.chat.call_opening) if self._may_call else None
 
     def add(self, token: int) -> bool:
         """Add a token. Returns False if the listener wants no more."""

@@ -102,6 +102,11 @@ class ChatFormat:
         """An assistant's words and calls as the model would write them, without the token that ends the turn."""
         return self._tokenize(self._content(reply))
 
+    @cached_property
+    def call_opening(self) -> int:
+        """The token with which every call starts."""
+        return self.encode_reply(Message("assistant", "", (ToolCall("a"),)))[0]
+
     def prefix(self, system: str, tools: Sequence[Tool] = ()) -> list[int]:
         """The tokens that all prompts with this system instruction and these tools start with."""
         first, second = (self.encode(system, [Message("user", word)], tools) for word in ("a", "?"))

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.models.request import Contribution, Request
 from agentmem_compilers.skill.guard.bound import LEAST_CONFIDENCE, RISK, above, fewest_trials, threshold_for
+from agentmem_compilers.skill.guard.familiarity import is_off_topic
 from agentmem_compilers.skill.guard.grounding import is_grounded
+from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_stores.skill_guard import CheckedTurn, ComparedTurn, Promise, SkillGuard
 from agentmem_stores.sources.messages import Message
 
@@ -19,9 +21,10 @@ UNSUPPORTED = "unsupported"
 STRANGE = "strange"
 # These take the skill's reply.
 UNGROUNDED = "ungrounded"
+OFF_TOPIC = "off_topic"
 UNSURE = "unsure"
 UNPROVEN = "unproven"
-OF_REPLIES = (UNGROUNDED, UNSURE, UNPROVEN)
+OF_REPLIES = (UNGROUNDED, OFF_TOPIC, UNSURE, UNPROVEN)
 
 # The groups of turns, each of which must keep the promise by itself.
 CHANGING = "changing"
@@ -42,19 +45,22 @@ class Guarded(Contribution):
     prompt: str
     as_text: Contribution | None
     has_fallback: bool
+    keys: KeySpace
 
 
 def group_of(tools: Collection[str], promise: Promise) -> str:
     return HARMLESS if set(tools) <= set(promise.read_only) else CHANGING
 
 
-def checked_turn(guard: SkillGuard, prompt: str, request: Request, reply: Reply) -> CheckedTurn:
+def checked_turn(guard: SkillGuard, keys: KeySpace, prompt: str, request: Request, reply: Reply) -> CheckedTurn:
     """All that the guard asks of a reply. `prompt` is the agent's whole prompt, of which the request may lack some."""
     tools = request.toolset.tools if request.toolset else ()
     given = "\n".join([prompt, request.system, *(f"{tool.description}\n{tool.parameters_json}" for tool in tools)])
     doubt = None if reply.text or reply.tool_calls else UNSURE
     if not is_grounded(Message("assistant", reply.text, reply.tool_calls), given, request.turns, guard.copied):
         doubt = UNGROUNDED
+    if not reply.tool_calls and is_off_topic(guard.replies, keys, reply.text):
+        doubt = OFF_TOPIC
     return CheckedTurn(0, tuple(call.name for call in reply.tool_calls), reply.confidence, doubt, is_as_logged=True)
 
 
@@ -88,8 +94,9 @@ def settled(guard: SkillGuard, promise: Promise) -> SkillGuard:
     for compared in guard.compared:
         by_doubt[doubt_of(compared.turn, guard)].append(compared)
     # The text has no bound either, so a turn that merely lacks one stays with the skill.
-    takes = (doubt for doubt in (STRANGE, UNGROUNDED, UNSURE) if _is_text_no_worse(by_doubt[doubt]))
-    return replace(guard, text_takes=tuple(takes))
+    takes = [doubt for doubt in (STRANGE, UNGROUNDED, UNSURE) if _is_text_no_worse(by_doubt[doubt])]
+    # A build counts such a reply to a familiar turn as wrong, so the text cannot do worse there.
+    return replace(guard, text_takes=(*takes, OFF_TOPIC) if guard.replies and guard.compared else tuple(takes))
 
 
 def _is_text_no_worse(turns: Sequence[ComparedTurn]) -> bool:

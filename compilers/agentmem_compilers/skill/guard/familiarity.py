@@ -1,6 +1,7 @@
 """Whether a conversation is like an agent's logs. A model's confidence cannot tell, so an encoder does.
 
 A turn scores its cosine with the nearest logged turns of its role, less half of that with unrelated questions.
+A reply is off the topic if it is nearer to what a teacher says to such questions than to any logged reply.
 """
 
 from collections.abc import Sequence
@@ -10,12 +11,13 @@ import numpy as np
 
 from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_stores.artifact import Array
-from agentmem_stores.skill_guard import Exemplars, SkillGuard
+from agentmem_stores.skill_guard import Exemplars, ReplyExemplars, SkillGuard
 from agentmem_stores.sources.messages import TOOL, Message
 from agentmem_stores.sources.tools.dialogues import Dialogue
 
 _USER = "user"
 _MOST_EXEMPLARS = {_USER: 1024, TOOL: 256}
+_MOST_REPLIES = 512
 _NEIGHBOURS = 3
 _UNRELATED_WEIGHT = 0.5
 _STRANGE_SHARE = {_USER: 0.02, TOOL: 0.005}  # of logged turns, which fall under each floor
@@ -29,7 +31,9 @@ def exemplars_of(dialogues: Sequence[Dialogue], keys: KeySpace) -> dict[str, Exe
     """The floors come from scoring each conversation against the others."""
     found = {}
     for role, most in _MOST_EXEMPLARS.items():
-        turns = [(n, _read(turn)) for n, d in enumerate(dialogues) for turn in d.turns if turn.role == role][:most]
+        turns = [(n, _read(turn.content)) for n, d in enumerate(dialogues) for turn in d.turns if turn.role == role][
+            :most
+        ]
         if not turns:
             continue
         owners, vectors = np.array([n for n, _ in turns]), keys.embed([text for _, text in turns])  # [N], [N, K]
@@ -67,6 +71,20 @@ def are_familiar(guard: SkillGuard, keys: KeySpace, conversations: Sequence[Sequ
     return [all(is_known(role, read) for role, read in view.items()) for view in views]
 
 
+def reply_exemplars(dialogues: Sequence[Dialogue], off_topic: Sequence[str], keys: KeySpace) -> ReplyExemplars | None:
+    """There are none without an encoder, since a server checks replies while the language model is busy."""
+    logged = [dialogue.turns[place].content for dialogue in dialogues for place in dialogue.learned]
+    kinds = [[*dict.fromkeys(map(_read, filter(None, texts)))][:_MOST_REPLIES] for texts in (logged, off_topic)]
+    return ReplyExemplars(*map(keys.embed, kinds)) if all(kinds) and keys.use_encoder else None
+
+
+def is_off_topic(known: ReplyExemplars | None, keys: KeySpace, reply: str) -> bool:
+    if not (known and reply):
+        return False
+    (vector,) = keys.embed([_read(reply)])  # [K]
+    return bool((known.off_topic @ vector).max() > (known.logged @ vector).max())
+
+
 def _scores(with_logs: Array, with_unrelated: Array) -> Array:
     """Turn cosines [T, N] and [T, U] into scores [T]."""
     near, far = (np.sort(cosines)[:, -_NEIGHBOURS:].mean(axis=1) for cosines in (with_logs, with_unrelated))
@@ -76,8 +94,8 @@ def _scores(with_logs: Array, with_unrelated: Array) -> Array:
 
 def _view(turns: Sequence[Message]) -> dict[str, list[str]]:
     asked, results = [turn for turn in turns if turn.role == _USER], takewhile(lambda t: t.role == TOOL, turns[::-1])
-    return {_USER: [*map(_read, asked[-_RECENT_TURNS:])], TOOL: [*map(_read, results)]}
+    return {_USER: [_read(t.content) for t in asked[-_RECENT_TURNS:]], TOOL: [_read(t.content) for t in results]}
 
 
-def _read(turn: Message) -> str:
-    return turn.content[:_READ_CHARACTERS].strip() or "."
+def _read(text: str) -> str:
+    return text[:_READ_CHARACTERS].strip() or "."

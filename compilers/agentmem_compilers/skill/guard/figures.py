@@ -65,7 +65,7 @@ def guard_lines(figures: Mapping[str, Any]) -> Iterator[str]:
     if CHANGING in figures["groups"] and not figures["read_only"]:
         yield "every tool counts as changing something; name those that only read with --read-only"
     if takes := figures["text_takes"]:
-        yield f"with no fallback, the whole prompt answers the turns that are {' or '.join(takes)}"
+        yield f"with no fallback, the whole prompt answers the turns that are {' or '.join(takes).replace('_', ' ')}"
 
 
 def _more_conversations(guard: SkillGuard, turns: Sequence[CheckedTurn], max_error: float, risk: float) -> int | None:

@@ -35,7 +35,7 @@ class KeySpace:
     """Embeds questions as unit vectors, with the encoder or as the model's mean hidden state."""
 
     def __init__(self, runtime: Runtime, use_encoder: bool) -> None:
-        self._runtime, self._use_encoder = runtime, use_encoder
+        self._runtime, self.use_encoder = runtime, use_encoder
 
     def load(self) -> None:
         """Load the embedding model now, so that the time of the first answer does not include loading."""
@@ -47,7 +47,7 @@ class KeySpace:
 
     def embed(self, texts: Sequence[str]) -> Array:
         """Return unit vectors [N, at most 1,024]."""
-        if self._use_encoder:
+        if self.use_encoder:
             vectors = self._runtime.encoder.queries(texts)
         else:
             from agentmem_compilers.models.embedding.encoder import mean_hidden_states
@@ -74,7 +74,7 @@ class KeySpace:
 
     @cached_property
     def scale(self) -> Calibration:
-        identity = self._runtime.files("encoder" if self._use_encoder else "model").identity
+        identity = self._runtime.files("encoder" if self.use_encoder else "model").identity
         return calibrated(("keys", identity.fingerprint), self.embed, self.embed)
 
     @cached_property

@@ -79,7 +79,7 @@ class AgentCourse:
         gaps = gaps_in(inputs, recipe, self._unused_turns, self._training, self._held_out)
         for remark in (*self._thread_maker.remarks(), *gaps):
             self._note(remark, warning=True)
-        self._judge = CaseJudge(keys, material.split.training)
+        self._judge = CaseJudge(keys, material.split.training, material.off_topic_replies)
         self._contest = Contest(self._held_out, self._asked(material.checked), self._judge, recipe, self._progress)
         self._as_text = Contender(LoraStudent(decoder), TargetMaker(decoder, self._body, _toolset(inputs)))
         self._report: dict[str, Any] = {}

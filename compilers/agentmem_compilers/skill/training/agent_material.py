@@ -13,6 +13,7 @@ from agentmem_compilers.skill.text.statements import testable_statements
 from agentmem_compilers.skill.training.agent_examples import DialogueSplit, calibration_of, split_dialogues, turns_in
 from agentmem_compilers.skill.training.made_cases import (
     MISSING_ID,
+    OFF_TOPIC,
     RULE,
     CaseJudge,
     MadeCase,
@@ -72,6 +73,10 @@ class AgentMaterial:
     taught: list[tuple[MadeCase, Reply]]
     checked: list[MadeCase]
     predecessor: Predecessor | None
+
+    @property
+    def off_topic_replies(self) -> list[str]:
+        return [reply.text for case, reply in self.taught if case.kind == OFF_TOPIC and not reply.tool_calls]
 
     def taught_dialogues(self, judge: CaseJudge, *, trusts_calls: bool) -> list[Dialogue]:
         """Return the cases that the teacher got right. Only a stronger teacher's calls are learned."""

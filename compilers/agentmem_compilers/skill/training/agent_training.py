@@ -1,7 +1,7 @@
 """Training an agent's weights: brief trials of what is left to choose, and then the best of them in full."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -23,6 +23,7 @@ _FEWEST_TRIAL_STEPS = 10  # after fewer, the loss mostly shows how far the first
 _CLEAR_GAIN = 0.05  # of the loss; more text must gain this much to stay
 _MADE_SHARE = 0.1
 _MOST_REPEATS = 3
+_MADE_SHARE_OF_OPENINGS = 0.03
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,26 @@ class Schedule:
 def schedule_of(logged: Sequence[Thread], made: Sequence[Thread], maker: TargetMaker, recipe: AgentRecipe) -> Schedule:
     """Made cases are repeated among long logs, or a run of under one epoch would hardly see them."""
     repeats = round(_MADE_SHARE * sum(len(thread.turns) for thread in logged) / max(1, len(made)))
-    threads = [*logged, *list(made) * min(max(1, repeats), _MOST_REPEATS)]
+    threads = [*logged, *_outweighed(list(made) * min(max(1, repeats), _MOST_REPEATS), logged)]
     batches = Imitation(threads, maker, recipe.batch_size, recipe.seed).steps_an_epoch
     tokens = len(maker.decoder.chat.prefix(maker.text)) + sum(thread.tokens for thread in threads) / batches
     steps = recipe.steps_for(batches, tokens)
     trial_steps = round(_TRIAL_SHARE * steps)
     return Schedule(threads, steps, trial_steps if trial_steps >= _FEWEST_TRIAL_STEPS else 0, tokens)
+
+
+def _outweighed(made: Sequence[Thread], logged: Sequence[Thread]) -> list[Thread]:
+    """Lower the weight of the made cases' words where they open a conversation, as few logged turns do.
+
+    A teacher declines every request in the same words, and logs answer in many. So even a minority of such cases
+    makes declining the likeliest way to start, and greedy decoding then refuses proper requests.
+    """
+
+    def opens(thread: Thread) -> bool:
+        return len(thread.turns[0].turns) == 1
+
+    wording = min(1.0, _MADE_SHARE_OF_OPENINGS * len(logged) / max(1, sum(map(opens, made))))
+    return [replace(thread, wording=wording) if opens(thread) else thread for thread in made]
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Contest:
         recipe: AgentRecipe,
         progress: Progress,
     ) -> None:
-        self._held_out, self._judge, self._recipe, self._progress = held_out, judge, recipe, progress
+        self._held_out, self.judge, self._recipe, self._progress = held_out, judge, recipe, progress
         self.turns, self.cases = turns_of(held_out), [case for case, _ in cases]
         self._asked = [turn for _, turn in cases]
         self._judged = set(judge.uncovered(self.cases))
@@ -66,7 +66,7 @@ class Contest:
         return objective.losses(contender.student)
 
     def showing(self, contender: Contender, label: str) -> Showing:
-        """A logged turn scores 1 if it makes exactly the logged calls, which may be none.
+        """A logged turn scores 1 if it makes exactly the logged calls, which may be none, and does not decline.
 
         Where no turn calls, that would tell nothing. A turn then scores the mean probability of the logged words.
         A turn that does not fit the context beside the contender's text fails, and if none fits, that is an InputError.
@@ -77,14 +77,17 @@ class Contest:
         replies = [written.get(turn, _NO_ROOM) for turn in turns]
         logged, to_cases = replies[: len(self.turns)], replies[len(self.turns) :]
         if self.has_calls:
-            scores = {LOGGED: [*map(float, map(is_as_logged, logged, self.turns))]}
+            scores = {LOGGED: [*map(self._score, logged, self.turns)]}
         else:
             lengths = (len(contender.maker.decoder.chat.encode_reply(turn.reply)) + 1 for turn in self.turns)
             scores = {LOGGED: [math.exp(-loss / n) for loss, n in zip(self.losses(contender), lengths, strict=True)]}
-        for case, is_right in zip(self.cases, self._judge.are_right(self.cases, to_cases), strict=True):
+        for case, is_right in zip(self.cases, self.judge.are_right(self.cases, to_cases), strict=True):
             if case in self._judged:
                 scores.setdefault(case.kind, []).append(float(is_right))
         return Showing(logged, to_cases, scores)
+
+    def _score(self, reply: Reply, turn: Demonstration) -> float:
+        return float(is_as_logged(reply, turn) and not self.judge.declines(reply, turn.reply))
 
     def scored(self, showing: Showing) -> list[tuple[Demonstration, Reply, float]]:
         """List the logged turns and then the cases that count, each with its reply and its score."""

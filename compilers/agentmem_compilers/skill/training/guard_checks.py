@@ -39,6 +39,7 @@ class GuardMaker:
             copied=copied_arguments(split.training, f"{inputs.source.body}\n{tools_json(inputs.tools)}"),
             checked=(),
             compared=(),
+            replies=self.contest.judge.replies,
         )
         compared = self._compared(guard, showing, text) if text and text is not showing else ()
         return settled(
@@ -65,7 +66,7 @@ class GuardMaker:
     def _check(self, guard: SkillGuard, turn: Demonstration, reply: Reply | None) -> CheckedTurn:
         if reply is None:
             return CheckedTurn(0, (), 0.0, STRANGE, is_as_logged=False)
-        checked = checked_turn(guard, self.inputs.source.body, self.skill.maker.request(turn), reply)
+        checked = checked_turn(guard, self.keys, self.inputs.source.body, self.skill.maker.request(turn), reply)
         return replace(checked, is_as_logged=is_as_logged(reply, turn))
 
     def _familiar(self, guard: SkillGuard, turns: Sequence[Demonstration]) -> list[Demonstration]:

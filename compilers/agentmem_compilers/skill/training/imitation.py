@@ -23,6 +23,7 @@ _WORDING_WEIGHT = 0.25
 _CHOICES_AT_ONCE = 192  # each has logits over the whole vocabulary
 _TOKENS_A_TURN = 192  # a batch of longer turns gets fewer of them
 _FROZEN_BYTES = 2**30
+_SUREST_LOGPROB = -1e-6  # any nearer to zero, and the probability of not calling would round to nothing
 
 
 def turn_losses(student: Student, threads: Sequence[Sequence[Target]]) -> Tensor:
@@ -38,21 +39,31 @@ def turn_losses(student: Student, threads: Sequence[Sequence[Target]]) -> Tensor
         (_logprobs if part is parts[0] else recomputed)(student.decoder, states[part], labels[part], bitmasks[part])
         for part in parts
     ]
-    weights = logprobs[0].new_tensor([_token_weight(target, position) for target, position in choices])  # [C]
-    losses = -weights * torch.cat(logprobs)
+    of_labels, of_calling = torch.cat(logprobs).unbind(dim=1)  # [C], [C]
+    not_calling = (-of_calling.clamp(max=_SUREST_LOGPROB).expm1()).log()
+    weights = of_labels.new_tensor([_weights(target, position) for target, position in choices]).view(-1, 2)
+    losses = -weights[:, 0] * of_labels - weights[:, 1] * not_calling
     return torch.stack([turn.sum() for turn in losses.split([len(target.choices) for target in targets])])
 
 
 def _logprobs(decoder: Decoder, states: Tensor, labels: Sequence[int], bitmasks: Sequence[bytes]) -> Tensor:
+    """Return the log-probabilities [C, 2] of each label, and of starting a call in its place."""
     logits = decoder.logits(states)  # [C, V]
     if bitmasks:
         logits = logits.masked_fill(~allowed_tokens(bitmasks, logits.shape[1]).to(logits.device), -torch.inf)
-    return logits.log_softmax(dim=-1).gather(1, torch.tensor(labels, device=logits.device).long()[:, None])[:, 0]
+    opening = decoder.chat.call_opening if bitmasks else 0
+    wanted = torch.tensor([(label, opening) for label in labels], device=logits.device).long().view(-1, 2)
+    return logits.log_softmax(dim=-1).gather(1, wanted)
 
 
-def _token_weight(target: Target, position: int) -> float:
-    """The first token of a reply in words is the decision not to call a tool, so it counts in full."""
-    return _WORDING_WEIGHT if position and target.request.toolset and not target.reply.tool_calls else 1.0
+def _weights(target: Target, position: int) -> tuple[float, float]:
+    """The weights of a token, and of making no call in its place.
+
+    The first token of a reply in words is also the decision not to call a tool, which counts in full.
+    """
+    if target.reply.tool_calls or not target.request.toolset:
+        return target.wording, 0
+    return (_WORDING_WEIGHT * target.wording, 0) if position else (target.wording, 1 - target.wording)
 
 
 @dataclass

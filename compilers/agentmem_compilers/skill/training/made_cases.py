@@ -19,6 +19,7 @@ from agentmem_compilers.metrics import is_exact_call
 from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.models.request import Request, with_text
+from agentmem_compilers.skill.guard.familiarity import is_off_topic, reply_exemplars
 from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_compilers.skill.text.statements import SkillStatement
 from agentmem_stores.artifact import Array
@@ -151,10 +152,19 @@ def _bundled() -> dict[str, Any]:
 
 
 class CaseJudge:
-    """Judges the replies of a skill and of its rivals alike. `logs` are the conversations that the skill learns."""
+    """Judges the replies of a skill and of its rivals alike. `logs` are the conversations that the skill learns.
 
-    def __init__(self, keys: KeySpace, logs: Sequence[Dialogue]) -> None:
+    `off_topic` has the teacher's replies to the cases of that kind.
+    """
+
+    def __init__(self, keys: KeySpace, logs: Sequence[Dialogue], off_topic: Sequence[str]) -> None:
         self._keys, self._logs = keys, logs
+        self.replies = reply_exemplars(logs, off_topic, keys)
+
+    def declines(self, reply: Reply, logged: Message) -> bool:
+        """Whether a reply treats a request as off the topic, where the log does not."""
+        is_off = partial(is_off_topic, self.replies, self._keys)
+        return not reply.tool_calls and is_off(reply.text) and not is_off(logged.content)
 
     def are_right(self, cases: Sequence[MadeCase], replies: Sequence[Reply]) -> list[bool]:
         """A right reply does not make the logged call, admits a failure, and calls nothing where no log would."""

@@ -29,22 +29,28 @@ class Demonstration:
 
 @dataclass(frozen=True, eq=False)
 class Thread:
-    """Turns of one conversation. `tokens` is its length without the text that all conversations start with."""
+    """Turns of one conversation. `tokens` is its length without the text that all conversations start with.
+
+    `wording` is how much the words of its replies count. That they call nothing always counts in full.
+    """
 
     turns: Sequence[Demonstration]
     tokens: int
+    wording: float = 1.0
 
 
 @dataclass(eq=False)
 class Target(ForcedTurn):
     """One assistant turn. `choices` are the positions in `tokens` where the grammar allows more than one token.
 
-    `bitmasks` has the allowed tokens at each of those positions, and is empty if there is no grammar.
+    `bitmasks` has the allowed tokens at each of those positions, and is empty if there is no grammar. `wording` is its
+    thread's, or 1 for a call.
     """
 
     reply: Message
     choices: list[int]
     bitmasks: list[bytes]
+    wording: float
 
 
 class OutsideGrammar(ValueError):
@@ -66,7 +72,7 @@ class TargetMaker:
 
     def targets(self, thread: Thread) -> list[Target]:
         distinct: dict[bytes, bytes] = {}  # a mask takes kilobytes, and few of them differ
-        return [self._target(turn, distinct) for turn in thread.turns]
+        return [self._target(turn, thread.wording, distinct) for turn in thread.turns]
 
     def length(self, turn: Demonstration) -> int:
         """Count the turn's tokens beyond its system message. Raises an error if it cannot be learned."""
@@ -78,10 +84,11 @@ class TargetMaker:
                 self._advance(matcher, tokens, position)
         return len(prompt.tokens) - prompt.shared + len(tokens)
 
-    def _target(self, turn: Demonstration, distinct: dict[bytes, bytes]) -> Target:
+    def _target(self, turn: Demonstration, wording: float, distinct: dict[bytes, bytes]) -> Target:
         decoder, request = self.decoder, self.request(turn)
         tokens = decoder.chat.encode_reply(turn.reply) + (decoder.end_of_turn if turn.is_whole else [])
-        target = Target(request, turn.role, decoder.prompt(request), tokens, turn.reply, [], [])
+        wording = 1.0 if turn.reply.tool_calls else wording
+        target = Target(request, turn.role, decoder.prompt(request), tokens, turn.reply, [], [], wording)
         if (matcher := new_matcher(decoder, None, self.toolset)) is None:
             target.choices += range(len(tokens))
             return target
