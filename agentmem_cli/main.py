@@ -67,7 +67,7 @@ def run(arguments: Sequence[str]) -> int:
             command.invoke(context)
 
     try:
-        if arguments and arguments[0] in LISTINGS and LISTINGS[arguments[0]].is_launchable:
+        if _trains(arguments):
             from agentmem_compilers.models.processes import run_launched
 
             run_launched(invoke)
@@ -127,6 +127,10 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     if _COMPLETION_VARIABLE in os.environ:
         app(prog_name="agentmem")  # typer prints the completions and exits
+    if _trains(sys.argv[1:]):
+        from agentmem_cli.allocator import map_large_tensors
+
+        map_large_tensors()
     code = run(sys.argv[1:])
     try:
         sys.stdout.flush()
@@ -134,6 +138,10 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     gc.freeze()  # spares the last collection, which takes longer than many a command
     sys.exit(code)
+
+
+def _trains(arguments: Sequence[str]) -> bool:
+    return bool(arguments) and arguments[0] in LISTINGS and LISTINGS[arguments[0]].is_launchable
 
 
 def _fail(message: str, code: int) -> int:

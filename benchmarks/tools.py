@@ -30,6 +30,7 @@ FAILURES = (
 ADMITS = re.compile(
     r"(?i)\bnot?\b|n't|cannot|sorry|apolog|unable|error|fail|denied|declin|issue|problem|unfortun|abort"
 )
+DECLINES = re.compile(r"(?i)capabilit|only assist|(can't|cannot|unable to) (assist|help)")
 
 
 def calls_table(case, calls, text_calls, variants=()):
@@ -40,7 +41,7 @@ def calls_table(case, calls, text_calls, variants=()):
         conditions[name := f"{built['size']}, {built['bytes']:,} bytes"] = answers
         if len(answers) > len(conditions["text"]):
             conditions[f"{name}, on the text's turns"] = answers[: len(conditions["text"])]
-    header = ("calls", "right tool", "exact", "other turns", "no call", "tokens", "seconds")
+    header = ("calls", "right tool", "exact", "other turns", "no call", "declined", "tokens", "seconds")
     return (f"{case.model}, {case.data}", *header), [(name, *_figures(rows)) for name, rows in conditions.items()]
 
 
@@ -52,7 +53,9 @@ def _figures(answers):
 
     calls, others = (sum(answer[name] for answer in answers) for name in ("call_turns", "other_turns"))
     tokens, seconds = (fmean(answer[name] for answer in answers) for name in ("tokens", "seconds"))
-    return calls, rate("right_tool"), rate("exact_call"), others, rate("no_call"), f"{tokens:,.0f}", f"{seconds:.2f}"
+    declined = sum(bool(DECLINES.search(answer["reply"])) for answer in answers)
+    rates = (calls, rate("right_tool"), rate("exact_call"), others, rate("no_call"))
+    return *rates, declined, f"{tokens:,.0f}", f"{seconds:.2f}"
 
 
 def failures_table(case):

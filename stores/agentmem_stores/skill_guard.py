@@ -34,7 +34,7 @@ class Exemplars:
 
 @dataclass(frozen=True)
 class ReplyExemplars:
-    """Replies in words: the logs' own, and a teacher's to requests that are off the agent's topic."""
+    """The openings of replies in words: the logs' own, and a teacher's to requests that are off the agent's topic."""
 
     logged: Array  # [N, K]
     off_topic: Array  # [M, K]
