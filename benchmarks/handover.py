@@ -8,14 +8,23 @@ import random
 import time
 from dataclasses import replace
 from math import ceil
-from statistics import median
+from statistics import fmean, median
+from types import SimpleNamespace
+
+import numpy as np
 
 from agentmem_compilers.metrics import wilson_interval
+from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.guard.doubts import CHANGING, HARMLESS, group_of
 from agentmem_compilers.skill.guard.drift import DriftWatch
+from agentmem_compilers.skill.guard.familiarity import are_familiar, exemplars_of, uncalled_tools
+from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_stores.skill_library import open_library
 from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.tools.definitions import tools_of
+from agentmem_stores.sources.tools.dialogues import parse_dialogue_lines
 from benchmarks.harness import Bench, percent
 from benchmarks.recording import replaying, served
 from benchmarks.tool_agents import PROMPTS, Case
@@ -23,7 +32,6 @@ from benchmarks.tools import GRANITE
 
 OTHER_AGENT = {"events": "bank", "bank": "events", "voice": "bank"}
 ON_TOPIC = {"bank": ("banking", "credit_cards"), "voice": ("home", "kitchen_and_dining", "utility")}
-HELD_OUT_TOOL = "rate_book"
 STRANGERS, SERVED_TURNS, JUDGED = 300, 60, 100
 STREAMS, STREAM_TURNS, AUDIT = 50, 5000, 0.02
 
@@ -149,14 +157,57 @@ def write_pairs(case):
 
 
 def held_out_tool_table(bench):
-    """The voice assistant is offered all its tools, and no example calls one of them."""
-    case = Case(bench, "voice", bench.model)
-    lines = [line for line in case.file("train.jsonl").open() if f'"{HELD_OUT_TOOL}"' not in line]
-    (path := bench.out / "voice-without-a-tool.jsonl").write_text("".join(lines))
-    case = replace(case, variant="without-a-tool", examples=path)
-    rows = case.compiled("held out", [turn for turn in case.turns() if turn.expected_calls[0].name == HELD_OUT_TOOL])
-    share = percent(sum(bool(row["reason"]) for row in rows) / len(rows))
-    return ("voice", "requests", "to the fallback"), [(f"{HELD_OUT_TOOL}, held out", len(rows), share)]
+    """Each tool in turn loses every conversation that calls it. The test turns that call it should then be strange.
+
+    That takes no weights. A reply's own doubts can only add to these turns, so each share is a lower bound.
+    """
+    rows = []
+    for case in (Case(bench, data, bench.model) for data in ("voice", "events")):
+        for tool, figures in bench.measure(f"{case.data} with tools held out", strange_shares, case).items():
+            rows.append((tool, *figures[:2], *map(percent, figures[2:])))
+    return ("held out", "conversations left", "requests", "strange", "by the logs alone", "other turns lost"), rows
+
+
+def strange_shares(case):
+    logs, turns = parse_dialogue_lines(case.file("train.jsonl").read_text()), case.turns()
+    tools, figures = tools_of(json.loads(case.file("tools.json").read_text())), {}
+    with Runtime(ModelSettings()) as runtime:
+        keys, vectors = KeySpace(runtime, use_encoder=True), {}
+
+        def embed_once(texts):
+            if new := [text for text in dict.fromkeys(texts) if text not in vectors]:
+                vectors.update(zip(new, KeySpace.embed(keys, new), strict=True))
+            return np.stack([vectors[text] for text in texts])
+
+        def strange(known, uncalled, asked):
+            guard = SimpleNamespace(exemplars=known, unrelated=keys.unrelated, uncalled=uncalled)
+            return 1 - fmean(are_familiar(guard, keys, [turn.messages for turn in asked]))
+
+        keys.embed = embed_once
+        for tool in tools:
+            rest = [log for log in logs if tool.name not in called_in(log.turns)]
+            random.Random(0).shuffle(rest)
+            known, uncalled = exemplars_of(rest, keys), uncalled_tools(rest, tools, keys)
+            asked = [turn for turn in turns if any(call.name == tool.name for call in turn.expected_calls or ())]
+            others = [
+                turn
+                for conversation in case.conversations()
+                if not any(turn in asked for turn in conversation.by_turn())
+                for turn in conversation.by_turn()
+            ]
+            lost = strange(known, uncalled, others) - strange(known, None, others) if others else None
+            figures[tool.name] = (
+                len(rest),
+                len(asked),
+                strange(known, uncalled, asked),
+                strange(known, None, asked),
+                lost,
+            )
+    return figures
+
+
+def called_in(turns):
+    return {call.name for turn in turns for call in turn.tool_calls}
 
 
 def tables(bench, part):

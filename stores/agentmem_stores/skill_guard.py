@@ -11,6 +11,7 @@ from agentmem_stores.skill_file import dequantize, quantize
 
 GUARD_KIND = "skill-guard"
 _UNRELATED = "unrelated"
+_UNCALLED = "uncalled"
 _LOGGED_REPLIES = "logged_replies"
 _OFF_TOPIC_REPLIES = "off_topic_replies"
 
@@ -38,6 +39,14 @@ class ReplyExemplars:
 
     logged: Array  # [N, K]
     off_topic: Array  # [M, K]
+
+
+@dataclass(frozen=True)
+class UncalledTools:
+    """A direction towards each tool that no logged turn calls, and the score along one over which a turn is strange."""
+
+    directions: Array  # [T, K]
+    ceiling: float
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,7 @@ class SkillGuard:
     thresholds: Mapping[str, float] = field(default_factory=dict)
     text_takes: tuple[str, ...] = ()
     replies: ReplyExemplars | None = None
+    uncalled: UncalledTools | None = None
 
 
 def encode_guard(guard: SkillGuard) -> bytes:
@@ -100,6 +110,8 @@ def encode_guard(guard: SkillGuard) -> bytes:
     named = {_UNRELATED: guard.unrelated} | {role: known.vectors for role, known in guard.exemplars.items()}
     if guard.replies:
         named |= {_LOGGED_REPLIES: guard.replies.logged, _OFF_TOPIC_REPLIES: guard.replies.off_topic}
+    if guard.uncalled:
+        named[_UNCALLED], fields["ceiling"] = guard.uncalled.directions, guard.uncalled.ceiling
     for name, vectors in named.items():
         tensors[name], tensors[f"{name}.scales"] = quantize(vectors)
     return encode_artifact(GUARD_KIND, fields, tensors)
@@ -115,7 +127,7 @@ def decode_guard(artifact: Artifact) -> SkillGuard:
     try:
         read_only, copied, checked, compared = json.loads(artifact.tensor("lists", 1).tobytes())
         floors = artifact.field("floors", dict)
-        has_replies = _LOGGED_REPLIES in artifact.tensors
+        has_replies, has_uncalled = _LOGGED_REPLIES in artifact.tensors, _UNCALLED in artifact.tensors
         return SkillGuard(
             skill=artifact.field("skill", str),
             promise=Promise(artifact.field("max_error", float), tuple(read_only)),
@@ -129,6 +141,7 @@ def decode_guard(artifact: Artifact) -> SkillGuard:
             thresholds=artifact.field("thresholds", dict),
             text_takes=tuple(artifact.field("text_takes", list)),
             replies=ReplyExemplars(vectors(_LOGGED_REPLIES), vectors(_OFF_TOPIC_REPLIES)) if has_replies else None,
+            uncalled=UncalledTools(vectors(_UNCALLED), artifact.field("ceiling", float)) if has_uncalled else None,
         )
     except (ValueError, TypeError) as error:
         raise artifact.damaged("its parts do not agree") from error

@@ -1,6 +1,7 @@
 """The guard's statistics and its check of ids and amounts. No model is needed."""
 
 import random
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -8,15 +9,21 @@ from statistics import fmean
 import numpy as np
 import pytest
 
+from agentmem_compilers.models.embedding.calibration import unit
+from agentmem_compilers.models.generator import Reply
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.guard import bound
-from agentmem_compilers.skill.guard.doubts import CHANGING, HARMLESS, doubt_of, settled
+from agentmem_compilers.skill.guard.doubts import CHANGING, HARMLESS, checked_turn, doubt_of, settled
 from agentmem_compilers.skill.guard.drift import DriftWatch
+from agentmem_compilers.skill.guard.familiarity import are_familiar, exemplars_of, uncalled_tools
 from agentmem_compilers.skill.guard.figures import guard_figures
 from agentmem_compilers.skill.guard.grounding import copied_arguments, is_grounded
+from agentmem_compilers.skill.training.made_cases import CaseJudge
 from agentmem_stores.artifact import decode_artifact
 from agentmem_stores.skill_guard import CheckedTurn, ComparedTurn, Promise, SkillGuard, decode_guard, encode_guard
 from agentmem_stores.sources.messages import Message, ToolCall
+from agentmem_stores.sources.tools.definitions import tools_of
 from agentmem_stores.sources.tools.dialogues import Dialogue
 
 PROMISE = Promise(0.05, ("look",))
@@ -95,8 +102,7 @@ def test_the_text_takes_only_the_doubts_on_which_it_is_no_worse():
 
 def test_a_guard_reads_back_as_it_was_written():
     guard = guard_of(flawless(80, ("look",)), [ComparedTurn(CheckedTurn(0, ("é",), 0.5, "strange", False), -1.0, True)])
-    again = decode_guard(decode_artifact(encode_guard(guard), Path("guard")))
-    assert vars(again) | {"unrelated": None} == vars(guard) | {"unrelated": None}
+    assert vars(stored(guard)) | {"unrelated": None} == vars(guard) | {"unrelated": None}
 
 
 def audits_until_down(watch, error, shuffler, most):
@@ -154,3 +160,54 @@ def test_the_logs_show_which_arguments_are_copied():
         return Dialogue((Message("user", f"Pay {name}"), Message("assistant", "", (call,))))
 
     assert copied_arguments([paying("Ada"), paying("Bo")], "") == {("pay", "to")}
+
+
+class Words:
+    """An encoder by which texts are as near as the words that they share."""
+
+    use_encoder = True
+
+    def __init__(self):
+        self.unrelated = self.embed([f"unrelated {number}" for number in range(8)])
+
+    def embed(self, texts):
+        def vector(word):
+            return np.random.RandomState(zlib.crc32(word.encode())).standard_normal(512)
+
+        return unit(np.array([sum(map(vector, text.split())) for text in texts], np.float32))
+
+
+def playing(number):
+    turns = Message("user", f"spiel mir das Lied {number}"), Message("assistant", f"Welche Fassung von {number}?")
+    return Dialogue((*turns, Message("user", "egal"), Message("assistant", "", (ToolCall.of("spiel", {}),))))
+
+
+def stored(guard):
+    return decode_guard(decode_artifact(encode_guard(guard), Path("guard")))
+
+
+def test_a_request_for_a_tool_that_no_log_calls_is_strange_although_it_is_like_the_logs():
+    keys, logs = Words(), [*map(playing, range(40))]
+    tools = tools_of([{"name": verb, "description": f"{verb} ein Lied"} for verb in ("spiel", "kauf")])
+    guard = replace(guard_of([]), exemplars=exemplars_of(logs, keys), unrelated=keys.unrelated)
+    asked = [[Message("user", f"{verb} mir das Lied 7")] for verb in ("spiel", "spiel und kauf")]
+    asked.append([*asked[1], Message("assistant", "Welche Fassung?"), Message("user", "egal")])
+    lenient = {role: replace(known, floor=0.3, mean_floor=0.3) for role, known in guard.exemplars.items()}
+    guard = replace(guard, exemplars=lenient)
+    assert are_familiar(guard, keys, asked) == [True] * 3
+    guard = stored(replace(guard, uncalled=uncalled_tools(logs, tools, keys)))
+    assert are_familiar(guard, keys, asked) == [True, False, False]
+    assert uncalled_tools(logs, tools[:1], keys) is None
+
+
+def test_a_reply_that_declines_a_familiar_request_is_doubted_and_loses_the_contest():
+    keys, logs = Words(), [*map(playing, range(5))]
+    judge = CaseJudge(keys, logs, ["Leider kann ich dabei nicht helfen."])
+    compared = [ComparedTurn(*flawless(1), 0, True)]
+    guard = stored(settled(replace(guard_of(flawless(80), compared), replies=judge.replies), PROMISE))
+    declining, asking = (Reply(text, 1, 1, False) for text in ("Leider kann ich kein Lied spielen.", "Welche Fassung?"))
+    request = Request(logs[0].turns[:1])
+    doubts = [doubt_of(checked_turn(guard, keys, "", request, reply), guard) for reply in (declining, asking)]
+    assert doubts == ["off_topic", None] and guard.text_takes == ("off_topic",)
+    assert [judge.declines(reply, logs[0].turns[1]) for reply in (declining, asking)] == [True, False]
+    assert not judge.declines(declining, Message("assistant", "Leider kann ich das nicht."))

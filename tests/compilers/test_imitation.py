@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentmem_compilers.models.decoding.local import decode
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.llm.abilities import checked_decoder
 from agentmem_compilers.models.llm.decoder import Prompt
@@ -24,16 +24,18 @@ from agentmem_compilers.skill.model.reader import Reader, random_reader, reader_
 from agentmem_compilers.skill.text.statements import exact_values, statements_to_keep, text_of_statements
 from agentmem_compilers.skill.training import imitation
 from agentmem_compilers.skill.training.agent_examples import ThreadMaker, split_dialogues
+from agentmem_compilers.skill.training.agent_training import schedule_of
 from agentmem_compilers.skill.training.distillation import Distillation, prepare_examples
 from agentmem_compilers.skill.training.fit import fit
 from agentmem_compilers.skill.training.imitation import Imitation
 from agentmem_compilers.skill.training.sizes import Size, SkillWeights, sizes_for
-from agentmem_compilers.skill.training.students import SlotStudent, TiedStudent, learner_of, student_of
+from agentmem_compilers.skill.training.students import LoraStudent, SlotStudent, TiedStudent, learner_of, student_of
 from agentmem_compilers.skill.training.targets import TargetMaker
 from agentmem_compilers.skill.training.teacher import run_teacher
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.messages import Message
+from agentmem_stores.sources.tools.definitions import Toolset, tools_of
 from agentmem_stores.sources.tools.dialogues import Dialogue
 from tests import tiny
 
@@ -148,6 +150,21 @@ def test_a_memory_keeps_only_so_many_conversations_and_learns_the_same(monkeypat
 
     (cached, all_kept), (streamed, none_kept) = trained("cached", 2**30), trained("streamed", 0)
     assert (all_kept, none_kept) == (2, 0) and torch.equal(cached, streamed)
+
+
+def test_made_openings_teach_not_to_call_in_full_and_their_words_only_lightly():
+    decoder, toolset = tiny.decoder(), Toolset(tools_of([{"name": "look"}]), compiled=("look",))
+    maker, student = TargetMaker(decoder, toolset=toolset), LoraStudent(decoder)
+    logged, (opening, later) = conversations(decoder)[:1] * 50, conversations(decoder)[::-1]
+    later = replace(later, turns=later.turns[1:])
+    recipe = CompileSkill("x", out="lib").agent_recipe(on_gpu=False)
+    made = schedule_of(logged, [opening] * 30 + [later], maker, recipe).threads[50:]
+    assert [thread.wording for thread in made] == pytest.approx([0.05] * 30 + [1])
+
+    whole, light, none = Imitation([replace(opening, wording=w) for w in (1, 0.05, 0)], maker, 4, 0).losses(student)
+    (reply,) = LocalGenerator(decoder).write([maker.request(opening.turns[0])], Decoding(1))
+    assert none == pytest.approx(-np.log(reply.confidence), rel=0.02) and 0 < none < whole / 10
+    assert light == pytest.approx(0.05 * whole + 0.95 * none, rel=1e-3)
 
 
 def test_a_tied_lora_is_the_same_wherever_it_is_expanded():

@@ -5,14 +5,15 @@ A reply is off the topic if it starts more like a teacher's reply to such a ques
 """
 
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 
 from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_stores.artifact import Array
-from agentmem_stores.skill_guard import Exemplars, ReplyExemplars, SkillGuard
+from agentmem_stores.skill_guard import Exemplars, ReplyExemplars, SkillGuard, UncalledTools
 from agentmem_stores.sources.messages import TOOL, Message
+from agentmem_stores.sources.tools.definitions import Tool
 from agentmem_stores.sources.tools.dialogues import Dialogue
 
 _USER = "user"
@@ -55,16 +56,32 @@ def _above_unrelated(vectors: Array, unrelated: Array) -> float:
     return float(np.quantile(_scores(unrelated @ vectors.T, among), _UNRELATED_SHARE))
 
 
+def uncalled_tools(dialogues: Sequence[Dialogue], tools: Sequence[Tool], keys: KeySpace) -> UncalledTools | None:
+    """A request for a tool that no log calls is often like those for its neighbour, so its description must tell."""
+    called = {call.name for dialogue in dialogues for turn in dialogue.turns for call in turn.tool_calls}
+    is_called = np.array([tool.name in called for tool in tools], bool)
+    if is_called.all():
+        return None
+    described = keys.embed([_read(f"{tool.name.replace('_', ' ')}: {tool.description}") for tool in tools])  # [T, K]
+    directions = described[~is_called] - described[is_called].sum(axis=0) / max(1, is_called.sum())
+    conversations = (dialogue.turns[:place] for dialogue in dialogues for place in dialogue.learned)
+    views = [_view(turns)[_USER] for turns in islice(conversations, _MOST_EXEMPLARS[_USER])]
+    vectors = _vectors_of([text for view in views for text in view], keys)
+    scores = [max((directions @ vectors[text]).max() for text in view) for view in views]
+    return UncalledTools(directions, float(np.quantile(scores, 1 - _STRANGE_SHARE[_USER])) + _SLACK)
+
+
 def are_familiar(guard: SkillGuard, keys: KeySpace, conversations: Sequence[Sequence[Message]]) -> list[bool]:
     """Look at each conversation's recent user turns, and at the results that it ends with."""
     views = [_view(turns) for turns in conversations]
-    texts = list(dict.fromkeys(text for view in views for of_role in view.values() for text in of_role))
-    vectors = dict(zip(texts, keys.embed(texts), strict=True)) if texts else {}
+    vectors = _vectors_of([text for view in views for of_role in view.values() for text in of_role], keys)
 
     def is_known(role: str, read: Sequence[str]) -> bool:
         if not read or (known := guard.exemplars.get(role)) is None:
             return not read
         turns = np.stack([vectors[text] for text in read])  # [T, K]
+        if role == _USER and guard.uncalled and (turns @ guard.uncalled.directions.T).max() > guard.uncalled.ceiling:
+            return False
         scores = _scores(turns @ known.vectors.T, turns @ guard.unrelated.T)
         newest = scores[-1] if role == _USER else scores.min()
         return bool(newest >= known.floor and scores.mean() >= known.mean_floor)
@@ -87,6 +104,11 @@ def is_off_topic(known: ReplyExemplars | None, keys: KeySpace, reply: str) -> bo
         return False
     (vector,) = keys.embed([reply[:_OPENING_CHARACTERS]])  # [K]
     return bool((known.off_topic @ vector).max() > (known.logged @ vector).max())
+
+
+def _vectors_of(texts: Sequence[str], keys: KeySpace) -> dict[str, Array]:
+    distinct = list(dict.fromkeys(texts))
+    return dict(zip(distinct, keys.embed(distinct), strict=True)) if texts else {}
 
 
 def _scores(with_logs: Array, with_unrelated: Array) -> Array:

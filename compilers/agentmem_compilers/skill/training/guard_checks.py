@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.models.request import DEFAULT_SYSTEM
 from agentmem_compilers.skill.guard.doubts import STRANGE, checked_turn, settled
-from agentmem_compilers.skill.guard.familiarity import are_familiar, exemplars_of
+from agentmem_compilers.skill.guard.familiarity import are_familiar, exemplars_of, uncalled_tools
 from agentmem_compilers.skill.guard.grounding import copied_arguments
 from agentmem_compilers.skill.inputs import SkillInputs
 from agentmem_compilers.skill.text.lookup import KeySpace
@@ -40,6 +40,7 @@ class GuardMaker:
             checked=(),
             compared=(),
             replies=self.contest.judge.replies,
+            uncalled=uncalled_tools(split.training, inputs.tools, self.keys),
         )
         compared = self._compared(guard, showing, text) if text and text is not showing else ()
         return settled(
