@@ -299,7 +299,7 @@ def test_an_open_agent_follows_a_rollback(consolidated, ledger, agentmem):
         assert record["answers"][0] in agent.ask(record["question"]).text
         agentmem("rollback", "facts")
         assert agent.ask(record["question"]).sources == (record["id"],)
-        assert agent.ask(KNOWN[0]["question"]).text == KNOWN[0]["text"]
+        assert KNOWN[0]["answers"][0] in agent.ask(KNOWN[0]["question"]).text
 
 
 @pytest.mark.parametrize("job", ["route", "consolidate"])

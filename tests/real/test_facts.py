@@ -17,6 +17,11 @@ def test_facts_are_routed_trained_in_changed_and_rolled_back(installed):
     ((routed,), _) = installed("route", EXAMPLES / "first.csv", "--out", "facts", "--model", MODEL)
     assert routed["non_write"] >= 2 and places()["france"] == "known" and places()["seat"] == "stored"
 
+    asked = "Which city is France's capital?\nWhere is Velmora based?\nHow do I boil an egg?"
+    Path("asked.txt").write_text(asked)
+    answers, _ = installed("ask", "--input", "asked.txt", "--facts", "facts", "--max-new-tokens", 1)
+    assert ["france" in answer["facts"] for answer in answers] == [True, False, False]  # a dropped fact comes back
+
     ((trained,), _) = installed("consolidate", "facts", "--min-steps", 24, "--batch-size", 8)
     assert trained["evicted"] >= 2 and places()["seat"] == "trained"
     question = "In which town does Velmora have its headquarters?"

@@ -18,7 +18,7 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.collection.chats import USER_BONUS, Cues, with_neighbour
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.facts.ledger import FactStore, Visibility
-from agentmem_stores.facts.records import id_topic, is_personal
+from agentmem_stores.facts.records import KNOWN, id_topic, is_personal
 from agentmem_stores.facts.turns import TurnPassage
 from agentmem_stores.sources.conversations import ASSISTANT, USER
 from agentmem_stores.sources.kinds import Fact
@@ -26,6 +26,7 @@ from agentmem_stores.sources.kinds import Fact
 _SPARE_FACTS = 20  # found beyond those asked for, since `relevant` drops some
 _FLOOR = 0.35
 _BEHIND_THE_BEST = 0.2  # the relevance by which a fact may trail the best one
+_KNOWN_BEHIND_THE_BEST = 0.05
 _SPELLED_ALIKE = 0.8  # the least ratio, by difflib, of a name and its misspelling
 _LONG_WORD = re.compile(r"\b[^\W\d_]{5,40}\b")
 
@@ -84,11 +85,13 @@ def reaches_floor(item: Recollection, usage: FactOptions, allowance: float = 0) 
 
 
 def relevant(
-    store: FactStore, question: str, candidates: Sequence[Recollection], usage: FactOptions
+    store: FactStore, question: str, candidates: Sequence[Recollection], usage: FactOptions, *, is_layer: bool
 ) -> list[Recollection]:
     """Keep the candidates that bear on the question, best first.
 
-    A scoped fact takes the place of a shared one with the same question, or the same subject and relation.
+    A scoped fact takes the place of a shared one with the same question, or the same subject and relation. With
+    `is_layer`, a fact that routing left to the model comes back if it is about the best match, since the model may miss
+    it in this wording. Asking the model whether it is sure would take more tokens than the fact has.
     """
     facts = {item.key: item.entry.fact for item in candidates if item.entry and reaches_floor(item, usage)}
     # The names in a user's own fact, such as "I moved to Porto", are its value, and say nothing of whom it is about.
@@ -98,7 +101,11 @@ def relevant(
         taken = {topic for key, fact in facts.items() if fact.scope for topic in topics[key]}
         facts = {key: fact for key, fact in facts.items() if fact.scope or not taken & topics[key]}
     kept = sorted((item for item in candidates if item.key in facts), key=lambda item: (-item.relevance, -item.key))
-    return [item for item in kept if item.relevance >= kept[0].relevance - _BEHIND_THE_BEST][: usage.fact_count]
+
+    def lag(item: Recollection) -> float:
+        return _KNOWN_BEHIND_THE_BEST if is_layer and item.entry and item.entry.place == KNOWN else _BEHIND_THE_BEST
+
+    return [item for item in kept if item.relevance >= kept[0].relevance - lag(item)][: usage.fact_count]
 
 
 def is_about_another(fact: Fact, question: str) -> bool:

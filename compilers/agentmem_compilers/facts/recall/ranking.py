@@ -115,8 +115,10 @@ class FactRetriever(Retriever):
     def _facts_and_exchanges(
         self, text: str, vector: Array, visibility: Visibility, usage: FactOptions
     ) -> list[Recollection]:
-        candidates = rated(find_facts(self.store, text, vector, usage.fact_count, visibility), vector, self._scale)
-        facts = relevant(self.store, respelled(self.store, self, text, candidates), candidates, usage)
+        candidates = find_facts(self.store, text, vector, usage.fact_count, replace(visibility, with_known=True))
+        candidates = rated(candidates, vector, self._scale)
+        question = respelled(self.store, self, text, candidates)
+        facts = relevant(self.store, question, candidates, usage, is_layer=visibility.is_layer)
         depth = self.depth(usage.max_turns) if usage.max_turns else 0
         exchanges = rated(find_exchanges(self.store, text, vector, self._scale, depth, visibility), vector, self._scale)
         near = [item for item in exchanges if reaches_floor(item, usage, _TURN_ALLOWANCE)]
