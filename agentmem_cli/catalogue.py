@@ -97,6 +97,7 @@ GROUPS = {
         Listing("calibrate", "Try delivery settings on held-out tasks, and save the best for the model."),
     ),
     "Look after guidelines": (
+        Listing("hook", "Give Claude Code or Codex its lessons, and learn from each session as it ends."),
         Listing("review", "Show guidelines with their evidence, or add a decision to the review file."),
         Listing("feedback", "Count guidelines as helpful or harmful."),
         Listing("diff", "Show which guidelines or skills were added, removed and changed."),

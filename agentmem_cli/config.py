@@ -22,7 +22,8 @@ def apply_config(context: typer.Context, path: Path | None) -> Path | None:
     """The callback of --config, which runs before any other flag is read. Returns the file in use."""
     if context.resilient_parsing:  # the shell is asking for completions
         return path
-    if path is None and not DEFAULT_FILE.is_file():
+    # A hook runs in whatever project its agent has open, and that project must not set its flags.
+    if path is None and (context.info_name == "hook" or not DEFAULT_FILE.is_file()):
         return None
     path = path or DEFAULT_FILE
     loaded = load_yaml(read_text(path, limit=_MAX_BYTES), str(path))[0] or {}

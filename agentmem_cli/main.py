@@ -14,6 +14,7 @@ from agentmem_cli.catalogue import LISTINGS, Catalogue
 from agentmem_cli.console import say
 from agentmem_stores.errors import AgentmemError, GateError, ModelError, PartialError
 
+HOOK_FAILED = 1  # in place of BAD_INPUT, by which a hook would block the user's prompt
 BAD_INPUT = 2
 GATE_FAILED = 3
 MODEL_FAILED = 4
@@ -60,6 +61,11 @@ def _root(
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code. Only a bug of ours escapes as an exception."""
+    code = _run(arguments)
+    return HOOK_FAILED if code == BAD_INPUT and list(arguments[:1]) == ["hook"] else code
+
+
+def _run(arguments: Sequence[str]) -> int:
     command = typer.main.get_command(app)
 
     def invoke() -> None:

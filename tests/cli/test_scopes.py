@@ -28,6 +28,7 @@ SHOW_NO_SCOPED_RECORD = {
         "migrate",
         "verify",
         "init",
+        "hook",
         "cache",
         "doctor",
     ),

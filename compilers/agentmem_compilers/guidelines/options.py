@@ -104,8 +104,8 @@ class GeneratorOptions(CommonOptions):
 
 StoreArgument = Annotated[PathLike, Flag("A guideline store.", is_argument=True)]
 _Out = Annotated[PathLike, Flag("The guideline store to create or add to.")]
-_Hold = Annotated[bool, Flag("Hold new guidelines until `review` approves them.")]
-_Redact = Annotated[Texts | None, Flag("Also redact what this matches; repeatable.", "REGEX")]
+Hold = Annotated[bool, Flag("Hold new guidelines until `review` approves them.")]
+Redact = Annotated[Texts | None, Flag("Also redact what this matches; repeatable.", "REGEX")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,8 +121,8 @@ class ExtractOptions(FolderOptions, CallOptions, BuildOptions):
     outcomes: Annotated[PathLike | None, Flag("A table of outcomes, or a SWE-bench report.")] = None
     held_out: Annotated[PathLike | None, Flag("Ids or texts of tasks never to learn from.")] = None
     review: Annotated[PathLike | None, Flag("The review file. Default: review.yaml in the store.")] = None
-    redact: _Redact = None
-    hold: _Hold = False
+    redact: Redact = None
+    hold: Hold = False
     prune: Annotated[bool, Flag("Retract stored episodes that are not in these logs.")] = False
     merge: Annotated[
         str | None,
@@ -144,7 +144,7 @@ class ExtractOptions(FolderOptions, CallOptions, BuildOptions):
         for flag, is_given in needing_a_model.items():
             if is_given and self.no_model:
                 raise InputError(f"{flag} cannot go with --no-model")
-        _require_patterns(self.redact)
+        require_patterns(self.redact)
 
     @property
     def target(self) -> Path:
@@ -156,13 +156,13 @@ class EvolveOptions(GeneratorOptions, DeliveryOptions, CallOptions, BuildOptions
     tasks: Annotated[PathLike, Flag("Question records.", is_argument=True)] = field(kw_only=False)
     out: _Out
     epochs: Annotated[int, Flag("Attempts at each task, counting those of earlier runs.", within=(1, 1000))] = 1
-    hold: _Hold = False
-    redact: _Redact = None
+    hold: Hold = False
+    redact: Redact = None
     force: bool = False  # not a flag here: an attempt is never made again, and more `epochs` ask for new ones
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_patterns(self.redact)
+        require_patterns(self.redact)
 
     @property
     def target(self) -> Path:
@@ -173,7 +173,7 @@ class EvolveOptions(GeneratorOptions, DeliveryOptions, CallOptions, BuildOptions
 class ImportPlaybook(CommonOptions):
     playbook: Annotated[PathLike, Flag("An ACE playbook, or -.", is_argument=True)] = field(kw_only=False)
     out: _Out
-    hold: _Hold = False
+    hold: Hold = False
     no_model: Annotated[bool, Flag("Download nothing to find names, and so hold new bullets.")] = False
 
 
@@ -186,7 +186,7 @@ class Calibrate(GeneratorOptions, DeliveryOptions):
     drop: Annotated[bool, Flag("Also test each guideline, and hold back those that do not help.")] = False
 
 
-def _require_patterns(patterns: Texts | None) -> None:
+def require_patterns(patterns: Texts | None) -> None:
     for pattern in as_texts(patterns):
         try:
             if re.fullmatch(pattern, ""):

@@ -54,8 +54,8 @@ _PRESCRIBES = re.compile(rf"{_CHOOSES.pattern}|\b(?:always|must|run)\b|`")
 class Repository:
     """The repository that `--repo` names.
 
-    `names` has the names of its folder and its remotes, since logs record either. `folder` is None if only a name is
-    known.
+    `names` has the names of its folder, its worktrees and its remotes, since logs record any of them. `folder` is None
+    if only a name is known.
     """
 
     names: frozenset[str]
@@ -71,11 +71,14 @@ class Repository:
         folder = next((parent for parent in (given, *given.parents) if (parent / ".git").exists()), given)
         git = configparser.ConfigParser(strict=False, interpolation=None, allow_no_value=True)
         try:
-            git.read(folder / ".git" / "config", encoding="utf-8")
-        except (configparser.Error, UnicodeError) as error:
+            common = _common_folder(folder / ".git")
+            git.read(common / "config", encoding="utf-8")
+            trees = [common.parent] if common.name == ".git" else []
+            trees += [Path(read_text(pointer).strip()).parent for pointer in common.glob("worktrees/*/gitdir")]
+        except (configparser.Error, UnicodeError, InputError) as error:
             raise InputError(f"--repo {place}: its git configuration cannot be read; give its name instead") from error
         urls = [git[section].get("url") or "" for section in git.sections() if section.startswith("remote ")]
-        return cls(frozenset(filter(None, map(repo_name, [str(given), str(folder), *urls]))), folder)
+        return cls(frozenset(filter(None, map(repo_name, [*map(str, (given, folder, *trees)), *urls]))), folder)
 
     def fits(self, guideline: Guideline) -> bool:
         """Return whether a guideline applies here.
@@ -107,6 +110,13 @@ class Repository:
         """Look for the program's marker files at the root and one folder down, as with `web/package.json`."""
         patterns = (prefix + marker for marker in MARKERS[program] for prefix in ("", "*/"))
         return self.folder is not None and any(any(self.folder.glob(pattern)) for pattern in patterns)
+
+
+def _common_folder(git: Path) -> Path:
+    """In a worktree, `.git` is a file that points to a folder, which points to the one that all worktrees share."""
+    if git.is_file():
+        git = git.parent / read_text(git).removeprefix("gitdir:").strip()
+    return (git / read_text(git / "commondir").strip()).resolve() if (git / "commondir").is_file() else git
 
 
 @dataclass(frozen=True)

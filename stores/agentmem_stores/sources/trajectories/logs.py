@@ -33,6 +33,7 @@ _WRAPPERS = ("simulations", "episodes", "trajectories", "results", "runs", "data
 _REPO_FIELDS = ("repository_url", "repo", "repository", "cwd", "directory", "working_dir")
 _REPO_HOLDERS = ("git", "payload", "metadata", "instance", "info")
 _SWE_BENCH_ID = re.compile(r"[\w.-]+?__([\w.-]+)-\d+")
+_WORKTREE = re.compile(r"/\.(?:claude/)?worktrees/")
 _HOME = re.compile(r"(?i)(?:[a-z]:)?/(?:home|users)/[^/]+|/root|~")
 _EVENTS_SEARCHED = 20
 _MAX_HOLDER_DEPTH = 3
@@ -231,9 +232,10 @@ def _describe_fields(value: object) -> str:
 def repo_name(location: str) -> str:
     """The repository's name in a folder path, a URL or `owner/name`.
 
-    A home folder gives no name, since it is not a repository and is named after a person.
+    A home folder gives no name, since it is not a repository and is named after a person. A worktree inside its
+    repository gives that repository's name.
     """
-    location = location.strip().replace("\\", "/").rstrip("/")
+    location = _WORKTREE.split(location.strip().replace("\\", "/"))[0].rstrip("/")
     name = "" if _HOME.fullmatch(location) else re.split("[/:]", location)[-1]
     return name.removesuffix(".git").casefold()[:_MAX_REPO_NAME].strip(".")
 

@@ -1,0 +1,1 @@
+"""Keeping a store current from a coding agent's own hooks, which Claude Code and Codex call alike."""
