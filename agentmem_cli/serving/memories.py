@@ -1,4 +1,4 @@
-"""The routes that add, search, list and forget the memories of --facts."""
+"""The routes that add, read and forget the memories of --facts."""
 
 import asyncio
 from typing import Any
@@ -55,6 +55,16 @@ class MemoryRoutes:
             raise InputError("limit and offset must be whole numbers")
         limit, offset = int(query.get("limit", _PAGE_SIZE)), int(query.get("offset", 0))
         return JSONResponse(await asyncio.to_thread(self._memory.page, scope, where=where, limit=limit, offset=offset))
+
+    async def get(self, request: Request) -> Response:
+        scope, id = self._scope_of(request, dict(request.query_params)), request.path_params["id"]
+        if (found := await asyncio.to_thread(self._memory.get, id, scope)) is None:
+            raise HTTPException(404, f"there is no memory {id[:200]!r}")
+        return JSONResponse(vars(found))
+
+    async def export(self, request: Request) -> Response:
+        scope = self._scope_of(request, dict(request.query_params))
+        return JSONResponse(await asyncio.to_thread(self._memory.export, scope))
 
     async def forget(self, request: Request) -> Response:
         """Forget one memory by its id, or a whole scope, but only if the request itself names that scope."""

@@ -167,6 +167,8 @@ def _app(
         add("POST", "/v1/memories", memories.add)
         add("GET", "/v1/memories", memories.listed)
         add("POST", "/v1/memories/search", memories.search)
+        add("GET", "/v1/memories/{id:path}", memories.get)
+        add("GET", "/v1/export", memories.export)
         add("DELETE", "/v1/memories", memories.forget)
         add("DELETE", "/v1/memories/{id:path}", memories.forget)
     return app

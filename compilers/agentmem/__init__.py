@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from agentmem.opening import open_memory, open_policy
     from agentmem_compilers.memorilla.games import Move, Situation, Turn
+    from agentmem_compilers.workflows.async_memory import AsyncMemory
     from agentmem_compilers.workflows.memory import Memory
     from agentmem_stores.bank import Entry
 
@@ -38,6 +39,7 @@ _MODULES = {
     "deliver": "agentmem.answering",
     "attach": "agentmem.attaching",
     "Memory": "agentmem_compilers.workflows.memory",
+    "AsyncMemory": "agentmem_compilers.workflows.async_memory",
     "open_memory": "agentmem.opening",
     "Entry": "agentmem_stores.bank",
     "open_policy": "agentmem.opening",
@@ -46,6 +48,7 @@ _MODULES = {
     "Turn": "agentmem_compilers.memorilla.games",
 }
 __all__ = [
+    "AsyncMemory",
     "Entry",
     "Memory",
     "Move",

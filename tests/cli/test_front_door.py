@@ -19,7 +19,7 @@ from tests import logs, reference, romem
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RECORDS = ("Entry", "Move", "Situation", "Turn")
-OPENERS = ("Memory", "attach", "open_memory", "open_policy")
+OPENERS = ("AsyncMemory", "Memory", "attach", "open_memory", "open_policy")
 COMMANDS = {name: name.replace("_", "-") for name in api.__all__ if name not in (*RECORDS, *OPENERS)}
 COMMANDS |= {"evaluate": "eval", "load": "ask"}
 BRIEF = {

@@ -42,7 +42,8 @@ def reading_commands(scope, model, operators, questions):
     stores = ["--docs", "docs", "--facts", "facts", "--fact-floor", 0, *model, "--max-new-tokens", 1, *scope]
     return {
         "search": [[store, ASKED, *scope] for store in ("docs", "facts")],
-        "history": [["facts", about, *scope] for about in ("pet", "pet-0", "pet-1", "pet-2", "secret pet")],
+        "history": [["facts", about, *scope] for about in ("pet", "pet-0", "pet-1", "pet-2", "secret pet")]
+        + [["facts", *scope]],
         "inspect": [[store, "--ids", *scope] for store in ("docs", "facts") if scope] + [["docs"], ["facts"]],
         "ask": [[ASKED, *stores, *more] for more in ([], ["--mode", "full"], ["--as-of", "2999"])],
         "chat": [stores],
@@ -87,9 +88,12 @@ def test_no_command_route_or_tool_shows_another_scopes_marker(
             seen.append(reply.text)
         seen.append(client.plain.post("/v1/memories/search", json={"query": ASKED}, headers=header).json())
         seen.append(client.plain.get("/v1/memories", headers=header).json())
+        for path in ("export", *(f"memories/pet-{number}" for number in range(len(SCOPES)))):
+            seen.append(client.plain.get(f"/v1/{path}", headers=header).json())
         stores = {name: tmp_path / name for name in ("docs", "facts", "bank")}
         with open_toolbox(ToolOptions(**stores, romem=operators, scope=scope)) as tools:
-            given = {tools.romem_read: ["terse", ASKED], tools.list_memories: []}
+            given = {tools.romem_read: ["terse", ASKED], tools.list_memories: [], tools.export_memories: []}
+            given[tools.get_memory] = ["pet-0"]
             seen += [tool(*given.get(tool, [ASKED])) for tool in tools.reading]
         return json.dumps([seen, client.plain.get("/metrics").text, prompts], default=str)
 

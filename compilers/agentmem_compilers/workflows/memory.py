@@ -22,7 +22,7 @@ from agentmem_compilers.facts.routing.build import add_facts
 from agentmem_compilers.facts.routing.intake import given_record
 from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.guidelines.tokens import estimate_tokens
-from agentmem_compilers.jobs.flags import valid_scope
+from agentmem_compilers.jobs.flags import valid_scope, valid_text
 from agentmem_compilers.jobs.keywords import naming_keywords, warning_of
 from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_compilers.models.request import Contribution, shrinkable
@@ -32,12 +32,12 @@ from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError
 from agentmem_stores.facts.forgetting import Forgotten, forget_facts
-from agentmem_stores.facts.reports import Listed, list_memories
+from agentmem_stores.facts.reports import Listed, all_about, list_memories, memory_named
 from agentmem_stores.sources.conversations import FACT_OR_CONVERSATION, USER
 from agentmem_stores.sources.tables import field_name
 
-Given = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
-"""A sentence, a list of chat messages, or the record of a fact or of a conversation."""
+Given = str | Mapping[str, Any] | Sequence[Any]
+"""A sentence, a list of chat messages as dicts or a library's objects, or the record of a fact or of a conversation."""
 Where = Mapping[str, Any] | Sequence[str] | str | None
 Scope = str | int | UUID | None
 
@@ -148,7 +148,7 @@ class Memory:
         It is on disk when this returns, and a model that fails loses no turn.
 
         Args:
-            messages: Chat messages, a sentence, or a record as `agentmem route` reads it.
+            messages: Chat messages, also LangChain's or the Agents SDK's, a sentence, or a record of `agentmem route`.
             scope: Whose it is. Default: the record's `scope`, `user_id` or `user`. A fact with none is shared.
             id: A name for the conversation, under which later turns can be added alone, or for the fact.
             date: When it was said. Default: now.
@@ -224,6 +224,19 @@ class Memory:
             require_range("offset", offset, 0, _MAX_LISTED)
             with self._folder.retriever() as retriever:
                 return list_memories(retriever.store, view, limit, offset) if retriever else []
+
+    def get(self, id: str, scope: Scope = None) -> Listed | None:
+        """The turn or the fact that `list` gives under this id, or None."""
+        with naming_keywords(self._keywords), self._folder.retriever() as retriever:
+            view = self._view(scope)
+            return memory_named(retriever.store, view, valid_text(id, "the id")) if retriever else None
+
+    def export(self, scope: Scope) -> dict[str, Any]:
+        """All that is held of one scope, as JSON values: every version of its `facts`, `turns`, and `queued` chats."""
+        with naming_keywords(self._keywords), self._folder.retriever() as retriever:
+            if not (owner := self._view(scope).scope):
+                raise InputError("name the scope to export")
+            return all_about(retriever.store if retriever else None, self._folder.path, owner)
 
     def forget(self, ids: str | Iterable[str] | None = None, scope: Scope = None) -> Forgotten:
         """Erase facts, turns or conversations, with all that came from them. With no `ids`, erase the whole `scope`."""

@@ -61,6 +61,8 @@ class Toolbox:
             ("facts", self.search_memories),
             ("facts", self.get_context),
             ("facts", self.list_memories),
+            ("facts", self.get_memory),
+            *([("facts", self.export_memories)] if self._view.scope else []),
             ("guidelines", self.get_guidelines),
             ("bank", self.romem_read),
         )
@@ -124,6 +126,14 @@ class Toolbox:
     def list_memories(self, limit: int = 50, offset: int = 0) -> dict[str, Any]:
         """List the remembered facts and turns, oldest first."""
         return self._memory.page(limit=limit, offset=offset)
+
+    def get_memory(self, id: str) -> dict[str, Any]:
+        """Get one remembered fact or turn by its id. `memory` is null if there is none."""
+        return {"memory": (found := self._memory.get(id)) and vars(found)}
+
+    def export_memories(self) -> dict[str, Any]:
+        """Get all that is held about this server's user, with the facts that no longer hold."""
+        return self._memory.export(None)
 
     def forget_memories(self, ids: list[str]) -> dict[str, Any]:
         """Erase facts, turns or whole conversations for good, with all that came from them."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from heapq import merge
 from itertools import islice
 from pathlib import Path
@@ -13,11 +13,12 @@ from agentmem_stores.collection.database import damaged
 from agentmem_stores.collection.reading import LISTED
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import ArtifactError, InputError
-from agentmem_stores.facts.incoming import queued_entries
+from agentmem_stores.facts.incoming import queued_entries, read_entry
 from agentmem_stores.facts.ledger import IN_FORCE, FactStore, facts_in
 from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.rounds import adapter_path, read_adapter
 from agentmem_stores.facts.timeline import unsure_pairs
+from agentmem_stores.facts.turns import StoredTurn
 from agentmem_stores.identity import ModelIdentity
 
 _COUNTS = {
@@ -174,6 +175,14 @@ class Listed:
     source: str
     metadata: dict[str, Any]
 
+    @classmethod
+    def of_fact(cls, entry: LedgerEntry) -> "Listed":
+        return cls(entry.id, entry.fact.text, entry.fact.scope, entry.source, entry.fields)
+
+    @classmethod
+    def of_turn(cls, turn: StoredTurn) -> "Listed":
+        return cls(turn.id, turn.text, turn.scope or None, turn.source, turn.fields)
+
 
 def list_memories(store: FactStore, view: View, limit: int, offset: int) -> list[Listed]:
     """Return one page of the view's facts and turns, in order of arrival."""
@@ -186,9 +195,37 @@ def list_memories(store: FactStore, view: View, limit: int, offset: int) -> list
     with store.reading():
         entries = store.entries(first("facts", f"{of_facts} AND {IN_FORCE}"), *scope, store.now(), row_limit)
         turns = store.turns.select(first("turns", of_turns), *owner, row_limit)
-    listed_facts = ((e.key, Listed(e.id, e.fact.text, e.fact.scope, e.source, e.fields)) for e in entries)
-    listed_turns = ((t.key, Listed(t.id, t.text, t.scope or None, t.source, t.fields)) for t in turns)
+    listed_facts = ((entry.key, Listed.of_fact(entry)) for entry in entries)
+    listed_turns = ((turn.key, Listed.of_turn(turn)) for turn in turns)
     listed = (
         item for _, item in merge(listed_facts, listed_turns, key=lambda pair: pair[0]) if view.admits(item.metadata)
     )
     return [*islice(listed, offset, offset + limit)]
+
+
+def memory_named(store: FactStore, view: View, id: str) -> Listed | None:
+    """Return the turn or the fact that `list_memories` gives under this id. A scope's own comes before a shared one."""
+    (of_facts, scope), (of_turns, owner) = facts_in(view), view.owner_condition("turns")
+    with store.reading():
+        entries = store.entries(f"? IN (id, listed) AND {of_facts} AND {IN_FORCE}", id, *scope, now := store.now())
+        turns = store.turns.select(f"id = ? AND {of_turns}", id, *owner)
+    entries.sort(key=lambda entry: (bool(entry.fact.scope), entry.holds_at(now)))
+    found = [
+        item for item in (*map(Listed.of_fact, entries), *map(Listed.of_turn, turns)) if view.admits(item.metadata)
+    ]
+    if len({item.scope for item in found if item.scope}) > 1:
+        raise InputError(f"{id!r} names memories in several scopes; name one")
+    return found[-1] if found else None
+
+
+def all_about(store: FactStore | None, path: Path, scope: str) -> dict[str, Any]:
+    """Report all that is held of one scope: every version of its facts, its turns, and the chats that are queued."""
+    chats = (chat.conversation for entry in queued_entries(path) if (chat := read_entry(path, entry)))
+    queued = [asdict(conversation) for conversation in chats if conversation.scope == scope]
+    if store is None:
+        return {"scope": scope, "facts": [], "turns": [], "queued": queued}
+    with store.reading():
+        entries, turns = store.entries("scope = ?", scope), store.turns.select("scope = ?", scope)
+        pairs = zip(entries, _stories(store, entries), strict=True)
+        facts = [story | {"arrived": entry.arrived, "record": asdict(entry.fact)} for entry, story in pairs]
+    return {"scope": scope, "facts": facts, "turns": [vars(Listed.of_turn(turn)) for turn in turns], "queued": queued}

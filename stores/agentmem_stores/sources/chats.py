@@ -1,5 +1,6 @@
 """Reads chat histories as sections, one for each exchange. The date goes into the text, as vectors have no order."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ CONTENT = ("content", "value", "text")
 DATE = ("date", "timestamp", "created_at", "create_time")
 TURN_FIELDS = (*SPEAKER, *CONTENT, *DATE, "name")
 ASSISTANT_ROLES = {"assistant", "gpt", "ai", "bot", "model", "tool", "function"}
+_LANGCHAIN_ROLES = {"human": "user", "ai": "assistant", "system": "system"}
+_UNSPOKEN_ITEM = re.compile(r"_(?:call|output)$|^mcp_|^(?:reasoning|compaction|item_reference)$")
 _CHAT_ROLES = {"user", "human", "system", *ASSISTANT_ROLES}
 
 
@@ -73,7 +76,20 @@ def _date_prefix(date: str | None) -> str:
 
 
 def turn_records(fields: Fields) -> list[Fields]:
-    return fields.records(next(filter(fields.has, TURN_LISTS), "messages"), TURN_FIELDS)
+    return fields.records(next(filter(fields.has, TURN_LISTS), "messages"), TURN_FIELDS, _as_chat_message)
+
+
+def _as_chat_message(item: Any) -> Any:
+    """LangChain's messages, and the items of OpenAI's Responses API and Agents SDK, have a `type` and often no role."""
+    if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str):
+        return item
+    message = item["data"] if item.keys() == {"type", "data"} and isinstance(item["data"], dict) else item
+    if "additional_kwargs" in message:
+        role = message.get("role") or _LANGCHAIN_ROLES.get(kind.lower().removesuffix("messagechunk"), "tool")
+        # LangChain makes up such an id each time that a message is built, so it identifies nothing.
+        id = None if str(message.get("id")).startswith("lc_") else message.get("id")
+        return {"role": role, "content": message.get("content", ""), "name": message.get("name"), "id": id}
+    return {"role": "tool", "content": ""} if _UNSPOKEN_ITEM.search(kind) and "role" not in item else item
 
 
 def read_date(fields: Fields) -> str | None:

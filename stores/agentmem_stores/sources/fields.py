@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -79,8 +79,11 @@ class Fields:
         texts = (self._as_text(item, name).strip() for item in self._list(name) if item is not None)
         return tuple(text for text in texts if text)
 
-    def records(self, name: str, known: Collection[str]) -> list["Fields"]:
-        return [Fields(item, known, f"{self._prefix}{name}[{i}].") for i, item in enumerate(self._list(name))]
+    def records(
+        self, name: str, known: Collection[str], convert: Callable[[Any], Any] = lambda item: item
+    ) -> list["Fields"]:
+        items = map(convert, self._list(name))
+        return [Fields(item, known, f"{self._prefix}{name}[{i}].") for i, item in enumerate(items)]
 
     def objects(self, name: str) -> list[dict[str, Any]] | None:
         """The field's list of objects, which may be empty. None if the field is missing or holds anything else."""
