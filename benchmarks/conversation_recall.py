@@ -1,4 +1,4 @@
-"""Evidence recall in ten hits on BEAM: ours, the document store, and the plain rivals on the same encoder."""
+"""Evidence recall on BEAM, in ten hits and in a budget of tokens, beside plain rivals on the same encoder."""
 
 import json
 import sqlite3
@@ -11,14 +11,21 @@ from statistics import mean
 import numpy as np
 
 import agentmem
+from agentmem_compilers.facts.recall.prompting import DEFAULT_BUDGET, Asking
+from agentmem_compilers.facts.usage import FactUsage
+from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.models.request import without_tags
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import SMALL_DEFAULTS, ModelSettings
+from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import match_expression
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.vector_scan import unpacked
 from benchmarks import harness
 
-ENCODER, RERANKER, HITS = SMALL_DEFAULTS[1], "cross-encoder/ms-marco-MiniLM-L6-v2", 10
+ENCODER, HITS = SMALL_DEFAULTS[1], 10
+RIVALS_HITS, TEN_HITS = 30, "ten hits"
+BUDGETS = {"a budget of 500": 500, "the default budget": DEFAULT_BUDGET}
 
 
 @dataclass
@@ -56,12 +63,34 @@ def scored(beam, found):
         len(ids & set(q["evidence"])) / len(set(q["evidence"])) for q, ids in zip(beam.asked, shown, strict=True)
     ]
     updates = [bool(ids & set(q["newest"])) for q, ids in zip(beam.asked, shown, strict=True) if "newest" in q]
+    session = {(chat["scope"], turn["id"]): chat["id"] for chat in beam.chats for turn in chat["messages"]}
+    sessions = [
+        bool(hits) and session[q["scope"], hits[0][0][0]] in {session[q["scope"], id] for id in q["evidence"]}
+        for q, hits in zip(beam.asked, found, strict=True)
+    ]
     tokens = mean(sum(encoder().count([text for _, text in hits])) for hits in found)
-    return {"recalls": recalls, "tokens": tokens, "updates": updates}
+    return {"recalls": recalls, "tokens": tokens, "updates": updates, "sessions": sessions}
 
 
-def filled(path, beam, **options):
-    memory = agentmem.Memory(path, encoder=ENCODER, **options)
+def within(hits, budget):
+    """A rival's best hits that fit, by the estimate that `context` uses. They need no dates and no tags."""
+    kept = []
+    for ids, text in hits:
+        if (tokens := estimate_tokens(text) + 1) <= budget:
+            kept.append((ids, text))
+            budget -= tokens
+    return kept
+
+
+def every_way(beam, found):
+    """Score a rival's hits by the first ten, and by what fits each budget."""
+    ways = {TEN_HITS: [hits[:HITS] for hits in found]}
+    ways |= {name: [within(hits, budget) for hits in found] for name, budget in BUDGETS.items()}
+    return {name: scored(beam, hits) for name, hits in ways.items()}
+
+
+def filled(path, beam, encoder=ENCODER):
+    memory = agentmem.Memory(path, encoder=encoder)
     for chat in beam.chats:
         memory.add(chat)
     return memory
@@ -71,10 +100,23 @@ def turn_numbers(ids):
     return [int(id.rpartition("#")[2]) for id in ids]
 
 
-def ours(folder, beam, options):
-    with filled(folder / ("int8" if options.get("int8") else "memory"), beam, **options) as memory:
-        found = [memory.search(question["question"], question["scope"], count=HITS) for question in beam.asked]
-    return scored(beam, [[(turn_numbers(hit.metadata["turns"]), hit.text) for hit in hits] for hits in found])
+def ours(folder, beam):
+    with filled(folder / "memory", beam) as memory:
+        ways = {TEN_HITS: [memory.search(q["question"], q["scope"], count=HITS) for q in beam.asked]}
+        ways |= {name: [in_context(memory, q, budget) for q in beam.asked] for name, budget in BUDGETS.items()}
+    return {name: scored(beam, [[as_hit(item) for item in items] for items in found]) for name, found in ways.items()}
+
+
+def in_context(memory, question, budget=None):
+    """The memories that `context` shows."""
+    text, scope = question["question"], question["scope"]
+    shown = memory.context(text, scope, budget=budget)
+    found = memory._for_prompt(Asking(text, budget=budget), View(scope), FactUsage())
+    return [item for item in found if without_tags(item.shown) in shown]
+
+
+def as_hit(item):
+    return turn_numbers(item.metadata["turns"]), item.text
 
 
 def documents(folder, beam):
@@ -96,7 +138,7 @@ def documents(folder, beam):
             if is_in
         ]
 
-    return scored(beam, [[(shown(hit), hit["text"]) for hit in row["hits"]] for row in printed])
+    return every_way(beam, [[(shown(hit), hit["text"]) for hit in row["hits"]] for row in printed])
 
 
 def plain_rivals(folder, beam):
@@ -116,12 +158,12 @@ def plain_rivals(folder, beam):
     def hits(question, order):
         best = {}
         for scope, id, text in (rows[row] for row in order(question["question"])):
-            if scope == question["scope"] and len(best) < HITS:
+            if scope == question["scope"] and len(best) < RIVALS_HITS:
                 best.setdefault(id, text)
         return [([id], text) for id, text in best.items()]
 
     orders = {"BM25": by_words, "the bare encoder": lambda text: np.argsort(-vectors @ encoder().queries([text])[0])}
-    return {name: scored(beam, [hits(question, order) for question in beam.asked]) for name, order in orders.items()}
+    return {name: every_way(beam, [hits(question, order) for question in beam.asked]) for name, order in orders.items()}
 
 
 def mem0(folder, beam):
@@ -130,16 +172,16 @@ def mem0(folder, beam):
         found = harness.run_python(Path(__file__).with_name("peers.py"), "mem0_turns", given, store).printed
     ids = {(scope, turn["content"]): turn["id"] for scope, turn in beam.turns}
     rows = zip(beam.asked, found, strict=True)
-    return scored(beam, [[([ids[question["scope"], text]], text) for text in texts] for question, texts in rows])
+    return every_way(beam, [[([ids[question["scope"], text]], text) for text in texts] for question, texts in rows])
 
 
-def table(results, ours_name):
+def table(results, ours_name, way):
     def row(name, result):
-        lead = 100 * (np.array(results[ours_name]["recalls"]) - result["recalls"])
-        margin = 1.96 * lead.std(ddof=1) / len(lead) ** 0.5
-        shown = f"{lead.mean():.1f} ± {margin:.1f}" if name != ours_name else "-"
+        lead = harness.paired_difference(results[ours_name][way]["recalls"], result["recalls"], 1)
+        shares = (f"{100 * mean(values):.1f}" for values in (result["recalls"], [not r for r in result["recalls"]]))
         updates = f"{sum(result['updates'])} of {len(result['updates'])}"
-        return name, f"{100 * mean(result['recalls']):.1f}", shown, f"{result['tokens']:,.0f}", updates
+        session = harness.percent(mean(result["sessions"])) if way == TEN_HITS else "-"
+        return name, *shares, lead if name != ours_name else "-", f"{result['tokens']:,.0f}", updates, session
 
-    header = (f"{len(results[ours_name]['recalls'])} questions", "recall, %", "our lead", "tokens", "update found")
-    return header, [row(*item) for item in results.items()]
+    header = ("recall, %", "no evidence, %", "our lead", "tokens", "update found", "first hit's session, %")
+    return (way, *header), [row(name, result[way]) for name, result in results.items()]

@@ -2,6 +2,7 @@
 
 import os
 
+from benchmarks import conversation_acts as acts
 from benchmarks import conversation_answers as answers
 from benchmarks import conversation_recall as recall
 from benchmarks import conversation_speed as speed
@@ -16,14 +17,13 @@ def new_bench():
 
 
 def finding(bench):
-    beam, ways = recall.Beam.of(bench, range(10, 16)), {"": {}, ", 8 bits": {"int8": True}}
-    ways[", reranked"] = {"reranker": recall.RERANKER}
-    found = {OURS + way: bench.measure(OURS + way, recall.ours, bench.out, beam, how) for way, how in ways.items()}
+    beam = recall.Beam.of(bench, range(10, 16))
+    found = {OURS: bench.measure(OURS, recall.ours, bench.out, beam)}
     found["encode-docs"] = bench.measure("encode-docs", recall.documents, bench.out, beam)
     found |= bench.measure("plain rivals", recall.plain_rivals, bench.out, beam)
     if "MEM0_PACKAGES" in os.environ:
         found["mem0ai"] = bench.measure("mem0ai", recall.mem0, bench.out, beam)
-    return recall.table(found, OURS)
+    return [*(recall.table(found, OURS, way) for way in found[OURS]), *acts.tables(bench, beam)]
 
 
 def changing(bench):
@@ -51,4 +51,4 @@ def timing(bench):
 
 if __name__ == "__main__":
     bench = new_bench()
-    bench.show([finding(bench), changing(bench), holding(bench), *timing(bench), *answering(bench)])
+    bench.show([*finding(bench), changing(bench), holding(bench), *timing(bench), *answering(bench)])

@@ -7,6 +7,7 @@ from itertools import cycle
 from statistics import fmean
 
 import agentmem
+from agentmem_compilers.facts.recall.prompting import Asking
 from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.models.settings import SMALL_DEFAULTS
 from agentmem_stores.collection.records import View
@@ -45,9 +46,9 @@ def rates(bench, encoder, name, records, asked):
         scopes, found = sorted({scope for scope, _, _ in asked}, key=str), {}
         for floor in (None, FIXED_FLOOR):
             recall = partial(memory._for_prompt, usage=FactUsage(fact_floor=floor))
-            shown = [is_evidence(recall(text, View(scope))) for scope, text, is_evidence in asked]
+            shown = [is_evidence(recall(Asking(text), View(scope))) for scope, text, is_evidence in asked]
             silent = [
-                all(item.is_unasked for item in recall(text, View(scope)))
+                all(item.is_unasked for item in recall(Asking(text), View(scope)))
                 for text, scope in zip(off_topic(bench), cycle(scopes), strict=False)
             ]
             found["fixed" if floor else "default"] = fmean(shown), fmean(silent)

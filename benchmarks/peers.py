@@ -106,7 +106,7 @@ def mem0_turns(given, folder):
     memory = open_mem0(folder)
     for chat in given["chats"]:
         memory.add(chat["messages"], user_id=chat["scope"], infer=False)
-    searches = (memory.search(q["question"], filters={"user_id": q["scope"]}, top_k=10) for q in given["asked"])
+    searches = (memory.search(q["question"], filters={"user_id": q["scope"]}, top_k=30) for q in given["asked"])
     return [[hit["memory"] for hit in found["results"]] for found in searches]
 
 

@@ -13,7 +13,7 @@ from agentmem_compilers.agent.jobs import Event, Recalled
 from agentmem_compilers.agent.setup import AgentSetup
 from agentmem_compilers.models.generator import Decoding, Reply
 from agentmem_compilers.models.llm.calling.lark import require_enforceable
-from agentmem_compilers.models.request import framed, with_text
+from agentmem_compilers.models.request import with_text
 from agentmem_compilers.models.settings import require_range
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.messages import ROLES, TOOL, Message, calls_of
@@ -128,9 +128,7 @@ def with_memories(messages: list[dict[str, Any]], recalled: Recalled) -> list[di
     if recalled.context and last is not None:
         content = messages[last].get("content") or ""
         is_text = isinstance(content, str)
-        messages[last]["content"] = (
-            framed(recalled.context, content) if is_text else [_text_part(framed(recalled.context)), *content]
-        )
+        messages[last]["content"] = recalled.before(content) if is_text else [_text_part(recalled.before()), *content]
     if recalled.text and messages[0]["role"] in _SYSTEM_ROLES:
         content = messages[0].get("content") or ""
         is_text = isinstance(content, str)

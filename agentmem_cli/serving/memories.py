@@ -62,6 +62,14 @@ class MemoryRoutes:
             raise HTTPException(404, f"there is no memory {id[:200]!r}")
         return JSONResponse(vars(found))
 
+    async def update(self, request: Request) -> Response:
+        self._require_writable()
+        body, id = await self._guards.body(request), request.path_params["id"]
+        scope, text = self._scope_of(request, dict(request.query_params) | body), field_of(body, "text", str, "")
+        if (updated := await asyncio.to_thread(self._memory.update, id, text, scope)) is None:
+            raise HTTPException(404, f"there is no memory {id[:200]!r} that this request owns")
+        return JSONResponse(vars(updated))
+
     async def export(self, request: Request) -> Response:
         scope = self._scope_of(request, dict(request.query_params))
         return JSONResponse(await asyncio.to_thread(self._memory.export, scope))

@@ -11,7 +11,7 @@ from agentmem_cli.serving.guards import error_body
 from agentmem_cli.serving.response_tools import OfferedTools, function_call
 from agentmem_compilers.agent.jobs import Event, Recalled
 from agentmem_compilers.models.generator import Reply
-from agentmem_compilers.models.request import framed, with_text
+from agentmem_compilers.models.request import with_text
 from agentmem_stores.errors import InputError
 
 PATH = "responses"
@@ -71,8 +71,8 @@ def with_memories(body: dict[str, Any], recalled: Recalled) -> dict[str, Any]:
     if recalled.text:
         body["instructions"] = with_text(body.get("instructions") or "", recalled.text)
     if recalled.context and (user_items := [item for item in items if item.get("role") == "user"]):
-        content, frame = user_items[-1].get("content") or "", {"type": "input_text", "text": framed(recalled.context)}
-        user_items[-1]["content"] = framed(recalled.context, content) if isinstance(content, str) else [frame, *content]
+        content, frame = user_items[-1].get("content") or "", {"type": "input_text", "text": recalled.before()}
+        user_items[-1]["content"] = recalled.before(content) if isinstance(content, str) else [frame, *content]
         body["input"] = items
     return body
 

@@ -168,6 +168,7 @@ def _app(
         add("GET", "/v1/memories", memories.listed)
         add("POST", "/v1/memories/search", memories.search)
         add("GET", "/v1/memories/{id:path}", memories.get)
+        add("PUT", "/v1/memories/{id:path}", memories.update)
         add("GET", "/v1/export", memories.export)
         add("DELETE", "/v1/memories", memories.forget)
         add("DELETE", "/v1/memories/{id:path}", memories.forget)

@@ -139,4 +139,4 @@ def test_others_search_while_an_erasure_holds_the_database(memory, monkeypatch):
     memory.forget(scope="ana")
     assert found == [0, 1, 0, 1]
     memory.add(talk("I am back."), "ana")
-    assert texts(memory, "ana") == ["I am back."] and not (STORE / database.STAND_IN).exists()
+    assert texts(memory, "ana", "turn") == ["I am back."] and not (STORE / database.STAND_IN).exists()

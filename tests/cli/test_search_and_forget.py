@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests import samples
+from tests import samples, tiny
 
 
 def test_each_of_300_near_identical_customers_finds_their_own_record_alone(agentmem, encode, write):
@@ -67,3 +67,10 @@ def test_a_damaged_index_is_reported_and_rebuilt(agentmem, trained):
     outcome = agentmem("search", "docs", "zebra north", "--json")
     assert (outcome.json["hits"][0]["id"], "rebuilt the index" in outcome.err) == ("zebra north", True)
     assert agentmem("verify", "docs", "--json").json["warnings"] == []
+
+
+def test_a_reranker_reorders_hits_and_an_encoder_is_refused_as_one(encode, write, agentmem, search, models, tmp_path):
+    encode(write("pets.jsonl", [{"text": f"The pet is number {n}."} for n in range(12)]))
+    plain, reranked = (search("pet", *f) for f in ([], ["--reranker", tiny.save_reranker(tmp_path / "r")]))
+    assert len(reranked) == 5 and [hit["id"] for hit in plain] != [hit["id"] for hit in reranked]
+    assert agentmem("search", "docs", "pet", "--reranker", models / "encoder").failed(4, "as a reranker")

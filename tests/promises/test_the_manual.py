@@ -17,6 +17,7 @@ COMMON_FLAGS = MANUAL["flags"].pop("every command").split()
 COMMON_KEYWORDS = MANUAL["keywords"].pop("every build").split()
 # What the changelog says is gone, by the command or function that lost it. "*" stands for all of them.
 GONE = {"*": ["--compile", "compile"], "compile-skill": ["--rounds"], "compile_skill": ["rounds"]}
+GONE |= {"Memory": ["reranker"]}
 GONE_KEYS = {"forget": ["still_said"]}
 _ASKING = "--model model --encoder encoder --max-new-tokens 2"
 _SCRIPTED = "--base-url http://scripted.invalid/v1 --model mock"

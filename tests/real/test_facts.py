@@ -67,9 +67,9 @@ def test_a_chat_is_remembered_and_answered_from(installed):
     model, said = ["--model", "HuggingFaceTB/SmolLM2-360M-Instruct"], "My brother Teo moved to Bergen yesterday."
     Path("chat.jsonl").write_text(json.dumps({"date": "2024-05-02", "messages": [{"role": "user", "content": said}]}))
     assert installed("route", "chat.jsonl", "--out", "facts", *model)[0][0]["written"] >= 1
-    reranking = ["--reranker", "cross-encoder/ms-marco-MiniLM-L6-v2"]
-    assert "1 May 2024" in str(installed("search", "facts", "When did Teo move?", *reranking)[0][0]["hits"])
-    assert "Bergen" in installed("ask", "Where does Teo live?", "--facts", "facts", *model)[0][0]["answer"]
+    assert "1 May 2024" in str(installed("search", "facts", "When did Teo move?")[0][0]["hits"])
+    ((answer,), _) = installed("ask", "Where does Teo live?", "--facts", "facts", *model)
+    assert "Bergen" in answer["answer"] and answer["turns"] and not answer["facts"]  # the user's own words are shown
 
 
 def test_an_encoder_with_high_cosines_shows_only_what_bears_on_a_question(tmp_path):

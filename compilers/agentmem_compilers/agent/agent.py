@@ -15,6 +15,7 @@ from agentmem_compilers.models.request import (
     Count,
     MemorySource,
     Request,
+    are_asides,
     combine,
     framed,
     without_compiled,
@@ -88,7 +89,7 @@ class Budget:
             return parts
         frames = [text for part in parts for text in part.soft_frame or ()]
         if any(part.context or part.soft_as_context for part in parts):
-            frames.append(framed(""))
+            frames.append(framed(" ", is_aside=True) if are_asides(parts) else framed(""))
         remaining = min(limits) - sum(map(self.count, frames)) - _SEAM_TOKENS * len(active)
         wanted = {index: parts[index].tokens(self.count) for index in active}
         if sum(wanted.values()) <= max(remaining, 0):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from agentmem_compilers.agent.turn import Turn
 from agentmem_compilers.models.generator import Decoding, Reply, StreamingGenerator, TextGenerator
 from agentmem_compilers.models.llm.calling.lark import not_enforced
-from agentmem_compilers.models.request import Contribution, Request
+from agentmem_compilers.models.request import Contribution, Request, framed
 from agentmem_stores.sources.questions import Question
 from agentmem_stores.sources.tools.definitions import Tool
 
@@ -28,12 +28,19 @@ class Recalled:
     trace: Sequence[Mapping[str, Any]]
     not_enforced: Mapping[str, list[str]] = field(default_factory=dict)
     turn: Turn | None = None
+    is_aside: bool = False
 
     @classmethod
     def of(cls, parts: Sequence[Contribution], trace: Sequence[Mapping[str, Any]], tools: Sequence[Tool]) -> "Recalled":
         text = "\n\n".join(part.text for part in parts if part.text)
         context = "\n\n".join(part.context for part in parts if part.context)
-        return cls(text, context, trace, not_enforced(tools))
+        # Only a small model of our own needs telling to answer from facts.
+        is_aside = all(part.kind == "facts" for part in parts if part.context)
+        return cls(text, context, trace, not_enforced(tools), is_aside=is_aside)
+
+    def before(self, question: str = "") -> str:
+        """The context, followed by the question."""
+        return framed(self.context, question, is_aside=self.is_aside)
 
     @property
     def reported(self) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class PromptOptions(MemoryOptions, ViewOptions, CommonOptions):
     context_budget: Annotated[
         int | None, Flag("Most tokens that all memories add to a prompt.", "TOKENS", within=(0, 10**9))
     ] = None
-    reranker: Annotated[ModelName | None, Flag("Cross-encoder that reorders the best hits.", "MODEL")] = None
+    reranker: Annotated[ModelName | None, Flag("Cross-encoder for documents' best hits.", "MODEL")] = None
     allow_model_mismatch: Annotated[bool, Flag("Serve a converted or quantised copy of the artifact's model.")] = False
 
     def __post_init__(self) -> None:

@@ -186,7 +186,8 @@ class LiveMemories:
     def _open(self, kind: str, stack: ExitStack) -> MemorySource:
         """A later version is also prepared here, so that it replaces the earlier one only if that succeeds."""
         setup = self.setup
-        surroundings = Surroundings(self.runtime, setup.view, setup.decoding.max_new_tokens, setup.has_compiled)
+        reply_tokens, budget = setup.decoding.max_new_tokens, setup.options.context_budget
+        surroundings = Surroundings(self.runtime, setup.view, reply_tokens, setup.has_compiled, budget)
         new = setup.usages[kind].open(surroundings, stack)
         if self._is_loaded:
             if isinstance(old := self._opened(kind), FactMemory) and isinstance(new, FactMemory):

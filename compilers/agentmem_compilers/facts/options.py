@@ -19,7 +19,9 @@ class FactOptions(Options):
         int | None, Flag("Most facts a question, besides the profile. Default: 3, and 6 linked ones.", within=(1, 1000))
     ] = None
     fact_floor: Annotated[float | None, Flag("Least cosine of a fact. Default: by encoder.", within=(-1, 1))] = None
-    max_turns: Annotated[int, Flag("Most past exchanges a question.", within=(0, 1000))] = 3
+    max_turns: Annotated[
+        int | None, Flag("Most past exchanges a question. Default: as many as fit the budget.", within=(0, 1000))
+    ] = None
     no_adapter: Annotated[bool, Flag("Use the base model, with every fact searchable.")] = False
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from agentmem_compilers.facts.answerer import Answerer
 from agentmem_compilers.facts.conversations.keeping import store_queued
 from agentmem_compilers.facts.options import FactOptions
 from agentmem_compilers.facts.recall.hits import Recollection, as_text
+from agentmem_compilers.facts.recall.prompting import Asking, for_prompt
 from agentmem_compilers.facts.recall.ranking import FactRetriever
 from agentmem_compilers.jobs.usage import Surroundings
 from agentmem_compilers.models.request import Baselines, Contribution, Request, Weights, shrinkable
@@ -40,6 +41,7 @@ class FactMemory:
     view: View
     mode: str
     is_beside_compiled: bool
+    budget: int | None
 
     @classmethod
     def open(cls, usage: FactOptions, surroundings: Surroundings, stack: ExitStack) -> "FactMemory":
@@ -59,7 +61,8 @@ class FactMemory:
         answerer = Answerer(store, runtime)
         if mode == BOTH:
             current_adapter(store)  # a damaged adapter is refused before a model loads
-        return cls(store, FactRetriever(store, runtime), answerer, usage, view, mode, surroundings.has_compiled)
+        retriever = FactRetriever(store, runtime)
+        return cls(store, retriever, answerer, usage, view, mode, surroundings.has_compiled, surroundings.budget)
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
         for question in questions or ():
@@ -89,14 +92,15 @@ class FactMemory:
         """Return the facts and exchanges for each question. The last are the first to go under a budget."""
         retriever, texts = self.retriever, [question.text for question in questions]
         views = [self.view.narrowed(question.scope) for question in questions]
+        askings = [Asking(q.text, {turn.content.strip() for turn in q.messages}, self.budget) for q in questions]
         vectors = retriever.embed(texts)
         with self.store.reading():  # a fact that has just left the layer must meet the adapter that holds it
             if self.mode == BOTH:
                 self.answerer.refresh()
             seen = retriever.visibility(self.view, self.usage, is_layer=self.mode in (BOTH, LAYER))
             return [
-                retriever.for_prompt(text, vector, replace(seen, view=view), self.usage)
-                for text, vector, view in zip(texts, vectors, views, strict=True)
+                for_prompt(retriever, asking, vector, replace(seen, view=view), self.usage)
+                for asking, vector, view in zip(askings, vectors, views, strict=True)
             ]
 
     def control(self, condition: str, questions: Sequence[Question]) -> "FactMemory":
@@ -121,4 +125,5 @@ def _contribution(weights: Weights | None, found: Sequence[Recollection]) -> Con
     labels = {"facts": [item.id for item in found if item.entry]}
     labels |= {"turns": turns} if (turns := [item.id for item in found if not item.entry]) else {}
     sources = tuple(item.id for item in found)
-    return Contribution(context=as_text(found), sources=sources, labels=labels, weights=weights, kind="facts")
+    part = Contribution(context=as_text(found), sources=sources, labels=labels, weights=weights, kind="facts")
+    return replace(part, is_aside=any(item.is_personal or item.is_unasked for item in found))

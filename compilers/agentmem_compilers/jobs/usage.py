@@ -23,6 +23,7 @@ class Surroundings:
     view: "View"
     reply_tokens: int
     has_compiled: bool
+    budget: int | None = None  # of --context-budget
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 DEFAULT_SYSTEM = "You are a helpful assistant."
 _HEADING = "Context:\n"
 _INSTRUCTION = "Answer from the context."
+OPENING_TAG = "<memories>"
+CLOSING_TAG = "</memories>"
+_TAG_START = re.compile(r"(?i)<(?=\s*/?\s*memories)")
 
 T = TypeVar("T")
 Count = Callable[[str], int]
@@ -159,7 +163,7 @@ class Contribution:
     """What one memory adds to one answer. `labels` become keys of the answer, such as `skill`.
 
     `text` is added to the system instruction: at its end, or with `text_leads` at its start. `context` is material to
-    answer from, and precedes the question.
+    answer from, and precedes the question. With `is_aside`, it may be beside the point, so it gets no instruction.
     `within` shortens the contribution to a number of tokens if it can, and `left_out` has the sources that it dropped.
     `system` and `toolset` take the place of the request's, for a memory that was compiled from them.
     """
@@ -180,6 +184,7 @@ class Contribution:
     toolset: Toolset | None = None
     soft_as_context: bool = False
     text_leads: bool = False
+    is_aside: bool = False
 
     @property
     def soft_count(self) -> int:
@@ -249,16 +254,31 @@ def combine(request: Request, parts: Sequence[Contribution]) -> Request:
             weights=stacked([request.weights, part.weights]),
         )
     context = "\n\n".join(part.context for part in parts if part.context)
-    return replace(request, turns=with_context(request.turns, context)) if context else request
+    is_aside = are_asides(parts)
+    return replace(request, turns=with_context(request.turns, context, is_aside=is_aside)) if context else request
 
 
-def with_context(turns: Sequence[Message], context: str) -> tuple[Message, ...]:
+def are_asides(parts: Sequence[Contribution]) -> bool:
+    return all(part.is_aside for part in parts if part.context or part.soft_as_context)
+
+
+def with_context(turns: Sequence[Message], context: str, *, is_aside: bool = False) -> tuple[Message, ...]:
     last = last_user_turn(turns)
-    return (*turns[:last], replace(turns[last], content=framed(context, turns[last].content)), *turns[last + 1 :])
+    content = framed(context, turns[last].content, is_aside=is_aside)
+    return (*turns[:last], replace(turns[last], content=content), *turns[last + 1 :])
 
 
-def framed(context: str, question: str = "") -> str:
-    return f"{_HEADING}{context}\n\n{_INSTRUCTION} {question}"
+def framed(context: str, question: str = "", *, is_aside: bool = False) -> str:
+    return f"{enclosed(context)}\n\n{question}" if is_aside else f"{_HEADING}{context}\n\n{_INSTRUCTION} {question}"
+
+
+def enclosed(memories: str) -> str:
+    return f"{OPENING_TAG}\n{without_tags(memories)}\n{CLOSING_TAG}" if memories else ""
+
+
+def without_tags(text: str) -> str:
+    """Escape whatever could open or close a block of memories."""
+    return _TAG_START.sub("&lt;", text)
 
 
 def with_more_context(context: str, text: str) -> str:

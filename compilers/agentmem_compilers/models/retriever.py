@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import TypeVar
 
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Note
@@ -14,19 +14,6 @@ from agentmem_stores.errors import ArtifactError, InputError
 T = TypeVar("T")
 _DEFAULT_VIEW = View()
 _RERANKED_HITS = 30
-
-
-class _Hit(Protocol):
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-
-    @property
-    def text(self) -> str: ...
-
-    @property
-    def score(self) -> float: ...
-
-
-Scored = TypeVar("Scored", bound=_Hit)
 
 
 class Retriever:
@@ -57,7 +44,6 @@ class Retriever:
         encoder, space = self.runtime.encoder, self.collection.space
         if encoder.width != space.width:
             raise ArtifactError(f"{self.collection.path} has vectors of width {space.width}, not {encoder.width}")
-        _ = self.runtime.reranker
         self._load_index()
 
     def embed(self, texts: Sequence[str], *, prompted: bool = True) -> Array:
@@ -74,19 +60,15 @@ class Retriever:
     ) -> list[list[Hit]]:
         """The best passages for each text, by meaning and by words. `vectors` saves embedding the texts again."""
         queries = self.embed(texts) if vectors is None else vectors
+        depth = max(count, _RERANKED_HITS) if self.runtime.settings.reranker else count
+        search = self.collection.search
         found = self._by_view(
             [views] * len(texts) if isinstance(views, View) else views,
-            lambda rows, view: self.collection.search(
-                [texts[i] for i in rows], queries[rows], self.depth(count), view, word_weight
-            ),
+            lambda rows, view: search([texts[i] for i in rows], queries[rows], depth, view, word_weight),
         )
-        return [self.reranked(text, hits)[:count] for text, hits in zip(texts, found, strict=True)]
+        return [self._reranked(text, hits)[:count] for text, hits in zip(texts, found, strict=True)]
 
-    def depth(self, count: int) -> int:
-        """How many hits to retrieve, so that the best `count` can be picked from them after reranking."""
-        return max(count, _RERANKED_HITS) if self.runtime.settings.reranker else count
-
-    def reranked(self, text: str, hits: Sequence[Scored]) -> list[Scored]:
+    def _reranked(self, text: str, hits: Sequence[Hit]) -> list[Hit]:
         """With a reranker, sort the hits by its fused ranks, which replace their scores."""
         if not hits or not (reranker := self.runtime.reranker):
             return [*hits]
@@ -105,6 +87,7 @@ class Retriever:
         return bool(self.collection.count(view))
 
     def _load_index(self) -> None:
+        _ = self.runtime.reranker
         device = self.runtime.encoder.device
         self.collection.gpu = device.index if device.type == "cuda" else None
         if self.collection.index().was_rebuilt:

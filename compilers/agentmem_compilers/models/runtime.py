@@ -19,6 +19,7 @@ from agentmem_stores.errors import ArtifactError, InputError, ModelError
 from agentmem_stores.identity import ModelIdentity
 
 if TYPE_CHECKING:
+    from agentmem_compilers.models.embedding.acts import Acts
     from agentmem_compilers.models.embedding.calibration import Calibration
     from agentmem_compilers.models.embedding.encoder import Encoder, Reranker
     from agentmem_compilers.models.embedding.recogniser import NameRecogniser
@@ -51,6 +52,8 @@ class Runtime(ExitStack):
         self._has_warned = False
         self._generation_lock = threading.Lock()
         self._files: dict[str, ModelFiles] = {}
+        self._acts: dict[str, Acts] = {}
+        self.callback(self._acts.clear)  # they hold the encoder
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _worker_runtime, (self.settings, self._training, {r: files.location for r, files in self._files.items()})
@@ -138,6 +141,14 @@ class Runtime(ExitStack):
             lambda texts: self.encoder.queries(texts, space.query_prompt),
             lambda texts: self.encoder.documents(texts, space.document_prompt),
         )
+
+    def acts(self, space: Space) -> Acts:
+        """The speech acts that a store's encoder tells apart."""
+        from agentmem_compilers.models.embedding.acts import Acts
+
+        if (prompt := space.document_prompt) not in self._acts:
+            self._acts[prompt] = Acts.fitted(self.encoder, prompt, space.encoder.fingerprint)
+        return self._acts[prompt]
 
     @cached_property
     def reranker(self) -> Reranker | None:

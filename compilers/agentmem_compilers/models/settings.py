@@ -31,7 +31,7 @@ class ModelSettings:
     With `text_only`, memories give their text to a model that runs elsewhere, and no decoder is ever loaded.
     With `cuda_graphs`, decoding steps are replayed as CUDA graphs. With `shares_gpu`, other jobs wait only while the
     models load. With an `engine`, prompts are made here as for a local model, and that server runs the layers.
-    A `reranker` is a cross-encoder that reorders the best hits of every search.
+    A `reranker` is a cross-encoder that reorders the best hits of a search in documents.
     With `int8_encoder`, the encoder runs in 8 bits if it is on a CPU. The `recogniser` finds people's names in what
     will be shared; None leaves the choice to `$AGENTMEM_RECOGNISER`, then to the default.
     """

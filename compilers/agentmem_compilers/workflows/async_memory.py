@@ -50,6 +50,7 @@ class AsyncMemory:
     context = _in_a_thread(Memory.context)
     list = _in_a_thread(Memory.list)
     get = _in_a_thread(Memory.get)
+    update = _in_a_thread(Memory.update)
     export = _in_a_thread(Memory.export)
     forget = _in_a_thread(Memory.forget)
     close = _in_a_thread(Memory.close)

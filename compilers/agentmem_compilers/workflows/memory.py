@@ -15,17 +15,18 @@ from uuid import UUID
 
 from agentmem_compilers.facts.conversations.extraction import Write
 from agentmem_compilers.facts.conversations.keeping import keep_conversations
-from agentmem_compilers.facts.conversations.pasted import enclosed
 from agentmem_compilers.facts.folder import FactFolder
-from agentmem_compilers.facts.recall.hits import Recollection
+from agentmem_compilers.facts.recall.hits import Recollection, as_text
+from agentmem_compilers.facts.recall.prompting import Asking, for_prompt
 from agentmem_compilers.facts.routing.build import add_facts
 from agentmem_compilers.facts.routing.intake import given_record
+from agentmem_compilers.facts.updating import update_memory
 from agentmem_compilers.facts.usage import FactUsage
 from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.jobs.flags import valid_scope, valid_text
 from agentmem_compilers.jobs.keywords import naming_keywords, warning_of
 from agentmem_compilers.jobs.options import ViewOptions
-from agentmem_compilers.models.request import Contribution, shrinkable
+from agentmem_compilers.models.request import Contribution, enclosed, shrinkable
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_compilers.progress import Note, Progress, silent
@@ -46,7 +47,7 @@ _MAX_LISTED = 10**9
 _MAX_QUERY_CHARACTERS = 1_000_000
 _TURNS_A_BATCH = 16
 _RECORD_FIELDS = {*FACT_OR_CONVERSATION.main, "id", "scope"}
-_KEYWORDS = {"model", "base_url", "encoder", "reranker", "device", "dtype", "scope", "where", "as_of", "keep_both"}
+_KEYWORDS = {"model", "base_url", "encoder", "device", "dtype", "scope", "where", "as_of", "keep_both"}
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,6 @@ class Memory:
         model: A language model that also writes short facts from what users say. With none, turns alone are kept.
         base_url: An OpenAI-compatible server that has `model`.
         encoder: The sentence encoder of a new store.
-        reranker: A cross-encoder that reorders the best hits.
         device: auto, cuda, cuda:N, mps or cpu.
         dtype: auto, fp32, bf16, fp16, or int8 for the language model.
         int8: Run the encoder in 8 bits on a CPU, which is quicker.
@@ -104,16 +104,15 @@ class Memory:
         model: str | PathLike[str] | None = None,
         base_url: str | None = None,
         encoder: str | PathLike[str] | None = None,
-        reranker: str | PathLike[str] | None = None,
         device: str = "auto",
         dtype: str = "auto",
         int8: bool = False,
     ) -> None:
-        model, encoder, reranker = (str(name) if name else None for name in (model, encoder, reranker))
+        model, encoder = (str(name) if name else None for name in (model, encoder))
         writing = ModelSettings(
             model=model, encoder=encoder, base_url=base_url, device=device, dtype=dtype, shares_gpu=True
         )
-        finding = replace(writing, model=None, base_url=None, dtype="auto", reranker=reranker, int8_encoder=int8)
+        finding = replace(writing, model=None, base_url=None, dtype="auto", int8_encoder=int8)
         self._warn: Progress = warning_of(_KEYWORDS)
         self._stack = ExitStack()
         self._write: Write | None = self._stack.enter_context(Runtime(writing, self._warn)).write if model else None
@@ -203,15 +202,15 @@ class Memory:
         """Text for a prompt, which is empty if nothing bears on the question. `add` does not learn it again.
 
         Args:
-            messages: Chat messages, whose last user turn is the question, or the question itself.
+            messages: Chat messages, whose last user turn is the question, or the question itself. None is repeated.
             scope: Whose memories to give, besides the shared facts.
-            budget: About the most tokens.
+            budget: The most tokens, by an estimate on the high side. Past exchanges fill it, or else 800.
         """
         with naming_keywords(self._keywords):
             view = self._view(scope)
             require_range("budget", budget, 0, 10**9)
-            found = self._for_prompt(_question(messages), view, FactUsage())
-            whole = shrinkable(lambda kept: Contribution(context=enclosed(kept)), found)
+            found = self._for_prompt(replace(_asking(messages), budget=budget), view, FactUsage())
+            whole = shrinkable(lambda kept: Contribution(context=enclosed(as_text(kept))), found)
             return (whole.within(budget, estimate_tokens) if whole.within and budget is not None else whole).context
 
     def list(
@@ -230,6 +229,19 @@ class Memory:
         with naming_keywords(self._keywords), self._folder.retriever() as retriever:
             view = self._view(scope)
             return memory_named(retriever.store, view, valid_text(id, "the id")) if retriever else None
+
+    def update(self, id: str, text: str, scope: Scope = None) -> Listed | None:
+        """Give one of the scope's own facts or turns new words, and return it. If there is none, return None.
+
+        The old words stay in `export`, and are no longer found. Neither are the replies to an edited turn.
+        """
+        with naming_keywords(self._keywords):
+            id, text, owner = valid_text(id, "the id"), valid_text(text, "the text"), self._view(scope).scope
+            if not self.get(id, scope):
+                return None
+            with self._folder.writable() as store:
+                is_owned = update_memory(store, self._folder.runtime, id, owner or "", text)
+            return self.get(id, scope) if is_owned else None
 
     def export(self, scope: Scope) -> dict[str, Any]:
         """All that is held of one scope, as JSON values: every version of its `facts`, `turns`, and `queued` chats."""
@@ -268,14 +280,14 @@ class Memory:
             added, written=written.facts, dropped=dict(written.dropped), unread=written.unread, problem=written.problem
         )
 
-    def _for_prompt(self, question: str, view: View, usage: FactUsage) -> builtins.list[Recollection]:
-        question = _query(question)
+    def _for_prompt(self, asking: Asking, view: View, usage: FactUsage) -> builtins.list[Recollection]:
+        asking = replace(asking, text=_query(asking.text))
         with self._folder.retriever() as retriever:
             if retriever is None:
                 return []
-            (vector,) = retriever.embed([question])
+            (vector,) = retriever.embed([asking.text])
             with retriever.store.reading():
-                return retriever.for_prompt(question, vector, retriever.visibility(view, usage), usage)
+                return for_prompt(retriever, asking, vector, retriever.visibility(view, usage), usage)
 
 
 class ServedMemory(Memory):
@@ -289,7 +301,7 @@ class ServedMemory(Memory):
 
     def recall(self, question: str, usage: FactUsage) -> list[Recollection]:
         """Return the facts and exchanges that a prompt would get, the most important first."""
-        return self._for_prompt(question, self._widest_view, usage)
+        return self._for_prompt(Asking(question), self._widest_view, usage)
 
     def page(self, scope: Scope = None, *, where: Where = None, limit: int, offset: int) -> dict[str, Any]:
         """Return one page of `list` as JSON, with the offset of the next page if there is one."""
@@ -327,13 +339,14 @@ def _date_as_json(value: object) -> str:
     return value.isoformat()
 
 
-def _question(given: Given) -> str:
+def _asking(given: Given) -> Asking:
     if isinstance(given, str):
-        return given
+        return Asking(given)
     chats = given_record(_record_of(given), "context").conversations
-    if not (texts := [turn.text for chat in chats for turn in chat.conversation.turns if turn.role == USER]):
+    turns = [turn for chat in chats for turn in chat.conversation.turns]
+    if not (questions := [turn.text for turn in turns if turn.role == USER]):
         raise InputError("context needs a question, or messages with a user turn")
-    return texts[-1]
+    return Asking(questions[-1], {turn.text for turn in turns})
 
 
 def _query(text: str) -> str:

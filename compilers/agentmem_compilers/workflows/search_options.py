@@ -18,7 +18,7 @@ class Search(ViewOptions, CommonOptions):
     word_weight: Annotated[float | None, Flag("Share of full-text search, 0 to 1.", within=(0, 1))] = None
     exact: Annotated[bool, Flag("Compare with every passage, even in a large store.")] = False
     allow_model_mismatch: Annotated[bool, Flag("Use a converted copy of the encoder.")] = False
-    reranker: Annotated[ModelName | None, Flag("Cross-encoder that reorders the best hits.", "MODEL")] = None
+    reranker: Annotated[ModelName | None, Flag("Cross-encoder for documents' best hits.", "MODEL")] = None
 
     @property
     def models(self) -> ModelSettings:

@@ -81,7 +81,9 @@ class Toolbox:
 
     @property
     def erasing(self) -> list[ToolFunction]:
-        return [] if self._options.read_only else self._offered(("facts", self.forget_memories))
+        if self._options.read_only:
+            return []
+        return self._offered(("facts", self.update_memory), ("facts", self.forget_memories))
 
     def search_documents(self, query: str, count: int = 5) -> dict[str, Any]:
         """Find passages of the documents by meaning and by words, best first."""
@@ -130,6 +132,10 @@ class Toolbox:
     def get_memory(self, id: str) -> dict[str, Any]:
         """Get one remembered fact or turn by its id. `memory` is null if there is none."""
         return {"memory": (found := self._memory.get(id)) and vars(found)}
+
+    def update_memory(self, id: str, text: str) -> dict[str, Any]:
+        """Correct the words of one remembered fact or turn. `memory` is null if there is none with this id."""
+        return {"memory": (updated := self._memory.update(id, text)) and vars(updated)}
 
     def export_memories(self) -> dict[str, Any]:
         """Get all that is held about this server's user, with the facts that no longer hold."""

@@ -21,7 +21,7 @@ class ToolOptions(ViewOptions, DeliveryOptions, CommonOptions):
     bank: Annotated[PathLike | None, Flag("Bank of notes shared between models.")] = None
     read_only: Annotated[bool, Flag("Offer no tool that writes.")] = False
     hold: Annotated[bool, Flag("Keep new guidelines back until they are reviewed.")] = False
-    reranker: Annotated[ModelName | None, Flag("Cross-encoder that reorders the best hits.", "MODEL")] = None
+    reranker: Annotated[ModelName | None, Flag("Cross-encoder for documents' best hits.", "MODEL")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

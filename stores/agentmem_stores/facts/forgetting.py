@@ -23,7 +23,7 @@ from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.facts.ledger_writer import FactWriter, open_writer
 from agentmem_stores.facts.records import LedgerEntry, fact_hash
 from agentmem_stores.facts.timeline import first_taught, settle, timelines_of, undo_rounds_from, unroute
-from agentmem_stores.facts.turns import StoredTurn
+from agentmem_stores.facts.turns import RETIRED, StoredTurn
 from agentmem_stores.sources.conversations import USER
 
 # The tables whose rows belong to one fact.
@@ -95,7 +95,8 @@ def _find_with_turns(
 ) -> tuple[list[LedgerEntry], list[StoredTurn]]:
     found, others = dict[int, StoredTurn](), []
     for id in ids:
-        named = "SELECT key FROM turns WHERE (id = ?1 OR conversation = ?1) AND (?2 IS NULL OR +scope = ?2)"
+        versions = f"id = ?1 OR id BETWEEN ?1 || '{RETIRED}0' AND ?1 || '{RETIRED}:'"
+        named = f"SELECT key FROM turns WHERE ({versions} OR conversation = ?1) AND (?2 IS NULL OR +scope = ?2)"
         if not (turns := store.turns.select(f"key IN ({named}) OR exchange IN ({named})", id, scope)):
             others.append(id)
         elif len({turn.scope for turn in turns}) > 1:

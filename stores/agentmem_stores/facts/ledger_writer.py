@@ -35,6 +35,7 @@ from agentmem_stores.facts.records import (
 )
 from agentmem_stores.facts.schema import TABLES, upgrade
 from agentmem_stores.facts.timeline import settle, timelines_of, unroute
+from agentmem_stores.facts.turns import IS_CURRENT
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
 from agentmem_stores.sources.kinds import Fact
@@ -183,18 +184,30 @@ class FactWriter(CollectionWriter, FactStore):
 
     def follow_files(self, departed: Collection[str], returned: Collection[int]) -> None:
         """End the facts with the `departed` hashes, and let those with the `returned` keys hold again."""
-        database = self.database
         # A fact that was said again later has earlier arrivals, whose hashes end in @ and their key.
         arrivals = "SELECT key FROM facts WHERE hash = ?1 OR hash BETWEEN ?1 || '@' AND ?1 || 'A'"
         with self.change() as touched:
-            now, keys = self.now(), [key for hash in departed for key in database.column(arrivals, hash)]
-            database.connection.executemany("INSERT OR IGNORE INTO departures VALUES (?, ?)", ((k, now) for k in keys))
-            database.run(f"DELETE FROM departures WHERE fact {LISTED}", json.dumps([*returned]))
-            topics = timelines_of(database, [*keys, *returned])
-            superseded = [entry.key for entry in self.entries_superseded_by(keys)]
-            touched |= settle(database, topics, [*keys, *returned])
-            revived = [key for key, entry in self.entries_of([*superseded, *returned]).items() if not entry.until]
-            unroute(database, revived)
+            touched |= self.end([key for hash in departed for key in self.database.column(arrivals, hash)], returned)
+
+    def follow_edits(self, turns: Collection[int]) -> set[int]:
+        """Let each fact that was taken from one of these turns hold only if a turn that no edit replaced states it."""
+        sql = f"""SELECT fact, max({IS_CURRENT}) FROM fact_turns JOIN turns ON turns.key = fact_turns.turn
+                  WHERE fact IN (SELECT fact FROM fact_turns WHERE turn {LISTED}) GROUP BY fact"""
+        is_stated = dict(self.database.run(sql, json.dumps([*turns])))
+        stated = {key for key in is_stated if is_stated[key]}
+        return self.end(is_stated.keys() - stated, self.files.departed_keys(stated))
+
+    def end(self, keys: Collection[int], returned: Collection[int] = ()) -> set[int]:
+        """End some facts and let others hold again, inside an open `change`. Return the keys to add to its set."""
+        database, now = self.database, self.now()
+        database.connection.executemany("INSERT OR IGNORE INTO departures VALUES (?, ?)", ((k, now) for k in keys))
+        database.run(f"DELETE FROM departures WHERE fact {LISTED}", json.dumps([*returned]))
+        topics = timelines_of(database, [*keys, *returned])
+        superseded = [entry.key for entry in self.entries_superseded_by(keys)]
+        touched = settle(database, topics, [*keys, *returned])
+        revived = [key for key, entry in self.entries_of([*superseded, *returned]).items() if not entry.until]
+        unroute(database, revived)
+        return touched
 
     def judge(self, verdicts: Mapping[int, Verdict], samples: Mapping[int, RouterSample]) -> None:
         """Store routing verdicts and the router's new training examples. Facts forgotten meanwhile are skipped."""

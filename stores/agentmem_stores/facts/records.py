@@ -35,6 +35,7 @@ _VITAL = re.compile(
     r"(?i)\b(?:all?erg|anaphyla|intoleran|co?eliac|diabet|epilep|asthma|pregnant|pacemaker|blood thinner|wheelchair"
     r"|vegan\b|vegetarian\b|halal\b|kosher\b|my pronouns)"
 )
+GUESSED_AS = "guessed_as"  # the field of a user's sentence that the encoder took for vital, or for an instruction
 _MARKS = ("valid_until", "profile")
 _ANSWERS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -212,9 +213,10 @@ def with_marks(given: Fact, stored: Fact) -> Fact:
 
 
 def is_standing(fact: Fact) -> bool:
-    """Tell whether a fact belongs in the profile: it is marked so, or is unmarked, personal and vital."""
-    marked = profile_mark(fact)
-    return is_vital(fact.text) and is_personal(fact) if marked is None else marked
+    """Tell whether a fact belongs in the profile: it is marked so, or is unmarked and guessed to."""
+    if (marked := profile_mark(fact)) is not None:
+        return marked
+    return GUESSED_AS in fact.extra or (is_vital(fact.text) and is_personal(fact))
 
 
 def store_marks(database: Database, key: int, fact: Fact) -> None:

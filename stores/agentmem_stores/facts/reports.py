@@ -18,7 +18,7 @@ from agentmem_stores.facts.ledger import IN_FORCE, FactStore, facts_in
 from agentmem_stores.facts.records import LedgerEntry
 from agentmem_stores.facts.rounds import adapter_path, read_adapter
 from agentmem_stores.facts.timeline import unsure_pairs
-from agentmem_stores.facts.turns import StoredTurn
+from agentmem_stores.facts.turns import IS_CURRENT, RETIRED, StoredTurn
 from agentmem_stores.identity import ModelIdentity
 
 _COUNTS = {
@@ -35,7 +35,8 @@ _FAULTS = {
     "a searchable fact is not in the ledger": "SELECT 1 FROM records WHERE "
     "NOT EXISTS (SELECT 1 FROM facts WHERE listed = records.id)",
     "a fact has no vector": "SELECT 1 FROM facts WHERE key NOT IN (SELECT fact FROM fact_vectors)",
-    "a turn has no passage": "SELECT 1 FROM turns WHERE key NOT IN (SELECT turn FROM passages)",
+    "a turn has no passage": "SELECT 1 FROM turns WHERE key NOT IN (SELECT turn FROM passages) "
+    f"AND id NOT GLOB '*{RETIRED}' || key",
     "a fact's turn is missing": "SELECT 1 FROM fact_turns WHERE turn NOT IN (SELECT key FROM turns)",
 }
 _SCOPES = "SELECT count(*) FROM (SELECT scope FROM facts UNION SELECT scope FROM turns) WHERE scope > ''"
@@ -194,7 +195,7 @@ def list_memories(store: FactStore, view: View, limit: int, offset: int) -> list
     (of_facts, scope), (of_turns, owner) = facts_in(view), view.owner_condition("turns")
     with store.reading():
         entries = store.entries(first("facts", f"{of_facts} AND {IN_FORCE}"), *scope, store.now(), row_limit)
-        turns = store.turns.select(first("turns", of_turns), *owner, row_limit)
+        turns = store.turns.select(first("turns", f"{of_turns} AND {IS_CURRENT}"), *owner, row_limit)
     listed_facts = ((entry.key, Listed.of_fact(entry)) for entry in entries)
     listed_turns = ((turn.key, Listed.of_turn(turn)) for turn in turns)
     listed = (
@@ -208,7 +209,7 @@ def memory_named(store: FactStore, view: View, id: str) -> Listed | None:
     (of_facts, scope), (of_turns, owner) = facts_in(view), view.owner_condition("turns")
     with store.reading():
         entries = store.entries(f"? IN (id, listed) AND {of_facts} AND {IN_FORCE}", id, *scope, now := store.now())
-        turns = store.turns.select(f"id = ? AND {of_turns}", id, *owner)
+        turns = store.turns.select(f"id = ? AND {of_turns} AND {IS_CURRENT}", id, *owner)
     entries.sort(key=lambda entry: (bool(entry.fact.scope), entry.holds_at(now)))
     found = [
         item for item in (*map(Listed.of_fact, entries), *map(Listed.of_turn, turns)) if view.admits(item.metadata)

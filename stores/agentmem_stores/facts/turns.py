@@ -14,6 +14,9 @@ from agentmem_stores.facts.vector_scan import VectorScan, unpacked
 from agentmem_stores.sources.conversations import ASSISTANT, USER
 
 _TURNS = "SELECT key, id, scope, conversation, exchange, role, speaker, date, source, text, metadata FROM turns"
+# A turn that an edit replaced has no passages, and its id goes on with this mark and its key.
+RETIRED = "@old"
+IS_CURRENT = "EXISTS (SELECT 1 FROM passages WHERE passages.exchange = turns.exchange AND turn = turns.key)"
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,12 @@ class Turns:
         condition, values = view.owner_condition("turns")
         return bool(self._database.value(f"SELECT 1 FROM turns WHERE {condition} LIMIT 1", *values))
 
+    def passage_count(self, view: View, limit: int) -> int:
+        """Count the view's passages, but no further than `limit`."""
+        condition, values = view.owner_condition("passages")
+        sql = f"SELECT count(*) FROM (SELECT 1 FROM passages WHERE {condition} LIMIT ?)"
+        return int(self._database.value(sql, *values, limit))
+
     def select(self, condition: str = "1", *values: object) -> list[StoredTurn]:
         """Return the turns that meet a SQL `condition` on `turns`, in order of arrival."""
         rows = self._database.run(f"{_TURNS} WHERE {condition} ORDER BY key", *values)
@@ -117,6 +126,13 @@ class Turns:
         """Return each pair of consecutive exchanges that includes one of these."""
         sql = f"SELECT previous, key FROM turns WHERE previous {LISTED} OR (key {LISTED} AND previous)"
         return self._database.run(sql, *[json.dumps([*exchanges])] * 2)
+
+    def exchange_before(self, turn: int) -> list[StoredTurn]:
+        return self.select("exchange = (SELECT previous FROM turns WHERE key = ?)", turn)
+
+    def exchanges_behind(self, fact: int) -> list[int]:
+        """Return the keys of the user's turns that a fact was taken from."""
+        return self._database.column("SELECT turn FROM fact_turns WHERE fact = ?", fact)
 
     def passages(self, keys: Iterable[int], view: View, until: str | None) -> list[TurnPassage]:
         return self._passages_by("key", keys, view, until)

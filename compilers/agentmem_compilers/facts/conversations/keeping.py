@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from agentmem_compilers.facts.conversations.pasted import without_recalled
+from agentmem_compilers.models.embedding.acts import INSTRUCTION, VITAL
 from agentmem_compilers.models.embedding.chunking import Chunker
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Note, Progress, Step
 from agentmem_stores.artifact import Array
+from agentmem_stores.collection.records import Space
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.facts import incoming
 from agentmem_stores.facts.incoming import IncomingChat
@@ -24,7 +26,7 @@ from agentmem_stores.facts.new_turns import (
     plan_turns,
     store_turns,
 )
-from agentmem_stores.facts.records import MAX_FACT_CHARACTERS, is_first_person, is_vital
+from agentmem_stores.facts.records import GUESSED_AS, MAX_FACT_CHARACTERS, is_first_person, is_vital
 from agentmem_stores.facts.turns import StoredTurn
 from agentmem_stores.sources.conversations import USER, Said
 from agentmem_stores.sources.kinds import Fact
@@ -34,6 +36,7 @@ _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n")
 _PASSAGE_TOKENS = 160
 _PASSAGES_A_BATCH = 32
 _PROFILE_CHARACTERS = 300  # every prompt gets the profile, so a longer sentence stays out of it
+_SENTENCES_AT_AN_END = 3
 _TURNS_A_COMMIT = 2048
 _ENTRIES_A_COMMIT = 32
 
@@ -54,7 +57,7 @@ def keep_conversations(given: Sequence[IncomingChat], store: FactStore, runtime:
     for done, chat in enumerate(given, 1):
         part.append(chat)
         if (size := size + len(chat.conversation.turns)) >= _TURNS_A_COMMIT or done == len(given):
-            _keep(part, store, _TurnEncoder(runtime, store.space.document_prompt), kept)
+            _keep(part, store, _TurnEncoder(runtime, store.space), kept)
             runtime.progress(Step("storing conversations", done, len(given)))
             part, size = [], 0
     return kept
@@ -88,13 +91,14 @@ def count_new_turns(store: FactStore, given: Iterable[IncomingChat], *, with_unr
     return keys.count(None) + (len(store.turns.unread([key for key in keys if key])) if with_unread else 0)
 
 
-def fact_of(turn: StoredTurn, sentence: str) -> Arrival:
-    """Make a fact of a sentence from a turn.
+def fact_of(turn: StoredTurn, sentence: str, guess: str | None = None) -> Arrival:
+    """Make a fact of a sentence from a turn. With a `guess` at its speech act, it joins the profile.
 
     The fact makes no claim, so it supersedes nothing. Recall links it to related facts instead, and shows them by date.
     """
     text = (sentence if turn.speaker == USER else f"{turn.speaker}: {sentence}")[:MAX_FACT_CHARACTERS]
-    fact = Fact(text, None, None, (), (), None, None, turn.date, turn.scope or None, {})
+    extra = {GUESSED_AS: guess} if guess else {}
+    fact = Fact(text, None, None, (), (), None, None, turn.date, turn.scope or None, extra)
     return Arrival(fact, turn.source, "", (), turn.key)
 
 
@@ -106,8 +110,8 @@ def _plan(store: FactStore, chat: IncomingChat) -> TurnPlan:
 class _TurnEncoder:
     """Splits turns into passages and encodes them. Results are cached, so each text is encoded once."""
 
-    def __init__(self, runtime: Runtime, prompt: str) -> None:
-        self._runtime, self._prompt = runtime, prompt
+    def __init__(self, runtime: Runtime, space: Space) -> None:
+        self._runtime, self._space, self._prompt = runtime, space, space.document_prompt
         self._passages: dict[tuple[str, str], list[tuple[str, Array]]] = {}
 
     def prepare(self, turns: Iterable[Said]) -> None:
@@ -126,6 +130,19 @@ class _TurnEncoder:
         self.prepare([turn])
         return self._passages[_key(turn)]
 
+    def for_the_profile(self, turns: Sequence[StoredTurn]) -> list[tuple[Arrival, Array]]:
+        """Return the sentences that state something vital, such as an allergy, or give a standing instruction."""
+        said = [(turn, sentence) for turn in turns for sentence in _sentences(turn)]
+        vectors = [self.passages_of(sentence)[0][1] for _, sentence in said]
+        acts = self._runtime.acts(self._space).of([sentence.text for _, sentence in said], vectors) if said else []
+        found = []
+        for (turn, sentence), vector, act in zip(said, vectors, acts, strict=True):
+            if act in (VITAL, INSTRUCTION):
+                found.append((fact_of(turn, sentence.text, act), vector))
+            elif is_vital(sentence.text) and is_first_person(sentence.text):  # a missed allergy costs too much
+                found.append((fact_of(turn, sentence.text), vector))
+        return found
+
 
 def _key(turn: Said) -> tuple[str, str]:
     """Return the title and the text that the encoder reads. The title is the speaker's name, but never a bare role."""
@@ -139,8 +156,7 @@ def _keep(given: Sequence[IncomingChat], store: FactStore, turn_encoder: _TurnEn
         kept.keys += [key for plan in plans for key in plan.match.keys if key]
         kept.forgotten += sum(plan.forgotten for plan in plans)
         return
-    vital = [Said(USER, USER, sentence) for turn in lacking for sentence in _vital_sentences(turn)]
-    turn_encoder.prepare([*lacking, *vital])
+    turn_encoder.prepare([*lacking, *(sentence for turn in lacking for sentence in _sentences(turn))])
     with open_writer(store.path) as writer:
         _write(given, writer, turn_encoder, kept)
         for entry in entries:
@@ -149,23 +165,29 @@ def _keep(given: Sequence[IncomingChat], store: FactStore, turn_encoder: _TurnEn
 
 def _write(given: Sequence[IncomingChat], writer: FactWriter, turn_encoder: _TurnEncoder, kept: KeptTurns) -> None:
     with writer.change() as touched:
-        database, new = writer.database, list[int]()
+        database, new, edited = writer.database, list[int](), list[int]()
         drop_notes_of_removed_entries(database)
         for claimed in filter(None, (claim_entry(database, one.entry) if one.entry else one for one in given)):
             chat = without_recalled(claimed, writer)
-            plan, keys = store_turns(database, chat, writer.now(), turn_encoder.passages_of)
+            plan, keys, replaced = store_turns(database, chat, writer.now(), turn_encoder.passages_of)
+            edited += [*replaced, *keys] if replaced else []
             kept.keys += keys
             kept.forgotten += plan.forgotten
             new += [key for key, before in zip(keys, plan.match.keys, strict=True) if before is None]
         kept.new += (turns := [*writer.turns.by_key(new).values()])
-        if sentences := [(turn, sentence) for turn in turns for sentence in _vital_sentences(turn)]:
-            vectors = np.stack(
-                [turn_encoder.passages_of(Said(USER, USER, sentence))[0][1] for _, sentence in sentences]
-            )
-            touched |= writer.insert([fact_of(*pair) for pair in sentences], vectors)
+        if standing := turn_encoder.for_the_profile(turns):
+            arrivals, vectors = zip(*standing, strict=True)
+            touched |= writer.insert(arrivals, np.stack(vectors))
+        if edited:
+            touched |= writer.follow_edits(edited)
 
 
-def _vital_sentences(turn: Said | StoredTurn) -> list[str]:
-    """Return the sentences in which a user states something vital, such as an allergy, for the profile."""
-    sentences = _SENTENCE.split(turn.text) if turn.role == USER and is_vital(turn.text) else []
-    return [text for text in sentences if len(text) <= _PROFILE_CHARACTERS and is_vital(text) and is_first_person(text)]
+def _sentences(turn: Said | StoredTurn) -> list[Said]:
+    """Return the sentences of a user's turn that could join the profile.
+
+    Of a long turn, such as a pasted document, only those at its ends and those with a vital word are encoded.
+    """
+    texts = [text.strip() for text in _SENTENCE.split(turn.text) if text.strip()] if turn.role == USER else []
+    ends = {*texts[:_SENTENCES_AT_AN_END], *texts[-_SENTENCES_AT_AN_END:]}
+    fitting = (text for text in texts if len(text) <= _PROFILE_CHARACTERS and any(map(str.isalpha, text)))
+    return [Said(USER, USER, text) for text in fitting if text in ends or is_vital(text)]

@@ -2,26 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from agentmem_compilers.facts.recall.hits import HEADER, Recollection, as_text, fact_line
-from agentmem_compilers.models.request import without_context
+from agentmem_compilers.facts.recall.hits import HEADER, fact_line
+from agentmem_compilers.models.request import CLOSING_TAG, OPENING_TAG, without_context, without_tags
 from agentmem_stores.facts.erasure_marks import ErasureMarks, line_mark
 from agentmem_stores.facts.incoming import IncomingChat
 from agentmem_stores.facts.ledger import FactStore
 from agentmem_stores.sources.conversations import USER
 
-_OPENING = "<memories>"
-_CLOSING = "</memories>"
-_BLOCK = re.compile(f"(?s){_OPENING}\\r?\\n((?:(?!{_OPENING}).)*?)\\r?\\n{_CLOSING}")
-_TAG_START = re.compile(r"(?i)<(?=\s*/?\s*memories)")
+_BLOCK = re.compile(f"(?s){OPENING_TAG}\\r?\\n((?:(?!{OPENING_TAG}).)*?)\\r?\\n{CLOSING_TAG}")
 _CANDIDATES = 200
-
-
-def enclosed(found: Sequence[Recollection]) -> str:
-    return f"{_OPENING}\n{_escaped(as_text(found))}\n{_CLOSING}" if found else ""
 
 
 def without_recalled(chat: IncomingChat, store: FactStore) -> IncomingChat:
@@ -48,8 +40,4 @@ def _shows_a_fact(line: str, scope: str, store: FactStore) -> bool:
     if ErasureMarks(store.database).among(line_mark(owner, words) for owner in {scope, ""} for words in {line, text}):
         return True
     entries = store.entries_of(key for words in {line, text} for key in store.with_phrase(words, scope)[:_CANDIDATES])
-    return any(_escaped(fact_line(entry.fact.text)) == line for entry in entries.values())
-
-
-def _escaped(text: str) -> str:
-    return _TAG_START.sub("&lt;", text)
+    return any(without_tags(fact_line(entry.fact.text)) == line for entry in entries.values())

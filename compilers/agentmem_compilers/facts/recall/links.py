@@ -11,18 +11,20 @@ where `change` is the unit direction in which the encoder moves a sentence that 
 are on the scale of `calibration.py`.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
 
 from agentmem_compilers.facts import english
-from agentmem_compilers.facts.recall.candidates import is_about_another, rated, recollected, user_passages
+from agentmem_compilers.facts.recall.candidates import is_about_another, rated, recollected
+from agentmem_compilers.facts.recall.exchanges import ExchangeFinder
 from agentmem_compilers.facts.recall.hits import Recollection
+from agentmem_compilers.models.embedding.acts import FORGET
 from agentmem_compilers.models.embedding.calibration import Calibration, unit
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.records import View
-from agentmem_stores.facts.ledger import FactStore, Visibility
 
 if TYPE_CHECKING:
     from agentmem_compilers.models.embedding.encoder import Encoder
@@ -32,6 +34,8 @@ SURELY_LINKED = 0.65  # two statements this close bear on each other, whatever t
 _QUESTION_SHARE = 0.5
 _BEHIND_THE_BEST_SHARE = 0.5  # a link loses this share of what its seed trails the best hit by
 _CANDIDATES = 16
+_REQUESTS_TO_FORGET = 32  # the turns that are most like one, which are then looked at
+_NAMED = 0.3  # a request to forget that is this near to a statement may be about it
 _STATES_AND_CHANGES = (
     ("I use the blue one.", "I switched to the green one last week."),
     ("We have one.", "We finally got rid of it."),
@@ -59,12 +63,11 @@ def is_surely_linked(item: Recollection, other: Recollection, scale: Calibration
 class Linker:
     """Finds the links for one question, inside the store's `reading` block. Links never cross scopes."""
 
-    def __init__(
-        self, store: FactStore, visibility: Visibility, scale: Calibration, change: Array, question: str, vector: Array
-    ) -> None:
-        self._store, self._visibility, self._scale, self._change = store, visibility, scale, change
-        self._question, self._vector = question, vector
-        self._has_turns = cache(store.turns.are_in)
+    def __init__(self, finder: ExchangeFinder, change: Array) -> None:
+        self._finder, self._change = finder, change
+        self._store, self._visibility, self._scale = finder.store, finder.visibility, finder.scale
+        self._question, self._vector = finder.text, finder.vector
+        self._has_turns = cache(finder.store.turns.are_in)
 
     def links(self, found: Sequence[Recollection]) -> list[Recollection]:
         """Return what is linked to any of `found`, which come best first.
@@ -87,6 +90,21 @@ class Linker:
         """Return the strongest later link, if it is strong whatever the question, as a list of at most one."""
         later = [link for link in self._links(seed, 0) if link.time > seed.time and link.score >= SURELY_LINKED]
         return sorted(later, key=lambda link: -link.score)[:1]
+
+    def requests_to_forget(self, found: Sequence[Recollection]) -> dict[int, list[Recollection]]:
+        """Return, by the key of each of `found`, the later requests to forget that come next or are near it."""
+        acts, turns = self._finder.acts, self._store.turns
+        if not any(item.is_personal for item in found) or not self._has_turns(self._visibility.view):
+            return {}
+        near = self._finder.user_passages(acts.typical[FORGET], _REQUESTS_TO_FORGET)
+        kinds = acts.of([item.words for item in near], [item.vector for item in near])
+        named = defaultdict[int, list[Recollection]](list)
+        for request in (item for item, act in zip(near, kinds, strict=True) if act == FORGET):
+            before = {turn.id for turn in turns.exchange_before(request.key)}
+            for item in (item for item in found if item.scope == request.scope and item.time < request.time):
+                if before & {*item.turns} or self._scale.likeness(item.vector, request.vector) >= _NAMED:
+                    named[item.key].append(replace(request, is_linked=True))
+        return named
 
     def _links(self, seed: Recollection, question_share: float) -> Iterator[Recollection]:
         rivals, scale = self._store.rivals(seed.key, self._visibility) if seed.entry else [], self._scale
@@ -113,7 +131,7 @@ class Linker:
         keys = [*self._store.nearest_facts(query, _CANDIDATES, visibility), *rivals]
         near = recollected(self._store, dict.fromkeys(keys, 0.0), self._vector, 0)
         if self._has_turns(visibility.view):
-            near += user_passages(self._store, query, self._vector, _CANDIDATES, visibility)
+            near += replace(self._finder, visibility=visibility).user_passages(query, _CANDIDATES)
         return rated(
             [other for other in near if self._visibility.view.admits(other.metadata)], self._vector, self._scale
         )

@@ -94,6 +94,18 @@ class Encoder:
         """Count each text's tokens, without the special tokens around it."""
         return [len(encoded) for encoded in self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
 
+    def token_vectors(self, texts: Sequence[str]) -> list[Array]:
+        """Each text's rows [T, E] of the table of input embeddings, centred and of unit length."""
+        table, mean = self._token_table
+        encoded = self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [unit((table[text.ids[: self.limit]].float() - mean).cpu().numpy()) for text in encoded]
+
+    @cached_property
+    def _token_table(self) -> tuple[torch.Tensor, torch.Tensor]:
+        kinds = torch.nn.Embedding | torch.nn.EmbeddingBag
+        table = next(module for module in self._model.modules() if isinstance(module, kinds)).weight.detach()
+        return table, table.mean(dim=0, dtype=torch.float32)
+
     def room(self, prompt: str) -> int:
         """How many tokens of text fit beside this prompt, the special tokens, and any chat template around them."""
         if prompt not in self._room_by_prompt:
