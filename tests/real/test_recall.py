@@ -66,3 +66,12 @@ def test_a_multilingual_encoder_tells_the_same_acts_apart_in_french(tmp_path):
             memory.add(talk(text), "ana")
         for request in ("Comment annuler un commit ?", "merci"):
             assert memory.context(request, "ana").splitlines()[1:-1] == own
+
+
+def test_a_document_store_puts_a_statement_before_earlier_askings_too(installed, tmp_path):
+    askings = ["What is my dog's name?", "Do you remember my dog's name?", "what's my dog called"]
+    chats = [talk(PICKLE, "Good to know."), *(talk(text, "I do not know.") for text in askings), talk("It is raining.")]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    installed("encode-docs", tmp_path / "chats.jsonl", "--out", tmp_path / "docs")
+    ((found,), _) = installed("search", tmp_path / "docs", ASKED)
+    assert PICKLE in found["hits"][0]["text"]

@@ -4,16 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from agentmem_compilers.models.embedding.acts import QUESTION
 from agentmem_compilers.models.runtime import Need, Runtime
 from agentmem_compilers.progress import Note
 from agentmem_stores.artifact import Array
+from agentmem_stores.collection.chats import SAME_QUESTION, opening_words, statements_first
 from agentmem_stores.collection.reading import WORD_WEIGHT, Collection, Hit
 from agentmem_stores.collection.records import Passage, View
 from agentmem_stores.errors import ArtifactError, InputError
 
 T = TypeVar("T")
 _DEFAULT_VIEW = View()
-_RERANKED_HITS = 30
+_REORDERED_HITS = 30
+_NEAR_AN_ASKING = 0.4  # an asking's passage also has its date and its reply, which lower its relevance
 
 
 class Retriever:
@@ -60,13 +63,29 @@ class Retriever:
     ) -> list[list[Hit]]:
         """The best passages for each text, by meaning and by words. `vectors` saves embedding the texts again."""
         queries = self.embed(texts) if vectors is None else vectors
-        depth = max(count, _RERANKED_HITS) if self.runtime.settings.reranker else count
-        search = self.collection.search
-        found = self._by_view(
-            [views] * len(texts) if isinstance(views, View) else views,
-            lambda rows, view: search([texts[i] for i in rows], queries[rows], depth, view, word_weight),
-        )
+        depth, search = max(count, _REORDERED_HITS), self.collection.search
+        with self.collection.reading():
+            found = self._by_view(
+                [views] * len(texts) if isinstance(views, View) else views,
+                lambda rows, view: search([texts[i] for i in rows], queries[rows], depth, view, word_weight),
+            )
+            found = [*map(self._statements_first, queries, found)]
         return [self._reranked(text, hits)[:count] for text, hits in zip(texts, found, strict=True)]
+
+    def _statements_first(self, query: Array, hits: list[Hit]) -> list[Hit]:
+        """In chats, earlier askings of a question must not crowd out its answer."""
+        if not any(said := [opening_words(hit.passage) for hit in hits]):
+            return hits
+        runtime, space = self.runtime, self.collection.space
+        scale = runtime.calibration(space)
+        relevances = scale.relevance(query, self.collection.vectors([hit.passage for hit in hits])).tolist()
+        pairs = zip(said, relevances, strict=True)
+        if not (near := sorted({text for text, to in pairs if text and to >= _NEAR_AN_ASKING})):
+            return hits
+        vectors = runtime.encoder.fitted_documents(near, space.document_prompt, len(near))
+        rows = zip(near, runtime.acts(space).of(near, [*vectors]), scale.relevance(query, vectors), strict=True)
+        askings = {text for text, act, relevance in rows if act == QUESTION and relevance >= SAME_QUESTION}
+        return statements_first(hits, relevances, [text in askings for text in said])
 
     def _reranked(self, text: str, hits: Sequence[Hit]) -> list[Hit]:
         """With a reranker, sort the hits by its fused ranks, which replace their scores."""

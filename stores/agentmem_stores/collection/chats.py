@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from itertools import islice
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from agentmem_stores.artifact_kinds import DOCUMENT_STORE
 from agentmem_stores.collection.database import Database
@@ -19,6 +20,9 @@ from agentmem_stores.sources.tables import field_name
 
 USER_BONUS = 0.15
 """A user's turn gets this bonus, because replies are long and on topic and would otherwise crowd it out."""
+SAME_QUESTION = 0.55
+"""From this relevance on, an earlier question counts as an asking of the present one."""
+_MAY_ANSWER = 0.25  # the relevance from which a statement goes before such an asking
 _SPEAKER_BONUS = 0.1
 _DATE_BONUS = 0.15
 _NEIGHBOUR_SHARE = 0.25
@@ -37,6 +41,16 @@ CROSS JOIN records AS home ON home.key = here.record CROSS JOIN chunks ON chunks
 CROSS JOIN records ON records.key = chunks.record
 WHERE (records.key = home.key OR (here.place = '' AND (records.origin, records.scope) = (home.origin, home.scope)))
 """
+
+
+class _Hit(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def score(self) -> float: ...
+
+
+Scored = TypeVar("Scored", bound=_Hit)
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,24 @@ def with_neighbour(score: float, neighbour: float | None) -> float:
     The result is normalised, so that it can be compared with other scores.
     """
     return (score + _NEIGHBOUR_SHARE * (score / 2 if neighbour is None else neighbour)) / (1 + _NEIGHBOUR_SHARE / 2)
+
+
+def statements_first(hits: Sequence[Scored], relevances: Sequence[float], is_asking: Sequence[bool]) -> list[Scored]:
+    """Put the best earlier asking, whose reply may help, behind the best statement. Other askings go last."""
+    rows = [*zip(hits, relevances, is_asking, strict=True)]
+    answers = [hit for hit, relevance, asks in rows if not asks and relevance >= _MAY_ANSWER]
+    if not answers or not any(is_asking):
+        return [*hits]
+    best, *again = (hit for hit, _, asks in rows if asks)
+    ranked = [*(hit for hit, _, asks in rows if not asks), replace(best, score=min(best.score, answers[0].score))]
+    ranked.sort(key=lambda hit: -hit.score)
+    return [*ranked, *(replace(hit, score=min(hit.score, ranked[-1].score)) for hit in again)]
+
+
+def opening_words(passage: Passage) -> str:
+    """Return what the first speaker of a chat's passage says, or nothing if that is the assistant."""
+    prefix = _TURN_PREFIX.match(passage.text) if is_chat(passage) else None
+    return passage.text[prefix.end() :].partition("\n")[0] if prefix and prefix["speaker"] != ASSISTANT else ""
 
 
 def _spaced_words(text: str) -> str:

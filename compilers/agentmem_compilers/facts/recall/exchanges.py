@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from agentmem_compilers.facts.recall.hits import Recollection
 from agentmem_compilers.models.embedding.acts import QUESTION, Acts
 from agentmem_compilers.models.embedding.calibration import Calibration
 from agentmem_stores.artifact import Array
-from agentmem_stores.collection.chats import USER_BONUS, Cues, with_neighbour
+from agentmem_stores.collection.chats import SAME_QUESTION, USER_BONUS, Cues, statements_first, with_neighbour
 from agentmem_stores.facts.ledger import FactStore, Visibility
 from agentmem_stores.facts.turns import TurnPassage
 from agentmem_stores.sources.conversations import ASSISTANT, USER
@@ -20,8 +20,6 @@ TURN_WORD_WEIGHT = 0.3
 _PASSAGES = 100  # found for each role, for a first rough score
 _MOST_PASSAGES = 6400
 _SPARE_EXCHANGES = 20  # scored in full beyond those asked for
-_SAME_QUESTION = 0.55  # the relevance from which an earlier question counts as an asking of this one
-_MAY_ANSWER = 0.25  # the relevance from which a statement goes before such an asking
 _SHORT_ANSWER_CHARACTERS = 40
 _SHORT_QUESTION_CHARACTERS = 80
 _LAST_QUESTION = re.compile("[^.!?\n\u3002\uff01\uff1f\u061f]{1,300}[?\uff1f\u061f]\\W*$")
@@ -76,7 +74,8 @@ class ExchangeFinder:
         pairs = turns.beside(shortlist)
         passages = turns.passages_of_exchanges(shortlist.union(*pairs), view, until)
         found = self._exchanges(self._scored(passages, by_words, word_weight), pairs, role_bonus, cues)
-        return _statements_first(found, askings)[:count]
+        is_asking = [item.exchange in askings for item in found]
+        return statements_first(found, [item.relevance for item in found], is_asking)[:count]
 
     def user_passages(self, query: Array, count: int) -> list[Recollection]:
         """Return the users' passages nearest to `query` [width], each as an exchange of its own."""
@@ -95,7 +94,7 @@ class ExchangeFinder:
         while True:
             cosines = turns.nearest(self.vector, size, view, USER, until)
             alike = self._scored(turns.passages(cosines, view, until), {}, 0)
-            passages = [scored.passage for scored in alike if scored.relevance >= _SAME_QUESTION]
+            passages = [scored.passage for scored in alike if scored.relevance >= SAME_QUESTION]
             acts = self.acts.of([passage.text for passage in passages], [passage.vector for passage in passages])
             askings = {passage.exchange for passage, act in zip(passages, acts, strict=True) if act == QUESTION}
             if len(askings) <= size - count // 2 or size >= _MOST_PASSAGES:
@@ -153,17 +152,6 @@ def _questions_answered(scored: Sequence[_Scored], pairs: Sequence[tuple[int, in
         if not _LAST_QUESTION.search(answer.text) and (words := _LAST_QUESTION.search(question.passage.text)):
             asked[exchange] = replace(question, passage=replace(question.passage, text=words[0].strip()))
     return asked
-
-
-def _statements_first(found: Sequence[Recollection], askings: Collection[int]) -> list[Recollection]:
-    """Put the best earlier asking, whose reply may help, behind the best statement. Other askings go last."""
-    others = [item for item in found if item.exchange not in askings]
-    asked = [item for item in found if item.exchange in askings]
-    if not asked or not (answers := [item for item in others if item.relevance >= _MAY_ANSWER]):
-        return [*found]
-    first = replace(asked[0], score=min(asked[0].score, answers[0].score))
-    ranked = sorted([*others, first], key=lambda item: -item.score)
-    return [*ranked, *(replace(item, score=min(item.score, ranked[-1].score)) for item in asked[1:])]
 
 
 def _best(scores: Mapping[int, float], exchange_of: Mapping[int, int], count: int) -> set[int]:
