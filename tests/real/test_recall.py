@@ -59,6 +59,15 @@ def test_the_profile_has_the_users_own_conditions_and_instructions(memory):
     assert memory.context("How do I undo a git commit?", "profile").splitlines()[1:-1] == own
 
 
+def test_an_instruction_brings_its_withdrawal_into_every_prompt_but_not_talk_of_its_topic(memory):
+    said = ["Always use bullet points in my resume.", "I finally updated the bullet points in my resume last week."]
+    for text in said:
+        memory.add(talk(text), "resume")
+    assert memory.context("How do I boil an egg?", "resume").splitlines()[1:-1] == said[:1]
+    memory.add(talk(withdrawal := "I don't want bullet points in my resume any more."), "resume")
+    assert withdrawal in memory.context("How do I boil an egg?", "resume")
+
+
 def test_a_multilingual_encoder_tells_the_same_acts_apart_in_french(tmp_path):
     own = ["Je suis allergique aux noix.", "Désormais, réponds toujours en anglais."]
     with Memory(tmp_path / "memory", encoder="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2") as memory:

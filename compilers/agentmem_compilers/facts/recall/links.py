@@ -21,7 +21,7 @@ from agentmem_compilers.facts import english
 from agentmem_compilers.facts.recall.candidates import is_about_another, rated, recollected
 from agentmem_compilers.facts.recall.exchanges import ExchangeFinder
 from agentmem_compilers.facts.recall.hits import Recollection
-from agentmem_compilers.models.embedding.acts import FORGET
+from agentmem_compilers.models.embedding.acts import FORGET, INSTRUCTION, QUESTION, STATEMENT
 from agentmem_compilers.models.embedding.calibration import Calibration, unit
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.records import View
@@ -36,6 +36,7 @@ _BEHIND_THE_BEST_SHARE = 0.5  # a link loses this share of what its seed trails 
 _CANDIDATES = 16
 _REQUESTS_TO_FORGET = 32  # the turns that are most like one, which are then looked at
 _NAMED = 0.3  # a request to forget that is this near to a statement may be about it
+_SURE_LEAD = 0.5
 _STATES_AND_CHANGES = (
     ("I use the blue one.", "I switched to the green one last week."),
     ("We have one.", "We finally got rid of it."),
@@ -58,6 +59,10 @@ def change_direction(encoder: "Encoder", prompt: str, scale: Calibration) -> Arr
 
 def is_surely_linked(item: Recollection, other: Recollection, scale: Calibration) -> bool:
     return bool(scale.likeness(item.vector, other.vector) >= SURELY_LINKED)
+
+
+def _may_instruct(scores: dict[str, float]) -> bool:
+    return max(scores[STATEMENT], scores[QUESTION]) - scores[INSTRUCTION] < _SURE_LEAD
 
 
 class Linker:
@@ -89,6 +94,9 @@ class Linker:
     def sure_update(self, seed: Recollection) -> list[Recollection]:
         """Return the strongest later link, if it is strong whatever the question, as a list of at most one."""
         later = [link for link in self._links(seed, 0) if link.time > seed.time and link.score >= SURELY_LINKED]
+        if seed.is_instruction:  # a later turn on its topic changes it only by instructing too
+            scores = self._finder.acts.scores([link.words for link in later], [link.vector for link in later])
+            later = [link for link, acts in zip(later, scores, strict=True) if _may_instruct(acts)]
         return sorted(later, key=lambda link: -link.score)[:1]
 
     def requests_to_forget(self, found: Sequence[Recollection]) -> dict[int, list[Recollection]]:
