@@ -56,7 +56,7 @@ def test_it_is_compared_with_its_text_on_logged_turns_and_made_cases(desk):
     assert {"logged", "failed_tool", "unknown_id"} <= comparison.keys() and desk["worse"] == []
     logged = comparison["logged"]
     assert logged["turns"] == desk["held_out_prompts"] >= 20
-    assert 0 < logged["low"] < logged["skill"] - logged["rival"] < logged["high"]
+    assert 0 < logged["low"] < logged["skill"] - logged["rival"] <= logged["high"] <= 1
 
 
 def test_signatures_are_tried_briefly_and_so_are_more_bytes(desk):

@@ -38,7 +38,7 @@ def test_every_tool(session, agentmem, encode, write, models, operators, content
     before = contents(tmp_path)
 
     async def script(call, tools):
-        assert tools["search_documents"].annotations.read_only_hint and len(tools) == 14
+        assert tools["search_documents"].annotations.read_only_hint and len(tools) == 15
         assert [name for name, tool in tools.items() if tool.annotations.destructive_hint] == ["forget_memories"]
         assert not tools["remember_fact"].annotations.read_only_hint
         assert (await call("search_documents", query="gate"))["hits"][0]["id"] == "gate.txt"

@@ -29,10 +29,14 @@ class AsyncMemory:
 
     Example:
         import asyncio
+
+
         async def remember():
             async with agentmem.AsyncMemory(agentmem.Memory("memories")) as memory:
                 await memory.add("The gate opens at six.")
                 print(await memory.context("When does the gate open?"))
+
+
         asyncio.run(remember())
     """
 

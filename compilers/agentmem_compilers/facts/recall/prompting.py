@@ -61,7 +61,8 @@ def for_prompt(
     entries = retriever.store.profile_entries(visibility)
     profile = standing(recollected(finder.store, {entry.key: 0.0 for entry in entries}, vector, 0), finder.acts)
     found = _interleaved(_facts(retriever, finder, usage), _exchanges(finder, asking, usage))
-    found = _unless_small_talk(found, finder)
+    if usage.fact_floor is None:
+        found = _unless_small_talk(found, finder)
     if not found and not profile:
         return []
     linker = retriever.linker(finder)
