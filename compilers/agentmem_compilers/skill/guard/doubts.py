@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from agentmem_compilers.models.generator import Reply
 from agentmem_compilers.models.request import Contribution, Request
 from agentmem_compilers.skill.guard.bound import LEAST_CONFIDENCE, RISK, above, fewest_trials, threshold_for
-from agentmem_compilers.skill.guard.familiarity import is_off_topic
+from agentmem_compilers.skill.guard.familiarity import OPENING_CHARACTERS, is_off_topic
 from agentmem_compilers.skill.guard.grounding import is_grounded
 from agentmem_compilers.skill.text.lookup import KeySpace
 from agentmem_stores.skill_guard import CheckedTurn, ComparedTurn, Promise, SkillGuard
@@ -59,7 +59,8 @@ def checked_turn(guard: SkillGuard, keys: KeySpace, prompt: str, request: Reques
     doubt = None if reply.text or reply.tool_calls else UNSURE
     if not is_grounded(Message("assistant", reply.text, reply.tool_calls), given, request.turns, guard.copied):
         doubt = UNGROUNDED
-    if not reply.tool_calls and is_off_topic(guard.replies, keys, reply.text):
+    has_opening = not reply.truncated or len(reply.text) >= OPENING_CHARACTERS  # a token or two show no topic
+    if has_opening and not reply.tool_calls and is_off_topic(guard.replies, keys, reply.text):
         doubt = OFF_TOPIC
     return CheckedTurn(0, tuple(call.name for call in reply.tool_calls), reply.confidence, doubt, is_as_logged=True)
 

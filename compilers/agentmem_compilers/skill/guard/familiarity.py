@@ -26,7 +26,7 @@ _UNRELATED_SHARE = 0.95  # of unrelated questions, which must fall under it
 _SLACK = 0.005  # stored vectors are rounded, and a turn that logs repeat word for word lies right on the floor
 _RECENT_TURNS = 8  # "yes" is familiar to every agent, so the turns before it count too
 _READ_CHARACTERS = 600
-_OPENING_CHARACTERS = 32  # a reply declines in its first words, and the rest names the agent's topic either way
+OPENING_CHARACTERS = 32  # a reply declines in its first words, and the rest names the agent's topic either way
 
 
 def exemplars_of(dialogues: Sequence[Dialogue], keys: KeySpace) -> dict[str, Exemplars]:
@@ -93,7 +93,7 @@ def reply_exemplars(dialogues: Sequence[Dialogue], off_topic: Sequence[str], key
     """There are none without an encoder, since a server checks replies while the language model is busy."""
     logged = [dialogue.turns[place].content for dialogue in dialogues for place in dialogue.learned]
     kinds = [
-        [*dict.fromkeys(text[:_OPENING_CHARACTERS] for text in texts if text)][:_MOST_REPLIES]
+        [*dict.fromkeys(text[:OPENING_CHARACTERS] for text in texts if text)][:_MOST_REPLIES]
         for texts in (logged, off_topic)
     ]
     return ReplyExemplars(*map(keys.embed, kinds)) if all(kinds) and keys.use_encoder else None
@@ -102,7 +102,7 @@ def reply_exemplars(dialogues: Sequence[Dialogue], off_topic: Sequence[str], key
 def is_off_topic(known: ReplyExemplars | None, keys: KeySpace, reply: str) -> bool:
     if not (known and reply):
         return False
-    (vector,) = keys.embed([reply[:_OPENING_CHARACTERS]])  # [K]
+    (vector,) = keys.embed([reply[:OPENING_CHARACTERS]])  # [K]
     return bool((known.off_topic @ vector).max() > (known.logged @ vector).max())
 
 
