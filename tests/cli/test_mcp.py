@@ -39,7 +39,8 @@ def test_every_tool(session, agentmem, encode, write, models, operators, content
 
     async def script(call, tools):
         assert tools["search_documents"].annotations.read_only_hint and len(tools) == 15
-        assert [name for name, tool in tools.items() if tool.annotations.destructive_hint] == ["forget_memories"]
+        destructive = {name for name, tool in tools.items() if tool.annotations.destructive_hint}
+        assert destructive == {"update_memory", "forget_memories"}
         assert not tools["remember_fact"].annotations.read_only_hint
         assert (await call("search_documents", query="gate"))["hits"][0]["id"] == "gate.txt"
         assert "count must be from" in await call("search_documents", query="gate", count=0)
