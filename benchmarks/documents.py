@@ -55,11 +55,10 @@ def prepared(bench, source, part):
 
 
 def build(bench, name, source, *flags):
-    """Build a module with default settings, into the file `name`."""
+    """Build a module into the file `name`."""
     store, questions = prepared(bench, source, "train")
     run = agentmem(
         *("build-memorilla", store, "--qa", questions, "--out", bench.out / name, "--train-on-scoped"),
-        *(() if "--variant" in flags else ("--variant", "slots")),
         "--model",
         bench.model,
         *flags,
@@ -143,7 +142,7 @@ def main():
         ("chats", data.chats, (), [all_modes, by_shortlist]),
         ("chats-no-prior", data.chats, ("--cosine-weight", 0), [by_shortlist]),
     ):
-        bench.measure(f"build {name}", build, bench, name, source, *flags)
+        bench.measure(f"build {name}", build, bench, name, source, "--variant", "slots", *flags)
         for run in runs:
             bench.measure(f"{run.__name__} {name}", with_agent, bench, name, source, run, replies)
     bench.measure("encoding", speed.encoding, bench.out, bench.out / "squad")

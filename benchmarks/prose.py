@@ -6,6 +6,7 @@ from statistics import fmean
 
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
+from agentmem_compilers.memorilla.usage import DocumentUsage
 from agentmem_compilers.metrics import answer_f1, contains_answer
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import read_records
@@ -20,7 +21,11 @@ MODES = ("soft", "sentence", "passage", "hybrid", "wrong", "rag")
 def answered(agent, mode, questions):
     """Seconds are the processor's, and cover searching and selecting too."""
     (memory,) = agent.memories
-    memories = memory.selector_rivals() | {"wrong": replace(memory, mode="soft", wrong=True)}
+    as_short = DocumentUsage(memory_tokens=memory.module.selector.slots)
+    memories = {
+        "sentence": replace(memory, mode="sentence", options=as_short),
+        "wrong": replace(memory, mode="soft", wrong=True),
+    }
     started = time.process_time()
     answers = list(replace(agent, memories=[memories.get(mode) or replace(memory, mode=mode)]).ask_all(questions))
     return {

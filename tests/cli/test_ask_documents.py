@@ -62,8 +62,9 @@ def test_eval_shows_every_mode_beside_the_controls(ask, write):
     ask("--input", write("q.jsonl", rows), *MODULE, "--report", "r.json", command="eval")
     report = json.loads(write("q.jsonl", rows).with_name("r.json").read_text())
     scores = {name: figures["score"] for name, figures in report["conditions"].items()}
-    assert list(scores) == ["none", "text", "memory", "wrong", "rag", "passage", "soft", "hybrid", "full", "oracle"]
-    assert scores["oracle"] >= max(scores[name] for name in ("rag", "passage", "soft", "hybrid"))
+    modes = ["rag", "passage", "sentence", "soft", "hybrid"]
+    assert list(scores) == ["none", "text", "memory", "wrong", *modes, "full", "oracle"]
+    assert scores["oracle"] >= max(scores[name] for name in modes)
     for row, right, wrong in zip(rows, report["answers"]["rag"], report["answers"]["wrong"], strict=True):
         assert right["sources"][0] == row["doc_ids"][0]
         assert wrong["sources"]

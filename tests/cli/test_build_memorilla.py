@@ -25,7 +25,7 @@ def weights(name):
 
 def test_a_build_ends_with_the_control_and_warns_of_a_module_that_ignores_its_documents(agentmem, build):
     outcome = build("--qa", "qa.jsonl", out="new.safetensors")
-    assert set(outcome.json["control"]) == {"soft", "wrong", "passage", "rag"}
+    assert set(outcome.json["control"]) == {"soft", "wrong", "passage", "rag", "sentence"}
     assert (outcome.json["held_out"], outcome.json["trained_on"]) == (20, {"given": 76})
     assert (outcome.json["ignores_documents"], "ignores its documents" in outcome.err) == (True, True)
     assert Path("new.safetensors").read_bytes() == Path("module.safetensors").read_bytes()
@@ -67,7 +67,9 @@ def test_only_a_changed_input_makes_it_stale(build, encode, write, monkeypatch):
 def test_by_default_a_module_that_ignores_its_documents_is_not_written(agentmem, trained, brief):
     at = brief.index("--min-gain")
     default = ["build-memorilla", "docs", "--qa", "qa.jsonl", *brief[:at], *brief[at + 2 :]]
-    assert agentmem(*default, "--out", "new.safetensors").failed(3, "ignores its documents")
+    refused = agentmem(*default, "--out", "new.safetensors")
+    assert refused.failed(3, "ignores its documents", "answer with --mode") and "a selector is tried" in refused.err
+    assert "is tried" not in agentmem(*default, "--out", "new.safetensors", "--variant", "slots").err
     assert not Path("new.safetensors").exists()
     kept = agentmem(*default, "--out", "module.safetensors")  # one that is there already only gets a warning
     assert kept.code == 0 and "ignores its documents" in kept.err
@@ -82,6 +84,16 @@ def test_a_store_of_prose_gets_a_selector_and_one_of_short_records_does_not(buil
         assert build(*flags, store="pages", out=out).code == 0
     selectors = [bool(read_module(Path(name)).selector) for name in ("chosen", "forced", "module.safetensors")]
     assert selectors == [True, False, False]
+
+
+def test_a_kind_of_passage_that_no_question_tested_is_left_to_text(agentmem, build, encode, write):
+    built = build("--qa", "qa.jsonl", "--held-out", 8).json  # too few for a chooser, which has its own limit of length
+    assert (list(built["kinds"]), built["left_to_text"]) == (["records"], ["prose"])
+    page = "The xylophone is by the gate. " + "The keepers tune and polish it daily. " * 12
+    encode(write("page.md", page))
+    ask = ["--max-new-tokens", 1, "--json", "--docs", "docs", "--memorilla", "module.safetensors"]
+    asked = ("Who will tune and polish the xylophone?", "The zebra north pen opens at six.")
+    assert [agentmem("ask", question, *ask).json["mode"] for question in asked] == ["rag", "hybrid"]
 
 
 def test_a_failed_gate_leaves_the_old_module(build):

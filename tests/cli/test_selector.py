@@ -8,6 +8,7 @@ import pytest
 
 from agentmem_cli.main import run
 from agentmem_stores.artifact import read_artifact
+from agentmem_stores.collection.reading import Collection
 from tests.random_state import unchanged_random_state
 
 MODULE = ["--docs", "docs", "--memorilla", "tokens.safetensors", "--max-new-tokens", 3, "--json"]
@@ -47,12 +48,13 @@ def test_a_build_is_repeatable_and_measured_against_the_best_sentence(build):
     assert Path("again.safetensors").read_bytes() == Path("tokens.safetensors").read_bytes()
 
 
-def test_eval_holds_soft_tokens_and_the_sentence_to_one_length(agentmem, selector, write):
+def test_eval_holds_right_and_wrong_soft_tokens_to_one_length(agentmem, selector, write):
     rows = [{"question": f"The {id} pen?", "pattern": "e", "doc_ids": [id]} for id in ("zebra north", "lynx east")]
     agentmem("eval", "--input", write("q.jsonl", rows), *MODULE, "--mode", "soft", "--report", "r.json")
     report = json.loads(Path("r.json").read_text())
     tokens = {name: figures["memory_tokens"] for name, figures in report["conditions"].items()}
-    assert 0 < tokens["sentence"] <= tokens["soft"] == tokens["wrong"] < tokens["passage"]
+    assert 0 < tokens["soft"] == tokens["wrong"] < tokens["passage"]
+    assert 0 < tokens["sentence"] <= tokens["passage"]
     for right, wrong in zip(report["answers"]["soft"], report["answers"]["wrong"], strict=True):
         assert right["sources"] and wrong["sources"]
         assert not set(right["sources"]) & set(wrong["sources"])
@@ -67,6 +69,19 @@ def test_the_best_sentence_needs_no_module(agentmem, trained, models, write):
     agentmem("encode-docs", write("park.txt", "The okapi sleeps in barn nine."), "--out", "park")
     whole = agentmem(*ask, "--mode", "rag", "--json").json
     assert (sentence["prompt_tokens"], sentence["answer"]) == (whole["prompt_tokens"], whole["answer"])
+
+
+def test_sentences_are_encoded_once_and_their_vectors_are_erased_with_them(agentmem, trained, models):
+    ask = ["ask", "The zebra north pen?", "--docs", "docs", "--model", models / "model", "--mode", "sentence", "--json"]
+    with Collection(Path("docs")) as store:
+        folder = store.cache.folder
+    before, first = set(folder.glob("*")), agentmem(*ask, "--max-new-tokens", 3).json
+    kept = {path: path.stat().st_ino for path in set(folder.glob("*")) - before}
+    assert len(kept) == 3
+    assert agentmem(*ask, "--max-new-tokens", 3).json["answer"] == first["answer"]
+    assert {path: path.stat().st_ino for path in kept} == kept  # a write would have replaced the file
+    agentmem("forget", "docs", first["sources"][0])
+    assert not any(path.exists() for path in kept)
 
 
 def test_a_selector_reads_only_its_scope(agentmem, selector, models, write):

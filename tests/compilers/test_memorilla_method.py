@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from agentmem_compilers.memorilla.chooser import Chooser
 from agentmem_compilers.memorilla.examples import EncodedExample, EncodedExamples
 from agentmem_compilers.memorilla.fit import answer_loss, fit_module
+from agentmem_compilers.memorilla.measuring import is_read
 from agentmem_compilers.memorilla.module import Memorilla, SoftReader
 from agentmem_compilers.memorilla.module_file import LAYOUTS, Shape
 from agentmem_compilers.memorilla.options import ModuleRecipe
@@ -193,13 +194,37 @@ def test_the_warm_start_runs_no_decoder_and_spells_the_answer():
     assert torch.cdist(first, decoder.embeddings.weight).argmin(dim=1).tolist() == list(range(100, 106))
 
 
+TOKENS = {"soft": 16, "sentence": 30, "passage": 60, "rag": 200}
+
+
+def test_the_chooser_takes_the_mode_that_did_best_and_never_one_that_is_not_offered():
+    rows = np.random.RandomState(0).uniform(size=(200, 6))
+    chooser = Chooser.fit(rows, np.random.RandomState(1).uniform(size=(200, 4)) < [0.9, 0.3, 0.3, 0.6])
+    as_text = {mode: tokens for mode, tokens in TOKENS.items() if mode != "soft"}
+    assert [chooser.choose([0.5] * 6, offered, None) for offered in (TOKENS, as_text)] == ["soft", "sentence"]
+
+
+@pytest.mark.parametrize(
+    ("gains", "min_gain", "expected"),
+    [
+        ([1] * 5 + [0] * 50, None, True),
+        ([1] * 4, None, False),
+        ([1] * 12 + [-1] * 6, None, False),
+        ([1, 0], 0.5, True),
+        ([], -1, False),
+    ],
+)
+def test_a_kind_is_read_only_on_evidence(gains, min_gain, expected):
+    assert is_read(np.array(gains), min_gain) == expected
+
+
 def test_the_chooser_pays_for_text_only_where_soft_tokens_fail():
     rows = np.random.RandomState(0).uniform(size=(200, 6))
     correct = np.column_stack([rows[:, 5] > 0.5, rows[:, 1] > 0.5, np.ones(200)])
     chooser = Chooser.stored(Chooser.fit(rows, correct).tensors())
 
     def choice(length=0.5, cosine=0.5, grounding=0.5, price=0.001):
-        return chooser.choose([length, cosine, 0.5, 0.5, 0.5, grounding], [16, 60, 200], price)
+        return chooser.choose([length, cosine, 0.5, 0.5, 0.5, grounding], TOKENS, price)
 
     assert choice(grounding=0.95, cosine=0.95) == "soft"
     assert choice(grounding=0.05, cosine=0.95) == "passage"

@@ -59,7 +59,7 @@ def test_a_module_reads_a_store_that_it_never_saw(installed, tmp_path, given_que
     data = ["--qa", tmp_path / "train.jsonl"] if given_questions else ["--written-questions", 48]
     short = ["--steps", 40, "--warm-steps", 250, "--held-out", 24, "--answer-tokens", 12]
     (built,), _ = installed("build-memorilla", tmp_path / "train", "--out", "module", "--model", MODEL, *data, *short)
-    assert not built["ignores_documents"]
+    assert not built["ignores_documents"] and built["left_to_text"] == ["prose"]
     memory = ["--docs", tmp_path / "test", "--memorilla", "module", "--mode", "soft", "--controls-only"]
     (result,), _ = installed("eval", "--input", tmp_path / "test.jsonl", *memory, "--max-new-tokens", 12)
     conditions = result["conditions"]

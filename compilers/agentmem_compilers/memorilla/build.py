@@ -3,15 +3,18 @@
 An up-to-date build needs no torch, so the code that trains is imported only once the models are found.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from agentmem_compilers.memorilla.options import ModuleResult
 from agentmem_compilers.memorilla.plan import DocumentPlan, ModulePlan, RewardPlan
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import ROLES, Runtime
+from agentmem_compilers.progress import Note
 from agentmem_stores.artifact import decode_artifact
 from agentmem_stores.atomic import require_writable, write_file
 from agentmem_stores.cache import CHECKPOINTS, Cache
+from agentmem_stores.errors import InputError
 from agentmem_stores.staleness import require_replaceable
 
 Trained = tuple[bytes, tuple[str, ...]]
@@ -33,6 +36,17 @@ def _built(plan: ModulePlan) -> ModuleResult:
     assert isinstance(plan, DocumentPlan | RewardPlan)
     data, checkpoints = _trained_on_documents(plan) if isinstance(plan, DocumentPlan) else _trained_by_reward(plan)
     result = plan.result(decode_artifact(data, out), "unwritten")
+    if (
+        isinstance(plan, DocumentPlan)
+        and plan.chooses_variant
+        and not plan.builds_selector
+        and plan.failed_gate(result)
+    ):
+        plan.progress(Note("slots did not pass on held-out questions, so a selector is tried"))
+        plan.builds_selector = True
+        with suppress(InputError):  # a selector needs answers that stand in their passages
+            data, more = _trained_on_documents(plan)
+            result, checkpoints = plan.result(decode_artifact(data, out), "unwritten"), checkpoints + more
     if plan.failed_gate(result):
         return result
     write_file(out, data)

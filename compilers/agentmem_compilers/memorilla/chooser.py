@@ -13,8 +13,10 @@ import numpy as np
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import Hit
 
-CHOOSER_MODES = ("soft", "passage", "rag")
-"""The chooser picks among soft tokens, the best passage as text, and several passages as text."""
+CHOOSER_MODES = ("soft", "passage", "rag", "sentence")
+"""Soft tokens, or as text the best passage, several passages, or their best sentence."""
+
+FEATURE_HITS = 3
 
 MIN_QUESTIONS = 16
 _DEFAULT_TOKEN_PRICE = 0.0001
@@ -28,7 +30,7 @@ _LENGTH_MARGIN = math.log(1.5)
 def features(hits: Sequence[Hit], attention: Sequence[float], grounding: float) -> list[float]:
     """What the chooser knows of a question [F]. `attention` and `grounding` say how sure the module is."""
     best, second = hits[0], hits[min(1, len(hits) - 1)]
-    nearest_other = max((hit.cosine for hit in hits[1:]), default=best.cosine)
+    nearest_other = max((hit.cosine for hit in hits[1:FEATURE_HITS]), default=best.cosine)
     length = math.log(1 + best.passage.tokens)
     return [length, best.cosine, best.cosine - nearest_other, best.score - second.score, max(attention), grounding]
 
@@ -54,15 +56,16 @@ class Chooser:
             mean, spread, rows.max(axis=0), np.stack([_logistic_regression(inputs, column) for column in correct.T])
         )
 
-    def choose(self, row: Sequence[float], tokens: Sequence[int], token_price: float | None) -> str:
-        """Pick a mode from one question's features. `tokens` has the cost of each mode."""
-        # Soft tokens were never measured on a passage this long, so they are not trusted to carry it.
+    def choose(self, row: Sequence[float], tokens: Mapping[str, float], token_price: float | None) -> str:
+        """Pick a mode from one question's features. `tokens` has the cost of each mode that may be picked."""
+        # No mode was measured on a passage this long, so the one that leaves out the least is taken.
         if row[_LENGTH] > self.highest[_LENGTH] + _LENGTH_MARGIN:
             return "rag"
         price = _DEFAULT_TOKEN_PRICE if token_price is None else token_price
         standardised = np.clip((np.array([row]) - self.mean) / self.spread, -3, 3)
         probabilities = _sigmoid(self.weights @ _with_constant(standardised)[0])
-        return CHOOSER_MODES[int(np.argmax(probabilities - price * np.array(tokens)))]
+        chances = dict(zip(CHOOSER_MODES, probabilities, strict=False))  # a stored chooser may lack the last mode
+        return max((mode for mode in chances if mode in tokens), key=lambda mode: chances[mode] - price * tokens[mode])
 
     def tensors(self) -> dict[str, Array]:
         return {f"chooser.{name}": array.astype(np.float32) for name, array in vars(self).items()}

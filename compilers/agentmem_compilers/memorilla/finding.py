@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, Chooser, features
+from agentmem_compilers.memorilla.chooser import FEATURE_HITS, Chooser, features
 from agentmem_compilers.memorilla.module_file import ModuleUse, SelectorShape
 from agentmem_compilers.memorilla.options import DocumentOptions
 from agentmem_compilers.memorilla.passages import best_sentence
@@ -35,7 +35,8 @@ _CITED_SHARE = 0.25  # a passage is cited if it gets this fraction of the top pa
 class ModuleHandle:
     """A trained module. `reader` loads its weights on the first call. Only the `tokens` variant has a `selector`.
 
-    `may_answer` tells whether the module may be used for a reader, as the store is now.
+    `may_answer` tells whether the module may be used for a reader, as the store is now. `left_to_text` are the kinds
+    of passage that it was not shown to read.
     """
 
     reader: Callable[[], SoftReader | TokenReader]
@@ -43,17 +44,27 @@ class ModuleHandle:
     chooser: Chooser | None
     selector: SelectorShape | None = None
     may_answer: Callable[[View], bool] = lambda _: True
+    left_to_text: Sequence[str] = ()
 
 
 @dataclass
 class Retrieved:
-    """What was found for one question. `passages` may be given as text; the soft tokens drew on `attended`."""
+    """What was found for one question. `passages` may be given as text; the soft tokens drew on `attended`.
+
+    `sentence` finds the best sentence of the passages, which takes the encoder and is often not needed.
+    """
 
     hits: list[Hit] = field(default_factory=list)
     passages: list[Passage] = field(default_factory=list)
     soft_tokens: Tensor | None = None
     attended: list[Passage] = field(default_factory=list)
     features: list[float] = field(default_factory=list)
+    sentence: Callable[[], list[Passage]] = list
+
+    def passages_in(self, mode: str) -> list[Passage]:
+        if mode == "sentence":
+            return self.sentence()
+        return self.passages[:1] if mode == "passage" else self.passages
 
 
 @dataclass(frozen=True)
@@ -88,10 +99,9 @@ class PassageFinder:
                 self._read(texts, vectors, views, found, wrong_passages)
         for retrieved, wrong in zip(found, wrong_passages, strict=False):
             retrieved.passages = wrong[: len(retrieved.passages)]
-        if self.mode == "sentence":
-            for text, vector, retrieved in zip(texts, vectors, found, strict=True):
-                scored = [*zip(retrieved.passages, (hit.score for hit in retrieved.hits), strict=False)]
-                retrieved.passages = [best_sentence(self.retriever, text, vector, scored)] if scored else []
+        for text, vector, retrieved in zip(texts, vectors, found, strict=True):
+            scored = [*zip(retrieved.passages, (hit.score for hit in retrieved.hits), strict=False)]
+            retrieved.sentence = partial(best_sentence, self.retriever, text, vector, scored)
         return found
 
     def _views(self, questions: Sequence[Question]) -> list[View]:
@@ -109,7 +119,7 @@ class PassageFinder:
         return [everything[view] for view in views]
 
     def _search(self, texts: Sequence[str], vectors: Array, views: Sequence[View]) -> list[Retrieved]:
-        count = max(self.options.passages, len(CHOOSER_MODES))
+        count = max(self.options.passages, FEATURE_HITS)
         if self.module and self.module.selector:
             count = max(count, self._shortlist_size)
         elif self.mode == "soft" and not self.wrong:  # the module picks its documents by cosine alone
@@ -159,7 +169,7 @@ class PassageFinder:
             retrieved.soft_tokens, retrieved.attended = soft_tokens, self._cited(shortlist, shares)
             if self.mode == "hybrid" and not retrieved.features:
                 grounding = reader.grounding(soft_tokens, retrieved.hits[0].passage.text)
-                retrieved.features = features(retrieved.hits[: len(CHOOSER_MODES)], shares, grounding)
+                retrieved.features = features(retrieved.hits, shares, grounding)
 
     def _read_tokens(
         self, texts: Sequence[str], shortlists: Sequence[Sequence[Passage]], found: Sequence[Retrieved]
@@ -174,10 +184,10 @@ class PassageFinder:
             [[hit.score for hit in found[row].hits[: len(shortlists[row])]] for row in rows],
         )
         for row, reading in zip(rows, readings, strict=True):
-            retrieved, hits = found[row], found[row].hits[: len(CHOOSER_MODES)]
+            retrieved = found[row]
             retrieved.soft_tokens = reading.soft_tokens
             retrieved.attended = self._cited(shortlists[row], reading.shares)
-            retrieved.features = retrieved.features or features(hits, reading.shares, reading.confidence)
+            retrieved.features = retrieved.features or features(retrieved.hits, reading.shares, reading.confidence)
 
     def _cited(self, shortlist: Sequence[Passage], shares: Sequence[float]) -> list[Passage]:
         ranked = sorted(range(len(shortlist)), key=lambda i: -shares[i])[: self.options.passages]

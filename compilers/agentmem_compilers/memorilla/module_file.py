@@ -225,6 +225,12 @@ class ModuleFile:
         recorded: bool | None = self.artifact.manifest.get("report", {}).get("scoped_data", default)
         return recorded
 
+    @property
+    def left_to_text(self) -> list[str]:
+        """The kinds of passage that its build did not show it to read."""
+        kinds: list[str] = self.artifact.manifest.get("report", {}).get("left_to_text", [])
+        return kinds
+
     def guard(self, store: Collection) -> ModuleGuard:
         return ModuleGuard(self.lineage, self.holds_scoped_data, store)
 

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,9 +14,13 @@ from agentmem_compilers.metrics import words
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.records import Passage
+from agentmem_stores.hashing import content_hash
 
 SENTENCE_END = re.compile(r"(?<=[^\W\dA-Z]{2}[.!?])\s+|(?<=\d[.!?])\s+|(?<=\u3002)|\n+")
 _BETWEEN = "\n\n"
+
+KINDS = RECORDS, PROSE = "records", "prose"
+PROSE_TOKENS = 64  # one vector cannot carry the names and numbers of a longer passage
 
 
 @dataclass(frozen=True)
@@ -58,26 +63,48 @@ def as_context(
     return PassageText(text, passages[: number + 1], count(text), was_cut=True)
 
 
+def kind_of(passage: Passage) -> str:
+    return PROSE if passage.tokens > PROSE_TOKENS else RECORDS
+
+
 def split_sentences(text: str) -> list[str]:
     return [part.strip() for part in SENTENCE_END.split(text) if part.strip()]
 
 
 def best_sentence(
     retriever: Retriever, question: str, vector: Array, scored: Sequence[tuple[Passage, float]]
-) -> Passage:
-    """Return the best sentence of the `scored` passages, as a passage.
+) -> list[Passage]:
+    """Return the best sentence of the `scored` passages as one passage, if there are any.
 
     A sentence's score is the sum of its cosine, the rare words that it shares with the question, and its passage's
     score.
     """
-    candidates = [
-        (passage, score, text) for passage, score in scored for text in split_sentences(passage.text) or [passage.text]
-    ]
+    if not scored:
+        return []
+    candidates = [(passage, score, text) for passage, score in scored for text in sentences_of(passage)]
     texts, asked = [text for _, _, text in candidates], set(words(question))
     shared = [asked & set(words(text)) for text in texts]
     counts = Counter(word for row in shared for word in row)
     overlaps = np.array([sum(math.log(1 + len(texts) / counts[word]) for word in sorted(row)) for row in shared])
-    cosines = retriever.runtime.encoder.documents(texts, retriever.collection.space.document_prompt) @ vector
+    cosines = np.concatenate([_sentence_vectors(retriever, passage) for passage, _ in scored]) @ vector
     scores = cosines + overlaps / max(overlaps.max(), 1e-9) + [score for _, score, _ in candidates]
     passage, _, sentence = candidates[int(scores.argmax())]
-    return replace(passage, title="", text=sentence)
+    return [replace(passage, title="", text=sentence)]
+
+
+def sentences_of(passage: Passage) -> list[str]:
+    return split_sentences(passage.text) or [passage.text]
+
+
+def _sentence_vectors(retriever: Retriever, passage: Passage) -> Array:
+    """[sentences, K]. They are kept in the store's cache, which an erasure empties."""
+    store, encoder, sentences = retriever.collection, retriever.runtime.encoder, sentences_of(passage)
+    cache, key = store.cache, content_hash(store.space.encoder.fingerprint, store.space.document_prompt, sentences)
+    if (kept := cache.get(key)) is not None:
+        return np.frombuffer(kept, "<f4").reshape(len(sentences), -1)
+    vectors = encoder.documents(sentences, store.space.document_prompt)
+    with suppress(OSError):  # a cache may be read-only
+        cache.put(key, vectors.astype("<f4").tobytes())
+        if store.record(passage.id) is None:  # it was erased meanwhile
+            cache.remove(key)
+    return vectors

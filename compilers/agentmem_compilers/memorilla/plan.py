@@ -10,6 +10,7 @@ from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.memorilla.games import Environment, open_environment
 from agentmem_compilers.memorilla.module_file import ModuleFile, read_module, require_selector_shortlist
 from agentmem_compilers.memorilla.options import GainError, ModuleOptions, ModuleRecipe, ModuleResult, RewardRecipe
+from agentmem_compilers.memorilla.passages import PROSE_TOKENS
 from agentmem_compilers.models.hub import require_same_model
 from agentmem_compilers.models.runtime import ROLES
 from agentmem_compilers.progress import Note, Progress
@@ -31,7 +32,6 @@ _WEIGHTS = "memory.pt"
 _CONFIG = "config.json"
 
 _TASKS_PER_HELD_OUT = 4
-_PROSE_TOKENS = 64  # one vector cannot carry the names and numbers of a longer passage
 
 
 @dataclass(kw_only=True)
@@ -69,7 +69,7 @@ class ModulePlan:
     def failed_gate(self, result: ModuleResult) -> GainError | None:
         if (min_gain := self.job.min_gain) is None:
             if result.status == "unwritten" and (doubt := _ignoring(result)):
-                remedy = "give more questions, answer with --mode sentence, or keep it with --min-gain -1"
+                remedy = f"give more questions, answer with {_best_text(result)}, or keep it with --min-gain -1"
                 return GainError(f"{doubt}; {result.path} was not written, so {remedy}", result)
             return None
         scores = {name: figures["score"] for name, figures in result.report["control"].items()}
@@ -84,10 +84,20 @@ class ModulePlan:
         report = result.report
         if (doubt := _ignoring(result)) and result.status != "unwritten":
             self.progress(Note(f"{doubt}; avoid --mode soft", warning=True))
+        elif not doubt and (kinds := [kind for kind in report.get("left_to_text", ()) if kind in report["kinds"]]):
+            self.progress(Note(f"the module was not shown to read {' or '.join(kinds)}, so hybrid gives that as text"))
         if not report.get("has_chooser", True):
             self.progress(
                 Note("too few held-out questions to fit a chooser, so hybrid gives soft tokens and passages together")
             )
+
+
+def _best_text(result: ModuleResult) -> str:
+    """The flags for the mode that did best with no module. A tie goes to the one that leaves out the least."""
+    flags = {"rag": "--mode rag", "passage": "--mode rag --passages 1", "sentence": "--mode sentence"}
+    scores = {flags[mode]: result.report["control"][mode]["score"] for mode in flags}
+    best = max(scores, key=scores.__getitem__)
+    return f"{best}, which scored {scores[best]:.2f}"
 
 
 def _ignoring(result: ModuleResult) -> str | None:
@@ -114,13 +124,17 @@ class DocumentPlan(ModulePlan):
     view: View = field(default_factory=View)  # the documents that the module may be trained and measured on
     holds_scoped_data: bool | None = False
 
+    @property
+    def chooses_variant(self) -> bool:
+        job = self.job
+        return not (job.variant or job.from_) and job.cosine_weight is None and job.shortlist is None
+
     @cached_property
     def builds_selector(self) -> bool:
         """Unless an option decides, a store whose text is mostly prose gets a selector."""
-        job, store = self.job, self.store
-        if job.variant or job.from_ or job.cosine_weight is not None or job.shortlist is not None:
-            return job.variant == "tokens" or bool(self.earlier and self.earlier.selector)
-        return 2 * store.tokens(self.view, _PROSE_TOKENS) > store.tokens(self.view)
+        if not self.chooses_variant:
+            return self.job.variant == "tokens" or bool(self.earlier and self.earlier.selector)
+        return 2 * self.store.tokens(self.view, PROSE_TOKENS) > self.store.tokens(self.view)
 
 
 @dataclass(kw_only=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from agentmem_compilers.memorilla.chooser import CHOOSER_MODES, Chooser
 from agentmem_compilers.memorilla.finding import ModuleHandle, PassageFinder, Retrieved
 from agentmem_compilers.memorilla.module_file import LAYOUTS, ModuleFile, require_selector_shortlist
-from agentmem_compilers.memorilla.passages import PassageText, as_context
+from agentmem_compilers.memorilla.passages import PassageText, as_context, kind_of, sentences_of
 from agentmem_compilers.models.request import Baselines, Contribution, Request, with_context
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.progress import Note
@@ -29,13 +29,9 @@ _SEAM_TOKENS = 4  # joining texts may take a few more tokens than they have apar
 
 @dataclass(frozen=True)
 class DocumentMemory(PassageFinder):
-    """Passages are cut so that `reply_tokens` of the model's context stay free for the reply.
-
-    A baseline sets `baseline_tokens` to match another mode's length. That cut is intended, so it gives no warning.
-    """
+    """Passages are cut so that `reply_tokens` of the model's context stay free for the reply."""
 
     reply_tokens: int = 0
-    baseline_tokens: int | None = None
 
     def prepare(self, questions: Sequence[Question] | None) -> None:
         runtime = self.retriever.runtime
@@ -55,7 +51,7 @@ class DocumentMemory(PassageFinder):
         for start in range(0, len(questions), _QUESTION_BATCH):
             batch = slice(start, start + _QUESTION_BATCH)
             contributions += self._contribute_batch(requests[batch], questions[batch])
-        if cut_count := sum(part.was_cut for part in contributions if not self.baseline_tokens):
+        if cut_count := sum(part.was_cut for part in contributions):
             limit = "--memory-tokens or the model's context" if self.options.memory_tokens else "the model's context"
             self.retriever.runtime.progress(
                 Note(f"the passages of {cut_count} question(s) were cut to fit {limit}", warning=True)
@@ -78,32 +74,18 @@ class DocumentMemory(PassageFinder):
 
     def baselines(self, questions: Sequence[Question]) -> Baselines:
         """One baseline for each mode. The oracle picks among the same modes as the chooser."""
-        modes = ["rag", "passage", "soft", "hybrid"] if self.module else ["rag"]
+        modes = ["rag", "passage", "sentence", "soft", "hybrid"] if self.module else ["rag"]
         memories: dict[str, DocumentMemory | None] = {mode: replace(self, mode=mode) for mode in modes}
-        memories |= self.selector_rivals()
         memories["full"] = replace(self, mode="full") if self._whole_store_fits(questions) else None
         return Baselines(memories, CHOOSER_MODES if self.module else ())
 
-    def selector_rivals(self) -> dict[str, DocumentMemory]:
-        """A selector is compared with the best sentence, in as many tokens as it has soft ones."""
-        if not (selector := self.module and self.module.selector):
-            return {}
-        return {"sentence": replace(self, mode="sentence", baseline_tokens=selector.slots)}
-
     def _contribution(self, request: Request, found: Retrieved) -> Contribution:
-        mode, soft_tokens = self.mode, found.soft_tokens
-        if not found.passages and soft_tokens is None:
+        soft_count = 0 if found.soft_tokens is None else len(found.soft_tokens)
+        if not found.passages and not soft_count:
             return Contribution(labels={"mode": None, "citations": []}, kind="documents")
-        contexts: dict[str, PassageText] = {}
-        if mode != "soft":
-            budget = self._budget(request, 0 if soft_tokens is None else len(soft_tokens))
-            for name in ("passage", "rag") if mode == "hybrid" else (mode,):
-                contexts[name] = self._context(found.passages[:1] if name == "passage" else found.passages, budget)
-        if mode == "hybrid" and self.module and self.module.chooser and soft_tokens is not None:
-            costs = [len(soft_tokens), contexts["passage"].tokens, contexts["rag"].tokens]
-            mode = self.module.chooser.choose(found.features, costs, self.options.token_price)
-        # With no chooser, hybrid gives text and soft tokens.
-        context = contexts.get("rag" if mode == "hybrid" else mode)
+        budget = None if self.mode == "soft" else self._budget(request, soft_count)
+        mode = self._chosen_mode(found, soft_count, budget) if self.mode == "hybrid" else self.mode
+        context = None if mode == "soft" else self._context(found.passages_in(mode), budget)
         contribution = self._contribution_in_mode(mode, found, context)
         if not context or self.mode == "full":
             return contribution
@@ -113,6 +95,20 @@ class DocumentMemory(PassageFinder):
                 mode, found, as_context(context.passages, count, max(0, tokens - contribution.soft_count))
             ),
         )
+
+    def _chosen_mode(self, found: Retrieved, soft_count: int, budget: int | None) -> str:
+        """With no chooser, the mode stays hybrid, which gives text and soft tokens together."""
+        assert self.module is not None
+        best = found.hits[0].passage
+        is_read = bool(soft_count) and kind_of(best) not in self.module.left_to_text
+        if not (self.module.chooser and found.features):
+            return "hybrid" if is_read else "rag"
+        tokens: dict[str, float] = {
+            mode: self._context(found.passages_in(mode), budget).tokens for mode in ("passage", "rag")
+        }
+        tokens["sentence"] = tokens["passage"] / len(sentences_of(best))  # a mean, since finding it takes the encoder
+        tokens |= {"soft": soft_count} if is_read else {}
+        return self.module.chooser.choose(found.features, tokens, self.options.token_price)
 
     def _contribution_in_mode(self, mode: str, found: Retrieved, context: PassageText | None) -> Contribution:
         used = context.passages if context else found.attended
@@ -145,7 +141,7 @@ class DocumentMemory(PassageFinder):
 
     def _budget(self, request: Request, soft_tokens: int) -> int | None:
         """The most tokens that passages may take in this request, or None if no limit is known."""
-        runtime, limit = self.retriever.runtime, self.baseline_tokens or self.options.memory_tokens
+        runtime, limit = self.retriever.runtime, self.options.memory_tokens
         if not runtime.settings.is_local:
             return limit
         decoder = runtime.decoder
@@ -195,4 +191,5 @@ def open_module(file: ModuleFile, retriever: Retriever) -> ModuleHandle:
             raise ArtifactError(f"{path} writes tokens of width {file.shape.model_width}, but the model's is {width}")
         return reader_of(load_module(file), runtime.decoder)
 
-    return ModuleHandle(reader, file.usage, Chooser.stored(file.artifact.tensors), file.selector, may_answer)
+    chooser = Chooser.stored(file.artifact.tensors)
+    return ModuleHandle(reader, file.usage, chooser, file.selector, may_answer, file.left_to_text)

@@ -31,12 +31,12 @@ _MEANINGS = {
     "no adapter": "Facts come only as text from the ledger, without the adapter that was trained on them.",
     "rag": "The best passages of the documents are put in the prompt as text.",
     "passage": "Only the one best passage is put in the prompt as text.",
-    "sentence": "The sentence that best matches the question is put in the prompt, cut to the soft tokens' length.",
+    "sentence": "The sentence that best matches the question is put in the prompt.",
     "soft": "The nearest passages are compressed into a few soft tokens, which are vectors in place of text.",
-    "hybrid": "A trained chooser picks soft, passage or rag for each question. "
+    "hybrid": "A trained chooser picks soft, sentence, passage or rag for each question. "
     "With no chooser, the model gets both soft tokens and passages.",
     "full": "Every passage that the question may see is put in the prompt as text.",
-    "oracle": "For each question, the shortest prompt that passed is taken from soft, passage and rag. "
+    "oracle": "For each question, the shortest prompt that passed is taken from soft, sentence, passage and rag. "
     "This looks at the right answers, so it is an upper bound and not a usable method.",
 }
 _ROMEM_MEANINGS = {
