@@ -6,11 +6,11 @@ from statistics import mean
 
 import agentmem
 from agentmem_compilers.facts.english import content
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.models.generator import Decoding, write_cached
 from agentmem_compilers.models.request import Request, framed
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_stores.sources.messages import Message
 from benchmarks import harness
 from benchmarks.conversation_recall import ENCODER

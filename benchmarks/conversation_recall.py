@@ -13,10 +13,10 @@ import numpy as np
 import agentmem
 from agentmem_compilers.facts.recall.prompting import DEFAULT_BUDGET, Asking
 from agentmem_compilers.facts.usage import FactUsage
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.models.request import without_tags
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import SMALL_DEFAULTS, ModelSettings
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_stores.collection.records import View
 from agentmem_stores.collection.words import match_expression
 from agentmem_stores.facts.ledger import FactStore

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.models.tokens import estimate_tokens
 from tests import samples
 from tests.logs import UNPAID, chat, proposal, shipping
 from tests.mock_server import failure

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from agentmem_compilers.guidelines.job import Deliver
-from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_compilers.progress import silent
 from tests import samples
 from tests.logs import PAY_FIRST, chat, printing, shipping

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from agentmem import extract_guidelines
-from agentmem_compilers.guidelines.tokens import estimate_tokens
+from agentmem_compilers.models.tokens import estimate_tokens
 from tests import logs, samples
 from tests.cli.test_everywhere import COMMAND
 from tests.logs import PAY_FIRST, chat, printing, shipping

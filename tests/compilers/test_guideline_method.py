@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from agentmem_compilers.guidelines.asking.caller import list_of, object_of, text_of
 from agentmem_compilers.guidelines.delivery.deliverer import as_text, fit_budget
 from agentmem_compilers.guidelines.merging import group
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.guidelines.transcripts import transcript
 from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.generator import Decoding
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_stores.guidelines.records import Finding, Guideline, Run
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.trajectories.episode import CALL, SAY, Episode, EpisodeStep

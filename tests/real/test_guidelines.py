@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.models.hub import locate
+from agentmem_compilers.models.tokens import estimate_tokens
 from tests import logs, samples
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

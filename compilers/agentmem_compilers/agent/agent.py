@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentmem_compilers.agent.turn import FALLBACK, SKILL, TEXT, Framed, Turn
-from agentmem_compilers.guidelines.tokens import estimate_tokens, reader_count
 from agentmem_compilers.models.generator import Decoding, Reply, TextGenerator
 from agentmem_compilers.models.request import (
     DEFAULT_SYSTEM,
@@ -21,6 +20,7 @@ from agentmem_compilers.models.request import (
     without_compiled,
 )
 from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.tokens import estimate_tokens, reader_count
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_compilers.skill.guard.doubts import UNSUPPORTED, Guarded
 from agentmem_stores.errors import InputError

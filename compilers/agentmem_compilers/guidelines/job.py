@@ -108,9 +108,9 @@ class Deliver(DeliveryOptions, CommonOptions, ProgressOptions):
     def run(self, progress: Progress) -> "list[Delivered]":
         """Return what is delivered for each task. A local `model` lends its tokenizer, and its weights stay unread."""
         from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
-        from agentmem_compilers.guidelines.tokens import token_counter
         from agentmem_compilers.models.hub import find_artifact
         from agentmem_compilers.models.runtime import Runtime
+        from agentmem_compilers.models.tokens import token_counter
         from agentmem_stores.guidelines.database import require_guideline_store
 
         tasks, store = self._tasks(), find_artifact(Path(self.store), progress)

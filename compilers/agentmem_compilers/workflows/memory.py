@@ -22,13 +22,13 @@ from agentmem_compilers.facts.routing.build import add_facts
 from agentmem_compilers.facts.routing.intake import given_record
 from agentmem_compilers.facts.updating import update_memory
 from agentmem_compilers.facts.usage import FactUsage
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.jobs.flags import valid_scope, valid_text
 from agentmem_compilers.jobs.keywords import naming_keywords, warning_of
 from agentmem_compilers.jobs.options import ViewOptions
 from agentmem_compilers.models.request import Contribution, enclosed, shrinkable
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings, require_range
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_stores.collection.records import View
 from agentmem_stores.errors import InputError

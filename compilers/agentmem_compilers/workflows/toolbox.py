@@ -16,13 +16,13 @@ from agentmem_compilers.guidelines.build import plan_extraction
 from agentmem_compilers.guidelines.delivery.deliverer import Deliverer
 from agentmem_compilers.guidelines.job import ExtractGuidelines
 from agentmem_compilers.guidelines.options import DeliveryOptions
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.jobs.build import BuildContext
 from agentmem_compilers.jobs.flags import as_path
 from agentmem_compilers.models.hub import find_artifact
 from agentmem_compilers.models.retriever import Retriever
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import require_range
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_compilers.progress import Note, Progress, silent
 from agentmem_compilers.romem.shared_memory import SharedMemory, open_shared_memory
 from agentmem_compilers.workflows.memory import ServedMemory

@@ -18,9 +18,9 @@ from agentmem_compilers.facts.recall.hits import Recollection
 from agentmem_compilers.facts.recall.links import is_surely_linked
 from agentmem_compilers.facts.recall.profile import standing
 from agentmem_compilers.facts.recall.ranking import SEEDS, FactRetriever
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.models.embedding.acts import CHATTER
 from agentmem_compilers.models.embedding.calibration import Calibration
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.chats import Cues
 from agentmem_stores.facts.ledger import Visibility

@@ -13,8 +13,8 @@ from agentmem_compilers.guidelines.asking.extraction import EpisodeReport, Extra
 from agentmem_compilers.guidelines.mining import trials
 from agentmem_compilers.guidelines.mining.corrections import in_users_words
 from agentmem_compilers.guidelines.mining.moments import CORRECTED, CURED, DIVERGED, WRONG_VALUE, Moment, moments_in
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.guidelines.tooling import choices_in, programs_in
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_compilers.progress import Step
 from agentmem_stores.guidelines.episodes import first_place, read_run
 from agentmem_stores.guidelines.records import MODEL, RECOVERY, STRATEGY, Finding, Run, key_of

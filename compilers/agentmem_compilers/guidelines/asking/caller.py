@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from agentmem_compilers.guidelines.options import CallOptions
-from agentmem_compilers.guidelines.tokens import estimate_tokens, reader_count
 from agentmem_compilers.models.generator import Decoding, Reply
 from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.tokens import estimate_tokens, reader_count
 from agentmem_compilers.progress import Note
 from agentmem_stores.collection.database import DATABASE
 from agentmem_stores.errors import InputError

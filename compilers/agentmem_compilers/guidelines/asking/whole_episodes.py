@@ -24,8 +24,8 @@ from agentmem_compilers.guidelines.asking.extraction import (
     text_field,
 )
 from agentmem_compilers.guidelines.intake.cleaning import CUT, WITHHELD
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.guidelines.transcripts import UNCUT, step_text, transcript
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_compilers.progress import Step
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.episodes import encode_run, first_place, read_run

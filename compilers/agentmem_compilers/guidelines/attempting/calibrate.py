@@ -11,9 +11,9 @@ from agentmem_compilers.guidelines.delivery.deliverer import Deliverer, as_text,
 from agentmem_compilers.guidelines.delivery.project import FittedPlaybook
 from agentmem_compilers.guidelines.intake.episodes import counted_episodes, hold_out, task_hash
 from agentmem_compilers.guidelines.options import Calibrate, DeliveryOptions, delivery_record
-from agentmem_compilers.guidelines.tokens import token_counter
 from agentmem_compilers.metrics import wilson_interval
 from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.tokens import token_counter
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.atomic import require_writable
 from agentmem_stores.errors import InputError, ModelError

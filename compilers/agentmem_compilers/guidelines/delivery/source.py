@@ -7,9 +7,9 @@ from pathlib import Path
 
 from agentmem_compilers.guidelines.delivery.deliverer import Delivered, Deliverer, as_text
 from agentmem_compilers.guidelines.options import DeliveryOptions
-from agentmem_compilers.guidelines.tokens import reader_count
 from agentmem_compilers.models.request import Contribution, Request, shrinkable
 from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.models.tokens import reader_count
 from agentmem_compilers.progress import Note
 from agentmem_stores.guidelines.database import require_guideline_store
 from agentmem_stores.guidelines.records import Guideline

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from agentmem_compilers.guidelines.options import DEFAULT_BUDGET, DeliveryOptions, Hold, Redact, require_patterns
-from agentmem_compilers.guidelines.tokens import estimate_tokens
 from agentmem_compilers.jobs.flags import Flag, as_name, as_texts
 from agentmem_compilers.jobs.options import CommonOptions
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.tokens import estimate_tokens
 from agentmem_compilers.progress import silent
 from agentmem_stores.atomic import make_private_folder
 from agentmem_stores.collection.database import DATABASE
