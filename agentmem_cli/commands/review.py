@@ -1,9 +1,14 @@
 """agentmem review"""
 
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from agentmem_cli.console import emit, emit_json
 from agentmem_cli.options import Common
@@ -15,6 +20,7 @@ if TYPE_CHECKING:
 
 EXAMPLE = 'agentmem review rules pnpm\nagentmem review rules g-5d1f0c9a72be --pin --text "Add up the payments first."'
 _SOURCES_SHOWN = 3
+_KEYS = ("a", "e", "r", "s", "q")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +34,9 @@ class Review(Common):
     reject: Annotated[bool, Flag("Never deliver them.")] = False
     text: Annotated[str | None, Flag("Reword one.")] = None
     trigger: Annotated[str | None, Flag("Reword its trigger.")] = None
-    pending: Annotated[bool, Flag("Only the held or conflicting; --approve takes all held.")] = False
+    pending: Annotated[
+        bool, Flag("Only the held or conflicting; --approve takes all held. A terminal asks of each.")
+    ] = False
 
 
 def command(*, job: Review) -> None:
@@ -55,13 +63,38 @@ def command(*, job: Review) -> None:
     shown = playbook.matching(ids) if ids else playbook.guidelines
     if only_pending:
         shown = [guideline for guideline in shown if guideline.status == "held" or guideline.id in disputed]
-    excerpts = excerpts_of(job.store, shown if ids else (), _SOURCES_SHOWN)
+    is_asked = only_pending and not (job.json or statuses or edits) and sys.stdin.isatty() and sys.stdout.isatty()
+    excerpts = excerpts_of(job.store, shown if ids or is_asked else (), _SOURCES_SHOWN)
+    if is_asked:
+        with suppress(EOFError):
+            _ask_of_each(job.store, shown, disputed, excerpts)
+        return
     if job.json:
         records = [guideline.record() | ({"excerpts": excerpts[guideline.id]} if ids else {}) for guideline in shown]
         emit_json({"guidelines": records, "warnings": playbook.warnings})
         return
     for guideline in shown:
         _show(guideline, guideline.id in disputed, excerpts.get(guideline.id, []))
+
+
+def _ask_of_each(
+    store: Path, guidelines: Sequence["Guideline"], disputed: Collection[str], excerpts: dict[str, list[str]]
+) -> None:
+    """Each decision is saved at once, so leaving early loses none."""
+    from agentmem_stores.guidelines.playbook import decide
+
+    for number, guideline in enumerate(guidelines, 1):
+        _show(guideline, guideline.id in disputed, excerpts[guideline.id])
+        emit(f"{number} of {len(guidelines)}: [a]ccept, [e]dit, [r]eject, [s]kip or [q]uit? ", end="")
+        while (key := typer.getchar().lower()) not in _KEYS:
+            pass
+        emit(key)
+        if key == "q":
+            return
+        if key == "e" and (text := valid_text(input("New words, or none to skip it: "), "the text").strip()):
+            decide(store, [guideline.id], "approved", text)
+        elif key in ("a", "r"):
+            decide(store, [guideline.id], "approved" if key == "a" else "rejected")
 
 
 def _show(guideline: "Guideline", is_disputed: bool, excerpts: list[str]) -> None:
