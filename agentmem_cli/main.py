@@ -134,9 +134,9 @@ def main() -> None:
     if _COMPLETION_VARIABLE in os.environ:
         app(prog_name="agentmem")  # typer prints the completions and exits
     if _trains(sys.argv[1:]):
-        from agentmem_cli.allocator import map_large_tensors
+        from agentmem_cli.allocator import bound_memory
 
-        map_large_tensors()
+        bound_memory()
     code = run(sys.argv[1:])
     try:
         sys.stdout.flush()

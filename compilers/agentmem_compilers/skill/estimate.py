@@ -48,6 +48,7 @@ _TURN_TOKENS = 24  # of a written message, or of a reply to one
 _FILLED_SHARE = 0.7  # of the tokens that a reply has room for
 _HEAD_SHARE = 0.4  # of an agent's tokens, which are choices and so run through the output head
 _OVERHEAD = 1.3  # attention, norms and hooks add to the cost of the matrix products
+_BF16_CPU_OVERHEAD = 3.0  # bf16 speeds up a CPU's products, and none of that other work
 _DECODING_COST = 2.5  # a decoded token costs more, as its batches are smaller and its rows read long caches
 _RECOGNISER_WEIGHTS = 85e6
 
@@ -80,7 +81,8 @@ def estimate_build(plan: SkillPlan, progress: Progress) -> list[Estimate]:
     decoder = Decoder(model, chat.tokenizer, files.identity)
     shapes, head = linear_shapes(decoder), model.get_output_embeddings().weight.numel()
     layers = sum(inputs * outputs for inputs, outputs in shapes.values())
-    product_seconds = _OVERHEAD / _products_a_second(max(shapes.values()), device, dtype)
+    overhead = _BF16_CPU_OVERHEAD if (device.type, dtype) == ("cpu", torch.bfloat16) else _OVERHEAD
+    product_seconds = overhead / _products_a_second(max(shapes.values()), device, dtype)
     fixed_bytes = _LIBRARY_BYTES + loaded_bytes(files, models)
     estimates = []
     for inputs in plan.stale:
