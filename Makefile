@@ -21,7 +21,7 @@ GPU_TESTS := tests/gpu tests/cli/test_card.py tests/compilers/test_graphs.py
 ENGINES := build/engines
 CLIENTS := build/clients
 
-.PHONY: install demo reference lint test test-real test-lowest test-gpu test-engines test-clients gpu $(GPU_PARTS) bench $(BENCHES) bench-commit bench-hook
+.PHONY: install demo reference lint test test-real test-lowest test-gpu test-engines test-clients gpu $(GPU_PARTS) bench $(BENCHES) bench-commit bench-hook bench-corrections
 .NOTPARALLEL:
 .DEFAULT_GOAL := install
 
@@ -95,5 +95,5 @@ test-clients: install $(CLIENTS)/.installed
 
 bench: $(BENCHES)
 
-$(BENCHES) bench-commit bench-hook: install
+$(BENCHES) bench-commit bench-hook bench-corrections: install
 	$(RUN) -m benchmarks.$(@:bench-%=%) $(BENCH_FLAGS)
