@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from agentmem import extract_guidelines
+from agentmem_compilers.guidelines.mining.shell import shell_line
 from agentmem_compilers.models.tokens import estimate_tokens
 from tests import logs, samples
 from tests.cli.test_everywhere import COMMAND
@@ -31,6 +32,24 @@ def test_an_error_and_its_fix_become_advice_with_its_sources(rules, exported):
 def test_an_argument_that_is_a_word_of_the_message_does_not_split_the_lesson(mine, write, exported):
     mine(write("log.jsonl", [shipping(1), shipping(2), chat("Ship it.", ("ship", {"order": "order"}, logs.UNPAID))]))
     assert [(guideline["text"], guideline["support"]) for guideline in exported()] == [(PAY_FIRST, 3)]
+
+
+def test_a_command_is_not_cut_short_at_a_redacted_name(mine, write, exported):
+    failing, checkout = logs.bash("git gc", "Error: could not get object info"), "/home/maria/shop"
+    cured = [logs.bash(f"GIT_DIR={checkout}/.git git gc"), logs.bash(f"git -C {checkout} status")]
+    mine(write("log.jsonl", [chat("Tidy up.", failing, *cured)]))
+    assert "/home/`" not in str(exported("--all"))
+    line = shell_line("cat /home/<user-1>/notes.txt")
+    assert (line.operands, line.writes_file) == (("/home/<user-1>/notes.txt",), False)
+
+
+def test_a_call_that_was_cancelled_beside_a_failed_one_teaches_nothing(mine, write, exported):
+    def run(page):
+        read, cancelled = {"path": f"page{page}.md"}, "<tool_use_error>Sibling tool call errored</tool_use_error>"
+        return chat(f"Read {page}.", ("Read", read, cancelled), ("Glob", {"pattern": "*"}, "ok"), ("Read", read, "ok"))
+
+    mine(write("log.jsonl", [run(1), run(2), shipping(1)]))
+    assert [guideline["text"] for guideline in exported("--all")] == [PAY_FIRST]
 
 
 def test_trials_are_compared_but_not_with_unknown_outcomes_or_breakdowns(mine, write, exported):

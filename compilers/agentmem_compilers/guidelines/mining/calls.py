@@ -20,6 +20,8 @@ _SHELLS = {
     *("exec_command", "shell_command", "execute_command"),
 }
 _BOOKKEEPING_TOOLS = {"think", "finish", "todowrite", "update_plan", "done", "submit", "attempt_completion"}
+# When one of several parallel calls fails, Claude Code gives this result to the others.
+_CANCELLED = "<tool_use_error>Sibling tool call errored</tool_use_error>"
 _LOOKUP = re.compile(
     r"(?:^|[_.])(?:get|list|search|find|read|show|view|lookup|fetch|query|calculate|grep|glob|ls|cat)(?:_|$)"
 )
@@ -86,11 +88,16 @@ def is_editing_tool(action: str) -> bool:
 
 
 def calls_of(run: Run) -> list[Call]:
-    """Return a run's calls, without those of tools that only think, plan or finish."""
+    """Return a run's calls, without those that were cancelled, and those of tools that only think, plan or finish."""
     calls, stretch = [], 0
     for number, step in enumerate(run.episode.steps, 1):
         stretch += step.kind == WITHHELD
-        if step.kind == CALL and step.name and step.name.lower() not in _BOOKKEEPING_TOOLS:
+        if (
+            step.kind == CALL
+            and step.name
+            and step.name.lower() not in _BOOKKEEPING_TOOLS
+            and step.result != _CANCELLED
+        ):
             calls.append(_call(number, stretch, step))
     return calls
 

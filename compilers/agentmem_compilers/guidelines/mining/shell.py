@@ -8,6 +8,8 @@ from functools import cache, lru_cache
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from agentmem_stores.privacy.redaction import PLACEHOLDER
+
 _TRIVIAL = {"echo", "printf", "true", "set", "sleep", "exit", "clear", ":"}
 _ENVIRONMENT_COMMANDS = {"cd", "pushd", "source", ".", "export", "unset"}
 _WRAPPERS = {"time", "timeout", "env", "nohup", "exec", "command"}
@@ -23,6 +25,9 @@ _READERS = {
 _EDITOR_COMMANDS = {"edit", "create", "insert"}  # SWE-agent's
 _WRITERS = {"tee", "patch", "git apply", "apply_patch", *_EDITOR_COMMANDS}
 _MAX_ACTION = 60
+# Bash would take the brackets of a placeholder, as in /home/<user-1>/src, for redirections.
+_MASKED = str.maketrans("<>", "\ue000\ue001")
+_UNMASKED = str.maketrans("\ue000\ue001", "<>")
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ def shell_line(line: str) -> ShellLine | None:
     """
     if line.lstrip().partition(" ")[0] in _EDITOR_COMMANDS:  # the lines that follow are a file's text, and no commands
         line = line.lstrip().partition("\n")[0]
+    line = re.sub(PLACEHOLDER, lambda match: match[0].translate(_MASKED), line)
     commands = list(_commands(Parser(_bash()).parse(line.encode(errors="replace")).root_node))
     writes_file = any(command.writes_file for command in commands)
     commands = [command for command in commands if command.words[0] not in _TRIVIAL] or commands
@@ -99,8 +105,8 @@ def _commands(root: Node) -> Iterator[_Command]:
         if node.type in ("command", "declaration_command", "unset_command"):
             variables = [child for child in children if child.type == "variable_assignment" and node.type == "command"]
             parts = (child for child in node.children if child not in variables and "redirect" not in child.type)
-            if words := _unwrapped([*map(_text, parts)]):
-                yield _Command(words, [*map(_text, variables)], is_redirected and words[0] in ("cat", "echo", "printf"))
+            if words := _unwrapped([*map(_word, parts)]):
+                yield _Command(words, [*map(_word, variables)], is_redirected and words[0] in ("cat", "echo", "printf"))
             continue
         if node.type == "pipeline":
             is_redirected, children = any(_text(child).startswith("tee ") for child in children), children[:1]
@@ -114,6 +120,10 @@ def _unwrapped(words: list[str]) -> list[str]:
     while len(words) > 1 and (words[0] in _WRAPPERS or re.fullmatch(r"\d+[smh]?", words[0])):
         words = words[1:]
     return words if words and words[0] else []
+
+
+def _word(node: Node) -> str:
+    return _text(node).translate(_UNMASKED)
 
 
 def _text(node: Node) -> str:
