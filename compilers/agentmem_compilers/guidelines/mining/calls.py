@@ -92,12 +92,8 @@ def calls_of(run: Run) -> list[Call]:
     calls, stretch = [], 0
     for number, step in enumerate(run.episode.steps, 1):
         stretch += step.kind == WITHHELD
-        if (
-            step.kind == CALL
-            and step.name
-            and step.name.lower() not in _BOOKKEEPING_TOOLS
-            and step.result != _CANCELLED
-        ):
+        was_run = step.kind == CALL and step.result != _CANCELLED
+        if was_run and step.name and step.name.lower() not in _BOOKKEEPING_TOOLS:
             calls.append(_call(number, stretch, step))
     return calls
 
