@@ -21,7 +21,7 @@ from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.loading import load_chat, loaded_bytes
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress
-from agentmem_compilers.skill.inputs import SkillInputs
+from agentmem_compilers.skill.inputs import SkillInputs, usable_part
 from agentmem_compilers.skill.model.lora import linear_shapes
 from agentmem_compilers.skill.options import Estimate, SkillRecipe
 from agentmem_compilers.skill.plan import SkillPlan
@@ -85,7 +85,7 @@ def estimate_build(plan: SkillPlan, progress: Progress) -> list[Estimate]:
     product_seconds = overhead / _products_a_second(max(shapes.values()), device, dtype)
     fixed_bytes = _LIBRARY_BYTES + loaded_bytes(files, models)
     estimates = []
-    for inputs in plan.stale:
+    for inputs in map(usable_part, plan.stale):
         sizes = sizes_for(plan.job, _USUAL_KEY_WIDTH, shapes, is_agent=inputs.is_imitated)
         if inputs.is_imitated:
             work = _imitating(plan, inputs, decoder, sizes[0], device, progress)
@@ -141,7 +141,7 @@ def _imitating(
     if inputs.examples and not inputs.prompts:
         split = split_for(inputs.examples, inputs, recipe, predecessor)
         training, held_out = thread_maker.of_split(split)
-        gaps = [*gaps_in(inputs, recipe, split.unused_turns, training, held_out)]
+        gaps = [*gaps_in(inputs, recipe, split.unused_turns + inputs.left_over, training, held_out)]
         taught, checked = map(len, cases_from(split, inputs, recipe))
         calibration = thread_maker.threads(split.calibration)
         work.searched = sum(thread.tokens for thread in (*training, *held_out, *calibration))

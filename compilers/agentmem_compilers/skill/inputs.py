@@ -377,6 +377,16 @@ def stored_inputs(library: SkillLibrary, name: str, job: CompileOptions) -> Skil
     return replace(inputs, given_hash=library.given_hash(name), stored_promise=promise)
 
 
+def usable_part(inputs: SkillInputs) -> SkillInputs:
+    """Leave out the prompts and examples that no build would use."""
+    if inputs.has_stand_ins:
+        return inputs
+    most, seed = inputs.job.most_prompts(inputs.is_imitated), inputs.job.seed
+    prompts, unused_prompts = _within(inputs.prompts, lambda _: 1, most, seed)
+    examples, unused_turns = _within(inputs.examples, lambda dialogue: len(dialogue.learned), most, seed)
+    return replace(inputs, prompts=tuple(prompts), examples=tuple(examples), left_over=unused_prompts + unused_turns)
+
+
 def with_stand_ins(inputs: SkillInputs, runtime: Runtime) -> SkillInputs:
     """Replace private values, since a library and its weights are meant to be shared.
 
@@ -384,16 +394,12 @@ def with_stand_ins(inputs: SkillInputs, runtime: Runtime) -> SkillInputs:
     """
     if inputs.has_stand_ins:
         return inputs
-    most, seed = inputs.job.most_prompts(inputs.is_imitated), inputs.job.seed
-    prompts, unused_prompts = _within(inputs.prompts, lambda _: 1, most, seed)
-    examples, unused_turns = _within(inputs.examples, lambda dialogue: len(dialogue.learned), most, seed)
-    clearer = Clearer(inputs.own_text, runtime.recogniser.names)
+    usable, clearer = usable_part(inputs), Clearer(inputs.own_text, runtime.recogniser.names)
     inputs = replace(
-        inputs,
-        prompts=tuple(clearer.questions(prompts)),
-        examples=tuple(clearer.dialogues(examples)),
+        usable,
+        prompts=tuple(clearer.questions(usable.prompts)),
+        examples=tuple(clearer.dialogues(usable.examples)),
         given_hash=source_hash(inputs.files),
-        left_over=unused_prompts + unused_turns,
     )
     counts = {kind: clearer.counts[kind] for kind in _PRIVATE_KINDS if clearer.counts[kind]}
     if counts:
