@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from agentmem_compilers.models.runtime import Runtime
+from agentmem_compilers.skill.options import CompileOptions
 from agentmem_compilers.skill.text.statements import exact_values
 from agentmem_compilers.skill.training import text_course
 from agentmem_stores.skill_library import open_library
@@ -119,6 +120,13 @@ def test_a_dry_run_estimates_and_writes_nothing(build, harbour, no_model):
     assert skill["statements"] == agents.PROMPT.splitlines()
     assert build("desk.txt", "--dry-run").json["skills"][0]["sizes"] == ["24 slots"]
     assert not (harbour / "new").exists() and not (harbour / "stamp").exists()
+
+
+def test_a_dry_run_counts_only_the_logs_that_a_build_would_use(build, no_model, monkeypatch):
+    monkeypatch.setattr(CompileOptions, "most_prompts", lambda *_: 40)
+    outcome = build(*AGENT, "--examples", "logs.jsonl", "--dry-run")
+    used = outcome.json["skills"][0]["prompts"]
+    assert 40 <= used < 50 and f"{96 - used} turn(s) beyond" in outcome.err
 
 
 def test_a_dry_run_counts_on_the_prompts_beside_too_few_examples(build, write, no_model):
