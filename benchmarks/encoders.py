@@ -48,7 +48,7 @@ def rates(bench, encoder, name, records, asked):
             recall = partial(memory._for_prompt, usage=FactUsage(fact_floor=floor))
             shown = [is_evidence(recall(Asking(text), View(scope))) for scope, text, is_evidence in asked]
             silent = [
-                all(item.is_unasked for item in recall(Asking(text), View(scope)))
+                all(item.is_undated for item in recall(Asking(text), View(scope)))
                 for text, scope in zip(off_topic(bench), cycle(scopes), strict=False)
             ]
             found["fixed" if floor else "default"] = fmean(shown), fmean(silent)
