@@ -13,7 +13,7 @@ _CACHED_KERNELS = 128
 
 
 def bound_memory() -> None:
-    """Call it before torch loads."""
+    """Limit the kernels and the freed memory that the process keeps. Call it before torch loads."""
     # oneDNN, and torch around it, each keep 1,024 kernels. Every new length of batch adds some, of about 1 MB in bf16.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(_CACHED_KERNELS))

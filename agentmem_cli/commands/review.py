@@ -35,7 +35,7 @@ class Review(Common):
     text: Annotated[str | None, Flag("Reword one.")] = None
     trigger: Annotated[str | None, Flag("Reword its trigger.")] = None
     pending: Annotated[
-        bool, Flag("Only the held or conflicting; --approve takes all held. A terminal asks of each.")
+        bool, Flag("Only the held or conflicting; --approve takes all held. On a terminal, decide each by a key.")
     ] = False
 
 
@@ -63,11 +63,12 @@ def command(*, job: Review) -> None:
     shown = playbook.matching(ids) if ids else playbook.guidelines
     if only_pending:
         shown = [guideline for guideline in shown if guideline.status == "held" or guideline.id in disputed]
-    is_asked = only_pending and not (job.json or statuses or edits) and sys.stdin.isatty() and sys.stdout.isatty()
-    excerpts = excerpts_of(job.store, shown if ids or is_asked else (), _SOURCES_SHOWN)
-    if is_asked:
+    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    is_interactive = is_terminal and only_pending and not (job.json or statuses or edits)
+    excerpts = excerpts_of(job.store, shown if ids or is_interactive else (), _SOURCES_SHOWN)
+    if is_interactive:
         with suppress(EOFError):
-            _ask_of_each(job.store, shown, disputed, excerpts)
+            _decide_by_keys(job.store, shown, disputed, excerpts)
         return
     if job.json:
         records = [guideline.record() | ({"excerpts": excerpts[guideline.id]} if ids else {}) for guideline in shown]
@@ -77,7 +78,7 @@ def command(*, job: Review) -> None:
         _show(guideline, guideline.id in disputed, excerpts.get(guideline.id, []))
 
 
-def _ask_of_each(
+def _decide_by_keys(
     store: Path, guidelines: Sequence["Guideline"], disputed: Collection[str], excerpts: dict[str, list[str]]
 ) -> None:
     """Each decision is saved at once, so leaving early loses none."""

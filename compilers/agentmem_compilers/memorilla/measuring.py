@@ -16,9 +16,7 @@ from agentmem_compilers.memorilla.options import DocumentOptions, ModuleRecipe
 from agentmem_compilers.memorilla.passages import KINDS, kind_of
 from agentmem_compilers.memorilla.source import DocumentMemory
 from agentmem_compilers.memorilla.tokens.selector import Selector
-from agentmem_compilers.memorilla.weights import (
-    reader_of,
-)
+from agentmem_compilers.memorilla.weights import reader_of
 from agentmem_compilers.metrics import contains_answer, wilson_interval
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.request import Request, combine
