@@ -116,7 +116,8 @@ def _typer_parameter(option: Option) -> inspect.Parameter:
     shown: dict[str, Any] = {"help": option.flag.help, "metavar": option.flag.metavar}
     if option.keyword == "config":  # it sets the other flags' defaults, so it is read before them
         shown |= {"is_eager": True, "callback": apply_config}
-    spellings = filter(None, (option.spelling, option.flag.short))
+    spelling = f"{option.spelling}/--no-{option.spelling[2:]}" if option.default is True else option.spelling
+    spellings = filter(None, (spelling, option.flag.short))
     declaration = typer.Argument(**shown) if option.flag.is_argument else typer.Option(*spellings, **shown)
     types = option.types
     flag_type = next((flag_type for member, flag_type in _FLAG_TYPES.items() if member in types), types[0])

@@ -6,7 +6,6 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
 from statistics import median
 
@@ -26,6 +25,7 @@ from agentmem_compilers.models.llm.decoder import Decoder, Prompt
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.job import CompileSkill
+from agentmem_compilers.skill.model.lora import tied_rate
 from agentmem_compilers.skill.model.reader import Reader, random_reader, reader_layers
 from agentmem_compilers.skill.training.distillation import (
     Distillation,
@@ -35,7 +35,7 @@ from agentmem_compilers.skill.training.distillation import (
 )
 from agentmem_compilers.skill.training.fit import fit
 from agentmem_compilers.skill.training.sizes import Size, SkillWeights
-from agentmem_compilers.skill.training.students import SlotStudent
+from agentmem_compilers.skill.training.students import learner_of
 from agentmem_compilers.skill.training.teacher import run_teacher
 from agentmem_compilers.workflows.evaluating.report import markdown_table
 from agentmem_stores.identity import ModelIdentity
@@ -49,17 +49,18 @@ DOCUMENTS = 512
 TOKENS = 32
 ENCODER_WIDTH = 1024
 QUESTION = "Where is the crate?"
-EAGER = "default"
-CAPTURED = "--cuda-graphs"
+CAPTURED = "default"
+EAGER = "--no-cuda-graphs"
+MEMORY = Size(SLOTS)
+LORA = Size(values=14_000)
 
 
 def decoders(name):
     """Yield one model, prepared in each way in turn. It has no stop tokens, so every reply has the full length."""
     model = on_gpu(QWEN3[name])
     parts = (model, tokenizer(), ModelIdentity(name, name))
+    use_fused_norms(model)
     for way in (EAGER, CAPTURED):
-        if way == CAPTURED:
-            use_fused_norms(model)
         decoder = checked_decoder(*parts, capture=way == CAPTURED)
         decoder.stop_tokens = set()
         yield way, decoder
@@ -99,7 +100,7 @@ def answer_seconds(decoder, times=9):
     return seconds[0], median(seconds[3:])
 
 
-def skill_seconds(decoder, **changes):
+def skill_seconds(decoder, size, **changes):
     """Time the teacher and the training with a GPU's default recipe, and measure fidelity on training prompts."""
     recipe = replace(CompileSkill("skill", out="lib").text_recipe(on_gpu=True), **changes)
     texts, started = everyday_prompts(), time.perf_counter()
@@ -108,9 +109,10 @@ def skill_seconds(decoder, **changes):
     decoding = Decoding(recipe.reply_tokens, batch_size=recipe.decoded_rows)
     teacher_outputs = run_teacher(decoder, " ".join(texts[:4]), requests, decoding, "", silent)
     examples = prepare_examples(decoder, reader.first_layer, teacher_outputs, 2 * recipe.batch_size, "", silent)
-    student = SlotStudent(decoder, reader, SkillWeights.initial(decoder, Size(SLOTS), 0).memory)
+    student = learner_of(decoder, reader, SkillWeights.initial(decoder, size, 0))
     objective, taught = Distillation(examples, recipe.batch_size, 0), time.perf_counter()
-    fit([(student, objective)], TrainingPlan("timed", "", recipe.steps), recipe.slot_rate, silent)
+    rate = tied_rate(size.values) if size.values else recipe.slot_rate
+    fit([(student, objective)], TrainingPlan("timed", "", recipe.steps), rate, silent)
     with torch.no_grad():
         reached = fidelity(score(student, examples[:32]))
     return taught - started, time.perf_counter() - taught, reached
@@ -142,22 +144,28 @@ def empty_cache():
 def skill_table():
     rows = []
     for way, decoder in decoders("4B"):
-        with empty_cache():
-            teaching, training, reached = skill_seconds(decoder)
-        rows.append((way, f"{teaching:.1f}", f"{training:.1f}", f"{teaching + training:.1f}", f"{reached:.2f}"))
+        for size in (MEMORY, LORA) if way == CAPTURED else (MEMORY,):
+            with empty_cache():
+                teaching, training, reached = skill_seconds(decoder, size)
+            seconds = (f"{part:.1f}" for part in (teaching, training, teaching + training))
+            rows.append((f"{size}, {way}", *seconds, f"{reached:.2f}"))
     return ("a skill, 4B", "teacher, s", "training, s", "in all, s", "fidelity"), rows
 
 
 def answer_table():
     """The error is that of the logits, against the same weights in fp32, as a share of their size."""
-    rows = []
+    stock = Decoder(on_gpu(QWEN3["8B"]), tokenizer(), ModelIdentity("8B", "8B"))
+    seconds, rounded = generate_seconds(stock), forced_logits(stock)
+    exact = forced_logits(Decoder(stock.model.float(), tokenizer(), stock.identity))
+    del stock
+
+    def error(logits):
+        return f"{(logits - exact).norm() / exact.norm():.4f}"
+
+    rows = [("transformers' generate", "-", f"{seconds:.3f}", error(rounded))]
     for way, decoder in decoders("8B"):
-        if way == EAGER:
-            exact = forced_logits(Decoder(deepcopy(decoder.model).float(), decoder.chat.tokenizer, decoder.identity))
-            rows.append(("transformers' generate", "-", f"{generate_seconds(decoder):.3f}", "-"))
         first, usual = answer_seconds(decoder)
-        error = (forced_logits(decoder) - exact).norm() / exact.norm()
-        rows.append((way, f"{first:.2f}", f"{usual:.3f}", f"{error:.4f}"))
+        rows.append((way, f"{first:.2f}", f"{usual:.3f}", error(forced_logits(decoder))))
     return (f"{TOKENS} tokens over {DOCUMENTS} documents, 8B", "first, s", "median, s", "error"), rows
 
 

@@ -88,7 +88,8 @@ def _keyword_rows(documented):
 
 def _flag_row(parameter):
     is_flag = parameter.opts[0].startswith("-")
-    name = ", ".join(parameter.opts) if is_flag else parameter.metavar or parameter.name.upper()
+    spellings = ", ".join([*parameter.opts, *parameter.secondary_opts])
+    name = spellings if is_flag else parameter.metavar or parameter.name.upper()
     return name, "required" if parameter.required else _shown(parameter.default), parameter.help
 
 

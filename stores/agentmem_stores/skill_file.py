@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,13 +43,22 @@ class TiedWeights:
 
     @property
     def vector(self) -> Array:
-        vector: Array = (self.levels.astype(np.float32) - _TOP_LEVEL / 2) * np.float32(self.step)
+        vector: Array = from_levels(self.levels.astype(np.float32), self.step)
         return vector
 
     def with_vector(self, vector: Array) -> "TiedWeights":
-        step = float(_STEP_IN_RMS * np.sqrt(np.square(vector).mean()))
-        levels = np.round(vector / (step or 1) + _TOP_LEVEL / 2).clip(0, _TOP_LEVEL)
+        levels, step = to_levels(vector)
         return replace(self, levels=levels.astype(np.uint8), step=step)
+
+
+def to_levels(vector: Any) -> tuple[Any, float]:
+    """Round an array, or a tensor where it lies, to 16 even levels. Also returns their spacing."""
+    step = float(_STEP_IN_RMS * (vector**2).mean() ** 0.5)
+    return (vector / (step or 1) + _TOP_LEVEL / 2).round().clip(0, _TOP_LEVEL), step
+
+
+def from_levels(levels: Any, step: float) -> Any:
+    return (levels - _TOP_LEVEL / 2) * step
 
 
 @dataclass(frozen=True)

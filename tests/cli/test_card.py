@@ -25,7 +25,7 @@ CUDA = ["--device", "cuda", "--dtype", "fp32"]
 BRIEF = ["--steps", 2, "--reply-tokens", 3, "--max-prompts", 4]
 
 
-@pytest.fixture(params=["simulated", "real", "captured"])
+@pytest.fixture(params=["simulated", "real", "eager"])
 def on_card(agentmem, tmp_path, request):
     """Runs a command on the GPU, and demands that it succeeds and that it uses the GPU."""
 
@@ -35,7 +35,7 @@ def on_card(agentmem, tmp_path, request):
         assert done.code == 0 and card.operations > 100, done.err
         return done.json
 
-    flags = ["--cuda-graphs"] * (request.param == "captured")
+    flags = ["--no-cuda-graphs"] * (request.param == "eager")
 
     def call_really(*arguments):
         torch.cuda.reset_peak_memory_stats()

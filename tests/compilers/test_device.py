@@ -75,7 +75,8 @@ def test_the_gpu_benchmark_runs_on_a_tiny_model():
     decoder = tiny.decoder()
     decoder.stop_tokens = set()
     assert min(gpu.answer_seconds(decoder, times=1)) > 0
-    assert min(gpu.skill_seconds(decoder, steps=2, max_prompts=4, reply_tokens=4)[:2]) > 0
+    for size in (gpu.MEMORY, gpu.LORA):
+        assert min(gpu.skill_seconds(decoder, size, steps=2, max_prompts=4, reply_tokens=4)[:2]) > 0
     assert gpu.serving_rate(decoder, 1, clients=2, requests=3) > 0
 
 

@@ -8,11 +8,14 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from agentmem_compilers.facts.adapter import Adapter
+from agentmem_compilers.models import loading
+from agentmem_compilers.models.decoding import scheduler as scheduling
 from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.decoding.scheduler import Scheduler
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.kernels.cuda import use_fused_norms
 from agentmem_compilers.models.llm import graph
+from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.models.request import Hook
 from agentmem_compilers.romem.lora_operators import READ, WRITE, OperatorNetwork
 from tests import tiny
@@ -151,8 +154,8 @@ def test_a_job_reads_tokens_back_every_few_steps_and_a_server_after_each(device)
     decoder, passes = tiny.decoder(device=device, depth=2), []
     decoder.stop_tokens, request = set(), tiny.request("Hi")
     captured(decoder)
-    replay = decoder.captured
-    decoder.captured = lambda *arguments: passes.append(1) or replay(*arguments)
+    replay = decoder.step
+    decoder.step = lambda *arguments: passes.append(1) or replay(*arguments)
     assert sorted({len(passes) for _ in steps_of(decoder, [request], Decoding(20))}) == [8, 16, 19]
     caller = submit(scheduler := Scheduler(decoder), decoder, request, Decoding(20))
     assert [scheduler.step() or caller.tokens for _ in range(3)] == [2, 3, 4]
@@ -168,6 +171,31 @@ def test_a_batch_goes_on_eagerly_once_its_buffers_would_not_fit(device, monkeypa
     eager, graphs = by_row(steps_of(decoder, requests, decoding)), captured(decoder)
     torch.testing.assert_close(by_row(steps_of(decoder, requests, decoding)), eager, **CLOSE)
     assert len(graphs) == 1
+
+
+def test_agents_that_take_turns_are_not_moved_and_not_captured_again_when_memory_is_short(device, monkeypatch):
+    decoder, random, moves = tiny.decoder(device=device, depth=2), np.random.RandomState(0), []
+    decoder.stop_tokens = set()
+    requests = [tiny.request("Why do cats purr?", weights=tiny.random_lora(decoder, random, 0.2)) for _ in "abc"]
+    eager = LocalGenerator(decoder).write(requests, Decoding(12))
+    size, move = graph.bytes_for(decoder.prefill([decoder.prompt(requests[0])])[1]), BatchCache.move_to
+    monkeypatch.setattr(graph, "available_bytes", lambda _: 8 * size)  # a quarter of that holds two graphs
+    monkeypatch.setattr(BatchCache, "move_to", lambda *arguments: moves.append(1) or move(*arguments))
+    graphs, scheduler = captured(decoder), Scheduler(decoder)
+    callers = [submit(scheduler, decoder, request, Decoding(12)) for request in requests]
+    scheduler.drain()
+    assert [caller.outcome for caller in callers] == eager
+    assert len(graphs) == len(moves) == 3  # the third waits until the first has ended
+
+
+def test_a_job_that_has_ended_keeps_no_large_buffers(device, monkeypatch):
+    decoder, request = tiny.decoder(device=device, depth=2), tiny.request("Why do cats purr?")
+    size = graph.bytes_for(decoder.prefill([decoder.prompt(request)])[1])
+    decoder.stop_tokens, graphs = set(), captured(decoder)
+    monkeypatch.setattr(scheduling, "available_bytes", lambda _: 64 * size)
+    for rows, captures in ((1, 1), (1, 1), (4, 2), (4, 3)):
+        LocalGenerator(decoder).write([request] * rows, Decoding(3))
+        assert len(graphs) == captures
 
 
 def test_a_programs_edit_runs_at_every_step(device):
@@ -200,6 +228,9 @@ def test_fused_norms_change_neither_logits_nor_gradients(architecture, is_fused,
     assert ("forward" in vars(decoder.body.norm)) == is_fused
 
 
-def test_the_flag_warns_where_it_cannot_apply(agentmem, models):
-    asking = ["ask", "Hi", "--model", models / "model", "--max-new-tokens", 2, "--device", "cpu", "--cuda-graphs"]
-    assert "--cuda-graphs needs one CUDA card" in agentmem(*asking).err
+@pytest.mark.parametrize(("flags", "is_asked"), [([], True), (["--cuda-graphs"], True), (["--no-cuda-graphs"], False)])
+def test_graphs_are_the_default_and_a_cpu_passes_over_them_quietly(agentmem, models, monkeypatch, flags, is_asked):
+    asked, check = [], loading.checked_decoder
+    monkeypatch.setattr(loading, "checked_decoder", lambda *parts, capture: asked.append(capture) or check(*parts))
+    done = agentmem("ask", "Hi", "--model", models / "model", "--max-new-tokens", 2, "--device", "cpu", *flags)
+    assert (done.code, asked) == (0, [is_asked]) and "graph" not in done.err

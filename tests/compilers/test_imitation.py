@@ -93,12 +93,15 @@ def test_a_conversation_runs_once_although_its_template_rewrites_earlier_turns(k
     assert sum(ran) < 2 * len(targets[-1].inputs) < sum(len(target.inputs) for target in targets) / 3
 
 
-@given(st.lists(st.tuples(*[st.lists(st.integers(2, 4), min_size=1, max_size=7)] * 2), min_size=1, max_size=6))
+@given(
+    st.lists(st.tuples(*[st.lists(st.integers(2, 4), min_size=1, max_size=7)] * 2), min_size=1, max_size=6),
+    st.sampled_from([forcing._passes, lambda _, trees: [trees]]),  # a GPU may take all trees in one pass
+)
 @torch.no_grad()
-def test_rows_in_trees_get_the_states_that_they_get_alone(pairs):
+def test_rows_in_trees_get_the_states_that_they_get_alone(pairs, passes):
     decoder, rows = tiny.decoder("gemma2"), [Forced([5] * 6 + prompt, reply) for prompt, reply in pairs]
     whole = [decoder.body(torch.tensor([row.prompt + row.reply[:-1]])).last_hidden_state[0] for row in rows]
-    with patch.object(forcing, "_TREE_TOKENS", 20):
+    with patch.object(forcing, "_TREE_TOKENS", 20), patch.object(forcing, "_passes", passes):
         states = reply_states(decoder, rows)[0]
     alone = torch.cat([hidden[len(row.prompt) - 1 :] for hidden, row in zip(whole, rows, strict=True)])
     torch.testing.assert_close(states, alone, atol=1e-4, rtol=1e-4)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from agentmem_compilers.models import device
@@ -12,10 +13,13 @@ from agentmem_compilers.models.decoding.local import LocalGenerator, decode
 from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.hub import locate
+from agentmem_compilers.models.kernels.cuda import one_token_attention
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.llm.graph import CapturedStep
 from agentmem_compilers.models.loading import open_decoder
 from agentmem_compilers.models.settings import ModelSettings
+from agentmem_compilers.models.training import forcing
+from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_compilers.models.training.loop import TrainingPlan
 from agentmem_compilers.progress import silent
 from agentmem_compilers.skill.model.reader import Reader, SkillHooks, random_reader, reader_layers
@@ -87,9 +91,35 @@ def test_cuda_graphs_equal_the_cpu_when_recorded_and_when_replayed(architecture)
         torch.testing.assert_close(skilled_logits(decoder), on_cpu, atol=2e-3, rtol=1e-2)
 
 
-def test_the_default_is_fused_half_precision_and_it_trains(models):
-    with open_decoder(locate(str(models / "model")), ModelSettings(), training=True) as decoder:
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_attention_from_one_token_rounds_no_worse_than_the_fused_kernel(dtype):
+    torch.manual_seed(0)
+    query, keys, values = (torch.randn(3, *shape, 128).to("cuda", dtype) for shape in ((32, 1), (8, 4096), (8, 4096)))
+    mask = torch.zeros(3, 1, 1, 4096).to(query).masked_fill(torch.rand(3, 1, 1, 4096).cuda() < 0.5, -torch.inf)
+    fused, exact = (
+        scaled_dot_product_attention(*(part.to(kind) for part in parts), scale=0.3).transpose(1, 2)
+        for parts in [(query, keys.repeat_interleave(4, dim=1), values.repeat_interleave(4, dim=1), mask)]
+        for kind in (dtype, torch.float64)
+    )
+    ours = one_token_attention(None, query, keys, values, mask, scaling=0.3)[0]
+    assert (ours - exact).norm() < 2 * (fused - exact).norm() + 1e-5 * exact.norm()
+
+
+def test_trees_share_a_pass_and_get_the_cpus_states(monkeypatch):
+    monkeypatch.setattr(forcing, "_TREE_TOKENS", 20)
+    rows = [Forced([5 + first] * (9 + first % 2), [reply] * 4) for first in range(4) for reply in (20, 21)]
+    decoder, passes = tiny.decoder("gemma3", "cuda"), []
+    decoder.layers[0].register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    on_gpu, on_cpu = (reply_states(model, rows)[0].cpu() for model in (decoder, tiny.decoder("gemma3")))
+    torch.testing.assert_close(on_gpu, on_cpu, atol=2e-3, rtol=1e-2)
+    assert passes == [4]
+
+
+@pytest.mark.parametrize("dtype", ["auto", "fp16", "int8"])
+def test_every_low_precision_trains(models, dtype):
+    with open_decoder(locate(str(models / "model")), ModelSettings(dtype=dtype), training=True) as decoder:
         assert (decoder.device.type, decoder.dtype.itemsize) == ("cuda", 2)
+        assert bool(decoder.captured) == (dtype != "int8")
         assert decoder.model.config._attn_implementation == "sdpa"
         assert trained_fidelity(decoder) > 0.3
 

@@ -42,7 +42,7 @@ class CommonOptions(Options):
     seed: Annotated[int, Flag("Seed of training and sampling.", within=(0, 2**32 - 1))] = 0
     encoding: Annotated[str, Flag("Encoding of input files that have no BOM.")] = "utf-8"
     skip_bad: Annotated[bool, Flag("Leave out bad records, list them, and go on.")] = False
-    cuda_graphs: Annotated[bool, Flag("Replay decoding steps as CUDA graphs, with no compiler.")] = False
+    cuda_graphs: Annotated[bool, Flag("Replay decoding steps as CUDA graphs, on a GPU.")] = True
 
     @property
     def models(self) -> ModelSettings:

@@ -47,10 +47,6 @@ def open_decoder(
             decoder = (
                 decoder_with(parts, abilities) if abilities else checked_decoder(*parts, capture=settings.cuda_graphs)
             )
-        if settings.cuda_graphs and not decoder.captured:
-            progress(
-                Note("--cuda-graphs needs one CUDA card and a model that it can capture; it is ignored", warning=True)
-            )
         if not decoder.abilities.cache:
             progress(Note(f"{files.identity.name} decodes with its own generate, which is slower than our loop"))
         try:
@@ -154,7 +150,7 @@ def _open_model(
         # CPU kernels are not for layers offloaded from a GPU, which keep their hooks.
         if placement.device.type == "cpu":
             use_quick_kernels(model)
-        elif placement.device.type == "cuda" and settings.cuda_graphs:
+        elif placement.device.type == "cuda":
             use_fused_norms(model)
         if settings.shares_gpu:
             gpu_lock.close()

@@ -29,7 +29,7 @@ class ModelSettings:
     """`model` and `encoder` are hub ids or folders; None leaves the choice to the artifact, then to the device.
 
     With `text_only`, memories give their text to a model that runs elsewhere, and no decoder is ever loaded.
-    With `cuda_graphs`, decoding steps are replayed as CUDA graphs. With `shares_gpu`, other jobs wait only while the
+    With `cuda_graphs`, a GPU replays decoding steps as graphs. With `shares_gpu`, other jobs wait only while the
     models load. With an `engine`, prompts are made here as for a local model, and that server runs the layers.
     A `reranker` is a cross-encoder that reorders the best hits of a search in documents.
     With `int8_encoder`, the encoder runs in 8 bits if it is on a CPU. The `recogniser` finds people's names in what
@@ -48,7 +48,7 @@ class ModelSettings:
     engine: "EngineInfo | None" = None
     reranker: str | None = None
     int8_encoder: bool = False
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     recogniser: str | None = None
 
     @property

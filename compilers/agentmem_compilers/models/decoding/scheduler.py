@@ -32,6 +32,7 @@ _STEPS_AHEAD = 8  # launching the next graph is quicker than waiting to read a t
 _JOB_SHARE_OF_FREE = 0.5
 _SERVER_SHARE_OF_FREE = 0.4
 _PREFIX_SHARE_OF_FREE = 1 / 3
+_IDLE_GRAPHS_SHARE_OF_FREE = 1 / 32  # enough for the next short request, and no loss to training that may follow
 _MOST_GROWTH = 1.5  # `batch_tokens` allows for a prefill's activations, which running rows no longer need
 _ROOM_FOR_A_COPY = 1.2
 _MAX_PROMPTS = 512  # in the prefix cache, whose every look-up compares them all
@@ -151,15 +152,21 @@ class Scheduler:
             self._cut_overgrown()
         if self._waiting and (is_live or not self._batches):
             self._prefill_next()
-        for weights, batch in list(self._batches.items()):
-            with self._running(batch.rows):
-                rows_before = len(batch.rows)
-                batch.advance(_STEPS_AHEAD if self._decoder.captured and not is_live else 1)
-                if not batch.rows:
-                    del self._batches[weights]
-                elif is_live and len(batch.rows) < rows_before:
-                    self._make_room([])
-                    batch.trim()
+        for weights in list(self._batches):
+            self._advance(weights)
+        if self._decoder.captured and not is_live and not len(self):
+            self._decoder.captured.forget(_IDLE_GRAPHS_SHARE_OF_FREE * available_bytes(self._decoder.device))
+
+    def _advance(self, weights: Weights | None) -> None:
+        batch, is_live = self._batches[weights], self._limits.is_live
+        with self._running(batch.rows):
+            rows_before = len(batch.rows)
+            batch.advance(_STEPS_AHEAD if self._decoder.captured and not is_live else 1)
+            if not batch.rows:
+                del self._batches[weights]
+            elif is_live and len(batch.rows) < rows_before:
+                self._make_room([])
+                batch.trim()
 
     def drain(self) -> None:
         while len(self):
@@ -189,10 +196,12 @@ class Scheduler:
                     self._start(rows)
 
     def _make_room(self, rows: Sequence[ReplyRow]) -> None:
-        """The prefix cache gives way to the prefill of these rows, and to the copy of the batch that they then join."""
+        """Caches give way to the prefill of these rows, and to the copy of the batch that they then join."""
         running = [row for batch in self._batches.values() for row in batch.rows]
         copies = [part for part in (rows, running and [*running, *rows]) if part]
         needed = self._decoder.token_bytes * sum(len(part) * max(row.length for row in part) for part in copies)
+        if self._decoder.captured and available_bytes(self._decoder.device) < needed:
+            self._decoder.captured.forget()
         while self._prefixes.tokens and available_bytes(self._decoder.device) < needed:
             self._prefixes.drop_oldest()
             for row in set(self._waiting) - set(rows):

@@ -15,7 +15,7 @@ from torch import Tensor
 from agentmem_compilers.models.llm.decoder import Abilities, Decoder, Prompt
 from agentmem_compilers.models.llm.graph import CapturedStep
 from agentmem_compilers.models.llm.kv import BatchCache
-from agentmem_compilers.models.llm.tree import TokenTree
+from agentmem_compilers.models.llm.tree import TokenTree, run_trees
 from agentmem_stores.cache import Cache
 from agentmem_stores.hashing import content_hash
 from agentmem_stores.identity import ModelIdentity
@@ -129,7 +129,8 @@ class _AbilityCheck:
         tree = TokenTree()
         tree.add(long[:_SHARED] + long[::-1], 0)
         tree.add(long, _SHARED)
-        return decoder.logits(tree.run(decoder)[[tree.path[-_STEPS:], tree.path[: len(short)][-_STEPS:]], :])
+        hidden = run_trees(decoder, [tree])
+        return decoder.logits(hidden[[tree.path[-_STEPS:], tree.path[: len(short)][-_STEPS:]], :])
 
     def _may_capture(self) -> bool:
         """A step that synchronises with the GPU, as one that routes to experts may, cannot be captured.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from cachetools import LRUCache
@@ -72,6 +72,14 @@ class Abilities:
     capture: bool = False  # decoding steps as CUDA graphs
 
 
+class StepGraphs(Protocol):
+    """Decoding steps as CUDA graphs; see graph.py."""
+
+    def __call__(self, embedded: Tensor, cache: BatchCache, edits: Sequence[LayerEdits]) -> Tensor | None: ...
+
+    def forget(self, keep_bytes: float = 0) -> None: ...
+
+
 class Decoder:
     """Runs a frozen model. `checked_decoder` makes one with the `abilities` that the model was found to have."""
 
@@ -87,7 +95,7 @@ class Decoder:
         self.is_int8 = is_int8(model)
         self.cached_context = _rescaled_after(config) or self.context
         self.window = SlidingWindow.of(config, self.dtype)
-        self.captured: Callable[[Tensor, BatchCache, Sequence[LayerEdits]], Tensor | None] | None = None  # see graph.py
+        self.captured: StepGraphs | None = None
         self.is_hollow = False  # true if only the embeddings were loaded, because a server runs the layers
         declared = model.generation_config.eos_token_id
         self.stop_tokens = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}

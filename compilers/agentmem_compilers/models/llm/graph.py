@@ -6,27 +6,28 @@ them. A batch's keys and values move into buffers that outlive it, with rows and
 """
 
 import gc
-import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from agentmem_compilers.models.device import available_bytes
+from agentmem_compilers.models.kernels.cuda import attending_from_one_token
 from agentmem_compilers.models.llm.decoder import Decoder
 from agentmem_compilers.models.llm.kv import BatchCache
 from agentmem_compilers.models.request import LayerEdits, RowEdit
 
 _BUFFER_SHARE_OF_FREE = 0.25
-_GRAPHS_KEPT = 8  # for each shape
+_GRAPHS_KEPT = 32
 _FEWEST_COLUMNS = 512  # so that short prompts all use one shape
+_capturing = threading.Lock()  # a capture starts by waiting for the whole card, which would spoil another thread's
 
 ForwardPass = Callable[[], Tensor]
 
@@ -35,7 +36,7 @@ def cuda_graph(run: ForwardPass, device: torch.device) -> ForwardPass:
     """Return a function that replays the kernels of `run`, and that returns the same tensor each time."""
     graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
+    with _capturing, torch.cuda.stream(stream):
         run()  # libraries set themselves up at first use, which a capture forbids
         with _gc_disabled(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = run()
@@ -104,11 +105,20 @@ class _StepBuffers:
         self.seen = like.mask.new_zeros(rows, 1, columns)
         self.ages = like.mask.new_zeros(rows, 1, columns, dtype=torch.long)
         self.layers = Cache(layers=[_FixedLayer(keys, values, self.column) for keys, values in self.kv_buffers])
-        self._current_cache: Callable[[], BatchCache | None] = lambda: None
+        self._last_cache: Callable[[], BatchCache | None] = lambda: None
+
+    @property
+    def holder(self) -> BatchCache | None:
+        """The cache that lies in these buffers, unless its batch has ended or it has moved on."""
+        cache = self._last_cache()
+        return cache if cache and cache.kv_buffers()[0][0].data_ptr() == self.kv_buffers[0][0].data_ptr() else None
 
     def open_column(self, cache: BatchCache) -> None:
         """Move the cache into these buffers, and add the column that the next step will fill."""
-        self._move_in(cache)
+        if self.holder is not cache:
+            # The buffers are zeroed, because a mask would not hide an earlier batch's values if they had overflowed.
+            cache.move_to([[part.zero_() for part in layer] for layer in self.kv_buffers])
+            self._last_cache = weakref.ref(cache)
         count, column = cache.mask.shape
         self.column.fill_(column)
         self.positions[:count] = cache.extend(cache.mask.new_ones(count, 1))
@@ -116,29 +126,12 @@ class _StepBuffers:
         self.ages[:count, :, : column + 1] = cache.ages(1)
         cache.sync_length()
 
-    def _move_in(self, cache: BatchCache) -> None:
-        if self._holds(cache):
-            return
-        if (previous := self._current_cache()) and self._holds(previous):
-            previous.move_to([[torch.empty_like(part) for part in layer] for layer in previous.kv_buffers()])
-        # The buffers are zeroed, because a mask would not hide an earlier batch's values if they had overflowed.
-        cache.move_to([[part.zero_() for part in layer] for layer in self.kv_buffers])
-        self._current_cache = weakref.ref(cache)
-
-    def _holds(self, cache: BatchCache) -> bool:
-        return cache.kv_buffers()[0][0].data_ptr() == self.kv_buffers[0][0].data_ptr()
-
 
 @dataclass
 class _Graph:
+    buffers: _StepBuffers
     replay: ForwardPass
     inputs: list[Tensor]  # the token's embeddings, then each edit's tensors
-
-
-@dataclass
-class _BuffersAndGraphs:
-    buffers: _StepBuffers
-    graphs: LRUCache[Hashable, _Graph] = field(default_factory=lambda: LRUCache(_GRAPHS_KEPT))
 
 
 class CapturedStep:
@@ -148,40 +141,55 @@ class CapturedStep:
         self, decoder: Decoder, capture: Callable[[ForwardPass, torch.device], ForwardPass] = cuda_graph
     ) -> None:
         self._decoder, self._capture = decoder, capture
-        self._shapes = LRUCache[tuple[int, int], _BuffersAndGraphs](math.inf, lambda shape: shape.buffers.size)
+        self._graphs: dict[Hashable, _Graph] = {}  # the least recently used come first
 
     @torch.no_grad()
     def __call__(self, embedded: Tensor, cache: BatchCache, edits: Sequence[LayerEdits]) -> Tensor | None:
         """Run one step, from embeddings [B, 1, D] to hidden states [B, 1, D].
 
-        Returns None, and changes nothing, if an edit is not a `RowEdit` or if memory is short.
+        Returns None, and changes nothing, if an edit is not a `RowEdit`, if memory is short, or if another batch is
+        using the graph.
         """
         listed = [(layer, edit) for by_layer in edits for layer, edit in by_layer.items()]
         row_edits = [(layer, edit) for layer, edit in listed if isinstance(edit, RowEdit)]
-        if len(row_edits) < len(listed) or not (shape := self._shape_for(cache)):
+        if len(row_edits) < len(listed) or not (graph := self._opened_graph(embedded, cache, row_edits)):
             return None
-        shape.buffers.open_column(cache)
-        graph = self._graph_for(shape, embedded, row_edits)
         given = [embedded, *(tensor for _, edit in row_edits for tensor in edit.tensors)]
         for fixed, tensor in zip(graph.inputs, given, strict=True):
             fixed[: len(tensor)] = tensor
         return graph.replay()[: len(embedded)].clone()  # the next replay writes over the graph's output
 
-    def _shape_for(self, cache: BatchCache) -> _BuffersAndGraphs | None:
-        if (key := shape_for(cache)) not in self._shapes:
-            allowed = _BUFFER_SHARE_OF_FREE * (available_bytes(self._decoder.device) + self._shapes.currsize)
-            if (left_for_others := allowed - bytes_for(cache)) < 0:
-                return None
-            while self._shapes.currsize > left_for_others:
-                self._shapes.popitem()
-            self._shapes[key] = _BuffersAndGraphs(_StepBuffers(cache))
-        return self._shapes[key]
+    def forget(self, keep_bytes: float = 0) -> None:
+        """Free graphs that no batch is using, until the buffers of all take at most `keep_bytes`."""
+        for key in [key for key, graph in self._graphs.items() if not graph.buffers.holder]:
+            if self._bytes() > keep_bytes or len(self._graphs) > _GRAPHS_KEPT:
+                del self._graphs[key]
 
-    def _graph_for(self, shape: _BuffersAndGraphs, embedded: Tensor, edits: Sequence[tuple[int, RowEdit]]) -> _Graph:
+    def _bytes(self) -> int:
+        return sum(graph.buffers.size for graph in self._graphs.values())
+
+    def _opened_graph(self, embedded: Tensor, cache: BatchCache, edits: Sequence[tuple[int, RowEdit]]) -> _Graph | None:
+        """Find or capture the step's graph, and move the cache into its buffers."""
         kinds = ((layer, edit.function, *(tensor.shape[1:] for tensor in edit.tensors)) for layer, edit in edits)
-        if (key := (self._decoder.variant, self._decoder.adapters_loaded, *kinds)) not in shape.graphs:
-            shape.graphs[key] = self._new_graph(shape.buffers, embedded, edits)
-        return shape.graphs[key]
+        key = (shape_for(cache), self._decoder.variant, self._decoder.adapters_loaded, *kinds)
+        if graph := self._graphs.get(key):
+            if graph.buffers.holder not in (None, cache):
+                return None
+            graph.buffers.open_column(cache)
+            del self._graphs[key]
+        elif self._make_room(bytes_for(cache)):
+            buffers = _StepBuffers(cache)
+            buffers.open_column(cache)
+            graph = self._new_graph(buffers, embedded, edits)
+        else:
+            return None
+        self._graphs[key] = graph
+        return graph
+
+    def _make_room(self, needed: int) -> bool:
+        left_for_others = _BUFFER_SHARE_OF_FREE * (available_bytes(self._decoder.device) + self._bytes()) - needed
+        self.forget(left_for_others)
+        return self._bytes() <= left_for_others
 
     def _new_graph(self, buffers: _StepBuffers, embedded: Tensor, edits: Sequence[tuple[int, RowEdit]]) -> _Graph:
         decoder, rows = self._decoder, len(buffers.positions)
@@ -190,11 +198,11 @@ class CapturedStep:
 
         def run() -> Tensor:
             masks = decoder.window.masks(buffers.seen, buffers.ages)
-            with decoder.editing(*({layer: edit} for layer, edit in fixed)):
+            with attending_from_one_token(decoder.config), decoder.editing(*({layer: edit} for layer, edit in fixed)):
                 return decoder.forward(token, masks, buffers.positions, buffers.layers)
 
         inputs = [token, *(tensor for _, edit in fixed for tensor in edit.tensors)]
-        return _Graph(self._capture(run, decoder.device), inputs)
+        return _Graph(buffers, self._capture(run, decoder.device), inputs)
 
 
 def _padded_to_rows(tensor: Tensor, rows: int) -> Tensor:

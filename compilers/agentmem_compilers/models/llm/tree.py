@@ -1,8 +1,7 @@
 """Several rows of tokens as one tree, which runs as a single row. Each token attends to its ancestors alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,17 +29,27 @@ class TokenTree:
         self.tokens += row[shared:]
         self.depths += range(shared, len(row))
 
-    def run(self, decoder: Decoder, soft_tokens: Tensor | None = None) -> Tensor:
-        """Return the final hidden states [T, D]. `soft_tokens` are [S, D]."""
-        size, on_device = len(self.tokens), partial(torch.tensor, device=decoder.device)
-        tokens = on_device([self.tokens])
-        embedded = decoder.embeddings(tokens.clamp(min=0))  # [1, T, D]
-        if soft_tokens is not None:
-            embedded = torch.where(tokens[..., None] < 0, soft_tokens.to(embedded)[tokens.clamp(max=0)], embedded)
-        if not self.ends:
-            return decoder.run_uncached(embedded)[0]
-        columns, positions = torch.arange(size, device=decoder.device), on_device([self.depths], dtype=torch.int32)
-        ends = on_device([self.ends.get(index, size) for index in range(size)])
-        seen = (columns <= columns[:, None]) & (columns[:, None] < ends)  # [T, T]
-        ages = positions[:, :, None] - positions[:, None] if decoder.window.size else positions
-        return decoder.run_uncached(embedded, decoder.window.masks(seen[None], ages), positions.long())[0]
+
+def run_trees(decoder: Decoder, trees: Sequence[TokenTree], soft_tokens: Tensor | None = None) -> Tensor:
+    """Return the final hidden states [N, D] of all tokens, tree after tree. `soft_tokens` are [S, D].
+
+    The trees are the rows of one batch. Padding comes last, where no token attends to it.
+    """
+    size = max(len(tree.tokens) for tree in trees)
+
+    def padded(rows: Iterable[list[int]]) -> Tensor:
+        return torch.tensor([row + [0] * (size - len(row)) for row in rows], device=decoder.device)  # [B, T]
+
+    tokens = padded(tree.tokens for tree in trees)
+    embedded = decoder.embeddings(tokens.clamp(min=0))  # [B, T, D]
+    if soft_tokens is not None:
+        embedded = torch.where(tokens[..., None] < 0, soft_tokens.to(embedded)[tokens.clamp(max=0)], embedded)
+    masks = positions = None
+    if any(tree.ends for tree in trees):
+        columns, positions = torch.arange(size, device=decoder.device), padded(tree.depths for tree in trees)
+        ends = padded([tree.ends.get(index, size) for index in range(size)] for tree in trees)
+        seen = (columns <= columns[:, None]) & (columns[:, None] < ends[:, None])  # [B, T, T]
+        depths = positions.int()
+        masks = decoder.window.masks(seen, depths[:, :, None] - depths[:, None] if decoder.window.size else depths)
+    hidden = decoder.run_uncached(embedded, masks, positions)
+    return torch.cat([row[: len(tree.tokens)] for row, tree in zip(hidden, trees, strict=True)])

@@ -1,7 +1,7 @@
 """Teacher forcing: running a model over replies that are given to it.
 
 Rows run as trees of tokens. So whatever they start with runs once, such as a system prompt or a conversation's earlier
-turns, and nothing is padded.
+turns, and little is padded.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +18,12 @@ from torch.utils.checkpoint import checkpoint
 from agentmem_compilers.models.device import activation_budget, layer_activation_bytes
 from agentmem_compilers.models.llm.chat import shared_length
 from agentmem_compilers.models.llm.decoder import Decoder, Prompt
-from agentmem_compilers.models.llm.tree import TokenTree
+from agentmem_compilers.models.llm.tree import TokenTree, run_trees
 
 _TREE_TOKENS = 1536  # attention over a tree costs the square of its size, whatever its shape
+_GPU_PASS_TOKENS = 8192
+_MOST_PADDING = 0.2  # of a pass
+_LAYERS_IN_BUDGET = 8  # a pass is small enough that the budget would hold it for so many layers
 
 Applying = Callable[[], AbstractContextManager[None]]
 
@@ -58,10 +61,30 @@ def reply_states(decoder: Decoder, rows: Sequence[Forced], applying: Applying = 
         trees[-1].add(row, shared)
         places[number] = [offset + index for index in trees[-1].path[len(rows[number].prompt) - 1 :]]
         earlier = row
-    with _within_budget(decoder, offset + len(trees[-1].tokens), applying):
-        hidden = torch.cat([tree.run(decoder, soft_tokens) for tree in trees])
+    passes = _passes(decoder, trees)
+    with _within_budget(decoder, sum(map(_padded_tokens, passes)), applying):
+        hidden = torch.cat([run_trees(decoder, together, soft_tokens) for together in passes])
     states = hidden[[place for row in places for place in row]]
     return states, torch.tensor([token for row in rows for token in row.reply], device=decoder.device)
+
+
+def _passes(decoder: Decoder, trees: Sequence[TokenTree]) -> list[list[TokenTree]]:
+    """A GPU takes several trees at once, since it runs one tree's kernels faster than Python launches them."""
+    fitting = activation_budget(decoder.device) / layer_activation_bytes(decoder.config, decoder.dtype)
+    room = min(_GPU_PASS_TOKENS, fitting / _LAYERS_IN_BUDGET) if decoder.device.type == "cuda" else 0
+    passes = [[trees[0]]]
+    for tree in trees[1:]:
+        together = [*passes[-1], tree]
+        tokens = sum(len(member.tokens) for member in together)
+        if _padded_tokens(together) <= min(room, tokens / (1 - _MOST_PADDING)):
+            passes[-1] = together
+        else:
+            passes.append([tree])
+    return passes
+
+
+def _padded_tokens(trees: Sequence[TokenTree]) -> int:
+    return len(trees) * max(len(tree.tokens) for tree in trees)
 
 
 def _inputs_of(rows: Sequence[Forced]) -> tuple[list[list[int]], Tensor | None]:

@@ -22,7 +22,7 @@ from agentmem_compilers.models.request import Updates
 from agentmem_stores.artifact import Array
 from agentmem_stores.errors import ArtifactError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.skill_file import CompiledSkill, TiedWeights
+from agentmem_stores.skill_file import CompiledSkill, TiedWeights, from_levels, to_levels
 
 Shapes = Mapping[str, tuple[int, int]]
 """The input and output widths of each linear layer, by its name under the model's list of layers."""
@@ -97,7 +97,9 @@ class TiedLora(nn.Module):
 
     def rounded(self) -> Tensor:
         """The vector as a file would hold it. Gradients pass through the rounding, so training allows for it."""
-        return self.vector + (self.vector.new_tensor(self.weights().vector) - self.vector.detach())
+        exact = self.vector.detach()
+        stored: Tensor = from_levels(*to_levels(exact))
+        return self.vector + (stored - exact)
 
     def matrices(self, vector: Tensor) -> dict[str, Tensor]:
         rank, repeats = self._start.rank, math.ceil(len(self._order) / len(vector))
