@@ -112,7 +112,7 @@ def skill_seconds(decoder, size, **changes):
     student = learner_of(decoder, reader, SkillWeights.initial(decoder, size, 0))
     objective, taught = Distillation(examples, recipe.batch_size, 0), time.perf_counter()
     rate = tied_rate(size.values) if size.values else recipe.slot_rate
-    fit([(student, objective)], TrainingPlan("timed", "", recipe.steps), rate, silent)
+    fit([(student, objective)], TrainingPlan(str(size), "", recipe.steps), rate, silent)
     with torch.no_grad():
         reached = fidelity(score(student, examples[:32]))
     return taught - started, time.perf_counter() - taught, reached

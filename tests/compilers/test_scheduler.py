@@ -154,3 +154,22 @@ def test_waiting_rows_keep_nothing_that_the_prefix_cache_has_dropped():
     submit(scheduler, decoder, tiny.request("Name a long river."), decoding)
     scheduler.step()
     assert dropped() is None and len(scheduler) == 1
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_prefill_that_runs_out_of_memory_gets_one_more_try_and_running_rows_go_on(failures):
+    decoder, requests = tiny.decoder(), [tiny.request("Why do cats purr?"), tiny.request("Name a river in Peru.")]
+    decoder.stop_tokens, left = set(), [torch.OutOfMemoryError("CUDA out of memory") for _ in range(failures)]
+    expected, scheduler = LocalGenerator(decoder).write(requests, Decoding(6)), Scheduler(decoder)
+    running = submit(scheduler, decoder, requests[0], Decoding(6))
+    scheduler.step()
+
+    def short_of_memory(_, inputs):
+        if left and inputs[0].shape[1] > 1:
+            raise left.pop()
+
+    decoder.layers[1].register_forward_pre_hook(short_of_memory)
+    late = submit(scheduler, decoder, requests[1], Decoding(6))
+    scheduler.drain()
+    assert running.outcome == expected[0] and not left
+    assert late.outcome == expected[1] if failures == 1 else "out of memory" in str(late.outcome)

@@ -104,6 +104,7 @@ class ReplyRow:
         self.sampler = Sampler(decoding, prompt.tokens, matcher, self._builder.odds)
         self.reply: Reply | None = None
         self.steps_waited = 0
+        self.is_retried = False
         self.prefilled = 0  # of the shared tokens, those that ran for this row
 
     @property

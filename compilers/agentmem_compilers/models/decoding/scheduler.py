@@ -34,7 +34,7 @@ _SERVER_SHARE_OF_FREE = 0.4
 _PREFIX_SHARE_OF_FREE = 1 / 3
 _IDLE_GRAPHS_SHARE_OF_FREE = 1 / 32  # enough for the next short request, and no loss to training that may follow
 _MOST_GROWTH = 1.5  # `batch_tokens` allows for a prefill's activations, which running rows no longer need
-_ROOM_FOR_A_COPY = 1.2
+_ROOM_FOR_GAPS = 1.25  # torch counts the gaps between its blocks as free, but no large tensor fits them
 _MAX_PROMPTS = 512  # in the prefix cache, whose every look-up compares them all
 _GPU_CHUNK_TOKENS = 4096
 # The small limits are those of every device but a CUDA GPU.
@@ -199,7 +199,8 @@ class Scheduler:
         """Caches give way to the prefill of these rows, and to the copy of the batch that they then join."""
         running = [row for batch in self._batches.values() for row in batch.rows]
         copies = [part for part in (rows, running and [*running, *rows]) if part]
-        needed = self._decoder.token_bytes * sum(len(part) * max(row.length for row in part) for part in copies)
+        tokens = sum(len(part) * max(row.length for row in part) for part in copies)
+        needed = _ROOM_FOR_GAPS * tokens * self._decoder.token_bytes
         if self._decoder.captured and available_bytes(self._decoder.device) < needed:
             self._decoder.captured.forget()
         while self._prefixes.tokens and available_bytes(self._decoder.device) < needed:
@@ -266,7 +267,7 @@ class Scheduler:
 
     def _may_cache(self, tokens: int) -> bool:
         """A prompt is copied before any other is dropped, and the copy must leave room for the next step."""
-        needed = _ROOM_FOR_A_COPY * tokens * kv_bytes(self._decoder.config, self._decoder.dtype)
+        needed = _ROOM_FOR_GAPS * tokens * kv_bytes(self._decoder.config, self._decoder.dtype)
         return 0 < tokens <= self._limits.cached_tokens and needed < available_bytes(self._decoder.device)
 
     def _keep_public(self, row: ReplyRow, past_of: Callable[[int], Past]) -> None:
@@ -296,18 +297,29 @@ class Scheduler:
             with out_of_memory_advice("lower --batch-size"), weights.applied() if weights else nullcontext():
                 yield
         except Exception as error:
-            self._prefixes.clear()
-            self._stop_waiting(rows)
-            for row in [*rows, *self._waiting]:
-                row.resume_at(0, [])
-                row.prefilled = 0
-            for cause in filter(None, (error, error.__cause__)):
-                traceback.clear_frames(cause.__traceback__)  # their tensors would live as long as the error
-            if (batch := self._batches.get(weights)) and set(rows) & set(batch.rows):
-                rows = [*rows, *self._batches.pop(weights).rows]
+            self._recover(rows, error)
+
+    def _recover(self, rows: Sequence[ReplyRow], error: Exception) -> None:
+        """Free every cache. Rows whose prefill ran out of memory then get one more try, and any others end."""
+        for cause in filter(None, (error, error.__cause__)):
+            traceback.clear_frames(cause.__traceback__)  # their tensors would live as long as the error
+        self._prefixes.clear()
+        if self._decoder.captured:
+            self._decoder.captured.forget()
+        for row in [*rows, *self._waiting]:
+            row.resume_at(0, [])
+            row.prefilled = 0
+        is_untouched = all(row in self._waiting and not (row.written or row.is_retried) for row in rows)
+        if is_untouched and isinstance(error.__cause__, torch.OutOfMemoryError):
             for row in rows:
-                if row.listener and row.reply is None:
-                    row.listener.finish(error)
+                row.is_retried = True
+            return
+        self._stop_waiting(rows)
+        if (batch := self._batches.get(rows[0].weights)) and set(rows) & set(batch.rows):
+            rows = [*rows, *self._batches.pop(rows[0].weights).rows]
+        for row in rows:
+            if row.listener and row.reply is None:
+                row.listener.finish(error)
 
 
 def _plain_prefill(decoder: Decoder, prompts: Sequence[Prompt], reply_tokens: int) -> tuple[Tensor, BatchCache]:
