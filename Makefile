@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # With VENV=none, the tests and benchmarks run in $(PYTHON) as it is, and nothing is installed.
 ifeq ($(VENV),none)
-RUN := PYTHONPATH=$(CURDIR):$(CURDIR)/compilers:$(CURDIR)/stores $(PYTHON)
+RUN := PYTHONPATH=$(CURDIR):$(CURDIR)/compilers:$(CURDIR)/stores$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON)
 else
 RUN := $(BIN)/python
 install: $(INSTALLED)
