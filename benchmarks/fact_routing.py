@@ -12,10 +12,11 @@ from agentmem_compilers.models.settings import ModelSettings
 from agentmem_stores.facts.ledger import FactStore
 
 
-def half_known(facts, is_known):
-    """The facts that the model answers alone, and as many of the others, in their first order."""
-    others = [row for row, known in enumerate(is_known) if not known]
-    kept = {*np.flatnonzero(is_known), *np.random.default_rng(0).choice(others, sum(is_known), replace=False)}
+def half_known(facts, is_known, count):
+    """So many of the facts, in their first order, of which the model answers half alone."""
+    random = np.random.default_rng(0)
+    halves = (np.flatnonzero(np.equal(is_known, value)) for value in (True, False))
+    kept = {row for rows in halves for row in random.permutation(rows)[: count // 2]}
     return [fact for row, fact in enumerate(facts) if row in kept]
 
 

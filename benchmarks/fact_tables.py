@@ -6,21 +6,22 @@ import numpy as np
 
 from benchmarks.harness import paired_difference, plotting
 
-_ROUTERS = {"routed": "likelihood", "cascade": "learned, with --small", "half known": "likelihood, half known"}
+
+def routing_tables(results, ids):
+    """`ids` has the facts of each stream, by its name."""
+    return [_end_to_end(results, ids), _routers(results, ids), _cost(results, ids)]
 
 
-def tables(results, ids):
+def round_tables(results, full):
+    leaked = [results["leaked"][key] for key in ("asked", "adapter", "none")]
+    header = ("other questions about trained subjects", "got the trained answer", "with no adapter")
+    return [_rounds(results, full), (header, [leaked])]
+
+
+def update_tables(results):
     changes = [(name, *counts.values()) for name, counts in results["updates"].items()]
     compatible = [(name, *counts) for name, counts in results["compatible"].items()]
     return [
-        _end_to_end(results),
-        _routers(results, ids),
-        _cost(results),
-        _rounds(results),
-        (
-            ("other questions about trained subjects", "got the trained answer", "with no adapter"),
-            [[results["leaked"][key] for key in ("asked", "adapter", "none")]],
-        ),
         (("updates", "pairs", "newest only", "old too", "listed as unsure"), changes),
         (("facts that all hold", "facts", "falsely superseded", "listed as unsure"), compatible),
     ]
@@ -32,7 +33,7 @@ class Judged:
     def __init__(self, results, ids, name):
         dropped, scores = results[name]["dropped"], results[name]["large pass"]["scores"]
         rows = [ids.index(id) for id in dropped]
-        self.none, self.full = (np.array(results[way])[rows] for way in ("none", "full"))
+        self.none, self.full = (np.array(results[f"{name} {way}"])[rows] for way in ("none", "full"))
         self.dropped = np.array([*dropped.values()])
         self.ranks = {by: np.argsort(np.argsort([values[id] for id in dropped])) for by, values in scores.items()}
 
@@ -44,8 +45,8 @@ class Judged:
         return 100 * (1 - dropped.mean()), 100 * self.right(dropped).sum() / self.full.sum()
 
 
-def plot(results, ids, path):
-    judged = Judged(results, ids, "routed")
+def plot(results, name, ids, path):
+    judged = Judged(results, ids, name)
     count = len(judged.none)
     with plotting(path, xlabel="% of facts stored", ylabel=f"% of the full store's accuracy, on {count}") as axes:
         for by, ranks in judged.ranks.items():
@@ -54,21 +55,23 @@ def plot(results, ids, path):
         axes.legend(fontsize="small")
 
 
-def _end_to_end(results):
-    full, total = sum(results["full"]), len(results["full"])
-    stored = {"none": 0, "full": total, "store": results["routed"]["stored"]}
-    rows = [(way, count, sum(results[way]), f"{100 * sum(results[way]) / full:.1f}") for way, count in stored.items()]
-    return (f"{total:,} facts", "stored", "right", "% of full"), rows
+def _end_to_end(results, ids):
+    rows = []
+    for name in ids:
+        none, full, routed = (results[f"{name} {way}"] for way in ("none", "full", "store"))
+        counts = (len(full), results[name]["stored"], sum(none), sum(full), sum(routed))
+        rows.append((name, *counts, f"{100 * sum(routed) / sum(full):.1f}", paired_difference(routed, full, 1)))
+    return ("stream", "facts", "stored", "right with no store", "full", "routed", "% of full", "routed less full"), rows
 
 
 def _routers(results, ids):
     rows = []
-    for name, label in _ROUTERS.items():
-        judged = Judged(results, ids, name)
+    for name in ids:
+        judged = Judged(results, ids[name], name)
         by_perplexity = judged.ranks["perplexity"] < judged.dropped.sum()
         rows.append(
             (
-                label,
+                name,
                 f"{len(judged.none)}, {100 * judged.none.mean():.0f} % known",
                 f"{100 * judged.none[judged.dropped].sum() / judged.none.sum():.0f}",
                 "{:.0f} / {:.1f}".format(*judged.point(judged.dropped)),
@@ -76,21 +79,21 @@ def _routers(results, ids):
                 paired_difference(judged.right(judged.dropped).tolist(), judged.right(by_perplexity).tolist(), 1),
             )
         )
-    return ("router", "facts", "% of known dropped", "% stored / % of full", "by perplexity", "lead over it"), rows
+    return ("stream", "facts", "% of known dropped", "% stored / % of full", "by perplexity", "lead over it"), rows
 
 
-def _cost(results):
+def _cost(results, ids):
     rows = []
-    for name, label in _ROUTERS.items():
+    for name in ids:
         run = results[name]
         spent, large = run["seconds"], run["large pass"]["seconds"]
         routing, audits = (spent[part] / len(run["dropped"]) / large for part in ("routing", "audits"))
         shares = (routing, audits, routing + audits, spent["probing"] / run["probed"] / large)
-        rows.append((label, run["escalated"], run["audited"], *(f"{share:.2f}" for share in shares)))
+        rows.append((name, run["escalated"], run["audited"], *(f"{share:.2f}" for share in shares)))
     return ("in large passes a fact", "escalated", "audited", "routing", "audits", "both", "warm-up"), rows
 
 
-def _rounds(results):
+def _rounds(results, with_full_store):
     rows, number = [], 1
     while f"round {number} reworded" in results:
         result, routed, before, after, right, again = (
@@ -99,7 +102,7 @@ def _rounds(results):
         )
         in_weights = [row for row, place in enumerate(routed["places"].values()) if place != "stored"]
         broken = [row for row, was, is_still in zip(in_weights, before, after, strict=True) if was and not is_still]
-        full = fmean(results["full"][: len(right)])
+        full = fmean(with_full_store[: len(right)])
         rows.append(
             (
                 f"{number}: {len(right)}",

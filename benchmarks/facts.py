@@ -7,11 +7,12 @@ from benchmarks.document_data import write_records
 from benchmarks.fact_answers import right
 from benchmarks.fact_data import about_something_else, reworded, stream, stripped
 from benchmarks.fact_routing import decisions, half_known, one_large_pass
-from benchmarks.fact_tables import plot, tables
+from benchmarks.fact_tables import plot, round_tables, routing_tables, update_tables
 from benchmarks.harness import Bench, agentmem
 
 MODEL, SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUTED, ROUNDS, FACTS_A_ROUND, REWORDED = 1000, 3, 100, 40
+FIRST, SECOND, HALF = "first", "second", "half-known"
 
 
 def route(bench, store, records, *flags):
@@ -71,24 +72,45 @@ def routed(bench, name, facts, *flags):
     return printed | {"dropped": decisions(store), "large pass": one_large_pass(bench, store)}
 
 
-def routing(bench, facts):
-    bench.measure("routed", routed, bench, "routed", facts)
+def routed_stream(bench, name, facts, *flags):
+    bench.measure(name, routed, bench, name, facts, *flags)
     for way in ("none", "full", "store"):
-        bench.measure(way, right, bench, bench.out / "routed", facts, way)
-    bench.measure("half known", routed, bench, "half", half_known(facts, bench.results["none"]))
-    bench.measure("cascade", routed, bench, "cascade", facts, "--small", SMALL)
+        bench.measure(f"{name} {way}", right, bench, bench.out / name, facts, way)
+    return [fact["id"] for fact in facts]
+
+
+def routing(bench):
+    """The third stream is drawn from the other two, so that the model knows half of it."""
+    facts = stream(bench)[: 2 * ROUTED]
+    ids = {FIRST: routed_stream(bench, FIRST, facts[:ROUTED]), SECOND: routed_stream(bench, SECOND, facts[ROUTED:])}
+    is_known = bench.results[f"{FIRST} none"] + bench.results[f"{SECOND} none"]
+    ids[HALF] = routed_stream(bench, HALF, half_known(facts, is_known, ROUTED))
+    plot(bench.results, FIRST, ids[FIRST], bench.out / "routing.svg")
+    return routing_tables(bench.results, ids)
+
+
+def learned(bench):
+    facts = stream(bench)[:ROUTED]
+    return routing_tables(bench.results, {"learned": routed_stream(bench, "learned", facts, "--small", SMALL)})
+
+
+def rounds(bench):
+    facts = stream(bench)[: ROUNDS * FACTS_A_ROUND]
+    routed_stream(bench, FIRST, stream(bench)[:ROUTED])  # its full store is the rival
+    bench.measure("leaked", leaked, bench, all_rounds(bench), facts)
+    return round_tables(bench.results, bench.results[f"{FIRST} full"])
+
+
+def updates(bench):
+    bench.measure("updates", fact_updates.updates, bench)
+    bench.measure("compatible", fact_updates.compatible, bench)
+    return update_tables(bench.results)
 
 
 def main():
-    bench = Bench("facts", MODEL)
-    facts = stream(bench)[:ROUTED]
-    bench.measure("updates", fact_updates.updates, bench)
-    bench.measure("compatible", fact_updates.compatible, bench)
-    routing(bench, facts)
-    bench.measure("leaked", leaked, bench, all_rounds(bench), facts[: ROUNDS * FACTS_A_ROUND])
-    ids = [fact["id"] for fact in facts]
-    plot(bench.results, ids, bench.out / "routing.svg")
-    bench.show(tables(bench.results, ids))
+    parts = {part.__name__: part for part in (updates, routing, learned, rounds)}
+    bench = Bench("facts", MODEL, parts=",".join(parts))
+    bench.show([table for name in bench.options.parts.split(",") for table in parts[name](bench)])
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def test_a_router_takes_over_and_is_audited(route, schooled, models, ledger, sma
 
 def test_the_default_router_screens_facts_and_audits_only_those_that_it_drops(route, schooled, ledger):
     mixed = [record for pair in zip(KNOWN, UNKNOWN, strict=False) for record in pair]
-    result = route(mixed, "--model", schooled, "--min-labels", 16, "--audit", 1).json
+    result = route(mixed, "--model", schooled, "--min-labels", 16, "--retain", 0.9, "--audit", 1).json
     later = {id: story for id, story in ledger().items() if story["decided_by"] != "probe"}
     assert len(later) == 12 and result["audited"] == len(ids(later, "known")) > 0
     assert ids(later, "known") <= {record["id"] for record in KNOWN}

@@ -164,19 +164,25 @@ def test_a_head_cannot_flatter_itself_on_noise():
     assert abs(np.corrcoef(RouterHead(features, need, 0 * need).held_out, need)[0, 1]) < 0.3
 
 
+def retained_share(need, dropped):
+    """Of a full store's accuracy, if storing answers 85 % of needs, and 70 % of dropped facts come back."""
+    with_all = 1 - need + 0.85 * need
+    return np.where(dropped, 0.7 * with_all + 0.3 * (1 - need), with_all).sum() / with_all.sum()
+
+
 def test_the_cascade_keeps_its_promise_on_new_facts():
     (small, need), (large, _) = world(2400, 0.5, 1), world(2400, 0.1, 2)
     heads = [RouterHead(features[:400], need[:400], 0 * need[:400]) for features in (small, large)]
     first, second = (head.predict(features[400:])[0] for head, features in zip(heads, (small, large), strict=True))
 
     def outcome(*penalties):
-        policy = best_policy(0.98, *penalties, need[:400], heads[0].held_out, heads[1].held_out)
+        policy = best_policy(0.992, *penalties, need[:400], heads[0].held_out, heads[1].held_out)
         escalated = policy.escalates(first)
         dropped = np.where(escalated, second, first) <= policy.storage_penalty
-        return 1 - need[400:][dropped].sum() / 2000, dropped.mean(), escalated.mean()
+        return retained_share(need[400:], dropped), dropped.mean(), escalated.mean()
 
     retained, dropped, escalated = outcome(None, None)
-    assert retained > 0.97 and 0 < escalated < 0.35
+    assert retained > 0.992 and 0 < escalated < 0.35
     assert dropped > outcome(None, 1)[1] + 0.03
     assert outcome(0.9, None)[1] > dropped > outcome(0.02, None)[1]
 
@@ -246,9 +252,9 @@ def test_a_written_fact_must_be_supported_by_its_turn(fact, cause):
     assert cause in reason if cause else reason is None
 
 
-def likelihood_world(count, screen_noise):
+def likelihood_world(count, screen_noise, seed=0):
     """Facts whose answer's probability is calibrated, and whose vectors show it through `screen_noise`."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     ease = 3 * rng.normal(size=count) - 1
     features, vectors = rng.normal(size=(count, SURPRISE + 8)), rng.normal(size=(count, 4))
     features[:, ANSWER_PROBABILITY], vectors[:, 0] = sigmoid(ease), ease + screen_noise * rng.normal(size=count)
@@ -262,8 +268,21 @@ def test_the_likelihood_router_keeps_its_promise_and_trusts_only_a_screen_that_w
     router = LikelihoodRouter(labelled, 0.98, None)
     passed = router.screen(vectors[400:])[2]
     dropped = passed & (router.predict(features[400:])[0] <= router.policy.storage_penalty)
-    assert need[400:][dropped].sum() / 2000 < 0.035 and dropped.mean() > 0.18
+    assert retained_share(need[400:], dropped) > 0.98 and dropped.mean() > 0.18
     assert fewest < passed.mean() <= most
+
+
+@pytest.mark.parametrize("labels", [50, 200])
+def test_retain_holds_whichever_facts_happened_to_be_probed(labels):
+    kept, shares = [], []
+    for seed in range(40):
+        vectors, features, need = likelihood_world(labels + 4000, 1, seed)
+        probed = Labelled(vectors[:labels], features[:labels], need[:labels], np.zeros(labels), np.ones(labels, bool))
+        router = LikelihoodRouter(probed, 0.98, None)
+        dropped = router.screen(vectors)[2] & (router.predict(features)[0] <= router.policy.storage_penalty)
+        kept.append(retained_share(need[labels:], dropped[labels:]))
+        shares.append(dropped.mean())
+    assert np.mean(np.array(kept) >= 0.98) >= 0.95 and np.mean(shares) > 0.1
 
 
 def test_audits_of_dropped_facts_do_not_make_the_router_timid():

@@ -27,6 +27,10 @@ _ESCALATION_PENALTIES = (0.0, 0.0005, 0.001, 0.002, 0.003, 0.005, 0.008, 0.012, 
 
 _GATE_CENTRES = np.linspace(-2, 5, 8)
 _ESCALATION_COST = 0.05  # twenty escalations are worth one more fact dropped
+_RESCUED = 0.85  # storing a fact brings the right answer to about this share of the questions that need it
+# A dropped fact comes back for a question that it matches best. Among many facts of one subject, a tenth do not.
+_STAYS_AWAY = 0.3
+_CONFIDENCE_ERRORS = 1.645  # standard errors, for a bound that holds 95 % of the time
 
 
 class RouterHead:
@@ -64,7 +68,7 @@ class RouterHead:
 class CascadePolicy:
     """The two penalties and the gate fitted for them.
 
-    `retained`, `dropped` and `escalated` are the shares that the policy reaches on held-out labels.
+    `dropped` and `escalated` are the shares that the policy reaches on held-out labels. `retained` is a lower bound.
     """
 
     storage_penalty: float
@@ -91,8 +95,19 @@ def policy_at(storage: float, escalation: float, need: Array, small: Array, larg
     predicted = np.where(escalated, large, small)
     dropped = predicted <= storage
     # The best of many policies tends to look good by chance on one of these two estimates, so the worse one counts.
-    lost = max(need[dropped].sum(), predicted[dropped].sum())
-    return CascadePolicy(storage, escalation, gate, 1 - lost / len(need), dropped.mean(), escalated.mean())
+    retained = min(least_retained(estimate, dropped) for estimate in (need, predicted))
+    return CascadePolicy(storage, escalation, gate, retained, dropped.mean(), escalated.mean())
+
+
+def least_retained(need: Array, dropped: Array) -> float:
+    """A lower bound on the share of a full store's accuracy that is kept, from N labelled facts' `need` [N].
+
+    Those facts stand for `misses` wrong answers among the `dropped` [N]. The bound is the score interval of that count.
+    """
+    misses, errors = need[dropped].sum(), _CONFIDENCE_ERRORS
+    most_misses = misses + errors**2 / 2 + errors * np.sqrt(misses + errors**2 / 4) if dropped.any() else 0
+    right_with_all = len(need) - (1 - _RESCUED) * need.sum()
+    return float(1 - _STAYS_AWAY * _RESCUED * most_misses / right_with_all)
 
 
 def best_policy(

@@ -36,7 +36,7 @@ from agentmem_stores.sources.kinds import Fact
 _MOST_LABELS = 2000  # fitting a head takes time that grows with the cube of this
 _GROWTH_BEFORE_REFIT = 1.1
 _ECHO_LIKENESS = 0.75  # a fact this close to a trained one may be the same fact in other words
-_FACTS_A_CHUNK = 512
+_FACTS_A_CHUNK = 2048  # so that a chunk's audits fill a batch, which costs little more than one of them
 _PROBED_A_CHUNK = 64  # before there is a router, when each fact takes several replies
 _SCREENED = "the model seldom knows facts like this one, so it was stored with no forward pass"
 

@@ -15,6 +15,7 @@ from agentmem_compilers.facts.routing.cascade import (
     ANSWER_PROBABILITY,
     SURPRISE,
     RouterHead,
+    least_retained,
     logistic_fit,
     logit,
     sigmoid,
@@ -23,8 +24,7 @@ from agentmem_stores.artifact import Array
 
 _STORAGE_PENALTIES = np.linspace(0, 0.5, 51)
 _PASSED_SHARES = np.linspace(0.3, 1, 15)
-_PASS_COST = 0.07  # fourteen forward passes are worth one more fact dropped
-_RESCUED = 0.85  # storing a fact brings the right answer to about this share of the questions that need it
+_PASS_COST = 0.125  # eight forward passes are worth one more fact dropped
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Labelled:
 class Thresholds:
     """A fact passes the screen at a need of `escalation_penalty` or less, and is dropped at `storage_penalty` or less.
 
-    `retained`, `dropped` and `escalated` are the shares that they reach on the typical facts.
+    `dropped` and `escalated` are the shares that they reach on the typical facts. `retained` is a lower bound.
     """
 
     storage_penalty: float
@@ -92,8 +92,7 @@ class LikelihoodRouter:
 def _thresholds(storage_penalty: float, cut: float, screened: Array, need: Array) -> Thresholds:
     passed = screened <= cut
     dropped = passed & (need <= storage_penalty)
-    lost = _RESCUED * need[dropped].sum() / len(need)
-    return Thresholds(storage_penalty, cut, 1 - lost, dropped.mean(), passed.mean())
+    return Thresholds(storage_penalty, cut, least_retained(need, dropped), dropped.mean(), passed.mean())
 
 
 def _as_features(vectors: Array) -> Array:
