@@ -3,7 +3,6 @@
 An up-to-date build needs no torch, so the code that trains is imported only once the models are found.
 """
 
-from contextlib import suppress
 from dataclasses import replace
 
 from agentmem_compilers.memorilla.options import ModuleResult
@@ -44,8 +43,11 @@ def _built(plan: ModulePlan) -> ModuleResult:
     ):
         plan.progress(Note("slots did not pass on held-out questions, so a selector is tried"))
         plan.builds_selector = True
-        with suppress(InputError):  # a selector needs answers that stand in their passages
+        try:
             data, more = _trained_on_documents(plan)
+        except InputError as error:  # a selector needs answers that stand in their passages
+            plan.progress(Note(f"no selector could be trained: {error}"))
+        else:
             result, checkpoints = plan.result(decode_artifact(data, out), "unwritten"), checkpoints + more
     if plan.failed_gate(result):
         return result
