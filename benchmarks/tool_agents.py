@@ -1,5 +1,6 @@
 """The agents of the tool-calling benchmarks: building each with default settings, and asking it as its client would."""
 
+import gc
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -84,6 +85,7 @@ class Case:
         return self.bench.measure(f"{self.model} {self.data} {name} as text", self._answers, questions, None)
 
     def _answers(self, questions, library):
+        gc.collect()  # the last model lies in reference cycles, and two large ones would not fit
         settings = AgentOptions(
             skills=library,
             system=PROMPTS[self.data],
