@@ -190,7 +190,7 @@ def test_traffic_compiles_to_a_skill_for_each_prompt_which_its_client_then_gets(
     assert [name[:-5] for name in names] == ["you-are-the-harbour-desk", "you-sell-hats-and-nothing-else"]
     assert not [word for word in (b"Marguerite", b"user-3") if samples.holders(tmp_path / "lib", word)]
     with served("--skills", "lib") as client:
-        tomorrow = [{"role": "system", "content": f"{PROMPT}\nToday is 2099-01-01."}, user(ASKING)]
+        tomorrow = [{"role": "system", "content": f"{PROMPT}\nToday is 2099-01-01."}, user("Who asks of tide 1")]
         compiled = chat(client, tomorrow, tools=TOOLS, max_tokens=1).compiled
     assert (compiled["skill"], compiled["system"], compiled["tools_in_prompt"]) == (names[0], True, [])
     assert agentmem(*building, "--check").code == 0
