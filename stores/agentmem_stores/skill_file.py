@@ -52,7 +52,7 @@ class TiedWeights:
 
 
 def to_levels(vector: Any) -> tuple[Any, float]:
-    """Round an array, or a tensor where it lies, to 16 even levels. Also returns their spacing."""
+    """Round to 16 even levels, and return those and their spacing. A tensor will do too, and stays on its device."""
     step = float(_STEP_IN_RMS * (vector**2).mean() ** 0.5)
     return (vector / (step or 1) + _TOP_LEVEL / 2).round().clip(0, _TOP_LEVEL), step
 

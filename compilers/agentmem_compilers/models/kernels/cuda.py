@@ -42,7 +42,10 @@ def attending_from_one_token(config: Any) -> Iterator[None]:
 
 @torch.no_grad()
 def use_fused_norms(model: nn.Module) -> None:
-    """Model families define an RMS norm differently, so a norm is replaced only if the kernel gives its result."""
+    """Run each RMS norm as one kernel, where the model's own code launches seven or more.
+
+    Model families define the norm differently, so one is replaced only if the kernel gives its result.
+    """
     for norm in model.modules():
         weight, epsilon = getattr(norm, "weight", None), getattr(norm, "variance_epsilon", None)
         is_plain = type(norm).__name__.endswith("RMSNorm") and "forward" not in vars(norm)

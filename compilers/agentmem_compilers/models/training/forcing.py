@@ -70,8 +70,10 @@ def reply_states(decoder: Decoder, rows: Sequence[Forced], applying: Applying = 
 
 def _passes(decoder: Decoder, trees: Sequence[TokenTree]) -> list[list[TokenTree]]:
     """A GPU takes several trees at once, since it runs one tree's kernels faster than Python launches them."""
+    if decoder.device.type != "cuda":
+        return [[tree] for tree in trees]
     fitting = activation_budget(decoder.device) / layer_activation_bytes(decoder.config, decoder.dtype)
-    room = min(_GPU_PASS_TOKENS, fitting / _LAYERS_IN_BUDGET) if decoder.device.type == "cuda" else 0
+    room = min(_GPU_PASS_TOKENS, fitting / _LAYERS_IN_BUDGET)
     passes = [[trees[0]]]
     for tree in trees[1:]:
         together = [*passes[-1], tree]
