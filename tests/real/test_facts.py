@@ -21,6 +21,9 @@ def test_facts_are_routed_trained_in_changed_and_rolled_back(installed):
     Path("asked.txt").write_text(asked)
     answers, _ = installed("ask", "--input", "asked.txt", "--facts", "facts", "--max-new-tokens", 1)
     assert ["france" in answer["facts"] for answer in answers] == [True, False, False]  # a dropped fact comes back
+    searches, _ = installed("search", "facts", "--input", "asked.txt")
+    assert [search["hits"][0]["id"] for search in searches[:2]] == ["france", "seat"]
+    assert "france" not in [hit["id"] for hit in searches[1]["hits"]]
 
     ((trained,), _) = installed("consolidate", "facts", "--min-steps", 24, "--batch-size", 8)
     assert trained["evicted"] >= 2 and places()["seat"] == "trained"

@@ -79,9 +79,7 @@ def relevant(
 ) -> list[Recollection]:
     """Keep the candidates that bear on the question, best first.
 
-    A scoped fact takes the place of a shared one with the same question, or the same subject and relation. With
-    `is_layer`, a fact that routing left to the model comes back if it is about the best match, since the model may miss
-    it in this wording. Asking the model whether it is sure would take more tokens than the fact has.
+    A scoped fact takes the place of a shared one with the same question, or the same subject and relation.
     """
     facts = {item.key: item.entry.fact for item in candidates if item.entry and reaches_floor(item, usage)}
     # The names in a user's own fact, such as "I moved to Porto", are its value, and say nothing of whom it is about.
@@ -91,11 +89,17 @@ def relevant(
         taken = {topic for key, fact in facts.items() if fact.scope for topic in topics[key]}
         facts = {key: fact for key, fact in facts.items() if fact.scope or not taken & topics[key]}
     kept = sorted((item for item in candidates if item.key in facts), key=lambda item: (-item.relevance, -item.key))
+    kept = [item for item in kept if item.relevance >= kept[0].relevance - _BEHIND_THE_BEST]
+    return (without_far_known(kept) if is_layer else kept)[: usage.fact_count]
 
-    def lag(item: Recollection) -> float:
-        return _KNOWN_BEHIND_THE_BEST if is_layer and item.entry and item.entry.place == KNOWN else _BEHIND_THE_BEST
 
-    return [item for item in kept if item.relevance >= kept[0].relevance - lag(item)][: usage.fact_count]
+def without_far_known(facts: Sequence[Recollection]) -> list[Recollection]:
+    """Leave out each fact that routing left to the model, unless it is about the best match of these rated ones.
+
+    The model may miss a fact in this wording. Asking whether it is sure would take more tokens than the fact has.
+    """
+    least = max((item.relevance for item in facts), default=0) - _KNOWN_BEHIND_THE_BEST
+    return [item for item in facts if item.relevance >= least or not (item.entry and item.entry.place == KNOWN)]
 
 
 def is_about_another(fact: Fact, question: str) -> bool:
