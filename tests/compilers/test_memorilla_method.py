@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from agentmem_compilers.memorilla.chooser import Chooser
 from agentmem_compilers.memorilla.examples import EncodedExample, EncodedExamples
 from agentmem_compilers.memorilla.fit import answer_loss, fit_module
-from agentmem_compilers.memorilla.measuring import is_read
+from agentmem_compilers.memorilla.measuring import credited_answers, is_read
 from agentmem_compilers.memorilla.module import Memorilla, SoftReader
 from agentmem_compilers.memorilla.module_file import LAYOUTS, Shape
 from agentmem_compilers.memorilla.options import ModuleRecipe
@@ -216,6 +216,13 @@ def test_the_chooser_takes_the_mode_that_did_best_and_never_one_that_is_not_offe
 )
 def test_a_kind_is_read_only_on_evidence(gains, min_gain, expected):
     assert is_read(np.array(gains), min_gain) == expected
+
+
+def test_a_mode_is_credited_with_wins_over_the_sentence_only_in_a_kind_where_they_are_shown():
+    kinds = np.array(["records"] * 10 + ["prose"] * 5)
+    by_sentence = np.array([0] * 9 + [1] + [0, 0, 1, 1, 0], bool)
+    correct = np.array([1] * 9 + [0] + [1, 1, 1, 0, 0], bool)
+    assert credited_answers(correct, by_sentence, kinds).tolist() == [1] * 9 + [0] + [0, 0, 1, 0, 0]
 
 
 def test_the_chooser_pays_for_text_only_where_soft_tokens_fail():

@@ -64,11 +64,23 @@ def measure(
     if not report["has_chooser"]:
         return report, None
     rows = np.array([retrieved.features for retrieved in found])
-    return report, Chooser.fit(rows, np.column_stack([correct[mode] for mode in CHOOSER_MODES]))
+    credited = [credited_answers(correct[mode], correct["sentence"], kinds) for mode in CHOOSER_MODES]
+    return report, Chooser.fit(rows, np.column_stack(credited))
+
+
+def credited_answers(correct: Array, by_sentence: Array, kinds: Array) -> Array:
+    """Return a mode's right answers [Q], less its wins over the best sentence in any kind where they may be chance.
+
+    Its losses always count. So a few lucky questions cannot draw the chooser away from the mode that needs no training.
+    """
+    gains = correct.astype(int) - by_sentence
+    shown = [kind for kind in KINDS if is_read(gains[kinds == kind], None)]
+    credited: Array = correct & (by_sentence | np.isin(kinds, shown))
+    return credited
 
 
 def is_read(gains: Array, min_gain: float | None) -> bool:
-    """`gains` [Q] are 1 where only the right documents gave a right answer, and -1 where only the wrong ones did.
+    """`gains` [Q] are 1 where only the tested memory gave a right answer, and -1 where only its rival did.
 
     With no `min_gain`, this is a sign test.
     """
