@@ -100,7 +100,7 @@ def _stored_tensor(files: ModelFiles, ending: str, shape: list[int]) -> torch.Te
     raise ModelError(f"{files.identity.name} is not a whole language model: it lacks {ending}")
 
 
-def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
+def loaded_bytes(files: ModelFiles, settings: ModelSettings, *, training: bool = False) -> int:
     """Estimate the memory that the loaded weights will take, from their files' headers."""
     values = 0
     for path in weight_files(files.folder):
@@ -109,7 +109,7 @@ def loaded_bytes(files: ModelFiles, settings: ModelSettings) -> int:
     device = choose_device(settings.device)
     if settings.dtype == "int8":
         return 2 * values  # one byte for each value, and about as much again for the embeddings and while loading
-    size = values * choose_dtype(settings.dtype, device).itemsize
+    size = values * choose_dtype(settings.dtype, device, training=training).itemsize
     return size + min(size, PACKED_BYTES) if device.type == "cpu" else size
 
 

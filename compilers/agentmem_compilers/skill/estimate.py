@@ -2,7 +2,8 @@
 
 import time
 from dataclasses import dataclass
-from statistics import fmean
+from itertools import pairwise
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -48,9 +49,11 @@ _TURN_TOKENS = 24  # of a written message, or of a reply to one
 _FILLED_SHARE = 0.7  # of the tokens that a reply has room for
 _HEAD_SHARE = 0.4  # of an agent's tokens, which are choices and so run through the output head
 _OVERHEAD = 1.3  # attention, norms and hooks add to the cost of the matrix products
-_BF16_CPU_OVERHEAD = 3.0  # bf16 speeds up a CPU's products, and none of that other work
+_BF16_CPU_OVERHEAD = 2.6  # bf16 speeds up a CPU's products, and none of that other work
 _DECODING_COST = 2.5  # a decoded token costs more, as its batches are smaller and its rows read long caches
 _RECOGNISER_WEIGHTS = 85e6
+_RECOGNISER_BYTES = 8e8  # in fp32, with its embeddings and a packed copy
+_TIMED_SECONDS = 1.0
 
 
 @dataclass
@@ -83,7 +86,7 @@ def estimate_build(plan: SkillPlan, progress: Progress) -> list[Estimate]:
     layers = sum(inputs * outputs for inputs, outputs in shapes.values())
     overhead = _BF16_CPU_OVERHEAD if (device.type, dtype) == ("cpu", torch.bfloat16) else _OVERHEAD
     product_seconds = overhead / _products_a_second(max(shapes.values()), device, dtype)
-    fixed_bytes = _LIBRARY_BYTES + loaded_bytes(files, models)
+    fixed_bytes = _LIBRARY_BYTES + loaded_bytes(files, models, training=True)
     estimates = []
     for inputs in map(usable_part, plan.stale):
         sizes = sizes_for(plan.job, _USUAL_KEY_WIDTH, shapes, is_agent=inputs.is_imitated)
@@ -95,7 +98,7 @@ def estimate_build(plan: SkillPlan, progress: Progress) -> list[Estimate]:
         seconds = (
             _LOADING_SECONDS / len(plan.stale) + (products + work.searched * _RECOGNISER_WEIGHTS) * product_seconds
         )
-        memory = round(fixed_bytes + work.held_bytes)
+        memory = round(fixed_bytes + work.held_bytes + (_RECOGNISER_BYTES if work.searched else 0))
         estimates.append(
             Estimate(inputs.name, work.prompts, [*map(str, sizes)], round(seconds), memory, _statements(inputs))
         )
@@ -184,14 +187,17 @@ def _typical_threads(count: int) -> list[Thread]:
 
 @torch.no_grad()
 def _products_a_second(shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> float:
-    """Measure multiplications a second in a linear layer of this shape, with the kernels that a build uses."""
-    layer, rows, repeats = torch.nn.Linear(*shape, bias=False, device="meta").to_empty(device=device), 256, 0
+    """Measure multiplications a second in a linear layer of this shape, with the kernels that a build uses.
+
+    The median is taken, since another job may hold the processor for a moment.
+    """
+    layer, rows = torch.nn.Linear(*shape, bias=False, device="meta").to_empty(device=device), 256
     layer.to(dtype).weight.fill_(1)
     use_quick_kernels(layer)
     inputs = torch.ones(rows, shape[0], device=device, dtype=dtype)
     layer(inputs).sum().item()
-    started = time.perf_counter()
-    while (seconds := time.perf_counter() - started) < 0.3:
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < _TIMED_SECONDS:
         layer(inputs).sum().item()
-        repeats += 1
-    return repeats * rows * shape[0] * shape[1] / seconds
+        times.append(time.perf_counter())
+    return rows * shape[0] * shape[1] / median(end - start for start, end in pairwise(times))
