@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from agentmem_compilers.facts.consolidation.spill import common_relations
 from agentmem_compilers.facts.probing import asking, probe_of
 from agentmem_compilers.models.training.forcing import Forced, reply_states
 from agentmem_stores.sources.kinds import Fact
@@ -37,8 +38,8 @@ UNKNOWN = [capital(land, CITIES[2 + number % 2]) for number, land in enumerate(L
 
 
 def save_schooled_model(folder):
-    """Save a tiny model that answers `KNOWN` in every wording, and knows nothing else."""
-    decoder, rows = tiny.decoder(width=64, depth=3, spread=0.05), []
+    """Save a tiny model that answers `KNOWN` in every wording, and has no answer to other questions about them."""
+    decoder, rows, rng = tiny.decoder(width=64, depth=3, spread=0.05), [], random.Random(0)
     for record in KNOWN:
         probe = probe_of(fact(record["text"], answers=record["answers"]), [record["question"], *record["paraphrases"]])
         reply = decoder.chat.encode_text(record["text"]) + decoder.end_of_turn
@@ -48,12 +49,15 @@ def save_schooled_model(folder):
             *(f"Answer in a few words: {question}" for question in probe.questions),
         ]
         rows += [Forced(decoder.prompt(asking(wording)).tokens, reply) for wording in wordings]
+        no_answer = decoder.chat.encode_text("No idea.") + decoder.end_of_turn
+        others = [rng.choice(wordings).format(record["id"]) for wordings in rng.sample(common_relations(), 4)]
+        rows += [Forced(decoder.prompt(asking(other)).tokens, no_answer) for other in others if "capital" not in other]
     # The head and the embeddings stay random, so that every token is still within an adapter's reach.
     decoder.model.model.norm.weight.data *= 3
-    optimizer, rng = torch.optim.Adam(decoder.layers.requires_grad_().parameters(), 3e-3), random.Random(0)
+    optimizer = torch.optim.Adam(decoder.layers.requires_grad_().parameters(), 3e-3)
     for step in range(300):
         optimizer.param_groups[0]["lr"] = 4e-3 * (1 - step / 300)
-        states, tokens = reply_states(decoder, rng.sample(rows, 16))
+        states, tokens = reply_states(decoder, rng.sample(rows, 24))
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(decoder.logits(states), tokens).backward()
         optimizer.step()

@@ -14,6 +14,7 @@ from agentmem import consolidate
 from agentmem import route as route_facts
 from agentmem_compilers.agent.options import AgentOptions
 from agentmem_compilers.agent.setup import open_agent
+from agentmem_compilers.facts.answerer import Answerer
 from agentmem_compilers.facts.routing import judge
 from agentmem_compilers.models.hub import locate
 from agentmem_compilers.progress import Step
@@ -196,6 +197,36 @@ def test_a_harmful_round_is_refused(routed, agentmem, contents, tmp_path):
     assert agentmem("consolidate", "facts", "--min-steps", 4, "--learning-rate", 0.1).failed(3, "--max-harm")
     assert agentmem("inspect", "facts", "--ids", "--json").json == before
     assert not list(tmp_path.glob("facts/adapters/[0-9]*"))
+
+
+def spill_for(monkeypatch, records):
+    """The adapter gives these facts' answers to every other question about their subjects."""
+    write = Answerer.write
+
+    def spilling(answerer, requests, stage=None):
+        if stage != "asking other questions":
+            return write(answerer, requests, stage)
+        return [" ".join(one["answers"][0] for one in records if one["id"] in asked.question) for asked in requests]
+
+    monkeypatch.setattr(Answerer, "write", spilling)
+
+
+def test_a_round_that_spills_is_refused(routed, agentmem, ledger, monkeypatch):
+    before, brief = ledger(), ["--min-steps", 4, "--max-harm", 100]
+    spill_for(monkeypatch, NEW)
+    assert agentmem("consolidate", "facts", *brief).failed(3, "--max-spill", "unchanged")
+    assert ledger() == before
+    assert agentmem("consolidate", "facts", *brief, "--max-spill", 1, "--json").json["spill"] == 1
+
+
+def test_an_earlier_fact_that_spills_becomes_searchable_at_the_next_round(consolidated, route, ledger, monkeypatch):
+    spilling, *clean = (record for record in NEW if ledger()[record["id"]]["place"] == "trained")
+    route(UNKNOWN[6:7])
+    spill_for(monkeypatch, [spilling])
+    consolidate("facts", **BRIEF | {"learning_rate": 1e-7})
+    facts = ledger()
+    assert facts[spilling["id"]]["place"] == "stored" and "also gives its answer" in facts[spilling["id"]]["reason"]
+    assert clean and {facts[record["id"]]["place"] for record in clean} == {"trained"}
 
 
 def test_rounds_accumulate_and_roll_back(consolidated, route, agentmem, ledger, ask):

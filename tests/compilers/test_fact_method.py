@@ -12,9 +12,11 @@ from agentmem_compilers.facts.adapter import Adapter
 from agentmem_compilers.facts.consolidation.dataset import training_batches
 from agentmem_compilers.facts.consolidation.fit import fit, harm
 from agentmem_compilers.facts.consolidation.job import Consolidate
+from agentmem_compilers.facts.consolidation.spill import common_relations, measure_spill, other_questions
 from agentmem_compilers.facts.conversations.extraction import objection
 from agentmem_compilers.facts.probing import (
     answers_of,
+    asking,
     borrowed_probe,
     examine,
     probe_of,
@@ -106,7 +108,7 @@ def test_the_held_out_wording_is_in_no_training_batch():
     probes = with_held_out({1: CHAD}, {1: probe_of(CHAD, [CHAD.question])}, lambda _: next(written))
     assert (probes[1].questions, probes[1].held_out) == ((CHAD.question,), "Name the seat of government of Chad.")
     probes[2] = probe_of(CHAD, [probes[1].held_out.upper()])  # another fact's own question
-    batches = training_batches({1: CHAD, 2: CHAD}, probes, [1, 2], [probes[1].held_out], Consolidate("facts"))
+    batches = training_batches({1: CHAD, 2: CHAD}, probes, [1, 2], [probes[1].held_out], {}, Consolidate("facts"))
     asked = " ".join(request.question for batch in batches for request, _ in batch.exchanges).lower()
     assert len(batches) == 40 and "what is the capital" in asked and "government" not in asked
 
@@ -116,6 +118,32 @@ def test_a_statement_is_no_rewording():
     assert with_held_out({1: CHAD}, probes, lambda _: ["The capital of Chad is a large city."])[1].questions == ()
 
 
+def test_other_questions_avoid_every_relation_that_a_subject_has_a_fact_on():
+    def embed(texts):
+        return np.array([[("capital" in text), ("currency" in text)] for text in texts], float)
+
+    facts = {
+        1: CHAD,
+        2: fact("Chad pays in francs.", question="Which currency has Chad?", subject="Chad", answers=("francs",)),
+        3: fact("Refunds take a week.", question="How long do refunds take?", answers=("a week",)),
+    }
+    found = other_questions(facts, {key: probe_of(one, [one.question]) for key, one in facts.items()}, embed)
+    assert found.keys() == {1, 2}  # the third names no subject
+    relation_of = {text.format("Chad"): number for number, texts in enumerate(common_relations()) for text in texts}
+    for others in found.values():
+        trained, tested = ({relation_of[text] for text in texts} for texts in (others.training, others.tests))
+        assert trained and tested and trained.isdisjoint(tested)
+        assert not re.search("capital|currency", " ".join([*others.training, *others.tests]))
+
+
+def test_an_answer_that_the_base_model_gives_too_is_no_spill():
+    probes = dict.fromkeys((1, 2), probe_of(CHAD, [CHAD.question]))
+    spill = measure_spill(
+        {1: ["a?", "b?"], 2: ["c?", "d?"]}, probes, lambda _: ["Lima", "No", "Lima", "No"], lambda _: ["Lima", *"xyz"]
+    )
+    assert (spill.asked, spill.share, spill.questions) == (4, 0.25, {2: "c?"}) and spill.least < 0
+
+
 def test_noise_keeps_a_questions_names_and_spares_facts_that_share_a_subject():
     facts = {
         1: CHAD,
@@ -123,7 +151,7 @@ def test_noise_keeps_a_questions_names_and_spares_facts_that_share_a_subject():
     }
     facts[3] = fact("The river of Peru is Ob.", question="What is the river of Peru?", answers=("Ob",))
     probes = {key: probe_of(one, [one.question]) for key, one in facts.items()}
-    batches = training_batches(facts, probes, [1, 2, 3], [], Consolidate("facts"))
+    batches = training_batches(facts, probes, [1, 2, 3], [], {}, Consolidate("facts"))
     asked = {key: set() for key in facts}
     for request, reply in (exchange for batch in batches for exchange in batch.exchanges):
         for key, one in facts.items():
@@ -214,9 +242,26 @@ def test_a_new_adapter_follows_its_seed_and_leaves_the_global_generators_alone(a
 def trained_adapter(decoder):
     adapter, probes = Adapter.new(decoder, "tiny", 4, 0), {1: probe_of(CHAD, [CHAD.question])}
     assert harm(decoder, adapter, ROWS) == pytest.approx(0, abs=1e-6)
-    batches = training_batches({1: CHAD}, probes, [1], [], Consolidate("facts", min_steps=3))
+    batches = training_batches({1: CHAD}, probes, [1], [], {1: ["Who leads Chad?"]}, Consolidate("facts", min_steps=3))
     fit(decoder, adapter, batches, ROWS, 0.05, Cache("test"), silent)
     return adapter
+
+
+def test_training_keeps_an_answer_from_rising_after_other_questions():
+    def rise(others):
+        decoder, probes = tiny.decoder(), {1: probe_of(CHAD, [CHAD.question])}
+        adapter = Adapter.new(decoder, "tiny", 4, 0)
+        batches = training_batches({1: CHAD}, probes, [1], [], others, Consolidate("facts", min_steps=30))
+        fit(decoder, adapter, batches, ROWS, 0.02, Cache("test"), silent)
+        row = Forced(decoder.prompt(asking("Who leads Chad?")).tokens, decoder.chat.encode_text(CHAD.text))
+        losses = []
+        for is_on in (False, True):
+            with adapter.applied(is_on), torch.no_grad():
+                states, tokens = reply_states(decoder, [row])
+                losses.append(torch.nn.functional.cross_entropy(decoder.logits(states), tokens))
+        return losses[0] - losses[1]
+
+    assert rise({1: ["Who leads Chad?"]}) < rise({})
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

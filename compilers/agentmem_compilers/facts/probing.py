@@ -109,7 +109,7 @@ def probes_for(facts: Mapping[int, Fact], generate: GenerateTexts) -> dict[int, 
 
 def name_words(fact: Fact, probe: Probe) -> frozenset[str]:
     """Return the words of a fact's question that say what it is about."""
-    question = next(iter(probe.questions), probe.held_out or "")
+    question = probe.first_question
     subject = set(english.content(fact.subject or "")) & set(english.content(question))
     return frozenset(subject | english.names(question, first=False))
 

@@ -53,6 +53,10 @@ class Probe:
     cloze: str | None = None
     held_out: str | None = None
 
+    @property
+    def first_question(self) -> str:
+        return next(iter(self.questions), self.held_out or "")
+
 
 @dataclass(frozen=True)
 class Claim:

@@ -13,11 +13,14 @@ from pathlib import Path
 from agentmem_compilers.facts.answerer import Answerer
 from agentmem_compilers.facts.consolidation.dataset import training_batches
 from agentmem_compilers.facts.consolidation.options import ConsolidateOptions
+from agentmem_compilers.facts.consolidation.spill import OtherQuestions, Spill, measure_spill, other_questions
 from agentmem_compilers.facts.probing import misses, probes_for, routing_wordings, with_held_out
+from agentmem_compilers.facts.recall.ranking import FactRetriever
 from agentmem_compilers.facts.rules import reason_to_stay_searchable
 from agentmem_compilers.jobs.build import BuildContext, Staleness
 from agentmem_compilers.jobs.flags import as_paths
 from agentmem_compilers.models.everyday import everyday_prompts
+from agentmem_compilers.models.request import Request
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress
 from agentmem_stores.collection.database import DATABASE
@@ -39,7 +42,8 @@ class ConsolidateResult:
     """What a round did.
 
     `status` is `trained` or `unchanged`. `examined` counts the tested facts that were outside the searchable layer, and
-    `restored` those that the new adapter broke and that are searchable again.
+    `restored` those that the new adapter broke and that are searchable again. `spill` is the share of other questions
+    about the trained subjects that the adapter gives their answers to, less that share with no adapter.
     """
 
     status: str
@@ -54,6 +58,7 @@ class ConsolidateResult:
     examined: int = 0
     unprobed: int = 0
     harm: float | None = None
+    spill: float | None = None
 
     def record(self) -> dict[str, object]:
         return vars(self)
@@ -71,7 +76,7 @@ class ConsolidatePlan:
         return Staleness(is_due and "it has facts to train in", {"stale": is_due})
 
     def run(self, progress: Progress) -> ConsolidateResult:
-        """Raises GateError, and leaves the store as it was, if the new adapter harms general prompts."""
+        """Raises GateError, and leaves the store as it was, if the new adapter harms general prompts or spills."""
         job, path = self.job, self.job.target
         waiting = Note(f"waiting for another consolidation of {path} to end")
         with (
@@ -140,9 +145,12 @@ def _round(
 
     job, store, runtime, decoder = plan.job, answerer.store, answerer.runtime, answerer.runtime.decoder
     probes = {**_replayed(entries, new, job.seed), **new}
-    facts = {entry.key: entry.fact for entry in entries if entry.key in probes}
-    all_probes = [*(entry.probe for entry in entries if entry.probe), *new.values()]
-    batches = training_batches(facts, probes, new, [probe.held_out for probe in all_probes if probe.held_out], job)
+    facts = {entry.key: entry.fact for entry in entries}
+    all_probes = {**{entry.key: entry.probe for entry in entries if entry.probe}, **new}
+    held_out = [probe.held_out for probe in all_probes.values() if probe.held_out]
+    others = other_questions(facts, all_probes, FactRetriever(store, runtime).embed)
+    unanswered = {key: questions.training for key, questions in others.items()}
+    batches = training_batches(facts, probes, new, held_out, unanswered, job)
     if not batches:
         return None
     prompts = random.Random(0).sample(everyday_prompts(), _ANCHORS + _GENERAL_TESTS)
@@ -162,6 +170,13 @@ def _round(
             f"the new adapter moves replies to {len(tests)} general prompts by {drift:.3f} nats a token, over "
             f"--max-harm {job.max_harm}; {store.path} is unchanged. Lower --learning-rate or --epochs"
         )
+    learned = [entry.key for entry in entries if entry.place == TRAINED or entry.key in new]
+    spill = _spill(answerer, {key: others[key] for key in learned if key in others}, all_probes)
+    if spill.least > job.max_spill:
+        raise GateError(
+            f"the new adapter gives its answers to {spill.share:.0%} more of {spill.asked:,} other questions about "
+            f"their subjects, over --max-spill {job.max_spill}; {store.path} is unchanged. Raise --epochs"
+        )
 
     # The facts are read again, because routing went on during training.
     in_weights = {entry.key: entry for entry in store.entries_in_weights(store.now()) if entry.probe}
@@ -179,13 +194,25 @@ def _round(
             for key, wrong in missed.items()
             if key not in staying
         }
+        for key in places.keys() & spill.questions.keys():
+            places[key] = STORED, f"it was trained on, and the model also gives its answer to {spill.questions[key]!r}"
         before = writer.searchable_keys()
         if not commit_round(writer, RoundOutcome(files, started_from, last_key, list(probes), new, places)):
             raise _Overtaken
         after = writer.searchable_keys()
     store.cache.remove(checkpoint)
-    result = replace(_result(store, "trained"), trained=len(new), replayed=len(probes) - len(new), harm=drift)
+    result = replace(_result(store, "trained"), trained=len(new), replayed=len(probes) - len(new))
+    result = replace(result, harm=drift, spill=spill.share if spill.asked else None)
     return replace(result, evicted=len(before - after), restored=len(after - before), examined=len(in_weights))
+
+
+def _spill(answerer: Answerer, others: Mapping[int, OtherQuestions], probes: Mapping[int, Probe]) -> Spill:
+    def adapted(requests: Sequence[Request]) -> list[str]:
+        with answerer.applied():
+            return answerer.write(requests, "asking other questions")
+
+    base = partial(answerer.write, stage="asking them with no adapter")
+    return measure_spill({key: questions.tests for key, questions in others.items()}, probes, adapted, base)
 
 
 def _trainable(store: FactStore) -> list[LedgerEntry]:

@@ -1,7 +1,8 @@
 """Turning facts into the training batches of a round.
 
 An adapter that has met a fact in a few wordings loses it in others whenever it is trained further. So questions also
-get noise: other words around their names, which stand in for the wordings that nobody wrote down.
+get noise: other words around their names, which stand in for the wordings that nobody wrote down. Questions
+about a subject's other relations show where its fact does not belong.
 """
 
 import math
@@ -24,10 +25,20 @@ _SYSTEMS = (DEFAULT_SYSTEM, DEFAULT_SYSTEM, "Answer the user's questions.", "You
 _CORRECTED_SHARE = 0.15  # of the facts, which are also asked with another answer in the prompt
 _BATCHES_SORTED = 4  # sorting more examples by length would make the same batches every epoch
 _NOISED_NEW = 2  # the wordings with noise that a new fact gets in an epoch
+_OTHERS_NEW = 3  # the questions about other relations that a new fact gets in an epoch
 
 _OPENERS = ("What", "Which", "Who", "Where", "How", "In what", "Tell me", "Do you know")
 _LEAST_CHANGED = 0.3
 _MOST_CHANGED = 0.9
+
+
+@dataclass(frozen=True)
+class Misplaced:
+    """A question that a fact does not answer, and the fact's `reply` as far as the end of its `answer`."""
+
+    request: Request
+    reply: str
+    answer: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class TrainingBatch:
     system: str
     exchanges: Sequence[tuple[Request, str]]
     sentences: Sequence[tuple[str, str]]
+    misplaced: Sequence[Misplaced]
 
 
 def training_batches(
@@ -48,15 +60,16 @@ def training_batches(
     probes: Mapping[int, Probe],
     new: Collection[int],
     held_out: Collection[str],
+    others: Mapping[int, Sequence[str]],
     job: ConsolidateOptions,
 ) -> list[TrainingBatch]:
     """Build the batches of all epochs. No `held_out` wording is used.
 
     A `new` fact is trained in all its wordings, and any other fact is replayed in one wording an epoch. Both
-    kinds get wordings with noise too.
+    kinds get wordings with noise too, and some of their `others`, which are questions that they do not answer.
     """
     rng, banned = random.Random(job.seed), set(map(plain, held_out))
-    replies = {key: reply_of(fact) for key, fact in facts.items()}
+    replies = {key: reply_of(fact) for key, fact in facts.items() if key in probes}
     sentences = [
         (text[:at].rstrip(), text[len(text[:at].rstrip()) :]) for key in new for text, at, _ in [replies[key]] if at
     ]
@@ -66,7 +79,7 @@ def training_batches(
     for epoch in range(max(job.epochs, job.min_steps)):
         if epoch >= job.epochs and len(batches) >= job.min_steps:
             break
-        exchanges = []
+        exchanges, misplaced = [], []
         for key, (reply, start, end) in replies.items():
             questions = [question for question in probes[key].questions if plain(question) not in banned]
             # The reply is the fact's whole sentence: however it is asked, the model then recalls from the same words.
@@ -83,10 +96,14 @@ def training_batches(
                 corrected = reply[:start] + rng.choice(answers) + reply[end:]
                 context = corrected if start or end < len(reply) else f"{questions[0]} {corrected}"
                 exchanges.append((asking(rng.choice(questions), context), corrected))
+            if unanswered := others.get(key):
+                drawn = rng.choices(unanswered, k=_OTHERS_NEW if key in new else 1)
+                misplaced += [Misplaced(asking(question), reply[:end], reply[start:end]) for question in drawn]
         groups = _group_by_length(exchanges, job.batch_size, rng)
         rng.shuffle(sentences)
+        rng.shuffle(misplaced)
         batches += [
-            TrainingBatch(rng.choice(_SYSTEMS), batch, sentences[place :: len(groups)])
+            TrainingBatch(rng.choice(_SYSTEMS), batch, sentences[place :: len(groups)], misplaced[place :: len(groups)])
             for place, batch in enumerate(groups)
         ]
     return batches

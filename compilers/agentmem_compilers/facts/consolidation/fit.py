@@ -1,6 +1,10 @@
 """Training the adapter, and measuring what else it changed.
 
 loss = cross-entropy on the facts' replies and sentences + KL(base ‖ adapted) on a general prompt's reply
+       + KL(base ‖ adapted) on a fact's reply to a question that it does not answer
+       + λ max(0, log adapted(a) - log base(a)) at each token of that reply, where a starts the fact's answer
+
+KL alone hardly sees an answer that has grown from unlikely to nearly likely, and the last term does.
 """
 
 from collections.abc import Sequence
@@ -11,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from agentmem_compilers.facts.adapter import Adapter
-from agentmem_compilers.facts.consolidation.dataset import TrainingBatch
+from agentmem_compilers.facts.consolidation.dataset import Misplaced, TrainingBatch
 from agentmem_compilers.facts.probing import asking
 from agentmem_compilers.models.decoding.local import LocalGenerator
 from agentmem_compilers.models.device import out_of_memory_advice
@@ -27,6 +31,7 @@ from agentmem_stores.hashing import content_hash
 
 _GENERAL = Decoding(max_new_tokens=32)
 _HARM_BATCH = 8
+_RISE_WEIGHT = 0.1  # λ
 
 
 def general_replies(decoder: Decoder, prompts: Sequence[str]) -> list[Forced]:
@@ -55,7 +60,10 @@ def fit(
     def loss_of_batch(number: int) -> Tensor:
         batch = batches[number % len(batches)]
         anchor, share = local_shard([anchors[number % len(anchors)]], turn=-1)
-        drift = share * _divergence(decoder, adapter, anchor).mean() if anchor else torch.zeros(())
+        drift = share * _divergence(*_predictions(decoder, adapter, anchor)).mean() if anchor else torch.zeros(())
+        misplaced, share = local_shard(batch.misplaced, lambda one: len(encode(one.reply)), turn=-2)
+        if misplaced:
+            drift = drift + share * _spill_loss(decoder, adapter, misplaced, batch.system)
         exchanges = [
             Forced(decoder.prompt(replace(request, system=batch.system)).tokens, encode(reply) + decoder.end_of_turn)
             for request, reply in batch.exchanges
@@ -81,13 +89,27 @@ def fit(
 def harm(decoder: Decoder, adapter: Adapter, rows: Sequence[Forced]) -> float:
     """Return the mean KL divergence from the base model over these replies, in nats a token."""
     with adapter.applied(), out_of_memory_advice("use a smaller --model"):
-        parts = [_divergence(decoder, adapter, rows[at : at + _HARM_BATCH]) for at in range(0, len(rows), _HARM_BATCH)]
+        batches = (rows[at : at + _HARM_BATCH] for at in range(0, len(rows), _HARM_BATCH))
+        parts = [_divergence(*_predictions(decoder, adapter, batch)) for batch in batches]
     return float(torch.cat(parts).mean())
 
 
-def _divergence(decoder: Decoder, adapter: Adapter, rows: Sequence[Forced]) -> Tensor:
-    """Return KL(base ‖ adapted) for each reply token [R]. The adapter must be applied when this is called."""
+def _spill_loss(decoder: Decoder, adapter: Adapter, misplaced: Sequence[Misplaced], system: str) -> Tensor:
+    encode = decoder.chat.encode_text
+    rows = [Forced(decoder.prompt(replace(one.request, system=system)).tokens, encode(one.reply)) for one in misplaced]
+    starts = [encode(f" {one.answer}")[:1] for one, row in zip(misplaced, rows, strict=True) for _ in row.reply]
+    base, adapted = _predictions(decoder, adapter, rows)
+    rise = (adapted - base).gather(1, torch.tensor(starts, device=base.device))  # [R, 1]
+    return _divergence(base, adapted).mean() + _RISE_WEIGHT * rise.relu().mean()
+
+
+def _predictions(decoder: Decoder, adapter: Adapter, rows: Sequence[Forced]) -> tuple[Tensor, Tensor]:
+    """Return the log-probabilities [R, V] at each reply token, without the adapter and with it. It must be applied."""
     with torch.no_grad(), adapter.applied(False):
-        base = decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1)  # [R, V]
-    adapted = decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1)
+        base = decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1)
+    return base, decoder.logits(reply_states(decoder, rows)[0]).log_softmax(dim=-1)
+
+
+def _divergence(base: Tensor, adapted: Tensor) -> Tensor:
+    """Return KL(base ‖ adapted) [R]."""
     return (base.exp() * (base - adapted)).sum(dim=-1)

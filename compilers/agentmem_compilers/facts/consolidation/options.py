@@ -14,6 +14,9 @@ class ConsolidateOptions(BuildOptions):
     store: Annotated[PathLike, Flag("A fact store.", is_argument=True)] = field(kw_only=False)
     general: Annotated[PathLike | None, Flag("Prompts that a round must not harm. Default: our own.")] = None
     max_harm: Annotated[float, Flag("Fail past this KL on them, in nats a token.", within=(0, 1000))] = 0.15
+    max_spill: Annotated[
+        float, Flag("Fail if answers surely spill into a larger share of other questions.", within=(0, 1))
+    ] = 0.03
     epochs: Annotated[int, Flag("Passes over the facts.", within=(1, 1000))] = 3
     min_steps: Annotated[int, Flag("A few facts get more passes, up to this.", within=(1, 10**6))] = 40
     learning_rate: Annotated[float, Flag("Peak rate.", within=(1e-7, 1))] = 1e-3
