@@ -2,7 +2,9 @@
 
 import json
 import random
+from collections import defaultdict
 from dataclasses import replace
+from itertools import chain, islice
 
 from agentmem_compilers.metrics import contains_answer
 from agentmem_stores.sources.questions import Question
@@ -46,27 +48,54 @@ def records(bench, name):
 
 
 def test_question(record):
-    question = Question.of(TEST_WORDINGS[record["relation_id"]].format(record["subject"]), record["id"])
-    return replace(question, answers=tuple(record["answers"]))
+    text = record.get("asked") or TEST_WORDINGS[record["relation_id"]].format(record["subject"])
+    return replace(Question.of(text, record["id"]), answers=tuple(record["answers"]))
 
 
-def about_something_else(record):
-    """The record with a test question about the same subject, to which its answers are wrong."""
-    return record | {"relation_id": _OTHER_RELATIONS[record["relation_id"]]}
+def _is_fair(record):
+    """A question that holds its own answer cannot be scored."""
+    return not contains_answer(test_question(record).text, record["answers"])
+
+
+def about_other_relations(bench, facts):
+    """For each data set, its records with test questions about the same subjects, to which their answers are wrong."""
+    probes = {row["id"]: row["probes"] for row in records(bench, "zsre_other_relations")}
+    pararel = [fact | {"relation_id": _OTHER_RELATIONS[fact["relation_id"]]} for fact in facts if "relation_id" in fact]
+    zsre = [
+        fact | {"asked": probe["prompt"]}
+        for fact in facts
+        for probe in probes.get(fact["id"], ())
+        if not contains_answer(" ".join(probe["answers"]), fact["answers"])
+    ]
+    return {"ParaRel": [*filter(_is_fair, pararel)], "ZsRE": [*filter(_is_fair, zsre)]}
 
 
 def stream(bench):
-    """One fact a subject, shuffled. A question that holds its own answer cannot be scored, and is left out.
+    """One fact a subject, shuffled.
 
     The benchmark takes facts from the start. Defaults were tuned on facts from the end.
     """
     random.Random(0).shuffle(facts := records(bench, "pararel"))
-    fair = (fact for fact in facts if not contains_answer(test_question(fact).text, fact["answers"]))
-    return list({fact["subject"].casefold(): fact for fact in fair}.values())
+    return list({fact["subject"].casefold(): fact for fact in filter(_is_fair, facts)}.values())
+
+
+def facts_of_rounds(bench):
+    """Of each 100, 60 are the stream's, 20 are pairs of ParaRel's that share a subject, and 20 are ZsRE's."""
+    by_subject = defaultdict(dict)
+    for fact in filter(_is_fair, records(bench, "pararel")):
+        by_subject[fact["subject"].casefold()][fact["relation_id"]] = fact
+    pairs = [[*facts.values()] for facts in by_subject.values() if len(facts) == 2]
+    random.Random(0).shuffle(pairs)
+    single = (fact for fact in stream(bench) if len(by_subject[fact["subject"].casefold()]) == 1)
+    shared = chain.from_iterable(pairs)
+    zsre = filter(_is_fair, (fact | {"asked": fact["paraphrases"][0]} for fact in records(bench, "zsre")))
+    while True:
+        yield from (*islice(single, 60), *islice(shared, 20), *islice(zsre, 20))
 
 
 def stripped(record):
-    return {name: value for name, value in record.items() if name not in ("paraphrases", "relation_id", "update")}
+    unseen = ("paraphrases", "relation_id", "update", "asked")
+    return {name: value for name, value in record.items() if name not in unseen}
 
 
 def reworded(record, answer):

@@ -12,10 +12,13 @@ def routing_tables(results, ids):
     return [_end_to_end(results, ids), _routers(results, ids), _cost(results, ids)]
 
 
-def round_tables(results, full):
-    leaked = [results["leaked"][key] for key in ("asked", "adapter", "none")]
-    header = ("other questions about trained subjects", "got the trained answer", "with no adapter")
-    return [_rounds(results, full), (header, [leaked])]
+def round_tables(results):
+    rows = []
+    for name, held in results["spilled"].items():
+        counts = (len(held["none"]), *(sum(held[way]) for way in ("none", "adapter", "full")))
+        rows.append((name, *counts, paired_difference(held["adapter"], held["none"], 1)))
+    header = ("other questions", "asked", "spilled with no adapter", "adapter", "a full store", "adapter less none")
+    return [_rounds(results), (header, rows)]
 
 
 def update_tables(results):
@@ -93,7 +96,7 @@ def _cost(results, ids):
     return ("in large passes a fact", "escalated", "audited", "routing", "audits", "both", "warm-up"), rows
 
 
-def _rounds(results, with_full_store):
+def _rounds(results):
     rows, number = [], 1
     while f"round {number} reworded" in results:
         result, routed, before, after, right, again = (
@@ -102,19 +105,21 @@ def _rounds(results, with_full_store):
         )
         in_weights = [row for row, place in enumerate(routed["places"].values()) if place != "stored"]
         broken = [row for row, was, is_still in zip(in_weights, before, after, strict=True) if was and not is_still]
-        full = fmean(with_full_store[: len(right)])
+        full = results[f"round {number} full"]
         rows.append(
             (
                 f"{number}: {len(right)}",
                 *(result[name] for name in ("trained", "evicted", "restored")),
                 f"{100 * result['stored'] / len(right):.0f}",
-                f"{100 * fmean(right) / full:.1f}",
+                f"{100 * fmean(right) / fmean(full):.1f}",
+                paired_difference(right, full),
                 f"{len(broken)} / {sum(not right[row] for row in broken)} of {sum(before)}",
                 f"{again['non_write']} of {again['facts']}",
                 f"{result['harm']:.3f}",
+                f"{result['spill']:.3f}",
                 f"{result['seconds']:.0f}",
             )
         )
         number += 1
-    header = ("round: facts", "trained", "evicted", "restored", "% stored", "% of full", "broken / after repair")
-    return (*header, "reworded, non-write", "harm", "seconds"), rows
+    header = ("round: facts", "trained", "evicted", "restored", "% stored", "% of full", "lead over it")
+    return (*header, "broken / after repair", "reworded, non-write", "harm", "spill", "seconds"), rows

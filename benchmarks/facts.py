@@ -1,11 +1,12 @@
 """Every figure for facts in docs/benchmarks.md."""
 
 import shutil
+from itertools import islice
 
 from benchmarks import fact_updates
 from benchmarks.document_data import write_records
 from benchmarks.fact_answers import right
-from benchmarks.fact_data import about_something_else, reworded, stream, stripped
+from benchmarks.fact_data import about_other_relations, facts_of_rounds, reworded, stream, stripped
 from benchmarks.fact_routing import decisions, half_known, one_large_pass
 from benchmarks.fact_tables import plot, round_tables, routing_tables, update_tables
 from benchmarks.harness import Bench, agentmem
@@ -39,11 +40,13 @@ def routed_again(bench, store, facts):
     return route(bench, copy, [{"text": text} for text in texts[:: max(1, len(texts) // REWORDED)][:REWORDED]])
 
 
-def leaked(bench, store, facts):
-    """How often a trained answer is given to another question about its subject, with the adapter and without."""
-    now = places(store)
-    others = [about_something_else(fact) for fact in facts if now[fact["id"]] == "trained"]
-    return {way: sum(right(bench, store, others, way)) for way in ("adapter", "none")} | {"asked": len(others)}
+def spilled(bench, store, facts):
+    """Whether each answer that was trained on is given to other questions about its subject."""
+    taught = [fact for fact in facts if bench.results[f"round {ROUNDS} routed"]["places"][fact["id"]] != "known"]
+    return {
+        name: {way: right(bench, store, others, way) for way in ("none", "adapter", "full")}
+        for name, others in about_other_relations(bench, taught).items()
+    }
 
 
 def one_round(bench, facts, number):
@@ -56,12 +59,14 @@ def one_round(bench, facts, number):
     bench.measure(name, consolidated, bench, store)
     bench.measure(f"{name} cold after", right, bench, store, in_weights, "adapter")
     bench.measure(f"{name} right", right, bench, store, facts, "store")
-    bench.measure(f"{name} reworded", routed_again, bench, store, facts[-FACTS_A_ROUND:])
+    bench.measure(f"{name} full", right, bench, store, facts, "full")
+    pararel = [fact for fact in facts[-FACTS_A_ROUND:] if "relation_id" in fact]
+    bench.measure(f"{name} reworded", routed_again, bench, store, pararel)
 
 
 def all_rounds(bench):
     for number in range(1, ROUNDS + 1):
-        one_round(bench, stream(bench)[: number * FACTS_A_ROUND], number)
+        one_round(bench, [*islice(facts_of_rounds(bench), number * FACTS_A_ROUND)], number)
     return bench.out / "rounds"
 
 
@@ -95,10 +100,9 @@ def learned(bench):
 
 
 def rounds(bench):
-    facts = stream(bench)[: ROUNDS * FACTS_A_ROUND]
-    routed_stream(bench, FIRST, stream(bench)[:ROUTED])  # its full store is the rival
-    bench.measure("leaked", leaked, bench, all_rounds(bench), facts)
-    return round_tables(bench.results, bench.results[f"{FIRST} full"])
+    facts = [*islice(facts_of_rounds(bench), ROUNDS * FACTS_A_ROUND)]
+    bench.measure("spilled", spilled, bench, all_rounds(bench), facts)
+    return round_tables(bench.results)
 
 
 def updates(bench):
