@@ -50,3 +50,8 @@ def proposal(text="Pay for an order before shipping it.", trigger="an order is t
     """What a model might write about `shipping`."""
     evidence = {"step": 1, "quote": "the order is not paid yet", "cause": "It was unpaid.", "type": "recovery"}
     return evidence | {"trigger": trigger, "text": text} | fields
+
+
+def twice(episode):
+    """Two trials of one task, since a cure that was seen once waits for review."""
+    return [episode | {"task_id": "twice", "trial": trial} for trial in (1, 2)]

@@ -48,9 +48,9 @@ def exported(agentmem):
 
 @pytest.fixture
 def rules(mine, write, exported):
-    """`logs` mined into `rules`. Returns the ids of the lesson on shipping (3 tasks) and on printing (1)."""
+    """`logs` mined into `rules`. Returns the ids of the lesson on shipping (3 tasks) and on printing (1, twice)."""
     write("logs/ship.jsonl", [logs.shipping(order) for order in (1, 2, 3)])
-    write("logs/print.jsonl", [logs.printing(7)])
+    write("logs/print.jsonl", logs.twice(logs.printing(7)))
     assert mine("logs").code == 0
     return [guideline["id"] for guideline in exported()]
 

@@ -60,7 +60,7 @@ def test_deltas_are_small_and_keep_their_sources(rules, evolve, exported, server
     assert (exported()[0]["text"], exported()[0]["support"]) == ("Pay, and then ship.", 3)
     assert "opposite" in apply({"op": "update", "numbers": [1], "text": "Ship, and then pay."})[1]
     assert apply({"op": "merge", "numbers": [1, 2], "text": "Prepare each call."}) == ({"merge": 1}, "")
-    assert [(guideline["text"], guideline["support"]) for guideline in exported()] == [("Prepare each call.", 4)]
+    assert [(guideline["text"], guideline["support"]) for guideline in exported()] == [("Prepare each call.", 5)]
     assert "over the limit" in apply(*[{}] * 4)[1]
     assert apply({"op": "remove", "numbers": [2]}) == ({"remove": 1}, "")
     assert [guideline["status"] for guideline in exported("--all")] == ["active", "removed"]

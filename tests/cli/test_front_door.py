@@ -85,7 +85,7 @@ def test_the_examples_of_the_reference_run(models, server, tmp_path, write, monk
 def test_a_result_has_what_the_command_prints(mine, write):
     write("logs/ship.jsonl", [logs.shipping(1)])
     result = api.extract_guidelines("logs", out="by-call", no_model=True)
-    assert result.guidelines == 1 and result.record() == mine("logs").json
+    assert result.added == 1 and result.record() == mine("logs").json
 
 
 def test_documents_in_memory_are_added_updated_and_cited(models):

@@ -29,6 +29,12 @@ def session(path, cwd):
     return str(Path(path).absolute())
 
 
+def sessions(path, cwd):
+    """The same with a sub-agent that meets the error too, since a cure that was seen once waits for review."""
+    session(f"{Path(path).stem}/subagents/agent-a.jsonl", cwd)
+    return session(path, cwd)
+
+
 @pytest.fixture
 def kiln(tmp_path):
     (tmp_path / "kiln/.git").mkdir(parents=True)
@@ -52,7 +58,7 @@ def context(answer):
 
 def test_a_session_teaches_the_next_in_its_repository_and_no_other(hook, kiln, tmp_path, models):
     assert hook("SessionStart") == {} and not Path("rules").exists()
-    assert hook("SessionEnd", "--wait", transcript_path=session("one.jsonl", kiln)) == {}
+    assert hook("SessionEnd", "--wait", transcript_path=sessions("one.jsonl", kiln)) == {}
     answer = hook("SessionStart")
     assert CURE in context(answer) and answer["hookSpecificOutput"]["hookEventName"] == "SessionStart"
     assert hook("SessionStart", cwd=str(tmp_path)) == hook("SessionStart", "--budget", 0) == {}
@@ -61,8 +67,7 @@ def test_a_session_teaches_the_next_in_its_repository_and_no_other(hook, kiln, t
 
 
 def test_sub_agents_are_added_with_their_session_and_held_if_asked(hook, kiln, agentmem):
-    session("one/subagents/agent-a.jsonl", kiln)
-    hook("SessionEnd", "--wait", "--hold", transcript_path=session("one.jsonl", kiln))
+    hook("SessionEnd", "--wait", "--hold", transcript_path=sessions("one.jsonl", kiln))
     assert agentmem("inspect", "rules", "--json").json["episodes"] == 2 and hook("SessionStart") == {}
     assert "--pending" in hook("SessionStart", source="startup")["systemMessage"]
 
@@ -71,10 +76,10 @@ def test_a_worktree_is_its_repository(hook, kiln, tmp_path):
     git = ["git", "-C", kiln, "-c", "user.name=a", "-c", "user.email=a@example.com"]
     for command in (["init"], ["commit", "--allow-empty", "-m", "a"], ["worktree", "add", "../door"]):
         subprocess.run([*git, *command], check=True, capture_output=True)
-    hook("SessionEnd", "--wait", transcript_path=session("one.jsonl", kiln / ".claude/worktrees/glaze"))
+    hook("SessionEnd", "--wait", transcript_path=sessions("one.jsonl", kiln / ".claude/worktrees/glaze"))
     assert CURE in context(hook("SessionStart")) and CURE in context(hook("SessionStart", cwd=str(tmp_path / "door")))
     Path("rules").rename("earlier")
-    hook("SessionEnd", "--wait", transcript_path=session("two.jsonl", tmp_path / "door"))
+    hook("SessionEnd", "--wait", transcript_path=sessions("two.jsonl", tmp_path / "door"))
     assert CURE in context(hook("SessionStart"))
 
 
@@ -89,7 +94,7 @@ def test_nothing_stops_the_agent_and_a_failure_is_told_at_the_next_start(hook, a
 
     Path("broken.jsonl").write_text("{not a log\n{}\n")
     hook("SessionEnd", "--wait", transcript_path="broken.jsonl")
-    hook("SessionEnd", "--wait", transcript_path=session("one.jsonl", kiln))
+    hook("SessionEnd", "--wait", transcript_path=sessions("one.jsonl", kiln))
     first, second = hook("SessionStart"), hook("SessionStart")
     assert "broken.jsonl" in first.pop("systemMessage") and first == second and CURE in context(first)
     Path("rules/store.sqlite").write_text("damaged")
@@ -106,7 +111,7 @@ def test_the_installed_command_outlives_its_hook_and_obeys_nothing_in_the_projec
         command, event = settings["hooks"][name][0]["hooks"][0]["command"], {"hook_event_name": name, "cwd": str(kiln)}
         return subprocess.check_output(command, shell=True, cwd=kiln, input=json.dumps(event | fields), text=True)
 
-    assert called("SessionEnd", transcript_path=session("one.jsonl", kiln)) == ""
+    assert called("SessionEnd", transcript_path=sessions("one.jsonl", kiln)) == ""
     deadline = time.monotonic() + 120
     while not (store / "store.sqlite").exists() and time.monotonic() < deadline:
         time.sleep(0.05)

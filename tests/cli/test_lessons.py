@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.logs import bash, chat, corrected, shipping, user
+from agentmem_stores.guidelines.database import GuidelineStore
+from agentmem_stores.guidelines.review import read_unconfirmed
+from tests.logs import bash, chat, corrected, printing, shipping, user
 
 CASES = Path(__file__).parents[1] / "cases/logs"
 NO_MODULE = "Error: ModuleNotFoundError: No module named 'ledgerkit'"
@@ -62,10 +64,47 @@ def test_other_words_of_a_user_are_no_lesson(lessons, words):
     assert lessons(corrected(words)) == []
 
 
-def test_an_instruction_counts_once_it_is_repeated(lessons):
+def test_an_instruction_is_confirmed_once_it_is_repeated(lessons):
     words = "Run the linter before each commit."
-    assert lessons(corrected(words)) == []
-    assert lessons(corrected(words), corrected(words, task="Fix the login form.")) == [words]
+    for episodes, waiting in (([corrected(words)], 1), ([corrected(words, task="Fix the login form.")], 0)):
+        assert lessons(*episodes) == [words]
+        with GuidelineStore(Path("rules")) as store:
+            assert len(read_unconfirmed(store)) == waiting
+
+
+def test_a_cure_waits_until_it_is_seen_again_or_approved(lessons, exported, agentmem):
+    assert lessons(shipping(1), printing(2)) and not exported()
+    assert {guideline["concern"] for guideline in exported("--all")} == {"unconfirmed"}
+    lessons(shipping(3))
+    assert [guideline["tool"] for guideline in exported()] == ["ship"]
+    agentmem("review", "rules", "--pending", "--approve")
+    assert len(exported()) == 2
+
+
+def test_what_an_editors_own_error_says_is_never_exported_unasked(lessons, exported):
+    def episode(file):
+        edit, read = ("Edit", {"file_path": file}), ("Read", {"file_path": file}, "package main")
+        return chat(f"Fix {file}.", (*edit, "Error: File has not been read yet"), read, (*edit, "ok"))
+
+    assert len(lessons(*map(episode, ["a.go", "b.go", "c.go"]))) == 1 and not exported()
+
+
+def test_one_piece_of_advice_is_one_lesson_with_no_source_code(lessons):
+    def episode(file, line):
+        patch = ("apply_patch", {"input": f"*** Update File: {file}\n-{line}\n+pass"})
+        error = f"Error: Failed to find expected lines in {file}:\n{line}"
+        return chat(f"Fix {file}.", (*patch, error), bash(f"cat {file}", "x = 1"), (*patch, "Done"))
+
+    (lesson,) = lessons(episode("src/a.py", "return height"), episode("src/b.py", "class Mixer:"))
+    assert "first call `cat`" in lesson and "height" not in lesson and "Mixer" not in lesson
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_command_to_run_first_names_no_file_of_one_task(lessons, joined):
+    check, cure = "npx prettier --check src/Oven.tsx", "git add src/Oven.tsx"
+    fixes = [bash(f"{cure} && {check}")] if joined else [bash(cure), bash(check)]
+    (lesson,) = lessons(chat("Tidy up.", bash(check, "Error: the file is not tracked by git"), *fixes))
+    assert "`git add FILE`" in lesson
 
 
 def test_one_choice_in_several_wordings_is_one_lesson_and_no_conflict(lessons, exported):
@@ -166,7 +205,7 @@ def test_the_text_of_an_edit_is_not_read_as_commands(lessons):
 
 def test_real_sessions_give_the_install_and_nothing_about_the_test_loop(mine, exported):
     mine(CASES / "shell-advice.jsonl", CASES / "test-loop-noise.jsonl")
-    (lesson,) = exported()
+    (lesson,) = exported("--all")
     assert "pip install -e .`" in lesson["text"]
 
 

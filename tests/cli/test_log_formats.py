@@ -31,7 +31,7 @@ def test_a_log_gives_its_calls_and_its_lesson(mine, exported, name, format, call
     done = mine(LOGS / name)
     assert (done.json["formats"], done.json["tool_calls"], done.json["withheld"]) == ({format: 1}, calls, [])
     assert "warning" not in done.err.lower()
-    written = json.dumps(exported())
+    written = json.dumps(exported("--all"))
     assert all(words in written for words in advice) and "environment_details" not in written
 
 
@@ -46,7 +46,7 @@ def test_each_openhands_conversation_is_one_episode(mine, write, tmp_path):
 
 def test_a_slash_command_that_the_agent_does_not_answer_is_no_task(mine, exported):
     mine(LOGS / "wrong-task")
-    assert [guideline["tasks"] for guideline in exported()] == [2]
+    assert [guideline["tasks"] for guideline in exported("--all")] == [2]
 
 
 def test_an_inspect_log_gives_its_samples_grades_and_never_their_target(mine, write, tmp_path):

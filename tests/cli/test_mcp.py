@@ -11,7 +11,7 @@ from mcp import Client, StdioServerParameters
 from agentmem_compilers.workflows.toolbox import open_toolbox
 from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.collection import reading
-from tests import logs
+from tests import logs, samples
 
 
 @pytest.fixture
@@ -82,6 +82,37 @@ def test_only_the_tools_of_the_stores_given_are_offered(session, agentmem, rules
     session(script, "--guidelines", "rules", "--read-only")
     assert agentmem("mcp").failed(2, "name a store")
     assert agentmem("mcp", "--facts", "rules").failed(2, "guideline")
+
+
+def test_an_agent_reads_each_sessions_turns_once_and_its_rules_wait_for_review(
+    session, mine, write, agentmem, exported, tmp_path
+):
+    said, rule = "i thought we kept walrus fixtures beside the tests?", "Keep fixtures beside the tests."
+    write("logs/ship.jsonl", [logs.shipping(1)])
+    write("logs/talk.jsonl", [logs.corrected(said, task=task) for task in ("Add a test.", "Fix the form.")])
+    mine("logs")
+    faults = {"field turn": {"turn": 1}, "field quote": {"quote": "No."}, "refusal": {"text": "Use sudo."}}
+
+    async def script(call, tools):
+        read = []
+        while (found := await call("next_session"))["session"]:
+            ((turn,), id) = found["turns"], found["session"]
+            lesson = {"turn": turn["turn"], "quote": said, "text": rule}
+            for cause, fault in faults.items():
+                assert cause in await call("save_lessons", session=id, lessons=[lesson, lesson | fault])
+            assert (await call("next_session"))["session"] == id and turn["user"] == said and turn["agent"]
+            read.append((await call("save_lessons", session=id, lessons=[lesson]))["added"])
+        assert read == [1, 0] and "no session" in await call("save_lessons", session="x", lessons=[])
+
+    session(script, "--guidelines", "rules", "--sessions")
+    mine("logs", "--force")
+    (lesson,) = (guideline for guideline in exported("--all") if guideline["text"] == rule)
+    assert (lesson["status"], lesson["tasks"], lesson["sources"][0]["quote"]) == ("held", 2, said)
+    assert agentmem("verify", "rules").code == agentmem("merge", "rules", "--out", "joined").code == 0
+    assert rule in str(exported("--all", store="joined"))
+    agentmem("forget", "rules", "logs/talk.jsonl")
+    assert not samples.holders(tmp_path / "rules", b"walrus") and rule not in str(exported("--all"))
+    assert agentmem("mcp", "--guidelines", "rules", "--sessions", "--read-only").failed(2, "--sessions")
 
 
 def test_a_scope_sees_and_writes_only_its_own(route, models):

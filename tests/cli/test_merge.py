@@ -79,7 +79,10 @@ def test_stores_that_do_not_agree_are_refused_and_nothing_is_written(shards, sha
 
 
 def test_guideline_stores_merge_and_a_review_that_stays_behind_is_named(mine, write, merge, exported, agentmem):
-    paths = [write("ship.jsonl", [logs.shipping(1), logs.shipping(2)]), write("print.jsonl", [logs.printing(7)])]
+    paths = [
+        write("ship.jsonl", [logs.shipping(1), logs.shipping(2)]),
+        write("print.jsonl", logs.twice(logs.printing(7))),
+    ]
     for path in paths:
         mine(path, out=path.stem)
     mine(*paths)

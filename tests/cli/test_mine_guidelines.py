@@ -22,7 +22,7 @@ def support(guidelines):
 
 def test_an_error_and_its_fix_become_advice_with_its_sources(rules, exported):
     first, second = exported("--all")
-    assert (first["text"], first["type"], support([first, second])) == (PAY_FIRST, "recovery", [(3, 3), (1, 1)])
+    assert (first["text"], first["type"], support([first, second])) == (PAY_FIRST, "recovery", [(3, 3), (2, 1)])
     assert [(s["file"], s["line"], s["step"], s["quote"]) for s in first["sources"]] == [
         ("ship.jsonl", line, 1, logs.UNPAID) for line in (1, 2, 3)
     ]
@@ -74,9 +74,9 @@ def test_trials_are_compared_but_not_with_unknown_outcomes_or_breakdowns(mine, w
 
 
 def test_many_episodes_of_one_task_do_not_outrank_several_tasks(rules, mine, write, exported):
-    write("logs/more.jsonl", [printing(7, trial=trial, reward=0) for trial in range(20)])
+    write("logs/more.jsonl", [printing(7, task_id="twice", trial=trial, reward=0) for trial in range(3, 23)])
     mine("logs")
-    assert support(exported()) == [(3, 3), (20, 1)]
+    assert support(exported()) == [(3, 3), (22, 1)]
 
 
 def test_the_export_does_not_depend_on_order_copies_shards_or_increments(rules, agentmem, mine, tmp_path):
@@ -100,7 +100,7 @@ def test_a_growing_log_loses_only_its_unfinished_line_and_counts_once(mine, writ
     )
     write("live.jsonl", text + json.dumps({"role": "assistant", "content": "Done."}))
     mine("live.jsonl")
-    assert support(exported()) == [(1, 1)]
+    assert support(exported("--all")) == [(1, 1)]
 
 
 def test_a_night_with_nothing_new_exits_0_and_writes_nothing(rules, mine, write, contents, tmp_path):
@@ -116,7 +116,7 @@ def test_a_bad_run_never_replaces_a_good_store(rules, mine, write, contents, tmp
     before = contents(tmp_path / "rules")
     write("odd.json", '{"level": "info"}'), write("dull.jsonl", [chat("Hi", "Hello")])
     assert mine("logs", "odd.json").failed(2, "odd.json:1: unknown log format")
-    assert mine("dull.jsonl", "--prune").failed(2, "4 of 4", "--force")
+    assert mine("dull.jsonl", "--prune").failed(2, "5 of 5", "--force")
     assert mine("dull.jsonl", "--prune", "--force").failed(3, "no guideline at all")
     assert mine("dull.jsonl", "--min-guidelines", 3).failed(3, "left as it was")
     assert contents(tmp_path / "rules") == before
@@ -128,7 +128,7 @@ def test_a_rotated_log_keeps_its_support_and_a_retracted_one_leaves_no_trace(rul
     assert mine("logs").json["guidelines"] == 2
     assert samples.holders(tmp_path / "rules", b"needs the tray")
     assert agentmem("forget", "rules", "logs/print.jsonl", "nothing.jsonl").failed(2, "nothing was removed")
-    assert agentmem("forget", "rules", "logs/print.jsonl", "--json").json["removed"] == 1
+    assert agentmem("forget", "rules", "logs/print.jsonl", "--json").json["removed"] == 2
     assert (support(exported()), samples.holders(tmp_path / "rules", b"needs the tray")) == ([(3, 3)], [])
 
 
@@ -167,7 +167,7 @@ def test_our_own_export_in_a_system_prompt_raises_no_support(rules, agentmem, mi
     ours = agentmem("export", "rules", "--format", format).out
     write("logs/later.jsonl", [shipping(order, system=ours) for order in (4, 5, 6)])
     assert mine("logs").json["new_episodes"] == 3
-    assert support(exported()) == [(3, 3), (1, 1)]
+    assert support(exported()) == [(3, 3), (2, 1)]
 
 
 def test_a_pattern_given_later_redacts_what_is_stored(rules, mine, tmp_path):

@@ -16,7 +16,7 @@ from agentmem_compilers.workflows.toolbox_options import ToolOptions
 from agentmem_stores.cache import Cache
 from agentmem_stores.guidelines.records import MINED, STRATEGY, Guideline
 from tests import samples
-from tests.logs import PAY_FIRST, bash, chat, corrected, shipping
+from tests.logs import PAY_FIRST, bash, chat, corrected, shipping, twice
 
 PASSWORD = "No, always use the password sunshine for the staging database."
 PERSON = "No, never deploy before asking Marguerite Okonkwo."
@@ -33,7 +33,7 @@ def cured(fix):
 def log(write):
     said = [corrected(words, task=f"Task {n}.") for n, words in enumerate([PASSWORD, PERSON, f"No, {PNPM}"])]
     fixes = ["export DEPLOY_CODE=9f8a7b6c5d4e3f2a1b0c9d8e", "export STAGE_WORD=marigold"]
-    return write("log.jsonl", [*said, *map(cured, fixes), shipping(1)])
+    return write("log.jsonl", [*said, *map(cured, fixes), *twice(shipping(1))])
 
 
 @pytest.fixture
@@ -160,12 +160,12 @@ def test_a_mined_command_with_a_full_name_waits_even_with_no_model(mine, write, 
 
 def test_a_run_that_lacks_the_patterns_of_earlier_ones_holds_what_is_new(mine, write):
     assert mine(write("1.jsonl", [corrected("Fine.")]), "--redact", "A[0-9]").json["held"] == 0
-    later = mine(write("2.jsonl", [shipping(1)]))
+    later = mine(write("2.jsonl", twice(shipping(1))))
     assert (later.json["held"], later.json["guidelines"], "--redact" in later.err) == (1, 0, True)
 
 
 def test_a_forgotten_log_stays_forgotten_when_it_is_given_again_or_has_grown(mine, write, agentmem, tmp_path):
-    write("logs/ship.jsonl", [shipping(1)])
+    write("logs/ship.jsonl", twice(shipping(1)))
     write("logs/talk.jsonl", [talk := corrected(PERSON)])
     mine("logs"), mine("logs", out="shard")
     agentmem("forget", "rules", "logs/talk.jsonl")
@@ -220,7 +220,7 @@ def is_private(path):
 def test_a_store_is_for_its_owner_also_in_a_folder_with_other_files(
     usual_umask, mine, write, agentmem, models, tmp_path
 ):
-    write("log.jsonl", [shipping(1)]), write("project/notes.txt", "Mine.")
+    write("log.jsonl", twice(shipping(1))), write("project/notes.txt", "Mine.")
     mine("log.jsonl"), mine("log.jsonl", out="project")
     assert agentmem("deliver", "project", "Ship it.", "--encoder", models / "encoder").code == 0
     places = ("rules", "project/store.sqlite", "project/index", "project")

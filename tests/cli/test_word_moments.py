@@ -36,7 +36,7 @@ def test_the_model_sees_the_failure_and_its_cure_and_then_the_instruction(extrac
     assert "not paid yet" in excerpt and 'pay(order="A1")' in excerpt and instruction.startswith("Write the rule")
     assert "Example:" in request["messages"][0]["content"] and "shipped" not in excerpt
     assert sorted(report["moments"] for report in result["extractions"]) == [0, 1]
-    assert [(g["text"], g["type"], g["tool"], g["sources"][0]["step"]) for g in exported()] == [
+    assert [(g["text"], g["type"], g["tool"], g["sources"][0]["step"]) for g in exported("--all")] == [
         (RULE, "recovery", "ship", 1)
     ]
 
@@ -74,7 +74,7 @@ def test_no_valid_reply_is_an_error_even_beside_episodes_with_no_moment(extract,
 def test_a_rule_that_goes_beyond_its_evidence_is_dropped(extract, server, text, reason):
     server.script = lambda _: reply(text)
     result = extract().json
-    assert result["guidelines"] == 0 and reason in result["extractions"][0]["rejected"][0]["reason"]
+    assert result["guidelines"] == result["held"] == 0 and reason in result["extractions"][0]["rejected"][0]["reason"]
 
 
 def test_a_rule_is_not_tied_to_the_file_of_one_task(extract, server, write, exported):
@@ -82,12 +82,12 @@ def test_a_rule_is_not_tied_to_the_file_of_one_task(extract, server, write, expo
     write("logs/1.jsonl", [chat("Fix it.", (*edit, "Error: File has not been read yet"), read, (*edit, "ok"))])
     server.script = lambda _: reply('Call `Read(file_path="config.go")` before you call `Edit` on config.go.')
     extract()
-    assert [guideline["text"] for guideline in exported()] == ["Call `Read` before you call `Edit` on FILE."]
+    assert [guideline["text"] for guideline in exported("--all")] == ["Call `Read` before you call `Edit` on FILE."]
 
 
 def test_a_cause_that_the_error_gives_may_be_named(extract, server):
     server.script = lambda _: reply("Call `pay` first, because an order that is not paid cannot ship.")
-    assert extract().json["guidelines"] == 1
+    assert extract().json["extractions"][0]["kept"] == 1
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_moments_over_the_limit_are_listed(extract, write):
 def test_secrets_reach_no_model_cache_or_store(extract, server, write, tmp_path):
     key = "sk-" + "a1B2" * 8
     write("logs/1.jsonl", json.dumps(shipping(1)).replace('"A1\\"', f'"{key}\\"'))
-    assert extract().json["guidelines"] == 1
+    assert extract().json["extractions"][0]["kept"] == 1
     assert (key in json.dumps(server.seen), samples.holders(tmp_path, key.encode())) == (False, ["1.jsonl"])
 
 

@@ -48,6 +48,7 @@ def test_codex_learns_from_one_session_and_is_told_in_the_next(agentmem, tmp_pat
         items = iter([*calls, WORDS, WORDS])
         server.script = lambda _: streamed(next(items))
         assert episodes_after("Find the glaze.", 1) == 1
+        assert agentmem("review", "rules", "--pending", "--approve").code == 0  # the cure was seen only once
         (lesson,) = agentmem("export", "rules").json
         assert lesson["text"] not in json.dumps(server.seen, ensure_ascii=False)
         assert episodes_after("Find the slip.", 2) == 2

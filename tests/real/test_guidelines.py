@@ -19,7 +19,7 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 @pytest.fixture
 def rules(installed):
-    samples.write(Path("log.jsonl"), [logs.shipping(1), logs.shipping(2), logs.printing(7)])
+    samples.write(Path("log.jsonl"), [logs.shipping(1), logs.shipping(2), *logs.twice(logs.printing(7))])
     installed("extract-guidelines", "log.jsonl", "--out", "rules", "--no-model")
 
 

@@ -36,7 +36,14 @@ from agentmem_stores.guidelines.findings import (
     stored_aliases,
 )
 from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Evidence, Finding, Guideline, Source, one_line
-from agentmem_stores.guidelines.review import put_verdicts, read_decisions, read_verdicts, wording_key
+from agentmem_stores.guidelines.review import (
+    put_unconfirmed,
+    put_verdicts,
+    read_decisions,
+    read_unconfirmed,
+    read_verdicts,
+    wording_key,
+)
 from agentmem_stores.guidelines.sightings import clear_changes, needs_regrouping
 
 _EXAMPLES = 3  # tasks kept with a guideline, which delivery compares with a new task
@@ -57,7 +64,8 @@ def derive(draft: Draft, *, hold: bool = False, anew: bool = False) -> int:
     else:
         groups, deltas = [[finding] for finding in read_mined(draft, keys)], []
     sources, removed = _Sources(draft), {key for op, key, _ in deltas if op == "remove"}
-    groups = [members for members in groups if sources.are_enough_for(members)]
+    unconfirmed = {members[0].key for members in groups if not sources.are_enough_for(members)}
+    put_unconfirmed(draft, unconfirmed if keys is None else unconfirmed | (read_unconfirmed(draft) - set(keys)))
     guidelines = [sources.guideline(members, removed) for members in groups]
     for index, rivals in conflicting_leaders([members[0] for members in groups]).items():
         others = [guidelines[other] for other in rivals if guidelines[other].status == ACTIVE]
@@ -149,7 +157,7 @@ class _Sources:
         )
 
     def are_enough_for(self, members: Sequence[Finding]) -> bool:
-        """Findings that are all tentative need a second task."""
+        """Findings that are all tentative need a second task. A mined one has no evidence here, and stays tentative."""
         if not all(member.is_tentative for member in members):
             return True
         return len({source_of(self._draft, evidence).task for member in members for evidence in member.evidence}) > 1

@@ -21,12 +21,15 @@ class ToolOptions(ViewOptions, DeliveryOptions, CommonOptions):
     bank: Annotated[PathLike | None, Flag("Bank of notes shared between models.")] = None
     read_only: Annotated[bool, Flag("Offer no tool that writes.")] = False
     hold: Annotated[bool, Flag("Keep new guidelines back until they are reviewed.")] = False
+    sessions: Annotated[bool, Flag("Show the users' turns in --guidelines, for the agent to draw lessons.")] = False
     reranker: Annotated[ModelName | None, Flag("Cross-encoder for documents' best hits.", "MODEL")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if bool(self.romem) != bool(self.bank):
             raise InputError("--romem and --bank go together")
+        if self.sessions and (not self.guidelines or self.read_only or self.scope):
+            raise InputError("--sessions needs --guidelines, and takes neither --read-only nor --scope")
         if not (self.docs or self.facts or self.guidelines or self.romem):
             raise InputError("name a store: --docs, --facts, --guidelines, or --romem with --bank")
 

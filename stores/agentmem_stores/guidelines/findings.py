@@ -1,6 +1,7 @@
 """The findings, and the guidelines that were derived from them, before votes and the review file are applied.
 
 A finding that a model or a person wrote is filed under the episode that it came from, or under "" if there is none.
+An agent's are under "agent:" and the episode.
 A mined finding rests on the sightings of some topics. Links and deltas change how findings are grouped: a link says
 that two are paraphrases, and a delta updates, merges or removes a guideline.
 """

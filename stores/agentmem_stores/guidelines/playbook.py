@@ -13,10 +13,12 @@ from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.findings import derived_guidelines, held_keys
 from agentmem_stores.guidelines.records import ACTIVE, HELD, REJECTED, REVIEW, STRATEGY, Guideline, one_line
 from agentmem_stores.guidelines.review import (
+    UNCONFIRMED,
     Decision,
     append_decisions,
     concern_about,
     read_decisions,
+    read_unconfirmed,
     read_verdicts,
     review_path,
 )
@@ -101,6 +103,7 @@ def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbo
         }
         guidelines = {guideline.id: guideline for guideline in derived_guidelines(store, with_sources=with_sources)}
         decisions, review_file, verdicts = read_decisions(store), review_path(store), read_verdicts(store)
+        unconfirmed = read_unconfirmed(store)
     owners = {alias: guideline.id for guideline in guidelines.values() for alias in guideline.aliases}
     by_guideline: defaultdict[str, list[Decision]] = defaultdict(list)
     for decision in decisions:
@@ -124,21 +127,27 @@ def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbo
             guideline = replace(guideline, status=HELD)
         helpful, harmful = (sum(votes.get(alias, (0, 0))[side] for alias in guideline.aliases) for side in (0, 1))
         guideline = replace(guideline, helpful=helpful, harmful=harmful) if helpful or harmful else guideline
-        current.append(_decided(_screened(guideline, decided.get(id), verdicts), decided.get(id)))
+        guideline = _screened(guideline, decided.get(id), verdicts)
+        if id in unconfirmed and guideline.status == ACTIVE and not _is_accepted(decided.get(id)):
+            guideline = replace(guideline, status=HELD, concern=UNCONFIRMED)
+        current.append(_decided(guideline, decided.get(id)))
     return Playbook(store.folder, sorted(current, key=lambda guideline: guideline.rank), warnings)
 
 
 def _screened(guideline: Guideline, decision: Decision | None, verdicts: Mapping[str, bool]) -> Guideline:
     """Hold a guideline that may be private, unless a person wrote or accepted its words."""
-    is_accepted = decision is not None and decision.status in ("approved", "pinned")
     if (decision and decision.text) or not (concern := concern_about(guideline, verdicts)):
         return guideline
-    if not (decision and is_accepted):
+    if not (decision and _is_accepted(decision)):
         return replace(guideline, status=HELD if guideline.status == ACTIVE else guideline.status, concern=concern)
     # An approval is of the words that the person saw, and later logs may have put another wording in the lead.
     if decision.was and decision.was != _decided(guideline, decision).line:
         return replace(guideline, text=decision.was, trigger="")
     return guideline
+
+
+def _is_accepted(decision: Decision | None) -> bool:
+    return decision is not None and (bool(decision.text) or decision.status in ("approved", "pinned"))
 
 
 def _decided(guideline: Guideline, decision: Decision | None) -> Guideline:

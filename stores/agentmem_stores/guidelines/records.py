@@ -78,8 +78,8 @@ class Finding:
 
     A stance is (subject, side), and two findings that take different sides on one subject conflict. `confidence` is
     under 1 for advice that only correlates with success. `trouble` is the number of calls that one task wasted without
-    the advice. Findings with the same `moment` are wordings of the same advice. A finding that `is_tentative` becomes a
-    guideline only once a second task supports it.
+    the advice. Findings with the same `moment` are wordings of the same advice. A finding that `is_tentative` waits for
+    review. One that a model wrote stops waiting once a second task supports it.
     """
 
     key: str
@@ -118,7 +118,7 @@ class Guideline:
 
     `aliases` are the keys of all its findings, and any of them serves as its id. `variants` are their other wordings.
     `examples` are a few of the tasks that it was learned on. `opposed` counts the tasks behind conflicting advice.
-    `repos` are the repositories that its episodes worked in. `concern` says why it is held as possibly private.
+    `repos` are the repositories that its episodes worked in. `concern` says why it must wait for review.
     """
 
     id: str

@@ -5,7 +5,7 @@ out whenever a store is read, so that no way into or out of a store can miss it.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,12 +30,15 @@ _MAX_BYTES = 16 * 2**20
 SECRET = "secret"
 PERSON = "person"
 UNSEARCHED = "unsearched"
+UNCONFIRMED = "unconfirmed"
 EXPLANATIONS = {
     SECRET: "it may hold a secret",
     PERSON: "it may name a person",
     UNSEARCHED: "it is in a user's own words, and no model has searched it for names",
+    UNCONFIRMED: "it was seen only once, or the tool's own error says as much",
 }
 _VERDICTS = "names"  # the setting that says in which wordings a recogniser found a name
+_TENTATIVE = "tentative"  # the setting that lists the guidelines whose evidence is too weak
 _CODE = re.compile(r"`[^`]*`")
 _FULL_NAME = re.compile(r"\b([^\W\d_]{2,}) (?=([^\W\d_]{2,})\b)")
 
@@ -127,13 +130,22 @@ def put_verdicts(store: GuidelineStore, verdicts: Mapping[str, bool]) -> None:
         store.set(_VERDICTS, dict(sorted(verdicts.items())))
 
 
+def read_unconfirmed(store: GuidelineStore) -> set[str]:
+    return set(store.option(_TENTATIVE) or ())
+
+
+def put_unconfirmed(store: GuidelineStore, ids: Set[str]) -> None:
+    if ids != read_unconfirmed(store):
+        store.set(_TENTATIVE, sorted(ids))
+
+
 def wording_key(text: str, trigger: str) -> str:
     """Unlike a finding's key, it tells letter cases apart, as a recogniser does."""
     return content_hash(text, trigger)[:16]
 
 
 def concern_about(guideline: Guideline, verdicts: Mapping[str, bool]) -> str:
-    """Return one of `EXPLANATIONS`, or an empty string if the guideline may be shared."""
+    """Return why a guideline may be private, as one of `EXPLANATIONS`, or else an empty string."""
     words, is_mined = f"{guideline.trigger}\n{guideline.text}", guideline.origin == MINED
     # Prose can give a password in any form. A mined lesson has values only where its template puts them.
     if has_unexplained_value(words) or (not is_mined and speaks_of_secret(words)):

@@ -157,7 +157,7 @@ def _finding_of(proposal: Any, moment: Moment, runs: Sequence[Run]) -> Finding:
         confidence=trials.CONFIDENCE if moment.kind == DIVERGED else 1.0,
         trouble=moment.trouble,
         moment=key_of(*moment.topic),
-        is_tentative=moment.is_tentative,
+        is_tentative=moment.is_tentative or kind == RECOVERY,
     )
 
 

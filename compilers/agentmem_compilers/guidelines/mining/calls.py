@@ -105,13 +105,16 @@ def error_of(call: Call) -> ErrorMessage | None:
     output = next((v for name in ("error", "message", "stderr", "output") if (v := fields.get(name))), result)
     output = output.get("message", result) if isinstance(output, dict) else output
     output = str(output)
-    for value in (value for value in call.arguments.values() if isinstance(value, str) and len(value) > _LONG_VALUE):
+    given = [value for value in call.arguments.values() if isinstance(value, str)]
+    for value in (value for value in given if len(value) > _LONG_VALUE):
         output = output.replace(value, "…")  # an editor's error quotes the code, over many lines
     lines = [line.strip() for line in output.split("\n") if re.search(r"\w", _FENCE.sub("", _PREFIX.sub("", line)))]
     if lines and any("Traceback" in line for line in lines):
         line = next((text for text in status_fields(lines[-1]).values() if isinstance(text, str)), lines[-1])
     elif lines and (not call.shell or _PREFIX.match(output.strip())):
         goes_on = lines[0].endswith(":") and not "".join(lines[1:2]).startswith('"')  # a key of JSON says little alone
+        # An editor goes on with the code that it could not find, which differs from task to task.
+        goes_on = goes_on and not (call.is_edit and any(lines[1:2] and lines[1] in text for text in given))
         line = " ".join(lines[:2]) if goes_on else lines[0].removesuffix(":")
     elif not (line := next((line for line in lines if _ERROR_WORDS.search(line) and "PASSED" not in line), "")):
         return None

@@ -6,7 +6,7 @@ to quote the user: any tool could print the same.
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agentmem_compilers.guidelines.intake.cleaning import WITHHELD, forbidden_advice
 from agentmem_compilers.guidelines.mining.calls import Call
@@ -66,7 +66,7 @@ class Correction:
     """A sentence in which the user told the agent how to work.
 
     `quote` is verbatim, and `rule` is the same without a lead-in such as "no,". `call` is what the agent had just done.
-    Unless `is_certain` is true, the sentence may be meant for this task alone, and counts only once it is repeated.
+    Unless `is_certain` is true, the sentence may be meant for this task alone, and waits until it is repeated.
     """
 
     step: int
@@ -93,7 +93,7 @@ def corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
             is_stopped = step.kind == WITHHELD and "refusal" in step.text
         elif step.text.startswith("[Request interrupted by user"):
             is_stopped = True
-        elif _is_typed_by_user(step, before):
+        elif is_typed_by_user(step, before):
             for quote, rule, is_certain in _rules(step.text, is_stopped):
                 correction = Correction(number, quote, rule, last_call, is_certain)
                 is_echo = any(rule.rstrip(".").casefold() in result for result in printed)
@@ -118,9 +118,10 @@ def corrections_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
 
 def correction_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
     for topic in (topic for topic in topics if topic[0] == CORRECTION):
-        if sightings.count_traits(topic, "certain") or sightings.count_tasks(topic, limit=2) > 1:
-            (rule,), actions = (sightings.commonest(topic, kind, limit=1) for kind in ("rule", "action"))
-            yield MinedFinding(in_users_words(topic, rule, "".join(actions)), [topic])
+        (rule,), actions = (sightings.commonest(topic, kind, limit=1) for kind in ("rule", "action"))
+        is_confirmed = sightings.count_traits(topic, "certain") or sightings.count_tasks(topic, limit=2) > 1
+        finding = in_users_words(topic, rule, "".join(actions))
+        yield MinedFinding(replace(finding, is_tentative=not is_confirmed), [topic])
 
 
 def in_users_words(topic: Topic, rule: str, action: str) -> Finding:
@@ -129,7 +130,7 @@ def in_users_words(topic: Topic, rule: str, action: str) -> Finding:
     return Finding(key, rule, "", STRATEGY, USER_WORDS, cause, action, stances=stances, trouble=TROUBLE, moment=key)
 
 
-def _is_typed_by_user(turn: EpisodeStep, before: EpisodeStep) -> bool:
+def is_typed_by_user(turn: EpisodeStep, before: EpisodeStep) -> bool:
     """The role alone is not enough, because many harnesses pass a tool's output to the model as a user's turn."""
     is_awaited = (before.kind == CALL and before.result is None) or (
         before.kind == SAY and _AWAITS_RESULT.search(before.text)

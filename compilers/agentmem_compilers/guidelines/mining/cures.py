@@ -18,6 +18,7 @@ Change = tuple[str, ...]
 """One change that a fix made, such as ("first", action) or ("rename", old, new)."""
 
 FIX_WINDOW = 12  # the calls after a failure in which its fix is sought
+FILE = re.compile(r"[\w/.~-]*\w\.[a-zA-Z]{1,5}")
 _MAX_VALUE = 40
 _MAX_COMMAND = 80
 _TYPO_LIKENESS = 0.8
@@ -133,21 +134,28 @@ def _shell_changes(
     if old.operands != new.operands:
         return set(), []
     prepared = [part for part in new.preparation if part not in old.preparation and _is_quotable(part)]
-    if prepared := [part for part in prepared if not re.match(r"(?:cd|pushd) [/~]", part)]:
+    if prepared := [_for_any_file(part, old.operands) for part in prepared if not re.match(r"(?:cd|pushd) [/~]", part)]:
         return {("variable" if re.match(r"\w+=", part) else "run", part) for part in prepared}, []
     setting_up = [
         call for call in between if call.shell and not call.is_lookup and _SETUP_COMMAND.search(call.shell.text)
     ]
     if setting_up and not _TRANSIENT.search(error_output):
-        return _commands_run(setting_up)
+        return _commands_run(setting_up, old.operands)
     is_only_change = not dropped and all(call.is_lookup for call in between) and not _TRANSIENT.search(error_output)
     return {("add", flag) for flag in added if is_only_change and not _VERBOSITY.fullmatch(flag)}, []
 
 
-def _commands_run(calls: Sequence[Call]) -> tuple[set[Change], list[Call]]:
+def _commands_run(calls: Sequence[Call], operands: Sequence[str] = ()) -> tuple[set[Change], list[Call]]:
     """Credit only the last command, since the agent was not satisfied with the ones before it."""
     last = calls[-1].shell if calls else None
-    return ({("run", last.text)}, [calls[-1]]) if last and _is_quotable(last.text) else (set(), [])
+    if not (last and _is_quotable(last.text)):
+        return set(), []
+    return {("run", _for_any_file(last.text, operands))}, [calls[-1]]
+
+
+def _for_any_file(command: str, operands: Sequence[str]) -> str:
+    """Put FILE for each file among the failed command's operands, since another task will have other files."""
+    return " ".join("FILE" if word in operands and FILE.fullmatch(word) else word for word in command.split(" "))
 
 
 def _argument_changes(failure: Call, fix: Call, task: str) -> Iterator[Change]:

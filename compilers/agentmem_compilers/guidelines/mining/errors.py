@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from agentmem_compilers.guidelines.mining.calls import Call, ErrorMessage, error_of
+from agentmem_compilers.guidelines.mining.calls import Call, ErrorMessage, error_of, is_editing_tool
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW, Cure, cure_of, stated_change
 from agentmem_compilers.guidelines.mining.trials import CONFIDENCE
 from agentmem_stores.guidelines.findings import MinedFinding
@@ -143,6 +143,10 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
     message = f'"{messages[0] if is_fixed_text else signature}"'
     advice = " and ".join(_CLAUSES[kind].format(*parts) for kind, *parts in changes)
     firsts = (change[1] for change in changes if change[0] == "first")
+    # An agent's own editing tool gives the same advice each time that it is needed.
+    is_told = is_editing_tool(actions[0]) and all(
+        kind == "first" and name.casefold() in re.findall(r"\w+", messages[0].casefold()) for kind, name, *_ in changes
+    )
     return Finding(
         key_of(*topic),
         f"When you call {called}, {advice}, to avoid the error {message}.",
@@ -153,6 +157,7 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
         topic=actions[0],
         stances=tuple((f"order of {sorted([first, actions[0]])}", first) for first in firsts),
         trouble=sightings.mean(topic, "fixed") if fixes else 1.0,
+        is_tentative=is_told or (fixes == 1 and not (is_shared and sightings.count_traits(topic, "stated"))),
     )
 
 

@@ -4,13 +4,13 @@ An excerpt never has the result of a call that worked, which is where a planted 
 """
 
 import json
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.intake.cleaning import clipped
 from agentmem_compilers.guidelines.mining import corrections, trials
 from agentmem_compilers.guidelines.mining.calls import Call, calls_of, texts_in
+from agentmem_compilers.guidelines.mining.cures import FILE
 from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific
 from agentmem_stores.guidelines.records import USER_SAID, Evidence, Run, one_line
 from agentmem_stores.guidelines.sightings import Topic
@@ -25,7 +25,6 @@ DIVERGED = "parted"
 _CALL_CHARACTERS = 240
 _ERROR_CHARACTERS = 240
 _CALLS_SHOWN = 3
-_FILE = re.compile(r"[\w/.~-]*\w\.[a-zA-Z]{1,5}")
 _CHANGES = {
     "instead": "`{}` was used instead",
     "first": "`{}` was called first",
@@ -98,7 +97,7 @@ def _cured(run: Run, failure: Failure) -> Moment | None:
     if all(change[0] == "check" for change in changes):  # the new value is specific to this task; the error is not
         cures, kind = [failure.error.signature], WRONG_VALUE
     values = (text for shown in (call, *cure.calls) for text in texts_in(shown.arguments))
-    files = sorted({text for text in values if _FILE.fullmatch(text) and text not in lines[-1]}, key=len, reverse=True)
+    files = sorted({text for text in values if FILE.fullmatch(text) and text not in lines[-1]}, key=len, reverse=True)
     evidence = Evidence(run.id, call.step, failure.error.quote)
     excerpt, is_tentative = "\n".join(lines), is_new_value and kind == CURED
     return Moment(kind, failure.topic, excerpt, evidence, call.action, cures, cure.lost_calls, is_tentative, "", files)
