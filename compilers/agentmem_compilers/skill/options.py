@@ -91,7 +91,7 @@ _SMALL_AGENT_RECIPE = AgentRecipe(
     held_out_turns=96,
     written_prompts=128,
     cases_a_kind=16,
-    training_tokens=120_000,
+    training_tokens=240_000,
 )
 
 
