@@ -32,5 +32,5 @@ def table(bench, name):
 
 
 if __name__ == "__main__":
-    bench = Bench("default_modules", MODEL, sets="mix,reassigned,squad", questions=200)
+    bench = Bench("default_modules", MODEL, sets="mix,reassigned,squad,hotpot", questions=200)
     bench.show([table(bench, name) for name in bench.options.sets.split(",")])

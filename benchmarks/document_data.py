@@ -38,6 +38,23 @@ def mix(data, part):
     return facts + passages, on_facts + on_passages[: len(on_facts)]
 
 
+def hotpot(data, part):
+    """Each question needs two paragraphs. No test paragraph is trained on, and answers of yes or no are left out."""
+    tasks = [task for task in _records(data / "hotpotqa/gold_only.jsonl") if task["answers"][0] not in ("yes", "no")]
+    random.Random(0).shuffle(tasks)
+    tests, others = tasks[:_TEST_QUESTIONS], tasks[_TEST_QUESTIONS:]
+    tested = {title for task in tests for title in _titles(task)}
+    tasks = tests if part == "test" else [task for task in others if tested.isdisjoint(_titles(task))]
+    texts = {paragraph["title"]: paragraph["text"] for task in tasks for paragraph in task["paragraphs"]}
+    documents = [{"id": title, "title": title, "text": text} for title, text in texts.items()]
+    questions = [{"question": task["question"], "answers": task["answers"], "doc_ids": _titles(task)} for task in tasks]
+    return documents, questions
+
+
+def _titles(task):
+    return [paragraph["title"] for paragraph in task["paragraphs"]]
+
+
 def chats(data, part):
     users = [f"{part}{number}" for number in range(_TRAINING_USERS if part == "train" else _TEST_USERS)]
     return histories(users, unseen_wording=part == "test")
