@@ -205,6 +205,7 @@ def test_a_local_teacher_or_the_student_answers_the_prompts(build, write, models
 
 def test_a_skill_from_text_also_tries_larger_sizes_and_shares_a_batch(agentmem, quick, built):
     flags = ["skills/zebra", "--out", "lib", *quick, "--max-bytes", 200_000, "--steps", 40, "--json"]
+    flags += ["--learning-rate", 0.3]  # a LoRA diverges at the quick rate, which is a hundred times its own
     (skill,) = agentmem("compile-skill", *flags).json["skills"]
     assert [size["size"] for size in skill["sizes"]] == ["24 slots", "tied LoRA of 16,384 values"]
     assert agentmem("compile-skill", *flags, "--max-bytes", 4096, "--out", "small").json["skills"][0]["bytes"] <= 4096

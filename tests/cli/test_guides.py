@@ -79,7 +79,7 @@ def test_remember_my_users(follow, agentmem, raw_cosines, tmp_path):
 
 def test_turn_my_logs_into_agents_md(follow):
     _, lessons, evidence, waiting, *_ = follow("logs-to-agents-md.md", "coding")
-    assert "We use pnpm here." in waiting and "prisma" not in waiting
+    assert "We use pnpm here." in waiting and "prisma" in waiting
     assert "pip install -e ." in lessons and "The user said: no, we use pnpm here" in evidence
     before, written = (ROOT / "examples/coding/shop/AGENTS.md").read_text(), Path("shop/AGENTS.md").read_text()
     assert written.startswith(before) and "pnpm prisma generate" in written and "We use pnpm here." in written

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -19,7 +20,7 @@ def tokens(page):
 def anchors(page):
     """As GitHub makes them: a repeated heading gets a number."""
     seen, found, parsed = Counter(), set(), tokens(page)
-    for opening, inline in zip(parsed, parsed[1:], strict=False):
+    for opening, inline in pairwise(parsed):
         if opening.type == "heading_open":
             text = "".join(child.content for child in inline.children).lower()
             name = re.sub(r"[^\w\- ]", "", text).replace(" ", "-")
