@@ -3,6 +3,7 @@
 import inspect
 import re
 import textwrap
+from collections import defaultdict
 from pathlib import Path
 
 import typer
@@ -42,9 +43,10 @@ def command_reference():
     rows = {name: [*map(_flag_row, command.params)] for name, command in commands.items()}
     common = [row for row in rows["ask"] if all(row in others for others in rows.values())]
     parts = [_COMMANDS_OPENING, "## Every command\n", _table(common)]
+    first_given = {}
     for name, command in commands.items():
         parts += [f"## {name}\n", " ".join(command.help.split()) + "\n", f"```sh\n{command.example}\n```\n"]
-        parts += [_table(particular)] if (particular := [row for row in rows[name] if row not in common]) else []
+        parts += _rows_given_once(name, [row for row in rows[name] if row not in common], first_given)
     return "\n".join(parts)
 
 
@@ -55,11 +57,17 @@ def python_reference():
     ]
     common = [row for row in rows["load"] if all(row in others for others in functions)]
     parts = [_PYTHON_OPENING, "## Keywords of every function but `attach`\n", _table(common)]
+    first_given = {}
     for name in PYTHON_NAMES:
-        parts += _entry(f"## {name}", getattr(agentmem, name), common if rows[name] in functions else [])
+        parts += _entry(f"## {name}", getattr(agentmem, name))
+        if rows[name] in functions:
+            parts += _rows_given_once(name, [row for row in rows[name] if row not in common], first_given)
+        else:
+            parts += _table_if_any(rows[name])
         if owner := {"load": LoadedAgent, "Memory": agentmem.Memory}.get(name):
-            methods = {key: method for key, method in vars(owner).items() if not key.startswith("_")}
-            parts += [part for key, method in methods.items() for part in _entry(f"### .{key}", method, [])]
+            for key, method in vars(owner).items():
+                if not key.startswith("_"):
+                    parts += _entry(f"### .{key}", method) + _table_if_any(_keyword_rows(method))
     return "\n".join(parts)
 
 
@@ -70,12 +78,28 @@ def sections(documented):
     return {"": first.strip()} | {name: textwrap.dedent(text).strip() for name, text in named}
 
 
-def _entry(title, documented, left_out):
-    text, rows = sections(documented), [row for row in _keyword_rows(documented) if row not in left_out]
+def _entry(title, documented):
+    text = sections(documented)
     parts = [f"{title}\n", text[""] + "\n"]
     parts += [f"```python\n{text['Example']}\n```\n"] if "Example" in text else []
-    parts += [f"Returns: {text['Returns']}\n"] if "Returns" in text else []
-    return parts + ([_table(rows)] if rows else [])
+    return parts + ([f"Returns: {text['Returns']}\n"] if "Returns" in text else [])
+
+
+def _rows_given_once(owner, rows, first_given):
+    """A flag or keyword that an earlier section has explained is only named, with a link to that section."""
+    by_section = defaultdict(list)
+    for row in rows:
+        is_argument = row[0].isupper()
+        by_section[owner if is_argument else first_given.setdefault(row, owner)].append(row)
+    parts = _table_if_any(by_section.pop(owner, []))
+    for section, shared in by_section.items():
+        names = ", ".join(f"`{name}`" for name, _, _ in shared)
+        parts.append(f"As for [`{section}`](#{section}): {names}.\n")
+    return parts
+
+
+def _table_if_any(rows):
+    return [_table(rows)] if rows else []
 
 
 def _keyword_rows(documented):
