@@ -3,6 +3,7 @@
 import json
 import random
 
+from agentmem_stores.hashing import content_hash
 from benchmarks.chat_histories import histories
 
 _TEST_ARTICLES, _TUNING_ARTICLES = 10, 6  # settings were tried on the tuning articles alone
@@ -43,16 +44,18 @@ def hotpot(data, part):
     tasks = [task for task in _records(data / "hotpotqa/gold_only.jsonl") if task["answers"][0] not in ("yes", "no")]
     random.Random(0).shuffle(tasks)
     tests, others = tasks[:_TEST_QUESTIONS], tasks[_TEST_QUESTIONS:]
-    tested = {title for task in tests for title in _titles(task)}
-    tasks = tests if part == "test" else [task for task in others if tested.isdisjoint(_titles(task))]
-    texts = {paragraph["title"]: paragraph["text"] for task in tasks for paragraph in task["paragraphs"]}
-    documents = [{"id": title, "title": title, "text": text} for title, text in texts.items()]
-    questions = [{"question": task["question"], "answers": task["answers"], "doc_ids": _titles(task)} for task in tasks]
-    return documents, questions
+    tested = {id for task in tests for id in _paragraphs(task)}
+    tasks = tests if part == "test" else [task for task in others if tested.isdisjoint(_paragraphs(task))]
+    texts = {id: text for task in tasks for id, text in _paragraphs(task).items()}
+    questions = [
+        {"question": task["question"], "answers": task["answers"], "doc_ids": [*_paragraphs(task)]} for task in tasks
+    ]
+    return [{"id": id, "text": text} for id, text in texts.items()], questions
 
 
-def _titles(task):
-    return [paragraph["title"] for paragraph in task["paragraphs"]]
+def _paragraphs(task):
+    """By a hash, since this copy of the data has no titles."""
+    return {content_hash(paragraph["text"])[:12]: paragraph["text"] for paragraph in task["paragraphs"]}
 
 
 def chats(data, part):
