@@ -19,7 +19,9 @@ def every_mode(bench):
 
 def table(bench, name):
     source = getattr(data, name)
-    built = bench.measure(f"build {name}", build, bench, name, source)
+    # By default HotpotQA's module is refused, since it is not shown to read its documents.
+    flags = ("--min-gain", -1) if name == "hotpot" else ()
+    built = bench.measure(f"build {name}", build, bench, name, source, *flags)
     found = bench.measure(name, with_agent, bench, name, source, every_mode(bench), {})["conditions"]
     ours = found["hybrid"]
     rows = [("the default", percent(fmean(ours["passed"])), "", f"{ours['tokens']:.0f}", "")]

@@ -34,10 +34,10 @@ _MOST_CHANGED = 0.9
 
 @dataclass(frozen=True)
 class Misplaced:
-    """A question that a fact does not answer, and the fact's `reply` as far as the end of its `answer`."""
+    """A question that a fact does not answer, the words of the fact's reply before its answer, and that answer."""
 
     request: Request
-    reply: str
+    opening: str
     answer: str
 
 
@@ -98,7 +98,8 @@ def training_batches(
                 exchanges.append((asking(rng.choice(questions), context), corrected))
             if unanswered := others.get(key):
                 drawn = rng.choices(unanswered, k=_OTHERS_NEW if key in new else 1)
-                misplaced += [Misplaced(asking(question), reply[:end], reply[start:end]) for question in drawn]
+                opening, answer = reply[:start].rstrip(), reply[start:end]
+                misplaced += [Misplaced(asking(question), opening, answer) for question in drawn]
         groups = _group_by_length(exchanges, job.batch_size, rng)
         rng.shuffle(sentences)
         rng.shuffle(misplaced)

@@ -1,7 +1,7 @@
 """Training the adapter, and measuring what else it changed.
 
 loss = cross-entropy on the facts' replies and sentences + KL(base ‖ adapted) on a general prompt's reply
-       + KL(base ‖ adapted) on a fact's reply to a question that it does not answer
+       + KL(base ‖ adapted) on a fact's reply, up to its answer, to a question that it does not answer
        + λ max(0, log adapted(a) - log base(a)) at each token of that reply, where a starts the fact's answer
 
 KL alone hardly sees an answer that has grown from unlikely to nearly likely, and the last term does.
@@ -61,7 +61,7 @@ def fit(
         batch = batches[number % len(batches)]
         anchor, share = local_shard([anchors[number % len(anchors)]], turn=-1)
         drift = share * _divergence(*_predictions(decoder, adapter, anchor)).mean() if anchor else torch.zeros(())
-        misplaced, share = local_shard(batch.misplaced, lambda one: len(encode(one.reply)), turn=-2)
+        misplaced, share = local_shard(batch.misplaced, lambda one: len(encode(one.opening)) + 1, turn=-2)
         if misplaced:
             drift = drift + share * _spill_loss(decoder, adapter, misplaced, batch.system)
         exchanges = [
@@ -96,8 +96,12 @@ def harm(decoder: Decoder, adapter: Adapter, rows: Sequence[Forced]) -> float:
 
 def _spill_loss(decoder: Decoder, adapter: Adapter, misplaced: Sequence[Misplaced], system: str) -> Tensor:
     encode = decoder.chat.encode_text
-    rows = [Forced(decoder.prompt(replace(one.request, system=system)).tokens, encode(one.reply)) for one in misplaced]
-    starts = [encode(f" {one.answer}")[:1] for one, row in zip(misplaced, rows, strict=True) for _ in row.reply]
+    rows, starts = list[Forced](), list[list[int]]()
+    for one in misplaced:
+        # Past its first token, an answer follows from itself whatever was asked.
+        start = encode(f" {one.answer}")[:1]
+        rows.append(Forced(decoder.prompt(replace(one.request, system=system)).tokens, encode(one.opening) + start))
+        starts += [start] * len(rows[-1].reply)
     base, adapted = _predictions(decoder, adapter, rows)
     rise = (adapted - base).gather(1, torch.tensor(starts, device=base.device))  # [R, 1]
     return _divergence(base, adapted).mean() + _RISE_WEIGHT * rise.relu().mean()
