@@ -1,18 +1,18 @@
-"""The document benchmark's results as tables and a plot."""
+"""The document benchmark's results as tables."""
 
 from statistics import fmean
 
-from benchmarks.harness import percent, plotting
+from benchmarks.harness import percent
 
 _MODES = ("none", "wrong", "soft", "passage", "rag", "full", "hybrid", "oracle")
 
 
 def tables(results):
-    mix = results["trade_offs mix"]
+    mix = results["all_modes mix"]
     sets = {name: results[f"all_modes {name}"] for name in ("reassigned", "chats")}
     return [
         _modes(sets),
-        _trade_offs(mix),
+        _halves(mix),
         _chats(results),
         _builds(results),
         _search(results["search"]),
@@ -35,17 +35,12 @@ def _modes(sets):
     return ("% right (memory tokens)", "n", *_MODES), rows
 
 
-def _trade_offs(mix):
-    conditions, half = mix["conditions"], mix["questions"] // 2
-    rows = []
-    for name in ("none", "wrong", "soft", "passage", "rag", "rag, hybrid's tokens", "hybrid", "oracle"):
-        passed = conditions[name]["passed"]
-        differences = [ours - theirs for ours, theirs in zip(conditions["hybrid"]["passed"], passed, strict=True)]
-        rates = map(percent, (fmean(passed), fmean(passed[:half]), fmean(passed[half:])))
-        rows.append(
-            (name, f"{_memory_tokens(mix, name):.0f}", *rates, f"{differences.count(1)} / {differences.count(-1)}")
-        )
-    return ("mix", "memory tokens", "% right", "on reassigned", "on SQuAD", "hybrid alone right / alone wrong"), rows
+def _halves(mix):
+    half, rows = mix["questions"] // 2, []
+    for name in ("wrong", "soft"):
+        passed = mix["conditions"][name]["passed"]
+        rows.append((name, percent(fmean(passed[:half])), percent(fmean(passed[half:]))))
+    return ("slots on the mix, % right", "on reassigned", "on SQuAD"), rows
 
 
 def _chats(results):
@@ -107,15 +102,3 @@ def _encoding(encoding, growth):
     added = growth["one more"]
     written = f"{added['encoded']} encoded, {added['vector_bytes_written']:,} bytes of vectors and index written"
     return ("encode-docs", "result"), [*rows, ("one more in that file", f"{added['seconds']:.0f} s, {written}")]
-
-
-def plot(mix, path):
-    labels = {"xlabel": "mean memory tokens a question", "ylabel": f"% right, of {mix['questions']}"}
-    with plotting(path, **labels, xlim=0, ylim=(0, 100)) as axes:
-        for mode, style in (("rag", "o-"), ("hybrid", "s-"), ("passage", "D"), ("soft", "^"), ("oracle", "*")):
-            conditions = {
-                name: figures for name, figures in mix["conditions"].items() if name.partition(",")[0] == mode
-            }
-            points = sorted((_memory_tokens(mix, name), 100 * figures["score"]) for name, figures in conditions.items())
-            axes.plot(*zip(*points, strict=True), style, label=mode)
-        axes.legend(ncols=5, loc="upper center", fontsize="small")

@@ -16,13 +16,11 @@ from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import read_records
 from benchmarks import document_data as data
 from benchmarks import document_speed as speed
-from benchmarks.document_tables import plot, tables
+from benchmarks.document_tables import tables
 from benchmarks.harness import Bench, agentmem
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLY_TOKENS = 32
-RAG_BUDGETS = (16, 48, 192)
-TOKEN_PRICES = (0, 0.001, 0.003)
 
 
 @dataclass
@@ -95,15 +93,6 @@ def all_modes(agent, questions):
     return {name: figures(condition) for name, condition in evaluate(soft, questions).conditions.items()}
 
 
-def trade_offs(agent, questions):
-    """RAG at several budgets, and hybrid at several prices. One budget is hybrid's whole cost, frame included."""
-    conditions = all_modes(agent, questions)
-    same = round(conditions["hybrid"]["tokens"] - conditions["none"]["tokens"])
-    conditions["rag, hybrid's tokens"] = asked(agent, questions, "rag", memory_tokens=same, passages=10)
-    conditions |= {f"rag, {n}": asked(agent, questions, "rag", memory_tokens=n, passages=10) for n in RAG_BUDGETS}
-    return conditions | {f"hybrid, {n}": asked(agent, questions, "hybrid", token_price=n) for n in TOKEN_PRICES}
-
-
 def by_shortlist(agent, questions):
     variants = {"soft": ("soft",), "wrong": ("soft", True), "hybrid": ("hybrid",)}
     sizes = {"": None, ", no shortlist": 0}
@@ -138,7 +127,7 @@ def main():
     bench.measure("search", search, bench)
     for name, source, flags, runs in (
         ("reassigned", data.reassigned, (), [all_modes]),
-        ("mix", data.mix, (), [trade_offs]),
+        ("mix", data.mix, (), [all_modes]),
         ("chats", data.chats, (), [all_modes, by_shortlist]),
         ("chats-no-prior", data.chats, ("--cosine-weight", 0), [by_shortlist]),
     ):
@@ -149,7 +138,6 @@ def main():
     bench.measure("growth", speed.growth, bench.out)
     bench.measure("answering", speed.answering, bench.out, bench.out / "reassigned")
     bench.show(tables(bench.results))
-    plot(bench.results["trade_offs mix"], bench.out / "hybrid.svg")
 
 
 if __name__ == "__main__":
