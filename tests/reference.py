@@ -16,7 +16,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 PYTHON_NAMES = list(agentmem._MODULES)
 _COMMANDS_OPENING = """# Command reference
 
-`make reference` writes this page. [Running in shells, Make and CI](cli.md) has JSON keys, exit codes and `agentmem.yaml`.
+`make reference` writes this page. [The page on CI](cli.md) has JSON keys, exit codes and `agentmem.yaml`.
 """
 _PYTHON_OPENING = """# Python reference
 
