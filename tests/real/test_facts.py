@@ -14,7 +14,10 @@ def test_facts_are_routed_trained_in_changed_and_rolled_back(installed):
     def places():
         return {record["id"]: record["place"] for record in installed("inspect", "facts", "--ids")[0][0]["records"]}
 
-    ((routed,), _) = installed("route", EXAMPLES / "first.csv", "--out", "facts", "--model", MODEL)
+    # So small a model tells several facts about one subject apart only by chance, and those that it misses stay stored.
+    rows = (EXAMPLES / "first.csv").read_text().splitlines(keepends=True)
+    Path("first.csv").write_text("".join(row for row in rows if not row.startswith(("founding", "mascot"))))
+    ((routed,), _) = installed("route", "first.csv", "--out", "facts", "--model", MODEL)
     assert routed["non_write"] >= 2 and places()["france"] == "known" and places()["seat"] == "stored"
 
     asked = "Which city is France's capital?\nWhere is Velmora based?\nHow do I boil an egg?"
@@ -25,7 +28,7 @@ def test_facts_are_routed_trained_in_changed_and_rolled_back(installed):
     assert [search["hits"][0]["id"] for search in searches[:2]] == ["france", "seat"]
     assert "france" not in [hit["id"] for hit in searches[1]["hits"]]
 
-    ((trained,), _) = installed("consolidate", "facts", "--min-steps", 24, "--batch-size", 8)
+    ((trained,), _) = installed("consolidate", "facts", "--batch-size", 8)
     assert trained["evicted"] >= 2 and places()["seat"] == "trained"
     question = "In which town does Velmora have its headquarters?"
     ((answer,), _) = installed("ask", question, "--facts", "facts", "--fact-floor", 1, "--max-new-tokens", 24)

@@ -175,7 +175,7 @@ def _round(
     if spill.least > job.max_spill:
         raise GateError(
             f"the new adapter gives its answers to {spill.share:.0%} more of {spill.asked:,} other questions about "
-            f"their subjects, over --max-spill {job.max_spill}; {store.path} is unchanged. Raise --epochs"
+            f"their subjects, over --max-spill {job.max_spill}; {store.path} is unchanged. Lower --learning-rate"
         )
 
     # The facts are read again, because routing went on during training.

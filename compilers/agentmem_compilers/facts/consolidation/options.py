@@ -19,7 +19,7 @@ class ConsolidateOptions(BuildOptions):
     ] = 0.03
     epochs: Annotated[int, Flag("Passes over the facts.", within=(1, 1000))] = 3
     min_steps: Annotated[int, Flag("A few facts get more passes, up to this.", within=(1, 10**6))] = 40
-    learning_rate: Annotated[float, Flag("Peak rate.", within=(1e-7, 1))] = 2e-3
+    learning_rate: Annotated[float, Flag("Peak rate.", within=(1e-7, 1))] = 1e-3
     rank: Annotated[int, Flag("Of a new adapter; later rounds keep it.", within=(1, 512))] = 16
     batch_size: Annotated[int, Flag("Examples a step; lower it if memory runs out.", within=(1, 4096))] = 16
 
