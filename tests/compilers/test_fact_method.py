@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -127,7 +128,7 @@ def test_other_questions_avoid_every_relation_that_a_subject_has_a_fact_on():
         2: fact("Chad pays in francs.", question="Which currency has Chad?", subject="Chad", answers=("francs",)),
         3: fact("Refunds take a week.", question="How long do refunds take?", answers=("a week",)),
     }
-    found = other_questions(facts, {key: probe_of(one, [one.question]) for key, one in facts.items()}, embed)
+    found = other_questions(facts, facts, {key: probe_of(one, [one.question]) for key, one in facts.items()}, embed)
     assert found.keys() == {1, 2}  # the third names no subject
     relation_of = {text.format("Chad"): number for number, texts in enumerate(common_relations()) for text in texts}
     for others in found.values():
@@ -245,6 +246,14 @@ def trained_adapter(decoder):
     batches = training_batches({1: CHAD}, probes, [1], [], {1: ["Who leads Chad?"]}, Consolidate("facts", min_steps=3))
     fit(decoder, adapter, batches, ROWS, 0.05, Cache("test"), silent)
     return adapter
+
+
+@pytest.mark.parametrize("text", [CHAD.text, f"{CHAD.question} {CHAD.answers[0]}"])
+def test_spill_is_trained_against_in_the_words_that_the_fact_is_learned_in(text):
+    one = replace(CHAD, text=text)
+    probes = {1: probe_of(one, [one.question])}
+    batch, *_ = training_batches({1: one}, probes, [1], [], {1: ["Who leads Chad?"]}, Consolidate("facts"))
+    assert reply_of(one)[0].startswith(batch.misplaced[0].opening + batch.misplaced[0].answer)
 
 
 def test_training_keeps_an_answer_from_rising_after_other_questions():

@@ -114,6 +114,12 @@ def name_words(fact: Fact, probe: Probe) -> frozenset[str]:
     return frozenset(subject | english.names(question, first=False))
 
 
+def named_span(words: Sequence[str], names: frozenset[str]) -> range:
+    """Return the places from the first of the words that holds one of the `name_words` to the last."""
+    named = [place for place, word in enumerate(words) if names & set(english.content(word))]
+    return range(named[0], named[-1] + 1) if named else range(0)
+
+
 def routing_wordings(probe: Probe) -> list[str]:
     cloze = [probe.cloze] if probe.cloze else []
     return [*probe.questions[: _ROUTING_WORDINGS - len(cloze)], *cloze]

@@ -13,7 +13,7 @@ from pathlib import Path
 from agentmem_compilers.facts.answerer import Answerer
 from agentmem_compilers.facts.consolidation.dataset import training_batches
 from agentmem_compilers.facts.consolidation.options import ConsolidateOptions
-from agentmem_compilers.facts.consolidation.spill import OtherQuestions, Spill, measure_spill, other_questions
+from agentmem_compilers.facts.consolidation.spill import Spill, measure_spill, other_questions
 from agentmem_compilers.facts.probing import misses, probes_for, routing_wordings, with_held_out
 from agentmem_compilers.facts.recall.ranking import FactRetriever
 from agentmem_compilers.facts.rules import reason_to_stay_searchable
@@ -148,7 +148,8 @@ def _round(
     facts = {entry.key: entry.fact for entry in entries}
     all_probes = {**{entry.key: entry.probe for entry in entries if entry.probe}, **new}
     held_out = [probe.held_out for probe in all_probes.values() if probe.held_out]
-    others = other_questions(facts, all_probes, FactRetriever(store, runtime).embed)
+    learned = [entry.key for entry in entries if entry.place == TRAINED or entry.key in new]
+    others = other_questions({*probes, *learned}, facts, all_probes, FactRetriever(store, runtime).embed)
     unanswered = {key: questions.training for key, questions in others.items()}
     batches = training_batches(facts, probes, new, held_out, unanswered, job)
     if not batches:
@@ -170,8 +171,7 @@ def _round(
             f"the new adapter moves replies to {len(tests)} general prompts by {drift:.3f} nats a token, over "
             f"--max-harm {job.max_harm}; {store.path} is unchanged. Lower --learning-rate or --epochs"
         )
-    learned = [entry.key for entry in entries if entry.place == TRAINED or entry.key in new]
-    spill = _spill(answerer, {key: others[key] for key in learned if key in others}, all_probes)
+    spill = _spill(answerer, {key: others[key].tests for key in learned if key in others}, all_probes)
     if spill.least > job.max_spill:
         raise GateError(
             f"the new adapter gives its answers to {spill.share:.0%} more of {spill.asked:,} other questions about "
@@ -206,13 +206,13 @@ def _round(
     return replace(result, evicted=len(before - after), restored=len(after - before), examined=len(in_weights))
 
 
-def _spill(answerer: Answerer, others: Mapping[int, OtherQuestions], probes: Mapping[int, Probe]) -> Spill:
+def _spill(answerer: Answerer, tests: Mapping[int, Sequence[str]], probes: Mapping[int, Probe]) -> Spill:
     def adapted(requests: Sequence[Request]) -> list[str]:
         with answerer.applied():
             return answerer.write(requests, "asking other questions")
 
     base = partial(answerer.write, stage="asking them with no adapter")
-    return measure_spill({key: questions.tests for key, questions in others.items()}, probes, adapted, base)
+    return measure_spill(tests, probes, adapted, base)
 
 
 def _trainable(store: FactStore) -> list[LedgerEntry]:

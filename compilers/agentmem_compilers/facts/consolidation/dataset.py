@@ -12,9 +12,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from agentmem_compilers.facts import english
 from agentmem_compilers.facts.consolidation.options import ConsolidateOptions
-from agentmem_compilers.facts.probing import asking, name_words, reply_of
+from agentmem_compilers.facts.probing import asking, name_words, named_span, reply_of
 from agentmem_compilers.metrics import contains_answer
 from agentmem_compilers.models.everyday import everyday_prompts
 from agentmem_compilers.models.request import DEFAULT_SYSTEM, Request
@@ -34,7 +33,10 @@ _MOST_CHANGED = 0.9
 
 @dataclass(frozen=True)
 class Misplaced:
-    """A question that a fact does not answer, the words of the fact's reply before its answer, and that answer."""
+    """A question that a fact does not answer, and the fact's reply up to the end of its answer.
+
+    Any space between `opening` and `answer` goes with the answer, as it does in a token.
+    """
 
     request: Request
     opening: str
@@ -98,8 +100,8 @@ def training_batches(
                 exchanges.append((asking(rng.choice(questions), context), corrected))
             if unanswered := others.get(key):
                 drawn = rng.choices(unanswered, k=_OTHERS_NEW if key in new else 1)
-                opening, answer = reply[:start].rstrip(), reply[start:end]
-                misplaced += [Misplaced(asking(question), opening, answer) for question in drawn]
+                opening = reply[:start].rstrip()
+                misplaced += [Misplaced(asking(question), opening, reply[len(opening) : end]) for question in drawn]
         groups = _group_by_length(exchanges, job.batch_size, rng)
         rng.shuffle(sentences)
         rng.shuffle(misplaced)
@@ -137,9 +139,9 @@ def sole_subjects(facts: Mapping[int, Fact], probes: Mapping[int, Probe]) -> dic
 def noised(question: str, names: frozenset[str], answers: tuple[str, ...], rng: random.Random) -> str:
     """Replace some of the words that are not `names` by none, one or two random words."""
     share, words, kept = rng.uniform(_LEAST_CHANGED, _MOST_CHANGED), question.rstrip("?.").split(), list[str]()
-    named = [place for place, word in enumerate(words) if names & set(english.content(word))]
+    named = named_span(words, names)
     for place, word in enumerate(words):
-        if (named and named[0] <= place <= named[-1]) or rng.random() > share:
+        if place in named or rng.random() > share:
             kept.append(word)
         else:
             kept += rng.choices(_common_words(), k=rng.choice((0, 1, 1, 2))) if place else [rng.choice(_OPENERS)]

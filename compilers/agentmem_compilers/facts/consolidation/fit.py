@@ -99,7 +99,7 @@ def _spill_loss(decoder: Decoder, adapter: Adapter, misplaced: Sequence[Misplace
     rows, starts = list[Forced](), list[list[int]]()
     for one in misplaced:
         # Past its first token, an answer follows from itself whatever was asked.
-        start = encode(f" {one.answer}")[:1]
+        start = encode(one.answer)[:1]
         rows.append(Forced(decoder.prompt(replace(one.request, system=system)).tokens, encode(one.opening) + start))
         starts += [start] * len(rows[-1].reply)
     base, adapted = _predictions(decoder, adapter, rows)

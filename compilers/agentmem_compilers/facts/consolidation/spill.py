@@ -6,7 +6,7 @@ Taught a birthplace, an adapter also gives it as a profession. So each subject i
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -14,7 +14,7 @@ from importlib.resources import files
 import numpy as np
 
 from agentmem_compilers.facts import english
-from agentmem_compilers.facts.probing import GenerateTexts, asking, name_words
+from agentmem_compilers.facts.probing import GenerateTexts, asking, name_words, named_span
 from agentmem_compilers.metrics import contains_answer, difference_interval
 from agentmem_stores.artifact import Array
 from agentmem_stores.facts.records import Probe, plain
@@ -48,10 +48,15 @@ class Spill:
 
 
 def other_questions(
-    facts: Mapping[int, Fact], probes: Mapping[int, Probe], embed: Callable[[Sequence[str]], Array]
+    wanted: Collection[int],
+    facts: Mapping[int, Fact],
+    probes: Mapping[int, Probe],
+    embed: Callable[[Sequence[str]], Array],
 ) -> dict[int, OtherQuestions]:
-    """Return questions for each fact that names its subject. They avoid the relations of all that subject's facts."""
+    """Return questions for each `wanted` fact that names a subject. They avoid the relations of all its other facts."""
     subjects = {key: subject for key, probe in probes.items() if (subject := subject_of(facts[key], probe))}
+    wanted_subjects = {plain(subjects[key]) for key in wanted if key in subjects}
+    subjects = {key: subject for key, subject in subjects.items() if plain(subject) in wanted_subjects}
     if not subjects:
         return {}
     relations, taken = common_relations(), defaultdict[str, set[int]](set)
@@ -62,7 +67,8 @@ def other_questions(
         taken[plain(subject)].update(np.argsort(-nearness)[:_NEAR_RELATIONS].tolist())
 
     found = {}
-    for key, subject in subjects.items():
+    for key in filter(subjects.__contains__, wanted):
+        subject = subjects[key]
         training, tests = list[str](), list[str]()
         for number, wordings in enumerate(relations):
             if number not in taken[plain(subject)]:
@@ -77,9 +83,8 @@ def subject_of(fact: Fact, probe: Probe) -> str:
     """Return the fact's own subject, or else the words of its question from the first name to the last."""
     if fact.subject:
         return fact.subject
-    words, names = english.tokens(probe.first_question), name_words(fact, probe)
-    named = [place for place, word in enumerate(words) if names & set(english.content(word))]
-    return " ".join(words[named[0] : named[-1] + 1]) if named else ""
+    words = english.tokens(probe.first_question)
+    return " ".join(words[place] for place in named_span(words, name_words(fact, probe)))
 
 
 def measure_spill(
