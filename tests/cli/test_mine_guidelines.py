@@ -10,7 +10,6 @@ import pytest
 
 from agentmem import extract_guidelines
 from agentmem_compilers.guidelines.mining.shell import shell_line
-from agentmem_compilers.models.tokens import estimate_tokens
 from tests import logs, samples
 from tests.cli.test_everywhere import COMMAND
 from tests.logs import PAY_FIRST, chat, printing, shipping
@@ -223,12 +222,11 @@ def test_tau_bench_ranks_the_payment_lesson_first(airline, exported):
     assert support(exported(store=store))[0] == (13, 6)
 
 
-def test_the_writer_reads_under_a_fifth_of_a_whole_episodes_tokens(airline, agentmem, server):
+def test_moments_and_every_users_turn_take_under_half_of_the_whole_episodes_tokens(airline, agentmem, server):
     logs, store, _ = airline
     extract = ["extract-guidelines", logs, "--out", store, "--dry-run", "--json", *server.flags]
     moments, whole = (agentmem(*extract, *way).json for way in ([], ["--whole-episodes"]))
-    moment, episode = (result["estimated_tokens"] / result["estimated_calls"] for result in (moments, whole))
-    assert estimate_tokens("This call failed") < moment < episode / 5
+    assert 0 < moments["estimated_tokens"] < whole["estimated_tokens"] / 2
 
 
 def test_every_sample_builds_one_sound_store(agentmem, mine, trajectories):

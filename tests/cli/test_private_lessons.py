@@ -32,6 +32,7 @@ def cured(fix):
 @pytest.fixture
 def log(write):
     said = [corrected(words, task=f"Task {n}.") for n, words in enumerate([PASSWORD, PERSON, f"No, {PNPM}"])]
+    said.append(corrected(f"No, {PNPM}", task="Another task."))
     fixes = ["export DEPLOY_CODE=9f8a7b6c5d4e3f2a1b0c9d8e", "export STAGE_WORD=marigold"]
     return write("log.jsonl", [*said, *map(cured, fixes), *twice(shipping(1))])
 
@@ -60,8 +61,8 @@ def concerns(agentmem):
 
 @pytest.fixture
 def with_a_model(agentmem, server, models):
-    """The model words nothing, so the corrections keep the users' words."""
-    server.script = lambda _: {"guidelines": []}
+    """The model words nothing."""
+    server.script = lambda _: {"guidelines": [], "practices": []}
     flags = ["--model", "m", "--base-url", server.url, "--merge", "words", "--mine", "--json"]
     return lambda *arguments, out="rules": agentmem("extract-guidelines", *arguments, "--out", out, *flags)
 
@@ -90,12 +91,14 @@ def test_a_build_with_a_model_frees_what_names_nobody_also_in_an_earlier_store(
 def test_a_models_wording_of_a_name_waits_and_the_words_behind_a_clean_one_stay_at_home(
     write, with_a_model, server, shared, exported
 ):
-    write("log.jsonl", [corrected(PERSON)])
-    server.script = lambda _: {"guidelines": [{"text": "Never deploy before asking Marguerite."}]}
+    said = "hmm, shouldn't we be asking Marguerite Okonkwo before a deploy?"
+    write("log.jsonl", [corrected(said, task=f"Task {number}.") for number in range(2)])
+    server.script = lambda _: {"practices": [1], "guidelines": [{"text": "Ask Marguerite before a deploy."}]}
     assert with_a_model("log.jsonl", out="named").json["held"] == 1
     assert "Marguerite" not in shared("named")
-    server.script = lambda _: {"guidelines": [{"text": "Never deploy before asking the owner."}]}
+    server.script = lambda _: {"practices": [1], "guidelines": [{"text": "Ask the owner before a deploy."}]}
     with_a_model("log.jsonl", "--seed", 1)
+    assert "Ask the owner" in shared()
     assert "Okonkwo" in json.dumps(exported("--all")) and "Okonkwo" not in shared()
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests import samples
-from tests.logs import bash, chat, corrected, printing, proposal, shipping
+from tests.logs import bash, chat, printing, proposal, shipping
 from tests.mock_server import failure
 
 RULE = "Call `pay` before you call `ship`."
@@ -90,17 +90,6 @@ def test_a_cause_that_the_error_gives_may_be_named(extract, server):
     assert extract().json["extractions"][0]["kept"] == 1
 
 
-@pytest.mark.parametrize(
-    ("text", "kept"),
-    [("Use pnpm here, not npm.", "Use pnpm here, not npm."), ("Use npm here, not pnpm.", "We use pnpm here.")],
-)
-def test_a_correction_that_the_model_garbles_keeps_the_users_words(extract, server, write, exported, text, kept):
-    write("logs/1.jsonl", [corrected("no, we use pnpm here")])
-    server.script = lambda _: reply(text)
-    extract()
-    assert [guideline["text"] for guideline in exported()] == [kept]
-
-
 def test_wordings_of_one_moment_are_one_guideline_led_by_the_most_typical(extract, server, write, exported):
     texts = ["Settle up: pay promptly.", "Pay for an order before you ship.", "Pay for the order first, and then ship."]
     write("logs/1.jsonl", [shipping(order) for order in range(3)])
@@ -129,7 +118,7 @@ def test_a_parting_needs_a_second_task_and_its_calls_go_with_either_log(extract,
 
 def test_moments_over_the_limit_are_listed(extract, write):
     both = shipping(1)
-    both["messages"] += printing(7)["messages"][1:]
+    both["messages"] += printing(7)["messages"][2:]
     write("logs/1.jsonl", [both])
     (report,) = extract("--per-episode", 1).json["extractions"]
     assert (report["calls"], report["kept"], report["rejected"][0]["reason"]) == (1, 1, "it is over --per-episode")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from agentmem_compilers.models.decoding import scheduler
-from agentmem_compilers.models.decoding.local import LocalGenerator, decode
+from agentmem_compilers.models.decoding.local import LocalGenerator, decode, opening_odds
 from agentmem_compilers.models.generator import Decoding, without_thinking, write_cached
 from agentmem_compilers.models.llm.decoder import Prompt
 from agentmem_stores.errors import InputError, ModelError
@@ -150,3 +150,12 @@ def test_batches_are_sized_to_the_free_memory(monkeypatch):
 
     sizes = [[first_batch(free, reply) for reply in (0, 200)] for free in (1, 50 * cached, 1000 * cached)]
     assert sizes == [[1, 1], [6, 2], [8, 8]]
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_the_odds_of_opening_words_are_the_stock_models(architecture):
+    decoder, words = tiny.decoder(architecture), ("yes", "no")
+    tokens = [decoder.chat.encode_text(word)[0] for word in words]
+    for request, odds in zip(REQUESTS, opening_odds(decoder, REQUESTS, words), strict=True):
+        logits = decoder.model(torch.tensor([decoder.prompt(request).tokens])).logits[0, -1, tokens]
+        assert odds == pytest.approx(logits.softmax(dim=0).tolist(), abs=1e-4)

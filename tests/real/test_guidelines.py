@@ -68,6 +68,15 @@ def test_a_local_model_writes_valid_replies_and_evolves(installed):
     assert (result["attempts"], result["model_calls"]) == (1, 2)
 
 
+def test_the_default_model_finds_a_correction_that_no_pattern_knows(installed):
+    said = "hmm i thought every new query gets an index, that's how we do it"
+    samples.write(Path("log.jsonl"), [logs.corrected(said, command="psql")])
+    ((result,), _) = installed("extract-guidelines", "log.jsonl", "--out", "rules")
+    assert (result["guidelines"], result["held"], result["model_calls"]) == (0, 1, 2)
+    ((waiting,), _) = installed("review", "rules", "--pending")
+    assert "index" in waiting["guidelines"][0]["text"]
+
+
 def test_the_client_against_a_real_server(installed, agentmem, served):
     assert (
         "Paris" in installed("ask", "What is the capital of France?", *served, "--max-new-tokens", 12)[0][0]["answer"]

@@ -9,9 +9,9 @@ from typing import Any
 
 from agentmem_compilers.guidelines.asking.extraction import checked_advice
 from agentmem_compilers.guidelines.derive import derive
-from agentmem_compilers.guidelines.intake.cleaning import clipped
 from agentmem_compilers.guidelines.intake.episodes import counted_episodes
-from agentmem_compilers.guidelines.mining.corrections import TROUBLE, is_typed_by_user
+from agentmem_compilers.guidelines.mining.corrections import TROUBLE
+from agentmem_compilers.guidelines.mining.turns import UserTurn, user_turns
 from agentmem_compilers.guidelines.tooling import choices_in
 from agentmem_stores.errors import InputError
 from agentmem_stores.guidelines.database import Draft, GuidelineStore, change_briefly, open_or_empty
@@ -20,7 +20,6 @@ from agentmem_stores.guidelines.findings import replace_findings
 from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.records import MODEL, STRATEGY, USER_SAID, Evidence, Finding, Run, key_of, one_line
 from agentmem_stores.guidelines.sightings import request_regrouping
-from agentmem_stores.sources.trajectories.episode import CALL, SAY, USER, EpisodeStep
 
 _READ = "read by an agent"  # the setting that lists those episodes
 _BEFORE_CHARACTERS = 400
@@ -32,7 +31,7 @@ def next_session(path: Path) -> dict[str, Any]:
     with open_or_empty(path) as store, store.transaction():
         unread = _unread(store)
         for passed, id in enumerate(unread):
-            if turns := _turns(read_run(store, id)):
+            if turns := [*map(_shown, user_turns(read_run(store, id)))]:
                 return {"session": id, "turns": turns, "later_sessions": len(unread) - passed - 1}
     return {"session": None, "turns": [], "later_sessions": 0}
 
@@ -46,9 +45,10 @@ def save_lessons(path: Path, id: str, lessons: Sequence[Mapping[str, Any]], *, h
         if not has_episode(draft, id):
             raise InputError(f"there is no session {id!r}")
         run, findings = read_run(draft, id), []
+        turns = [*user_turns(run)]
         for number, lesson in enumerate(lessons, 1):
             try:
-                findings.append(_finding_of(lesson, run))
+                findings.append(_finding_of(lesson, run, turns))
             except ValueError as error:
                 raise InputError(f"lesson {number}: {error}; nothing was saved") from error
         # A name of their own keeps them when a model reads the episode too.
@@ -67,31 +67,20 @@ def _unread(store: GuidelineStore) -> list[str]:
 
 def _mark_read(draft: Draft, id: str) -> None:
     """Also mark the episodes that were passed over for having no turn, so that they are not opened again."""
-    passed = (other for other in _unread(draft) if other < id and not _turns(read_run(draft, other)))
+    passed = (other for other in _unread(draft) if other < id and not any(user_turns(read_run(draft, other))))
     read = {id, *passed, *(draft.option(_READ) or ())}
     draft.set(_READ, sorted(read.intersection(episode_ids(draft))))
 
 
-def _turns(run: Run) -> list[dict[str, Any]]:
-    steps = run.episode.steps
-    return [
-        {"turn": number, "agent": _last_action(before), "user": step.text}
-        for number, (before, step) in enumerate(zip([EpisodeStep(USER), *steps], steps, strict=False), 1)
-        if step.kind == USER and is_typed_by_user(step, before)
-    ]
+def _shown(turn: UserTurn) -> dict[str, Any]:
+    return {"turn": turn.step, "agent": turn.last_action(_BEFORE_CHARACTERS), "user": turn.text}
 
 
-def _last_action(step: EpisodeStep) -> str:
-    """A call's result is left out, since that is where a planted instruction would be."""
-    text = f"{step.name}({step.arguments})" if step.kind == CALL else step.text if step.kind == SAY else ""
-    return clipped(one_line(text), _BEFORE_CHARACTERS)
-
-
-def _finding_of(lesson: Mapping[str, Any], run: Run) -> Finding:
-    turn = next((turn for turn in _turns(run) if turn["turn"] == lesson.get("turn")), None)
+def _finding_of(lesson: Mapping[str, Any], run: Run, turns: Sequence[UserTurn]) -> Finding:
+    turn = next((turn for turn in turns if turn.step == lesson.get("turn")), None)
     if turn is None:
         raise ValueError("field turn must be the number of one of the session's turns")
-    if not isinstance(quote := lesson.get("quote"), str) or not quote.strip() or quote not in turn["user"]:
+    if not isinstance(quote := lesson.get("quote"), str) or not quote.strip() or quote not in turn.text:
         raise ValueError("field quote must be copied from that turn, letter for letter")
     text, _, _ = checked_advice({"text": lesson.get("text"), "type": STRATEGY}, [run])
     return Finding(
@@ -101,7 +90,7 @@ def _finding_of(lesson: Mapping[str, Any], run: Run) -> Finding:
         STRATEGY,
         MODEL,
         cause=USER_SAID + one_line(quote),
-        evidence=(Evidence(run.id, turn["turn"], quote),),
+        evidence=(Evidence(run.id, turn.step, quote),),
         stances=choices_in(text),
         trouble=TROUBLE,
         is_tentative=True,

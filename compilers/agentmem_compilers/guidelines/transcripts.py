@@ -11,7 +11,7 @@ from pathlib import Path
 from agentmem_compilers.guidelines.intake.cleaning import MAX_TEXT_CHARACTERS, WITHHELD, clipped
 from agentmem_compilers.guidelines.mining.calls import calls_of
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW
-from agentmem_compilers.guidelines.mining.moments import moments_in
+from agentmem_compilers.guidelines.mining.moments import excerpt_of_turn, moments_in
 from agentmem_stores.guidelines.database import GuidelineStore
 from agentmem_stores.guidelines.episodes import read_run
 from agentmem_stores.guidelines.records import Guideline, Run, Source, one_line
@@ -107,6 +107,8 @@ def excerpts_of(path: Path, guidelines: Sequence[Guideline], limit: int) -> dict
 
 def _excerpt(store: GuidelineStore, source: Source) -> str:
     run = read_run(store, source.episode)
-    moments = (moment for moment in moments_in(run) if moment.evidence.quote == source.quote)
     steps = run.episode.steps[source.step - 1 : source.step]
+    if any(step.kind == USER for step in steps):
+        return excerpt_of_turn(run, source.step, source.quote)
+    moments = (moment for moment in moments_in(run) if moment.evidence.quote == source.quote)
     return next((moment.excerpt for moment in moments), "".join(step_text(step, _EXCERPT_CHARACTERS) for step in steps))

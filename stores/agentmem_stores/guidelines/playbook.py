@@ -127,27 +127,26 @@ def read_playbook(store: GuidelineStore, *, with_sources: bool = True) -> Playbo
             guideline = replace(guideline, status=HELD)
         helpful, harmful = (sum(votes.get(alias, (0, 0))[side] for alias in guideline.aliases) for side in (0, 1))
         guideline = replace(guideline, helpful=helpful, harmful=harmful) if helpful or harmful else guideline
-        guideline = _screened(guideline, decided.get(id), verdicts)
-        if id in unconfirmed and guideline.status == ACTIVE and not _is_accepted(decided.get(id)):
-            guideline = replace(guideline, status=HELD, concern=UNCONFIRMED)
+        guideline = _screened(guideline, decided.get(id), verdicts, is_unconfirmed=id in unconfirmed)
         current.append(_decided(guideline, decided.get(id)))
     return Playbook(store.folder, sorted(current, key=lambda guideline: guideline.rank), warnings)
 
 
-def _screened(guideline: Guideline, decision: Decision | None, verdicts: Mapping[str, bool]) -> Guideline:
-    """Hold a guideline that may be private, unless a person wrote or accepted its words."""
-    if (decision and decision.text) or not (concern := concern_about(guideline, verdicts)):
+def _screened(
+    guideline: Guideline, decision: Decision | None, verdicts: Mapping[str, bool], *, is_unconfirmed: bool
+) -> Guideline:
+    """Hold a guideline that may be private or has too little evidence, unless a person wrote or accepted its words."""
+    if decision and decision.text:
         return guideline
-    if not (decision and _is_accepted(decision)):
-        return replace(guideline, status=HELD if guideline.status == ACTIVE else guideline.status, concern=concern)
+    concern = concern_about(guideline, verdicts)
+    if not (decision and decision.status in ("approved", "pinned")):
+        is_active = guideline.status == ACTIVE
+        concern = concern or (UNCONFIRMED if is_unconfirmed and is_active else "")
+        return replace(guideline, status=HELD if concern and is_active else guideline.status, concern=concern)
     # An approval is of the words that the person saw, and later logs may have put another wording in the lead.
-    if decision.was and decision.was != _decided(guideline, decision).line:
+    if concern and decision.was and decision.was != _decided(guideline, decision).line:
         return replace(guideline, text=decision.was, trigger="")
     return guideline
-
-
-def _is_accepted(decision: Decision | None) -> bool:
-    return decision is not None and (bool(decision.text) or decision.status in ("approved", "pinned"))
 
 
 def _decided(guideline: Guideline, decision: Decision | None) -> Guideline:

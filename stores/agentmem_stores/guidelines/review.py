@@ -38,7 +38,7 @@ EXPLANATIONS = {
     UNCONFIRMED: "it was seen only once, or the tool's own error says as much",
 }
 _VERDICTS = "names"  # the setting that says in which wordings a recogniser found a name
-_TENTATIVE = "tentative"  # the setting that lists the guidelines whose evidence is too weak
+_UNCONFIRMED_IDS = "tentative"  # the setting that lists the guidelines whose findings are all tentative
 _CODE = re.compile(r"`[^`]*`")
 _FULL_NAME = re.compile(r"\b([^\W\d_]{2,}) (?=([^\W\d_]{2,})\b)")
 
@@ -131,12 +131,12 @@ def put_verdicts(store: GuidelineStore, verdicts: Mapping[str, bool]) -> None:
 
 
 def read_unconfirmed(store: GuidelineStore) -> set[str]:
-    return set(store.option(_TENTATIVE) or ())
+    return set(store.option(_UNCONFIRMED_IDS) or ())
 
 
 def put_unconfirmed(store: GuidelineStore, ids: Set[str]) -> None:
     if ids != read_unconfirmed(store):
-        store.set(_TENTATIVE, sorted(ids))
+        store.set(_UNCONFIRMED_IDS, sorted(ids))
 
 
 def wording_key(text: str, trigger: str) -> str:

@@ -169,7 +169,7 @@ class JsonCaller:
         decoding = Decoding(self.options.reply_tokens, seed=self.options.seed, schema=json.dumps(spec.schema))
         prompts, results = dict(jobs), {name: ParsedReply() for name, _ in jobs}
         for attempt in range(1 + self.options.retries):
-            if not (names := [name for name, parsed in results.items() if parsed.value is None and self._take_call()]):
+            if not (names := [name for name, parsed in results.items() if parsed.value is None and self.take_call()]):
                 break
             requests = [_request(spec, prompts[name], results[name].problem) for name in names]
             replies = self.runtime.writer.write(requests, replace(decoding, temperature=0.3 * min(attempt, 2)))
@@ -182,7 +182,8 @@ class JsonCaller:
                     results[name] = ParsedReply(None, str(error), attempt + 1)
         return [(name, parsed if parsed.calls else ParsedReply(None, self.refusal)) for name, parsed in results.items()]
 
-    def _take_call(self) -> bool:
+    def take_call(self) -> bool:
+        """Count a call, unless there is a `refusal`."""
         with self._counting:
             is_allowed = self.refusal is None
             self.calls += is_allowed

@@ -10,34 +10,24 @@ from dataclasses import dataclass, replace
 
 from agentmem_compilers.guidelines.intake.cleaning import WITHHELD, forbidden_advice
 from agentmem_compilers.guidelines.mining.calls import Call
+from agentmem_compilers.guidelines.mining.turns import GAP, INLINE_CODE, INTERRUPTED, is_typed_by_user, without_pasted
 from agentmem_compilers.guidelines.tooling import choices_in, is_only_a_choice, programs_in
 from agentmem_stores.guidelines.findings import MinedFinding
 from agentmem_stores.guidelines.records import STRATEGY, USER_WORDS, Evidence, Finding, Run, key_of, one_line
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic
 from agentmem_stores.guidelines.wording import subject_stems
 from agentmem_stores.privacy.redaction import PLACEHOLDER
-from agentmem_stores.sources.trajectories.episode import CALL, SAY, USER, EpisodeStep
+from agentmem_stores.sources.trajectories.episode import USER, EpisodeStep
 
 CORRECTION = "correction"
+FEWEST_WORDS = 2  # that carry meaning, in anything that could be a rule
 TROUBLE = 4.0
 """A correction is taken to cost as much as this many wasted calls, because a person had to step in."""
 
+_DOUBTFUL = 0.6  # the confidence in an instruction that may be for one task
 _MAX_TURN = 1000  # characters; a longer turn is taken to be a task, and not a correction
 _MAX_SENTENCE = 240
-_FEWEST_WORDS = 2
-_TOOL_OUTPUT = re.compile(
-    r"(?i)\W*(?:observation|output|result|response|tool|function|error|exit code)\b[^\n]{0,30}[:\n]"
-)
-_INLINE_CODE = r"(?<!`)(?P<ticks>``?)(?!`)[^\n]+?(?<!`)(?P=ticks)(?!`)"
-_TAG = r"[\w-]+(?=[\s>])"
-# A tag that is never closed opens pasted text only at the start of a line. Elsewhere it is code, as in Result<T, E>.
-_PASTED = re.compile(
-    rf"(?ms)(?P<code>{_INLINE_CODE})|```.*?(?:```|\Z)|<(?P<tag>{_TAG})[^>]*>.*?</(?P=tag)>"
-    rf"|^[ \t]*(?!{PLACEHOLDER})<(?P<open>{_TAG})[^>]*>.*?(?:</(?P=open)>|\Z)|^\s*>[^\n]*"
-)
-_GAP = "\ufffc"
-_AWAITS_RESULT = re.compile(r"(?im)^action(?: input)?:|```\s*\Z|</(?:tool_call|function\w*|code|execute\w*)>\s*\Z")
-_SENTENCE = re.compile(rf"(?=\S)(?:{_INLINE_CODE}|[^\n])+?(?:(?<=[.!?])(?<!\s\.)(?=\s)|(?=\n)|\Z)")
+_SENTENCE = re.compile(rf"(?=\S)(?:{INLINE_CODE}|[^\n])+?(?:(?<=[.!?])(?<!\s\.)(?=\s)|(?=\n)|\Z)")
 _OBJECTION = (
     r"(?:no+|nope|wrong|stop|wait|not that|that's (?:wrong|not right)|again|actually)\s*(?:[,.!:;\u2013\u2014-]+|$)"
 )
@@ -66,14 +56,15 @@ class Correction:
     """A sentence in which the user told the agent how to work.
 
     `quote` is verbatim, and `rule` is the same without a lead-in such as "no,". `call` is what the agent had just done.
-    Unless `is_certain` is true, the sentence may be meant for this task alone, and waits until it is repeated.
+    Its wording only ranks it, by whether it `sounds_lasting`. It waits for review until it is said again.
     """
 
     step: int
     quote: str
     rule: str
     call: Call | None
-    is_certain: bool
+    sounds_lasting: bool
+    is_repeat: bool = False
 
     @property
     def topic(self) -> Topic:
@@ -81,8 +72,16 @@ class Correction:
             return CORRECTION, *(choice for _, choice in choices_in(self.rule))
         return CORRECTION, " ".join(re.findall(r"\w+", self.rule.casefold()))
 
+    def finding(self, run: Run) -> Finding:
+        return replace(
+            in_users_words(self.topic, self.rule, self.call.action if self.call else ""),
+            evidence=(Evidence(run.id, self.step, self.quote),),
+            confidence=1.0 if self.is_repeat or self.sounds_lasting else _DOUBTFUL,
+            is_tentative=not self.is_repeat,
+        )
 
-def corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
+
+def _corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
     steps, is_stopped, seen, last_call = run.episode.steps, False, set[Topic](), None
     by_step, printed = {call.step: call for call in calls}, list[str]()
     for number, (before, step) in enumerate(zip([EpisodeStep(USER), *steps], steps, strict=False), 1):
@@ -91,82 +90,74 @@ def corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
             printed.append(one_line(step.result).casefold())
         if step.kind != USER:
             is_stopped = step.kind == WITHHELD and "refusal" in step.text
-        elif step.text.startswith("[Request interrupted by user"):
+        elif step.text.startswith(INTERRUPTED):
             is_stopped = True
         elif is_typed_by_user(step, before):
-            for quote, rule, is_certain in _rules(step.text, is_stopped):
-                correction = Correction(number, quote, rule, last_call, is_certain)
+            for quote, rule, sounds_lasting in _rules(step.text, is_stopped):
+                correction = Correction(number, quote, rule, last_call, sounds_lasting)
                 is_echo = any(rule.rstrip(".").casefold() in result for result in printed)
                 if not is_echo and rule.rstrip(".") not in run.delivered:
                     is_repeat = correction.topic in seen or rule.rstrip(".").casefold() in run.episode.task.casefold()
-                    yield Correction(number, quote, rule, last_call, is_certain or is_repeat)
+                    yield replace(correction, is_repeat=is_repeat)
                 seen.add(correction.topic)
 
 
+def distinct_corrections(run: Run, calls: Sequence[Call]) -> list[Correction]:
+    """Return the first correction on each topic, with what the later ones add to it."""
+    by_topic: dict[Topic, Correction] = {}
+    for correction in _corrections(run, calls):
+        first = by_topic.setdefault(correction.topic, correction)
+        by_topic[correction.topic] = replace(first, is_repeat=correction.is_repeat)
+    return [*by_topic.values()]
+
+
 def corrections_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
-    by_topic: dict[Topic, list[Correction]] = {}
-    for correction in corrections(run, calls):
-        by_topic.setdefault(correction.topic, []).append(correction)
-    for topic, (first, *later) in by_topic.items():
-        traits = [("rule", first.rule)]
-        if any(correction.is_certain for correction in (first, *later)):
-            traits.append(("certain", ""))
-        if first.call:
-            traits.append(("action", first.call.action))
-        yield Sighting(topic, Evidence(run.id, first.step, first.quote), traits)
+    for correction in distinct_corrections(run, calls):
+        traits = [("rule", correction.rule)]
+        if correction.is_repeat:
+            traits.append(("repeated", ""))
+        if correction.sounds_lasting:
+            traits.append(("lasting", ""))
+        if correction.call:
+            traits.append(("action", correction.call.action))
+        yield Sighting(correction.topic, Evidence(run.id, correction.step, correction.quote), traits)
 
 
 def correction_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
     for topic in (topic for topic in topics if topic[0] == CORRECTION):
         (rule,), actions = (sightings.commonest(topic, kind, limit=1) for kind in ("rule", "action"))
-        is_confirmed = sightings.count_traits(topic, "certain") or sightings.count_tasks(topic, limit=2) > 1
+        is_confirmed = sightings.count_traits(topic, "repeated") or sightings.count_tasks(topic, limit=2) > 1
+        confidence = 1.0 if is_confirmed or sightings.count_traits(topic, "lasting") else _DOUBTFUL
         finding = in_users_words(topic, rule, "".join(actions))
-        yield MinedFinding(replace(finding, is_tentative=not is_confirmed), [topic])
+        yield MinedFinding(replace(finding, is_tentative=not is_confirmed, confidence=confidence), [topic])
 
 
-def in_users_words(topic: Topic, rule: str, action: str) -> Finding:
+def in_users_words(topic: Topic, rule: str, action: str = "") -> Finding:
     cause = f"A user said so after `{action}`." if action else "A user said so."
     key, stances = key_of(*topic), choices_in(rule)
     return Finding(key, rule, "", STRATEGY, USER_WORDS, cause, action, stances=stances, trouble=TROUBLE, moment=key)
 
 
-def is_typed_by_user(turn: EpisodeStep, before: EpisodeStep) -> bool:
-    """The role alone is not enough, because many harnesses pass a tool's output to the model as a user's turn."""
-    is_awaited = (before.kind == CALL and before.result is None) or (
-        before.kind == SAY and _AWAITS_RESULT.search(before.text)
-    )
-    return not is_awaited and not _TOOL_OUTPUT.match(turn.text)
-
-
-def _without_pasted(match: re.Match[str]) -> str:
-    """Keep inline code. Pasted text leaves a line break between sentences, and a mark inside one."""
-    if match["code"]:
-        return match[0]
-    before, after = match.string[: match.start()].rstrip(" \t"), match.string[match.end() : match.end() + 2]
-    goes_on = after.startswith(" ") and after.islower()
-    return "\n" if (not before or before[-1] in ".!?\n>") and not goes_on else _GAP
-
-
 def _rules(turn: str, is_stopped: bool) -> Iterator[tuple[str, str, bool]]:
-    """Yield (sentence as typed, sentence as a rule, whether it surely is one) for each instruction in a user's turn."""
-    typed = _PASTED.sub(_without_pasted, turn).strip()
+    """Yield (sentence as typed, sentence as a rule, whether it sounds lasting) for each instruction in a turn."""
+    typed = without_pasted(turn)
     is_objection = is_stopped or bool(re.match(f"(?i){_OBJECTION}", typed))
     if len(typed) > _MAX_TURN:
         return
     for sentence in (match[0] for match in _SENTENCE.finditer(typed)):
-        if _GAP in sentence or sentence.rstrip().endswith(":"):  # a part of it was pasted, and is not here
+        if GAP in sentence or sentence.rstrip().endswith(":"):  # a part of it was pasted, and is not here
             continue
         plain = one_line(sentence).replace("\u2019", "'")
         rule = _LEAD_IN.sub("", plain)
         is_standing, is_command = _STANDING_RULE.search(rule), _IMPERATIVE.match(rule)
-        if not (is_standing or is_command) or len(rule) > _MAX_SENTENCE or len(subject_stems(rule)) < _FEWEST_WORDS:
+        if not (is_standing or is_command) or len(rule) > _MAX_SENTENCE or len(subject_stems(rule)) < FEWEST_WORDS:
             continue
         if _TASK_SPECIFIC.search(rule) or (forbidden_advice(rule) and not _FORBIDS.match(rule)):
             continue
         is_general = _GENERAL.search(rule) or programs_in(rule)
-        is_certain = is_standing or _MADE_A_RULE.search(plain.removesuffix(rule)) or (is_objection and is_general)
-        if is_certain or is_general:
+        sounds_lasting = is_standing or _MADE_A_RULE.search(plain.removesuffix(rule)) or (is_objection and is_general)
+        if sounds_lasting or is_general:
             # A program's name keeps its case, and a command that ends in a dot gets no second one.
             first = rule[0] if programs_in(rule.split()[0]) else rule[0].upper()
             full_stop = "" if rule.endswith(".") else "."
-            yield sentence.strip(), first + rule[1:].rstrip("!") + full_stop, bool(is_certain)
+            yield sentence.strip(), first + rule[1:].rstrip("!") + full_stop, bool(sounds_lasting)

@@ -5,25 +5,29 @@ An excerpt never has the result of a call that worked, which is where a planted 
 
 import json
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from agentmem_compilers.guidelines.intake.cleaning import clipped
+from agentmem_compilers.guidelines.intake.cleaning import CUT, clipped
 from agentmem_compilers.guidelines.mining import corrections, trials
 from agentmem_compilers.guidelines.mining.calls import Call, calls_of, texts_in
 from agentmem_compilers.guidelines.mining.cures import FILE
 from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific
+from agentmem_compilers.guidelines.mining.turns import GAP, user_turns, without_pasted
 from agentmem_stores.guidelines.records import USER_SAID, Evidence, Run, one_line
 from agentmem_stores.guidelines.sightings import Topic
+from agentmem_stores.guidelines.wording import subject_stems
 from agentmem_stores.sources.trajectories.episode import SUCCESS
 
 # The kinds of moment.
 CURED = "cured"
 WRONG_VALUE = "wrong value"
-CORRECTED = "corrected"
 DIVERGED = "parted"
+SAID = "said"  # a user's turn, of which only a model can tell whether it lasts
 
 _CALL_CHARACTERS = 240
 _ERROR_CHARACTERS = 240
+_TURN_CHARACTERS = 600
+_ACTION_CHARACTERS = 160
 _CALLS_SHOWN = 3
 _CHANGES = {
     "instead": "`{}` was used instead",
@@ -41,10 +45,10 @@ _CHANGES = {
 
 @dataclass(frozen=True)
 class Moment:
-    """A fixed error, a user's correction, or a point where a passed and a failed trial diverged.
+    """A fixed error, a user's turn, or a point where a passed and a failed trial diverged.
 
     A rule about the moment must name one of its `cures`. `trouble` is a number of wasted calls. A moment that
-    `is_tentative` may apply to its task alone. `users_words` is a correction as the user put it. `files` are the files
+    `is_tentative` may apply to its task alone. `users_words` are those of a turn. `files` are the files
     that this task happened to work on.
     """
 
@@ -58,6 +62,7 @@ class Moment:
     is_tentative: bool = False
     users_words: str = ""
     files: Sequence[str] = ()
+    confidence: float = 1.0
 
     @property
     def change(self) -> str:
@@ -72,11 +77,38 @@ def moments_in(run: Run, other: Run | None = None) -> list[Moment]:
     """
     calls, by_topic = calls_of(run), dict[Topic, Moment]()
     cured = (moment for failure in failures(run, calls) if (moment := _cured(run, failure)))
-    corrected = (_corrected(run, correction) for correction in corrections.corrections(run, calls))
-    for moment in (*corrected, *cured, *(_diverged(run, other) if other else ())):
+    for moment in (*cured, *(_diverged(run, other) if other else ())):
         if moment.topic not in by_topic or by_topic[moment.topic].is_tentative > moment.is_tentative:
             by_topic[moment.topic] = moment
     return sorted(by_topic.values(), key=lambda moment: (moment.is_tentative, -moment.trouble))
+
+
+def other_turns(run: Run, found: Collection[corrections.Correction]) -> list[Moment]:
+    """Return a moment for each distinct turn of the user's, unless it is mostly a correction that code has `found`."""
+    by_words: dict[str, Moment] = {}
+    for turn in user_turns(run):
+        if 2 * sum(len(correction.quote) for correction in found if correction.step == turn.step) > len(turn.text):
+            continue
+        words = clipped(one_line(without_pasted(turn.text).replace(GAP, CUT)), _TURN_CHARACTERS)
+        if len(subject_stems(words)) >= corrections.FEWEST_WORDS and words not in by_words:
+            by_words[words] = Moment(
+                SAID,
+                (SAID, words),
+                f"The agent: {turn.last_action(_ACTION_CHARACTERS)}\n{USER_SAID}{words}",
+                Evidence(run.id, turn.step, turn.text.strip()[:_TURN_CHARACTERS]),
+                action="",
+                cures=[],
+                trouble=corrections.TROUBLE,
+                is_tentative=True,
+                users_words=words,
+            )
+    return [*by_words.values()]
+
+
+def excerpt_of_turn(run: Run, step: int, quote: str) -> str:
+    """Show a user's words after the last call before them."""
+    calls = [f"The agent called: {_shown(call)}\n" for call in calls_of(run) if call.step < step]
+    return "".join([*calls[-1:], USER_SAID, one_line(quote)])
 
 
 def _cured(run: Run, failure: Failure) -> Moment | None:
@@ -107,22 +139,6 @@ def _is_unasked_value(change: Sequence[str], message: str) -> bool:
     return change[0] == "set" and change[2].strip('"') not in message
 
 
-def _corrected(run: Run, correction: corrections.Correction) -> Moment:
-    call, evidence = correction.call, Evidence(run.id, correction.step, correction.quote)
-    excerpt = f"The agent called: {_shown(call)}\n" if call else ""
-    return Moment(
-        CORRECTED,
-        correction.topic,
-        f"{excerpt}{USER_SAID}{one_line(correction.quote)}",
-        evidence,
-        action=call.action if call else "",
-        cures=[correction.rule],
-        trouble=corrections.TROUBLE,
-        is_tentative=not correction.is_certain,
-        users_words=correction.rule,
-    )
-
-
 def _diverged(run: Run, other: Run) -> Iterator[Moment]:
     """Two trials also differ by chance, so each of these moments is tentative."""
     pair, passed = trials.TaskTrials(), run if run.episode.outcome == SUCCESS else other
@@ -135,7 +151,8 @@ def _diverged(run: Run, other: Run) -> Iterator[Moment]:
         lines += [f"The run that passed called: {_shown(call)}" for call in divergence.passed]
         excerpt = "\n".join([*lines, f"What differed in the run that passed: {change}"])
         evidence = Evidence(passed.id, divergence.passed[0].step, divergence.passed[0].action)
-        yield Moment(DIVERGED, divergence.topic, excerpt, evidence, action, [cure], trials.TROUBLE, is_tentative=True)
+        moment = Moment(DIVERGED, divergence.topic, excerpt, evidence, action, [cure], trials.TROUBLE)
+        yield replace(moment, is_tentative=True, confidence=trials.CONFIDENCE)
 
 
 def _shown(call: Call, wanted: Collection[str] = ()) -> str:

@@ -92,6 +92,20 @@ def decode(
         steps.clear()
 
 
+def opening_odds(decoder: Decoder, requests: Sequence[Request], words: Sequence[str]) -> list[list[float]]:
+    """For each request, the odds [W] of its reply opening with each word, from one pass. They sum to 1.
+
+    Only the words' first tokens are compared, so those must differ.
+    """
+    prompts, tokens = [*map(decoder.prompt, requests)], [decoder.chat.encode_text(word)[0] for word in words]
+    prompts = _with_common_prefix(prompts, Limits.of_job(decoder, prompts, 1))
+    odds: dict[int, list[float]] = {}
+    with out_of_memory_advice("lower --concurrency"):
+        for step in decode(decoder, prompts, Decoding(1)):
+            odds |= zip(step.rows, step.logits[:, tokens].float().softmax(dim=-1).tolist(), strict=True)
+    return [odds[row] for row in range(len(prompts))]
+
+
 class Seq2SeqGenerator:
     """An encoder-decoder model, such as T5, which decodes greedily with its own `generate`.
 
