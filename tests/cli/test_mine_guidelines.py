@@ -10,6 +10,7 @@ import pytest
 
 from agentmem import extract_guidelines
 from agentmem_compilers.guidelines.mining.shell import shell_line
+from agentmem_stores.sources.trajectories.logs import LogReader
 from tests import logs, samples
 from tests.cli.test_everywhere import COMMAND
 from tests.logs import PAY_FIRST, chat, printing, shipping
@@ -236,3 +237,26 @@ def test_every_sample_builds_one_sound_store(agentmem, mine, trajectories):
     result = mine(*folders, "--outcomes", trajectories / "sidecars/swebench-report.json").json
     assert (len(result["formats"]), result["skipped"]) == (12, [])
     assert agentmem("verify", "rules", "--json").json["ok"]
+
+
+def test_a_large_log_is_parsed_again_only_if_it_or_the_store_has_changed(agentmem, write, monkeypatch):
+    parsed, read = [], LogReader.read
+    monkeypatch.setattr(LogReader, "read", lambda *args, **flags: parsed.append(args[1]) or read(*args, **flags))
+
+    def build(*flags, out="rules"):
+        parsed.clear()
+        done = agentmem("extract-guidelines", "logs", "--out", out, "--no-model", "--json", *flags)
+        return bool(parsed), done.json, done.err
+
+    lines = "".join(json.dumps(shipping(order)) + "\n" for order in [*range(100), 0])
+    write("logs/1.jsonl", lines + '{"unfinished')
+    assert build()[0]
+    spared, forced = build(), build("--force")
+    assert (spared[0], forced[0]) == (False, True) and spared[1:] == forced[1:]
+    assert (spared[1]["episodes"], spared[1]["duplicates"], len(spared[1]["skipped"])) == (100, 1, 1)
+    assert build(out="other")[1]["new_episodes"] == 100
+    assert build("--redact", "A7")[0]
+    write("logs/1.jsonl", lines + json.dumps(shipping(100)))
+    assert build()[1]["new_episodes"] == 1
+    agentmem("forget", "rules", "logs/1.jsonl")
+    assert [build()[1]["forgotten"] for _ in range(2)] == [102, 102]

@@ -176,7 +176,7 @@ class _Update:
         if redacted := redact_stored(draft, as_texts(job.redact)):
             effect = "a model's guidelines from them are dropped until it reads their logs again"
             self._progress(Note(f"more is redacted in {redacted:,} stored episode(s); {effect}", warning=True))
-        intake = self._logs.read_into(draft, self._progress)
+        intake = self._logs.read_into(draft, self._progress, is_dry=self._is_dry)
         if not intake.calls and not intake.merged and draft.base is None:
             raise InputError("the logs hold no episode" + "".join(f"; {line}" for line in intake.skipped[:1]))
         given = intake.calls.keys() | intake.merged

@@ -3,11 +3,12 @@
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentmem_compilers.guidelines.intake.episodes import hold_out, identify, origin_of, put_episode
+from agentmem_compilers.guidelines.intake.unchanged import CachedReport, LogReport
 from agentmem_compilers.guidelines.options import ExtractOptions
 from agentmem_compilers.jobs.flags import as_path, as_paths, as_texts
 from agentmem_compilers.progress import Note, Progress, Step, report_skipped
@@ -26,6 +27,7 @@ from agentmem_stores.guidelines.review import read_decisions, review_path
 from agentmem_stores.guidelines.upkeep import copy_evidence
 from agentmem_stores.privacy.redaction import redacted
 from agentmem_stores.sources.fields import Fields
+from agentmem_stores.sources.findings import Findings
 from agentmem_stores.sources.folders import list_files
 from agentmem_stores.sources.questions import QUESTION
 from agentmem_stores.sources.records import RecordKind, read_records
@@ -55,6 +57,13 @@ class IntakeSummary:
     skipped: list[str] = field(default_factory=list)
     read: list[Path] = field(default_factory=list)
 
+    def count(self, report: LogReport) -> None:
+        self.skipped += report.skipped
+        for id, format, calls in report.episodes:
+            self.copies += id in self.calls
+            self.formats[format] += id not in self.calls
+            self.calls[id] = calls
+
 
 class GivenLogs:
     """The inputs of an extraction. They are listed once, and can be read into a draft as often as a build needs.
@@ -77,7 +86,7 @@ class GivenLogs:
             tasks = read_records(Path(job.held_out), _HELD_OUT, encoding=job.encoding).items
             self._held_out = [name for names in tasks for name in names]
 
-    def read_into(self, draft: Draft, progress: Progress) -> IntakeSummary:
+    def read_into(self, draft: Draft, progress: Progress, *, is_dry: bool) -> IntakeSummary:
         listing, outcomes = self._listing, self._outcomes
         intake = IntakeSummary(read=[*listing.searched, *self._sidecars, *(store / DATABASE for store in self._stores)])
         intake.skipped += outcomes.skipped
@@ -85,8 +94,8 @@ class GivenLogs:
         hold_out(draft, self._held_out)
         for store in sorted(self._stores):
             intake.merged |= _merge_store(draft, store, progress, force=self._job.force)
-        findings = replace(listing.findings(), skipped=intake.skipped)
-        reader, forgotten = LogReader(self._job.encoding, self._job.skip_bad, findings), ForgottenEpisodes(draft)
+        findings = listing.findings()
+        reader, forgotten = LogReader(self._job.encoding, self._job.skip_bad), ForgottenEpisodes(draft)
         lacking: dict[str, list[Path]] = {}
         for done, (path, name) in enumerate(listing.files):
             progress(Step("reading logs", done, len(listing.files)))
@@ -95,12 +104,18 @@ class GivenLogs:
                 continue
             if path != STDIN:
                 intake.read.append(path)
-            file = io.BytesIO(self._stdin or b"") if path == STDIN else None
-            episodes = reader.read(path, file, may_be_stray=path not in self.paths)
-            for gap in self._store_log(draft, path, name, episodes, forgotten, intake):
+            cached, forgotten_before = self._cached_report(draft, path, name), intake.forgotten
+            if not (report := cached and cached.get()):
+                report = self._store_log(draft, path, name, reader, forgotten, intake)
+                if cached and not is_dry and intake.forgotten == forgotten_before:
+                    cached.put(report)
+            intake.count(report)
+            findings.warnings.extend(report.warnings)
+            findings.notes.extend(report.notes)
+            for gap in report.gaps:
                 lacking.setdefault(gap, []).append(path)
         progress(Step("reading logs", len(listing.files), len(listing.files)))
-        report_skipped(replace(findings, skipped=[]), progress)
+        report_skipped(findings, progress)
         for gap, paths in sorted(lacking.items()):
             count = f"{len(paths):,} log(s) have {gap}"
             progress(Note(f"{count}, such as {paths[0]}; is the format one that we read?", warning=True))
@@ -109,24 +124,32 @@ class GivenLogs:
             progress(Note(f"{count} match no episode, such as {unused[0][0]!r}", warning=True))
         return intake
 
+    def _cached_report(self, draft: Draft, path: Path, name: str) -> CachedReport | None:
+        job = self._job
+        if job.force or job.outcomes or path == STDIN or not CachedReport.suits(path):
+            return None
+        settings = (name, job.encoding, job.skip_bad, path in self.paths, self._patterns)
+        return CachedReport(draft, path, origin_of(path, draft.folder), *settings)
+
     def _store_log(
         self,
         draft: Draft,
         path: Path,
         name: str,
-        episodes: Iterable[Episode],
+        reader: LogReader,
         forgotten: ForgottenEpisodes,
         intake: IntakeSummary,
-    ) -> set[str]:
-        """Store and count the episodes of one log. Returns the parts that every one of them lacks."""
+    ) -> LogReport:
         origin, name = origin_of(path, draft.folder), redacted(name, self._patterns)
+        report, file = LogReport(), io.BytesIO(self._stdin or b"") if path == STDIN else None
+        reader.findings = Findings(skipped=report.skipped, warnings=report.warnings, notes=report.notes)
         gaps: set[str] | None = None
-        for episode in episodes:
+        for episode in reader.read(path, file, may_be_stray=path not in self.paths):
             if episode.scope:
                 problem = f"{path}:{episode.line}: it has a scope, but a guideline store is shared by all scopes"
                 if not self._job.skip_bad:
                     raise InputError(problem)
-                intake.skipped.append(problem)
+                report.skipped.append(problem)
                 continue
             try:
                 identity = identify(episode)
@@ -141,10 +164,9 @@ class GivenLogs:
             put_place(draft, identity.id, origin, name, episode.line)
             if episode.repo and redacted(episode.repo, self._patterns) == episode.repo:
                 put_repo(draft, identity.id, episode.repo)
-            intake.copies += identity.id in intake.calls
-            intake.formats[episode.format] += identity.id not in intake.calls
-            intake.calls[identity.id] = len(episode.tool_calls)
-        return gaps or set()
+            report.episodes.append((identity.id, episode.format, len(episode.tool_calls)))
+        report.gaps = sorted(gaps or ())
+        return report
 
 
 def _missing_parts(episode: Episode) -> set[str]:

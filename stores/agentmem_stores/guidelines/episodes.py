@@ -150,6 +150,14 @@ def put_place(store: GuidelineStore, episode: str, origin: str, name: str, line:
     store.run(sql, episode, origin, name, line)
 
 
+def stored_from(store: GuidelineStore, origin: str) -> list[tuple[object, ...]]:
+    """Return all that reading the log at `origin` may have set, apart from its episodes' steps."""
+    sql = """SELECT id, places.name, line, outcome, redaction, copy, repos.name
+             FROM places JOIN episodes ON id = places.episode LEFT JOIN repos ON id = repos.episode
+             WHERE origin = ? ORDER BY id, repos.name"""
+    return store.run(sql, origin)
+
+
 def first_place(store: GuidelineStore, episode: str) -> str:
     """Return the episode's FILE:LINE in the first log, by name, that holds it."""
     return str(store.value("SELECT name || ':' || line FROM places WHERE episode = ? ORDER BY name, line", episode))

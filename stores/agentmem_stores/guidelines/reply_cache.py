@@ -8,7 +8,7 @@ from typing import Any
 from agentmem_stores.cache import Cache, cache_folder
 
 SHARED = "shared"
-"""The owner of replies whose prompts show guidelines, which may derive from any episode. Any retraction erases them."""
+"""The owner of entries that may derive from any episode, such as replies on guidelines. A retraction erases all."""
 _SECTION = "guidelines"
 
 
