@@ -50,7 +50,7 @@ def save_schooled_model(folder):
         ]
         rows += [Forced(decoder.prompt(asking(wording)).tokens, reply) for wording in wordings]
         no_answer = decoder.chat.encode_text("No idea.") + decoder.end_of_turn
-        others = [rng.choice(wordings).format(record["id"]) for wordings in rng.sample(common_relations(), 4)]
+        others = [rng.choice(wordings[:3]).format(record["id"]) for wordings in rng.sample(common_relations(), 4)]
         rows += [Forced(decoder.prompt(asking(other)).tokens, no_answer) for other in others if "capital" not in other]
     # The head and the embeddings stay random, so that every token is still within an adapter's reach.
     decoder.model.model.norm.weight.data *= 3

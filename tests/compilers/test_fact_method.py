@@ -134,6 +134,7 @@ def test_other_questions_avoid_every_relation_that_a_subject_has_a_fact_on():
     for others in found.values():
         trained, tested = ({relation_of[text] for text in texts} for texts in (others.training, others.tests))
         assert trained and tested and trained.isdisjoint(tested)
+        assert {"Chad population", "The population of Chad is"} <= {*others.training}
         assert not re.search("capital|currency", " ".join([*others.training, *others.tests]))
 
 

@@ -24,6 +24,8 @@ _NEAR_RELATIONS = 4  # a fact may rightly answer those that are nearest to its o
 _TESTED_EVERY = 4
 _TESTS_A_FACT = 2
 _ANY_SUBJECT = "X"
+# An adapter that is held back only in whole questions still gives its answer to anything else that names the subject.
+_FRAGMENTS = ("{} NAME", "NAME of {}", "The NAME of {} is")
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ def measure_spill(
 
 @cache
 def common_relations() -> list[list[str]]:
-    """Each relation has as many wordings, with {} for the subject."""
+    """Each relation has as many wordings, with {} for the subject. A line has its name, and then its questions."""
     lines = files(__package__).joinpath("relations.txt").read_text("utf-8").splitlines()
-    return [line.split(" | ") for line in lines]
+    rows = (line.split(" | ") for line in lines)
+    return [[*questions, *(form.replace("NAME", name) for form in _FRAGMENTS)] for name, *questions in rows]
