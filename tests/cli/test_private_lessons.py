@@ -89,15 +89,16 @@ def test_a_build_with_a_model_frees_what_names_nobody_also_in_an_earlier_store(
 
 
 def test_a_models_wording_of_a_name_waits_and_the_words_behind_a_clean_one_stay_at_home(
-    write, with_a_model, server, shared, exported
+    write, with_a_model, server, shared, exported, agentmem, concerns
 ):
     said = "hmm, shouldn't we be asking Marguerite Okonkwo before a deploy?"
     write("log.jsonl", [corrected(said, task=f"Task {number}.") for number in range(2)])
     server.script = lambda _: {"practices": [1], "guidelines": [{"text": "Ask Marguerite before a deploy."}]}
     assert with_a_model("log.jsonl", out="named").json["held"] == 1
-    assert "Marguerite" not in shared("named")
+    assert "Marguerite" not in shared("named") and concerns("named") == ["person"]
     server.script = lambda _: {"practices": [1], "guidelines": [{"text": "Ask the owner before a deploy."}]}
     with_a_model("log.jsonl", "--seed", 1)
+    agentmem("review", "rules", "--pending", "--approve")
     assert "Ask the owner" in shared()
     assert "Okonkwo" in json.dumps(exported("--all")) and "Okonkwo" not in shared()
 

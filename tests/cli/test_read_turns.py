@@ -37,12 +37,13 @@ def lessons(exported):
     return lambda **where: [(lesson["text"], lesson["status"]) for lesson in exported("--all", **where)]
 
 
-def test_a_turn_that_no_pattern_knows_waits_until_another_task_has_it(extract, write, lessons):
-    extract()
-    assert lessons() == [(RULE, "held")]
+def test_a_turn_that_no_pattern_knows_waits_for_a_person_and_ranks_first_if_repeated(extract, agentmem, write, lessons):
+    write("logs/0.jsonl", [corrected("No, never edit generated files.")])
     write("logs/2.jsonl", [session("schema changes belong in the makefile pls", task="Drop a column.")])
     extract()
-    assert lessons() == [(RULE, "active")]
+    assert lessons() == [(RULE, "held"), ("Never edit generated files.", "held")]
+    agentmem("review", "rules", "--pending", "--approve")
+    assert (RULE, "active") in lessons()
 
 
 @pytest.mark.parametrize("flags", [[], ["--mine"]])

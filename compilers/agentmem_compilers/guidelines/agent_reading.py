@@ -1,6 +1,6 @@
 """Extraction by the user's own agent: it is handed the user's turns of one session, and gives back the rules in them.
 
-Code checks each rule against its turn. A rule then waits for review, unless another task has the same one.
+Code checks each rule against its turn. A rule then waits for review.
 """
 
 from collections.abc import Mapping, Sequence

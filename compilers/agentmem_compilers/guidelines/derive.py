@@ -35,7 +35,16 @@ from agentmem_stores.guidelines.findings import (
     read_mined,
     stored_aliases,
 )
-from agentmem_stores.guidelines.records import ACTIVE, REMOVED, Evidence, Finding, Guideline, Source, one_line
+from agentmem_stores.guidelines.records import (
+    ACTIVE,
+    REMOVED,
+    USER_SAID,
+    Evidence,
+    Finding,
+    Guideline,
+    Source,
+    one_line,
+)
 from agentmem_stores.guidelines.review import (
     put_unconfirmed,
     put_verdicts,
@@ -157,10 +166,14 @@ class _Sources:
         )
 
     def are_enough_for(self, members: Sequence[Finding]) -> bool:
-        """Findings that are all tentative need a second task. A mined one has no evidence here, and stays tentative."""
+        """Findings that are all tentative need a second task. A mined one has no evidence here, and stays tentative.
+
+        A model's reading of a user's turn does not count, since one-off requests such as "commit this" recur too.
+        """
         if not all(member.is_tentative for member in members):
             return True
-        return len({source_of(self._draft, evidence).task for member in members for evidence in member.evidence}) > 1
+        counted = (member for member in members if not member.cause.startswith(USER_SAID))
+        return len({source_of(self._draft, evidence).task for member in counted for evidence in member.evidence}) > 1
 
     def count_tasks(self, guidelines: Sequence[Guideline]) -> int:
         written = [source.task for guideline in guidelines for source in guideline.sources]

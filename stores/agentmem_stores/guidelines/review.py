@@ -35,7 +35,7 @@ EXPLANATIONS = {
     SECRET: "it may hold a secret",
     PERSON: "it may name a person",
     UNSEARCHED: "it is in a user's own words, and no model has searched it for names",
-    UNCONFIRMED: "it was seen only once, or the tool's own error says as much",
+    UNCONFIRMED: "it was seen only once, a model drew it from a user's turn, or the tool's own error says as much",
 }
 _VERDICTS = "names"  # the setting that says in which wordings a recogniser found a name
 _UNCONFIRMED_IDS = "tentative"  # the setting that lists the guidelines whose findings are all tentative

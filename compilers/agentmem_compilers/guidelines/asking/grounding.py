@@ -59,7 +59,7 @@ def unworded_turn(moment: Moment, runs: Sequence[Run]) -> Iterator[Finding]:
     """A turn whose rule was dropped is still shown for review, unless its own words may not be kept."""
     with suppress(ValueError):
         checked_advice({"text": moment.users_words, "type": STRATEGY}, runs)
-        finding = in_users_words(moment.topic, moment.users_words)
+        finding = replace(in_users_words(moment.topic, moment.users_words), cause=moment.change)
         yield replace(finding, evidence=(moment.evidence,), confidence=moment.confidence, is_tentative=True)
 
 
