@@ -74,7 +74,7 @@ def test_the_default_model_finds_a_correction_that_no_pattern_knows(installed):
     ((result,), _) = installed("extract-guidelines", "log.jsonl", "--out", "rules")
     assert (result["guidelines"], result["held"], result["model_calls"]) == (0, 1, 2)
     ((waiting,), _) = installed("review", "rules", "--pending")
-    assert "index" in waiting["guidelines"][0]["text"]
+    assert "index" in waiting["guidelines"][0]["text"].casefold()
 
 
 def test_the_client_against_a_real_server(installed, agentmem, served):
