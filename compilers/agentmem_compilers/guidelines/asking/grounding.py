@@ -74,16 +74,20 @@ def _require_grounded(rule: str, moment: Moment) -> None:
             raise ValueError("it names a cause that its evidence lacks")
     if set(_NUMBERED.findall(rule)) - set(_NUMBERED.findall(f"{moment.action} {moment.change}")):
         raise ValueError("it names an id or an amount of one task")
+    if moment.kind == SAID:
+        _require_said(rule, moment.users_words)
+        return
     is_a_check = moment.kind == WRONG_VALUE and _CHECKS.search(rule)  # it may name just the argument to check
     cures = map(_stems, [*moment.cures, *(re.findall("`(.*?)`", moment.change) if is_a_check else ())])
-    if moment.kind == SAID:  # a turn says much besides its rule, so here it is the rule that must be covered
-        if not _names(moment.users_words, _stems(rule)):
-            raise ValueError("it is not what the user said")
-    elif not any(_names(rule, cure) for cure in cures):
+    if not any(_names(rule, cure) for cure in cures):
         raise ValueError("it does not name the cure")
-    if moment.kind == SAID and (
-        is_opposite(rule, moment.users_words) or not set(choices_in(moment.users_words)) <= set(choices_in(rule))
-    ):
+
+
+def _require_said(rule: str, words: str) -> None:
+    """A turn says much besides its rule, so here it is the rule that the turn must cover."""
+    if not _names(words, _stems(rule)):
+        raise ValueError("it is not what the user said")
+    if is_opposite(rule, words) or not set(choices_in(words)) <= set(choices_in(rule)):
         raise ValueError("it changes what the user said")
 
 

@@ -107,8 +107,9 @@ def other_turns(run: Run, found: Collection[corrections.Correction]) -> list[Mom
 
 def excerpt_of_turn(run: Run, step: int, quote: str) -> str:
     """Show a user's words after the last call before them."""
-    calls = [f"The agent called: {_shown(call)}\n" for call in calls_of(run) if call.step < step]
-    return "".join([*calls[-1:], USER_SAID, one_line(quote)])
+    earlier = [call for call in calls_of(run) if call.step < step]
+    action = f"The agent called: {_shown(earlier[-1])}\n" if earlier else ""
+    return action + USER_SAID + one_line(quote)
 
 
 def _cured(run: Run, failure: Failure) -> Moment | None:
