@@ -15,9 +15,9 @@ def routing_tables(results, ids):
 def round_tables(results):
     rows = []
     for name, held in results["spilled"].items():
-        counts = (len(held["none"]), *(sum(held[way]) for way in ("none", "adapter", "full")))
+        counts = (len(held["none"]), *(sum(held[way]) for way in ("none", "adapter", "store", "full")))
         rows.append((name, *counts, paired_difference(held["adapter"], held["none"], 1)))
-    header = ("other questions", "asked", "spilled with no adapter", "adapter", "a full store", "adapter less none")
+    header = ("other questions", "asked", "no adapter", "adapter", "the store", "a full store", "adapter less none")
     return [_rounds(results), (header, rows)]
 
 

@@ -44,7 +44,7 @@ def spilled(bench, store, facts):
     """Whether each answer that was trained on is given to other questions about its subject."""
     taught = [fact for fact in facts if bench.results[f"round {ROUNDS} routed"]["places"][fact["id"]] != "known"]
     return {
-        name: {way: right(bench, store, others, way) for way in ("none", "adapter", "full")}
+        name: {way: right(bench, store, others, way) for way in ("none", "adapter", "store", "full")}
         for name, others in about_other_relations(bench, taught).items()
     }
 

@@ -151,6 +151,15 @@ def test_a_fact_leaves_only_if_it_is_answered_in_an_untrained_wording(consolidat
     }
 
 
+def test_a_trained_fact_comes_back_only_for_a_question_that_it_matches_best(consolidated, ledger, ask, agentmem):
+    trained = [record for record in NEW if ledger()[record["id"]]["place"] == "trained"]
+    for record in trained:
+        assert ask(record["text"], "--max-new-tokens", 1)["facts"][0] == record["id"]
+        assert agentmem("search", "facts", record["text"], "--json").json["hits"][0]["id"] == record["id"]
+    shown = ask(KNOWN[0]["text"], "--fact-floor", 0, "--max-facts", 50, "--max-new-tokens", 1)["facts"]
+    assert {record["id"] for record in trained} - set(shown)
+
+
 def test_peft_loads_the_adapter_and_agrees(consolidated, schooled, ask, ledger):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -46,15 +46,15 @@ def facts_in(view: View, table: str = "facts") -> tuple[str, list[str]]:
 class Visibility:
     """Which facts a reader sees: those of `view` that hold at `moment`.
 
-    `is_layer` limits them to the searchable layer and, `with_known`, the facts that routing left to the model. Turns
-    after `moment` are hidden only if `is_past`, since another machine's clock may run ahead.
+    `is_layer` limits them to the searchable layer and, `with_learned`, the facts in the model's weights. Turns after
+    `moment` are hidden only if `is_past`, since another machine's clock may run ahead.
     """
 
     view: View
     moment: str
     is_layer: bool = False
     is_past: bool = False
-    with_known: bool = False
+    with_learned: bool = False
 
     @property
     def turns_until(self) -> str | None:
@@ -63,8 +63,8 @@ class Visibility:
     def condition(self) -> tuple[str, list[str]]:
         """Return a SQL condition on `facts`, and its parameters. The view's filters are not part of it."""
         in_scope, values = facts_in(self.view, "+facts")  # the plus keeps SQLite from walking a whole scope
-        or_known = " OR place = 'known'" if self.with_known else ""
-        in_layer = f" AND (listed IS NOT NULL{or_known})" if self.is_layer else ""
+        or_learned = " OR place != 'stored'" if self.with_learned else ""
+        in_layer = f" AND (listed IS NOT NULL{or_learned})" if self.is_layer else ""
         return f"{in_scope} AND since <= ? AND {IN_FORCE}{in_layer}", [*values, self.moment, self.moment]
 
 

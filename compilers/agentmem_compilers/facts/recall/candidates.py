@@ -14,13 +14,13 @@ from agentmem_compilers.models.retriever import Retriever
 from agentmem_stores.artifact import Array
 from agentmem_stores.collection.reading import WORD_WEIGHT
 from agentmem_stores.facts.ledger import FactStore, Visibility
-from agentmem_stores.facts.records import KNOWN, id_topic, is_personal
+from agentmem_stores.facts.records import STORED, id_topic, is_personal
 from agentmem_stores.sources.kinds import Fact
 
 _SPARE_FACTS = 20  # found beyond those asked for, since `relevant` drops some
 _FLOOR = 0.35
 _BEHIND_THE_BEST = 0.2  # the relevance by which a fact may trail the best one
-_KNOWN_BEHIND_THE_BEST = 0.05
+_LEARNED_BEHIND_THE_BEST = 0.05
 _SPELLED_ALIKE = 0.8  # the least ratio, by difflib, of a name and its misspelling
 _LONG_WORD = re.compile(r"\b[^\W\d_]{5,40}\b")
 
@@ -90,16 +90,16 @@ def relevant(
         facts = {key: fact for key, fact in facts.items() if fact.scope or not taken & topics[key]}
     kept = sorted((item for item in candidates if item.key in facts), key=lambda item: (-item.relevance, -item.key))
     kept = [item for item in kept if item.relevance >= kept[0].relevance - _BEHIND_THE_BEST]
-    return (without_far_known(kept) if is_layer else kept)[: usage.fact_count]
+    return (without_far_learned(kept) if is_layer else kept)[: usage.fact_count]
 
 
-def without_far_known(facts: Sequence[Recollection]) -> list[Recollection]:
-    """Leave out each fact that routing left to the model, unless it is about the best match of these rated ones.
+def without_far_learned(facts: Sequence[Recollection]) -> list[Recollection]:
+    """Leave out each fact that is in the model's weights, unless it is about the best match of these rated ones.
 
-    The model may miss a fact in this wording. Asking whether it is sure would take more tokens than the fact has.
+    The model may miss in this wording a fact that it knew in others.
     """
-    least = max((item.relevance for item in facts), default=0) - _KNOWN_BEHIND_THE_BEST
-    return [item for item in facts if item.relevance >= least or not (item.entry and item.entry.place == KNOWN)]
+    least = max((item.relevance for item in facts), default=0) - _LEARNED_BEHIND_THE_BEST
+    return [item for item in facts if item.relevance >= least or not item.entry or item.entry.place == STORED]
 
 
 def is_about_another(fact: Fact, question: str) -> bool:

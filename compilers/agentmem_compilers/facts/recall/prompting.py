@@ -96,7 +96,7 @@ def for_prompt(
 
 def _facts(retriever: FactRetriever, finder: ExchangeFinder, usage: FactOptions) -> list[Recollection]:
     store, visibility = finder.store, finder.visibility
-    candidates = find_facts(store, finder.text, finder.vector, usage.fact_count, replace(visibility, with_known=True))
+    candidates = find_facts(store, finder.text, finder.vector, usage.fact_count, replace(visibility, with_learned=True))
     candidates = rated(candidates, finder.vector, finder.scale)
     question = respelled(store, retriever, finder.text, candidates)
     return relevant(store, question, candidates, usage, is_layer=visibility.is_layer)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from agentmem_compilers.facts.options import FactOptions
-from agentmem_compilers.facts.recall.candidates import find_facts, rated, without_far_known
+from agentmem_compilers.facts.recall.candidates import find_facts, rated, without_far_learned
 from agentmem_compilers.facts.recall.exchanges import TURN_WORD_WEIGHT, ExchangeFinder
 from agentmem_compilers.facts.recall.hits import Recollection
 from agentmem_compilers.facts.recall.links import Linker, change_direction
@@ -55,9 +55,9 @@ class FactRetriever(Retriever):
         """Return the best hits. The first few carry the related facts and turns in `linked`."""
         store, finder = self.store, self.finder(text, vector, visibility)
         weights = (WORD_WEIGHT, TURN_WORD_WEIGHT) if word_weight is None else (word_weight, word_weight)
-        found = find_facts(store, text, vector, count, replace(visibility, with_known=True), weights[0])
+        found = find_facts(store, text, vector, count, replace(visibility, with_learned=True), weights[0])
         if visibility.is_layer:
-            found = without_far_known(rated(found, vector, self._scale))
+            found = without_far_learned(rated(found, vector, self._scale))
         found.sort(key=lambda hit: -hit.key)
         exchanges = finder.best(count, weights[1])
         # A sentence that was taken word for word would only repeat its turn.
@@ -72,7 +72,7 @@ class FactRetriever(Retriever):
     def search_layer(
         self, texts: Sequence[str], count: int, views: Sequence[View], word_weight: float | None
     ) -> list[list[Recollection]]:
-        """Return the best hits for each text, among the turns, the searchable layer and the known facts that come back.
+        """Return the best hits for each text, among the turns, the searchable layer and the facts that come back.
 
         A fact is reported under its id in the layer, which tells apart facts that share an id.
         """
