@@ -1,11 +1,13 @@
 """extract-guidelines with a model that reads users' turns. The server's replies are scripted, to provoke faults."""
 
 import json
+import threading
 
 import pytest
 
 from tests import samples, tiny
 from tests.logs import bash, chat, corrected, user
+from tests.mock_server import failure
 
 SAID = "hmm i thought schema changes go through the makefile"
 RULE = "Make schema changes through the makefile."
@@ -104,6 +106,23 @@ def test_reading_is_capped_resumed_replayed_and_forgotten(extract, agentmem, ser
     for store in ("rules", "replayed"):
         agentmem("forget", store, "logs/1.jsonl")
     assert samples.holders(tmp_path, b"makefile") == ["1.jsonl"]
+
+
+def test_a_screened_turn_is_kept_when_another_call_of_its_batch_fails(extract, server, write):
+    write("logs/2.jsonl", [session("drop the index", task="Tidy up.")])
+    has_failed = threading.Event()
+
+    def failing_first(body):
+        if SAID in prompt_of(body):
+            has_failed.set()
+            return failure(400, "refused")
+        has_failed.wait(10)
+        return replies(practices=[])(body)
+
+    server.script = failing_first
+    assert extract().code == 4
+    server.script = replies(practices=[])
+    assert extract().json["model_calls"] == 1
 
 
 def test_a_local_model_reads_each_turn_in_one_call(agentmem, write, tmp_path):

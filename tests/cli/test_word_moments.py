@@ -85,6 +85,17 @@ def test_a_rule_is_not_tied_to_the_file_of_one_task(extract, server, write, expo
     assert [guideline["text"] for guideline in exported("--all")] == ["Call `Read` before you call `Edit` on FILE."]
 
 
+def test_a_rule_that_an_editors_own_error_gives_waits_however_often_it_recurs(extract, server, write, exported):
+    def episode(file):
+        edit, read = ("Edit", {"file_path": file}), ("Read", {"file_path": file}, "package main")
+        return chat(f"Fix {file}.", (*edit, "Error: File has not been read yet"), read, (*edit, "ok"))
+
+    write("logs/1.jsonl", [*map(episode, ["a.go", "b.go", "c.go"])])
+    server.script = lambda _: reply("Call `Read` before you call `Edit`.")
+    extract()
+    assert [(guideline["tasks"], guideline["concern"]) for guideline in exported("--all")] == [(3, "unconfirmed")]
+
+
 def test_a_cause_that_the_error_gives_may_be_named(extract, server):
     server.script = lambda _: reply("Call `pay` first, because an order that is not paid cannot ship.")
     assert extract().json["extractions"][0]["kept"] == 1

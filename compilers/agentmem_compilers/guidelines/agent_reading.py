@@ -94,4 +94,5 @@ def _finding_of(lesson: Mapping[str, Any], run: Run, turns: Sequence[UserTurn]) 
         stances=choices_in(text),
         trouble=TROUBLE,
         is_tentative=True,
+        always_waits=True,
     )

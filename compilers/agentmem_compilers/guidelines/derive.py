@@ -38,7 +38,6 @@ from agentmem_stores.guidelines.findings import (
 from agentmem_stores.guidelines.records import (
     ACTIVE,
     REMOVED,
-    USER_SAID,
     Evidence,
     Finding,
     Guideline,
@@ -166,13 +165,10 @@ class _Sources:
         )
 
     def are_enough_for(self, members: Sequence[Finding]) -> bool:
-        """Findings that are all tentative need a second task. A mined one has no evidence here, and stays tentative.
-
-        A model's reading of a user's turn does not count, since one-off requests such as "commit this" recur too.
-        """
+        """Findings that are all tentative need a second task. A mined one has no evidence here, and stays tentative."""
         if not all(member.is_tentative for member in members):
             return True
-        counted = (member for member in members if not member.cause.startswith(USER_SAID))
+        counted = (member for member in members if not member.always_waits)
         return len({source_of(self._draft, evidence).task for member in counted for evidence in member.evidence}) > 1
 
     def count_tasks(self, guidelines: Sequence[Guideline]) -> int:

@@ -110,5 +110,5 @@ def _excerpt(store: GuidelineStore, source: Source) -> str:
     steps = run.episode.steps[source.step - 1 : source.step]
     if any(step.kind == USER for step in steps):
         return excerpt_of_turn(run, source.step, source.quote)
-    moments = (moment for moment in moments_in(run) if moment.evidence.quote == source.quote)
+    moments = (moment for moment in moments_in(run, calls_of(run)) if moment.evidence.quote == source.quote)
     return next((moment.excerpt for moment in moments), "".join(step_text(step, _EXCERPT_CHARACTERS) for step in steps))

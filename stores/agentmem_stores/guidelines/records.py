@@ -79,7 +79,7 @@ class Finding:
     A stance is (subject, side), and two findings that take different sides on one subject conflict. `confidence` is
     under 1 for advice that only correlates with success. `trouble` is the number of calls that one task wasted without
     the advice. Findings with the same `moment` are wordings of the same advice. A finding that `is_tentative` waits for
-    review. One that a model wrote about calls stops waiting once a second task supports it.
+    review. One that a model wrote about calls stops waiting once a second task supports it, unless it `always_waits`.
     """
 
     key: str
@@ -97,6 +97,7 @@ class Finding:
     trouble: float = 1.0
     moment: str = ""
     is_tentative: bool = False
+    always_waits: bool = False
 
 
 @dataclass(frozen=True)

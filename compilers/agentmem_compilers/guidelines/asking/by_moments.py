@@ -134,9 +134,11 @@ class MomentExtraction(Extraction):
     def _screen(self, episodes: Sequence[_EpisodeMoments]) -> None:
         waiting = {key: episode for episode in episodes for key in episode.unscreened}
         turns = [episode.unscreened for episode in episodes]
-        for done, (key, parsed) in enumerate(screen(self._caller, turns), 1):
-            if parsed.value is not None:
-                cache_reply(waiting[key].report.episode, key, {"reply": parsed.value})
+
+        def remember(key: str, parsed: ParsedReply) -> None:
+            cache_reply(waiting[key].report.episode, key, {"reply": parsed.value})
+
+        for done, (key, parsed) in enumerate(screen(self._caller, turns, remember), 1):
             waiting[key].count(key, parsed)
             self._caller.runtime.progress(Step("reading users' turns", done, len(waiting)))
         for episode in episodes:
@@ -163,10 +165,10 @@ class MomentExtraction(Extraction):
     def _moments_of(self, id: str) -> _EpisodeMoments:
         """Find an episode's moments and their cached replies."""
         run = read_run(self._draft, id)
-        other = self._other_trial(run)
-        moments = moments_in(run, other)
+        calls, other = calls_of(run), self._other_trial(run)
+        moments = moments_in(run, calls, other)
         asked, unasked = moments[: self._per_episode], moments[self._per_episode :]
-        corrections = distinct_corrections(run, calls_of(run))
+        corrections = distinct_corrections(run, calls)
         report = EpisodeReport(id, first_place(self._draft, id))
         report.compared_with = other.id if other and any(moment.kind == DIVERGED for moment in asked) else None
         turns = {self._key(id, SCREEN_SPEC, turn.users_words): turn for turn in other_turns(run, corrections)}

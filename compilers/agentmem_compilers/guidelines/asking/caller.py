@@ -85,6 +85,9 @@ def text_of(max_length: int) -> dict[str, Any]:
     return {"type": "string", "maxLength": max_length}
 
 
+OnReply = Callable[[str, ParsedReply], None]
+
+
 class JsonCaller:
     """Makes and counts the calls to a model. It loads the model only when a call must be made."""
 
@@ -144,7 +147,7 @@ class JsonCaller:
         self,
         spec: ReplySpec,
         prompts: Iterable[tuple[str, str]],
-        on_reply: Callable[[str, ParsedReply], None] = lambda *_: None,
+        on_reply: OnReply = lambda *_: None,
     ) -> Iterator[tuple[str, ParsedReply]]:
         """Ask (name, prompt) pairs, and yield (name, reply) pairs in any order.
 
@@ -163,9 +166,7 @@ class JsonCaller:
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def _batch(
-        self, spec: ReplySpec, jobs: list[tuple[str, str]], on_reply: Callable[[str, ParsedReply], None]
-    ) -> list[tuple[str, ParsedReply]]:
+    def _batch(self, spec: ReplySpec, jobs: list[tuple[str, str]], on_reply: OnReply) -> list[tuple[str, ParsedReply]]:
         decoding = Decoding(self.options.reply_tokens, seed=self.options.seed, schema=json.dumps(spec.schema))
         prompts, results = dict(jobs), {name: ParsedReply() for name, _ in jobs}
         for attempt in range(1 + self.options.retries):

@@ -52,6 +52,7 @@ def finding_of(proposal: Any, moment: Moment, runs: Sequence[Run]) -> Finding:
         trouble=moment.trouble,
         moment=key_of(*moment.topic),
         is_tentative=moment.is_tentative or kind == RECOVERY,
+        always_waits=moment.always_waits,
     )
 
 
@@ -59,7 +60,7 @@ def unworded_turn(moment: Moment, runs: Sequence[Run]) -> Iterator[Finding]:
     """A turn whose rule was dropped is still shown for review, unless its own words may not be kept."""
     with suppress(ValueError):
         checked_advice({"text": moment.users_words, "type": STRATEGY}, runs)
-        finding = replace(in_users_words(moment.topic, moment.users_words), cause=moment.change)
+        finding = replace(in_users_words(moment.topic, moment.users_words), cause=moment.change, always_waits=True)
         yield replace(finding, evidence=(moment.evidence,), confidence=moment.confidence, is_tentative=True)
 
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
-from agentmem_compilers.guidelines.asking.caller import JsonCaller, ParsedReply, ReplySpec, list_of, object_of
+from agentmem_compilers.guidelines.asking.caller import JsonCaller, OnReply, ParsedReply, ReplySpec, list_of, object_of
 from agentmem_compilers.models.request import Request
 from agentmem_stores.sources.messages import Message
 
@@ -67,18 +67,26 @@ SCREEN_SPEC = ReplySpec(
 )
 
 
-def screen(caller: JsonCaller, episodes: Iterable[Turns]) -> Iterator[tuple[str, ParsedReply]]:
-    """Yield each turn's name and reply, in any order. A call is counted with the first turn in it."""
+def screen(caller: JsonCaller, episodes: Iterable[Turns], on_reply: OnReply) -> Iterator[tuple[str, ParsedReply]]:
+    """Like `JsonCaller.ask_all`, for each turn. A call is counted with the first turn in it."""
     if not caller.runtime.settings.base_url:
-        yield from _screen_locally(caller, {name: turn for turns in episodes for name, turn in turns.items()})
+        yield from _screen_locally(caller, {name: turn for turns in episodes for name, turn in turns.items()}, on_reply)
         return
     calls = {next(iter(turns)): turns for episode in episodes for turns in _in_calls(episode)}
-    prompts = ((first, _numbered(turns.values())) for first, turns in calls.items())
-    for first, parsed in caller.ask_all(SCREEN_SPEC, prompts):
+
+    def of_each_turn(first: str, parsed: ParsedReply) -> Iterator[tuple[str, ParsedReply]]:
         practices = parsed.value and {*map(str, parsed.value[SCREEN_SPEC.field])}
         for number, name in enumerate(calls[first], 1):
             value = None if practices is None else {LIKELIHOOD: float(str(number) in practices)}
             yield name, ParsedReply(value, parsed.problem, parsed.calls if name == first else 0)
+
+    def on_call(first: str, parsed: ParsedReply) -> None:
+        for name, reply in of_each_turn(first, parsed):
+            on_reply(name, reply)
+
+    prompts = ((first, _numbered(turns.values())) for first, turns in calls.items())
+    for first, parsed in caller.ask_all(SCREEN_SPEC, prompts, on_call):
+        yield from of_each_turn(first, parsed)
 
 
 def screening_prompts(caller: JsonCaller, turns: Turns) -> list[str]:
@@ -93,7 +101,7 @@ def _in_calls(turns: Turns) -> list[Turns]:
     return [dict(pairs[start : start + _TURNS_A_CALL]) for start in range(0, len(pairs), _TURNS_A_CALL)]
 
 
-def _screen_locally(caller: JsonCaller, turns: Turns) -> Iterator[tuple[str, ParsedReply]]:
+def _screen_locally(caller: JsonCaller, turns: Turns, on_reply: OnReply) -> Iterator[tuple[str, ParsedReply]]:
     names = iter(sorted(turns, key=lambda name: (len(turns[name]), name)))  # padding costs as much as text
     while batch := list(islice(names, caller.options.concurrency)):
         allowed = [name for name in batch if caller.take_call()]
@@ -103,4 +111,5 @@ def _screen_locally(caller: JsonCaller, turns: Turns) -> Iterator[tuple[str, Par
 
             requests = [Request((*_EXAMPLE_TURNS, Message("user", turns[name])), _INSTRUCTION) for name in allowed]
             for name, odds in zip(allowed, opening_odds(caller.runtime.decoder, requests, _KINDS), strict=True):
-                yield name, ParsedReply({LIKELIHOOD: round(odds[0], 2)}, None, 1)
+                on_reply(name, parsed := ParsedReply({LIKELIHOOD: round(odds[0], 2)}, None, 1))
+                yield name, parsed

@@ -73,12 +73,9 @@ class Correction:
         return CORRECTION, " ".join(re.findall(r"\w+", self.rule.casefold()))
 
     def finding(self, run: Run) -> Finding:
-        return replace(
-            in_users_words(self.topic, self.rule, self.call.action if self.call else ""),
-            evidence=(Evidence(run.id, self.step, self.quote),),
-            confidence=1.0 if self.is_repeat or self.sounds_lasting else _DOUBTFUL,
-            is_tentative=not self.is_repeat,
-        )
+        finding = in_users_words(self.topic, self.rule, self.call.action if self.call else "")
+        finding = replace(finding, evidence=(Evidence(run.id, self.step, self.quote),))
+        return _ranked(finding, is_confirmed=self.is_repeat, sounds_lasting=self.sounds_lasting)
 
 
 def _corrections(run: Run, calls: Sequence[Call]) -> Iterator[Correction]:
@@ -126,10 +123,15 @@ def corrections_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
 def correction_findings(sightings: Sightings, topics: Sequence[Topic]) -> Iterator[MinedFinding]:
     for topic in (topic for topic in topics if topic[0] == CORRECTION):
         (rule,), actions = (sightings.commonest(topic, kind, limit=1) for kind in ("rule", "action"))
-        is_confirmed = sightings.count_traits(topic, "repeated") or sightings.count_tasks(topic, limit=2) > 1
-        confidence = 1.0 if is_confirmed or sightings.count_traits(topic, "lasting") else _DOUBTFUL
+        is_confirmed = sightings.count_traits(topic, "repeated") > 0 or sightings.count_tasks(topic, limit=2) > 1
+        sounds_lasting = sightings.count_traits(topic, "lasting") > 0
         finding = in_users_words(topic, rule, "".join(actions))
-        yield MinedFinding(replace(finding, is_tentative=not is_confirmed, confidence=confidence), [topic])
+        yield MinedFinding(_ranked(finding, is_confirmed=is_confirmed, sounds_lasting=sounds_lasting), [topic])
+
+
+def _ranked(finding: Finding, *, is_confirmed: bool, sounds_lasting: bool) -> Finding:
+    confidence = 1.0 if is_confirmed or sounds_lasting else _DOUBTFUL
+    return replace(finding, confidence=confidence, is_tentative=not is_confirmed)
 
 
 def in_users_words(topic: Topic, rule: str, action: str = "") -> Finding:

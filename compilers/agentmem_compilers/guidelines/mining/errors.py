@@ -5,7 +5,7 @@ Errors are grouped by their message, and the advice is what most fixes did.
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.mining.calls import Call, ErrorMessage, error_of, is_editing_tool
@@ -119,6 +119,12 @@ def is_specific(signature: str) -> bool:
     return len(re.findall(r"\w+", signature)) >= _SPECIFIC_WORDS
 
 
+def is_told_by_editor(action: str, message: str, changes: Iterable[Sequence[str]]) -> bool:
+    """Return whether an agent's own editing tool names the cure in its error, and so gives it whenever it is needed."""
+    words = re.findall(r"\w+", message.casefold())
+    return is_editing_tool(action) and all(kind == "first" and name.casefold() in words for kind, name, *_ in changes)
+
+
 def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Finding | None:
     """The advice comes from the first of `topics`. The others only add evidence."""
     topic, is_shared = topics[0], sightings.count_tasks(*topics, limit=2) > 1
@@ -143,10 +149,7 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
     message = f'"{messages[0] if is_fixed_text else signature}"'
     advice = " and ".join(_CLAUSES[kind].format(*parts) for kind, *parts in changes)
     firsts = (change[1] for change in changes if change[0] == "first")
-    # An agent's own editing tool gives the same advice each time that it is needed.
-    is_told = is_editing_tool(actions[0]) and all(
-        kind == "first" and name.casefold() in re.findall(r"\w+", messages[0].casefold()) for kind, name, *_ in changes
-    )
+    is_told = is_told_by_editor(actions[0], messages[0], changes)
     return Finding(
         key_of(*topic),
         f"When you call {called}, {advice}, to avoid the error {message}.",

@@ -11,7 +11,7 @@ from agentmem_compilers.guidelines.intake.cleaning import CUT, clipped
 from agentmem_compilers.guidelines.mining import corrections, trials
 from agentmem_compilers.guidelines.mining.calls import Call, calls_of, texts_in
 from agentmem_compilers.guidelines.mining.cures import FILE
-from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific
+from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific, is_told_by_editor
 from agentmem_compilers.guidelines.mining.turns import GAP, user_turns, without_pasted
 from agentmem_stores.guidelines.records import USER_SAID, Evidence, Run, one_line
 from agentmem_stores.guidelines.sightings import Topic
@@ -48,8 +48,8 @@ class Moment:
     """A fixed error, a user's turn, or a point where a passed and a failed trial diverged.
 
     A rule about the moment must name one of its `cures`. `trouble` is a number of wasted calls. A moment that
-    `is_tentative` may apply to its task alone. `users_words` are those of a turn. `files` are the files
-    that this task happened to work on.
+    `is_tentative` may apply to its task alone, and one that `always_waits` needs a person however often it recurs.
+    `users_words` are those of a turn. `files` are the files that this task happened to work on.
     """
 
     kind: str
@@ -60,6 +60,7 @@ class Moment:
     cures: Sequence[str]
     trouble: float
     is_tentative: bool = False
+    always_waits: bool = False
     users_words: str = ""
     files: Sequence[str] = ()
     confidence: float = 1.0
@@ -70,12 +71,12 @@ class Moment:
         return self.excerpt.rpartition("\n")[2]
 
 
-def moments_in(run: Run, other: Run | None = None) -> list[Moment]:
+def moments_in(run: Run, calls: Sequence[Call], other: Run | None = None) -> list[Moment]:
     """Return one moment for each topic: certain ones first, and then by the calls that they wasted.
 
     `other` is a trial of the same task with the opposite outcome.
     """
-    calls, by_topic = calls_of(run), dict[Topic, Moment]()
+    by_topic: dict[Topic, Moment] = {}
     cured = (moment for failure in failures(run, calls) if (moment := _cured(run, failure)))
     for moment in (*cured, *(_diverged(run, other) if other else ())):
         if moment.topic not in by_topic or by_topic[moment.topic].is_tentative > moment.is_tentative:
@@ -100,6 +101,7 @@ def other_turns(run: Run, found: Collection[corrections.Correction]) -> list[Mom
                 cures=[],
                 trouble=corrections.TROUBLE,
                 is_tentative=True,
+                always_waits=True,  # one-off requests, such as "commit this", recur too
                 users_words=words,
             )
     return [*by_words.values()]
@@ -132,8 +134,18 @@ def _cured(run: Run, failure: Failure) -> Moment | None:
     values = (text for shown in (call, *cure.calls) for text in texts_in(shown.arguments))
     files = sorted({text for text in values if FILE.fullmatch(text) and text not in lines[-1]}, key=len, reverse=True)
     evidence = Evidence(run.id, call.step, failure.error.quote)
-    excerpt, is_tentative = "\n".join(lines), is_new_value and kind == CURED
-    return Moment(kind, failure.topic, excerpt, evidence, call.action, cures, cure.lost_calls, is_tentative, "", files)
+    return Moment(
+        kind,
+        failure.topic,
+        "\n".join(lines),
+        evidence,
+        call.action,
+        cures,
+        cure.lost_calls,
+        is_tentative=is_new_value and kind == CURED,
+        always_waits=is_told_by_editor(call.action, message, changes),
+        files=files,
+    )
 
 
 def _is_unasked_value(change: Sequence[str], message: str) -> bool:
