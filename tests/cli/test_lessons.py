@@ -81,10 +81,19 @@ def test_a_cure_waits_until_it_is_seen_again_or_approved(lessons, exported, agen
     assert len(exported()) == 2
 
 
-def test_what_an_editors_own_error_says_is_never_exported_unasked(lessons, exported):
+@pytest.mark.parametrize(
+    ("tool", "error", "first", "added"),
+    [
+        ("Edit", "File has not been read yet", ["Read"], {}),
+        ("Edit", "Found several matches, but replace_all is false", [], {"replace_all": True}),
+        ("Read", "The file is too long. Please use the limit parameter", [], {"limit": 100}),
+    ],
+)
+def test_what_a_file_tools_own_error_says_is_never_exported_unasked(lessons, exported, tool, error, first, added):
     def episode(file):
-        edit, read = ("Edit", {"file_path": file}), ("Read", {"file_path": file}, "package main")
-        return chat(f"Fix {file}.", (*edit, "Error: File has not been read yet"), read, (*edit, "ok"))
+        path = {"file_path": file}
+        before = [(name, path, "package main") for name in first]
+        return chat(f"Fix {file}.", (tool, path, f"Error: {error}"), *before, (tool, path | added, "ok"))
 
     assert len(lessons(*map(episode, ["a.go", "b.go", "c.go"]))) == 1 and not exported()
 

@@ -168,8 +168,8 @@ class _Sources:
         """Findings that are all tentative need a second task. A mined one has no evidence here, and stays tentative."""
         if not all(member.is_tentative for member in members):
             return True
-        counted = (member for member in members if not member.always_waits)
-        return len({source_of(self._draft, evidence).task for member in counted for evidence in member.evidence}) > 1
+        tasks = {source_of(self._draft, evidence).task for member in members for evidence in member.evidence}
+        return len(tasks) > 1 and not any(member.always_waits for member in members)
 
     def count_tasks(self, guidelines: Sequence[Guideline]) -> int:
         written = [source.task for guideline in guidelines for source in guideline.sources]

@@ -26,6 +26,7 @@ _LOOKUP = re.compile(
     r"(?:^|[_.])(?:get|list|search|find|read|show|view|lookup|fetch|query|calculate|grep|glob|ls|cat)(?:_|$)"
 )
 _EDIT = re.compile(r"(?:^|_)(?:edit(?:or)?|write|patch|replace|(?:create|update)_file)(?:$|_(?:file|to|in|str|create))")
+_READING_TOOLS = ("read", "read_file")
 _EDITOR_COMMANDS = ("view", "create", "str_replace", "insert", "undo_edit")
 _ERROR_WORDS = re.compile(
     r"(?i)error|fatal|fail|exception|not found|no such|cannot|can't|invalid|unknown|missing|unable"
@@ -85,6 +86,10 @@ class ErrorMessage:
 
 def is_editing_tool(action: str) -> bool:
     return bool(_EDIT.search(_snake_case(action))) and not _LOOKUP.search(_snake_case(action))
+
+
+def is_file_tool(action: str) -> bool:
+    return is_editing_tool(action) or _snake_case(action) in _READING_TOOLS
 
 
 def calls_of(run: Run) -> list[Call]:

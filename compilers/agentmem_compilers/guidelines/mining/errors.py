@@ -5,10 +5,10 @@ Errors are grouped by their message, and the advice is what most fixes did.
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from agentmem_compilers.guidelines.mining.calls import Call, ErrorMessage, error_of, is_editing_tool
+from agentmem_compilers.guidelines.mining.calls import Call, ErrorMessage, error_of, is_file_tool
 from agentmem_compilers.guidelines.mining.cures import FIX_WINDOW, Cure, cure_of, stated_change
 from agentmem_compilers.guidelines.mining.trials import CONFIDENCE
 from agentmem_stores.guidelines.findings import MinedFinding
@@ -55,6 +55,14 @@ class Failure:
     error: ErrorMessage
     cure: Cure | None
 
+    @property
+    def is_told(self) -> bool:
+        """Whether the agent's own file tool names the cure in its error, and so gives it whenever it is needed."""
+        if not (self.cure and is_file_tool(self.call.action)):
+            return False
+        cures = {name.casefold() for kind, name, *_ in self.cure.changes if kind != "check"}
+        return not cures.isdisjoint(re.findall(r"\w+", (self.call.result or "").casefold()))
+
 
 def failures(run: Run, calls: Sequence[Call]) -> Iterator[Failure]:
     prompt = run.delivered + run.episode.instructions
@@ -79,6 +87,8 @@ def errors_in(run: Run, calls: Sequence[Call]) -> Iterator[Sighting]:
             for failure in alike
             for trait in (("action", failure.call.action), ("message", failure.error.message))
         ]
+        if any(failure.is_told for failure in alike):
+            traits.append(("told", ""))
         if cure := next((failure.cure for failure in alike if failure.cure), None):
             traits.append(("fixed", str(cure.lost_calls)))
             if cure.is_typo:
@@ -119,12 +129,6 @@ def is_specific(signature: str) -> bool:
     return len(re.findall(r"\w+", signature)) >= _SPECIFIC_WORDS
 
 
-def is_told_by_editor(action: str, message: str, changes: Iterable[Sequence[str]]) -> bool:
-    """Return whether an agent's own editing tool names the cure in its error, and so gives it whenever it is needed."""
-    words = re.findall(r"\w+", message.casefold())
-    return is_editing_tool(action) and all(kind == "first" and name.casefold() in words for kind, name, *_ in changes)
-
-
 def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Finding | None:
     """The advice comes from the first of `topics`. The others only add evidence."""
     topic, is_shared = topics[0], sightings.count_tasks(*topics, limit=2) > 1
@@ -149,7 +153,7 @@ def _finding(sightings: Sightings, topics: Sequence[Topic], fixes: int) -> Findi
     message = f'"{messages[0] if is_fixed_text else signature}"'
     advice = " and ".join(_CLAUSES[kind].format(*parts) for kind, *parts in changes)
     firsts = (change[1] for change in changes if change[0] == "first")
-    is_told = is_told_by_editor(actions[0], messages[0], changes)
+    is_told = sightings.count_traits(topic, "told") > 0
     return Finding(
         key_of(*topic),
         f"When you call {called}, {advice}, to avoid the error {message}.",

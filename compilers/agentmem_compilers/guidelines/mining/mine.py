@@ -26,7 +26,7 @@ from agentmem_stores.guidelines.findings import delete_mined, put_mined, reset_m
 from agentmem_stores.guidelines.sightings import Sighting, Sightings, Topic, changed_episodes, request_regrouping
 from agentmem_stores.sources.trajectories.episode import FAILURE, SUCCESS
 
-MINERS_VERSION = 6  # raise it when a miner changes, so that stores are mined again
+MINERS_VERSION = 7  # raise it when a miner changes, so that stores are mined again
 
 
 def mine(draft: Draft, *, anew: bool = False) -> set[str]:

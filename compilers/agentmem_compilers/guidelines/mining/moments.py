@@ -11,7 +11,7 @@ from agentmem_compilers.guidelines.intake.cleaning import CUT, clipped
 from agentmem_compilers.guidelines.mining import corrections, trials
 from agentmem_compilers.guidelines.mining.calls import Call, calls_of, texts_in
 from agentmem_compilers.guidelines.mining.cures import FILE
-from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific, is_told_by_editor
+from agentmem_compilers.guidelines.mining.errors import Failure, failures, is_specific
 from agentmem_compilers.guidelines.mining.turns import GAP, user_turns, without_pasted
 from agentmem_stores.guidelines.records import USER_SAID, Evidence, Run, one_line
 from agentmem_stores.guidelines.sightings import Topic
@@ -143,7 +143,7 @@ def _cured(run: Run, failure: Failure) -> Moment | None:
         cures,
         cure.lost_calls,
         is_tentative=is_new_value and kind == CURED,
-        always_waits=is_told_by_editor(call.action, message, changes),
+        always_waits=failure.is_told,
         files=files,
     )
 
