@@ -19,12 +19,14 @@ from benchmarks.guideline_loop import GREEDY, attempt, depot_agent, guidelines_f
 from benchmarks.harness import agentmem
 
 front_desk = depot_agent.PLACES["front-desk"]
-MINED, EVOLVED, TRIALS = "desk-mined", "desk-evolved", 4
+MINED, EVOLVED, BY_LARGER, TRIALS = "desk-mined", "desk-evolved", "desk-evolved-by-larger", 4
+LARGER = "HuggingFaceTB/SmolLM3-3B"
 SAMPLING = replace(GREEDY, temperature=1.0)
 CONDITIONS = {
     "mined": (MINED, "memory"),
     "the most similar past episodes": (MINED, "episodes"),
     "evolve": (EVOLVED, "memory"),
+    "evolve, with a larger Reflector": (BY_LARGER, "memory"),
     "irrelevant": (MINED, "wrong"),
     "none": (MINED, "none"),
 }
@@ -55,14 +57,12 @@ def calibrated(bench):
     return {"best": calibration.best.record(), "guidelines": [ablation.record() for ablation in calibration.ablations]}
 
 
-def evolved(bench):
-    """One pass over the training tasks. The agent's own model reflects and curates."""
-    job = Evolve(
-        _task_file(bench, "train"), out=bench.out / EVOLVED, batch_size=8, model=bench.model, dtype=bench.dtype
-    )
+def evolved(bench, store, model):
+    """One pass over the training tasks, in which `model` reflects and curates."""
+    job = Evolve(_task_file(bench, "train"), out=bench.out / store, batch_size=8, model=model, dtype=bench.dtype)
     with open_agent(settings_of(bench)) as agent:
         result = evolve(job.plan(BuildContext(silent)), generator=_generator(agent, SAMPLING))
-    return vars(result) | {"texts": _texts(bench, EVOLVED)}
+    return vars(result) | {"texts": _texts(bench, store)}
 
 
 def tested(bench, store, condition):

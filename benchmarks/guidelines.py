@@ -69,7 +69,8 @@ def main():
     logs = bench.measure("desk logs", customs.training_logs, bench)
     bench.measure("desk mined", customs.extracted, bench, logs)
     bench.measure("desk calibration", customs.calibrated, bench)
-    bench.measure("desk evolved", customs.evolved, bench)
+    bench.measure("desk evolved", customs.evolved, bench, customs.EVOLVED, bench.model)
+    bench.measure("desk evolved by larger", customs.evolved, bench, customs.BY_LARGER, customs.LARGER)
     for name, (store, condition) in customs.CONDITIONS.items():
         bench.measure(f"desk test {name}", customs.tested, bench, store, condition)
     bench.measure("lessons code alone", lessons, bench, "by-code", "--no-model")

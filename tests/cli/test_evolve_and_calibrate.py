@@ -1,11 +1,12 @@
 """ACE's loop against scripted replies, and calibration against a scripted agent."""
 
+import json
 import shlex
 import sys
 
 import pytest
 
-from tests.logs import PAY_FIRST
+from tests.logs import PAY_FIRST, chat, user
 
 ADD = {"op": "add", "numbers": [], "type": "strategy", "trigger": "asked for a colour", "text": "Look at the sky."}
 AGENT = """
@@ -13,6 +14,10 @@ import json, sys
 task = json.load(sys.stdin)
 assert "answers" not in task
 print("paid" if "`pay`" in task["guidelines"] else "no")
+"""
+REPLAYING = """
+import json, sys
+print(json.dumps(json.load(open("logs.json"))[json.load(sys.stdin)["question"]]))
 """
 
 
@@ -43,14 +48,61 @@ def test_a_lesson_from_one_task_is_used_and_counted_on_the_next(evolve, exported
     assert [(guideline["text"], guideline["support"], guideline["helpful"]) for guideline in exported()] == [
         ("Look at the sky.", 1, 1)
     ]
-    assert (evolve().json["done"], len(server.seen)) == (2, 6)
+    calls = len(server.seen)
+    assert (evolve().json["done"], len(server.seen)) == (2, calls)
+
+
+def test_a_guideline_that_does_not_fix_its_task_is_refused(evolve, server):
+    server.operations = [ADD | {"text": "Think carefully."}]
+    result = evolve().json
+    assert (result["guidelines"], result["rejected"]) == (0, {"it did not fix its own task in a replay": 2})
+
+
+def test_a_change_that_breaks_a_solved_task_is_refused(evolve, server, write, exported):
+    evolve()
+    write("tasks.jsonl", [{"question": f"What colour is thing {name}?", "answer": "blue"} for name in "cd"])
+    server.tags, server.operations = [], [ADD | {"op": "update", "numbers": [1], "text": "Look at the grass."}]
+    assert evolve().json["rejected"] == {"it broke a solved task in a replay": 2}
+    assert [guideline["text"] for guideline in exported()] == ["Look at the sky."]
+
+
+def test_a_guideline_that_fixes_one_task_must_not_break_another(evolve, server, write):
+    write("tasks.jsonl", [{"question": "Say grey.", "forbid": "blue"}, {"question": "Its colour?", "answer": "blue"}])
+    result = evolve("--batch-size", 2).json
+    assert (result["guidelines"], result["rejected"]) == (0, {"it broke a solved task in a replay": 2})
+
+
+def test_a_held_guideline_reaches_no_agent_through_a_replay(evolve, server):
+    assert evolve("--hold").json["held"] == 1
+    assert not any("sky" in request["messages"][0]["content"] for request in server.seen)
+
+
+def test_the_writer_alone_is_at_the_server(evolve, server, models):
+    assert evolve("--writer", "large", "--model", models / "model", "--max-new-tokens", 2).json["attempts"] == 2
+    asked = {(request["model"], request["messages"][0]["content"][:10]) for request in server.seen}
+    assert asked == {("large", "You review"), ("large", "You keep a")}
+
+
+@pytest.mark.parametrize(
+    ("remark", "moment"), [([], '`wrap` was "foam"'), ([user("Foam, please.")], "The user said: Foam, please.")]
+)
+def test_the_reflector_is_shown_a_correction_or_where_a_solved_attempt_differed(evolve, server, write, remark, moment):
+    logs = {
+        "Pack 1.": chat("Pack 1.", ("pack", {"wrap": "foam"}, "ok"), reward=1),
+        "Pack 2.": chat("Pack 2.", ("pack", {"wrap": "paper"}, "ok"), *remark, reward=0),
+    }
+    write("logs.json", json.dumps(logs))
+    write("tasks.jsonl", [{"question": task} for task in logs])
+    assert evolve("--generator", shlex.join([sys.executable, str(write("agent.py", REPLAYING))])).code == 0
+    reflected, curated = (request["messages"][-1]["content"] for request in server.seen[-2:])
+    assert moment in reflected.partition("The moment that decided it")[2] and moment in curated
 
 
 def test_deltas_are_small_and_keep_their_sources(rules, evolve, exported, server, write):
     def apply(*operations):
         write("tasks.jsonl", [{"question": f"Which colour, number {len(server.seen)}?", "answer": "blue"}])
         server.tags, server.operations = [], [ADD | operation for operation in operations]
-        result = evolve().json
+        result = evolve("--replays", 0).json
         return result["applied"], " ".join(result["rejected"])
 
     assert "cannot outweigh" in apply({"op": "remove", "numbers": [1]})[1]

@@ -147,7 +147,7 @@ def test_what_the_curator_writes_is_searched(agentmem, write, server, models, sh
     server.script = lambda _: {"diagnosis": "d", "insight": "i", "tags": [], "operations": [operation]}
     write("tasks.jsonl", [{"question": "What is the capital of Peru?", "answer": "Lima"}])
     served = ["--model", "m", "--base-url", server.url, "--encoder", models / "encoder", "--json"]
-    result = agentmem("evolve", "tasks.jsonl", "--out", "rules", *served).json
+    result = agentmem("evolve", "tasks.jsonl", "--out", "rules", "--replays", 0, *served).json
     assert (result["guidelines"], result["held"], "Okonkwo" in shared()) == (0, 1, False)
 
 

@@ -136,7 +136,9 @@ def reply(body):
             "text": "Look at the sky.",
         }
         return {"operations": [added]}
-    return "red" if "colour" in last else {"guidelines": [logs.proposal()]}
+    if "colour" in last:
+        return "blue" if "sky" in system else "red"
+    return {"guidelines": [logs.proposal()]}
 
 
 def scripted_by(server):

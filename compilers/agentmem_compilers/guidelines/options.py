@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from agentmem_compilers.jobs.build import BuildOptions
-from agentmem_compilers.jobs.flags import Flag, Options, PathLike, Paths, Texts, as_texts, valid_text
+from agentmem_compilers.jobs.flags import Flag, ModelName, Options, PathLike, Paths, Texts, as_texts, valid_text
 from agentmem_compilers.jobs.options import CommonOptions, FolderOptions
 from agentmem_compilers.models.request import DEFAULT_SYSTEM
-from agentmem_compilers.models.settings import require_range
+from agentmem_compilers.models.settings import ModelSettings, require_range
 from agentmem_stores.errors import InputError
 
 Repo = Annotated[str | Path | None, Flag("Only what fits this repository: its folder, URL or name.", "REPO")]
@@ -156,6 +156,8 @@ class EvolveOptions(GeneratorOptions, DeliveryOptions, CallOptions, BuildOptions
     tasks: Annotated[PathLike, Flag("Question records.", is_argument=True)] = field(kw_only=False)
     out: _Out
     epochs: Annotated[int, Flag("Attempts at each task, counting those of earlier runs.", within=(1, 1000))] = 1
+    writer: Annotated[ModelName | None, Flag("Model that reflects and curates; at --base-url if given.")] = None
+    replays: Annotated[int, Flag("Tasks attempted again to test each change; 0 for none.", within=(0, 100))] = 3
     hold: Hold = False
     redact: Redact = None
     force: bool = False  # not a flag here: an attempt is never made again, and more `epochs` ask for new ones
@@ -167,6 +169,10 @@ class EvolveOptions(GeneratorOptions, DeliveryOptions, CallOptions, BuildOptions
     @property
     def target(self) -> Path:
         return Path(self.out)
+
+    @property
+    def writer_models(self) -> ModelSettings:
+        return replace(self, model=self.writer or self.model).models
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,26 @@
-"""ACE's loop: the Generator attempts a task, the Reflector judges the attempt, and the Curator changes a little."""
+"""ACE's loop: the Generator attempts a task, the Reflector judges the attempt, and the Curator changes a little.
+
+We add two things: the Reflector is shown the moment that decided an attempt, and each delta is tested by replays.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentmem_compilers.guidelines.asking.caller import CAPPED, JsonCaller, remember_model, stored_model
 from agentmem_compilers.guidelines.attempting.curation import (
     AttemptedTask,
-    CurationResult,
+    Delta,
     ProposedChanges,
+    checked_deltas,
     curate,
+    moment_of,
     reflect,
 )
 from agentmem_compilers.guidelines.attempting.generators import Generator, open_generator
+from agentmem_compilers.guidelines.attempting.replay import Replayer
 from agentmem_compilers.guidelines.delivery.deliverer import Delivered, Deliverer, waiting_notes
 from agentmem_compilers.guidelines.derive import derive, search_for_names
 from agentmem_compilers.guidelines.intake.cleaning import clean
@@ -32,7 +39,7 @@ from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import Note, Progress, Step, silent
 from agentmem_stores.errors import ModelError
 from agentmem_stores.guidelines.database import Draft, change_briefly, open_or_empty
-from agentmem_stores.guidelines.episodes import held_out_hashes, put_place, read_run, recipes_starting_with, set_recipe
+from agentmem_stores.guidelines.episodes import held_out_hashes, put_place, recipes_starting_with, set_recipe
 from agentmem_stores.guidelines.playbook import read_playbook
 from agentmem_stores.guidelines.records import EpisodeIdentity
 from agentmem_stores.hashing import content_hash
@@ -95,7 +102,7 @@ class EvolvePlan:
 def plan_evolution(job: EvolveOptions, context: BuildContext) -> EvolvePlan:
     tasks = job.read(job.tasks, unscoped(QUESTION, "a guideline store"), context.progress)
     context.read.extend(filter(Path.is_file, [Path(job.tasks)]))
-    models = stored_model(job.target, job.models)
+    models = stored_model(job.target, job.writer_models)
     with open_or_empty(job.target) as store:
         read_playbook(store, with_sources=False)  # a bad store or review file fails before any model loads
         done, held_out = recipes_starting_with(store, _TRIAL_PREFIX), held_out_hashes(store)
@@ -119,9 +126,12 @@ def evolve(plan: EvolvePlan, progress: Progress = silent, generator: Generator |
     """
     job, pending = plan.job, plan.pending
     result = EvolveResult(done=plan.done, held_out=plan.held_out, skipped=plan.tasks.skipped)
-    with Runtime(plan.models, progress) as runtime:
+    with (
+        Runtime(plan.models, progress) as runtime,
+        Runtime(replace(job, base_url=None).models, progress) if job.writer else nullcontext(runtime) as attempter,
+    ):
         caller = JsonCaller(runtime, job)
-        learner = _Learner(job, caller, generator or open_generator(job, runtime, plan.tasks.items), result)
+        learner = _Learner(job, caller, generator or open_generator(job, attempter, plan.tasks.items), result)
         for start in range(0, len(pending), job.batch_size):
             progress(Step("evolving", start, len(pending)))
             if caller.refusal == CAPPED:
@@ -158,15 +168,16 @@ class _Learner:
     def __init__(self, job: EvolveOptions, caller: JsonCaller, generator: Generator, result: EvolveResult) -> None:
         self._job, self._caller, self._generator, self._result = job, caller, generator, result
         self._patterns = as_texts(job.redact)
+        # No agent gets a guideline that waits for a person, so under --hold nothing is replayed.
+        self._replayer = Replayer(generator, 0 if job.hold else job.replays)
 
     def learn(self, batch: Sequence[_Assignment]) -> None:
         reflected = self._reflect(self._generate(batch))
         if not reflected:
             return
+        deltas = self._tested_deltas(reflected)
         _ = self._caller.runtime.recogniser  # it loads before the store is locked
-        for curation in change_briefly(self._job.target, lambda draft: self._curate(draft, reflected)):
-            self._result.applied += curation.applied
-            self._result.rejected.update(curation.rejected)
+        self._result.applied += change_briefly(self._job.target, lambda draft: self._curate(draft, reflected, deltas))
         self._result.attempts += len(reflected)
         self._result.successes += sum(attempt.episode.outcome == SUCCESS for attempt, _ in reflected)
 
@@ -182,7 +193,12 @@ class _Learner:
                 self._result.unfinished.append(f"task {assignment.task.id}: the generator failed: {episode.status}")
             else:
                 attempts.append(self._attempt(assignment, delivered, episode))
-        return attempts
+        self._replayer.solved += [attempt.attempted for attempt in attempts if attempt.episode.outcome == SUCCESS]
+        solved = [attempted.run for attempted in reversed(self._replayer.solved)]
+        return [
+            replace(attempt, attempted=replace(attempt.attempted, moment=moment_of(attempt.attempted.run, solved)))
+            for attempt in attempts
+        ]
 
     def _attempt(self, assignment: _Assignment, delivered: Delivered, episode: Episode) -> _Attempt:
         task, instructions = assignment.task, f"{episode.instructions}\n\n{delivered.text}"
@@ -191,7 +207,7 @@ class _Learner:
         )
         identity = identify(episode)
         run = clean(identity.id, identity.task, episode, self._patterns)[0]
-        return _Attempt(assignment, identity, episode, AttemptedTask(run, delivered.guidelines, task.answers))
+        return _Attempt(assignment, identity, episode, AttemptedTask(task, run, delivered.guidelines))
 
     def _reflect(self, attempts: Sequence[_Attempt]) -> list[tuple[_Attempt, ProposedChanges]]:
         proposals = reflect(self._caller, [attempt.attempted for attempt in attempts]) if attempts else []
@@ -203,16 +219,28 @@ class _Learner:
                 reflected.append((attempt, proposal))
         return reflected
 
-    def _curate(self, draft: Draft, reflected: Sequence[tuple[_Attempt, ProposedChanges]]) -> list[CurationResult]:
-        """This runs again if another writer creates the store first, so it counts nothing itself."""
-        source, curations = Path(self._job.tasks), []
+    def _tested_deltas(self, reflected: Sequence[tuple[_Attempt, ProposedChanges]]) -> list[Delta]:
+        deltas = []
+        for attempt, proposal in reflected:
+            checked, rejected = checked_deltas(attempt.attempted, proposal)
+            deltas += checked
+            self._result.rejected.update(rejected)
+        objections = self._replayer.objections(deltas)
+        self._result.rejected.update(filter(None, objections))
+        return [delta for delta, objection in zip(deltas, objections, strict=True) if not objection]
+
+    def _curate(
+        self, draft: Draft, reflected: Sequence[tuple[_Attempt, ProposedChanges]], deltas: Sequence[Delta]
+    ) -> Counter[str]:
+        """This runs again if another writer creates the store first, so it leaves `result` alone."""
+        source, applied = Path(self._job.tasks), Counter[str]()
         for attempt, proposal in reflected:
             assignment, id = attempt.assignment, attempt.identity.id
             put_episode(draft, attempt.identity, attempt.episode, source.name, self._patterns)
             put_place(draft, id, origin_of(source, draft.folder), source.name, assignment.number)
             set_recipe(draft, id, assignment.trial)
-            curations.append(curate(draft, read_run(draft, id), proposal, assignment.task.answers))
+            applied += curate(draft, id, proposal, [delta for delta in deltas if delta.source is attempt.attempted])
         derive(draft, hold=self._job.hold or (not self._patterns and was_given_patterns(draft)))
         search_for_names(draft, self._caller.runtime)
         remember_model(draft, self._caller)
-        return curations
+        return applied

@@ -1,0 +1,54 @@
+"""Testing a delta before it is applied, by attempting tasks again with it. A Curator's platitude fixes nothing."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from agentmem_compilers.guidelines.attempting.curation import AttemptedTask, Delta
+from agentmem_compilers.guidelines.attempting.generators import Generator
+from agentmem_compilers.guidelines.delivery.deliverer import as_text
+from agentmem_stores.guidelines.wording import subject_stems
+from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, SUCCESS
+
+_SOLVED_KEPT = 256
+
+
+class Replayer:
+    """Replays a delta's own task, and those of the latest `solved` ones that it is likeliest to affect."""
+
+    def __init__(self, generator: Generator, replays: int) -> None:
+        self._generator, self._replays = generator, replays
+        self.solved: deque[AttemptedTask] = deque(maxlen=_SOLVED_KEPT)
+
+    def objections(self, deltas: Sequence[Delta]) -> list[str | None]:
+        """Return the reason to refuse each delta, or None. All their replays go to the generator at once."""
+        replayed = [self._to_replay(delta) for delta in deltas]
+        pairs = [(delta, attempt) for delta, attempts in zip(deltas, replayed, strict=True) for attempt in attempts]
+        texts = [as_text(delta.applied_to(attempt.given)) for delta, attempt in pairs]
+        episodes = iter(self._generator([attempt.task for _, attempt in pairs], texts) if pairs else ())
+        return [
+            _objection(delta, [(attempt.outcome, next(episodes).outcome) for attempt in attempts])
+            for delta, attempts in zip(deltas, replayed, strict=True)
+        ]
+
+    def _to_replay(self, delta: Delta) -> list[AttemptedTask]:
+        if delta.source.outcome not in (SUCCESS, FAILURE):  # a replay could show nothing either
+            return []
+        words, changed = subject_stems(delta.source.task.text), {target.id for target in delta.targets}
+
+        def nearness(attempt: AttemptedTask) -> tuple[bool, int]:
+            had_target = any(guideline.id in changed for guideline in attempt.given)
+            return had_target, len(words & subject_stems(attempt.task.text))
+
+        others = (attempt for attempt in reversed(self.solved) if attempt.task.text != delta.source.task.text)
+        return [delta.source, *sorted(others, key=nearness, reverse=True)][: self._replays]
+
+
+def _objection(delta: Delta, outcomes: Sequence[tuple[str, str]]) -> str | None:
+    """`outcomes` are those of each task before the delta and with it, starting with the delta's own task."""
+    if any(after == INFRASTRUCTURE for _, after in outcomes):
+        return "the generator failed in a replay"
+    if any(before == SUCCESS and after == FAILURE for before, after in outcomes):
+        return "it broke a solved task in a replay"
+    if delta.op == "add" and outcomes and outcomes[0] == (FAILURE, FAILURE):
+        return "it did not fix its own task in a replay"
+    return None
