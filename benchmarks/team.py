@@ -1,4 +1,4 @@
-"""Every figure for teams and mined skills in docs/benchmarks.md."""
+"""Every figure for teams in docs/benchmarks.md."""
 
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
@@ -39,8 +39,7 @@ def main():
         for conditions, batch_sizes in ((CONDITIONS, TEST_BATCHES), (CONTROLS | RIVALS, TEST_BATCHES[:1])):
             for name, condition in conditions.items():
                 tested[name] = answered(runtime, bench.out, condition, questions, batch_sizes)
-    mined = bench.measure("mined", team_skills.mined, bench.out, bench.data, models)
-    bench.show(tables(tested, CONTROLS, compiled, mined))
+    bench.show(tables(tested, CONTROLS, compiled))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
-"""A skill compiled through the team, and skills mined from attempts, both on GSM8K's training problems."""
+"""A skill compiled through the team, on GSM8K's training problems."""
 
 import re
 
 from benchmarks.document_data import write_records
 from benchmarks.harness import agentmem
 from benchmarks.skill_data import EXAMPLES
-from benchmarks.team_answers import REPLY_TOKENS, SKILL, SYSTEM, problems
+from benchmarks.team_answers import SKILL, SYSTEM, problems
 
-FIRST_PROMPT, TRAINING_PROMPTS, MINED_ON = 100, 60, slice(300, 360)
+FIRST_PROMPT, TRAINING_PROMPTS = 100, 60
 
 
 def compiled_in_team(folder, data, models, held_out):
@@ -22,17 +22,6 @@ def compiled_in_team(folder, data, models, held_out):
     flags += ["--steps", 30, "--team", "--team-steps", 14]
     run = agentmem("compile-skill", EXAMPLES / "team" / SKILL, "--out", folder / "lib", *flags, *models)
     return run.printed["skills"][0] | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
-
-
-def mined(folder, data, models):
-    records = [
-        {"question": problem.text, "pattern": _ends_in_answer(problem)} for problem in problems(data, "train")[MINED_ON]
-    ]
-    flags = ["--single", "--attempts", 2, "--candidates", 2, "--system", SYSTEM]
-    flags += ["--max-new-tokens", REPLY_TOKENS, "--batch-size", 30]
-    tasks = write_records(folder / "tasks.jsonl", records)
-    run = agentmem("mine-skills", tasks, "--out", folder / "mined", *flags, *models)
-    return run.printed | {"seconds": run.seconds}
 
 
 def _ends_in_answer(problem):

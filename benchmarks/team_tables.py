@@ -9,13 +9,12 @@ _TEAM, _OURS = "latent team", "latent team, compiled skill"
 _COSTS = ("tokens read", "written", "seconds")
 
 
-def tables(tested, controls, compiled, mined):
+def tables(tested, controls, compiled):
     whole = {name: rows for name, rows in tested.items() if len(rows) == sum(TEST_BATCHES)}
     fewest = min(map(len, tested.values()))
     beside_rivals = {name: rows[:fewest] for name, rows in tested.items() if name not in controls}
     beside_controls = {name: tested[name][:fewest] for name in (_TEAM, *controls)}
     keys = ("held_out_prompts", "fidelity_before", "fidelity", "fidelity_without_role", "role_difference")
-    drafts = [draft for draft in mined["skills"] + mined["rejected"] if "p" in draft]
     return [
         _against(_TEAM, beside_controls),
         _against(_TEAM, whole),
@@ -29,10 +28,6 @@ def tables(tested, controls, compiled, mined):
                 "roles differ by",
             ),
             [[f"{compiled['team'][key]:.3g}" for key in keys]],
-        ),
-        (
-            (f"drafts from {mined['pairs']} pairs", f"right of {mined['held_out']} before", "after", "p"),
-            [(draft["name"], draft["before"], draft["after"], f"{draft['p']:.2f}") for draft in drafts],
         ),
     ]
 

@@ -43,8 +43,9 @@ def test_only_a_draft_that_helps_on_held_out_tasks_is_kept(mine, tmp_path, agent
     assert [(entry["name"], entry["before"], entry["after"]) for entry in result["skills"]] == [("counting", 0, 12)]
     assert [(entry["name"], entry["fixed"]) for entry in result["rejected"]] == [("humming", 0)]
     evidence = json.loads((tmp_path / "mined/counting/evidence.json").read_text())
-    assert (evidence["failed"], int(evidence["solved"])) == ("0", 2 * int(evidence["question"].split()[-1]))
-    assert evidence["task"] not in evidence["fixed"]
+    assert len(evidence["pairs"]) == len(set(evidence["tasks"]) - set(evidence["fixed"])) == 3
+    for pair in evidence["pairs"]:
+        assert (pair["failed"], int(pair["solved"])) == ("0", 2 * int(pair["question"].split()[-1]))
     (skill,) = agentmem("compile-skill", "mined", "--out", "lib", *quick, "--json").json["skills"]
     assert (skill["name"], skill["prompts_from"], skill["uncompiled"]) == ("counting", "file", [])
 
@@ -78,7 +79,10 @@ def test_that_none_helped_is_a_result(mine, tmp_path, draft, reason):
 )
 def test_the_writer_sees_only_where_the_attempts_diverge(failed, solved, shown):
     task = Question.of("Of 4 boxes of 6 pens, 5 are lost. How many are left?")
-    assert request_for(AttemptPair(task, solved, failed)).question.endswith("Failed:\n{}\n\nPassed:\n{}".format(*shown))
+    pairs = [AttemptPair(Question.of("Say no."), "No.", "Yes."), AttemptPair(task, solved, failed)]
+    asked = request_for(pairs).question
+    assert asked.startswith("Task:\nSay no.")
+    assert asked.endswith("Failed:\n{}\n\nPassed:\n{}".format(*shown))
 
 
 def test_a_second_run_asks_nothing_and_a_forced_one_spares_an_edited_skill(mine, server, tmp_path):
@@ -96,7 +100,7 @@ def test_a_local_latent_team_attempts_while_a_server_writes(agentmem, server, mo
     server.script = lambda body: USELESS
     flags = ["--model", models / "model", "--writer", "strong", "--base-url", server.url, "--max-new-tokens", 4]
     result = agentmem("mine-skills", "tasks.jsonl", "--out", "mined", "--latent-steps", 2, *flags, "--json").json
-    assert len(server.seen) == result["pairs"] > 0
+    assert 0 < len(server.seen) <= result["pairs"]
     assert {body["model"] for body in server.seen} == {"strong"}
 
 

@@ -1,1 +1,1 @@
-"""Mining skills: attempt tasks, write a skill from each solved and failed pair, and keep those that help."""
+"""Mining skills: attempt tasks, draft skills from solved and failed pairs, and keep those that help."""

@@ -77,7 +77,7 @@ def try_drafts(
     kept, rejected = list[KeptSkill](), list[dict[str, Any]]()
     bare = attempter.attempt(tasks, greedy, "held out, with no skill") if drafts else []
     for number, draft in enumerate(drafts, 1):
-        about, pair = draft.record(), draft.pair
+        about = draft.record()
         try:
             with_skill = attempter.attempt(
                 tasks, greedy, f"held out, draft {number} of {len(drafts)}", draft.instructions
@@ -92,9 +92,9 @@ def try_drafts(
         before, after = (sum(attempt.passed for attempt in run) for run in (bare, with_skill))
         figures = {"before": before, "after": after, "fixed": len(fixed), "broken": len(broken), "p": p_value}
         if p_value <= job.alpha and len(fixed) > len(broken):
-            attempts = {"question": pair.task.text, "solved": pair.solved, "failed": pair.failed}
+            pairs = [{"question": pair.task.text, "solved": pair.solved, "failed": pair.failed} for pair in draft.pairs]
             outcome = {"held_out": figures | {"tasks": len(tasks)}, "fixed": fixed, "broken": broken}
-            kept.append(KeptSkill(draft, about | attempts | outcome))
+            kept.append(KeptSkill(draft, about | {"pairs": pairs} | outcome))
         else:
             rejected.append(about | figures | {"reason": "it did not help beyond chance on the held-out tasks"})
     return sorted(kept, key=lambda skill: skill.evidence["held_out"]["p"]), rejected
