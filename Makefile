@@ -15,7 +15,7 @@ endif
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(RUN) -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Every write of a store waits for the disk, so the tests' files are kept in memory if 2 GB are free there.
 SCRATCH ?= $(shell df -Pk /dev/shm 2>/dev/null | awk 'NR == 2 && $$4 > 2000000 { print "/dev/shm" }')
-BENCHES := $(addprefix bench-,gpu gpu_memory skills long_skills tools handover team documents files prose default_modules facts conversations encoders remembering recording guidelines redaction request_costs romem agent engines speed growth survival)
+BENCHES := $(addprefix bench-,gpu gpu_memory skills long_skills tools handover team mined_skills reader documents files prose default_modules facts conversations encoders remembering recording guidelines redaction request_costs romem agent engines speed growth survival)
 GPU_PARTS := $(addprefix gpu-,tests graphs skill answer serve memory)
 GPU_TESTS := tests/gpu tests/cli/test_card.py tests/compilers/test_graphs.py
 ENGINES := build/engines

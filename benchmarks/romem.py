@@ -3,8 +3,6 @@
 import json
 import random
 
-import yaml
-
 from agentmem_compilers.romem.episodes import split
 from agentmem_compilers.romem.job import TrainRomem
 from agentmem_stores.sources.kinds import TASK
@@ -13,14 +11,7 @@ from benchmarks.document_data import write_records
 from benchmarks.harness import Bench, agentmem, percent
 from benchmarks.skill_data import EXAMPLES
 
-MODEL, POOL = "HuggingFaceTB/SmolLM2-135M-Instruct", EXAMPLES / "pool.yaml"
-MEMBERS = yaml.safe_load(POOL.read_text())["models"]
-UNSEEN = {
-    "id": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "description": "A small decoder-only chat model. It answers in sentences.",
-    "family": "SmolLM2",
-    "size": "360M",
-}
+POOL = EXAMPLES / "pool.yaml"
 TESTS = {"musique/musique": 130, "hotpotqa/gold_only": 270}
 MOST_TRAINING = 350  # of each file
 
@@ -39,79 +30,57 @@ def task_files(bench):
     return write_records(bench.out / "train.jsonl", training), write_records(bench.out / "test.jsonl", tests)
 
 
-def pool_file(bench, name, models):
-    (path := bench.out / f"{name}.yaml").write_text(yaml.safe_dump(models))
-    return path
+def pool_flags(bench):
+    return ["--pool", POOL, "--dtype", bench.dtype, "--distractors", bench.options.distractors]
 
 
-def trained(bench, name, tasks, pool, *flags):
-    models = ["--pool", pool, "--dtype", bench.dtype, "--rounds", bench.options.rounds]
-    run = agentmem("train-romem", tasks, "--out", bench.out / f"{name}.safetensors", *models, *flags)
+def trained(bench, tasks, *flags):
+    out = bench.out / "operators.safetensors"
+    run = agentmem("train-romem", tasks, "--out", out, "--rounds", bench.options.rounds, *pool_flags(bench), *flags)
     return run.printed | {"seconds": run.seconds, "peak_bytes": run.peak_bytes}
 
 
-def scored(bench, name, tasks, pool, *flags):
-    """Evaluate the operators `name`. A report with every context and reply is written beside the results."""
-    memory = ["--romem", bench.out / f"{name}.safetensors", "--pool", pool, "--dtype", bench.dtype]
-    return agentmem("eval", "--input", tasks, *memory, "--report", bench.out / f"{name}.json", *flags).printed
+def scored(bench, tasks):
+    """A report with every context and reply is written beside the results."""
+    files = ["--romem", bench.out / "operators.safetensors", "--report", bench.out / "report.json"]
+    return agentmem("eval", "--input", tasks, *files, *pool_flags(bench)).printed
 
 
-def within_a_time_limit(bench, training, tests):
-    """The default variant, on the pool's two smallest models."""
-    pool = pool_file(bench, "small", [model for model in MEMBERS if model["id"] != "google/flan-t5-base"])
-    bench.measure("limited", trained, bench, "limited", training, pool, "--max-minutes", bench.options.minutes)
-    bench.measure("limited scores", scored, bench, "limited", tests, pool, "--controls-only")
+def tables(training, scores):
+    conditions = scores["conditions"]
+    memory = conditions["memory"]
 
+    def row(name, figures, ours):
+        lead = (100 * x for x in (ours["score"] - figures["score"], *figures["lead_interval"]))
+        rest = (percent(figures["exact"]), percent(figures["contains"]), f"{figures['tokens']:.0f}")
+        return name, f"{100 * figures['score']:.1f}", "{:+.1f} ({:+.1f} to {:+.1f})".format(*lead), *rest
 
-def tables(results):
-    def row(name, figures):
-        gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in (figures["gain"], *figures["gain_interval"])))
-        return (
-            name,
-            f"{100 * figures['score']:.1f}",
-            gain,
-            percent(figures["exact"]),
-            percent(figures["contains"]),
-            f"{figures['tokens']:.0f}",
-        )
+    def gain_and_draws(record, id):
+        return f"{100 * record['gain'][id]:+.1f} ({percent(record['draw_rate'][id])} %)"
 
-    scores, header = results["scores"], ("F1", "gain over raw", "% exact", "% contains", "prompt tokens")
-    others = {"uniform sampling": "uniform scores", "--variant layouts": "layouts scores"}
-    conditions = scores["conditions"] | {name: results[key]["conditions"]["memory"] for name, key in others.items()}
-    limited = results["limited scores"]["conditions"]["memory"]
-    costs = [
-        (name, len(run["rounds"]), run["model_calls"], f"{run['seconds'] / 60:.1f}", f"{run['peak_bytes'] / 1e9:.1f}")
-        for name, run in (("lora", results["training"]), *((key, results[key]) for key in ("layouts", "limited")))
+    header = ("F1", "the operators' lead", "% exact", "% contains", "prompt tokens")
+    by_reader = [
+        ((reader, *header), [row(name, figures["readers"][reader], ours) for name, figures in conditions.items()])
+        for reader, ours in memory["readers"].items()
     ]
-    readers = conditions["memory"]["readers"]
-    rounds = [
-        (
-            record["round"],
-            *(f"{100 * record['gain'][id]:+.1f} ({percent(record['draw_rate'][id])} %)" for id in record["gain"]),
-        )
-        for record in results["training"]["rounds"]
-    ]
+    ids = [*training["gain"]]
+    rounds = [(record["round"], *(gain_and_draws(record, id) for id in ids)) for record in training["rounds"]]
+    cost = (training["model_calls"], f"{training['seconds'] / 60:.1f}", f"{training['peak_bytes'] / 1e9:.1f}")
     return [
-        ((f"{scores['questions']} tasks", *header), [row(*item) for item in conditions.items()]),
-        (("reader", *header), [row(*item) for item in readers.items()]),
-        (("round: gain (drawn)", *results["training"]["gain"]), rounds),
-        (("within a time limit", *header), [row(*item) for item in {"all": limited, **limited["readers"]}.items()]),
-        (("training", "rounds", "calls", "minutes", "GB"), costs),
+        ((f"{scores['questions']} tasks", *header), [row(*item, memory) for item in conditions.items()]),
+        *by_reader,
+        (("round: gain (drawn)", *ids), rounds),
+        (("calls", "minutes", "GB"), [cost]),
     ]
 
 
 def main():
-    bench = Bench("romem", MODEL, tasks=sum(TESTS.values()), rounds=TrainRomem.rounds, minutes=30)
+    """With `--model`, the operators are adapters on that model."""
+    bench = Bench("romem", "", tasks=300, rounds=TrainRomem.rounds, minutes=40, distractors=2)
     training, tests = task_files(bench)
-    within_a_time_limit(bench, training, tests)
-    readers, lora = pool_file(bench, "readers", [*MEMBERS, UNSEEN]), ["--model", bench.model]
-    bench.measure("layouts", trained, bench, "layouts", training, POOL)
-    bench.measure("layouts scores", scored, bench, "layouts", tests, readers, "--controls-only")
-    bench.measure("training", trained, bench, "operators", training, POOL, *lora)
-    bench.measure("scores", scored, bench, "operators", tests, readers)
-    bench.measure("uniform", trained, bench, "uniform", training, POOL, *lora, "--strength", 0)
-    bench.measure("uniform scores", scored, bench, "uniform", tests, readers, "--controls-only")
-    bench.show(tables(bench.results))
+    flags = ["--max-minutes", bench.options.minutes, *(["--model", bench.model] if bench.model else [])]
+    built = bench.measure("training", trained, bench, training, *flags)
+    bench.show(tables(built, bench.measure("scores", scored, bench, tests)))
 
 
 if __name__ == "__main__":

@@ -11,3 +11,7 @@ models:
     description: A very small decoder-only chat model. It answers in sentences.
     family: SmolLM2
     size: 135M
+  - id: ibm-granite/granite-4.0-350m
+    description: A small decoder-only chat model, tuned to follow instructions and call tools.
+    family: Granite
+    size: 350M

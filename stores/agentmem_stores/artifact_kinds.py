@@ -34,7 +34,7 @@ ARTIFACT_KINDS = {
     GUIDELINE_STORE: ArtifactKind(3, has_passages=False),
     "guideline-index": ArtifactKind(1),
     FACT_STORE: ArtifactKind(3, forget_refusal="is a fact store, whose ledger must be erased too; use forget_facts"),
-    "romem": ArtifactKind(2),
+    "romem": ArtifactKind(3),
     "romem-bank": ArtifactKind(1),
     TRAFFIC: ArtifactKind(1, has_passages=False),
 }

@@ -1,5 +1,6 @@
 import gc
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from tests.random_state import unchanged_random_state
 from tests.romem import set_up, training
 
 OPERATORS = "operators.safetensors"
+PADDING = ("asked", "debated", "unclear", "famous")
 
 
 @pytest.fixture
@@ -73,7 +75,7 @@ def test_each_reader_gets_its_own_format_and_beats_every_fixed_one(train_fully, 
     scores = {name: figures["score"] for name, figures in result["conditions"].items()}
     halves = ["text", "chain of thought", "self-ask", "top-k", "best fixed format", "no profile"]
     assert scores == dict.fromkeys(halves, 0.5) | {"none": 0, "wrong": 0, "memory": 1} | {
-        "no write operator": scores["no write operator"]
+        name: scores[name] for name in ("no write operator", "nearest sentences")
     }
     memory = result["conditions"]["memory"]
     assert [memory[key] for key in ("exact", "contains", "judged", "gain")] == [1, 1, 1, 0.5]
@@ -147,6 +149,30 @@ def test_with_no_model_a_table_gives_each_reader_its_format(train_table, agentme
         assert (romem.FILLER in read.out) == (model["id"] == "wordy")
     assert train_table("--model", models / "model").failed(2, "variant layouts, not lora", "--force")
     assert train_table("--variant", "table").failed(2, "layouts or lora")
+
+
+def test_rewards_teach_the_selector_which_sentences_of_a_crowded_step_to_keep(train_table, agentmem, server, write):
+    """A paragraph's fact is in its first sentence, which neither the question nor any writer points to."""
+
+    def task(number):
+        page = " ".join([f"It is d{number}.", *(f"Where box b{number} leads is {word}." for word in PADDING)])
+        return {"question": f"Where does box b{number} lead?", "answer": f"d{number}", "paragraphs": [{"text": page}]}
+
+    def reply(body):
+        context = body["messages"][-1]["content"].rpartition("Question: ")[0]
+        found = re.findall(r"d\d+", context)
+        return found[0] if len(found) == 1 else "no idea"
+
+    server.script = reply
+    write("tasks.jsonl", [task(number) for number in range(80)])
+    built = train_table("--distractors", 1).json
+    assert built["rounds"][-1]["layouts"] == {id: {"notes": built["held_out"]} for id in ("terse", "wordy")}
+    assert [train_table("--check", "--distractors", count).code for count in (1, 2)] == [0, 3]
+    write("new.jsonl", [task(number) for number in range(100, 120)])
+    scoring = ["eval", "--input", "new.jsonl", "--romem", OPERATORS, "--pool", "pool.yaml", "--distractors", 1]
+    scores = {name: figures["score"] for name, figures in agentmem(*scoring, "--json").json["conditions"].items()}
+    assert scores["memory"] >= 0.9
+    assert max(scores[name] for name in ("text", "no write operator", "nearest sentences")) <= 0.5
 
 
 def test_operators_with_adapters_keep_their_variant_when_no_model_is_named(train, train_table, tmp_path):

@@ -17,7 +17,7 @@ from agentmem_compilers.models.loading import loaded_bytes, open_generator
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.models.settings import ModelSettings
 from agentmem_compilers.progress import silent
-from agentmem_compilers.romem.episodes import draw_models, split, steps_of
+from agentmem_compilers.romem.episodes import draw_models, split, steps_of, with_distractors
 from agentmem_compilers.romem.fit import fit_operators, layout_loss
 from agentmem_compilers.romem.layouts import FIXED, ContextLayout, evidence, invented
 from agentmem_compilers.romem.lora_operators import LoraOperators
@@ -26,7 +26,7 @@ from agentmem_compilers.romem.options import PoolOptions
 from agentmem_compilers.romem.pool import Pool
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError
-from agentmem_stores.sources.kinds import TASK, Paragraph, PoolModel, Task
+from agentmem_stores.sources.kinds import TASK, Hop, Paragraph, PoolModel, Task
 from agentmem_stores.sources.records import parse_records
 from tests import tiny
 
@@ -95,6 +95,31 @@ def test_held_out_tasks_share_no_paragraph_with_the_rest(pages, max_held_out):
     assert not set.intersection(
         *({observation for task in part for _, observation in steps_of(task)} for part in parts)
     )
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 50])
+def test_distractors_come_from_the_task_first_and_then_from_the_others(count):
+    tasks = [
+        Task(name, name, ("a",), tuple(Paragraph("", f"{name}{n}", {}) for n in range(3)), (Hop("Q", 1, {}),), {})
+        for name in "abcd"
+    ]
+    distracted = with_distractors(tasks, count)
+    assert distracted == with_distractors(tasks[::-1], count)[::-1]
+    for task in distracted:
+        ((question, observation),) = steps_of(task)
+        shown = observation.split("\n")
+        assert (question, f"{task.id}1" in shown, len(set(shown))) == ("Q", True, min(1 + count, 12))
+        assert sum(text.startswith(task.id) for text in shown) == min(1 + count, 3)
+
+
+def test_a_context_that_outgrows_a_reader_loses_its_start_and_a_long_question_is_refused(models):
+    id, notes, long = str(models / "model"), [], "A long page. " * 2000
+    with Pool([PoolModel(id, None, None, {})], PoolOptions(answer_tokens=2, dtype="fp32"), notes.append) as pool:
+        short, cut = pool.ask([(id, f"{context}\n\nWho?") for context in ("A page.", long)], "")
+        assert 3 * short.tokens < cut.tokens
+        assert any("lost their start" in getattr(note, "text", "") for note in notes)
+        with pytest.raises(InputError, match="context"):
+            pool.ask([(id, f"A page.\n\n{long}")], "")
 
 
 def test_the_curriculum_favours_low_gains_and_far_profiles():

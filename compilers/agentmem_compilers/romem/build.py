@@ -12,7 +12,7 @@ from agentmem_compilers.jobs.flags import as_paths
 from agentmem_compilers.models.hub import find_on_disk, has_other_weights, require_same_model
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress, report_skipped
-from agentmem_compilers.romem.episodes import split, steps_of
+from agentmem_compilers.romem.episodes import split, steps_of, with_distractors
 from agentmem_compilers.romem.layouts import FIXED, LAYOUTS
 from agentmem_compilers.romem.operator_file import (
     FORMAT_OF,
@@ -23,7 +23,7 @@ from agentmem_compilers.romem.operator_file import (
     new_operators,
     read_operators,
 )
-from agentmem_compilers.romem.options import LAYOUT_TABLE, LORA, RomemOptions, TrainedOperators
+from agentmem_compilers.romem.options import LAYOUT_TABLE, LORA, SELECTOR_SAMPLES, RomemOptions, TrainedOperators
 from agentmem_compilers.romem.pool import (
     OutOfTimeError,
     Pool,
@@ -79,7 +79,8 @@ class RomemPlan:
         training, held_out = split(self.tasks, job.held_out_tasks, job.seed)
         steps = fmean(len(steps_of(task)) for task in training)
         later_rollouts = min(job.rollouts + 2, len(LAYOUTS) + 1)  # the raw steps and sampled notes are tried too
-        calls_per_episode = job.rounds * steps + len(FIXED) + (job.rounds - 1) * later_rollouts
+        selected = 1 + SELECTOR_SAMPLES if self._variant == LAYOUT_TABLE else 0
+        calls_per_episode = job.rounds * (steps + selected) + len(FIXED) + (job.rounds - 1) * later_rollouts
         held_out_calls = sum(len(steps_of(task)) + (job.rounds + 1) * len(self.members) for task in held_out)
         server_checks = sum(bool(member.base_url) for member in self.members)
         calls = round(min(job.episodes, len(training)) * calls_per_episode) + held_out_calls + server_checks
@@ -98,7 +99,8 @@ class RomemPlan:
     def _train_anew(self, progress: Progress) -> TrainedOperators:
         job, existing = self.job, self._existing
         require_replaceable(conflict_in(self._require_same_models), job.force)
-        training, held_out = split(self.tasks, job.held_out_tasks, job.seed)
+        parts = split(self.tasks, job.held_out_tasks, job.seed)
+        training, held_out = (with_distractors(part, job.distractors) for part in parts)
         require_writable(job.target.parent)
         earlier = {role: existing.artifact.location(role) for role in existing.roles} if existing else {}
         model = job.models.model or earlier.get("model")
@@ -141,7 +143,7 @@ class RomemPlan:
 
         job, profiles = self.job, manifest["profiles"]
         operators = new_operators(self._variant, runtime, [*profiles.values()], job.seed)
-        trained_model = runtime.decoder.cache_key if self._variant == LORA else self._variant
+        trained_model = runtime.decoder.cache_key if self._variant == LORA else FORMAT_OF[LAYOUT_TABLE]
         key = content_hash(manifest["inputs"], pool.fingerprints, trained_model, manifest["encoder"])
         trainer = RoundTrainer(operators, pool, profiles, job, key)
         trainer.resume(0 if job.force else job.rounds)
@@ -199,6 +201,7 @@ class RomemPlan:
             "epochs": job.epochs,
             "learning_rate": job.learning_rate,
             "seed": job.seed,
+            **({"distractors": job.distractors} if job.distractors else {}),
         }
         return content_hash(tasks, members, recipe, job.answer_tokens, job.dtype)
 

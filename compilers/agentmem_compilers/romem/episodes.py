@@ -8,7 +8,7 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,10 +17,11 @@ from agentmem_stores.artifact import Array
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError
 from agentmem_stores.hashing import content_hash
-from agentmem_stores.sources.kinds import Task
+from agentmem_stores.sources.kinds import Hop, Paragraph, Task
 
 _HELD_OUT_SHARE = 0.25
 BRIEF_INSTRUCTION = "Answer in a few words."
+_STEP_INSTRUCTION = "Answer from the text above."
 _SMOOTHING = 0.5  # the weight of the latest round in a running gain
 _MIN_SPREAD = 0.05  # gains closer than this are noise, which standardising must not blow up
 
@@ -38,11 +39,36 @@ class PoolEpisode:
 
 def steps_of(task: Task) -> list[tuple[str, str]]:
     """Each step's question and observation. With no decomposition, each paragraph is asked the task's question."""
-    texts = [
-        f"{paragraph.title}: {paragraph.text}" if paragraph.title else paragraph.text for paragraph in task.paragraphs
-    ]
+    texts = _texts_of(task)
     hops = [(hop.question, texts[hop.paragraph]) for hop in task.decomposition]
     return hops or [(task.question, text) for text in texts]
+
+
+def _texts_of(task: Task) -> list[str]:
+    return [f"{part.title}: {part.text}" if part.title else part.text for part in task.paragraphs]
+
+
+def with_distractors(tasks: Sequence[Task], count: int) -> list[Task]:
+    """Hide each step's paragraph among `count` others: those of its task that no step has, and then other tasks'.
+
+    Give the tasks of one split, so that no held-out paragraph is trained on. The draw depends on their content alone.
+    """
+    if not count:
+        return list(tasks)
+    all_texts = sorted({text for task in tasks for text in _texts_of(task)})
+    distracted = []
+    for task in tasks:
+        steps, own, rng = steps_of(task), _texts_of(task), random.Random(content_hash(task.question))
+        unused = sorted(set(own) - {observation for _, observation in steps})
+        paragraphs = []
+        for _, observation in steps:
+            drawn = rng.sample(all_texts, min(count + len(own), len(all_texts)))
+            others = [*rng.sample(unused, len(unused)), *(text for text in drawn if text not in own)][:count]
+            others.insert(rng.randint(0, len(others)), observation)
+            paragraphs.append(Paragraph("", "\n".join(others), {}))
+        hops = tuple(Hop(question, index, {}) for index, (question, _) in enumerate(steps))
+        distracted.append(replace(task, paragraphs=tuple(paragraphs), decomposition=hops))
+    return distracted
 
 
 def prompt_for(question: str, context: str, instruction: str = BRIEF_INSTRUCTION) -> str:
@@ -50,7 +76,10 @@ def prompt_for(question: str, context: str, instruction: str = BRIEF_INSTRUCTION
 
 
 def take_steps(pool: Pool, tasks: Sequence[Task], writers: Sequence[Sequence[str]], label: str) -> list[list[Entry]]:
-    """Have the writers take every step. Returns each task's bank of raw entries, with no notes yet."""
+    """Have the writers take every step. Returns each task's bank of raw entries, with no notes yet.
+
+    No writer is told to be brief, since an agent's steps are not.
+    """
     banks: list[list[Entry]] = [[] for _ in tasks]
     steps = [steps_of(task) for task in tasks]
     for index in range(max(map(len, steps))):
@@ -60,8 +89,9 @@ def take_steps(pool: Pool, tasks: Sequence[Task], writers: Sequence[Sequence[str
             for row in rows
         ]
         replies = pool.ask(
-            [(id, prompt_for(question, observation)) for id, question, observation in step_inputs],
+            [(id, prompt_for(question, observation, _STEP_INSTRUCTION)) for id, question, observation in step_inputs],
             f"{label}, step {index + 1}",
+            2 * pool.answer_tokens,
         )
         for row, step, reply in zip(rows, step_inputs, replies, strict=True):
             banks[row].append(Entry(*step, reply.text))

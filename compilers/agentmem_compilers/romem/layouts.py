@@ -9,11 +9,15 @@ from agentmem_stores.bank import Entry
 
 _SENTENCE_END = re.compile(r"(?<=[^\W\dA-Z]{2}[.!?])\s+(?![a-z])|(?<=[\d)\"][.!?])\s+(?![a-z])|(?<=\u3002)|\n+")
 _NAME_OR_NUMBER = re.compile(r"\d+(?:[.,]\d+)*\w*|[^\W\d_]+")
-_LONGEST_EVIDENCE = 400
+_LONGEST_SENTENCE = 400
 # These are capitalised without being names: our labels, and words that often start a sentence.
 _IGNORED_WORDS = frozenset(
     words("Q A Question Answer The An It He She They This That There In On At His Her Its I We Yes No")
 )
+
+
+def sentences_of(text: str) -> list[str]:
+    return [sentence.strip()[:_LONGEST_SENTENCE] for sentence in _SENTENCE_END.split(text) if sentence.strip()]
 
 
 def evidence(entry: Entry) -> str:
@@ -26,15 +30,14 @@ def evidence(entry: Entry) -> str:
         with_question = len(sentence_words & question_words) / max(1, len(question_words))
         return 2 * with_action + with_question
 
-    sentences = [sentence.strip() for sentence in _SENTENCE_END.split(entry.observation) if sentence.strip()]
-    return max(sentences, key=overlap, default="")[:_LONGEST_EVIDENCE]
+    return max(sentences_of(entry.observation), key=overlap, default="")
 
 
 def exchange(entry: Entry) -> str:
     return " ".join((f"Q: {entry.question} A: {entry.action}" if entry.question else entry.action).split())
 
 
-def _quoted(observed: str) -> str:
+def quoted(observed: str) -> str:
     """Mark each line that starts with our own label, so that what a model only saw cannot pass for a step's answer."""
     return "".join(f"> {line}" if line.lstrip().startswith("Q:") else line for line in observed.splitlines(True))
 
@@ -45,11 +48,11 @@ def _table_row(entry: Entry) -> str:
 
 
 FORMS: dict[str, Callable[[Entry], str]] = {
-    "raw": lambda entry: f"{_quoted(entry.observation)}\n{exchange(entry)}".strip(),
+    "raw": lambda entry: f"{quoted(entry.observation)}\n{exchange(entry)}".strip(),
     "observations": lambda entry: entry.observation,
     "evidence": evidence,
     "answers": exchange,
-    "evidence and answers": lambda entry: f"{_quoted(evidence(entry))} {exchange(entry)}".strip(),
+    "evidence and answers": lambda entry: f"{quoted(evidence(entry))} {exchange(entry)}".strip(),
     "table": _table_row,
     "notes": lambda entry: entry.note,
 }
@@ -60,7 +63,7 @@ REWRITTEN = "rewritten"
 FIXED = tuple(form for form in FORMS if form != NOTES)
 """The forms that code makes from the raw steps, with no operator."""
 NOTE_SEEDS = ("evidence and answers", "answers", "evidence")
-"""The forms that are short enough to be the write operator's targets. Until it is trained, notes take the first."""
+"""The forms that are short enough to be the write adapter's targets. Until it is trained, notes take the first."""
 
 
 @dataclass(frozen=True)

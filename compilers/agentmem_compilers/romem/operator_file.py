@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentmem_compilers.models.runtime import ROLES, Need, Runtime
-from agentmem_compilers.romem.operators import LayoutTable, Operators
+from agentmem_compilers.romem.operators import Operators
 from agentmem_compilers.romem.options import LAYOUT_TABLE, LORA
 from agentmem_compilers.romem.pool import profile_of
+from agentmem_compilers.romem.table import LayoutTable
 from agentmem_stores.artifact import Artifact, read_artifact
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import PoolModel
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from agentmem_compilers.romem.lora_operators import LoraOperators
 
 KIND = "romem"
-FORMAT_OF = {LORA: 1, LAYOUT_TABLE: 2}
+FORMAT_OF = {LORA: 1, LAYOUT_TABLE: 3}
 ROLES_OF = {LORA: ROLES, LAYOUT_TABLE: ("encoder",)}
 
 

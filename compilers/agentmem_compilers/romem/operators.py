@@ -1,4 +1,4 @@
-"""What both variants of the operators share, and the simpler variant.
+"""What both variants of the operators share.
 
 The write operator turns a step into a note. The read operator chooses a layout of the notes for one reader.
 """
@@ -11,7 +11,7 @@ import numpy as np
 
 from agentmem_compilers.models.generator import Decoding
 from agentmem_compilers.models.runtime import Runtime
-from agentmem_compilers.romem.layouts import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, RAW, ContextLayout, invented
+from agentmem_compilers.romem.layouts import FORMS, LAYOUTS, NOTE_SEEDS, RAW, ContextLayout, invented
 from agentmem_compilers.romem.options import SHORTLIST
 from agentmem_stores.artifact import Array
 from agentmem_stores.bank import Entry
@@ -19,9 +19,6 @@ from agentmem_stores.sources.kinds import Task
 
 NO_PROFILE = ""
 CONTEXT_TOKENS = 160
-_PRIOR_EPISODES = 4  # these count as a gain of zero, so that a few lucky episodes do not beat the raw steps
-_REWARD_SPREAD = 0.4  # the standard deviation that is assumed for one episode's gain
-_PROFILE_TEMPERATURE = 0.05
 
 
 @dataclass(frozen=True)
@@ -44,13 +41,16 @@ class ReaderContext:
 class OperatorExample:
     """A training example: an operator's input `shown`, and the `target` that it should write, if any.
 
-    An example for the read operator also has `rewards`, by layout. The field names are stored in checkpoints.
+    An example for the read operator also has `rewards`, by layout. One for the selector has only the `features` of a
+    rollout's notes and its `gain`. The field names are stored in checkpoints.
     """
 
-    profile: str
-    shown: str
+    profile: str = ""
+    shown: str = ""
     target: str = ""
     rewards: dict[str, float] = field(default_factory=dict)
+    features: Sequence[Sequence[float]] = ()
+    gain: float = 0.0
 
 
 class Operators(ABC):
@@ -120,6 +120,14 @@ class Operators(ABC):
         layouts = [LAYOUTS[index] for index in self.layout_probabilities(read_requests).argmax(axis=1)]
         return self.contexts(read_requests, layouts, Decoding(CONTEXT_TOKENS))
 
+    def read_unwritten(self, read_requests: Sequence[ReadRequest]) -> list[str]:
+        """The contexts with no write operator: the raw steps stand in for their notes."""
+        unwritten = [
+            replace(request, entries=tuple(replace(entry, note=FORMS["raw"](entry)) for entry in request.entries))
+            for request in read_requests
+        ]
+        return [context.text for context in self.read(unwritten)]
+
     def read_for(self, profile: str, tasks: Sequence[Task], banks: Sequence[tuple[Entry, ...]]) -> list[ReaderContext]:
         """One reader's context for each task."""
         return self.read([ReadRequest(profile, task.question, bank) for task, bank in zip(tasks, banks, strict=True)])
@@ -137,65 +145,11 @@ class Operators(ABC):
         cosines = encoder.documents([entry.searchable for entry in entries]) @ encoder.queries([question])[0]
         return tuple(entries[row] for row in sorted(np.argsort(-cosines, kind="stable")[:count]))
 
+    @abstractmethod
     def _notes(self, entries: Sequence[Entry], profiles: Sequence[str], temperature: float, seed: int) -> list[str]:
         """What the write operator makes of each entry; empty where it makes nothing."""
-        return [""] * len(entries)
 
     def _texts(
         self, read_requests: Sequence[ReadRequest], layouts: Sequence[ContextLayout], decoding: Decoding
     ) -> list[str]:
         return [layout.context(request.entries) for request, layout in zip(read_requests, layouts, strict=True)]
-
-
-class LayoutTable(Operators):
-    """The `layouts` variant: a table of what each fixed form gains each reader. It needs no language model.
-
-        gain[reader, form] = Σ (reward - the raw steps' reward) / (episodes + 4)
-
-    A reader gets the form with the highest gain. An unseen one gets the table's rows, weighted by how close their
-    profiles are to its own. Training tries a form on a reader only while it may still be the best.
-    """
-
-    def __init__(self, runtime: Runtime, profiles: Sequence[str]) -> None:
-        super().__init__(runtime, profiles)
-        # A manifest sorts the models, so the rows are sorted too.
-        self._readers = sorted(profiles)
-        self._gains, self._episodes = np.zeros((2, len(profiles), len(FIXED)), np.float32)  # [N, F] each
-
-    def fit(self, examples: Sequence[OperatorExample]) -> None:
-        totals, self._episodes = np.zeros((2, *self._gains.shape), np.float32)
-        for example in examples:
-            for form, reward in example.rewards.items():
-                cell = self._readers.index(example.profile), FIXED.index(form)
-                totals[cell] += reward - example.rewards[str(RAW)]
-                self._episodes[cell] += 1
-        self._gains = totals / (self._episodes + _PRIOR_EPISODES)
-
-    def contenders(self, profile: str) -> list[ContextLayout]:
-        """The forms within two standard errors of this reader's best, the likeliest first. Raw is left out."""
-        row = self._readers.index(profile)
-        hopes = self._gains[row] + 2 * _REWARD_SPREAD / np.sqrt(self._episodes[row] + 1e-3)
-        order = np.argsort(-hopes, kind="stable")
-        return [ContextLayout(FIXED[index]) for index in order if index and hopes[index] >= self._gains[row].max()]
-
-    def layout_probabilities(self, read_requests: Sequence[ReadRequest]) -> Array:
-        probabilities = np.zeros((len(read_requests), len(LAYOUTS)))
-        for row, request in enumerate(read_requests):
-            best = FIXED[int((self._weights(request.profile) @ self._gains).argmax())]
-            probabilities[row, LAYOUTS.index(ContextLayout(best))] = 1
-        return probabilities
-
-    def tensors(self) -> dict[str, Array]:
-        return {"gains": self._gains.copy(), "episodes": self._episodes.copy()}
-
-    def load(self, tensors: Mapping[str, Array]) -> None:
-        if {name: array.shape for name, array in tensors.items()} != dict.fromkeys(self.tensors(), self._gains.shape):
-            raise RuntimeError("the table has another shape")
-        self._gains, self._episodes = tensors["gains"], tensors["episodes"]
-
-    def _weights(self, profile: str) -> Array:
-        """[N]: how much each reader of the pool counts for this one."""
-        if profile in self._readers or profile == NO_PROFILE:
-            return np.array([profile in (reader, NO_PROFILE) for reader in self._readers], float)
-        cosines = self.embed(self._readers) @ self.embed([profile])[0]
-        return np.asarray(np.exp((cosines - cosines.max()) / _PROFILE_TEMPERATURE))

@@ -13,6 +13,8 @@ LAYOUT_TABLE = "layouts"
 LORA = "lora"
 SHORTLIST = 10
 """The most entries of a bank that a reader gets."""
+SELECTOR_SAMPLES = 4
+"""Sets of notes that the selector tries on each episode, besides its best."""
 _ESTIMATE = ("tasks", "estimated_calls")
 
 
@@ -20,7 +22,8 @@ _ESTIMATE = ("tasks", "estimated_calls")
 class PoolOptions(CommonOptions):
     pool: Annotated[PathLike | None, Flag("The models that write and read, in YAML.")] = None
     pool_memory: Annotated[float, Flag("GiB for local models' weights.", within=(0, 1_000_000))] = 8.0
-    answer_tokens: Annotated[int, Flag("Longest reply of a pool model.", within=(1, 100_000))] = 24
+    answer_tokens: Annotated[int, Flag("Longest answer; a step gets twice that.", within=(1, 100_000))] = 24
+    distractors: Annotated[int, Flag("Other paragraphs added to each step's observation.", within=(0, 100))] = 0
     max_calls: Annotated[
         int | None, Flag("Stop after this many calls to the pool; the next run goes on.", within=(0, 10**12))
     ] = None

@@ -29,6 +29,7 @@ from agentmem_stores.sources.tables import field_name
 _KEY_VARIABLE = "api_key_env"
 _MAX_MODELS = 256
 _GIB = 2**30
+_ROOM_A_TOKEN = " a"
 
 
 def read_pool(options: PoolOptions, progress: Progress) -> list[PoolModel]:
@@ -101,6 +102,18 @@ class _LoadedModel:
     size: int
 
 
+def _as_request(prompt: str) -> Request:
+    return Request((Message("user", prompt),))
+
+
+def _fits(generator: TextGenerator, prompt: str) -> bool:
+    try:
+        generator.check(_as_request(prompt))
+    except InputError:
+        return False
+    return True
+
+
 class Pool(ExitStack):
     """Use it in a `with` block. `calls` counts the calls that missed the cache. A failed call raises ModelError."""
 
@@ -109,7 +122,7 @@ class Pool(ExitStack):
     ) -> None:
         super().__init__()
         self.members = {member.id: member for member in members}
-        self.calls = 0
+        self.calls, self.answer_tokens = 0, options.answer_tokens
         self._options, self._progress, self._deadline = options, progress, deadline
         self._cache = Cache("pool")
         self._room = options.pool_memory * _GIB
@@ -132,7 +145,7 @@ class Pool(ExitStack):
     def reach_servers(self) -> None:
         """Call each server once, so that an unreachable one fails now, and not an hour in."""
         for id in sorted(self.members.keys() - self._files.keys()):
-            self._generate(id, ["Say yes."], Decoding(self._options.answer_tokens))
+            self._generate(id, ["Say yes."], Decoding(self.answer_tokens))
 
     def check_time(self) -> None:
         if self._deadline is not None and time.monotonic() > self._deadline:
@@ -140,7 +153,7 @@ class Pool(ExitStack):
 
     def ask(self, calls: Sequence[tuple[str, str]], label: str, tokens: int | None = None) -> list[PoolReply]:
         """Each call is a model's id and a prompt. The models that are loaded already go first."""
-        decoding, size = Decoding(tokens or self._options.answer_tokens), self._options.batch_size
+        decoding, size = Decoding(tokens or self.answer_tokens), self._options.batch_size
         keys = {(id, prompt): content_hash(self._identity(id), prompt, decoding.max_new_tokens) for id, prompt in calls}
         replies = {call: PoolReply(**json.loads(data)) for call, key in keys.items() if (data := self._cache.get(key))}
         cached = len(replies)
@@ -163,12 +176,20 @@ class Pool(ExitStack):
         generator = self._local(id) if id in self._files else self._endpoint(id)
         started = time.perf_counter()
         try:
-            replies = generator.write([Request((Message("user", prompt),)) for prompt in prompts], decoding)
+            replies = generator.write([self._request(id, generator, prompt) for prompt in prompts], decoding)
         except InputError as error:
             raise InputError(f"{id}, asked {prompts[-1][-80:]!r}: {error}") from error
         self.calls += len(prompts)
         seconds = (time.perf_counter() - started) / len(prompts)
         return [PoolReply(reply.text, reply.prompt_tokens, seconds, reply.truncated) for reply in replies]
+
+    def _request(self, id: str, generator: TextGenerator, prompt: str) -> Request:
+        """A context that outgrows the model loses its oldest part, as an agent's history does. The question stays."""
+        context, gap, question = prompt.rpartition("\n\n")
+        while context and not _fits(generator, context + gap + question + _ROOM_A_TOKEN * self.answer_tokens):
+            self._progress(Note(f"some prompts outgrew the context of {id}, and lost their start", warning=True))
+            context = context[1 + len(context) // 10 :]
+        return _as_request(context + gap + question)
 
     def _max_calls_error(self) -> PartialError:
         return PartialError(f"stopped at --max-calls {self._options.max_calls}; run this again to go on")

@@ -16,13 +16,15 @@ from agentmem_compilers.romem.layouts import FIXED, FORMS, LAYOUTS, NOTE_SEEDS, 
 from agentmem_compilers.romem.lora_operators import LoraOperators
 from agentmem_compilers.romem.operators import (
     CONTEXT_TOKENS,
-    LayoutTable,
     OperatorExample,
     Operators,
     ReaderContext,
     ReadRequest,
 )
+from agentmem_compilers.romem.options import SELECTOR_SAMPLES
 from agentmem_compilers.romem.pool import Pool
+from agentmem_compilers.romem.table import LayoutTable
+from agentmem_stores.bank import Entry
 
 _TEMPERATURE = 0.7
 _EXPLORING_SHARE = 0.5  # of the chance to try a layout, this much is spread evenly over all
@@ -66,8 +68,9 @@ def explore(
         for row, episode_probabilities in enumerate(probabilities)
         for layout in (RAW, *_layouts_to_try(operators, requests[row].profile, episode_probabilities, count, rng))
     ]
-    if isinstance(operators, LoraOperators) and operators.is_trained:  # the write operator explores too
-        sampled = operators.with_notes(shortlists, profiles, _TEMPERATURE, seed)
+    samples = SELECTOR_SAMPLES if isinstance(operators, LayoutTable) else int(operators.is_trained)
+    for sample in range(samples):  # the write operator explores too
+        sampled = operators.with_notes(shortlists, profiles, _TEMPERATURE, samples * seed + sample)
         tried += [
             (row, replace(requests[row], entries=entries), ContextLayout(NOTES)) for row, entries in enumerate(sampled)
         ]
@@ -84,8 +87,12 @@ def explore(
         rollouts[row].append(_Rollout(request, context, 0.0 if context.invented else reward))
     gains = [_expected_gain(group, row) for group, row in zip(rollouts, probabilities, strict=True)]
     if isinstance(operators, LayoutTable):
-        examples = [OperatorExample(group[0].request.profile, "", rewards=_rewards(group)) for group in rollouts]
-        return Exploration([], examples, gains)
+        steps_and_rollouts = zip(shortlists, rollouts, strict=True)
+        return Exploration(
+            [example for pair in steps_and_rollouts for example in _selector_examples(operators, *pair, profiles)],
+            [OperatorExample(group[0].request.profile, rewards=_rewards(group)) for group in rollouts],
+            gains,
+        )
     return Exploration(
         [example for group in rollouts for example in _write_examples(operators, group, profiles)],
         [example for group in rollouts if (example := _read_example(operators, group))],
@@ -97,10 +104,11 @@ def _layouts_to_try(
     operators: Operators, profile: str, probabilities: np.ndarray, count: int, rng: np.random.Generator
 ) -> list[ContextLayout]:
     """The layouts to try besides the raw one, which is the first of `probabilities` [L]."""
-    if not operators.is_trained:
-        return [*map(ContextLayout, FIXED[1:])]
+    fixed = [*map(ContextLayout, FIXED[1:])]
     if isinstance(operators, LayoutTable):
-        return operators.contenders(profile)[:count]
+        return [ContextLayout(NOTES), *(operators.contenders(profile)[:count] if operators.is_trained else fixed)]
+    if not operators.is_trained:
+        return fixed
     weights = (1 - _EXPLORING_SHARE) * probabilities[1:] + _EXPLORING_SHARE / len(probabilities)
     indices = rng.choice(len(weights), min(count, len(weights)), replace=False, p=weights / weights.sum())
     return [LAYOUTS[1 + index] for index in indices]
@@ -114,6 +122,22 @@ def _best(rollouts: Sequence[_Rollout], forms: Sequence[str]) -> _Rollout | None
     candidates = [rollout for form in forms for rollout in rollouts if rollout.context.layout.form == form]
     best = max(candidates, key=lambda rollout: rollout.reward, default=None)
     return best if best and best.reward > 0 and best.reward >= rollouts[0].reward else None
+
+
+def _selector_examples(
+    operators: LayoutTable, steps: Sequence[Entry], rollouts: Sequence[_Rollout], profiles: Mapping[str, str]
+) -> list[OperatorExample]:
+    """Each distinct set of notes that was tried, less the episode's mean. There are none if all did equally well."""
+    tried = {rollout.context.text: rollout for rollout in rollouts if rollout.context.layout.form == NOTES}.values()
+    gains = np.array([rollout.reward - rollouts[0].reward for rollout in tried])  # [R]
+    if len(set(gains)) < 2:
+        return []
+    notes = ([entry.note for entry in rollout.request.entries] for rollout in tried)
+    features = np.stack([operators.note_features(steps, each, profiles) for each in notes])  # [R, N, F]
+    return [
+        OperatorExample(features=own.tolist(), gain=float(gain))
+        for own, gain in zip(features - features.mean(axis=0), gains - gains.mean(), strict=True)
+    ]
 
 
 def _write_examples(

@@ -29,10 +29,11 @@ from agentmem_compilers.romem.fit import fit_operators
 from agentmem_compilers.romem.layouts import RAW
 from agentmem_compilers.romem.lora_operators import LoraOperators
 from agentmem_compilers.romem.operator_file import KIND, any_shrunk
-from agentmem_compilers.romem.operators import LayoutTable, OperatorExample
+from agentmem_compilers.romem.operators import OperatorExample
 from agentmem_compilers.romem.options import RomemOptions
 from agentmem_compilers.romem.pool import Pool
 from agentmem_compilers.romem.rollouts import explore
+from agentmem_compilers.romem.table import LayoutTable
 from agentmem_stores.artifact import Array, decode_artifact, encode_artifact
 from agentmem_stores.cache import CHECKPOINTS, Cache
 from agentmem_stores.hashing import content_hash
@@ -117,7 +118,7 @@ class RoundTrainer:
         read_examples = state.reading + exploration.read_examples
         key = content_hash(self._key, number)
         if isinstance(operators, LayoutTable):
-            operators.fit(read_examples)
+            operators.fit(write_examples, read_examples)
         elif read_examples:
             fit_operators(operators, write_examples, read_examples, job.epochs, job.learning_rate, key, progress)
         operators.is_trained = bool(read_examples)

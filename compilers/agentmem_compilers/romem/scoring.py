@@ -10,12 +10,19 @@ from typing import Any
 from agentmem_compilers.metrics import answer_f1, contains_answer, is_exact_answer, mean_interval
 from agentmem_compilers.models.runtime import Runtime
 from agentmem_compilers.progress import Note, Progress
-from agentmem_compilers.romem.episodes import BRIEF_INSTRUCTION, prompt_for, round_robin_writers, take_steps
-from agentmem_compilers.romem.layouts import FIXED, FORMS, RAW, ContextLayout
+from agentmem_compilers.romem.episodes import (
+    BRIEF_INSTRUCTION,
+    prompt_for,
+    round_robin_writers,
+    take_steps,
+    with_distractors,
+)
+from agentmem_compilers.romem.layouts import FIXED, NOTES, RAW, ContextLayout
 from agentmem_compilers.romem.operator_file import read_operators
-from agentmem_compilers.romem.operators import NO_PROFILE, Operators
+from agentmem_compilers.romem.operators import NO_PROFILE, Operators, ReadRequest
 from agentmem_compilers.romem.options import PoolOptions
 from agentmem_compilers.romem.pool import Pool, PoolReply, require_pool
+from agentmem_compilers.romem.table import LayoutTable
 from agentmem_stores.bank import Entry
 from agentmem_stores.errors import InputError
 from agentmem_stores.sources.kinds import PoolModel, Task
@@ -134,13 +141,14 @@ def evaluate_romem(
         raise InputError("an evaluation needs two tasks or more, since the wrong control is another task's bank")
     stored = read_operators(operators)
     profiles = {member.id: stored.profile(member) for member in members}
+    tasks = with_distractors(tasks, options.distractors)
     writers = round_robin_writers(tasks, [*profiles])
     conditions: dict[str, list[ReaderOutcome]] = {}
     with Runtime(options.models, progress) as runtime, Pool(members, options, progress) as pool:
         stored.find_models(runtime)
         pool.reach_servers()
         banks = take_steps(pool, tasks, writers, "writing")
-        for name, contexts in _conditions(stored.load(runtime), tasks, banks, profiles, baselines):
+        for name, contexts in _conditions(stored.load(runtime), runtime, tasks, banks, profiles, baselines):
             rows = [
                 (task, task_writers[0], reader, context)
                 for reader in profiles
@@ -159,6 +167,7 @@ def evaluate_romem(
 
 def _conditions(
     operators: Operators,
+    runtime: Runtime,
     tasks: Sequence[Task],
     banks: Sequence[Sequence[Entry]],
     profiles: Mapping[str, str],
@@ -171,6 +180,10 @@ def _conditions(
 
     def read(profile: str, notes: Sequence[tuple[Entry, ...]]) -> list[str]:
         return [context.text for context in operators.read_for(profile, tasks, notes)]
+
+    def read_unwritten(profile: str) -> list[str]:
+        pairs = zip(tasks, shortlists, strict=True)
+        return operators.read_unwritten([ReadRequest(profile, task.question, bank) for task, bank in pairs])
 
     shortlists = operators.shortlists(tasks, banks)
     notes = operators.with_notes(shortlists, profiles)
@@ -189,8 +202,9 @@ def _conditions(
         yield form, for_all(map(ContextLayout(form).context, shortlists))
     anonymous_notes = operators.with_notes(shortlists, dict.fromkeys(profiles, NO_PROFILE))
     yield "no profile", for_all(read(NO_PROFILE, anonymous_notes))
-    raw_notes = [tuple(replace(entry, note=FORMS["raw"](entry)) for entry in bank) for bank in shortlists]
-    yield "no write operator", {reader: read(profile, raw_notes) for reader, profile in profiles.items()}
+    yield "no write operator", {reader: read_unwritten(profile) for reader, profile in profiles.items()}
+    nearest = LayoutTable(runtime, [NO_PROFILE]).with_notes(shortlists, dict.fromkeys(profiles, NO_PROFILE))
+    yield "nearest sentences", for_all(map(ContextLayout(NOTES).context, nearest))
 
 
 def _outcomes(
