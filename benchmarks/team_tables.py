@@ -14,19 +14,13 @@ def tables(tested, controls, compiled):
     fewest = min(map(len, tested.values()))
     beside_rivals = {name: rows[:fewest] for name, rows in tested.items() if name not in controls}
     beside_controls = {name: tested[name][:fewest] for name in (_TEAM, *controls)}
-    keys = ("held_out_prompts", "fidelity_before", "fidelity", "fidelity_without_role", "role_difference")
+    keys = ("held_out_prompts", "fidelity_before", "fidelity")
     return [
         _against(_TEAM, beside_controls),
         _against(_TEAM, whole),
         _against(_OURS, beside_rivals),
         (
-            (
-                "prompts",
-                "fidelity in the team, trained alone",
-                "trained in it",
-                "with no role input",
-                "roles differ by",
-            ),
+            ("prompts", "fidelity in the team, trained alone", "trained in it"),
             [[f"{compiled['team'][key]:.3g}" for key in keys]],
         ),
     ]

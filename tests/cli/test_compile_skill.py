@@ -115,6 +115,15 @@ def test_train_reader_trains_every_skill_and_later_ones_leave_it_alone(agentmem,
     assert agentmem("verify", "lib").code == 0
 
 
+def test_a_new_library_can_start_from_a_trained_reader(agentmem, build, built, quick):
+    build("--train-reader", sources="skills/zebra")
+    (built / "new").mkdir()
+    trained = shutil.copy(built / "lib/reader.safetensors", built / "new/reader.safetensors").read_bytes()
+    assert agentmem("compile-skill", "skills/refunds", "--out", "new", *quick).code == 0
+    assert (built / "new/reader.safetensors").read_bytes() == trained
+    assert agentmem("verify", "new").code == 0
+
+
 def test_train_reader_will_not_orphan_a_skill_without_its_source(build, built, contents):
     shutil.rmtree(built / "lib/sources/refunds")
     before = contents(built / "lib")

@@ -6,8 +6,6 @@ a longer prompt: only the reply runs, and only through the upper layers.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -74,13 +72,6 @@ class TeamStudent(SlotStudent):
             prepared.append(replace(example, frozen=frozen, base_logprobs=base))
         return prepared
 
-    def role_difference(self, examples: Sequence[TeacherTurn]) -> float:
-        """Return the mean relative distance between what two roles read for the hidden states of these replies."""
-        layer = self.reader.by_layer[min(self.reader.by_layer)]
-        states = torch.cat([example.frozen.hidden for example in examples if example.frozen]).float()[None]  # [1, T, D]
-        reads = [layer(layer.prepare(self.memory[None], role[None]), states) - states for role in self._roles]
-        return fmean(float((first - second).norm() / first.norm()) for first, second in combinations(reads, 2))
-
 
 def train_through_team(
     trainer: SkillTrainer,
@@ -125,16 +116,9 @@ def _comparison(
     student, solo_student = (TeamStudent(team, trainer.reader, each.memory) for each in (weights, solo))
     size, label = course.recipe.batch_size, f"{course.inputs.name}: measuring in the team"
     after = with_base_of(before, student.in_team(before, 2 * size, label, trainer.runtime.progress))
-    without_role = [
-        replace(example, frozen=replace(frozen, role=torch.zeros_like(frozen.role)))
-        for example in after
-        if (frozen := example.frozen)
-    ]
     return {
         "roles": [role.name for role in team.settings.roles.members],
         "held_out_prompts": len(before),
         "fidelity": fidelity(score_in_batches(student, after, size)),
         "fidelity_before": fidelity(score_in_batches(solo_student, before, size)),
-        "fidelity_without_role": fidelity(score_in_batches(student, without_role, size)),
-        "role_difference": student.role_difference(after),
     }
