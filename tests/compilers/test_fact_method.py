@@ -255,6 +255,7 @@ def test_spill_is_trained_against_in_the_words_that_the_fact_is_learned_in(text)
     probes = {1: probe_of(one, [one.question])}
     batch, *_ = training_batches({1: one}, probes, [1], [], {1: ["Who leads Chad?"]}, Consolidate("facts"))
     assert reply_of(one)[0].startswith(batch.misplaced[0].opening + batch.misplaced[0].answer)
+    assert {text in misplaced.request.question for misplaced in batch.misplaced} == {True, False}
 
 
 def test_training_keeps_an_answer_from_rising_after_other_questions():

@@ -101,7 +101,9 @@ def training_batches(
             if unanswered := others.get(key):
                 drawn = rng.choices(unanswered, k=_OTHERS_NEW if key in new else 1)
                 opening = reply[:start].rstrip()
-                misplaced += [Misplaced(asking(question), opening, reply[len(opening) : end]) for question in drawn]
+                # Such a question retrieves the fact, and the examples above teach to recite whatever is retrieved.
+                requests = [*map(asking, drawn), asking(rng.choice(unanswered), facts[key].text)]
+                misplaced += [Misplaced(request, opening, reply[len(opening) : end]) for request in requests]
         groups = _group_by_length(exchanges, job.batch_size, rng)
         rng.shuffle(sentences)
         rng.shuffle(misplaced)
