@@ -19,14 +19,13 @@ from benchmarks.guideline_loop import GREEDY, attempt, depot_agent, guidelines_f
 from benchmarks.harness import agentmem
 
 front_desk = depot_agent.PLACES["front-desk"]
-MINED, EVOLVED, BY_LARGER, TRIALS = "desk-mined", "desk-evolved", "desk-evolved-by-larger", 4
+MINED, EVOLVED, TRIALS = "desk-mined", "desk-evolved", 4
 LARGER = "HuggingFaceTB/SmolLM3-3B"
 SAMPLING = replace(GREEDY, temperature=1.0)
 CONDITIONS = {
     "mined": (MINED, "memory"),
     "the most similar past episodes": (MINED, "episodes"),
     "evolve": (EVOLVED, "memory"),
-    "evolve, with a larger Reflector": (BY_LARGER, "memory"),
     "irrelevant": (MINED, "wrong"),
     "none": (MINED, "none"),
 }
@@ -47,22 +46,22 @@ def extracted(bench, logs):
     return result | {"texts": _texts(bench, MINED)}
 
 
-def calibrated(bench):
+def calibrated(bench, store):
     """On the tuning tasks, with --drop."""
     job = Calibrate(
-        bench.out / MINED, input=_task_file(bench, "tuning"), drop=True, model=bench.model, dtype=bench.dtype
+        bench.out / store, input=_task_file(bench, "tuning"), drop=True, model=bench.model, dtype=bench.dtype
     )
     with open_agent(settings_of(bench)) as agent:
         calibration = calibrate(job, generator=_generator(agent, retries=False))
     return {"best": calibration.best.record(), "guidelines": [ablation.record() for ablation in calibration.ablations]}
 
 
-def evolved(bench, store, model):
-    """One pass over the training tasks, in which `model` reflects and curates."""
-    job = Evolve(_task_file(bench, "train"), out=bench.out / store, batch_size=8, model=model, dtype=bench.dtype)
+def evolved(bench):
+    """One pass over the training tasks, in which a larger model reflects and curates."""
+    job = Evolve(_task_file(bench, "train"), out=bench.out / EVOLVED, batch_size=8, model=LARGER, dtype=bench.dtype)
     with open_agent(settings_of(bench)) as agent:
         result = evolve(job.plan(BuildContext(silent)), generator=_generator(agent, SAMPLING))
-    return vars(result) | {"texts": _texts(bench, store)}
+    return vars(result) | {"texts": _texts(bench, EVOLVED)}
 
 
 def tested(bench, store, condition):

@@ -68,9 +68,9 @@ def main():
         bench.measure(f"test {name}", loop.tested, bench, condition)
     logs = bench.measure("desk logs", customs.training_logs, bench)
     bench.measure("desk mined", customs.extracted, bench, logs)
-    bench.measure("desk calibration", customs.calibrated, bench)
-    bench.measure("desk evolved", customs.evolved, bench, customs.EVOLVED, bench.model)
-    bench.measure("desk evolved by larger", customs.evolved, bench, customs.BY_LARGER, customs.LARGER)
+    bench.measure("desk calibration", customs.calibrated, bench, customs.MINED)
+    bench.measure("desk evolved", customs.evolved, bench)
+    bench.measure("desk evolved calibration", customs.calibrated, bench, customs.EVOLVED)
     for name, (store, condition) in customs.CONDITIONS.items():
         bench.measure(f"desk test {name}", customs.tested, bench, store, condition)
     bench.measure("lessons code alone", lessons, bench, "by-code", "--no-model")

@@ -72,6 +72,19 @@ def test_a_guideline_that_fixes_one_task_must_not_break_another(evolve, server, 
     assert (result["guidelines"], result["rejected"]) == (0, {"it broke a solved task in a replay": 2})
 
 
+def test_a_task_that_was_solved_by_luck_vetoes_nothing(evolve, server, write):
+    script, luck = server.script, iter(["heads"])
+    server.script = lambda body: next(luck, "tails") if body["messages"][-1]["content"] == "Toss." else script(body)
+    write("tasks.jsonl", [{"question": "Toss.", "answer": "heads"}, {"question": "Its colour?", "answer": "blue"}])
+    result = evolve("--batch-size", 2).json
+    assert (result["successes"], result["guidelines"], result["rejected"]) == (1, 1, {})
+
+
+def test_an_update_of_an_empty_playbook_is_an_addition(evolve, server):
+    server.operations = [ADD | {"op": "update", "numbers": [1]}]
+    assert evolve().json["applied"]["add"] == 1
+
+
 def test_a_held_guideline_reaches_no_agent_through_a_replay(evolve, server):
     assert evolve("--hold").json["held"] == 1
     assert not any("sky" in request["messages"][0]["content"] for request in server.seen)

@@ -2,14 +2,25 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from agentmem_compilers.guidelines.attempting.curation import AttemptedTask, Delta
 from agentmem_compilers.guidelines.attempting.generators import Generator
 from agentmem_compilers.guidelines.delivery.deliverer import as_text
 from agentmem_stores.guidelines.wording import subject_stems
-from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, SUCCESS
+from agentmem_stores.sources.trajectories.episode import FAILURE, INFRASTRUCTURE, SUCCESS, UNKNOWN
 
 _SOLVED_KEPT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class _Replay:
+    delta: Delta
+    attempt: AttemptedTask
+
+    def text(self, with_delta: bool) -> str:
+        given = self.attempt.given
+        return as_text(self.delta.applied_to(given) if with_delta else [guideline.line for guideline in given])
 
 
 class Replayer:
@@ -21,14 +32,26 @@ class Replayer:
 
     def objections(self, deltas: Sequence[Delta]) -> list[str | None]:
         """Return the reason to refuse each delta, or None. All their replays go to the generator at once."""
-        replayed = [self._to_replay(delta) for delta in deltas]
-        pairs = [(delta, attempt) for delta, attempts in zip(deltas, replayed, strict=True) for attempt in attempts]
-        texts = [as_text(delta.applied_to(attempt.given)) for delta, attempt in pairs]
-        episodes = iter(self._generator([attempt.task for _, attempt in pairs], texts) if pairs else ())
+        replays = [_Replay(delta, attempt) for delta in deltas for attempt in self._to_replay(delta)]
+        outcomes = self._outcomes(replays, with_delta=True)
+        # An agent that samples may have solved a task by luck, so a break must show again, and not without the delta.
+        broken = [replay for replay in replays if (replay.attempt.outcome, outcomes[replay]) == (SUCCESS, FAILURE)]
+        outcomes |= self._outcomes(broken, with_delta=True)
+        broken = [replay for replay in broken if outcomes[replay] == FAILURE]
+        controls = self._outcomes(broken, with_delta=False)
+        for replay, control in controls.items():
+            outcomes[replay] = {FAILURE: UNKNOWN, INFRASTRUCTURE: INFRASTRUCTURE}.get(control, FAILURE)
         return [
-            _objection(delta, [(attempt.outcome, next(episodes).outcome) for attempt in attempts])
-            for delta, attempts in zip(deltas, replayed, strict=True)
+            _objection(
+                delta, [(replay.attempt.outcome, outcomes[replay]) for replay in replays if replay.delta is delta]
+            )
+            for delta in deltas
         ]
+
+    def _outcomes(self, replays: Sequence[_Replay], *, with_delta: bool) -> dict[_Replay, str]:
+        tasks, texts = [replay.attempt.task for replay in replays], [replay.text(with_delta) for replay in replays]
+        episodes = self._generator(tasks, texts) if replays else ()
+        return {replay: episode.outcome for replay, episode in zip(replays, episodes, strict=True)}
 
     def _to_replay(self, delta: Delta) -> list[AttemptedTask]:
         if delta.source.outcome not in (SUCCESS, FAILURE):  # a replay could show nothing either
