@@ -31,7 +31,7 @@ def tasks_of(bench):
     for record in random.Random(0).sample(questions := records("qa"), len(questions)):
         if paragraph := paragraphs.get(record["doc_ids"][0]):
             answers = "|".join(re.escape(answer.rstrip(".")) for answer in record["answers"])
-            task = {"question": f"{paragraph['text']}\n\n{record['question']}"}
+            task = {"question": f"{paragraph['text']}\n\n{record['question']}", "answers": record["answers"]}
             parts[paragraph["title"] in tested_titles].append(task | {"pattern": rf"(?i)^(the |an? )?({answers})\.?$"})
     return parts[0][:MINED], parts[1][:TESTED]
 

@@ -1,11 +1,14 @@
 """A scripted server plays both the agent and the writer, so that the tests know which skill helps."""
 
 import json
+import re
+from dataclasses import replace
 from itertools import cycle
 
 import pytest
 
 from agentmem_compilers.workflows.mining.drafts import AttemptPair, request_for
+from agentmem_compilers.workflows.mining.trials import Attempt, pairs_of
 from agentmem_stores.sources.questions import Question
 
 HELPS = {
@@ -83,6 +86,13 @@ def test_the_writer_sees_only_where_the_attempts_diverge(failed, solved, shown):
     asked = request_for(pairs).question
     assert asked.startswith("Task:\nSay no.")
     assert asked.endswith("Failed:\n{}\n\nPassed:\n{}".format(*shown))
+
+
+def test_a_task_that_was_never_solved_is_paired_last_and_with_an_answer_that_passes():
+    answers = {"never": ["one", "1"], "once": ["2"], "no answer": []}
+    tasks = [replace(Question.of(text), answers=given, pattern=re.compile(r"\d")) for text, given in answers.items()]
+    rounds = [[Attempt("No.", False)] * 3, [Attempt("No.", False), Attempt("So 2.", True), Attempt("No.", False)]]
+    assert [(pair.task.text, pair.solved) for pair in pairs_of(tasks, rounds)] == [("once", "So 2."), ("never", "1")]
 
 
 def test_a_second_run_asks_nothing_and_a_forced_one_spares_an_edited_skill(mine, server, tmp_path):

@@ -36,4 +36,5 @@ class MineSkills(MineOptions, Build["MiningPlan", MinedSkills]):
         elif result.pairs:
             yield f"none helped: {len(result.rejected)} draft(s) were rejected; {self.target / RECORD} says why"
         else:
-            yield f"none helped: no task was both solved and failed ({result.solved} of {result.tasks} solved)"
+            solved = f"{result.solved} of {result.tasks} solved"
+            yield f"none helped: no failed attempt could be compared with a solved one or an answer ({solved})"

@@ -19,7 +19,8 @@ RECORD = "mining.json"
 class MinedSkills:
     """`status` is `mined` or `unchanged`. `rejected` has each draft that was not kept, with the reason.
 
-    Of `tasks` that were attempted, `solved` passed at least once, and `pairs` both passed and failed.
+    Of `tasks` that were attempted, `solved` passed at least once, and `pairs` have a failed attempt beside a solved
+    one or their own answer.
     """
 
     status: str

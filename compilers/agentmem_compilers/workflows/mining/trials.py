@@ -55,17 +55,19 @@ class Attempter:
 
 
 def pairs_of(tasks: Sequence[Question], rounds: Sequence[Sequence[Attempt]]) -> list[AttemptPair]:
-    """Pair up the attempts at each task that was both solved and failed.
+    """Pair a failed attempt at each task with a solved one. The tasks that failed most often come first.
 
-    The tasks that failed most often come first, since they teach the most.
+    A model that always makes one mistake solves nothing, so a task that was never solved is paired with its own
+    answer. Those pairs come last, since an answer shows no steps.
     """
     found = []
     for task, attempts in zip(tasks, zip(*rounds, strict=True), strict=True):
         solved, failed = (
             [attempt.text for attempt in attempts if attempt.passed is outcome] for outcome in (True, False)
         )
-        if solved and failed:
-            found.append((len(solved), AttemptPair(task, min(solved, key=len), failed[0])))
+        passing = solved or [answer for answer in task.answers if task.is_followed_by(answer)]
+        if passing and failed:
+            found.append((len(solved) or math.inf, AttemptPair(task, min(passing, key=len), failed[0])))
     return [pair for _, pair in sorted(found, key=lambda entry: entry[0])]
 
 
