@@ -1,6 +1,7 @@
 """The second closed loop, examples/depot/front_desk.py, whose rules show only in corrections and in rewards."""
 
 import io
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -111,9 +112,11 @@ def _attempt(agent, tasks, texts, decoding=GREEDY, retries=True):
 
 
 def _generator(agent, decoding=GREEDY, retries=True):
+    seeds = itertools.count()  # or else a replay would repeat its attempt's luck
+
     def generator(questions, guidelines):
         tasks = [question.extra | {"id": question.id, "question": question.text} for question in questions]
-        logs = _attempt(agent, tasks, guidelines, decoding, retries)
+        logs = _attempt(agent, tasks, guidelines, replace(decoding, seed=next(seeds)), retries)
         return [next(LogReader().read(Path("desk"), io.BytesIO(json.dumps(log).encode()))) for log in logs]
 
     return generator

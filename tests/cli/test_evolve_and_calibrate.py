@@ -111,6 +111,16 @@ def test_the_reflector_is_shown_a_correction_or_where_a_solved_attempt_differed(
     assert moment in reflected.partition("The moment that decided it")[2] and moment in curated
 
 
+def test_an_update_never_overwrites_a_guideline_about_another_tool(evolve, server, write, exported):
+    logs = {f"Use {tool}.": chat(f"Use {tool}.", (tool, {}, "ok"), reward=1) for tool in ("pack", "ship")}
+    write("logs.json", json.dumps(logs))
+    for task, text in zip(logs, ("Wrap it in foam.", "Send it by sea."), strict=True):
+        write("tasks.jsonl", [{"question": task}])
+        server.tags, server.operations = [], [ADD | {"op": "update", "numbers": [1], "text": text}]
+        evolve("--generator", shlex.join([sys.executable, str(write("agent.py", REPLAYING))]))
+    assert {guideline["text"] for guideline in exported()} == {"Wrap it in foam.", "Send it by sea."}
+
+
 def test_deltas_are_small_and_keep_their_sources(rules, evolve, exported, server, write):
     def apply(*operations):
         write("tasks.jsonl", [{"question": f"Which colour, number {len(server.seen)}?", "answer": "blue"}])

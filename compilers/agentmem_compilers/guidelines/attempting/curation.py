@@ -234,8 +234,8 @@ def _delta(operation: Any, attempt: AttemptedTask, shown: Sequence[Guideline]) -
         raise ValueError(f"field op must be one of {', '.join(_OPERATIONS)}")
     numbers = named if isinstance(named := operation.get("numbers"), list) and op != "add" else []
     targets = [shown[n - 1] for n in dict.fromkeys(n for n in numbers if _has_valid_number({"number": n}, len(shown)))]
-    if op == "update" and not shown:  # small models "update" guideline 1 of an empty playbook
-        op = "add"
+    if op == "update" and all(_is_about_another_tool(target, attempt.run) for target in targets):
+        op, targets = "add", []  # small models "update" guideline 1, whatever it says, and even if there is none
     fewest, most = {"add": (0, 0), "merge": (2, _MAX_MERGED)}.get(op, (1, 1))
     if not fewest <= len(targets) <= most:
         raise ValueError(f"it names the wrong number of guidelines to {op}")
@@ -250,6 +250,11 @@ def _delta(operation: Any, attempt: AttemptedTask, shown: Sequence[Guideline]) -
     if any(takes_other_side(a, b) and subject_stems(a) & subject_stems(b) for a in texts for b in texts):
         raise ValueError("it would merge opposite advice")
     return Delta(op, targets, finding, attempt)
+
+
+def _is_about_another_tool(guideline: Guideline, run: Run) -> bool:
+    called = {step.name for step in run.episode.steps if step.kind == CALL}
+    return bool(guideline.topic and called) and guideline.topic not in called
 
 
 def _finding(operation: dict[str, Any], run: Run, answers: Sequence[str], *, is_new: bool) -> Finding:

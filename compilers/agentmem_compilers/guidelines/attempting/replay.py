@@ -72,6 +72,6 @@ def _objection(delta: Delta, outcomes: Sequence[tuple[str, str]]) -> str | None:
         return "the generator failed in a replay"
     if any(before == SUCCESS and after == FAILURE for before, after in outcomes):
         return "it broke a solved task in a replay"
-    if delta.op == "add" and outcomes and outcomes[0] == (FAILURE, FAILURE):
+    if delta.op in ("add", "update") and outcomes and outcomes[0] == (FAILURE, FAILURE):
         return "it did not fix its own task in a replay"
     return None
