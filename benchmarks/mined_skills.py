@@ -38,6 +38,7 @@ def tasks_of(bench):
 
 def mined(bench, tasks):
     flags = ["--model", bench.model, "--writer", WRITER, "--single", "--max-new-tokens", REPLY_TOKENS]
+    flags += ["--dtype", "bf16"]  # in fp32, the writer and the model take 18 GB
     run = agentmem("mine-skills", write_records(bench.out / "tasks.jsonl", tasks), "--out", bench.out / "mined", *flags)
     return run.printed | {"seconds": run.seconds}
 

@@ -180,7 +180,10 @@ def _without_cudnn_attention() -> Iterator[None]:
 
 
 def _tokenizer(files: ModelFiles, settings: ModelSettings) -> Any:
-    return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=settings.trust_remote_code)
+    # The clean-up would take the spaces before punctuation out of a reply, even in code.
+    return AutoTokenizer.from_pretrained(
+        files.folder, trust_remote_code=settings.trust_remote_code, clean_up_tokenization_spaces=False
+    )
 
 
 @contextmanager
