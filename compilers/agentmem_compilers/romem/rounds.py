@@ -44,6 +44,7 @@ _PILOT_EPISODES = 12
 _FEWEST = 8  # episodes in a round, and held-out tasks
 _HELD_OUT_SHARE = 0.25  # of the time
 _MARGIN = 0.9  # the share of the time left that is planned for
+_MOST_GROWTH = 2  # a small round that happened to be quick says little about a much larger one
 
 
 @dataclass(frozen=True)
@@ -214,7 +215,7 @@ def _first_size(full: RoundSize, episode_seconds: float, seconds_left: float, ro
 
 def _next_size(full: RoundSize, last: RoundSize, last_seconds: float, seconds_left: float, rounds: int) -> RoundSize:
     """`rounds` are still to run. The held-out tasks stay the same, so that rounds can be compared."""
-    growth = _MARGIN * seconds_left / rounds / max(last_seconds, 1e-6)
+    growth = min(_MARGIN * seconds_left / rounds / max(last_seconds, 1e-6), _MOST_GROWTH)
     return RoundSize(_within(growth * last.episodes, full.episodes), last.held_out)
 
 
