@@ -191,6 +191,17 @@ def test_a_time_limit_shrinks_the_rounds_so_that_all_finish(train_table, write, 
     assert [train_table("--check", *flags).code for flags in (["--max-minutes", 10], [])] == [0, 3]
 
 
+def test_all_rounds_finish_even_if_calls_get_slower_towards_the_end(train_table, write, server, monkeypatch):
+    write("tasks.jsonl", [romem.task(number) for number in range(400)])
+
+    def seconds():
+        return len(server.seen) + max(0, len(server.seen) - 1200)
+
+    monkeypatch.setattr(pool_module, "time", SimpleNamespace(monotonic=seconds, perf_counter=int))
+    limited = train_table("--max-minutes", 30).json
+    assert (limited["status"], len(limited["rounds"])) == ("trained", 4) and len(server.seen) > 1200
+
+
 def test_the_time_limit_counts_the_reading_of_the_tasks(train_table, server, monkeypatch):
     clock, sample = SimpleNamespace(monotonic=lambda: 0), build_module.sample_records
 

@@ -45,6 +45,13 @@ class Exploration:
     read_examples: list[OperatorExample]
     gains: list[float]
 
+    def __add__(self, other: "Exploration") -> "Exploration":
+        return Exploration(
+            self.write_examples + other.write_examples,
+            self.read_examples + other.read_examples,
+            self.gains + other.gains,
+        )
+
 
 def explore(
     operators: LayoutTable | LoraOperators,

@@ -1,6 +1,6 @@
 """Expert iteration: rounds of drawing episodes, exploring, training, and measuring on held-out tasks.
 
-With `--max-minutes`, each round is sized from what episodes have cost so far, so that all rounds finish.
+With `--max-minutes`, a round explores only until its share of the time is spent, so that all rounds finish.
 """
 
 import json
@@ -32,7 +32,7 @@ from agentmem_compilers.romem.operator_file import KIND, any_shrunk
 from agentmem_compilers.romem.operators import OperatorExample
 from agentmem_compilers.romem.options import RomemOptions
 from agentmem_compilers.romem.pool import Pool
-from agentmem_compilers.romem.rollouts import explore
+from agentmem_compilers.romem.rollouts import Exploration, explore
 from agentmem_compilers.romem.table import LayoutTable
 from agentmem_stores.artifact import Array, decode_artifact, encode_artifact
 from agentmem_stores.cache import CHECKPOINTS, Cache
@@ -40,11 +40,10 @@ from agentmem_stores.hashing import content_hash
 from agentmem_stores.sources.kinds import Task
 
 _TRAINING_COST = 2  # assumes that training the adapters on an episode takes as long as exploring it
-_PILOT_EPISODES = 12
 _FEWEST = 8  # episodes in a round, and held-out tasks
-_HELD_OUT_SHARE = 0.25  # of the time
-_MARGIN = 0.9  # the share of the time left that is planned for
-_MOST_GROWTH = 2  # a small round that happened to be quick says little about a much larger one
+_SMALLEST_SLICE = 4  # episodes
+_HELD_OUT_SHARE = 0.25  # of the time, until a round has shown what it takes
+_MARGIN = 0.9  # of that share, this much is planned for
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class RoundTrainer:
         self._job, self._key = job, key
         self._checkpoints = Cache(CHECKPOINTS)
         self.state = TrainerState(dict.fromkeys(profiles, 0.0), operators.tensors())
-        self._last_seconds: float | None = None
+        self._longest_ending = 0.0  # the most seconds that a round has taken to train and to score
 
     def resume(self, max_rounds: int) -> None:
         """Continue from the checkpoint, unless it has more than `max_rounds` rounds.
@@ -109,12 +108,11 @@ class RoundTrainer:
         operators, job, state = self._operators, self._job, self.state
         number = len(state.rounds) + 1
         full = RoundSize(min(job.episodes, len(training)), len(held_out))
-        size = self._size(training, full)
-        started = self._pool.seconds_left
+        episodes = self._episodes(training, full.episodes)
+        exploration, size = self._explore_in_time(episodes, full, job.seed + number)
+        episodes = episodes[: size.episodes]
+        seconds_to_end = self._pool.seconds_left or 0
 
-        episodes = self._episodes(training, size.episodes)
-        seed = (job.seed + number) % 2**32
-        exploration = explore(operators, self._pool, episodes, self._profiles, job.rollouts, seed)
         write_examples = state.writing + exploration.write_examples
         read_examples = state.reading + exploration.read_examples
         key = content_hash(self._key, number)
@@ -140,29 +138,40 @@ class RoundTrainer:
             state.best, state.best_round = tensors, number
         self._save(tensors)
         self._checkpoints.remove(key)
-        self._last_seconds = None if started is None else started - (self._pool.seconds_left or 0)
+        self._longest_ending = max(self._longest_ending, seconds_to_end - (self._pool.seconds_left or 0))
         return record
 
-    def _size(self, training: Sequence[Task], full: RoundSize) -> RoundSize:
+    def _explore_in_time(
+        self, episodes: Sequence[PoolEpisode], full: RoundSize, seed: int
+    ) -> tuple[Exploration, RoundSize]:
+        """Explore in slices, and look at the clock after each: an episode's cost varies with its reader and layouts."""
         if (seconds_left := self._pool.seconds_left) is None:
-            return full
-        sizes = [RoundSize(**record.get("shrunk_to", vars(full))) for record in self.state.rounds]
-        rounds_left = self._job.rounds - len(sizes)
-        if self._last_seconds is not None:
-            return _next_size(full, sizes[-1], self._last_seconds, seconds_left, rounds_left)
-        episode_seconds = self._episode_seconds(self._episodes(training, min(_PILOT_EPISODES, full.episodes)))
-        size = _first_size(full, episode_seconds, self._pool.seconds_left or 0, rounds_left)
-        return RoundSize(size.episodes, sizes[-1].held_out) if sizes else size
+            return self._explore(episodes, seed), full
+        earlier = self.state.rounds
+        reserved = self._longest_ending or _HELD_OUT_SHARE * seconds_left
+        share = (seconds_left - reserved) / (self._job.rounds - len(earlier))
+        if isinstance(self._operators, LoraOperators):
+            share /= _TRAINING_COST
 
-    def _episode_seconds(self, pilot: Sequence[PoolEpisode]) -> float:
-        """Time the round's first episodes, whose replies the round then finds in the cache."""
-        untimed = len(pilot) // 3  # these load the models
-        if untimed:
-            explore(self._operators, self._pool, pilot[:untimed], self._profiles, self._job.rollouts, 0)
-        before = self._pool.seconds_left or 0
-        explore(self._operators, self._pool, pilot[untimed:], self._profiles, self._job.rollouts, 0)
-        seconds = (before - (self._pool.seconds_left or 0)) / (len(pilot) - untimed)
-        return seconds if isinstance(self._operators, LayoutTable) else _TRAINING_COST * seconds
+        exploration, done, spent = Exploration([], [], []), 0, 0.0
+        count = _FEWEST
+        while count >= _SMALLEST_SLICE and done < len(episodes):
+            exploration += self._explore(episodes[done : done + count], seed + done)
+            done = len(exploration.gains)
+            spent = max(seconds_left - (self._pool.seconds_left or 0), 1e-6)
+            affordable = (share - spent) * done / spent
+            # Cached replies look free, so the episodes at most double.
+            count = min(int(affordable / 2), done)
+
+        # Every round is scored on the same tasks. One costs about what an episode does, and later mostly is cached.
+        if earlier:
+            held_out = earlier[-1].get("shrunk_to", vars(full))["held_out"]
+        else:
+            held_out = min(max(int(_MARGIN * reserved * done / spent), _FEWEST), full.held_out)
+        return exploration, RoundSize(done, held_out)
+
+    def _explore(self, episodes: Sequence[PoolEpisode], seed: int) -> Exploration:
+        return explore(self._operators, self._pool, episodes, self._profiles, self._job.rollouts, seed % 2**32)
 
     def _episodes(self, tasks: Sequence[Task], count: int) -> list[PoolEpisode]:
         """Draw the next round's episodes. Every task is used once before any is used again."""
@@ -204,20 +213,3 @@ class RoundTrainer:
         self._checkpoints.put(
             self._key, encode_artifact(KIND, {}, tensors | {"state": np.frombuffer(fields.encode(), np.uint8)})
         )
-
-
-def _first_size(full: RoundSize, episode_seconds: float, seconds_left: float, rounds: int) -> RoundSize:
-    """A held-out task costs about what an episode does, but mostly once: later rounds find its replies cached."""
-    affordable = _MARGIN * seconds_left / max(episode_seconds, 1e-6)
-    held_out = _within(_HELD_OUT_SHARE * affordable, full.held_out)
-    return RoundSize(_within((affordable - held_out) / rounds, full.episodes), held_out)
-
-
-def _next_size(full: RoundSize, last: RoundSize, last_seconds: float, seconds_left: float, rounds: int) -> RoundSize:
-    """`rounds` are still to run. The held-out tasks stay the same, so that rounds can be compared."""
-    growth = min(_MARGIN * seconds_left / rounds / max(last_seconds, 1e-6), _MOST_GROWTH)
-    return RoundSize(_within(growth * last.episodes, full.episodes), last.held_out)
-
-
-def _within(count: float, most: int) -> int:
-    return min(max(int(count), _FEWEST), most)
