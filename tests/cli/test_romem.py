@@ -11,10 +11,13 @@ import yaml
 
 from agentmem_compilers.romem import build as build_module
 from agentmem_compilers.romem import pool as pool_module
+from agentmem_compilers.romem.episodes import split
 from agentmem_compilers.romem.layouts import ContextLayout
 from agentmem_compilers.romem.lora_operators import LoraOperators
 from agentmem_compilers.romem.operator_file import read_operators
 from agentmem_stores.bank import Entry
+from agentmem_stores.sources.kinds import TASK
+from agentmem_stores.sources.records import read_records
 from tests import mock_server, romem, tiny
 from tests.random_state import unchanged_random_state
 from tests.romem import set_up, training
@@ -75,7 +78,7 @@ def test_each_reader_gets_its_own_format_and_beats_every_fixed_one(train_fully, 
     scores = {name: figures["score"] for name, figures in result["conditions"].items()}
     halves = ["text", "chain of thought", "self-ask", "top-k", "best fixed format", "no profile"]
     assert scores == dict.fromkeys(halves, 0.5) | {"none": 0, "wrong": 0, "memory": 1} | {
-        name: scores[name] for name in ("no write operator", "nearest sentences")
+        name: scores[name] for name in ("no write operator", "notes", "nearest sentences")
     }
     memory = result["conditions"]["memory"]
     assert [memory[key] for key in ("exact", "contains", "judged", "gain")] == [1, 1, 1, 0.5]
@@ -151,6 +154,22 @@ def test_with_no_model_a_table_gives_each_reader_its_format(train_table, agentme
     assert train_table("--variant", "table").failed(2, "layouts or lora")
 
 
+def test_a_reader_that_its_layout_harms_on_held_out_tasks_gets_the_raw_steps(train_table, agentmem, server, tmp_path):
+    held_out = [task.question for task in split(read_records(tmp_path / "tasks.jsonl", TASK).items, 96, 0)[1]]
+
+    def reply(body):
+        """Both readers prefer short contexts in training, but `wordy` needs the pages on the held-out tasks."""
+        is_held_out = any(question in body["messages"][-1]["content"] for question in held_out)
+        return romem.reply(body if is_held_out else body | {"model": "terse"})
+
+    server.script = reply
+    assert train_table().json["gain"] == {"terse": 1, "wordy": 0}
+    agentmem("romem", "write", OPERATORS, "bank", "--as", "terse", step(7)["observation"], "--action", "d7")
+    for reader in ("terse", "wordy"):
+        read = agentmem("romem", "read", OPERATORS, "bank", "--as", reader, "k7?")
+        assert (romem.FILLER in read.out) == (reader == "wordy")
+
+
 def test_rewards_teach_the_selector_which_sentences_of_a_crowded_step_to_keep(train_table, agentmem, server, write):
     """A paragraph's fact is in its first sentence, which neither the question nor any writer points to."""
 
@@ -171,7 +190,7 @@ def test_rewards_teach_the_selector_which_sentences_of_a_crowded_step_to_keep(tr
     write("new.jsonl", [task(number) for number in range(100, 120)])
     scoring = ["eval", "--input", "new.jsonl", "--romem", OPERATORS, "--pool", "pool.yaml", "--distractors", 1]
     scores = {name: figures["score"] for name, figures in agentmem(*scoring, "--json").json["conditions"].items()}
-    assert scores["memory"] >= 0.9
+    assert scores["memory"] == scores["notes"] >= 0.9
     assert max(scores[name] for name in ("text", "no write operator", "nearest sentences")) <= 0.5
 
 

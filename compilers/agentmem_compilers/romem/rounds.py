@@ -123,7 +123,18 @@ class RoundTrainer:
         operators.is_trained = bool(read_examples)
 
         draws = Counter(id for episode in episodes for id in episode.models)
-        record: dict[str, Any] = self._held_out_scores(held_out[: size.held_out]) | {
+        gains, layouts = self._held_out_scores(held_out[: size.held_out])
+        tensors = stored = operators.tensors()
+        if isinstance(operators, LayoutTable):
+            # Few episodes can mislead the table, so a reader that it harms on the held-out tasks keeps the raw steps.
+            harmed = [id for id, gain in gains.items() if gain < 0]
+            stored = operators.tensors(raw_for=[self._profiles[id] for id in harmed])
+            for id in harmed:
+                gains[id], layouts[id] = 0.0, {str(RAW): size.held_out}
+        record: dict[str, Any] = {
+            "gain": gains,
+            "mean_gain": fmean(gains.values()),
+            "layouts": layouts,
             "round": number,
             **({} if size == full else {"shrunk_to": vars(size)}),
             "draw_rate": {id: draws[id] / draws.total() for id in self._profiles},
@@ -133,9 +144,8 @@ class RoundTrainer:
         state.running_gains = updated_gains(state.running_gains, episodes, exploration.gains)
         state.writing, state.reading = write_examples, read_examples
         state.rounds.append(record)
-        tensors = operators.tensors()
         if read_examples and record["mean_gain"] >= max(0, *(earlier["mean_gain"] for earlier in state.rounds)):
-            state.best, state.best_round = tensors, number
+            state.best, state.best_round = stored, number
         self._save(tensors)
         self._checkpoints.remove(key)
         self._longest_ending = max(self._longest_ending, seconds_to_end - (self._pool.seconds_left or 0))
@@ -187,8 +197,8 @@ class RoundTrainer:
             episodes.append(PoolEpisode(task, tuple(writers), reader))
         return episodes
 
-    def _held_out_scores(self, tasks: Sequence[Task]) -> dict[str, Any]:
-        """Each model reads every held-out task. Its gain is in F1."""
+    def _held_out_scores(self, tasks: Sequence[Task]) -> tuple[dict[str, float], dict[str, dict[str, int]]]:
+        """Each model reads every held-out task. Returns each one's gain in F1, and the layouts that it got."""
         operators = self._operators
         banks = take_steps(self._pool, tasks, round_robin_writers(tasks, [*self._profiles]), "held out")
         notes = operators.with_notes(operators.shortlists(tasks, banks), self._profiles)
@@ -199,7 +209,7 @@ class RoundTrainer:
             texts = [context.text for context in contexts]
             gains[id] = self._mean_f1(id, tasks, texts) - self._mean_f1(id, tasks, raw)
             layouts[id] = dict(Counter(str(context.layout) for context in contexts).most_common())
-        return {"gain": gains, "mean_gain": fmean(gains.values()), "layouts": layouts}
+        return gains, layouts
 
     def _mean_f1(self, reader: str, tasks: Sequence[Task], contexts: Sequence[str]) -> float:
         calls = [(reader, prompt_for(task.question, context)) for task, context in zip(tasks, contexts, strict=True)]

@@ -203,6 +203,7 @@ def _conditions(
     anonymous_notes = operators.with_notes(shortlists, dict.fromkeys(profiles, NO_PROFILE))
     yield "no profile", for_all(read(NO_PROFILE, anonymous_notes))
     yield "no write operator", {reader: read_unwritten(profile) for reader, profile in profiles.items()}
+    yield NOTES, for_all(map(ContextLayout(NOTES).context, notes))
     nearest = LayoutTable(runtime, [NO_PROFILE]).with_notes(shortlists, dict.fromkeys(profiles, NO_PROFILE))
     yield "nearest sentences", for_all(map(ContextLayout(NOTES).context, nearest))
 

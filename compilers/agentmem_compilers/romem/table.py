@@ -71,9 +71,11 @@ class LayoutTable(Operators):
         """Each reader gets its best form among those that need no notes."""
         return [self._best(request.profile, FIXED).context(request.entries) for request in read_requests]
 
-    def tensors(self) -> dict[str, Array]:
-        tensors = {"gains": self._gains, "episodes": self._episodes, "write": self._write_weights}
-        return {name: array.copy() for name, array in tensors.items()}
+    def tensors(self, raw_for: Sequence[str] = ()) -> dict[str, Array]:
+        """In this copy, the profiles `raw_for` gain nothing from any form, and so get the raw steps."""
+        gains = self._gains.copy()
+        gains[[self._models.index(profile) for profile in raw_for]] = 0
+        return {"gains": gains, "episodes": self._episodes.copy(), "write": self._write_weights.copy()}
 
     def load(self, tensors: Mapping[str, Array]) -> None:
         if "write" not in tensors:  # format 2 has no write operator, and so no column for its notes

@@ -1,6 +1,6 @@
 """From pairs of a solved and a failed attempt to a draft of a skill, and the checks that its text must pass.
 
-A draft is written from several tasks at once, so that it fits more than one. Of each pair, the writer sees only the step
+A draft is written from several tasks at once, to fit more than one. Of each pair, the writer sees only the step
 at which the two diverge. Sampled replies differ in wording from their first line on, so steps are compared by the
 numbers that they arrive at. Replies without such a number are compared by their words.
 """
