@@ -83,7 +83,7 @@ class RoundTrainer:
         self._job, self._key = job, key
         self._checkpoints = Cache(CHECKPOINTS)
         self.state = TrainerState(dict.fromkeys(profiles, 0.0), operators.tensors())
-        self._longest_ending = 0.0  # the most seconds that a round has taken to train and to score
+        self._longest_wrap_up = 0.0  # the most seconds that a round has taken to train and to score
 
     def resume(self, max_rounds: int) -> None:
         """Continue from the checkpoint, unless it has more than `max_rounds` rounds.
@@ -111,7 +111,7 @@ class RoundTrainer:
         episodes = self._episodes(training, full.episodes)
         exploration, size = self._explore_in_time(episodes, full, job.seed + number)
         episodes = episodes[: size.episodes]
-        seconds_to_end = self._pool.seconds_left or 0
+        left_after_exploring = self._pool.seconds_left or 0
 
         write_examples = state.writing + exploration.write_examples
         read_examples = state.reading + exploration.read_examples
@@ -148,7 +148,7 @@ class RoundTrainer:
             state.best, state.best_round = stored, number
         self._save(tensors)
         self._checkpoints.remove(key)
-        self._longest_ending = max(self._longest_ending, seconds_to_end - (self._pool.seconds_left or 0))
+        self._longest_wrap_up = max(self._longest_wrap_up, left_after_exploring - (self._pool.seconds_left or 0))
         return record
 
     def _explore_in_time(
@@ -158,7 +158,7 @@ class RoundTrainer:
         if (seconds_left := self._pool.seconds_left) is None:
             return self._explore(episodes, seed), full
         earlier = self.state.rounds
-        reserved = self._longest_ending or _HELD_OUT_SHARE * seconds_left
+        reserved = self._longest_wrap_up or _HELD_OUT_SHARE * seconds_left
         share = (seconds_left - reserved) / (self._job.rounds - len(earlier))
         if isinstance(self._operators, LoraOperators):
             share /= _TRAINING_COST
@@ -173,7 +173,7 @@ class RoundTrainer:
             # Cached replies look free, so the episodes at most double.
             count = min(int(affordable / 2), done)
 
-        # Every round is scored on the same tasks. One costs about what an episode does, and later mostly is cached.
+        # All rounds are scored on the same tasks. In the first round, a task costs about what an episode does.
         if earlier:
             held_out = earlier[-1].get("shrunk_to", vars(full))["held_out"]
         else:
